@@ -1,0 +1,39 @@
+defaults:
+  - _self_
+  - loader: torch
+  - mp_context: default
+  - device: auto
+  - workload: data
+  - model: resnet18
+  - dataset: image_folder
+  - experiment: null
+  - override hydra/help: dlprof
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+
+measure:
+  precision: 0.03          # stop once the 95% interval's half-width is this share of the rate
+  min_seconds: 3.0         # bounds on the steady-state window
+  max_seconds: 15.0
+  epochs: null             # null: measure until precise; N: run N real epochs
+  max_batches: null        # cut each epoch at this many batches
+  repeats: 1               # fresh processes per measurement
+  stall_seconds: 60.0      # no progress for this long is a hang
+  startup_seconds: null    # the same during start-up; null: ten times stall_seconds, at least 60
+  cache: as_is             # as_is, warm or cold
+  probes: true             # look inside the workers
+  log_every: null          # batches between log lines; null: a line every five seconds
+  samples_per_batch: null  # for batches that have no indices and whose shape misleads
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${run_id:}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${run_id:}
+  job:
+    name: dlprof
+  callbacks:
+    check_jobs:
+      _target_: dlprof.cli.app.CheckJobs

@@ -1,0 +1,28 @@
+app_name: dlprof
+header: ""
+footer: ""
+template: |
+  dlprof profiles PyTorch data loading: how fast your pipeline is, and where its
+  time and memory go.
+
+  Usage: dlprof [-m] [KEY=VALUE ...]     measure; -m sweeps over comma lists
+         dlprof report DIR               show a stored run or sweep again
+
+  Examples:
+    dlprof                                        sample data, default loader
+    dlprof dataset.root=DIR                       your image folder
+    dlprof -m loader.num_workers=0,1,2,4 mp_context=fork,spawn
+    dlprof workload.step_time=0.05                would a 50 ms step wait for data?
+    dlprof workload=train measure.epochs=2        feed a real ResNet-18
+    dlprof dataset=custom dataset._target_=my.Data +dataset.split=train
+
+  Results go to outputs/<date>/<time>-<id>/, or to hydra.run.dir (hydra.sweep.dir).
+  Exit status: 0 all runs ok, 1 a run failed, 2 wrong call or config, 130 interrupted.
+
+  Groups (choose with GROUP=OPTION; add your own with --config-dir DIR):
+
+  $APP_CONFIG_GROUPS
+  Config (change with KEY=VALUE; add a key with +KEY=VALUE):
+
+  $CONFIG
+  --cfg job prints just the config, and --hydra-help lists Hydra's own flags.

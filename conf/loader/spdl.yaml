@@ -1,0 +1,13 @@
+# Thread workers from SPDL (pip install spdl), for map-style datasets.
+_target_: dlprof.loaders.spdl_loader.SpdlLoader
+_recursive_: false
+batch_size: 32
+num_workers: 2
+prefetch_factor: 2
+pin_memory: true
+shuffle: true
+drop_last: false
+in_order: true
+sampler: null
+batch_sampler: null
+collate_fn: null

@@ -1,0 +1,2 @@
+_target_: multiprocessing.get_context
+method: null  # the platform's

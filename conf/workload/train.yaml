@@ -1,0 +1,2 @@
+# Train `model` on the batches.
+_target_: dlprof.workloads.model.Train

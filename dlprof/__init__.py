@@ -1,0 +1,28 @@
+"""A profiler for PyTorch data loading. Importing it does not import torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dlprof.probes.stages import stage
+
+if TYPE_CHECKING:
+    from dlprof.notebook import Profile, ProfileError, profile
+    from dlprof.records.tables import Tables, load
+
+__version__ = "0.1.0"
+__all__ = ["Profile", "ProfileError", "Tables", "load", "profile", "stage"]
+
+# Every worker imports this package, so whatever is heavy loads on first use.
+_HOMES = {
+    "Profile": "dlprof.notebook",
+    "ProfileError": "dlprof.notebook",
+    "profile": "dlprof.notebook",
+    "Tables": "dlprof.records.tables",
+    "load": "dlprof.records.tables",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dlprof' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

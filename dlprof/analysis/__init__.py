@@ -1,0 +1,1 @@
+"""Statistics and conclusions, as pure functions of records."""

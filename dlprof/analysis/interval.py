@@ -1,0 +1,66 @@
+"""95% intervals for rates."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean, stdev
+
+import numpy as np
+
+Interval = tuple[float, float]
+
+# Neighbouring rounds are correlated, so they are joined into at most this many blocks.
+MAX_BLOCKS = 24
+RESAMPLES = 2000
+
+
+def student_t(degrees: int) -> float:
+    """The 97.5th percentile of Student's t: tabulated where the series is poor."""
+    if degrees < 5:
+        return (12.706, 4.303, 3.182, 2.776)[degrees - 1]
+    z = NormalDist().inv_cdf(0.975)
+    terms = (
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+    )
+    return z + sum(term / degrees**power for power, term in enumerate(terms, start=1))
+
+
+def rate_interval(samples: Sequence[float], seconds: Sequence[float]) -> Interval | None:
+    """The interval of total samples over total seconds, from consecutive stretches of a run.
+
+    Blocks are resampled with Dirichlet weights. Each side gets one more copy of its most extreme
+    block, since a run that met one stall could as well have met two. Student's interval takes
+    over where it is wider, which is when the blocks are few.
+    """
+    blocks = min(len(samples), MAX_BLOCKS)
+    if blocks < 2 or not sum(samples):
+        return None
+    starts = np.arange(blocks) * len(samples) // blocks
+    work, time = (np.add.reduceat(np.asarray(x, float), starts) for x in (samples, seconds))
+    cost = time.sum() / work.sum()
+    excess = time - cost * work
+    error = student_t(blocks - 1) * excess.std(ddof=1) / math.sqrt(blocks) / work.mean()
+    weights = np.random.default_rng(0).exponential(size=(RESAMPLES, blocks + 1))
+
+    def resampled_cost(extra: int, quantile: float) -> float:
+        # Not a matrix product, which would wake BLAS's threads on the cores being measured.
+        spent, done = ((weights * np.append(x, x[extra])).sum(axis=1) for x in (time, work))
+        return float(np.quantile(spent / done, quantile))
+
+    slowest = max(resampled_cost(int(excess.argmax()), 0.975), cost + error)
+    fastest = min(resampled_cost(int(excess.argmin()), 0.025), cost**2 / (cost + error))
+    return float(1 / slowest), float(1 / fastest)
+
+
+def mean_interval(values: Sequence[float]) -> Interval | None:
+    """The interval of the mean of independent values, such as the rates of repeats."""
+    if len(values) < 2:
+        return None
+    error = student_t(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    return max(0.0, fmean(values) - error), fmean(values) + error
+
+
+def half_width(rate: float | None, interval: Sequence[float] | None) -> float | None:
+    """As a share of the rate."""
+    return (interval[1] - interval[0]) / 2 / rate if rate and interval else None

@@ -1,0 +1,171 @@
+"""What a reader must know before trusting a result. Each check gives a `note` record, or none."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from dlprof import units
+from dlprof.analysis.interval import half_width, rate_interval
+from dlprof.analysis.result import rank_estimates
+from dlprof.analysis.stopping import MIN_BLOCKS
+from dlprof.records import Record, select
+
+# Other programs matter once they take this share of the usable cores.
+BUSY_MACHINE = 0.1
+# The two halves of a run differ by this much, beyond their intervals, before it has drifted.
+DRIFT = 0.1
+# A cold cache holds at most this share of the files, and a warm one lacks at most this share.
+CACHE_SLACK = 0.1
+
+
+@dataclass(frozen=True)
+class Case:
+    records: list[Record]  # of one trial and one loader
+    result: Record
+    loader: Record
+    header: Record
+
+
+def notes(records: list[Record], result: Record, header: Record) -> Iterator[Record]:
+    case = Case(records, result, select(records, "loader")[0], header)
+    for check in CHECKS:
+        if message := check(case):
+            yield {"code": check.__name__, "message": message}
+    for message in case.loader["notes"]:
+        yield {"code": "dataset", "message": message}
+
+
+def not_steady(case: Case) -> str | None:
+    result = case.result
+    if result["basis"] == "epochs":
+        batches = max(epoch["batches"] for epoch in select(case.records, "epoch"))
+        copies = ", or repeat it with dataset.copies=N" * ("copies" in _config(case, "dataset"))
+        remedy = f"Use more data or smaller batches{copies}"
+        if batches == _config(case, "measure").get("max_batches"):
+            remedy = "Raise measure.max_batches"
+        return (
+            f"The dataset is too small to reach steady state: an epoch ends after "
+            f"{units.count(batches, 'batch', 'batches')}. The rate is that of whole epochs, with "
+            f"their start-up. {remedy}."
+        )
+    if result["basis"] != "body":
+        return None
+    if result["blocks"] >= MIN_BLOCKS / 2:
+        return (
+            "The queue of ready batches was still draining, so the rate is what the workers "
+            "produced, not the higher rate consumed. Measure for longer to see it settle."
+        )
+    return (
+        f"Only {units.seconds(result['measured_s'])} lay between start-up and the end, too "
+        "little to call steady. Measure more batches."
+    )
+
+
+def imprecise(case: Case) -> str | None:
+    result = case.result
+    width = half_width(result["samples_per_s"], result["samples_per_s_ci95"])
+    if not result["steady"] or result["stop_reason"] != "max_seconds" or width is None:
+        return None
+    if result["blocks"] < MIN_BLOCKS:
+        return (
+            f"Time ran out after {result['blocks']} rounds of workers, too few to meet rare "
+            "stalls. Raise measure.max_seconds."
+        )
+    if width <= _config(case, "measure")["precision"]:
+        return None
+    return (
+        f"Time ran out with the rate known to ±{units.percent(width)}. "
+        "Raise measure.max_seconds to narrow that."
+    )
+
+
+def busy_machine(case: Case) -> str | None:
+    others, cores = case.result["other_busy_cores"], case.header["environment"]["allowed_cores"]
+    if others is None or others < BUSY_MACHINE * cores:
+        return None
+    return (
+        f"Other programs kept {others:.1f} of {cores} cores busy during the measurement, "
+        "which can lower the rate."
+    )
+
+
+def drift(case: Case) -> str | None:
+    blocks = next(iter(rank_estimates(case.records).values())).blocks
+    if not case.result["steady"] or len(blocks) < MIN_BLOCKS:
+        return None
+    halves = [
+        ([b["samples"] for b in half], [b["duration_s"] for b in half])
+        for half in (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :])
+    ]
+    early, late = (sum(samples) / sum(seconds) for samples, seconds in halves)
+    first, second = (rate_interval(*half) for half in halves)
+    are_apart = first and second and (first[1] < second[0] or second[1] < first[0])
+    if not are_apart or abs(late / early - 1) < DRIFT:
+        return None
+    return (
+        f"The rate drifted: the second half was {units.percent(abs(late / early - 1))} "
+        f"{'faster' if late > early else 'slower'} than the first. A cache may be filling, or "
+        "the machine's load changing."
+    )
+
+
+def cache(case: Case) -> str | None:
+    state = next(iter(select(case.records, "cache")), None)
+    if state is None:
+        return None
+    wanted, cached = state["wanted"], state["cached_share"]
+    if not state["files"]:
+        return (
+            f"measure.cache={wanted} did nothing: the dataset does not name its files. "
+            "Give it a dlprof_files() method that lists them."
+        )
+    if cached is None:
+        return f"The cache may not be {wanted}: this system would not say which pages it holds."
+    if abs(cached - (wanted == "warm")) > CACHE_SLACK:
+        why = "they may be on tmpfs, or in use" if wanted == "cold" else "they may not fit"
+        return (
+            f"The cache is not {wanted}: {units.percent(cached)} of the dataset's files are in "
+            f"memory ({why})."
+        )
+    return None
+
+
+def counted_by_structure(case: Case) -> str | None:
+    if case.loader["counted_by"] != "structure" or not case.result["batches"]:
+        return None
+    return (
+        "This loader has no indices, so samples were counted from the shape of each batch: "
+        f"{case.result['samples'] / case.result['batches']:.4g} a batch. If that is wrong, set "
+        "measure.samples_per_batch."
+    )
+
+
+def no_probes(case: Case) -> str | None:
+    problem = case.loader["probe_problem"]
+    if problem:
+        return f"dlprof cannot look inside the workers: {problem}. It measured from outside."
+    is_unseen = case.result["batches"] and not select(case.records, "stage")
+    if is_unseen and _config(case, "measure")["probes"] and case.loader.get("can_probe", True):
+        return "There are no stages, because this loader does not run on torch's DataLoader."
+    return None
+
+
+def no_pss(case: Case) -> str | None:
+    if case.result["peak_memory_bytes"] is None and select(case.records, "usage"):
+        return "This system does not report PSS, so there is no total of the processes' memory."
+    return None
+
+
+def _config(case: Case, section: str) -> Record:
+    return dict(case.header["config"].get(section) or {})
+
+
+CHECKS: tuple[Callable[[Case], str | None], ...] = (
+    not_steady,
+    imprecise,
+    busy_machine,
+    drift,
+    cache,
+    counted_by_structure,
+    no_probes,
+    no_pss,
+)

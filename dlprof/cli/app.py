@@ -1,0 +1,112 @@
+"""The Hydra app: checks every job, runs them one by one, and reports on them together."""
+
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import hydra
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dlprof.cli.arguments import normalise
+from dlprof.errors import ConfigError
+
+PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, and beside it in a checkout.
+CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+
+OmegaConf.register_new_resolver(
+    "run_id", lambda: secrets.token_hex(2), use_cache=True, replace=True
+)
+
+
+@dataclass
+class Launch:
+    """What the check learns about a run or sweep before its first job starts."""
+
+    directory: Path | None = None
+    swept_keys: list[str] = field(default_factory=list)
+    jobs: int | None = None
+
+
+class Refusal(BaseException):
+    """Carries an error out of a callback, where Hydra would turn an Exception into a warning."""
+
+
+class CheckJobs(Callback):
+    launch: ClassVar[Launch]
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._check(config, kwargs["config_name"], is_sweep=False)
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._check(config, kwargs["config_name"], is_sweep=True)
+
+    def _check(self, config: DictConfig, config_name: str, is_sweep: bool) -> None:
+        from dlprof.cli import plan
+
+        try:
+            jobs = plan.sweep(config, config_name) if is_sweep else plan.single(config)
+            directory = Path(config.hydra.sweep.dir if is_sweep else config.hydra.run.dir)
+            plan.approve(jobs, directory)
+        except Exception as error:
+            raise Refusal from error
+        self.launch.directory, self.launch.swept_keys = directory.absolute(), jobs.swept_keys
+        self.launch.jobs = jobs.count
+
+
+def main(arguments: list[str]) -> int:
+    launch = CheckJobs.launch = Launch()
+
+    def job(config: DictConfig) -> float:
+        from dlprof.cli.job import run_job
+
+        return run_job(config, launch)
+
+    try:
+        with _hydra_arguments(normalise(arguments)):
+            hydra.main(str(CONF), "config", version_base="1.3")(job)()
+    except (Refusal, HydraException, OmegaConfBaseException) as error:
+        from dlprof.cli.hydra_errors import explain
+
+        raise explain(error.__cause__ if isinstance(error, Refusal) else error) from None
+    except KeyboardInterrupt:
+        _report(launch)
+        raise
+    return _report(launch)
+
+
+@contextmanager
+def _hydra_arguments(arguments: list[str]) -> Iterator[None]:
+    """Hydra reads sys.argv, and hands over its errors only when asked to by a variable."""
+    argv, sys.argv = sys.argv, ["dlprof", *arguments]
+    was_set = "HYDRA_FULL_ERROR" in os.environ
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        if not was_set:
+            del os.environ["HYDRA_FULL_ERROR"]
+
+
+def _report(launch: Launch) -> int:
+    if launch.directory is None:  # --cfg and the like
+        return 0
+    from dlprof.records.run import read_run, run_directories
+    from dlprof.reports.render import render
+
+    runs = [read_run(directory) for directory in run_directories(launch.directory)]
+    if not runs:
+        return 1
+    render(launch.directory, runs)
+    if all(run.summary.get("config_error") for run in runs):
+        raise ConfigError("nothing was measured; see the error above.")
+    return 0 if all(run.summary["status"] == "ok" for run in runs) else 1

@@ -1,0 +1,146 @@
+"""Checks a config against the annotations of dlprof's own targets, without importing torch."""
+
+import inspect
+import multiprocessing
+import types
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from hydra.utils import get_object
+
+from dlprof.errors import ConfigError, suggest
+from dlprof.measure import Measure
+from dlprof.options import DOTTED_PATH, Config, Count
+
+MISSING = "???"
+# The packaged config's own choices, which are known to import.
+KNOWN_GOOD = {
+    *("torchvision.transforms.ToTensor", "torchvision.transforms.Normalize"),
+    *("torchvision.models.resnet18", "torch.nn.CrossEntropyLoss", "torch.optim.SGD"),
+    "dlprof.trial.tiny.tiny",
+}
+PLAIN_TYPES = {bool: "true or false", str: "text", int: "a whole number", type(None): "null"}
+
+
+@dataclass(frozen=True)
+class Import:
+    """A name that only a process with torch can check."""
+
+    key: str
+    path: str
+    arguments: tuple[str, ...] | None = None  # None for a function that is passed on, not called
+
+
+def check(config: Config) -> list[Import]:
+    """Raises for the first fault, and returns what is left to check."""
+    _check_value("seed", Count, config["seed"])
+    check_arguments("measure", Measure, _section(config, "measure"))
+    method = _section(config, "mp_context").get("method")
+    if method not in (None, *multiprocessing.get_all_start_methods()):
+        methods = ", ".join(multiprocessing.get_all_start_methods())
+        raise ConfigError(
+            f"mp_context: this system cannot start workers by {method}. It has: {methods}."
+        )
+    imports = list(_check_target("workload", _section(config, "workload")))
+    is_ours = not any(each.key == "workload._target_" for each in imports)
+    workload = get_object(config["workload"]["_target_"]) if is_ours else None
+    for key in getattr(workload, "reads", ("dataset", "loader", "device")):
+        imports += _check_target(key, _section(config, key))
+    for name, dataset in (config.get("test_datasets") or {}).items():
+        imports += _check_target(f"test_datasets.{name}", dataset)
+    return imports
+
+
+def _section(config: Config, key: str) -> Config:
+    if not isinstance(config.get(key), dict):
+        raise ConfigError(
+            f"{key}: expected a mapping, and got {config.get(key)!r}. See dlprof --help."
+        )
+    return dict(config[key])
+
+
+def _check_target(key: str, node: Any) -> Iterator[Import]:
+    if isinstance(node, list):
+        for nth, item in enumerate(node):
+            yield from _check_target(f"{key}.{nth}", item)
+    if node == MISSING:
+        example = "my_module.MyClass" if key.endswith("_target_") else "..."
+        raise ConfigError(f"{key} needs a value. Add {key}={example} to the command.")
+    if not isinstance(node, dict):
+        return
+    for name, value in node.items():
+        yield from _check_target(f"{key}.{name}", value)
+    if "_target_" not in node or node["_target_"] in KNOWN_GOOD:
+        return
+    path = node["_target_"]
+    _check_value(f"{key}._target_", Annotated[str, DOTTED_PATH], path)
+    options = {name: value for name, value in node.items() if not str(name).startswith("_")}
+    if not path.startswith("dlprof."):
+        yield Import(f"{key}._target_", path, tuple(options))
+        return
+    try:
+        target = get_object(path)
+    except ImportError:
+        raise ConfigError(f"{key}._target_: dlprof has no {path}.") from None
+    yield from check_arguments(key, target, options)
+
+
+def check_arguments(key: str, target: Any, options: Config) -> list[Import]:
+    parameters = inspect.signature(target).parameters
+    imports = []
+    for name, value in options.items():
+        if name not in parameters:
+            others = set(parameters) - {"dataset"}
+            raise ConfigError(
+                f"{key}.{name}: there is no such key. {suggest(name, others or ['-'])}"
+            )
+        matched = _check_value(f"{key}.{name}", parameters[name].annotation, value)
+        if DOTTED_PATH in getattr(matched, "__metadata__", ()):
+            imports.append(Import(f"{key}.{name}", value))
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    for name in parameters.keys() - options.keys() - defaults.keys() - {"dataset"}:
+        raise ConfigError(f"{key}.{name} needs a value. Add +{key}.{name}=... to the command.")
+    try:
+        getattr(target, "check", lambda _: None)(defaults | options)
+    except ConfigError as error:
+        raise ConfigError(f"{key}.{error}") from None
+    return imports
+
+
+def _check_value(key: str, hint: Any, value: Any) -> Any:
+    """The alternative of `hint` that the value fits."""
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    alternatives = typing.get_args(hint) if is_union else (hint,)
+    for alternative in alternatives:
+        if _fits(alternative, value):
+            return alternative
+    expected = " or ".join(dict.fromkeys(filter(None, map(_describe, alternatives))))
+    raise ConfigError(
+        f"{key}: got {'null' if value is None else repr(value)}, expected {expected}."
+    )
+
+
+def _fits(hint: Any, value: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return bool(arguments[1].holds(value))
+    if origin is Literal:
+        return value in arguments
+    if origin is list:
+        return isinstance(value, list) and all(_fits(arguments[0], item) for item in value)
+    if origin is tuple:  # the empty default of a list
+        return False
+    return type(value) is hint if hint in PLAIN_TYPES else True
+
+
+def _describe(hint: Any) -> str | None:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return str(arguments[1].expected)
+    if origin is Literal:
+        return f"one of {', '.join(map(str, arguments))}"
+    if origin is list:
+        return f"a list such as [a,b], where each is {_describe(arguments[0])}"
+    return PLAIN_TYPES.get(hint)

@@ -1,0 +1,37 @@
+"""Chooses between the verbs and the Hydra app, and turns their endings into an exit status."""
+
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from dlprof import __version__
+from dlprof.errors import ConfigError
+from dlprof.supervisor import interrupts
+
+WRONG_CALL = 2
+INTERRUPTED = 130
+
+VERBS = {"report": "dlprof.cli.report"}
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a terminal may lack a letter of somebody's path
+            stream.reconfigure(errors="replace")
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    if arguments == ["--version"]:
+        print(f"dlprof {__version__}")
+        return 0
+    verb = VERBS.get(arguments[0]) if arguments else None
+    try:
+        with interrupts.raised():
+            return int(import_module(verb or "dlprof.cli.app").main(arguments[bool(verb) :]))
+    except ConfigError as error:
+        print(f"dlprof: {error}", file=sys.stderr)
+        return WRONG_CALL
+    except KeyboardInterrupt:
+        print("dlprof: interrupted", file=sys.stderr)
+        return INTERRUPTED

@@ -1,0 +1,89 @@
+"""Works out every job of a run or sweep, and approves them all before the first starts."""
+
+import itertools
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from hydra import compose
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override
+from omegaconf import DictConfig, OmegaConf
+
+from dlprof.cli import checks, preflight
+from dlprof.errors import ConfigError
+from dlprof.options import Config
+from dlprof.records import STATS_FILE
+from dlprof.records.writer import occupied
+
+MAX_JOBS = 10_000
+RESULTS = (STATS_FILE, f"*/{STATS_FILE}", "results.csv", "tensorboard", "trace.json.gz", ".hydra")
+
+
+@dataclass(frozen=True)
+class Jobs:
+    configs: list[Config]
+    swept_keys: list[str]
+    count: int | None  # None where a sweeper chooses the jobs as it goes
+    run_here: bool = True
+
+
+def resolved(config: DictConfig) -> Config:
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    return cast(Config, OmegaConf.to_container(own, resolve=True, throw_on_missing=False))
+
+
+def single(config: DictConfig) -> Jobs:
+    HydraConfig.instance().set_config(config)  # for configs that use ${hydra:...}
+    return Jobs([resolved(config)], [], 1)
+
+
+def sweep(config: DictConfig, config_name: str) -> Jobs:
+    params = config.hydra.sweeper.get("params") or {}
+    texts = [f"{key}={value}" for key, value in params.items()] + list(config.hydra.overrides.task)
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    overrides = {o.get_key_element(): o for o in parser.parse_overrides(texts)}
+    choices = [_choices(override) for override in overrides.values()]
+    is_grid = config.hydra.sweeper._target_.endswith("BasicSweeper")
+    count = math.prod(map(len, choices))
+    if is_grid and count > MAX_JOBS:
+        raise ConfigError(
+            f"This sweep has {count:,} jobs, and the limit is {MAX_JOBS:,}. Split it."
+        )
+    corners = choices if is_grid else [dict.fromkeys([values[0], values[-1]]) for values in choices]
+    configs = []
+    for job in itertools.product(*corners):
+        configs += single(compose(config_name, list(job), return_hydra_config=True)).configs
+    swept = [o.key_or_group for o in overrides.values() if o.is_sweep_override()]
+    run_here = config.hydra.launcher._target_.endswith(("BasicLauncher", "LocalLauncher"))
+    return Jobs(configs, swept, count if is_grid else None, run_here)
+
+
+def _choices(override: Override) -> list[str]:
+    key = override.get_key_element()
+    if isinstance(span := override.value(), IntervalSweep):
+        ends = (span.start, span.end)
+        return [f"{key}={int(end) if 'int' in span.tags else end}" for end in ends]
+    if override.is_sweep_override():
+        return [f"{key}={value}" for value in override.sweep_string_iterator()]
+    return [override.input_line or key]
+
+
+def approve(jobs: Jobs, directory: Path) -> None:
+    imports = [name for config in jobs.configs for name in checks.check(config)]
+    if any(next(directory.glob(pattern), None) for pattern in RESULTS):
+        raise occupied(directory)
+    nearest = next(
+        p for p in (directory.absolute(), *directory.absolute().parents) if os.path.exists(p)
+    )
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ConfigError(
+            f"Results cannot be written to {directory}, since {nearest} is not a writable folder. "
+            "Choose another with hydra.run.dir (hydra.sweep.dir for a sweep)."
+        )
+    if jobs.run_here:  # a cluster's nodes may have devices and packages that this machine lacks
+        preflight.check(imports, jobs.configs)

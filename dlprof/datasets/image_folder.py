@@ -1,0 +1,124 @@
+"""`dataset=image_folder`."""
+
+import io
+import os
+import pickle
+from pathlib import Path
+from typing import Any, Literal
+
+from PIL import Image
+
+from dlprof.datasets.files import find_files, require_files, root_folder
+from dlprof.datasets.sample_data import cached, photograph
+from dlprof.errors import DataError
+from dlprof.options import Config, PathText, Positive, Resolution, Target
+from dlprof.probes.stages import stage
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+
+SAMPLE_IMAGES = 512
+SAMPLE_SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))
+# An epoch of sample data lists each file this often, to outlast the ramp of many workers.
+SAMPLE_PASSES = 16
+
+
+class ImageFolder:
+    """Gives `(image, class number)`."""
+
+    def __init__(
+        self,
+        root: PathText | None,
+        resolution: Resolution,
+        transforms: list[Target],
+        pipeline: Literal["standard", "fast"] = "standard",
+        copies: Positive = 1,
+    ) -> None:
+        self.dlprof_sample_data = root is None
+        self.root = self.prepare({"root": root})
+        files = list(find_files(self.root, SUFFIXES))
+        folders = [_top_folder(file, self.root) for file in files]
+        self.classes = sorted(set(folders))
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        samples = [(file, numbers[folder]) for file, folder in zip(files, folders, strict=True)]
+        samples *= SAMPLE_PASSES if root is None else 1
+        # Through pickle, since deepcopy would share the paths, and they are the memory.
+        self.samples = samples + [
+            sample for _ in range(copies - 1) for sample in pickle.loads(pickle.dumps(samples))
+        ]
+        self.transforms = transforms
+        self._decode: Any = decode
+        if pipeline == "fast":
+            from dlprof.datasets.fast_images import split_transforms
+
+            self._decode, self.transforms, self.dlprof_on_device = split_transforms(transforms)
+        if resolution == "native":
+            self.dlprof_collate = unstacked
+
+    @staticmethod
+    def check(options: Config) -> None:
+        if options["root"] is not None:
+            require_files(
+                options["root"], SUFFIXES, "images", "a folder per class or a flat folder"
+            )
+
+    @staticmethod
+    def prepare(options: Config) -> Path:
+        return root_folder(options["root"]) if options["root"] else cached("images-1", _generate)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        file, label = self.samples[index]
+        image = read_image(file, self._decode)
+        for transform in self.transforms:
+            image = transform(image)
+        return image, label
+
+    def __repr__(self) -> str:
+        return f"ImageFolder({str(self.root)!r}, {len(self):,} images, {len(self.classes)} classes)"
+
+
+def decode(data: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(data))
+    image.load()
+    return as_rgb(image)
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "P":  # Pillow warns about a palette with transparency, unless it goes this way
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def read_image(file: str, decoder: Any = decode) -> Any:
+    try:
+        with stage("read"), open(file, "rb", buffering=0) as stream:
+            data = stream.read()
+        with stage("decode"):
+            return decoder(data)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        why = "it is not an image" if is_unknown else getattr(error, "strerror", None) or error
+        raise DataError(f"Cannot load {file}: {why}. Repair or remove it") from error
+
+
+def unstacked(samples: list[tuple[Any, int]]) -> tuple[list[Any], Any]:
+    """Images of their own sizes cannot be stacked."""
+    import torch
+
+    images, labels = zip(*samples, strict=True)
+    return list(images), torch.tensor(labels)
+
+
+def _top_folder(file: str, root: Path) -> str:
+    folder, separator, _ = file[len(os.path.join(root, "")) :].partition(os.sep)
+    return folder if separator else ""
+
+
+def _generate(folder: Path) -> None:
+    for number in range(SAMPLE_IMAGES):
+        file = folder / f"class_{number % 8}" / f"{number:04}.jpg"
+        file.parent.mkdir(exist_ok=True)
+        width, height = SAMPLE_SIZES[number // 8 % len(SAMPLE_SIZES)]
+        Image.fromarray(photograph(width, height, seed=number)).save(file, quality=92)

@@ -1,0 +1,63 @@
+"""Generates sample data once, into the user's cache folder."""
+
+import getpass
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+from PIL import Image
+
+from dlprof.errors import ConfigError
+
+COMPLETE = ".complete"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("DLPROF_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "dlprof"
+    nearest = next(folder for folder in (usual, *usual.parents) if os.path.exists(folder))
+    if os.access(nearest, os.W_OK):
+        return usual.absolute()
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    return Path(tempfile.gettempdir()) / f"dlprof-cache-{user}"
+
+
+def cached(name: str, generate: Callable[[Path], None]) -> Path:
+    """The folder `name`, filled by `generate`. Of two runs that start together, one waits."""
+    folder = cache_folder() / name
+    if (folder / COMPLETE).exists():
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not (folder / COMPLETE).exists():
+                print(f"Generating sample data in {folder} (once).", file=sys.stderr, flush=True)
+                shutil.rmtree(folder, ignore_errors=True)  # what a killed run left
+                folder.mkdir()
+                generate(folder)
+                (folder / COMPLETE).touch()
+    except OSError as error:
+        raise ConfigError(
+            f"Sample data cannot be written to {folder} ({error.strerror or error}); point "
+            "DLPROF_CACHE at a folder with room, or use your own data with dataset.root=DIR."
+        ) from None
+    return folder
+
+
+def photograph(width: int, height: int, seed: int) -> NDArray[np.uint8]:
+    """Noise at several scales, which compresses and decodes about as a photograph does."""
+    random = np.random.default_rng(seed)
+    pixels = np.full((height, width, 3), 128, np.float32)
+    for scale, strength, channels in ((120, 45, 3), (24, 22, 3), (5, 16, 1), (1, 7, 1)):
+        shape = (height // scale + 2, width // scale + 2, channels)
+        noise = random.integers(0, 256, shape, np.uint8)
+        layer = Image.fromarray(noise.squeeze()).resize((width, height), Image.Resampling.BICUBIC)
+        pixels += (np.atleast_3d(np.asarray(layer, np.float32)) - 128) * (strength / 64)
+    return pixels.clip(0, 255).astype(np.uint8)

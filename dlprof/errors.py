@@ -1,0 +1,26 @@
+"""Errors that are the user's to fix, and are shown without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ConfigError(ValueError):
+    """A wrong call or config. The message names the thing, the value and the way out."""
+
+
+class DataError(RuntimeError):
+    """A file that cannot be used. The message names the file and what is wrong with it."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or lists them all."""
+    choices = sorted(choices)
+    close = get_close_matches(word, choices, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def missing_extra(what: str, extra: str) -> ConfigError:
+    return ConfigError(
+        f"{what} needs the {extra} package, which is not installed. "
+        f"Install it with: pip install {extra}"
+    )

@@ -1,0 +1,1 @@
+"""Loader factories and samplers. Modules import torch only when they need it."""

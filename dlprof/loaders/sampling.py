@@ -1,0 +1,62 @@
+"""Decides which indices a loader asks its dataset for."""
+
+import inspect
+import itertools
+from typing import Any
+
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
+
+from dlprof import targets
+from dlprof.errors import ConfigError
+from dlprof.options import Config
+from dlprof.trial.describe import length
+
+DATASET_PARAMETERS = ("dataset", "data_source", "data")
+
+
+class Counting:
+    """0, 1, 2, ... for a map-style dataset that has no length."""
+
+    def __iter__(self) -> Any:
+        return itertools.count()
+
+
+def index_options(
+    dataset: Any,
+    batch_size: int | None,
+    shuffle: bool,
+    drop_last: bool,
+    sampler: Config | str | None,
+    batch_sampler: Config | str | None,
+    generator: Any = None,
+) -> Config:
+    """The DataLoader arguments that choose and group the samples."""
+    batching = {"batch_size": batch_size, "drop_last": drop_last}
+    if isinstance(dataset, IterableDataset):
+        if sampler or batch_sampler:
+            raise ConfigError(
+                f"loader.{'sampler' if sampler else 'batch_sampler'}: {type(dataset).__name__} is "
+                "an iterable dataset, which chooses its own order. Set it to null."
+            )
+        return batching
+    if sampler:
+        indices = _build(sampler, dataset)
+    elif length(dataset) is None:
+        indices = Counting()
+    else:
+        indices = (
+            RandomSampler(dataset, generator=generator) if shuffle else SequentialSampler(dataset)
+        )
+    if batch_sampler:
+        return {"batch_sampler": _build(batch_sampler, dataset, sampler=indices, **batching)}
+    return batching | {"sampler": indices}
+
+
+def _build(config: Config | str, dataset: Any, **offered: Any) -> Any:
+    """Call a sampler's target with whatever it asks for and the config does not give."""
+    target = targets.factory(config)
+    parameters = inspect.signature(target).parameters
+    given = {k: v for k, v in offered.items() if k in parameters and k not in target.keywords}
+    target.keywords.update(given)
+    first = targets.open_parameter(target, *DATASET_PARAMETERS)
+    return targets.call_with(target, first, dataset) if first else target()

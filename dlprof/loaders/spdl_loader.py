@@ -1,0 +1,104 @@
+"""`loader=spdl`: the same batches as DataLoader's, made by threads of the main process."""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from time import perf_counter_ns
+from typing import Any
+
+from dlprof import targets
+from dlprof.errors import ConfigError, missing_extra
+from dlprof.loaders.torch_loader import Callback
+from dlprof.options import Config, Positive
+
+
+class SpdlLoader:
+    start_method = "threads"
+    dlprof_tap: Any = None  # set by the timing loop
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: Positive = 1,
+        num_workers: Positive = 1,
+        prefetch_factor: Positive = 2,
+        pin_memory: bool = False,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        in_order: bool = True,
+        sampler: Callback = None,
+        batch_sampler: Callback = None,
+        collate_fn: Callback = None,
+    ) -> None:
+        import torch
+        from torch.utils.data import BatchSampler, IterableDataset, default_collate
+
+        from dlprof.loaders.sampling import index_options
+        from dlprof.probes.sources import hook
+
+        if isinstance(dataset, IterableDataset):
+            raise ConfigError(
+                "loader=spdl needs a map-style dataset. Use loader=torch for a stream."
+            )
+        indices = index_options(dataset, batch_size, shuffle, drop_last, sampler, batch_sampler)
+        self.batch_sampler = indices["batch_sampler"] if batch_sampler else BatchSampler(**indices)
+        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
+        self.num_workers, self.prefetch_factor, self.in_order = (
+            num_workers,
+            prefetch_factor,
+            in_order,
+        )
+        self.pin_memory = pin_memory and torch.cuda.is_available()
+        self._collate = targets.function(collate_fn) or hook(dataset, "collate") or default_collate
+        self._numbers, self._thread = itertools.count(), threading.local()
+        self._threads = ThreadPoolExecutor(num_workers, "spdl", self._start_thread)
+
+    @staticmethod
+    def check(_options: Config) -> None:
+        if find_spec("spdl") is None:
+            raise missing_extra("_target_: loader=spdl", "spdl")
+
+    def __len__(self) -> int:
+        return len(self.batch_sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        from spdl.pipeline import PipelineBuilder
+
+        pipeline = (
+            PipelineBuilder()
+            .add_source(self.batch_sampler)
+            .pipe(
+                self._make,
+                concurrency=self.num_workers,
+                executor=self._threads,
+                output_order="input" if self.in_order else "completion",
+            )
+            .add_sink(max(2, self.num_workers * (self.prefetch_factor - 1)))
+            .build(num_threads=1)
+        )
+        with pipeline.auto_stop():
+            for batch, receipt in pipeline:
+                if isinstance(batch, BaseException):
+                    raise batch
+                self.dlprof_tap.receipts.append(receipt)
+                yield batch
+
+    def _start_thread(self) -> None:
+        import torch
+
+        torch.set_num_threads(1)  # as in a worker process
+        self._thread.fetcher = self.dlprof_tap.thread_fetcher(
+            next(self._numbers), self.dataset, self._collate
+        )
+
+    def _make(self, indices: Any) -> tuple[Any, Any]:
+        try:
+            batch, receipt = self._thread.fetcher(indices)
+        except BaseException as error:  # SPDL would log it and skip the batch
+            return error, None
+        if self.pin_memory:
+            batch = self.dlprof_tap.pin(batch)
+            receipt.pin = perf_counter_ns() - receipt.made
+        return batch, receipt

@@ -1,0 +1,37 @@
+"""The `measure` section of the config."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dlprof.errors import ConfigError
+from dlprof.options import Config, Duration, Positive, Seconds, Share
+
+
+@dataclass(frozen=True)
+class Measure:
+    precision: Share = 0.03
+    min_seconds: Seconds = 3.0
+    max_seconds: Duration = 15.0
+    epochs: Positive | None = None
+    max_batches: Positive | None = None
+    repeats: Positive = 1
+    stall_seconds: Duration = 60.0
+    startup_seconds: Duration | None = None
+    cache: Literal["as_is", "warm", "cold"] = "as_is"
+    probes: bool = True
+    log_every: Positive | None = None
+    samples_per_batch: Positive | None = None
+
+    @property
+    def startup_limit(self) -> float:
+        """How long importing, building the dataset or starting the workers may take."""
+        return self.startup_seconds or max(60.0, 10 * self.stall_seconds)
+
+    @staticmethod
+    def check(options: Config) -> None:
+        # Lowering only the maximum is a natural way to ask for a short run, and it wins.
+        if options["max_seconds"] < options["min_seconds"] != Measure.min_seconds:
+            raise ConfigError(
+                f"min_seconds: {options['min_seconds']} is more than measure.max_seconds "
+                f"({options['max_seconds']}). Raise that too."
+            )

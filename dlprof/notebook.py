@@ -1,0 +1,188 @@
+"""`dlprof.profile(loader)`: measures a loader in the calling process, as it is."""
+
+import io
+import json
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rich.console import Console
+
+from dlprof.cli.checks import check_arguments
+from dlprof.device import DeviceChoice
+from dlprof.measure import Measure
+from dlprof.probes.sources import hook
+from dlprof.probes.torch_internals import own_workers
+from dlprof.records import STATS_FILE, Record
+from dlprof.records.run import Run, read_run
+from dlprof.records.tables import Tables
+from dlprof.records.writer import occupied
+from dlprof.reports import render, tensorboard, terminal
+from dlprof.supervisor.launch import child_environment, python_module
+from dlprof.trial import loop, steps
+from dlprof.trial.session import Session
+from dlprof.wire import shared
+from dlprof.wire.stacks import lending_stacks
+from dlprof.workloads.data import Data
+
+Typed = TypeVar("Typed", "Stage", "HotLine", "SlowSample", "Profile")
+DISPLAY_WIDTH = 88
+
+
+class ProfileError(RuntimeError):
+    """The loader hung, or its measurement was lost."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    parents: list[str]
+    mean_s: float
+    cpu_s: float
+    share: float
+
+
+@dataclass(frozen=True)
+class HotLine:
+    file: str
+    line: int
+    function: str
+    source: str
+    calls: str | None
+    share: float
+
+
+@dataclass(frozen=True)
+class SlowSample:
+    index: int | str
+    file: str | None
+    duration_s: float
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """The `result` record's main keys, and what the probes saw. It prints as a report."""
+
+    samples: int
+    batches: int
+    samples_per_s: float | None
+    samples_per_s_ci95: list[float] | None
+    steady: bool
+    stop_reason: str
+    first_batch_s: float | None
+    wait_share: float | None
+    peak_memory_bytes: int | None
+    stages: list[Stage]
+    hot_lines: list[HotLine]
+    slow_samples: list[SlowSample]
+    _run: Run = field(compare=False)
+
+    @property
+    def tables(self) -> Tables:
+        """Every record, as `dlprof.load` gives them."""
+        return Tables([self._run])
+
+    def __repr__(self) -> str:
+        return self._console().export_text().strip("\n")
+
+    def _repr_html_(self) -> str:
+        page = '<pre style="line-height:1.3">{code}</pre>'
+        return self._console().export_html(inline_styles=True, code_format=page)
+
+    def _console(self) -> Console:
+        screen = Console(file=io.StringIO(), record=True, width=DISPLAY_WIDTH, force_jupyter=False)
+        screen.print(terminal.run_report(self._run))
+        return screen
+
+
+def profile(
+    loader: Iterable[Any],
+    *,
+    step_time: float = 0.0,
+    device: str = "cpu",
+    out: str | Path | None = None,
+    **measure: Any,
+) -> Profile:
+    """Iterate `loader` until its rate is known, and leave it as it was.
+
+    `step_time` is seconds of emulated compute per batch, `device` is where batches are moved,
+    and `out` is a folder to keep the run in. Other keywords are the `measure` keys of the
+    config, such as `max_seconds` or `epochs`. An error of the loader's is raised as it is.
+    """
+    if not isinstance(loader, Iterable):
+        raise TypeError(
+            f"profile() needs a DataLoader or another iterable, not {type(loader).__name__}"
+        )
+    check_arguments("measure", Measure, measure)
+    check_arguments("workload", Data, {"step_time": step_time})
+    check_arguments("device", DeviceChoice, {"kind": device})
+    if measure.get("repeats", 1) != 1:
+        raise ValueError("repeats need fresh processes: use the dlprof command for those")
+    with tempfile.TemporaryDirectory(prefix="dlprof-", ignore_cleanup_errors=True) as scratch:
+        directory = Path(out).expanduser().absolute() if out else Path(scratch, "run")
+        if (directory / STATS_FILE).exists():
+            raise occupied(directory)
+        _supervised(loader, Path(scratch), directory, Measure(**measure), step_time, device)
+        run = read_run(directory)
+    if out:
+        render.write_run_files(run)
+        tensorboard.write_hparams([run])
+    if run.summary["status"] != "ok":
+        raise ProfileError(run.summary["error"] or "dlprof's supervisor ended unexpectedly")
+    lists = {
+        "stages": [_typed(Stage, record) for record in run.select("stage")],
+        "hot_lines": [_typed(HotLine, record) for record in run.select("hot_line")],
+        "slow_samples": [_typed(SlowSample, record) for record in run.select("slow_sample")],
+    }
+    return _typed(Profile, run.summary | lists | {"_run": run})
+
+
+def _supervised(
+    loader: Any, scratch: Path, directory: Path, measure: Measure, step_time: float, kind: str
+) -> None:
+    """The supervisor is a process of its own here too, so that it never holds this one's GIL."""
+    device = DeviceChoice(kind).open()  # type: ignore[arg-type]
+    finish = hook(getattr(loader, "dataset", None), "on_device")
+    consume = device.consumer(steps.pause(device, step_time), finish)
+    config = {"measure": asdict(measure), "workload": {"step_time": step_time}}
+    spec = {"config": config, "pid": os.getpid(), "directory": str(directory)}
+    (scratch / "spec.json").write_text(json.dumps(spec), encoding="utf-8")
+    shared.open_board(scratch, create=True)
+    session = Session(scratch, measure)
+    with subprocess.Popen(
+        python_module("dlprof.supervisor.sidecar", scratch),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=child_environment(),
+        start_new_session=True,
+    ) as sidecar:
+        if not (sidecar.stdout and sidecar.stdout.readline()):
+            raise ProfileError("dlprof's supervisor did not start; its error is above")
+        threading.Thread(target=_stop_without, args=[sidecar, session], daemon=True).start()
+        try:
+            with lending_stacks(scratch), own_workers(loader):
+                session.journal.send("hello", role="main", worker=None)
+                loop.measure(session, "loader", lambda: loader, consume, device=device.name)
+            session.journal.send("done")
+        except BaseException as error:
+            session.report(error)
+            if not (scratch / "interrupted").exists():
+                raise
+        finally:
+            sidecar.wait()
+
+
+def _stop_without(sidecar: "subprocess.Popen[bytes]", session: Session) -> None:
+    """Nobody else would ever stop the loop."""
+    sidecar.wait()
+    session.board[shared.STOPPED] = session.board[shared.MEMORY_READ] = 1 << 30
+    session.board[shared.SAMPLING] = 0
+
+
+def _typed(kind: type[Typed], record: Record) -> Typed:
+    return kind(**{each.name: record[each.name] for each in fields(kind)})

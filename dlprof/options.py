@@ -1,0 +1,62 @@
+"""Types for config values. Built-in targets annotate their arguments with these, and the
+command line checks a config against the annotations before anything starts."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rule:
+    expected: str
+    holds: Callable[[Any], bool]
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _is_dotted(value: Any) -> bool:
+    parts = value.split(".") if isinstance(value, str) else []
+    return len(parts) > 1 and all(part.isidentifier() for part in parts)
+
+
+def parse_resolution(value: int | str) -> tuple[int, int] | None:
+    """Height and width, or None for `native`."""
+    if value == "native":
+        return None
+    height, _, width = str(value).lower().partition("x")
+    return int(height), int(width or height)
+
+
+def _is_resolution(value: Any) -> bool:
+    return bool(re.fullmatch(r"native|[1-9]\d*([xX][1-9]\d*)?", str(value)))
+
+
+DOTTED_PATH = Rule("a dotted path such as my_module.my_function", _is_dotted)
+
+Count = Annotated[int, Rule("a whole number, 0 or more", lambda v: type(v) is int and v >= 0)]
+Positive = Annotated[int, Rule("a whole number, 1 or more", lambda v: type(v) is int and v >= 1)]
+Seconds = Annotated[float, Rule("seconds, 0 or more", lambda v: _is_number(v) and v >= 0)]
+Duration = Annotated[float, Rule("seconds, more than 0", lambda v: _is_number(v) and v > 0)]
+Share = Annotated[float, Rule("a share between 0 and 1", lambda v: _is_number(v) and 0 < v < 1)]
+Scale = Annotated[float, Rule("a number, 1 or more", lambda v: _is_number(v) and v >= 1)]
+DottedPath = Annotated[str, DOTTED_PATH]
+PathText = Annotated[
+    str,
+    Rule("a path (quote one that looks like a number)", lambda v: isinstance(v, str) and v != ""),
+]
+Resolution = Annotated[
+    int | str, Rule("a size such as 224, 376x512 (height x width) or native", _is_resolution)
+]
+Target = Annotated[
+    Any,
+    Rule(
+        "a mapping with a _target_, such as {_target_:my_module.MyClass}",
+        lambda v: isinstance(v, dict) and "_target_" in v,
+    ),
+]

@@ -1,0 +1,1 @@
+"""Looks inside the processes and threads that make batches."""

@@ -1,0 +1,65 @@
+"""Times file reading and decoding in the libraries that datasets commonly use for it."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from dlprof.probes.stages import current
+
+# Module, attribute and stage. Only modules that the pipeline has imported are touched.
+READERS = (
+    ("PIL.Image", "open", "read"),
+    ("PIL.ImageFile", "ImageFile.load", "decode"),
+    ("PIL.JpegImagePlugin", "JpegImageFile.load_read", "read"),
+    ("PIL.PngImagePlugin", "PngImageFile.load_read", "read"),
+    ("cv2", "imread", "read and decode"),
+    ("cv2", "imdecode", "decode"),
+    ("numpy", "load", "read"),
+    ("torch", "load", "read"),
+    ("torchvision.io", "read_file", "read"),
+    ("torchvision.io", "decode_jpeg", "decode"),
+    ("torchvision.io", "decode_png", "decode"),
+    ("torchvision.io", "decode_image", "read and decode"),
+    ("torchvision.io", "read_image", "read and decode"),
+    ("torchvision.io.image", "read_file", "read"),
+)
+
+
+def watch_readers(undo: ExitStack) -> None:
+    for module, path, name in READERS:
+        *owners, attribute = path.split(".")
+        owner: Any = sys.modules.get(module)
+        for step in owners:
+            owner = getattr(owner, step, None)
+        reader = getattr(owner, attribute, None)
+        if reader is not None and not hasattr(reader, "dlprof_stage"):
+            setattr(owner, attribute, _timed(reader, name, is_load=path == "ImageFile.load"))
+            undo.callback(setattr, owner, attribute, reader)
+
+
+def _timed(reader: Callable[..., Any], name: str, is_load: bool) -> Callable[..., Any]:
+    @functools.wraps(reader)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        if current.file is None and args:
+            current.file = _path_of(args[0])
+        stopwatch = current.stopwatch
+        # A stage that the user named keeps its time. Pillow calls load() on loaded images too.
+        if stopwatch is None or stopwatch.active.marked or (is_load and not args[0].tile):
+            return reader(*args, **kwargs)
+        stopwatch.enter(name)
+        try:
+            return reader(*args, **kwargs)
+        finally:
+            stopwatch.leave()
+
+    timed.dlprof_stage = name  # type: ignore[attr-defined]
+    return timed
+
+
+def _path_of(source: Any) -> str | None:
+    if not isinstance(source, str | os.PathLike):
+        source = getattr(source, "name", None)
+    return os.fsdecode(source) if isinstance(source, str | os.PathLike) else None

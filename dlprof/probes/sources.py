@@ -1,0 +1,90 @@
+"""What a dataset is made of: the datasets inside it, and the file behind each sample."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+Locator = Callable[[Any], str | None]
+
+# Attributes under which datasets commonly list their files, one entry for each sample.
+FILE_LISTS = (
+    *("samples", "imgs", "files", "paths", "images", "filenames", "file_list", "file_paths"),
+    *("image_paths", "image_files", "img_paths", "video_paths", "items"),
+)
+
+
+def layers(dataset: Any, depth: int = 8) -> Iterator[Any]:
+    """The dataset, then those that it wraps, outermost first."""
+    yield dataset
+    fields = getattr(dataset, "__dict__", {})
+    parts = fields.get("datasets")
+    named = [fields["dataset"]] if "dataset" in fields else []
+    inner = named or [value for value in fields.values() if isinstance(value, Dataset)]
+    for part in (parts if isinstance(parts, list | tuple) else inner) if depth else ():
+        yield from layers(part, depth - 1)
+
+
+def hook(dataset: Any, name: str) -> Any:
+    """The first `dlprof_<name>` that the dataset, or one inside it, offers."""
+    for layer in layers(dataset):
+        attribute = f"dlprof_{name}"
+        if hasattr(type(layer), attribute) or attribute in getattr(layer, "__dict__", {}):
+            return getattr(layer, attribute)
+    return None
+
+
+def locator(dataset: Any) -> Locator | None:
+    """A function from index to file that reads no sample and never raises, if there is one."""
+    try:
+        locate = _locator(dataset)
+    except Exception:
+        return None
+    if locate is None:
+        return None
+
+    def safely(index: Any) -> str | None:
+        try:
+            return locate(index)
+        except Exception:
+            return None
+
+    return safely
+
+
+def _locator(dataset: Any) -> Locator | None:
+    if hasattr(type(dataset), "dlprof_file"):
+        return lambda index: os.fsdecode(dataset.dlprof_file(index))
+    if isinstance(dataset, Subset):
+        inner = locator(dataset.dataset)
+        return inner and (lambda index: inner(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset):
+        return _concatenated(dataset)
+    for name in FILE_LISTS:
+        files = getattr(dataset, "__dict__", {}).get(name)
+        if isinstance(files, list | tuple) and len(files) == len(dataset) and _path(files[0]):
+            return lambda index: _path(files[index])  # noqa: B023
+    return None
+
+
+def _concatenated(dataset: ConcatDataset[Any]) -> Locator | None:
+    parts = [locator(part) for part in dataset.datasets]
+    starts = [0, *dataset.cumulative_sizes]
+
+    def locate(index: int) -> str | None:
+        nth = bisect_right(starts, index) - 1
+        part = parts[nth]
+        return part(index - starts[nth]) if part else None
+
+    return locate if any(parts) else None
+
+
+def _path(entry: Any) -> str | None:
+    entry = entry[0] if isinstance(entry, list | tuple) else entry
+    if not isinstance(entry, str | os.PathLike):
+        return None
+    path = os.fsdecode(entry)
+    suffix = path.rpartition(".")[2]
+    return path if suffix != path and suffix.isalnum() else None  # not, say, a line of text

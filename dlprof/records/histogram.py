@@ -1,0 +1,51 @@
+"""Histograms of durations, with bins 2% wide, so that percentiles are within 1%."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+GROWTH = 1.02
+
+Stored = dict[str, list[int]]
+
+
+class Histogram:
+    """Bin `b` counts the durations nearest to `GROWTH ** b` nanoseconds."""
+
+    def __init__(self, stored: Iterable[Stored] = ()) -> None:
+        self._counts: Counter[int] = Counter()
+        for part in stored:
+            self._counts.update(dict(zip(part["bins"], part["counts"], strict=True)))
+
+    @property
+    def count(self) -> int:
+        return self._counts.total()
+
+    def add(self, nanoseconds: NDArray[np.int64]) -> None:
+        bins = np.rint(np.log(np.maximum(nanoseconds, 1)) / math.log(GROWTH))
+        self._counts.update(bins.astype(int).tolist())
+
+    def stored(self) -> Stored:
+        bins = sorted(self._counts)
+        return {"bins": bins, "counts": [self._counts[b] for b in bins]}
+
+    def buckets(self) -> list[tuple[float, int]]:
+        """Seconds and count, shortest first."""
+        return [(1e-9 * GROWTH**b, count) for b, count in sorted(self._counts.items())]
+
+    def percentile(self, percent: float) -> float | None:
+        remaining = self.count * percent / 100
+        for seconds, count in self.buckets():
+            remaining -= count
+            if remaining <= 0:
+                return seconds
+        return None
+
+    def deviation(self) -> float | None:
+        if self.count < 2:
+            return None
+        seconds, counts = zip(*self.buckets(), strict=True)
+        return math.sqrt(max(0.0, float(np.cov(seconds, fweights=counts))))

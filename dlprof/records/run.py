@@ -1,0 +1,85 @@
+"""Reads stored runs and sweeps."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dlprof.errors import ConfigError
+from dlprof.records import SCHEMA, STATS_FILE, Record, select
+
+
+@dataclass(frozen=True)
+class Run:
+    """One Hydra job."""
+
+    directory: Path
+    records: list[Record]
+
+    def select(self, kind: str, **values: Any) -> list[Record]:
+        return select(self.records, kind, **values)
+
+    @property
+    def header(self) -> Record:
+        return self.records[0]
+
+    @property
+    def swept(self) -> dict[str, Any]:
+        """The values that tell this job from the others of its sweep."""
+        return dict(self.header.get("swept") or {})
+
+    @property
+    def summary(self) -> Record:
+        """The last word on the run. One that was killed, or is still going, is `unfinished`."""
+        summaries = self.select("summary")
+        return summaries[-1] if summaries else {"status": "unfinished", "error": None}
+
+
+def read_run(directory: Path) -> Run:
+    path = directory / STATS_FILE
+    lines = [line for line in _text(path).split("\n") if line.strip()]
+    records = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if isinstance(record, dict) and "kind" in record:
+            records.append(record)
+        elif number < len(lines):  # only the last line can be torn by a kill
+            raise ConfigError(f"{path}: line {number} is not a dlprof record; the file is damaged.")
+    if not records or records[0]["kind"] != "run":
+        raise ConfigError(f"{path} does not start with a run record, so it is not dlprof's.")
+    if records[0].get("schema") != SCHEMA:
+        raise ConfigError(
+            f"{path} has schema {records[0].get('schema')}, and this dlprof reads schema "
+            f"{SCHEMA}. Upgrade dlprof."
+        )
+    return Run(directory, records)
+
+
+def _text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def run_directories(directory: Path) -> list[Path]:
+    """The folder itself for a run, or the job folders of a sweep in their order."""
+    if (directory / STATS_FILE).is_file():
+        return [directory]
+    jobs = [path.parent for path in directory.glob(f"*/{STATS_FILE}") if path.stat().st_size]
+    return sorted(jobs, key=lambda job: (len(job.name), job.name))
+
+
+def read_runs(directory: str | Path) -> list[Run]:
+    directory = Path(directory).expanduser()
+    found = run_directories(directory.parent if directory.name == STATS_FILE else directory)
+    if not found:
+        raise ConfigError(
+            f"No {STATS_FILE} in {directory} or the folders directly below it. "
+            "Give the folder of a run or a sweep, such as outputs/<date>/<time>-<id>."
+        )
+    return [read_run(path) for path in found]

@@ -1,0 +1,1 @@
+"""Renders records for people: terminal, TensorBoard, CSV and trace."""

@@ -1,0 +1,151 @@
+"""A sweep, as one table for the terminal and as results.csv."""
+
+import csv
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group, RenderableType
+
+from dlprof import units
+from dlprof.records.run import Run
+from dlprof.reports import terminal, words
+from dlprof.reports.console import console, labelled, table, text
+
+CSV_KEYS = (
+    *("steady", "stop_reason", "samples", "batches", "wait_share", "dataset_build_s", "iter_s"),
+    *("first_batch_s", "peak_pss_bytes", "peak_shm_bytes", "peak_memory_bytes"),
+    *("memory_increase_bytes", "error"),
+)
+
+
+def job_title(number: int, jobs: int | None, swept: dict[str, Any]) -> str:
+    settings = " ".join(f"{key}={words.setting(value)}" for key, value in swept.items())
+    return f"[{number + 1}/{jobs or '?'}] {settings}".strip()
+
+
+def announce(title: str, run: Run) -> None:
+    """One line as a job ends, and its whole error if it has one."""
+    summary, screen = run.summary, console(sys.stderr)
+    is_rated = summary["status"] == "ok" and summary["samples_per_s"]
+    ending = f"{words.rate(summary)} samples/s" if is_rated else summary["status"]
+    with suppress(OSError):
+        screen.print(text(f"{title}: {ending}"), soft_wrap=True)
+        if summary["error"]:
+            screen.print(text(summary["error"], "red"), soft_wrap=True)
+
+
+def best(runs: list[Run]) -> Run | None:
+    """A rate that is not steady competes only where none is."""
+    rated = [run for run in runs if run.summary["status"] == "ok" and run.summary["samples_per_s"]]
+    return max(
+        rated, key=lambda run: (run.summary["steady"], run.summary["samples_per_s"]), default=None
+    )
+
+
+def sweep_report(runs: list[Run]) -> RenderableType:
+    keys, winner = _swept_keys(runs), best(runs)
+    has_step = any(run.summary.get("step_mean_s") for run in runs)
+    rows = []
+    for run in runs:
+        summary = run.summary
+        mark = "best" if run is winner else "≈ best" if winner and _overlap(run, winner) else ""
+        cells = [
+            run.directory.name,
+            *(words.setting(run.swept.get(key)) for key in keys),
+            words.rate(summary),
+            *[units.percent(summary.get("wait_share"))] * has_step,
+            units.seconds(summary.get("first_batch_s")),
+            units.size(summary.get("peak_memory_bytes")),
+            mark if summary["status"] == "ok" else summary["status"],
+        ]
+        style = "bold green" if run is winner else "" if summary["status"] == "ok" else "red"
+        rows.append([text(cell, style) for cell in cells])
+    headers = [
+        "job",
+        *_short_names(keys),
+        "samples/s",
+        *["waiting"] * has_step,
+        "first batch",
+        "peak memory",
+        "",
+    ]
+    left = (*range(len(keys) + 1), len(headers) - 1)
+    return Group("", table(headers, rows, left), "", labelled(_footnotes(runs, winner)))
+
+
+def _footnotes(runs: list[Run], winner: Run | None) -> list[tuple[str, Any]]:
+    notes: list[tuple[str, Any]] = []
+    if any(loader["sample_data"] for run in runs for loader in run.select("loader")):
+        notes.append(("Data", "Generated sample data. Measure your own with dataset.root=DIR."))
+    if winner:
+        single = winner.summary.get("repeats", 1) == 1
+        legend = (
+            "95% interval" + " of one process; measure.repeats=3 adds run-to-run noise" * single
+        )
+        notes.append(("±", legend + "."))
+    if winner and any(_overlap(run, winner) for run in runs if run is not winner):
+        notes.append(("≈ best", "Its interval overlaps that of the best."))
+    if any(run.summary.get("samples_per_s") and not run.summary["steady"] for run in runs):
+        notes.append(("~", "Not a steady-state rate."))
+    by_code: dict[str, dict[str, str]] = {}
+    for run in runs:
+        for note in (note for view in terminal.views(run) for note in view.select("note")):
+            by_code.setdefault(note["code"], {})[run.directory.name] = note["message"]
+    for messages in by_code.values():
+        job, *others = messages
+        also = (
+            f" Likewise {units.count(len(others), 'job').split()[1]} {', '.join(others[:12])}{', ...' * (len(others) > 12)}."
+            if others
+            else ""
+        )
+        notes.append((f"Job {job}", text(messages[job] + also, "yellow")))
+    failed = (run for run in runs if run.summary["error"])
+    return notes + [
+        (f"Job {r.directory.name}", text(words.first_line(r.summary["error"]), "red"))
+        for r in failed
+    ]
+
+
+def write_csv(path: Path, runs: list[Run]) -> None:
+    keys, winner = _swept_keys(runs), best(runs)
+    rates = ("samples_per_s", "samples_per_s_ci95_low", "samples_per_s_ci95_high")
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        writer = csv.writer(file)
+        writer.writerow(
+            map(_cell, ["job", *keys, "status", "best", *rates, *CSV_KEYS, "sample_data"])
+        )
+        for run in runs:
+            summary = run.summary | {"error": words.first_line(run.summary["error"])}
+            row = [run.directory.name, *(run.swept.get(key, "") for key in keys)]
+            row += [summary["status"], run is winner, summary.get("samples_per_s")]
+            row += summary.get("samples_per_s_ci95") or [None, None]
+            row += [summary.get(key) for key in CSV_KEYS]
+            row.append(any(loader["sample_data"] for loader in run.select("loader")))
+            writer.writerow(map(_cell, row))
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
+    return f"'{value}" if is_formula else value
+
+
+def _swept_keys(runs: list[Run]) -> list[str]:
+    return list(dict.fromkeys(key for run in runs for key in run.swept))
+
+
+def _short_names(keys: list[str]) -> list[str]:
+    """`loader.num_workers` is `num_workers`, unless another key ends alike."""
+    endings = Counter(key.rpartition(".")[2] for key in keys)
+    return [
+        key if endings[end := key.rpartition(".")[2]] > 1 or end[0] == "_" else end for key in keys
+    ]
+
+
+def _overlap(run: Run, winner: Run) -> bool:
+    ours, theirs = (each.summary.get("samples_per_s_ci95") for each in (run, winner))
+    is_alike = run.summary["status"] == "ok" and run.summary["steady"] == winner.summary["steady"]
+    return bool(is_alike and ours and theirs and ours[1] >= theirs[0])

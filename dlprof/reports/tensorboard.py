@@ -1,0 +1,126 @@
+"""TensorBoard logs, written without importing torch."""
+
+import shutil
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from dlprof.records import Record, group
+from dlprof.records.histogram import Histogram
+from dlprof.records.run import Run
+from dlprof.reports import words
+
+FOLDER = "tensorboard"
+RESULT_KEYS = ("samples_per_s", "wait_share", "first_batch_s", "peak_memory_bytes")
+ALWAYS_COMPARED = ("loader.batch_size", "loader.num_workers")
+HISTOGRAM_STEPS = 20
+
+Point = tuple[Any, int, float]  # a summary, its step, and seconds into the run
+
+
+def write_logs(run: Run) -> None:
+    shutil.rmtree(run.directory / FOLDER, ignore_errors=True)
+    _write(run, "measurements", _points(run))
+
+
+def write_hparams(runs: list[Run]) -> None:
+    """The HParams tab shows only runs that agree on their keys and on each key's type."""
+    keys = dict.fromkeys([*(key for run in runs for key in run.swept), *ALWAYS_COMPARED])
+    columns = {key: [_setting(run, key) for run in runs] for key in keys}
+    for key, values in columns.items():
+        if not all(type(value) in (int, float) for value in values):
+            columns[key] = [words.setting(value) for value in values]
+    for nth, run in enumerate(runs):
+        hparams = {key: values[nth] for key, values in columns.items()}
+        hparams["status"] = run.summary["status"]
+        name = "/".join(run.directory.absolute().parts[-2:])
+        _write(run, "hparams", iter([(hparams_pb(hparams, trial_id=name), 0, 0.0)]))
+
+
+def _setting(run: Run, key: str) -> Any:
+    section, _, name = key.partition(".")
+    return run.swept.get(key, (run.header["config"].get(section) or {}).get(name))
+
+
+def _write(run: Run, name: str, points: Iterator[Point]) -> None:
+    folder = run.directory / FOLDER
+    folder.mkdir(exist_ok=True)
+    started = datetime.fromisoformat(run.header["started"]).timestamp()
+    with (folder / f"events.out.tfevents.{int(started)}.{name}").open("wb") as file:
+        writer = RecordWriter(file)
+        writer.write(Event(wall_time=started, file_version="brain.Event:2").SerializeToString())
+        for summary, step, time_s in points:
+            writer.write(
+                Event(wall_time=started + time_s, step=step, summary=summary).SerializeToString()
+            )
+
+
+def _points(run: Run) -> Iterator[Point]:
+    for key in RESULT_KEYS:
+        yield from _scalar(f"result/{key}", run.summary.get(key), 0, 0.0)
+    trials = group(run.records, "trial")
+    trials.pop(None, None)
+    labels = {trial["trial"]: trial["label"] for trial in run.select("trial")}
+    for number, records in trials.items():
+        for loader, own in group(records, "loader").items():
+            prefix = f"{number}_{labels.get(number, 'trial')}/" * (len(trials) > 1) + str(loader)
+            if loader is not None:
+                yield from _loader_points(prefix, group(own, "kind"))
+
+
+def _loader_points(prefix: str, kinds: dict[str, list[Record]]) -> Iterator[Point]:
+    """Windows are drawn against batches, epochs against their number, and memory against seconds."""
+    windows = sorted(
+        (w for w in kinds.get("window", []) if not w["rank"]), key=lambda w: w["time_s"]
+    )
+    batches, stride = 0, max(1, len(windows) // HISTOGRAM_STEPS)
+    for nth, window in enumerate(windows):
+        batches += window["batches"]
+        at = batches, window["time_s"]
+        if window["phase"] == "body":
+            yield from _scalar(
+                f"{prefix}/samples_per_s", window["samples"] / window["duration_s"], *at
+            )
+        for name in window["histograms"]:
+            yield from _scalar(f"{prefix}/{name}_s", window[f"{name}_s"] / window["batches"], *at)
+            if nth % stride == 0:
+                merged = Histogram(w["histograms"][name] for w in windows[nth : nth + stride])
+                yield _histogram(f"{prefix}/histograms/{name}_s", merged), *at
+    for epoch in (e for e in kinds.get("epoch", []) if not e["rank"] and e["complete"]):
+        for key in ("samples_per_s", "first_batch_s", "duration_s"):
+            yield from _scalar(f"{prefix}/epoch/{key}", epoch[key], epoch["epoch"], epoch["time_s"])
+    for usage in next(iter(group(kinds.get("usage", []), "node").values()), []):
+        for key in ("memory_bytes", "shm_bytes", "machine_used_bytes"):
+            yield from _scalar(
+                f"{prefix}/memory/{key}", usage[key], round(usage["time_s"]), usage["time_s"]
+            )
+    for stage in kinds.get("stage", []):
+        name = " > ".join([*stage["parents"], stage["name"]])
+        yield from _scalar(f"{prefix}/stage_share/{name}", stage["share"], 0, 0.0)
+
+
+def _scalar(tag: str, value: float | None, step: int, time_s: float) -> Iterator[Point]:
+    if value is not None:
+        yield Summary(value=[Summary.Value(tag=tag, simple_value=value)]), step, time_s
+
+
+def _histogram(tag: str, histogram: Histogram) -> Any:
+    buckets = histogram.buckets()
+    # A bucket reaches back to the limit before it, so each gets an empty one as its left edge.
+    limits = [seconds * edge for seconds, _ in buckets for edge in (0.991, 1.009)]
+    proto = HistogramProto(
+        min=limits[0],
+        max=limits[-1],
+        num=histogram.count,
+        sum=sum(seconds * count for seconds, count in buckets),
+        sum_squares=sum(seconds**2 * count for seconds, count in buckets),
+        bucket_limit=limits,
+        bucket=[each for _, count in buckets for each in (0, count)],
+    )
+    return Summary(value=[Summary.Value(tag=tag, histo=proto)])

@@ -1,0 +1,1 @@
+"""Starts trials, watches them from outside, writes their records and cleans up."""

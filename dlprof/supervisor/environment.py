@@ -1,0 +1,139 @@
+"""The machine and software of a run, found without importing torch."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata, util
+from pathlib import Path
+
+import psutil
+
+from dlprof import __version__
+from dlprof.records import Record
+
+PACKAGES = {"torch": "torch", "torchvision": "torchvision", "numpy": "numpy", "pillow": "PIL"}
+# A fixed list, since people share their records and other variables may hold secrets.
+VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
+    *("VECLIB_MAXIMUM_THREADS", "OPENCV_FOR_THREADS_NUM", "TOKENIZERS_PARALLELISM"),
+    *("KMP_AFFINITY", "OMP_PROC_BIND", "CUDA_VISIBLE_DEVICES"),
+)
+
+
+def environment(directory: Path, data: Path | None, seed: int | None) -> Record:
+    """`directory` is the working directory, and `data` is where the dataset lies."""
+    cores, quota = len(allowed_cpus()), _cpu_quota()
+    shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None
+    return {
+        "dlprof": __version__,
+        "python": {"version": platform.python_version(), "location": sys.executable},
+        **{name: _package(name, module) for name, module in PACKAGES.items()},
+        "platform": platform.platform(),
+        "host": platform.node(),
+        "cpu_model": _cpu_model(),
+        "logical_cores": psutil.cpu_count(),
+        "physical_cores": psutil.cpu_count(logical=False),
+        "allowed_cores": cores,
+        "usable_cores": cores if quota is None else min(cores, quota),
+        "ram_bytes": psutil.virtual_memory().total,
+        "memory_limit_bytes": _memory_limit(),
+        "shm_bytes": shm and shm.total,
+        "shm_free_bytes": shm and shm.free,
+        "gpus": _gpus(),
+        "dataset_filesystem": data and filesystem(data),
+        "variables": {name: os.environ.get(name) for name in VARIABLES},
+        "directory": str(directory),
+        "git": _git(directory),
+        "seed": seed,
+    }
+
+
+def allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def filesystem(path: Path) -> Record | None:
+    path = path.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    # Of two mounts on one point, the later hides the earlier.
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return mount and {"type": mount.fstype, "mount": mount.mountpoint, "path": str(path)}
+
+
+def cgroup_values(controller: str, name: str, root: Path = Path("/")) -> Iterator[list[str]]:
+    """The words of a cgroup file, for this process's group and each one above it."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                for level in [Path(group), *Path(group).parents]:
+                    with suppress(OSError):
+                        folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
+                        yield (folder / name).read_text().split()
+
+
+def _cpu_quota(root: Path = Path("/")) -> float | None:
+    quotas = cgroup_values("cpu", "cpu.cfs_quota_us", root)
+    periods = cgroup_values("cpu", "cpu.cfs_period_us", root)
+    limits = [*cgroup_values("cpu", "cpu.max", root), *map(list.__add__, quotas, periods)]
+    return min((int(q) / int(period) for q, period in limits if q.isdigit()), default=None)
+
+
+def _memory_limit() -> int | None:
+    limits = [
+        *cgroup_values("memory", "memory.max"),
+        *cgroup_values("memory", "memory.limit_in_bytes"),
+    ]
+    sizes = (int(limit) for (limit,) in limits if limit.isdigit())
+    return min((size for size in sizes if size < psutil.virtual_memory().total), default=None)
+
+
+def _package(name: str, module: str) -> Record | None:
+    spec = util.find_spec(module)
+    if spec is None or spec.origin is None:
+        return None
+    version = None
+    with suppress(metadata.PackageNotFoundError):
+        version = metadata.version(name)
+    return {"version": version, "location": str(Path(spec.origin).parent)}
+
+
+def _cpu_model() -> str | None:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    brand = _output("sysctl", "-n", "machdep.cpu.brand_string")
+    return brand or platform.processor() or platform.machine() or None
+
+
+def _gpus() -> list[Record]:
+    query = "--query-gpu=name,memory.total,driver_version"
+    lines = (_output("nvidia-smi", query, "--format=csv,noheader,nounits") or "").splitlines()
+    return [
+        {"name": name, "memory_bytes": int(mib) << 20 if mib.isdigit() else None, "driver": driver}
+        for name, mib, driver in (line.rsplit(", ", 2) for line in lines if line.count(", ") >= 2)
+    ]
+
+
+def _git(directory: Path) -> Record | None:
+    git = ("git", "--no-optional-locks", "-C", str(directory))
+    commit = _output(*git, "rev-parse", "HEAD")
+    if not commit:
+        return None
+    changes = _output(*git, "status", "--porcelain", "--untracked-files=no")
+    return {"commit": commit, "dirty": None if changes is None else bool(changes)}
+
+
+def _output(*command: str) -> str | None:
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").strip()

@@ -1,0 +1,47 @@
+"""Ctrl-C and SIGTERM wait for a point where the run's records can be finished."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
+
+_pending = threading.Event()
+
+
+def is_pending() -> bool:
+    return _pending.is_set()
+
+
+@contextmanager
+def _handled_by(handler: Callable[..., object]) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    # nohup ignores SIGHUP so that the run outlives its terminal.
+    wanted = [s for s in SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handler) for number in wanted if is_main}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+@contextmanager
+def raised() -> Iterator[None]:
+    """Every one of the signals is a KeyboardInterrupt meanwhile."""
+    with _handled_by(signal.default_int_handler):
+        yield
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """The signals only set `is_pending` meanwhile, and raise KeyboardInterrupt at the end."""
+    _pending.clear()
+    with _handled_by(lambda *_: _pending.set()):
+        yield
+    if is_pending():
+        _pending.clear()
+        raise KeyboardInterrupt

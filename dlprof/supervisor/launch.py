@@ -1,0 +1,65 @@
+"""Starts trial processes under a guardian, which ends them and removes their scratch folder."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import IO
+
+from dlprof.errors import ConfigError
+
+HOME = Path(__file__).parents[2]
+
+
+def python_module(module: str, *args: str | Path) -> list[str]:
+    return [sys.executable, "-m", module, *map(str, args)]
+
+
+def child_environment() -> dict[str, str]:
+    """This process's environment, in which a child finds this same dlprof."""
+    environment = dict(os.environ)
+    if HOME.name not in ("site-packages", "dist-packages"):
+        paths = filter(None, [environment.get("PYTHONPATH"), str(HOME)])
+        environment["PYTHONPATH"] = os.pathsep.join(paths)
+    return environment
+
+
+class Launcher:
+    def __init__(self) -> None:
+        try:
+            self.scratch = Path(tempfile.mkdtemp(prefix="dlprof-"))
+        except OSError as error:
+            raise ConfigError(f"No temporary folder: {error}. Point TMPDIR at one.") from None
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._guardian = subprocess.Popen(
+            python_module("dlprof.supervisor.guardian", self.scratch),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env=child_environment(),
+            start_new_session=True,
+            bufsize=0,
+        )
+
+    def start(
+        self, command: list[str], output: IO[bytes], directory: Path, variables: dict[str, str]
+    ) -> subprocess.Popen[bytes]:
+        """In a session of its own: Ctrl-C reaches only the supervisor, which then stops it."""
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd=directory,
+            env=child_environment() | variables,
+            start_new_session=True,
+        )
+        self._processes.append(process)
+        assert self._guardian.stdin is not None
+        self._guardian.stdin.write(b"%d\n" % process.pid)
+        return process
+
+    def close(self) -> None:
+        self._guardian.communicate()
+        for process in self._processes:
+            process.poll()

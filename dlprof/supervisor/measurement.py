@@ -1,0 +1,160 @@
+"""The measurement of one loader over all ranks: when to sample lines, and when to stop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from dlprof.analysis import workers
+from dlprof.analysis.notes import notes
+from dlprof.analysis.result import result
+from dlprof.analysis.stopping import Decision, decide
+from dlprof.measure import Measure
+from dlprof.records import Record
+from dlprof.supervisor.insides import Insides
+from dlprof.supervisor.tally import Tally
+from dlprof.wire.journal import Event
+
+# The line samplers run until they have this much of the workers' time, over at least two rounds.
+SAMPLED_S = 1.0
+SAMPLED_ROUNDS = 2
+# They give up sooner where the workers mostly idle, and later where batches are slow.
+BURST_S = 2.0
+LONGEST_BURST_S = 10.0
+# A run of fixed length that is too short to settle is sampled from this share of it on.
+LATE = 0.75
+
+
+@dataclass(frozen=True)
+class _Burst:
+    began_s: float
+    batches: int
+
+
+class Measurement:
+    def __init__(
+        self, name: str, ranks: int, measure: Measure, write: Callable[[Record], None]
+    ) -> None:
+        self.name = name
+        self.tallies: dict[int, Tally] = {}
+        self.remaining_s: float | None = None
+        self.is_stopped = False
+        self._ranks, self._measure, self._sink = ranks, measure, write
+        self._records: list[Record] = []
+        self._insides = Insides()
+        self._reason: str | None = None
+        self._burst: _Burst | None = None
+        self._wants_lines = measure.probes
+
+    @property
+    def is_sampling(self) -> bool:
+        return self._burst is not None
+
+    @property
+    def batches(self) -> int:
+        return sum(tally.batches for tally in self.tallies.values())
+
+    @property
+    def expected_batches(self) -> int | None:
+        """Known only for a run of so many epochs."""
+        cut, epochs = self._measure.max_batches, self._measure.epochs
+        lengths = [min(filter(None, (t.length, cut)), default=0) for t in self.tallies.values()]
+        return epochs * sum(lengths) if epochs and all(lengths) else None
+
+    def write(self, kind: str, **values: object) -> None:
+        if kind != "span" or self._measure.probes:
+            record = {"kind": kind, "loader": self.name} | values
+            self._records.append(record)
+            self._sink(record)
+
+    def handle(self, event: Event) -> None:
+        rank, handler = event["rank"], f"on_{event['event']}"
+        if event["event"] == "loader":
+            self.tallies[rank] = Tally(partial(self.write, rank=rank), event, 1 / self._ranks)
+        elif hasattr(self._insides, handler):
+            getattr(self._insides, handler)(event)
+        elif rank in self.tallies:
+            getattr(self.tallies[rank], handler)(event)
+
+    def review(self, now_s: float) -> None:
+        tallies = list(self.tallies.values())
+        if self.is_stopped or len(tallies) < self._ranks or not all(t.batches for t in tallies):
+            return
+        if self._burst:
+            self._review_burst(self._burst, now_s)
+        else:
+            running_s = now_s - max(tally.first_batch_at or 0.0 for tally in tallies)
+            decision = self._decide(tallies, running_s)
+            self._reason, self.remaining_s = decision.reason, decision.remaining_s
+            is_due = self._reason or self._is_time_for_lines(tallies)
+            if self._wants_lines and is_due and self._is_probed:
+                self._wants_lines, self._burst = False, _Burst(now_s, self.batches)
+                self._set_aside("sampling")
+        if self._reason and not self._burst:
+            self.is_stopped = True
+            self._set_aside("tail")
+
+    def finish(self, status: str, header: Record) -> Record | None:
+        """Write the records that sum the loader up, and return its result."""
+        if not self.tallies:
+            return None
+        for tally in self.tallies.values():
+            tally.close()
+        self._write_insides()
+        outcome = result(self._records, self._stop_reason(status))
+        self.write("result", **outcome)
+        if outcome["stop_reason"] != status:  # a fault says more than any note on its figures
+            for note in list(notes(self._records, outcome, header)):
+                self.write("note", **note)
+        return outcome
+
+    def _decide(self, tallies: list[Tally], running_s: float) -> Decision:
+        if self._measure.epochs is None:
+            epochs = min(tally.complete_epochs for tally in tallies)
+            return decide([tally.estimate() for tally in tallies], running_s, epochs, self._measure)
+        expected = self.expected_batches
+        return Decision(None, expected and running_s * max(0.0, expected / self.batches - 1))
+
+    def _is_time_for_lines(self, tallies: list[Tally]) -> bool:
+        if self._measure.epochs is None or not self._wants_lines:
+            return False
+        is_late = self.batches >= LATE * (self.expected_batches or float("inf"))
+        settled = (tally.estimate() for tally in tallies)
+        enough = self._measure.min_seconds
+        return is_late or all(e.basis == "steady" and e.seconds >= enough for e in settled)
+
+    def _review_burst(self, burst: _Burst, now_s: float) -> None:
+        lasted, sampled = now_s - burst.began_s, self._insides.sampled_s
+        rounds = (self.batches - burst.batches) / sum(
+            t.windows.round for t in self.tallies.values()
+        )
+        is_enough = sampled >= SAMPLED_S or (lasted >= BURST_S and sampled > 0)
+        if (is_enough and rounds >= SAMPLED_ROUNDS) or lasted >= LONGEST_BURST_S:
+            self._burst = None
+            self._set_aside(None)
+
+    @property
+    def _is_probed(self) -> bool:
+        return any(self._insides.stages())
+
+    def _set_aside(self, phase: str | None) -> None:
+        for tally in self.tallies.values():
+            tally.windows.set_aside(phase)
+
+    def _write_insides(self) -> None:
+        if not self._is_probed:
+            return
+        for kind, records in (
+            ("stage", self._insides.stages()),
+            ("hot_line", self._insides.hot_lines()),
+            ("slow_sample", self._insides.slow_samples()),
+            ("worker", workers.worker_records(self._records)),
+            ("handover", [self._insides.handover() | workers.handover(self._records)]),
+        ):
+            for record in list(records):
+                self.write(kind, **record)
+
+    def _stop_reason(self, status: str) -> str:
+        if not all(tally.is_finished for tally in self.tallies.values()):
+            return status
+        epochs = min(tally.complete_epochs for tally in self.tallies.values())
+        return self._reason or ("epochs" if epochs == self._measure.epochs else "exhausted")

@@ -1,0 +1,91 @@
+"""Reads the memory of a process tree: its PSS, plus the batches that no process has mapped."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+SHM = "/dev/shm/"
+
+
+@dataclass(frozen=True)
+class ProcessMemory:
+    rss: int
+    pss: int | None
+    uss: int | None
+    shared_pss: int = 0  # the part of PSS that is shared memory
+    anonymous: int = 0
+
+
+def scan(process: psutil.Process) -> ProcessMemory | None:
+    """A full reading, for which the kernel walks every page. None for a process that has gone."""
+    try:
+        text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    except OSError:
+        return _scan_portably(process)
+    kib = {name: int(value) for name, value in re.findall(r"(\w+): +(\d+) kB", text)}
+    if "Pss" not in kib:
+        return None
+    return ProcessMemory(
+        rss=kib["Rss"] * 1024,
+        pss=kib["Pss"] * 1024,
+        uss=(kib["Private_Clean"] + kib["Private_Dirty"]) * 1024,
+        shared_pss=kib.get("Pss_Shmem", 0) * 1024,
+        anonymous=kib["Anonymous"] * 1024,
+    )
+
+
+def _scan_portably(process: psutil.Process) -> ProcessMemory | None:
+    with suppress(psutil.Error):
+        try:
+            info = process.memory_full_info()
+        except psutil.AccessDenied:
+            return ProcessMemory(process.memory_info().rss, None, None)
+        if info.rss:
+            pss = getattr(info, "pss", None)
+            return ProcessMemory(info.rss, pss, info.uss, 0, anonymous_bytes(process.pid) or 0)
+    return None
+
+
+def anonymous_bytes(pid: int) -> int | None:
+    """From a counter, so it is cheap enough to follow the heap between scans."""
+    try:
+        _, resident, backed, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
+    except (OSError, ValueError):
+        return None
+    return (resident - backed) * os.sysconf("SC_PAGE_SIZE") if resident else None
+
+
+def segment_bytes(pids: Iterable[int]) -> int | None:
+    """The shared-memory segments that the processes hold, each counted once.
+
+    A queued batch is a file that its worker keeps open, or under torch's `file_system` strategy
+    a file named after its worker.
+    """
+    if not os.path.isdir("/proc/self/fd") or not os.path.isdir(SHM):
+        return None
+    prefixes = tuple(f"torch_{pid}_" for pid in pids)
+    paths = [SHM + name for name in os.listdir(SHM) if name.startswith(prefixes)]
+    paths += [link for pid in pids for link in _open_segments(pid)]
+    sizes = {}
+    for path in paths:
+        with suppress(OSError):
+            status = os.stat(path)
+            if status.st_dev == os.stat(SHM).st_dev:  # the descriptor may have been reused
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
+
+
+def _open_segments(pid: int) -> list[str]:
+    links = []
+    with suppress(OSError):
+        for name in os.listdir(folder := f"/proc/{pid}/fd/"):
+            with suppress(OSError):
+                target = os.readlink(folder + name)
+                if target.startswith(SHM) and target.endswith(" (deleted)"):
+                    links.append(folder + name)
+    return links

@@ -1,0 +1,164 @@
+"""Watches one rank from outside: its journals, its output, its workers and its end."""
+
+import itertools
+import subprocess
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlprof.measure import Measure
+from dlprof.records import Record
+from dlprof.supervisor import faults
+from dlprof.supervisor.watchdog import Watchdog
+from dlprof.wire import rows as column
+from dlprof.wire import shared
+from dlprof.wire.journal import Event, JournalReader
+
+MOMENTS = [column.ASKED, column.ARRIVED, column.DONE, column.MAKING, column.MADE]
+# A finished trial gets this long to run its exit handlers.
+EXIT_GRACE_S = 5.0
+# Workers that have ended are remembered until there are this many.
+DEAD_KEPT = 128
+OUTPUT_BYTES = 1 << 22
+
+
+class Rank:
+    """`poll` gives the rank's events with times since `origin`, and last of all an `end`."""
+
+    def __init__(self, number: int, scratch: Path, measure: Measure, origin: int) -> None:
+        self.number, self.scratch, self._origin = number, scratch, origin
+        self.output = scratch / "output"
+        self.process: subprocess.Popen[bytes] | None = None
+        self.board = shared.open_board(scratch, create=not (scratch / "board").exists())
+        self.watchdog = Watchdog(measure)
+        self._reader = JournalReader(scratch)
+        self._workers: dict[int, int | None] = {}  # by process id; the main process has None
+        self._slots: dict[str, shared.Slot] = {}
+        self._faults: deque[Event] = deque(maxlen=DEAD_KEPT)
+        self._output_offset = 0
+        self._last_output: deque[str] = deque(maxlen=20)
+        self._done_s: float | None = None
+        self._has_ended = False
+
+    def role(self, pid: int) -> Record | None:
+        if pid not in self._workers:
+            is_unsure = self.watchdog.is_starting_workers
+            return None if is_unsure else {"role": "helper", "worker": None}
+        worker = self._workers[pid]
+        return {"role": "main" if worker is None else "worker", "worker": worker}
+
+    def poll(self, now_s: float) -> list[Event]:
+        code = self.process.poll() if self.process else None  # first, so its last words are read
+        events = [
+            event for pid, entries in self._reader.read() for event in self._events(pid, entries)
+        ]
+        for event in events:
+            self._note(event, now_s)
+        events += self._read_output()
+        if not self._has_ended and (end := self._end(events, code, now_s)):
+            self._has_ended = True
+            events.append({"event": "end", "error": None, "is_config": False} | end)
+        return [event | {"rank": self.number} for event in events]
+
+    def forget_dead(self, alive: set[int]) -> None:
+        """Workers that restart every epoch must not pile up files."""
+        dead = [pid for pid in self._workers if pid not in alive]
+        for pid in dead[:-DEAD_KEPT]:
+            del self._workers[pid]
+            for path in self.scratch.glob(f"{pid}-*"):
+                self._slots.pop(path.name, None)
+                with suppress(OSError):
+                    path.unlink()
+
+    def _events(self, pid: int, entries: list[Any]) -> list[Event]:
+        events: list[Event] = []
+        for loader, run in itertools.groupby(entries, lambda e: e[0] if type(e) is list else None):
+            if loader is None:
+                events += [{"pid": pid, "time_s": (e["at"] - self._origin) / 1e9} | e for e in run]
+            else:
+                rows = np.array(list(run), np.int64)
+                rows[:, MOMENTS] -= self._origin * (rows[:, MOMENTS] != column.NONE)
+                events.append({"event": "rows", "loader": loader, "rows": rows})
+        return events
+
+    def _note(self, event: Event, now_s: float) -> None:
+        self.watchdog.see_event(event, now_s)
+        if event["event"] == "hello":
+            self._workers[event["pid"]] = event["worker"]
+        elif event["event"] == "fault":
+            self._faults.append(event)
+        elif event["event"] == "done":
+            self._done_s = now_s
+
+    def _end(self, events: list[Event], code: int | None, now_s: float) -> Event | None:
+        if self._done_s is not None:
+            is_over = (
+                self.process is None or code is not None or now_s > self._done_s + EXIT_GRACE_S
+            )
+            return {"status": "ok"} if is_over else None
+        for event in events:
+            if event["event"] == "interrupted":
+                return {"status": "interrupted"}
+            if event["event"] == "unsendable":
+                return {"status": "failed", "error": faults.unsendable(event), "is_stuck": True}
+            if event["event"] == "error":
+                self._read_late_faults(now_s)
+                error = faults.raised(event, list(self._faults), self._members(), self.scratch)
+                return {"status": "failed", "error": error, "is_config": event["is_config"]}
+        if self.process and code is not None:
+            main = self._members().get(self.process.pid, faults.Member(self.process.pid, None, []))
+            return {
+                "status": "failed",
+                "error": faults.died(main, code, self.scratch, self._last_output),
+            }
+        self.watchdog.see_activities(self._activities(), now_s)
+        if reason := self.watchdog.verdict(now_s):
+            members = list(self._members().values())
+            return {
+                "status": "hung",
+                "error": faults.hung(reason, members, self.scratch),
+                "is_stuck": True,
+            }
+        return None
+
+    def _read_late_faults(self, now_s: float) -> None:
+        """A worker's journal may have been read just before it wrote what the error stands for."""
+        for pid, entries in self._reader.read():
+            for event in self._events(pid, entries):
+                self._note(event, now_s)
+
+    def _activities(self) -> dict[str, shared.Activity]:
+        for path in self.scratch.glob("*.slot"):
+            if path.name not in self._slots:
+                self._slots[path.name] = shared.Slot(path)
+        return {name: slot.read() for name, slot in self._slots.items()}
+
+    def _members(self) -> dict[int, faults.Member]:
+        activities = self._activities().items()
+        return {
+            pid: faults.Member(
+                pid, worker, [a for name, a in activities if name.startswith(f"{pid}-")]
+            )
+            for pid, worker in self._workers.items()
+        }
+
+    def _read_output(self) -> list[Event]:
+        """What the trial printed, in whole lines."""
+        if not self.output.exists() or self.output.stat().st_size == self._output_offset:
+            return []
+        with self.output.open("r+b") as file:
+            file.seek(self._output_offset)
+            text, newline, _ = file.read().rpartition(b"\n")
+            self._output_offset += len(text) + len(newline)
+            if self._output_offset > OUTPUT_BYTES:
+                self._output_offset = file.truncate(0)
+        # Of a line that a progress bar redrew, only the last state is of interest.
+        lines = [
+            line.rstrip("\r").rpartition("\r")[2]
+            for line in text.decode(errors="replace").split("\n")
+        ]
+        self._last_output.extend(lines)
+        return [{"event": "output", "lines": lines}] if newline else []

@@ -1,0 +1,128 @@
+"""One run: its first and last records, and the trials that its workload asks for between."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Protocol
+
+from omegaconf import OmegaConf
+
+from dlprof.analysis.result import over_repeats
+from dlprof.measure import Measure
+from dlprof.options import Config
+from dlprof.records import SCHEMA, Record
+from dlprof.records.progress import Display
+from dlprof.records.writer import Writer
+from dlprof.supervisor import interrupts
+from dlprof.supervisor.node import LocalNode, Node
+from dlprof.supervisor.trial import Outcome, TrialFollower
+
+HEADLINE_KEYS = (
+    *("samples", "batches", "samples_per_s", "samples_per_s_ci95", "steady", "stop_reason"),
+    *("first_batch_s", "wait_share", "peak_pss_bytes", "peak_shm_bytes", "peak_memory_bytes"),
+)
+
+
+class Workload(Protocol):
+    def run(self, supervisor: "Supervisor") -> Outcome:
+        """Ask for trials, and return the one that the run's summary should stand on."""
+
+
+class Supervisor:
+    def __init__(self, directory: Path, header: Record, display: Display) -> None:
+        """`header` has the run's `config`, its `environment`, and what else tells it apart."""
+        self.directory = directory
+        self.config: Config = header["config"]
+        self._display = display
+        self._numbers = itertools.count()
+        self._writer = Writer(directory)
+        started = datetime.now().astimezone().isoformat(timespec="seconds")
+        self.header = {"kind": "run", "schema": SCHEMA, "started": started} | header
+        self.write(self.header)
+
+    @property
+    def records(self) -> list[Record]:
+        return self._writer.records
+
+    def write(self, record: Record) -> None:
+        self._writer.write(record)
+
+    def trial(
+        self, label: str, task: Config, overrides: dict[str, Any] | None = None, repeat: int = 0
+    ) -> Outcome:
+        """Run `task` in fresh processes, on the run's config with some dotted keys changed."""
+        config = _changed(self.config, overrides or {})
+        spec = {"config": config, "task": task}
+        directory = Path(self.header["environment"]["directory"])
+        return self.follow(
+            label,
+            lambda: [LocalNode(spec, {0: {}}, directory)],
+            Measure(**config["measure"]),
+            repeat=repeat,
+            overrides=[f"{key}={_as_override(value)}" for key, value in (overrides or {}).items()],
+        )
+
+    def repeated(
+        self, label: str, task: Config, overrides: dict[str, Any] | None = None
+    ) -> Outcome:
+        """`measure.repeats` trials as one outcome. The first fault ends them."""
+        outcomes = []
+        for repeat in range(self.config["measure"]["repeats"]):
+            outcomes.append(self.trial(label, task, overrides, repeat))
+            if outcomes[-1].status != "ok":
+                break
+        sound = [outcome for outcome in outcomes if outcome.status == "ok"] or outcomes
+        results = {
+            name: over_repeats([o.results[name] for o in sound]) for name in sound[0].results
+        }
+        return replace(outcomes[-1], results=results)
+
+    def follow(
+        self, label: str, start: Callable[[], list[Node]], measure: Measure, **about: Any
+    ) -> Outcome:
+        if interrupts.is_pending():
+            return Outcome("interrupted")
+        number = next(self._numbers)
+
+        def write(record: Record) -> None:
+            self.write({"kind": record["kind"], "trial": number} | record)
+
+        follower = TrialFollower(label, 1, measure, self.header, write, self._display)
+        outcome = follower.follow(start())
+        write(
+            {
+                "kind": "trial",
+                "label": label,
+                **about,
+                "status": outcome.status,
+                "error": outcome.error,
+            }
+        )
+        results = {
+            name: result | {"trial": number, "loader": name}
+            for name, result in outcome.results.items()
+        }
+        return replace(outcome, results=results)
+
+    def finish(self, outcome: Outcome) -> None:
+        ending = {"kind": "summary", "status": outcome.status, "error": outcome.error}
+        ending |= {"config_error": outcome.is_config}
+        self.write(ending | dict.fromkeys(HEADLINE_KEYS) | outcome.headline)
+        self._writer.close()
+
+
+def _changed(config: Config, overrides: dict[str, Any]) -> Config:
+    if not overrides:
+        return config
+    changed = OmegaConf.create(config)
+    for key, value in overrides.items():
+        OmegaConf.update(changed, key, value, merge=False)
+    return OmegaConf.to_container(changed)  # type: ignore[return-value]
+
+
+def _as_override(value: Any) -> str:
+    return (
+        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    )

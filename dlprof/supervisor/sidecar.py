@@ -1,0 +1,44 @@
+"""`python -m dlprof.supervisor.sidecar SCRATCH`: supervises the process that called `profile`."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+from time import perf_counter_ns
+
+from dlprof.measure import Measure
+from dlprof.records.progress import Display
+from dlprof.supervisor.environment import environment
+from dlprof.supervisor.node import ObservedNode
+from dlprof.supervisor.rank import Rank
+from dlprof.supervisor.run import Supervisor
+
+
+def main() -> None:
+    scratch = Path(sys.argv[1])
+    spec = json.loads((scratch / "spec.json").read_text(encoding="utf-8"))
+    measure = Measure(**spec["config"]["measure"])
+    threading.Thread(target=_leave_with_caller, args=[scratch], daemon=True).start()
+    header = {"config": spec["config"], "environment": environment(Path.cwd(), None, None)}
+    supervisor = Supervisor(Path(spec["directory"]), header, Display())
+    origin = perf_counter_ns()
+    node = ObservedNode({spec["pid"]: Rank(0, scratch, measure, origin)}, origin)
+    print("ready", flush=True)
+    outcome = supervisor.follow("profile", lambda: [node], measure, repeat=0, overrides=[])
+    supervisor.finish(outcome)
+    if outcome.is_stuck:
+        (scratch / "interrupted").touch()
+        os.kill(spec["pid"], signal.SIGINT)  # it is waiting for a batch that will never come
+
+
+def _leave_with_caller(scratch: Path) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

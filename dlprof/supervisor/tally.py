@@ -1,0 +1,139 @@
+"""Turns what one rank reports about one loader into records."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dlprof.analysis.steady import Estimate, estimate
+from dlprof.records import Record
+from dlprof.supervisor.windows import Rows, Windows
+from dlprof.wire import rows as column
+from dlprof.wire.journal import Event
+from dlprof.wire.rows import NONE
+
+# Batches that get records of their own, from the start of the run and of the next two epochs.
+DETAILED_BATCHES = 1000
+DETAILED_PER_RESTART = 100
+DETAILED_EPOCHS = 3
+# Every epoch has a record up to here, and ever fewer after it.
+RECORDED_EPOCHS = 1000
+
+
+class Tally:
+    def __init__(self, write: Callable[..., None], announcement: Event, detail: float) -> None:
+        """`detail` is this rank's share of the batches that get records of their own."""
+        self._write = write
+        self._detail = detail
+        self._loader_build_s = announcement["facts"]["loader_build_s"]
+        self._window_records: list[Record] = []
+        self._epoch_records: list[Record] = []
+        self._epoch: Record | None = None
+        self.windows = Windows(self._keep_window)
+        self.length: int | None = announcement["facts"]["length"]
+        self.batches = self.samples = self.complete_epochs = 0
+        self.first_batch_at: float | None = None
+        self.last_batch_at = 0.0
+        self.is_finished = False
+        self.on_pipeline(announcement)
+        write("loader", time_s=announcement["time_s"], **announcement["facts"])
+
+    def estimate(self) -> Estimate:
+        return estimate(self._window_records, self._epoch_records)
+
+    def on_pipeline(self, event: Event) -> None:
+        self.windows.set_shape(event["workers"], event["depth"], event["in_order"])
+
+    def on_cache(self, event: Event) -> None:
+        self._write("cache", **{key: event[key] for key in ("wanted", "files", "cached_share")})
+
+    def on_epoch(self, event: Event) -> None:
+        self.windows.begin_epoch(event["epoch"])
+        self._epoch = {
+            "epoch": event["epoch"],
+            "time_s": event["time_s"],
+            "batches": 0,
+            "samples": 0,
+        }
+        self._epoch |= {"iter_s": None, "first_batch_s": None, "wait_s": 0.0}
+
+    def on_iterating(self, event: Event) -> None:
+        assert self._epoch is not None
+        self._epoch["iter_s"] = event["time_s"] - self._epoch["time_s"]
+
+    def on_rows(self, event: Event) -> None:
+        rows, epoch = event["rows"], self._epoch
+        assert epoch is not None
+        if not epoch["batches"]:
+            epoch["first_batch_s"] = int(rows[0, column.ARRIVED]) / 1e9 - epoch["time_s"]
+        if not self.batches:
+            self.first_batch_at = int(rows[0, column.ARRIVED]) / 1e9
+            first_batch_s = (self._loader_build_s or 0.0) + epoch["first_batch_s"]
+            self._write("startup", iter_s=epoch["iter_s"], first_batch_s=first_batch_s)
+        self._write_details(rows, epoch)
+        samples = int(rows[:, column.SAMPLES].sum())
+        epoch["batches"] += len(rows)
+        epoch["samples"] += samples
+        epoch["wait_s"] += int((rows[:, column.ARRIVED] - rows[:, column.ASKED]).sum()) / 1e9
+        self.batches += len(rows)
+        self.samples += samples
+        self.last_batch_at = int(rows[-1, column.DONE]) / 1e9
+        self.windows.add(rows)
+
+    def on_epoch_end(self, event: Event) -> None:
+        self.windows.end_epoch(event["is_cut"])
+        self.complete_epochs += not event["is_stopped"]
+        self._end_epoch(event["time_s"] - event["paused"] / 1e9, not event["is_stopped"])
+
+    def on_finished(self, _event: Event) -> None:
+        self.is_finished = True
+
+    def close(self) -> None:
+        """Write what is still open, as after a fault."""
+        self.windows.end_epoch(is_cut=True)
+        self.windows.flush()
+        self._end_epoch(self.last_batch_at, is_complete=False)
+
+    def _keep_window(self, window: Record) -> None:
+        self._window_records.append(window)
+        self._write("window", **window)
+
+    def _end_epoch(self, at: float, is_complete: bool) -> None:
+        epoch, self._epoch = self._epoch, None
+        if epoch is None or not epoch["batches"]:
+            return
+        number = epoch["epoch"]
+        if number < RECORDED_EPOCHS or number % (1 << (number.bit_length() - 5)) == 0:
+            epoch |= {"duration_s": at - epoch["time_s"], "complete": is_complete}
+            epoch["wait_s"] += epoch["iter_s"]
+            epoch["samples_per_s"] = epoch["samples"] / epoch["duration_s"]
+            self._epoch_records.append(epoch)
+            self._write("epoch", **epoch)
+
+    def _write_details(self, rows: Rows, epoch: Record) -> None:
+        room = DETAILED_BATCHES * self._detail - self.batches
+        if epoch["epoch"] < DETAILED_EPOCHS:
+            room = max(room, DETAILED_PER_RESTART * self._detail - epoch["batches"])
+        for index, row in enumerate(rows[: max(0, int(room))].tolist(), start=epoch["batches"]):
+            place: dict[str, Any] = {"epoch": epoch["epoch"], "index": index}
+            self._write(
+                "batch",
+                **place,
+                time_s=row[column.ASKED] / 1e9,
+                samples=row[column.SAMPLES],
+                wait_s=(row[column.ARRIVED] - row[column.ASKED]) / 1e9,
+                transfer_s=_seconds(row[column.TRANSFER]),
+                step_s=_seconds(row[column.STEP]),
+                receive_s=_seconds(row[column.RECEIVE]),
+                pin_s=_seconds(row[column.PIN]),
+            )
+            if row[column.WORKER] != NONE:
+                self._write(
+                    "span",
+                    **place,
+                    worker=row[column.WORKER],
+                    time_s=row[column.MAKING] / 1e9,
+                    duration_s=(row[column.MADE] - row[column.MAKING]) / 1e9,
+                )
+
+
+def _seconds(nanoseconds: int) -> float | None:
+    return None if nanoseconds == NONE else nanoseconds / 1e9

@@ -1,0 +1,45 @@
+"""The processes that belong to a trial."""
+
+import os
+from contextlib import suppress
+
+import psutil
+
+
+class ProcessTree:
+    """Follows the descendants of some roots. Only processes that are new cost a look."""
+
+    def __init__(self, roots: dict[int, int]) -> None:
+        """`roots` gives the rank of each root's process id."""
+        self.ranks = dict(roots)
+        self.processes: dict[int, psutil.Process] = {}
+        self._strangers = {os.getpid()}
+
+    def refresh(self) -> bool:
+        """Whether any member came or went. Parents stay ahead of their children."""
+        alive = set(psutil.pids())
+        before = list(self.processes)
+        self._strangers &= alive
+        self.processes = {pid: p for pid, p in self.processes.items() if pid in alive}
+        self.ranks = {pid: rank for pid, rank in self.ranks.items() if pid in alive}
+        newcomers: dict[int, tuple[psutil.Process, int]] = {}
+        for pid in sorted(alive - self._strangers - self.processes.keys()):
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                newcomers[pid] = process, process.ppid()
+        while joining := [
+            p for p, (_, parent) in newcomers.items() if {p, parent} & self.ranks.keys()
+        ]:
+            for pid in joining:
+                self.processes[pid], parent = newcomers.pop(pid)
+                self.ranks[pid] = self.ranks[pid if pid in self.ranks else parent]
+        self._strangers |= newcomers.keys()
+        return list(self.processes) != before
+
+    def cpu_seconds(self) -> float:
+        """Of all members so far, including those that have ended."""
+        seconds = 0.0
+        for process in self.processes.values():
+            with suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])
+        return seconds

@@ -1,0 +1,133 @@
+"""Follows one trial to its end, and writes its records."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from dlprof.measure import Measure
+from dlprof.records import Record
+from dlprof.records.progress import Display, Progress
+from dlprof.supervisor import interrupts
+from dlprof.supervisor.measurement import Measurement
+from dlprof.supervisor.node import Node
+from dlprof.wire.journal import Event
+
+POLL_S = 0.05
+REVIEW_S = 0.1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str = "ok"
+    error: str | None = None
+    is_config: bool = False  # the config was at fault, not the pipeline
+    results: dict[str, Record] = field(default_factory=dict)  # by loader, the headline first
+    is_stuck: bool = False  # the main process was left waiting
+
+    @property
+    def headline(self) -> Record:
+        return next(iter(self.results.values()), {})
+
+
+class TrialFollower:
+    def __init__(
+        self,
+        label: str,
+        ranks: int,
+        measure: Measure,
+        header: Record,
+        write: Callable[[Record], None],
+        display: Display,
+    ) -> None:
+        self._label, self._ranks, self._measure = label, ranks, measure
+        self._header, self._write, self._display = header, write, display
+        self._named: dict[str, Measurement] = {}
+        self._numbered: dict[int, Measurement] = {}
+        self._ends: dict[int, Event] = {}
+        self._pulses: dict[int, Event] = {}
+        self._began = time.perf_counter()
+
+    def follow(self, nodes: list[Node]) -> Outcome:
+        """Closes the nodes, whatever happens."""
+        self._began = reviewed = time.perf_counter()
+        try:
+            while (end := self._ending()) is None:
+                for nth, node in enumerate(nodes):
+                    self._handle(nth, node.poll())
+                if time.perf_counter() >= reviewed + REVIEW_S:
+                    reviewed = time.perf_counter()
+                    self._review(nodes)
+                time.sleep(0 if self._ending() else POLL_S)
+        finally:
+            last_events = [node.close() for node in nodes]
+        for nth, events in enumerate(last_events):
+            self._handle(nth, events)
+        finished = {name: m.finish(end["status"], self._header) for name, m in self._named.items()}
+        results = {name: result for name, result in finished.items() if result}
+        return Outcome(
+            end["status"], end["error"], end["is_config"], results, end.get("is_stuck", False)
+        )
+
+    def _ending(self) -> Event | None:
+        """One rank's fault ends the trial on all."""
+        for rank, end in self._ends.items():
+            if end["status"] != "ok":
+                is_named = self._ranks > 1 and end["error"]
+                return end | ({"error": f"Rank {rank}: {end['error']}"} if is_named else {})
+        if len(self._ends) == self._ranks:
+            return self._ends[0]
+        if interrupts.is_pending():
+            return {"status": "interrupted", "error": None, "is_config": False}
+        return None
+
+    def _handle(self, node: int, events: list[Event]) -> None:
+        # A worker's events can be read before those of the main process that announce its loader.
+        for event in events:
+            if event["event"] == "loader":
+                self._numbered[event["loader"]] = self._measurement(event["name"])
+        for event in events:
+            match event["event"]:
+                case "pulse":
+                    self._pulses[node] = event
+                case "end":
+                    self._ends[event["rank"]] = event
+                case "output":
+                    self._display.relay(event["lines"])
+                case "reading":
+                    self._measurement(event["name"]).write(**event["record"])
+                case "record":
+                    self._write(event["record"] | {"rank": event["rank"]})
+                case _ if event.get("loader") in self._numbered:
+                    self._numbered[event["loader"]].handle(event)
+
+    def _measurement(self, name: str) -> Measurement:
+        if name not in self._named:
+            self._named[name] = Measurement(name, self._ranks, self._measure, self._write)
+        return self._named[name]
+
+    def _review(self, nodes: list[Node]) -> None:
+        now_s = time.perf_counter() - self._began
+        number = max(self._numbered, default=-1)
+        current = self._numbered.get(number)
+        if current:
+            current.review(now_s)
+            for node in nodes:
+                node.tell(number + current.is_stopped, current.is_sampling)
+        self._display.show(self._progress(current, now_s))
+
+    def _progress(self, current: Measurement | None, now_s: float) -> Progress:
+        pulses = self._pulses.values()
+        phase = next((pulse["phase"] for pulse in pulses if pulse["phase"]), None)
+        tallies = list(current.tallies.values()) if current else []
+        is_sampling = current and current.is_sampling
+        return Progress(
+            label=self._label,
+            loader=current.name if current else None,
+            activity=phase or ("sampling lines" if is_sampling else "measuring"),
+            elapsed_s=now_s,
+            remaining_s=current.remaining_s if current else None,
+            silence_s=max((pulse["silence_s"] for pulse in pulses), default=0.0),
+            batches=sum(tally.batches for tally in tallies),
+            samples_per_s=sum(tally.estimate().rate or 0 for tally in tallies) or None,
+            memory_bytes=sum(pulse["memory_bytes"] or 0 for pulse in pulses) or None,
+        )

@@ -1,0 +1,86 @@
+"""Tells a hang from a slow start."""
+
+from dlprof import units
+from dlprof.measure import Measure
+from dlprof.wire.journal import Event
+from dlprof.wire.shared import Activity
+
+# An epoch's first batches open files, fill caches and compile the model.
+OPENING_BATCHES = 2
+OPENING_ALLOWANCE = 4
+
+
+class Watchdog:
+    """For one rank. Progress is any event, any batch, and any sample that a worker begins."""
+
+    def __init__(self, measure: Measure) -> None:
+        self._measure = measure
+        self.phase: str | None = "starting Python"  # None while batches should be flowing
+        self._progress_s = 0.0
+        self._workers_awaited = 0
+        self._is_tapped = False
+        self._batches = 0
+        self._activities: dict[str, tuple[Activity, float, bool]] = {}
+
+    @property
+    def is_starting_workers(self) -> bool:
+        return self.phase == "starting the workers" or self._workers_awaited > 0
+
+    def see_event(self, event: Event, now_s: float) -> None:
+        match event["event"]:
+            case "lines":  # the sampler reports on a stuck worker too
+                return
+            case "phase":
+                self.phase = event["phase"]
+            case "epoch":
+                self.phase, self._batches = "starting the workers", 0
+            case "iterating":
+                self.phase = None
+            case "pipeline":
+                self._workers_awaited += event["workers"]
+                self._is_tapped = True
+            case "ready":
+                self._workers_awaited -= 1
+            case "rows":
+                self._batches += len(event["rows"])
+        self._progress_s = now_s
+
+    def see_activities(self, activities: dict[str, Activity], now_s: float) -> None:
+        earlier, self._activities = self._activities, {}
+        for name, activity in activities.items():
+            if name in earlier and earlier[name][0] == activity:
+                self._activities[name] = earlier[name]
+            else:
+                self._activities[name] = activity, now_s, self._is_opening
+                self._progress_s = now_s
+
+    def silence(self, now_s: float) -> float:
+        return now_s - self._progress_s
+
+    def verdict(self, now_s: float) -> str | None:
+        """Why this is a hang, if it is one."""
+        stall, silence = self._measure.stall_seconds, self.silence(now_s)
+        # Where the workers cannot be seen, their start lasts until the first batch.
+        if self.phase or self._workers_awaited > 0 or not (self._is_tapped or self._batches):
+            if silence <= self._measure.startup_limit:
+                return None
+            return (
+                f"No progress for {units.seconds(silence)} while "
+                f"{self.phase or 'starting the workers'}. If that is only slow, raise "
+                "measure.startup_seconds."
+            )
+        # With in_order=false the other workers carry on past one that is stuck.
+        stuck = [
+            (now_s - since, opening) for a, since, opening in self._activities.values() if a.doing
+        ]
+        for seconds, is_opening in [(silence, self._is_opening), *stuck]:
+            if seconds > stall * (OPENING_ALLOWANCE if is_opening else 1):
+                return (
+                    f"No progress for {units.seconds(seconds)}. If a sample or a step can take "
+                    "that long, raise measure.stall_seconds."
+                )
+        return None
+
+    @property
+    def _is_opening(self) -> bool:
+        return self._batches < OPENING_BATCHES or self._workers_awaited > 0

@@ -1,0 +1,186 @@
+"""Folds one rank's rows into `window` records, sorted by where in an epoch they fell."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlprof.records import Record
+from dlprof.records.histogram import Histogram
+from dlprof.wire import rows as column
+from dlprof.wire.rows import NONE
+
+Rows = NDArray[np.int64]
+
+# A window lasts at least this long, and at least this share of the run so far. A week's run so
+# has about 900 of them.
+MIN_WIDTH_NS = 25_000_000
+WIDENING = 1 / 64
+# Until this epoch, no window reaches into the next.
+SEPARATE_EPOCHS = 100
+
+
+class _Window:
+    def __init__(self, phase: str, epoch: int, index: int, start: int, lead: float | None) -> None:
+        self.duration = 0
+        self._histograms: dict[str, Histogram] = {}
+        self._busy = np.zeros(0)
+        self._record: Record = {
+            "phase": phase,
+            "epoch": epoch,
+            "index": index,
+            "time_s": start / 1e9,
+            "batches": 0,
+            "samples": 0,
+            "lead_start_s": lead,
+        } | dict.fromkeys(("wait_s", "transfer_s", "step_s", "receive_s", "pin_s", "ready_s"))
+
+    def add(self, rows: Rows, lead: float | None) -> None:
+        record = self._record
+        self.duration += int((rows[:, column.DONE] - rows[:, column.ASKED]).sum())
+        record["batches"] += len(rows)
+        record["samples"] += int(rows[:, column.SAMPLES].sum())
+        record["lead_end_s"] = lead
+        times = {
+            "wait": rows[:, column.ARRIVED] - rows[:, column.ASKED],
+            "transfer": rows[:, column.TRANSFER],
+            "step": rows[:, column.STEP],
+            "receive": rows[:, column.RECEIVE],
+            "pin": rows[:, column.PIN],
+            "ready": _leads(rows),
+        }
+        for name, values in times.items():
+            if len(values := values[values != NONE]):
+                record[f"{name}_s"] = (record[f"{name}_s"] or 0.0) + int(values.sum()) / 1e9
+                if name in ("wait", "transfer", "step"):
+                    self._histograms.setdefault(name, Histogram()).add(values)
+        made = rows[rows[:, column.WORKER] != NONE]
+        spent = (made[:, column.MADE] - made[:, column.MAKING]) / 1e9
+        busy = np.bincount(made[:, column.WORKER], spent, minlength=len(self._busy)).astype(float)
+        busy[: len(self._busy)] += self._busy
+        self._busy = busy
+
+    def record(self) -> Record:
+        return self._record | {
+            "duration_s": self.duration / 1e9,
+            "worker_busy_s": self._busy.round(6).tolist(),
+            "histograms": {name: each.stored() for name, each in self._histograms.items()},
+        }
+
+
+def _leads(rows: Rows) -> Rows:
+    """How long each batch had been ready when it was asked for."""
+    made = rows[:, column.MADE]
+    return np.where(made == NONE, NONE, np.maximum(0, rows[:, column.ASKED] - made))
+
+
+class Windows:
+    """An epoch is a `ramp`, a `body` of whole rounds of workers, and a `tail`.
+
+    The ramp ends once every worker has delivered and what was prefetched meanwhile is used up.
+    The tail is the last batches, made when there was no more work to hand out. Since a stream's
+    end comes unannounced, that many rows are always held back.
+    """
+
+    def __init__(self, write: Callable[[Record], None]) -> None:
+        self._write = write
+        self._open: dict[str, _Window] = {}
+        self._pending: Rows = np.empty((0, len(column.COLUMNS)), np.int64)
+        self._first_moment: int | None = None
+        self._lead: float | None = None
+        self._aside: str | None = None
+        self._epoch = self._index = 0
+        self.set_shape(workers=0, depth=0, in_order=True)
+        self.begin_epoch(0)
+
+    def set_shape(self, workers: int, depth: int, in_order: bool) -> None:
+        self.round, self._depth, self._in_order = max(1, workers), depth, in_order
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch, self._index = epoch, 0
+        self._delivered: set[int] = set()
+        self._ramp_end: int | None = None
+
+    def add(self, rows: Rows) -> None:
+        if self._first_moment is None:
+            self._first_moment = int(rows[0, column.ARRIVED])
+        if self._ramp_end is None:
+            self._find_ramp_end(rows)
+        self._pending = np.concatenate([self._pending, rows])
+        self._sort(held_back=self._depth)
+
+    def end_epoch(self, is_cut: bool) -> None:
+        """The workers of an epoch that was cut short were still at full stretch."""
+        if is_cut:
+            self._sort(held_back=0)
+        self._fold("tail", len(self._pending))
+        if self._epoch < SEPARATE_EPOCHS:
+            self.flush()
+
+    def set_aside(self, phase: str | None) -> None:
+        """Keep the coming rows out of the body under this name; None resumes after a new ramp."""
+        self._fold("tail", len(self._pending))
+        self._aside = phase
+        if self._ramp_end is not None:
+            self._ramp_end = self._index + self.round + self._depth
+
+    def flush(self) -> None:
+        for phase in list(self._open):
+            self._close(phase)
+
+    def _find_ramp_end(self, rows: Rows) -> None:
+        if self._in_order or rows[0, column.WORKER] == NONE:
+            self._ramp_end = self.round + self._depth
+            return
+        for nth, worker in enumerate(rows[:, column.WORKER].tolist(), start=1):
+            self._delivered.add(worker)
+            if len(self._delivered) >= self.round:
+                self._ramp_end = self._index + len(self._pending) + nth + self._depth
+                return
+
+    def _sort(self, held_back: int) -> None:
+        waiting = len(self._pending)
+        if self._aside:
+            self._fold(self._aside, waiting)
+        elif self._ramp_end is None:
+            self._fold("ramp", waiting)
+        else:
+            self._fold("ramp", min(waiting, max(0, self._ramp_end - self._index)))
+            self._fold("body", max(0, len(self._pending) - held_back) // self.round * self.round)
+
+    def _fold(self, phase: str, count: int) -> None:
+        """Move `count` pending rows into windows, closing those that are wide enough."""
+        step = self.round if phase == "body" else 1
+        if count and self._epoch < SEPARATE_EPOCHS:
+            for other in [name for name in self._open if name != phase]:
+                self._close(other)
+        while count:
+            rows = self._pending[:count]
+            start = int(rows[0, column.ASKED])
+            if phase not in self._open:
+                lead = self._least_lead(rows[: self.round])
+                # A slow step just before the window shows only in its own first round.
+                lead = lead if lead is None else max(lead, self._lead or 0.0)
+                self._open[phase] = _Window(phase, self._epoch, self._index, start, lead)
+            window = self._open[phase]
+            width = max(MIN_WIDTH_NS, (start - (self._first_moment or 0)) * WIDENING)
+            reaching = int(np.searchsorted(rows[:, column.DONE], start + width - window.duration))
+            taken = min(count, (reaching // step + 1) * step)
+            self._lead = self._least_lead(rows[:taken][-self.round :])
+            window.add(rows[:taken], self._lead)
+            self._pending, self._index, count = (
+                self._pending[taken:],
+                self._index + taken,
+                count - taken,
+            )
+            if window.duration >= width:
+                self._close(phase)
+
+    @staticmethod
+    def _least_lead(rows: Rows) -> float | None:
+        """The backlog is only as long as that of the worker which is furthest behind."""
+        lead = int(_leads(rows).min())
+        return None if lead == NONE else lead / 1e9
+
+    def _close(self, phase: str) -> None:
+        self._write(self._open.pop(phase).record())

@@ -1,0 +1,1 @@
+"""The measured process: builds a pipeline from config and times it."""

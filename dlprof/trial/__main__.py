@@ -1,0 +1,36 @@
+"""`python -m dlprof.trial SCRATCH`: runs the task that the supervisor left in that folder."""
+
+import json
+import multiprocessing
+import sys
+import warnings
+from pathlib import Path
+
+from dlprof.measure import Measure
+from dlprof.trial.session import Session
+from dlprof.wire.stacks import offer_stacks
+
+
+def main() -> None:
+    scratch = Path(sys.argv.pop(1))
+    spec = json.loads((scratch / "spec.json").read_text(encoding="utf-8"))
+    session = Session(scratch, Measure(**spec["config"]["measure"]))
+    offer_stacks(scratch)
+    session.journal.send("hello", role="main", worker=None)
+    session.announce("importing torch")
+    # Killed workers cannot remove their sockets, so those go where the guardian cleans up.
+    multiprocessing.current_process()._config["tempdir"] = str(scratch)  # type: ignore[attr-defined]
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # dlprof measures that
+    try:
+        from dlprof import targets
+        from dlprof.trial.build import Trial
+
+        targets.factory(spec["task"])(Trial(session, spec["config"]))
+    except BaseException as error:
+        session.report(error)
+        sys.exit(1)
+    session.journal.send("done")
+
+
+if __name__ == "__main__":
+    main()

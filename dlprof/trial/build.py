@@ -1,0 +1,114 @@
+"""Builds the measured pipeline from a config."""
+
+import multiprocessing
+import random
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from dlprof import targets
+from dlprof.errors import ConfigError
+from dlprof.options import Config
+from dlprof.trial.describe import length
+from dlprof.trial.devices import Device
+from dlprof.trial.session import Session
+
+
+@dataclass
+class Trial:
+    """What a task works with."""
+
+    session: Session
+    config: Config
+
+    @cached_property
+    def device(self) -> Device:
+        device: Device = targets.create(self.config["device"]).open()
+        return device
+
+    def seed(self) -> None:
+        seed = self.config["seed"]
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
+
+    def use_start_method(self) -> None:
+        """As the default, so that it reaches users' own loaders and their datasets' locks."""
+        if self.config["mp_context"].get("method"):
+            context = targets.create(self.config["mp_context"])
+            multiprocessing.set_start_method(context.get_start_method(), force=True)
+
+
+class Pipeline:
+    """A dataset that has been built, and the means to build its loader."""
+
+    def __init__(self, trial: Trial, dataset: Config, loader: Config) -> None:
+        self._trial = trial
+        trial.session.announce("building the dataset")
+        self._factory = targets.factory(loader)
+        self._dataset_parameter = targets.open_parameter(self._factory, "dataset")
+        self.dataset: Any = None
+        self.dataset_build_s: float | None = None
+        if self._dataset_parameter:  # otherwise the loader brings its own data
+            trial.seed()
+            trial.use_start_method()
+            make = targets.factory(dataset)  # imports modules, which is not building
+            began = time.perf_counter()
+            self.dataset = _usable(make(), dataset["_target_"])
+            self.dataset_build_s = time.perf_counter() - began
+
+    def loader(self) -> Iterable[Any]:
+        self._trial.seed()  # the order of samples must not depend on the model
+        self._trial.use_start_method()
+        if self._dataset_parameter:
+            loader = targets.call_with(self._factory, self._dataset_parameter, self.dataset)
+        else:
+            loader = self._factory()
+        if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+            raise ConfigError(
+                f"loader._target_ gave a {type(loader).__name__}, which cannot be iterated. "
+                "It must return a DataLoader or another iterable of batches."
+            )
+        return loader  # type: ignore[no-any-return]
+
+
+class _Stream(IterableDataset[Any]):
+    """DataLoader takes an iterable for a stream only if it is an IterableDataset."""
+
+    def __init__(self, dataset: Iterable[Any]) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Any:
+        return iter(self.dataset)
+
+
+def _usable(dataset: Any, target: str) -> Any:
+    if isinstance(dataset, DataLoader):
+        raise ConfigError(
+            f"dataset._target_: {target} gave a DataLoader, not a dataset. "
+            f"Measure it with: loader=custom loader._target_={target}"
+        )
+    if isinstance(dataset, IterableDataset):
+        return dataset
+    if length(dataset) == 0:
+        raise ConfigError(
+            f"dataset: {target} has no samples (its length is 0). Check its arguments."
+        )
+    has_own_getitem = getattr(type(dataset), "__getitem__", None) not in (
+        None,
+        torch.utils.data.Dataset.__getitem__,
+    )
+    if has_own_getitem or hasattr(dataset, "__getitems__"):
+        return dataset
+    if isinstance(dataset, Iterable):
+        return _Stream(dataset)
+    raise ConfigError(
+        f"dataset._target_: {target} gave a {type(dataset).__name__}, which has neither "
+        "__getitem__ nor __iter__. It must return a map-style or iterable dataset."
+    )

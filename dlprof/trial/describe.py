@@ -1,0 +1,72 @@
+"""The facts about a loader and its dataset that go into the `loader` record."""
+
+import multiprocessing
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from dlprof.probes.sources import hook
+
+SETTINGS = (
+    *("batch_size", "num_workers", "prefetch_factor", "persistent_workers", "pin_memory"),
+    *("drop_last", "in_order", "timeout"),
+)
+
+
+def describe(loader: Any, dataset: Any) -> dict[str, Any]:
+    is_stream = isinstance(dataset, IterableDataset)
+    settings = {name: _plain(getattr(loader, name, None)) for name in SETTINGS}
+    sampler = getattr(loader, "batch_sampler", None)
+    sampler = getattr(sampler, "sampler", sampler)
+    if sampler is None:
+        sampler = getattr(loader, "sampler", None)
+    return settings | {
+        "type": _type_name(loader),
+        "sampler": None if is_stream or sampler is None else _type_name(sampler),
+        "start_method": _start_method(loader) if settings["num_workers"] else None,
+        "dropped_options": getattr(loader, "dlprof_dropped", []),
+        # A stream's length may be wrong, and asking its loader makes torch warn about that.
+        "length": None if is_stream else length(loader),
+        "dataset_type": None if dataset is None else _type_name(dataset),
+        "dataset_length": length(dataset),
+        "is_stream": is_stream,
+        "sample_data": bool(hook(dataset, "sample_data")),
+        "notes": hook(dataset, "notes") or [],
+        "torch_threads": torch.get_num_threads(),
+    }
+
+
+def pipeline_shape(loader: Any) -> dict[str, Any]:
+    """How many batches the loader makes at once, and how many it may hold ahead."""
+    workers = _plain(getattr(loader, "num_workers", None)) or 0
+    prefetch = _plain(getattr(loader, "prefetch_factor", None)) or 2
+    return {
+        "workers": workers,
+        "depth": workers * prefetch,
+        "in_order": bool(getattr(loader, "in_order", True)),
+    }
+
+
+def length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError, AttributeError, OverflowError):
+        return None
+
+
+def _start_method(loader: Any) -> str | None:
+    if not isinstance(loader, DataLoader):
+        return _plain(getattr(loader, "start_method", None), str)  # type: ignore[no-any-return]
+    if context := loader.multiprocessing_context:
+        return str(context.get_start_method())
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def _plain(value: Any, kind: Any = int | float) -> Any:
+    return value if isinstance(value, kind) else None
+
+
+def _type_name(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"

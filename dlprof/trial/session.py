@@ -1,0 +1,40 @@
+"""A measured process's connection to its supervisor."""
+
+import itertools
+import time
+from pathlib import Path
+
+from dlprof.measure import Measure
+from dlprof.probes import tracebacks
+from dlprof.wire import shared
+from dlprof.wire.journal import Journal
+
+# Long enough for a scan of many large processes; the trial goes on without the reading after it.
+MEMORY_PATIENCE_S = 30.0
+
+
+class Session:
+    def __init__(self, scratch: Path, measure: Measure) -> None:
+        self.scratch = scratch
+        self.measure = measure
+        self.journal = Journal(scratch)
+        self.board = shared.open_board(scratch)
+        self.loader_numbers = itertools.count()
+        self._readings = 0
+
+    def announce(self, phase: str) -> None:
+        """Say which part of start-up is running. Start-up may take long without being a hang."""
+        self.journal.send("phase", phase=phase)
+
+    def report(self, error: BaseException, exits: dict[int, int] | None = None) -> None:
+        """`exits` has the exit code of each worker that died."""
+        event = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
+        self.journal.send(event, exits=exits or {}, **tracebacks.describe(error))
+
+    def read_memory(self, loader: str, moment: str) -> None:
+        """Hold still while the supervisor reads the memory. Never call it in a timed span."""
+        self._readings += 1
+        self.journal.send("read_memory", name=loader, moment=moment)
+        deadline = time.monotonic() + MEMORY_PATIENCE_S
+        while self.board[shared.MEMORY_READ] < self._readings and time.monotonic() < deadline:
+            time.sleep(0.002)

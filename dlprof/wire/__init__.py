@@ -1,0 +1,1 @@
+"""How measured processes and their supervisor talk, through a scratch folder."""

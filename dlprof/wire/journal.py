@@ -1,0 +1,91 @@
+"""Journals carry what measured processes report to their supervisor.
+
+Each writer appends lines to a file of its own: a JSON object for an event, a JSON array for a
+batch. A write never waits for the reader, needs no lock, works under every start method, and
+outlives a crash of the writer.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any
+
+Event = dict[str, Any]
+
+# A writer moves on to a new file at this size, and the reader deletes the full one.
+PART_BYTES = 1 << 20
+
+_serials = itertools.count()
+_encode = json.JSONEncoder(separators=(",", ":"), default=repr).encode
+
+
+def unique_name() -> str:
+    """A file stem that starts with this process's id."""
+    return f"{os.getpid()}-{next(_serials)}"
+
+
+class Journal:
+    """For one thread. It goes quiet, and never raises, once its supervisor is gone."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._parts = (
+            scratch / f"{name}-{n}.journal" for name in [unique_name()] for n in itertools.count()
+        )
+        self._fd = -1
+        self._room = 0
+
+    def send(self, event: str, **values: Any) -> None:
+        self.write(_encode({"event": event, "at": perf_counter_ns(), **values}).encode() + b"\n")
+
+    def write(self, line: bytes) -> None:
+        try:
+            if self._room <= 0:
+                self.close()
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+                self._fd = os.open(next(self._parts), flags, 0o600)
+                self._room = PART_BYTES
+            self._room -= os.write(self._fd, line)
+        except OSError:
+            pass
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd, self._room = -1, 0
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self.close()
+
+
+class JournalReader:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._offsets: dict[str, int] = {}
+
+    def read(self) -> list[tuple[int, list[Any]]]:
+        """The new entries of every journal, with the id of the process that wrote them."""
+        parts = [
+            (tuple(map(int, entry.name.removesuffix(".journal").split("-"))), entry)
+            for entry in os.scandir(self._scratch)
+            if entry.name.endswith(".journal")
+        ]
+        parts.sort(key=lambda part: part[0])
+        self._offsets = {entry.name: self._offsets.get(entry.name, 0) for _, entry in parts}
+        return [(pid, new) for (pid, _, _), entry in parts if (new := self._read_part(entry))]
+
+    def _read_part(self, entry: os.DirEntry[str]) -> list[Any]:
+        offset = self._offsets[entry.name]
+        if entry.stat().st_size == offset:
+            return []
+        with open(entry.path, "rb") as file:
+            file.seek(offset)
+            lines, newline, _unfinished = file.read().rpartition(b"\n")
+        self._offsets[entry.name] = offset = offset + len(lines) + len(newline)
+        if offset >= PART_BYTES:
+            with contextlib.suppress(PermissionError):  # Windows, while the writer has it open
+                os.unlink(entry.path)
+        return list(json.loads(b"[" + lines.replace(b"\n", b",") + b"]"))

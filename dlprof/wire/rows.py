@@ -1,0 +1,24 @@
+"""The row of whole numbers that the timing loop writes for each batch.
+
+Moments are `perf_counter_ns` readings, which all processes of a machine share. Durations are
+nanoseconds. A value that is not known is NONE.
+"""
+
+NONE = -1
+
+(
+    LOADER,  # which of the trial's loaders
+    ASKED,  # moment: the consumer asked for the batch
+    ARRIVED,  # moment: it had it
+    DONE,  # moment: it had finished with it
+    TRANSFER,
+    STEP,
+    SAMPLES,
+    WORKER,
+    MAKING,  # moment: the worker began the batch
+    MADE,  # moment: the worker finished it
+    RECEIVE,  # unpickling in the main process
+    PIN,
+) = COLUMNS = range(12)
+
+FORMAT = b"[" + b",".join([b"%d"] * len(COLUMNS)) + b"]\n"

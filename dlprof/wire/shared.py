@@ -1,0 +1,77 @@
+"""Two small pages of shared memory, which cost a measured process no system call to use."""
+
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+PAGE_BYTES = 1024
+
+
+def _map(path: Path, create: bool) -> mmap.mmap:
+    if create:  # complete before it has its name, so a reader never finds it short
+        draft = path.with_suffix(".draft")
+        draft.write_bytes(bytes(PAGE_BYTES))
+        os.replace(draft, path)
+    with path.open("r+b") as file:
+        return mmap.mmap(file.fileno(), PAGE_BYTES)
+
+
+# The cells of the board.
+STOPPED = 0  # loaders numbered below this have been measured enough
+SAMPLING = 1  # 1 while the line samplers should run
+MEMORY_READ = 2  # how many of the memory readings that the trial asked for have been taken
+
+
+def open_board(scratch: Path, create: bool = False) -> memoryview:
+    """The board, on which the supervisor tells the measured processes what to do."""
+    return memoryview(_map(scratch / "board", create)).cast("q")
+
+
+# The cells of a slot. A line of text follows them.
+TICKS, DOING, INDEX, LABEL_BYTES, FILE_BYTES = range(5)
+IDLE, SAMPLE, BATCH, COLLATE = range(4)
+_LABEL = slice(64, 256)
+_FILE = slice(256, PAGE_BYTES)
+
+
+@dataclass(frozen=True)
+class Activity:
+    ticks: int
+    doing: int
+    index: str
+    file: str | None
+
+    def __str__(self) -> str:
+        if self.doing == COLLATE:
+            return "collating a batch"
+        what = f"sample {self.index}" if self.doing == SAMPLE else f"samples {self.index}"
+        return f"reading {what}" + (f" ({self.file})" if self.file else "")
+
+
+class Slot:
+    """Where a worker shows what it is doing, so that it can be told after a hang or a crash."""
+
+    def __init__(self, path: Path, create: bool = False) -> None:
+        self._page = _map(path, create)
+        self.cells = memoryview(self._page).cast("q")
+
+    def show_label(self, text: str) -> None:
+        """Name the work in words, where the INDEX cell cannot."""
+        self.cells[LABEL_BYTES] = self._put(_LABEL, text)
+
+    def show_file(self, path: str) -> None:
+        self.cells[FILE_BYTES] = self._put(_FILE, path)
+
+    def read(self) -> Activity:
+        ticks, doing, index, label_bytes, file_bytes = self.cells[:5].tolist()
+        label, file = self._get(_LABEL, label_bytes), self._get(_FILE, file_bytes)
+        return Activity(ticks, doing, label or str(index), file or None)
+
+    def _put(self, field: slice, text: str) -> int:
+        data = text.encode(errors="backslashreplace")[field.start - field.stop :]
+        self._page[field.start : field.start + len(data)] = data
+        return len(data)
+
+    def _get(self, field: slice, size: int) -> str:
+        return self._page[field.start : field.start + size].decode(errors="replace")

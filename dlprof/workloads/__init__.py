@@ -1,0 +1,1 @@
+"""One small driver per kind of experiment: it asks the supervisor for trials."""
