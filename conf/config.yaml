@@ -16,7 +16,7 @@ seed: 0
 measure:
   precision: 0.03          # stop once the 95% interval's half-width is this share of the rate
   min_seconds: 3.0         # bounds on the steady-state window
-  max_seconds: 15.0
+  max_seconds: null        # null: 4, or up to 20 where batches are slow
   epochs: null             # null: measure until precise; N: run N real epochs
   max_batches: null        # cut each epoch at this many batches
   repeats: 1               # fresh processes per measurement

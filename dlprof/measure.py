@@ -1,5 +1,6 @@
 """The `measure` section of the config."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +12,7 @@ from dlprof.options import Config, Duration, Positive, Seconds, Share
 class Measure:
     precision: Share = 0.03
     min_seconds: Seconds = 3.0
-    max_seconds: Duration = 15.0
+    max_seconds: Duration | None = None
     epochs: Positive | None = None
     max_batches: Positive | None = None
     repeats: Positive = 1
@@ -30,7 +31,8 @@ class Measure:
     @staticmethod
     def check(options: Config) -> None:
         # Lowering only the maximum is a natural way to ask for a short run, and it wins.
-        if options["max_seconds"] < options["min_seconds"] != Measure.min_seconds:
+        longest = options["max_seconds"] or math.inf
+        if longest < options["min_seconds"] != Measure.min_seconds:
             raise ConfigError(
                 f"min_seconds: {options['min_seconds']} is more than measure.max_seconds "
                 f"({options['max_seconds']}). Raise that too."

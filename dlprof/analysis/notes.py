@@ -74,7 +74,7 @@ def imprecise(case: Case) -> str | None:
         return None
     return (
         f"Time ran out with the rate known to ±{units.percent(width)}. "
-        "Raise measure.max_seconds to narrow that."
+        "A longer measure.max_seconds narrows that."
     )
 
 

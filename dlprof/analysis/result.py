@@ -4,12 +4,13 @@ from statistics import fmean
 from typing import Any
 
 from dlprof.analysis.interval import mean_interval
-from dlprof.analysis.steady import Basis, Estimate, estimate, total_rate
+from dlprof.analysis.steady import MIN_WINDOWS, Basis, Estimate, estimate, total_rate
 from dlprof.records import Record, group, highest, known, ratio, select, total
 from dlprof.records.histogram import Histogram
 
 TIMES = ("wait", "transfer", "step")
 PERCENTILES = (1, 5, 50, 95, 99)
+FAULTS = ("failed", "hung", "interrupted")
 WORST_FIRST: tuple[Basis, ...] = ("nothing", "epochs", "body", "steady")
 
 
@@ -39,6 +40,8 @@ def result(records: list[Record], stop_reason: str) -> Record:
     ranks = list(estimates.values())
     rate, interval = total_rate(ranks)
     basis = min((rank.basis for rank in ranks), key=WORST_FIRST.index)
+    if stop_reason in FAULTS and min(len(rank.blocks) for rank in ranks) < MIN_WINDOWS:
+        rate = interval = None  # the few batches before a fault are no measurement
     everything, timed = select(records, "window"), timed_windows(records, estimates)
     loaders, startups = select(records, "loader"), select(records, "startup")
     return {

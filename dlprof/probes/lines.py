@@ -95,6 +95,8 @@ class LineSampler(threading.Thread):
         if frame is None or not frames:
             return None
         chosen = max(frames, key=self._origin)
+        if self._origin(chosen) == LIBRARY:  # such as default_collate: name it, not its insides
+            chosen = frames[-1]
         callees = frames[: frames.index(chosen)]
         callee = next((name for inner in reversed(callees) if (name := _name(inner))), None)
         return (
@@ -114,7 +116,7 @@ class LineSampler(threading.Thread):
         path = Path(file)
         if self._package and path.is_relative_to(self._package):
             return DATASET_PACKAGE
-        if path.is_relative_to(PACKAGE):
+        if path.is_relative_to(PACKAGE) or path.parts[-2:] == ("_utils", "fetch.py"):
             return OURS
         is_installed = {"site-packages", "dist-packages"} & set(path.parts)
         is_generated = file.startswith(("<frozen", "<string>", "<__array"))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, TextIO
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -19,6 +19,14 @@ def console(file: TextIO | None = None) -> Console:
     file = file or sys.stdout
     width = None if file.isatty() else PIPED_WIDTH
     return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+def show(renderable: RenderableType) -> None:
+    """Print to standard output, without the spaces that pad a table's lines."""
+    screen = console()
+    with screen.capture() as capture:
+        screen.print(renderable)
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
 def text(value: object, style: str = "") -> Text:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dlprof.records.run import Run
 from dlprof.reports import sweep, tensorboard, terminal, trace
-from dlprof.reports.console import console, text
+from dlprof.reports.console import console, show, text
 
 
 def write_run_files(run: Run) -> None:
@@ -27,8 +27,8 @@ def render(directory: Path, runs: list[Run], rebuild: bool = False) -> None:
         tensorboard.write_hparams(runs)
         if is_sweep:
             sweep.write_csv(directory / "results.csv", runs)
+    show(sweep.sweep_report(runs) if is_sweep else terminal.run_report(runs[0]))
     screen = console()
-    screen.print(sweep.sweep_report(runs) if is_sweep else terminal.run_report(runs[0]))
     screen.print()
     for label, line in _next_steps(directory, runs, is_sweep):
         screen.print(text(f"{label:<10}", "bold") + text(line, "not bold"), soft_wrap=True)

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -28,7 +29,7 @@ def main() -> None:
         targets.factory(spec["task"])(Trial(session, spec["config"]))
     except BaseException as error:
         session.report(error)
-        sys.exit(1)
+        os._exit(1)  # torch would add errors of its own as it shuts the workers down
     session.journal.send("done")
 
 

@@ -1,0 +1,102 @@
+"""What dlprof itself costs: per batch, per job, and over a long run."""
+
+import itertools
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from statistics import median
+
+import psutil
+import torch
+from torch.utils.data import DataLoader
+
+from dlprof import units
+from dlprof.device import DeviceChoice
+from dlprof.measure import Measure
+from dlprof.probes.torch_internals import misfit
+from dlprof.trial.loop import time_batches
+from dlprof.trial.meter import Meter
+from dlprof.trial.session import Session
+from dlprof.wire.shared import open_board
+
+from harness import SCRIPTS, command, execute, finish, folder, show, verdict
+
+BATCHES = 20_000
+# What any job must do: import, start the workers, get a batch and exit.
+FLOOR = "import {}; next(iter(torch.utils.data.DataLoader(range(99), num_workers=2)))"
+
+
+def seconds_per_batch(run):
+    began = time.perf_counter()
+    run()
+    return (time.perf_counter() - began) / BATCHES
+
+
+def loop_cost(make_loader):
+    (scratch := folder()).mkdir()
+    open_board(scratch, create=True)
+    session, consume = Session(scratch, Measure(probes=False)), DeviceChoice("cpu").open().consumer(None)
+    meter = Meter(session)
+    meter.follow(make_loader())
+    assert misfit() is None
+
+    def bare():
+        for _ in make_loader():
+            pass
+
+    def measured():
+        with meter.tap.attached():
+            time_batches(iter(make_loader()), consume, meter, session.board)
+
+    return median(seconds_per_batch(measured) - seconds_per_batch(bare) for _ in range(9))
+
+
+def long_run(batches):
+    """The supervisor's peak RSS, the largest that the scratch folder got, and the files left."""
+    out, temporary = folder(), folder()
+    temporary.mkdir()
+    overrides = ["loader=custom", "loader._target_=known.endless", "measure.epochs=1"]
+    arguments = ["env", f"TMPDIR={temporary}", *command(out, *overrides, f"measure.max_batches={batches}")]
+    process = psutil.Popen(arguments, cwd=SCRIPTS, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    rss = scratch = 0
+    while process.poll() is None:
+        with suppress(psutil.Error, OSError):
+            rss, scratch = max(rss, process.memory_info().rss), max(scratch, size_of(temporary))
+        time.sleep(0.1)
+    assert process.returncode == 0
+    return rss, scratch, size_of(out)
+
+
+def size_of(directory):
+    return sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
+
+
+def main():
+    pair = (torch.zeros(8, 3), torch.zeros(8))
+    for label, make_loader in {
+        "a DataLoader": lambda: DataLoader(range(8 * BATCHES), 8, collate_fn=len),
+        "an iterable with no indices": lambda: itertools.repeat(pair, BATCHES),
+    }.items():
+        cost = loop_cost(make_loader)
+        verdict(cost <= 20e-6, f"the timing loop adds {units.seconds(cost)} a batch to {label}")
+
+    short, long = long_run(300_000), long_run(3_000_000)
+    for nth, label in enumerate(("supervisor's memory", "scratch files", "results")):
+        limit = max(1.5 * short[nth], 8 * 2**20 * (nth == 1))
+        sizes = f"{units.size(short[nth])} at 0.3 million batches, {units.size(long[nth])} at 3 million"
+        verdict(long[nth] <= limit, f"{label}: {sizes}")
+
+    help_s = median(execute([sys.executable, "-m", "dlprof", "--help"]) for _ in range(5))
+    verdict(help_s < 1, f"--help takes {units.seconds(help_s)}")
+    floors = [[sys.executable, "-c", FLOOR.format(names)] for names in ("torch, torchvision", "torch")]
+    rounds = [[execute(each) for each in (command(folder()), *floors)] for _ in range(5)]
+    job = median(times[0] for times in rounds)
+    with_vision, torch_only = (median(times[0] - times[n] for times in rounds) for n in (1, 2))
+    verdict(with_vision <= 8, f"a default job takes {job:.1f} s, {with_vision:.1f} s beyond importing torch and torchvision and starting workers")
+    show(f"that is {torch_only:.1f} s beyond the same without torchvision")
+
+
+if __name__ == "__main__":
+    main()
+    finish()

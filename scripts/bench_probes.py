@@ -1,0 +1,151 @@
+"""Whether the probes tell the truth, and what they cost."""
+
+import itertools
+import math
+import time
+from contextlib import contextmanager, nullcontext
+from statistics import fmean, median
+
+import torch
+from hydra import compose, initialize_config_dir
+from torch.utils.data import DataLoader
+
+import dlprof
+from dlprof import targets, units
+from dlprof.analysis.interval import mean_interval
+from dlprof.cli.app import CONF
+from dlprof.cli.plan import resolved
+from dlprof.probes import maker, stages, torch_internals
+from dlprof.wire.shared import open_board
+
+import harness
+import known
+from harness import custom, finish, folder, show, verdict
+
+PAIRS = 60
+
+
+def stage_shares():
+    for workers, method in ((0, "fork"), (1, "fork"), (1, "spawn"), (1, "forkserver")):
+        settings = [f"loader.num_workers={workers}", f"mp_context={method}", "loader.batch_size=8"]
+        (run,) = harness.dlprof(*custom("KnownStages"), *settings)
+        shares = {stage["name"]: stage["share"] for stage in run.select("stage")}
+        worst = max(abs(shares[name] - truth) for name, truth in known.KnownStages.SHARES)
+        verdict(worst <= 0.03, f"stage shares, {workers} workers, {method}: worst error {worst:.3f}")
+
+
+class Truth(list):
+    """Hears each batch's running totals, which the planted dataset keeps with its own clock."""
+
+    def __call__(self, batch):
+        self[:] = batch[-1].tolist()
+        return batch
+
+
+def hot_lines():
+    kinds = ("python_loop", "numpy_operator", "native_call", "sleep")
+    for kind, workers in itertools.product(kinds, (0, 2)):
+        dataset = known.Planted(kind)
+        dataset.dlprof_on_device = truth = Truth()
+        top = dlprof.profile(DataLoader(dataset, 8, num_workers=workers), max_seconds=1).hot_lines[0]
+        share, is_first = truth[0] / truth[1], top.source.endswith("planted")
+        line = f"{kind}, {workers} workers: {'first' if is_first else 'NOT first'}, share {top.share:.2f} against {share:.2f}"
+        verdict(is_first and abs(top.share - share) <= 0.08, line)
+
+
+def tap():
+    (scratch := folder()).mkdir()
+    open_board(scratch, create=True)
+    assert torch_internals.misfit() is None
+    return torch_internals.Tap(maker.Settings(scratch, 0, probes=True), lambda _: None)
+
+
+def cpu_seconds(loader, batches):
+    began = time.thread_time()
+    for _ in itertools.islice(loader, batches):
+        pass
+    return (time.thread_time() - began) / batches
+
+
+@contextmanager
+def timing_every_batch():
+    budget, maker.TIMING_BUDGET = maker.TIMING_BUDGET, 1e3
+    yield
+    maker.TIMING_BUDGET = budget
+
+
+def added_cpu(loader, batches):
+    """CPU seconds that the probes add to a batch whose stages they time."""
+    differences = []
+    for _ in range(9):
+        bare = cpu_seconds(loader, batches)
+        with tap().attached(), timing_every_batch():
+            differences.append(cpu_seconds(loader, batches) - bare)
+    return median(differences)
+
+
+def stage_cost(count=50_000):
+    def mark():
+        began = time.perf_counter()
+        for _ in range(count):
+            with dlprof.stage("step"):
+                pass
+        return (time.perf_counter() - began) / count
+
+    outside = median(mark() for _ in range(5))
+    stages.current.stopwatch = stages.Stopwatch()
+    inside = median(mark() for _ in range(5))
+    stages.current.stopwatch = None
+    verdict(inside <= 5e-6, f"a stage costs {units.seconds(inside)}, and {units.seconds(outside)} outside a profile")
+
+
+def image_pipeline():
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return targets.create(resolved(compose("config"))["dataset"])
+
+
+def paired_ratios(loader, observers):
+    """Wall and CPU time of the same batches with and without each observer, in turn."""
+    ratios = {name: [] for name in observers}
+    for pair in range(PAIRS):
+        times = {}
+        for name, observer in [("bare", nullcontext), *observers.items()][:: -1 if pair % 2 else 1]:
+            with observer():
+                batches = iter(loader)
+                cpu_seconds(batches, 2)
+                began = time.perf_counter()
+                times[name] = cpu_seconds(batches, 3), time.perf_counter() - began
+        for name in observers:
+            ratios[name].append([math.log(a / b) for a, b in zip(times[name], times["bare"], strict=True)])
+    return ratios
+
+
+def describe(logs):
+    low, high = (math.exp(end - 1) for end in mean_interval([1 + value for value in logs]))
+    return f"{math.exp(fmean(logs)):.3f} ({low:.3f} to {high:.3f})"
+
+
+def costs():
+    stage_cost()
+    per_batch = added_cpu(DataLoader(torch.zeros(2000, 4), 1), 2000)
+    verdict(per_batch <= 100e-6, f"a timed batch costs {units.seconds(per_batch)}")
+
+    # The same stages around no work: the difference is then large enough to resolve.
+    images, hollow = image_pipeline(), image_pipeline()
+    hollow._decode, hollow.transforms = len, [abs] * len(images.transforms)
+    added = added_cpu(DataLoader(hollow, 32), 100)
+    share = added / cpu_seconds(DataLoader(images, 32), 20)
+    verdict(share <= 0.01, f"image pipeline: {units.seconds(added / 32)} a sample, {share:.2%} of its CPU time")
+
+    observers = {"dlprof": lambda: tap().attached(), "torch.profiler": torch.profiler.profile}
+    for name, pairs in paired_ratios(DataLoader(images, 32), observers).items():
+        cpu, wall = zip(*pairs, strict=True)
+        show(f"with {name} over without, {PAIRS} pairs: wall {describe(wall)}, CPU {describe(cpu)}")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    stage_shares()
+    hot_lines()
+    costs()
+    finish()

@@ -1,0 +1,60 @@
+"""What the benchmarks share: running the real command, and reporting against a target."""
+
+import itertools
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from dlprof.records.run import read_runs
+
+SCRIPTS = Path(__file__).parent
+SCRATCH = tempfile.TemporaryDirectory(prefix="dlprof-bench-")
+
+_folders = itertools.count()
+_misses = []
+
+
+def folder():
+    return Path(SCRATCH.name) / str(next(_folders))
+
+
+def command(out, *overrides):
+    folders = [f"hydra.run.dir={out}", f"hydra.sweep.dir={out}"]
+    return [sys.executable, "-m", "dlprof", *overrides, *folders]
+
+
+def dlprof(*overrides):
+    """The runs that the command leaves. Its datasets may come from this folder."""
+    out = folder()
+    execute(command(out, *overrides))
+    return read_runs(out)
+
+
+def execute(arguments, cwd=SCRIPTS):
+    """Returns the seconds that it took."""
+    began = time.perf_counter()
+    done = subprocess.run(arguments, cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, arguments))} failed:\n{done.stdout}{done.stderr}")
+    return time.perf_counter() - began
+
+
+def custom(name, **arguments):
+    keys = [f"+dataset.{key}={value}" for key, value in arguments.items()]
+    return ["dataset=custom", f"dataset._target_=known.{name}", *keys]
+
+
+def show(line):
+    print(f"        {line}", flush=True)
+
+
+def verdict(is_met, line):
+    print(f"  {'ok  ' if is_met else 'MISS'}  {line}", flush=True)
+    if not is_met:
+        _misses.append(line)
+
+
+def finish():
+    sys.exit(bool(_misses))

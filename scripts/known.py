@@ -1,0 +1,92 @@
+"""Pipelines whose truth is known, for the benchmarks to measure."""
+
+import hashlib
+import itertools
+import time
+from collections import Counter
+
+import numpy as np
+import torch
+
+import dlprof
+from dlprof.datasets.synthetic import Synthetic
+
+
+class SlowFirstStep(Synthetic):
+    """The consumer's first batch takes three seconds, in which the workers fill their queues."""
+
+    is_first = True
+
+    def dlprof_on_device(self, batch):
+        time.sleep(3 * self.is_first)
+        self.is_first = False
+        return batch
+
+
+def endless():
+    return itertools.repeat(torch.zeros(8, 2))
+
+
+def spin(seconds):
+    until = time.perf_counter() + seconds
+    while time.perf_counter() < until:
+        pass
+
+
+class Short:
+    def __call__(self, sample):
+        spin(0.001)
+        return sample
+
+
+class Long:
+    def __call__(self, sample):
+        spin(0.003)
+        return sample
+
+
+class KnownStages:
+    SHARES = (("load", 0.4), ("Short", 0.1), ("Long", 0.3), ("other", 0.2))
+
+    def __init__(self):
+        from torchvision.transforms import v2
+
+        self.transform = v2.Compose([Short(), Long()])
+
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, index):
+        with dlprof.stage("load"):
+            spin(0.004)
+        spin(0.002)
+        return self.transform(index)
+
+
+class Planted:
+    """One slow line of the chosen kind, among three lesser ones of other kinds."""
+
+    def __init__(self, kind):
+        self.kind = kind
+        self.array, self.bytes = np.random.default_rng(0).random(300_000), bytes(6_000_000)
+        self.seconds = Counter()
+
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, index):
+        began = time.perf_counter()
+        if self.kind == "python_loop":
+            for _ in itertools.repeat(None, 900_000): pass  # fmt: skip # noqa: E701 # planted
+        elif self.kind == "numpy_operator":
+            self.array % 0.001  # planted
+        elif self.kind == "native_call":
+            hashlib.md5(self.bytes)  # planted
+        else:
+            time.sleep(0.006)  # planted
+        planted = time.perf_counter() - began
+        spin(planted * 0.3)
+        time.sleep(planted * 0.3)
+        np.sort(self.array[:20_000])
+        self.seconds.update(planted=planted, whole=time.perf_counter() - began)
+        return torch.tensor([self.seconds["planted"], self.seconds["whole"]])

@@ -1,0 +1,198 @@
+"""Datasets and loaders written as users write them. Trials import this from the tests' folder."""
+
+import ctypes
+import json
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+import dlprof
+
+
+class Faulty(Dataset):
+    """Sample `at` goes wrong in the chosen way."""
+
+    def __init__(self, how, at=37):
+        self.how, self.at = how, at
+        self.files = [f"/data/clip_{n}.mp4" for n in range(400)]
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        time.sleep(0.001)
+        return self.go_wrong() if index == self.at else torch.zeros(2)
+
+    def go_wrong(self):
+        match self.how:
+            case "raise":
+                raise KeyError("[bold]no such label[/bold]")
+            case "unpicklable":
+                return threading.Lock()
+            case "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "segfault":
+                ctypes.string_at(0)
+            case "exit":
+                sys.exit(3)
+            case "idle":
+                threading.Event().wait()
+            case "spin":
+                sum(range(10**15))  # in C, and holding the GIL
+        return torch.zeros(2)
+
+
+class SlowStart(Dataset):
+    def __init__(self, seconds):
+        time.sleep(seconds)
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return index
+
+
+class Epochs(Dataset):
+    def __init__(self, log):
+        self.log = log
+
+    def set_epoch(self, epoch):
+        note(self.log, "dataset", epoch)
+
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        return torch.zeros(7), index
+
+
+class EpochSampler:
+    def __init__(self, dataset, log):
+        self.length, self.log = len(dataset), log
+
+    def set_epoch(self, epoch):
+        note(self.log, "sampler", epoch)
+
+    def __iter__(self):
+        return iter(range(self.length))
+
+
+class EpochBatches:
+    """Batches of 1, 2, 3, ... samples."""
+
+    def __init__(self, sampler, log):
+        self.sampler, self.log = sampler, log
+
+    def set_epoch(self, epoch):
+        note(self.log, "batch_sampler", epoch)
+
+    def __iter__(self):
+        rest, size = list(self.sampler), 1
+        while rest:
+            yield rest[:size]
+            rest, size = rest[size:], size + 1
+
+
+def note(log, *values):
+    with open(log, "a") as file:
+        print(json.dumps(values), file=file)
+
+
+def as_list(samples):
+    return samples
+
+
+def time_major(samples):
+    return torch.stack([tokens for tokens, _ in samples], dim=1)
+
+
+class Stream(IterableDataset):
+    def __init__(self, length=50):
+        self.length = length
+
+    def __iter__(self):
+        info = get_worker_info()
+        for index in range(info.id if info else 0, self.length, info.num_workers if info else 1):
+            yield noisy(index)
+
+
+class Noisy(Dataset):
+    """Draws on every global random stream, through a transform list."""
+
+    def __init__(self):
+        self.transform = Steps([jitter, jitter])
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        with dlprof.stage("draw"):
+            sample = noisy(index)
+        return self.transform(sample)
+
+
+class NoisyBatches(Noisy):
+    def __getitems__(self, indices):
+        assert type(indices) is list
+        return [self[index] + len(indices) for index in indices]
+
+
+class Steps:
+    def __init__(self, transforms):
+        self.transforms = transforms
+
+    def __call__(self, value):
+        for transform in self.transforms:
+            value = transform(value)
+        return value
+
+
+def noisy(index):
+    return torch.tensor([index, random.random(), np.random.rand(), torch.rand(()).item()])
+
+
+def jitter(sample):
+    return sample + torch.rand(4)
+
+
+class Staged(Dataset):
+    """4 ms marked, 2 ms in a transform and 2 ms unmarked. Sample 13 takes 60 ms more."""
+
+    def __init__(self):
+        self.transform = Steps([Nap(0.002)])
+        self.paths = [f"/data/{n}.png" for n in range(len(self))]
+
+    def __len__(self):
+        return 2000
+
+    def __getitem__(self, index):
+        with dlprof.stage("load"):
+            time.sleep(0.004 + 0.06 * (index == 13))  # the hot line
+        time.sleep(0.002)
+        return self.transform(torch.zeros(8))
+
+
+@dataclass
+class Nap:
+    seconds: float
+
+    def __call__(self, value):
+        time.sleep(self.seconds)
+        return value
+
+
+def own_data(batch_size):
+    return DataLoader(range(40), batch_size=batch_size)
+
+
+def one_shot(dataset):
+    return ({"x": torch.zeros(5, 2), "y": torch.zeros(5)} for _ in range(6))

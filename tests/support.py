@@ -1,0 +1,97 @@
+"""Runs the real command, and reads what it leaves."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+TESTS = Path(__file__).parent
+QUICK = ("measure.min_seconds=0.3", "measure.max_seconds=0.6")
+
+
+def custom(name, **arguments):
+    keys = [f"+dataset.{key}={value}" for key, value in arguments.items()]
+    return ["dataset=custom", f"dataset._target_=pipelines.{name}", *keys]
+
+
+def records(directory, kind=None):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    lines = (Path(directory) / "stats.jsonl").read_text().splitlines()
+    found = [json.loads(line, parse_constant=refuse) for line in lines]
+    return [record for record in found if kind in (None, record["kind"])]
+
+
+@dataclass
+class Finished:
+    code: int
+    stdout: str
+    stderr: str
+    out: Path
+
+    def records(self, kind=None, job=""):
+        return records(self.out / str(job), kind)
+
+    def one(self, kind, job=""):
+        (record,) = self.records(kind, job)
+        return record
+
+
+def command(out, *arguments):
+    folders = [f"hydra.run.dir={out}", f"hydra.sweep.dir={out}"]
+    return [sys.executable, "-m", "dlprof", *arguments, *folders]
+
+
+def start(out, *arguments, launcher=(), **variables):
+    """Every process of the run carries a mark in its environment, so that strays can be found."""
+    return subprocess.Popen(
+        [*launcher, *command(out, *arguments)[bool(launcher) :]],
+        cwd=TESTS,
+        env=os.environ | {"DLPROF_TEST_MARK": str(out)} | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, out):
+    try:
+        stdout, stderr = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    return Finished(process.returncode, stdout, stderr, out)
+
+
+def run(out, *arguments, **variables):
+    return finish(start(out, *arguments, **variables), out)
+
+
+def strays(out):
+    return [
+        process
+        for process in psutil.process_iter(["environ", "status"])
+        if (process.info["environ"] or {}).get("DLPROF_TEST_MARK") == str(out)
+        and process.info["status"] != psutil.STATUS_ZOMBIE
+    ]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def has_record(directory, kind):
+    path = Path(directory) / "stats.jsonl"
+    return path.exists() and f'"kind":"{kind}"' in path.read_text()
+
+
+def unwrapped(text):
+    return " ".join(text.split())
