@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 BENCHMARKS = {
-    path.stem.removeprefix("bench_"): path for path in sorted(Path(__file__).parent.glob("bench_*.py"))
+    path.stem.removeprefix("bench_"): path
+    for path in sorted(Path(__file__).parent.glob("bench_*.py"))
 }
 
 

@@ -23,7 +23,10 @@ BEYOND_REACH = (2, 0.100, 0.005, 1.0)
 
 def coverage(workers, *stalls, **measure):
     truth = long_run_rate(stalling(RUNS, *stalls), workers)
-    results = [result_of(simulate(stalling(seed, *stalls), workers=workers, **measure)) for seed in range(RUNS)]
+    results = [
+        result_of(simulate(stalling(seed, *stalls), workers=workers, **measure))
+        for seed in range(RUNS)
+    ]
     intervals = [result["samples_per_s_ci95"] for result in results]
     covered = sum(low <= truth <= high for low, high in intervals) / RUNS
     width = median(half_width(r["samples_per_s"], r["samples_per_s_ci95"]) for r in results)

@@ -14,7 +14,9 @@ from dlprof.datasets.sample_data import photograph
 
 from harness import finish, folder, verdict
 
-CASES = [((500, 375), 64, 2), ((4000, 3000), 4, 8)]  # size, images, target
+# Size, JPEG quality, images and target. A large file's time is bound by its bytes, whose entropy
+# coding no reduced-size decode can skip, so 12 megapixels are tried from camera to web quality.
+CASES = [((500, 375), 92, 64, 2), *(((4000, 3000), quality, 4, 8) for quality in (92, 75, 40))]
 
 
 def pipeline(root, name):
@@ -39,17 +41,22 @@ def levels_apart(standard, fast):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # as in a worker
-    for (width, height), count, target in CASES:
+    for (width, height), quality, count, target in CASES:
         (root := folder()).mkdir()
         for seed in range(count):
-            Image.fromarray(photograph(width, height, seed)).save(root / f"{seed}.jpg", quality=92)
+            Image.fromarray(photograph(width, height, seed)).save(
+                root / f"{seed}.jpg", quality=quality
+            )
         standard, fast = pipeline(root, "standard"), pipeline(root, "fast")
         rounds = [(seconds_per_sample(standard), seconds_per_sample(fast)) for _ in range(15)]
-        speedup, apart = median(slow / quick for slow, quick in rounds), levels_apart(standard, fast)
+        speedup, apart = (
+            median(slow / quick for slow, quick in rounds),
+            levels_apart(standard, fast),
+        )
         slow, quick = (units.seconds(median(times)) for times in zip(*rounds, strict=True))
         verdict(
             speedup >= target,
-            f"{width}x{height}: {speedup:.2f}x ({slow} to {quick}); pixels differ by "
+            f"{width}x{height}, {units.size((root / '0.jpg').stat().st_size)}: {speedup:.2f}x ({slow} to {quick}); pixels differ by "
             f"{apart.mean():.1f} of 255 on average, {apart.quantile(0.99):.0f} at p99",
         )
     finish()

@@ -26,11 +26,18 @@ def environment_with(requirement):
 
 if __name__ == "__main__":
     wheels = folder()
-    execute([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", wheels, REPOSITORY])
-    for label, requirement in {"wheel": next(wheels.glob("*.whl")), "git URL": f"git+{REPOSITORY.as_uri()}"}.items():
+    execute(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", wheels, REPOSITORY]
+    )
+    for label, requirement in {
+        "wheel": next(wheels.glob("*.whl")),
+        "git URL": f"git+{REPOSITORY.as_uri()}",
+    }.items():
         (elsewhere := folder()).mkdir()
         seconds = execute([environment_with(requirement) / "bin/dlprof", *SWEEP], cwd=elsewhere)
         with next(elsewhere.glob("outputs/*/*/results.csv")).open() as file:
-            good = sum(row["status"] == "ok" and row["steady"] == "True" for row in csv.DictReader(file))
+            good = sum(
+                row["status"] == "ok" and row["steady"] == "True" for row in csv.DictReader(file)
+            )
         verdict(good == 8, f"from a {label}: {good} of 8 rows ok and steady, in {seconds:.0f} s")
     finish()

@@ -16,7 +16,12 @@ from harness import SCRIPTS, command, finish, folder, verdict
 LARGE = ["dataset=synthetic", "dataset.resolution=512", "loader.batch_size=32"]
 CASES = {
     "images, 2 workers": [],
-    "96 MiB batches, queues full": [*LARGE, "loader.num_workers=4", "loader.prefetch_factor=4", "workload.step_time=0.4"],
+    "96 MiB batches, queues full": [
+        *LARGE,
+        "loader.num_workers=4",
+        "loader.prefetch_factor=4",
+        "workload.step_time=0.4",
+    ],
     "96 MiB batches, queues empty": [*LARGE, "loader.num_workers=2"],
     "96 MiB batches, spawn": [*LARGE, "mp_context=spawn", "workload.step_time=0.4"],
 }
@@ -49,7 +54,9 @@ def machine_peak(process):
 if __name__ == "__main__":
     for label, overrides in CASES.items():
         out, quiet = folder(), subprocess.DEVNULL
-        process = subprocess.Popen(command(out, *overrides), cwd=SCRIPTS, stdout=quiet, stderr=quiet)
+        process = subprocess.Popen(
+            command(out, *overrides), cwd=SCRIPTS, stdout=quiet, stderr=quiet
+        )
         truth, summary = machine_peak(process), read_run(out).summary
         error = summary["peak_memory_bytes"] / truth - 1
         verdict(

@@ -36,7 +36,10 @@ def seconds_per_batch(run):
 def loop_cost(make_loader):
     (scratch := folder()).mkdir()
     open_board(scratch, create=True)
-    session, consume = Session(scratch, Measure(probes=False)), DeviceChoice("cpu").open().consumer(None)
+    session, consume = (
+        Session(scratch, Measure(probes=False)),
+        DeviceChoice("cpu").open().consumer(None),
+    )
     meter = Meter(session)
     meter.follow(make_loader())
     assert misfit() is None
@@ -57,8 +60,14 @@ def long_run(batches):
     out, temporary = folder(), folder()
     temporary.mkdir()
     overrides = ["loader=custom", "loader._target_=known.endless", "measure.epochs=1"]
-    arguments = ["env", f"TMPDIR={temporary}", *command(out, *overrides, f"measure.max_batches={batches}")]
-    process = psutil.Popen(arguments, cwd=SCRIPTS, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    arguments = [
+        "env",
+        f"TMPDIR={temporary}",
+        *command(out, *overrides, f"measure.max_batches={batches}"),
+    ]
+    process = psutil.Popen(
+        arguments, cwd=SCRIPTS, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     rss = scratch = 0
     while process.poll() is None:
         with suppress(psutil.Error, OSError):
@@ -83,17 +92,25 @@ def main():
 
     short, long = long_run(300_000), long_run(3_000_000)
     for nth, label in enumerate(("supervisor's memory", "scratch files", "results")):
-        limit = max(1.5 * short[nth], 8 * 2**20 * (nth == 1))
-        sizes = f"{units.size(short[nth])} at 0.3 million batches, {units.size(long[nth])} at 3 million"
+        # Memory is flat, scratch files turn over, and windows widen, so results grow as a logarithm.
+        limit = (1.1 * short[0], 4 * 2**20, 2 * short[2])[nth]
+        sizes = (
+            f"{units.size(short[nth])} at 0.3 million batches, {units.size(long[nth])} at 3 million"
+        )
         verdict(long[nth] <= limit, f"{label}: {sizes}")
 
     help_s = median(execute([sys.executable, "-m", "dlprof", "--help"]) for _ in range(5))
     verdict(help_s < 1, f"--help takes {units.seconds(help_s)}")
-    floors = [[sys.executable, "-c", FLOOR.format(names)] for names in ("torch, torchvision", "torch")]
+    floors = [
+        [sys.executable, "-c", FLOOR.format(names)] for names in ("torch, torchvision", "torch")
+    ]
     rounds = [[execute(each) for each in (command(folder()), *floors)] for _ in range(5)]
     job = median(times[0] for times in rounds)
     with_vision, torch_only = (median(times[0] - times[n] for times in rounds) for n in (1, 2))
-    verdict(with_vision <= 8, f"a default job takes {job:.1f} s, {with_vision:.1f} s beyond importing torch and torchvision and starting workers")
+    verdict(
+        with_vision <= 8,
+        f"a default job takes {job:.1f} s, {with_vision:.1f} s beyond importing torch and torchvision and starting workers",
+    )
     show(f"that is {torch_only:.1f} s beyond the same without torchvision")
 
 

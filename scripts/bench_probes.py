@@ -31,7 +31,9 @@ def stage_shares():
         (run,) = harness.dlprof(*custom("KnownStages"), *settings)
         shares = {stage["name"]: stage["share"] for stage in run.select("stage")}
         worst = max(abs(shares[name] - truth) for name, truth in known.KnownStages.SHARES)
-        verdict(worst <= 0.03, f"stage shares, {workers} workers, {method}: worst error {worst:.3f}")
+        verdict(
+            worst <= 0.03, f"stage shares, {workers} workers, {method}: worst error {worst:.3f}"
+        )
 
 
 class Truth(list):
@@ -47,7 +49,9 @@ def hot_lines():
     for kind, workers in itertools.product(kinds, (0, 2)):
         dataset = known.Planted(kind)
         dataset.dlprof_on_device = truth = Truth()
-        top = dlprof.profile(DataLoader(dataset, 8, num_workers=workers), max_seconds=1).hot_lines[0]
+        top = dlprof.profile(DataLoader(dataset, 8, num_workers=workers), max_seconds=1).hot_lines[
+            0
+        ]
         share, is_first = truth[0] / truth[1], top.source.endswith("planted")
         line = f"{kind}, {workers} workers: {'first' if is_first else 'NOT first'}, share {top.share:.2f} against {share:.2f}"
         verdict(is_first and abs(top.share - share) <= 0.08, line)
@@ -96,7 +100,10 @@ def stage_cost(count=50_000):
     stages.current.stopwatch = stages.Stopwatch()
     inside = median(mark() for _ in range(5))
     stages.current.stopwatch = None
-    verdict(inside <= 5e-6, f"a stage costs {units.seconds(inside)}, and {units.seconds(outside)} outside a profile")
+    verdict(
+        inside <= 5e-6,
+        f"a stage costs {units.seconds(inside)}, and {units.seconds(outside)} outside a profile",
+    )
 
 
 def image_pipeline():
@@ -116,7 +123,9 @@ def paired_ratios(loader, observers):
                 began = time.perf_counter()
                 times[name] = cpu_seconds(batches, 3), time.perf_counter() - began
         for name in observers:
-            ratios[name].append([math.log(a / b) for a, b in zip(times[name], times["bare"], strict=True)])
+            ratios[name].append(
+                [math.log(a / b) for a, b in zip(times[name], times["bare"], strict=True)]
+            )
     return ratios
 
 
@@ -135,7 +144,10 @@ def costs():
     hollow._decode, hollow.transforms = len, [abs] * len(images.transforms)
     added = added_cpu(DataLoader(hollow, 32), 100)
     share = added / cpu_seconds(DataLoader(images, 32), 20)
-    verdict(share <= 0.01, f"image pipeline: {units.seconds(added / 32)} a sample, {share:.2%} of its CPU time")
+    verdict(
+        share <= 0.01,
+        f"image pipeline: {units.seconds(added / 32)} a sample, {share:.2%} of its CPU time",
+    )
 
     observers = {"dlprof": lambda: tap().attached(), "torch.profiler": torch.profiler.profile}
     for name, pairs in paired_ratios(DataLoader(images, 32), observers).items():

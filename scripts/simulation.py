@@ -10,7 +10,10 @@ from dlprof.records import select
 from dlprof.supervisor.measurement import Measurement
 from dlprof.wire.rows import NONE
 
-HEADER = {"config": {"measure": {"precision": 0.03}}, "environment": {"allowed_cores": 2}}
+HEADER = {
+    "config": {"measure": {"precision": 0.03, "probes": False}},
+    "environment": {"allowed_cores": 2},
+}
 FACTS = {"loader_build_s": 0.0, "counted_by": "indices", "probe_problem": None, "notes": []}
 
 

@@ -9,6 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from hydra import compose, initialize_config_dir
+
+from dlprof import targets
+from dlprof.cli.app import CONF
+from dlprof.cli.plan import resolved
 
 TESTS = Path(__file__).parent
 QUICK = ("measure.min_seconds=0.3", "measure.max_seconds=0.6")
@@ -95,3 +100,14 @@ def has_record(directory, kind):
 
 def unwrapped(text):
     return " ".join(text.split())
+
+
+def config(*overrides):
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return resolved(compose("config", list(overrides)))
+
+
+def build_dataset(*overrides, **arguments):
+    return targets.factory(config(*overrides)["dataset"])(
+        **{k: str(v) for k, v in arguments.items()}
+    )

@@ -144,7 +144,7 @@ def no_probes(case: Case) -> str | None:
     if problem:
         return f"dlprof cannot look inside the workers: {problem}. It measured from outside."
     is_unseen = case.result["batches"] and not select(case.records, "stage")
-    if is_unseen and _config(case, "measure")["probes"] and case.loader.get("can_probe", True):
+    if is_unseen and _config(case, "measure")["probes"]:
         return "There are no stages, because this loader does not run on torch's DataLoader."
     return None
 

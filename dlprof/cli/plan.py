@@ -66,7 +66,7 @@ def sweep(config: DictConfig, config_name: str) -> Jobs:
 def _choices(override: Override) -> list[str]:
     key = override.get_key_element()
     if isinstance(span := override.value(), IntervalSweep):
-        ends = (span.start, span.end)
+        ends = (span.start or 0, span.end or 0)
         return [f"{key}={int(end) if 'int' in span.tags else end}" for end in ends]
     if override.is_sweep_override():
         return [f"{key}={value}" for value in override.sweep_string_iterator()]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch.nn.functional import interpolate
@@ -29,12 +30,24 @@ class DecodeCrop:
         width, height = drafted[1][2:] if drafted else image.size
         left, top, right, bottom = self.crop.box_for(*resized)
         across, down = width / resized[0], height / resized[1]
-        left, top = round(left * across), round(top * down)
-        box = left, top, max(left + 1, round(right * across)), max(top + 1, round(bottom * down))
-        kept = as_rgb(image).crop(box)
-        # Four bytes a pixel is how Pillow stores it, and what torch's vectorised resize takes.
-        pixels = torch.frombuffer(bytearray(kept.tobytes("raw", "RGBX")), dtype=torch.uint8)
-        return pixels.view(kept.height, kept.width, 4).permute(2, 0, 1)
+        box = *_span(left, right, across), *_span(top, bottom, down)
+        image.load()
+        return _pixels(as_rgb(image), *box)
+
+
+def _span(start: int, end: int, scale: float) -> tuple[int, int]:
+    """In source pixels: at least one, and none beyond the edge."""
+    last = max(1, round(end * scale))
+    return min(round(start * scale), last - 1), last
+
+
+def _pixels(image: Image.Image, left: int, right: int, top: int, bottom: int) -> torch.Tensor:
+    """A crop in one copy, where crop() and tobytes() make three. Four bytes a pixel is how
+    Pillow stores it, and what torch's vectorised resize takes."""
+    pixels = np.empty((bottom - top, right - left, 4), np.uint8)
+    canvas = Image.frombuffer("RGBX", (right - left, bottom - top), pixels, "raw", "RGBX", 0, 1)
+    canvas.im.paste(image.im, (-left, -top, image.width - left, image.height - top))
+    return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,10 @@ class NormaliseOnDevice:
 def split_transforms(transforms: list[Any]) -> tuple[DecodeCrop, list[Any], Callable[[Any], Any]]:
     """What the decoder, the worker and the device each do of the configured transforms."""
     names = [type(transform).__name__ for transform in transforms]
-    if [*map(type, transforms[:2])] != [Resize, CenterCrop] or names[-2:] != ["ToTensor", "Normalize"]:
+    if [*map(type, transforms[:2])] != [Resize, CenterCrop] or names[-2:] != [
+        "ToTensor",
+        "Normalize",
+    ]:
         raise ConfigError(
             "dataset.pipeline=fast needs dataset.transforms to begin with dlprof's Resize and "
             f"CenterCrop, and to end with ToTensor and Normalize. They are: {', '.join(names)}."

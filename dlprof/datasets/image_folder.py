@@ -6,7 +6,7 @@ import pickle
 from pathlib import Path
 from typing import Any, Literal
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from dlprof.datasets.files import find_files, require_files, root_folder
 from dlprof.datasets.sample_data import cached, photograph
@@ -98,7 +98,7 @@ def read_image(file: str, decoder: Any = decode) -> Any:
         with stage("decode"):
             return decoder(data)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        is_unknown = isinstance(error, UnidentifiedImageError)
         why = "it is not an image" if is_unknown else getattr(error, "strerror", None) or error
         raise DataError(f"Cannot load {file}: {why}. Repair or remove it") from error
 

@@ -82,23 +82,26 @@ class SpdlLoader:
             for batch, receipt in pipeline:
                 if isinstance(batch, BaseException):
                     raise batch
-                self.dlprof_tap.receipts.append(receipt)
+                if receipt:
+                    self.dlprof_tap.receipts.append(receipt)
                 yield batch
 
     def _start_thread(self) -> None:
         import torch
 
         torch.set_num_threads(1)  # as in a worker process
-        self._thread.fetcher = self.dlprof_tap.thread_fetcher(
-            next(self._numbers), self.dataset, self._collate
-        )
+        dataset, collate, tap = self.dataset, self._collate, self.dlprof_tap
+        if tap is None:
+            self._thread.fetcher = lambda indices: (collate([dataset[i] for i in indices]), None)
+        else:
+            self._thread.fetcher = tap.thread_fetcher(next(self._numbers), dataset, collate)
 
     def _make(self, indices: Any) -> tuple[Any, Any]:
         try:
             batch, receipt = self._thread.fetcher(indices)
         except BaseException as error:  # SPDL would log it and skip the batch
             return error, None
-        if self.pin_memory:
+        if self.pin_memory and receipt:
             batch = self.dlprof_tap.pin(batch)
             receipt.pin = perf_counter_ns() - receipt.made
         return batch, receipt

@@ -62,7 +62,7 @@ def torch_loader(
         dataset, batch_size, shuffle, drop_last, sampler, batch_sampler, options["generator"]
     )
     loader = DataLoader(dataset, **options)
-    loader.dlprof_dropped = dropped  # type: ignore[attr-defined]
+    loader.dlprof_dropped = dropped
     return loader
 
 

@@ -159,7 +159,7 @@ def _describe(places: dict[Place, float]) -> list[Any]:
 
 def _native_callee(code: CodeType, instruction: int) -> str | None:
     """A native call has no frame, so its name is read from the running expression's text."""
-    positions = getattr(code, "co_positions", tuple)()  # from Python 3.11
+    positions: Any = getattr(code, "co_positions", tuple)()  # from Python 3.11
     line, end_line, start, end = next(
         itertools.islice(positions, max(0, instruction // 2), None), (None,) * 4
     )

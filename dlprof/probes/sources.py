@@ -65,7 +65,7 @@ def _locator(dataset: Any) -> Locator | None:
     for name in FILE_LISTS:
         files = getattr(dataset, "__dict__", {}).get(name)
         if isinstance(files, list | tuple) and len(files) == len(dataset) and _path(files[0]):
-            return lambda index: _path(files[index])  # noqa: B023
+            return lambda index: _path(files[index])
     return None
 
 

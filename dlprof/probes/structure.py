@@ -52,7 +52,7 @@ def weigh(batch: Any) -> tuple[int, int]:
 
 def count_indices(index: Any) -> int:
     """The samples that one item of a sampler stands for. A tuple is one compound index."""
-    if isinstance(index, list | range) or getattr(index, "ndim", 0):
+    if isinstance(index, list | range) or getattr(index, "ndim", 0) > 0:
         return len(index)
     if isinstance(index, slice) and index.stop is not None:
         return len(range(index.start or 0, index.stop, index.step or 1))
@@ -81,7 +81,7 @@ def count_samples(batch: Any, expected: int | None = None) -> int:
                 expected
                 if is_views and count_samples(parts[0], expected) == expected
                 else len(parts)
-            )  # type: ignore[return-value]
+            )
     sizes = [_leading(part, expected) for part in parts]
     sized = [size for size in sizes if size is not None]
     if is_sequence and len(parts) > 2 and _are_alike(parts) and expected not in sized:

@@ -70,7 +70,7 @@ def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def own_workers(loader: Any) -> Iterator[None]:
-    """Set a loader's persistent workers aside, so that probed ones neither join nor outlive them."""
+    """Set a loader's persistent workers aside, so that probed ones take their place meanwhile."""
     with ExitStack() as undo:
         if isinstance(loader, DataLoader) and "_iterator" in vars(loader):
             undo.enter_context(_patched(loader, "_iterator", None))
@@ -142,7 +142,7 @@ class Tap:
             _patched(_data._utils.pin_memory, "_pin_memory_loop", _pin),
         ):
             iterator = _original["DataLoader._get_iterator"](loader)
-        iterator.__class__ = _tapped(type(iterator))
+        iterator.__class__ = _tapped(iterator.__class__)
         iterator._dlprof_tap = self
         self._workers = list(getattr(iterator, "_workers", ()))
         self._on_iterator(loader)

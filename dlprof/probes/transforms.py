@@ -110,7 +110,8 @@ def _children(item: Any) -> list[tuple[str, Any]]:
     if kind is types.FunctionType:
         # Module-level transforms that the function uses.
         used = [(name, item.__globals__.get(name)) for name in item.__code__.co_names]
-        return [(name, value) for name, value in used if _step_list(value)]
+        decorated = [("", getattr(item, "__wrapped__", None))]
+        return [(name, value) for name, value in used if _step_list(value)] + decorated
     inherited = [
         (name, value)
         for base in kind.__mro__[:-1]

@@ -51,11 +51,8 @@ class Lines(Display):
                 *_facts(progress),
             ]
             counter = self._title.partition(" ")[0]
-            self.relay(
-                [
-                    f"{counter} {progress.label} {progress.elapsed_s:.1f} s: {', '.join(facts)}".strip()
-                ]
-            )
+            when = f"{counter} {progress.label} {progress.elapsed_s:.1f} s".strip()
+            self.relay([f"{when}: {', '.join(facts)}"])
 
     def relay(self, lines: list[str]) -> None:
         with suppress(OSError):  # the terminal has closed; the records still matter

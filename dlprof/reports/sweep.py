@@ -96,11 +96,8 @@ def _footnotes(runs: list[Run], winner: Run | None) -> list[tuple[str, Any]]:
             by_code.setdefault(note["code"], {})[run.directory.name] = note["message"]
     for messages in by_code.values():
         job, *others = messages
-        also = (
-            f" Likewise {units.count(len(others), 'job').split()[1]} {', '.join(others[:12])}{', ...' * (len(others) > 12)}."
-            if others
-            else ""
-        )
+        listed = ", ".join(others[:12] + ["..."] * (len(others) > 12))
+        also = f" (Similar: {listed}.)" if others else ""
         notes.append((f"Job {job}", text(messages[job] + also, "yellow")))
     failed = (run for run in runs if run.summary["error"])
     return notes + [

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -75,7 +74,7 @@ def _points(run: Run) -> Iterator[Point]:
 
 
 def _loader_points(prefix: str, kinds: dict[str, list[Record]]) -> Iterator[Point]:
-    """Windows are drawn against batches, epochs against their number, and memory against seconds."""
+    """The step is batches for windows, the number for epochs, and seconds for memory."""
     windows = sorted(
         (w for w in kinds.get("window", []) if not w["rank"]), key=lambda w: w["time_s"]
     )

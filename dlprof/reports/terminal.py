@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from rich.console import Group, RenderableType
 
@@ -69,7 +70,7 @@ def failure(run: Run) -> RenderableType | None:
 def title(view: View) -> RenderableType:
     loader = view.select("loader")[0]
     length, workers = loader["dataset_length"], loader["num_workers"]
-    facts = [
+    facts: list[Any] = [
         words.short_type(loader["dataset_type"] or loader["type"])
         + " (sample data)" * loader["sample_data"],
         length and units.count(length, "sample"),
@@ -114,16 +115,10 @@ def headline(view: View) -> RenderableType:
         ),
     ]
     if result["peak_memory_bytes"]:
-        rows += [
-            (
-                "Memory",
-                f"peak {size(result['peak_memory_bytes'])}, {size(result['memory_increase_bytes'])} more than before the loader",
-            ),
-            (
-                "",
-                f"before {size(result['memory_before_bytes'])}, started {size(result['memory_started_bytes'])}, shared memory at peak {size(result['peak_shm_bytes'])}",
-            ),
-        ]
+        keys = ("peak_memory", "memory_increase", "memory_before", "memory_started", "peak_shm")
+        peak, increase, before, started, shm = (size(result[f"{key}_bytes"]) for key in keys)
+        rows.append(("Memory", f"peak {peak}, {increase} more than before the loader"))
+        rows.append(("", f"before {before}, started {started}, shared memory up to {shm}"))
     return labelled(rows)
 
 
@@ -152,7 +147,7 @@ def stages(view: View) -> RenderableType | None:
 
 
 def hot_lines(view: View) -> RenderableType | None:
-    rows = []
+    rows: list[list[Any]] = []
     for line in view.select("hot_line")[:ROWS]:
         place = text(f"{short_path(line['file'])}:{line['line']} in {line['function']}")
         place.append(text(f"\n  {line['source']}" if line["source"] else "", "dim"))
@@ -182,12 +177,8 @@ def handover(view: View) -> RenderableType | None:
     record = next(iter(view.select("handover")), None)
     if record is None or record["batch_bytes"] is None:
         return None
-    rows = [
-        (
-            "Batch",
-            f"{units.size(record['batch_bytes'])} in {record['batch_storages']:.4g} tensor storages",
-        )
-    ]
+    storages = units.count(round(record["batch_storages"]), "tensor storage")
+    rows = [("Batch", f"{units.size(record['batch_bytes'])} in {storages}")]
     costs = {"sending": "send_s", "receiving": "receive_s", "pinning": "pin_s"}
     if known := [
         f"{name} {units.seconds(record[key])}" for name, key in costs.items() if record[key]

@@ -26,7 +26,7 @@ SIGNAL_ADVICE = {
 }
 # Text in an error, and what to do about it.
 ERROR_ADVICE = {
-    r"No space left on device.*|unable to (allocate shared memory|write to file </torch)": SHM_ADVICE,
+    "unable to allocate shared memory|unable to write to file </torch": SHM_ADVICE,
     "stack expects each tensor to be equal size|resize storage that is not resizable": (
         "Samples differ in size, so they cannot be stacked. Resize them to one size, or give "
         "loader.collate_fn."
@@ -136,7 +136,7 @@ def _stack(scratch: Path, pid: int) -> str:
     except OSError:
         return ""
     threads = text.partition("\nExtension modules:")[0].strip().split("\n\n")
-    helpers = ("in _feed", "in _serve", "probes/lines.py")
+    helpers = (" in _feed\n", " in _serve\n", "probes/lines.py")
     lines = "\n".join(t for t in threads if not any(name in t for name in helpers)).splitlines()
     plumbing = re.compile(rf"{re.escape(PACKAGE)}(?!.datasets)|<frozen runpy>|_utils.fetch\.py")
     kept = []

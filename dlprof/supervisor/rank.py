@@ -1,6 +1,5 @@
 """Watches one rank from outside: its journals, its output, its workers and its end."""
 
-import itertools
 import subprocess
 from collections import deque
 from contextlib import suppress
@@ -75,13 +74,15 @@ class Rank:
 
     def _events(self, pid: int, entries: list[Any]) -> list[Event]:
         events: list[Event] = []
-        for loader, run in itertools.groupby(entries, lambda e: e[0] if type(e) is list else None):
-            if loader is None:
-                events += [{"pid": pid, "time_s": (e["at"] - self._origin) / 1e9} | e for e in run]
-            else:
-                rows = np.array(list(run), np.int64)
-                rows[:, MOMENTS] -= self._origin * (rows[:, MOMENTS] != column.NONE)
-                events.append({"event": "rows", "loader": loader, "rows": rows})
+        for entry in entries:
+            if isinstance(entry, dict):
+                events.append({"pid": pid, "time_s": (entry["at"] - self._origin) / 1e9} | entry)
+                continue
+            rows = np.fromstring(entry, np.int64, sep=" ").reshape(-1, len(column.COLUMNS))
+            rows[:, MOMENTS] -= self._origin * (rows[:, MOMENTS] != column.NONE)
+            for loader in np.unique(rows[:, column.LOADER]).tolist():
+                own = rows[rows[:, column.LOADER] == loader]
+                events.append({"event": "rows", "loader": loader, "rows": own})
         return events
 
     def _note(self, event: Event, now_s: float) -> None:

@@ -39,7 +39,7 @@ class Supervisor:
         self._numbers = itertools.count()
         self._writer = Writer(directory)
         started = datetime.now().astimezone().isoformat(timespec="seconds")
-        self.header = {"kind": "run", "schema": SCHEMA, "started": started} | header
+        self.header: Record = {"kind": "run", "schema": SCHEMA, "started": started} | header
         self.write(self.header)
 
     @property
@@ -107,7 +107,7 @@ class Supervisor:
         return replace(outcome, results=results)
 
     def finish(self, outcome: Outcome) -> None:
-        ending = {"kind": "summary", "status": outcome.status, "error": outcome.error}
+        ending: Record = {"kind": "summary", "status": outcome.status, "error": outcome.error}
         ending |= {"config_error": outcome.is_config}
         self.write(ending | dict.fromkeys(HEADLINE_KEYS) | outcome.headline)
         self._writer.close()

@@ -74,6 +74,12 @@ def _leads(rows: Rows) -> Rows:
     return np.where(made == NONE, NONE, np.maximum(0, rows[:, column.ASKED] - made))
 
 
+def _least_lead(rows: Rows) -> float | None:
+    """The backlog is only as long as that of the worker which is furthest behind."""
+    lead = int(_leads(rows).min()) if len(rows) else NONE
+    return None if lead == NONE else lead / 1e9
+
+
 class Windows:
     """An epoch is a `ramp`, a `body` of whole rounds of workers, and a `tail`.
 
@@ -87,7 +93,7 @@ class Windows:
         self._open: dict[str, _Window] = {}
         self._pending: Rows = np.empty((0, len(column.COLUMNS)), np.int64)
         self._first_moment: int | None = None
-        self._lead: float | None = None
+        self._last_round = self._pending
         self._aside: str | None = None
         self._epoch = self._index = 0
         self.set_shape(workers=0, depth=0, in_order=True)
@@ -158,16 +164,16 @@ class Windows:
             rows = self._pending[:count]
             start = int(rows[0, column.ASKED])
             if phase not in self._open:
-                lead = self._least_lead(rows[: self.round])
                 # A slow step just before the window shows only in its own first round.
-                lead = lead if lead is None else max(lead, self._lead or 0.0)
+                leads = map(_least_lead, (self._last_round, rows[: self.round]))
+                lead = max((each for each in leads if each is not None), default=None)
                 self._open[phase] = _Window(phase, self._epoch, self._index, start, lead)
             window = self._open[phase]
             width = max(MIN_WIDTH_NS, (start - (self._first_moment or 0)) * WIDENING)
             reaching = int(np.searchsorted(rows[:, column.DONE], start + width - window.duration))
             taken = min(count, (reaching // step + 1) * step)
-            self._lead = self._least_lead(rows[:taken][-self.round :])
-            window.add(rows[:taken], self._lead)
+            self._last_round = np.concatenate([self._last_round, rows[:taken]])[-self.round :]
+            window.add(rows[:taken], _least_lead(self._last_round))
             self._pending, self._index, count = (
                 self._pending[taken:],
                 self._index + taken,
@@ -175,12 +181,6 @@ class Windows:
             )
             if window.duration >= width:
                 self._close(phase)
-
-    @staticmethod
-    def _least_lead(rows: Rows) -> float | None:
-        """The backlog is only as long as that of the worker which is furthest behind."""
-        lead = int(_leads(rows).min())
-        return None if lead == NONE else lead / 1e9
 
     def _close(self, phase: str) -> None:
         self._write(self._open.pop(phase).record())

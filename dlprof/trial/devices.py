@@ -48,9 +48,8 @@ class Device:
         return consume
 
     def transfer(self, finish: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
-        if self.torch.type == "cpu":
-            return finish or (lambda batch: batch)
-        return (lambda batch: finish(self.move(batch))) if finish else self.move
+        move: Step = (lambda batch: batch) if self.torch.type == "cpu" else self.move
+        return move if finish is None else lambda batch: finish(move(batch))
 
     def move(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -114,8 +114,8 @@ def _set_epoch(loader: Any, dataset: Any, epoch: int) -> None:
     # A dataset that has set_epoch tells those inside it; torch's wrappers do not.
     datasets = [dataset] if hasattr(dataset, "set_epoch") else layers(dataset)
     for part in {id(part): part for part in (loader, *datasets, *samplers)}.values():
-        if callable(getattr(part, "set_epoch", None)):
-            part.set_epoch(epoch)
+        if callable(set_epoch := getattr(part, "set_epoch", None)):
+            set_epoch(epoch)
 
 
 def _counted_by(session: Session, loader: Any, facts: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Journals carry what measured processes report to their supervisor.
 
-Each writer appends lines to a file of its own: a JSON object for an event, a JSON array for a
+Each writer appends lines to a file of its own: a JSON object for an event, a row of numbers for a
 batch. A write never waits for the reader, needs no lock, works under every start method, and
 outlives a crash of the writer.
 """
@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
@@ -17,6 +18,8 @@ Event = dict[str, Any]
 
 # A writer moves on to a new file at this size, and the reader deletes the full one.
 PART_BYTES = 1 << 20
+
+EVENT_LINE = re.compile(rb"(\{.*\n)")
 
 _serials = itertools.count()
 _encode = json.JSONEncoder(separators=(",", ":"), default=repr).encode
@@ -67,7 +70,7 @@ class JournalReader:
         self._offsets: dict[str, int] = {}
 
     def read(self) -> list[tuple[int, list[Any]]]:
-        """The new entries of every journal, with the id of the process that wrote them."""
+        """Each journal's process id and its new entries: events, and runs of rows as bytes."""
         parts = [
             (tuple(map(int, entry.name.removesuffix(".journal").split("-"))), entry)
             for entry in os.scandir(self._scratch)
@@ -88,4 +91,5 @@ class JournalReader:
         if offset >= PART_BYTES:
             with contextlib.suppress(PermissionError):  # Windows, while the writer has it open
                 os.unlink(entry.path)
-        return list(json.loads(b"[" + lines.replace(b"\n", b",") + b"]"))
+        pieces = EVENT_LINE.split(lines + newline)
+        return [json.loads(p) if p.startswith(b"{") else p for p in pieces if p]

@@ -21,4 +21,4 @@ NONE = -1
     PIN,
 ) = COLUMNS = range(12)
 
-FORMAT = b"[" + b",".join([b"%d"] * len(COLUMNS)) + b"]\n"
+FORMAT = b" ".join([b"%d"] * len(COLUMNS)) + b"\n"

@@ -1,0 +1,114 @@
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dlprof.cli import checks
+from dlprof.cli.app import CONF
+from dlprof.cli.arguments import quoted
+from dlprof.cli.plan import resolved
+from dlprof.measure import Measure
+
+from support import TESTS
+
+REFUSED = {
+    "loader.num_worker=2": "Did you mean loader.num_workers?",
+    "num_workers=2": "Did you mean loader.num_workers?",
+    "+loader.num_worker=2": "Did you mean num_workers?",
+    "loader.num_workers=-1": "loader.num_workers: got -1, expected a whole number, 0 or more",
+    "loader.batch_size=1.5": "expected a whole number, 1 or more or null",
+    "loader.shuffle=yes": "expected true or false",
+    "loader.batch_size=null loader.drop_last=true": "loader.drop_last: needs batches",
+    "-m loader.num_workers=0,1,two": "got 'two'",
+    "loader.num_workers=0,1": "Add -m",
+    "mp_context=frok": "The options are: default, fork, forkserver, spawn",
+    "measure.cache=hot": "one of as_is, warm, cold",
+    "measure.precision=3": "a share between 0 and 1",
+    "measure.min_seconds=9 measure.max_seconds=2": "Raise that too",
+    "workload.step_time=nan": "seconds, 0 or more",
+    "dataset.resolution=big": "376x512",
+    "dataset=synthetic dataset.resolution=native": "no native size",
+    "dataset=custom": "dataset._target_ needs a value",
+    "dataset.root=/no/such/(földer)": "/no/such/(földer) does not exist",
+    "dataset.root=support.py": "is a file",
+    "dataset.root=cli": "no images under cli",
+    "seed=é(": "quote it",
+    "-m seed=range(20000)": "the limit is 10,000",
+    "reprot": "neither a verb nor KEY=VALUE",
+}
+
+
+@pytest.mark.parametrize(("arguments", "message"), REFUSED.items())
+def test_a_wrong_call_is_refused_before_anything_is_written(cli, arguments, message):
+    done = cli(*shlex.split(arguments))
+    assert done.code == 2
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) == 1
+    assert not done.out.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("dataset._target_=nowhere.Data", "there is no module nowhere"),
+        ("dataset._target_=pipelines.Noisey", "Did you mean Noisy?"),
+        ("-m dataset._target_=pipelines.Noisy,pipelines.Faulty", "Add +dataset.how="),
+        ("dataset._target_=pipelines.Stream +dataset.lenght=3", "Did you mean length?"),
+    ],
+)
+def test_users_targets_are_checked_before_the_first_job(cli, arguments, message):
+    done = cli("dataset=custom", *arguments.split())
+    assert (done.code, done.out.exists()) == (2, False)
+    assert message in done.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_a_missing_device_is_a_clear_error(cli):
+    done = cli("device=cuda")
+    assert (done.code, done.out.exists()) == (2, False)
+    assert "finds no CUDA device" in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["loader.num_workers=-1"], ["dataset.root=cli"]])
+def test_help_and_refusals_do_not_import_torch(arguments):
+    command = [Path(sys.executable).with_name("dlprof"), *arguments]
+    done = subprocess.run(
+        command, cwd=TESTS, env={"PYTHONPROFILEIMPORTTIME": "1"}, capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "hydra" in imported
+    assert "torch" not in imported
+    assert done.returncode == 2 or "dlprof -m loader.num_workers=0,1,2,4" in done.stdout
+
+
+OPTIONS = [
+    f"{path.parent.name}={path.stem}"
+    for path in sorted(CONF.glob("*/*.yaml"))
+    if path.stem != "custom"
+]
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_packaged_option_passes_the_checks_without_a_preflight(option):
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        config = resolved(compose("config", ["workload=train", option]))
+    assert checks.check(config) == []
+
+
+def test_the_config_and_profile_share_their_defaults():
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        assert Measure(**compose("config").measure) == Measure()
+
+
+@given(
+    st.text(st.characters(min_codepoint=32, exclude_categories=["Cs"]) | st.sampled_from("\\\"', "))
+)
+def test_the_quoted_form_gives_back_the_text(text):
+    assert OverridesParser.create().parse_override(quoted("key", text)).value() == text

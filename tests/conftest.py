@@ -1,0 +1,53 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+from PIL import Image
+
+from dlprof.cli.main import run as run_in_process
+from dlprof.datasets.sample_data import photograph
+
+import support
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["DLPROF_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """Twelve JPEGs in two classes, under a name that Hydra's grammar refuses."""
+    root = tmp_path_factory.mktemp("data") / "fotos (é, 2)"
+    for number in range(12):
+        folder = root / ("cats", "dogs")[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        size = (320, 280) if number % 3 else (270, 400)
+        Image.fromarray(photograph(*size, seed=number)).save(folder / f"{number:02}.jpg")
+    return root
+
+
+@pytest.fixture(scope="session")
+def sweep(tmp_path_factory):
+    """A real sweep on sample data, shared by the tests that only read it."""
+    out = tmp_path_factory.mktemp("sweep") / "out"
+    keys = ["loader.num_workers=0,1", "-m", "mp_context=fork,spawn", "loader.batch_size=8"]
+    return support.run(out, *keys, "loader.persistent_workers=true", *support.QUICK)
+
+
+@pytest.fixture
+def cli(tmp_path, capsys, monkeypatch):
+    """The command in this process, which spares starting Python. Trials are still processes."""
+    monkeypatch.chdir(support.TESTS)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+
+    def call(*arguments, out=tmp_path / "out"):
+        is_verb = arguments and arguments[0] in ("report",)
+        code = run_in_process(list(arguments) if is_verb else support.command(out, *arguments)[3:])
+        return support.Finished(code, *capsys.readouterr(), out)
+
+    return call
