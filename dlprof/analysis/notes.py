@@ -49,7 +49,7 @@ def not_steady(case: Case) -> str | None:
         )
     if result["basis"] != "body":
         return None
-    if result["blocks"] >= MIN_BLOCKS / 2:
+    if result["drained_s"] > 0.01 * result["measured_s"]:
         return (
             "The queue of ready batches was still draining, so the rate is what the workers "
             "produced, not the higher rate consumed. Measure for longer to see it settle."

@@ -53,6 +53,7 @@ def result(records: list[Record], stop_reason: str) -> Record:
         "basis": basis,
         "stop_reason": stop_reason,
         "measured_s": min(rank.seconds for rank in ranks) or None,
+        "drained_s": max(rank.drained_s for rank in ranks),
         "blocks": min(len(rank.blocks) for rank in ranks),
         "dataset_build_s": highest(loaders, "dataset_build_s"),
         "loader_build_s": highest(loaders, "loader_build_s"),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from dlprof.measure import Measure
 from dlprof.records import Record
@@ -19,6 +20,8 @@ from dlprof.wire.journal import Event, JournalReader
 MOMENTS = [column.ASKED, column.ARRIVED, column.DONE, column.MAKING, column.MADE]
 # A finished trial gets this long to run its exit handlers.
 EXIT_GRACE_S = 5.0
+# DataLoader can take five seconds to notice that a worker has died, and that is no hang.
+DEATH_NOTICED_S = 7.0
 # Workers that have ended are remembered until there are this many.
 DEAD_KEPT = 128
 OUTPUT_BYTES = 1 << 22
@@ -40,6 +43,7 @@ class Rank:
         self._output_offset = 0
         self._last_output: deque[str] = deque(maxlen=20)
         self._done_s: float | None = None
+        self._dead: set[int] = set()
         self._has_ended = False
 
     def role(self, pid: int) -> Record | None:
@@ -115,9 +119,13 @@ class Rank:
                 "status": "failed",
                 "error": faults.died(main, code, self.scratch, self._last_output),
             }
-        self.watchdog.see_activities(self._activities(), now_s)
+        living = {n: a for n, a in self._activities().items() if int(n.split("-")[0]) not in self._dead}
+        self.watchdog.see_activities(living, now_s)
         if reason := self.watchdog.verdict(now_s):
-            members = list(self._members().values())
+            self._dead = {pid for pid in self._workers if not _is_running(pid)}
+            if self._dead and self.watchdog.silence(now_s) < DEATH_NOTICED_S:
+                return None
+            members = [member for pid, member in self._members().items() if pid not in self._dead]
             return {
                 "status": "hung",
                 "error": faults.hung(reason, members, self.scratch),
@@ -163,3 +171,9 @@ class Rank:
         ]
         self._last_output.extend(lines)
         return [{"event": "output", "lines": lines}] if newline else []
+
+
+def _is_running(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
