@@ -12,6 +12,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
+test_datasets: {}  # further datasets by name; each may have a batch_size
 
 measure:
   precision: 0.03          # stop once the 95% interval's half-width is this share of the rate

@@ -60,3 +60,12 @@ Target = Annotated[
         lambda v: isinstance(v, dict) and "_target_" in v,
     ),
 ]
+Callback = DottedPath | Target | None
+
+
+def _is_view_range(value: Any) -> bool:
+    ends = value if isinstance(value, list) and len(value) == 2 else [value, value]
+    return all(type(end) is int for end in ends) and 1 <= ends[0] <= ends[1]
+
+
+ViewRange = Annotated[Any, Rule("a view count such as 4, or a range such as [2,4]", _is_view_range)]

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from statistics import fmean, median
 
 import torch
@@ -22,7 +22,7 @@ import harness
 import known
 from harness import custom, finish, folder, show, verdict
 
-PAIRS = 60
+PAIRS = 1000
 
 
 def stage_shares():
@@ -111,22 +111,17 @@ def image_pipeline():
         return targets.create(resolved(compose("config"))["dataset"])
 
 
-def paired_ratios(loader, observers):
-    """Wall and CPU time of the same batches with and without each observer, in turn."""
-    ratios = {name: [] for name in observers}
+def paired_ratios(bare, observed, switch=lambda _is_on: None):
+    """Logarithms of the CPU and wall ratios of the same batches, taken in turn from two loaders."""
+    ratios = []
     for pair in range(PAIRS):
         times = {}
-        for name, observer in [("bare", nullcontext), *observers.items()][:: -1 if pair % 2 else 1]:
-            with observer():
-                batches = iter(loader)
-                cpu_seconds(batches, 2)
-                began = time.perf_counter()
-                times[name] = cpu_seconds(batches, 3), time.perf_counter() - began
-        for name in observers:
-            ratios[name].append(
-                [math.log(a / b) for a, b in zip(times[name], times["bare"], strict=True)]
-            )
-    return ratios
+        for batches in (bare, observed)[:: -1 if pair % 2 else 1]:
+            switch(batches is observed)
+            began = time.perf_counter()
+            times[batches is observed] = cpu_seconds(batches, 1), time.perf_counter() - began
+        ratios.append([math.log(a / b) for a, b in zip(times[True], times[False], strict=True)])
+    return zip(*ratios[10:], strict=True)
 
 
 def describe(logs):
@@ -149,10 +144,21 @@ def costs():
         f"image pipeline: {units.seconds(added / 32)} a sample, {share:.2%} of its CPU time",
     )
 
-    observers = {"dlprof": lambda: tap().attached(), "torch.profiler": torch.profiler.profile}
-    for name, pairs in paired_ratios(DataLoader(images, 32), observers).items():
-        cpu, wall = zip(*pairs, strict=True)
-        show(f"with {name} over without, {PAIRS} pairs: wall {describe(wall)}, CPU {describe(cpu)}")
+    def batches():
+        return iter(DataLoader(image_pipeline(), 8))
+
+    bare = batches()
+    with tap().attached():
+        cpu, wall = paired_ratios(bare, batches())
+    show(
+        f"with dlprof over without, {PAIRS} pairs of batches: wall {describe(wall)}, CPU {describe(cpu)}"
+    )
+    with torch.profiler.profile() as profiler:
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        cpu, wall = paired_ratios(
+            batches(), batches(), lambda on: profiler.toggle_collection_dynamic(on, activities)
+        )
+    show(f"with torch.profiler over without: wall {describe(wall)}, CPU {describe(cpu)}")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def epoch_rows(start, make_s, step_s, workers, prefetch, batch_size, length, boo
         arrived, step = max(asked, made) + 1e-5, step_s(task)
         hand_out(arrived if workers else arrived + step)
         ns = [round(s * 1e9) for s in (asked, arrived, arrived + step, step, making, made)]
-        yield [0, *ns[:3], 0, ns[3] or NONE, batch_size, worker, *ns[4:], NONE, NONE]
+        yield [0, *ns[:3], 0, ns[3] or NONE, batch_size, worker, *ns[4:], NONE, NONE, 0]
         asked = arrived + step
 
 

@@ -1,7 +1,7 @@
 # Thread workers from SPDL (pip install spdl), for map-style datasets.
 _target_: dlprof.loaders.spdl_loader.SpdlLoader
 _recursive_: false
-batch_size: 32
+batch_size: ${oc.select:dataset._batch_size_,32}  # fewer for video
 num_workers: 2
 prefetch_factor: 2
 pin_memory: true

@@ -1,7 +1,7 @@
 # torch.utils.data.DataLoader. Options that do not apply to a job are dropped for it.
 _target_: dlprof.loaders.torch_loader.torch_loader
 _recursive_: false
-batch_size: 32
+batch_size: ${oc.select:dataset._batch_size_,32}  # fewer for video
 num_workers: 2
 prefetch_factor: 2
 persistent_workers: false

@@ -8,7 +8,7 @@ from dlprof.analysis.steady import MIN_WINDOWS, Basis, Estimate, estimate, total
 from dlprof.records import Record, group, highest, known, ratio, select, total
 from dlprof.records.histogram import Histogram
 
-TIMES = ("wait", "transfer", "step")
+TIMES = ("wait", "transfer", "step", "make")
 PERCENTILES = (1, 5, 50, 95, 99)
 FAULTS = ("failed", "hung", "interrupted")
 WORST_FIRST: tuple[Basis, ...] = ("nothing", "epochs", "body", "steady")
@@ -49,6 +49,7 @@ def result(records: list[Record], stop_reason: str) -> Record:
         "batches": total(everything, "batches") or 0,
         "samples_per_s": rate,
         "samples_per_s_ci95": interval,
+        "images_per_s": _images_per_s(ranks, rate),
         "steady": basis == "steady",
         "basis": basis,
         "stop_reason": stop_reason,
@@ -74,6 +75,12 @@ def time_statistics(windows: list[Record]) -> dict[str, float | None]:
         statistics[f"{name}_std_s"] = histogram.deviation()
         statistics |= {f"{name}_p{p}_s": histogram.percentile(p) for p in PERCENTILES}
     return statistics
+
+
+def _images_per_s(ranks: list[Estimate], rate: float | None) -> float | None:
+    blocks = [block for rank in ranks for block in rank.blocks]
+    images_per_sample = ratio(total(blocks, "images"), total(blocks, "samples"))
+    return rate * images_per_sample if rate and images_per_sample else None
 
 
 def _wait_share(ranks: list[Estimate]) -> float | None:
@@ -133,6 +140,7 @@ def over_repeats(results: list[Record]) -> Record:
     return rated[len(rated) // 2] | {
         "samples_per_s": fmean(rates),
         "samples_per_s_ci95": [max(0.0, fmean(rates) - error), fmean(rates) + error],
+        "images_per_s": ratio(total(rated, "images_per_s"), len(rated)),
         "steady": all(r["steady"] for r in rated),
         "repeats": len(rated),
     }

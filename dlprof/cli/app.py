@@ -27,6 +27,15 @@ OmegaConf.register_new_resolver(
 )
 
 
+def _installed_decoders() -> str:
+    from dlprof.video.source import installed_decoders
+
+    return ",".join(installed_decoders())
+
+
+OmegaConf.register_new_resolver("installed_decoders", _installed_decoders, replace=True)
+
+
 @dataclass
 class Launch:
     """What the check learns about a run or sweep before its first job starts."""

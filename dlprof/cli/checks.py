@@ -12,7 +12,7 @@ from hydra.utils import get_object
 
 from dlprof.errors import ConfigError, suggest
 from dlprof.measure import Measure
-from dlprof.options import DOTTED_PATH, Config, Count
+from dlprof.options import DOTTED_PATH, Config, Count, Positive, Target
 
 MISSING = "???"
 # The packaged config's own choices, which are known to import.
@@ -48,8 +48,13 @@ def check(config: Config) -> list[Import]:
     workload = get_object(config["workload"]["_target_"]) if is_ours else None
     for key in getattr(workload, "reads", ("dataset", "loader", "device")):
         imports += _check_target(key, _section(config, key))
-    for name, dataset in (config.get("test_datasets") or {}).items():
-        imports += _check_target(f"test_datasets.{name}", dataset)
+    for name, dataset in _section(config, "test_datasets").items():
+        key = f"test_datasets.{name}"
+        if name in ("train", "cached"):
+            raise ConfigError(f"{key}: dlprof uses that name for the main loader. Choose another.")
+        _check_value(key, Target, dataset)
+        _check_value(f"{key}.batch_size", Positive | None, dataset.get("batch_size"))
+        imports += _check_target(key, {k: v for k, v in dataset.items() if k != "batch_size"})
     return imports
 
 
@@ -92,7 +97,7 @@ def check_arguments(key: str, target: Any, options: Config) -> list[Import]:
     imports = []
     for name, value in options.items():
         if name not in parameters:
-            others = set(parameters) - {"dataset"}
+            others = set(parameters)
             raise ConfigError(
                 f"{key}.{name}: there is no such key. {suggest(name, others or ['-'])}"
             )
@@ -100,7 +105,9 @@ def check_arguments(key: str, target: Any, options: Config) -> list[Import]:
         if DOTTED_PATH in getattr(matched, "__metadata__", ()):
             imports.append(Import(f"{key}.{name}", value))
     defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-    for name in parameters.keys() - options.keys() - defaults.keys() - {"dataset"}:
+    for name in (
+        parameters.keys() - options.keys() - defaults.keys() - {"dataset" * (key == "loader")}
+    ):
         raise ConfigError(f"{key}.{name} needs a value. Add +{key}.{name}=... to the command.")
     try:
         getattr(target, "check", lambda _: None)(defaults | options)

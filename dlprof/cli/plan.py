@@ -34,7 +34,14 @@ class Jobs:
 
 def resolved(config: DictConfig) -> Config:
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    return cast(Config, OmegaConf.to_container(own, resolve=True, throw_on_missing=False))
+    return cast(Config, _without_hints(OmegaConf.to_container(own, resolve=True)))
+
+
+def _without_hints(node: object) -> object:
+    """A dataset's `_batch_size_` has done its work once the loader's default is resolved."""
+    if isinstance(node, dict):
+        return {key: _without_hints(value) for key, value in node.items() if key != "_batch_size_"}
+    return [_without_hints(item) for item in node] if isinstance(node, list) else node
 
 
 def single(config: DictConfig) -> Jobs:

@@ -54,3 +54,13 @@ def _walk(folder: str, suffixes: tuple[str, ...], above: frozenset[str]) -> Iter
 
 def _unreadable(folder: str, error: OSError) -> ConfigError:
     return ConfigError(f"root: {folder} cannot be read ({error.strerror}); check its permissions.")
+
+
+def labelled_files(
+    root: Path, suffixes: tuple[str, ...]
+) -> tuple[list[str], list[tuple[str, int]]]:
+    """The classes, which are the top folders, and each file with the number of its class."""
+    files, prefix = list(find_files(root, suffixes)), len(os.path.join(root, ""))
+    folders = [file[prefix:].partition(os.sep)[0] * (os.sep in file[prefix:]) for file in files]
+    numbers = {name: number for number, name in enumerate(sorted(set(folders)))}
+    return list(numbers), [(file, numbers[name]) for file, name in zip(files, folders, strict=True)]

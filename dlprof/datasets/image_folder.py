@@ -1,14 +1,13 @@
 """`dataset=image_folder`."""
 
 import io
-import os
 import pickle
 from pathlib import Path
 from typing import Any, Literal
 
 from PIL import Image, UnidentifiedImageError
 
-from dlprof.datasets.files import find_files, require_files, root_folder
+from dlprof.datasets.files import labelled_files, require_files, root_folder
 from dlprof.datasets.sample_data import cached, photograph
 from dlprof.errors import DataError
 from dlprof.options import Config, PathText, Positive, Resolution, Target
@@ -35,11 +34,7 @@ class ImageFolder:
     ) -> None:
         self.dlprof_sample_data = root is None
         self.root = self.prepare({"root": root})
-        files = list(find_files(self.root, SUFFIXES))
-        folders = [_top_folder(file, self.root) for file in files]
-        self.classes = sorted(set(folders))
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        samples = [(file, numbers[folder]) for file, folder in zip(files, folders, strict=True)]
+        self.classes, samples = labelled_files(self.root, SUFFIXES)
         samples *= SAMPLE_PASSES if root is None else 1
         # Through pickle, since deepcopy would share the paths, and they are the memory.
         self.samples = samples + [
@@ -109,11 +104,6 @@ def unstacked(samples: list[tuple[Any, int]]) -> tuple[list[Any], Any]:
 
     images, labels = zip(*samples, strict=True)
     return list(images), torch.tensor(labels)
-
-
-def _top_folder(file: str, root: Path) -> str:
-    folder, separator, _ = file[len(os.path.join(root, "")) :].partition(os.sep)
-    return folder if separator else ""
 
 
 def _generate(folder: Path) -> None:

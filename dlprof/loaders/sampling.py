@@ -4,6 +4,7 @@ import inspect
 import itertools
 from typing import Any
 
+from torch import distributed
 from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
 from dlprof import targets
@@ -60,3 +61,10 @@ def _build(config: Config | str, dataset: Any, **offered: Any) -> Any:
     target.keywords.update(given)
     first = targets.open_parameter(target, *DATASET_PARAMETERS)
     return targets.call_with(target, first, dataset) if first else target()
+
+
+def place() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return 0, 1

@@ -10,8 +10,7 @@ from typing import Any
 
 from dlprof import targets
 from dlprof.errors import ConfigError, missing_extra
-from dlprof.loaders.torch_loader import Callback
-from dlprof.options import Config, Positive
+from dlprof.options import Callback, Config, Positive
 
 
 class SpdlLoader:

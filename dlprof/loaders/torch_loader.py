@@ -5,9 +5,7 @@ from typing import Any
 
 from dlprof import targets
 from dlprof.errors import ConfigError
-from dlprof.options import Config, Count, DottedPath, Positive, Seconds, Target
-
-Callback = DottedPath | Target | None
+from dlprof.options import Callback, Config, Count, Positive, Seconds, Target
 
 
 def _check(options: Config) -> None:
@@ -33,37 +31,43 @@ def torch_loader(
     generator: Target | None = None,
     pin_memory_device: str = "",
 ) -> Iterable[Any]:
-    """A DataLoader without the options that torch would refuse or ignore for this job."""
-    import torch
-    from torch.utils.data import DataLoader, IterableDataset
-
     from dlprof.loaders.sampling import index_options
-    from dlprof.probes.sources import hook
 
-    options: Config = {
-        "num_workers": num_workers,
-        "prefetch_factor": prefetch_factor,
-        "persistent_workers": persistent_workers,
-        "timeout": timeout,
-        "pin_memory": pin_memory,
-        "pin_memory_device": pin_memory_device,
-        "in_order": in_order,
-        "collate_fn": targets.function(collate_fn)
-        or (hook(dataset, "collate") if batch_size else None),
-        "worker_init_fn": targets.function(worker_init_fn),
-        "generator": generator and targets.create(generator),
-    }
-    idle = [] if num_workers else ["prefetch_factor", "persistent_workers", "timeout"]
-    idle += [] if torch.cuda.is_available() else ["pin_memory"]
-    dropped = [name for name in idle if options.pop(name)]
-    if shuffle and (isinstance(dataset, IterableDataset) or sampler):
-        dropped.append("shuffle")
-    options |= index_options(
-        dataset, batch_size, shuffle, drop_last, sampler, batch_sampler, options["generator"]
+    random = generator and targets.create(generator)
+    return worker_loader(  # type: ignore[no-any-return]
+        dataset,
+        collate_fn,
+        worker_init_fn,
+        num_workers=num_workers,
+        prefetch_factor=prefetch_factor,
+        persistent_workers=persistent_workers,
+        timeout=timeout,
+        pin_memory=pin_memory,
+        pin_memory_device=pin_memory_device,
+        in_order=in_order,
+        generator=random,
+        **index_options(dataset, batch_size, shuffle, drop_last, sampler, batch_sampler, random),
     )
-    loader = DataLoader(dataset, **options)
-    loader.dlprof_dropped = dropped
-    return loader
 
 
 torch_loader.check = _check  # type: ignore[attr-defined]
+
+
+def worker_loader(dataset: Any, collate: Callback, worker_init: Callback, **options: Any) -> Any:
+    """A DataLoader without the options that torch would refuse or ignore for this job."""
+    import torch
+
+    from dlprof.probes.sources import hook
+
+    idle = [] if options["num_workers"] else ["prefetch_factor", "persistent_workers", "timeout"]
+    idle += [] if torch.cuda.is_available() else ["pin_memory"]
+    dropped = [name for name in idle if options.pop(name)]
+    is_batched = options.get("batch_size") or "batch_sampler" in options
+    loader = torch.utils.data.DataLoader(
+        dataset,
+        collate_fn=targets.function(collate) or (hook(dataset, "collate") if is_batched else None),
+        worker_init_fn=targets.function(worker_init),
+        **options,
+    )
+    loader.dlprof_dropped = dropped
+    return loader

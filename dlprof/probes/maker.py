@@ -25,7 +25,7 @@ from dlprof.wire.shared import BATCH, COLLATE, DOING, IDLE, INDEX, LABEL_BYTES, 
 # Stages are timed on as many batches as this share of the worker's time pays for.
 TIMING_BUDGET = 0.005
 OPENING_CREDIT_NS = 2_000_000
-STAGE_COST_NS = 3_000
+STAGE_COST_NS = 6_000  # twice what it takes with warm caches, since real work leaves them cold
 # Samples quicker than this are not timed one by one: the clock would be much of their cost.
 TINY_SAMPLE_NS = 30_000
 SLOWEST_KEPT = 5
@@ -53,6 +53,11 @@ class Receipt:
     is_timed: bool = False
     receive: int = NONE
     pin: int = NONE
+
+
+def uncollated(sample: Any) -> Any:
+    """A collate_fn for measuring samples alone, which is no stage."""
+    return sample
 
 
 def instrument(dataset: Any, collate: Any, undo: ExitStack) -> None:
@@ -164,6 +169,8 @@ class Maker:
 
     def collate(self, collate: Callable[[Any], Any], data: Any, samples: int) -> Any:
         self._collated = samples
+        if collate is uncollated:
+            return data
         self._cells[DOING] = COLLATE
         if stopwatch := current.stopwatch:
             stopwatch.active = stopwatch.root  # a generator may be paused inside a stage

@@ -2,7 +2,9 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
@@ -14,6 +16,7 @@ FILE_LISTS = (
     *("samples", "imgs", "files", "paths", "images", "filenames", "file_list", "file_paths"),
     *("image_paths", "image_files", "img_paths", "video_paths", "items"),
 )
+ROOT_ATTRIBUTES = ("root", "root_dir", "data_dir", "data_root", "folder", "directory", "path")
 
 
 def layers(dataset: Any, depth: int = 8) -> Iterator[Any]:
@@ -34,6 +37,25 @@ def hook(dataset: Any, name: str) -> Any:
         if hasattr(type(layer), attribute) or attribute in getattr(layer, "__dict__", {}):
             return getattr(layer, attribute)
     return None
+
+
+def files_of(dataset: Any) -> set[Path]:
+    """The files that the dataset, or those inside it, name or have below their root."""
+    return {file for layer in layers(dataset) for file in _own_files(layer)}
+
+
+def _own_files(dataset: Any) -> Iterable[Path]:
+    if hasattr(type(dataset), "dlprof_files"):
+        return map(Path, dataset.dlprof_files())
+    if len(list(islice(layers(dataset), 2))) > 1:  # a wrapper
+        return ()
+    if (locate := locator(dataset)) and os.path.isfile(locate(0) or ""):
+        return map(Path, filter(None, map(locate, range(len(dataset)))))
+    for name in ROOT_ATTRIBUTES:
+        root = getattr(dataset, "__dict__", {}).get(name)
+        if root and isinstance(root, str | Path) and os.path.exists(root):
+            return filter(Path.is_file, [Path(root), *Path(root).rglob("*")])
+    return ()
 
 
 def locator(dataset: Any) -> Locator | None:

@@ -52,7 +52,7 @@ def read_run(directory: Path) -> Run:
         raise ConfigError(f"{path} does not start with a run record, so it is not dlprof's.")
     if records[0].get("schema") != SCHEMA:
         raise ConfigError(
-            f"{path} has schema {records[0].get('schema')}, and this dlprof reads schema "
+            f"{path} has schema {records[0].get('schema')!r}, and this dlprof reads schema "
             f"{SCHEMA}. Upgrade dlprof."
         )
     return Run(directory, records)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, TextIO
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -54,3 +54,11 @@ def labelled(rows: Iterable[tuple[str, Any]]) -> Table:
     for label, value in rows:
         result.add_row(text(label), value if isinstance(value, Text) else text(value))
     return result
+
+
+def shortened(rows: list[list[Any]], most: int) -> list[list[Any]]:
+    return rows if len(rows) <= most else [*rows[: most - 3], ["..."], *rows[-2:]]
+
+
+def spaced(parts: Iterable[RenderableType | None]) -> Group:
+    return Group(*(line for part in parts if part is not None for line in ("", part)))

@@ -7,14 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 
 from dlprof import units
 from dlprof.records.run import Run
-from dlprof.reports import terminal, words
-from dlprof.reports.console import console, labelled, table, text
+from dlprof.reports import dataset, terminal, words
+from dlprof.reports.console import console, labelled, spaced, table, text
 
+SIDE_BY_SIDE = 6
 CSV_KEYS = (
+    "images_per_s",
     *("steady", "stop_reason", "samples", "batches", "wait_share", "dataset_build_s", "iter_s"),
     *("first_batch_s", "peak_pss_bytes", "peak_shm_bytes", "peak_memory_bytes"),
     *("memory_increase_bytes", "error"),
@@ -73,7 +75,16 @@ def sweep_report(runs: list[Run]) -> RenderableType:
         "",
     ]
     left = (*range(len(keys) + 1), len(headers) - 1)
-    return Group("", table(headers, rows, left), "", labelled(_footnotes(runs, winner)))
+    titled = {" ".join(map(words.setting, run.swept.values())): run for run in runs}
+    overviews = [part for run in runs for part in dataset.overview(run)]
+    latencies = (
+        dataset.latency(titled)
+        if sum(bool(r.select("latency")) for r in runs) <= SIDE_BY_SIDE
+        else ()
+    )
+    return spaced(
+        [*overviews, *latencies, table(headers, rows, left), labelled(_footnotes(runs, winner))]
+    )
 
 
 def _footnotes(runs: list[Run], winner: Run | None) -> list[tuple[str, Any]]:

@@ -92,13 +92,16 @@ def _loader_points(prefix: str, kinds: dict[str, list[Record]]) -> Iterator[Poin
                 merged = Histogram(w["histograms"][name] for w in windows[nth : nth + stride])
                 yield _histogram(f"{prefix}/histograms/{name}_s", merged), *at
     for epoch in (e for e in kinds.get("epoch", []) if not e["rank"] and e["complete"]):
-        for key in ("samples_per_s", "first_batch_s", "duration_s"):
+        for key in ("samples_per_s", "images_per_s", "first_batch_s", "duration_s"):
             yield from _scalar(f"{prefix}/epoch/{key}", epoch[key], epoch["epoch"], epoch["time_s"])
     for usage in next(iter(group(kinds.get("usage", []), "node").values()), []):
         for key in ("memory_bytes", "shm_bytes", "machine_used_bytes"):
             yield from _scalar(
                 f"{prefix}/memory/{key}", usage[key], round(usage["time_s"]), usage["time_s"]
             )
+    for result in kinds.get("result", []):
+        for key in (*RESULT_KEYS, "images_per_s"):
+            yield from _scalar(f"{prefix}/result/{key}", result[key], 0, 0.0)
     for stage in kinds.get("stage", []):
         name = " > ".join([*stage["parents"], stage["name"]])
         yield from _scalar(f"{prefix}/stage_share/{name}", stage["share"], 0, 0.0)

@@ -9,10 +9,10 @@ from rich.console import Group, RenderableType
 
 from dlprof import units
 from dlprof.analysis.result import PERCENTILES, TIMES, over_repeats
-from dlprof.records import Record, group, highest, select
+from dlprof.records import Record, group, highest, ratio, select
 from dlprof.records.run import Run
-from dlprof.reports import words
-from dlprof.reports.console import labelled, table, text
+from dlprof.reports import dataset, words
+from dlprof.reports.console import labelled, shortened, spaced, table, text
 
 ROWS = 5
 STOP_REASONS = {
@@ -53,9 +53,14 @@ def views(run: Run) -> Iterator[View]:
 
 
 def run_report(run: Run) -> RenderableType:
-    parts = [section(view) for view in views(run) if view.result["batches"] for section in SECTIONS]
-    parts.append(failure(run))
-    return Group(*(line for part in parts if part is not None for line in ("", part)))
+    measured = [view for view in views(run) if view.result["batches"]]
+    if run.select("latency"):  # there was no loader to report on
+        (view,) = measured
+        parts = [title(view), *dataset.latency({"time": run})]
+        parts += filter(None, (section(view) for section in (hot_lines, slow_samples, notes)))
+    else:
+        parts = [part for view in measured for section in SECTIONS if (part := section(view))]
+    return spaced([*dataset.overview(run), *parts, failure(run)])
 
 
 def failure(run: Run) -> RenderableType | None:
@@ -103,6 +108,7 @@ def headline(view: View) -> RenderableType:
     start = {"dataset": "dataset_build_s", "iter()": "iter_s", "first batch": "first_batch_s"}
     rows = [
         ("Throughput", rate),
+        *[("", f"{units.number(result['images_per_s'])} images/s")] * bool(result["images_per_s"]),
         ("", basis),
         ("Waiting", waiting),
         (
@@ -130,6 +136,22 @@ def batch_times(view: View) -> RenderableType:
         if view.result[f"{name}_mean_s"] is not None
     ]
     return table(["Per batch", *statistics], rows)
+
+
+def shapes(view: View) -> RenderableType | None:
+    rows = [
+        [
+            shape["views"],
+            "x".join(map(str, shape["shape"])),
+            shape["batches"],
+            *(units.seconds(shape[f"{name}_s"]) for name in ("make", "wait", "transfer")),
+            units.seconds(ratio(shape["make_s"], shape["images"] / shape["batches"])),
+        ]
+        for shape in view.select("shape")
+        if not shape["rank"]
+    ]
+    headers = ["Views", "each", "batches", "make", "wait", "transfer", "make per image"]
+    return table(headers, shortened(rows, 16), left=(0, 1)) if rows else None
 
 
 def stages(view: View) -> RenderableType | None:
@@ -221,7 +243,7 @@ def processes(view: View) -> RenderableType | None:
         name = own[0]["role"] + ("" if worker is None else f" {worker}")
         rows.append([name, units.percent(busy.get(worker)), *map(units.size, sizes)])
     headers = ["Process", "busy", "first PSS", "peak PSS", "increase", "peak USS", "peak RSS"]
-    return table(headers, _shortened(rows, 12)) if rows else None
+    return table(headers, shortened(rows, 12)) if rows else None
 
 
 def epochs(view: View) -> RenderableType | None:
@@ -240,7 +262,7 @@ def epochs(view: View) -> RenderableType | None:
         for epoch in complete
     ]
     headers = ["Epoch", "batches", "samples", "first batch", "duration", "samples/s"]
-    return table(headers, _shortened(rows, 10)) if rows else None
+    return table(headers, shortened(rows, 10)) if rows else None
 
 
 def notes(view: View) -> RenderableType | None:
@@ -255,14 +277,11 @@ def short_path(path: str) -> str:
     return os.sep.join(parts if len(parts) <= 3 else ["...", *parts[-3:]])
 
 
-def _shortened(rows: list[list[object]], most: int) -> list[list[object]]:
-    return rows if len(rows) <= most else [*rows[: most - 3], ["..."], *rows[-2:]]
-
-
 SECTIONS: tuple[Callable[[View], RenderableType | None], ...] = (
     title,
     headline,
     batch_times,
+    shapes,
     stages,
     hot_lines,
     slow_samples,

@@ -119,7 +119,9 @@ class Rank:
                 "status": "failed",
                 "error": faults.died(main, code, self.scratch, self._last_output),
             }
-        living = {n: a for n, a in self._activities().items() if int(n.split("-")[0]) not in self._dead}
+        living = {
+            n: a for n, a in self._activities().items() if int(n.split("-")[0]) not in self._dead
+        }
         self.watchdog.see_activities(living, now_s)
         if reason := self.watchdog.verdict(now_s):
             self._dead = {pid for pid in self._workers if not _is_running(pid)}

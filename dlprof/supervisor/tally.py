@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dlprof.analysis.steady import Estimate, estimate
-from dlprof.records import Record
+from dlprof.records import Record, ratio
+from dlprof.supervisor.shapes import Shapes
 from dlprof.supervisor.windows import Rows, Windows
 from dlprof.wire import rows as column
 from dlprof.wire.journal import Event
@@ -27,6 +28,8 @@ class Tally:
         self._window_records: list[Record] = []
         self._epoch_records: list[Record] = []
         self._epoch: Record | None = None
+        self._description: Record = {}
+        self._shapes = Shapes()
         self.windows = Windows(self._keep_window)
         self.length: int | None = announcement["facts"]["length"]
         self.batches = self.samples = self.complete_epochs = 0
@@ -53,11 +56,15 @@ class Tally:
             "batches": 0,
             "samples": 0,
         }
-        self._epoch |= {"iter_s": None, "first_batch_s": None, "wait_s": 0.0}
+        self._epoch |= {"iter_s": None, "first_batch_s": None, "wait_s": 0.0, "images": None}
 
     def on_iterating(self, event: Event) -> None:
         assert self._epoch is not None
         self._epoch["iter_s"] = event["time_s"] - self._epoch["time_s"]
+
+    def on_described(self, event: Event) -> None:
+        """The next row is that of the batch described."""
+        self._description = event["description"]
 
     def on_rows(self, event: Event) -> None:
         rows, epoch = event["rows"], self._epoch
@@ -69,6 +76,10 @@ class Tally:
             first_batch_s = (self._loader_build_s or 0.0) + epoch["first_batch_s"]
             self._write("startup", iter_s=epoch["iter_s"], first_batch_s=first_batch_s)
         self._write_details(rows, epoch)
+        if self._description:
+            self._shapes.add(self._description, rows[0].tolist())
+            epoch["images"] = (epoch["images"] or 0) + self._description["images"]
+            self._description = {}
         samples = int(rows[:, column.SAMPLES].sum())
         epoch["batches"] += len(rows)
         epoch["samples"] += samples
@@ -91,6 +102,8 @@ class Tally:
         self.windows.end_epoch(is_cut=True)
         self.windows.flush()
         self._end_epoch(self.last_batch_at, is_complete=False)
+        for shape in self._shapes.records():
+            self._write("shape", **shape)
 
     def _keep_window(self, window: Record) -> None:
         self._window_records.append(window)
@@ -105,6 +118,7 @@ class Tally:
             epoch |= {"duration_s": at - epoch["time_s"], "complete": is_complete}
             epoch["wait_s"] += epoch["iter_s"]
             epoch["samples_per_s"] = epoch["samples"] / epoch["duration_s"]
+            epoch["images_per_s"] = ratio(epoch["images"], epoch["duration_s"])
             self._epoch_records.append(epoch)
             self._write("epoch", **epoch)
 
@@ -124,6 +138,7 @@ class Tally:
                 step_s=_seconds(row[column.STEP]),
                 receive_s=_seconds(row[column.RECEIVE]),
                 pin_s=_seconds(row[column.PIN]),
+                **(self._description if row[column.IMAGES] else {}),
             )
             if row[column.WORKER] != NONE:
                 self._write(

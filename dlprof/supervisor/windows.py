@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from dlprof.analysis.result import TIMES
 from dlprof.records import Record
 from dlprof.records.histogram import Histogram
 from dlprof.wire import rows as column
@@ -20,6 +21,9 @@ WIDENING = 1 / 64
 SEPARATE_EPOCHS = 100
 
 
+SUMMED = (*TIMES, "receive", "pin", "ready")
+
+
 class _Window:
     def __init__(self, phase: str, epoch: int, index: int, start: int, lead: float | None) -> None:
         self.duration = 0
@@ -33,18 +37,21 @@ class _Window:
             "batches": 0,
             "samples": 0,
             "lead_start_s": lead,
-        } | dict.fromkeys(("wait_s", "transfer_s", "step_s", "receive_s", "pin_s", "ready_s"))
+        } | dict.fromkeys(["images", *(f"{name}_s" for name in SUMMED)])
 
     def add(self, rows: Rows, lead: float | None) -> None:
         record = self._record
         self.duration += int((rows[:, column.DONE] - rows[:, column.ASKED]).sum())
         record["batches"] += len(rows)
         record["samples"] += int(rows[:, column.SAMPLES].sum())
+        record["images"] = (record["images"] or 0) + int(rows[:, column.IMAGES].sum()) or None
         record["lead_end_s"] = lead
+        made = rows[rows[:, column.WORKER] != NONE]
         times = {
             "wait": rows[:, column.ARRIVED] - rows[:, column.ASKED],
             "transfer": rows[:, column.TRANSFER],
             "step": rows[:, column.STEP],
+            "make": made[:, column.MADE] - made[:, column.MAKING],
             "receive": rows[:, column.RECEIVE],
             "pin": rows[:, column.PIN],
             "ready": _leads(rows),
@@ -52,10 +59,9 @@ class _Window:
         for name, values in times.items():
             if len(values := values[values != NONE]):
                 record[f"{name}_s"] = (record[f"{name}_s"] or 0.0) + int(values.sum()) / 1e9
-                if name in ("wait", "transfer", "step"):
+                if name in TIMES:
                     self._histograms.setdefault(name, Histogram()).add(values)
-        made = rows[rows[:, column.WORKER] != NONE]
-        spent = (made[:, column.MADE] - made[:, column.MAKING]) / 1e9
+        spent = times["make"] / 1e9
         busy = np.bincount(made[:, column.WORKER], spent, minlength=len(self._busy)).astype(float)
         busy[: len(self._busy)] += self._busy
         self._busy = busy

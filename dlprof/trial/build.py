@@ -63,6 +63,10 @@ class Pipeline:
             self.dataset = _usable(make(), dataset["_target_"])
             self.dataset_build_s = time.perf_counter() - began
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"dataset_build_s": self.dataset_build_s}
+
     def loader(self) -> Iterable[Any]:
         self._trial.seed()  # the order of samples must not depend on the model
         self._trial.use_start_method()

@@ -21,20 +21,24 @@ def describe(loader: Any, dataset: Any) -> dict[str, Any]:
     sampler = getattr(sampler, "sampler", sampler)
     if sampler is None:
         sampler = getattr(loader, "sampler", None)
-    return settings | {
-        "type": _type_name(loader),
-        "sampler": None if is_stream or sampler is None else _type_name(sampler),
-        "start_method": _start_method(loader) if settings["num_workers"] else None,
-        "dropped_options": getattr(loader, "dlprof_dropped", []),
-        # A stream's length may be wrong, and asking its loader makes torch warn about that.
-        "length": None if is_stream else length(loader),
-        "dataset_type": None if dataset is None else _type_name(dataset),
-        "dataset_length": length(dataset),
-        "is_stream": is_stream,
-        "sample_data": bool(hook(dataset, "sample_data")),
-        "notes": hook(dataset, "notes") or [],
-        "torch_threads": torch.get_num_threads(),
-    }
+    return (
+        settings
+        | getattr(loader, "dlprof_settings", {})
+        | {
+            "type": _type_name(loader),
+            "sampler": None if is_stream or sampler is None else _type_name(sampler),
+            "start_method": _start_method(loader) if settings["num_workers"] else None,
+            "dropped_options": getattr(loader, "dlprof_dropped", []),
+            # A stream's length may be wrong, and asking its loader makes torch warn about that.
+            "length": None if is_stream else length(loader),
+            "dataset_type": None if dataset is None else _type_name(dataset),
+            "dataset_length": length(dataset),
+            "is_stream": is_stream,
+            "sample_data": bool(hook(dataset, "sample_data")),
+            "notes": hook(dataset, "notes") or [],
+            "torch_threads": torch.get_num_threads(),
+        }
+    )
 
 
 def pipeline_shape(loader: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from dlprof.probes.maker import Settings
+from dlprof.probes.sources import hook
 from dlprof.probes.structure import count_samples
 from dlprof.probes.torch_internals import Tap
 from dlprof.trial.describe import pipeline_shape
@@ -20,11 +21,13 @@ class Meter:
         self._fixed_count = session.measure.samples_per_batch
         self._batch_size: int | None = None
         self._passes_batches_on = False
+        self._describe: Any = None
 
     def follow(self, loader: Any) -> None:
         if hasattr(type(loader), "dlprof_tap"):  # a loader that hands in receipts itself
             loader.dlprof_tap = self.tap
         self._passes_batches_on = passes_batches_on(loader)
+        self._describe = hook(loader, "describe_batch")
         size = getattr(loader, "batch_size", None)
         self._batch_size = size if isinstance(size, int) else None
 
@@ -48,7 +51,11 @@ class Meter:
             samples = count_samples(batch, self._batch_size)
             origin = (NONE, NONE, NONE, NONE, NONE)
         row = (self.number, asked, arrived, done, transfer, step, self._fixed_count or samples)
-        self._journal.write(FORMAT % (row + origin))
+        images = 0
+        if self._describe and (description := self._describe(batch)):
+            self.send("described", description=description)
+            images = description["images"]
+        self._journal.write(FORMAT % (*row, *origin, images))
 
     def _tapped(self, inner: Any) -> None:
         self.send("pipeline", **pipeline_shape(inner))

@@ -26,6 +26,10 @@ class Session:
         """Say which part of start-up is running. Start-up may take long without being a hang."""
         self.journal.send("phase", phase=phase)
 
+    def record(self, kind: str, **values: object) -> None:
+        """Have a record written as it is."""
+        self.journal.send("record", record={"kind": kind} | values)
+
     def report(self, error: BaseException, exits: dict[int, int] | None = None) -> None:
         """`exits` has the exit code of each worker that died."""
         event = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"

@@ -45,6 +45,15 @@ class ModelStep:
         self._loss = targets.function(loss)
         self._optimizer = targets.factory(optimizer)(self._model.parameters())
 
+    def evaluating(self) -> Step:
+        self._model.eval()
+
+        def forward(batch: Any) -> None:
+            with torch.inference_mode():
+                self._model(_inputs_and_labels(batch)[0])
+
+        return forward
+
     def __call__(self, batch: Any) -> None:
         inputs, labels = _inputs_and_labels(batch)
         assert self._loss is not None

@@ -19,6 +19,7 @@ NONE = -1
     MADE,  # moment: the worker finished it
     RECEIVE,  # unpickling in the main process
     PIN,
-) = COLUMNS = range(12)
+    IMAGES,  # 0 unless the batch was described
+) = COLUMNS = range(13)
 
 FORMAT = b" ".join([b"%d"] * len(COLUMNS)) + b"\n"

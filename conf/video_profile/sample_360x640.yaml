@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /workload: sample
+
+dataset:
+  resolution: 360x640

@@ -1,0 +1,3 @@
+# @package _global_
+loader:
+  num_workers: 4

@@ -1,0 +1,1 @@
+"""Reads frames from video files, with a choice of decoders."""

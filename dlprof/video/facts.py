@@ -1,0 +1,59 @@
+"""What a video file holds, found without decoding it."""
+
+from dataclasses import dataclass
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Index:
+    """Presentation times, in order."""
+
+    frames: NDArray[np.int64]
+    keyframes: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class VideoFacts:
+    width: int
+    height: int
+    codec: str
+    fps: float | None
+    index: Index
+
+    @property
+    def keyframe_spacing(self) -> float:
+        """The longest run of frames from one keyframe on, which is what a seek can cost."""
+        starts = np.searchsorted(self.index.frames, self.index.keyframes)
+        return float(np.diff([0, *starts, len(self.index.frames)]).max())
+
+
+def open_video(path: str) -> "av.container.InputContainer":
+    return av.open(f"file:{path}", metadata_errors="ignore")  # a colon may be part of the name
+
+
+def read_index(container: "av.container.InputContainer") -> Index:
+    frames, keyframes = [], []
+    for packet in container.demux(container.streams.video[0]):
+        time = packet.dts if packet.pts is None else packet.pts
+        if time is None or not packet.size:
+            continue
+        if packet.is_keyframe:
+            keyframes.append(time)
+        if not packet.is_discard:  # as before the start of a clip cut without re-encoding
+            frames.append(time)
+    return Index(np.sort(frames), np.sort(keyframes or frames[:1]))
+
+
+def video_facts(path: str) -> VideoFacts | None:
+    try:
+        with open_video(path) as container:
+            stream = container.streams.video[0]
+            context, fps = stream.codec_context, stream.average_rate
+            codec = context.codec.canonical_name if context else "unknown"
+            size = (context.width, context.height) if context else (0, 0)
+            return VideoFacts(*size, codec, float(fps) if fps else None, read_index(container))
+    except (av.FFmpegError, IndexError):
+        return None

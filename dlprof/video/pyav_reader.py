@@ -1,0 +1,76 @@
+"""`dataset.decoder=pyav`."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+
+from dlprof.video.facts import open_video, read_index
+from dlprof.video.source import Size
+
+# Before version 17, scaling had no threads to limit.
+SCALES_IN_THREADS = "threads" in (VideoReformatter.reformat.__doc__ or "")
+
+
+class PyAvReader:
+    """Decodes from the keyframe before each wanted frame, and in H.264 skips the frames on the
+    way that no other frame refers to."""
+
+    def __init__(self, path: str, size: Size | None, threads: int) -> None:
+        self._size = size
+        self._scaling: dict[str, Any] = {"threads": threads} if SCALES_IN_THREADS else {}
+        self._reformatter = VideoReformatter()
+        self._container = open_video(path)
+        try:
+            self._stream = self._container.streams.video[0]
+            self._stream.thread_count, self._stream.thread_type = threads, "AUTO"
+            self._index = read_index(self._container)
+        except BaseException:
+            self.close()
+            raise
+
+    def __len__(self) -> int:
+        return len(self._index.frames)
+
+    def read(self, frames: list[int]) -> NDArray[np.uint8]:
+        times = self._index.frames[frames].tolist()
+        runs = itertools.groupby(
+            times, lambda t: np.searchsorted(self._index.keyframes, t, "right")
+        )
+        return np.stack(
+            [self._rgb(f) for after, run in runs for f in self._decode(after - 1, list(run))]
+        )
+
+    def close(self) -> None:
+        self._container.close()
+
+    def _decode(self, keyframe: Any, times: list[int]) -> Iterator[av.VideoFrame]:
+        start = int(self._index.keyframes[max(0, keyframe)])
+        self._container.seek(start, stream=self._stream)
+        wanted, context = set(times), self._stream.codec_context
+        # AVI has no presentation times, so its frames can only be counted as they come out.
+        counted = iter(self._index.frames[self._index.frames >= start].tolist())
+        is_counted = self._container.format.name == "avi"
+        may_skip = context.name == "h264" and not is_counted
+        for packet in self._container.demux(self._stream):
+            is_needed = not may_skip or packet.pts is None or packet.pts in wanted
+            context.skip_frame = "DEFAULT" if is_needed else "NONREF"
+            for frame in context.decode(packet):
+                if frame.is_corrupt:
+                    raise ValueError("a frame is corrupt")
+                if (time := next(counted, None) if is_counted else frame.pts) in wanted:
+                    yield frame
+                    wanted.remove(time)
+                if not wanted:
+                    return
+        raise ValueError(f"{len(wanted)} of the frames asked for are missing")
+
+    def _rgb(self, frame: av.VideoFrame) -> NDArray[Any]:
+        turns = round(getattr(frame, "rotation", 0) / 90) % 4  # phones store portraits sideways
+        height, width = (self._size or (None, None))[:: -1 if turns % 2 else 1]
+        scaled = self._reformatter.reformat(frame, width, height, "rgb24", **self._scaling)
+        return np.rot90(scaled.to_ndarray(), turns)

@@ -1,0 +1,83 @@
+"""Every decoder inside a real DataLoader against the plain recipe, and workers' memory over time."""
+
+import os
+
+from dlprof import units
+from dlprof.video.encoding import footage, write_video
+from dlprof.video.source import installed_decoders
+
+from harness import dlprof, finish, folder, show, verdict
+
+TARGETS = {250: 1.7, 10: 3}  # by keyframe spacing
+PLAIN = {"dataset.decoder": "decord", "dataset.resize": "after_float"}
+CLIPS = [
+    "dataset.frames=4",
+    "dataset.clips_per_video=10000",
+    "loader.batch_size=2",
+    "measure.probes=false",
+]
+
+
+def videos(width, height, frames, spacing, copies=1):
+    root = folder()
+    write_video(root / "0.mp4", footage(width, height, frames, seed=0), spacing)
+    for copy in range(1, copies):
+        os.link(root / "0.mp4", root / f"{copy}.mp4")
+    return f"dataset.root={root}"
+
+
+def speed(spacing, target):
+    data = [videos(1280, 720, 250, spacing), "dataset.resolution=376x512", *CLIPS]
+    runs = dlprof("experiment=video_decoders", *data, "measure.max_seconds=5")
+    plain = next(run for run in runs if run.swept == PLAIN).summary["samples_per_s"]
+    for run in runs:
+        show(
+            f"{run.swept['dataset.decoder']:10} {run.swept['dataset.resize']:11} {run.summary['samples_per_s']:5.1f} samples/s, {run.summary['samples_per_s'] / plain:.2f}x"
+        )
+    # A sweep's best row is partly luck, so it is measured again. The plain recipe gets the better of its thread counts.
+    best = max(runs, key=lambda run: run.summary["samples_per_s"]).swept
+    settings = [best, PLAIN, PLAIN | {"dataset.decoder_threads": 0}]
+    fastest, *plains = (
+        dlprof(
+            "dataset=video_folder",
+            *data,
+            "measure.min_seconds=10",
+            *(f"{k}={v}" for k, v in each.items()),
+        )[0].summary["samples_per_s"]
+        for each in settings
+    )
+    verdict(
+        fastest / max(plains) >= target,
+        f"keyframes {spacing} apart: {' with resize='.join(best.values())} is {fastest / max(plains):.2f}x the plain recipe ({fastest:.1f} against {max(plains):.1f} samples/s)",
+    )
+
+
+def memory():
+    data = [
+        "dataset=video_folder",
+        videos(320, 240, 60, 10, copies=50),
+        *CLIPS,
+        "dataset.reader_cache=4",
+        "loader.num_workers=1",
+    ]
+    for decoder in installed_decoders():
+        (run,) = dlprof(
+            *data,
+            f"dataset.decoder={decoder}",
+            "loader.persistent_workers=true",
+            "measure.epochs=10",
+            "measure.max_batches=100",
+        )
+        rounds = [r["uss_bytes"] for r in run.select("memory", role="worker", moment="epoch")]
+        early, late = max(rounds[:3]), max(rounds[-3:])
+        verdict(
+            late <= 1.1 * early + 2**23,
+            f"{decoder}: worker USS {units.size(early)} in the first 600 samples, {units.size(late)} in the last 600 of {run.summary['samples']:,}",
+        )
+
+
+if __name__ == "__main__":
+    for spacing, target in TARGETS.items():
+        speed(spacing, target)
+    memory()
+    finish()
