@@ -12,6 +12,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
+ranks: 1           # processes that each iterate a loader; under torchrun, its world size
 test_datasets: {}  # further datasets by name; each may have a batch_size
 
 measure:

@@ -7,6 +7,9 @@ from typing import Literal
 from dlprof.errors import ConfigError
 from dlprof.options import Config, Duration, Positive, Seconds, Share
 
+# In a run of so many epochs, the memory is read at the end of each, up to this one.
+EPOCHS_WITH_MEMORY = 200
+
 
 @dataclass(frozen=True)
 class Measure:

@@ -167,7 +167,9 @@ def _supervised(
         try:
             with lending_stacks(scratch), own_workers(loader):
                 session.journal.send("hello", role="main", worker=None)
-                loop.measure(session, "loader", lambda: loader, consume, device=device.name)
+                loop.measure(
+                    session, "loader", lambda: loader, loop.Consumer(consume), device=device.name
+                )
             session.journal.send("done")
         except BaseException as error:
             session.report(error)

@@ -37,6 +37,7 @@ def _is_resolution(value: Any) -> bool:
     return bool(re.fullmatch(r"native|[1-9]\d*([xX][1-9]\d*)?", str(value)))
 
 
+PATH_KEY = re.compile(r"(root|path|dir|index|file|\.images|annotations|checkpoint)$")
 DOTTED_PATH = Rule("a dotted path such as my_module.my_function", _is_dotted)
 
 Count = Annotated[int, Rule("a whole number, 0 or more", lambda v: type(v) is int and v >= 0)]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import dlprof
+from dlprof.datasets.coco import Serialized
 from dlprof.datasets.synthetic import Synthetic
 
 
@@ -90,3 +91,39 @@ class Planted:
         np.sort(self.array[:20_000])
         self.seconds.update(planted=planted, whole=time.perf_counter() - began)
         return torch.tensor([self.seconds["planted"], self.seconds["whole"]])
+
+
+class SlowToReceive:
+    """Unpickling it takes the main process 5 ms."""
+
+    def __reduce__(self):
+        return time.sleep, (0.005,)
+
+
+class CostlyHandover(Synthetic):
+    def __getitem__(self, index):
+        super().__getitem__(index)
+        return SlowToReceive()
+
+    dlprof_collate = list
+
+
+class MillionRecords:
+    def __init__(self, serialize):
+        def record(number):
+            box = {"bbox": [number + 0.5, 1.5, 2.5, 3.5], "category_id": number % 80, "iscrowd": 0}
+            return {
+                "file_name": f"{number:012}.jpg",
+                "height": 480,
+                "width": 640,
+                "annotations": [box],
+            }
+
+        records = map(record, range(1_000_000))
+        self.records = Serialized(records) if serialize else list(records)
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        return self.records[index]["annotations"][0]["bbox"][0]

@@ -11,10 +11,11 @@ from dlprof.supervisor.measurement import Measurement
 from dlprof.wire.rows import NONE
 
 HEADER = {
-    "config": {"measure": {"precision": 0.03, "probes": False}},
+    "config": {"measure": {"precision": 0.03}},
     "environment": {"allowed_cores": 2},
 }
 FACTS = {"loader_build_s": 0.0, "counted_by": "indices", "probe_problem": None, "notes": []}
+FACTS |= {"probes": False, "warmup": 0, "node": "simulated", "is_stream": False}
 
 
 def epoch_rows(start, make_s, step_s, workers, prefetch, batch_size, length, boot_s):
@@ -65,7 +66,7 @@ def simulate(
     shape = {"workers": workers, "depth": workers * prefetch, "in_order": True}
     send("loader", facts=FACTS | {"length": length}, **shape)
     for epoch in range(options.epochs) if options.epochs else itertools.count():
-        send("epoch", epoch=epoch)
+        send("epoch", epoch=epoch, cut=None)
         send("iterating")
         rows = epoch_rows(now, make_s, step_s, workers, prefetch, batch_size, length, boot_s)
         for _, polled in itertools.groupby(rows, lambda row: row[3] // (poll_s * 1e9)):
@@ -75,7 +76,7 @@ def simulate(
             measurement.review(now)
             if measurement.is_stopped:
                 break
-        send("epoch_end", is_cut=False, is_stopped=measurement.is_stopped, paused=0)
+        send("epoch_end", is_cut=False, is_stopped=measurement.is_stopped, paused=0, has_more=False)
         if measurement.is_stopped:
             break
     send("finished")

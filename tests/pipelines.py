@@ -196,3 +196,46 @@ def own_data(batch_size):
 
 def one_shot(dataset):
     return ({"x": torch.zeros(5, 2), "y": torch.zeros(5)} for _ in range(6))
+
+
+class Logged(Dataset):
+    """Notes which rank read which sample, and what it drew."""
+
+    def __init__(self, log):
+        self.log, self.split = log, random.random()
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        note(self.log, int(os.environ["RANK"]), index, self.split, random.random())
+        time.sleep(0.002 * (1 + 4 * int(os.environ["RANK"])))
+        return index
+
+
+class FaultyRank(Faulty):
+    def __getitem__(self, index):
+        if os.environ["RANK"] == "1" and index >= self.at:
+            self.go_wrong()
+        return torch.zeros(3, 8, 8), 0
+
+
+class UnevenStream(IterableDataset):
+    def __iter__(self):
+        return iter([(torch.zeros(3, 8, 8), 0)] * (8 + 4 * int(os.environ["RANK"])))
+
+
+class OnlyRankZero(IterableDataset):
+    def __iter__(self):
+        return iter(range(500 * (os.environ["RANK"] == "0")))
+
+
+class NeedsItsTransform(Dataset):
+    def __init__(self):
+        self.transform = torch.tensor
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        return self.transform(index).float()

@@ -2,11 +2,13 @@
 _target_: dlprof.loaders.torch_loader.torch_loader
 _recursive_: false
 batch_size: ${oc.select:dataset._batch_size_,32}  # fewer for video
+total_batch_size: null  # over all ranks, instead of batch_size
 num_workers: 2
 prefetch_factor: 2
 persistent_workers: false
 pin_memory: true      # dropped without a GPU
 shuffle: true
+seed: ${seed}         # of the shuffle that ranks share
 drop_last: false
 in_order: true
 timeout: 0

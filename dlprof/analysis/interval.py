@@ -6,6 +6,8 @@ from statistics import NormalDist, fmean, stdev
 
 import numpy as np
 
+from dlprof.records import Record
+
 Interval = tuple[float, float]
 
 # Neighbouring rounds are correlated, so they are joined into at most this many blocks.
@@ -64,3 +66,17 @@ def mean_interval(values: Sequence[float]) -> Interval | None:
 def half_width(rate: float | None, interval: Sequence[float] | None) -> float | None:
     """As a share of the rate."""
     return (interval[1] - interval[0]) / 2 / rate if rate and interval else None
+
+
+def ratio_interval(top: Record, bottom: Record) -> Interval | None:
+    """Of one result's rate over another's, whose errors are independent."""
+    if not (top["samples_per_s_ci95"] and bottom["samples_per_s_ci95"]):
+        return None
+    (top_down, top_up), (bottom_down, bottom_up) = (
+        [math.log(max(end / each["samples_per_s"], 1e-9)) for end in each["samples_per_s_ci95"]]
+        for each in (top, bottom)
+    )
+    ratio = top["samples_per_s"] / bottom["samples_per_s"]
+    return ratio / math.exp(math.hypot(top_down, bottom_up)), ratio * math.exp(
+        math.hypot(top_up, bottom_down)
+    )

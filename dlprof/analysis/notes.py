@@ -89,7 +89,8 @@ def busy_machine(case: Case) -> str | None:
 
 
 def drift(case: Case) -> str | None:
-    blocks = next(iter(rank_estimates(case.records).values())).blocks
+    first_rank = rank_estimates([record for record in case.records if not record.get("rank")])
+    blocks = [block for each in first_rank.values() for block in each.blocks]
     if not case.result["steady"] or len(blocks) < MIN_BLOCKS:
         return None
     halves = [
@@ -144,8 +145,37 @@ def no_probes(case: Case) -> str | None:
     if problem:
         return f"dlprof cannot look inside the workers: {problem}. It measured from outside."
     is_unseen = case.result["batches"] and not select(case.records, "stage")
-    if is_unseen and _config(case, "measure")["probes"]:
+    if is_unseen and case.loader["probes"]:
         return "There are no stages, because this loader does not run on torch's DataLoader."
+    return None
+
+
+def uneven_ranks(case: Case) -> str | None:
+    loaders = select(case.records, "loader")
+    first_epochs = {e["rank"]: e for e in select(case.records, "epoch", epoch=0) if e["complete"]}
+    counts = {each["rank"]: each["length"] for each in loaders if each["length"] is not None}
+    counts = {rank: epoch["batches"] for rank, epoch in first_epochs.items()} | counts
+    counts |= {each["rank"]: 0 for each in select(case.records, "rank", batches=0)}
+    longer = [rank for rank, epoch in first_epochs.items() if epoch.get("had_more")]
+    ending = " Every rank's epoch ended with the shortest; plain DDP would hang there." * bool(
+        longer
+    )
+    if len(set(counts.values())) > 1:
+        fewest, most = (pick(counts, key=counts.__getitem__) for pick in (min, max))
+        return (
+            f"Ranks have different batch counts: rank {fewest} has {counts[fewest]:,} an epoch, "
+            f"and rank {most} has {counts[most]:,}.{ending}"
+        )
+    return (
+        f"Ranks have different batch counts: rank {longer[0]} had more.{ending}" if longer else None
+    )
+
+
+def unsharded_stream(case: Case) -> str | None:
+    if case.result["ranks"] > 1 and case.loader["is_stream"]:
+        return (
+            "An iterable dataset must shard itself by rank; dlprof counts all that each one gives."
+        )
     return None
 
 
@@ -167,5 +197,7 @@ CHECKS: tuple[Callable[[Case], str | None], ...] = (
     cache,
     counted_by_structure,
     no_probes,
+    uneven_ranks,
+    unsharded_stream,
     no_pss,
 )

@@ -15,29 +15,25 @@ WORST_FIRST: tuple[Basis, ...] = ("nothing", "epochs", "body", "steady")
 
 
 def rank_estimates(records: list[Record]) -> dict[int, Estimate]:
-    return {
-        rank: estimate(select(records, "window", rank=rank), select(records, "epoch", rank=rank))
-        for rank in sorted(known(select(records, "loader"), "rank"))
-    }
+    """Of the ranks that got any batch."""
+    windows, epochs = (group(select(records, kind), "rank") for kind in ("window", "epoch"))
+    return {rank: estimate(windows[rank], epochs.get(rank, [])) for rank in sorted(windows)}
 
 
 def timed_windows(records: list[Record], estimates: dict[int, Estimate]) -> list[Record]:
     """The windows that the rate rests on; all of them where it rests on whole epochs."""
+    windows = group(select(records, "window"), "rank")
     return [
         window
         for rank, each in estimates.items()
-        for window in (
-            each.blocks
-            if each.basis in ("steady", "body")
-            else select(records, "window", rank=rank)
-        )
+        for window in (each.blocks if each.basis in ("steady", "body") else windows[rank])
     ]
 
 
 def result(records: list[Record], stop_reason: str) -> Record:
     """`records` are those of one trial and one loader."""
     estimates = rank_estimates(records)
-    ranks = list(estimates.values())
+    ranks = list(estimates.values()) or [Estimate("nothing", [])]
     rate, interval = total_rate(ranks)
     basis = min((rank.basis for rank in ranks), key=WORST_FIRST.index)
     if stop_reason in FAULTS and min(len(rank.blocks) for rank in ranks) < MIN_WINDOWS:
@@ -52,6 +48,8 @@ def result(records: list[Record], stop_reason: str) -> Record:
         "images_per_s": _images_per_s(ranks, rate),
         "steady": basis == "steady",
         "basis": basis,
+        "ranks": len(loaders),
+        "slowest_rank": None,
         "stop_reason": stop_reason,
         "measured_s": min(rank.seconds for rank in ranks) or None,
         "drained_s": max(rank.drained_s for rank in ranks),
@@ -60,7 +58,7 @@ def result(records: list[Record], stop_reason: str) -> Record:
         "loader_build_s": highest(loaders, "loader_build_s"),
         "iter_s": highest(startups, "iter_s"),
         "first_batch_s": highest(startups, "first_batch_s"),
-        "wait_share": _wait_share(ranks) if rate else None,
+        "wait_share": wait_share(ranks) if rate else None,
         **time_statistics(timed),
         **_memory(select(records, "usage")),
         **_cores(select(records, "usage"), timed),
@@ -83,7 +81,7 @@ def _images_per_s(ranks: list[Estimate], rate: float | None) -> float | None:
     return rate * images_per_sample if rate and images_per_sample else None
 
 
-def _wait_share(ranks: list[Estimate]) -> float | None:
+def wait_share(ranks: list[Estimate]) -> float | None:
     """A backlog that was used up counts as waiting, which it becomes once it is gone."""
     waited = sum(rank.drained_s + total(rank.blocks, "wait_s") for rank in ranks)
     return ratio(waited, sum(rank.seconds + rank.drained_s for rank in ranks))

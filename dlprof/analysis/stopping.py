@@ -11,8 +11,9 @@ MIN_BLOCKS = 20
 # Without measure.max_seconds, a window lasts this long; or longer, to gather MIN_BLOCKS.
 BRIEF_S = 4.0
 LONGEST_S = 20.0
-# It also goes on while the interval is wider than this, which is too vague to act on.
-VAGUE = 0.1
+# An interval wider than this is too vague to act on. The window then runs on to LONGEST_S, since
+# stopping as soon as it narrowed would favour the stretches that were lucky.
+VAGUE = 0.15
 # Ramps, restarts and a draining backlog may stretch a run to this many times max_seconds.
 PATIENCE = 2.0
 # Whole epochs to time for a dataset that has no steady state: the first, and two to compare.
@@ -44,9 +45,8 @@ def decide(ranks: list[Estimate], running_s: float, epochs: int, measure: Measur
             width = half_width(*total_rate(ranks)) or 0.0
             if width <= measure.precision:
                 return Decision("precise")
-            needed = min(
-                longest if width > VAGUE else brief, seconds * (width / measure.precision) ** 2
-            )
+            is_extended = width > VAGUE or seconds > 1.25 * max(brief, needed)
+            needed = longest if is_extended else brief
         remaining = min(remaining, min(needed, longest) - seconds)
     return Decision("max_seconds" if remaining <= 0 and blocks >= 2 else None, max(0.0, remaining))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import hydra
 from hydra.errors import HydraException
@@ -17,6 +17,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from dlprof.cli.arguments import normalise
 from dlprof.errors import ConfigError
+from dlprof.supervisor import torchrun
+
+if TYPE_CHECKING:
+    from dlprof.supervisor.cluster import Cluster
 
 PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -43,6 +47,7 @@ class Launch:
     directory: Path | None = None
     swept_keys: list[str] = field(default_factory=list)
     jobs: int | None = None
+    cluster: "Cluster | None" = None  # under torchrun
 
 
 class Refusal(BaseException):
@@ -72,7 +77,25 @@ class CheckJobs(Callback):
 
 
 def main(arguments: list[str]) -> int:
-    launch = CheckJobs.launch = Launch()
+    place = torchrun.place()
+    if place is None:
+        return _launch(arguments, Launch())
+    from dlprof.supervisor import agent, cluster
+
+    if place.local_rank:  # a node's first process starts fresh ones for all its ranks
+        return 0
+    if place.rank:
+        return agent.serve(place)
+    status, nodes = 1, cluster.Torchrun(place)
+    try:
+        status = _launch(arguments, Launch(cluster=nodes))
+    finally:
+        nodes.close(status)
+    return status
+
+
+def _launch(arguments: list[str], launch: Launch) -> int:
+    CheckJobs.launch = launch
 
     def job(config: DictConfig) -> float:
         from dlprof.cli.job import run_job

@@ -8,12 +8,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from dlprof.errors import ConfigError
+from dlprof.options import PATH_KEY
 
 FLAGS_WITH_VALUES = (
     *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
     *("--config-dir", "-cd", "--info", "-i", "--experimental-rerun"),
 )
-PATH_KEY = re.compile(r"(root|path|dir|index|file|annotations|checkpoint)$")
 
 
 def normalise(arguments: list[str]) -> list[str]:
@@ -23,6 +23,8 @@ def normalise(arguments: list[str]) -> list[str]:
         is_value = previous in FLAGS_WITH_VALUES and (
             "=" not in argument or os.path.isdir(argument)
         )
+        if argument == "--":  # torchrun needs one before -m, and passes it on
+            continue
         if argument.startswith("-") or is_value:
             flags.append(argument)
         else:

@@ -2,6 +2,7 @@
 
 import inspect
 import multiprocessing
+import os
 import types
 import typing
 from collections.abc import Iterator
@@ -13,12 +14,15 @@ from hydra.utils import get_object
 from dlprof.errors import ConfigError, suggest
 from dlprof.measure import Measure
 from dlprof.options import DOTTED_PATH, Config, Count, Positive, Target
+from dlprof.supervisor import torchrun
 
 MISSING = "???"
+MAX_LOCAL_RANKS = 64
 # The packaged config's own choices, which are known to import.
 KNOWN_GOOD = {
     *("torchvision.transforms.ToTensor", "torchvision.transforms.Normalize"),
     *("torchvision.models.resnet18", "torch.nn.CrossEntropyLoss", "torch.optim.SGD"),
+    "torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn",
     "dlprof.trial.tiny.tiny",
 }
 PLAIN_TYPES = {bool: "true or false", str: "text", int: "a whole number", type(None): "null"}
@@ -37,6 +41,7 @@ def check(config: Config) -> list[Import]:
     """Raises for the first fault, and returns what is left to check."""
     _check_value("seed", Count, config["seed"])
     check_arguments("measure", Measure, _section(config, "measure"))
+    _check_ranks(config)
     method = _section(config, "mp_context").get("method")
     if method not in (None, *multiprocessing.get_all_start_methods()):
         methods = ", ".join(multiprocessing.get_all_start_methods())
@@ -48,6 +53,11 @@ def check(config: Config) -> list[Import]:
     workload = get_object(config["workload"]["_target_"]) if is_ours else None
     for key in getattr(workload, "reads", ("dataset", "loader", "device")):
         imports += _check_target(key, _section(config, key))
+    checkpoint = (
+        config["model"].get("checkpoint") if "model" in getattr(workload, "reads", ()) else None
+    )
+    if checkpoint and not os.path.isfile(os.path.expanduser(str(checkpoint))):
+        raise ConfigError(f"model.checkpoint: {checkpoint} is not a file. Give one, or null.")
     for name, dataset in _section(config, "test_datasets").items():
         key = f"test_datasets.{name}"
         if name in ("train", "cached"):
@@ -56,6 +66,21 @@ def check(config: Config) -> list[Import]:
         _check_value(f"{key}.batch_size", Positive | None, dataset.get("batch_size"))
         imports += _check_target(key, {k: v for k, v in dataset.items() if k != "batch_size"})
     return imports
+
+
+def _check_ranks(config: Config) -> None:
+    ranks, total = config["ranks"], _section(config, "loader").get("total_batch_size")
+    _check_value("ranks", Positive, ranks)
+    _check_value("loader.total_batch_size", Positive | None, total)
+    if ranks > MAX_LOCAL_RANKS and not torchrun.place():
+        raise ConfigError(
+            f"ranks: {ranks} is over the limit of {MAX_LOCAL_RANKS} on one machine. Use torchrun."
+        )
+    if total and total % ranks:
+        raise ConfigError(
+            f"loader.total_batch_size: {total} does not divide among {ranks} ranks. "
+            f"Use a multiple, such as {-(-total // ranks) * ranks}."
+        )
 
 
 def _section(config: Config, key: str) -> Config:
@@ -82,6 +107,8 @@ def _check_target(key: str, node: Any) -> Iterator[Import]:
     path = node["_target_"]
     _check_value(f"{key}._target_", Annotated[str, DOTTED_PATH], path)
     options = {name: value for name, value in node.items() if not str(name).startswith("_")}
+    if key == "loader":
+        options.pop("total_batch_size", None)  # it reaches the loader as batch_size
     if not path.startswith("dlprof."):
         yield Import(f"{key}._target_", path, tuple(options))
         return

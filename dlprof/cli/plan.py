@@ -19,6 +19,7 @@ from dlprof.errors import ConfigError
 from dlprof.options import Config
 from dlprof.records import STATS_FILE
 from dlprof.records.writer import occupied
+from dlprof.supervisor import torchrun
 
 MAX_JOBS = 10_000
 RESULTS = (STATS_FILE, f"*/{STATS_FILE}", "results.csv", "tensorboard", "trace.json.gz", ".hydra")
@@ -34,7 +35,14 @@ class Jobs:
 
 def resolved(config: DictConfig) -> Config:
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    return cast(Config, _without_hints(OmegaConf.to_container(own, resolve=True)))
+    plain = cast(Config, _without_hints(OmegaConf.to_container(own, resolve=True)))
+    if place := torchrun.place():
+        if plain["ranks"] not in (1, place.ranks):
+            raise ConfigError(
+                f"ranks: {plain['ranks']}, but torchrun started {place.ranks}. Leave ranks out."
+            )
+        plain["ranks"] = place.ranks
+    return plain
 
 
 def _without_hints(node: object) -> object:

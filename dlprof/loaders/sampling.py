@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 from torch import distributed
-from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from dlprof import targets
 from dlprof.errors import ConfigError
@@ -18,8 +18,11 @@ DATASET_PARAMETERS = ("dataset", "data_source", "data")
 class Counting:
     """0, 1, 2, ... for a map-style dataset that has no length."""
 
+    def __init__(self, start: int, step: int) -> None:
+        self._start, self._step = start, step
+
     def __iter__(self) -> Any:
-        return itertools.count()
+        return itertools.count(self._start, self._step)
 
 
 def index_options(
@@ -29,6 +32,7 @@ def index_options(
     drop_last: bool,
     sampler: Config | str | None,
     batch_sampler: Config | str | None,
+    seed: int,
     generator: Any = None,
 ) -> Config:
     """The DataLoader arguments that choose and group the samples."""
@@ -40,16 +44,24 @@ def index_options(
                 "an iterable dataset, which chooses its own order. Set it to null."
             )
         return batching
+    rank, ranks = place()
     if sampler:
         indices = _build(sampler, dataset)
     elif length(dataset) is None:
-        indices = Counting()
+        indices = Counting(rank, ranks)
+    elif shuffle and hasattr(type(dataset), "dlprof_sampler"):
+        indices = dataset.dlprof_sampler(seed, rank, ranks)
+    elif ranks > 1:
+        indices = DistributedSampler(dataset, ranks, rank, shuffle, seed)
+    elif shuffle:
+        indices = RandomSampler(dataset, generator=generator)
     else:
-        indices = (
-            RandomSampler(dataset, generator=generator) if shuffle else SequentialSampler(dataset)
-        )
+        indices = SequentialSampler(dataset)
     if batch_sampler:
         return {"batch_sampler": _build(batch_sampler, dataset, sampler=indices, **batching)}
+    group = getattr(type(dataset), "dlprof_batch_sampler", None) if batch_size else None
+    if group and (batches := group(dataset, indices, batch_size)):
+        return {"batch_sampler": batches}
     return batching | {"sampler": indices}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from dlprof import targets
 from dlprof.errors import ConfigError, missing_extra
-from dlprof.options import Callback, Config, Positive
+from dlprof.options import Callback, Config, Count, Positive
 
 
 class SpdlLoader:
@@ -30,6 +30,7 @@ class SpdlLoader:
         sampler: Callback = None,
         batch_sampler: Callback = None,
         collate_fn: Callback = None,
+        seed: Count = 0,
     ) -> None:
         import torch
         from torch.utils.data import BatchSampler, IterableDataset, default_collate
@@ -41,8 +42,12 @@ class SpdlLoader:
             raise ConfigError(
                 "loader=spdl needs a map-style dataset. Use loader=torch for a stream."
             )
-        indices = index_options(dataset, batch_size, shuffle, drop_last, sampler, batch_sampler)
-        self.batch_sampler = indices["batch_sampler"] if batch_sampler else BatchSampler(**indices)
+        indices = index_options(
+            dataset, batch_size, shuffle, drop_last, sampler, batch_sampler, seed
+        )
+        self.batch_sampler = (
+            indices["batch_sampler"] if "batch_sampler" in indices else BatchSampler(**indices)
+        )
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
         self.num_workers, self.prefetch_factor, self.in_order = (
             num_workers,

@@ -30,11 +30,15 @@ def torch_loader(
     worker_init_fn: Callback = None,
     generator: Target | None = None,
     pin_memory_device: str = "",
+    seed: Count = 0,
 ) -> Iterable[Any]:
     from dlprof.loaders.sampling import index_options
 
     random = generator and targets.create(generator)
-    return worker_loader(  # type: ignore[no-any-return]
+    indices = index_options(
+        dataset, batch_size, shuffle, drop_last, sampler, batch_sampler, seed, random
+    )
+    loader = worker_loader(
         dataset,
         collate_fn,
         worker_init_fn,
@@ -46,8 +50,13 @@ def torch_loader(
         pin_memory_device=pin_memory_device,
         in_order=in_order,
         generator=random,
-        **index_options(dataset, batch_size, shuffle, drop_last, sampler, batch_sampler, random),
+        **indices,
     )
+    if samples := getattr(
+        getattr(loader.batch_sampler, "sampler", loader.sampler), "samples_per_epoch", None
+    ):
+        loader.dlprof_epoch_batches = -(-samples // (batch_size or 1))
+    return loader  # type: ignore[no-any-return]
 
 
 torch_loader.check = _check  # type: ignore[attr-defined]

@@ -62,17 +62,31 @@ class TimedStep:
         return repr(self._dlprof_step)
 
 
-def watch_transforms(roots: list[Any], undo: ExitStack) -> None:
-    """Time every transform that can be reached from `roots`. Calling it again adds new ones."""
+def watch_transforms(roots: list[Any], undo: ExitStack) -> list[TimedStep]:
+    """Time every transform that can be reached from `roots`, and return those not timed before."""
+    timed = []
     for holder, is_transform in list(_reachable(roots)):
         fields = _fields(holder)
         if steps := _step_list(holder):
-            _wrap_list(fields, steps, undo)
+            timed += _wrap_list(fields, steps, undo)
         elif _is_a(holder, "Sequential") and is_transform:
-            _wrap_items(fields["_modules"], list(fields["_modules"]), undo)
+            timed += _wrap_items(fields["_modules"], list(fields["_modules"]), undo)
         if not callable(holder):
             lone = [key for key, value in fields.items() if _is_lone_transform(key, value)]
-            _wrap_items(fields, lone, undo)
+            timed += _wrap_items(fields, lone, undo)
+    return timed
+
+
+def bypass_transforms(dataset: Any) -> bool:
+    """Make the dataset's transforms return what they are given, for good. False if it has none."""
+    timed = watch_transforms([dataset], ExitStack())
+    for step in timed:
+        object.__setattr__(step, "_dlprof_step", _unchanged)
+    return bool(timed)
+
+
+def _unchanged(*args: Any, **kwargs: Any) -> Any:
+    return args[0] if len(args) == 1 else args or kwargs
 
 
 def _reachable(roots: list[Any]) -> Iterator[tuple[Any, bool]]:
@@ -160,20 +174,19 @@ def _unwrapped(step: Any) -> Any:
     return step._dlprof_step if type(step) is TimedStep else step
 
 
-def _wrap_list(fields: dict[str, Any], name: str, undo: ExitStack) -> None:
+def _wrap_list(fields: dict[str, Any], name: str, undo: ExitStack) -> list[TimedStep]:
     steps = fields[name]
-    if type(steps) is list:
-        _wrap_items(steps, list(range(len(steps))), undo)
-    elif not any(type(step) is TimedStep for step in steps):
-        copy = list(steps)
-        _wrap_items(copy, list(range(len(copy))), undo)
-        fields[name] = tuple(copy)
+    editable = steps if type(steps) is list else list(steps)
+    timed = _wrap_items(editable, list(range(len(steps))), undo)
+    if timed and editable is not steps:
+        fields[name] = tuple(editable)
         undo.callback(fields.__setitem__, name, steps)
+    return timed
 
 
-def _wrap_items(container: Any, keys: list[Any], undo: ExitStack) -> None:
+def _wrap_items(container: Any, keys: list[Any], undo: ExitStack) -> list[TimedStep]:
     times_named: Counter[str] = Counter()
-    wrapped = False
+    timed = []
     for key in keys:
         step = _unwrapped(container[key])
         name = _name_of(step)
@@ -181,9 +194,10 @@ def _wrap_items(container: Any, keys: list[Any], undo: ExitStack) -> None:
         if step is container[key] and not hasattr(type(step), "__getitem__"):
             nth = times_named[name]
             container[key] = TimedStep(step, name if nth == 1 else f"{name} #{nth}")
-            wrapped = True
-    if wrapped:
+            timed.append(container[key])
+    if timed:
         undo.callback(_unwrap_items, container)
+    return timed
 
 
 def _unwrap_items(container: Any) -> None:

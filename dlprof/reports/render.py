@@ -40,6 +40,8 @@ def _next_steps(directory: Path, runs: list[Run], is_sweep: bool) -> Iterator[tu
         yield "Details", f"dlprof report {_typed((sweep.best(runs) or runs[0]).directory)}"
     elif (directory / trace.FILE).exists():
         yield "Timeline", f"open {trace.FILE} from there at https://ui.perfetto.dev"
+    if (directory / "torch_trace.json.gz").exists():
+        yield "Model", "torch_trace.json.gz there has torch.profiler's trace of the last steps"
     yield "Charts", f"tensorboard --logdir {_typed(directory)}"
 
 

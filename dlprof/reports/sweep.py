@@ -4,6 +4,7 @@ import csv
 import sys
 from collections import Counter
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +102,12 @@ def _footnotes(runs: list[Run], winner: Run | None) -> list[tuple[str, Any]]:
         notes.append(("≈ best", "Its interval overlaps that of the best."))
     if any(run.summary.get("samples_per_s") and not run.summary["steady"] for run in runs):
         notes.append(("~", "Not a steady-state rate."))
+    if together := _overlapping(runs):
+        warning = (
+            f"Jobs {', '.join(together[:12])} ran at the same time on one machine, so they "
+            "measured each other. Run one at a time, or give each a machine of its own."
+        )
+        notes.append(("Warning", text(warning, "bold red")))
     by_code: dict[str, dict[str, str]] = {}
     for run in runs:
         for note in (note for view in terminal.views(run) for note in view.select("note")):
@@ -139,6 +146,25 @@ def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
     return f"'{value}" if is_formula else value
+
+
+def _overlapping(runs: list[Run]) -> list[str]:
+    spans: list[Any] = sorted(
+        (
+            run.header["environment"]["host"],
+            *map(datetime.fromisoformat, (run.header["started"], ended)),
+            nth,
+        )
+        for nth, run in enumerate(runs)
+        if (ended := run.summary.get("ended"))
+    )
+    together: set[int] = set()
+    latest: dict[str, tuple[datetime, int]] = {}  # by host: the end that reaches furthest
+    for host, started, ended, nth in spans:
+        if host in latest and started < latest[host][0]:
+            together |= {nth, latest[host][1]}
+        latest[host] = max(latest.get(host, (ended, nth)), (ended, nth))
+    return [runs[nth].directory.name for nth in sorted(together)]
 
 
 def _swept_keys(runs: list[Run]) -> list[str]:

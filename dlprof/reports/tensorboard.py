@@ -18,6 +18,10 @@ from dlprof.reports import words
 FOLDER = "tensorboard"
 RESULT_KEYS = ("samples_per_s", "wait_share", "first_batch_s", "peak_memory_bytes")
 ALWAYS_COMPARED = ("loader.batch_size", "loader.num_workers")
+EPOCH_KEYS = (
+    *("samples_per_s", "images_per_s", "first_batch_s", "duration_s"),
+    *("memory_bytes", "machine_used_bytes"),
+)
 HISTOGRAM_STEPS = 20
 
 Point = tuple[Any, int, float]  # a summary, its step, and seconds into the run
@@ -63,6 +67,10 @@ def _write(run: Run, name: str, points: Iterator[Point]) -> None:
 def _points(run: Run) -> Iterator[Point]:
     for key in RESULT_KEYS:
         yield from _scalar(f"result/{key}", run.summary.get(key), 0, 0.0)
+    for rung in run.select("rung"):
+        yield from _scalar(f"ladder/{rung['name']}", rung["samples_per_s"], 0, 0.0)
+    for ceiling in run.select("ceiling"):
+        yield from _scalar("result/headroom", ceiling["headroom"], 0, 0.0)
     trials = group(run.records, "trial")
     trials.pop(None, None)
     labels = {trial["trial"]: trial["label"] for trial in run.select("trial")}
@@ -92,7 +100,7 @@ def _loader_points(prefix: str, kinds: dict[str, list[Record]]) -> Iterator[Poin
                 merged = Histogram(w["histograms"][name] for w in windows[nth : nth + stride])
                 yield _histogram(f"{prefix}/histograms/{name}_s", merged), *at
     for epoch in (e for e in kinds.get("epoch", []) if not e["rank"] and e["complete"]):
-        for key in ("samples_per_s", "images_per_s", "first_batch_s", "duration_s"):
+        for key in EPOCH_KEYS:
             yield from _scalar(f"{prefix}/epoch/{key}", epoch[key], epoch["epoch"], epoch["time_s"])
     for usage in next(iter(group(kinds.get("usage", []), "node").values()), []):
         for key in ("memory_bytes", "shm_bytes", "machine_used_bytes"):

@@ -11,8 +11,9 @@ from dlprof import units
 from dlprof.analysis.result import PERCENTILES, TIMES, over_repeats
 from dlprof.records import Record, group, highest, ratio, select
 from dlprof.records.run import Run
-from dlprof.reports import dataset, words
+from dlprof.reports import dataset, ladder, words
 from dlprof.reports.console import labelled, shortened, spaced, table, text
+from dlprof.reports.ranks import ranks_section
 
 ROWS = 5
 STOP_REASONS = {
@@ -54,13 +55,19 @@ def views(run: Run) -> Iterator[View]:
 
 def run_report(run: Run) -> RenderableType:
     measured = [view for view in views(run) if view.result["batches"]]
-    if run.select("latency"):  # there was no loader to report on
+    parts: list[RenderableType]
+    if run.select("rung"):
+        parts = [*map(title, measured), *ladder.ladder(run)]
+        parts += filter(None, map(notes, measured))
+    elif run.select("latency"):  # there was no loader to report on
         (view,) = measured
         parts = [title(view), *dataset.latency({"time": run})]
         parts += filter(None, (section(view) for section in (hot_lines, slow_samples, notes)))
     else:
         parts = [part for view in measured for section in SECTIONS if (part := section(view))]
-    return spaced([*dataset.overview(run), *parts, failure(run)])
+    return spaced(
+        [*dataset.overview(run), *parts, *map(ladder.ceiling, run.select("ceiling")), failure(run)]
+    )
 
 
 def failure(run: Run) -> RenderableType | None:
@@ -83,6 +90,7 @@ def title(view: View) -> RenderableType:
         workers is not None
         and units.count(workers, "worker")
         + f" ({loader['start_method']})" * bool(workers and loader["start_method"]),
+        view.result["ranks"] > 1 and units.count(view.result["ranks"], "rank"),
         loader.get("device"),
     ]
     return text(f"{loader['loader']}: " + ", ".join(filter(None, facts)), "bold underline")
@@ -126,6 +134,11 @@ def headline(view: View) -> RenderableType:
         rows.append(("Memory", f"peak {peak}, {increase} more than before the loader"))
         rows.append(("", f"before {before}, started {started}, shared memory up to {shm}"))
     return labelled(rows)
+
+
+def ranks(view: View) -> RenderableType | None:
+    each_rank = view.select("rank")
+    return ranks_section(each_rank, view.select("node")) if each_rank else None
 
 
 def batch_times(view: View) -> RenderableType:
@@ -212,8 +225,8 @@ def handover(view: View) -> RenderableType | None:
 
 
 def processes(view: View) -> RenderableType | None:
-    """Workers that were restarted share a row. Only the first rank's are listed."""
-    readings = [r for r in view.select("memory") if not r["rank"]]
+    """Workers that were restarted share a row. With several ranks, the nodes' totals stand in."""
+    readings = view.select("memory") if view.result["ranks"] == 1 else []
     has_workers = view.select("loader")[0]["num_workers"]
     busy = {
         w["worker"]: w["busy_share"] for w in view.select("worker") if not w["rank"] and has_workers
@@ -253,16 +266,19 @@ def epochs(view: View) -> RenderableType | None:
     rows = [
         [
             epoch["epoch"],
-            f"{epoch['batches']:,}",
             f"{epoch['samples']:,}",
             units.seconds(epoch["first_batch_s"]),
             units.seconds(epoch["duration_s"]),
             units.number(epoch["samples_per_s"]),
+            units.size(epoch["memory_bytes"]),
+            units.size(epoch["machine_used_bytes"]),
         ]
         for epoch in complete
     ]
-    headers = ["Epoch", "batches", "samples", "first batch", "duration", "samples/s"]
-    return table(headers, shortened(rows, 10)) if rows else None
+    first = "Epoch" + " (rank 0)" * (view.result["ranks"] > 1)
+    ram = f"RAM of {units.size(highest(complete, 'machine_total_bytes'))}"
+    headers = [first, "samples", "first batch", "duration", "samples/s", "memory", ram]
+    return table(headers, shortened(rows, 24)) if rows else None
 
 
 def notes(view: View) -> RenderableType | None:
@@ -280,6 +296,7 @@ def short_path(path: str) -> str:
 SECTIONS: tuple[Callable[[View], RenderableType | None], ...] = (
     title,
     headline,
+    ranks,
     batch_times,
     shapes,
     stages,

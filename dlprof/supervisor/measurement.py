@@ -1,15 +1,16 @@
 """The measurement of one loader over all ranks: when to sample lines, and when to stop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from dlprof.analysis import workers
+from dlprof.analysis import ranks, workers
 from dlprof.analysis.notes import notes
 from dlprof.analysis.result import result
 from dlprof.analysis.stopping import Decision, decide
-from dlprof.measure import Measure
-from dlprof.records import Record
+from dlprof.measure import EPOCHS_WITH_MEMORY, Measure
+from dlprof.records import Record, total
 from dlprof.supervisor.insides import Insides
 from dlprof.supervisor.tally import Tally
 from dlprof.wire.journal import Event
@@ -22,6 +23,7 @@ BURST_S = 2.0
 LONGEST_BURST_S = 10.0
 # A run of fixed length that is too short to settle is sampled from this share of it on.
 LATE = 0.75
+EPOCH_MEMORY = ("memory_bytes", "machine_used_bytes", "machine_total_bytes")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Measurement:
         self._ranks, self._measure, self._sink = ranks, measure, write
         self._records: list[Record] = []
         self._insides = Insides()
+        self._epoch_usage: dict[str, Record] = {}  # by node, at the end of the latest epoch
         self._reason: str | None = None
         self._burst: _Burst | None = None
         self._wants_lines = measure.probes
@@ -56,11 +59,19 @@ class Measurement:
     @property
     def expected_batches(self) -> int | None:
         """Known only for a run of so many epochs."""
-        cut, epochs = self._measure.max_batches, self._measure.epochs
-        lengths = [min(filter(None, (t.length, cut)), default=0) for t in self.tallies.values()]
+        epochs = self._measure.epochs
+        lengths = [min(filter(None, (t.length, t.cut)), default=0) for t in self.tallies.values()]
         return epochs * sum(lengths) if epochs and all(lengths) else None
 
-    def write(self, kind: str, **values: object) -> None:
+    def write(self, kind: str, **values: Any) -> None:
+        if kind == "usage" and values["moment"] == "epoch":
+            self._epoch_usage[values["node"]] = values
+        if kind == "epoch":
+            is_read = values["epoch"] < EPOCHS_WITH_MEMORY and self._measure.epochs
+            values |= {
+                key: total(self._epoch_usage.values(), key) if is_read else None
+                for key in EPOCH_MEMORY
+            }
         if kind != "span" or self._measure.probes:
             record = {"kind": kind, "loader": self.name} | values
             self._records.append(record)
@@ -76,8 +87,12 @@ class Measurement:
             getattr(self.tallies[rank], handler)(event)
 
     def review(self, now_s: float) -> None:
-        tallies = list(self.tallies.values())
-        if self.is_stopped or len(tallies) < self._ranks or not all(t.batches for t in tallies):
+        # A rank may have no data at all, as with a stream that only one rank reads.
+        tallies = [
+            tally for tally in self.tallies.values() if tally.batches or not tally.is_finished
+        ]
+        has_started = len(self.tallies) == self._ranks and all(tally.batches for tally in tallies)
+        if self.is_stopped or not (tallies and has_started):
             return
         if self._burst:
             self._review_burst(self._burst, now_s)
@@ -101,10 +116,14 @@ class Measurement:
             tally.close()
         self._write_insides()
         outcome = result(self._records, self._stop_reason(status))
+        if self._ranks > 1:
+            each_rank = list(ranks.rank_records(self._records))
+            outcome["slowest_rank"] = ranks.slowest_first(each_rank)[0]["rank"]
+            self._write_all("rank", each_rank)
+            self._write_all("node", ranks.node_records(self._records))
         self.write("result", **outcome)
         if outcome["stop_reason"] != status:  # a fault says more than any note on its figures
-            for note in list(notes(self._records, outcome, header)):
-                self.write("note", **note)
+            self._write_all("note", notes(self._records, outcome, header))
         return outcome
 
     def _decide(self, tallies: list[Tally], running_s: float) -> Decision:
@@ -143,18 +162,18 @@ class Measurement:
     def _write_insides(self) -> None:
         if not self._is_probed:
             return
-        for kind, records in (
-            ("stage", self._insides.stages()),
-            ("hot_line", self._insides.hot_lines()),
-            ("slow_sample", self._insides.slow_samples()),
-            ("worker", workers.worker_records(self._records)),
-            ("handover", [self._insides.handover() | workers.handover(self._records)]),
-        ):
-            for record in list(records):
-                self.write(kind, **record)
+        self._write_all("stage", self._insides.stages())
+        self._write_all("hot_line", self._insides.hot_lines())
+        self._write_all("slow_sample", self._insides.slow_samples())
+        self._write_all("worker", workers.worker_records(self._records))
+        self.write("handover", **self._insides.handover(), **workers.handover(self._records))
+
+    def _write_all(self, kind: str, records: Iterable[Record]) -> None:
+        for record in list(records):  # they may be drawn from the records that this adds to
+            self.write(kind, **record)
 
     def _stop_reason(self, status: str) -> str:
         if not all(tally.is_finished for tally in self.tallies.values()):
             return status
-        epochs = min(tally.complete_epochs for tally in self.tallies.values())
+        epochs = max(tally.complete_epochs for tally in self.tallies.values())
         return self._reason or ("epochs" if epochs == self._measure.epochs else "exhausted")

@@ -1,7 +1,8 @@
 """The ranks of one trial that run on this machine."""
 
 import json
-import platform
+import os
+import sys
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Protocol
@@ -29,24 +30,23 @@ class Node(Protocol):
 class ObservedNode:
     """Watches ranks that somebody else started."""
 
-    def __init__(self, ranks: dict[int, Rank], origin: int) -> None:
+    def __init__(self, ranks: dict[int, Rank], origin: int, name: str) -> None:
         """`ranks` are keyed by the id of their main process."""
         self._ranks = {rank.number: rank for rank in ranks.values()}
-        self._origin = origin
+        self._origin, self._name = origin, name
+        self._finished = 0  # ranks that are done with the loader
         self._tree = ProcessTree({pid: rank.number for pid, rank in ranks.items()})
         self._usage = UsageMonitor(self._tree, self._role)
         self._loader: str | None = None  # whose memory is being followed
         self._has_started = False
 
     def poll(self) -> list[Event]:
-        events = [event for rank in self._ranks.values() for event in rank.poll(self._now_s())]
+        events = self._poll_ranks()
         readings = []
-        for event in events:
-            if event["event"] == "rows" and not self._has_started:
-                self._has_started = True
-                readings += self._read_usage("started")
-            elif event["event"] == "read_memory":
-                readings += self._answer(event)
+        if not self._has_started and any(event["event"] == "rows" for event in events):
+            self._has_started = True
+            readings += self._read_usage("started")
+        readings += self._answer([event for event in events if event["event"] == "read_memory"])
         if self._loader is not None:
             readings += self._read_usage(None)
         for rank in self._ranks.values():
@@ -58,24 +58,34 @@ class ObservedNode:
             rank.board[shared.STOPPED], rank.board[shared.SAMPLING] = stopped, is_sampling
 
     def close(self) -> list[Event]:
-        last = [event for rank in self._ranks.values() for event in rank.poll(self._now_s())]
-        return last + (self._read_usage("end") if self._loader else [])
+        return self._poll_ranks() + (self._read_usage("end") if self._loader else [])
 
-    def _answer(self, request: Event) -> list[Event]:
-        if request["moment"] == "before_loader":
-            self._loader, self._has_started = request["name"], False
-            self._usage.forget_peaks()
-        readings = self._read_usage(request["moment"], request["name"])
-        if request["moment"] == "end" and len(self._ranks) == 1:
+    def _poll_ranks(self) -> list[Event]:
+        events = [event for rank in self._ranks.values() for event in rank.poll(self._now_s())]
+        for event in events:
+            if event["event"] == "loader":
+                event["facts"]["node"] = self._name
+        return events
+
+    def _answer(self, requests: list[Event]) -> list[Event]:
+        """One reading serves all the ranks that ask for the same moment together."""
+        readings = []
+        for name, moment in dict.fromkeys((each["name"], each["moment"]) for each in requests):
+            if moment == "before_loader":
+                self._loader, self._has_started, self._finished = name, False, 0
+                self._usage.forget_peaks()
+            readings += self._read_usage(moment, name)
+        for request in requests:
+            self._finished += request["moment"] == "end"
+            self._ranks[request["rank"]].board[shared.MEMORY_READ] += 1
+        if self._finished == len(self._ranks):
             self._loader = None
-        self._ranks[request["rank"]].board[shared.MEMORY_READ] += 1
         return readings
 
     def _read_usage(self, moment: str | None, loader: str | None = None) -> list[Event]:
-        node = {"node": platform.node()}
         return [
-            {"event": "reading", "name": loader or self._loader, "record": record | node}
-            for record in self._usage.poll(self._now_s(), moment)
+            {"event": "reading", "name": loader or self._loader, "record": r | {"node": self._name}}
+            for r in self._usage.poll(self._now_s(), moment)
         ]
 
     def _role(self, pid: int) -> Record | None:
@@ -91,6 +101,7 @@ class ObservedNode:
             "event": "pulse",
             "phase": next(iter(phases), None),
             "silence_s": max(watchdog.silence(self._now_s()) for watchdog in watchdogs),
+            "all_waiting": all(rank.is_waiting for rank in self._ranks.values()),
             "memory_bytes": self._usage.latest_bytes,
         }
 
@@ -101,27 +112,46 @@ class ObservedNode:
 class LocalNode(ObservedNode):
     """Starts a fresh process for each rank, and leaves nothing of them behind."""
 
-    def __init__(self, spec: Config, variables: dict[int, dict[str, str]], directory: Path) -> None:
-        """`variables` has each rank's additions to the environment."""
-        origin = perf_counter_ns()
+    def __init__(
+        self, spec: Config, numbers: range, directory: Path, name: str, origin: int | None = None
+    ) -> None:
+        origin = origin or perf_counter_ns()
         self._launcher = Launcher()
-        ranks = {}
-        for number, additions in variables.items():
+        config, ranks = spec["config"], {}
+        store_file = None if "group" in spec else self._launcher.scratch / "store"
+        for local_rank, number in enumerate(numbers):
             scratch = self._launcher.scratch / str(number)
             scratch.mkdir()
-            (scratch / "spec.json").write_text(json.dumps(spec, default=str), encoding="utf-8")
-            rank = Rank(number, scratch, Measure(**spec["config"]["measure"]), origin)
+            own = spec | {"rank": number, "local_rank": local_rank, "store_file": store_file}
+            (scratch / "spec.json").write_text(json.dumps(own, default=str), encoding="utf-8")
+            rank = Rank(number, scratch, Measure(**config["measure"]), origin)
+            variables = _variables(number, numbers, config["ranks"])
             with rank.output.open("ab") as output:
                 command = python_module("dlprof.trial", scratch)
-                unbuffered = {"PYTHONUNBUFFERED": "1"}
-                rank.process = self._launcher.start(
-                    command, output, directory, additions | unbuffered
-                )
+                rank.process = self._launcher.start(command, output, directory, variables)
             ranks[rank.process.pid] = rank
-        super().__init__(ranks, origin)
+        super().__init__(ranks, origin, name)
 
     def close(self) -> list[Event]:
         try:
             return super().close()
         finally:
             self._launcher.close()
+
+
+def _variables(rank: int, local: range, ranks: int) -> dict[str, str]:
+    """What torchrun would set, since datasets read it to shard themselves."""
+    variables = {"PYTHONUNBUFFERED": "1"}
+    if ranks == 1 and "RANK" not in os.environ:
+        return variables
+    defaults = {"OMP_NUM_THREADS": "1"} if len(local) > 1 else {}
+    if len(local) == ranks:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    place = {
+        "RANK": rank,
+        "WORLD_SIZE": ranks,
+        "LOCAL_RANK": local.index(rank),
+        "LOCAL_WORLD_SIZE": len(local),
+    }
+    variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return variables | {name: str(value) for name, value in place.items()}

@@ -46,6 +46,11 @@ class Rank:
         self._dead: set[int] = set()
         self._has_ended = False
 
+    @property
+    def is_waiting(self) -> bool:
+        """For the other ranks, whose own watchdogs will say if they hang."""
+        return bool(self.board[shared.WAITING])
+
     def role(self, pid: int) -> Record | None:
         if pid not in self._workers:
             is_unsure = self.watchdog.is_starting_workers
@@ -63,7 +68,10 @@ class Rank:
         events += self._read_output()
         if not self._has_ended and (end := self._end(events, code, now_s)):
             self._has_ended = True
-            events.append({"event": "end", "error": None, "is_config": False} | end)
+            is_waiting = self.is_waiting and not end.get("is_signal")
+            events.append(
+                {"event": "end", "error": None, "is_config": False, "is_waiting": is_waiting} | end
+            )
         return [event | {"rank": self.number} for event in events]
 
     def forget_dead(self, alive: set[int]) -> None:
@@ -118,7 +126,11 @@ class Rank:
             return {
                 "status": "failed",
                 "error": faults.died(main, code, self.scratch, self._last_output),
+                "is_signal": code < 0,
             }
+        if self.is_waiting:
+            self.watchdog.see_event({"event": "waiting"}, now_s)
+            return None
         living = {
             n: a for n, a in self._activities().items() if int(n.split("-")[0]) not in self._dead
         }

@@ -16,7 +16,8 @@ from dlprof.records import SCHEMA, Record
 from dlprof.records.progress import Display
 from dlprof.records.writer import Writer
 from dlprof.supervisor import interrupts
-from dlprof.supervisor.node import LocalNode, Node
+from dlprof.supervisor.cluster import Cluster
+from dlprof.supervisor.node import Node
 from dlprof.supervisor.trial import Outcome, TrialFollower
 
 HEADLINE_KEYS = (
@@ -31,15 +32,14 @@ class Workload(Protocol):
 
 
 class Supervisor:
-    def __init__(self, directory: Path, header: Record, display: Display) -> None:
+    def __init__(self, directory: Path, header: Record, display: Display, cluster: Cluster) -> None:
         """`header` has the run's `config`, its `environment`, and what else tells it apart."""
         self.directory = directory
         self.config: Config = header["config"]
-        self._display = display
+        self._display, self._cluster = display, cluster
         self._numbers = itertools.count()
         self._writer = Writer(directory)
-        started = datetime.now().astimezone().isoformat(timespec="seconds")
-        self.header: Record = {"kind": "run", "schema": SCHEMA, "started": started} | header
+        self.header: Record = {"kind": "run", "schema": SCHEMA, "started": _now()} | header
         self.write(self.header)
 
     @property
@@ -58,8 +58,9 @@ class Supervisor:
         directory = Path(self.header["environment"]["directory"])
         return self.follow(
             label,
-            lambda: [LocalNode(spec, {0: {}}, directory)],
+            lambda: self._cluster.start(spec, directory),
             Measure(**config["measure"]),
+            config["ranks"],
             repeat=repeat,
             overrides=[f"{key}={_as_override(value)}" for key, value in (overrides or {}).items()],
         )
@@ -80,7 +81,12 @@ class Supervisor:
         return replace(outcomes[-1], results=results)
 
     def follow(
-        self, label: str, start: Callable[[], list[Node]], measure: Measure, **about: Any
+        self,
+        label: str,
+        start: Callable[[], list[Node]],
+        measure: Measure,
+        ranks: int,
+        **about: Any,
     ) -> Outcome:
         if interrupts.is_pending():
             return Outcome("interrupted")
@@ -89,7 +95,7 @@ class Supervisor:
         def write(record: Record) -> None:
             self.write({"kind": record["kind"], "trial": number} | record)
 
-        follower = TrialFollower(label, 1, measure, self.header, write, self._display)
+        follower = TrialFollower(label, ranks, measure, self.header, write, self._display)
         outcome = follower.follow(start())
         write(
             {
@@ -108,9 +114,13 @@ class Supervisor:
 
     def finish(self, outcome: Outcome) -> None:
         ending: Record = {"kind": "summary", "status": outcome.status, "error": outcome.error}
-        ending |= {"config_error": outcome.is_config}
+        ending |= {"config_error": outcome.is_config, "ended": _now()}
         self.write(ending | dict.fromkeys(HEADLINE_KEYS) | outcome.headline)
         self._writer.close()
+
+
+def _now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="milliseconds")
 
 
 def _changed(config: Config, overrides: dict[str, Any]) -> Config:

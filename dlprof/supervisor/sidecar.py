@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import signal
 import sys
@@ -11,6 +12,7 @@ from time import perf_counter_ns
 
 from dlprof.measure import Measure
 from dlprof.records.progress import Display
+from dlprof.supervisor.cluster import Cluster
 from dlprof.supervisor.environment import environment
 from dlprof.supervisor.node import ObservedNode
 from dlprof.supervisor.rank import Rank
@@ -23,11 +25,11 @@ def main() -> None:
     measure = Measure(**spec["config"]["measure"])
     threading.Thread(target=_leave_with_caller, args=[scratch], daemon=True).start()
     header = {"config": spec["config"], "environment": environment(Path.cwd(), None, None)}
-    supervisor = Supervisor(Path(spec["directory"]), header, Display())
+    supervisor = Supervisor(Path(spec["directory"]), header, Display(), Cluster())
     origin = perf_counter_ns()
-    node = ObservedNode({spec["pid"]: Rank(0, scratch, measure, origin)}, origin)
+    node = ObservedNode({spec["pid"]: Rank(0, scratch, measure, origin)}, origin, platform.node())
     print("ready", flush=True)
-    outcome = supervisor.follow("profile", lambda: [node], measure, repeat=0, overrides=[])
+    outcome = supervisor.follow("profile", lambda: [node], measure, 1, repeat=0, overrides=[])
     supervisor.finish(outcome)
     if outcome.is_stuck:
         (scratch / "interrupted").touch()

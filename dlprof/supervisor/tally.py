@@ -30,7 +30,8 @@ class Tally:
         self._epoch: Record | None = None
         self._description: Record = {}
         self._shapes = Shapes()
-        self.windows = Windows(self._keep_window)
+        self.windows = Windows(self._keep_window, announcement["facts"]["warmup"])
+        self.cut: int | None = None
         self.length: int | None = announcement["facts"]["length"]
         self.batches = self.samples = self.complete_epochs = 0
         self.first_batch_at: float | None = None
@@ -50,6 +51,7 @@ class Tally:
 
     def on_epoch(self, event: Event) -> None:
         self.windows.begin_epoch(event["epoch"])
+        self.cut = event["cut"]
         self._epoch = {
             "epoch": event["epoch"],
             "time_s": event["time_s"],
@@ -91,6 +93,8 @@ class Tally:
 
     def on_epoch_end(self, event: Event) -> None:
         self.windows.end_epoch(event["is_cut"])
+        if self._epoch:
+            self._epoch["had_more"] = event["has_more"]
         self.complete_epochs += not event["is_stopped"]
         self._end_epoch(event["time_s"] - event["paused"] / 1e9, not event["is_stopped"])
 

@@ -1,5 +1,6 @@
 """Follows one trial to its end, and writes its records."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,14 @@ from dlprof.wire.journal import Event
 
 POLL_S = 0.05
 REVIEW_S = 0.1
+REVIEW_BUDGET = 0.1  # of the supervisor's time, which matters with hundreds of ranks
+# How long the rank that caused a fault may take to show, after another has felt it.
+CAUSE_PATIENCE_S = 3.0
+LOST_PEER = re.compile(r"gloo|NCCL|by peer|Dist\w+Error")
+DEADLOCK = (
+    "Hang: every rank is waiting for the others. If they cannot reach each other, set "
+    "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the network that they share."
+)
 
 
 @dataclass(frozen=True)
@@ -45,18 +54,19 @@ class TrialFollower:
         self._numbered: dict[int, Measurement] = {}
         self._ends: dict[int, Event] = {}
         self._pulses: dict[int, Event] = {}
-        self._began = time.perf_counter()
+        self._began = self._last_moving = time.perf_counter()
+        self._first_fault: float | None = None
 
     def follow(self, nodes: list[Node]) -> Outcome:
         """Closes the nodes, whatever happens."""
-        self._began = reviewed = time.perf_counter()
+        self._began = next_review = time.perf_counter()
         try:
             while (end := self._ending()) is None:
                 for nth, node in enumerate(nodes):
                     self._handle(nth, node.poll())
-                if time.perf_counter() >= reviewed + REVIEW_S:
-                    reviewed = time.perf_counter()
+                if (now := time.perf_counter()) >= next_review:
                     self._review(nodes)
+                    next_review = now + max(REVIEW_S, (time.perf_counter() - now) / REVIEW_BUDGET)
                 time.sleep(0 if self._ending() else POLL_S)
         finally:
             last_events = [node.close() for node in nodes]
@@ -64,20 +74,34 @@ class TrialFollower:
             self._handle(nth, events)
         finished = {name: m.finish(end["status"], self._header) for name, m in self._named.items()}
         results = {name: result for name, result in finished.items() if result}
+        if end["status"] == "ok" and results and not any(r["batches"] for r in results.values()):
+            return Outcome(
+                "failed", "No rank could take a step: a loader gave no batches.", True, results
+            )
         return Outcome(
             end["status"], end["error"], end["is_config"], results, end.get("is_stuck", False)
         )
 
     def _ending(self) -> Event | None:
         """One rank's fault ends the trial on all."""
-        for rank, end in self._ends.items():
-            if end["status"] != "ok":
-                is_named = self._ranks > 1 and end["error"]
-                return end | ({"error": f"Rank {rank}: {end['error']}"} if is_named else {})
+        now = time.perf_counter()
+        if faults := {rank: end for rank, end in self._ends.items() if end["status"] != "ok"}:
+            self._first_fault = self._first_fault or now
+            rank = min(faults, key=lambda rank: _is_consequence(faults[rank]))
+            if _is_consequence(faults[rank]) and now < self._first_fault + CAUSE_PATIENCE_S:
+                return None
+            is_named = self._ranks > 1 and faults[rank]["error"]
+            return faults[rank] | (
+                {"error": f"Rank {rank}: {faults[rank]['error']}"} if is_named else {}
+            )
         if len(self._ends) == self._ranks:
             return self._ends[0]
         if interrupts.is_pending():
             return {"status": "interrupted", "error": None, "is_config": False}
+        if not (self._pulses and all(pulse["all_waiting"] for pulse in self._pulses.values())):
+            self._last_moving = now
+        if now > self._last_moving + self._measure.startup_limit:
+            return {"status": "hung", "error": DEADLOCK, "is_config": False}
         return None
 
     def _handle(self, node: int, events: list[Event]) -> None:
@@ -131,3 +155,9 @@ class TrialFollower:
             samples_per_s=sum(tally.estimate().rate or 0 for tally in tallies) or None,
             memory_bytes=sum(pulse["memory_bytes"] or 0 for pulse in pulses) or None,
         )
+
+
+def _is_consequence(end: Event) -> bool:
+    """Whether a rank only failed because it lost, or waited in vain for, another."""
+    first_line = (end["error"] or "").partition("\n")[0]
+    return bool(end.get("is_waiting") or LOST_PEER.search(first_line))

@@ -94,8 +94,9 @@ class Windows:
     end comes unannounced, that many rows are always held back.
     """
 
-    def __init__(self, write: Callable[[Record], None]) -> None:
-        self._write = write
+    def __init__(self, write: Callable[[Record], None], warmup: int = 0) -> None:
+        """The first `warmup` batches of the run are ramp, whatever the loader does."""
+        self._write, self._warmup = write, warmup
         self._open: dict[str, _Window] = {}
         self._pending: Rows = np.empty((0, len(column.COLUMNS)), np.int64)
         self._first_moment: int | None = None
@@ -157,11 +158,13 @@ class Windows:
         elif self._ramp_end is None:
             self._fold("ramp", waiting)
         else:
-            self._fold("ramp", min(waiting, max(0, self._ramp_end - self._index)))
+            ramp = max(0, self._ramp_end - self._index, self._warmup)
+            self._fold("ramp", min(waiting, ramp))
             self._fold("body", max(0, len(self._pending) - held_back) // self.round * self.round)
 
     def _fold(self, phase: str, count: int) -> None:
         """Move `count` pending rows into windows, closing those that are wide enough."""
+        self._warmup -= count
         step = self.round if phase == "body" else 1
         if count and self._epoch < SEPARATE_EPOCHS:
             for other in [name for name in self._open if name != phase]:

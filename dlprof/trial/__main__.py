@@ -15,7 +15,8 @@ from dlprof.wire.stacks import offer_stacks
 def main() -> None:
     scratch = Path(sys.argv.pop(1))
     spec = json.loads((scratch / "spec.json").read_text(encoding="utf-8"))
-    session = Session(scratch, Measure(**spec["config"]["measure"]))
+    config = spec["config"]
+    session = Session(scratch, Measure(**config["measure"]), spec["rank"], config["ranks"])
     offer_stacks(scratch)
     session.journal.send("hello", role="main", worker=None)
     session.announce("importing torch")
@@ -24,9 +25,15 @@ def main() -> None:
     warnings.filterwarnings("ignore", "This DataLoader will create")  # dlprof measures that
     try:
         from dlprof import targets
+        from dlprof.trial import ranks
         from dlprof.trial.build import Trial
 
-        targets.factory(spec["task"])(Trial(session, spec["config"]))
+        trial = Trial(session, config, spec["local_rank"])
+        if session.ranks > 1:
+            ranks.join(trial, spec.get("group", "dlprof"), spec["store_file"])
+        targets.factory(spec["task"])(trial)
+        if session.ranks > 1:
+            ranks.leave(trial)
     except BaseException as error:
         session.report(error)
         os._exit(1)  # torch would add errors of its own as it shuts the workers down

@@ -26,14 +26,15 @@ class Trial:
 
     session: Session
     config: Config
+    local_rank: int
 
     @cached_property
     def device(self) -> Device:
-        device: Device = targets.create(self.config["device"]).open()
+        device: Device = targets.create(self.config["device"]).open(self.local_rank)
         return device
 
-    def seed(self) -> None:
-        seed = self.config["seed"]
+    def seed(self, by_rank: bool = True) -> None:
+        seed = self.config["seed"] + self.session.rank * by_rank
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
@@ -51,12 +52,14 @@ class Pipeline:
     def __init__(self, trial: Trial, dataset: Config, loader: Config) -> None:
         self._trial = trial
         trial.session.announce("building the dataset")
+        if total := (loader := dict(loader)).pop("total_batch_size", None):
+            loader["batch_size"] = total // trial.session.ranks
         self._factory = targets.factory(loader)
         self._dataset_parameter = targets.open_parameter(self._factory, "dataset")
         self.dataset: Any = None
         self.dataset_build_s: float | None = None
         if self._dataset_parameter:  # otherwise the loader brings its own data
-            trial.seed()
+            trial.seed(by_rank=False)  # ranks must agree on a random split
             trial.use_start_method()
             make = targets.factory(dataset)  # imports modules, which is not building
             began = time.perf_counter()
@@ -65,7 +68,7 @@ class Pipeline:
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {"dataset_build_s": self.dataset_build_s}
+        return {"dataset": self.dataset, "dataset_build_s": self.dataset_build_s}
 
     def loader(self) -> Iterable[Any]:
         self._trial.seed()  # the order of samples must not depend on the model

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dlprof.errors import ConfigError
-from dlprof.trial.loop import Consume
+from dlprof.trial.pace import Consume
 from dlprof.wire.rows import NONE
 
 Step = Callable[[Any], object]

@@ -3,31 +3,42 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from dlprof.errors import ConfigError
+from dlprof.measure import EPOCHS_WITH_MEMORY
 from dlprof.probes import torch_internals
 from dlprof.probes.sources import layers
 from dlprof.trial.cache import prepare_cache
 from dlprof.trial.describe import describe, pipeline_shape
-from dlprof.trial.meter import Meter, passes_batches_on
+from dlprof.trial.describe import length as size_of
+from dlprof.trial.meter import Meter
+from dlprof.trial.pace import Consume, EpochOver, Lockstep, Pace, gather
 from dlprof.trial.session import Session
 from dlprof.wire.shared import STOPPED
 
-# Takes a batch, and returns the nanoseconds of its transfer and of its step.
-Consume = Callable[[Any], tuple[int, int]]
+
+@dataclass(frozen=True)
+class Consumer:
+    consume: Consume
+    warmup: int = 0  # batches that are too slow to be steady, whatever the loader does
+    in_lockstep: bool = False
+    afterwards: Callable[[Iterator[Any]], None] | None = None  # gets more batches, untimed
 
 
 def measure(
-    session: Session, name: str, build: Callable[[], Any], consume: Consume, **facts: Any
+    session: Session, name: str, build: Callable[[], Any], consumer: Consumer, **facts: Any
 ) -> None:
     """Build a loader, and iterate it for the configured epochs or until told to stop."""
     meter = Meter(session)
     misfit = torch_internals.misfit()
+    gather(session)
     session.read_memory(name, "before_loader")
+    gather(session)
     session.announce("building the loader")
     with nullcontext() if misfit else meter.tap.attached():
         began = perf_counter_ns()
@@ -35,57 +46,16 @@ def measure(
         facts["loader_build_s"] = (perf_counter_ns() - began) / 1e9
         dataset = getattr(loader, "dataset", facts.pop("dataset", None))
         meter.follow(loader)
-        facts |= describe(loader, dataset) | {"probe_problem": misfit}
-        facts["counted_by"] = _counted_by(session, loader, facts)
+        facts |= describe(loader, dataset) | {"warmup": consumer.warmup}
+        facts |= {"probes": session.measure.probes, "probe_problem": misfit}
+        facts["counted_by"] = meter.counted_by(facts)
         meter.send("loader", name=name, facts=facts, **pipeline_shape(loader))
         try:
-            _run_epochs(session, meter, name, loader, dataset, consume, facts["length"])
+            _Epochs(session, meter, name, loader, dataset, facts["length"], consumer).run()
         except BaseException as error:
             # Reported here, while the iterator still holds its workers as the error left them.
             session.report(error, exits=meter.tap.exits())
             raise
-
-
-def _run_epochs(
-    session: Session,
-    meter: Meter,
-    name: str,
-    loader: Any,
-    dataset: Any,
-    consume: Consume,
-    length: int | None,
-) -> None:
-    options = session.measure
-    iterator = None
-    for epoch in range(options.epochs) if options.epochs else itertools.count():
-        if session.board[STOPPED] > meter.number:
-            break
-        iterator = None  # an epoch that was cut short still has its workers
-        meter.tap.receipts.clear()
-        prepare_cache(session, meter, dataset, epoch)
-        _set_epoch(loader, dataset, epoch)
-        meter.send("epoch", epoch=epoch)
-        iterator = iter(loader)
-        meter.send("iterating")
-        batches = itertools.islice(iterator, options.max_batches)
-        count = time_batches(itertools.islice(batches, length), consume, meter, session.board)
-        paused = perf_counter_ns()
-        if epoch == 0 and count == length:  # the workers end when the next batch is asked for
-            session.read_memory(name, "running")
-        paused = perf_counter_ns() - paused
-        if count == length:
-            count += time_batches(batches, consume, meter, session.board)
-        del batches
-        is_stopped = session.board[STOPPED] > meter.number
-        if count == 0 and epoch == 0 and not is_stopped:
-            raise ConfigError(_why_empty(loader))
-        is_cut = count == options.max_batches != length
-        meter.send("epoch_end", is_cut=is_cut, is_stopped=is_stopped, paused=paused)
-        if count == 0:  # a generator, which can be read only once
-            break
-    session.read_memory(name, "end")
-    meter.send("finished")
-    session.announce("stopping the workers")
 
 
 def time_batches(batches: Iterator[Any], consume: Consume, meter: Meter, board: memoryview) -> int:
@@ -94,7 +64,10 @@ def time_batches(batches: Iterator[Any], consume: Consume, meter: Meter, board: 
     asked = perf_counter_ns()
     for batch in batches:
         arrived = perf_counter_ns()
-        transfer, step = consume(batch)
+        try:
+            transfer, step = consume(batch)
+        except EpochOver:
+            break
         done = perf_counter_ns()
         record(batch, asked, arrived, done, transfer, step)
         asked = done
@@ -102,6 +75,74 @@ def time_batches(batches: Iterator[Any], consume: Consume, meter: Meter, board: 
         if board[STOPPED] > number:
             break
     return count
+
+
+@dataclass
+class _Epochs:
+    session: Session
+    meter: Meter
+    name: str
+    loader: Any
+    dataset: Any
+    length: int | None
+    consumer: Consumer
+
+    def __post_init__(self) -> None:
+        self._pace = (Lockstep if self.consumer.in_lockstep else Pace)(
+            self.session, self.meter.number
+        )
+        self._consume = self._pace.paced(self.consumer.consume)
+        self._iterator: Iterator[Any] = iter(())
+        options = self.session.measure
+        # An endless loader can say how many batches make an epoch.
+        endless = getattr(self.loader, "dlprof_epoch_batches", None) if options.epochs else None
+        self._cut: int | None = options.max_batches or endless
+
+    def run(self) -> None:
+        epochs = self.session.measure.epochs
+        for epoch in range(epochs) if epochs else itertools.count():
+            if not self._pace.may_begin_epoch():
+                break
+            if not self._run_epoch(epoch):  # such as a generator, which can be read only once
+                if epoch == 0 and self.session.ranks == 1 and not self._pace.is_stopped:
+                    raise ConfigError(_why_empty(self.loader))
+                break
+        self.session.read_memory(self.name, "end")
+        self.meter.send("finished")
+        if self.consumer.afterwards:
+            self.consumer.afterwards(itertools.chain(self._iterator, self.loader))
+        self.session.announce("stopping the workers")
+
+    def _run_epoch(self, epoch: int) -> int:
+        session, meter, pace = self.session, self.meter, self._pace
+        self._iterator = iter(())  # an epoch that was cut short still has its workers
+        meter.tap.receipts.clear()
+        prepare_cache(session, meter, self.dataset, epoch)
+        _set_epoch(self.loader, self.dataset, epoch)
+        length = size_of(self.loader) if self.length is not None else None
+        meter.send("epoch", epoch=epoch, cut=self._cut)
+        self._iterator = iter(self.loader)
+        meter.send("iterating")
+        batches = itertools.islice(self._iterator, self._cut)
+        count = time_batches(itertools.islice(batches, length), self._consume, meter, session.board)
+        # Workers end when a batch is asked for after the last, so their memory is read first.
+        paused = perf_counter_ns()
+        if epoch < (EPOCHS_WITH_MEMORY if session.measure.epochs else 1) and not pace.is_stopped:
+            session.read_memory(self.name, "epoch")
+        paused = perf_counter_ns() - paused
+        if count == length and not pace.is_stopped:
+            count += time_batches(batches, self._consume, meter, session.board)
+        pace.end_epoch()
+        is_uneven = pace.was_cut and not pace.is_stopped
+        is_cut = count == self._cut != length or is_uneven
+        meter.send(
+            "epoch_end",
+            is_cut=is_cut,
+            is_stopped=pace.is_stopped,
+            paused=paused,
+            has_more=is_uneven,
+        )
+        return count
 
 
 def _set_epoch(loader: Any, dataset: Any, epoch: int) -> None:
@@ -116,14 +157,6 @@ def _set_epoch(loader: Any, dataset: Any, epoch: int) -> None:
     for part in {id(part): part for part in (loader, *datasets, *samplers)}.values():
         if callable(set_epoch := getattr(part, "set_epoch", None)):
             set_epoch(epoch)
-
-
-def _counted_by(session: Session, loader: Any, facts: dict[str, Any]) -> str:
-    if session.measure.samples_per_batch:
-        return "config"
-    is_unbatched_stream = facts["is_stream"] and facts["batch_size"] is None
-    is_seen = passes_batches_on(loader) and not facts["probe_problem"]
-    return "indices" if is_seen and not is_unbatched_stream else "structure"
 
 
 def _why_empty(loader: Any) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from dlprof.probes.maker import Settings
+from dlprof.probes.maker import Receipt, Settings
 from dlprof.probes.sources import hook
 from dlprof.probes.structure import count_samples
 from dlprof.probes.torch_internals import Tap
@@ -20,47 +20,47 @@ class Meter:
         self._journal = session.journal
         self._fixed_count = session.measure.samples_per_batch
         self._batch_size: int | None = None
-        self._passes_batches_on = False
+        self._passes_batches_on = False  # each batch that the loader yields is one a worker made
         self._describe: Any = None
 
     def follow(self, loader: Any) -> None:
-        if hasattr(type(loader), "dlprof_tap"):  # a loader that hands in receipts itself
+        if hands_in_receipts := hasattr(type(loader), "dlprof_tap"):
             loader.dlprof_tap = self.tap
-        self._passes_batches_on = passes_batches_on(loader)
+        self._passes_batches_on = hands_in_receipts or isinstance(loader, DataLoader)
         self._describe = hook(loader, "describe_batch")
         size = getattr(loader, "batch_size", None)
         self._batch_size = size if isinstance(size, int) else None
 
+    def counted_by(self, facts: dict[str, Any]) -> str:
+        if self._fixed_count:
+            return "config"
+        is_unbatched_stream = facts["is_stream"] and facts["batch_size"] is None
+        is_seen = self._passes_batches_on and not facts["probe_problem"]
+        return "indices" if is_seen and not is_unbatched_stream else "structure"
+
     def send(self, event: str, **values: Any) -> None:
         self._journal.send(event, loader=self.number, **values)
+
+    def receipt(self, batch: Any) -> Receipt:
+        """What is known of the batch that has just been delivered."""
+        receipts = self.tap.receipts
+        if not receipts:
+            return Receipt(count_samples(batch, self._batch_size), NONE, NONE, NONE)
+        if self._passes_batches_on:
+            return receipts.popleft()
+        inner = receipts.pop()  # a wrapper may split or join its inner loader's batches
+        receipts.clear()
+        return Receipt(count_samples(batch, inner.samples), NONE, NONE, inner.made)
 
     def record(
         self, batch: Any, asked: int, arrived: int, done: int, transfer: int, step: int
     ) -> None:
-        receipts = self.tap.receipts
-        if receipts and self._passes_batches_on:
-            r = receipts.popleft()
-            samples = r.samples
-            origin = (r.worker, r.making, r.made, r.receive, r.pin)
-        elif receipts:  # a wrapper may split or join its inner loader's batches
-            r = receipts.pop()
-            receipts.clear()
-            samples = count_samples(batch, r.samples)
-            origin = (NONE, NONE, r.made, NONE, NONE)
-        else:
-            samples = count_samples(batch, self._batch_size)
-            origin = (NONE, NONE, NONE, NONE, NONE)
-        row = (self.number, asked, arrived, done, transfer, step, self._fixed_count or samples)
-        images = 0
+        r, images = self.receipt(batch), 0
         if self._describe and (description := self._describe(batch)):
             self.send("described", description=description)
             images = description["images"]
-        self._journal.write(FORMAT % (*row, *origin, images))
+        times = (self.number, asked, arrived, done, transfer, step, self._fixed_count or r.samples)
+        self._journal.write(FORMAT % (*times, r.worker, r.making, r.made, r.receive, r.pin, images))
 
     def _tapped(self, inner: Any) -> None:
         self.send("pipeline", **pipeline_shape(inner))
-
-
-def passes_batches_on(loader: Any) -> bool:
-    """Whether each batch that the loader yields is one that a worker made."""
-    return isinstance(loader, DataLoader) or hasattr(type(loader), "dlprof_tap")

@@ -14,7 +14,8 @@ MEMORY_PATIENCE_S = 30.0
 
 
 class Session:
-    def __init__(self, scratch: Path, measure: Measure) -> None:
+    def __init__(self, scratch: Path, measure: Measure, rank: int = 0, ranks: int = 1) -> None:
+        self.rank, self.ranks = rank, ranks
         self.scratch = scratch
         self.measure = measure
         self.journal = Journal(scratch)

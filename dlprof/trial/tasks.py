@@ -1,39 +1,104 @@
 """The things that a workload can ask a trial to do. Each takes the trial and its own options."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
 from dlprof.options import Config
 from dlprof.probes.maker import uncollated
 from dlprof.probes.sources import hook
+from dlprof.probes.transforms import bypass_transforms
 from dlprof.trial import overview, steps
 from dlprof.trial.build import Pipeline, Trial
 from dlprof.trial.devices import Device, Step
-from dlprof.trial.loop import measure
+from dlprof.trial.loop import Consumer, measure
+from dlprof.trial.model import Model, trace
+from dlprof.trial.replay import Replay
 
 MAIN_LOADER = "train"
+REPLAYED_LOADER = "cached"
+UNCOLLATED = f"{uncollated.__module__}.{uncollated.__name__}"
 ONE_BY_ONE = {
     "_target_": "dlprof.loaders.torch_loader.torch_loader",
     "batch_size": None,
     "shuffle": True,
-    "collate_fn": f"{uncollated.__module__}.uncollated",
+    "collate_fn": UNCOLLATED,
 }
 # The videos whose reads are kept for `source_time`, each of which is opened again afterwards.
 VIDEOS_TIMED = 200
+DISCARD = Consumer(Device("cpu", False, ()).consumer(None))
 
 
 def fetch(trial: Trial, step_time: float) -> None:
     step = steps.pause(trial.device, step_time)
     _measure(trial, MAIN_LOADER, _main_pipeline(trial), step)
-    _measure_test_datasets(trial, lambda: step)
+    _measure_test_datasets(trial, step)
 
 
-def train(trial: Trial) -> None:
+def feed_model(
+    trial: Trial,
+    trains: bool,
+    amp: bool | str,
+    warmup_steps: int,
+    replayed: bool = False,
+    trace_steps: int = 0,
+    trace_file: str = "",
+) -> None:
     pipeline = _main_pipeline(trial)
-    model = steps.ModelStep(trial, pipeline.dataset)
-    _measure(trial, MAIN_LOADER, pipeline, model)
+    model = Model(trial, pipeline.dataset, trains, amp)
+    consume = trial.device.consumer(
+        model.train if trains else model.evaluate, hook(pipeline.dataset, "on_device")
+    )
+    consumer = Consumer(consume, warmup_steps, model.shares_gradients)
+    if replayed:
+        replay = Replay(trial.session, pipeline.loader())
+        measure(trial.session, REPLAYED_LOADER, lambda: replay, consumer, device=trial.device.name)
+        return
+    if trace_steps:
+        path = None if trial.session.rank else Path(trace_file)
+        consumer = replace(
+            consumer, afterwards=partial(trace, consume, steps=trace_steps, path=path)
+        )
+    measure(
+        trial.session,
+        MAIN_LOADER,
+        pipeline.loader,
+        consumer,
+        **pipeline.facts,
+        device=trial.device.name,
+    )
     del pipeline
-    _measure_test_datasets(trial, model.evaluating)
+    _measure_test_datasets(trial, model.evaluate, warmup_steps)
+
+
+def rung(trial: Trial, reach: Literal["records", "samples", "collated", "consumer"]) -> None:
+    """The pipeline up to a point, with no device behind it."""
+    loader = trial.config["loader"]
+    if reach in ("records", "samples"):
+        is_adjustable = {"collate_fn", "persistent_workers"} <= loader.keys()
+        loader = loader | {"collate_fn": UNCOLLATED} if is_adjustable else ONE_BY_ONE
+    pipeline = Pipeline(trial, trial.config["dataset"], loader)
+    if reach == "records" and not bypass_transforms(pipeline.dataset):
+        return
+
+    def build() -> Any:
+        built: Any = pipeline.loader()
+        if reach == "collated":
+            built.collate_fn = _Discarding(built.collate_fn)
+            built.dlprof_describe_batch = lambda _: None
+        return built
+
+    measure(trial.session, MAIN_LOADER, build, DISCARD, **pipeline.facts)
+
+
+@dataclass(frozen=True)
+class _Discarding:
+    collate: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> None:
+        self.collate(samples)
 
 
 def sample(trial: Trial) -> None:
@@ -46,8 +111,7 @@ def sample(trial: Trial) -> None:
 
     if videos := hook(pipeline.dataset, "videos"):
         videos.on_read = keep
-    consume = Device("cpu", False, ()).consumer(None)
-    measure(trial.session, MAIN_LOADER, pipeline.loader, consume, **pipeline.facts)
+    measure(trial.session, MAIN_LOADER, pipeline.loader, DISCARD, **pipeline.facts)
     for record in overview.source_times(seconds):
         trial.session.record("source_time", loader=MAIN_LOADER, **record)
 
@@ -55,29 +119,33 @@ def sample(trial: Trial) -> None:
 def describe(trial: Trial) -> None:
     pipeline = Pipeline(trial, trial.config["dataset"], ONE_BY_ONE)
     trial.session.announce("reading a sample and inspecting its sources")
-    trial.session.record("overview", **overview.overview(pipeline.dataset), **pipeline.facts)
+    facts = overview.overview(pipeline.dataset) | {"dataset_build_s": pipeline.dataset_build_s}
+    trial.session.record("overview", **facts)
 
 
 def _main_pipeline(trial: Trial) -> Pipeline:
     return Pipeline(trial, trial.config["dataset"], trial.config["loader"])
 
 
-def _measure_test_datasets(trial: Trial, make_step: Callable[[], Step | None]) -> None:
-    for name, dataset in (trial.config["test_datasets"] or {}).items():
+def _measure_test_datasets(trial: Trial, step: Step | None, warmup: int = 0) -> None:
+    for name, dataset in trial.config["test_datasets"].items():
         options = {key: value for key, value in dataset.items() if key != "batch_size"}
         loader = _for_testing(trial.config["loader"], dataset.get("batch_size"))
-        _measure(trial, str(name), Pipeline(trial, options, loader), make_step())
+        _measure(trial, str(name), Pipeline(trial, options, loader), step, warmup)
 
 
 def _for_testing(loader: Config, batch_size: int | None) -> Config:
     """The main loader's settings, but every sample once and in order."""
     changes: dict[str, Any] = {"shuffle": False, "drop_last": False, "for_testing": True}
     changes |= {"sampler": None, "batch_sampler": None}
-    sized = {"batch_size": batch_size} if batch_size else {}
+    sized = {"batch_size": batch_size, "total_batch_size": None} if batch_size else {}
     return loader | {key: value for key, value in changes.items() if key in loader} | sized
 
 
-def _measure(trial: Trial, name: str, pipeline: Pipeline, step: Step | None) -> None:
-    consume = trial.device.consumer(step, hook(pipeline.dataset, "on_device"))
-    facts = pipeline.facts | {"dataset": pipeline.dataset, "device": trial.device.name}
-    measure(trial.session, name, pipeline.loader, consume, **facts)
+def _measure(
+    trial: Trial, name: str, pipeline: Pipeline, step: Step | None, warmup: int = 0
+) -> None:
+    consumer = Consumer(trial.device.consumer(step, hook(pipeline.dataset, "on_device")), warmup)
+    measure(
+        trial.session, name, pipeline.loader, consumer, **pipeline.facts, device=trial.device.name
+    )

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import torch  # noqa: F401, I001 (it must be loaded before decord)
 import decord
+import torch  # noqa: F401 (it must be loaded before decord)
 
 from dlprof.video.source import Size
 

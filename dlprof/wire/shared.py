@@ -21,6 +21,7 @@ def _map(path: Path, create: bool) -> mmap.mmap:
 STOPPED = 0  # loaders numbered below this have been measured enough
 SAMPLING = 1  # 1 while the line samplers should run
 MEMORY_READ = 2  # how many of the memory readings that the trial asked for have been taken
+WAITING = 3  # set by the rank itself, while it waits for the others
 
 
 def open_board(scratch: Path, create: bool = False) -> memoryview:

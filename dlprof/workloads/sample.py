@@ -8,6 +8,8 @@ from dlprof.records import select, total
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 
+ALONE = {"ranks": 1}
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -17,7 +19,9 @@ class Sample:
 
     def run(self, supervisor: Supervisor) -> Outcome:
         limit = {"measure.epochs": 1, "measure.max_batches": self.samples} if self.samples else {}
-        outcome = supervisor.repeated("sample", {"_target_": "dlprof.trial.tasks.sample"}, limit)
+        outcome = supervisor.repeated(
+            "sample", {"_target_": "dlprof.trial.tasks.sample"}, ALONE | limit
+        )
         if (result := outcome.headline).get("make_mean_s"):
             own = {key: result[key] for key in ("trial", "loader")}
             stages = select(supervisor.records, "stage", **own)
@@ -36,4 +40,4 @@ class Overview:
     reads = ("dataset",)
 
     def run(self, supervisor: Supervisor) -> Outcome:
-        return supervisor.trial("overview", {"_target_": "dlprof.trial.tasks.describe"})
+        return supervisor.trial("overview", {"_target_": "dlprof.trial.tasks.describe"}, ALONE)

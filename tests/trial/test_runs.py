@@ -70,6 +70,7 @@ def test_resnet_trains_on_a_users_folder_with_a_cold_cache(cli, images):
     assert done.code == 0, done.stdout
     assert done.one("summary")["samples"] == 12
     assert done.one("summary")["step_mean_s"] > 0
+    assert done.one("ceiling")["headroom"] > 0
     cache = done.records("cache")[0]
     assert cache["files"] == 12
     assert (cache["cached_share"] < 0.1) != ("The cache is not cold" in done.stdout)

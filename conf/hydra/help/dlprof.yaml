@@ -14,6 +14,8 @@ template: |
     dlprof -m loader.num_workers=0,1,2,4 mp_context=fork,spawn
     dlprof workload.step_time=0.05                would a 50 ms step wait for data?
     dlprof workload=train measure.epochs=2        feed a real ResNet-18
+    dlprof workload=ladder ranks=2                which part loses the throughput?
+    dlprof experiment=video_profile               multi-camera video from every side
     dlprof dataset=custom dataset._target_=my.Data +dataset.split=train
 
   Results go to outputs/<date>/<time>-<id>/, or to hydra.run.dir (hydra.sweep.dir).

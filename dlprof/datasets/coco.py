@@ -1,0 +1,198 @@
+"""`dataset=coco`: COCO-format annotations as a list of records, and a mapper that loads each."""
+
+import json
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dlprof.datasets.files import root_folder
+from dlprof.datasets.sample_data import cached, photograph
+from dlprof.datasets.text import read_json
+from dlprof.errors import ConfigError, DataError
+from dlprof.loaders.endless import AspectGroups, EndlessSampler
+from dlprof.options import Config, PathText, Target
+
+Record = dict[str, Any]
+
+ANNOTATION_PATTERNS = ("*.json", "annotations/instances_train*.json", "annotations/*.json")
+SAMPLE_FILES, SAMPLE_RECORDS = 32, 2048
+
+
+class Serialized(Sequence[Record]):
+    """Records pickled into one tensor. Reading a Python object changes its reference count, and
+    so makes a forked worker copy its page; reading these bytes does not."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        import torch
+
+        buffer, ends = bytearray(), [0]
+        for record in records:
+            buffer += pickle.dumps(record, pickle.HIGHEST_PROTOCOL)
+            ends.append(len(buffer))
+        self._bytes = torch.frombuffer(buffer, dtype=torch.uint8).clone()
+        self._ends = torch.tensor(ends)
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(len(self))[index]
+        start, end = self._ends.numpy()[index : index + 2]
+        return pickle.loads(self._bytes.numpy()[start:end].data)
+
+
+class Coco:
+    dlprof_collate = list
+
+    def __init__(
+        self,
+        root: PathText | None,
+        annotations: PathText | None = None,
+        images: PathText | None = None,
+        resolution: Any = None,  # the mapper refers to it
+        mapper: Target | None = None,
+        serialize: bool = True,
+        aspect_grouping: bool = False,
+    ) -> None:
+        self.dlprof_sample_data = root is None
+        folder = self.prepare({"root": root})
+        self.classes, records = read_records(folder, _annotation_file(folder, annotations), images)
+        self._is_wide = np.array([record["width"] > record["height"] for record in records])
+        self.records: Sequence[Record] = Serialized(records) if serialize else records
+        self.mapper: Callable[[Record], Any] | None = mapper
+        self._aspect_grouping = aspect_grouping
+
+    @staticmethod
+    def check(options: Config) -> None:
+        if options["root"] is not None:
+            _annotation_file(root_folder(options["root"]), options["annotations"])
+
+    @staticmethod
+    def prepare(options: Config) -> Path:
+        return root_folder(options["root"]) if options["root"] else cached("coco-1", _generate)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Any:
+        record = self.records[index]
+        return self.mapper(record) if self.mapper else record
+
+    def __repr__(self) -> str:
+        return f"Coco({len(self):,} images, {len(self.classes)} classes)"
+
+    def dlprof_file(self, index: int) -> str:
+        return str(self.records[index]["file_name"])
+
+    def dlprof_sampler(self, seed: int, rank: int, ranks: int) -> EndlessSampler:
+        return EndlessSampler(len(self), seed, rank, ranks)
+
+    def dlprof_batch_sampler(self, sampler: Iterable[int], batch_size: int) -> AspectGroups | None:
+        return AspectGroups(sampler, batch_size, self._is_wide) if self._aspect_grouping else None
+
+
+def read_records(root: Path, file: Path, images: str | None) -> tuple[list[str], list[Record]]:
+    """The class names, and a record for each image. Classes are numbered from 1."""
+    content = read_json(file)
+    try:
+        categories = sorted(content.get("categories", []), key=lambda category: category["id"])
+        numbers = {category["id"]: n for n, category in enumerate(categories, start=1)}
+        by_image = defaultdict(list)
+        for each in content.get("annotations", []):
+            x, y, width, height = np.asarray_chkfinite(each["bbox"], float).tolist()
+            by_image[str(each["image_id"])].append(
+                {
+                    "bbox": [x, y, width, height],
+                    "category_id": numbers.setdefault(each["category_id"], len(numbers) + 1),
+                    "iscrowd": int(each.get("iscrowd") or 0),
+                    "segmentation": each.get("segmentation") or [],
+                }
+            )
+        names = [image["file_name"].replace("\\", "/") for image in content["images"]]
+        folder = _image_folder(root, file, images, names[0])
+        records = [
+            {
+                "file_name": f"{folder}/{name}" if not name.startswith("/") else name,
+                "height": int(image["height"]),
+                "width": int(image["width"]),
+                "annotations": by_image.get(str(image["id"]), []),
+            }
+            for image, name in zip(content["images"], names, strict=True)
+        ]
+    except (KeyError, IndexError, AttributeError, TypeError, ValueError) as error:
+        if isinstance(error, ConfigError):
+            raise
+        what = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise DataError(
+            f"{file} is not in COCO's format ({what}). It needs images with id, file_name, height "
+            "and width, and annotations with image_id, category_id and a bbox of four numbers"
+        ) from None
+    return [category.get("name", "") for category in categories], records
+
+
+def _annotation_file(root: Path, given: str | None) -> Path:
+    if given:
+        found = [path for path in (Path(given).expanduser(), root / given) if path.is_file()][:1]
+    else:
+        matches = (
+            sorted(p for p in root.glob(each) if p.name[0] != ".") for each in ANNOTATION_PATTERNS
+        )
+        found = next(filter(None, matches), [])
+    if len(found) != 1:
+        what = (
+            f"{given} does not exist" if given else f"there are {len(found)} JSON files in {root}"
+        )
+        raise ConfigError(f"annotations: {what}; name one with dataset.annotations=FILE.")
+    return found[0]
+
+
+def _image_folder(root: Path, annotations: Path, given: str | None, first: str) -> Path:
+    """COCO keeps the images of instances_val2017.json in val2017."""
+    split = annotations.stem.rpartition("_")[2]
+    usual = [root, root / "images", root / split, root / "images" / split, annotations.parent]
+    for folder in [Path(given).expanduser(), root / given] if given else usual:
+        if (folder / first).is_file():
+            return folder
+    raise ConfigError(
+        f"dataset.images: {first}, the first image in {annotations}, is not in {given or root}; "
+        "name its folder with dataset.images=DIR."
+    )
+
+
+def _generate(folder: Path) -> None:
+    random = np.random.default_rng(0)
+    sizes = [(480, 640) if number % 4 == 0 else (640, 480) for number in range(SAMPLE_FILES)]
+    (folder / "images").mkdir()
+    for number, size in enumerate(sizes):
+        Image.fromarray(photograph(*size, number)).save(folder / f"images/{number}.jpg", quality=92)
+    images, annotations = [], []
+    for number in range(SAMPLE_RECORDS):
+        width, height = sizes[number % SAMPLE_FILES]
+        images.append(
+            {
+                "id": number,
+                "file_name": f"{number % SAMPLE_FILES}.jpg",
+                "width": width,
+                "height": height,
+            }
+        )
+        for x, y, w, h, category in random.integers(
+            [0, 0, 20, 20, 1], [280, 280, 200, 200, 11], (7, 5)
+        ).tolist():
+            outline = [[x, y, x + w, y, x + w, y + h, x, y + h]]
+            annotations.append(
+                {
+                    "image_id": number,
+                    "category_id": category,
+                    "bbox": [x, y, w, h],
+                    "segmentation": outline,
+                }
+            )
+    categories = [{"id": number, "name": f"class_{number}"} for number in range(1, 11)]
+    content = {"images": images, "annotations": annotations, "categories": categories}
+    (folder / "annotations.json").write_text(json.dumps(content))

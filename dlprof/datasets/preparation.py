@@ -1,0 +1,34 @@
+"""Finds where a config's data lies, and generates sample data before anything is timed."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import get_object
+
+from dlprof.options import PATH_KEY, Config
+
+
+def prepare_data(config: Config) -> Path | None:
+    """The place of the main dataset, if the config shows it."""
+    places = [_prepare(each) for each in (config["dataset"], *config["test_datasets"].values())]
+    return next(_existing_paths(config["loader"]), places[0])
+
+
+def _prepare(node: Any) -> Path | None:
+    if not isinstance(node, dict | list):
+        return None
+    if isinstance(node, dict) and str(node.get("_target_")).startswith("dlprof."):
+        target = get_object(node["_target_"])
+        if hasattr(target, "prepare"):
+            return Path(target.prepare(node))
+    inner = [_prepare(child) for child in (node.values() if isinstance(node, dict) else node)]
+    return next(filter(None, inner), None) or next(_existing_paths(node), None)
+
+
+def _existing_paths(node: Any) -> Iterator[Path]:
+    for key, value in node.items() if isinstance(node, dict) else ():
+        looks_like_path = isinstance(value, str) and (os.sep in value or PATH_KEY.search(str(key)))
+        if looks_like_path and os.path.exists(path := os.path.expanduser(value)):
+            yield Path(path)
