@@ -3,14 +3,26 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dlprof.errors import ConfigError, DataError
 from dlprof.probes.stages import stage
 
 if TYPE_CHECKING:
     from dlprof.notebook import Profile, ProfileError, profile
     from dlprof.records.tables import Tables, load
+    from dlprof.tensorfiles.parallel import load_tensors
 
 __version__ = "0.1.0"
-__all__ = ["Profile", "ProfileError", "Tables", "load", "profile", "stage"]
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "Profile",
+    "ProfileError",
+    "Tables",
+    "load",
+    "load_tensors",
+    "profile",
+    "stage",
+]
 
 # Every worker imports this package, so whatever is heavy loads on first use.
 _HOMES = {
@@ -19,6 +31,7 @@ _HOMES = {
     "profile": "dlprof.notebook",
     "Tables": "dlprof.records.tables",
     "load": "dlprof.records.tables",
+    "load_tensors": "dlprof.tensorfiles.parallel",
 }
 
 

@@ -70,3 +70,17 @@ def _is_view_range(value: Any) -> bool:
 
 
 ViewRange = Annotated[Any, Rule("a view count such as 4, or a range such as [2,4]", _is_view_range)]
+
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+) ?(?:([kmgt])i?)?b?", re.IGNORECASE)
+
+
+def parse_bytes(value: int | float | str) -> int:
+    """KB and KiB are both 1024 bytes. Anything that is not a size is 0."""
+    match = _SIZE.fullmatch(str(value).strip())
+    return round(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())) if match else 0
+
+
+ByteSize = Annotated[
+    Any, Rule("a size such as 1048576, 64KB or 1.5GiB", lambda v: parse_bytes(v) > 0)
+]

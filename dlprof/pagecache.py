@@ -4,47 +4,87 @@ import ctypes
 import mmap
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 CHUNK_BYTES = 1 << 22
+# The cache is asked about this many places in a file, and about this many pages at each.
+PROBES = 32
+PROBE_PAGES = 16
+
+
+def prepare(path: Path, is_cold: bool) -> float | None:
+    """Evict or read the file, and return how much of it is then cached."""
+    (evict if is_cold else warm)(path)
+    share = cached_share(path)
+    if is_cold and not _may_inspect(path):  # asking has made the kernel read some of it
+        evict(path)
+    return share
 
 
 def evict(path: Path) -> None:
     if not hasattr(os, "posix_fadvise"):
         return
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)  # dirty pages cannot be dropped
-    except OSError:
-        pass  # a read-only filesystem has none
-    finally:
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-        os.close(fd)
+    with path.open("rb", buffering=0) as file:
+        with suppress(OSError):  # dirty pages cannot be dropped; a read-only filesystem has none
+            os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def warm(path: Path) -> None:
+    scratch = bytearray(min(CHUNK_BYTES, path.stat().st_size + 1))
     with path.open("rb", buffering=0) as file:
-        while file.read(CHUNK_BYTES):
+        while file.readinto(scratch):
             pass
 
 
 def cached_share(path: Path) -> float | None:
     """How much of a file is in the page cache, or None where the system will not say."""
-    size = path.stat().st_size
-    if sys.platform != "linux" or size == 0:
+    pages = -(-path.stat().st_size // mmap.PAGESIZE)
+    if sys.platform != "linux" or pages == 0:
         return None
-    # To anyone else, Linux answers that every page is cached.
-    if path.stat().st_uid != os.geteuid() and not os.access(path, os.W_OK):
-        return None
-    pages = np.empty(-(-size // mmap.PAGESIZE), np.uint8)
+    starts = range(0, pages, max(PROBE_PAGES, pages // PROBES))
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
-            address = ctypes.c_void_p(np.frombuffer(mapping, np.uint8).ctypes.data)
-            failed = ctypes.CDLL(None).mincore(
-                address, ctypes.c_size_t(size), ctypes.c_void_p(pages.ctypes.data)
-            )
+        with path.open("rb", buffering=0) as file:
+            ask = _ask_mincore if _may_inspect(path) else _ask_by_reading
+            return float(np.mean(ask(file.fileno(), starts, pages)))
     except OSError:
         return None
-    return None if failed else float((pages & 1).mean())
+
+
+def address_of(mapping: mmap.mmap) -> int:
+    return int(np.frombuffer(mapping, np.uint8).ctypes.data)
+
+
+def _may_inspect(path: Path) -> bool:
+    """To anyone else, mincore answers that every page is cached."""
+    return os.access(path, os.W_OK) or (
+        hasattr(os, "geteuid") and path.stat().st_uid == os.geteuid()
+    )
+
+
+def _ask_mincore(fd: int, starts: range, pages: int) -> list[int]:
+    mincore, found = ctypes.CDLL(None).mincore, []
+    with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as mapping:
+        address = address_of(mapping)
+        for start in starts:
+            flags = (ctypes.c_ubyte * min(PROBE_PAGES, pages - start))()
+            place, size = address + start * mmap.PAGESIZE, len(flags) * mmap.PAGESIZE
+            if mincore(ctypes.c_void_p(place), ctypes.c_size_t(size), flags):
+                raise OSError("mincore failed")
+            found += [flag & 1 for flag in bytes(flags)]
+    return found
+
+
+def _ask_by_reading(fd: int, starts: range, _pages: int) -> list[int]:
+    """A read that may not wait fails where the page is not cached."""
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+    found = []
+    for start in starts:
+        try:
+            found.append(os.preadv(fd, [bytearray(1)], start * mmap.PAGESIZE, os.RWF_NOWAIT))
+        except BlockingIOError:
+            found.append(0)
+    return found

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import time
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -127,3 +128,24 @@ class MillionRecords:
 
     def __getitem__(self, index):
         return self.records[index]["annotations"][0]["bbox"][0]
+
+
+def load_with_pread(path, device):
+    from safetensors.torch import load_file
+
+    return load_file(path, device, backend="pread")
+
+
+def load_with_fastsafetensors(path, device):
+    from fastsafetensors import SafeTensorsFileLoader, SingleGroup
+
+    loader = SafeTensorsFileLoader(SingleGroup(), device, nogds=True)
+    loader.add_filenames({0: [path]})
+    buffers = loader.copy_files_to_device()
+    tensors = Owning({name: buffers.get_tensor(name) for name in loader.get_keys()})
+    weakref.finalize(tensors, lambda: (buffers.close(), loader.close()))
+    return tensors
+
+
+class Owning(dict):
+    """A dict that can have a finalizer."""

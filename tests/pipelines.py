@@ -239,3 +239,7 @@ class NeedsItsTransform(Dataset):
 
     def __getitem__(self, index):
         return self.transform(index).float()
+
+
+def load_pt(path, device, offset=0):
+    return {name: tensor + offset for name, tensor in torch.load(path, map_location=device).items()}

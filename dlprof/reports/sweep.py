@@ -14,6 +14,7 @@ from dlprof import units
 from dlprof.records.run import Run
 from dlprof.reports import dataset, terminal, words
 from dlprof.reports.console import console, labelled, spaced, table, text
+from dlprof.reports.loads import loads
 
 SIDE_BY_SIDE = 6
 CSV_KEYS = (
@@ -77,7 +78,7 @@ def sweep_report(runs: list[Run]) -> RenderableType:
     ]
     left = (*range(len(keys) + 1), len(headers) - 1)
     titled = {" ".join(map(words.setting, run.swept.values())): run for run in runs}
-    overviews = [part for run in runs for part in dataset.overview(run)]
+    overviews = [part for run in runs for part in (*dataset.overview(run), *loads(run))]
     latencies = (
         dataset.latency(titled)
         if sum(bool(r.select("latency")) for r in runs) <= SIDE_BY_SIDE

@@ -1,5 +1,6 @@
 """TensorBoard logs, written without importing torch."""
 
+import math
 import shutil
 from collections.abc import Iterator
 from datetime import datetime
@@ -10,6 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from dlprof.analysis.loads import medians
 from dlprof.records import Record, group
 from dlprof.records.histogram import Histogram
 from dlprof.records.run import Run
@@ -67,6 +69,10 @@ def _write(run: Run, name: str, points: Iterator[Point]) -> None:
 def _points(run: Run) -> Iterator[Point]:
     for key in RESULT_KEYS:
         yield from _scalar(f"result/{key}", run.summary.get(key), 0, 0.0)
+    for load in medians(run.select("load")):  # against the size's power of two
+        for key in ("bytes_per_s", "ready_s", "returned_s"):
+            tag = f"load/{load['cache']}/{key}/{load['reader']}"
+            yield from _scalar(tag, load[key], round(math.log2(load["size_bytes"])), 0.0)
     for rung in run.select("rung"):
         yield from _scalar(f"ladder/{rung['name']}", rung["samples_per_s"], 0, 0.0)
     for ceiling in run.select("ceiling"):

@@ -13,6 +13,7 @@ from dlprof.records import Record, group, highest, ratio, select
 from dlprof.records.run import Run
 from dlprof.reports import dataset, ladder, words
 from dlprof.reports.console import labelled, shortened, spaced, table, text
+from dlprof.reports.loads import loads
 from dlprof.reports.ranks import ranks_section
 
 ROWS = 5
@@ -66,7 +67,13 @@ def run_report(run: Run) -> RenderableType:
     else:
         parts = [part for view in measured for section in SECTIONS if (part := section(view))]
     return spaced(
-        [*dataset.overview(run), *parts, *map(ladder.ceiling, run.select("ceiling")), failure(run)]
+        [
+            *dataset.overview(run),
+            *loads(run),
+            *parts,
+            *map(ladder.ceiling, run.select("ceiling")),
+            failure(run),
+        ]
     )
 
 

@@ -40,7 +40,7 @@ def environment(directory: Path, data: Path | None, seed: int | None) -> Record:
         "allowed_cores": cores,
         "usable_cores": cores if quota is None else min(cores, quota),
         "ram_bytes": psutil.virtual_memory().total,
-        "memory_limit_bytes": _memory_limit(),
+        "memory_limit_bytes": memory_limit(),
         "shm_bytes": shm and shm.total,
         "shm_free_bytes": shm and shm.free,
         "gpus": _gpus(),
@@ -85,7 +85,7 @@ def _cpu_quota(root: Path = Path("/")) -> float | None:
     return min((int(q) / int(period) for q, period in limits if q.isdigit()), default=None)
 
 
-def _memory_limit() -> int | None:
+def memory_limit() -> int | None:
     limits = [
         *cgroup_values("memory", "memory.max"),
         *cgroup_values("memory", "memory.limit_in_bytes"),

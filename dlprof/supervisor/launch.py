@@ -26,9 +26,9 @@ def child_environment() -> dict[str, str]:
 
 
 class Launcher:
-    def __init__(self) -> None:
+    def __init__(self, parent: Path | None = None, prefix: str = "dlprof-") -> None:
         try:
-            self.scratch = Path(tempfile.mkdtemp(prefix="dlprof-"))
+            self.scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
         except OSError as error:
             raise ConfigError(f"No temporary folder: {error}. Point TMPDIR at one.") from None
         self._processes: list[subprocess.Popen[bytes]] = []

@@ -51,7 +51,7 @@ def place() -> Place | None:
 
 
 def broadcast(value: Any = None) -> Any:
-    """The first node's value, through torchrun's store. A helper does it, since that needs torch."""
+    """The first node's value, through torchrun's store. That needs torch, so a helper does it."""
     done = subprocess.run(
         python_module("dlprof.trial.rendezvous"),
         input=json.dumps(value),

@@ -25,13 +25,17 @@ def prepare_cache(session: Session, meter: Meter, dataset: Any, epoch: int) -> N
             session.announce(f"making the page cache {wanted}: {nth + 1:,} of {len(files):,} files")
     if epoch == 0:
         checked = files[:: max(1, len(files) // FILES_CHECKED)]
-        shares = [share for file in checked if (share := _cached_share(file)) is not None]
+        shares = [
+            share
+            for file in checked
+            if (share := _cached_share(file, wanted == "cold")) is not None
+        ]
         cached = sum(shares) / len(shares) if shares else None
         meter.send("cache", wanted=wanted, files=len(files), cached_share=cached)
 
 
-def _cached_share(file: Path) -> float | None:
+def _cached_share(file: Path, is_cold: bool) -> float | None:
     try:
-        return pagecache.cached_share(file)
+        return pagecache.prepare(file, is_cold)
     except OSError:
         return None

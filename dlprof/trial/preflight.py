@@ -12,8 +12,8 @@ from dlprof.device import DeviceChoice
 from dlprof.errors import ConfigError, suggest
 from dlprof.probes import tracebacks
 
-# Keys beside a model's own arguments.
-MODEL_KEYS = ("loss", "optimizer", "checkpoint")
+# Keys that stand beside a target's own arguments, by the section that has them.
+OWN_KEYS = {"model": ("loss", "optimizer", "checkpoint"), "workload.readers": ("name", "format")}
 
 
 def find(key: str, path: str) -> Any:
@@ -59,7 +59,9 @@ def check_import(key: str, path: str, arguments: list[str] | None) -> None:
     names = [p.name for p in named]
     if arguments is not None and all(p.kind is not p.VAR_KEYWORD for p in parameters):
         for argument in arguments:
-            if argument not in names and not (section == "model" and argument in MODEL_KEYS):
+            if argument not in names and argument not in OWN_KEYS.get(
+                section.rstrip(".0123456789"), ()
+            ):
                 clean = f"To start from no arguments, add {section}=custom."
                 is_preset = (
                     section in ("dataset", "loader", "model")

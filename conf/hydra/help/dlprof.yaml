@@ -16,6 +16,7 @@ template: |
     dlprof workload=train measure.epochs=2        feed a real ResNet-18
     dlprof workload=ladder ranks=2                which part loses the throughput?
     dlprof experiment=video_profile               multi-camera video from every side
+    dlprof workload=tensor_load workload.dir=DIR  how fast do checkpoints load from DIR?
     dlprof dataset=custom dataset._target_=my.Data +dataset.split=train
 
   Results go to outputs/<date>/<time>-<id>/, or to hydra.run.dir (hydra.sweep.dir).

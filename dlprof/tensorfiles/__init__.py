@@ -1,0 +1,1 @@
+"""Checkpoint files: their formats, their readers, and generating them."""

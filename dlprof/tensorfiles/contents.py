@@ -1,0 +1,98 @@
+"""What a reader returned: making it resident, and checking it against the file."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlprof.probes.structure import members
+from dlprof.tensorfiles.header import read_header
+
+PAGE = 4096
+CHUNK_BYTES = 1 << 24
+
+Digests = dict[str, tuple[str, tuple[int, ...], int]]  # by name: dtype, shape and checksum
+
+
+def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    for key, part in members(value) or ():
+        yield from named_tensors(part, f"{name}.{key}" if name else str(key))
+
+
+def touch(tensors: list[torch.Tensor]) -> None:
+    """Read a byte of every page, since a mapped file is not loaded until then."""
+    for tensor in tensors:
+        if tensor.is_cpu and tensor.layout is torch.strided and tensor.numel():
+            storage = tensor.untyped_storage()
+            start = tensor.data_ptr() - storage.data_ptr()
+            reach = sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            data = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+            own = data[start : start + (reach + 1) * tensor.element_size()]
+            own[::PAGE].max(initial=own[-1])
+
+
+def maps_file(tensors: list[torch.Tensor], files: list[Path]) -> bool | None:
+    """Whether the tensors are only a view of the page cache. None where that cannot be seen."""
+    with suppress(OSError):
+        names = tuple(str(file.resolve()) for file in files)
+        lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
+        spans = [
+            [int(end, 16) for end in line.split()[0].split("-")]
+            for line in lines
+            if line.endswith(names)
+        ]
+        addresses = [t.data_ptr() for t in tensors if t.is_cpu and t.layout is torch.strided]
+        return any(low <= address < high for low, high in spans for address in addresses)
+    return None
+
+
+def digests(loaded: Any) -> Digests:
+    return {name: _digest(tensor) for name, tensor in named_tensors(loaded)}
+
+
+def file_digests(path: Path, kind: str) -> Digests:
+    """What a reader of this format must return. Only torch can say that for its own format."""
+    if kind == "pt":
+        return digests(torch.load(path, map_location="cpu", weights_only=True))
+    if kind == "bytes":
+        size = path.stat().st_size
+        return {"": ("uint8", (size,), _checksum(path, 0, size))}
+    return {e.name: (e.dtype, e.shape, _checksum(path, e.start, e.end)) for e in read_header(path)}
+
+
+def difference(found: Digests, expected: Digests) -> str | None:
+    if len(expected) == 1 and list(found) == [""]:  # a file's only tensor needs no name
+        found = dict(zip(expected, found.values(), strict=True))
+    for name in sorted(expected.keys() | found.keys()):
+        if name not in found or name not in expected:
+            return f"{name!r} is {'missing' if name in expected else 'not in the file'}"
+        for what, ours, theirs in zip(
+            ("dtype", "shape", "content"), found[name], expected[name], strict=True
+        ):
+            if ours != theirs:
+                return f"the {what} of {name!r} differs from the file's"
+    return None
+
+
+def _digest(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], int]:
+    plain = tensor.detach().cpu()
+    plain = plain.int_repr() if plain.is_quantized else plain.to_dense().resolve_conj()
+    data = plain.contiguous().view(-1).view(torch.uint8).numpy() if plain.numel() else np.empty(0)
+    return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), zlib.crc32(data.data)
+
+
+def _checksum(path: Path, start: int, end: int) -> int:
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while start < end and (chunk := file.read(min(CHUNK_BYTES, end - start))):
+            checksum, start = zlib.crc32(chunk, checksum), start + len(chunk)
+    return checksum

@@ -1,0 +1,53 @@
+"""The packaged checkpoint readers. Each takes a path and a device, and returns tensors."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dlprof.tensorfiles.parallel import filling, load_tensors
+from dlprof.tensorfiles.reading import Piece
+from dlprof.trial.devices import Device
+
+
+def torch_load(path: str, device: str, pin_memory: bool = False, mmap: bool = False) -> Any:
+    location = "cpu" if pin_memory else device
+    loaded = torch.load(path, map_location=location, weights_only=True, mmap=mmap)
+    return _Pinning(device, True, ()).move(loaded) if pin_memory else loaded
+
+
+def safetensors(path: str, device: str, pin_memory: bool = False, **options: Any) -> Any:
+    from safetensors.torch import load_file
+
+    loaded = load_file(path, "cpu" if pin_memory else device, **options)
+    return _Pinning(device, True, ()).move(loaded) if pin_memory else loaded
+
+
+def runai(path: str, device: str) -> dict[str, torch.Tensor]:
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(path)
+        # Older versions reuse the memory of the tensors that they yield.
+        is_kept = "owned" in streamer.stream_file.__code__.co_varnames
+        return {
+            name: tensor.to(device, copy=not is_kept) for name, tensor in streamer.get_tensors()
+        }
+
+
+def parallel(path: str, device: str, pin_memory: bool = False) -> dict[str, torch.Tensor]:
+    return load_tensors(path, device, pin_memory)
+
+
+def raw(path: str, device: str, pin_memory: bool = False) -> torch.Tensor:
+    """The file's bytes in fresh memory, with nothing parsed: what the storage can deliver."""
+    size = Path(path).stat().st_size
+    with filling(Path(path), [Piece(0, 0, size)], size, torch.device(device), pin_memory) as buffer:
+        if isinstance(buffer, torch.Tensor):
+            return buffer
+        return torch.frombuffer(buffer, dtype=torch.uint8, count=size)
+
+
+class _Pinning(Device):
+    def move(self, value: Any) -> Any:
+        return super().move(value.pin_memory() if isinstance(value, torch.Tensor) else value)

@@ -1,0 +1,121 @@
+"""Reads parts of a file into memory as fast as the storage allows."""
+
+import errno
+import mmap
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from dlprof import pagecache
+from dlprof.errors import DataError
+
+HUGE_PAGE = 2 << 20
+BLOCK = 4096  # O_DIRECT needs offsets, lengths and addresses that are multiples of this
+CHUNK_BYTES = 8 << 20
+# Copying from the page cache is bound by cores, and reading a disk by the requests in flight.
+MAX_THREADS = 16
+DISK_THREADS = 8
+
+
+class Piece(NamedTuple):
+    source: int  # offset in the file
+    target: int  # offset in the buffer
+    size: int
+
+
+def allocate(size: int) -> memoryview:
+    """Untouched memory, aligned to and backed by huge pages where the system has them. Filling
+    ordinary pages costs a fault for every 4 KiB, which takes longer than the copy itself."""
+    private = (
+        {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS} if hasattr(mmap, "MAP_PRIVATE") else {}
+    )
+    size = -(-max(1, size) // BLOCK) * BLOCK
+    if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return memoryview(mmap.mmap(-1, size, **private))
+    memory = mmap.mmap(-1, size + HUGE_PAGE, **private)
+    start = -pagecache.address_of(memory) % HUGE_PAGE
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size // HUGE_PAGE * HUGE_PAGE)
+    return memoryview(memory)[start : start + size]
+
+
+def chunks(pieces: list[Piece]) -> list[Piece]:
+    """Small files get small chunks, so that every thread has some."""
+    whole = sum(piece.size for piece in pieces)
+    most = min(CHUNK_BYTES, -(-whole // (MAX_THREADS * HUGE_PAGE)) * HUGE_PAGE) or 1
+    return [
+        Piece(source + done, target + done, min(most, size - done))
+        for source, target, size in pieces
+        for done in range(0, size, most)
+    ]
+
+
+class File:
+    """Bypasses the page cache when it does not hold the file, since filling it costs a copy."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._plain = path.open("rb", buffering=0)
+        self._seeking = threading.Lock()
+        self._direct: int | None = None
+        self._is_direct = False
+        cached = pagecache.cached_share(path)
+        is_cold = cached is not None and cached < 0.5
+        if is_cold and hasattr(os, "O_DIRECT"):
+            with suppress(OSError):  # not every filesystem has it
+                self._direct, self._is_direct = os.open(path, os.O_RDONLY | os.O_DIRECT), True
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self.threads = min(MAX_THREADS, max(cores or 1, DISK_THREADS * is_cold))
+
+    def read(self, piece: Piece, buffer: memoryview) -> None:
+        """`buffer` is aligned, and it is a whole number of blocks long."""
+        source, target, size = piece
+        end = target + size
+        while target < end:
+            count = self._read_some(source, target, end, buffer)
+            if not count:
+                raise DataError(f"{self._path} was truncated while it was being read")
+            source, target = source + count, target + count
+
+    def close(self) -> None:
+        self._plain.close()
+        if self._direct is not None:
+            os.close(self._direct)
+
+    def _read_some(self, source: int, target: int, end: int, buffer: memoryview) -> int:
+        blocks = (end - target) // BLOCK * BLOCK
+        if self._direct and self._is_direct and blocks and not (source % BLOCK or target % BLOCK):
+            try:
+                return os.preadv(self._direct, [buffer[target : target + blocks]], source)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                    raise
+                self._is_direct = False
+        if hasattr(os, "preadv"):
+            return os.preadv(self._plain.fileno(), [buffer[target:end]], source)
+        with self._seeking:
+            self._plain.seek(source)
+            return self._plain.readinto(buffer[target:end]) or 0
+
+
+@contextmanager
+def in_threads(
+    path: Path, pieces: list[Piece], work: Callable[[File, Piece], None]
+) -> Iterator[None]:
+    """Do `work` on each chunk while the block runs, and wait for all of them at its end."""
+    file, parts = File(path), chunks(pieces)
+    pool = ThreadPoolExecutor(file.threads, "dlprof read")
+    try:
+        pending = [pool.submit(work, file, part) for part in parts[1:]]
+        yield
+        for part in parts[:1]:  # a small file needs no thread at all
+            work(file, part)
+        for each in pending:
+            each.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        file.close()

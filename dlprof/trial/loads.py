@@ -1,0 +1,209 @@
+"""The task of `workload=tensor_load`: times each reader on one checkpoint after another."""
+
+import ctypes
+import gc
+import inspect
+import os
+import pickle
+import re
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlprof import pagecache, targets, units
+from dlprof.errors import DataError
+from dlprof.options import Config
+from dlprof.probes import tracebacks
+from dlprof.records import Record
+from dlprof.tensorfiles import contents, generate
+from dlprof.tensorfiles.reading import allocate
+from dlprof.trial.build import Trial
+
+CEILING = "raw"
+MEASURED = (
+    "priming_s",
+    "returned_s",
+    "ready_s",
+    "bytes_per_s",
+    "peak_memory_bytes",
+    "maps_page_cache",
+)
+# A cold cache holds at most this share of the file, and a warm one lacks at most this share.
+CACHE_SLACK = 0.05
+
+
+@dataclass
+class Reader:
+    name: str
+    format: str  # pt, safetensors, or bytes for whichever file there is
+    read: Callable[[str], Any]
+
+
+def run(
+    trial: Trial,
+    checkpoints: list[Config],
+    readers: list[Config],
+    caches: list[str],
+    repeats: int,
+    pin_memory: bool,
+    labels: Config,
+) -> None:
+    """A checkpoint has `files` by format. One with `tensors` is generated first."""
+    device = trial.device.torch
+    pin_memory = pin_memory and device.type == "cuda"
+    labels = labels | {"device": str(device), "pin_memory": pin_memory}
+    built = [_reader(each, str(device), pin_memory) for each in readers]
+    for each in checkpoints:
+        files = {kind: list(map(Path, paths)) for kind, paths in each["files"].items()}
+        if "tensors" in each:
+            _generate(trial, each, files)
+        _Contest(trial, files, labels | {"size_bytes": each["size"]}).run(built, caches, repeats)
+        for path in (path for paths in files.values() for path in paths if "tensors" in each):
+            path.unlink()
+
+
+def _reader(config: Config, device: str, pin_memory: bool) -> Reader:
+    function = targets.factory({k: v for k, v in config.items() if k not in ("name", "format")})
+    if "pin_memory" in inspect.signature(function).parameters:
+        function = partial(function, pin_memory=pin_memory)
+    return Reader(config["name"], config["format"], lambda path: function(path, device))
+
+
+def _generate(trial: Trial, checkpoint: Config, files: dict[Any, list[Path]]) -> None:
+    trial.session.announce(f"generating {units.size(checkpoint['size'])}")
+    tensors = generate.model(checkpoint["size"], checkpoint["tensors"], trial.config["seed"])
+    for kind, (path,) in files.items():
+        generate.save(tensors, path, kind)
+        if checkpoint["keep_in"]:
+            _keep(path, Path(checkpoint["keep_in"]) / path.name)
+
+
+def _keep(path: Path, kept: Path) -> None:
+    """Neither way can replace a file that has appeared meanwhile."""
+    try:
+        os.link(path, kept)
+    except OSError:  # the filesystem has no hard links
+        with path.open("rb") as source, kept.open("xb") as copy:
+            shutil.copyfileobj(source, copy)
+
+
+@dataclass
+class _Contest:
+    trial: Trial
+    files: dict[str, list[Path]]
+    labels: Config
+    _expected: dict[tuple[Path, str], contents.Digests] = field(default_factory=dict)
+
+    def run(self, readers: list[Reader], caches: list[str], repeats: int) -> None:
+        """The untimed first load pays for imports, and drops the readers that do not work."""
+        readers = [reader for reader in readers if self._is_sound(self._load(reader, "warm"))]
+        for repeat in range(repeats):
+            for cache in caches:
+                # Alternating, so that drift and each reader's after-effects favour none.
+                loads = [self._load(r, cache) for r in readers[:: -1 if repeat % 2 else 1]]
+                ceiling = next(
+                    (each["ready_s"] for each in loads if each["reader"] == CEILING), None
+                )
+                for load in filter(self._is_sound, loads):
+                    share = ceiling and ceiling / load["ready_s"]
+                    self.trial.session.record("load", **load, repeat=repeat, ceiling_share=share)
+
+    def _is_sound(self, load: Record) -> bool:
+        if load["error"]:
+            self.trial.session.record("load", **load, repeat=None, ceiling_share=None)
+        return not load["error"]
+
+    def _load(self, reader: Reader, cache: str) -> Record:
+        files = self.files.get(reader.format) or self.files.get("safetensors") or self.files["pt"]
+        size = sum(file.stat().st_size for file in files)
+        self.trial.session.announce(f"loading {units.size(size)} with {reader.name}, {cache}")
+        expected = [self._digests(file, reader.format) for file in files]
+        record = self.labels | {"reader": reader.name, "file_bytes": size, "cache_wanted": cache}
+        record |= {"cache": _set_cache(files, cache)} | dict.fromkeys(MEASURED)
+        try:
+            measured, loaded = self._timed(reader, files)
+        except Exception as error:
+            cause = tracebacks.describe(error)["cause"]
+            return record | {"error": f"{reader.name} cannot read {files[0]}: {cause}"}
+        for file, result, truth in zip(files, loaded, expected, strict=True):
+            if wrong := contents.difference(contents.digests(result), truth):
+                return record | {"error": f"{reader.name} misread {file}: {wrong}"}
+        return record | measured | {"bytes_per_s": size / measured["ready_s"], "error": None}
+
+    def _timed(self, reader: Reader, files: list[Path]) -> tuple[Record, list[Any]]:
+        priming_s = _prime_memory(sum(file.stat().st_size for file in files))
+        before = _reset_peak_memory()
+        began = time.perf_counter()
+        loaded = [reader.read(str(file)) for file in files]
+        returned = time.perf_counter()
+        tensors = [tensor for _, tensor in contents.named_tensors(loaded)]
+        contents.touch(tensors)
+        self.trial.device.synchronize()
+        ready = time.perf_counter()
+        return {
+            "priming_s": priming_s,
+            "returned_s": returned - began,
+            "ready_s": ready - began,
+            "peak_memory_bytes": before and max(0, _status_bytes("VmHWM") - before),
+            "maps_page_cache": contents.maps_file(tensors, files),
+        }, loaded
+
+    def _digests(self, file: Path, kind: str) -> contents.Digests:
+        if (file, kind) not in self._expected:
+            try:
+                self._expected[file, kind] = contents.file_digests(file, kind)
+            except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+                if isinstance(error, DataError):
+                    raise
+                found = re.search(r"Unsupported global: (GLOBAL )?(\S+)", str(error))
+                why = f"it holds a {found[2]}" if found else str(error).partition("\n")[0][:200]
+                raise DataError(
+                    f"{file} does not load with weights_only=True, the only way that dlprof loads "
+                    f"it ({why}). Save just its tensors to a new file"
+                ) from None
+        return self._expected[file, kind]
+
+
+def _set_cache(files: list[Path], wanted: str) -> str:
+    """What the cache really is afterwards: cold, warm, mixed or unknown."""
+    gc.collect()  # a tensor that still maps the file would keep its pages
+    shares = [pagecache.prepare(file, is_cold=wanted == "cold") for file in files]
+    known = [share for share in shares if share is not None]
+    if len(known) < len(shares):
+        return "unknown" if wanted == "cold" else "warm"
+    return (
+        "cold"
+        if max(known) <= CACHE_SLACK
+        else "warm"
+        if min(known) >= 1 - CACHE_SLACK
+        else "mixed"
+    )
+
+
+def _prime_memory(size: int) -> float:
+    """Touch and free as much memory as a load needs. Some virtual machines give idle memory back
+    to their host and take seconds to fetch it, which would fall on whichever reader came next."""
+    began = time.perf_counter()
+    np.frombuffer(allocate(size + size // 4), np.uint8)[:: contents.PAGE] = 1
+    return time.perf_counter() - began
+
+
+def _reset_peak_memory() -> int | None:
+    """Returns the RSS. Memory that malloc kept from the last load would flatter the next."""
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+        return _status_bytes("VmRSS")
+    return None
+
+
+def _status_bytes(name: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0])
