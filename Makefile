@@ -9,7 +9,7 @@ run: $(INSTALLED)
 	$(BIN)/python -m dlprof -m loader.num_workers=0,2 $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ from dlprof.trial.meter import Meter
 from dlprof.trial.session import Session
 from dlprof.wire.shared import open_board
 
-from harness import SCRIPTS, command, execute, finish, folder, show, verdict
+from harness import SCRIPTS, command, execute, finish, folder, show, size_of, verdict
 
 BATCHES = 20_000
 # What any job must do: import, start the workers, get a batch and exit.
@@ -75,10 +75,6 @@ def long_run(batches):
         time.sleep(0.1)
     assert process.returncode == 0
     return rss, scratch, size_of(out)
-
-
-def size_of(directory):
-    return sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
 
 
 def main():

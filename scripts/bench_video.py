@@ -2,13 +2,18 @@
 
 import os
 
+import numpy as np
+from PIL import Image
+
 from dlprof import units
-from dlprof.video.encoding import footage, write_video
+from dlprof.video.encoding import FPS, footage, write_video
 from dlprof.video.source import installed_decoders
 
 from harness import dlprof, finish, folder, show, verdict
 
-TARGETS = {250: 1.7, 10: 3}  # by keyframe spacing
+# Keyframe spacing, softness and target. No decoder can skip a keyframe's bytes, so the gain
+# depends on the bit rate: soft footage has detail of only a quarter of its resolution.
+CASES = [(250, 1, 1.7), (10, 1, 3), (10, 4, 3)]
 PLAIN = {"dataset.decoder": "decord", "dataset.resize": "after_float"}
 CLIPS = [
     "dataset.frames=4",
@@ -18,17 +23,29 @@ CLIPS = [
 ]
 
 
-def videos(width, height, frames, spacing, copies=1):
+def videos(width, height, frames, spacing, copies=1, softness=1):
     root = folder()
-    write_video(root / "0.mp4", footage(width, height, frames, seed=0), spacing)
+    small = footage(width // softness, height // softness, frames, seed=0)
+    write_video(
+        root / "0.mp4",
+        (np.asarray(Image.fromarray(f).resize((width, height))) for f in small),
+        spacing,
+    )
+    show(
+        f"{width}x{height}, keyframes {spacing} apart, {(root / '0.mp4').stat().st_size * 8e-6 * FPS / frames:.1f} Mbit/s"
+    )
     for copy in range(1, copies):
         os.link(root / "0.mp4", root / f"{copy}.mp4")
     return f"dataset.root={root}"
 
 
-def speed(spacing, target):
-    data = [videos(1280, 720, 250, spacing), "dataset.resolution=376x512", *CLIPS]
-    runs = dlprof("experiment=video_decoders", *data, "measure.max_seconds=5")
+def speed(spacing, softness, target):
+    data = [
+        videos(1280, 720, 250, spacing, softness=softness),
+        "dataset.resolution=376x512",
+        *CLIPS,
+    ]
+    runs = dlprof("experiment=video_decoders", *data, "measure.max_seconds=3")
     plain = next(run for run in runs if run.swept == PLAIN).summary["samples_per_s"]
     for run in runs:
         show(
@@ -41,7 +58,8 @@ def speed(spacing, target):
         dlprof(
             "dataset=video_folder",
             *data,
-            "measure.min_seconds=10",
+            "measure.max_seconds=8",
+            "measure.min_seconds=8",
             *(f"{k}={v}" for k, v in each.items()),
         )[0].summary["samples_per_s"]
         for each in settings
@@ -77,7 +95,7 @@ def memory():
 
 
 if __name__ == "__main__":
-    for spacing, target in TARGETS.items():
-        speed(spacing, target)
+    for case in CASES:
+        speed(*case)
     memory()
     finish()

@@ -46,6 +46,10 @@ def custom(name, **arguments):
     return ["dataset=custom", f"dataset._target_=known.{name}", *keys]
 
 
+def size_of(directory):
+    return sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
+
+
 def show(line):
     print(f"        {line}", flush=True)
 

@@ -36,6 +36,8 @@ def notes(records: list[Record], result: Record, header: Record) -> Iterator[Rec
 
 def not_steady(case: Case) -> str | None:
     result = case.result
+    if result["basis"] == "start":
+        return "It ended before the loader had settled, so the rate includes its first batches."
     if result["basis"] == "epochs":
         batches = max(epoch["batches"] for epoch in select(case.records, "epoch"))
         copies = ", or repeat it with dataset.copies=N" * ("copies" in _config(case, "dataset"))
@@ -135,9 +137,8 @@ def counted_by_structure(case: Case) -> str | None:
         return None
     return (
         "This loader has no indices, so samples were counted from the shape of each batch: "
-        f"{case.result['samples'] / case.result['batches']:.4g} a batch. If that is wrong, set "
-        "measure.samples_per_batch."
-    )
+        f"{case.result['samples'] / case.result['batches']:.4g} a batch."
+    ) + " If that is wrong, set measure.samples_per_batch." * ("watched" not in case.header)
 
 
 def no_probes(case: Case) -> str | None:
@@ -145,7 +146,7 @@ def no_probes(case: Case) -> str | None:
     if problem:
         return f"dlprof cannot look inside the workers: {problem}. It measured from outside."
     is_unseen = case.result["batches"] and not select(case.records, "stage")
-    if is_unseen and case.loader["probes"]:
+    if is_unseen and case.loader["probes"] and case.loader["type"]:
         return "There are no stages, because this loader does not run on torch's DataLoader."
     return None
 

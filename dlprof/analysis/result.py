@@ -11,13 +11,14 @@ from dlprof.records.histogram import Histogram
 TIMES = ("wait", "transfer", "step", "make")
 PERCENTILES = (1, 5, 50, 95, 99)
 FAULTS = ("failed", "hung", "interrupted")
-WORST_FIRST: tuple[Basis, ...] = ("nothing", "epochs", "body", "steady")
+WORST_FIRST: tuple[Basis, ...] = ("nothing", "start", "epochs", "body", "steady")
 
 
 def rank_estimates(records: list[Record]) -> dict[int, Estimate]:
     """Of the ranks that got any batch."""
     windows, epochs = (group(select(records, kind), "rank") for kind in ("window", "epoch"))
-    return {rank: estimate(windows[rank], epochs.get(rank, [])) for rank in sorted(windows)}
+    found = {rank: estimate(windows[rank], epochs.get(rank, [])) for rank in sorted(windows)}
+    return {rank: e if e.blocks else Estimate("start", windows[rank]) for rank, e in found.items()}
 
 
 def timed_windows(records: list[Record], estimates: dict[int, Estimate]) -> list[Record]:
@@ -36,7 +37,8 @@ def result(records: list[Record], stop_reason: str) -> Record:
     ranks = list(estimates.values()) or [Estimate("nothing", [])]
     rate, interval = total_rate(ranks)
     basis = min((rank.basis for rank in ranks), key=WORST_FIRST.index)
-    if stop_reason in FAULTS and min(len(rank.blocks) for rank in ranks) < MIN_WINDOWS:
+    is_scant = basis == "start" or min(len(rank.blocks) for rank in ranks) < MIN_WINDOWS
+    if stop_reason in FAULTS and is_scant:
         rate = interval = None  # the few batches before a fault are no measurement
     everything, timed = select(records, "window"), timed_windows(records, estimates)
     loaders, startups = select(records, "loader"), select(records, "startup")

@@ -16,7 +16,8 @@ LEVEL = 0.0025
 
 # What a rate rests on, best first. `body` was too short or still draining, and `epochs` are
 # whole epochs with their start-up, for a dataset that ends before its workers are in step.
-Basis = Literal["steady", "body", "epochs", "nothing"]
+# `start` is all there was of a run that ended before any of those.
+Basis = Literal["steady", "body", "epochs", "start", "nothing"]
 
 
 @dataclass(frozen=True)

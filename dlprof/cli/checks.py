@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from hydra.utils import get_object
 
+from dlprof.datasets.script import FROM_SCRIPT
 from dlprof.errors import ConfigError, suggest
 from dlprof.measure import Measure
 from dlprof.options import DOTTED_PATH, Config, Count, Positive, Target
@@ -109,6 +110,7 @@ def _check_target(key: str, node: Any) -> Iterator[Import]:
     options = {name: value for name, value in node.items() if not str(name).startswith("_")}
     if key == "loader":
         options.pop("total_batch_size", None)  # it reaches the loader as batch_size
+        options = {name: value for name, value in options.items() if value != FROM_SCRIPT}
     if not path.startswith("dlprof."):
         yield Import(f"{key}._target_", path, tuple(options))
         return

@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from dlprof import targets
 from dlprof.cli.app import Launch
 from dlprof.cli.plan import resolved
+from dlprof.cli.script import with_scripts_settings
 from dlprof.datasets.preparation import prepare_data
 from dlprof.errors import ConfigError
 from dlprof.options import Config
@@ -31,7 +32,7 @@ def run_job(hydra_config: DictConfig, launch: Launch) -> float:
     hydra = HydraConfig.get()
     directory = Path(hydra.runtime.output_dir)
     os.chdir(hydra.runtime.cwd)  # relative paths and modules are the user's, whatever Hydra did
-    config = resolved(hydra_config)
+    config = with_scripts_settings(resolved(hydra_config))
     swept = {
         key: hydra.runtime.choices.get(key) or _plain(OmegaConf.select(hydra_config, key))
         for key in launch.swept_keys

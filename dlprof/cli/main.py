@@ -11,7 +11,7 @@ from dlprof.supervisor import interrupts
 WRONG_CALL = 2
 INTERRUPTED = 130
 
-VERBS = {"report": "dlprof.cli.report"}
+VERBS = {"watch": "dlprof.cli.watch", "report": "dlprof.cli.report", "rerun": "dlprof.cli.rerun"}
 
 
 def main() -> NoReturn:

@@ -15,6 +15,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override
 from omegaconf import DictConfig, OmegaConf
 
 from dlprof.cli import checks, preflight
+from dlprof.cli.script import with_scripts_settings
 from dlprof.errors import ConfigError
 from dlprof.options import Config
 from dlprof.records import STATS_FILE
@@ -90,6 +91,14 @@ def _choices(override: Override) -> list[str]:
 
 def approve(jobs: Jobs, directory: Path) -> None:
     imports = [name for config in jobs.configs for name in checks.check(config)]
+    require_free(directory)
+    if jobs.run_here:  # a cluster's nodes may have devices and packages that this machine lacks
+        preflight.check(imports, jobs.configs)
+        for config in jobs.configs:
+            with_scripts_settings(config)
+
+
+def require_free(directory: Path) -> None:
     if any(next(directory.glob(pattern), None) for pattern in RESULTS):
         raise occupied(directory)
     nearest = next(
@@ -100,5 +109,3 @@ def approve(jobs: Jobs, directory: Path) -> None:
             f"Results cannot be written to {directory}, since {nearest} is not a writable folder. "
             "Choose another with hydra.run.dir (hydra.sweep.dir for a sweep)."
         )
-    if jobs.run_here:  # a cluster's nodes may have devices and packages that this machine lacks
-        preflight.check(imports, jobs.configs)

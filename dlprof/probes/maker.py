@@ -188,15 +188,18 @@ class Maker:
         """A stopwatch for this batch, unless lines are being sampled or the budget is spent."""
         if not self._settings.probes:
             return None
-        if not self._board[shared.SAMPLING]:
+        if not self._is_sampling():
             # The first batch pays for imports and caches, so the second is always timed too.
             return Stopwatch() if self._credit > 0 or self._batches < 2 else None
         if self._batches and not (self._sampler and self._sampler.is_alive()):
             self._start_sampler()
         return None
 
+    def _is_sampling(self) -> bool:
+        return bool(self._board[shared.SAMPLING] == self._settings.loader + 1)
+
     def _start_sampler(self) -> None:
-        board, cells, loader = self._board, self._cells, self._settings.loader
+        cells, loader = self._cells, self._settings.loader
         self._sampler = LineSampler(
             report=lambda journal, lines: journal.send("lines", loader=loader, lines=lines),
             journal=Journal(self._settings.scratch),
@@ -205,7 +208,7 @@ class Maker:
                 (d for d in layers(self._dataset) if not type(d).__module__.startswith("torch.")),
                 self._dataset,
             ),
-            is_wanted=lambda: bool(board[shared.SAMPLING]),
+            is_wanted=self._is_sampling,
             is_busy=lambda: cells[DOING] != IDLE,
         )
         self._sampler.start()
@@ -229,7 +232,7 @@ class Maker:
         self._credit -= calls * STAGE_COST_NS + perf_counter_ns() - receipt.made
 
     def _report_slow(self, took: int, index: Any) -> None:
-        if not self._settings.probes or self._board[shared.SAMPLING]:
+        if not self._settings.probes or self._is_sampling():
             return
         heapq.heapreplace(self._slowest, took)
         activity = self._slot.read()

@@ -9,6 +9,7 @@ import functools
 import inspect
 import multiprocessing.queues
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -42,6 +43,7 @@ RELIED_ON = {
 
 _data: Any = torch.utils.data
 _original: dict[str, Any] = {}
+_starting = threading.RLock()
 
 
 def misfit() -> str | None:
@@ -77,6 +79,22 @@ def own_workers(loader: Any) -> Iterator[None]:
         yield
 
 
+def route(current_tap: Callable[[], "Tap | None"]) -> None:
+    """From now on, each DataLoader that starts iterating goes to the tap of that moment."""
+    DataLoader._get_iterator = _get_iterator_with(current_tap)  # type: ignore[method-assign]
+
+
+def _get_iterator_with(current_tap: Callable[[], "Tap | None"]) -> Any:
+    def get_iterator(loader: Any) -> Any:
+        tap = current_tap()
+        if tap is None or tap.is_fetching or os.getpid() != tap.pid:  # a loader inside a dataset
+            return _original["DataLoader._get_iterator"](loader)
+        with _starting:  # torch's names are patched meanwhile, for every thread
+            return tap.iterator(loader)
+
+    return get_iterator
+
+
 class Tap:
     """Follows the DataLoaders that one measured loader iterates."""
 
@@ -87,19 +105,14 @@ class Tap:
         self._on_iterator = on_iterator
         self._workers: list[Any] = []
         self._makers: dict[int, Maker] = {}
-        self._pid = os.getpid()
+        self.pid = os.getpid()
         self.is_fetching = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         """Tap every DataLoader that starts iterating meanwhile."""
 
-        def get_iterator(inner: Any) -> Any:
-            if self.is_fetching or os.getpid() != self._pid:  # a loader inside a dataset
-                return _original["DataLoader._get_iterator"](inner)
-            return self._iterator(inner)
-
-        with self.undo, _patched(DataLoader, "_get_iterator", get_iterator):
+        with self.undo, _patched(DataLoader, "_get_iterator", _get_iterator_with(lambda: self)):
             yield
 
     def exits(self) -> dict[int, int]:
@@ -128,7 +141,7 @@ class Tap:
     def pin(batch: Any) -> Any:
         return _data._utils.pin_memory.pin_memory(batch)
 
-    def _iterator(self, loader: Any) -> Any:
+    def iterator(self, loader: Any) -> Any:
         def create(*args: Any) -> Any:
             if args[1] is not loader.dataset:
                 return _original["_DatasetKind.create_fetcher"](*args)
@@ -150,7 +163,8 @@ class Tap:
 
     def _main_maker(self, dataset: Any) -> Maker:
         if id(dataset) not in self._makers:
-            self._makers[id(dataset)] = maker = Maker(self.settings, 0, dataset, self.undo)
+            maker = Maker(self.settings, 0, dataset, self.undo)
+            self._makers = {id(dataset): maker}  # a script's earlier datasets must be freed
             self.undo.callback(maker.close)
         return self._makers[id(dataset)]
 

@@ -30,9 +30,7 @@ def loads(run: Run) -> Iterator[RenderableType]:
     for state, own in group(states, "state").items():
         yield Group(text(state, "bold"), _by_size(own))
         yield _largest(own)
-    notes: list[tuple[str, object]] = [
-        ("Note", text(note["message"], "yellow")) for note in run.select("note")
-    ]
+    notes: list[tuple[str, object]] = []
     if slow := _slow_priming(run.select("load")):
         notes.append(("Note", text(slow, "yellow")))
     if any(cell["maps_page_cache"] for cell in cells):

@@ -42,6 +42,10 @@ def _next_steps(directory: Path, runs: list[Run], is_sweep: bool) -> Iterator[tu
         yield "Timeline", f"open {trace.FILE} from there at https://ui.perfetto.dev"
     if (directory / "torch_trace.json.gz").exists():
         yield "Model", "torch_trace.json.gz there has torch.profiler's trace of the last steps"
+    if "watched" in runs[0].header and any(
+        each["dataset_type"] for each in runs[0].select("loader")
+    ):
+        yield "Try", f"dlprof rerun {_typed(directory)} -m loader.num_workers=2,4,8"
     yield "Charts", f"tensorboard --logdir {_typed(directory)}"
 
 

@@ -82,9 +82,10 @@ def _points(run: Run) -> Iterator[Point]:
     labels = {trial["trial"]: trial["label"] for trial in run.select("trial")}
     for number, records in trials.items():
         for loader, own in group(records, "loader").items():
-            prefix = f"{number}_{labels.get(number, 'trial')}/" * (len(trials) > 1) + str(loader)
-            if loader is not None:
-                yield from _loader_points(prefix, group(own, "kind"))
+            prefix = f"{number}_{labels.get(number, 'trial')}/" * (len(trials) > 1) + (
+                loader or "command"
+            )
+            yield from _loader_points(prefix, group(own, "kind"))
 
 
 def _loader_points(prefix: str, kinds: dict[str, list[Record]]) -> Iterator[Point]:
@@ -100,10 +101,16 @@ def _loader_points(prefix: str, kinds: dict[str, list[Record]]) -> Iterator[Poin
             yield from _scalar(
                 f"{prefix}/samples_per_s", window["samples"] / window["duration_s"], *at
             )
-        for name in window["histograms"]:
-            yield from _scalar(f"{prefix}/{name}_s", window[f"{name}_s"] / window["batches"], *at)
+        for name, histogram in window["histograms"].items():
+            yield from _scalar(
+                f"{prefix}/{name}_s", window[f"{name}_s"] / sum(histogram["counts"]), *at
+            )
             if nth % stride == 0:
-                merged = Histogram(w["histograms"][name] for w in windows[nth : nth + stride])
+                merged = Histogram(
+                    w["histograms"][name]
+                    for w in windows[nth : nth + stride]
+                    if name in w["histograms"]
+                )
                 yield _histogram(f"{prefix}/histograms/{name}_s", merged), *at
     for epoch in (e for e in kinds.get("epoch", []) if not e["rank"] and e["complete"]):
         for key in EPOCH_KEYS:

@@ -23,6 +23,8 @@ STOP_REASONS = {
     "too_small": "the dataset is too small to settle",
     "epochs": "ran its epochs",
     "exhausted": "the loader ran out",
+    "command_ended": "until the command ended",
+    "stop_after": "until --stop-after",
 }
 
 
@@ -50,8 +52,9 @@ def views(run: Run) -> Iterator[View]:
     ]
     for name, repeats in group(results, "loader").items():
         result = over_repeats(repeats)
-        own = (result["trial"], name)
-        yield View(result, [r for r in run.records if (r.get("trial"), r.get("loader")) == own])
+        own = [(result["trial"], name), (result["trial"], None)]
+        records = [r for r in run.records if (r.get("trial"), r.get("loader")) in own]
+        yield View(result, [r for r in records if r["kind"] != "note" or "loader" in r])
 
 
 def run_report(run: Run) -> RenderableType:
@@ -65,7 +68,18 @@ def run_report(run: Run) -> RenderableType:
         parts = [title(view), *dataset.latency({"time": run})]
         parts += filter(None, (section(view) for section in (hot_lines, slow_samples, notes)))
     else:
-        parts = [part for view in measured for section in SECTIONS if (part := section(view))]
+        # A watched script's other loaders share its processes, and matter less.
+        chosen = [
+            BRIEF if nth and "watched" in run.header else SECTIONS for nth in range(len(measured))
+        ]
+        parts = [
+            part
+            for view, own in zip(measured, chosen, strict=True)
+            for each in own
+            if (part := each(view))
+        ]
+    if remarks := [note["message"] for note in run.select("note", loader=None)]:
+        parts.append(labelled(("Note", text(remark, "yellow")) for remark in remarks))
     return spaced(
         [
             *dataset.overview(run),
@@ -118,7 +132,7 @@ def headline(view: View) -> RenderableType:
     basis += f", {STOP_REASONS.get(result['stop_reason'], result['stop_reason'])}"
     basis += f"; mean of {result['repeats']} repeats" if result["repeats"] > 1 else ""
     waiting = f"{units.percent(result['wait_share'])} of the time"
-    if result["step_mean_s"] is None:
+    if result["step_mean_s"] is None and result["transfer_mean_s"] is not None:
         waiting += ", as there is no step (see workload.step_time)"
     start = {"dataset": "dataset_build_s", "iter()": "iter_s", "first batch": "first_batch_s"}
     rows = [
@@ -138,8 +152,18 @@ def headline(view: View) -> RenderableType:
     if result["peak_memory_bytes"]:
         keys = ("peak_memory", "memory_increase", "memory_before", "memory_started", "peak_shm")
         peak, increase, before, started, shm = (size(result[f"{key}_bytes"]) for key in keys)
-        rows.append(("Memory", f"peak {peak}, {increase} more than before the loader"))
-        rows.append(("", f"before {before}, started {started}, shared memory up to {shm}"))
+        if result["memory_before_bytes"]:
+            rows.append(("Memory", f"peak {peak}, {increase} more than before the loader"))
+            rows.append(("", f"before {before}, started {started}, shared memory up to {shm}"))
+        else:
+            rows.append(("Memory", f"peak {peak} in the whole command, shared memory up to {shm}"))
+    for pause in (pause for pause in view.select("pause") if not pause["rank"]):
+        cause = (
+            f"while {pause['other_loader']} ran" if pause["other_loader"] else "such as checkpoints"
+        )
+        rows.append(
+            ("Pauses", f"{pause['count']} {cause}, {seconds(pause['duration_s'])} in all, left out")
+        )
     return labelled(rows)
 
 
@@ -268,7 +292,7 @@ def processes(view: View) -> RenderableType | None:
 
 def epochs(view: View) -> RenderableType | None:
     complete = [epoch for epoch in view.select("epoch") if epoch["complete"] and not epoch["rank"]]
-    if view.result["stop_reason"] not in ("epochs", "too_small", "exhausted"):
+    if view.result["stop_reason"] not in ("epochs", "too_small", "exhausted", "command_ended"):
         return None
     rows = [
         [
@@ -283,9 +307,10 @@ def epochs(view: View) -> RenderableType | None:
         for epoch in complete
     ]
     first = "Epoch" + " (rank 0)" * (view.result["ranks"] > 1)
-    ram = f"RAM of {units.size(highest(complete, 'machine_total_bytes'))}"
-    headers = [first, "samples", "first batch", "duration", "samples/s", "memory", ram]
-    return table(headers, shortened(rows, 24)) if rows else None
+    ram = highest(complete, "machine_total_bytes")
+    headers = [first, "samples", "first batch", "duration", "samples/s"]
+    headers += ["memory", f"used of {units.size(ram)}"] if ram else []
+    return table(headers, shortened([row[: len(headers)] for row in rows], 24)) if rows else None
 
 
 def notes(view: View) -> RenderableType | None:
@@ -314,3 +339,4 @@ SECTIONS: tuple[Callable[[View], RenderableType | None], ...] = (
     epochs,
     notes,
 )
+BRIEF = (title, headline, batch_times, stages, notes)

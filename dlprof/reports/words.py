@@ -27,4 +27,4 @@ def first_line(error: str | None) -> str:
 
 
 def short_type(name: str | None) -> str:
-    return (name or "its own data").rpartition(".")[2]
+    return (name or "a function").rpartition(".")[2]

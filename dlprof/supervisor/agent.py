@@ -41,7 +41,7 @@ def serve(place: torchrun.Place) -> int:
                         order["spec"], place.node_ranks, Path.cwd(), node_name(place), origin
                     )
                 elif node and order["event"] == "tell":
-                    node.tell(order["stopped"], order["is_sampling"])
+                    node.tell(order["stopped"], order["sampling"])
                 elif node:
                     events, node = node.close(), None
                     link.send("closed", events=events)

@@ -105,8 +105,8 @@ class RemoteNode:
             events.append(end | {"rank": self._ranks[0]})
         return events
 
-    def tell(self, stopped: int, is_sampling: bool) -> None:
-        self._link.send("tell", stopped=stopped, is_sampling=is_sampling)
+    def tell(self, stopped: int, sampling: int) -> None:
+        self._link.send("tell", stopped=stopped, sampling=sampling)
 
     def close(self) -> list[Event]:
         self._link.send("close")

@@ -17,10 +17,11 @@ def is_pending() -> bool:
 
 
 @contextmanager
-def _handled_by(handler: Callable[..., object]) -> Iterator[None]:
+def handled_by(handler: Callable[..., object], also: tuple[str, ...] = ()) -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     # nohup ignores SIGHUP so that the run outlives its terminal.
     wanted = [s for s in SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
+    wanted += [getattr(signal, name) for name in also if hasattr(signal, name)]
     before = {number: signal.signal(number, handler) for number in wanted if is_main}
     try:
         yield
@@ -32,7 +33,7 @@ def _handled_by(handler: Callable[..., object]) -> Iterator[None]:
 @contextmanager
 def raised() -> Iterator[None]:
     """Every one of the signals is a KeyboardInterrupt meanwhile."""
-    with _handled_by(signal.default_int_handler):
+    with handled_by(signal.default_int_handler):
         yield
 
 
@@ -40,7 +41,7 @@ def raised() -> Iterator[None]:
 def deferred() -> Iterator[None]:
     """The signals only set `is_pending` meanwhile, and raise KeyboardInterrupt at the end."""
     _pending.clear()
-    with _handled_by(lambda *_: _pending.set()):
+    with handled_by(lambda *_: _pending.set()):
         yield
     if is_pending():
         _pending.clear()

@@ -60,6 +60,7 @@ class Launcher:
         return process
 
     def close(self) -> None:
-        self._guardian.communicate()
+        if self._guardian.returncode is None:
+            self._guardian.communicate()
         for process in self._processes:
             process.poll()

@@ -7,7 +7,7 @@ from typing import Any
 
 from dlprof.analysis import ranks, workers
 from dlprof.analysis.notes import notes
-from dlprof.analysis.result import result
+from dlprof.analysis.result import FAULTS, result
 from dlprof.analysis.stopping import Decision, decide
 from dlprof.measure import EPOCHS_WITH_MEMORY, Measure
 from dlprof.records import Record, total
@@ -110,19 +110,20 @@ class Measurement:
 
     def finish(self, status: str, header: Record) -> Record | None:
         """Write the records that sum the loader up, and return its result."""
-        if not self.tallies:
-            return None
+        return self.conclude(self._stop_reason(status), header) if self.tallies else None
+
+    def conclude(self, stop_reason: str, header: Record) -> Record:
         for tally in self.tallies.values():
             tally.close()
         self._write_insides()
-        outcome = result(self._records, self._stop_reason(status))
+        outcome = result(self._records, stop_reason)
         if self._ranks > 1:
             each_rank = list(ranks.rank_records(self._records))
             outcome["slowest_rank"] = ranks.slowest_first(each_rank)[0]["rank"]
             self._write_all("rank", each_rank)
             self._write_all("node", ranks.node_records(self._records))
         self.write("result", **outcome)
-        if outcome["stop_reason"] != status:  # a fault says more than any note on its figures
+        if stop_reason not in FAULTS:  # a fault says more than any note on its figures
             self._write_all("note", notes(self._records, outcome, header))
         return outcome
 
@@ -177,3 +178,35 @@ class Measurement:
             return status
         epochs = max(tally.complete_epochs for tally in self.tallies.values())
         return self._reason or ("epochs" if epochs == self._measure.epochs else "exhausted")
+
+
+class WatchedMeasurement(Measurement):
+    """Of a loader in somebody's script. Its ranks show up one by one, and it is never stopped."""
+
+    # Its lines are sampled once it has run for this long.
+    SETTLING_S = 1.0
+
+    def __init__(self, name: str, write: Callable[[Record], None], readings: list[Record]) -> None:
+        """`readings` is the growing list of the whole command's memory records."""
+        super().__init__(name, 1, Measure(), write)
+        self._readings = readings
+
+    @property
+    def active_s(self) -> float:
+        return sum(tally.active_s for tally in self.tallies.values())
+
+    def handle(self, event: Event) -> None:
+        super().handle(event)
+        self._ranks = max(1, len(self.tallies))
+
+    def conclude(self, stop_reason: str, header: Record) -> Record:
+        self._records += self._readings
+        if steps := next(iter(self.tallies.values())).steps_s:
+            self.write("steps", steps_s=list(steps))
+        return super().conclude(stop_reason, header)
+
+    def _decide(self, tallies: list[Tally], running_s: float) -> Decision:
+        return Decision(None)
+
+    def _is_time_for_lines(self, tallies: list[Tally]) -> bool:
+        return all(t.active_s > self.SETTLING_S and not t.windows.is_warming_up for t in tallies)

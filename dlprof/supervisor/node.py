@@ -21,7 +21,7 @@ from dlprof.wire.journal import Event
 class Node(Protocol):
     def poll(self) -> list[Event]: ...
 
-    def tell(self, stopped: int, is_sampling: bool) -> None: ...
+    def tell(self, stopped: int, sampling: int) -> None: ...
 
     def close(self) -> list[Event]:
         """End the processes, and return their last events."""
@@ -53,9 +53,9 @@ class ObservedNode:
             rank.forget_dead(set(self._tree.processes))
         return [*events, *readings, self._pulse()]
 
-    def tell(self, stopped: int, is_sampling: bool) -> None:
+    def tell(self, stopped: int, sampling: int) -> None:
         for rank in self._ranks.values():
-            rank.board[shared.STOPPED], rank.board[shared.SAMPLING] = stopped, is_sampling
+            rank.board[shared.STOPPED], rank.board[shared.SAMPLING] = stopped, sampling
 
     def close(self) -> list[Event]:
         return self._poll_ranks() + (self._read_usage("end") if self._loader else [])

@@ -60,18 +60,22 @@ class Rank:
 
     def poll(self, now_s: float) -> list[Event]:
         code = self.process.poll() if self.process else None  # first, so its last words are read
-        events = [
-            event for pid, entries in self._reader.read() for event in self._events(pid, entries)
-        ]
-        for event in events:
-            self._note(event, now_s)
-        events += self._read_output()
+        events = self.read(now_s) + self._read_output()
         if not self._has_ended and (end := self._end(events, code, now_s)):
             self._has_ended = True
             is_waiting = self.is_waiting and not end.get("is_signal")
             events.append(
                 {"event": "end", "error": None, "is_config": False, "is_waiting": is_waiting} | end
             )
+        return [event | {"rank": self.number} for event in events]
+
+    def read(self, now_s: float) -> list[Event]:
+        """The new events, with no verdict on them."""
+        events = [
+            event for pid, entries in self._reader.read() for event in self._events(pid, entries)
+        ]
+        for event in events:
+            self._note(event, now_s)
         return [event | {"rank": self.number} for event in events]
 
     def forget_dead(self, alive: set[int]) -> None:
@@ -118,7 +122,7 @@ class Rank:
             if event["event"] == "unsendable":
                 return {"status": "failed", "error": faults.unsendable(event), "is_stuck": True}
             if event["event"] == "error":
-                self._read_late_faults(now_s)
+                self.read(now_s)  # a worker may have written its fault since its journal was read
                 error = faults.raised(event, list(self._faults), self._members(), self.scratch)
                 return {"status": "failed", "error": error, "is_config": event["is_config"]}
         if self.process and code is not None:
@@ -146,12 +150,6 @@ class Rank:
                 "is_stuck": True,
             }
         return None
-
-    def _read_late_faults(self, now_s: float) -> None:
-        """A worker's journal may have been read just before it wrote what the error stands for."""
-        for pid, entries in self._reader.read():
-            for event in self._events(pid, entries):
-                self._note(event, now_s)
 
     def _activities(self) -> dict[str, shared.Activity]:
         for path in self.scratch.glob("*.slot"):

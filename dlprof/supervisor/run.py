@@ -91,24 +91,18 @@ class Supervisor:
         if interrupts.is_pending():
             return Outcome("interrupted")
         number = next(self._numbers)
-
-        def write(record: Record) -> None:
-            self.write({"kind": record["kind"], "trial": number} | record)
-
+        write = self.writer_for_trial(number)
         follower = TrialFollower(label, ranks, measure, self.header, write, self._display)
-        outcome = follower.follow(start())
-        write(
-            {
-                "kind": "trial",
-                "label": label,
-                **about,
-                "status": outcome.status,
-                "error": outcome.error,
-            }
-        )
+        return self.end_trial(number, label, follower.follow(start()), **about)
+
+    def writer_for_trial(self, number: int) -> Callable[[Record], None]:
+        return lambda record: self.write({"kind": record["kind"], "trial": number} | record)
+
+    def end_trial(self, number: int, label: str, outcome: Outcome, **about: Any) -> Outcome:
+        ending = {"status": outcome.status, "error": outcome.error}
+        self.write({"kind": "trial", "trial": number, "label": label} | about | ending)
         results = {
-            name: result | {"trial": number, "loader": name}
-            for name, result in outcome.results.items()
+            name: r | {"trial": number, "loader": name} for name, r in outcome.results.items()
         }
         return replace(outcome, results=results)
 

@@ -21,7 +21,7 @@ class Shapes:
                 batches=1,
                 images=description["images"],
                 wait=row[column.ARRIVED] - row[column.ASKED],
-                transfer=row[column.TRANSFER],
+                transfer=max(0, row[column.TRANSFER]),
                 make=row[column.MADE] - row[column.MAKING] if row[column.MAKING] != NONE else 0,
             )
 

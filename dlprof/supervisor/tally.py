@@ -1,5 +1,6 @@
 """Turns what one rank reports about one loader into records."""
 
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ DETAILED_PER_RESTART = 100
 DETAILED_EPOCHS = 3
 # Every epoch has a record up to here, and ever fewer after it.
 RECORDED_EPOCHS = 1000
+# The latest steps, which a rerun of a watched script replays.
+STEPS_KEPT = 128
 
 
 class Tally:
@@ -30,6 +33,10 @@ class Tally:
         self._epoch: Record | None = None
         self._description: Record = {}
         self._shapes = Shapes()
+        self._pauses: dict[str | None, Counter[str]] = {}  # by the loader that ran meanwhile
+        self._paused_s = 0.0  # in this epoch
+        self.active_s = 0.0
+        self.steps_s: deque[float] = deque(maxlen=STEPS_KEPT)
         self.windows = Windows(self._keep_window, announcement["facts"]["warmup"])
         self.cut: int | None = None
         self.length: int | None = announcement["facts"]["length"]
@@ -51,7 +58,7 @@ class Tally:
 
     def on_epoch(self, event: Event) -> None:
         self.windows.begin_epoch(event["epoch"])
-        self.cut = event["cut"]
+        self.cut, self._paused_s = event["cut"], 0.0
         self._epoch = {
             "epoch": event["epoch"],
             "time_s": event["time_s"],
@@ -87,6 +94,9 @@ class Tally:
         epoch["samples"] += samples
         epoch["wait_s"] += int((rows[:, column.ARRIVED] - rows[:, column.ASKED]).sum()) / 1e9
         self.batches += len(rows)
+        self.active_s += int((rows[:, column.DONE] - rows[:, column.ASKED]).sum()) / 1e9
+        steps = rows[-STEPS_KEPT:, column.STEP][self.batches == len(rows) :]  # never the first
+        self.steps_s.extend((steps[steps != NONE] / 1e9).round(6).tolist())
         self.samples += samples
         self.last_batch_at = int(rows[-1, column.DONE]) / 1e9
         self.windows.add(rows)
@@ -98,6 +108,14 @@ class Tally:
         self.complete_epochs += not event["is_stopped"]
         self._end_epoch(event["time_s"] - event["paused"] / 1e9, not event["is_stopped"])
 
+    def on_pause(self, event: Event) -> None:
+        """The next row is that of a batch whose step is not known."""
+        self.windows.restart()
+        if event["duration"] is not None:
+            self._paused_s += event["duration"] / 1e9
+            sums = self._pauses.setdefault(event["loader_name"], Counter())
+            sums.update(count=1, nanoseconds=event["duration"])
+
     def on_finished(self, _event: Event) -> None:
         self.is_finished = True
 
@@ -106,6 +124,13 @@ class Tally:
         self.windows.end_epoch(is_cut=True)
         self.windows.flush()
         self._end_epoch(self.last_batch_at, is_complete=False)
+        for name, sums in self._pauses.items():
+            self._write(
+                "pause",
+                other_loader=name,
+                count=sums["count"],
+                duration_s=sums["nanoseconds"] / 1e9,
+            )
         for shape in self._shapes.records():
             self._write("shape", **shape)
 
@@ -119,8 +144,8 @@ class Tally:
             return
         number = epoch["epoch"]
         if number < RECORDED_EPOCHS or number % (1 << (number.bit_length() - 5)) == 0:
-            epoch |= {"duration_s": at - epoch["time_s"], "complete": is_complete}
-            epoch["wait_s"] += epoch["iter_s"]
+            epoch |= {"duration_s": at - epoch["time_s"] - self._paused_s, "complete": is_complete}
+            epoch["wait_s"] += epoch["iter_s"] or 0.0
             epoch["samples_per_s"] = epoch["samples"] / epoch["duration_s"]
             epoch["images_per_s"] = ratio(epoch["images"], epoch["duration_s"])
             self._epoch_records.append(epoch)

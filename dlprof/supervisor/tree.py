@@ -36,6 +36,13 @@ class ProcessTree:
         self._strangers |= newcomers.keys()
         return list(self.processes) != before
 
+    def assign(self, pid: int, rank: int) -> None:
+        """A member has turned out to be a rank's main process."""
+        self.refresh()
+        with suppress(psutil.Error):
+            family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+            self.ranks |= {member: rank for member in family if member in self.ranks}
+
     def cpu_seconds(self) -> float:
         """Of all members so far, including those that have ended."""
         seconds = 0.0

@@ -136,7 +136,7 @@ class TrialFollower:
         if current:
             current.review(now_s)
             for node in nodes:
-                node.tell(number + current.is_stopped, current.is_sampling)
+                node.tell(number + current.is_stopped, (number + 1) * current.is_sampling)
         self._display.show(self._progress(current, now_s))
 
     def _progress(self, current: Measurement | None, now_s: float) -> Progress:

@@ -109,6 +109,10 @@ class Windows:
     def set_shape(self, workers: int, depth: int, in_order: bool) -> None:
         self.round, self._depth, self._in_order = max(1, workers), depth, in_order
 
+    @property
+    def is_warming_up(self) -> bool:
+        return self._warmup > 0
+
     def begin_epoch(self, epoch: int) -> None:
         self._epoch, self._index = epoch, 0
         self._delivered: set[int] = set()
@@ -136,6 +140,10 @@ class Windows:
         self._aside = phase
         if self._ramp_end is not None:
             self._ramp_end = self._index + self.round + self._depth
+
+    def restart(self) -> None:
+        """After a pause, in which the workers have run ahead."""
+        self.set_aside(self._aside)
 
     def flush(self) -> None:
         for phase in list(self._open):

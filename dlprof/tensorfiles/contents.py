@@ -39,15 +39,14 @@ def touch(tensors: list[torch.Tensor]) -> None:
             own[::PAGE].max(initial=own[-1])
 
 
-def maps_file(tensors: list[torch.Tensor], files: list[Path]) -> bool | None:
+def maps_file(tensors: list[torch.Tensor]) -> bool | None:
     """Whether the tensors are only a view of the page cache. None where that cannot be seen."""
     with suppress(OSError):
-        names = tuple(str(file.resolve()) for file in files)
         lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
         spans = [
             [int(end, 16) for end in line.split()[0].split("-")]
             for line in lines
-            if line.endswith(names)
+            if " /" in line and not line.endswith("(deleted)")
         ]
         addresses = [t.data_ptr() for t in tensors if t.is_cpu and t.layout is torch.strided]
         return any(low <= address < high for low, high in spans for address in addresses)

@@ -24,9 +24,10 @@ def model(size: int, count: int, seed: int) -> dict[str, torch.Tensor]:
     parts = [list(BLOCK.items())[nth % len(BLOCK)] for nth in range(count)]
     shares = np.cumsum([share for _, share in parts])
     floats = np.diff([0, *(shares * (size // 4) // shares[-1])])
-    random = np.random.default_rng(seed)
+    # Not NumPy, which would leave huge pages in the heap for the first reader that asks for memory.
+    random = torch.Generator().manual_seed(seed)
     tensors = {
-        f"blocks.{nth // len(BLOCK)}.{name}": torch.from_numpy(random.random(length, np.float32))
+        f"blocks.{nth // len(BLOCK)}.{name}": torch.rand(int(length), generator=random)
         for nth, ((name, _), length) in enumerate(zip(parts, floats, strict=True))
     }
     return tensors | ({"rest": torch.ones(size % 4, dtype=torch.uint8)} if size % 4 else {})

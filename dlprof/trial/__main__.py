@@ -6,8 +6,11 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from typing import NoReturn
 
+from dlprof.datasets import script
 from dlprof.measure import Measure
+from dlprof.options import Config
 from dlprof.trial.session import Session
 from dlprof.wire.stacks import offer_stacks
 
@@ -24,20 +27,45 @@ def main() -> None:
     multiprocessing.current_process()._config["tempdir"] = str(scratch)  # type: ignore[attr-defined]
     warnings.filterwarnings("ignore", "This DataLoader will create")  # dlprof measures that
     try:
-        from dlprof import targets
-        from dlprof.trial import ranks
-        from dlprof.trial.build import Trial
+        _run(session, spec)
+    except BaseException as error:
+        _fail(session, error)
 
-        trial = Trial(session, config, spec["local_rank"])
-        if session.ranks > 1:
-            ranks.join(trial, spec.get("group", "dlprof"), spec["store_file"])
-        targets.factory(spec["task"])(trial)
+
+def _run(session: Session, spec: Config) -> None:
+    from dlprof import targets
+    from dlprof.trial import ranks
+    from dlprof.trial.build import Trial
+
+    trial, task = Trial(session, spec["config"], spec["local_rank"]), targets.factory(spec["task"])
+    if session.ranks > 1:
+        ranks.join(trial, spec.get("group", "dlprof"), spec["store_file"])
+
+    def work() -> None:
+        task(trial)
         if session.ranks > 1:
             ranks.leave(trial)
-    except BaseException as error:
-        session.report(error)
-        os._exit(1)  # torch would add errors of its own as it shuts the workers down
-    session.journal.send("done")
+        session.journal.send("done")
+
+    def work_inside_script() -> NoReturn:
+        """Nothing may return into the script, which would train, or save a checkpoint."""
+        try:
+            work()
+        except BaseException as error:
+            _fail(session, error)
+        os._exit(0)
+
+    if trial.config["dataset"].get("_target_") != script.TARGET:
+        return work()
+    from dlprof.watching.borrowing import borrow
+
+    session.announce("running the script's set-up")
+    borrow(trial.config["dataset"], work_inside_script, lambda error: _fail(session, error))
+
+
+def _fail(session: Session, error: BaseException) -> NoReturn:
+    session.report(error)
+    os._exit(1)  # torch would add errors of its own as it shuts the workers down
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from dlprof import targets
+from dlprof.datasets import script
 from dlprof.errors import ConfigError
 from dlprof.options import Config
 from dlprof.trial.describe import length
@@ -64,7 +65,8 @@ class Pipeline:
             make = targets.factory(dataset)  # imports modules, which is not building
             began = time.perf_counter()
             self.dataset = _usable(make(), dataset["_target_"])
-            self.dataset_build_s = time.perf_counter() - began
+            if dataset["_target_"] != script.TARGET:  # whose set-up is no part of the figures
+                self.dataset_build_s = time.perf_counter() - began
 
     @property
     def facts(self) -> dict[str, Any]:

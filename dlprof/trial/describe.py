@@ -25,7 +25,7 @@ def describe(loader: Any, dataset: Any) -> dict[str, Any]:
         settings
         | getattr(loader, "dlprof_settings", {})
         | {
-            "type": _type_name(loader),
+            "type": None if loader is None else _type_name(loader),  # none behind --fetch
             "sampler": None if is_stream or sampler is None else _type_name(sampler),
             "start_method": _start_method(loader) if settings["num_workers"] else None,
             "dropped_options": getattr(loader, "dlprof_dropped", []),

@@ -143,16 +143,20 @@ class _Contest:
         began = time.perf_counter()
         loaded = [reader.read(str(file)) for file in files]
         returned = time.perf_counter()
-        tensors = [tensor for _, tensor in contents.named_tensors(loaded)]
-        contents.touch(tensors)
         self.trial.device.synchronize()
-        ready = time.perf_counter()
+        ready_s = time.perf_counter() - began
+        tensors = [tensor for _, tensor in contents.named_tensors(loaded)]
+        is_mapped = contents.maps_file(tensors)
+        if is_mapped is not False:  # what was copied is in memory already
+            touching = time.perf_counter()
+            contents.touch(tensors)
+            ready_s += time.perf_counter() - touching
         return {
             "priming_s": priming_s,
             "returned_s": returned - began,
-            "ready_s": ready - began,
+            "ready_s": ready_s,
             "peak_memory_bytes": before and max(0, _status_bytes("VmHWM") - before),
-            "maps_page_cache": contents.maps_file(tensors, files),
+            "maps_page_cache": is_mapped,
         }, loaded
 
     def _digests(self, file: Path, kind: str) -> contents.Digests:

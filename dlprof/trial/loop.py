@@ -60,7 +60,7 @@ def measure(
 
 def time_batches(batches: Iterator[Any], consume: Consume, meter: Meter, board: memoryview) -> int:
     """Each batch's time starts where the last one's ended, so no instant goes uncounted."""
-    count, number, record = 0, meter.number, meter.record
+    count, number, identify, write = 0, meter.number, meter.identify, meter.write
     asked = perf_counter_ns()
     for batch in batches:
         arrived = perf_counter_ns()
@@ -69,7 +69,7 @@ def time_batches(batches: Iterator[Any], consume: Consume, meter: Meter, board: 
         except EpochOver:
             break
         done = perf_counter_ns()
-        record(batch, asked, arrived, done, transfer, step)
+        write(identify(batch), asked, arrived, done, transfer, step)
         asked = done
         count += 1
         if board[STOPPED] > number:

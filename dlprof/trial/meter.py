@@ -12,6 +12,8 @@ from dlprof.trial.describe import pipeline_shape
 from dlprof.trial.session import Session
 from dlprof.wire.rows import FORMAT, NONE
 
+Identity = tuple[Receipt, dict[str, Any] | None]
+
 
 class Meter:
     def __init__(self, session: Session) -> None:
@@ -52,11 +54,15 @@ class Meter:
         receipts.clear()
         return Receipt(count_samples(batch, inner.samples), NONE, NONE, inner.made)
 
-    def record(
-        self, batch: Any, asked: int, arrived: int, done: int, transfer: int, step: int
+    def identify(self, batch: Any) -> Identity:
+        """All that a row needs of the batch, so that the batch itself need not be kept."""
+        return self.receipt(batch), self._describe and self._describe(batch)
+
+    def write(
+        self, identity: Identity, asked: int, arrived: int, done: int, transfer: int, step: int
     ) -> None:
-        r, images = self.receipt(batch), 0
-        if self._describe and (description := self._describe(batch)):
+        (r, description), images = identity, 0
+        if description:
             self.send("described", description=description)
             images = description["images"]
         times = (self.number, asked, arrived, done, transfer, step, self._fixed_count or r.samples)

@@ -1,5 +1,6 @@
 """Emulated compute."""
 
+import itertools
 import time
 from typing import Any
 
@@ -7,12 +8,14 @@ from dlprof.pacing import Pacer
 from dlprof.trial.devices import Device, Step
 
 
-def pause(device: Device, seconds: float) -> Step | None:
-    """A step that leaves the cores free, as one on an accelerator does."""
-    pacer = Pacer()
+def pause(device: Device, seconds: float | list[float]) -> Step | None:
+    """A step that leaves the cores free, as one on an accelerator does. A list is gone through
+    again and again."""
+    pacer, lengths = Pacer(), itertools.cycle(seconds if isinstance(seconds, list) else [seconds])
 
     def step(_batch: Any) -> None:
         device.synchronize()  # compute cannot start before its batch is there
-        pacer.sleep_until(time.perf_counter() + seconds, seconds)
+        length = next(lengths)
+        pacer.sleep_until(time.perf_counter() + length, length)
 
     return step if seconds else None

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from dlprof.datasets import script
 from dlprof.options import Config
 from dlprof.probes.maker import uncollated
 from dlprof.probes.sources import hook
@@ -31,7 +32,7 @@ VIDEOS_TIMED = 200
 DISCARD = Consumer(Device("cpu", False, ()).consumer(None))
 
 
-def fetch(trial: Trial, step_time: float) -> None:
+def fetch(trial: Trial, step_time: float | list[float]) -> None:
     step = steps.pause(trial.device, step_time)
     _measure(trial, MAIN_LOADER, _main_pipeline(trial), step)
     _measure_test_datasets(trial, step)
@@ -121,6 +122,17 @@ def describe(trial: Trial) -> None:
     trial.session.announce("reading a sample and inspecting its sources")
     facts = overview.overview(pipeline.dataset) | {"dataset_build_s": pipeline.dataset_build_s}
     trial.session.record("overview", **facts)
+
+
+def describe_script(trial: Trial) -> None:
+    """The borrowed loader as config. A part that is an object becomes a target that gives it."""
+    settings = {
+        name: part
+        if isinstance(part, int | float | str | None)
+        else {"_target_": f"{script.__name__}.part", "name": name}
+        for name, part in script.lent.items()
+    }
+    trial.session.record("script", **settings)
 
 
 def _main_pipeline(trial: Trial) -> Pipeline:

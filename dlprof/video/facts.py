@@ -31,7 +31,10 @@ class VideoFacts:
 
 
 def open_video(path: str) -> "av.container.InputContainer":
-    return av.open(f"file:{path}", metadata_errors="ignore")  # a colon may be part of the name
+    # FFmpeg would decode a whole frame just to learn what these containers' headers already say.
+    quickly = {"skip_frame": "all"} if path.lower().endswith((".mp4", ".m4v", ".mov")) else {}
+    # With the prefix, a colon may be part of the name.
+    return av.open(f"file:{path}", options=quickly, metadata_errors="ignore")
 
 
 def read_index(container: "av.container.InputContainer") -> Index:

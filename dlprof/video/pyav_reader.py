@@ -28,6 +28,7 @@ class PyAvReader:
         try:
             self._stream = self._container.streams.video[0]
             self._stream.thread_count, self._stream.thread_type = threads, "AUTO"
+            self._stream.codec_context.options = {}  # those for opening must not reach it
             self._index = read_index(self._container)
         except BaseException:
             self.close()

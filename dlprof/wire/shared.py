@@ -9,17 +9,20 @@ PAGE_BYTES = 1024
 
 
 def _map(path: Path, create: bool) -> mmap.mmap:
-    if create:  # complete before it has its name, so a reader never finds it short
-        draft = path.with_suffix(".draft")
-        draft.write_bytes(bytes(PAGE_BYTES))
-        os.replace(draft, path)
-    with path.open("r+b") as file:
-        return mmap.mmap(file.fileno(), PAGE_BYTES)
+    try:
+        if create:  # complete before it has its name, so a reader never finds it short
+            draft = path.with_suffix(".draft")
+            draft.write_bytes(bytes(PAGE_BYTES))
+            os.replace(draft, path)
+        with path.open("r+b") as file:
+            return mmap.mmap(file.fileno(), PAGE_BYTES)
+    except FileNotFoundError:  # the supervisor has gone, and a watched script must carry on
+        return mmap.mmap(-1, PAGE_BYTES)
 
 
 # The cells of the board.
 STOPPED = 0  # loaders numbered below this have been measured enough
-SAMPLING = 1  # 1 while the line samplers should run
+SAMPLING = 1  # one more than the number of the loader whose lines are being sampled, or 0
 MEMORY_READ = 2  # how many of the memory readings that the trial asked for have been taken
 WAITING = 3  # set by the rank itself, while it waits for the others
 

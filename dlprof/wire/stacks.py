@@ -37,7 +37,10 @@ def lending_stacks(scratch: Path) -> Iterator[None]:
 
 def offer_stacks(scratch: Path) -> None:
     """Write this process's stacks to its stack file when it crashes or is asked to."""
-    fd = _open_stack_file(scratch)
+    try:
+        fd = _open_stack_file(scratch)
+    except OSError:  # the supervisor has gone
+        return
     faulthandler.disable()  # a forked worker inherits "enabled" without the handlers
     faulthandler.enable(fd)
     if DUMP_SIGNAL is not None:

@@ -9,7 +9,7 @@ from dlprof.supervisor.trial import Outcome
 
 @dataclass(frozen=True)
 class Data:
-    step_time: Seconds = 0.0
+    step_time: Seconds | list[Seconds] = 0.0
 
     def run(self, supervisor: Supervisor) -> Outcome:
         task = {"_target_": "dlprof.trial.tasks.fetch", "step_time": self.step_time}

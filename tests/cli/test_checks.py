@@ -91,7 +91,7 @@ def test_help_and_refusals_do_not_import_torch(arguments):
 OPTIONS = [
     f"{path.parent.name}={path.stem}"
     for path in sorted(CONF.glob("*/*.yaml"))
-    if path.stem != "custom"
+    if path.stem not in ("custom", "script")
 ]
 
 
@@ -100,6 +100,16 @@ def test_every_packaged_option_passes_the_checks_without_a_preflight(option):
     with initialize_config_dir(str(CONF), version_base="1.3"):
         config = resolved(compose("config", ["workload=train", option]))
     assert checks.check(config) == []
+
+
+def test_the_supervising_layers_do_not_import_torch():
+    layers = ["cli", "workloads", "supervisor", "analysis", "reports", "records", "wire"]
+    files = [file for layer in layers for file in (CONF.parent / "dlprof" / layer).glob("*.py")]
+    modules = ", ".join(f"dlprof.{file.parent.name}.{file.stem}" for file in files)
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"],
+        check=True,
+    )
 
 
 def test_the_config_and_profile_share_their_defaults():

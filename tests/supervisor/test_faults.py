@@ -23,6 +23,12 @@ def shared_memory():
     return set(os.listdir("/dev/shm"))
 
 
+def assert_none_outlasts(before):
+    """Other tests may be using shared memory just now, but theirs goes away."""
+    added = shared_memory() - before
+    wait_for(lambda: not added & shared_memory())
+
+
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     out, temporary = tmp_path_factory.mktemp("faults") / "out", tmp_path_factory.mktemp("t")
@@ -37,7 +43,7 @@ def faults(tmp_path_factory):
         "measure.epochs=1",
         TMPDIR=str(temporary),
     )
-    done.litter = (shared_memory() - before) | set(os.listdir(temporary))
+    done.litter, done.shared_before = os.listdir(temporary), before
     return done
 
 
@@ -68,6 +74,7 @@ def test_the_sweep_goes_on_and_leaves_nothing_behind(faults):
     assert faults.one("summary", len(FAULTS) - 1)["samples"] == 400
     assert not strays(faults.out)
     assert not faults.litter
+    assert_none_outlasts(faults.shared_before)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +95,7 @@ def test_faults_are_told_however_samples_are_read(tmp_path, how, setting, cause)
     assert "sample 37" in error
     assert "in go_wrong" in error
     assert not strays(tmp_path)
-    assert shared_memory() <= before
+    assert_none_outlasts(before)
 
 
 def test_a_slow_start_is_not_a_hang(cli):
@@ -123,6 +130,6 @@ def test_a_killed_supervisor_leaves_no_process_or_shared_memory(tmp_path, cli):
     process.kill()
     finish(process, out)
     wait_for(lambda: not strays(out), 30)
-    assert shared_memory() <= before
+    assert_none_outlasts(before)
     assert list(Path(tmp_path).iterdir()) == [out]
     assert "UNFINISHED" in cli("report", str(out)).stdout

@@ -6,6 +6,8 @@ template: |
   time and memory go.
 
   Usage: dlprof [-m] [KEY=VALUE ...]     measure; -m sweeps over comma lists
+         dlprof watch train.py ARGS...   observe a real training run, unchanged
+         dlprof rerun DIR [KEY=VALUE...] measure a stored or watched run again
          dlprof report DIR               show a stored run or sweep again
 
   Examples:

@@ -1,0 +1,96 @@
+"""Fills a `dataset=script` config with the script's own loader settings, and refuses overrides
+that cannot take effect."""
+
+import functools
+import inspect
+import json
+import multiprocessing
+import platform
+import sys
+import time
+from pathlib import Path
+
+from hydra.utils import get_object
+
+from dlprof.datasets.script import FROM_SCRIPT, TARGET
+from dlprof.errors import ConfigError
+from dlprof.options import Config
+from dlprof.reports.console import console, text
+from dlprof.supervisor.node import LocalNode
+from dlprof.supervisor.trial import POLL_S
+
+OUTPUT_LINES_SHOWN = 15
+
+
+def with_scripts_settings(config: Config) -> Config:
+    if config["dataset"].get("_target_") != TARGET:
+        return config
+    own = _ask_script(json.dumps({key: config[key] for key in ("dataset", "measure")}))
+    given = {key: value for key, value in config["loader"].items() if value != FROM_SCRIPT}
+    is_ours = given["_target_"].startswith("dlprof.")
+    accepted = inspect.signature(get_object(given["_target_"])).parameters if is_ours else {}
+    defaults = {key: own[key] for key in config["loader"].keys() & own.keys() & accepted.keys()}
+    if "prefetch_factor" in defaults:  # a script with no workers has none to go by
+        defaults["prefetch_factor"] = defaults["prefetch_factor"] or 2
+    method = config["mp_context"].get("method") or own["method"]
+    filled = config | {
+        "loader": defaults | given,
+        "mp_context": config["mp_context"] | {"method": method},
+    }
+    _refuse_the_futile(given, filled, own)
+    return filled
+
+
+def _refuse_the_futile(given: Config, config: Config, own: Config) -> None:
+    loader = config["loader"]
+    for part, keys in {
+        "batch_sampler": ("batch_size", "total_batch_size", "drop_last", "shuffle", "sampler"),
+        "sampler": ("shuffle",),
+    }.items():
+        for key in keys if own[part] and loader.get(part) == own[part] else ():
+            if given.get(key) is not None:
+                raise ConfigError(
+                    f"loader.{key} would have no effect, because the script's own {part} decides "
+                    f"that. Change it through dataset.args, or add loader.{part}=null."
+                )
+    if own["is_stream"] and "shuffle" in given:
+        raise ConfigError("loader.shuffle would have no effect on the script's iterable dataset.")
+    method = config["mp_context"]["method"] or multiprocessing.get_all_start_methods()[0]
+    if (
+        method != "fork"
+        and loader.get("num_workers")
+        and "persistent_workers" in loader
+        and not own["has_guard"]
+    ):
+        raise ConfigError(
+            f"mp_context={method} is unsafe here: each worker would run the whole script again. "
+            'Put its work under if __name__ == "__main__":, or use mp_context=fork.'
+        )
+
+
+@functools.cache
+def _ask_script(request: str) -> Config:
+    """Run the script's set-up once, in a process of its own."""
+    config = json.loads(request) | {"ranks": 1}
+    name = config["dataset"]["module"] or config["dataset"]["path"]
+    print(f"Running {name} until it iterates its loader...", file=sys.stderr, flush=True)
+    spec = {"config": config, "task": {"_target_": "dlprof.trial.tasks.describe_script"}}
+    node, events = LocalNode(spec, range(1), Path.cwd(), platform.node()), []
+    try:
+        while not (ends := [event for event in events if event["event"] == "end"]):
+            time.sleep(POLL_S)
+            events += [event for event in node.poll() if event["event"] != "pulse"]
+    finally:
+        node.close()
+    if ends[0]["status"] != "ok":
+        output = [line for event in events for line in event.get("lines", ())]
+        prefix = "" if ends[0]["is_config"] else f"{name} failed before it reached its loader: "
+        raise ConfigError("\n".join([f"{prefix}{ends[0]['error']}", *output[-OUTPUT_LINES_SHOWN:]]))
+    own: Config = next(event["record"] for event in events if event["event"] == "record")
+    took = (
+        f"Took {own['name']} (batch_size={own['batch_size']}, num_workers={own['num_workers']}); "
+        "dataset.loader=NAME picks another. The script's set-up runs once for each trial, outside "
+        "the figures. Training does not run, and experiment trackers are switched off."
+    )
+    console(sys.stderr).print(text(took))
+    return own

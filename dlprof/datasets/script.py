@@ -1,0 +1,54 @@
+"""`dataset=script`: the dataset and the other parts of a training script's loader."""
+
+import os
+from typing import Annotated, Any
+
+from dlprof.errors import ConfigError
+from dlprof.options import Config, PathText, Rule
+
+TARGET = f"{__name__}.dataset"
+# The value of a loader key that is to be the script's own.
+FROM_SCRIPT = "script"
+
+# In a trial: the loader's parts by their config keys, once the script has iterated it.
+lent: Config = {}
+
+Arguments = Annotated[
+    Any,
+    Rule(
+        "a list such as [--epochs,3]",
+        lambda v: isinstance(v, list) and not any(isinstance(a, list | dict) for a in v),
+    ),
+]
+
+
+def dataset(
+    path: PathText | None,
+    args: Arguments,
+    module: str | None = None,
+    loader: str | None = None,
+    directory: PathText | None = None,
+) -> Any:
+    """The arguments have done their work by now, in starting the script."""
+    return lent["dataset"]
+
+
+def part(name: str) -> Any:
+    return lent[name]
+
+
+def _check(options: Config) -> None:
+    if not options["module"] and not options["path"]:
+        raise ConfigError("path needs a value. Add dataset.path=train.py to the command.")
+    folder = os.path.expanduser(options["directory"] or "")
+    if folder and not os.path.isdir(folder):
+        raise ConfigError(
+            f"directory: {folder} does not exist; give the folder to run the script in."
+        )
+    if not options["module"] and not os.path.isfile(
+        os.path.join(folder, os.path.expanduser(options["path"]))
+    ):
+        raise ConfigError(f"path: {options['path']} is not a file; give the training script.")
+
+
+dataset.check = _check  # type: ignore[attr-defined]

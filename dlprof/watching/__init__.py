@@ -1,0 +1,1 @@
+"""Runs inside a user's own script: watching its loaders, or borrowing one."""

@@ -1,0 +1,183 @@
+"""`dataset=script`: runs a script until it iterates its training loader, and works from there."""
+
+import ast
+import multiprocessing
+import os
+import re
+import runpy
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import distributed
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import (
+    BatchSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    get_worker_info,
+)
+
+from dlprof.datasets import script
+from dlprof.errors import ConfigError
+from dlprof.options import Config
+from dlprof.watching import naming
+from dlprof.watching.loaders import on_every_iter
+
+NOT_TRAINING = re.compile(r"(^|[\W_])(val|eval|test|predict)", re.IGNORECASE)
+TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "COMET_START_ONLINE": "0",
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+    "DISABLE_MLFLOW_INTEGRATION": "TRUE",
+}
+PLAIN_SETTINGS = (
+    "num_workers",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory",
+    "in_order",
+    "timeout",
+)
+
+
+def borrow(
+    options: Config, work: Callable[[], NoReturn], fail: Callable[[BaseException], NoReturn]
+) -> NoReturn:
+    """`work` runs inside the script's call of iter(): leaving that by an exception would close
+    the script's files, and restore `__main__` so that spawn could not pickle its classes."""
+    wanted, seen = options.get("loader"), []
+
+    def take(loader: Any, name: str) -> NoReturn:
+        guard.remove()
+        script.lent.update(_parts(loader), name=name, has_guard=_is_guarded(file))
+        with torch.inference_mode(False), torch.enable_grad():
+            work()
+
+    def on_iter(loader: Any, own_iter: Callable[[], Any]) -> Any:
+        if not script.lent and get_worker_info() is None:
+            name = naming.name_of(loader)
+            if not wanted and torch.is_grad_enabled() and not NOT_TRAINING.search(name):
+                take(loader, name)
+            for other in [loader, *naming.constructed()] if wanted else [loader]:
+                seen.append(naming.name_of(other))
+                if seen[-1] == wanted:
+                    take(other, wanted)
+        return own_iter()
+
+    def give_up(when: str) -> NoReturn:
+        what = f"a loader named {wanted}" if wanted else "a training DataLoader"
+        others = f" Choose with dataset.loader= one of: {', '.join(dict.fromkeys(seen))}." * bool(
+            seen
+        )
+        fail(ConfigError(f"dataset=script: {file.name} {when} without iterating {what}.{others}"))
+
+    guard = register_optimizer_step_pre_hook(lambda *_: give_up("began to train"))
+    naming.note_constructions()
+    on_every_iter(on_iter)
+    os.chdir(Path(options.get("directory") or ".").expanduser())
+    file = _file_of(options)
+    os.environ.update(TRACKERS_OFF)
+    _run_as_one_process(file)
+    sys.argv = [str(file), *map(str, options.get("args") or [])]
+    try:
+        if options.get("module"):
+            runpy.run_module(options["module"], run_name="__main__", alter_sys=True)
+        else:
+            sys.path[0] = str(file.parent)
+            runpy.run_path(str(file), run_name="__main__")
+    except SystemExit as ending:
+        give_up(
+            f"exited with status {ending.code} (check dataset.args)" if ending.code else "ended"
+        )
+    give_up("ended")
+
+
+def _file_of(options: Config) -> Path:
+    if not options.get("module"):
+        return Path(options["path"]).expanduser().absolute()
+    sys.path[0] = os.getcwd()
+    spec = find_spec(options["module"])
+    if spec is None or not spec.origin:
+        raise ConfigError(
+            f"dataset.module: there is no module {options['module']} in {Path.cwd()}."
+        )
+    return Path(spec.origin.replace("__init__.py", "__main__.py"))
+
+
+def _run_as_one_process(file: Path) -> None:
+    """A distributed script becomes one of the trial's ranks, and starts none of its own."""
+    join = distributed.init_process_group
+
+    def join_once(backend: str | None = None, *_args: Any, **_kwargs: Any) -> None:
+        if not distributed.is_initialized():
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+            join(backend, store=distributed.HashStore(), rank=0, world_size=1)
+
+    def run_here(
+        fn: Callable[..., Any], args: tuple[Any, ...] = (), *_args: Any, **_kwargs: Any
+    ) -> None:
+        fn(int(os.environ.get("LOCAL_RANK", 0)), *args)
+
+    distributed.init_process_group = join_once  # type: ignore[assignment]
+    torch.multiprocessing.spawn = torch.multiprocessing.start_processes = run_here  # type: ignore[assignment]
+    if re.search(r"""["'](LOCAL_)?RANK["']""", file.read_text(errors="replace")):
+        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+            os.environ.setdefault(name, value)
+
+
+def _parts(loader: Any) -> Config:
+    """The loader as keys of `loader=torch`. torch's own samplers become plain settings."""
+    parts = {name: getattr(loader, name) for name in PLAIN_SETTINGS}
+    parts |= {
+        name: getattr(loader, name)
+        for name in ("dataset", "collate_fn", "worker_init_fn", "generator")
+    }
+    batches, sampler = loader.batch_sampler, loader.sampler
+    parts |= {
+        "batch_size": None,
+        "drop_last": False,
+        "shuffle": False,
+        "sampler": None,
+        "batch_sampler": None,
+    }
+    if type(batches) is BatchSampler:
+        sampler = batches.sampler
+        parts |= {"batch_size": batches.batch_size, "drop_last": batches.drop_last}
+    elif batches is not None:
+        parts["batch_sampler"], sampler = batches, None
+    if (
+        type(sampler) is RandomSampler
+        and not sampler.replacement
+        and len(sampler) == len(loader.dataset)
+    ):
+        parts["shuffle"] = True
+    elif type(sampler) is not SequentialSampler and not isinstance(loader.dataset, IterableDataset):
+        parts["sampler"] = sampler
+    context = loader.multiprocessing_context
+    method = (
+        context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
+    )
+    return parts | {"method": method, "is_stream": isinstance(loader.dataset, IterableDataset)}
+
+
+def _is_guarded(file: Path) -> bool:
+    """Whether the script's top level is now inside `if __name__ == "__main__":`."""
+    frame: Any = sys._getframe()
+    while frame and not (
+        frame.f_code.co_name == "<module>" and frame.f_code.co_filename == str(file)
+    ):
+        frame = frame.f_back
+    return frame is not None and any(
+        isinstance(node, ast.If)
+        and "__name__" in ast.unparse(node.test)
+        and node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
+        for node in ast.parse(file.read_bytes()).body
+    )

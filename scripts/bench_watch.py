@@ -1,0 +1,74 @@
+"""What `dlprof watch` costs a training loop, beside TraceML, and over a million batches."""
+
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from dlprof import units
+
+from harness import SCRIPTS, finish, folder, show, size_of, verdict
+
+SCRIPT = SCRIPTS / "watched.py"
+LOOP = ["3000", "0.001"]  # steps, and the seconds of each, which are not counted
+
+
+def watch(*arguments):
+    return [sys.executable, "-m", "dlprof", "watch", "--out", folder(), SCRIPT, *arguments]
+
+
+def step_seconds(command):
+    (place := folder()).mkdir()
+    done = subprocess.run(command, cwd=place, capture_output=True, text=True, check=True)
+    return float(re.search(r"seconds per step: (\S+)", done.stdout)[1])
+
+
+def long_run(batches):
+    """Peak RSS of the supervisor and of the script, and the files left."""
+    command = watch(str(batches), "0")
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    supervisor = script = 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            supervisor = max(supervisor, process.memory_info().rss)
+            script = max([script, *(child.memory_info().rss for child in process.children())])
+        time.sleep(0.2)
+    assert process.returncode == 0
+    return supervisor, script, size_of(command[5])
+
+
+if __name__ == "__main__":
+    rounds = [
+        [step_seconds(each) for each in ([sys.executable, SCRIPT, *LOOP], watch(*LOOP))]
+        for _ in range(3)
+    ]
+    cost = median(watched - bare for bare, watched in rounds)
+    verdict(cost <= 100e-6, f"watching adds {units.seconds(cost)} a step")
+    if traceml := shutil.which("traceml", path=Path(sys.executable).parent):
+        theirs = step_seconds(
+            [traceml, "run", "--mode=summary", SCRIPT, "--args", *LOOP, "--traceml"]
+        )
+        show(
+            f"TraceML adds {units.seconds(theirs - median(bare for bare, _ in rounds))} here; it publishes 170 to 580 µs"
+        )
+    else:
+        show("TraceML publishes 170 to 580 µs; pip install traceml-ai to measure it here")
+    short, long = long_run(100_000), long_run(1_000_000)
+    for label, a, b, growth in zip(
+        ("supervisor's memory", "script's memory", "results"),
+        short,
+        long,
+        (1.1, 1.02, 2),
+        strict=True,
+    ):
+        verdict(
+            b <= growth * a,
+            f"{label}: {units.size(a)} at 0.1 million batches, {units.size(b)} at a million",
+        )
+    finish()

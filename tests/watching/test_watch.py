@@ -1,0 +1,238 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dlprof
+
+from support import QUICK, Finished, finish, has_record, strays, unwrapped, wait_for
+
+PROGRAMS = Path(__file__).with_name("programs")
+PLAIN = str(PROGRAMS / "plain.py")
+
+
+def start(out, *arguments, stdin=subprocess.DEVNULL, **variables):
+    return subprocess.Popen(
+        [sys.executable, "-m", "dlprof", "watch", "--out", out, *map(str, arguments)],
+        cwd=PROGRAMS,
+        env=os.environ | {"DLPROF_TEST_MARK": str(out), "GLOO_SOCKET_IFNAME": "lo"} | variables,
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def watch(out, *arguments, **options):
+    return finish(start(out, *arguments, **options), out)
+
+
+def samples(done):
+    return {result["loader"]: result["samples"] for result in done.records("result")}
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    (folder / "input").write_text("typed")
+    arguments = ["plain.py", "--end", "3", "--trained", str(folder / "a b,(é)")]
+    with (folder / "input").open() as stdin:
+        done = watch(folder / "out", "--skip", "5", *arguments, stdin=stdin)
+    done.alone = subprocess.run(
+        [sys.executable, *arguments], cwd=PROGRAMS, input="typed", capture_output=True, text=True
+    )
+    (folder / "a b,(é)").unlink()
+    return done
+
+
+def test_a_seeded_script_prints_the_same_and_exits_the_same(plain):
+    assert (plain.code, plain.stdout) == (3, plain.alone.stdout)
+    assert "typed" in plain.stdout
+    assert plain.one("summary")["status"] == "failed"
+
+
+def test_each_loader_is_recorded_under_its_name(plain):
+    assert samples(plain) == {"train_loader": 400 + 25 * 8, "val_loader": 24}
+    assert plain.one("summary")["loader"] == "train_loader"
+    assert [
+        (e["batches"], e["complete"])
+        for e in plain.records("epoch")
+        if e["loader"] == "train_loader"
+    ] == [(50, True), (25, False)]
+    assert {"sin", "cos", "collate"} < {stage["name"] for stage in plain.records("stage")}
+    assert plain.records("hot_line")[0]["source"].endswith("# the slow line")
+    assert plain.one("summary")["peak_memory_bytes"] > 0
+    assert plain.one("run")["config"]["dataset"]["path"] == "plain.py"
+    assert (
+        min(w["index"] for w in plain.records("window") if (w["phase"], w["epoch"]) == ("body", 0))
+        >= 5
+    )
+
+
+def test_validation_and_checkpoints_are_pauses_and_an_unseen_step_is_null(plain):
+    pauses = {pause["other_loader"]: pause for pause in plain.records("pause")}
+    assert pauses["val_loader"]["count"] == 1
+    assert pauses[None]["duration_s"] >= 0.6
+    steps = {
+        (b["epoch"], b["index"]): b["step_s"]
+        for b in plain.records("batch")
+        if b["loader"] == "train_loader"
+    }
+    assert steps[0, 10] is steps[0, 30] is steps[1, 24] is None
+    assert steps[0, 49] >= 0.01
+    assert plain.one("summary")["transfer_mean_s"] is None
+
+
+def test_rerun_sweeps_the_scripts_loader_with_its_steps_and_never_trains(plain, tmp_path):
+    keys = [
+        "-m",
+        "mp_context=fork,spawn",
+        "loader.batch_size=2",
+        *QUICK,
+        f"hydra.sweep.dir={tmp_path}/out",
+    ]
+    again = subprocess.run(
+        [sys.executable, "-m", "dlprof", "rerun", plain.out, *keys],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert again.returncode == 0, again.stderr
+    assert "Took train_loader (batch_size=8, num_workers=1)" in unwrapped(again.stderr)
+    done = Finished(0, "", "", tmp_path / "out")
+    loader, summary = done.one("loader", 1), done.one("summary", 1)
+    assert (loader["start_method"], loader["batch_size"], loader["num_workers"]) == ("spawn", 2, 1)
+    assert loader["sampler"].endswith("RandomSampler")
+    assert (
+        done.one("run", 1)["config"]["workload"]["step_time"]
+        == plain.records("steps")[0]["steps_s"]
+    )
+    assert summary["step_mean_s"] >= 0.009
+    assert summary["dataset_build_s"] is None
+    assert not (plain.out.parent / "a b,(é)").exists()
+
+
+def test_another_loader_can_be_picked_for_any_workload(cli):
+    done = cli(
+        "dataset=script", f"dataset.path={PLAIN}", "dataset.loader=val_loader", "workload=overview"
+    )
+    assert done.one("overview")["length"] == 12
+
+
+def test_a_borrowed_loader_keeps_its_batch_sampler_and_its_open_files(cli):
+    done = cli(
+        "dataset=script",
+        f"dataset.path={PROGRAMS}/unguarded.py",
+        "loader.num_workers=1",
+        "measure.epochs=1",
+    )
+    assert [batch["samples"] for batch in done.records("batch")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("script", "keys", "reason"),
+    [
+        ("unguarded", "-m loader.num_workers=1 loader.batch_size=2,4", "own batch_sampler decides"),
+        (
+            "unguarded",
+            "-m loader.num_workers=1 mp_context=fork,spawn",
+            "run the whole script again",
+        ),
+        (
+            "plain",
+            "dataset.loader=tain",
+            "named tain. Choose with dataset.loader= one of: val_loader, train_loader",
+        ),
+        ("missing", "", "is not a file"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(cli, script, keys, reason):
+    done = cli("dataset=script", f"dataset.path={PROGRAMS}/{script}.py", *keys.split())
+    assert (done.code, done.out.exists()) == (2, False)
+    assert reason in done.stderr
+
+
+def test_real_frameworks_are_counted_and_named(tmp_path):
+    done = watch(tmp_path, "-m", "frameworks", HF_HUB_OFFLINE="1")
+    assert done.code == 0, done.stderr
+    assert "a probe failed" not in done.stderr
+    assert samples(done) == {
+        "train_dataloader": 80,
+        "val_dataloader": 8 + 24,  # Lightning's sanity check comes first
+        "train_dataloader #2": 48,
+        "prepared": 42,
+        "mapped": 30,
+        "streamed": 30,
+        "shards": 18,
+        "endless": 66,
+    }
+    assert sum(epoch["loader"] == "endless" for epoch in done.records("epoch")) == 3
+
+
+def test_spawned_ranks_are_merged_and_a_users_sitecustomize_still_runs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.environ['OWN_SITE'] = 'ran'")
+    program = f"{sys.executable} spawned.py {tmp_path}/store && {sys.executable} -c "
+    program += "\"import os; print(os.environ['OWN_SITE'])\""
+    done = watch(tmp_path / "out", "--", "sh", "-c", program, PYTHONPATH=str(tmp_path))
+    assert (done.code, done.stdout) == (0, "ran\n"), done.stderr
+    assert [(rank["rank"], rank["samples"]) for rank in done.records("rank")] == [(0, 32), (1, 32)]
+    assert "Saw only" not in done.stderr
+
+
+def test_a_function_can_be_timed_and_missing_ranks_are_said(tmp_path):
+    done = watch(tmp_path, "--fetch", "get_batch", "no_loader.py", RANK="1", WORLD_SIZE="4")
+    assert samples(done) == {"get_batch(train)": 45 * 6, "get_batch(val)": 5 * 6}
+    assert "Saw only 1 of 4 ranks (1)" in unwrapped(done.stderr)
+
+
+def test_with_nothing_seen_it_says_so(tmp_path):
+    done = watch(tmp_path, "--", sys.executable, "-c", "print('hello')")
+    assert (done.code, done.stdout) == (0, "hello\n")
+    assert "no loader seen" in done.stderr
+
+
+def test_a_hydra_script_that_raises_keeps_its_error_and_its_measurements(tmp_path):
+    done = watch(
+        tmp_path / "out", "with_hydra.py", "+batch_size=5", f"hydra.run.dir={tmp_path}/own"
+    )
+    assert done.code == 1
+    assert "RuntimeError: diverged" in done.stderr
+    assert done.one("summary")["samples"] == 25
+
+
+def test_a_probe_that_cannot_attach_says_so_and_training_goes_on(tmp_path):
+    program = "import os, torch; os.environ['DLPROF_WATCH'] = '/no/such/folder'; "
+    program += "print(len(list(torch.utils.data.DataLoader(range(3)))))"
+    done = watch(tmp_path, "--", sys.executable, "-c", program)
+    assert (done.code, done.stdout) == (0, "3\n")
+    assert "training goes on" in done.stderr
+
+
+def test_stop_after_ends_a_long_training(tmp_path):
+    done = watch(tmp_path, "--stop-after", "1s", "plain.py", "--epochs", "1000")
+    assert (done.code, done.one("summary")["stop_reason"]) == (0, "stop_after")
+    assert "Traceback" not in done.stderr
+    assert not strays(tmp_path)
+
+
+def test_ctrl_c_reaches_the_script_and_the_report_is_still_made(tmp_path):
+    process = start(tmp_path, "plain.py", "--epochs", "1000")
+    wait_for(lambda: has_record(tmp_path, "window"))
+    process.send_signal(signal.SIGINT)
+    done = finish(process, tmp_path)
+    assert (done.code, done.one("summary")["status"]) == (130, "interrupted")
+    assert "KeyboardInterrupt" in done.stderr
+    assert len(dlprof.load(tmp_path).result)
+
+
+def test_training_outlives_a_killed_supervisor(tmp_path, plain):
+    process = start(tmp_path, "plain.py")
+    wait_for(lambda: has_record(tmp_path, "loader"))
+    process.kill()
+    assert (
+        finish(process, tmp_path).stdout.partition("__main__")[0]
+        == plain.alone.stdout.partition("__main__")[0]
+    )
