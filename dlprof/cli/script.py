@@ -75,7 +75,8 @@ def _ask_script(request: str) -> Config:
     name = config["dataset"]["module"] or config["dataset"]["path"]
     print(f"Running {name} until it iterates its loader...", file=sys.stderr, flush=True)
     spec = {"config": config, "task": {"_target_": "dlprof.trial.tasks.describe_script"}}
-    node, events = LocalNode(spec, range(1), Path.cwd(), platform.node()), []
+    node = LocalNode(spec, range(1), Path.cwd(), platform.node())
+    events: list[Config] = []
     try:
         while not (ends := [event for event in events if event["event"] == "end"]):
             time.sleep(POLL_S)

@@ -126,8 +126,8 @@ def _run_as_one_process(file: Path) -> None:
     ) -> None:
         fn(int(os.environ.get("LOCAL_RANK", 0)), *args)
 
-    distributed.init_process_group = join_once  # type: ignore[assignment]
-    torch.multiprocessing.spawn = torch.multiprocessing.start_processes = run_here  # type: ignore[assignment]
+    distributed.init_process_group = join_once
+    torch.multiprocessing.spawn = torch.multiprocessing.start_processes = run_here
     if re.search(r"""["'](LOCAL_)?RANK["']""", file.read_text(errors="replace")):
         for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
             os.environ.setdefault(name, value)

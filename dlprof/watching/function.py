@@ -56,7 +56,7 @@ def _take_over(frame: FrameType, name: str) -> Any:
     with harmlessly():
         code, replaced = frame.f_code, 0
         for holder in (*_classes(frame), *list(sys.modules.values())):
-            found = getattr(holder, "__dict__", {}).get(code.co_name)
+            found: Any = getattr(holder, "__dict__", {}).get(code.co_name)
             if getattr(inspect.unwrap(found), "__code__", None) is code and not hasattr(
                 found, "dlprof_timed"
             ):

@@ -29,7 +29,7 @@ def attach() -> None:
     naming.note_constructions()
     on_every_iter(_watched)
     if not torch_internals.misfit():
-        torch_internals.route(lambda: _inside.observer and _inside.observer.meter.tap)
+        torch_internals.route(lambda: _inside.observer.meter.tap if _inside.observer else None)
 
 
 def on_every_iter(handle: Callable[[Any, Callable[[], Any]], Any]) -> None:
@@ -49,7 +49,7 @@ def on_every_iter(handle: Callable[[Any, Callable[[], Any]], Any]) -> None:
         wrap(kind)
 
     wrap(DataLoader)
-    DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment, method-assign]
+    DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[arg-type, assignment, method-assign]
 
 
 @contextmanager
@@ -92,7 +92,7 @@ def _observer_of(loader: Any) -> Observer:
     process = Process.current()
     owner, observer = _observers.get(loader, (None, None))
     if observer is None or owner is not process:
-        identity = naming.origin_of(loader).place, type(loader.dataset), length(loader.dataset)
+        identity: Any = naming.origin_of(loader).place, type(loader.dataset), length(loader.dataset)
         observer = process.observer(naming.name_of(loader), identity)
         _observers[loader] = process, observer
     return observer
