@@ -24,7 +24,7 @@ if __name__ == "__main__":
             "begin=512MB",
             "end=512MB",
             f"tensors={tensors}",
-            "repeats=15",
+            "repeats=12",
             f"dir={storage}",
             f"readers=[{','.join(READERS)}]",
         ]

@@ -165,7 +165,7 @@ def jitter(sample):
 
 
 class Staged(Dataset):
-    """4 ms marked, 2 ms in a transform and 2 ms unmarked. Sample 13 takes 60 ms more."""
+    """12 ms marked, 2 ms in a transform and 2 ms unmarked. Sample 13 takes 200 ms more."""
 
     def __init__(self):
         self.transform = Steps([Nap(0.002)])
@@ -176,7 +176,7 @@ class Staged(Dataset):
 
     def __getitem__(self, index):
         with dlprof.stage("load"):
-            time.sleep(0.004 + 0.06 * (index == 13))  # the hot line
+            time.sleep(0.012 + 0.2 * (index == 13))  # the hot line
         time.sleep(0.002)
         return self.transform(torch.zeros(8))
 

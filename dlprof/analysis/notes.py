@@ -173,9 +173,11 @@ def uneven_ranks(case: Case) -> str | None:
 
 
 def unsharded_stream(case: Case) -> str | None:
-    if case.result["ranks"] > 1 and case.loader["is_stream"]:
+    copies = {"worker": case.loader.get("num_workers") or 0, "rank": case.result["ranks"]}
+    if case.loader["is_stream"] and (kinds := [kind for kind in copies if copies[kind] > 1]):
         return (
-            "An iterable dataset must shard itself by rank; dlprof counts all that each one gives."
+            f"An iterable dataset must shard itself by {' and '.join(kinds)}. If this one does "
+            "not, the rate counts duplicate samples."
         )
     return None
 

@@ -1,5 +1,6 @@
 """Chooses between the verbs and the Hydra app, and turns their endings into an exit status."""
 
+import os
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -10,6 +11,7 @@ from dlprof.supervisor import interrupts
 
 WRONG_CALL = 2
 INTERRUPTED = 130
+BROKEN_PIPE = 141
 
 VERBS = {"watch": "dlprof.cli.watch", "report": "dlprof.cli.report", "rerun": "dlprof.cli.rerun"}
 
@@ -32,6 +34,9 @@ def run(arguments: list[str]) -> int:
     except ConfigError as error:
         print(f"dlprof: {error}", file=sys.stderr)
         return WRONG_CALL
+    except BrokenPipeError:  # as in `dlprof report DIR | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
     except KeyboardInterrupt:
         print("dlprof: interrupted", file=sys.stderr)
         return INTERRUPTED

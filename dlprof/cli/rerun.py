@@ -55,7 +55,7 @@ def _watched_overrides(run: Run, changed: dict[str, str]) -> list[str]:
         quoted(f"dataset.{source[0]}", source[1]),
         f"dataset.args=[{words}]",
     ]
-    overrides.append(quoted("dataset.loader", loader["loader"].partition(" #")[0]))
+    overrides.append(quoted("dataset.loader", loader["loader"]))
     overrides += [quoted("dataset.directory", directory)] * os.path.isdir(directory)
     steps = next((each["steps_s"] for each in run.select("steps", loader=name)), None)
     if steps and changed.get("workload", "workload=data") == "workload=data":

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from hydra.utils import get_object
 
+from dlprof.cli import checks
 from dlprof.datasets.script import FROM_SCRIPT, TARGET
 from dlprof.errors import ConfigError
 from dlprof.options import Config
@@ -38,6 +39,7 @@ def with_scripts_settings(config: Config) -> Config:
         "mp_context": config["mp_context"] | {"method": method},
     }
     _refuse_the_futile(given, filled, own)
+    checks.check(filled)  # another kind of loader may not take the script's values
     return filled
 
 

@@ -56,7 +56,7 @@ def main(arguments: list[str]) -> int:
         with _passing_signals_to(process) as signals:
             try:
                 supervisor = Supervisor(directory, header, Display(), Cluster())
-                sampling = Sampling(options.skip, options.stop_after)
+                sampling = Sampling(options.skip, options.stop_after, options.fetch)
                 watch = Watch(
                     process, guardian.scratch, origin, sampling, supervisor.writer_for_trial(0)
                 )

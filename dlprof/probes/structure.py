@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-ATOMS = (str, bytes, int, float, bool, type(None))
+# Up to this many equal tensors are the fields of a batch, such as ids, mask and labels.
+MAX_FIELDS = 4
 
 
 def members(value: Any) -> list[tuple[Any, Any]] | None:
@@ -66,36 +67,40 @@ def count_samples(batch: Any, expected: int | None = None) -> int:
     lone image, is a single sample. Any other list holds a sample per item.
     """
     if isinstance(batch, torch.Tensor | np.ndarray):
-        is_image = batch.ndim == 3 and _has_channels(batch.shape) and len(batch) != expected
-        return 1 if is_image or batch.ndim == 0 else len(batch)
+        return 1 if batch.ndim == 0 or (_is_image(batch) and len(batch) != expected) else len(batch)
     parts = [part for _, part in members(batch) or ()]
-    if not parts:
-        return 1
-    is_sequence = isinstance(batch, list | tuple)
-    if is_sequence and all(type(part) is type(parts[0]) for part in parts):
-        if isinstance(parts[0], ATOMS):
-            return len(parts)
-        if members(parts[0]) is not None and not _are_columns(parts):
-            is_views = expected not in (None, len(parts))
-            return (
-                expected
-                if is_views and count_samples(parts[0], expected) == expected
-                else len(parts)
-            )
-    sizes = [_leading(part, expected) for part in parts]
-    sized = [size for size in sizes if size is not None]
-    if is_sequence and len(parts) > 2 and _are_alike(parts) and expected not in sized:
+    if isinstance(batch, list | tuple) and parts and _holds_samples(parts, expected):
         return len(parts)
-    if not sized or (len(sized) == 1 and len(parts) > 1 and sized[0] != expected):
-        lone = next((part for part, size in zip(parts, sizes, strict=True) if size), None)
-        return sized[0] if getattr(lone, "ndim", 0) >= 4 else 1  # images beside a note
-    agreed = max(sized, key=sized.count)
-    return agreed if len(sized) == 1 or sized.count(agreed) > 1 else 1
+    sized = [(part, size) for part in parts if (size := _leading(part, expected)) is not None]
+    sizes = [size for _, size in sized]
+    if len(sizes) == 1 and len(parts) > 1 and sizes[0] != expected:
+        return sizes[0] if getattr(sized[0][0], "ndim", 0) >= 4 else 1  # images beside a note
+    agreed = max(sizes, key=sizes.count, default=1)
+    return agreed if len(sizes) == 1 or sizes.count(agreed) > 1 else 1
 
 
-def _has_channels(shape: Any) -> bool:
-    return bool(shape[0] in (1, 3) and min(shape[1:]) > 4) or (
-        shape[2] == 3 and min(shape[:2]) > 32
+def _holds_samples(parts: list[Any], expected: int | None) -> bool:
+    """Whether a list has an item for each sample, not for each field or view."""
+    first = parts[0]
+    if len({(type(p), getattr(p, "dtype", None), getattr(p, "ndim", None)) for p in parts}) > 1:
+        return False
+    if expected not in (None, len(parts)) and _leading(first, expected) == expected:
+        return False
+    if not isinstance(first, torch.Tensor | np.ndarray):
+        return not _are_columns(parts)
+    are_ragged = first.ndim == 0 or (len(parts) > 2 and len(set(map(len, parts))) > 1)
+    return (
+        are_ragged
+        or len(parts) == expected
+        or len(parts) > MAX_FIELDS
+        or (len(parts) > 2 and _is_image(first))
+    )
+
+
+def _is_image(array: Any) -> bool:
+    shape = array.shape
+    return len(shape) == 3 and (
+        (shape[0] in (1, 3) and min(shape[1:]) > 4) or (shape[2] == 3 and min(shape[:2]) > 32)
     )
 
 
@@ -103,11 +108,6 @@ def _leading(field: Any, expected: int | None) -> int | None:
     if isinstance(field, torch.Tensor | np.ndarray):
         return len(field) if field.ndim else None
     return count_samples(field, expected) if members(field) else None
-
-
-def _are_alike(parts: list[Any]) -> bool:
-    """Tensors of one type and rank: more likely samples than the fields of a batch."""
-    return len({(getattr(p, "dtype", type(p)), getattr(p, "ndim", None)) for p in parts}) == 1
 
 
 def _are_columns(parts: list[Any]) -> bool:

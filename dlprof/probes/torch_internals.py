@@ -7,12 +7,14 @@ is never wrapped or copied.
 
 import functools
 import inspect
+import multiprocessing.connection
 import multiprocessing.queues
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from time import perf_counter_ns
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -115,8 +117,13 @@ class Tap:
         with self.undo, _patched(DataLoader, "_get_iterator", _get_iterator_with(lambda: self)):
             yield
 
-    def exits(self) -> dict[int, int]:
+    def exits(self, error: BaseException) -> dict[int, int]:
         """The exit code of each worker that has ended badly, by process id."""
+        if self._workers and isinstance(error, ConnectionError | EOFError | FileNotFoundError):
+            # A dying worker's connection breaks a moment before its exit code is known.
+            with suppress(RuntimeError):  # torch's own notice of the same death
+                multiprocessing.connection.wait([each.sentinel for each in self._workers], 1.0)
+                time.sleep(0.05)
         return {worker.pid: worker.exitcode for worker in self._workers if worker.exitcode}
 
     def thread_fetcher(

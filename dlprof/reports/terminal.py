@@ -1,42 +1,16 @@
-"""One run, for the terminal. Each section is a function that may have nothing to say."""
+"""One run, for the terminal."""
 
-import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from rich.console import Group, RenderableType
 
-from dlprof import units
-from dlprof.analysis.result import PERCENTILES, TIMES, over_repeats
-from dlprof.records import Record, group, highest, ratio, select
+from dlprof.analysis.result import over_repeats
+from dlprof.records import group
 from dlprof.records.run import Run
-from dlprof.reports import dataset, ladder, words
-from dlprof.reports.console import labelled, shortened, spaced, table, text
+from dlprof.reports import dataset, ladder, sections
+from dlprof.reports.console import labelled, spaced, text
 from dlprof.reports.loads import loads
-from dlprof.reports.ranks import ranks_section
-
-ROWS = 5
-STOP_REASONS = {
-    "precise": "stopped when precise",
-    "max_seconds": "stopped at the time limit",
-    "too_small": "the dataset is too small to settle",
-    "epochs": "ran its epochs",
-    "exhausted": "the loader ran out",
-    "command_ended": "until the command ended",
-    "stop_after": "until --stop-after",
-}
-
-
-@dataclass(frozen=True)
-class View:
-    """One loader's result, with the records of the trial that it stands on."""
-
-    result: Record
-    records: list[Record]
-
-    def select(self, kind: str) -> list[Record]:
-        return select(self.records, kind)
+from dlprof.reports.sections import Section, View
 
 
 def views(run: Run) -> Iterator[View]:
@@ -58,37 +32,32 @@ def views(run: Run) -> Iterator[View]:
 
 
 def run_report(run: Run) -> RenderableType:
+    remarks = [("Note", text(n["message"], "yellow")) for n in run.select("note", loader=None)]
+    parts = [*dataset.overview(run), *loads(run), *_loaders(run)]
+    parts += map(ladder.ceiling, run.select("ceiling"))
+    return spaced([*parts, labelled(remarks) if remarks else None, failure(run)])
+
+
+def _loaders(run: Run) -> Iterator[RenderableType]:
     measured = [view for view in views(run) if view.result["batches"]]
-    parts: list[RenderableType]
     if run.select("rung"):
-        parts = [*map(title, measured), *ladder.ladder(run)]
-        parts += filter(None, map(notes, measured))
+        yield from _shown(measured, [sections.title])
+        yield from ladder.ladder(run)
+        yield from _shown(measured, [sections.notes])
     elif run.select("latency"):  # there was no loader to report on
-        (view,) = measured
-        parts = [title(view), *dataset.latency({"time": run})]
-        parts += filter(None, (section(view) for section in (hot_lines, slow_samples, notes)))
+        yield from _shown(measured, [sections.title])
+        yield from dataset.latency({"time": run})
+        yield from _shown(measured, [sections.hot_lines, sections.slow_samples, sections.notes])
     else:
         # A watched script's other loaders share its processes, and matter less.
-        chosen = [
-            BRIEF if nth and "watched" in run.header else SECTIONS for nth in range(len(measured))
-        ]
-        parts = [
-            part
-            for view, own in zip(measured, chosen, strict=True)
-            for each in own
-            if (part := each(view))
-        ]
-    if remarks := [note["message"] for note in run.select("note", loader=None)]:
-        parts.append(labelled(("Note", text(remark, "yellow")) for remark in remarks))
-    return spaced(
-        [
-            *dataset.overview(run),
-            *loads(run),
-            *parts,
-            *map(ladder.ceiling, run.select("ceiling")),
-            failure(run),
-        ]
-    )
+        yield from _shown(measured[:1], sections.FULL)
+        yield from _shown(
+            measured[1:], sections.BRIEF if "watched" in run.header else sections.FULL
+        )
+
+
+def _shown(measured: list[View], wanted: Iterable[Section]) -> Iterator[RenderableType]:
+    return (part for view in measured for section in wanted if (part := section(view)))
 
 
 def failure(run: Run) -> RenderableType | None:
@@ -98,245 +67,3 @@ def failure(run: Run) -> RenderableType | None:
     headline, _, evidence = (error or "").partition("\n")
     title = text(f"{status.upper()}: {headline}" if error else status.upper(), "bold red")
     return Group(title, text(evidence)) if evidence else title
-
-
-def title(view: View) -> RenderableType:
-    loader = view.select("loader")[0]
-    length, workers = loader["dataset_length"], loader["num_workers"]
-    facts: list[Any] = [
-        words.short_type(loader["dataset_type"] or loader["type"])
-        + " (sample data)" * loader["sample_data"],
-        length and units.count(length, "sample"),
-        loader["batch_size"] and f"batch size {loader['batch_size']}",
-        workers is not None
-        and units.count(workers, "worker")
-        + f" ({loader['start_method']})" * bool(workers and loader["start_method"]),
-        view.result["ranks"] > 1 and units.count(view.result["ranks"], "rank"),
-        loader.get("device"),
-    ]
-    return text(f"{loader['loader']}: " + ", ".join(filter(None, facts)), "bold underline")
-
-
-def headline(view: View) -> RenderableType:
-    result, seconds, size = view.result, units.seconds, units.size
-    rate = text(f"{units.number(result['samples_per_s'])} samples/s", "bold green")
-    if interval := result["samples_per_s_ci95"]:
-        rate.append(
-            text(
-                f"  95% interval {units.number(interval[0])} to {units.number(interval[1])}",
-                "not bold default",
-            )
-        )
-    basis = "steady" if result["steady"] else "NOT STEADY"
-    basis += f" over {seconds(result['measured_s'])}" if result["measured_s"] else ""
-    basis += f", {STOP_REASONS.get(result['stop_reason'], result['stop_reason'])}"
-    basis += f"; mean of {result['repeats']} repeats" if result["repeats"] > 1 else ""
-    waiting = f"{units.percent(result['wait_share'])} of the time"
-    if result["step_mean_s"] is None and result["transfer_mean_s"] is not None:
-        waiting += ", as there is no step (see workload.step_time)"
-    start = {"dataset": "dataset_build_s", "iter()": "iter_s", "first batch": "first_batch_s"}
-    rows = [
-        ("Throughput", rate),
-        *[("", f"{units.number(result['images_per_s'])} images/s")] * bool(result["images_per_s"]),
-        ("", basis),
-        ("Waiting", waiting),
-        (
-            "Start-up",
-            ", ".join(
-                f"{name} {seconds(result[key])}"
-                for name, key in start.items()
-                if result[key] is not None
-            ),
-        ),
-    ]
-    if result["peak_memory_bytes"]:
-        keys = ("peak_memory", "memory_increase", "memory_before", "memory_started", "peak_shm")
-        peak, increase, before, started, shm = (size(result[f"{key}_bytes"]) for key in keys)
-        if result["memory_before_bytes"]:
-            rows.append(("Memory", f"peak {peak}, {increase} more than before the loader"))
-            rows.append(("", f"before {before}, started {started}, shared memory up to {shm}"))
-        else:
-            rows.append(("Memory", f"peak {peak} in the whole command, shared memory up to {shm}"))
-    for pause in (pause for pause in view.select("pause") if not pause["rank"]):
-        cause = (
-            f"while {pause['other_loader']} ran" if pause["other_loader"] else "such as checkpoints"
-        )
-        rows.append(
-            ("Pauses", f"{pause['count']} {cause}, {seconds(pause['duration_s'])} in all, left out")
-        )
-    return labelled(rows)
-
-
-def ranks(view: View) -> RenderableType | None:
-    each_rank = view.select("rank")
-    return ranks_section(each_rank, view.select("node")) if each_rank else None
-
-
-def batch_times(view: View) -> RenderableType:
-    statistics = ["mean", *(f"p{percent}" for percent in PERCENTILES)]
-    rows = [
-        [name, *(units.seconds(view.result[f"{name}_{each}_s"]) for each in statistics)]
-        for name in TIMES
-        if view.result[f"{name}_mean_s"] is not None
-    ]
-    return table(["Per batch", *statistics], rows)
-
-
-def shapes(view: View) -> RenderableType | None:
-    rows = [
-        [
-            shape["views"],
-            "x".join(map(str, shape["shape"])),
-            shape["batches"],
-            *(units.seconds(shape[f"{name}_s"]) for name in ("make", "wait", "transfer")),
-            units.seconds(ratio(shape["make_s"], shape["images"] / shape["batches"])),
-        ]
-        for shape in view.select("shape")
-        if not shape["rank"]
-    ]
-    headers = ["Views", "each", "batches", "make", "wait", "transfer", "make per image"]
-    return table(headers, shortened(rows, 16), left=(0, 1)) if rows else None
-
-
-def stages(view: View) -> RenderableType | None:
-    rows = [
-        [
-            "  " * len(stage["parents"]) + stage["name"],
-            units.seconds(stage["mean_s"]),
-            units.seconds(stage["cpu_s"]),
-            units.percent(stage["share"]),
-            text("█" * round(24 * stage["share"]), "cyan"),
-        ]
-        for stage in view.select("stage")
-    ]
-    return table(["Per sample", "wall", "CPU", "share", ""], rows, left=(0, 4)) if rows else None
-
-
-def hot_lines(view: View) -> RenderableType | None:
-    rows: list[list[Any]] = []
-    for line in view.select("hot_line")[:ROWS]:
-        place = text(f"{short_path(line['file'])}:{line['line']} in {line['function']}")
-        place.append(text(f"\n  {line['source']}" if line["source"] else "", "dim"))
-        place.append(text(f"\n  calls {line['calls']}" if line["calls"] else "", "dim"))
-        if line["share"] >= 0.03 or not rows:
-            rows.append([place, units.percent(line["share"])])
-    return table(["Hot lines", "share"], rows) if rows else None
-
-
-def slow_samples(view: View) -> RenderableType | None:
-    rows = [
-        [
-            f"{sample['index']}" + " (a worker's first)" * sample["first_in_worker"],
-            units.seconds(sample["duration_s"]),
-            short_path(sample["file"] or ""),
-        ]
-        for sample in view.select("slow_sample")[:ROWS]
-    ]
-    return (
-        table(["Slowest samples", "time", "file" * any(row[2] for row in rows)], rows, left=(0, 2))
-        if rows
-        else None
-    )
-
-
-def handover(view: View) -> RenderableType | None:
-    record = next(iter(view.select("handover")), None)
-    if record is None or record["batch_bytes"] is None:
-        return None
-    storages = units.count(round(record["batch_storages"]), "tensor storage")
-    rows = [("Batch", f"{units.size(record['batch_bytes'])} in {storages}")]
-    costs = {"sending": "send_s", "receiving": "receive_s", "pinning": "pin_s"}
-    if known := [
-        f"{name} {units.seconds(record[key])}" for name, key in costs.items() if record[key]
-    ]:
-        rows.append(("Hand-over", ", ".join(known) + " a batch"))
-    if view.select("loader")[0]["num_workers"] and record["queue_depth"] is not None:
-        rows.append(("Queue", f"{record['queue_depth']:.1f} batches ready on average"))
-    return labelled(rows)
-
-
-def processes(view: View) -> RenderableType | None:
-    """Workers that were restarted share a row. With several ranks, the nodes' totals stand in."""
-    readings = view.select("memory") if view.result["ranks"] == 1 else []
-    has_workers = view.select("loader")[0]["num_workers"]
-    busy = {
-        w["worker"]: w["busy_share"] for w in view.select("worker") if not w["rank"] and has_workers
-    }
-    named = [
-        r
-        | {
-            "name": (
-                r["role"] == "helper",
-                r["role"],
-                r["worker"] or 0,
-                r["pid"] * (r["role"] == "helper"),
-            )
-        }
-        for r in readings
-    ]
-    rows = []
-    for _, own in sorted(group(named, "name").items()):
-        first, peak, worker = own[0]["pss_bytes"], highest(own, "peak_pss_bytes"), own[0]["worker"]
-        sizes = [
-            first,
-            peak,
-            peak and peak - first,
-            highest(own, "uss_bytes"),
-            highest(own, "rss_bytes"),
-        ]
-        name = own[0]["role"] + ("" if worker is None else f" {worker}")
-        rows.append([name, units.percent(busy.get(worker)), *map(units.size, sizes)])
-    headers = ["Process", "busy", "first PSS", "peak PSS", "increase", "peak USS", "peak RSS"]
-    return table(headers, shortened(rows, 12)) if rows else None
-
-
-def epochs(view: View) -> RenderableType | None:
-    complete = [epoch for epoch in view.select("epoch") if epoch["complete"] and not epoch["rank"]]
-    if view.result["stop_reason"] not in ("epochs", "too_small", "exhausted", "command_ended"):
-        return None
-    rows = [
-        [
-            epoch["epoch"],
-            f"{epoch['samples']:,}",
-            units.seconds(epoch["first_batch_s"]),
-            units.seconds(epoch["duration_s"]),
-            units.number(epoch["samples_per_s"]),
-            units.size(epoch["memory_bytes"]),
-            units.size(epoch["machine_used_bytes"]),
-        ]
-        for epoch in complete
-    ]
-    first = "Epoch" + " (rank 0)" * (view.result["ranks"] > 1)
-    ram = highest(complete, "machine_total_bytes")
-    headers = [first, "samples", "first batch", "duration", "samples/s"]
-    headers += ["memory", f"used of {units.size(ram)}"] if ram else []
-    return table(headers, shortened([row[: len(headers)] for row in rows], 24)) if rows else None
-
-
-def notes(view: View) -> RenderableType | None:
-    rows = [("Note", text(note["message"], "yellow")) for note in view.select("note")]
-    return labelled(rows) if rows else None
-
-
-def short_path(path: str) -> str:
-    """Relative to the working directory where it lies inside, and else its last parts."""
-    here = os.path.join(os.getcwd(), "")
-    parts = path.removeprefix(here).rpartition("site-packages" + os.sep)[2].split(os.sep)
-    return os.sep.join(parts if len(parts) <= 3 else ["...", *parts[-3:]])
-
-
-SECTIONS: tuple[Callable[[View], RenderableType | None], ...] = (
-    title,
-    headline,
-    ranks,
-    batch_times,
-    shapes,
-    stages,
-    hot_lines,
-    slow_samples,
-    handover,
-    processes,
-    epochs,
-    notes,
-)
-BRIEF = (title, headline, batch_times, stages, notes)

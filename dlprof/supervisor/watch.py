@@ -26,15 +26,17 @@ from dlprof.wire.journal import Event
 # After --stop-after, a command gets this long to exit, and as long again once it is terminated.
 STOP_GRACE_S = 20.0
 NO_LOADER = (
-    "no loader seen: the command iterated no torch DataLoader. If a function makes its batches, "
-    "name it with --fetch. Python started with -I, -E or -S cannot be watched."
+    "no loader seen: the command iterated no torch DataLoader. {}. Python started with -I, -E or "
+    "-S cannot be watched."
 )
+USE_FETCH = "If a function makes its batches, name it with --fetch"
 
 
 @dataclass(frozen=True)
 class Sampling:
     skip: int = 0
     stop_after_s: float | None = None
+    fetch: str | None = None
 
 
 class Watch:
@@ -78,7 +80,11 @@ class Watch:
         results = {each.name: each.conclude(reason, header) for each in by_time if each.batches}
         seen = sorted(rank.number for rank in self._ranks.values())
         if not results:
-            self._write({"kind": "note", "code": "no_loader", "message": NO_LOADER})
+            fetch = self._sampling.fetch
+            message = NO_LOADER.format(
+                f"No call of {fetch} was timed either" if fetch else USE_FETCH
+            )
+            self._write({"kind": "note", "code": "no_loader", "message": message})
         elif len(seen) < self._world_size:
             message = (
                 f"Saw only {len(seen)} of {units.count(self._world_size, 'rank')} "

@@ -54,7 +54,7 @@ def measure(
             _Epochs(session, meter, name, loader, dataset, facts["length"], consumer).run()
         except BaseException as error:
             # Reported here, while the iterator still holds its workers as the error left them.
-            session.report(error, exits=meter.tap.exits())
+            session.report(error, exits=meter.tap.exits(error))
             raise
 
 

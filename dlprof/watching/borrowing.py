@@ -53,7 +53,8 @@ def borrow(
 ) -> NoReturn:
     """`work` runs inside the script's call of iter(): leaving that by an exception would close
     the script's files, and restore `__main__` so that spawn could not pickle its classes."""
-    wanted, seen = options.get("loader"), []
+    wanted, names = options.get("loader"), naming.Names()
+    seen: dict[str, Any] = {}
 
     def take(loader: Any, name: str) -> NoReturn:
         guard.remove()
@@ -63,20 +64,19 @@ def borrow(
 
     def on_iter(loader: Any, own_iter: Callable[[], Any]) -> Any:
         if not script.lent and get_worker_info() is None:
-            name = naming.name_of(loader)
+            seen[name := names.of(loader)] = loader
             if not wanted and torch.is_grad_enabled() and not NOT_TRAINING.search(name):
                 take(loader, name)
-            for other in [loader, *naming.constructed()] if wanted else [loader]:
-                seen.append(naming.name_of(other))
-                if seen[-1] == wanted:
-                    take(other, wanted)
+            for other in naming.constructed() if wanted else ():  # it need not wait for its turn
+                seen.setdefault(naming.suggested_name(other), other)
+            if wanted in seen:
+                take(seen[wanted], wanted)
+            seen.update(dict.fromkeys(seen))  # the script must be free to drop its loaders
         return own_iter()
 
     def give_up(when: str) -> NoReturn:
         what = f"a loader named {wanted}" if wanted else "a training DataLoader"
-        others = f" Choose with dataset.loader= one of: {', '.join(dict.fromkeys(seen))}." * bool(
-            seen
-        )
+        others = f" Choose with dataset.loader= one of: {', '.join(seen)}." * bool(seen)
         fail(ConfigError(f"dataset=script: {file.name} {when} without iterating {what}.{others}"))
 
     guard = register_optimizer_step_pre_hook(lambda *_: give_up("began to train"))

@@ -55,6 +55,8 @@ def _take_over(frame: FrameType, name: str) -> Any:
 
     with harmlessly():
         code, replaced = frame.f_code, 0
+        if code.co_flags & inspect.CO_GENERATOR:
+            raise RuntimeError(f"--fetch needs a function that returns a batch, and {name} yields")
         for holder in (*_classes(frame), *list(sys.modules.values())):
             found: Any = getattr(holder, "__dict__", {}).get(code.co_name)
             if getattr(inspect.unwrap(found), "__code__", None) is code and not hasattr(
@@ -102,7 +104,7 @@ def _begin(name: str, arguments: list[Any]) -> Callable[[Any], None]:
         (a for a in arguments if type(a) is str and a.isidentifier() and len(a) < 12), None
     )
     with harmlessly():
-        observer = Process.current().observer(f"{name}({split})" if split else name, None)
+        observer = Process.current().observer(f"{name}({split})" if split else name)
         if not observer.passes:
             observer.follow(None)
             atexit.register(observer.end_epoch, is_complete=False)

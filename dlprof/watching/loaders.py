@@ -6,12 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader, get_worker_info
 
 from dlprof.probes import torch_internals
-from dlprof.trial.describe import length
 from dlprof.watching import naming
 from dlprof.watching.observer import Observer, Process
 
@@ -21,7 +19,7 @@ class _Inside(threading.local):
 
 
 _inside = _Inside()
-_observers: WeakKeyDictionary[Any, tuple[Process, Observer]] = WeakKeyDictionary()
+_names = naming.Names()
 _said: set[str] = set()
 
 
@@ -72,7 +70,7 @@ def _watched(loader: Any, own_iter: Callable[[], Any]) -> Any:
     observer = None
     if _inside.observer is None and get_worker_info() is None:  # else it is inside a loader
         with harmlessly():
-            found = _observer_of(loader)
+            found = Process.current().observer(_names.of(loader))
             found.follow(loader)
             found.begin_epoch()
             observer = found
@@ -86,16 +84,6 @@ def _watched(loader: Any, own_iter: Callable[[], Any]) -> Any:
     observer.meter.tap.undo.pop_all()  # the probes stay, and must not keep old datasets alive
     observer.meter.send("iterating")
     return _WatchedIterator(iterator, observer)
-
-
-def _observer_of(loader: Any) -> Observer:
-    process = Process.current()
-    owner, observer = _observers.get(loader, (None, None))
-    if observer is None or owner is not process:
-        identity: Any = naming.origin_of(loader).place, type(loader.dataset), length(loader.dataset)
-        observer = process.observer(naming.name_of(loader), identity)
-        _observers[loader] = process, observer
-    return observer
 
 
 class _WatchedIterator:

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Hashable
 from pathlib import Path
 from statistics import median
 from time import perf_counter_ns
@@ -24,6 +23,8 @@ from dlprof.wire.rows import NONE
 # A gap is a pause when it is this long, and this many times the usual step.
 PAUSE_NS = 250_000_000
 PAUSE_FACTOR = 8
+# Less will do when another loader ran in it, as for validation.
+INTERLUDE_FACTOR = 2
 # Shorter gaps are those of batches fetched together, as for gradient accumulation.
 BACK_TO_BACK_NS = 200_000
 MAX_LOADERS = 64
@@ -42,7 +43,7 @@ class Process:
         shared.open_board(scratch, create=True)
         self.session = Session(scratch, Measure())
         self.session.journal.send("hello", role="main", worker=None)
-        self.observers: dict[tuple[str, Hashable], Observer] = {}
+        self._observers: dict[str, Observer] = {}
         self.last_fetcher: Observer | None = None
         self.streak = 0  # its fetches in a row
         (scratch / "member.draft").write_text(json.dumps(_place()))
@@ -55,17 +56,12 @@ class Process:
                 cls._current = cls()
             return cls._current
 
-    def observer(self, name: str, identity: Hashable) -> "Observer":
-        """A loader that is built anew each epoch keeps its observer."""
-        key = name, identity
-        if key not in self.observers:
-            if len(self.observers) >= MAX_LOADERS:
-                raise RuntimeError(
-                    f"more than {MAX_LOADERS} different loaders; the rest are not recorded"
-                )
-            nth = 1 + sum(other == name for other, _ in self.observers)
-            self.observers[key] = Observer(self, name if nth == 1 else f"{name} #{nth}")
-        return self.observers[key]
+    def observer(self, name: str) -> "Observer":
+        if name not in self._observers:
+            if len(self._observers) >= MAX_LOADERS:
+                raise RuntimeError(f"only {MAX_LOADERS} different loaders are recorded")
+            self._observers[name] = Observer(self, name)
+        return self._observers[name]
 
 
 def _place() -> dict[str, int | None]:
@@ -95,7 +91,7 @@ class Observer:
         self._unfinished: tuple[Identity, int, int] | None = None
         self._epoch = self._batches = 0  # an iter() that fetched nothing is no epoch
         self.passes = 0  # tells the open epoch's iterator from earlier ones
-        self.is_open = False
+        self.is_open = self._had_interlude = False
 
     def follow(self, loader: Any) -> None:
         self.meter.follow(loader)
@@ -122,9 +118,7 @@ class Observer:
         other = None if process.last_fetcher is self else process.last_fetcher
         if self._unfinished:
             gap = now - self._unfinished[2]
-            # One batch of another loader belongs to the step, as with zip(). Several do not.
-            is_interlude = other is not None and (process.streak > 1 or not other.is_open)
-            if self._is_long(gap) or is_interlude:
+            if self._is_pause(gap, other):
                 self._write_without_step(gap, other._name if other else None)
             else:
                 (identity, asked, arrived), self._unfinished = self._unfinished, None
@@ -157,8 +151,13 @@ class Observer:
         self.meter.send("pause", duration=pause, loader_name=other_loader)
         self.meter.write(identity, asked, arrived, arrived, NONE, NONE)
 
-    def _is_long(self, gap: int) -> bool:
-        is_long = gap > PAUSE_NS and bool(self._steps) and gap > PAUSE_FACTOR * median(self._steps)
-        if gap > BACK_TO_BACK_NS:
+    def _is_pause(self, gap: int, other: "Observer | None") -> bool:
+        """Another loader's batches belong to the step if they come in every gap, or cost little."""
+        is_interlude = other is not None and (self._process.streak > 1 or not other.is_open)
+        is_rare, self._had_interlude = is_interlude and not self._had_interlude, is_interlude
+        is_pause = is_rare and not self._steps
+        if self._steps and (is_rare or gap > PAUSE_NS):
+            is_pause = gap > (INTERLUDE_FACTOR if is_rare else PAUSE_FACTOR) * median(self._steps)
+        if gap > BACK_TO_BACK_NS and not is_rare:
             self._steps.append(gap)
-        return is_long
+        return is_pause

@@ -89,7 +89,7 @@ def test_help_and_refusals_do_not_import_torch(arguments):
 
 
 OPTIONS = [
-    f"{path.parent.name}={path.stem}"
+    "+" * (path.parent.name == "video_profile") + f"{path.parent.name}={path.stem}"
     for path in sorted(CONF.glob("*/*.yaml"))
     if path.stem not in ("custom", "script")
 ]
@@ -100,6 +100,13 @@ def test_every_packaged_option_passes_the_checks_without_a_preflight(option):
     with initialize_config_dir(str(CONF), version_base="1.3"):
         config = resolved(compose("config", ["workload=train", option]))
     assert checks.check(config) == []
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-u", "-m", "dlprof", "--help"], **pipes) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
 def test_the_supervising_layers_do_not_import_torch():

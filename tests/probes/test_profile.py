@@ -1,3 +1,5 @@
+import multiprocessing
+import os
 import pickle
 import random
 import sys
@@ -198,6 +200,15 @@ def test_an_exception_reaches_the_caller_as_it_is(workers):
 def test_a_hang_is_raised_with_its_sample():
     with pytest.raises(dlprof.ProfileError, match="idle while reading sample 37"):
         dlprof.profile(DataLoader(pipelines.Faulty("idle"), 4), stall_seconds=0.5)
+
+
+def test_a_broken_connection_waits_for_the_exit_code_of_its_worker():
+    tap = torch_internals.Tap(None, None)
+    tap._workers = [
+        worker := multiprocessing.Process(target=lambda: (time.sleep(0.1), os._exit(7)))
+    ]
+    worker.start()
+    assert tap.exits(ConnectionResetError()) == {worker.pid: 7}
 
 
 def test_on_an_unknown_torch_it_says_so_and_measures_from_outside(monkeypatch):

@@ -146,6 +146,7 @@ def test_a_borrowed_loader_keeps_its_batch_sampler_and_its_open_files(cli):
             "dataset.loader=tain",
             "named tain. Choose with dataset.loader= one of: val_loader, train_loader",
         ),
+        ("unguarded", "loader=spdl", "loader.num_workers: got 0"),
         ("missing", "", "is not a file"),
     ],
 )
@@ -180,6 +181,42 @@ def test_spawned_ranks_are_merged_and_a_users_sitecustomize_still_runs(tmp_path)
     assert (done.code, done.stdout) == (0, "ran\n"), done.stderr
     assert [(rank["rank"], rank["samples"]) for rank in done.records("rank")] == [(0, 32), (1, 32)]
     assert "Saw only" not in done.stderr
+
+
+def test_loaders_that_are_rebuilt_or_used_inside_the_step(tmp_path, cli):
+    done = watch(tmp_path / "watched", "habits.py")
+    assert samples(done) == {
+        "loader": 2,
+        "loader #2": 32,
+        "shard": 3 + 4 + 5,
+        "phases[train]": 20,
+        "phases[val]": 6,
+        "unlabelled": 40,
+    }
+    pauses = [p["count"] for p in done.records("pause") if p["loader"] == "phases[train]"]
+    assert sum(pauses) <= 2
+    again = cli(
+        "dataset=script",
+        f"dataset.path={PROGRAMS}/habits.py",
+        'dataset.loader="loader #2"',
+        "workload=overview",
+    )
+    assert again.one("run")["config"]["loader"]["batch_size"] == 16
+
+
+def test_fetch_refuses_a_generator_and_says_that_nothing_was_timed(tmp_path):
+    done = watch(
+        tmp_path,
+        "--fetch",
+        "batches",
+        "--",
+        sys.executable,
+        "-c",
+        "def batches(): yield 1\nprint(*batches())",
+    )
+    assert done.stdout == "1\n"
+    assert "batches yields" in done.stderr
+    assert "No call of batches was timed" in unwrapped(done.stderr)
 
 
 def test_a_function_can_be_timed_and_missing_ranks_are_said(tmp_path):
