@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import time
 from contextlib import contextmanager
 from statistics import fmean, median
@@ -124,6 +125,17 @@ def paired_ratios(bare, observed, switch=lambda _is_on: None):
     return zip(*ratios[10:], strict=True)
 
 
+@contextmanager
+def without_stderr():
+    """torch.profiler logs a line each time it is switched."""
+    kept = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 2)
+
+
 def describe(logs):
     low, high = (math.exp(end - 1) for end in mean_interval([1 + value for value in logs]))
     return f"{math.exp(fmean(logs)):.3f} ({low:.3f} to {high:.3f})"
@@ -150,11 +162,10 @@ def costs():
     bare = batches()
     with tap().attached():
         cpu, wall = paired_ratios(bare, batches())
-    show(
-        f"with dlprof over without, {PAIRS} pairs of batches: wall {describe(wall)}, CPU {describe(cpu)}"
-    )
-    with torch.profiler.profile() as profiler:
-        activities = [torch.profiler.ProfilerActivity.CPU]
+    line = f"with dlprof over without, {PAIRS} pairs of batches: wall {describe(wall)}, CPU {describe(cpu)}"
+    verdict(math.exp(fmean(cpu)) <= 1.01, line)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with without_stderr(), torch.profiler.profile(activities=activities) as profiler:
         cpu, wall = paired_ratios(
             batches(), batches(), lambda on: profiler.toggle_collection_dynamic(on, activities)
         )

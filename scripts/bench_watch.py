@@ -30,23 +30,24 @@ def step_seconds(command):
 
 
 def long_run(batches):
-    """Peak RSS of the supervisor and of the script, and the files left."""
+    """RSS of the supervisor and of the script as the loop goes on, and the files left."""
     command = watch(str(batches), "0")
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    supervisor = script = 0
+    stats, readings = command[5] / "stats.jsonl", []
     while process.poll() is None:
-        with suppress(psutil.Error):
-            supervisor = max(supervisor, process.memory_info().rss)
-            script = max([script, *(child.memory_info().rss for child in process.children())])
+        with suppress(psutil.Error, OSError, ValueError):
+            if stats.stat().st_size > 10_000:  # batches have begun
+                script = max(child.memory_info().rss for child in process.children())
+                readings.append((process.memory_info().rss, script))
         time.sleep(0.2)
     assert process.returncode == 0
-    return supervisor, script, size_of(command[5])
+    return readings, size_of(command[5])
 
 
 if __name__ == "__main__":
     rounds = [
         [step_seconds(each) for each in ([sys.executable, SCRIPT, *LOOP], watch(*LOOP))]
-        for _ in range(3)
+        for _ in range(5)
     ]
     cost = median(watched - bare for bare, watched in rounds)
     verdict(cost <= 100e-6, f"watching adds {units.seconds(cost)} a step")
@@ -59,16 +60,9 @@ if __name__ == "__main__":
         )
     else:
         show("TraceML publishes 170 to 580 µs; pip install traceml-ai to measure it here")
-    short, long = long_run(100_000), long_run(1_000_000)
-    for label, a, b, growth in zip(
-        ("supervisor's memory", "script's memory", "results"),
-        short,
-        long,
-        (1.1, 1.02, 2),
-        strict=True,
-    ):
-        verdict(
-            b <= growth * a,
-            f"{label}: {units.size(a)} at 0.1 million batches, {units.size(b)} at a million",
-        )
+    (_, few), (readings, many) = long_run(100_000), long_run(1_000_000)
+    for label, series in zip(("supervisor", "script"), zip(*readings, strict=True), strict=True):
+        early, late = series[len(series) // 10], series[-len(series) // 10]
+        verdict(late <= early + 2**22, f"the {label}'s RSS is {units.size(early)} a tenth into a million batches, and {units.size(late)} at nine tenths")
+    verdict(many <= 2 * few, f"results take {units.size(few)} for 0.1 million batches, and {units.size(many)} for a million")
     finish()
