@@ -63,6 +63,12 @@ if __name__ == "__main__":
     (_, few), (readings, many) = long_run(100_000), long_run(1_000_000)
     for label, series in zip(("supervisor", "script"), zip(*readings, strict=True), strict=True):
         early, late = series[len(series) // 10], series[-len(series) // 10]
-        verdict(late <= early + 2**22, f"the {label}'s RSS is {units.size(early)} a tenth into a million batches, and {units.size(late)} at nine tenths")
-    verdict(many <= 2 * few, f"results take {units.size(few)} for 0.1 million batches, and {units.size(many)} for a million")
+        verdict(
+            late <= early + 2**22,
+            f"the {label}'s RSS is {units.size(early)} a tenth into a million batches, and {units.size(late)} at nine tenths",
+        )
+    verdict(
+        many <= 2 * few,
+        f"results take {units.size(few)} for 0.1 million batches, and {units.size(many)} for a million",
+    )
     finish()

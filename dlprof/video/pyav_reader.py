@@ -1,6 +1,9 @@
 """`dataset.decoder=pyav`."""
 
+import functools
 import itertools
+import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +19,12 @@ from dlprof.video.source import Size
 SCALES_IN_THREADS = "threads" in (VideoReformatter.reformat.__doc__ or "")
 
 
+@functools.cache
+def _reformatter(_process: int, _thread: int, _threads: int) -> VideoReformatter:
+    """Shared by a worker's readers, since each new one leaves a little memory behind."""
+    return VideoReformatter()
+
+
 class PyAvReader:
     """Decodes from the keyframe before each wanted frame, and in H.264 skips the frames on the
     way that no other frame refers to."""
@@ -23,7 +32,7 @@ class PyAvReader:
     def __init__(self, path: str, size: Size | None, threads: int) -> None:
         self._size = size
         self._scaling: dict[str, Any] = {"threads": threads} if SCALES_IN_THREADS else {}
-        self._reformatter = VideoReformatter()
+        self._reformatter = _reformatter(os.getpid(), threading.get_ident(), threads)
         self._container = open_video(path)
         try:
             self._stream = self._container.streams.video[0]
