@@ -20,7 +20,7 @@ class SpdlLoader:
     def __init__(
         self,
         dataset: Any,
-        batch_size: Positive = 1,
+        batch_size: Positive | None = 1,
         num_workers: Positive = 1,
         prefetch_factor: Positive = 2,
         pin_memory: bool = False,
@@ -60,7 +60,9 @@ class SpdlLoader:
         self._threads = ThreadPoolExecutor(num_workers, "spdl", self._start_thread)
 
     @staticmethod
-    def check(_options: Config) -> None:
+    def check(options: Config) -> None:
+        if options.get("batch_size", 1) is None and not options.get("batch_sampler"):
+            raise ConfigError("batch_size: loader=spdl needs one, or a batch_sampler.")
         if find_spec("spdl") is None:
             raise missing_extra("_target_: loader=spdl", "spdl")
 
