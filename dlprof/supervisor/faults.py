@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,6 +17,8 @@ from dlprof.wire.shared import Activity
 from dlprof.wire.stacks import DUMP_SIGNAL, stack_file
 
 PACKAGE = str(Path(__file__).parents[1])
+LOOKS, LOOKING_S = 8, 0.3
+STACK_PATIENCE_S = 5.0
 SHM_ADVICE = (
     "Shared memory ran out. Give /dev/shm more room (docker run --shm-size), or lower "
     "loader.prefetch_factor, loader.num_workers or loader.batch_size."
@@ -109,24 +112,48 @@ def died(member: Member, code: int, scratch: Path, output: Iterable[str] = ()) -
 
 def hung(reason: str, members: list[Member], scratch: Path) -> str:
     """Asks every process for its stack. Those that are stuck in a sample come first."""
-    processes, before = {}, {}
-    for member in members:
-        with suppress(psutil.Error, OSError):
-            process = psutil.Process(member.pid)
-            before[member.pid] = sum(process.cpu_times()[:2])
-            if DUMP_SIGNAL is not None:
-                os.kill(member.pid, DUMP_SIGNAL)
-            processes[member.pid] = process
-    time.sleep(pause := 0.4)
-    reports = []
-    for member in sorted(members, key=lambda member: (not member.doing, member.worker is not None)):
-        with suppress(psutil.Error, KeyError):
-            used = sum(processes[member.pid].cpu_times()[:2]) - before[member.pid]
-            state = "spinning" if used > pause / 5 else "idle"
-            reports.append((f"{member} is {state}{member.doing}.", _stack(scratch, member.pid)))
+    spinning = _spinning([member.pid for member in members])
+    _ask_for_stacks(list(spinning), scratch)
+    reports = [
+        (
+            f"{member} is {'spinning' if spinning[member.pid] else 'idle'}{member.doing}.",
+            _stack(scratch, member.pid),
+        )
+        for member in sorted(members, key=lambda each: (not each.doing, each.worker is not None))
+        if member.pid in spinning
+    ]
     stuck = reports[0][0] if reports and any(member.doing for member in members) else ""
     headline = f"Hang: {stuck} {reason}" if stuck else f"Hang: {reason}"
     return _joined(headline, *(f"{title}\n{stack}" for title, stack in reports))
+
+
+def _spinning(pids: list[int]) -> dict[int, bool]:
+    """On a busy machine a spinning process may get no CPU time, but it keeps asking for some."""
+    looks: dict[int, list[tuple[float, bool]]] = {}
+    for _ in range(LOOKS):
+        for pid in pids:
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                is_runnable = sys.platform == "linux" and process.status() == psutil.STATUS_RUNNING
+                looks.setdefault(pid, []).append((sum(process.cpu_times()[:2]), is_runnable))
+        time.sleep(LOOKING_S / LOOKS)
+    return {
+        pid: seen[-1][0] - seen[0][0] > LOOKING_S / 5 or all(runnable for _, runnable in seen)
+        for pid, seen in looks.items()
+    }
+
+
+def _ask_for_stacks(pids: list[int], scratch: Path) -> None:
+    if DUMP_SIGNAL is None:
+        return
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, DUMP_SIGNAL)
+    deadline = time.monotonic() + STACK_PATIENCE_S
+    before, stacks = None, [""]
+    while time.monotonic() < deadline and not (all(stacks) and stacks == before):
+        time.sleep(0.1)
+        before, stacks = stacks, [_stack(scratch, pid) for pid in pids]
 
 
 def _stack(scratch: Path, pid: int) -> str:

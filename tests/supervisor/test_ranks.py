@@ -112,11 +112,8 @@ def test_two_torchrun_nodes_run_a_sweep_with_no_shared_folder(tmp_path):
 
 def test_a_sweep_through_submitit_gets_its_table_and_a_warning_of_overlap(tmp_path):
     keys = ["hydra/launcher=submitit_local", "dataset=synthetic", "loader.batch_size=1,2", *QUICK]
-    for attempt in range(4):
-        done = run(tmp_path / str(attempt), "-m", *keys)
-        # On a busy machine, submitit's local executor can open a log before making its folder.
-        if "in start_tasks" not in done.stderr:
-            break
+    # submitit's local executor opens a job's log before it makes that job's own folder.
+    done = run(tmp_path / "out", "-m", *keys, f"hydra.launcher.submitit_folder={tmp_path}")
     assert done.code == 0, done.stderr
     assert len((done.out / "results.csv").read_text().splitlines()) == 3
     assert done.one("run", 1)["swept"] == {"loader.batch_size": 2}
