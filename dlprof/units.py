@@ -1,6 +1,7 @@
 """The one way that numbers are written for people. What was not measured is a dash."""
 
 import math
+import os
 
 UNKNOWN = "-"
 
@@ -41,3 +42,27 @@ def percent(share: float | None) -> str:
 
 def count(value: int, noun: str, plural: str | None = None) -> str:
     return f"{value:,} {noun if value == 1 else plural or noun + 's'}"
+
+
+def setting(value: object) -> str:
+    """A config value as it is typed."""
+    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+
+
+def times(factor: float) -> str:
+    return f"{factor:.{2 if factor < 1.25 else 1 if factor < 9.95 else 0}f}x"
+
+
+def duration(value: float) -> str:
+    """For long times that are only roughly known."""
+    for unit, scale in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if value >= 2 * scale:
+            return f"{value / scale:,.0f} {unit}"
+    return f"{value:.0f} s"
+
+
+def short_path(path: str) -> str:
+    """Relative to the working directory where it lies inside, and else its last parts."""
+    here = os.path.join(os.getcwd(), "")
+    parts = path.removeprefix(here).rpartition("site-packages" + os.sep)[2].split(os.sep)
+    return os.sep.join(parts if len(parts) <= 3 else ["...", *parts[-3:]])

@@ -1,6 +1,7 @@
 """What the benchmarks share: running the real command, and reporting against a target."""
 
 import itertools
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,13 +12,14 @@ from dlprof.records.run import read_runs
 
 SCRIPTS = Path(__file__).parent
 SCRATCH = tempfile.TemporaryDirectory(prefix="dlprof-bench-")
+KEPT = os.environ.get("BENCH_DIR")  # a new folder to keep the runs in
 
 _folders = itertools.count()
 _misses = []
 
 
 def folder():
-    return Path(SCRATCH.name) / str(next(_folders))
+    return Path(KEPT or SCRATCH.name) / str(next(_folders))
 
 
 def command(out, *overrides):

@@ -1,13 +1,13 @@
 """What a reader must know before trusting a result. Each check gives a `note` record, or none."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from dlprof import units
 from dlprof.analysis.interval import half_width, rate_interval
 from dlprof.analysis.result import rank_estimates
 from dlprof.analysis.stopping import MIN_BLOCKS
-from dlprof.records import Record, select
+from dlprof.analysis.views import View
+from dlprof.records import Record
 
 # Other programs matter once they take this share of the usable cores.
 BUSY_MACHINE = 0.1
@@ -17,32 +17,23 @@ DRIFT = 0.1
 CACHE_SLACK = 0.1
 
 
-@dataclass(frozen=True)
-class Case:
-    records: list[Record]  # of one trial and one loader
-    result: Record
-    loader: Record
-    header: Record
-
-
-def notes(records: list[Record], result: Record, header: Record) -> Iterator[Record]:
-    case = Case(records, result, select(records, "loader")[0], header)
+def notes(view: View) -> Iterator[Record]:
     for check in CHECKS:
-        if message := check(case):
+        if message := check(view):
             yield {"code": check.__name__, "message": message}
-    for message in case.loader["notes"]:
+    for message in view.loader["notes"]:
         yield {"code": "dataset", "message": message}
 
 
-def not_steady(case: Case) -> str | None:
-    result = case.result
+def not_steady(view: View) -> str | None:
+    result = view.result
     if result["basis"] == "start":
         return "It ended before the loader had settled, so the rate includes its first batches."
     if result["basis"] == "epochs":
-        batches = max(epoch["batches"] for epoch in select(case.records, "epoch"))
-        copies = ", or repeat it with dataset.copies=N" * ("copies" in _config(case, "dataset"))
+        batches = max(epoch["batches"] for epoch in view.select("epoch"))
+        copies = ", or repeat it with dataset.copies=N" * ("copies" in view.config("dataset"))
         remedy = f"Use more data or smaller batches{copies}"
-        if batches == _config(case, "measure").get("max_batches"):
+        if batches == view.config("measure").get("max_batches"):
             remedy = "Raise measure.max_batches"
         return (
             f"The dataset is too small to reach steady state: an epoch ends after "
@@ -62,8 +53,8 @@ def not_steady(case: Case) -> str | None:
     )
 
 
-def imprecise(case: Case) -> str | None:
-    result = case.result
+def imprecise(view: View) -> str | None:
+    result = view.result
     width = half_width(result["samples_per_s"], result["samples_per_s_ci95"])
     if not result["steady"] or result["stop_reason"] != "max_seconds" or width is None:
         return None
@@ -72,7 +63,7 @@ def imprecise(case: Case) -> str | None:
             f"Time ran out after {result['blocks']} rounds of workers, too few to meet rare "
             "stalls. Raise measure.max_seconds."
         )
-    if width <= _config(case, "measure")["precision"]:
+    if width <= view.config("measure")["precision"]:
         return None
     return (
         f"Time ran out with the rate known to ±{units.percent(width)}. "
@@ -80,8 +71,8 @@ def imprecise(case: Case) -> str | None:
     )
 
 
-def busy_machine(case: Case) -> str | None:
-    others, cores = case.result["other_busy_cores"], case.header["environment"]["allowed_cores"]
+def busy_machine(view: View) -> str | None:
+    others, cores = view.result["other_busy_cores"], view.header["environment"]["allowed_cores"]
     if others is None or others < BUSY_MACHINE * cores:
         return None
     return (
@@ -90,10 +81,10 @@ def busy_machine(case: Case) -> str | None:
     )
 
 
-def drift(case: Case) -> str | None:
-    first_rank = rank_estimates([record for record in case.records if not record.get("rank")])
+def drift(view: View) -> str | None:
+    first_rank = rank_estimates([record for record in view.records if not record.get("rank")])
     blocks = [block for each in first_rank.values() for block in each.blocks]
-    if not case.result["steady"] or len(blocks) < MIN_BLOCKS:
+    if not view.result["steady"] or len(blocks) < MIN_BLOCKS:
         return None
     halves = [
         ([b["samples"] for b in half], [b["duration_s"] for b in half])
@@ -111,8 +102,8 @@ def drift(case: Case) -> str | None:
     )
 
 
-def cache(case: Case) -> str | None:
-    state = next(iter(select(case.records, "cache")), None)
+def cache(view: View) -> str | None:
+    state = next(iter(view.select("cache")), None)
     if state is None:
         return None
     wanted, cached = state["wanted"], state["cached_share"]
@@ -132,49 +123,29 @@ def cache(case: Case) -> str | None:
     return None
 
 
-def counted_by_structure(case: Case) -> str | None:
-    if case.loader["counted_by"] != "structure" or not case.result["batches"]:
+def counted_by_structure(view: View) -> str | None:
+    if view.loader["counted_by"] != "structure" or not view.result["batches"]:
         return None
     return (
         "This loader has no indices, so samples were counted from the shape of each batch: "
-        f"{case.result['samples'] / case.result['batches']:.4g} a batch."
-    ) + " If that is wrong, set measure.samples_per_batch." * ("watched" not in case.header)
+        f"{view.result['samples'] / view.result['batches']:.4g} a batch."
+    ) + " If that is wrong, set measure.samples_per_batch." * ("watched" not in view.header)
 
 
-def no_probes(case: Case) -> str | None:
-    problem = case.loader["probe_problem"]
+def no_probes(view: View) -> str | None:
+    problem = view.loader["probe_problem"]
     if problem:
         return f"dlprof cannot look inside the workers: {problem}. It measured from outside."
-    is_unseen = case.result["batches"] and not select(case.records, "stage")
-    if is_unseen and case.loader["probes"] and case.loader["type"]:
+    is_unseen = view.result["batches"] and not view.select("stage")
+    if is_unseen and view.loader["probes"] and view.loader["type"]:
         return "There are no stages, because this loader does not run on torch's DataLoader."
     return None
 
 
-def uneven_ranks(case: Case) -> str | None:
-    loaders = select(case.records, "loader")
-    first_epochs = {e["rank"]: e for e in select(case.records, "epoch", epoch=0) if e["complete"]}
-    counts = {each["rank"]: each["length"] for each in loaders if each["length"] is not None}
-    counts = {rank: epoch["batches"] for rank, epoch in first_epochs.items()} | counts
-    counts |= {each["rank"]: 0 for each in select(case.records, "rank", batches=0)}
-    longer = [rank for rank, epoch in first_epochs.items() if epoch.get("had_more")]
-    ending = " Every rank's epoch ended with the shortest; plain DDP would hang there." * bool(
-        longer
-    )
-    if len(set(counts.values())) > 1:
-        fewest, most = (pick(counts, key=counts.__getitem__) for pick in (min, max))
-        return (
-            f"Ranks have different batch counts: rank {fewest} has {counts[fewest]:,} an epoch, "
-            f"and rank {most} has {counts[most]:,}.{ending}"
-        )
-    return (
-        f"Ranks have different batch counts: rank {longer[0]} had more.{ending}" if longer else None
-    )
-
-
-def unsharded_stream(case: Case) -> str | None:
-    copies = {"worker": case.loader.get("num_workers") or 0, "rank": case.result["ranks"]}
-    if case.loader["is_stream"] and (kinds := [kind for kind in copies if copies[kind] > 1]):
+def unsharded_stream(view: View) -> str | None:
+    copies = {"worker": view.loader.get("num_workers") or 0, "rank": view.result["ranks"]}
+    is_unchecked = view.loader["is_stream"] and not view.select("fingerprint")
+    if is_unchecked and (kinds := [kind for kind in copies if copies[kind] > 1]):
         return (
             f"An iterable dataset must shard itself by {' and '.join(kinds)}. If this one does "
             "not, the rate counts duplicate samples."
@@ -182,17 +153,13 @@ def unsharded_stream(case: Case) -> str | None:
     return None
 
 
-def no_pss(case: Case) -> str | None:
-    if case.result["peak_memory_bytes"] is None and select(case.records, "usage"):
+def no_pss(view: View) -> str | None:
+    if view.result["peak_memory_bytes"] is None and view.select("usage"):
         return "This system does not report PSS, so there is no total of the processes' memory."
     return None
 
 
-def _config(case: Case, section: str) -> Record:
-    return dict(case.header["config"].get(section) or {})
-
-
-CHECKS: tuple[Callable[[Case], str | None], ...] = (
+CHECKS: tuple[Callable[[View], str | None], ...] = (
     not_steady,
     imprecise,
     busy_machine,
@@ -200,7 +167,6 @@ CHECKS: tuple[Callable[[Case], str | None], ...] = (
     cache,
     counted_by_structure,
     no_probes,
-    uneven_ranks,
     unsharded_stream,
     no_pss,
 )

@@ -10,7 +10,7 @@ from dlprof.records.histogram import Histogram
 
 TIMES = ("wait", "transfer", "step", "make")
 PERCENTILES = (1, 5, 50, 95, 99)
-FAULTS = ("failed", "hung", "interrupted")
+FAULTS = ("failed", "hung", "interrupted", "unfinished")
 WORST_FIRST: tuple[Basis, ...] = ("nothing", "start", "epochs", "body", "steady")
 
 

@@ -20,9 +20,8 @@ from dlprof.cli.app import CONF
 from dlprof.cli.plan import require_free, resolved
 from dlprof.errors import ConfigError
 from dlprof.options import Config
-from dlprof.records.progress import Display
 from dlprof.records.run import Run
-from dlprof.reports import render
+from dlprof.reports import progress, render
 from dlprof.supervisor import interrupts
 from dlprof.supervisor.cluster import Cluster
 from dlprof.supervisor.environment import environment
@@ -55,7 +54,7 @@ def main(arguments: list[str]) -> int:
         origin, process = time.perf_counter_ns(), _start(command, guardian.scratch, options.fetch)
         with _passing_signals_to(process) as signals:
             try:
-                supervisor = Supervisor(directory, header, Display(), Cluster())
+                supervisor = Supervisor(directory, header, progress.Lines("", None), Cluster())
                 sampling = Sampling(options.skip, options.stop_after, options.fetch)
                 watch = Watch(
                     process, guardian.scratch, origin, sampling, supervisor.writer_for_trial(0)

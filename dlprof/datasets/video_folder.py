@@ -10,7 +10,8 @@ from dlprof.datasets.randomness import Seeded
 from dlprof.datasets.sample_data import cached
 from dlprof.errors import DataError
 from dlprof.options import Config, Count, PathText, Positive, Resolution, parse_resolution
-from dlprof.video.source import SUFFIXES, Decoder, ResizeMode, VideoSource, require_decoder
+from dlprof.video import SUFFIXES
+from dlprof.video.source import Decoder, ResizeMode, VideoSource, require_decoder
 
 SAMPLE_CLIPS_PER_VIDEO = 128
 

@@ -10,12 +10,17 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
+from torch.utils.data import IterableDataset, get_worker_info
+
 from dlprof.probes import tracebacks
+from dlprof.probes.effort import Effort, collector, watch_collector
+from dlprof.probes.fingerprints import Witness
+from dlprof.probes.generators import Generators
 from dlprof.probes.lines import LineSampler
 from dlprof.probes.readers import watch_readers
 from dlprof.probes.sources import layers, locator
 from dlprof.probes.stages import Stopwatch, current
-from dlprof.probes.structure import weigh
+from dlprof.probes.structure import pictures, weigh
 from dlprof.probes.transforms import watch_transforms
 from dlprof.wire import shared
 from dlprof.wire.journal import Journal, unique_name
@@ -29,6 +34,9 @@ STAGE_COST_NS = 6_000  # twice what it takes with warm caches, since real work l
 # Samples quicker than this are not timed one by one: the clock would be much of their cost.
 TINY_SAMPLE_NS = 30_000
 SLOWEST_KEPT = 5
+COUNTERS_COST_NS = 40_000
+# The first samples of this many passes are fingerprinted.
+WITNESSED_PASSES = 3
 
 _instrumenting = threading.Lock()  # thread workers share their dataset
 
@@ -65,6 +73,7 @@ def instrument(dataset: Any, collate: Any, undo: ExitStack) -> None:
         with suppress(Exception):  # an object too odd to search only loses its stages
             watch_transforms([dataset, collate], undo)
         watch_readers(undo)
+        watch_collector(undo)
 
 
 class Maker:
@@ -84,16 +93,26 @@ class Maker:
         self._is_tiny = False
         self._streamed = 0
         self._collated = NONE
+        self._effort = Effort()
+        self._passes = 0
+        self._witness: Witness | None = None
+        self._generators: Generators | None = None
+        # A stream's first batch may draw on a generator that its workers share by design.
+        self._batches_before_draws = int(isinstance(dataset, IterableDataset))
 
     def begin_pass(self, collate: Any) -> None:
         self._streamed = 0
         self._collate = collate
         if self._settings.probes:
             instrument(self._dataset, collate, self._undo)
+            self._passes += 1
+            self._witness = Witness(self._locate) if self._passes <= WITNESSED_PASSES else None
 
     def make(self, fetch: Callable[[Any], Any], index: Any) -> tuple[Any, Receipt]:
         """Run `fetch(index)`. Its receipt counts the samples that went through `collate`."""
-        making = perf_counter_ns()
+        if self._batches == self._batches_before_draws:
+            self._note_generators()
+        making, collected = perf_counter_ns(), collector.nanoseconds
         self._collated = NONE
         self._cells[TICKS] += 1
         stopwatch = current.stopwatch = self._choose_probe()
@@ -110,8 +129,11 @@ class Maker:
         made = perf_counter_ns()
         receipt = Receipt(self._collated, self._worker, making, made, stopwatch is not None)
         self._credit += int((made - making) * TIMING_BUDGET)
+        self._effort.count(made - making, collector.nanoseconds - collected)
         if stopwatch:
             self._report_stages(stopwatch, batch, receipt)
+        if self._witness or self._generators:
+            self._report_identity(index)
         self._is_tiny = made - making < TINY_SAMPLE_NS * self._collated and not self._locate
         self._batches += 1
         if self._batches == 1 and self._settings.probes:  # readers that were imported lazily
@@ -140,6 +162,8 @@ class Maker:
             if took > self._slowest[0]:
                 self._report_slow(took, index)
             self._samples += 1
+            if self._witness:
+                self._witness.files.append(current.file)
 
     def each_quickly(self, indices: Iterable[Any]) -> Iterator[Any]:
         """Like `each`, at a tenth of the cost for as long as the samples are tiny."""
@@ -169,6 +193,8 @@ class Maker:
 
     def collate(self, collate: Callable[[Any], Any], data: Any, samples: int) -> Any:
         self._collated = samples
+        if self._witness:
+            self._witness.data = data
         if collate is uncollated:
             return data
         self._cells[DOING] = COLLATE
@@ -190,7 +216,11 @@ class Maker:
             return None
         if not self._is_sampling():
             # The first batch pays for imports and caches, so the second is always timed too.
-            return Stopwatch() if self._credit > 0 or self._batches < 2 else None
+            if self._credit <= 0 and self._batches >= 2:
+                return None
+            self._effort.start()
+            return Stopwatch()
+        self._effort.begin_cycle()  # the sampler's own work is no part of it
         if self._batches and not (self._sampler and self._sampler.is_alive()):
             self._start_sampler()
         return None
@@ -214,22 +244,35 @@ class Maker:
         self._sampler.start()
 
     def _report_stages(self, stopwatch: Stopwatch, batch: Any, receipt: Receipt) -> None:
-        stages = stopwatch.stop()
-        try:
-            size, storages = weigh(batch)
-        except Exception:  # tensors with no storage, such as nested ones
-            size = storages = NONE
+        stages, amounts = stopwatch.stop(), self._effort.stop()
+        with suppress(Exception):  # tensors with no storage, such as nested ones
+            amounts |= weigh(batch)._asdict() | pictures(batch)._asdict() | {"weighed": 1}
         self._journal.send(
             "stages",
             loader=self._settings.loader,
             stages=stages,
-            samples=abs(receipt.samples),
-            bytes=size,
-            storages=storages,
+            amounts=amounts | {"samples": abs(receipt.samples), "decoded": stopwatch.pixels},
             is_first=not self._batches,
         )
         calls = sum(stage[-1] for stage in stages)
-        self._credit -= calls * STAGE_COST_NS + perf_counter_ns() - receipt.made
+        self._credit -= calls * STAGE_COST_NS + COUNTERS_COST_NS + perf_counter_ns() - receipt.made
+
+    def _note_generators(self) -> None:
+        if self._settings.probes and get_worker_info():  # only processes get copies
+            with suppress(Exception):  # a generator of an unknown make only goes unchecked
+                self._generators = Generators([self._dataset, self._collate])
+
+    def _report_identity(self, index: Any) -> None:
+        witness, generators = self._witness, self._generators
+        self._witness = self._generators = None
+        about = {"loader": self._settings.loader, "worker": self._worker}
+        with suppress(Exception):  # and so does a sample of one
+            if generators:
+                self._journal.send("generators", **about, used=generators.used())
+            if witness:
+                statement = witness.statement(index)
+                self._journal.send("fingerprints", **about, nth=self._passes, **statement)
+                self._witness = witness if witness.room else None
 
     def _report_slow(self, took: int, index: Any) -> None:
         if not self._settings.probes or self._is_sampling():

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from dlprof.probes.stages import current
+from dlprof.probes.structure import pictures
 
 # Module, attribute and stage. Only modules that the pipeline has imported are touched.
 READERS = (
@@ -46,14 +47,24 @@ def _timed(reader: Callable[..., Any], name: str, is_load: bool) -> Callable[...
         if current.file is None and args:
             current.file = _path_of(args[0])
         stopwatch = current.stopwatch
-        # A stage that the user named keeps its time. Pillow calls load() on loaded images too.
-        if stopwatch is None or stopwatch.active.marked or (is_load and not args[0].tile):
+        # Pillow calls load() on loaded images too.
+        if stopwatch is None or (is_load and not args[0].tile):
             return reader(*args, **kwargs)
-        stopwatch.enter(name)
+        if (
+            is_own_stage := not stopwatch.active.marked
+        ):  # a stage that the user named keeps its time
+            stopwatch.enter(name)
+        pixels = stopwatch.pixels  # one reader may call another
         try:
-            return reader(*args, **kwargs)
+            result = reader(*args, **kwargs)
         finally:
-            stopwatch.leave()
+            if is_own_stage:
+                stopwatch.leave()
+        if is_load:
+            stopwatch.pixels = pixels + args[0].size[0] * args[0].size[1]
+        elif "decode" in name:
+            stopwatch.pixels = pixels + pictures(result).pixels
+        return result
 
     timed.dlprof_stage = name  # type: ignore[attr-defined]
     return timed

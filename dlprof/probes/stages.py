@@ -34,10 +34,11 @@ class Stage:
 class Stopwatch:
     """Charges every nanosecond of one thread to exactly one stage."""
 
-    __slots__ = ("_cpu", "_wall", "active", "root")
+    __slots__ = ("_cpu", "_wall", "active", "pixels", "root")
 
     def __init__(self) -> None:
         self.root = self.active = Stage(None, marked=False)
+        self.pixels = 0  # decoded by the watched readers
         self._wall, self._cpu = perf_counter_ns(), thread_time_ns()
 
     def enter(self, name: str, marked: bool = False) -> None:

@@ -1,14 +1,17 @@
 """Walks batches of any structure: tensors, arrays, mappings, sequences and dataclasses."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 # Up to this many equal tensors are the fields of a batch, such as ids, mask and labels.
 MAX_FIELDS = 4
+MIN_SIDE = 16  # of a picture
+WIDE = ("float32", "float64")
 
 
 def members(value: Any) -> list[tuple[Any, Any]] | None:
@@ -33,8 +36,13 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(part)
 
 
-def weigh(batch: Any) -> tuple[int, int]:
-    """The bytes that handing `batch` over moves, and its number of tensor storages."""
+class Weight(NamedTuple):
+    bytes: int  # that handing the batch over moves
+    storages: int
+    shared_bytes: int  # the part that goes through shared memory
+
+
+def weigh(batch: Any) -> Weight:
     storages: dict[int, int] = {}
     pickled = 0
     for leaf in leaves(batch):
@@ -48,7 +56,31 @@ def weigh(batch: Any) -> tuple[int, int]:
             pickled += len(leaf)
         elif isinstance(leaf, int | float):
             pickled += 8
-    return pickled + sum(storages.values()), len(storages)
+    shared = sum(storages.values())
+    return Weight(pickled + shared, len(storages), shared)
+
+
+class Pictures(NamedTuple):
+    frames: int
+    pixels: int
+    float_bytes: int  # of colour pictures that are float32 or float64
+
+
+def pictures(batch: Any) -> Pictures:
+    """What looks like images or video frames, with their channels first or last."""
+    frames = pixels = float_bytes = 0
+    for leaf in leaves(batch):
+        if not isinstance(leaf, torch.Tensor | np.ndarray) or leaf.ndim < 2:
+            continue
+        shape = tuple(leaf.shape)
+        is_last = len(shape) > 2 and shape[-1] in (1, 3, 4)
+        height, width = shape[-3:-1] if is_last else shape[-2:]
+        channels = shape[-1] if is_last else 3 if 3 in shape[-4:-2] else 1
+        if min(height, width) >= MIN_SIDE:
+            own = math.prod(shape) // channels
+            frames, pixels = frames + own // (height * width), pixels + own
+            float_bytes += leaf.nbytes * (channels == 3 and str(leaf.dtype).endswith(WIDE))
+    return Pictures(frames, pixels, float_bytes)
 
 
 def count_indices(index: Any) -> int:

@@ -24,8 +24,10 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_inf
 
 from dlprof.probes import tracebacks
 from dlprof.probes.maker import Maker, Receipt, Settings
+from dlprof.probes.pickles import weighing_pickles
 from dlprof.probes.stages import current
 from dlprof.probes.structure import count_indices, count_samples
+from dlprof.procfs import anonymous_bytes
 from dlprof.wire.journal import Journal
 from dlprof.wire.rows import NONE
 from dlprof.wire.stacks import offer_stacks
@@ -100,7 +102,9 @@ def _get_iterator_with(current_tap: Callable[[], "Tap | None"]) -> Any:
 class Tap:
     """Follows the DataLoaders that one measured loader iterates."""
 
-    def __init__(self, settings: Settings, on_iterator: Callable[[Any], None]) -> None:
+    def __init__(
+        self, settings: Settings, on_iterator: Callable[[Any, dict[str, Any]], None]
+    ) -> None:
         self.settings = settings
         self.receipts: deque[Receipt] = deque(maxlen=64)  # of the batches just delivered
         self.undo = ExitStack()
@@ -160,12 +164,13 @@ class Tap:
             _patched(_data._DatasetKind, "create_fetcher", create),
             _patched(_data._utils.worker, "_worker_loop", work),
             _patched(_data._utils.pin_memory, "_pin_memory_loop", _pin),
+            weighing_pickles(loader.dataset) as pickled,
         ):
             iterator = _original["DataLoader._get_iterator"](loader)
         iterator.__class__ = _tapped(iterator.__class__)
         iterator._dlprof_tap = self
         self._workers = list(getattr(iterator, "_workers", ()))
-        self._on_iterator(loader)
+        self._on_iterator(loader, pickled)
         return iterator
 
     def _main_maker(self, dataset: Any) -> Maker:
@@ -327,6 +332,7 @@ def _reads_one_by_one(dataset: Any) -> bool:
 
 def _work(settings: Settings, *args: Any, **kwargs: Any) -> None:
     """A worker process: torch's own loop, with a maker around its fetcher."""
+    inherited = anonymous_bytes(os.getpid())
     misfit()  # a spawned worker has yet to note the originals
     current.stopwatch = None
     work_loop = _original["_utils.worker._worker_loop"]
@@ -338,7 +344,7 @@ def _work(settings: Settings, *args: Any, **kwargs: Any) -> None:
 
     def init(worker_id: int) -> None:
         offer_stacks(settings.scratch)  # only now, after torch has set its own handlers
-        journal.send("hello", role="worker", worker=worker)
+        journal.send("hello", role="worker", worker=worker, inherited=inherited)
         if users_init is not None:
             try:
                 users_init(worker_id)

@@ -47,7 +47,7 @@ def _headroom(record: Record) -> str:
     headroom, interval = record["headroom"], record["headroom_ci95"]
     if headroom is None:
         return "The run was too short to compare them."
-    factor = f"{headroom:.{1 if headroom > 1.25 else 2}f}x"
+    factor = units.times(headroom)
     bounds = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
     caveat = "" if record["steady"] else " The rates are not steady, so this is rough."
     if (interval[0] if interval else headroom) <= 1:

@@ -1,15 +1,14 @@
 """The terminal's sections on one loader. Each is a function that may have nothing to say."""
 
-import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from rich.console import RenderableType
 
 from dlprof import units
 from dlprof.analysis.result import PERCENTILES, TIMES
-from dlprof.records import Record, group, highest, ratio, select
+from dlprof.analysis.views import View
+from dlprof.records import group, highest, ratio
 from dlprof.reports import words
 from dlprof.reports.console import labelled, shortened, table, text
 from dlprof.reports.ranks import ranks_section
@@ -22,19 +21,9 @@ STOP_REASONS = {
     "epochs": "ran its epochs",
     "exhausted": "the loader ran out",
     "command_ended": "until the command ended",
+    "unfinished": "the run has not ended",
     "stop_after": "until --stop-after",
 }
-
-
-@dataclass(frozen=True)
-class View:
-    """One loader's result, with the records of the trial that it stands on."""
-
-    result: Record
-    records: list[Record]
-
-    def select(self, kind: str) -> list[Record]:
-        return select(self.records, kind)
 
 
 def title(view: View) -> RenderableType:
@@ -152,7 +141,7 @@ def stages(view: View) -> RenderableType | None:
 def hot_lines(view: View) -> RenderableType | None:
     rows: list[list[Any]] = []
     for line in view.select("hot_line")[:ROWS]:
-        place = text(f"{short_path(line['file'])}:{line['line']} in {line['function']}")
+        place = text(f"{units.short_path(line['file'])}:{line['line']} in {line['function']}")
         place.append(text(f"\n  {line['source']}" if line["source"] else "", "dim"))
         place.append(text(f"\n  calls {line['calls']}" if line["calls"] else "", "dim"))
         if line["share"] >= 0.03 or not rows:
@@ -165,7 +154,7 @@ def slow_samples(view: View) -> RenderableType | None:
         [
             f"{sample['index']}" + " (a worker's first)" * sample["first_in_worker"],
             units.seconds(sample["duration_s"]),
-            short_path(sample["file"] or ""),
+            units.short_path(sample["file"] or ""),
         ]
         for sample in view.select("slow_sample")[:ROWS]
     ]
@@ -253,13 +242,6 @@ def epochs(view: View) -> RenderableType | None:
 def notes(view: View) -> RenderableType | None:
     rows = [("Note", text(note["message"], "yellow")) for note in view.select("note")]
     return labelled(rows) if rows else None
-
-
-def short_path(path: str) -> str:
-    """Relative to the working directory where it lies inside, and else its last parts."""
-    here = os.path.join(os.getcwd(), "")
-    parts = path.removeprefix(here).rpartition("site-packages" + os.sep)[2].split(os.sep)
-    return os.sep.join(parts if len(parts) <= 3 else ["...", *parts[-3:]])
 
 
 Section = Callable[[View], RenderableType | None]

@@ -11,8 +11,9 @@ from typing import Any
 from rich.console import RenderableType
 
 from dlprof import units
+from dlprof.analysis.views import views
 from dlprof.records.run import Run
-from dlprof.reports import dataset, terminal, words
+from dlprof.reports import dataset, words
 from dlprof.reports.console import console, labelled, spaced, table, text
 from dlprof.reports.loads import loads
 
@@ -26,7 +27,7 @@ CSV_KEYS = (
 
 
 def job_title(number: int, jobs: int | None, swept: dict[str, Any]) -> str:
-    settings = " ".join(f"{key}={words.setting(value)}" for key, value in swept.items())
+    settings = " ".join(f"{key}={units.setting(value)}" for key, value in swept.items())
     return f"[{number + 1}/{jobs or '?'}] {settings}".strip()
 
 
@@ -58,7 +59,7 @@ def sweep_report(runs: list[Run]) -> RenderableType:
         mark = "best" if run is winner else "≈ best" if winner and _overlap(run, winner) else ""
         cells = [
             run.directory.name,
-            *(words.setting(run.swept.get(key)) for key in keys),
+            *(units.setting(run.swept.get(key)) for key in keys),
             words.rate(summary),
             *[units.percent(summary.get("wait_share"))] * has_step,
             units.seconds(summary.get("first_batch_s")),
@@ -77,7 +78,7 @@ def sweep_report(runs: list[Run]) -> RenderableType:
         "",
     ]
     left = (*range(len(keys) + 1), len(headers) - 1)
-    titled = {" ".join(map(words.setting, run.swept.values())): run for run in runs}
+    titled = {" ".join(map(units.setting, run.swept.values())): run for run in runs}
     overviews = [part for run in runs for part in (*dataset.overview(run), *loads(run))]
     latencies = (
         dataset.latency(titled)
@@ -111,7 +112,7 @@ def _footnotes(runs: list[Run], winner: Run | None) -> list[tuple[str, Any]]:
         notes.append(("Warning", text(warning, "bold red")))
     by_code: dict[str, dict[str, str]] = {}
     for run in runs:
-        for note in (note for view in terminal.views(run) for note in view.select("note")):
+        for note in (note for view in views(run) for note in view.select("note")):
             by_code.setdefault(note["code"], {})[run.directory.name] = note["message"]
     for messages in by_code.values():
         job, *others = messages

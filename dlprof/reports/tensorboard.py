@@ -11,11 +11,11 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from dlprof import units
 from dlprof.analysis.loads import medians
 from dlprof.records import Record, group
 from dlprof.records.histogram import Histogram
 from dlprof.records.run import Run
-from dlprof.reports import words
 
 FOLDER = "tensorboard"
 RESULT_KEYS = ("samples_per_s", "wait_share", "first_batch_s", "peak_memory_bytes")
@@ -40,7 +40,7 @@ def write_hparams(runs: list[Run]) -> None:
     columns = {key: [_setting(run, key) for run in runs] for key in keys}
     for key, values in columns.items():
         if not all(type(value) in (int, float) for value in values):
-            columns[key] = [words.setting(value) for value in values]
+            columns[key] = [units.setting(value) for value in values]
     for nth, run in enumerate(runs):
         hparams = {key: values[nth] for key, values in columns.items()}
         hparams["status"] = run.summary["status"]

@@ -4,38 +4,20 @@ from collections.abc import Iterable, Iterator
 
 from rich.console import Group, RenderableType
 
-from dlprof.analysis.result import over_repeats
-from dlprof.records import group
+from dlprof.analysis.views import View, views
 from dlprof.records.run import Run
 from dlprof.reports import dataset, ladder, sections
 from dlprof.reports.console import labelled, spaced, text
+from dlprof.reports.findings import diagnosis
 from dlprof.reports.loads import loads
-from dlprof.reports.sections import Section, View
-
-
-def views(run: Run) -> Iterator[View]:
-    """The headline trial's loaders, each combined with its repeats."""
-    trials = run.select("trial")
-    headline = run.summary.get("trial")
-    label = next((trial["label"] for trial in trials if trial["trial"] == headline), None)
-    sound = {
-        trial["trial"] for trial in trials if trial["label"] == label and trial["status"] == "ok"
-    }
-    results = [
-        result for result in run.select("result") if result["trial"] in (sound or {headline})
-    ]
-    for name, repeats in group(results, "loader").items():
-        result = over_repeats(repeats)
-        own = [(result["trial"], name), (result["trial"], None)]
-        records = [r for r in run.records if (r.get("trial"), r.get("loader")) in own]
-        yield View(result, [r for r in records if r["kind"] != "note" or "loader" in r])
+from dlprof.reports.sections import Section
 
 
 def run_report(run: Run) -> RenderableType:
     remarks = [("Note", text(n["message"], "yellow")) for n in run.select("note", loader=None)]
     parts = [*dataset.overview(run), *loads(run), *_loaders(run)]
     parts += map(ladder.ceiling, run.select("ceiling"))
-    return spaced([*parts, labelled(remarks) if remarks else None, failure(run)])
+    return spaced([*parts, labelled(remarks) if remarks else None, failure(run), *diagnosis(run)])
 
 
 def _loaders(run: Run) -> Iterator[RenderableType]:

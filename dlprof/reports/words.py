@@ -1,10 +1,9 @@
 """Phrases that more than one report uses."""
 
-from typing import Any
-
 from dlprof import units
 from dlprof.analysis.interval import half_width
 from dlprof.records import Record
+from dlprof.records.run import Run
 
 
 def rate(result: Record) -> str:
@@ -15,16 +14,24 @@ def rate(result: Record) -> str:
     return mark + units.number(value) + (f" ±{units.percent(width)}" if width else "")
 
 
-def setting(value: Any) -> str:
-    """A config value as it is typed."""
-    return (
-        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    )
-
-
 def first_line(error: str | None) -> str:
     return (error or "").partition("\n")[0]
 
 
 def short_type(name: str | None) -> str:
     return (name or "a function").rpartition(".")[2]
+
+
+def weight(finding: Record, run: Run) -> str:
+    """Such as `warning, about 2.6x to gain`."""
+    parts = [finding["severity"]]
+    if (finding["speedup"] or 1) >= 1.05:
+        parts.append(f"about {units.times(finding['speedup'])} to gain")
+    if finding["loader"] != run.summary.get("loader"):
+        parts.append(f"in {finding['loader']}")
+    return ", ".join(parts)
+
+
+def gap(unchecked: Record) -> str:
+    codes = f"{' and '.join(unchecked['codes'])}: " * bool(unchecked["codes"])
+    return f"{codes}{unchecked['reason']}. To check: {unchecked['fix']}"

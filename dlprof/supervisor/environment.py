@@ -85,6 +85,20 @@ def _cpu_quota(root: Path = Path("/")) -> float | None:
     return min((int(q) / int(period) for q, period in limits if q.isdigit()), default=None)
 
 
+def throttling(root: Path = Path("/")) -> Record:
+    """Running totals of the cgroup's periods, and of those in which it used up its quota."""
+    levels = [
+        dict(zip(w[::2], w[1::2], strict=False)) for w in cgroup_values("cpu", "cpu.stat", root)
+    ]
+    counts = [
+        (int(each["nr_throttled"]), int(each["nr_periods"]))
+        for each in levels
+        if "nr_periods" in each
+    ]
+    throttled, periods = max(counts, default=(None, None))
+    return {"cpu_periods": periods, "throttled_periods": throttled}
+
+
 def memory_limit() -> int | None:
     limits = [
         *cgroup_values("memory", "memory.max"),

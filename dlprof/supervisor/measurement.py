@@ -1,16 +1,15 @@
 """The measurement of one loader over all ranks: when to sample lines, and when to stop."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 from typing import Any
 
-from dlprof.analysis import ranks, workers
-from dlprof.analysis.notes import notes
-from dlprof.analysis.result import FAULTS, result
+from dlprof.analysis.conclusion import conclusion
 from dlprof.analysis.stopping import Decision, decide
 from dlprof.measure import EPOCHS_WITH_MEMORY, Measure
-from dlprof.records import Record, total
+from dlprof.records import Record, select, total
 from dlprof.supervisor.insides import Insides
 from dlprof.supervisor.tally import Tally
 from dlprof.wire.journal import Event
@@ -23,6 +22,8 @@ BURST_S = 2.0
 LONGEST_BURST_S = 10.0
 # A run of fixed length that is too short to settle is sampled from this share of it on.
 LATE = 0.75
+# Interim records are this far apart, and at least this share of the time so far.
+INTERIM_S, INTERIM_WIDENING = 4.0, 0.25
 EPOCH_MEMORY = ("memory_bytes", "machine_used_bytes", "machine_total_bytes")
 
 
@@ -47,6 +48,7 @@ class Measurement:
         self._reason: str | None = None
         self._burst: _Burst | None = None
         self._wants_lines = measure.probes
+        self._began_s = self._next_interim_s = 0.0
 
     @property
     def is_sampling(self) -> bool:
@@ -87,6 +89,8 @@ class Measurement:
             getattr(self.tallies[rank], handler)(event)
 
     def review(self, now_s: float) -> None:
+        if not self.is_stopped and self.tallies:
+            self._write_interim(now_s)
         # A rank may have no data at all, as with a stream that only one rank reads.
         tallies = [
             tally for tally in self.tallies.values() if tally.batches or not tally.is_finished
@@ -101,7 +105,7 @@ class Measurement:
             decision = self._decide(tallies, running_s)
             self._reason, self.remaining_s = decision.reason, decision.remaining_s
             is_due = self._reason or self._is_time_for_lines(tallies)
-            if self._wants_lines and is_due and self._is_probed:
+            if self._wants_lines and is_due and self._insides.is_probed:
                 self._wants_lines, self._burst = False, _Burst(now_s, self.batches)
                 self._set_aside("sampling")
         if self._reason and not self._burst:
@@ -115,17 +119,10 @@ class Measurement:
     def conclude(self, stop_reason: str, header: Record) -> Record:
         for tally in self.tallies.values():
             tally.close()
-        self._write_insides()
-        outcome = result(self._records, stop_reason)
-        if self._ranks > 1:
-            each_rank = list(ranks.rank_records(self._records))
-            outcome["slowest_rank"] = ranks.slowest_first(each_rank)[0]["rank"]
-            self._write_all("rank", each_rank)
-            self._write_all("node", ranks.node_records(self._records))
-        self.write("result", **outcome)
-        if stop_reason not in FAULTS:  # a fault says more than any note on its figures
-            self._write_all("note", notes(self._records, outcome, header))
-        return outcome
+        found = conclusion(self._records, self._insides.records(), stop_reason, header)
+        for record in found:
+            self.write(**record)
+        return {key: value for key, value in select(found, "result")[0].items() if key != "kind"}
 
     def _decide(self, tallies: list[Tally], running_s: float) -> Decision:
         if self._measure.epochs is None:
@@ -152,26 +149,20 @@ class Measurement:
             self._burst = None
             self._set_aside(None)
 
-    @property
-    def _is_probed(self) -> bool:
-        return any(self._insides.stages())
-
     def _set_aside(self, phase: str | None) -> None:
         for tally in self.tallies.values():
             tally.windows.set_aside(phase)
 
-    def _write_insides(self) -> None:
-        if not self._is_probed:
-            return
-        self._write_all("stage", self._insides.stages())
-        self._write_all("hot_line", self._insides.hot_lines())
-        self._write_all("slow_sample", self._insides.slow_samples())
-        self._write_all("worker", workers.worker_records(self._records))
-        self.write("handover", **self._insides.handover(), **workers.handover(self._records))
-
-    def _write_all(self, kind: str, records: Iterable[Record]) -> None:
-        for record in list(records):  # they may be drawn from the records that this adds to
-            self.write(kind, **record)
+    def _write_interim(self, now_s: float) -> None:
+        """So that a forecast, or a run that is killed, has what the probes have seen."""
+        if self._insides.is_probed and now_s >= self._next_interim_s:
+            self._began_s = self._began_s or now_s
+            self._next_interim_s = now_s + max(
+                INTERIM_S, (now_s - self._began_s) * INTERIM_WIDENING
+            )
+            self.write(
+                "interim", time_s=now_s, records=self._insides.records(with_fingerprints=False)
+            )
 
     def _stop_reason(self, status: str) -> str:
         if not all(tally.is_finished for tally in self.tallies.values()):
@@ -190,13 +181,19 @@ class WatchedMeasurement(Measurement):
         """`readings` is the growing list of the whole command's memory records."""
         super().__init__(name, 1, Measure(), write)
         self._readings = readings
+        self.last_active_at = 0.0
 
     @property
     def active_s(self) -> float:
         return sum(tally.active_s for tally in self.tallies.values())
 
+    @property
+    def is_stalled(self) -> bool:
+        return bool(select(self._records, "stall"))
+
     def handle(self, event: Event) -> None:
         super().handle(event)
+        self.last_active_at = perf_counter()
         self._ranks = max(1, len(self.tallies))
 
     def conclude(self, stop_reason: str, header: Record) -> Record:

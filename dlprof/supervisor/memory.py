@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from dlprof.procfs import anonymous_bytes, open_files
+
 SHM = "/dev/shm/"
 
 
@@ -19,6 +21,14 @@ class ProcessMemory:
     uss: int | None
     shared_pss: int = 0  # the part of PSS that is shared memory
     anonymous: int = 0
+    written: int | None = None  # private pages that the process has written to
+
+    def copied(self, inherited: int | None) -> int | None:
+        """How much of the heap that a forked worker began with it no longer shares."""
+        if inherited is None or self.written is None:
+            return None
+        own = max(0, self.written - self.shared_pss)
+        return max(0, min(own, inherited - (self.anonymous - own)))
 
 
 def scan(process: psutil.Process) -> ProcessMemory | None:
@@ -36,6 +46,7 @@ def scan(process: psutil.Process) -> ProcessMemory | None:
         uss=(kib["Private_Clean"] + kib["Private_Dirty"]) * 1024,
         shared_pss=kib.get("Pss_Shmem", 0) * 1024,
         anonymous=kib["Anonymous"] * 1024,
+        written=kib["Private_Dirty"] * 1024,
     )
 
 
@@ -49,15 +60,6 @@ def _scan_portably(process: psutil.Process) -> ProcessMemory | None:
             pss = getattr(info, "pss", None)
             return ProcessMemory(info.rss, pss, info.uss, 0, anonymous_bytes(process.pid) or 0)
     return None
-
-
-def anonymous_bytes(pid: int) -> int | None:
-    """From a counter, so it is cheap enough to follow the heap between scans."""
-    try:
-        _, resident, backed, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
-    except (OSError, ValueError):
-        return None
-    return (resident - backed) * os.sysconf("SC_PAGE_SIZE") if resident else None
 
 
 def segment_bytes(pids: Iterable[int]) -> int | None:
@@ -81,11 +83,5 @@ def segment_bytes(pids: Iterable[int]) -> int | None:
 
 
 def _open_segments(pid: int) -> list[str]:
-    links = []
-    with suppress(OSError):
-        for name in os.listdir(folder := f"/proc/{pid}/fd/"):
-            with suppress(OSError):
-                target = os.readlink(folder + name)
-                if target.startswith(SHM) and target.endswith(" (deleted)"):
-                    links.append(folder + name)
-    return links
+    files = open_files(pid).items()
+    return [link for link, file in files if file.startswith(SHM) and file.endswith(" (deleted)")]

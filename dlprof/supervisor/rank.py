@@ -38,6 +38,7 @@ class Rank:
         self.watchdog = Watchdog(measure)
         self._reader = JournalReader(scratch)
         self._workers: dict[int, int | None] = {}  # by process id; the main process has None
+        self._inherited: dict[int, int | None] = {}
         self._slots: dict[str, shared.Slot] = {}
         self._faults: deque[Event] = deque(maxlen=DEAD_KEPT)
         self._output_offset = 0
@@ -54,9 +55,12 @@ class Rank:
     def role(self, pid: int) -> Record | None:
         if pid not in self._workers:
             is_unsure = self.watchdog.is_starting_workers
-            return None if is_unsure else {"role": "helper", "worker": None}
+            return (
+                None if is_unsure else {"role": "helper", "worker": None, "inherited_bytes": None}
+            )
         worker = self._workers[pid]
-        return {"role": "main" if worker is None else "worker", "worker": worker}
+        role = "main" if worker is None else "worker"
+        return {"role": role, "worker": worker, "inherited_bytes": self._inherited.get(pid)}
 
     def poll(self, now_s: float) -> list[Event]:
         code = self.process.poll() if self.process else None  # first, so its last words are read
@@ -78,11 +82,20 @@ class Rank:
             self._note(event, now_s)
         return [event | {"rank": self.number} for event in events]
 
+    def longest_stall(self, now_s: float) -> Record | None:
+        """The living worker that has been on one sample for longest. It is only looked at."""
+        self.watchdog.see_activities(self._activities(), now_s)
+        for seconds, slot, activity in self.watchdog.stuck(now_s):
+            if _is_running(pid := int(slot.split("-")[0])):
+                about = {"rank": self.number, "pid": pid, "worker": self._workers.get(pid)}
+                return about | {"duration_s": seconds, "activity": str(activity)}
+        return None
+
     def forget_dead(self, alive: set[int]) -> None:
         """Workers that restart every epoch must not pile up files."""
         dead = [pid for pid in self._workers if pid not in alive]
         for pid in dead[:-DEAD_KEPT]:
-            del self._workers[pid]
+            del self._workers[pid], self._inherited[pid]
             for path in self.scratch.glob(f"{pid}-*"):
                 self._slots.pop(path.name, None)
                 with suppress(OSError):
@@ -105,6 +118,7 @@ class Rank:
         self.watchdog.see_event(event, now_s)
         if event["event"] == "hello":
             self._workers[event["pid"]] = event["worker"]
+            self._inherited[event["pid"]] = event.get("inherited")
         elif event["event"] == "fault":
             self._faults.append(event)
         elif event["event"] == "done":

@@ -9,11 +9,15 @@ from typing import Any, Protocol
 
 from omegaconf import OmegaConf
 
+from dlprof import units
+from dlprof.analysis.conclusion import latest_view
+from dlprof.analysis.diagnosis import diagnose, forecasts
 from dlprof.analysis.result import over_repeats
 from dlprof.measure import Measure
 from dlprof.options import Config
 from dlprof.records import SCHEMA, Record
 from dlprof.records.progress import Display
+from dlprof.records.run import Run
 from dlprof.records.writer import Writer
 from dlprof.supervisor import interrupts
 from dlprof.supervisor.cluster import Cluster
@@ -37,6 +41,7 @@ class Supervisor:
         self.directory = directory
         self.config: Config = header["config"]
         self._display, self._cluster = display, cluster
+        self._foretold: set[str] = set()
         self._numbers = itertools.count()
         self._writer = Writer(directory)
         self.header: Record = {"kind": "run", "schema": SCHEMA, "started": _now()} | header
@@ -48,6 +53,16 @@ class Supervisor:
 
     def write(self, record: Record) -> None:
         self._writer.write(record)
+        if record["kind"] in ("interim", "stall"):
+            self._forecast(record["trial"], record["loader"])
+
+    def _forecast(self, trial: int, loader: str) -> None:
+        """Say at once what is about to end the run."""
+        for finding in forecasts(latest_view(self.records, trial, loader)):
+            if finding["code"] not in self._foretold:
+                self._foretold.add(finding["code"])
+                self.write(finding | {"kind": "forecast", "trial": trial})
+                self._display.relay([f"dlprof: {finding['message']} Fix: {finding['fix']}"])
 
     def trial(
         self, label: str, task: Config, overrides: dict[str, Any] | None = None, repeat: int = 0
@@ -62,7 +77,7 @@ class Supervisor:
             Measure(**config["measure"]),
             config["ranks"],
             repeat=repeat,
-            overrides=[f"{key}={_as_override(value)}" for key, value in (overrides or {}).items()],
+            overrides=[f"{key}={units.setting(value)}" for key, value in (overrides or {}).items()],
         )
 
     def repeated(
@@ -109,7 +124,9 @@ class Supervisor:
     def finish(self, outcome: Outcome) -> None:
         ending: Record = {"kind": "summary", "status": outcome.status, "error": outcome.error}
         ending |= {"config_error": outcome.is_config, "ended": _now()}
-        self.write(ending | dict.fromkeys(HEADLINE_KEYS) | outcome.headline)
+        ending |= dict.fromkeys(HEADLINE_KEYS) | outcome.headline
+        for record in [*diagnose(Run(self.directory, [*self.records, ending])), ending]:
+            self.write(record)
         self._writer.close()
 
 
@@ -124,9 +141,3 @@ def _changed(config: Config, overrides: dict[str, Any]) -> Config:
     for key, value in overrides.items():
         OmegaConf.update(changed, key, value, merge=False)
     return OmegaConf.to_container(changed)  # type: ignore[return-value]
-
-
-def _as_override(value: Any) -> str:
-    return (
-        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    )

@@ -1,22 +1,21 @@
 """Follows a trial's memory and CPU use on one machine, within a budget of its own CPU time."""
 
 import time
-from collections.abc import Callable
 
 import psutil
 
+from dlprof import procfs
 from dlprof.records import Record
 from dlprof.supervisor import memory
-from dlprof.supervisor.environment import allowed_cpus
+from dlprof.supervisor.environment import allowed_cpus, throttling
 from dlprof.supervisor.tree import ProcessTree
+from dlprof.supervisor.vitals import Role, Vitals
 
 # The share of one core that scans may take, and the same again for the glances between them.
 BUDGET = 0.015
 # Records are at least this far apart, and at least this share of the trial so far.
 MIN_GAP_S = 0.5
 WIDENING = 1 / 24
-
-Role = Callable[[int], Record | None]  # the `role` and `worker` of a process, if it is known yet
 
 
 class UsageMonitor:
@@ -25,6 +24,7 @@ class UsageMonitor:
 
     def __init__(self, tree: ProcessTree, role: Role) -> None:
         self._tree, self._role = tree, role
+        self._vitals = Vitals(tree, role)
         self._scanned: dict[int, memory.ProcessMemory] = {}
         self._process_peaks: dict[int, int] = {}
         self._other_shared = 0  # shared memory that is not a segment, such as anonymous mappings
@@ -61,7 +61,8 @@ class UsageMonitor:
         if moment or now_s >= self._next_usage:
             records.append({"kind": "usage"} | labels | totals | self._peaks | self._machine())
             self._peaks, self._next_usage = {}, now_s + gap
-        return records
+            records += [labels | record for record in self._vitals.read()]
+        return records + (self._vitals.survey() if moment == "end" else [])
 
     def forget_peaks(self) -> None:
         self._peaks, self._process_peaks = {}, {}
@@ -88,7 +89,7 @@ class UsageMonitor:
         pss = sum(reading.pss or 0 for reading in readings)
         mapped = sum(reading.shared_pss for reading in readings)
         for pid, reading in () if is_scan else self._scanned.items():
-            if (anonymous := memory.anonymous_bytes(pid)) is None:
+            if (anonymous := procfs.anonymous_bytes(pid)) is None:
                 return totals
             pss += anonymous - reading.anonymous
         if moment == "before_loader":
@@ -106,6 +107,7 @@ class UsageMonitor:
                 "rss_bytes": reading.rss,
                 "pss_bytes": reading.pss,
                 "uss_bytes": reading.uss,
+                "copied_bytes": reading.copied(role["inherited_bytes"]),
                 "peak_pss_bytes": self._process_peaks[pid] or None,
             }
             for pid, reading in self._scanned.items()
@@ -127,4 +129,4 @@ class UsageMonitor:
             "other_cpu_s": busy - own - time.process_time(),
             "machine_used_bytes": ram.total - ram.available,
             "machine_total_bytes": ram.total,
-        }
+        } | throttling()

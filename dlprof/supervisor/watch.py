@@ -25,6 +25,8 @@ from dlprof.wire.journal import Event
 
 # After --stop-after, a command gets this long to exit, and as long again once it is terminated.
 STOP_GRACE_S = 20.0
+# A sample that takes this long is told of at once; less will do if the command ends meanwhile.
+STALL_S, FINAL_STALL_S = 60.0, 5.0
 NO_LOADER = (
     "no loader seen: the command iterated no torch DataLoader. {}. Python started with -I, -E or "
     "-S cannot be watched."
@@ -58,6 +60,9 @@ class Watch:
         self._numbered: dict[tuple[int, int], WatchedMeasurement] = {}  # by process id and number
         self._readings: list[Record] = []
         self._counting_since: float | None = None
+        self._stall: Record | None = None  # the latest that was seen
+        self._has_told_of_stall = False
+        self._next_look_s = 0.0
         self.was_stopped = False
 
     def follow(self) -> None:
@@ -77,7 +82,13 @@ class Watch:
         self._read_usage("end")
         reason = "stop_after" if self.was_stopped else "command_ended"
         by_time = sorted(self._named.values(), key=lambda each: -each.active_s)
-        results = {each.name: each.conclude(reason, header) for each in by_time if each.batches}
+        if self._stall and self._stall["duration_s"] >= FINAL_STALL_S and by_time:
+            self._stalled().write("stall", **self._stall, has_ended=True)
+        results = {
+            each.name: each.conclude(reason, header)
+            for each in by_time
+            if each.batches or each.is_stalled
+        }
         seen = sorted(rank.number for rank in self._ranks.values())
         if not results:
             fetch = self._sampling.fetch
@@ -140,6 +151,8 @@ class Watch:
     def _review(self, now_s: float) -> None:
         for measurement in self._named.values():
             measurement.review(now_s)
+        if now_s >= self._next_look_s and self._named:
+            self._look_for_stalls(now_s)
         for pid, rank in self._ranks.items():
             sampled = (
                 n for (owner, n), m in self._numbered.items() if owner == pid and m.is_sampling
@@ -150,6 +163,21 @@ class Watch:
             self._counting_since = now_s
         if self._sampling.stop_after_s is not None and self._counting_since is not None:
             self._stop(overdue_s=now_s - self._counting_since - self._sampling.stop_after_s)
+
+    def _look_for_stalls(self, now_s: float) -> None:
+        self._next_look_s = now_s + 1.0
+        stalls = filter(None, (rank.longest_stall(now_s) for rank in self._ranks.values()))
+        stall = max(stalls, key=lambda each: each["duration_s"], default=None)
+        # Workers go before their command does, so their last stall holds until a batch arrives.
+        batches = sum(each.batches for each in self._named.values())
+        if stall or (self._stall and self._stall["batches"] != batches):
+            self._stall = stall and stall | {"batches": batches}
+        if stall and stall["duration_s"] >= STALL_S and not self._has_told_of_stall:
+            self._has_told_of_stall = True
+            self._stalled().write("stall", **stall, has_ended=False)
+
+    def _stalled(self) -> WatchedMeasurement:
+        return max(self._named.values(), key=lambda each: each.last_active_at)
 
     def _stop(self, overdue_s: float) -> None:
         if overdue_s < 0:

@@ -57,6 +57,11 @@ class Watchdog:
     def silence(self, now_s: float) -> float:
         return now_s - self._progress_s
 
+    def stuck(self, now_s: float) -> list[tuple[float, str, Activity]]:
+        """How long each busy slot has shown the same work, the longest first."""
+        busy = [(now_s - since, n, a) for n, (a, since, _) in self._activities.items() if a.doing]
+        return sorted(busy, key=lambda each: -each[0])
+
     def verdict(self, now_s: float) -> str | None:
         """Why this is a hang, if it is one."""
         stall, silence = self._measure.stall_seconds, self.silence(now_s)

@@ -1,11 +1,14 @@
 """The facts about a loader and its dataset that go into the `loader` record."""
 
 import multiprocessing
+import re
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from dlprof.probes.heaps import largest_collection
+from dlprof.probes.search import fields
 from dlprof.probes.sources import hook
 
 SETTINGS = (
@@ -27,6 +30,10 @@ def describe(loader: Any, dataset: Any) -> dict[str, Any]:
         | {
             "type": None if loader is None else _type_name(loader),  # none behind --fetch
             "sampler": None if is_stream or sampler is None else _type_name(sampler),
+            "shuffles": _shuffles(dataset if is_stream else sampler, is_stream),
+            "reads_batches": bool(getattr(_unsubset(dataset), "__getitems__", None)),
+            "largest_collection": largest_collection(dataset) if settings["num_workers"] else None,
+            "is_training": torch.is_grad_enabled(),
             "start_method": _start_method(loader) if settings["num_workers"] else None,
             "dropped_options": getattr(loader, "dlprof_dropped", []),
             # A stream's length may be wrong, and asking its loader makes torch warn about that.
@@ -57,6 +64,19 @@ def length(sized: Any) -> int | None:
         return len(sized)
     except (TypeError, NotImplementedError, AttributeError, OverflowError):
         return None
+
+
+def _unsubset(dataset: Any) -> Any:
+    return _unsubset(dataset.dataset) if isinstance(dataset, Subset) else type(dataset)
+
+
+def _shuffles(source: Any, is_stream: bool) -> bool:
+    """Whether a sampler or a stream means to change its order with each epoch."""
+    own = fields(source)
+    if isinstance(own.get("shuffle"), bool):
+        return bool(own["shuffle"])
+    is_seeded = hasattr(type(source), "set_epoch") and (not is_stream or "seed" in own)
+    return is_seeded or bool(re.search("random|shuffl", type(source).__name__, re.IGNORECASE))
 
 
 def _start_method(loader: Any) -> str | None:

@@ -46,7 +46,7 @@ def measure(
         facts["loader_build_s"] = (perf_counter_ns() - began) / 1e9
         dataset = getattr(loader, "dataset", facts.pop("dataset", None))
         meter.follow(loader)
-        facts |= describe(loader, dataset) | {"warmup": consumer.warmup}
+        facts = describe(loader, dataset) | facts | {"warmup": consumer.warmup}
         facts |= {"probes": session.measure.probes, "probe_problem": misfit}
         facts["counted_by"] = meter.counted_by(facts)
         meter.send("loader", name=name, facts=facts, **pipeline_shape(loader))

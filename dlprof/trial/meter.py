@@ -68,5 +68,7 @@ class Meter:
         times = (self.number, asked, arrived, done, transfer, step, self._fixed_count or r.samples)
         self._journal.write(FORMAT % (*times, r.worker, r.making, r.made, r.receive, r.pin, images))
 
-    def _tapped(self, inner: Any) -> None:
+    def _tapped(self, inner: Any, pickled: dict[str, Any]) -> None:
         self.send("pipeline", **pipeline_shape(inner))
+        if pickled:
+            self.send("pickle", pickled=pickled)

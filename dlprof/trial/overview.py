@@ -16,7 +16,7 @@ from dlprof.probes.sources import files_of, hook, layers
 from dlprof.probes.structure import members, weigh
 from dlprof.records import Record
 from dlprof.trial.describe import length
-from dlprof.video import source
+from dlprof.video import SUFFIXES as VIDEO_SUFFIXES
 from dlprof.video.containers import is_truncated
 
 FILES_INSPECTED = 48
@@ -63,7 +63,7 @@ def _fields(value: Any, path: str) -> Iterator[Record]:
 
 def _sources(dataset: Any) -> Record:
     """A seeded draw from the image and video files, grouped by what they hold."""
-    suffixes = source.SUFFIXES + image_folder.SUFFIXES
+    suffixes = VIDEO_SUFFIXES + image_folder.SUFFIXES
     files = sorted(file for file in files_of(dataset) if file.suffix.lower() in suffixes)
     drawn = [files[n] for n in np.random.default_rng(0).permutation(len(files))[:FILES_INSPECTED]]
     found = Counter(tuple(source_facts(file).items()) for file in drawn)
@@ -78,7 +78,7 @@ def source_facts(file: Path) -> Record:
         "codec": f"unreadable: {file}",
         "keyframe_spacing": None,
     }
-    if file.suffix.lower() in source.SUFFIXES:
+    if file.suffix.lower() in VIDEO_SUFFIXES:
         from dlprof.video.facts import video_facts
 
         video = video_facts(str(file))

@@ -159,5 +159,11 @@ def _measure(
 ) -> None:
     consumer = Consumer(trial.device.consumer(step, hook(pipeline.dataset, "on_device")), warmup)
     measure(
-        trial.session, name, pipeline.loader, consumer, **pipeline.facts, device=trial.device.name
+        trial.session,
+        name,
+        pipeline.loader,
+        consumer,
+        **pipeline.facts,
+        device=trial.device.name,
+        is_training=name == MAIN_LOADER,
     )

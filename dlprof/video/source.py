@@ -27,7 +27,6 @@ DECODERS = {
     "pyav": ("dlprof.video.pyav_reader.PyAvReader", "av"),
     "torchcodec": ("dlprof.video.torchcodec_reader.TorchcodecReader", "torchcodec"),
 }
-SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
 
 Decoder = (
     Annotated[str, Rule(f"auto, {', '.join(DECODERS)}", lambda v: v in ("auto", *DECODERS))]

@@ -28,7 +28,6 @@ from dlprof.options import Config
 from dlprof.watching import naming
 from dlprof.watching.loaders import on_every_iter
 
-NOT_TRAINING = re.compile(r"(^|[\W_])(val|eval|test|predict)", re.IGNORECASE)
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -65,7 +64,7 @@ def borrow(
     def on_iter(loader: Any, own_iter: Callable[[], Any]) -> Any:
         if not script.lent and get_worker_info() is None:
             seen[name := names.of(loader)] = loader
-            if not wanted and torch.is_grad_enabled() and not NOT_TRAINING.search(name):
+            if not wanted and torch.is_grad_enabled() and not naming.NOT_TRAINING.search(name):
                 take(loader, name)
             for other in naming.constructed() if wanted else ():  # it need not wait for its turn
                 seen.setdefault(naming.suggested_name(other), other)

@@ -17,6 +17,7 @@ from dlprof.probes.torch_internals import misfit
 from dlprof.trial.describe import describe, pipeline_shape
 from dlprof.trial.meter import Identity, Meter
 from dlprof.trial.session import Session
+from dlprof.watching.naming import NOT_TRAINING
 from dlprof.wire import shared
 from dlprof.wire.rows import NONE
 
@@ -99,6 +100,7 @@ class Observer:
             facts = describe(loader, getattr(loader, "dataset", None))
             facts |= {"dataset_build_s": None, "loader_build_s": None, "script": _script()}
             facts |= {"probes": True, "probe_problem": misfit(), "warmup": 0}
+            facts["is_training"] &= not NOT_TRAINING.search(self._name)
             facts["counted_by"] = self.meter.counted_by(facts)
             self.meter.send("loader", name=self._name, facts=facts, **pipeline_shape(loader))
 

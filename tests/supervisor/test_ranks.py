@@ -56,7 +56,7 @@ def test_uneven_ddp_ranks_are_reported_and_do_not_deadlock(cli):
 def test_a_rank_without_data_does_not_hold_the_others_up(cli):
     done = cli(*custom("OnlyRankZero"), "ranks=2", "loader.num_workers=0", *QUICK)
     assert done.one("summary")["samples_per_s"] == done.records("rank")[0]["samples_per_s"] > 0
-    assert "rank 1 has 0 an epoch" in unwrapped(done.stdout)
+    assert "uneven_ranks" not in done.stdout  # rank 0 may read for all
 
 
 @pytest.mark.parametrize(

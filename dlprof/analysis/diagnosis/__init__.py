@@ -1,0 +1,138 @@
+"""Findings: the causes that a run's records show, most important first."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from dlprof import units
+from dlprof.analysis.diagnosis import (
+    capacity,
+    data,
+    handover,
+    hangs,
+    ranks,
+    resources,
+    startup,
+    work,
+)
+from dlprof.analysis.diagnosis.case import Case, Finding, Rule
+from dlprof.analysis.diagnosis.verdict import unchecked, verdict
+from dlprof.analysis.views import View, views
+from dlprof.records import Record, total
+from dlprof.records.run import Run
+
+KINDS = ("verdict", "finding", "unchecked")
+SEVERITIES = ("critical", "warning", "info")
+# A further loader that takes less of a watched script's time than this cannot slow it much.
+MINOR_LOADER = 0.1
+
+FORECASTS: tuple[Rule, ...] = (
+    hangs.worker_hang,
+    resources.shm_shortage,
+    resources.descriptor_growth,
+    resources.memory_growth,
+)
+# These look at processes, which a watched script's loaders share.
+PER_COMMAND: tuple[Rule, ...] = (
+    resources.descriptor_growth,
+    resources.memory_growth,
+    resources.copy_on_access,
+)
+# Of two findings that cost the same, the earlier comes first.
+RULES: tuple[Rule, ...] = (
+    *FORECASTS,
+    data.duplicate_samples,
+    data.repeated_randomness,
+    data.same_order,
+    ranks.uneven_ranks,
+    resources.copy_on_access,
+    startup.large_pickle,
+    startup.worker_restart,
+    ranks.rank_straggler,
+    capacity.narrow_affinity,
+    work.gc_pauses,
+    handover.many_tensors,
+    capacity.thread_oversubscription,
+    capacity.head_of_line,
+    work.slow_collate,
+    work.tiny_samples,
+    work.sparse_keyframes,
+    work.oversized_source,
+    handover.wide_dtype,
+    capacity.io_bound,
+    capacity.too_few_workers,
+    capacity.cpu_saturated,
+    work.hot_spot,
+)
+
+
+def diagnose(run: Run) -> list[Record]:
+    """The `verdict`, `finding` and `unchecked` records. Those that the run has are not read."""
+    cases = [Case(view.result, view.records, view.header) for view in views(run)]
+    if not cases or run.select("latency"):  # workload=sample has no loader to judge
+        return []
+    first, *others = cases
+    found = findings(first, RULES)
+    for case in others:
+        found += _minor_findings(case, first) if "watched" in run.header else findings(case, RULES)
+    found.sort(key=lambda each: SEVERITIES.index(each["severity"]))
+    ceiling = next(iter(run.select("ceiling")), {})
+    gaps = unchecked(first) if not first.error else ()
+    return [
+        {"kind": "verdict"} | verdict(first, found, ceiling),
+        *found,
+        *({"kind": "unchecked"} | gap for gap in gaps),
+    ]
+
+
+def rediagnosed(run: Run) -> Run:
+    """With today's rules in place of those that it was recorded under."""
+    *body, summary = (record for record in run.records if record["kind"] not in KINDS)
+    return replace(run, records=[*body, *diagnose(run), summary])
+
+
+def forecasts(view: View) -> list[Record]:
+    found = findings(Case(view.result, view.records, view.header), FORECASTS)
+    return [each for each in found if each["severity"] == "critical"]
+
+
+def findings(case: Case, rules: Iterable[Rule]) -> list[Record]:
+    found = {rule.__name__: finding for rule in rules if (finding := rule(case))}
+    for code in list(found):  # in order, so that of two that explain each other the first stays
+        cause = found.get(code)
+        for symptom in cause.explains if cause else ():
+            if cause and symptom != code and symptom in found and _outweighs(cause, found[symptom]):
+                del found[symptom]
+    ranked = sorted(found.items(), key=lambda item: _importance(item[1]))
+    return [_record(case, code, finding) for code, finding in ranked]
+
+
+def _outweighs(cause: Finding, symptom: Finding) -> bool:
+    """A cause that costs little does not hide another that costs much."""
+    return cause.severity != "info" or symptom.severity == "info" or not symptom.speedup
+
+
+def _importance(finding: Finding) -> tuple[int, float]:
+    """What is not about speed comes first. Speed-ups within a twentieth are the same."""
+    cost = 1 - 1 / finding.speedup if finding.speedup else 2.0
+    return SEVERITIES.index(finding.severity), -round(cost * 20)
+
+
+def _minor_findings(case: Case, first: Case) -> list[Record]:
+    found = findings(case, (rule for rule in RULES if rule not in PER_COMMAND))
+    own, whole = (total(each.select("window"), "duration_s") or 0.0 for each in (case, first))
+    is_minor = own < MINOR_LOADER * (own + whole)
+    return [each for each in found if not (is_minor and each["speedup"])]
+
+
+def _record(case: Case, code: str, finding: Finding) -> Record:
+    return {
+        "kind": "finding",
+        "loader": case.loader["loader"],
+        "code": code,
+        "severity": finding.severity,
+        "message": finding.message,
+        "fix": finding.fix,
+        "overrides": [f"{key}={units.setting(value)}" for key, value in finding.overrides.items()],
+        "speedup": finding.speedup,
+        "evidence": finding.evidence,
+    }

@@ -1,0 +1,260 @@
+"""Rules on workers and cores: too few, too busy, waiting, crowded or blocked."""
+
+import math
+import re
+from dataclasses import replace
+from statistics import fmean
+
+from dlprof import units
+from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, cores_text, doing, place
+from dlprof.records import Record, group, highest, known, ratio
+
+BUSY_WORKERS = 0.75
+BUSY_CORES = 0.85
+THROTTLED = 0.3
+# Workers that spend this share of their time in the run queue outnumber the cores.
+CROWDED = 0.25
+OFF_CPU = 0.5
+# A batch that is quicker than this to make costs about as much to hand over.
+WORTH_A_WORKER_S = 0.001
+# Advice goes no further than this many times the workers that were measured, or 16.
+REACH = 4
+READ_BYTES = 256
+PARALLEL_THREADS = 1.4
+POOL_CPU = 0.2
+BLOCKED = 0.5
+STRAGGLING = 2.5
+READING = re.compile(
+    r"read|recv|open|load|fetch|request|socket|http|s3|stor(e|age)|bucket|mmap|memmap|disk|nfs|\bio\b",
+    re.IGNORECASE,
+)
+LOCKING = re.compile(r"lock|acquire|semaphore|mutex", re.IGNORECASE)
+GENERAL = ("too_few_workers", "cpu_saturated", "hot_spot", "io_bound")
+
+
+def too_few_workers(case: Case) -> Finding | None:
+    more = _more_workers(case)
+    if more is None:
+        return None
+    count, speedup = more
+    idle = max(0.0, case.cores - _busy_cores(case))
+    state = "With no workers, the training loop makes each batch itself"
+    if case.workers:
+        verb = "is" if case.workers == 1 else "are"
+        state = (
+            f"{units.count(case.workers, 'worker')} {verb} {units.percent(case.busy_share)} busy"
+        )
+    return case.slowdown(
+        speedup,
+        f"{state}, and {idle:.{idle < 9.5:d}f} of {cores_text(case.cores)} are idle.",
+        case.typed(num_workers=count),
+        {"workers": case.workers, "busy_share": case.busy_share, "idle_cores": idle},
+        overrides=case.overrides(num_workers=count),
+    )
+
+
+def io_bound(case: Case) -> Finding | None:
+    """Time off the CPU is storage only if the samples read something, or the line says so."""
+    off_cpu, line = _off_cpu(case), case.one("hot_line")
+    read, stored = case.effort("read_bytes"), case.effort("storage_bytes")
+    is_named = bool(line and READING.search(doing(line)))
+    is_shown = stored > 0 or read >= READ_BYTES or is_named
+    if off_cpu < OFF_CPU or not is_shown or _is_locked(case) or not _is_starved(case):
+        return None
+    where = f", mostly at {place(line)}" if line else ""
+    amount = f" Each sample reads {units.size(max(read, stored))}." * (
+        max(read, stored) >= READ_BYTES
+    )
+    count, speedup = _more_workers(case) or (None, case.without(off_cpu / 2))
+    closer = "move the files to a local disk, or pack small ones into shards"
+    return case.slowdown(
+        speedup,
+        f"{units.percent(off_cpu)} of each sample is spent waiting, off the CPU{where}.{amount}",
+        f"{case.typed(num_workers=count)}, to overlap the waits; or {closer}" if count else closer,
+        {"off_cpu_share": off_cpu, "read_bytes": read, "storage_bytes": stored},
+        overrides=case.overrides(num_workers=count) if count else {},
+        explains=GENERAL,
+    )
+
+
+def cpu_saturated(case: Case) -> Finding | None:
+    busy, throttled, queued = _busy_cores(case), _throttled(case), case.effort("queued_share")
+    is_full = busy >= BUSY_CORES * case.cores or throttled >= THROTTLED
+    is_full |= queued >= CROWDED and case.workers * case.local_ranks > case.cores
+    if not (is_full and case.workers and _is_starved(case)):
+        return None
+    cpu_s = case.effort("all_threads_cpu_share") * case.sample_s
+    state = f"The workers keep the {cores_text(case.cores)} busy"
+    if throttled >= THROTTLED:
+        state = (
+            f"The CPU quota of {cores_text(case.cores)} ran out in {units.percent(throttled)} of "
+            "its periods"
+        )
+    elif (others := case.result["other_busy_cores"] or 0.0) > case.cores / 4:
+        state = f"No core is free, and other programs take {others:.1f} of {case.cores:g}"
+    fix, overrides = "make samples cheaper, or move transforms to the device", {}
+    if case.is_settable("dataset.pipeline") and case.config("dataset")["pipeline"] == "standard":
+        fix, overrides = "dataset.pipeline=fast", {"dataset.pipeline": "fast"}
+    return case.slowdown(
+        case.without(0.5),
+        f"{state}, at {units.seconds(cpu_s)} of CPU a sample, so more workers cannot help.",
+        fix,
+        {"busy_cores": busy, "queued_share": queued, "throttled_share": throttled, "cpu_s": cpu_s},
+        overrides=overrides,
+        explains=("too_few_workers",),
+    )
+
+
+def thread_oversubscription(case: Case) -> Finding | None:
+    readings = [p for p in _worker_readings(case) if p["running_threads"]]
+    running = fmean(known(readings, "running_threads") or [0])
+    whole, own = case.effort("all_threads_cpu_share"), case.effort("cpu_share")
+    wanted = running * case.workers * case.local_ranks
+    if (
+        running < PARALLEL_THREADS
+        or wanted < PARALLEL_THREADS * case.cores
+        or own > (1 - POOL_CPU) * whole
+    ):
+        return None
+    return case.slowdown(
+        case.without(max(0.5, 1 - case.cores / wanted)),
+        f"Each worker runs {running:.1f} threads at once, so {wanted:.0f} compete for "
+        f"{cores_text(case.cores)}.",
+        "try one thread a worker: OMP_NUM_THREADS=1, cv2.setNumThreads(0), a decoder's thread "
+        "count",
+        {"running_threads": running, "threads": highest(readings, "threads"), "cores": case.cores},
+        explains=GENERAL,
+    )
+
+
+def narrow_affinity(case: Case) -> Finding | None:
+    masks = [own[-1]["pinned_to"] for own in group(_worker_readings(case), "pid").values()]
+    if not masks or None in masks:
+        return None
+    cpus, could_use = (
+        sorted({cpu for mask in masks for cpu in mask}),
+        min(case.cores, case.workers * case.local_ranks),
+    )
+    if len(cpus) >= math.floor(could_use):
+        return None
+    queued = case.effort("queued_share")
+    return case.slowdown(
+        min(could_use / len(cpus), case.without(queued)),
+        f"All workers are pinned to {units.count(len(cpus), 'core')} of {case.cores:g}, and wait "
+        f"for a core {units.percent(queued)} of the time.",
+        "call os.sched_setaffinity(0, range(os.cpu_count())) in worker_init_fn, or unset "
+        "KMP_AFFINITY and OMP_PROC_BIND",
+        {"pinned_to": cpus, "cores": case.cores, "queued_share": queued},
+        explains=GENERAL,
+    )
+
+
+def head_of_line(case: Case) -> Finding | None:
+    """The consumer and the workers cannot both be idle, unless the order makes them."""
+    result = case.result
+    if case.workers < 2 or case.loader["in_order"] is False or case.busy_share > BUSY_CORES:
+        return None
+    slowest, usual = result["make_p99_s"] or 0, result["make_p50_s"] or math.inf
+    blocked = _blocked_share(case)
+    if slowest < STRAGGLING * usual or blocked < BLOCKED or case.without(1) < WORTH_A_WARNING:
+        return None
+    samples = [each for each in case.select("slow_sample") if not each["first_in_worker"]][:3]
+    named = ", ".join(str(each["index"]) for each in samples)
+    culprits = f" The slowest samples are {named}." * bool(samples)
+    return case.slowdown(
+        1 / max(0.05, case.busy_share),
+        f"For {units.percent(blocked)} of the waiting, a later batch is ready: a batch usually "
+        "takes "
+        f"{units.seconds(usual)}, but some take {units.seconds(slowest)}.{culprits}",
+        f"{case.typed(in_order=False)} if the order need not be fixed, or mend those samples",
+        {
+            "blocked_share": blocked,
+            "busy_share": case.busy_share,
+            "indices": [s["index"] for s in samples],
+        },
+        overrides=case.overrides(in_order=False),
+        explains=GENERAL,
+    )
+
+
+def _blocked_share(case: Case) -> float:
+    def identity(record: Record) -> tuple[int, int, int]:
+        return record["rank"], record["epoch"], record["index"]
+
+    made = {identity(span): span["time_s"] + span["duration_s"] for span in case.select("span")}
+    waited = blocked = 0.0
+    for batch in (batch for batch in case.select("batch") if batch["index"] >= case.workers):
+        rank, epoch, index = identity(batch)
+        later = min(
+            made.get((rank, epoch, index + n), math.inf) for n in range(1, case.workers + 1)
+        )
+        arrived = batch["time_s"] + batch["wait_s"]
+        waited += batch["wait_s"]
+        blocked += max(
+            0.0, min(arrived, made.get((rank, epoch, index), 0)) - max(later, batch["time_s"])
+        )
+    return ratio(blocked, waited) or 0.0
+
+
+def _is_starved(case: Case) -> bool:
+    return case.headroom >= WORTH_A_WARNING and bool(case.one("effort"))
+
+
+def _more_workers(case: Case) -> tuple[int, float] | None:
+    """The count to use and its speed-up, by the model."""
+    if not _is_starved(case) or case.busy_share < BUSY_WORKERS or _is_locked(case):
+        return None
+    if (
+        not (model := case.model)
+        or model.costs.make_s < WORTH_A_WORKER_S
+        or not case.loader["type"]
+    ):
+        return None
+    free = max(1.0, case.cores - (case.result["other_busy_cores"] or 0.0))
+    setting = replace(model.measured, cores=free)
+    best = model.fewest_workers(setting, max(16, REACH * case.workers))
+    speedup = best.samples_per_s / model.predict(setting).samples_per_s
+    is_better = best.setting.workers > case.workers and speedup >= WORTH_A_WARNING
+    return (best.setting.workers, speedup) if is_better else None
+
+
+def _off_cpu(case: Case) -> float:
+    """Neither computing, nor waiting for a core or for the worker's own threads."""
+    shares = ("all_threads_cpu_share", "queued_share")
+    return max(0.0, 1 - sum(map(case.effort, shares))) if case.one("effort") else 0.0
+
+
+def _is_locked(case: Case) -> bool:
+    lines = (line for line in case.select("hot_line") if line["share"] >= 0.2)
+    is_named = any(
+        LOCKING.search(doing(line).replace("block", "").replace("clock", "")) for line in lines
+    )
+    return is_named and _off_cpu(case) >= OFF_CPU
+
+
+def _busy_cores(case: Case) -> float:
+    if case.result["busy_cores"] is not None:
+        return float(case.result["busy_cores"] + case.result["other_busy_cores"])
+    makers = max(1, case.workers) * case.local_ranks * case.busy_share
+    return makers * case.effort("all_threads_cpu_share")
+
+
+def _throttled(case: Case) -> float:
+    usage = [
+        u for u in case.select("usage") if u["node"] == case.loader["node"] and u["cpu_periods"]
+    ]
+    if len(usage) < 2:
+        return 0.0
+    throttled, periods = (
+        usage[-1][key] - usage[0][key] for key in ("throttled_periods", "cpu_periods")
+    )
+    return ratio(throttled, periods) or 0.0
+
+
+def _worker_readings(case: Case) -> list[Record]:
+    readings = case.select("process")
+    return [
+        p
+        for p in readings
+        if p["role"] == "worker" and p["node"] == case.loader["node"] and case.workers
+    ]

@@ -1,0 +1,153 @@
+"""What a rule is given, and what it gives back."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from dlprof import units
+from dlprof.analysis.model.costs import costs_of
+from dlprof.analysis.model.predict import Model
+from dlprof.analysis.views import View
+from dlprof.records import Record, group, known, select, total
+
+Severity = Literal["critical", "warning", "info"]
+
+# A fix is worth a warning once it can make the training this much faster.
+WORTH_A_WARNING = 1.15
+# A shorter step is only the loop's own overhead.
+SHORTEST_STEP_S = 200e-6
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    message: str
+    fix: str
+    evidence: Record
+    speedup: float | None = None  # about what the fix can give
+    overrides: dict[str, Any] = field(default_factory=dict)
+    explains: tuple[str, ...] = ()  # the codes that are only its symptoms
+
+
+Rule = Callable[["Case"], Finding | None]
+
+
+class Case(View):
+    """A view, with the figures that several rules go by."""
+
+    @property
+    def workers(self) -> int:
+        return int(self.loader["num_workers"] or 0)
+
+    @property
+    def local_ranks(self) -> int:
+        return len(group(self.select("loader"), "node")[self.loader["node"]])
+
+    @property
+    def cores(self) -> float:
+        return float(self.header["environment"]["usable_cores"])
+
+    @property
+    def waiting(self) -> float:
+        return min(0.999, float(self.result["wait_share"] or 0.0))
+
+    @property
+    def has_step(self) -> bool:
+        return bool((self.result["step_mean_s"] or 0.0) >= SHORTEST_STEP_S)
+
+    @property
+    def headroom(self) -> float:
+        return 1 / (1 - self.waiting)
+
+    @property
+    def batch_size(self) -> float:
+        return float(self.result["samples"] / max(1, self.result["batches"]))
+
+    @property
+    def batch_s(self) -> float | None:
+        """From one batch to the next, on one rank."""
+        rate = self.result["samples_per_s"]
+        return rate and self.batch_size * self.result["ranks"] / rate  # type: ignore[no-any-return]
+
+    @property
+    def sample_s(self) -> float:
+        return float(total(self.select("stage"), "mean_s") or 0.0)
+
+    @property
+    def busy_share(self) -> float:
+        """Of the workers."""
+        shares = known(self.select("worker"), "busy_share")
+        return sum(shares) / len(shares) if shares and self.workers else 1.0
+
+    @property
+    def error(self) -> str:
+        return str(self.one("trial").get("error") or "")
+
+    def effort(self, key: str) -> float:
+        return float(self.one("effort").get(key) or 0.0)
+
+    def handover(self, key: str) -> float:
+        return float(self.one("handover").get(key) or 0.0)
+
+    def stage_share(self, name: str) -> float:
+        return float(
+            total(select(self.select("stage"), "stage", name=name), "inclusive_share") or 0
+        )
+
+    @cached_property
+    def model(self) -> Model | None:
+        costs = costs_of(self)
+        return Model(costs) if costs else None
+
+    @property
+    def epoch_batches(self) -> int | None:
+        """Of a whole epoch, even where the run cut it short."""
+        complete = (epoch["batches"] for epoch in self.select("epoch") if epoch["complete"])
+        return self.loader["length"] or max(complete, default=None)
+
+    def without(self, share: float) -> float:
+        """The speed-up if this share of the time to make a batch were gone."""
+        if not self.workers:
+            return 1 / (1 - min(0.99, share) * self.waiting)
+        return min(self.headroom, 1 / (1 - min(0.99, share)))
+
+    def slowdown(
+        self, speedup: float, message: str, fix: str, evidence: Record, **rest: Any
+    ) -> Finding:
+        """Without a step, nothing is known to wait for the loader, so nothing is a warning."""
+        speedup = max(1.0, min(speedup, self.headroom))
+        is_costly = self.has_step and speedup >= WORTH_A_WARNING
+        return Finding("warning" if is_costly else "info", message, fix, evidence, speedup, **rest)
+
+    def is_settable(self, key: str) -> bool:
+        section, _, name = key.partition(".")
+        return "watched" not in self.header and name in self.config(section)
+
+    def typed(self, **arguments: Any) -> str:
+        """Loader settings as overrides, or as DataLoader's arguments where there is no config."""
+        return " ".join(
+            f"loader.{name}={units.setting(value)}"
+            if self.is_settable(f"loader.{name}")
+            else f"{name}={value}"
+            for name, value in arguments.items()
+        )
+
+    def overrides(self, **arguments: Any) -> dict[str, Any]:
+        """Those that `dlprof rerun` takes, which for a watched script is any."""
+        keys = {f"loader.{name}": value for name, value in arguments.items()}
+        return {k: v for k, v in keys.items() if "watched" in self.header or self.is_settable(k)}
+
+
+def place(line: Record) -> str:
+    return f"{units.short_path(line['file'])}:{line['line']} in {line['function']}"
+
+
+def doing(line: Record) -> str:
+    """What a hot line says and calls, for matching against."""
+    return f"{line['function']} {line['source']} {line['calls'] or ''}"
+
+
+def cores_text(cores: float) -> str:
+    return units.count(int(cores), "core") if cores == math.floor(cores) else f"{cores:.1f} cores"

@@ -1,0 +1,135 @@
+"""Rules on wrong data. These are reported whatever they cost."""
+
+from bisect import bisect_right
+from collections import Counter
+from itertools import combinations
+
+from dlprof import units
+from dlprof.analysis.diagnosis.case import Case, Finding
+from dlprof.records import Record, group
+
+# Fewer samples than this can agree by chance.
+MIN_SAMPLES = 8
+# Samples that repeat within one worker, as constant or redrawn ones do, tell nothing.
+DISTINCT = 0.9
+SHARED = 0.75
+OVERRUN = 1.9
+# An epoch with fewer batches was only a peek at the data.
+PEEK = 2
+
+
+def duplicate_samples(case: Case) -> Finding | None:
+    is_stream = case.loader["is_stream"]
+    pair = _twins(case)
+    if pair and (
+        is_stream
+        or (case.loader["is_training"] and (case.loader["shuffles"] or "watched" in case.header))
+    ):
+        first, second = pair
+        if first["rank"] == second["rank"]:
+            who = f"Workers {first['worker']} and {second['worker']}"
+            fix = "shard the stream in __iter__ by torch.utils.data.get_worker_info(), and by rank"
+        elif is_stream and not case.loader["is_training"]:
+            return None
+        else:
+            who = f"Ranks {first['rank']} and {second['rank']}"
+            fix = (
+                "shard the stream by rank as well as by worker"
+                if is_stream
+                else "use a DistributedSampler"
+            )
+        message = (
+            f"{who} yield the same samples, so each is seen more than once, and the rate counts "
+            "the copies."
+        )
+        evidence = {
+            "ranks": [first["rank"], second["rank"]],
+            "workers": [first["worker"], second["worker"]],
+        }
+        return Finding("critical", message, fix, evidence, explains=("repeated_randomness",))
+    length = case.loader["dataset_length"]
+    seen = max((epoch["samples"] for epoch in case.select("epoch")), default=0)
+    if (
+        is_stream
+        and length
+        and case.workers > 1
+        and case.loader["batch_size"]
+        and seen >= OVERRUN * length
+    ):
+        return Finding(
+            "critical",
+            f"An epoch gave {seen:,} samples of a dataset that has {length:,}: each worker reads "
+            "all of it.",
+            "shard the stream in __iter__ by torch.utils.data.get_worker_info(), and by rank",
+            {"samples": seen, "dataset_length": length},
+            explains=("repeated_randomness",),
+        )
+    return None
+
+
+def _twins(case: Case) -> tuple[Record, Record] | None:
+    """Two makers whose first passes began with the same samples."""
+    passes = (
+        each | {"maker": (each["rank"], each["worker"])} for each in case.select("fingerprint")
+    )
+    owners: dict[int, Record] = {}
+    for _, (first, *_) in sorted(group(passes, "maker").items()):
+        prints = set(first["samples"])
+        if len(prints) < max(MIN_SAMPLES, DISTINCT * len(first["samples"])):
+            continue
+        others = Counter(owners[each]["maker"] for each in prints if each in owners)
+        for maker, count in others.most_common(1):
+            twin = next(owner for owner in owners.values() if owner["maker"] == maker)
+            is_possible = case.loader["is_stream"] or twin["rank"] != first["rank"]
+            if is_possible and count >= SHARED * min(len(prints), len(twin["samples"])):
+                return twin, first
+        owners = dict.fromkeys(prints, first) | owners
+    return None
+
+
+def repeated_randomness(case: Case) -> Finding | None:
+    keys = ("rank", "name", "state", "stream")
+    states = (each | {"key": tuple(each[key] for key in keys)} for each in case.select("generator"))
+    copies = max(group(states, "key").values(), key=len, default=[])
+    if len(copies) < 2:
+        return None
+    return Finding(
+        "critical" if case.loader["is_training"] else "info",
+        f"{len(copies)} workers draw the same random numbers from {copies[0]['name']}, so their "
+        "augmentations repeat each other.",
+        "seed it in worker_init_fn with torch.utils.data.get_worker_info().seed",
+        {"generator": copies[0]["name"], "workers": sorted(each["worker"] for each in copies)},
+    )
+
+
+def same_order(case: Case) -> Finding | None:
+    if not (case.loader["shuffles"] and case.loader["is_training"]):
+        return None
+    rank, key = case.loader["rank"], "samples" if case.loader["is_stream"] else "indices"
+    epochs = [epoch for epoch in case.select("epoch") if epoch["rank"] == rank]
+    orders: dict[int, list[int]] = {}
+    for each in case.select("fingerprint"):
+        epoch = (
+            epochs[bisect_right([e["time_s"] for e in epochs], each["time_s"]) - 1]
+            if epochs
+            else None
+        )
+        if (
+            epoch
+            and (each["rank"], each["worker"]) == (rank, 0)
+            and (epoch["complete"] or epoch["batches"] > PEEK)
+        ):
+            orders[epoch["epoch"]] = each[key]  # the last, as one before it may have been dropped
+    for (one, first), (other, second) in combinations(orders.items(), 2):
+        order = first[: min(len(first), len(second))]
+        if len(set(order)) >= MIN_SAMPLES and order == second[: len(order)] != sorted(order):
+            owner = "dataset" if case.loader["is_stream"] else "sampler"
+            return Finding(
+                "critical",
+                f"Epochs {one} and {other} begin with the same "
+                f"{units.count(len(order), 'sample')} in "
+                f"the same order, though the {owner} shuffles.",
+                f"call {owner}.set_epoch(epoch) before each epoch, and seed its shuffle with that",
+                {"epochs": [one, other], "sampler": case.loader["sampler"]},
+            )
+    return None

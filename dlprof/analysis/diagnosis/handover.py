@@ -1,0 +1,66 @@
+"""Rules on what it costs to get a batch from a worker to the device."""
+
+import re
+
+from dlprof import units
+from dlprof.analysis.diagnosis.capacity import GENERAL
+from dlprof.analysis.diagnosis.case import Case, Finding
+from dlprof.analysis.diagnosis.work import LARGE, matching_share
+
+MANY_STORAGES = 24
+# The share of the waiting that receiving must be, for the count of tensors to matter.
+RECEIVING = 0.3
+WIDE_BYTES, MOSTLY_IMAGES = 2 << 20, 0.7
+WIDENING = re.compile(
+    r"to_?tensor|normali[sz]e|to_?dtype|ConvertImageDtype|float(32|64)?\b|double|astype|/ ?255|"
+    r"\bmean\b",
+    re.IGNORECASE,
+)
+
+
+def many_tensors(case: Case) -> Finding | None:
+    storages, receive_s = case.handover("batch_storages"), case.handover("receive_s")
+    if not (case.workers and case.batch_s) or storages < MANY_STORAGES:
+        return None
+    if receive_s < RECEIVING * case.result["wait_mean_s"]:
+        return None
+    return case.slowdown(
+        case.without(receive_s / case.batch_s),
+        f"A batch has {storages:.0f} separate tensors. Each is a shared-memory segment of its own, "
+        f"and receiving them takes the training loop {units.seconds(receive_s)} a batch.",
+        "concatenate each field into one tensor in collate_fn, with the lengths beside it",
+        {"batch_storages": storages, "receive_s": receive_s, "send_s": case.handover("send_s")},
+        explains=(
+            *GENERAL,
+            "tiny_samples",
+            "slow_collate",
+            "head_of_line",
+            "wide_dtype",
+            "thread_oversubscription",
+        ),
+    )
+
+
+def wide_dtype(case: Case) -> Finding | None:
+    wide, size = case.handover("batch_float_image_bytes"), case.handover("batch_bytes")
+    if wide < max(WIDE_BYTES, MOSTLY_IMAGES * size) or not case.batch_s:
+        return None
+    make_s, send_s = case.sample_s * case.batch_size, case.handover("send_s")
+    in_making = min(1.0, case.stage_share("collate") + matching_share(case, WIDENING))
+    share = (in_making * make_s + send_s) / (make_s + send_s)
+    moving = case.handover("receive_s") + (case.result["transfer_mean_s"] or 0.0)
+    share = max(share, moving / case.batch_s)
+    if share < LARGE:
+        return None
+    fix, overrides = "return uint8, and convert and normalise on the device", {}
+    if case.is_settable("dataset.pipeline") and case.config("dataset")["pipeline"] == "standard":
+        fix, overrides = "dataset.pipeline=fast", {"dataset.pipeline": "fast"}
+    return case.slowdown(
+        case.without(0.75 * share),
+        f"Images travel as floats, {units.size(wide)} a batch. Converting, collating and moving "
+        f"them is {units.percent(share)} of the work.",
+        fix,
+        {"float_image_bytes": wide, "share": share},
+        overrides=overrides,
+        explains=GENERAL if share >= 0.5 else (),
+    )

@@ -1,0 +1,187 @@
+"""Rules on what can run out: memory, shared memory and descriptors."""
+
+import re
+from dataclasses import dataclass
+
+from dlprof import units
+from dlprof.analysis.diagnosis.case import Case, Finding, Severity
+from dlprof.records import Record, group, highest
+
+MIB = 1 << 20
+COPIED_BYTES = 24 * MIB
+# Memory is ample until this share of it is in use.
+TIGHT = 0.5
+HEAP_GROWTH_BYTES, DESCRIPTOR_GROWTH = 16 * MIB, 24
+SOON_S, WITHIN_A_RUN_S = 600, 86400
+SHM_TIGHT = 0.7
+SHM_ERROR = re.compile(r"Shared memory ran out")
+DESCRIPTOR_ERROR = re.compile(r"Too many open files|received 0 items of ancdata")
+
+
+@dataclass(frozen=True)
+class Growth:
+    last: Record
+    per_s: float
+    amount: float
+
+    @property
+    def who(self) -> str:
+        return (
+            "The main process" if self.last["role"] == "main" else f"Worker {self.last['worker']}"
+        )
+
+
+def copy_on_access(case: Case) -> Finding | None:
+    """Any forked worker copies some of the heap, so the dataset must also have much to copy."""
+    collection = case.loader["largest_collection"]
+    if case.loader["start_method"] != "fork" or not collection:
+        return None
+    copied = min(highest(case.select("memory"), "copied_bytes") or 0, collection["bytes"])
+    if copied < COPIED_BYTES:
+        return None
+    workers, (used, limit) = case.workers * case.local_ranks, _memory(case)
+    eventual, is_built_in = workers * collection["bytes"], case.is_settable("dataset.serialize")
+    return Finding(
+        "warning"
+        if eventual > used / 10 and used + eventual - workers * copied > TIGHT * limit
+        else "info",
+        f"{collection['name']} holds {collection['items']:,} Python objects, and each forked "
+        "worker "
+        f"copies those that it reads: up to {units.size(copied)} so far, and about "
+        f"{units.size(eventual)} for all workers in the end.",
+        "dataset.serialize=true"
+        if is_built_in
+        else "keep the records in one NumPy array or tensor",
+        {"copied_bytes": copied, "eventual_bytes": eventual, "limit_bytes": limit}
+        | {"name": collection["name"]},
+        overrides={"dataset.serialize": True} if is_built_in else {},
+    )
+
+
+def memory_growth(case: Case) -> Finding | None:
+    # A heap swings by a few batches from one moment to the next.
+    growths = _growths(case, "heap_bytes", HEAP_GROWTH_BYTES + 2 * case.handover("batch_bytes"))
+    if not growths:
+        return None
+    worst, (used, limit) = growths[0], _memory(case)
+    is_main = worst.last["role"] == "main"
+    per_s = worst.per_s * case.local_ranks * (1 if is_main else case.workers or 1)
+    left_s = max(0.0, limit - used) / per_s
+    severity, outlook = _outlook(case, worst, left_s, "memory")
+    return Finding(
+        severity,
+        f"{worst.who} has grown by {units.size(worst.amount)}, at {units.size(worst.per_s)} a "
+        f"second. {outlook}",
+        "bound the cache, or drop what is kept, in the "
+        + (
+            "training loop"
+            if is_main and case.workers
+            else "dataset" + " or the training loop" * is_main
+        ),
+        {"role": worst.last["role"], "bytes_per_s": per_s, "left_s": left_s},
+    )
+
+
+def descriptor_growth(case: Case) -> Finding | None:
+    queued = 2 * (case.loader["prefetch_factor"] or 0) * case.handover("batch_storages")
+    growths = _growths(case, "descriptors", DESCRIPTOR_GROWTH + queued)
+    fix = "close the files that a sample opens, and clone() the tensors of any batch that you keep"
+    if DESCRIPTOR_ERROR.search(case.error):
+        if not growths and case.handover("batch_storages") > DESCRIPTOR_GROWTH:
+            fix = "put fewer tensors in a batch"
+        limit = highest(case.select("process"), "descriptor_limit")
+        message = "A process ran out of file descriptors" + (f", at {limit:,}." if limit else ".")
+        return Finding("critical", message, f"{fix}; or raise ulimit -n", {"limit": limit})
+    if not growths:
+        return None
+    worst = growths[0]
+    count, limit = worst.last["descriptors"], worst.last["descriptor_limit"]
+    left_s = max(0, limit - count) / worst.per_s
+    severity, outlook = _outlook(case, worst, left_s, f"the limit of {limit:,}")
+    return Finding(
+        severity,
+        f"{worst.who} has {count:,} open files, and {units.number(worst.per_s)} more each second. "
+        f"{outlook}",
+        fix,
+        {
+            "role": worst.last["role"],
+            "descriptors": count,
+            "per_s": worst.per_s,
+            "limit": limit,
+            "left_s": left_s,
+        },
+        explains=("memory_growth",),
+    )
+
+
+def shm_shortage(case: Case) -> Finding | None:
+    """Every queue fills up as soon as the consumer pauses, as for a checkpoint."""
+    free, size = case.header["environment"]["shm_free_bytes"], case.handover("batch_shared_bytes")
+    prefetch = case.loader["prefetch_factor"] or 2
+    has_processes = case.workers and case.loader["start_method"] in ("fork", "spawn", "forkserver")
+    need = size * (case.workers * prefetch + 2) * case.local_ranks if has_processes else 0
+    has_run_out = bool(SHM_ERROR.search(case.error)) and (not free or not need or need > free / 4)
+    if not has_run_out and (not free or need < SHM_TIGHT * free):
+        return None
+    needed = f"Batches in flight need up to {units.size(need)} of shared memory, and " * bool(need)
+    fits = size and size * (case.workers + 2) * case.local_ranks < SHM_TIGHT * (free or 0)
+    room = f"docker run --shm-size={max(1, round(2 * need / 2**30 + 0.5))}g"
+    return Finding(
+        "critical" if has_run_out or need > free else "info",
+        "Shared memory ran out, which shows as a bus error or a failed write. " * has_run_out
+        + f"{needed}/dev/shm has {units.size(free)} free.",
+        f"give /dev/shm more room ({room}), or "
+        + (case.typed(prefetch_factor=1) if fits else "use fewer workers or smaller batches"),
+        {"needed_bytes": need or None, "free_bytes": free},
+        overrides=case.overrides(prefetch_factor=1) if fits else {},
+    )
+
+
+def _growths(case: Case, key: str, least: float) -> list[Growth]:
+    """The processes whose floor rose from each third of the run to the next, the fastest first."""
+    first_batch = min(
+        (w["time_s"] for w in case.select("window") if w["index"] or w["epoch"]), default=0
+    )
+    readings = (
+        p for p in case.select("process") if p[key] is not None and p["time_s"] > first_batch
+    )
+    found = []
+    for own in group((p | {"id": (p["node"], p["pid"])} for p in readings), "id").values():
+        if len(own) < 4 or own[-1]["time_s"] - own[0]["time_s"] < 1.5:
+            continue
+        cuts = [round(len(own) * third / 3) for third in range(4)]
+        early, middle, late = (
+            min(reversed(own[cuts[n] : cuts[n + 1]]), key=lambda p: p[key]) for n in range(3)
+        )
+        before, after = [
+            (b[key] - a[key]) / max(1e-3, b["time_s"] - a["time_s"])
+            for a, b in ((early, middle), (middle, late))
+        ]
+        is_rising = min(before, after) > max(before, after) / 4 > 0
+        is_still_rising = own[-1][key] > own[-3][key]
+        if is_rising and is_still_rising and late[key] - early[key] >= least:
+            found.append(Growth(own[-1], after, own[-1][key] - early[key]))
+    return sorted(found, key=lambda growth: -growth.per_s)
+
+
+def _outlook(case: Case, growth: Growth, left_s: float, what: str) -> tuple[Severity, str]:
+    is_restarted = growth.last["role"] == "worker" and not case.loader["persistent_workers"]
+    if (
+        is_restarted
+        and case.epoch_batches
+        and case.batch_s
+        and case.epoch_batches * case.batch_s < left_s
+    ):
+        return "info", "The workers end with each epoch, before that matters."
+    severity: Severity = (
+        "critical" if left_s < SOON_S else "warning" if left_s < WITHIN_A_RUN_S else "info"
+    )
+    return severity, f"At that rate, {what} runs out in {units.duration(left_s)}."
+
+
+def _memory(case: Case) -> tuple[float, float]:
+    """What is in use, and what there is: of the container, or else the machine."""
+    environment, usage = case.header["environment"], case.select("usage")
+    if limit := environment["memory_limit_bytes"]:
+        return highest(usage, "peak_memory_bytes") or 0, limit
+    return highest(usage, "machine_used_bytes") or 0, environment["ram_bytes"]

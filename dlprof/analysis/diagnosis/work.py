@@ -1,0 +1,193 @@
+"""Rules on the work that goes into a sample or a batch."""
+
+import re
+from statistics import fmean, median
+
+from dlprof import units
+from dlprof.analysis.diagnosis.capacity import CROWDED, GENERAL
+from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, doing, place
+from dlprof.records import Record, group, known, total
+
+MOST = 0.5
+LARGE = 0.35
+# Collating is slow once it takes this many times as long as copying the batch would.
+SLOW_COPY, COPY_BYTES_PER_S, SHORTEST_COLLATE_S = 3.0, 1e9, 0.002
+TINY_SAMPLE_S, TINY_BATCH_S = 30e-6, 0.002
+OVERSIZED = 9.0  # three times a side
+SPARSE_SPACING, FRAMES_WASTED = 24, 3.0
+COLLECTING = 0.15
+SHRINKING = re.compile(
+    r"decode|resize|imread|thumbnail|convert|interpolate|scale|\.load", re.IGNORECASE
+)
+VIDEO_DECODING = re.compile(
+    r"decode|decord|torchcodec|get_batch|get_frame|seek|\bav\.|read_video|cap\w*\.(read|set|grab)"
+    r"|video|reader|\bvr\b|container",
+    re.IGNORECASE,
+)
+# Lines that take this share of the time do not merely call the stages.
+UNEXPLAINED = 0.5
+
+
+def hot_spot(case: Case) -> Finding | None:
+    spot = _hottest(case)
+    if spot is None or spot["share"] < MOST or case.without(spot["share"]) < WORTH_A_WARNING:
+        return None
+    time = units.seconds(spot["share"] * case.sample_s)
+    # With workers in the run queue, the user has already tried more, and should hear that first.
+    is_crowded = case.effort("queued_share") >= CROWDED
+    return case.slowdown(
+        case.without(spot["share"] / 2),
+        f"{spot['name']} takes {units.percent(spot['share'])} of each sample, "
+        f"{time}{spot['detail']}.",
+        "make it cheaper, or do it once ahead of training",
+        {"name": spot["name"], "share": spot["share"]},
+        explains=() if is_crowded or case.is_settable("dataset.pipeline") else ("cpu_saturated",),
+    )
+
+
+def _hottest(case: Case) -> Record | None:
+    stages = [stage for stage in case.select("stage") if stage["name"] not in ("other", "collate")]
+    stage = max(stages, key=lambda each: each["share"], default=None)
+    lines = case.select("hot_line")
+    if stage and (not lines or case.stage_share("other") < UNEXPLAINED):
+        is_one_line = lines and abs(lines[0]["share"] - stage["share"]) < 0.1
+        detail = f" (at {place(lines[0])})" if is_one_line else ""
+        return {"name": f"The stage {stage['name']}", "share": stage["share"], "detail": detail}
+    if not lines or case.stage_share("collate") > MOST:
+        return None
+    line = lines[0]
+    spot = {
+        "name": place(line),
+        "share": line["share"],
+        "detail": f" ({line['calls']})" * bool(line["calls"]),
+    }
+    if line["share"] >= MOST or line["function"] in ("__getitem__", "__getitems__", "__iter__"):
+        return spot
+    own = group(lines, "function")[line["function"]]  # a loop's time is spread over its lines
+    return spot | {"share": total(own, "share"), "detail": " (with the rest of that function)"}
+
+
+def slow_collate(case: Case) -> Finding | None:
+    share = case.stage_share("collate")
+    seconds = share * case.sample_s * case.batch_size
+    copying = case.handover("batch_bytes") / COPY_BYTES_PER_S
+    own_time = seconds * (1 - case.effort("queued_share"))
+    if share < LARGE or own_time < max(SHORTEST_COLLATE_S, SLOW_COPY * copying):
+        return None
+    lines = (line for line in case.select("hot_line") if line["share"] >= share / 3)
+    line = next((line for line in lines if "__getitem" not in line["function"]), None)
+    where = f", mostly at {place(line)}" if line else ""
+    return case.slowdown(
+        case.without(share),
+        f"Collating takes {units.percent(share)} of each batch: {units.seconds(seconds)} for "
+        f"{units.size(case.handover('batch_bytes'))}{where}.",
+        "return arrays from the dataset, and stack each field once (np.stack, torch.stack)",
+        {"share": share, "collate_s": seconds},
+        explains=(*GENERAL, "tiny_samples"),
+    )
+
+
+def tiny_samples(case: Case) -> Finding | None:
+    own_time = case.sample_s * (1 - case.effort("queued_share"))
+    make_s = own_time * case.batch_size
+    is_one_by_one = not (case.loader["reads_batches"] or case.loader["is_stream"])
+    is_one_by_one &= (case.loader["batch_size"] or 0) > 1
+    is_remote = bool(case.workers) and make_s < min(TINY_BATCH_S, 2 * case.handover("receive_s"))
+    if (
+        not (0 < own_time < TINY_SAMPLE_S and (is_one_by_one or is_remote))
+        or case.headroom < WORTH_A_WARNING
+    ):
+        return None
+    fixes = [case.typed(num_workers=0)] * is_remote
+    fixes += ["give the dataset a __getitems__ that indexes a whole batch at once"] * is_one_by_one
+    receiving = (
+        f", and taking it from a worker {units.seconds(case.handover('receive_s'))}" * is_remote
+    )
+    return case.slowdown(
+        case.without(0.8),
+        f"A sample takes only {units.seconds(own_time)}, so the loader's own overhead is most of "
+        f"the work. Making a batch takes {units.seconds(make_s)}{receiving}.",
+        ", and ".join(fixes),
+        {"sample_s": own_time, "receive_s": case.handover("receive_s")},
+        overrides=case.overrides(num_workers=0) if is_remote else {},
+        explains=GENERAL,
+    )
+
+
+def oversized_source(case: Case) -> Finding | None:
+    kept, decoded = case.effort("kept_pixels"), case.effort("decoded_pixels")
+    videos = case.select("video")
+    if videos and not decoded:
+        decoded = fmean(v["width"] * v["height"] for v in videos) * case.effort("kept_frames")
+    share = max(
+        matching_share(case, SHRINKING), matching_share(case, VIDEO_DECODING) * bool(videos)
+    )
+    if not kept or decoded < OVERSIZED * kept or share < LARGE:
+        return None
+    fix, overrides = "resize the files once, ahead of training", {}
+    if case.is_settable("dataset.pipeline") and case.config("dataset")["pipeline"] == "standard":
+        fix, overrides = f"dataset.pipeline=fast, or {fix}", {"dataset.pipeline": "fast"}
+    elif not videos:
+        fix += ", or decode JPEGs at a reduced size (Image.draft)"
+    return case.slowdown(
+        case.without(share * (1 - kept / decoded)),
+        f"Each sample decodes {decoded / kept:.0f} times the pixels that it keeps "
+        f"({units.number(decoded / 1e6)} megapixels), and that takes {units.percent(share)} of "
+        "its time.",
+        fix,
+        {"decoded_pixels": decoded, "kept_pixels": kept, "share": share},
+        overrides=overrides,
+        explains=GENERAL,
+    )
+
+
+def sparse_keyframes(case: Case) -> Finding | None:
+    """Distant keyframes cost nothing to a reader that never seeks, so the time must show it."""
+    videos, kept = case.select("video"), case.effort("kept_frames")
+    if not (videos and kept):
+        return None
+    spacing, decode_s, convert_s = (
+        median(known(videos, key)) for key in ("keyframe_spacing", "decode_s", "convert_s")
+    )
+    share = matching_share(case, VIDEO_DECODING)
+    cpu_s = share * case.sample_s * case.effort("all_threads_cpu_share")
+    decoded = min((cpu_s - kept * convert_s) / max(decode_s, 1e-6), kept * spacing)
+    is_sparse = spacing >= SPARSE_SPACING and kept + spacing / 2 >= FRAMES_WASTED * kept
+    if not is_sparse or decoded < FRAMES_WASTED * kept or share < LARGE:
+        return None
+    return case.slowdown(
+        case.without(share * (1 - 2 * kept / decoded)),
+        f"Keyframes are {spacing:.0f} frames apart, and a seek decodes from the one before. A "
+        "sample "
+        f"keeps {units.number(kept).removesuffix('.00')} frames, in the time of about "
+        f"{decoded:.0f}.",
+        "re-encode with close keyframes: ffmpeg -i IN -g 8 OUT",
+        {
+            "keyframe_spacing": spacing,
+            "decoded_frames": decoded,
+            "kept_frames": kept,
+            "share": share,
+        },
+        explains=(*GENERAL, "head_of_line"),
+    )
+
+
+def gc_pauses(case: Case) -> Finding | None:
+    share = case.effort("gc_share")
+    if share < COLLECTING or share * case.sample_s * case.batch_size < TINY_BATCH_S / 4:
+        return None
+    return case.slowdown(
+        case.without(share),
+        f"Python's garbage collector takes {units.percent(share)} of the time to make a batch.",
+        "call gc.freeze() once the dataset is built (under spawn, in worker_init_fn), and drop "
+        "any gc.collect() in it",
+        {"gc_share": share},
+        explains=(*GENERAL, "head_of_line", "copy_on_access", "slow_collate"),
+    )
+
+
+def matching_share(case: Case, pattern: re.Pattern[str]) -> float:
+    """Of the stages, or else the lines, whose words match."""
+    stages = [stage for stage in case.select("stage") if pattern.search(stage["name"])]
+    lines = [line for line in case.select("hot_line") if pattern.search(doing(line))]
+    return float(max(total(stages, "share") or 0, total(lines, "share") or 0))

@@ -1,0 +1,144 @@
+"""From a batch's costs to a loader's figures."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dlprof.analysis.model.costs import SHARING_BYTES_PER_S, Costs, Setting
+from dlprof.analysis.model.queueing import Flow, flow, speed
+
+BATCHES_PLAYED = 400
+# For a trial that had no workers to measure these on.
+WORKER_BYTES, WORKER_START_S = 24 << 20, 0.02
+# The model is scaled to agree with the trial that it came from, within this factor.
+CALIBRATION = 1.35
+# A setting is as good as the best if it gets within this share of it.
+ENOUGH = 0.95
+WORKER_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    setting: Setting
+    samples_per_s: float  # of all the machine's ranks
+    wait_share: float
+    first_batch_s: float
+    peak_memory_bytes: int | None
+    read_bytes_per_s: float | None
+
+
+class Model:
+    def __init__(self, costs: Costs) -> None:
+        self.costs, self.measured = costs, costs.measured
+        self._predictions: dict[Setting, Prediction] = {}
+        seconds, counts = np.array(costs.makes).T
+        quantiles = (np.arange(BATCHES_PLAYED) + 0.5) / BATCHES_PLAYED * counts.sum()
+        drawn = np.random.default_rng(0).permutation(
+            seconds[np.searchsorted(counts.cumsum(), quantiles)]
+        )
+        self._spread = drawn / drawn.mean() - 1
+        self._as_measured = self._flow(self.measured)
+        result = costs.result
+        rate = result["samples_per_s"] / result["ranks"] / self.measured.batch_size
+        # Whole epochs include their start-up, which is no error of the model's.
+        error = (
+            rate / self._as_measured.batches_per_s if result["basis"] in ("steady", "body") else 1
+        )
+        self._scale = min(CALIBRATION, max(1 / CALIBRATION, error))
+
+    def predict(self, setting: Setting) -> Prediction:
+        if setting not in self._predictions:
+            self._predictions[setting] = self._predict(setting)
+        return self._predictions[setting]
+
+    def fewest_workers(self, setting: Setting, most: int) -> Prediction:
+        """The smallest count that is about as fast as any up to `most`."""
+        counts = [count for count in WORKER_COUNTS if count <= most]
+        options = [self.predict(replace(setting, workers=count)) for count in counts]
+        best = max(option.samples_per_s for option in options)
+        return next(option for option in options if option.samples_per_s >= ENOUGH * best)
+
+    def _predict(self, setting: Setting) -> Prediction:
+        costs, flowing = self.costs, self._flow(setting)
+        busy_s = setting.step_s + costs.transfer_s * self._size(setting)
+        batches_per_s = 1 / max(busy_s, 1 / (flowing.batches_per_s * self._scale))
+        rate = batches_per_s * setting.batch_size * setting.ranks
+        return Prediction(
+            setting,
+            samples_per_s=rate,
+            wait_share=max(0.0, 1 - busy_s * batches_per_s),
+            first_batch_s=self._first_batch_s(setting),
+            peak_memory_bytes=self._memory(setting, flowing),
+            read_bytes_per_s=costs.sample_read_bytes and rate * costs.sample_read_bytes,
+        )
+
+    def _size(self, setting: Setting) -> float:
+        return setting.batch_size / self.measured.batch_size
+
+    def _make_s(self, setting: Setting) -> float:
+        """A worker also pays for the shared memory that it collates into."""
+        sharing = min(self.costs.batch_bytes / SHARING_BYTES_PER_S, self.costs.make_s / 3)
+        change = bool(setting.workers) - bool(self.measured.workers)
+        return (self.costs.make_s + change * sharing) * self._size(setting)
+
+    def _speed(self, setting: Setting, active: int) -> float:
+        costs, make = self.costs, self._make_s(setting)
+        cpu = make * costs.cpu_share + (costs.other_cpu_s + costs.consumer_cpu_s) * bool(
+            setting.workers
+        )
+        wanting = max(1, active) * setting.ranks
+        saturated = setting.cores / max(cpu, 1e-9) * make / wanting
+        return min(speed(wanting, costs.cpu_share, setting.cores), saturated)
+
+    def _flow(self, setting: Setting) -> Flow:
+        costs, size, make = self.costs, self._size(setting), self._make_s(setting)
+        consumer_s = setting.step_s + costs.transfer_s * size
+        if not setting.workers:
+            return Flow(1 / (make / self._speed(setting, 1) + consumer_s), 0)
+        # Larger batches average their samples' times out.
+        makes = np.maximum(0.05, 1 + self._spread / size**0.5)
+        return flow(
+            (makes * make / makes.mean()).tolist(),
+            setting.workers,
+            setting.prefetch,
+            setting.in_order,
+            consumer_s + costs.handling_s,
+            functools.cache(functools.partial(self._speed, setting)),
+        )
+
+    def _first_batch_s(self, setting: Setting) -> float:
+        result, measured = self.costs.result, self.measured
+
+        def making(each: Setting) -> float:
+            return self._make_s(each) / self._speed(each, each.workers)
+
+        def crowding(each: Setting) -> float:
+            return max(1.0, each.workers * each.ranks / each.cores)
+
+        launching = result["iter_s"] or 0.0
+        booting = max(0.0, result["first_batch_s"] - launching - making(measured))
+        if measured.workers:
+            launching *= setting.workers / measured.workers
+            booting *= crowding(setting) / crowding(measured) * bool(setting.workers)
+        else:
+            launching += WORKER_START_S * setting.workers
+        return float(launching + booting + making(setting))
+
+    def _memory(self, setting: Setting, flowing: Flow) -> int | None:
+        result, measured, batch = self.costs.result, self.measured, self.costs.batch_bytes
+        if result["peak_memory_bytes"] is None:
+            return None
+
+        def batches(each: Setting, ready: int) -> float:
+            """Each maker holds its samples and their batch, and the consumer up to two batches."""
+            return (2 * max(1, each.workers) + ready + 1) * batch * self._size(each)
+
+        peak = result["peak_memory_bytes"] / result["ranks"]
+        rest = peak - batches(measured, self._as_measured.most_ready)
+        each_worker = float(WORKER_BYTES)
+        if measured.workers and result["memory_before_bytes"]:
+            added = rest - result["memory_before_bytes"] / result["ranks"]
+            each_worker = max(each_worker / 4, added / measured.workers)
+        rest += each_worker * (setting.workers - measured.workers)
+        return int((rest + batches(setting, flowing.most_ready)) * setting.ranks)

@@ -1,0 +1,67 @@
+"""What a maker's time is made of, beyond its own CPU time: other threads, the run queue, reads
+and the garbage collector."""
+
+import gc
+from contextlib import ExitStack
+from time import perf_counter_ns, process_time_ns
+from typing import Any
+
+from dlprof.procfs import ThreadCounter
+
+
+class _Collector:
+    nanoseconds = 0
+    _began = 0
+
+    def __call__(self, phase: str, _info: Any) -> None:
+        now = perf_counter_ns()
+        if phase == "stop":
+            self.nanoseconds += now - (self._began or now)
+        self._began = now
+
+
+collector = _Collector()
+
+
+def watch_collector(undo: ExitStack) -> None:
+    if collector not in gc.callbacks:
+        gc.callbacks.append(collector)
+        undo.callback(gc.callbacks.remove, collector)
+
+
+class Effort:
+    """Some counters are read around a timed batch. Those of a `cycle` cover every batch since the
+    last timed one, since a collection is rare, and sending goes on between batches."""
+
+    def __init__(self) -> None:
+        self._schedule, self._io = ThreadCounter("schedstat"), ThreadCounter("io")
+        self._before: dict[str, int] = {}
+        self.begin_cycle()
+
+    def begin_cycle(self) -> None:
+        self._batches = self._making = self._collecting = 0
+        self._cycle_cpu = process_time_ns()
+
+    def count(self, making: int, collecting: int) -> None:
+        self._batches += 1
+        self._making += making
+        self._collecting += collecting
+
+    def start(self) -> None:
+        self._before = self._read()
+
+    def stop(self) -> dict[str, int]:
+        after = self._read()
+        amounts = {key: after[key] - self._before[key] for key in after.keys() & self._before}
+        amounts |= {"cycle_batches": self._batches, "cycle_making": self._making}
+        amounts |= {"cycle_gc": self._collecting, "cycle_cpu": after["process"] - self._cycle_cpu}
+        self.begin_cycle()
+        return amounts
+
+    def _read(self) -> dict[str, int]:
+        counters = {"process": process_time_ns()}
+        if schedule := self._schedule.read():
+            counters["queued"] = int(schedule[1])
+        if len(io := self._io.read()) > 9:
+            counters["read"], counters["storage"] = int(io[1]), int(io[9])
+        return counters

@@ -1,0 +1,64 @@
+"""The state of the random generators that a worker's dataset can draw from."""
+
+import random
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlprof.probes.search import children, reachable
+
+KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+MAX_GENERATORS = 16
+
+
+class Generators:
+    """Reading a state draws nothing."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        self._named: dict[str, Any] = {
+            "random": random,
+            "numpy.random": np.random,
+            "torch's global generator": torch.default_generator,
+        }
+        for holder, _ in reachable(roots):
+            for name, child in children(holder):
+                if issubclass(type(child), KINDS) and type(child) is not random.SystemRandom:
+                    owner = "" if callable(holder) and hasattr(holder, "__code__") else _of(holder)
+                    if len(self._named) < MAX_GENERATORS and child not in self._named.values():
+                        self._named[f"{owner}{name or 'generator'}"] = child
+        self._before = {name: _read(each)[0] for name, each in self._named.items()}
+
+    def used(self) -> list[dict[str, Any]]:
+        """Those drawn from since: the state they began in, and the stream they are in now."""
+        now = {name: _read(each) for name, each in self._named.items()}
+        return [
+            {"name": name, "state": self._before[name], "stream": stream}
+            for name, (state, stream) in now.items()
+            if state != self._before[name]
+        ]
+
+
+def _of(holder: Any) -> str:
+    return f"{type(holder).__name__}."
+
+
+def _read(generator: Any) -> tuple[int, int]:
+    """Checksums of the whole state, and of the part that a few draws leave but a reseed changes."""
+    if isinstance(generator, torch.Generator):
+        whole, stream = generator.get_state().numpy().tobytes(), generator.initial_seed()
+        return zlib.crc32(whole), _checksum(stream)
+    if hasattr(generator, "getstate"):
+        words = generator.getstate()[1]
+        return _checksum(words), _checksum(words[:-1])
+    is_new = isinstance(generator, np.random.Generator)
+    parts = (generator.bit_generator.state if is_new else generator.get_state(legacy=False))[
+        "state"
+    ]
+    parts = {name: np.asarray(part).tolist() for name, part in parts.items()}
+    return _checksum(parts), _checksum(parts.get("inc") or parts.get("key") or parts)
+
+
+def _checksum(value: Any) -> int:
+    return zlib.crc32(repr(value).encode())

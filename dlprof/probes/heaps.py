@@ -1,0 +1,65 @@
+"""The largest collection of Python objects in a dataset, which forked workers copy by reading."""
+
+import sys
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from dlprof.probes.search import children, fields, reachable
+
+MIN_ITEMS = 1000
+ITEMS_WEIGHED = 8
+DEPTH = 4
+
+
+def largest_collection(dataset: Any) -> dict[str, Any] | None:
+    found = []
+    with suppress(Exception):  # an object too odd to weigh only goes unnamed
+        found += _weighed("the dataset", dataset)
+        for holder, _ in reachable([dataset]):
+            owner = "" if hasattr(holder, "__code__") else f"{type(holder).__name__}."
+            for name, child in children(holder):
+                found += _weighed(owner + name, child)
+    return max(found, key=lambda each: each["bytes"], default=None)
+
+
+def _weighed(name: str, value: Any) -> list[dict[str, Any]]:
+    if type(value).__name__ == "DataFrame" and len(value) >= MIN_ITEMS:
+        size = _size(
+            value[:ITEMS_WEIGHED].select_dtypes(include=[np.object_]).to_numpy().ravel(), 2
+        )
+        return [
+            {"name": name, "items": len(value), "bytes": round(size * len(value) / ITEMS_WEIGHED)}
+        ]
+    if _is_collection(value) and len(value) >= MIN_ITEMS:
+        return [{"name": name, "items": len(value), "bytes": round(_size(value, DEPTH))}]
+    return []
+
+
+def _is_collection(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, list | tuple | dict) or (
+        kind is np.ndarray and value.dtype.hasobject and value.ndim > 0
+    )
+
+
+def _size(value: Any, depth: int) -> float:
+    """Of the objects' own memory. Reading an array or a long text writes only to its first page."""
+    if not _is_collection(value):
+        inner = (
+            sum(_size(each, depth - 1) for each in islice(fields(value).values(), 16))
+            if depth
+            else 0
+        )
+        is_shared = value is None or (type(value) is int and 0 <= value <= 256)
+        return 0 if is_shared else min(sys.getsizeof(value), 4096) + inner
+    items = list(
+        islice(value.values() if isinstance(value, dict) else value, ITEMS_WEIGHED * bool(depth))
+    )
+    distinct = {id(item): item for item in items}.values()
+    each = sum(_size(item, depth - 1) for item in distinct) / max(1, len(items))
+    return min(sys.getsizeof(value), 4096) + each * len(value) * (
+        len(distinct) > 1 or len(value) == 1
+    )

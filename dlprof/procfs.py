@@ -1,0 +1,66 @@
+"""Cheap counters that only Linux has. Each is None elsewhere, and for a process that has gone."""
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+
+def anonymous_bytes(pid: int) -> int | None:
+    """From a counter, so it is cheap enough to follow the heap between scans."""
+    try:
+        _, resident, backed, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
+    except (OSError, ValueError):
+        return None
+    return (resident - backed) * os.sysconf("SC_PAGE_SIZE") if resident else None
+
+
+def running_threads(pid: int) -> int | None:
+    """Those that are on a core, or waiting for one, at this moment."""
+    try:
+        threads = os.listdir(folder := f"/proc/{pid}/task")
+    except OSError:
+        return None
+    running = 0
+    for thread in threads:
+        with suppress(OSError):
+            running += Path(folder, thread, "stat").read_bytes().rpartition(b") ")[2][:1] == b"R"
+    return running
+
+
+def open_files(pid: int) -> dict[str, str]:
+    """What each descriptor's link points to."""
+    targets = {}
+    with suppress(OSError):
+        for name in os.listdir(folder := f"/proc/{pid}/fd/"):
+            with suppress(OSError):
+                targets[folder + name] = os.readlink(folder + name)
+    return targets
+
+
+class ThreadCounter:
+    """Running totals about the calling thread. The file stays open, so a reading is one call."""
+
+    def __init__(self, name: str) -> None:
+        self._path = f"/proc/thread-self/{name}"
+        self._thread: int | None = None
+        self._fd = -1
+
+    def read(self) -> list[bytes]:
+        try:
+            if self._thread != (thread := threading.get_ident()):
+                self.close()
+                self._thread = thread
+                self._fd = os.open(self._path, os.O_RDONLY)
+            return os.pread(self._fd, 256, 0).split() if self._fd >= 0 else []
+        except OSError:
+            return []
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._thread, self._fd = None, -1
+
+    def __del__(self) -> None:
+        with suppress(Exception):
+            self.close()
