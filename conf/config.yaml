@@ -29,6 +29,11 @@ measure:
   log_every: null          # batches between log lines; null: a line every five seconds
   samples_per_batch: null  # for batches that have no indices and whose shape misleads
 
+what_if:           # predict for another machine; null: as measured
+  cores: null
+  ranks: null      # on that machine
+  step_time: null
+
 hydra:
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${run_id:}

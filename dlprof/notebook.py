@@ -22,7 +22,7 @@ from dlprof.records import STATS_FILE, Record
 from dlprof.records.run import Run, read_run
 from dlprof.records.tables import Tables
 from dlprof.records.writer import occupied
-from dlprof.reports import render, tensorboard, terminal
+from dlprof.reports import render, terminal
 from dlprof.supervisor.launch import child_environment, python_module
 from dlprof.trial import loop, steps
 from dlprof.trial.session import Session
@@ -131,7 +131,7 @@ def profile(
         run = read_run(directory)
     if out:
         render.write_run_files(run)
-        tensorboard.write_hparams([run])
+        render.write_summary_files(directory, [run])
     if run.summary["status"] != "ok":
         raise ProfileError(run.summary["error"] or "dlprof's supervisor ended unexpectedly")
     lists = {

@@ -84,3 +84,12 @@ def parse_bytes(value: int | float | str) -> int:
 ByteSize = Annotated[
     Any, Rule("a size such as 1048576, 64KB or 1.5GiB", lambda v: parse_bytes(v) > 0)
 ]
+
+
+def flattened(config: Config, prefix: str = "") -> Config:
+    """By dotted key. Lists stay whole."""
+    flat: Config = {}
+    for key, value in config.items():
+        is_branch = isinstance(value, dict) and value
+        flat |= flattened(value, f"{prefix}{key}.") if is_branch else {f"{prefix}{key}": value}
+    return flat

@@ -80,3 +80,16 @@ def ratio_interval(top: Record, bottom: Record) -> Interval | None:
     return ratio / math.exp(math.hypot(top_down, bottom_up)), ratio * math.exp(
         math.hypot(top_up, bottom_down)
     )
+
+
+def ratio_of_means(
+    top: Sequence[float], bottom: Sequence[float], least: float = 0.0
+) -> tuple[float, Interval | None]:
+    """Of two sets of positive repeats. The interval reaches at least the share `least`."""
+    logs = [[math.log(value) for value in each] for each in (top, bottom)]
+    ratio, degrees = fmean(top) / fmean(bottom), len(top) + len(bottom) - 2
+    if min(len(top), len(bottom)) < 2:
+        return ratio, None
+    pooled = sum((len(each) - 1) * stdev(each) ** 2 for each in logs) / degrees
+    error = max(least, student_t(degrees) * math.sqrt(pooled * (1 / len(top) + 1 / len(bottom))))
+    return ratio, (ratio / math.exp(error), ratio * math.exp(error))

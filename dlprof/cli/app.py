@@ -17,9 +17,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from dlprof.cli.arguments import normalise
 from dlprof.errors import ConfigError
+from dlprof.records import Record
 from dlprof.supervisor import torchrun
 
 if TYPE_CHECKING:
+    from dlprof.records.run import Run
     from dlprof.supervisor.cluster import Cluster
 
 PACKAGE = Path(__file__).parents[1]
@@ -48,6 +50,10 @@ class Launch:
     swept_keys: list[str] = field(default_factory=list)
     jobs: int | None = None
     cluster: "Cluster | None" = None  # under torchrun
+    recorded: dict[str, Record] = field(
+        default_factory=dict
+    )  # of a rerun: more for each job's header
+    run: "Run | None" = None  # a single run's records, which a full disk may lack
 
 
 class Refusal(BaseException):
@@ -76,10 +82,10 @@ class CheckJobs(Callback):
         self.launch.jobs = jobs.count
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str], recorded: dict[str, Record] | None = None) -> int:
     place = torchrun.place()
     if place is None:
-        return _launch(arguments, Launch())
+        return _launch(arguments, Launch(recorded=recorded or {}))
     from dlprof.supervisor import agent, cluster
 
     if place.local_rank:  # a node's first process starts fresh ones for all its ranks
@@ -88,7 +94,7 @@ def main(arguments: list[str]) -> int:
         return agent.serve(place)
     status, nodes = 1, cluster.Torchrun(place)
     try:
-        status = _launch(arguments, Launch(cluster=nodes))
+        status = _launch(arguments, Launch(cluster=nodes, recorded=recorded or {}))
     finally:
         nodes.close(status)
     return status
@@ -132,10 +138,12 @@ def _hydra_arguments(arguments: list[str]) -> Iterator[None]:
 def _report(launch: Launch) -> int:
     if launch.directory is None:  # --cfg and the like
         return 0
+    from dlprof.analysis.conclusion import completed
     from dlprof.records.run import read_run, run_directories
     from dlprof.reports.render import render
 
-    runs = [read_run(directory) for directory in run_directories(launch.directory)]
+    folders = run_directories(launch.directory)
+    runs = [launch.run] if launch.run else [completed(read_run(each)).outline() for each in folders]
     if not runs:
         return 1
     render(launch.directory, runs)

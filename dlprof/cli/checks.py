@@ -16,6 +16,7 @@ from dlprof.errors import ConfigError, suggest
 from dlprof.measure import Measure
 from dlprof.options import DOTTED_PATH, Config, Count, Positive, Target
 from dlprof.supervisor import torchrun
+from dlprof.what_if import WhatIf
 
 MISSING = "???"
 MAX_LOCAL_RANKS = 64
@@ -42,6 +43,7 @@ def check(config: Config) -> list[Import]:
     """Raises for the first fault, and returns what is left to check."""
     _check_value("seed", Count, config["seed"])
     check_arguments("measure", Measure, _section(config, "measure"))
+    check_arguments("what_if", WhatIf, _section(config, "what_if"))
     _check_ranks(config)
     method = _section(config, "mp_context").get("method")
     if method not in (None, *multiprocessing.get_all_start_methods()):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from dlprof import targets
+from dlprof import recipe, targets
 from dlprof.cli.app import Launch
 from dlprof.cli.plan import resolved
 from dlprof.cli.script import with_scripts_settings
@@ -19,12 +20,17 @@ from dlprof.options import Config
 from dlprof.records import Record
 from dlprof.records.progress import Display
 from dlprof.records.run import Run
+from dlprof.records.secrets import Secrets
 from dlprof.reports import progress, render, sweep
 from dlprof.supervisor import interrupts
 from dlprof.supervisor.cluster import Cluster
+from dlprof.supervisor.code import code_of
 from dlprof.supervisor.environment import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
+
+# The overrides with which `dlprof rerun` puts a recorded config in place.
+PLUMBING = re.compile(r"\+recorded=|~\w+$")
 
 
 def run_job(hydra_config: DictConfig, launch: Launch) -> float:
@@ -37,11 +43,26 @@ def run_job(hydra_config: DictConfig, launch: Launch) -> float:
         key: hydra.runtime.choices.get(key) or _plain(OmegaConf.select(hydra_config, key))
         for key in launch.swept_keys
     }
+    recorded = launch.recorded.get(str(hydra.runtime.choices.get("recorded")), {})
+    swept = recorded.get("swept", {}) | {
+        key: value for key, value in swept.items() if key != "recorded"
+    }
     is_sweep = directory != launch.directory and not OmegaConf.is_missing(hydra.job, "num")
-    title = sweep.job_title(int(hydra.job.num), launch.jobs, swept) if is_sweep else ""
-    about = {"overrides": list(hydra.overrides.task), "swept": swept}
+    title = (
+        sweep.job_title(int(hydra.job.num), launch.jobs, Secrets(config).out_of(swept))
+        if is_sweep
+        else ""
+    )
+    overrides = [each for each in hydra.overrides.task if not (recorded and PLUMBING.match(each))]
+    about = recorded | {
+        "overrides": overrides,
+        "swept": swept,
+        "links": recipe.links_of(hydra_config),
+    }
     display = progress.display(title, config["measure"]["log_every"])
     run = execute(config, directory, about, display, launch.cluster or Cluster())
+    if not is_sweep:
+        launch.run = run
     if is_sweep:
         sweep.announce(title, run)
     if run.summary["status"] == "interrupted":
@@ -58,7 +79,8 @@ def execute(
     data = prepare_data(config) if "dataset" in getattr(workload, "reads", ["dataset"]) else None
     header = about | {
         "config": config,
-        "environment": environment(Path.cwd(), data, config["seed"]),
+        "environment": environment(Path.cwd(), data, config["seed"])
+        | {"code": code_of(config, Path.cwd())},
     }
     with interrupts.deferred():
         supervisor = Supervisor(directory, header, display, cluster)

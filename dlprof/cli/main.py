@@ -13,7 +13,7 @@ WRONG_CALL = 2
 INTERRUPTED = 130
 BROKEN_PIPE = 141
 
-VERBS = {"watch": "dlprof.cli.watch", "report": "dlprof.cli.report", "rerun": "dlprof.cli.rerun"}
+VERBS = {verb: f"dlprof.cli.{verb}" for verb in ("watch", "report", "compare", "rerun")}
 
 
 def main() -> NoReturn:

@@ -12,8 +12,10 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 
+from dlprof import recipe
 from dlprof.cli import checks, preflight
 from dlprof.cli.script import with_scripts_settings
 from dlprof.errors import ConfigError
@@ -23,7 +25,15 @@ from dlprof.records.writer import occupied
 from dlprof.supervisor import torchrun
 
 MAX_JOBS = 10_000
-RESULTS = (STATS_FILE, f"*/{STATS_FILE}", "results.csv", "tensorboard", "trace.json.gz", ".hydra")
+RESULTS = (
+    STATS_FILE,
+    f"*/{STATS_FILE}",
+    "results.csv",
+    "tensorboard",
+    "trace.json.gz",
+    "report.html",
+    ".hydra",
+)
 
 
 @dataclass(frozen=True)
@@ -91,11 +101,23 @@ def _choices(override: Override) -> list[str]:
 
 def approve(jobs: Jobs, directory: Path) -> None:
     imports = [name for config in jobs.configs for name in checks.check(config)]
+    imports += [
+        name for config in jobs.configs for each in _variants(config) for name in checks.check(each)
+    ]
     require_free(directory)
     if jobs.run_here:  # a cluster's nodes may have devices and packages that this machine lacks
         preflight.check(imports, jobs.configs)
         for config in jobs.configs:
             with_scripts_settings(config)
+
+
+def _variants(config: Config) -> list[Config]:
+    """The configs that one of dlprof's workloads may make of a job's."""
+    target = config["workload"]["_target_"]
+    variants = (
+        getattr(get_object(target), "variants", None) if target.startswith("dlprof.") else None
+    )
+    return [recipe.changed(config, {}, changes) for changes in variants(config)] if variants else []
 
 
 def require_free(directory: Path) -> None:

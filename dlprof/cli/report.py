@@ -3,10 +3,14 @@
 import argparse
 from pathlib import Path
 
-from dlprof.analysis.conclusion import completed
-from dlprof.analysis.diagnosis import rediagnosed
-from dlprof.records.run import read_runs
-from dlprof.reports.render import render
+from omegaconf import OmegaConf
+
+from dlprof.analysis.derived import refreshed
+from dlprof.cli.checks import check_arguments
+from dlprof.errors import ConfigError
+from dlprof.records.run import Run, find_runs, read_run
+from dlprof.reports.render import render, write_run_files
+from dlprof.what_if import WhatIf
 
 
 def main(arguments: list[str]) -> int:
@@ -15,7 +19,36 @@ def main(arguments: list[str]) -> int:
         description="Show a stored run or sweep again, and rebuild its report files.",
     )
     parser.add_argument("directory", metavar="DIR", type=Path, help="the folder of a run or sweep")
-    directory = parser.parse_args(arguments).directory.expanduser()
-    runs = [rediagnosed(completed(run)) for run in read_runs(directory)]
-    render(directory if directory.is_dir() else directory.parent, runs, rebuild=True)
+    parser.add_argument(
+        "what_if",
+        nargs="*",
+        help="predict for another machine: what_if.cores=64 what_if.ranks=8 what_if.step_time=0.08",
+    )
+    options = parser.parse_args(arguments)
+    what_if, directory = _what_if(options.what_if), options.directory.expanduser()
+    directory = directory if directory.is_dir() else directory.parent
+    folders = find_runs(options.directory)
+    if folders == [directory]:
+        runs = [_rebuilt(directory, what_if, predicts=True)]
+    else:
+        runs = [_rebuilt(folder, what_if, predicts=False).outline() for folder in folders]
+    render(directory, runs, what_if)
     return 0
+
+
+def _rebuilt(folder: Path, what_if: WhatIf | None, predicts: bool) -> Run:
+    run = refreshed(read_run(folder), what_if, predicts)
+    write_run_files(run)
+    return run
+
+
+def _what_if(words: list[str]) -> WhatIf | None:
+    for word in words:
+        if not word.startswith("what_if.") or "=" not in word:
+            raise ConfigError(
+                f"{word!r} is not what_if.KEY=VALUE. To measure with other settings, use dlprof "
+                "rerun."
+            )
+    values = dict(OmegaConf.from_dotlist(words).get("what_if", {}))
+    check_arguments("what_if", WhatIf, values)
+    return WhatIf(**values) if words else None

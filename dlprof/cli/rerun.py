@@ -1,66 +1,168 @@
 """`dlprof rerun DIR [OVERRIDES...]`."""
 
 import argparse
+import json
 import os
 import sys
+import tempfile
 from pathlib import Path
 
+from omegaconf import DictConfig
+
+from dlprof import recipe
+from dlprof.analysis.conclusion import completed
+from dlprof.analysis.differences import environment_differences
 from dlprof.cli import app
 from dlprof.cli.arguments import quoted
 from dlprof.errors import ConfigError
-from dlprof.records.run import Run, read_runs
+from dlprof.options import Config
+from dlprof.records import Record
+from dlprof.records.run import Run, find_runs, read_run
+from dlprof.reports import words
+from dlprof.reports.console import console, text
+from dlprof.supervisor.code import code_of
+from dlprof.supervisor.environment import environment
+
+SWEEP_FLAGS = ("-m", "--multirun")
+WITH_STEPS = ("data", "tune")
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="dlprof rerun",
-        description="Measure a stored run again, with changes. A watched script's loader is "
-        "borrowed from it, and its recorded steps are replayed.",
+        description="Measure a stored run or sweep again, from its recorded config, with any "
+        "changes. A watched script's loader is borrowed from it, and its steps are replayed.",
     )
-    parser.add_argument("directory", metavar="DIR", type=Path, help="the folder of one run")
+    parser.add_argument("directory", metavar="DIR", type=Path, help="the folder of a run or sweep")
     parser.add_argument("overrides", nargs=argparse.REMAINDER, help="KEY=VALUE changes, and -m")
-    is_sweep = arguments[:1] in (["-m"], ["--multirun"])
-    options = parser.parse_args(arguments[is_sweep:])
-    run, *others = read_runs(options.directory)
-    if others:
-        raise ConfigError(
-            f"{options.directory} is a sweep. Name one of its jobs, such as {run.directory}."
-        )
-    changed = {override.partition("=")[0].lstrip("+~"): override for override in options.overrides}
-    recorded = (
-        _watched_overrides(run, changed) if "watched" in run.header else run.header.get("overrides")
+    options = parser.parse_args([word for word in arguments if word not in SWEEP_FLAGS])
+    given = {
+        word.partition("=")[0].lstrip("+~"): word.partition("=")[2] for word in options.overrides
+    }
+    runs = _distinct(
+        [completed(read_run(each)).outline() for each in find_runs(options.directory)], given
     )
-    if recorded is None:
-        raise ConfigError(
-            f"{options.directory} came from dlprof.profile(); call that again instead."
-        )
-    kept = [
-        each
-        for each in recorded
-        if not {key := each.partition("=")[0].lstrip("+~"), key.partition(".")[0]} & changed.keys()
-    ]
-    return app.main([*["-m"] * is_sweep, *kept, *options.overrides])
+    configs = [_config(run, given) for run in runs]
+    _require_withheld(configs, given)
+    changes = _changes_since(runs[0])
+    steps = _steps(runs[0], given)
+    with tempfile.TemporaryDirectory(prefix="dlprof-") as folder:
+        Path(folder, "recorded").mkdir()
+        about = {}
+        for nth, (run, config) in enumerate(zip(runs, configs, strict=True)):
+            Path(folder, "recorded", f"{nth}.yaml").write_text(
+                recipe.as_yaml(config), encoding="utf-8"
+            )
+            origin = {
+                "directory": str(run.directory),
+                "config_hash": run.header.get("config_hash"),
+                "changes": changes,
+            }
+            about[str(nth)] = {
+                "rerun_of": origin,
+                "swept": _kept(run, given) if len(runs) > 1 else {},
+            }
+        plumbing = [f"~{group}" for group in recipe.GROUPS if group not in given]
+        plumbing += [
+            f"+recorded={','.join(about)}",
+            f"hydra.searchpath=[{quoted('', 'file://' + folder)[1:]}]",
+        ]
+        is_sweep = len(runs) > 1 or any(word in SWEEP_FLAGS for word in arguments)
+        return app.main([*["-m"] * is_sweep, *plumbing, *steps, *options.overrides], about)
 
 
-def _watched_overrides(run: Run, changed: dict[str, str]) -> list[str]:
-    name = changed.get("dataset.loader", "").partition("=")[2] or run.summary.get("loader")
-    loader = next(iter(run.select("loader", loader=name) or run.select("loader")), None)
+def _kept(run: Run, given: dict[str, str]) -> Record:
+    return {key: value for key, value in run.swept.items() if key not in given}
+
+
+def _distinct(runs: list[Run], given: dict[str, str]) -> list[Run]:
+    """Jobs that differed only in a key that is now given become one."""
+    if not any(key in given for run in runs for key in run.swept):
+        return runs
+    return list({json.dumps(_kept(run, given)): run for run in runs}.values())
+
+
+def _config(run: Run, given: dict[str, str]) -> DictConfig:
+    """Without the groups that are chosen anew, which come from today's files."""
+    config, links = run.header["config"], run.header.get("links") or {}
+    if "dataset" not in config:
+        raise ConfigError(f"{run.directory} came from dlprof.profile(); call that again instead.")
+    if "watched" in run.header:
+        config = config | {"dataset": _borrowed(run, given)}
+    is_kept = {key: not (key in recipe.GROUPS and key in given) for key in config}
+    if "loader" in given and config["dataset"].get("_target_", "").endswith("script.dataset"):
+        own = {
+            key[7:]: link
+            for key, link in links.items()
+            if key.startswith("loader.") and link == "script"
+        }
+        config, is_kept["loader"] = config | {"loader": own}, True
+        links = {key: link for key, link in links.items() if not key.startswith("loader.")}
+    return recipe.editable(
+        {key: value for key, value in config.items() if is_kept[key]},
+        {key: link for key, link in links.items() if is_kept.get(key.partition(".")[0])},
+    )
+
+
+def _borrowed(run: Run, given: dict[str, str]) -> Config:
+    loader = next(
+        iter(run.select("loader", loader=_loader_name(run, given)) or run.select("loader")), None
+    )
     if loader is None or loader["dataset_type"] is None:
         raise ConfigError(f"{run.directory} saw no DataLoader, so there is none to borrow.")
     script, directory = loader["script"], run.header["environment"]["directory"]
-    source = ("module", script["module"]) if script["module"] else ("path", script["path"] or "")
-    words = ",".join(quoted("", word)[1:] for word in script["args"])
-    overrides = [
-        "dataset=script",
-        quoted(f"dataset.{source[0]}", source[1]),
-        f"dataset.args=[{words}]",
-    ]
-    overrides.append(quoted("dataset.loader", loader["loader"]))
-    overrides += [quoted("dataset.directory", directory)] * os.path.isdir(directory)
-    steps = next((each["steps_s"] for each in run.select("steps", loader=name)), None)
-    if steps and changed.get("workload", "workload=data") == "workload=data":
-        changed.pop("workload", None)
-        overrides.append(f"workload.step_time=[{','.join(f'{step:.6f}' for step in steps)}]")
-        if "loader.batch_size" in changed and "workload.step_time" not in changed:
-            print("The replayed steps are those of the script's own batch size.", file=sys.stderr)
-    return overrides
+    return dict(run.header["config"]["dataset"]) | {
+        "path": None if script["module"] else script["path"],
+        "module": script["module"],
+        "args": script["args"],
+        "loader": loader["loader"],
+        "directory": directory if os.path.isdir(directory) else None,
+    }
+
+
+def _loader_name(run: Run, given: dict[str, str]) -> str | None:
+    return given.get("dataset.loader") or run.summary.get("loader")
+
+
+def _steps(run: Run, given: dict[str, str]) -> list[str]:
+    """A watched script's steps, or the recorded step for another workload that has one."""
+    steps = run.header["config"]["workload"].get("step_time") if "workload" in given else None
+    if "watched" in run.header:
+        steps = next(
+            (each["steps_s"] for each in run.select("steps", loader=_loader_name(run, given))), None
+        )
+    if (
+        not steps
+        or "workload.step_time" in given
+        or given.get("workload", "data") not in WITH_STEPS
+    ):
+        return []
+    if "loader.batch_size" in given:
+        print("The replayed steps are those of the recorded batch size.", file=sys.stderr)
+    typed = f"[{','.join(f'{step:.6f}' for step in steps)}]" if isinstance(steps, list) else steps
+    return [f"workload.step_time={typed}"]
+
+
+def _require_withheld(configs: list[DictConfig], given: dict[str, str]) -> None:
+    keys = {key for config in configs for key in recipe.withheld_keys(config)}
+    if missing := sorted(
+        k for k in keys if not any(f"{k}.".startswith(f"{each}.") for each in given)
+    ):
+        raise ConfigError(
+            "Credentials are not recorded, so this run needs them again. Add "
+            f"{' '.join(f'{key}=...' for key in missing)} to the command. The run's own "
+            ".hydra/config.yaml may still have them."
+        )
+
+
+def _changes_since(run: Run) -> list[Record]:
+    then = run.header["environment"] | {"dataset_filesystem": None}
+    now = environment(Path.cwd(), None, None)
+    if "code" in then:
+        now["code"] = code_of(run.header["config"], Path.cwd())
+    changes = environment_differences(then, now)
+    lines = ["Changed since that run:", *(f"  {words.difference(each)}" for each in changes)]
+    console(sys.stderr).print(
+        text("\n".join(lines) if changes else "Code, packages and machine are as in that run.")
+    )
+    return changes

@@ -1,6 +1,7 @@
 """`dlprof watch`: observes a real training run."""
 
 import argparse
+import functools
 import os
 import re
 import secrets
@@ -15,7 +16,9 @@ from datetime import datetime
 from pathlib import Path
 
 from hydra import compose, initialize_config_dir
+from omegaconf import DictConfig
 
+from dlprof import recipe
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import require_free, resolved
 from dlprof.errors import ConfigError
@@ -24,6 +27,7 @@ from dlprof.records.run import Run
 from dlprof.reports import progress, render
 from dlprof.supervisor import interrupts
 from dlprof.supervisor.cluster import Cluster
+from dlprof.supervisor.code import code_of
 from dlprof.supervisor.environment import environment
 from dlprof.supervisor.launch import Launcher
 from dlprof.supervisor.run import Supervisor
@@ -46,8 +50,9 @@ def main(arguments: list[str]) -> int:
     require_free(directory)
     header = {
         "watched": command,
-        "config": _script_config(command),
-        "environment": environment(Path.cwd(), None, None),
+        "config": (config := _script_config(command)),
+        "links": recipe.links_of(_script_defaults()),
+        "environment": environment(Path.cwd(), None, None) | {"code": code_of(config, Path.cwd())},
     }
     guardian = Launcher()  # it is given no process, so it only removes the scratch folder
     try:
@@ -74,7 +79,8 @@ def main(arguments: list[str]) -> int:
         guardian.close()
     run = Run(directory, supervisor.records)
     with redirect_stdout(sys.stderr):  # standard output is the command's
-        render.render(directory, [run], rebuild=True)
+        render.write_run_files(run)
+        render.render(directory, [run])
     return status
 
 
@@ -133,10 +139,15 @@ def _duration(text: str) -> float:
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
 
 
+@functools.cache
+def _script_defaults() -> DictConfig:
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return compose("config", ["dataset=script"])
+
+
 def _script_config(command: list[str]) -> Config:
     """As far as the command line shows it. Each `loader` record has the script that really ran."""
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        config = resolved(compose("config", ["dataset=script"]))
+    config = resolved(_script_defaults())
     at = next((n for n, word in enumerate(command) if word.endswith(".py")), None)
     if command[:2] == [sys.executable, "-m"]:
         config["dataset"] |= {"module": command[2], "args": command[3:]}

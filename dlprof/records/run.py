@@ -2,11 +2,14 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dlprof.errors import ConfigError
-from dlprof.records import SCHEMA, STATS_FILE, Record, select
+from dlprof.records import SCHEMA, STATS_FILE, Record, group, select
+
+DETAIL = {"window", "batch", "span", "memory", "usage", "process", "interim", "fingerprint"}
 
 
 @dataclass(frozen=True)
@@ -15,9 +18,20 @@ class Run:
 
     directory: Path
     records: list[Record]
+    is_outline: bool = False
+
+    @cached_property
+    def _kinds(self) -> dict[str, list[Record]]:
+        return group(self.records, "kind")
 
     def select(self, kind: str, **values: Any) -> list[Record]:
-        return select(self.records, kind, **values)
+        return select(self._kinds.get(kind, ()), kind, **values)
+
+    def outline(self) -> "Run":
+        """Without the kinds that grow with its length, so that a large sweep fits in memory."""
+        return Run(
+            self.directory, [r for r in self.records if r["kind"] not in DETAIL], is_outline=True
+        )
 
     @property
     def header(self) -> Record:
@@ -75,6 +89,10 @@ def run_directories(directory: Path) -> list[Path]:
 
 
 def read_runs(directory: str | Path) -> list[Run]:
+    return [read_run(path) for path in find_runs(directory)]
+
+
+def find_runs(directory: str | Path) -> list[Path]:
     directory = Path(directory).expanduser()
     found = run_directories(directory.parent if directory.name == STATS_FILE else directory)
     if not found:
@@ -82,4 +100,4 @@ def read_runs(directory: str | Path) -> list[Run]:
             f"No {STATS_FILE} in {directory} or the folders directly below it. "
             "Give the folder of a run or a sweep, such as outputs/<date>/<time>-<id>."
         )
-    return [read_run(path) for path in found]
+    return found

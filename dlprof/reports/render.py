@@ -8,45 +8,62 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dlprof.records.run import Run
-from dlprof.reports import sweep, tensorboard, terminal, trace
+from dlprof.reports import sweep, tensorboard, terminal, trace, tuning
 from dlprof.reports.console import console, show, text
+from dlprof.what_if import WhatIf
 
 
 def write_run_files(run: Run) -> None:
     with _saying_if_unwritable():
+        tuning.write_experiment(run)
         tensorboard.write_logs(run)
         trace.write_trace(run)
 
 
-def render(directory: Path, runs: list[Run], rebuild: bool = False) -> None:
-    """Write what needs all the runs, then print. With `rebuild`, each run's own files too."""
-    is_sweep = [run.directory for run in runs] != [directory]
-    for run in runs if rebuild else ():
-        write_run_files(run)
+def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> None:
+    """Those that need all the runs. A sweep's runs may be outlines."""
     with _saying_if_unwritable():
-        tensorboard.write_hparams(runs)
-        if is_sweep:
+        if _is_sweep(directory, runs):
             sweep.write_csv(directory / "results.csv", runs)
-    show(sweep.sweep_report(runs) if is_sweep else terminal.run_report(runs[0]))
+        tensorboard.write_hparams(runs)
+
+
+def render(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> None:
+    write_summary_files(directory, runs, what_if)
+    show(sweep.sweep_report(runs) if _is_sweep(directory, runs) else terminal.run_report(runs[0]))
     screen = console()
     screen.print()
-    for label, line in _next_steps(directory, runs, is_sweep):
+    for label, line in _next_steps(directory, runs):
         screen.print(text(f"{label:<10}", "bold") + text(line, "not bold"), soft_wrap=True)
 
 
-def _next_steps(directory: Path, runs: list[Run], is_sweep: bool) -> Iterator[tuple[str, str]]:
-    yield "Results", _typed(directory / "results.csv" if is_sweep else directory)
+def _is_sweep(directory: Path, runs: list[Run]) -> bool:
+    return [run.directory for run in runs] != [directory]
+
+
+def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
+    is_sweep, first, here = _is_sweep(directory, runs), runs[0], _typed(directory)
+    if (directory / "report.html").exists():
+        yield "Report", _typed(directory / "report.html")
+    yield "Results", _typed(directory / "results.csv") if is_sweep else here
     if is_sweep:
-        yield "Details", f"dlprof report {_typed((sweep.best(runs) or runs[0]).directory)}"
+        yield "Details", f"dlprof report {_typed((sweep.best(runs) or first).directory)}"
     elif (directory / trace.FILE).exists():
         yield "Timeline", f"open {trace.FILE} from there at https://ui.perfetto.dev"
     if (directory / "torch_trace.json.gz").exists():
         yield "Model", "torch_trace.json.gz there has torch.profiler's trace of the last steps"
-    if "watched" in runs[0].header and any(
-        each["dataset_type"] for each in runs[0].select("loader")
-    ):
-        yield "Try", f"dlprof rerun {_typed(directory)} -m loader.num_workers=2,4,8"
-    yield "Charts", f"tensorboard --logdir {_typed(directory)}"
+    yield "Charts", f"tensorboard --logdir {_typed(directory / tensorboard.FOLDER)}"
+    if (directory / tuning.FILE).exists():
+        yield "What if", f"dlprof report {here} what_if.cores=64 what_if.ranks=8"
+        yield "Tuned", f"dlprof --config-dir {here} experiment=tuned"
+    elif not is_sweep and _is_worth_tuning(first):
+        yield "Tune", f"dlprof rerun {here} workload=tune"
+
+
+def _is_worth_tuning(run: Run) -> bool:
+    is_data = run.header["config"]["workload"].get("_target_", "").endswith(".Data")
+    is_healthy = any(verdict["healthy"] for verdict in run.select("verdict"))
+    return is_data and not is_healthy and bool(run.select("prediction"))
 
 
 def _typed(path: Path) -> str:

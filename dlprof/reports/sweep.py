@@ -27,8 +27,7 @@ CSV_KEYS = (
 
 
 def job_title(number: int, jobs: int | None, swept: dict[str, Any]) -> str:
-    settings = " ".join(f"{key}={units.setting(value)}" for key, value in swept.items())
-    return f"[{number + 1}/{jobs or '?'}] {settings}".strip()
+    return f"[{number + 1}/{jobs or '?'}] {words.settings(swept)}".strip()
 
 
 def announce(title: str, run: Run) -> None:

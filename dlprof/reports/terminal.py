@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 
 from dlprof.analysis.views import View, views
 from dlprof.records.run import Run
-from dlprof.reports import dataset, ladder, sections
+from dlprof.reports import dataset, ladder, sections, tuning
 from dlprof.reports.console import labelled, spaced, text
 from dlprof.reports.findings import diagnosis
 from dlprof.reports.loads import loads
@@ -17,7 +17,13 @@ def run_report(run: Run) -> RenderableType:
     remarks = [("Note", text(n["message"], "yellow")) for n in run.select("note", loader=None)]
     parts = [*dataset.overview(run), *loads(run), *_loaders(run)]
     parts += map(ladder.ceiling, run.select("ceiling"))
-    return spaced([*parts, labelled(remarks) if remarks else None, failure(run), *diagnosis(run)])
+    ending = [
+        *diagnosis(run),
+        *tuning.what_if(run),
+        *tuning.candidates(run),
+        *tuning.recommendation(run),
+    ]
+    return spaced([*parts, labelled(remarks) if remarks else None, failure(run), *ending])
 
 
 def _loaders(run: Run) -> Iterator[RenderableType]:
@@ -26,6 +32,10 @@ def _loaders(run: Run) -> Iterator[RenderableType]:
         yield from _shown(measured, [sections.title])
         yield from ladder.ladder(run)
         yield from _shown(measured, [sections.notes])
+    elif run.select("candidate"):
+        yield from _shown(
+            measured, [sections.title, sections.headline, sections.stages, sections.notes]
+        )
     elif run.select("latency"):  # there was no loader to report on
         yield from _shown(measured, [sections.title])
         yield from dataset.latency({"time": run})

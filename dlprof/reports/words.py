@@ -1,9 +1,12 @@
 """Phrases that more than one report uses."""
 
+import re
+
 from dlprof import units
 from dlprof.analysis.interval import half_width
 from dlprof.records import Record
 from dlprof.records.run import Run
+from dlprof.reports.console import CONTROL
 
 
 def rate(result: Record) -> str:
@@ -35,3 +38,20 @@ def weight(finding: Record, run: Run) -> str:
 def gap(unchecked: Record) -> str:
     codes = f"{' and '.join(unchecked['codes'])}: " * bool(unchecked["codes"])
     return f"{codes}{unchecked['reason']}. To check: {unchecked['fix']}"
+
+
+def settings(values: Record) -> str:
+    return " ".join(f"{key}={units.setting(value)}" for key, value in values.items())
+
+
+def difference(change: Record) -> str:
+    before, after = (units.setting(change[side])[:200] for side in "ab")
+    return f"{change['key']}: {before} → {after}"
+
+
+def markdown(value: str) -> str:
+    """Text that Markdown shows as it is, on one line."""
+    plain = " ".join(CONTROL.sub(" ", value).split())
+    return re.sub(
+        r"[&<>\\`*\[\]|~#$@]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", plain
+    )

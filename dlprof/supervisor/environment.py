@@ -1,5 +1,6 @@
 """The machine and software of a run, found without importing torch."""
 
+import hashlib
 import os
 import platform
 import shutil
@@ -16,6 +17,10 @@ from dlprof import __version__
 from dlprof.records import Record
 
 PACKAGES = {"torch": "torch", "torchvision": "torchvision", "numpy": "numpy", "pillow": "PIL"}
+OTHER_PACKAGES = (
+    *("av", "decord", "torchcodec", "opencv-python", "opencv-python-headless", "albumentations"),
+    *("pandas", "pyarrow", "h5py", "datasets", "webdataset", "spdl", "safetensors"),
+)
 # A fixed list, since people share their records and other variables may hold secrets.
 VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
@@ -32,6 +37,7 @@ def environment(directory: Path, data: Path | None, seed: int | None) -> Record:
         "dlprof": __version__,
         "python": {"version": platform.python_version(), "location": sys.executable},
         **{name: _package(name, module) for name, module in PACKAGES.items()},
+        "packages": {name: version for name in OTHER_PACKAGES if (version := _version(name))},
         "platform": platform.platform(),
         "host": platform.node(),
         "cpu_model": _cpu_model(),
@@ -112,10 +118,13 @@ def _package(name: str, module: str) -> Record | None:
     spec = util.find_spec(module)
     if spec is None or spec.origin is None:
         return None
-    version = None
+    return {"version": _version(name), "location": str(Path(spec.origin).parent)}
+
+
+def _version(name: str) -> str | None:
     with suppress(metadata.PackageNotFoundError):
-        version = metadata.version(name)
-    return {"version": version, "location": str(Path(spec.origin).parent)}
+        return metadata.version(name)
+    return None
 
 
 def _cpu_model() -> str | None:
@@ -141,8 +150,13 @@ def _git(directory: Path) -> Record | None:
     commit = _output(*git, "rev-parse", "HEAD")
     if not commit:
         return None
-    changes = _output(*git, "status", "--porcelain", "--untracked-files=no")
-    return {"commit": commit, "dirty": None if changes is None else bool(changes)}
+    changes = _output(*git, "diff", "--no-ext-diff", "--no-textconv", "HEAD")
+    checksum = hashlib.sha256(changes.encode()).hexdigest()[:12] if changes else None
+    return {
+        "commit": commit,
+        "dirty": None if changes is None else bool(changes),
+        "edits": checksum,
+    }
 
 
 def _output(*command: str) -> str | None:

@@ -1,24 +1,28 @@
 """One run: its first and last records, and the trials that its workload asks for between."""
 
+import hashlib
 import itertools
+import json
+import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
 
-from omegaconf import OmegaConf
-
-from dlprof import units
+from dlprof import recipe, units
 from dlprof.analysis.conclusion import latest_view
-from dlprof.analysis.diagnosis import diagnose, forecasts
+from dlprof.analysis.derived import derive
+from dlprof.analysis.diagnosis import forecasts
 from dlprof.analysis.result import over_repeats
 from dlprof.measure import Measure
 from dlprof.options import Config
-from dlprof.records import SCHEMA, Record
+from dlprof.records import SCHEMA, STATS_FILE, Record
 from dlprof.records.progress import Display
 from dlprof.records.run import Run
-from dlprof.records.writer import Writer
+from dlprof.records.secrets import Secrets, is_secret_name
+from dlprof.records.writer import Writer, as_line
 from dlprof.supervisor import interrupts
 from dlprof.supervisor.cluster import Cluster
 from dlprof.supervisor.node import Node
@@ -43,8 +47,10 @@ class Supervisor:
         self._display, self._cluster = display, cluster
         self._foretold: set[str] = set()
         self._numbers = itertools.count()
-        self._writer = Writer(directory)
+        secrets = _secrets_of(header)
+        self._writer = Writer(directory, secrets)
         self.header: Record = {"kind": "run", "schema": SCHEMA, "started": _now()} | header
+        self.header["config_hash"] = _hash_of(secrets.out_of(self.config))
         self.write(self.header)
 
     @property
@@ -68,7 +74,7 @@ class Supervisor:
         self, label: str, task: Config, overrides: dict[str, Any] | None = None, repeat: int = 0
     ) -> Outcome:
         """Run `task` in fresh processes, on the run's config with some dotted keys changed."""
-        config = _changed(self.config, overrides or {})
+        config = recipe.changed(self.config, self.header.get("links", {}), overrides or {})
         spec = {"config": config, "task": task}
         directory = Path(self.header["environment"]["directory"])
         return self.follow(
@@ -125,19 +131,34 @@ class Supervisor:
         ending: Record = {"kind": "summary", "status": outcome.status, "error": outcome.error}
         ending |= {"config_error": outcome.is_config, "ended": _now()}
         ending |= dict.fromkeys(HEADLINE_KEYS) | outcome.headline
-        for record in [*diagnose(Run(self.directory, [*self.records, ending])), ending]:
+        for record in [*derive(Run(self.directory, [*self.records, ending])), ending]:
             self.write(record)
         self._writer.close()
+        if self._writer.failure:
+            self._rescue(self._writer.failure)
+
+    def _rescue(self, failure: OSError) -> None:
+        """The records are all still in memory, so they go to another disk if one has room."""
+        problem = f"dlprof: {self.directory / STATS_FILE} is incomplete: {failure.strerror}."
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="dlprof-rescued-"))
+            (folder / STATS_FILE).write_bytes(b"".join(map(as_line, self.records)))
+        except OSError:
+            self._display.relay([f"{problem} Make room, and run it again."])
+        else:
+            self._display.relay([f"{problem} All records were saved in {folder} instead."])
 
 
 def _now() -> str:
     return datetime.now().astimezone().isoformat(timespec="milliseconds")
 
 
-def _changed(config: Config, overrides: dict[str, Any]) -> Config:
-    if not overrides:
-        return config
-    changed = OmegaConf.create(config)
-    for key, value in overrides.items():
-        OmegaConf.update(changed, key, value, merge=False)
-    return OmegaConf.to_container(changed)  # type: ignore[return-value]
+def _secrets_of(header: Record) -> Secrets:
+    variables = (
+        value for name, value in os.environ.items() if is_secret_name(name) and name != "PWD"
+    )
+    return Secrets([header["config"], header.get("watched")], variables)
+
+
+def _hash_of(config: Config) -> str:
+    return hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -9,12 +9,14 @@ template: |
          dlprof watch train.py ARGS...   observe a real training run, unchanged
          dlprof rerun DIR [KEY=VALUE...] measure a stored or watched run again
          dlprof report DIR               show a stored run or sweep again
+         dlprof compare DIR_A DIR_B      did it get faster, beyond noise?
 
   Examples:
     dlprof                                        sample data, default loader
     dlprof dataset.root=DIR                       your image folder
     dlprof -m loader.num_workers=0,1,2,4 mp_context=fork,spawn
     dlprof workload.step_time=0.05                would a 50 ms step wait for data?
+    dlprof workload=tune                          find and confirm the best settings
     dlprof workload=train measure.epochs=2        feed a real ResNet-18
     dlprof workload=ladder ranks=2                which part loses the throughput?
     dlprof experiment=video_profile               multi-camera video from every side

@@ -1,7 +1,6 @@
 """Findings: the causes that a run's records show, most important first."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from dlprof import units
 from dlprof.analysis.diagnosis import (
@@ -14,16 +13,13 @@ from dlprof.analysis.diagnosis import (
     startup,
     work,
 )
-from dlprof.analysis.diagnosis.case import Case, Finding, Rule
+from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, Rule
 from dlprof.analysis.diagnosis.verdict import unchecked, verdict
-from dlprof.analysis.views import View, views
+from dlprof.analysis.views import View
 from dlprof.records import Record, total
 from dlprof.records.run import Run
 
-KINDS = ("verdict", "finding", "unchecked")
 SEVERITIES = ("critical", "warning", "info")
-# A further loader that takes less of a watched script's time than this cannot slow it much.
-MINOR_LOADER = 0.1
 
 FORECASTS: tuple[Rule, ...] = (
     hangs.worker_hang,
@@ -65,12 +61,9 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def diagnose(run: Run) -> list[Record]:
-    """The `verdict`, `finding` and `unchecked` records. Those that the run has are not read."""
-    cases = [Case(view.result, view.records, view.header) for view in views(run)]
-    if not cases or run.select("latency"):  # workload=sample has no loader to judge
-        return []
-    first, *others = cases
+def diagnose(run: Run, views: list[View]) -> list[Record]:
+    """The `verdict`, `finding` and `unchecked` records. The first view is the headline."""
+    first, *others = (Case(view.result, view.records, view.header) for view in views)
     found = findings(first, RULES)
     for case in others:
         found += _minor_findings(case, first) if "watched" in run.header else findings(case, RULES)
@@ -82,12 +75,6 @@ def diagnose(run: Run) -> list[Record]:
         *found,
         *({"kind": "unchecked"} | gap for gap in gaps),
     ]
-
-
-def rediagnosed(run: Run) -> Run:
-    """With today's rules in place of those that it was recorded under."""
-    *body, summary = (record for record in run.records if record["kind"] not in KINDS)
-    return replace(run, records=[*body, *diagnose(run), summary])
 
 
 def forecasts(view: View) -> list[Record]:
@@ -118,10 +105,12 @@ def _importance(finding: Finding) -> tuple[int, float]:
 
 
 def _minor_findings(case: Case, first: Case) -> list[Record]:
+    """Of a watched script's further loader, which costs only its share of the time."""
     found = findings(case, (rule for rule in RULES if rule not in PER_COMMAND))
     own, whole = (total(each.select("window"), "duration_s") or 0.0 for each in (case, first))
-    is_minor = own < MINOR_LOADER * (own + whole)
-    return [each for each in found if not (is_minor and each["speedup"])]
+    for each in (each for each in found if each["speedup"]):
+        each["speedup"] = 1 / (1 - (1 - 1 / each["speedup"]) * own / ((own + whole) or 1))
+    return [each for each in found if (each["speedup"] or WORTH_A_WARNING) >= WORTH_A_WARNING]
 
 
 def _record(case: Case, code: str, finding: Finding) -> Record:

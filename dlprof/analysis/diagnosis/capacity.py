@@ -9,7 +9,6 @@ from dlprof import units
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, cores_text, doing, place
 from dlprof.records import Record, group, highest, known, ratio
 
-BUSY_WORKERS = 0.75
 BUSY_CORES = 0.85
 THROTTLED = 0.3
 # Workers that spend this share of their time in the run queue outnumber the cores.
@@ -22,6 +21,7 @@ REACH = 4
 READ_BYTES = 256
 PARALLEL_THREADS = 1.4
 POOL_CPU = 0.2
+MIN_READINGS = 4
 BLOCKED = 0.5
 STRAGGLING = 2.5
 READING = re.compile(
@@ -108,6 +108,8 @@ def cpu_saturated(case: Case) -> Finding | None:
 def thread_oversubscription(case: Case) -> Finding | None:
     readings = [p for p in _worker_readings(case) if p["running_threads"]]
     running = fmean(known(readings, "running_threads") or [0])
+    if len(readings) < MIN_READINGS or not case.are_workers_the_limit:
+        return None
     whole, own = case.effort("all_threads_cpu_share"), case.effort("cpu_share")
     wanted = running * case.workers * case.local_ranks
     if (
@@ -156,7 +158,7 @@ def head_of_line(case: Case) -> Finding | None:
         return None
     slowest, usual = result["make_p99_s"] or 0, result["make_p50_s"] or math.inf
     blocked = _blocked_share(case)
-    if slowest < STRAGGLING * usual or blocked < BLOCKED or case.without(1) < WORTH_A_WARNING:
+    if slowest < STRAGGLING * usual or blocked < BLOCKED or case.headroom < WORTH_A_WARNING:
         return None
     samples = [each for each in case.select("slow_sample") if not each["first_in_worker"]][:3]
     named = ", ".join(str(each["index"]) for each in samples)
@@ -197,12 +199,12 @@ def _blocked_share(case: Case) -> float:
 
 
 def _is_starved(case: Case) -> bool:
-    return case.headroom >= WORTH_A_WARNING and bool(case.one("effort"))
+    return case.without(1) >= WORTH_A_WARNING and bool(case.one("effort"))
 
 
 def _more_workers(case: Case) -> tuple[int, float] | None:
     """The count to use and its speed-up, by the model."""
-    if not _is_starved(case) or case.busy_share < BUSY_WORKERS or _is_locked(case):
+    if not _is_starved(case) or _is_locked(case):
         return None
     if (
         not (model := case.model)

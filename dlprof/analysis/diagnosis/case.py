@@ -16,6 +16,8 @@ Severity = Literal["critical", "warning", "info"]
 
 # A fix is worth a warning once it can make the training this much faster.
 WORTH_A_WARNING = 1.15
+# Workers that are less busy than this are not what the consumer waits for.
+BUSY_WORKERS = 0.65
 # A shorter step is only the loop's own overhead.
 SHORTEST_STEP_S = 200e-6
 
@@ -82,6 +84,10 @@ class Case(View):
         return sum(shares) / len(shares) if shares and self.workers else 1.0
 
     @property
+    def are_workers_the_limit(self) -> bool:
+        return self.busy_share >= BUSY_WORKERS
+
+    @property
     def error(self) -> str:
         return str(self.one("trial").get("error") or "")
 
@@ -111,6 +117,12 @@ class Case(View):
         """The speed-up if this share of the time to make a batch were gone."""
         if not self.workers:
             return 1 / (1 - min(0.99, share) * self.waiting)
+        return self.with_cheaper_handover(share) if self.are_workers_the_limit else 1.0
+
+    def with_cheaper_handover(self, share: float) -> float:
+        """The same for a cost that the consumer feels, however idle the workers are."""
+        if not self.workers:
+            return self.without(share)
         return min(self.headroom, 1 / (1 - min(0.99, share)))
 
     def slowdown(

@@ -25,7 +25,7 @@ def many_tensors(case: Case) -> Finding | None:
     if receive_s < RECEIVING * case.result["wait_mean_s"]:
         return None
     return case.slowdown(
-        case.without(receive_s / case.batch_s),
+        case.with_cheaper_handover(receive_s / case.batch_s),
         f"A batch has {storages:.0f} separate tensors. Each is a shared-memory segment of its own, "
         f"and receiving them takes the training loop {units.seconds(receive_s)} a batch.",
         "concatenate each field into one tensor in collate_fn, with the lengths beside it",
@@ -56,7 +56,7 @@ def wide_dtype(case: Case) -> Finding | None:
     if case.is_settable("dataset.pipeline") and case.config("dataset")["pipeline"] == "standard":
         fix, overrides = "dataset.pipeline=fast", {"dataset.pipeline": "fast"}
     return case.slowdown(
-        case.without(0.75 * share),
+        case.with_cheaper_handover(0.75 * share),
         f"Images travel as floats, {units.size(wide)} a batch. Converting, collating and moving "
         f"them is {units.percent(share)} of the work.",
         fix,

@@ -9,6 +9,8 @@ from dlprof.records import Record, group
 
 # Growth shows only in a run at least this long.
 GROWTH_S = 2.5
+# Up to this headroom, waiting beside idle workers is only the usual cost of a hand-over.
+HANDOVER_ALONE = 1.35
 
 
 def verdict(case: Case, findings: list[Record], ceiling: Record) -> Record:
@@ -16,7 +18,10 @@ def verdict(case: Case, findings: list[Record], ceiling: Record) -> Record:
     headroom = (ceiling.get("headroom") or case.headroom) if is_rated and case.has_step else None
     problems = [each for each in findings if each["severity"] != "info" or not case.has_step]
     is_checked = is_rated and bool(case.one("effort")) and not case.error
-    is_healthy = is_checked and not problems and (headroom or 1) < WORTH_A_WARNING
+    is_explained = (headroom or 1) < (
+        WORTH_A_WARNING if case.are_workers_the_limit else HANDOVER_ALONE
+    )
+    is_healthy = is_checked and not problems and is_explained
     message = "No problem found. " * is_healthy + (_speed(case, headroom) if is_rated else "")
     return {
         "message": message or "The run ended before the loader had a rate.",
@@ -35,6 +40,12 @@ def _speed(case: Case, headroom: float | None) -> str:
         )
     waits = f"Training waits for data {units.percent(case.result['wait_share'])} of the time."
     if headroom >= 1.05:
+        if (
+            case.workers
+            and not case.are_workers_the_limit
+            and case.handover("receive_s") > case.result["wait_mean_s"] / 2
+        ):
+            waits = f"{waits[:-1]}, mostly to take over batches that are ready."
         return f"{waits} A perfect loader would make it up to {units.times(headroom)} faster."
     if not (case.model and case.workers):
         return waits

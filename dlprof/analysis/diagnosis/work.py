@@ -104,7 +104,7 @@ def tiny_samples(case: Case) -> Finding | None:
         f", and taking it from a worker {units.seconds(case.handover('receive_s'))}" * is_remote
     )
     return case.slowdown(
-        case.without(0.8),
+        case.with_cheaper_handover(0.8),
         f"A sample takes only {units.seconds(own_time)}, so the loader's own overhead is most of "
         f"the work. Making a batch takes {units.seconds(make_s)}{receiving}.",
         ", and ".join(fixes),

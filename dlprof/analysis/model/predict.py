@@ -24,6 +24,7 @@ class Prediction:
     samples_per_s: float  # of all the machine's ranks
     wait_share: float
     first_batch_s: float
+    make_s: float  # with all workers at work
     peak_memory_bytes: int | None
     read_bytes_per_s: float | None
 
@@ -68,6 +69,7 @@ class Model:
             setting,
             samples_per_s=rate,
             wait_share=max(0.0, 1 - busy_s * batches_per_s),
+            make_s=self._crowded_make_s(setting),
             first_batch_s=self._first_batch_s(setting),
             peak_memory_bytes=self._memory(setting, flowing),
             read_bytes_per_s=costs.sample_read_bytes and rate * costs.sample_read_bytes,
@@ -91,6 +93,9 @@ class Model:
         saturated = setting.cores / max(cpu, 1e-9) * make / wanting
         return min(speed(wanting, costs.cpu_share, setting.cores), saturated)
 
+    def _crowded_make_s(self, setting: Setting) -> float:
+        return self._make_s(setting) / self._speed(setting, setting.workers)
+
     def _flow(self, setting: Setting) -> Flow:
         costs, size, make = self.costs, self._size(setting), self._make_s(setting)
         consumer_s = setting.step_s + costs.transfer_s * size
@@ -110,20 +115,17 @@ class Model:
     def _first_batch_s(self, setting: Setting) -> float:
         result, measured = self.costs.result, self.measured
 
-        def making(each: Setting) -> float:
-            return self._make_s(each) / self._speed(each, each.workers)
-
         def crowding(each: Setting) -> float:
             return max(1.0, each.workers * each.ranks / each.cores)
 
         launching = result["iter_s"] or 0.0
-        booting = max(0.0, result["first_batch_s"] - launching - making(measured))
+        booting = max(0.0, result["first_batch_s"] - launching - self._crowded_make_s(measured))
         if measured.workers:
             launching *= setting.workers / measured.workers
             booting *= crowding(setting) / crowding(measured) * bool(setting.workers)
         else:
             launching += WORKER_START_S * setting.workers
-        return float(launching + booting + making(setting))
+        return float(launching + booting + self._crowded_make_s(setting))
 
     def _memory(self, setting: Setting, flowing: Flow) -> int | None:
         result, measured, batch = self.costs.result, self.measured, self.costs.batch_bytes

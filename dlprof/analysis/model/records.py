@@ -1,0 +1,107 @@
+"""A run's `prediction` records: for other settings here, and for another machine."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dlprof import units
+from dlprof.analysis.model.costs import Setting, costs_of
+from dlprof.analysis.model.predict import WORKER_COUNTS, Model, Prediction
+from dlprof.analysis.views import View
+from dlprof.records import Record
+from dlprof.what_if import WhatIf
+
+PREFETCH_FACTORS = (1, 2, 4, 8)
+BATCH_SCALES = (0.5, 2, 4)
+# The curve for this machine goes up to the more of these: workers, and workers a core.
+WORKERS_SHOWN, WORKERS_A_CORE = 16, 2
+ASSUMPTIONS = (
+    "its cores are as fast as these, and free for the loader",
+    "storage, locks and memory bandwidth do not slow down with more readers",
+    "the step leaves the cores idle",
+)
+
+
+def predictions(view: View, what_if: WhatIf) -> Iterator[Record]:
+    costs = (
+        costs_of(view) if view.loader["type"] and view.loader["num_workers"] is not None else None
+    )
+    if costs is None:
+        return
+    model, here = Model(costs), costs.measured
+    machines = view.result["ranks"] / here.ranks
+    for varied, setting in _variations(here, bool(view.loader["batch_size"])):
+        yield _record(model.predict(setting), here, varied, machines)
+    if what_if != WhatIf():
+        there = replace(
+            here,
+            cores=what_if.cores or here.cores,
+            ranks=what_if.ranks or here.ranks,
+            step_s=here.step_s if what_if.step_time is None else what_if.step_time,
+        )
+        most = _most_workers(there)
+        for count in (count for count in WORKER_COUNTS if count <= most):
+            yield _record(model.predict(replace(there, workers=count)), here, "what_if", 1)
+        yield _scenario(model.fewest_workers(there, most))
+
+
+def _most_workers(setting: Setting) -> int:
+    return round(
+        max(WORKERS_SHOWN, WORKERS_A_CORE * max(setting.workers, setting.cores / setting.ranks))
+    )
+
+
+def _variations(here: Setting, is_batched: bool) -> Iterator[tuple[str, Setting]]:
+    for count in sorted({here.workers, *(n for n in WORKER_COUNTS if n <= _most_workers(here))}):
+        yield "num_workers", replace(here, workers=count)
+    for factor in PREFETCH_FACTORS if here.workers else ():
+        yield "prefetch_factor", replace(here, prefetch=factor)
+    for scale in BATCH_SCALES if is_batched else ():
+        if size := round(here.batch_size * scale):  # a step is taken to grow with its batch
+            yield "batch_size", replace(here, batch_size=size, step_s=here.step_s * scale)
+
+
+def _record(prediction: Prediction, here: Setting, varied: str, machines: float) -> Record:
+    setting = prediction.setting
+    values = {
+        "num_workers": setting.workers,
+        "prefetch_factor": setting.prefetch,
+        "batch_size": round(setting.batch_size),
+    }
+    is_elsewhere = varied == "what_if"
+    key = "num_workers" if is_elsewhere else varied
+    overrides = [f"loader.{key}={values[key]}"]
+    overrides += [f"ranks={setting.ranks}"] * (setting.ranks != here.ranks)
+    overrides += [f"workload.step_time={setting.step_s:.4g}"] * (setting.step_s != here.step_s)
+    return {"kind": "prediction", "overrides": overrides, "varied": varied, **values} | {
+        "cores": setting.cores,
+        "ranks": setting.ranks,
+        "step_s": setting.step_s,
+        "samples_per_s": prediction.samples_per_s * machines,
+        "wait_share": prediction.wait_share,
+        "first_batch_s": prediction.first_batch_s,
+        "peak_memory_bytes": prediction.peak_memory_bytes
+        and round(prediction.peak_memory_bytes * machines),
+        "read_bytes_per_s": prediction.read_bytes_per_s and prediction.read_bytes_per_s * machines,
+        "extrapolated": is_elsewhere,
+    }
+
+
+def _scenario(best: Prediction) -> Record:
+    setting, reads = best.setting, best.read_bytes_per_s
+    step = f" at {units.seconds(setting.step_s)} a step" * bool(setting.step_s)
+    needs = [units.count(setting.workers, "worker") + " a rank"]
+    needs += [f"{units.size(best.peak_memory_bytes)} of memory"] * bool(best.peak_memory_bytes)
+    needs += [f"{units.size(reads)}/s from storage"] * bool(reads and reads >= 1 << 20)
+    listed = " and ".join(filter(None, [", ".join(needs[:-1]), needs[-1]]))
+    outcome = f"That gives {units.number(best.samples_per_s)} samples/s"
+    if setting.step_s and best.wait_share > 0.1:
+        outcome += f", and training still waits {units.percent(best.wait_share)} of the time"
+    return {
+        "kind": "what_if",
+        "message": (
+            f"{setting.cores:g} cores and {units.count(setting.ranks, 'rank')}{step} need "
+            f"{listed}. {outcome}."
+        ),
+        "num_workers": setting.workers,
+        "assumptions": list(ASSUMPTIONS),
+    }

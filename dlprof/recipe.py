@@ -1,0 +1,85 @@
+"""A resolved config that can still be changed: its values, and the links between them.
+
+A link is an interpolation such as `${...resolution}`, which must follow its source when that is
+overridden, or a setting that is the script's own.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from dlprof.datasets.script import FROM_SCRIPT, TARGET
+from dlprof.options import Config
+from dlprof.records.secrets import WITHHELD, is_secret_name
+
+GROUPS = ("dataset", "loader", "mp_context", "device", "workload", "model")
+INNER_LINK = re.compile(r"([^$]*\$\{(?!hydra\.)[\w.]+\})+[^$]*")
+VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
+
+
+def links_of(composed: DictConfig) -> dict[str, str]:
+    raw: Any = OmegaConf.to_container(composed, resolve=False)
+    raw.pop("hydra", None)
+    is_script = (raw.get("dataset") or {}).get("_target_") == TARGET
+    return {
+        key: value
+        for key, value in leaves(raw)
+        if isinstance(value, str)
+        and (
+            INNER_LINK.fullmatch(value)
+            or (is_script and key.startswith("loader.") and value == FROM_SCRIPT)
+            or (
+                (variable := VARIABLE.fullmatch(value))
+                and (is_secret_name(variable[1]) or is_secret_name(key))
+            )
+        )
+    }
+
+
+def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(node, dict | list):
+        yield prefix[:-1], node
+        return
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        yield from leaves(value, f"{prefix}{key}.")
+
+
+def editable(config: Config, links: dict[str, str], changes: Config | None = None) -> DictConfig:
+    made: DictConfig = OmegaConf.create(_literal(config))
+    for key, value in (links | _literal(changes or {})).items():
+        OmegaConf.update(made, key, value, merge=False)
+    return made
+
+
+def changed(config: Config, links: dict[str, str], changes: Config) -> Config:
+    """Resolved again, so that what is linked to a changed key follows it."""
+    if not changes:
+        return config
+    inner = {key: link for key, link in links.items() if INNER_LINK.fullmatch(link)}
+    return OmegaConf.to_container(editable(config, inner, changes), resolve=True)  # type: ignore[return-value]
+
+
+def withheld_keys(config: DictConfig) -> list[str]:
+    found = (
+        key
+        for key, value in leaves(OmegaConf.to_container(config))
+        if isinstance(value, str) and WITHHELD in value
+    )
+    return list(found)
+
+
+def as_yaml(config: DictConfig, defaults: list[Any] | None = None) -> str:
+    """For the top level of the config, whichever group it is loaded from."""
+    head = OmegaConf.to_yaml({"defaults": defaults}) if defaults else ""
+    return f"# @package _global_\n{head}{OmegaConf.to_yaml(config)}"
+
+
+def _literal(node: Any) -> Any:
+    """A resolved value must not be taken for an interpolation again."""
+    if isinstance(node, dict):
+        return {key: _literal(value) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [_literal(item) for item in node]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node

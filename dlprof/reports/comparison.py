@@ -1,0 +1,101 @@
+"""A comparison, for the terminal and as Markdown."""
+
+from collections.abc import Callable, Iterator
+
+from rich.console import Group, RenderableType
+
+from dlprof import units
+from dlprof.analysis.comparison import NOISE
+from dlprof.records import Record
+from dlprof.reports import words
+from dlprof.reports.console import labelled, spaced, table, text
+
+HEADERS = ("", "A", "B", "B / A", "95% interval", "")
+FORMATS: dict[str, Callable[[float], str]] = {
+    "rate": units.number,
+    "start": units.seconds,
+    "time": units.seconds,
+    "bytes": units.size,
+}
+STYLES = {"faster": "green", "smaller": "green", "slower": "red", "larger": "red", NOISE: "dim"}
+NO_REPEATS = (
+    "There were no repeats, so the intervals only allow for usual run-to-run noise (5% in "
+    "throughput). Measure both with measure.repeats=3."
+)
+
+
+def for_terminal(comparison: Record) -> RenderableType:
+    parts: list[RenderableType] = []
+    for pair in comparison["pairs"]:
+        rows = [[*row[:-1], text(row[-1], STYLES[row[-1]])] for row in map(_row, pair["figures"])]
+        parts.append(
+            Group(text(_title(pair), "bold"), *[table(HEADERS, rows, left=(0, 5))] * bool(rows))
+        )
+    remarks = list(_remarks(comparison))
+    return spaced([*parts, labelled(remarks) if remarks else None])
+
+
+def as_markdown(comparison: Record) -> str:
+    lines = []
+    for pair in comparison["pairs"]:
+        lines += [f"**{words.markdown(_title(pair))}**", ""]
+        if pair["figures"]:
+            rows = [
+                " | ".join(map(words.markdown, row))
+                for row in (HEADERS, *map(_row, pair["figures"]))
+            ]
+            lines += [
+                f"| {rows[0]} |",
+                "|---|--:|--:|--:|--:|---|",
+                *(f"| {row} |" for row in rows[1:]),
+                "",
+            ]
+    return "\n".join(
+        lines + [f"- {label}: {words.markdown(line)}" for label, line in _remarks(comparison)]
+    )
+
+
+def _title(pair: Record) -> str:
+    name = f"{words.settings(pair['swept'])}: " * bool(pair["swept"])
+    rate = next((each for each in pair["figures"] if each["name"] == "throughput"), None)
+    if rate is None:
+        return f"{name}A is {pair['status']['a']}, and B is {pair['status']['b']}."
+    if rate["verdict"] == NOISE:
+        return f"{name}B is within noise of A."
+    return (
+        f"{name}B is {units.times(max(rate['ratio'], 1 / rate['ratio']))} {rate['verdict']} than A."
+    )
+
+
+def _row(figure: Record) -> list[str]:
+    show, (low, high) = FORMATS[figure["unit"]], figure["ratio_ci95"]
+    name = figure["name"].replace("throughput", "samples/s")
+    return [
+        name,
+        show(figure["a"]),
+        show(figure["b"]),
+        f"{figure['ratio']:.2f}",
+        f"{low:.2f} to {high:.2f}",
+        figure["verdict"],
+    ]
+
+
+def _remarks(comparison: Record) -> Iterator[tuple[str, str]]:
+    pairs = comparison["pairs"]
+    for line in dict.fromkeys(words.difference(each) for pair in pairs for each in pair["config"]):
+        yield "Config", line
+    for each in comparison["environment"]:
+        yield "Environment", words.difference(each)
+    for side in "ab":
+        only = [name for pair in pairs if pair["figures"] for name in pair["only"][side]]
+        only += [
+            words.settings(each["swept"])
+            for each in comparison["unmatched"]
+            if each["side"] == side
+        ]
+        if only:
+            yield f"Only in {side.upper()}", ", ".join(dict.fromkeys(only))
+    if any(not figure["repeats"] for pair in pairs for figure in pair["figures"]):
+        yield "Note", NO_REPEATS
+    if any(pair["figures"] and not pair["steady"] for pair in pairs):
+        yield "Note", "A rate is not steady, so the comparison is rough."

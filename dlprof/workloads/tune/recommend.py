@@ -1,0 +1,87 @@
+"""Confirms a search's winner against the starting settings, and says what to do."""
+
+from statistics import fmean
+
+from dlprof import units
+from dlprof.analysis.interval import Interval, ratio_of_means
+from dlprof.analysis.tuning.candidates import Observation
+from dlprof.analysis.tuning.guide import EQUAL
+from dlprof.records import Record
+from dlprof.workloads.tune.bench import Bench, as_overrides
+
+FEWEST_PAIRS, MOST_PAIRS = 2, 5
+KEEP = "Keep the settings that you have"
+
+
+def recommend(bench: Bench, winner: Observation) -> Record:
+    """The winner's own trial is left out, since winning was partly luck."""
+    start = bench.seen[0]
+    if winner.candidate == bench.start:
+        if len(bench.seen) == 1 and not bench.has_time_for(1 + 2 * FEWEST_PAIRS):
+            return _keep(bench, "there was no time to try others. Raise workload.budget_seconds")
+        return _keep(bench, "no others promise a gain beyond noise")
+    if start.problem:
+        again = bench.measure("confirm tuned", winner.candidate)[0]
+        if again.problem:
+            return _keep(
+                bench, f"the one alternative failed when it was run again ({again.problem})"
+            )
+        message = (
+            f"Your settings are ruled out: {start.problem.rstrip('.')}. These ran twice without "
+            "that."
+        )
+        return _record(bench, message, [again], confirmed=True)
+    before: list[Observation] = []
+    after: list[Observation] = []
+    speedup, interval = 1.0, None
+    while len(after) < MOST_PAIRS and not _is_decided(interval) and bench.has_time_for(2):
+        turns = [("confirm start", start, before), ("confirm tuned", winner, after)]
+        for label, each, results in turns[:: -1 if len(after) % 2 else 1]:
+            results.append(bench.measure(label, each.candidate, repeat=len(results))[0])
+        if problem := after[-1].problem or before[-1].problem:
+            return _keep(
+                bench, f"a run failed while the best other was being confirmed ({problem})"
+            )
+        speedup, interval = ratio_of_means(
+            [o.epoch_s for o in before], [o.epoch_s for o in after], least=EQUAL
+        )
+    if interval is None:
+        promising = " ".join(as_overrides(winner.candidate.changes(bench.start)))
+        return _keep(
+            bench, f"time ran out before {promising} was confirmed. Raise workload.budget_seconds"
+        )
+    bounds = (
+        f"95% interval {interval[0]:.2f} to {interval[1]:.2f}, from {len(after)} pairs of fresh "
+        "runs"
+    )
+    if interval[0] <= 1:
+        return _keep(
+            bench, f"the best other gave {speedup:.2f}x ({bounds}), which is no gain beyond noise"
+        )
+    message = f"These settings make an epoch {units.times(speedup)} faster ({bounds})."
+    return _record(bench, message, after, True) | {"speedup": speedup, "speedup_ci95": interval}
+
+
+def _is_decided(interval: Interval | None) -> bool:
+    return interval is not None and (interval[0] > 1 or interval[1] < 1 + 2 * EQUAL)
+
+
+def _keep(bench: Bench, reason: str) -> Record:
+    return _record(bench, f"{KEEP}: {reason}.", bench.seen[:1], confirmed=False) | {"speedup": 1.0}
+
+
+def _record(bench: Bench, message: str, runs: list[Observation], confirmed: bool) -> Record:
+    changes = runs[0].candidate.changes(bench.start)
+    return {
+        "kind": "recommendation",
+        "message": message,
+        "overrides": as_overrides(changes),
+        "changes": changes,
+        "samples_per_s": fmean(each.samples_per_s for each in runs) * bench.config["ranks"] or None,
+        "epoch_s": fmean(each.epoch_s for each in runs),
+        "epoch_samples": bench.epoch.samples,
+        "peak_memory_bytes": runs[0].memory_bytes,
+        "speedup": None,
+        "speedup_ci95": None,
+        "confirmed": confirmed,
+    }

@@ -1,0 +1,164 @@
+"""Which candidates are measured, and in what order."""
+
+import math
+import multiprocessing
+from dataclasses import replace
+from typing import Any
+
+from dlprof.analysis.model.costs import costs_of
+from dlprof.analysis.model.predict import Model
+from dlprof.analysis.tuning.candidates import Candidate, Observation
+from dlprof.analysis.tuning.guide import EQUAL, Guide, Limits, cheapest_of_the_best
+from dlprof.analysis.views import View
+from dlprof.datasets import script
+from dlprof.options import flattened
+from dlprof.workloads.tune.bench import Bench
+from dlprof.workloads.tune.recommend import FEWEST_PAIRS
+
+MAX_STEPS = 6
+MOST_WORKERS, WORKERS_A_CORE = 32, 2
+# The share of the machine's memory, and of its shared memory, that a candidate may fill.
+ROOM = 0.8
+# The model is least sure of a loader without workers, so that is tried if it looks this close.
+WORTH_TRYING = 1.4
+
+
+class Search:
+    def __init__(self, bench: Bench, listed: dict[str, list[Any]]) -> None:
+        self._bench, self._listed = bench, listed
+        self._seen: dict[Any, list[Observation]] = {}  # by the values of the listed keys
+        self._guides: dict[Any, Guide] = {}
+
+    def run(self) -> Observation | None:
+        bench = self._bench
+        like = bench.start
+        self._try(like, probes=True)
+        if not bench.first and like.workers and 0 in self._limits().workers:
+            self._try(replace(like, workers=0), probes=True)
+        if not bench.first:
+            return None
+        like = self._choose_listed(like)
+        self._climb(like)
+        self._try_other_methods(like)
+        self._try_no_workers(like)
+        best = self._best()
+        if (
+            best
+            and best.candidate.pinned is not None
+            and "cuda" in (bench.first.loader["device"] or "")
+        ):
+            self._try(replace(best.candidate, pinned=not best.candidate.pinned))
+        return self._best()
+
+    def _best(self) -> Observation | None:
+        return cheapest_of_the_best(self._bench.seen, self._bench.start)
+
+    def _try(self, candidate: Candidate, probes: bool = False) -> bool:
+        """False if it was not measured, because it has been or the time is needed to confirm."""
+        bench, seen = self._bench, self._seen.setdefault(candidate.listed, [])
+        is_known = any(
+            each.candidate.changes(bench.start) == candidate.changes(bench.start) for each in seen
+        )
+        if is_known or not bench.has_time_for(1 + 2 * FEWEST_PAIRS * bool(bench.seen)):
+            return False
+        guide = self._guides.get(candidate.listed)
+        # A model from a trial without workers has only guessed at the hand-over.
+        probes |= guide is None or (bool(candidate.workers) and not guide.model.measured.workers)
+        observation, view = bench.try_out(
+            candidate, probes, guide.epoch_s(candidate) if guide else None
+        )
+        seen.append(observation)
+        if probes and view:
+            self._learn(view, candidate.listed)
+        return True
+
+    def _learn(self, view: View, listed: Any) -> None:
+        if costs := costs_of(view):
+            self._guides[listed] = Guide(
+                Model(costs), self._bench.epoch, self._limits(), self._seen[listed]
+            )
+
+    def _choose_listed(self, like: Candidate) -> Candidate:
+        """Key by key, the value that promises the shortest epoch once the rest is tuned."""
+        own = flattened(self._bench.config)
+        for key, values in self._listed.items():
+            options = [like]
+            for value in (value for value in values if value != own[key]):
+                options.append(replace(like, listed=(*like.listed, (key, _hashable(value)))))
+                self._try(options[-1], probes=True)
+            promised = [self._promise(option) for option in options]
+            like = next(
+                o
+                for o, s in zip(options, promised, strict=True)
+                if s <= min(promised) * (1 + EQUAL)
+            )
+        return like
+
+    def _promise(self, like: Candidate) -> float:
+        if (guide := self._guides.get(like.listed)) is None:
+            return min((each.epoch_s for each in self._seen.get(like.listed, ())), default=math.inf)
+        favourite = guide.favourite(like, self._bench.start)
+        return guide.epoch_s(favourite) if favourite else math.inf
+
+    def _climb(self, like: Candidate) -> None:
+        for _ in range(MAX_STEPS):
+            guide = self._guides.get(like.listed)
+            favourite = guide.favourite(like, self._bench.start) if guide else self._doubled(like)
+            if favourite is None or not self._try(favourite):
+                return
+
+    def _doubled(self, like: Candidate) -> Candidate | None:
+        """For a loader that the probes cannot see into: go on while it helps."""
+        best = cheapest_of_the_best(self._seen[like.listed], self._bench.start)
+        count = max(1, 2 * best.candidate.workers) if best else None
+        return replace(like, workers=count) if count and count in self._limits().workers else None
+
+    def _try_other_methods(self, like: Candidate) -> None:
+        """Fork starts quickest. The others are for where it fails."""
+        if like.persistent is None:  # its workers are not processes
+            return
+        with_workers = [each for each in self._seen[like.listed] if each.candidate.workers]
+        has_failed = with_workers and not any(each.samples_per_s for each in with_workers)
+        is_script = (
+            self._bench.config["dataset"].get("_target_") == script.TARGET
+        )  # it may lack a main guard
+        best = self._best()
+        if like.method == "fork" and has_failed and not is_script:
+            self._climb(replace(like, method="spawn"))
+        elif like.method != "fork" and "fork" in multiprocessing.get_all_start_methods() and best:
+            tried = (
+                best.candidate
+                if best.candidate.workers
+                else replace(like, workers=max(1, like.workers))
+            )
+            if (
+                self._try(replace(tried, method="fork"), probes=True)
+                and not self._bench.seen[-1].problem
+            ):
+                self._climb(replace(like, method="fork"))
+
+    def _try_no_workers(self, like: Candidate) -> None:
+        guide, best, alone = self._guides.get(like.listed), self._best(), replace(like, workers=0)
+        if not (guide and 0 in self._limits().workers):
+            return
+        is_waiting = best and guide.prediction(best.candidate).wait_share > 4 * EQUAL
+        if not best or (is_waiting and guide.epoch_s(alone) < WORTH_TRYING * best.epoch_s):
+            self._try(alone)
+
+    def _limits(self) -> Limits:
+        bench, environment = self._bench, self._bench.environment
+        most = max(
+            MOST_WORKERS,
+            round(WORKERS_A_CORE * environment["usable_cores"] / bench.config["ranks"]),
+        )
+        is_threads = bench.config["loader"]["_target_"].endswith("SpdlLoader")
+        memory = ROOM * (environment["memory_limit_bytes"] or environment["ram_bytes"])
+        return Limits(
+            range(is_threads, most + 1),
+            min(memory, bench.max_memory or memory),
+            ROOM * (environment["shm_free_bytes"] or math.inf),
+        )
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
