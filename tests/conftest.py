@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 from PIL import Image
 
+from dlprof.cli.main import VERBS
 from dlprof.cli.main import run as run_in_process
 from dlprof.datasets.sample_data import photograph
 
@@ -46,7 +47,7 @@ def cli(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
 
     def call(*arguments, out=tmp_path / "out"):
-        is_verb = arguments and arguments[0] in ("report",)
+        is_verb = arguments and arguments[0] in VERBS
         code = run_in_process(list(arguments) if is_verb else support.command(out, *arguments)[3:])
         return support.Finished(code, *capsys.readouterr(), out)
 

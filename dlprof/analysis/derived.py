@@ -1,10 +1,13 @@
 """The records that follow from a run's others, and so can be worked out again at any time."""
 
+import math
 from dataclasses import replace
 
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.diagnosis import diagnose
 from dlprof.analysis.model.records import predictions
+from dlprof.analysis.tuning.candidates import KEYS
+from dlprof.analysis.tuning.guide import SHORTFALL
 from dlprof.analysis.views import views
 from dlprof.records import Record
 from dlprof.records.run import Run
@@ -18,7 +21,20 @@ def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> li
     if not seen or run.select("latency"):  # workload=sample has no loader to judge
         return []
     what_if = what_if or WhatIf(**seen[0].config("what_if"))
-    return [*diagnose(run, seen), *(predictions(seen[0], what_if) if predicts else ())]
+    found = diagnose(run, seen)
+    if run.select("candidate"):  # tuning has measured what these would only guess at
+        found = [each for each in found if each["kind"] == "finding" and not _is_tuned(each)]
+    has_limit = any(
+        each["epoch_s"] and each["epoch_s"] * SHORTFALL > (each["expected_epoch_s"] or math.inf)
+        for each in run.select("candidate")
+    )
+    return [*found, *(predictions(seen[0], what_if, has_limit) if predicts else ())]
+
+
+def _is_tuned(finding: Record) -> bool:
+    return any(each.partition("=")[0] in KEYS.values() for each in finding["overrides"]) and bool(
+        finding["speedup"]
+    )
 
 
 def refreshed(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> Run:

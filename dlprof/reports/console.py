@@ -29,9 +29,13 @@ def show(renderable: RenderableType) -> None:
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
-def text(value: object, style: str = "") -> Text:
+def printable(value: object) -> str:
     """Control characters are spelled out, so that nothing can move the cursor or set a colour."""
-    return Text(CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value)), style)
+    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text(printable(value), style)
 
 
 def table(

@@ -8,6 +8,7 @@ from dlprof import units
 from dlprof.analysis.result import PERCENTILES
 from dlprof.records import Record
 from dlprof.records.run import Run
+from dlprof.reports import words
 from dlprof.reports.console import labelled, shortened, table, text
 
 
@@ -63,10 +64,7 @@ def latency(runs: dict[str, Run]) -> Iterator[RenderableType]:
     yield table(["One sample", *records], rows)
 
     columns = [
-        {
-            " > ".join([*s["parents"], s["name"]]): s
-            for s in runs[name].select("stage", trial=r["trial"])
-        }
+        {words.stage(s): s for s in runs[name].select("stage", trial=r["trial"])}
         for name, r in records.items()
     ]
     names = sorted(dict.fromkeys(n for column in columns for n in column), key="other".__eq__)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dlprof.records.run import Run
-from dlprof.reports import sweep, tensorboard, terminal, trace, tuning
+from dlprof.reports import page, sweep, tensorboard, terminal, trace, tuning
 from dlprof.reports.console import console, show, text
 from dlprof.what_if import WhatIf
 
@@ -26,6 +26,10 @@ def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None
         if _is_sweep(directory, runs):
             sweep.write_csv(directory / "results.csv", runs)
         tensorboard.write_hparams(runs)
+        if _is_sweep(directory, runs):
+            tensorboard.gather(directory, runs)
+    with _saying_if_unwritable():
+        page.write_page(directory, runs, _is_sweep(directory, runs), what_if)
 
 
 def render(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> None:
@@ -43,8 +47,8 @@ def _is_sweep(directory: Path, runs: list[Run]) -> bool:
 
 def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
     is_sweep, first, here = _is_sweep(directory, runs), runs[0], _typed(directory)
-    if (directory / "report.html").exists():
-        yield "Report", _typed(directory / "report.html")
+    if (directory / page.FILE).exists():
+        yield "Report", _typed(directory / page.FILE)
     yield "Results", _typed(directory / "results.csv") if is_sweep else here
     if is_sweep:
         yield "Details", f"dlprof report {_typed((sweep.best(runs) or first).directory)}"

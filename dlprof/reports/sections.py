@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from dlprof import units
+from dlprof.analysis.diagnosis.case import place as place_of
 from dlprof.analysis.result import PERCENTILES, TIMES
 from dlprof.analysis.views import View
 from dlprof.records import group, highest, ratio
@@ -27,20 +28,7 @@ STOP_REASONS = {
 
 
 def title(view: View) -> RenderableType:
-    loader = view.select("loader")[0]
-    length, workers = loader["dataset_length"], loader["num_workers"]
-    facts: list[Any] = [
-        words.short_type(loader["dataset_type"] or loader["type"])
-        + " (sample data)" * loader["sample_data"],
-        length and units.count(length, "sample"),
-        loader["batch_size"] and f"batch size {loader['batch_size']}",
-        workers is not None
-        and units.count(workers, "worker")
-        + f" ({loader['start_method']})" * bool(workers and loader["start_method"]),
-        view.result["ranks"] > 1 and units.count(view.result["ranks"], "rank"),
-        loader.get("device"),
-    ]
-    return text(f"{loader['loader']}: " + ", ".join(filter(None, facts)), "bold underline")
+    return text(words.loader_title(view), "bold underline")
 
 
 def headline(view: View) -> RenderableType:
@@ -141,7 +129,7 @@ def stages(view: View) -> RenderableType | None:
 def hot_lines(view: View) -> RenderableType | None:
     rows: list[list[Any]] = []
     for line in view.select("hot_line")[:ROWS]:
-        place = text(f"{units.short_path(line['file'])}:{line['line']} in {line['function']}")
+        place = text(place_of(line))
         place.append(text(f"\n  {line['source']}" if line["source"] else "", "dim"))
         place.append(text(f"\n  calls {line['calls']}" if line["calls"] else "", "dim"))
         if line["share"] >= 0.03 or not rows:
@@ -176,7 +164,7 @@ def handover(view: View) -> RenderableType | None:
         f"{name} {units.seconds(record[key])}" for name, key in costs.items() if record[key]
     ]:
         rows.append(("Hand-over", ", ".join(known) + " a batch"))
-    if view.select("loader")[0]["num_workers"] and record["queue_depth"] is not None:
+    if view.loader["num_workers"] and record["queue_depth"] is not None:
         rows.append(("Queue", f"{record['queue_depth']:.1f} batches ready on average"))
     return labelled(rows)
 
@@ -184,7 +172,7 @@ def handover(view: View) -> RenderableType | None:
 def processes(view: View) -> RenderableType | None:
     """Workers that were restarted share a row. With several ranks, the nodes' totals stand in."""
     readings = view.select("memory") if view.result["ranks"] == 1 else []
-    has_workers = view.select("loader")[0]["num_workers"]
+    has_workers = view.loader["num_workers"]
     busy = {
         w["worker"]: w["busy_share"] for w in view.select("worker") if not w["rank"] and has_workers
     }
@@ -210,8 +198,9 @@ def processes(view: View) -> RenderableType | None:
             highest(own, "uss_bytes"),
             highest(own, "rss_bytes"),
         ]
-        name = own[0]["role"] + ("" if worker is None else f" {worker}")
-        rows.append([name, units.percent(busy.get(worker)), *map(units.size, sizes)])
+        rows.append(
+            [words.process(own[0]), units.percent(busy.get(worker)), *map(units.size, sizes)]
+        )
     headers = ["Process", "busy", "first PSS", "peak PSS", "increase", "peak USS", "peak RSS"]
     return table(headers, shortened(rows, 12)) if rows else None
 

@@ -3,6 +3,7 @@
 import csv
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -12,9 +13,11 @@ from rich.console import RenderableType
 
 from dlprof import units
 from dlprof.analysis.views import views
+from dlprof.records import Record
 from dlprof.records.run import Run
 from dlprof.reports import dataset, words
 from dlprof.reports.console import console, labelled, spaced, table, text
+from dlprof.reports.findings import diagnosis
 from dlprof.reports.loads import loads
 
 SIDE_BY_SIDE = 6
@@ -49,34 +52,48 @@ def best(runs: list[Run]) -> Run | None:
     )
 
 
-def sweep_report(runs: list[Run]) -> RenderableType:
-    keys, winner = _swept_keys(runs), best(runs)
+def lead(runs: list[Run]) -> str:
+    if (winner := best(runs)) is None:
+        return f"A sweep of {units.count(len(runs), 'job')}."
+    which = words.settings(winner.swept) or f"job {winner.directory.name}"
+    rate = words.rate(winner.summary)
+    return f"The best of {units.count(len(runs), 'job')} is {which}, at {rate} samples/s."
+
+
+def short_title(run: Run, without: str = "") -> str:
+    names = dict(zip(run.swept, _short_names(list(run.swept)), strict=True))
+    return ",".join(
+        f"{names[key]}={units.setting(v)}" for key, v in run.swept.items() if key != without
+    )
+
+
+def job_rows(runs: list[Run]) -> tuple[list[str], list[list[str]]]:
+    keys, winner = swept_keys(runs), best(runs)
     has_step = any(run.summary.get("step_mean_s") for run in runs)
     rows = []
     for run in runs:
         summary = run.summary
         mark = "best" if run is winner else "≈ best" if winner and _overlap(run, winner) else ""
-        cells = [
-            run.directory.name,
-            *(units.setting(run.swept.get(key)) for key in keys),
-            words.rate(summary),
-            *[units.percent(summary.get("wait_share"))] * has_step,
-            units.seconds(summary.get("first_batch_s")),
-            units.size(summary.get("peak_memory_bytes")),
-            mark if summary["status"] == "ok" else summary["status"],
-        ]
-        style = "bold green" if run is winner else "" if summary["status"] == "ok" else "red"
-        rows.append([text(cell, style) for cell in cells])
-    headers = [
-        "job",
-        *_short_names(keys),
-        "samples/s",
-        *["waiting"] * has_step,
-        "first batch",
-        "peak memory",
-        "",
-    ]
-    left = (*range(len(keys) + 1), len(headers) - 1)
+        rows.append(
+            [
+                run.directory.name,
+                *(units.setting(run.swept.get(key)) for key in keys),
+                words.rate(summary),
+                *[units.percent(summary.get("wait_share"))] * has_step,
+                units.seconds(summary.get("first_batch_s")),
+                units.size(summary.get("peak_memory_bytes")),
+                mark if summary["status"] == "ok" else summary["status"],
+            ]
+        )
+    figures = ["samples/s", *["waiting"] * has_step, "first batch", "peak memory"]
+    return ["job", *_short_names(keys), *figures, ""], rows
+
+
+def sweep_report(runs: list[Run]) -> RenderableType:
+    headers, plain = job_rows(runs)
+    styles = {"best": "bold green", "≈ best": "", "": ""}
+    rows = [[text(cell, styles.get(row[-1], "red")) for cell in row] for row in plain]
+    left = (*range(len(swept_keys(runs)) + 1), len(headers) - 1)
     titled = {" ".join(map(units.setting, run.swept.values())): run for run in runs}
     overviews = [part for run in runs for part in (*dataset.overview(run), *loads(run))]
     latencies = (
@@ -84,49 +101,49 @@ def sweep_report(runs: list[Run]) -> RenderableType:
         if sum(bool(r.select("latency")) for r in runs) <= SIDE_BY_SIDE
         else ()
     )
-    return spaced(
-        [*overviews, *latencies, table(headers, rows, left), labelled(_footnotes(runs, winner))]
-    )
+    notes = labelled((name, text(line, style)) for name, line, style in footnotes(runs))
+    ending = [text(lead(runs), "bold"), *diagnosis(winner)] if (winner := best(runs)) else []
+    return spaced([*overviews, *latencies, table(headers, rows, left), notes, *ending])
 
 
-def _footnotes(runs: list[Run], winner: Run | None) -> list[tuple[str, Any]]:
-    notes: list[tuple[str, Any]] = []
+def footnotes(runs: list[Run]) -> Iterator[tuple[str, str, str]]:
+    """A label, a remark and its style."""
+    winner = best(runs)
     if any(loader["sample_data"] for run in runs for loader in run.select("loader")):
-        notes.append(("Data", "Generated sample data. Measure your own with dataset.root=DIR."))
+        yield "Data", "Generated sample data. Measure your own with dataset.root=DIR.", ""
     if winner:
-        single = winner.summary.get("repeats", 1) == 1
-        legend = (
-            "95% interval" + " of one process; measure.repeats=3 adds run-to-run noise" * single
-        )
-        notes.append(("±", legend + "."))
+        single = " of one process; measure.repeats=3 adds run-to-run noise"
+        yield "±", f"95% interval{single * (winner.summary.get('repeats', 1) == 1)}.", ""
     if winner and any(_overlap(run, winner) for run in runs if run is not winner):
-        notes.append(("≈ best", "Its interval overlaps that of the best."))
+        yield "≈ best", "Its interval overlaps that of the best.", ""
     if any(run.summary.get("samples_per_s") and not run.summary["steady"] for run in runs):
-        notes.append(("~", "Not a steady-state rate."))
+        yield "~", "Not a steady-state rate.", ""
     if together := _overlapping(runs):
         warning = (
             f"Jobs {', '.join(together[:12])} ran at the same time on one machine, so they "
             "measured each other. Run one at a time, or give each a machine of its own."
         )
-        notes.append(("Warning", text(warning, "bold red")))
-    by_code: dict[str, dict[str, str]] = {}
+        yield "Warning", warning, "bold red"
+    by_code: dict[str, dict[str, Record]] = {}
     for run in runs:
-        for note in (note for view in views(run) for note in view.select("note")):
-            by_code.setdefault(note["code"], {})[run.directory.name] = note["message"]
-    for messages in by_code.values():
-        job, *others = messages
+        grave = run.select("finding", severity="critical") if run is not winner else []
+        for note in (*grave, *(note for view in views(run) for note in view.select("note"))):
+            by_code.setdefault(note["code"], {})[run.directory.name] = note
+    for notes in by_code.values():
+        job, *others = notes
         listed = ", ".join(others[:12] + ["..."] * (len(others) > 12))
         also = f" (Similar: {listed}.)" if others else ""
-        notes.append((f"Job {job}", text(messages[job] + also, "yellow")))
-    failed = (run for run in runs if run.summary["error"])
-    return notes + [
-        (f"Job {r.directory.name}", text(words.first_line(r.summary["error"]), "red"))
-        for r in failed
-    ]
+        yield (
+            f"Job {job}",
+            notes[job]["message"] + also,
+            "red" if "severity" in notes[job] else "yellow",
+        )
+    for run in (run for run in runs if run.summary["error"]):
+        yield f"Job {run.directory.name}", words.first_line(run.summary["error"]), "red"
 
 
 def write_csv(path: Path, runs: list[Run]) -> None:
-    keys, winner = _swept_keys(runs), best(runs)
+    keys, winner = swept_keys(runs), best(runs)
     rates = ("samples_per_s", "samples_per_s_ci95_low", "samples_per_s_ci95_high")
     with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
@@ -168,7 +185,7 @@ def _overlapping(runs: list[Run]) -> list[str]:
     return [runs[nth].directory.name for nth in sorted(together)]
 
 
-def _swept_keys(runs: list[Run]) -> list[str]:
+def swept_keys(runs: list[Run]) -> list[str]:
     return list(dict.fromkeys(key for run in runs for key in run.swept))
 
 

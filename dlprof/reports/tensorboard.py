@@ -1,21 +1,27 @@
 """TensorBoard logs, written without importing torch."""
 
 import math
+import re
 import shutil
 from collections.abc import Iterator
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.custom_scalar import layout_pb2, metadata
+from tensorboard.plugins.hparams.summary_v2 import HParam, Metric, hparams_config_pb, hparams_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.util.tensor_util import make_tensor_proto
 
 from dlprof import units
 from dlprof.analysis.loads import medians
 from dlprof.records import Record, group
 from dlprof.records.histogram import Histogram
 from dlprof.records.run import Run
+from dlprof.reports import sweep, words
 
 FOLDER = "tensorboard"
 RESULT_KEYS = ("samples_per_s", "wait_share", "first_batch_s", "peak_memory_bytes")
@@ -24,7 +30,20 @@ EPOCH_KEYS = (
     *("samples_per_s", "images_per_s", "first_batch_s", "duration_s"),
     *("memory_bytes", "machine_used_bytes"),
 )
-HISTOGRAM_STEPS = 20
+HISTOGRAM_STEPS = 10
+NAME_LENGTH = 100
+# The Custom Scalars tab: each category's charts, and the tags that each one draws.
+LAYOUT = {
+    "Throughput": {
+        "samples/s": r"(?!result/|.*/(epoch|result)/).*/samples_per_s$",
+        "by epoch": r".*/epoch/samples_per_s$",
+    },
+    "Seconds a batch": {
+        "in the consumer": r".*/(wait|transfer|step)_s$",
+        "in a worker": r".*/make_s$",
+    },
+    "Memory": {"bytes": r".*/memory/(memory|shm)_bytes$"},
+}
 
 Point = tuple[Any, int, float]  # a summary, its step, and seconds into the run
 
@@ -41,11 +60,27 @@ def write_hparams(runs: list[Run]) -> None:
     for key, values in columns.items():
         if not all(type(value) in (int, float) for value in values):
             columns[key] = [units.setting(value) for value in values]
+    metrics = [Metric(f"result/{key}", display_name=key) for key in RESULT_KEYS]
+    table = hparams_config_pb(
+        [HParam(key) for key in (*columns, "status")], metrics, time_created_secs=0
+    )
     for nth, run in enumerate(runs):
         hparams = {key: values[nth] for key, values in columns.items()}
         hparams["status"] = run.summary["status"]
         name = "/".join(run.directory.absolute().parts[-2:])
-        _write(run, "hparams", iter([(hparams_pb(hparams, trial_id=name), 0, 0.0)]))
+        _write(
+            run, "hparams", iter([(table, 0, 0.0), (hparams_pb(hparams, trial_id=name), 0, 0.0)])
+        )
+
+
+def gather(directory: Path, runs: list[Run]) -> None:
+    """A sweep's own folder, in which each job's logs are named by its swept values."""
+    shutil.rmtree(directory / FOLDER, ignore_errors=True)
+    for run in runs:
+        name = re.sub(r"[^\w=,.+-]+", "_", sweep.short_title(run))[:NAME_LENGTH]
+        if not name or (directory / FOLDER / name).exists():
+            name = f"{name},job={run.directory.name}".lstrip(",")
+        shutil.copytree(run.directory / FOLDER, directory / FOLDER / name)
 
 
 def _setting(run: Run, key: str) -> Any:
@@ -66,7 +101,42 @@ def _write(run: Run, name: str, points: Iterator[Point]) -> None:
             )
 
 
+def _layout() -> Any:
+    categories = [
+        layout_pb2.Category(
+            title=title,
+            chart=[
+                layout_pb2.Chart(title=name, multiline=layout_pb2.MultilineChartContent(tag=[tags]))
+                for name, tags in charts.items()
+            ],
+        )
+        for title, charts in LAYOUT.items()
+    ]
+    content = make_tensor_proto(layout_pb2.Layout(category=categories).SerializeToString())
+    about = metadata.create_summary_metadata()
+    return Summary(
+        value=[Summary.Value(tag=metadata.CONFIG_SUMMARY_TAG, metadata=about, tensor=content)]
+    )
+
+
+def _findings(run: Run) -> str:
+    plain = words.markdown
+    lines = [
+        f"**{plain(r['message'])}**" for r in run.select("verdict") + run.select("recommendation")
+    ]
+    lines += [
+        f"{nth}. **{each['code']}** ({plain(words.weight(each, run))}): {plain(each['message'])} "
+        f"Fix: {plain(each['fix'])}"
+        for nth, each in enumerate(run.select("finding"), start=1)
+    ]
+    lines += [plain(words.first_line(run.summary["error"]))] * bool(run.summary["error"])
+    return "\n\n".join(lines)
+
+
 def _points(run: Run) -> Iterator[Point]:
+    yield _layout(), 0, 0.0
+    if findings := _findings(run):
+        yield text_pb("findings", findings), 0, 0.0
     for key in RESULT_KEYS:
         yield from _scalar(f"result/{key}", run.summary.get(key), 0, 0.0)
     for load in medians(run.select("load")):  # against the size's power of two
@@ -124,8 +194,7 @@ def _loader_points(prefix: str, kinds: dict[str, list[Record]]) -> Iterator[Poin
         for key in (*RESULT_KEYS, "images_per_s"):
             yield from _scalar(f"{prefix}/result/{key}", result[key], 0, 0.0)
     for stage in kinds.get("stage", []):
-        name = " > ".join([*stage["parents"], stage["name"]])
-        yield from _scalar(f"{prefix}/stage_share/{name}", stage["share"], 0, 0.0)
+        yield from _scalar(f"{prefix}/stage_share/{words.stage(stage)}", stage["share"], 0, 0.0)
 
 
 def _scalar(tag: str, value: float | None, step: int, time_s: float) -> Iterator[Point]:

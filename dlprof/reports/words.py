@@ -1,9 +1,11 @@
 """Phrases that more than one report uses."""
 
 import re
+from typing import Any
 
 from dlprof import units
 from dlprof.analysis.interval import half_width
+from dlprof.analysis.views import View
 from dlprof.records import Record
 from dlprof.records.run import Run
 from dlprof.reports.console import CONTROL
@@ -55,3 +57,28 @@ def markdown(value: str) -> str:
     return re.sub(
         r"[&<>\\`*\[\]|~#$@]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", plain
     )
+
+
+def loader_title(view: View) -> str:
+    loader = view.loader
+    length, workers = loader["dataset_length"], loader["num_workers"]
+    facts: list[Any] = [
+        short_type(loader["dataset_type"] or loader["type"])
+        + " (sample data)" * loader["sample_data"],
+        length and units.count(length, "sample"),
+        loader["batch_size"] and f"batch size {loader['batch_size']}",
+        workers is not None
+        and units.count(workers, "worker")
+        + f" ({loader['start_method']})" * bool(workers and loader["start_method"]),
+        view.result["ranks"] > 1 and units.count(view.result["ranks"], "rank"),
+        loader.get("device"),
+    ]
+    return f"{loader['loader']}: " + ", ".join(filter(None, facts))
+
+
+def stage(record: Record) -> str:
+    return " > ".join([*record["parents"], record["name"]])
+
+
+def process(reading: Record) -> str:
+    return str(reading["role"]) + ("" if reading["worker"] is None else f" {reading['worker']}")

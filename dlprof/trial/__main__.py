@@ -1,5 +1,6 @@
 """`python -m dlprof.trial SCRATCH`: runs the task that the supervisor left in that folder."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -30,6 +31,7 @@ def main() -> None:
         _run(session, spec)
     except BaseException as error:
         _fail(session, error)
+    gc.freeze()  # Python's last collections would go through all of torch, several times
 
 
 def _run(session: Session, spec: Config) -> None:

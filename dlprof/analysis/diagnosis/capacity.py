@@ -28,7 +28,9 @@ READING = re.compile(
     r"read|recv|open|load|fetch|request|socket|http|s3|stor(e|age)|bucket|mmap|memmap|disk|nfs|\bio\b",
     re.IGNORECASE,
 )
-LOCKING = re.compile(r"lock|acquire|semaphore|mutex", re.IGNORECASE)
+LOCKING = re.compile(r"(?<![bc])lock|acquire|semaphore|mutex", re.IGNORECASE)
+BARE_WITH = re.compile(r"with [\w.]+:")  # entering an object that already exists
+LOCKED = 0.2
 GENERAL = ("too_few_workers", "cpu_saturated", "hot_spot", "io_bound")
 
 
@@ -227,10 +229,8 @@ def _off_cpu(case: Case) -> float:
 
 
 def _is_locked(case: Case) -> bool:
-    lines = (line for line in case.select("hot_line") if line["share"] >= 0.2)
-    is_named = any(
-        LOCKING.search(doing(line).replace("block", "").replace("clock", "")) for line in lines
-    )
+    lines = (line for line in case.select("hot_line") if line["share"] >= LOCKED)
+    is_named = any(LOCKING.search(doing(line)) or BARE_WITH.match(line["source"]) for line in lines)
     return is_named and _off_cpu(case) >= OFF_CPU
 
 

@@ -21,7 +21,8 @@ ASSUMPTIONS = (
 )
 
 
-def predictions(view: View, what_if: WhatIf) -> Iterator[Record]:
+def predictions(view: View, what_if: WhatIf, has_limit: bool = False) -> Iterator[Record]:
+    """`has_limit` says that measurements have already fallen short of the model."""
     costs = (
         costs_of(view) if view.loader["type"] and view.loader["num_workers"] is not None else None
     )
@@ -41,7 +42,7 @@ def predictions(view: View, what_if: WhatIf) -> Iterator[Record]:
         most = _most_workers(there)
         for count in (count for count in WORKER_COUNTS if count <= most):
             yield _record(model.predict(replace(there, workers=count)), here, "what_if", 1)
-        yield _scenario(model.fewest_workers(there, most))
+        yield _scenario(model.fewest_workers(there, most), has_limit)
 
 
 def _most_workers(setting: Setting) -> int:
@@ -86,7 +87,7 @@ def _record(prediction: Prediction, here: Setting, varied: str, machines: float)
     }
 
 
-def _scenario(best: Prediction) -> Record:
+def _scenario(best: Prediction, has_limit: bool) -> Record:
     setting, reads = best.setting, best.read_bytes_per_s
     step = f" at {units.seconds(setting.step_s)} a step" * bool(setting.step_s)
     needs = [units.count(setting.workers, "worker") + " a rank"]
@@ -96,6 +97,8 @@ def _scenario(best: Prediction) -> Record:
     outcome = f"That gives {units.number(best.samples_per_s)} samples/s"
     if setting.step_s and best.wait_share > 0.1:
         outcome += f", and training still waits {units.percent(best.wait_share)} of the time"
+    if has_limit:
+        outcome += ". But tuning met a limit that the model does not know, so expect less"
     return {
         "kind": "what_if",
         "message": (

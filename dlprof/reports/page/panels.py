@@ -1,0 +1,111 @@
+"""The parts that a page is made of. Charts are Plotly's JSON, in which users' text is escaped."""
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlprof.records import Record
+from dlprof.reports.console import printable
+
+# Told apart with any colour vision.
+COLOURS = ("#2563c9", "#e08a1e", "#1f9d7a", "#c2519a", "#6fb5e6", "#c9452c", "#8a7be0", "#a89b2d")
+GREY, GRID, INK = "#a3acba", "#e8ebf0", "#273142"
+MIB = 1 << 20
+LABEL_LENGTH = 44
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    caption: str = ""
+    figure: Record | None = None
+    headers: Sequence[str] = ()
+    rows: Sequence[Sequence[Any]] = ()
+    left: Sequence[int] = (0,)  # the columns of text
+    marks: dict[int, str] = field(default_factory=dict)  # a style for some rows
+    is_wide: bool = False
+
+
+def label(value: object) -> str:
+    """Plotly reads tags in any text that it draws."""
+    text = printable(value)
+    text = text if len(text) <= LABEL_LENGTH else f"{text[: LABEL_LENGTH - 15]}…{text[-14:]}"
+    return html.escape(text, quote=False)
+
+
+def axis(title: str = "", **options: Any) -> Record:
+    style = {"gridcolor": GRID, "zeroline": False, "automargin": True, "linecolor": GRID}
+    return style | {"title": {"text": label(title), "standoff": 10}} | options
+
+
+def amounts(title: str, **options: Any) -> Record:
+    return axis(title, rangemode="tozero", **options)
+
+
+def named(names: Sequence[object], title: str = "", **options: Any) -> Record:
+    """An axis whose positions are 0, 1, 2 and so on, so names may repeat or look like dates."""
+    stride = 1 + len(names) // 40
+    ticks = {
+        "tickvals": list(range(len(names)))[::stride],
+        "ticktext": [label(n) for n in names][::stride],
+    }
+    return axis(title, showgrid=False, **ticks, **options)
+
+
+def figure(
+    traces: Iterable[Record], x: Record, y: Record, height: int = 300, **layout: Any
+) -> Record:
+    data = list(traces)
+    style = {
+        "height": height,
+        "margin": {"l": 10, "r": 16, "t": 12, "b": 10},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
+        "colorway": COLOURS,
+        "showlegend": 1 < len(data) <= 16,
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 1.02,
+            "yanchor": "bottom",
+            "traceorder": "normal",
+        },
+        "hovermode": "closest",
+    }
+    return {"data": data, "layout": style | {"xaxis": x, "yaxis": y} | layout}
+
+
+def bars(
+    names: Sequence[object], series: Mapping[str, Sequence[float | None]], unit: str, **trace: Any
+) -> Record:
+    """Lying bars, the first on top. Several series are stacked."""
+    positions, texts = list(range(len(names))), [label(name) for name in names]
+    traces = (
+        {"type": "bar", "orientation": "h", "name": label(name), "x": list(values), "y": positions}
+        | {"hovertext": texts, "hoverinfo": "x+text" + "+name" * (len(series) > 1)}
+        | trace
+        for name, values in series.items()
+    )
+    height = min(760, 80 + 26 * len(names) + 24 * (len(series) > 1))
+    return figure(
+        traces, amounts(unit), named(names, autorange="reversed"), height, barmode="stack"
+    )
+
+
+def errors(results: Sequence[Record]) -> Record:
+    """The 95% intervals of some rates."""
+    rates = [each["samples_per_s"] or 0 for each in results]
+    ends = [
+        each["samples_per_s_ci95"] or [rate, rate]
+        for each, rate in zip(results, rates, strict=True)
+    ]
+    return {
+        "array": [high - rate for rate, (_, high) in zip(rates, ends, strict=True)],
+        "arrayminus": [rate - low for rate, (low, _) in zip(rates, ends, strict=True)],
+        "thickness": 1.3,
+        "width": 4,
+    }
+
+
+def in_mib(size: float | None) -> float | None:
+    return None if size is None else round(size / MIB, 1)
