@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from dlprof.records.run import read_runs
@@ -41,6 +42,21 @@ def execute(arguments, cwd=SCRIPTS):
     if done.returncode:
         sys.exit(f"{' '.join(map(str, arguments))} failed:\n{done.stdout}{done.stderr}")
     return time.perf_counter() - began
+
+
+def time_and_memory(arguments):
+    """The seconds that a command takes, and the peak RSS of its own process."""
+    began, peak = time.perf_counter(), 0
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(arguments, cwd=SCRIPTS, **quiet)
+    while process.poll() is None:
+        with suppress(OSError, IndexError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = 1024 * int(status.split("VmHWM:")[1].split()[0])
+        time.sleep(0.05)
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, arguments))} failed")
+    return time.perf_counter() - began, peak
 
 
 def custom(name, **arguments):

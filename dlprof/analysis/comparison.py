@@ -7,6 +7,7 @@ from statistics import fmean
 
 from dlprof.analysis.differences import differences, environment_differences
 from dlprof.analysis.interval import half_width, ratio_of_means
+from dlprof.analysis.views import stage_name
 from dlprof.records import Record, group, known
 from dlprof.records.run import Run
 
@@ -132,7 +133,7 @@ def _figures(run: Run) -> Iterator[tuple[str, Figure]]:
         "peak memory": ("bytes", known(results, "peak_memory_bytes"), []),
     }
     for stage in own("stage"):
-        name = "stage " + " > ".join([*stage["parents"], stage["name"]])
+        name = f"stage {stage_name(stage)}"
         found.setdefault(name, ("time", [], []))[1].append(stage["mean_s"])
     for load in (load for load in run.select("load") if load["bytes_per_s"]):
         name = f"{load['reader']}, {load['cache']}, {load['size_bytes']} B (bytes/s)"

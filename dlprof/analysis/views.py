@@ -56,3 +56,7 @@ def views(run: Run) -> Iterator[View]:
     results.sort(key=lambda each: each["loader"] != run.summary.get("loader"))
     for repeats in group(results, "loader").values():
         yield view_of(run, over_repeats(repeats))
+
+
+def stage_name(stage: Record) -> str:
+    return " > ".join([*stage["parents"], stage["name"]])

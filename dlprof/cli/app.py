@@ -50,9 +50,7 @@ class Launch:
     swept_keys: list[str] = field(default_factory=list)
     jobs: int | None = None
     cluster: "Cluster | None" = None  # under torchrun
-    recorded: dict[str, Record] = field(
-        default_factory=dict
-    )  # of a rerun: more for each job's header
+    recorded: dict[str, Record] = field(default_factory=dict)  # a rerun's, for each job's header
     run: "Run | None" = None  # a single run's records, which a full disk may lack
 
 
@@ -115,7 +113,7 @@ def _launch(arguments: list[str], launch: Launch) -> int:
         from dlprof.cli.hydra_errors import explain
 
         raise explain(error.__cause__ if isinstance(error, Refusal) else error) from None
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, OSError):  # the jobs that ended are still worth showing
         _report(launch)
         raise
     return _report(launch)

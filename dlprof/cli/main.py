@@ -1,5 +1,6 @@
 """Chooses between the verbs and the Hydra app, and turns their endings into an exit status."""
 
+import errno
 import os
 import sys
 from importlib import import_module
@@ -9,10 +10,17 @@ from dlprof import __version__
 from dlprof.errors import ConfigError
 from dlprof.supervisor import interrupts
 
+FAILED = 1
 WRONG_CALL = 2
 INTERRUPTED = 130
 BROKEN_PIPE = 141
 
+NO_ROOM = "Make room, or choose another disk: hydra.run.dir or hydra.sweep.dir, and TMPDIR."
+SHORTAGES = {
+    errno.ENOSPC: NO_ROOM,
+    errno.EDQUOT: NO_ROOM,
+    errno.EMFILE: "Raise the limit with ulimit -n.",
+}
 VERBS = {verb: f"dlprof.cli.{verb}" for verb in ("watch", "report", "compare", "rerun")}
 
 
@@ -37,6 +45,12 @@ def run(arguments: list[str]) -> int:
     except BrokenPipeError:  # as in `dlprof report DIR | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
+    except OSError as error:
+        if error.errno not in SHORTAGES:
+            raise
+        place = f" ({error.filename})" * bool(error.filename)
+        print(f"dlprof: {error.strerror}{place}. {SHORTAGES[error.errno]}", file=sys.stderr)
+        return FAILED
     except KeyboardInterrupt:
         print("dlprof: interrupted", file=sys.stderr)
         return INTERRUPTED

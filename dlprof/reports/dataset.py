@@ -6,9 +6,9 @@ from rich.console import RenderableType
 
 from dlprof import units
 from dlprof.analysis.result import PERCENTILES
+from dlprof.analysis.views import stage_name
 from dlprof.records import Record
 from dlprof.records.run import Run
-from dlprof.reports import words
 from dlprof.reports.console import labelled, shortened, table, text
 
 
@@ -64,7 +64,7 @@ def latency(runs: dict[str, Run]) -> Iterator[RenderableType]:
     yield table(["One sample", *records], rows)
 
     columns = [
-        {words.stage(s): s for s in runs[name].select("stage", trial=r["trial"])}
+        {stage_name(s): s for s in runs[name].select("stage", trial=r["trial"])}
         for name, r in records.items()
     ]
     names = sorted(dict.fromkeys(n for column in columns for n in column), key="other".__eq__)

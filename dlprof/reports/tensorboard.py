@@ -18,6 +18,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from dlprof import units
 from dlprof.analysis.loads import medians
+from dlprof.analysis.views import stage_name
 from dlprof.records import Record, group
 from dlprof.records.histogram import Histogram
 from dlprof.records.run import Run
@@ -194,7 +195,7 @@ def _loader_points(prefix: str, kinds: dict[str, list[Record]]) -> Iterator[Poin
         for key in (*RESULT_KEYS, "images_per_s"):
             yield from _scalar(f"{prefix}/result/{key}", result[key], 0, 0.0)
     for stage in kinds.get("stage", []):
-        yield from _scalar(f"{prefix}/stage_share/{words.stage(stage)}", stage["share"], 0, 0.0)
+        yield from _scalar(f"{prefix}/stage_share/{stage_name(stage)}", stage["share"], 0, 0.0)
 
 
 def _scalar(tag: str, value: float | None, step: int, time_s: float) -> Iterator[Point]:

@@ -38,7 +38,7 @@ def weight(finding: Record, run: Run) -> str:
 
 
 def gap(unchecked: Record) -> str:
-    codes = f"{' and '.join(unchecked['codes'])}: " * bool(unchecked["codes"])
+    codes = f"{', '.join(unchecked['codes'])}: " * bool(unchecked["codes"])
     return f"{codes}{unchecked['reason']}. To check: {unchecked['fix']}"
 
 
@@ -74,10 +74,6 @@ def loader_title(view: View) -> str:
         loader.get("device"),
     ]
     return f"{loader['loader']}: " + ", ".join(filter(None, facts))
-
-
-def stage(record: Record) -> str:
-    return " > ".join([*record["parents"], record["name"]])
 
 
 def process(reading: Record) -> str:

@@ -34,6 +34,10 @@ ERROR_ADVICE = {
         "Samples differ in size, so they cannot be stacked. Resize them to one size, or give "
         "loader.collate_fn."
     ),
+    "Too many open files|received 0 items of ancdata": (
+        "A process ran out of file descriptors. Raise the limit with ulimit -n, or use fewer "
+        "workers, or fewer tensors in a batch."
+    ),
     "Can't (pickle|get) local object|Can't pickle|cannot pickle": (
         "Under spawn and forkserver, the dataset and its functions must pickle: no lambdas, "
         "local classes or open handles. Move them to a module's top level, or use mp_context=fork."
@@ -90,12 +94,21 @@ def _matching(faults: list[Event], error: Event) -> Event | None:
 
 
 def unsendable(event: Event) -> str:
-    if advice := [text for text in _advice(event["cause"]) if text == SHM_ADVICE]:
+    if not re.search("pickle", event["cause"], re.IGNORECASE) and (
+        advice := _advice(event["cause"])
+    ):
         return _joined(f"Worker {event['worker']} cannot send a batch: {event['cause']}", *advice)
     return _joined(
         f"A batch cannot be pickled, so worker {event['worker']} cannot send it: {event['cause']}",
         event["traceback"],
         "Return only tensors, arrays and plain Python values from the dataset and collate_fn.",
+    )
+
+
+def no_room(scratch: Path) -> str:
+    return (
+        f"The disk of the temporary folder {scratch.parents[1]} filled up, so measurements were "
+        "lost from there on. Make room, or point TMPDIR at another disk."
     )
 
 

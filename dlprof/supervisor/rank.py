@@ -40,6 +40,7 @@ class Rank:
         self._workers: dict[int, int | None] = {}  # by process id; the main process has None
         self._inherited: dict[int, int | None] = {}
         self._slots: dict[str, shared.Slot] = {}
+        self._last_activities: dict[str, shared.Activity] = {}  # of processes that have ended
         self._faults: deque[Event] = deque(maxlen=DEAD_KEPT)
         self._output_offset = 0
         self._last_output: deque[str] = deque(maxlen=20)
@@ -51,6 +52,10 @@ class Rank:
     def is_waiting(self) -> bool:
         """For the other ranks, whose own watchdogs will say if they hang."""
         return bool(self.board[shared.WAITING])
+
+    @property
+    def has_lost_lines(self) -> bool:
+        return self._reader.has_lost_lines
 
     def role(self, pid: int) -> Record | None:
         if pid not in self._workers:
@@ -86,18 +91,21 @@ class Rank:
         """The living worker that has been on one sample for longest. It is only looked at."""
         self.watchdog.see_activities(self._activities(), now_s)
         for seconds, slot, activity in self.watchdog.stuck(now_s):
-            if _is_running(pid := int(slot.split("-")[0])):
+            if _is_running(pid := _owner(slot)):
                 about = {"rank": self.number, "pid": pid, "worker": self._workers.get(pid)}
                 return about | {"duration_s": seconds, "activity": str(activity)}
         return None
 
     def forget_dead(self, alive: set[int]) -> None:
-        """Workers that restart every epoch must not pile up files."""
+        """Workers that restart every epoch must not pile up descriptors and files."""
+        for name in list(self._slots):
+            if _owner(name) not in alive and not _is_running(_owner(name)):
+                self._last_activities[name] = self._slots.pop(name).read()
         dead = [pid for pid in self._workers if pid not in alive]
         for pid in dead[:-DEAD_KEPT]:
             del self._workers[pid], self._inherited[pid]
             for path in self.scratch.glob(f"{pid}-*"):
-                self._slots.pop(path.name, None)
+                self._last_activities.pop(path.name, None)
                 with suppress(OSError):
                     path.unlink()
 
@@ -125,6 +133,8 @@ class Rank:
             self._done_s = now_s
 
     def _end(self, events: list[Event], code: int | None, now_s: float) -> Event | None:
+        if self.has_lost_lines:
+            return {"status": "failed", "error": faults.no_room(self.scratch), "is_stuck": True}
         if self._done_s is not None:
             is_over = (
                 self.process is None or code is not None or now_s > self._done_s + EXIT_GRACE_S
@@ -149,9 +159,7 @@ class Rank:
         if self.is_waiting:
             self.watchdog.see_event({"event": "waiting"}, now_s)
             return None
-        living = {
-            n: a for n, a in self._activities().items() if int(n.split("-")[0]) not in self._dead
-        }
+        living = {n: a for n, a in self._activities().items() if _owner(n) not in self._dead}
         self.watchdog.see_activities(living, now_s)
         if reason := self.watchdog.verdict(now_s):
             self._dead = {pid for pid in self._workers if not _is_running(pid)}
@@ -167,16 +175,14 @@ class Rank:
 
     def _activities(self) -> dict[str, shared.Activity]:
         for path in self.scratch.glob("*.slot"):
-            if path.name not in self._slots:
+            if path.name not in self._slots and path.name not in self._last_activities:
                 self._slots[path.name] = shared.Slot(path)
-        return {name: slot.read() for name, slot in self._slots.items()}
+        return self._last_activities | {name: slot.read() for name, slot in self._slots.items()}
 
     def _members(self) -> dict[int, faults.Member]:
         activities = self._activities().items()
         return {
-            pid: faults.Member(
-                pid, worker, [a for name, a in activities if name.startswith(f"{pid}-")]
-            )
+            pid: faults.Member(pid, worker, [a for name, a in activities if _owner(name) == pid])
             for pid, worker in self._workers.items()
         }
 
@@ -197,6 +203,10 @@ class Rank:
         ]
         self._last_output.extend(lines)
         return [{"event": "output", "lines": lines}] if newline else []
+
+
+def _owner(slot: str) -> int:
+    return int(slot.partition("-")[0])
 
 
 def _is_running(pid: int) -> bool:

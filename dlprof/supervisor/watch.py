@@ -15,6 +15,7 @@ import psutil
 from dlprof import units
 from dlprof.measure import Measure
 from dlprof.records import Record
+from dlprof.supervisor import faults
 from dlprof.supervisor.measurement import WatchedMeasurement
 from dlprof.supervisor.rank import Rank
 from dlprof.supervisor.tree import ProcessTree
@@ -90,7 +91,11 @@ class Watch:
             if each.batches or each.is_stalled
         }
         seen = sorted(rank.number for rank in self._ranks.values())
-        if not results:
+        if short := next((rank for rank in self._ranks.values() if rank.has_lost_lines), None):
+            self._write(
+                {"kind": "note", "code": "no_room", "message": faults.no_room(short.scratch)}
+            )
+        elif not results:
             fetch = self._sampling.fetch
             message = NO_LOADER.format(
                 f"No call of {fetch} was timed either" if fetch else USE_FETCH

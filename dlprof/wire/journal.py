@@ -6,6 +6,7 @@ outlives a crash of the writer.
 """
 
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -19,6 +20,10 @@ Event = dict[str, Any]
 # A writer moves on to a new file at this size, and the reader deletes the full one.
 PART_BYTES = 1 << 20
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# A link of this name says that a line was lost. It takes no room, so a full disk allows it.
+LOSS_MARK = "lost"
+
 EVENT_LINE = re.compile(rb"(\{.*\n)")
 
 _serials = itertools.count()
@@ -31,28 +36,36 @@ def unique_name() -> str:
 
 
 class Journal:
-    """For one thread. It goes quiet, and never raises, once its supervisor is gone."""
+    """For one thread. It never raises: it goes quiet when its supervisor or its room is gone."""
 
     def __init__(self, scratch: Path) -> None:
         self._parts = (
             scratch / f"{name}-{n}.journal" for name in [unique_name()] for n in itertools.count()
         )
+        self._scratch = scratch
         self._fd = -1
         self._room = 0
+        self._has_lost = False
 
     def send(self, event: str, **values: Any) -> None:
         self.write(_encode({"event": event, "at": perf_counter_ns(), **values}).encode() + b"\n")
 
     def write(self, line: bytes) -> None:
+        if self._has_lost:
+            return
         try:
             if self._room <= 0:
                 self.close()
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
                 self._fd = os.open(next(self._parts), flags, 0o600)
                 self._room = PART_BYTES
-            self._room -= os.write(self._fd, line)
-        except OSError:
-            pass
+            self._room -= len(line)
+            self._has_lost = os.write(self._fd, line) < len(line)
+        except OSError as error:
+            self._has_lost = error.errno in NO_ROOM
+        if self._has_lost:
+            with contextlib.suppress(OSError):
+                os.symlink(LOSS_MARK, self._scratch / LOSS_MARK)
 
     def close(self) -> None:
         if self._fd >= 0:
@@ -68,6 +81,10 @@ class JournalReader:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._offsets: dict[str, int] = {}
+
+    @property
+    def has_lost_lines(self) -> bool:
+        return os.path.lexists(self._scratch / LOSS_MARK)
 
     def read(self) -> list[tuple[int, list[Any]]]:
         """Each journal's process id and its new entries: events, and runs of rows as bytes."""

@@ -16,7 +16,7 @@ def _map(path: Path, create: bool) -> mmap.mmap:
             os.replace(draft, path)
         with path.open("r+b") as file:
             return mmap.mmap(file.fileno(), PAGE_BYTES)
-    except FileNotFoundError:  # the supervisor has gone, and a watched script must carry on
+    except OSError:  # the supervisor or the disk's room has gone, and a script must carry on
         return mmap.mmap(-1, PAGE_BYTES)
 
 

@@ -111,8 +111,9 @@ def test_a_closed_pipe_ends_it_quietly():
 
 def test_the_supervising_layers_do_not_import_torch():
     layers = ["cli", "workloads", "supervisor", "analysis", "reports", "records", "wire"]
-    files = [file for layer in layers for file in (CONF.parent / "dlprof" / layer).glob("*.py")]
-    modules = ", ".join(f"dlprof.{file.parent.name}.{file.stem}" for file in files)
+    files = [file for layer in layers for file in (CONF.parent / "dlprof" / layer).rglob("*.py")]
+    names = (".".join(file.relative_to(CONF.parent).with_suffix("").parts) for file in files)
+    modules = ", ".join(name.removesuffix(".__init__") for name in names)
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"],
         check=True,

@@ -7,7 +7,10 @@ import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
+from tensorboard.plugins.hparams.metadata import (
+    SESSION_START_INFO_TAG,
+    parse_session_start_info_plugin_data,
+)
 
 import dlprof
 
@@ -91,7 +94,7 @@ def test_tensorboard_gets_scalars_histograms_and_matching_hparams(sweep):
         rate = sweep.one("summary", job)["samples_per_s"]
         assert events.Scalars("result/samples_per_s")[0].value == pytest.approx(rate)
         assert events.Histograms("train/histograms/wait_s")
-        (content,) = events.PluginTagToContent("hparams").values()
+        content = events.PluginTagToContent("hparams")[SESSION_START_INFO_TAG]
         values = parse_session_start_info_plugin_data(content).hparams
         hparams.append({key: value.WhichOneof("kind") for key, value in values.items()})
     assert hparams[0]["loader.num_workers"] == "number_value"

@@ -6,7 +6,15 @@ from dataclasses import replace
 from statistics import fmean
 
 from dlprof import units
-from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, cores_text, doing, place
+from dlprof.analysis.diagnosis.case import (
+    FAST,
+    WORTH_A_WARNING,
+    Case,
+    Finding,
+    cores_text,
+    doing,
+    place,
+)
 from dlprof.records import Record, group, highest, known, ratio
 
 BUSY_CORES = 0.85
@@ -94,15 +102,12 @@ def cpu_saturated(case: Case) -> Finding | None:
         )
     elif (others := case.result["other_busy_cores"] or 0.0) > case.cores / 4:
         state = f"No core is free, and other programs take {others:.1f} of {case.cores:g}"
-    fix, overrides = "make samples cheaper, or move transforms to the device", {}
-    if case.is_settable("dataset.pipeline") and case.config("dataset")["pipeline"] == "standard":
-        fix, overrides = "dataset.pipeline=fast", {"dataset.pipeline": "fast"}
     return case.slowdown(
         case.without(0.5),
         f"{state}, at {units.seconds(cpu_s)} of CPU a sample, so more workers cannot help.",
-        fix,
+        FAST if case.fast_pipeline else "make samples cheaper, or move transforms to the device",
         {"busy_cores": busy, "queued_share": queued, "throttled_share": throttled, "cpu_s": cpu_s},
-        overrides=overrides,
+        overrides=case.fast_pipeline,
         explains=("too_few_workers",),
     )
 
@@ -168,8 +173,7 @@ def head_of_line(case: Case) -> Finding | None:
     return case.slowdown(
         1 / max(0.05, case.busy_share),
         f"For {units.percent(blocked)} of the waiting, a later batch is ready: a batch usually "
-        "takes "
-        f"{units.seconds(usual)}, but some take {units.seconds(slowest)}.{culprits}",
+        f"takes {units.seconds(usual)}, but some take {units.seconds(slowest)}.{culprits}",
         f"{case.typed(in_order=False)} if the order need not be fixed, or mend those samples",
         {
             "blocked_share": blocked,

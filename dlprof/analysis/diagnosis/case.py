@@ -20,6 +20,7 @@ WORTH_A_WARNING = 1.15
 BUSY_WORKERS = 0.65
 # A shorter step is only the loop's own overhead.
 SHORTEST_STEP_S = 200e-6
+FAST = "dataset.pipeline=fast"
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,13 @@ class Case(View):
     def is_settable(self, key: str) -> bool:
         section, _, name = key.partition(".")
         return "watched" not in self.header and name in self.config(section)
+
+    @property
+    def fast_pipeline(self) -> dict[str, Any]:
+        """The override that turns it on, for a dataset that has one and does not use it."""
+        is_offered = self.is_settable("dataset.pipeline")
+        is_unused = is_offered and self.config("dataset")["pipeline"] == "standard"
+        return {"dataset.pipeline": "fast"} if is_unused else {}
 
     def typed(self, **arguments: Any) -> str:
         """Loader settings as overrides, or as DataLoader's arguments where there is no config."""

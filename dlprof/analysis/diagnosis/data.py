@@ -127,8 +127,8 @@ def same_order(case: Case) -> Finding | None:
             return Finding(
                 "critical",
                 f"Epochs {one} and {other} begin with the same "
-                f"{units.count(len(order), 'sample')} in "
-                f"the same order, though the {owner} shuffles.",
+                f"{units.count(len(order), 'sample')} in the same order, though the {owner} "
+                "shuffles.",
                 f"call {owner}.set_epoch(epoch) before each epoch, and seed its shuffle with that",
                 {"epochs": [one, other], "sampler": case.loader["sampler"]},
             )

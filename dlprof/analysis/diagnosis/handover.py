@@ -4,7 +4,7 @@ import re
 
 from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERAL
-from dlprof.analysis.diagnosis.case import Case, Finding
+from dlprof.analysis.diagnosis.case import FAST, Case, Finding
 from dlprof.analysis.diagnosis.work import LARGE, matching_share
 
 MANY_STORAGES = 24
@@ -52,15 +52,12 @@ def wide_dtype(case: Case) -> Finding | None:
     share = max(share, moving / case.batch_s)
     if share < LARGE:
         return None
-    fix, overrides = "return uint8, and convert and normalise on the device", {}
-    if case.is_settable("dataset.pipeline") and case.config("dataset")["pipeline"] == "standard":
-        fix, overrides = "dataset.pipeline=fast", {"dataset.pipeline": "fast"}
     return case.slowdown(
         case.with_cheaper_handover(0.75 * share),
         f"Images travel as floats, {units.size(wide)} a batch. Converting, collating and moving "
         f"them is {units.percent(share)} of the work.",
-        fix,
+        FAST if case.fast_pipeline else "return uint8, and convert and normalise on the device",
         {"float_image_bytes": wide, "share": share},
-        overrides=overrides,
+        overrides=case.fast_pipeline,
         explains=GENERAL if share >= 0.5 else (),
     )

@@ -26,9 +26,8 @@ def rank_straggler(case: Case) -> Finding | None:
         )
         message = (
             f"Rank {slowest['rank']} takes {units.seconds(slowest['make_mean_s'])} to make a "
-            "batch, and "
-            f"the others {units.seconds(usual['make_mean_s'])}. Ranks that share gradients all "
-            "wait for it."
+            f"batch, and the others {units.seconds(usual['make_mean_s'])}. Ranks that share "
+            "gradients all wait for it."
         )
         evidence = {
             "rank": slowest["rank"],

@@ -46,8 +46,7 @@ def copy_on_access(case: Case) -> Finding | None:
         if eventual > used / 10 and used + eventual - workers * copied > TIGHT * limit
         else "info",
         f"{collection['name']} holds {collection['items']:,} Python objects, and each forked "
-        "worker "
-        f"copies those that it reads: up to {units.size(copied)} so far, and about "
+        f"worker copies those that it reads: up to {units.size(copied)} so far, and about "
         f"{units.size(eventual)} for all workers in the end.",
         "dataset.serialize=true"
         if is_built_in

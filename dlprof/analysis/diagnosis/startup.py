@@ -20,8 +20,7 @@ def large_pickle(case: Case) -> Finding | None:
         "warning" if (case.result["iter_s"] or 0.0) >= SLOW_START_S else "info",
         f"Under {case.loader['start_method']}, each worker is sent a pickle of "
         f"{units.size(pickled['size_bytes'])}{most}. So they start one after another, and the "
-        "first "
-        f"batch takes {units.seconds(first_batch_s)}.",
+        f"first batch takes {units.seconds(first_batch_s)}.",
         f"keep {name or 'the large attributes'} in a torch tensor, which is shared, or load it in "
         "the worker",
         {key: pickled[key] for key in ("size_bytes", "dump_s", "attributes")}

@@ -11,6 +11,10 @@ from dlprof.records import Record, group
 GROWTH_S = 2.5
 # Up to this headroom, waiting beside idle workers is only the usual cost of a hand-over.
 HANDOVER_ALONE = 1.35
+NEED_PROC = (
+    *("copy_on_access", "memory_growth", "descriptor_growth"),
+    *("thread_oversubscription", "narrow_affinity"),
+)
 
 
 def verdict(case: Case, findings: list[Record], ceiling: Record) -> Record:
@@ -74,6 +78,9 @@ def unchecked(case: Case) -> Iterator[Record]:
         if not case.loader["probes"]:
             yield gap([], "anything inside the workers, without probes", "probes=true", "")
         return
+    if case.one("effort")["queued_share"] is None:
+        reason = "this system has no /proc to read them from"
+        yield {"codes": list(NEED_PROC), "reason": reason, "fix": "run it on Linux"}
     by_epoch = ["worker_restart"] * bool(case.workers and not case.loader["persistent_workers"])
     by_epoch += ["same_order"] * bool(case.loader["shuffles"])
     if by_epoch and len(group(case.select("epoch"), "epoch")) < 2:

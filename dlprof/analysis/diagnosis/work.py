@@ -5,7 +5,7 @@ from statistics import fmean, median
 
 from dlprof import units
 from dlprof.analysis.diagnosis.capacity import CROWDED, GENERAL
-from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, doing, place
+from dlprof.analysis.diagnosis.case import FAST, WORTH_A_WARNING, Case, Finding, doing, place
 from dlprof.records import Record, group, known, total
 
 MOST = 0.5
@@ -124,9 +124,9 @@ def oversized_source(case: Case) -> Finding | None:
     )
     if not kept or decoded < OVERSIZED * kept or share < LARGE:
         return None
-    fix, overrides = "resize the files once, ahead of training", {}
-    if case.is_settable("dataset.pipeline") and case.config("dataset")["pipeline"] == "standard":
-        fix, overrides = f"dataset.pipeline=fast, or {fix}", {"dataset.pipeline": "fast"}
+    fix = "resize the files once, ahead of training"
+    if case.fast_pipeline:
+        fix = f"{FAST}, or {fix}"
     elif not videos:
         fix += ", or decode JPEGs at a reduced size (Image.draft)"
     return case.slowdown(
@@ -136,7 +136,7 @@ def oversized_source(case: Case) -> Finding | None:
         "its time.",
         fix,
         {"decoded_pixels": decoded, "kept_pixels": kept, "share": share},
-        overrides=overrides,
+        overrides=case.fast_pipeline,
         explains=GENERAL,
     )
 
@@ -158,8 +158,7 @@ def sparse_keyframes(case: Case) -> Finding | None:
     return case.slowdown(
         case.without(share * (1 - 2 * kept / decoded)),
         f"Keyframes are {spacing:.0f} frames apart, and a seek decodes from the one before. A "
-        "sample "
-        f"keeps {units.number(kept).removesuffix('.00')} frames, in the time of about "
+        f"sample keeps {units.number(kept).removesuffix('.00')} frames, in the time of about "
         f"{decoded:.0f}.",
         "re-encode with close keyframes: ffmpeg -i IN -g 8 OUT",
         {

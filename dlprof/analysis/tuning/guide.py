@@ -118,23 +118,21 @@ class Guide:
 
     def _may_work(self, candidate: Candidate) -> bool:
         """What failed rules out all that asks for as much. A hang may lie in the start method."""
-        for each in self._seen:
-            failed = each.candidate
-            if (
-                each.problem
-                and failed.method == candidate.method
-                and bool(failed.workers) == bool(candidate.workers)
-            ):
-                has_worked = any(
-                    o.candidate.workers and not o.problem
-                    for o in self._seen
-                    if o.candidate.method == failed.method
-                )
-                is_as_large = (
-                    candidate.workers >= failed.workers and candidate.prefetch >= failed.prefetch
-                )
-                if is_as_large or (each.has_hung and not has_worked):
-                    return False
+        alike = [
+            each
+            for each in self._seen
+            if each.candidate.method == candidate.method
+            and bool(each.candidate.workers) == bool(candidate.workers)
+        ]
+        failures = [each for each in alike if each.problem]
+        if failures == alike and any(each.has_hung for each in failures):
+            return False
+        if any(
+            candidate.workers >= each.candidate.workers
+            and candidate.prefetch >= each.candidate.prefetch
+            for each in failures
+        ):
+            return False
         return self._fits(candidate) or any(each.candidate == candidate for each in self._seen)
 
 

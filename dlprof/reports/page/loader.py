@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import place
-from dlprof.analysis.views import View
+from dlprof.analysis.views import View, stage_name
 from dlprof.records import Record, group
 from dlprof.reports import words
 from dlprof.reports.page.panels import (
@@ -89,7 +89,7 @@ def stages(view: View) -> Panel | None:
         "on the CPU": [1e3 * min(stage["cpu_s"], stage["mean_s"]) for stage in found],
         "waiting": [1e3 * max(0.0, stage["mean_s"] - stage["cpu_s"]) for stage in found],
     }
-    names = [f"{words.stage(stage)}  {units.percent(stage['share'])}" for stage in found]
+    names = [f"{stage_name(stage)}  {units.percent(stage['share'])}" for stage in found]
     caption = "Where a sample's time goes. Waiting is for storage, a lock, a core or other threads."
     return Panel("Stages", caption, bars(names, series, "milliseconds a sample"))
 

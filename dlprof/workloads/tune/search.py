@@ -119,11 +119,9 @@ class Search:
             return
         with_workers = [each for each in self._seen[like.listed] if each.candidate.workers]
         has_failed = with_workers and not any(each.samples_per_s for each in with_workers)
-        is_script = (
-            self._bench.config["dataset"].get("_target_") == script.TARGET
-        )  # it may lack a main guard
+        may_lack_main_guard = self._bench.config["dataset"].get("_target_") == script.TARGET
         best = self._best()
-        if like.method == "fork" and has_failed and not is_script:
+        if like.method == "fork" and has_failed and not may_lack_main_guard:
             self._climb(replace(like, method="spawn"))
         elif like.method != "fork" and "fork" in multiprocessing.get_all_start_methods() and best:
             tried = (
