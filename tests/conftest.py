@@ -1,4 +1,6 @@
+import lzma
 import os
+import signal
 import sys
 
 import pytest
@@ -13,6 +15,8 @@ import support
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,6 +42,17 @@ def sweep(tmp_path_factory):
     out = tmp_path_factory.mktemp("sweep") / "out"
     keys = ["loader.num_workers=0,1", "-m", "mp_context=fork,spawn", "loader.batch_size=8"]
     return support.run(out, *keys, "loader.persistent_workers=true", *support.QUICK)
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """Real runs that scripts/store_run.py kept, unpacked."""
+    root = tmp_path_factory.mktemp("stored")
+    for packed in support.STORED.rglob("*.jsonl.xz"):
+        folder = root / str(packed.relative_to(support.STORED)).removesuffix(".jsonl.xz")
+        folder.mkdir(parents=True)
+        (folder / "stats.jsonl").write_bytes(lzma.decompress(packed.read_bytes()))
+    return root
 
 
 @pytest.fixture

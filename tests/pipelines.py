@@ -243,3 +243,45 @@ class NeedsItsTransform(Dataset):
 
 def load_pt(path, device, offset=0):
     return {name: tensor + offset for name, tensor in torch.load(path, map_location=device).items()}
+
+
+class Private(Dataset):
+    """Behind a password. It logs the samples that are read."""
+
+    def __init__(self, url, log, label="a"):
+        assert url.endswith("hunter22@host/data"), url
+        self.log, self.label = log, label
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        note(self.log, index)
+        return index
+
+
+class Leaky(Dataset):
+    def __init__(self):
+        self.files = []
+
+    def __len__(self):
+        return 1_000_000
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        self.files.append(os.open(os.devnull, os.O_RDONLY))
+        return index
+
+
+class FillsTheDisk(Dataset):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return 1_000_000
+
+    def __getitem__(self, index):
+        if index == 100:
+            os.system(f"cat /dev/zero > {self.folder}/filler 2> /dev/null")
+        time.sleep(0.001)
+        return index

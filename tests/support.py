@@ -16,6 +16,7 @@ from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
 
 TESTS = Path(__file__).parent
+STORED = TESTS / "stored"
 QUICK = ("measure.min_seconds=0.3", "measure.max_seconds=0.6")
 
 
@@ -31,6 +32,12 @@ def records(directory, kind=None):
     lines = (Path(directory) / "stats.jsonl").read_text().splitlines()
     found = [json.loads(line, parse_constant=refuse) for line in lines]
     return [record for record in found if kind in (None, record["kind"])]
+
+
+def write_records(directory, records):
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / "stats.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    return directory
 
 
 @dataclass

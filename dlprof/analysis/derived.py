@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.diagnosis import diagnose
+from dlprof.analysis.diagnosis.verdict import HANDOVER_ALONE
 from dlprof.analysis.model.records import predictions
 from dlprof.analysis.tuning.candidates import KEYS
 from dlprof.analysis.tuning.guide import SHORTFALL
@@ -22,8 +23,12 @@ def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> li
         return []
     what_if = what_if or WhatIf(**seen[0].config("what_if"))
     found = diagnose(run, seen)
-    if run.select("candidate"):  # tuning has measured what these would only guess at
-        found = [each for each in found if each["kind"] == "finding" and not _is_tuned(each)]
+    if run.select("candidate"):
+        gain = max((each["speedup"] or 1.0 for each in run.select("recommendation")), default=1.0)
+        left = (found[0]["headroom"] or math.inf) / gain
+        found = [
+            each for each in found if each["kind"] == "finding" and _outlasts_tuning(each, left)
+        ]
     has_limit = any(
         each["epoch_s"] and each["epoch_s"] * SHORTFALL > (each["expected_epoch_s"] or math.inf)
         for each in run.select("candidate")
@@ -31,10 +36,10 @@ def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> li
     return [*found, *(predictions(seen[0], what_if, has_limit) if predicts else ())]
 
 
-def _is_tuned(finding: Record) -> bool:
-    return any(each.partition("=")[0] in KEYS.values() for each in finding["overrides"]) and bool(
-        finding["speedup"]
-    )
+def _outlasts_tuning(finding: Record, headroom: float) -> bool:
+    """Tuning has measured what a finding on its keys only guesses at, and used up some headroom."""
+    is_tuned = any(each.partition("=")[0] in KEYS.values() for each in finding["overrides"])
+    return not finding["speedup"] or (not is_tuned and headroom >= HANDOVER_ALONE)
 
 
 def refreshed(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> Run:

@@ -9,6 +9,7 @@ from hydra.errors import HydraException
 
 from dlprof.errors import ConfigError
 from dlprof.options import PATH_KEY
+from dlprof.recipe import GROUPS
 
 FLAGS_WITH_VALUES = (
     *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
@@ -37,6 +38,8 @@ def _parsable(override: str) -> str:
     if not equals and not key.startswith("~"):
         hint = "dataset.root=" + shlex.quote(key) if os.path.isdir(key) else "dlprof --help"
         raise ConfigError(f"{override!r} is neither a verb nor KEY=VALUE. Try: {hint}")
+    if key in GROUPS and re.fullmatch(r"[\d.,]+|true|false", value):
+        raise ConfigError(f"{override}: {key} takes the name of an option. See dlprof --help.")
     is_path = bool(PATH_KEY.search(key)) and value != "null"
     if is_path and key.startswith("hydra."):
         value = os.path.expanduser(value)

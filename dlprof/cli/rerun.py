@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
         Path(folder, "recorded").mkdir()
         about = {}
         for nth, (run, config) in enumerate(zip(runs, configs, strict=True)):
-            Path(folder, "recorded", f"{nth}.yaml").write_text(
+            Path(folder, "recorded", f"job{nth}.yaml").write_text(
                 recipe.as_yaml(config), encoding="utf-8"
             )
             origin = {
@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> int:
                 "config_hash": run.header.get("config_hash"),
                 "changes": changes,
             }
-            about[str(nth)] = {
+            about[f"job{nth}"] = {
                 "rerun_of": origin,
                 "swept": _kept(run, given) if len(runs) > 1 else {},
             }
@@ -157,9 +157,11 @@ def _require_withheld(configs: list[DictConfig], given: dict[str, str]) -> None:
 
 def _changes_since(run: Run) -> list[Record]:
     then = run.header["environment"] | {"dataset_filesystem": None}
-    now = environment(Path.cwd(), None, None)
+    is_borrowed = "watched" in run.header and os.path.isdir(then["directory"])
+    directory = Path(then["directory"]) if is_borrowed else Path.cwd()
+    now = environment(directory, None, None)
     if "code" in then:
-        now["code"] = code_of(run.header["config"], Path.cwd())
+        now["code"] = code_of(run.header["config"], directory)
     changes = environment_differences(then, now)
     lines = ["Changed since that run:", *(f"  {words.difference(each)}" for each in changes)]
     console(sys.stderr).print(

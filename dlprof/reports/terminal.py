@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 
 from dlprof.analysis.views import View, views
 from dlprof.records.run import Run
-from dlprof.reports import dataset, ladder, sections, tuning
+from dlprof.reports import dataset, ladder, sections, tuning, words
 from dlprof.reports.console import labelled, spaced, text
 from dlprof.reports.findings import diagnosis
 from dlprof.reports.loads import loads
@@ -57,5 +57,6 @@ def failure(run: Run) -> RenderableType | None:
     if status == "ok":
         return None
     headline, _, evidence = (error or "").partition("\n")
-    title = text(f"{status.upper()}: {headline}" if error else status.upper(), "bold red")
+    headline = headline or f"the run {words.state(status)}."
+    title = text(f"{status.upper()}: {headline}", "bold red")
     return Group(title, text(evidence)) if evidence else title

@@ -23,6 +23,11 @@ def first_line(error: str | None) -> str:
     return (error or "").partition("\n")[0]
 
 
+def state(status: str) -> str:
+    phrases = {"interrupted": "was interrupted", "unfinished": "was killed, or is still going"}
+    return phrases.get(status, status)
+
+
 def short_type(name: str | None) -> str:
     return (name or "a function").rpartition(".")[2]
 

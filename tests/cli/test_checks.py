@@ -29,6 +29,7 @@ REFUSED = {
     "-m loader.num_workers=0,1,two": "got 'two'",
     "loader.num_workers=0,1": "Add -m",
     "mp_context=frok": "The options are: default, fork, forkserver, spawn",
+    "mp_context=1": "takes the name of an option",
     "measure.cache=hot": "one of as_is, warm, cold",
     "measure.precision=3": "a share between 0 and 1",
     "measure.min_seconds=9 measure.max_seconds=2": "Raise that too",

@@ -123,7 +123,7 @@ def test_test_datasets_have_their_own_batch_size(cli):
     ]
     done = cli(*custom("Stream"), *extra, "measure.epochs=1")
     assert [b["samples"] for b in done.records("batch") if b["loader"] == "val"] == [4, 4, 2]
-    assert "must shard itself by worker" in done.stdout
+    assert "duplicate_samples" not in done.stdout
     assert done.records("loader")[1]["sampler"].endswith("SequentialSampler")
 
 

@@ -12,6 +12,8 @@ COPIED_BYTES = 24 * MIB
 # Memory is ample until this share of it is in use.
 TIGHT = 0.5
 HEAP_GROWTH_BYTES, DESCRIPTOR_GROWTH = 16 * MIB, 24
+# A sound heap swings, and at first creeps up, by about this many batches.
+SETTLING_BATCHES = 4
 SOON_S, WITHIN_A_RUN_S = 600, 86400
 SHM_TIGHT = 0.7
 SHM_ERROR = re.compile(r"Shared memory ran out")
@@ -58,8 +60,8 @@ def copy_on_access(case: Case) -> Finding | None:
 
 
 def memory_growth(case: Case) -> Finding | None:
-    # A heap swings by a few batches from one moment to the next.
-    growths = _growths(case, "heap_bytes", HEAP_GROWTH_BYTES + 2 * case.handover("batch_bytes"))
+    slack = HEAP_GROWTH_BYTES + SETTLING_BATCHES * case.handover("batch_bytes")
+    growths = _growths(case, "heap_bytes", slack)
     if not growths:
         return None
     worst, (used, limit) = growths[0], _memory(case)
@@ -152,12 +154,12 @@ def _growths(case: Case, key: str, least: float) -> list[Growth]:
         early, middle, late = (
             min(reversed(own[cuts[n] : cuts[n + 1]]), key=lambda p: p[key]) for n in range(3)
         )
-        before, after = [
+        before, after, lately = [
             (b[key] - a[key]) / max(1e-3, b["time_s"] - a["time_s"])
-            for a, b in ((early, middle), (middle, late))
+            for a, b in ((early, middle), (middle, late), (own[-4], own[-1]))
         ]
         is_rising = min(before, after) > max(before, after) / 4 > 0
-        is_still_rising = own[-1][key] > own[-3][key]
+        is_still_rising = own[-1][key] > own[-3][key] and lately > after / 4
         if is_rising and is_still_rising and late[key] - early[key] >= least:
             found.append(Growth(own[-1], after, own[-1][key] - early[key]))
     return sorted(found, key=lambda growth: -growth.per_s)

@@ -131,10 +131,7 @@ def _remarks(run: Run, seen: list[View]) -> list[tuple[str, str]]:
 def _failure(run: Run, is_sweep: bool) -> Record:
     headline, _, evidence = (run.summary["error"] or "").partition("\n")
     who = f"Job {run.directory.name} ({words.settings(run.swept)})" if is_sweep else "The run"
-    status = run.summary["status"]
-    state = {"interrupted": "was interrupted", "unfinished": "was killed, or is still going"}.get(
-        status, status
-    )
+    state = words.state(run.summary["status"])
     return {"title": f"{who} {state}", "headline": headline, "evidence": evidence[:ERROR_LENGTH]}
 
 

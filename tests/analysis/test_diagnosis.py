@@ -1,0 +1,135 @@
+"""The rules, on recorded runs of the pipelines in scripts/faulty.py and on edits of those."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from dlprof.analysis.derived import refreshed
+from dlprof.analysis.diagnosis import RULES
+from dlprof.records.run import read_run
+
+from support import STORED, TESTS
+
+CODES = [rule.__name__ for rule in RULES]
+LOOK_ALIKES = sorted(path.name.partition(".")[0] for path in (STORED / "innocent").iterdir())
+
+
+def edited(run, kind, **values):
+    return replace(run, records=[r | values if r["kind"] == kind else r for r in run.records])
+
+
+def codes(run, severities=("critical", "warning", "info")):
+    return [f["code"] for f in refreshed(run).select("finding") if f["severity"] in severities]
+
+
+@pytest.fixture
+def faulty(stored):
+    return lambda code: read_run(stored / "faulty" / code)
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_a_fault_is_ranked_first_with_evidence_and_a_fix(code, faulty):
+    first = refreshed(faulty(code)).select("finding")[0]
+    assert first["code"] == code
+    assert first["evidence"] and first["fix"]
+    assert not re.search(r"None|nan|\{", first["message"])
+
+
+@pytest.mark.parametrize(
+    "name", [f"repaired/{c}" for c in CODES] + [f"innocent/{n}" for n in LOOK_ALIKES]
+)
+def test_a_sound_pipeline_gets_no_warning(name, stored):
+    assert codes(read_run(stored / name), ("critical", "warning")) == []
+
+
+@pytest.mark.parametrize("code", ["io_bound", "many_tensors", "gc_pauses", "narrow_affinity"])
+def test_one_cause_is_one_finding(code, faulty):
+    assert codes(faulty(code), ("critical", "warning")) == [code]
+
+
+def test_a_healthy_pipeline_is_told_so_with_its_headroom(stored):
+    (verdict,) = refreshed(read_run(stored / "repaired/hot_spot")).select("verdict")
+    assert verdict["message"].startswith("No problem found. Training waits for data")
+    assert 1 <= verdict["headroom"] < 1.35
+
+
+def test_without_a_step_nothing_is_known_to_wait(faulty):
+    run = edited(faulty("hot_spot"), "result", step_mean_s=None)
+    assert (codes(run)[0], codes(run, ("warning",))) == ("hot_spot", [])
+
+
+def test_a_fix_is_an_override_and_under_watch_an_argument(faulty):
+    run = faulty("worker_restart")
+    config = run.header["config"] | {"loader": {"persistent_workers": False}}
+    run = edited(run, "run", config=config)
+    fixes = [
+        refreshed(r).select("finding")[0]["fix"] for r in (run, edited(run, "run", watched={}))
+    ]
+    assert fixes == ["loader.persistent_workers=true", "persistent_workers=True"]
+
+
+def test_one_epoch_says_what_would_check_the_others(faulty):
+    (gap,) = [
+        g for g in refreshed(faulty("hot_spot")).select("unchecked") if "epoch" in g["reason"]
+    ]
+    assert "worker_restart" in gap["codes"]
+    assert "measure.epochs=2" in gap["fix"]
+
+
+def test_a_fixed_order_is_no_fault_outside_training_or_without_shuffling(faulty):
+    for change in ({"is_training": False}, {"shuffles": False}):
+        assert "same_order" not in codes(edited(faulty("same_order"), "loader", **change))
+
+
+def test_a_heap_that_settles_is_no_leak(stored):
+    run = read_run(stored / "schema1/run")
+    heaps = [each["heap_bytes"] for each in run.select("process", role="worker")]
+    assert max(heaps) - min(heaps) > 50 << 20
+    assert "memory_growth" not in codes(run)
+
+
+def test_what_tuning_has_won_is_not_promised_again(stored):
+    assert codes(read_run(stored / "schema1/tune")) == []
+
+
+def test_a_cpu_quota_is_named(faulty):
+    run = faulty("cpu_saturated")
+    records = [
+        r | {"cpu_periods": 10 * n, "throttled_periods": 8 * n} if r["kind"] == "usage" else r
+        for n, r in enumerate(run.records)
+    ]
+    first = refreshed(replace(run, records=records)).select("finding")[0]
+    assert "CPU quota of 2 cores ran out in 80%" in first["message"]
+
+
+def test_a_leak_is_graver_the_sooner_memory_runs_out(faulty):
+    run, found = faulty("memory_growth"), []
+    for limit in (2 << 30, 1 << 50):
+        environment = run.header["environment"] | {"memory_limit_bytes": limit}
+        found += refreshed(edited(run, "run", environment=environment)).select(
+            "finding", code="memory_growth"
+        )
+    assert [each["severity"] for each in found] == ["critical", "info"]
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_without_linuxs_counters_the_rules_still_run(code, faulty):
+    run = faulty(code)
+    for kind, keys in {
+        "effort": "queued_share read_bytes storage_bytes",
+        "process": "heap_bytes descriptors descriptor_limit running_threads pinned_to",
+        "memory": "pss_bytes peak_pss_bytes copied_bytes",
+        "usage": "memory_bytes peak_memory_bytes cpu_periods throttled_periods",
+        "result": "peak_memory_bytes memory_before_bytes",
+    }.items():
+        run = edited(run, kind, **dict.fromkeys(keys.split()))
+    run = edited(run, "run", environment=run.header["environment"] | {"shm_free_bytes": None})
+    gaps = [gap for gap in refreshed(run).select("unchecked") if "/proc" in gap["reason"]]
+    assert len(gaps) == (run.summary["status"] == "ok")
+    assert not {"memory_growth", "copy_on_access", "narrow_affinity"} & set(codes(run))
+
+
+def test_the_manual_has_a_section_for_each_code():
+    manual = (TESTS.parent / "docs/findings.md").read_text()
+    assert sorted(re.findall(r"^### `(\w+)`", manual, re.MULTILINE)) == sorted(CODES)

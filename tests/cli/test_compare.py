@@ -1,0 +1,93 @@
+import json
+
+import pytest
+
+from support import records, unwrapped, write_records
+
+
+@pytest.fixture
+def made(stored, tmp_path):
+    """A real run, with one repeat for each of the given rates."""
+
+    def make(name, *rates, swept=None, status="ok", **environment):
+        header, *body, summary = records(stored / "schema1/run")
+        header |= {"swept": swept or {}, "environment": header["environment"] | environment}
+        header["config"]["seed"] = len(rates)
+        repeats = [
+            record | {"trial": trial, "repeat": trial} | rated(rate)
+            for trial, rate in enumerate(rates)
+            for record in body
+            if record["kind"] in ("trial", "loader", "result", "stage")
+        ]
+        return str(write_records(tmp_path / name, [header, *repeats, summary | {"status": status}]))
+
+    return make
+
+
+def rated(rate):
+    return {"samples_per_s": rate, "samples_per_s_ci95": [rate * 0.995, rate * 1.005]}
+
+
+def figures(done):
+    return {each["name"]: each for each in json.loads(done.stdout)["pairs"][0]["figures"]}
+
+
+@pytest.mark.parametrize(
+    ("after", "verdict"),
+    [
+        ((120, 121, 119), "faster"),
+        ((90, 91, 89), "slower"),
+        ((101, 99, 102), "within noise"),
+        ((70, 90, 110), "within noise"),
+    ],
+)
+def test_the_verdict_weighs_the_ratio_against_the_repeats(after, verdict, made, cli):
+    found = figures(cli("compare", made("a", 100, 101, 99), made("b", *after), "--json"))
+    rate = found["throughput"]
+    assert (rate["verdict"], rate["ratio"]) == (verdict, pytest.approx(sum(after) / 300, rel=0.02))
+    assert rate["ratio_ci95"][0] < rate["ratio"] < rate["ratio_ci95"][1]
+    assert {"first batch", "peak memory", "stage decode"} < set(found)
+
+
+@pytest.mark.parametrize(
+    ("after", "status", "code"),
+    [
+        ((90, 91, 89), "ok", 1),
+        ((96, 97, 96), "ok", 0),
+        ((60, 90, 120), "ok", 0),
+        ((100,), "hung", 1),
+    ],
+)
+def test_ci_fails_only_past_the_limit_and_the_noise(after, status, code, made, cli):
+    a, b = made("a", 100, 101, 99), made("b", *after, status=status)
+    assert cli("compare", a, b, "--fail-if-slower", "5%").code == code
+
+
+def test_it_says_what_differs_and_that_repeats_are_missing(made, cli):
+    done = cli("compare", made("a", 100), made("b", 200, 200, host="a|<b>"))
+    for expected in (
+        "B is 2.0x faster than A.",
+        "seed: 1 → 2",
+        "host → a|<b>",
+        "measure.repeats=3",
+    ):
+        assert expected in unwrapped(done.stdout)
+    markdown = cli("compare", str(done.out.parent / "a"), str(done.out.parent / "b"), "--markdown")
+    assert "| samples/s | 100 | 200 | 2.00 |" in markdown.stdout
+    assert "a&#124;&#60;b&#62;" in markdown.stdout
+
+
+def test_sweeps_are_matched_by_their_values_not_their_order(made, cli, tmp_path):
+    for name, workers, rate in [("a/0", 1, 100), ("a/1", 2, 200), ("b/0", 2, 200), ("b/1", 4, 50)]:
+        made(name, rate, swept={"loader.num_workers": workers})
+    compared = json.loads(cli("compare", f"{tmp_path}/a", f"{tmp_path}/b", "--json").stdout)
+    (pair,) = compared["pairs"]
+    assert (pair["swept"], pair["figures"][0]["ratio"]) == ({"loader.num_workers": 2}, 1)
+    assert [each["side"] for each in compared["unmatched"]] == ["a", "b"]
+
+
+def test_sweeps_with_nothing_in_common_are_refused(made, cli, tmp_path):
+    for name in ("a/0", "a/1", "b/0", "b/1"):
+        made(name, 100, swept={"seed": name})
+    done = cli("compare", f"{tmp_path}/a", f"{tmp_path}/b")
+    assert (done.code, "same swept values" in done.stderr) == (2, True)

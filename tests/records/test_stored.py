@@ -1,0 +1,42 @@
+"""Runs of schema 1, which every later release must open. Add to them, and never change them."""
+
+import random
+import shutil
+
+import pytest
+
+import dlprof
+
+from support import STORED, records, unwrapped
+
+NAMES = sorted(path.name.partition(".")[0] for path in (STORED / "schema1").iterdir())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_stored_run_opens_whole(name, stored, cli, tmp_path):
+    copy = shutil.copytree(stored / "schema1" / name, tmp_path / "copy")
+    before = {path: path.read_bytes() for path in copy.rglob("stats.jsonl")}
+    assert cli("report", str(copy)).code == 0
+    assert "What was measured" in (copy / "report.html").read_text()
+    assert before == {path: path.read_bytes() for path in before}
+    kinds = [record["kind"] for path in before for record in records(path.parent)]
+    tables = dlprof.load(copy)
+    assert {kind: len(tables[kind]) for kind in kinds} == {
+        kind: kinds.count(kind) for kind in kinds
+    }
+
+
+def test_a_killed_run_has_its_rate_so_far(stored, cli):
+    shown = unwrapped(cli("report", str(stored / "schema1/killed")).stdout)
+    assert "killed, or is still going" in shown
+    assert "samples/s" in shown
+
+
+@pytest.mark.parametrize("name", ["run", "watch", "tune", "ladder", "ranks", "tensor_load"])
+def test_a_run_cut_off_anywhere_still_has_a_report(name, stored, cli, tmp_path):
+    data = (stored / "schema1" / name / "stats.jsonl").read_bytes()
+    first = data.index(b"\n") + 1
+    for cut in [first, len(data) - 20, *random.Random(0).sample(range(first, len(data)), 4)]:
+        (tmp_path / "stats.jsonl").write_bytes(data[:cut])
+        done = cli("report", str(tmp_path))
+        assert (done.code, "still going" in unwrapped(done.stdout)) == (0, True)
