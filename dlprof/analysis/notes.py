@@ -58,17 +58,18 @@ def imprecise(view: View) -> str | None:
     width = half_width(result["samples_per_s"], result["samples_per_s_ci95"])
     if not result["steady"] or result["stop_reason"] != "max_seconds" or width is None:
         return None
+    is_rung = (
+        "rung_seconds" in view.config("workload") and not view.config("measure")["max_seconds"]
+    )
+    key = "workload.rung_seconds" if is_rung else "measure.max_seconds"
     if result["blocks"] < MIN_BLOCKS:
         return (
             f"Time ran out after {result['blocks']} rounds of workers, too few to meet rare "
-            "stalls. Raise measure.max_seconds."
+            f"stalls. Raise {key}."
         )
     if width <= view.config("measure")["precision"]:
         return None
-    return (
-        f"Time ran out with the rate known to ±{units.percent(width)}. "
-        "A longer measure.max_seconds narrows that."
-    )
+    return f"Time ran out with the rate known to ±{units.percent(width)}. Raise {key} to narrow it."
 
 
 def busy_machine(view: View) -> str | None:

@@ -75,7 +75,7 @@ def unchecked(case: Case) -> Iterator[Record]:
         }
 
     if not case.one("effort"):
-        if not case.loader["probes"]:
+        if not case.config("measure").get("probes", True):
             yield gap([], "anything inside the workers, without probes", "probes=true", "")
         return
     if case.one("effort")["queued_share"] is None:

@@ -103,7 +103,7 @@ def _figures(view: View) -> list[tuple[str, str, str]]:
         ),
         ("waiting for data", units.percent(result["wait_share"]), step),
         (
-            "to the first batch",
+            "first batch",
             units.seconds(result["first_batch_s"]),
             f"iter() takes {units.seconds(result['iter_s'])}",
         ),

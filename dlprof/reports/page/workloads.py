@@ -8,7 +8,7 @@ from dlprof.analysis.result import PERCENTILES
 from dlprof.records import Record, group
 from dlprof.records.run import Run
 from dlprof.reports import tuning
-from dlprof.reports.page.panels import INK, Panel, amounts, axis, bars, errors, figure, label, named
+from dlprof.reports.page.panels import INK, Panel, amounts, bars, errors, figure, label, named
 
 
 def panels(run: Run) -> Iterator[Panel]:
@@ -127,9 +127,7 @@ def _loads(run: Run) -> Iterator[Panel]:
             }
             for reader, own in group(cells, "reader").items()
         )
-        chart = figure(
-            traces, named([units.size(size) for size in sizes]), axis("GiB/s", type="log"), 340
-        )
+        chart = figure(traces, named([units.size(size) for size in sizes]), amounts("GiB/s"), 340)
         caption = f"From {cells[0]['fs_name']}, until every byte is in memory."
         caption += " Dotted readers only map the page cache."
         yield Panel(f"Loading checkpoints, {cache} cache", caption, chart)

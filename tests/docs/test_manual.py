@@ -1,0 +1,95 @@
+"""Every dlprof command in the manual is run, in a small project that has what they name.
+
+To keep the suite short, one that measures is stopped as its first job begins, after all of dlprof's
+checks. With MANUAL_IN_FULL=1 each runs to its end.
+"""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from dlprof.cli import job
+from dlprof.cli.main import run
+
+from support import TESTS
+
+ROOT = TESTS.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_MORE = re.compile(r"launcher=slurm|sweeper=optuna")
+IN_FULL = bool(os.environ.get("MANUAL_IN_FULL"))
+SMALLER = {
+    "device=cuda": "device=cpu",
+    "/mnt/data": ".",
+    "4GB": "4MB",
+    "--nproc-per-node=8": "--nproc-per-node=1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0",
+    "torchrun": str(Path(sys.executable).with_name("torchrun")),
+}
+
+
+def commands():
+    blocks = (b for page in PAGES for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S))
+    lines = (line for block in blocks for line in block.replace("\\\n", "").splitlines())
+    own = (line.partition("  #")[0].strip() for line in lines if line.startswith("dlprof "))
+    return list(dict.fromkeys(line for line in own if not NEEDS_MORE.search(line)))
+
+
+class Began(BaseException):
+    pass
+
+
+def begin(*_):
+    raise Began
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory, stored, images):
+    folder = shutil.copytree(TESTS / "docs/project", tmp_path_factory.mktemp("docs") / "project")
+    shutil.copytree(TESTS / "docs/project", folder / "package")
+    shutil.copytree(images, folder / "DIR")
+    for name, run in {"RUN_DIR": "run", "TUNE_DIR": "tune"}.items():
+        shutil.copytree(stored / "schema1" / run, folder / name)
+    for name in () if IN_FULL else ("before", "after"):
+        shutil.copytree(stored / "schema1/run", folder / "kept" / name)
+    weights = {"2.weight": torch.zeros(10, 3), "2.bias": torch.zeros(10)}
+    torch.save(weights, folder / "best.pt")
+    save_file(weights, folder / "1.safetensors")
+    index = {"weight_map": dict.fromkeys(weights, "1.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    for arguments in ("watch --out WATCH_DIR train.py", "report TUNE_DIR"):
+        subprocess.run([sys.executable, "-m", "dlprof", *arguments.split()], cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("command", commands())
+def test_a_command_of_the_manual_works(command, project, monkeypatch):
+    monkeypatch.chdir(project)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    if "experiment=video" in command or "experiment=multiview" in command:
+        command = command.replace("=DIR", "=null")  # their sample data
+    if not IN_FULL:
+        command = command.replace("compare before after", "compare kept/before kept/after")
+        monkeypatch.setattr(job, "execute", begin)
+    for large, small in SMALLER.items():
+        command = command.replace(large, small)
+    with suppress(Began):
+        assert run(shlex.split(command)[1:]) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+        assert not anchor or anchor in anchors, f"{file}#{anchor}"
