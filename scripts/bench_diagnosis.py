@@ -53,7 +53,7 @@ CASES = {
     "memory_growth": (0.01, less("process", "heap_bytes"), *LONG),
     "descriptor_growth": (0.01, less("process", "descriptors"), *LONG),
     "shm_shortage": (0.03, None, *BRIEF),
-    "thread_oversubscription": (0.02, rate, *BRIEF),
+    "thread_oversubscription": (0.014, rate, *BRIEF),
     "narrow_affinity": (0.028, rate, *BRIEF),
     "head_of_line": (0.006, rate, *LONG),
     "gc_pauses": (0.015, rate, *BRIEF),

@@ -15,6 +15,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from dlprof.cli import config_files
 from dlprof.cli.arguments import normalise
 from dlprof.errors import ConfigError
 from dlprof.records import Record
@@ -100,6 +101,7 @@ def main(arguments: list[str], recorded: dict[str, Record] | None = None) -> int
 
 def _launch(arguments: list[str], launch: Launch) -> int:
     CheckJobs.launch = launch
+    config_files.install()
 
     def job(config: DictConfig) -> float:
         from dlprof.cli.job import run_job

@@ -30,7 +30,7 @@ from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 
 # The overrides with which `dlprof rerun` puts a recorded config in place.
-PLUMBING = re.compile(r"\+recorded=|~\w+$")
+PLUMBING = re.compile(r"recorded=|~\w+$")
 
 
 def run_job(hydra_config: DictConfig, launch: Launch) -> float:

@@ -7,13 +7,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from dlprof import recipe
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.differences import environment_differences
 from dlprof.cli import app
-from dlprof.cli.arguments import quoted
 from dlprof.errors import ConfigError
 from dlprof.options import Config
 from dlprof.records import Record
@@ -25,6 +24,11 @@ from dlprof.supervisor.environment import environment
 
 SWEEP_FLAGS = ("-m", "--multirun")
 WITH_STEPS = ("data", "tune")
+# Today's config with a recorded one on top. A sweep's overrides are first tried on the default.
+PRIMARY = {
+    "defaults": ["config", {"recorded": "job0"}, "_self_"],
+    "hydra": {"searchpath": [f"file://{app.CONF}"]},
+}
 
 
 def main(arguments: list[str]) -> int:
@@ -39,6 +43,8 @@ def main(arguments: list[str]) -> int:
     given = {
         word.partition("=")[0].lstrip("+~"): word.partition("=")[2] for word in options.overrides
     }
+    if "experiment" in given:
+        raise ConfigError("A rerun has its own settings, so it takes no experiment. Give the keys.")
     runs = _distinct(
         [completed(read_run(each)).outline() for each in find_runs(options.directory)], given
     )
@@ -62,11 +68,10 @@ def main(arguments: list[str]) -> int:
                 "rerun_of": origin,
                 "swept": _kept(run, given) if len(runs) > 1 else {},
             }
-        plumbing = [f"~{group}" for group in recipe.GROUPS if group not in given]
-        plumbing += [
-            f"+recorded={','.join(about)}",
-            f"hydra.searchpath=[{quoted('', 'file://' + folder)[1:]}]",
-        ]
+        Path(folder, "rerun.yaml").write_text(OmegaConf.to_yaml(PRIMARY), encoding="utf-8")
+        plumbing = ["--config-path", folder, "--config-name", "rerun"]
+        plumbing += [f"~{group}" for group in recipe.GROUPS if group not in given]
+        plumbing += [f"recorded={','.join(about)}"]
         is_sweep = len(runs) > 1 or any(word in SWEEP_FLAGS for word in arguments)
         return app.main([*["-m"] * is_sweep, *plumbing, *steps, *options.overrides], about)
 

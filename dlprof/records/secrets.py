@@ -20,7 +20,7 @@ _NAMED = re.compile(
     r"""(?:"([^"]+)"|'([^']+)'|((?:Bearer |Basic )?[^\s&;,"'()\[\]{}=]+=*))"""
 )
 _PATTERNS = (
-    re.compile(r"://[^/\s:@]*:([^\s]+?)@(?=[^@\s/]+(?:[/\s]|$))"),  # user:password@host
+    re.compile(r"://[^/\s:@]*:(?!\d{2,5}/)([^\s]+?)@(?=[^@\s/]+(?:[/\s]|$))"),  # user:password@host
     re.compile(r"https?://([^/\s:@]{16,})@"),  # token@host
     re.compile(r"[?&](?:key|code)=([^&\s]+)"),
     re.compile(r"\b(hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|A[KS]IA[0-9A-Z]{16}|sk-[\w-]{20,})"),

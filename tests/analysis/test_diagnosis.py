@@ -93,6 +93,12 @@ def test_what_tuning_has_won_is_not_promised_again(stored):
     assert codes(read_run(stored / "schema1/tune")) == []
 
 
+def test_one_worker_that_is_never_idle_holds_up_the_rest(faulty):
+    run = faulty("gc_pauses")
+    assert min(worker["busy_share"] for worker in run.select("worker")) < 0.2
+    assert refreshed(run).select("finding")[0]["speedup"] > 2
+
+
 def test_a_cpu_quota_is_named(faulty):
     run = faulty("cpu_saturated")
     records = [

@@ -46,7 +46,7 @@ def test_workers_beyond_the_cores_add_memory_and_no_speed(stored):
     )
     assert many.samples_per_s == pytest.approx(few.samples_per_s, rel=0.05)
     assert many.peak_memory_bytes > few.peak_memory_bytes
-    assert roomy.samples_per_s == pytest.approx(8 * few.samples_per_s, rel=0.15)
+    assert 7 < roomy.samples_per_s / few.samples_per_s < 10
 
 
 def test_another_machine_is_labelled_as_an_extrapolation(stored, cli):

@@ -131,3 +131,19 @@ def test_the_config_and_profile_share_their_defaults():
 )
 def test_the_quoted_form_gives_back_the_text(text):
     assert OverridesParser.create().parse_override(quoted("key", text)).value() == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_yaml_is_read_as_windows_saves_it(encoding, cli, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    text = "# @package _global_\r\ndataset:\r\n  root: fötos\r\n"
+    (tmp_path / "experiment/mine.yaml").write_bytes(text.encode(encoding))
+    done = cli("--config-dir", str(tmp_path), "experiment=mine")
+    assert "fötos does not exist" in done.stderr
+
+
+def test_broken_yaml_is_named_with_its_line(cli, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("loader:\n\tnum_workers: 2\n")
+    done = cli("--config-dir", str(tmp_path), "experiment=mine")
+    assert (done.code, "mine.yaml" in done.stderr, "line 2" in done.stderr) == (2, True, True)

@@ -56,8 +56,8 @@ def project(tmp_path_factory, stored, images):
     folder = shutil.copytree(TESTS / "docs/project", tmp_path_factory.mktemp("docs") / "project")
     shutil.copytree(TESTS / "docs/project", folder / "package")
     shutil.copytree(images, folder / "DIR")
-    for name, run in {"RUN_DIR": "run", "TUNE_DIR": "tune"}.items():
-        shutil.copytree(stored / "schema1" / run, folder / name)
+    for name, kept in {"RUN_DIR": "run", "TUNE_DIR": "tune"}.items():
+        shutil.copytree(stored / "schema1" / kept, folder / name)
     for name in () if IN_FULL else ("before", "after"):
         shutil.copytree(stored / "schema1/run", folder / "kept" / name)
     weights = {"2.weight": torch.zeros(10, 3), "2.bias": torch.zeros(10)}

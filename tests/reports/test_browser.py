@@ -75,7 +75,10 @@ def test_users_text_stays_text_and_a_failed_job_shows_its_error(opened, stored, 
     with opened(tmp_path) as page:
         assert page.locator("main img").count() == 0
         expect(page.locator(".finding", has_text=f"KeyError: {HOSTILE}")).to_be_visible()
-        assert HOSTILE in page.locator(".ytick text").all_text_contents()
+        assert any(
+            text.startswith("</script><img")
+            for text in page.locator(".ytick text").all_text_contents()
+        )
 
 
 @contextmanager

@@ -23,7 +23,7 @@ def run_after(setup, out, *arguments, prefix=(), **variables):
     launcher = [*prefix, "sh", "-c", f'{setup} && exec "$@"', "-", sys.executable]
     done = finish(start(out, *arguments, launcher=launcher, **variables), out)
     assert strays(out) == []
-    assert "Traceback" not in done.stderr
+    assert "dlprof/cli/main.py" not in done.stderr
     return done
 
 

@@ -10,7 +10,7 @@ from dlprof import units
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import Model
 from dlprof.analysis.views import View
-from dlprof.records import Record, group, known, select, total
+from dlprof.records import Record, group, highest, known, select, total
 
 Severity = Literal["critical", "warning", "info"]
 
@@ -18,6 +18,8 @@ Severity = Literal["critical", "warning", "info"]
 WORTH_A_WARNING = 1.15
 # Workers that are less busy than this are not what the consumer waits for.
 BUSY_WORKERS = 0.65
+# Batches are dealt in turn, so one worker that is this busy holds up the rest.
+NEVER_IDLE = 0.9
 # A shorter step is only the loop's own overhead.
 SHORTEST_STEP_S = 200e-6
 FAST = "dataset.pipeline=fast"
@@ -86,7 +88,8 @@ class Case(View):
 
     @property
     def are_workers_the_limit(self) -> bool:
-        return self.busy_share >= BUSY_WORKERS
+        busiest = highest(self.select("worker"), "busy_share") or 0.0
+        return self.busy_share >= BUSY_WORKERS or busiest >= NEVER_IDLE
 
     @property
     def error(self) -> str:

@@ -13,6 +13,10 @@ LARGE = 0.35
 # Collating is slow once it takes this many times as long as copying the batch would.
 SLOW_COPY, COPY_BYTES_PER_S, SHORTEST_COLLATE_S = 3.0, 1e9, 0.002
 TINY_SAMPLE_S, TINY_BATCH_S = 30e-6, 0.002
+# About what reading a batch at once saves on each sample.
+ONE_BY_ONE_S = 10e-6
+# Less than this in a whole batch is not worth a finding.
+NOTICEABLE_S = 0.0005
 OVERSIZED = 9.0  # three times a side
 SPARSE_SPACING, FRAMES_WASTED = 24, 3.0
 COLLECTING = 0.15
@@ -31,6 +35,8 @@ UNEXPLAINED = 0.5
 def hot_spot(case: Case) -> Finding | None:
     spot = _hottest(case)
     if spot is None or spot["share"] < MOST or case.without(spot["share"]) < WORTH_A_WARNING:
+        return None
+    if spot["share"] * case.sample_s * case.batch_size < NOTICEABLE_S:
         return None
     time = units.seconds(spot["share"] * case.sample_s)
     # With workers in the run queue, the user has already tried more, and should hear that first.
@@ -103,8 +109,13 @@ def tiny_samples(case: Case) -> Finding | None:
     receiving = (
         f", and taking it from a worker {units.seconds(case.handover('receive_s'))}" * is_remote
     )
+    left_s = max(own_time / 5, own_time - ONE_BY_ONE_S) if is_one_by_one else own_time
+    if is_remote and case.batch_s:
+        speedup = 1 / (1 - case.waiting + left_s * case.batch_size / case.batch_s)
+    else:
+        speedup = case.with_cheaper_handover(1 - left_s / own_time)
     return case.slowdown(
-        case.with_cheaper_handover(0.8),
+        speedup,
         f"A sample takes only {units.seconds(own_time)}, so the loader's own overhead is most of "
         f"the work. Making a batch takes {units.seconds(make_s)}{receiving}.",
         ", and ".join(fixes),
@@ -173,7 +184,7 @@ def sparse_keyframes(case: Case) -> Finding | None:
 
 def gc_pauses(case: Case) -> Finding | None:
     share = case.effort("gc_share")
-    if share < COLLECTING or share * case.sample_s * case.batch_size < TINY_BATCH_S / 4:
+    if share < COLLECTING or share * case.sample_s * case.batch_size < NOTICEABLE_S:
         return None
     return case.slowdown(
         case.without(share),
