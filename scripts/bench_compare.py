@@ -34,8 +34,6 @@ def main():
     plain, slowed = runs[0::2], runs[1::2]
     tally("a sleep-bound pipeline against itself", NOISE, pairwise(plain))
     tally("with 10% more sleep", "slower", zip(plain[:TRIES], slowed, strict=False))
-    images = dlprof("-m", "loader.batch_size=8", *BRIEF, seeds)
-    tally("the CPU-bound image pipeline against itself", NOISE, pairwise(images))
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ PIPELINES = {
 }
 SHARED_LIMIT = "shared_lock"
 WORKERS, PREFETCH, CORES = (1, 2, 4, 8, 16), (2, 8), len(os.sched_getaffinity(0))
+START, RIVAL_PATIENCE_S = (2, 2), 60
 BRIEF = ("measure.probes=false", "measure.min_seconds=1.5", "measure.max_seconds=2")
 
 
@@ -79,14 +80,13 @@ def afresh(name, cells):
 
 def loadtune_choice(name):
     pipeline = {"BENCH_PIPELINE": " ".join(map(str, (name, *PIPELINES[name])))}
+    command = ["timeout", str(RIVAL_PATIENCE_S), sys.executable, "tunable.py"]
     done = subprocess.run(
-        [sys.executable, "tunable.py"],
-        cwd=SCRIPTS,
-        env=os.environ | pipeline,
-        capture_output=True,
-        text=True,
-        check=True,
+        command, cwd=SCRIPTS, env=os.environ | pipeline, capture_output=True, text=True
     )
+    if done.returncode:
+        show(f"{name}: loadtune failed or hung, so its user keeps the starting settings")
+        return START
     workers, prefetch = map(int, done.stdout.split()[-2:])
     return workers, prefetch
 
@@ -117,7 +117,7 @@ def main(names):
         settings = tuned.header["config"]["loader"] | {
             key[7:]: value for key, value in tuned.select("recommendation")[0]["changes"].items()
         }
-        choices = {"grid": max(rates, key=lambda each: median(rates[each])), "start": (2, 2)}
+        choices = {"grid": max(rates, key=lambda each: median(rates[each])), "start": START}
         choices |= {
             "dlprof": (settings["num_workers"], settings["prefetch_factor"]),
             "4 workers": (4, 2),
@@ -141,9 +141,10 @@ def main(names):
             and ratio_of_means(fresh[choices["dlprof"]], fresh[choices["start"]])[1][1] < 1
         )
         times.append(tune_s / grid_s)
+        drift = tuned.summary["samples_per_s"] / median(rates[START]) - 1
         worst = max(own, key=lambda each: abs(own[each]))
         show(
-            f"{name}: prediction off by {median(map(abs, own.values())):.1%}, at worst {own[worst]:+.0%} at {worst}; repeats differ by {median(spread):.1%}"
+            f"{name}: prediction off by {median(map(abs, own.values())):.1%}, at worst {own[worst]:+.0%} at {worst}; repeats differ by {median(spread):.1%}, and the probed run from its own cell by {drift:+.0%}"
         )
         show(
             f"    tuned in {tune_s:.0f} s and {len(tuned.select('trial'))} trials, grid {grid_s:.0f} s; "

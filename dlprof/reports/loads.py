@@ -13,7 +13,7 @@ from dlprof.reports.console import labelled, table, text
 CEILING = "raw"
 SLOW_PRIMING, SLOW_PRIMING_S = 10, 0.1  # times the best, and at least this long
 NOT_AS_WANTED = {
-    "cold": "the cache could not be dropped (tmpfs, or a file in use)",
+    "cold": "the cache could not be dropped (tmpfs, a file in use, or not Linux)",
     "warm": "the file does not stay in the page cache",
 }
 

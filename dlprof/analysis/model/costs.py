@@ -9,6 +9,7 @@ from dlprof.records.histogram import Histogram
 
 # What a hand-over costs each side, for a trial that had no workers to measure it on.
 HANDOVER_S, STORAGE_S, SHARING_BYTES_PER_S = 150e-6, 250e-6, 2e9
+COPY_BYTES_PER_S, SLOWEST_SHARING_BYTES_PER_S = 5e9, 0.4e9
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Costs:
     consumer_cpu_s: float
     handling_s: float  # the consumer's part of the hand-over
     sending_s: float
+    sharing_s: float  # what a worker pays for the shared memory that it collates into
     transfer_s: float
     batch_bytes: float
     sample_read_bytes: float | None
@@ -72,12 +74,21 @@ def costs_of(view: View) -> Costs | None:
         consumer_cpu_s=consumer_cpu,
         handling_s=handling,
         sending_s=sending,
+        sharing_s=_sharing_s(view, make) if setting.workers else size / SHARING_BYTES_PER_S,
         transfer_s=result["transfer_mean_s"] or 0.0,
         batch_bytes=size,
         sample_read_bytes=max(effort["read_bytes"], effort["storage_bytes"])
         if effort["read_bytes"] is not None
         else None,
     )
+
+
+def _sharing_s(view: View, make_s: float) -> float:
+    """What collating takes beyond a plain copy, as far as shared memory can explain it."""
+    size, storages = (view.one("handover")[key] or 0 for key in ("batch_bytes", "batch_storages"))
+    share = sum(stage["share"] for stage in view.select("stage") if stage["name"] == "collate")
+    most = size / SLOWEST_SHARING_BYTES_PER_S + storages * STORAGE_S / 2
+    return float(max(0.0, min(0.9 * share * make_s - size / COPY_BYTES_PER_S, most)))
 
 
 def _timed_drift(view: View, wall: float) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dlprof.analysis.model.costs import SHARING_BYTES_PER_S, Costs, Setting
+from dlprof.analysis.model.costs import Costs, Setting
 from dlprof.analysis.model.queueing import Flow, flow, speed
 
 BATCHES_PLAYED = 400
@@ -79,10 +79,8 @@ class Model:
         return setting.batch_size / self.measured.batch_size
 
     def _make_s(self, setting: Setting) -> float:
-        """A worker also pays for the shared memory that it collates into."""
-        sharing = min(self.costs.batch_bytes / SHARING_BYTES_PER_S, self.costs.make_s / 3)
         change = bool(setting.workers) - bool(self.measured.workers)
-        return (self.costs.make_s + change * sharing) * self._size(setting)
+        return (self.costs.make_s + change * self.costs.sharing_s) * self._size(setting)
 
     def _speed(self, setting: Setting, active: int) -> float:
         costs, make = self.costs, self._make_s(setting)
