@@ -1,5 +1,5 @@
-"""Takes from a Python on Linux what macOS and Windows lack: /proc and /sys (for dlprof, since psutil
-needs them here), PSS, affinities, posix_fadvise, O_DIRECT and fork."""
+"""Takes from a Python on Linux what macOS and Windows lack: PSS, affinities, posix_fadvise,
+O_DIRECT, fork, and /proc and /sys (only for dlprof, since psutil needs them here)."""
 
 import collections
 import multiprocessing.context
