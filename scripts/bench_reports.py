@@ -32,7 +32,9 @@ def long_run():
 def main():
     for label, make in {f"{JOBS} jobs": large_sweep, "a million batches": long_run}.items():
         directory = make()
-        seconds, memory = time_and_memory([sys.executable, "-m", "dlprof", "report", directory])
+        seconds, memory = time_and_memory(
+            [sys.executable, "-m", "dlprof", "report", directory], with_children=True
+        )
         size = (directory / "report.html").stat().st_size
         verdict(
             seconds < 10 and memory < 500e6 and size < 15e6,

@@ -9,6 +9,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from dlprof.records.run import read_runs
 
 SCRIPTS = Path(__file__).parent
@@ -44,16 +46,16 @@ def execute(arguments, cwd=SCRIPTS):
     return time.perf_counter() - began
 
 
-def time_and_memory(arguments):
-    """The seconds that a command takes, and the peak RSS of its own process."""
+def time_and_memory(arguments, with_children=False):
+    """The seconds that a command takes, and its peak RSS."""
     began, peak = time.perf_counter(), 0
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen(arguments, cwd=SCRIPTS, **quiet)
+    process = psutil.Popen(arguments, cwd=SCRIPTS, **quiet)
     while process.poll() is None:
-        with suppress(OSError, IndexError):
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = 1024 * int(status.split("VmHWM:")[1].split()[0])
-        time.sleep(0.05)
+        with suppress(psutil.Error):
+            children = process.children() if with_children else []
+            peak = max(peak, sum(each.memory_info().rss for each in (process, *children)))
+        time.sleep(0.1)
     if process.returncode:
         sys.exit(f"{' '.join(map(str, arguments))} failed")
     return time.perf_counter() - began, peak

@@ -1,6 +1,6 @@
 """Lets Hydra read YAML files as Windows saves them.
 
-Its own reader fails on UTF-16, and after a byte order mark it silently misses `# @package`.
+Its own reader fails on UTF-16, and after a byte order mark or `---` it silently misses `# @package`.
 """
 
 import io
@@ -36,7 +36,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
             config=config,
             path=f"{self.scheme()}://{self.path}",
             provider=self.provider,
-            header=self._get_header_dict(text),
+            header=self._get_header_dict(text.lstrip().removeprefix("---")),
         )
 
 

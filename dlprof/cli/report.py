@@ -1,6 +1,8 @@
 """`dlprof report DIR`."""
 
 import argparse
+import signal
+from multiprocessing import get_context
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -10,7 +12,11 @@ from dlprof.cli.checks import check_arguments
 from dlprof.errors import ConfigError
 from dlprof.records.run import Run, find_runs, read_run
 from dlprof.reports.render import render, write_run_files
+from dlprof.supervisor.environment import allowed_cpus
 from dlprof.what_if import WhatIf
+
+# A process takes about as long to start as ten jobs take to rebuild.
+MOST_PROCESSES, JOBS_A_PROCESS = 4, 20
 
 
 def main(arguments: list[str]) -> int:
@@ -31,9 +37,23 @@ def main(arguments: list[str]) -> int:
     if folders == [directory]:
         runs = [_rebuilt(directory, what_if, predicts=True)]
     else:
-        runs = [_rebuilt(folder, what_if, predicts=False).outline() for folder in folders]
+        runs = _outlines(folders)
     render(directory, runs, what_if)
     return 0
+
+
+def _outlines(folders: list[Path]) -> list[Run]:
+    processes = min(MOST_PROCESSES, len(allowed_cpus()), len(folders) // JOBS_A_PROCESS)
+    if processes < 2:
+        return list(map(_outline, folders))
+    with get_context("spawn").Pool(
+        processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)
+    ) as pool:
+        return pool.map(_outline, folders, chunksize=4)
+
+
+def _outline(folder: Path) -> Run:
+    return _rebuilt(folder, None, predicts=False).outline()
 
 
 def _rebuilt(folder: Path, what_if: WhatIf | None, predicts: bool) -> Run:

@@ -17,7 +17,7 @@ CONSUMER = 0
 def write_trace(run: Run) -> None:
     batches = run.select("batch")[:MAX_BATCHES]
     if batches:
-        with gzip.open(run.directory / FILE, "wt", compresslevel=6, encoding="utf-8") as file:
+        with gzip.open(run.directory / FILE, "wt", compresslevel=3, encoding="utf-8") as file:
             file.write(
                 json.dumps({"displayTimeUnit": "ms", "traceEvents": list(_events(run, batches))})
             )

@@ -40,3 +40,12 @@ def test_a_run_cut_off_anywhere_still_has_a_report(name, stored, cli, tmp_path):
         (tmp_path / "stats.jsonl").write_bytes(data[:cut])
         done = cli("report", str(tmp_path))
         assert (done.code, "still going" in unwrapped(done.stdout)) == (0, True)
+
+
+def test_a_large_sweep_is_rebuilt_in_several_processes(stored, cli, tmp_path):
+    for job in range(40):
+        shutil.copytree(stored / "schema1/killed", tmp_path / str(job))
+    assert cli("report", str(tmp_path)).code == 0
+    jobs = [line.partition(",")[0] for line in (tmp_path / "results.csv").read_text().splitlines()]
+    assert jobs[1:] == [str(job) for job in range(40)]
+    assert len(list((tmp_path / "tensorboard").iterdir())) == 40

@@ -56,8 +56,9 @@ class Model:
     def fewest_workers(self, setting: Setting, most: int) -> Prediction:
         """The smallest count that is about as fast as any up to `most`."""
         counts = [count for count in WORKER_COUNTS if count <= most]
-        options = [self.predict(replace(setting, workers=count)) for count in counts]
-        best = max(option.samples_per_s for option in options)
+        ends = (self.predict(replace(setting, workers=count)) for count in (0, counts[-1]))
+        best = max(option.samples_per_s for option in ends)  # in the model, a worker never hurts
+        options = (self.predict(replace(setting, workers=count)) for count in counts)
         return next(option for option in options if option.samples_per_s >= ENOUGH * best)
 
     def _predict(self, setting: Setting) -> Prediction:
