@@ -78,7 +78,7 @@ def _pair(a: Run, b: Run) -> Record:
     before, after = dict(_figures(a)), dict(_figures(b))
     shared = [_figure(name, before[name], after[name]) for name in before if name in after]
     return {
-        "swept": a.swept | b.swept,
+        "swept": {k: v for k, v in (a.swept | b.swept).items() if a.swept.get(k, v) == v},
         "status": {"a": a.summary["status"], "b": b.summary["status"]},
         "steady": all(run.summary.get("steady") is not False for run in (a, b)),
         "figures": shared,

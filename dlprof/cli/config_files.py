@@ -1,6 +1,6 @@
 """Lets Hydra read YAML files as Windows saves them.
 
-Its own reader fails on UTF-16, and after a byte order mark or `---` it silently misses `# @package`.
+Its own reader fails on UTF-16, and silently misses `# @package` after a byte order mark or `---`.
 """
 
 import io

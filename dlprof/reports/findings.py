@@ -22,7 +22,7 @@ def diagnosis(run: Run) -> Iterator[RenderableType]:
     rows.add_column(overflow="fold")
     for number, finding in enumerate(found[:SHOWN], start=1):
         title = text(finding["code"], STYLES[finding["severity"]])
-        title.append(text(f"  {words.weight(finding, run)}", "not bold dim"))
+        title.append(text(f"  {words.weight(finding, run)}", "not bold default dim"))
         rows.add_row(f"{number}.", title)
         rows.add_row("", text(finding["message"]))
         rows.add_row("", text("Fix: ", "bold") + text(finding["fix"], "not bold green"))

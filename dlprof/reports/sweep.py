@@ -85,7 +85,7 @@ def job_rows(runs: list[Run]) -> tuple[list[str], list[list[str]]]:
                 mark if summary["status"] == "ok" else summary["status"],
             ]
         )
-    figures = ["samples/s", *["waiting"] * has_step, "first batch", "peak memory"]
+    figures = ["samples/s", *["waiting"] * has_step, "first batch", "memory"]
     return ["job", *_short_names(keys), *figures, ""], rows
 
 

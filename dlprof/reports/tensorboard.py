@@ -35,10 +35,7 @@ HISTOGRAM_STEPS = 10
 NAME_LENGTH = 100
 # The Custom Scalars tab: each category's charts, and the tags that each one draws.
 LAYOUT = {
-    "Throughput": {
-        "samples/s": r"(?!result/|.*/(epoch|result)/).*/samples_per_s$",
-        "by epoch": r".*/epoch/samples_per_s$",
-    },
+    "Throughput": {"samples/s": r"(?!result/|.*/(epoch|result)/).*/samples_per_s$"},
     "Seconds a batch": {
         "in the consumer": r".*/(wait|transfer|step)_s$",
         "in a worker": r".*/make_s$",

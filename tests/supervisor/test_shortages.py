@@ -6,6 +6,9 @@ import subprocess
 import sys
 
 import pytest
+from hydra import compose, initialize_config_dir
+
+from dlprof.cli.app import CONF
 
 from support import QUICK, custom, finish, records, start, strays, unwrapped
 
@@ -85,3 +88,9 @@ def test_many_epochs_run_on_one_core_with_few_descriptors(tmp_path):
     done = run_after("ulimit -n 48", tmp_path / "out", *keys, prefix=["taskset", "-c", str(core)])
     assert (done.code, done.one("summary")["samples"]) == (0, 240)
     assert done.one("run")["environment"]["usable_cores"] == 1
+
+
+def test_runs_of_the_same_second_get_folders_of_their_own():
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        folders = [compose("config", return_hydra_config=True).hydra.run.dir for _ in range(3)]
+    assert len({folder.rpartition("-")[2] for folder in folders}) > 1
