@@ -81,6 +81,7 @@ def _pair(a: Run, b: Run) -> Record:
         "swept": {k: v for k, v in (a.swept | b.swept).items() if a.swept.get(k, v) == v},
         "status": {"a": a.summary["status"], "b": b.summary["status"]},
         "steady": all(run.summary.get("steady") is not False for run in (a, b)),
+        "busy_machine": any(run.select("note", code="busy_machine") for run in (a, b)),
         "figures": shared,
         "only": {
             "a": [n for n in before if n not in after],
@@ -134,10 +135,20 @@ def _figures(run: Run) -> Iterator[tuple[str, Figure]]:
     }
     for stage in own("stage"):
         name = f"stage {stage_name(stage)}"
-        found.setdefault(name, ("time", [], []))[1].append(stage["mean_s"])
+        _, times, doubts = found.setdefault(name, ("time", [], []))
+        times.append(stage["mean_s"])
+        doubts.append(_doubt(stage, own("effort")))
     for load in (load for load in run.select("load") if load["bytes_per_s"]):
         name = f"{load['reader']}, {load['cache']}, {load['size_bytes']} B (bytes/s)"
         found.setdefault(name, ("rate", [], []))[1].append(load["bytes_per_s"])
     yield from (
         (name, figure) for name, figure in found.items() if figure[1] and min(figure[1]) > 0
     )
+
+
+def _doubt(stage: Record, efforts: list[Record]) -> float:
+    """Waiting for a core is not a stage's own time, and all of it may have fallen into this one."""
+    if not (stage["share"] and stage["cpu_s"]):
+        return 0.0
+    queued_s = fmean(known(efforts, "queued_share") or [0]) * stage["mean_s"] / stage["share"]
+    return max(0.0, math.log(stage["mean_s"] / max(stage["cpu_s"], stage["mean_s"] - queued_s)))

@@ -64,8 +64,8 @@ def imprecise(view: View) -> str | None:
     key = "workload.rung_seconds" if is_rung else "measure.max_seconds"
     if result["blocks"] < MIN_BLOCKS:
         return (
-            f"Time ran out after {result['blocks']} rounds of workers, too few to meet rare "
-            f"stalls. Raise {key}."
+            f"Time ran out after {result['blocks']} rounds (a batch from each worker), too few to "
+            f"meet rare stalls. Raise {key}."
         )
     if width <= view.config("measure")["precision"]:
         return None

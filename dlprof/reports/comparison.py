@@ -19,8 +19,8 @@ FORMATS: dict[str, Callable[[float], str]] = {
 }
 STYLES = {"faster": "green", "smaller": "green", "slower": "red", "larger": "red", NOISE: "dim"}
 NO_REPEATS = (
-    "There were no repeats, so the intervals only allow for usual run-to-run noise (5% in "
-    "throughput). Measure both with measure.repeats=3."
+    "A side has no repeats, so run-to-run noise was assumed (5% in throughput), on top of each "
+    "run's own. Measure both with measure.repeats=3."
 )
 
 
@@ -99,3 +99,8 @@ def _remarks(comparison: Record) -> Iterator[tuple[str, str]]:
         yield "Note", NO_REPEATS
     if any(pair["figures"] and not pair["steady"] for pair in pairs):
         yield "Note", "A rate is not steady, so the comparison is rough."
+    if any(pair["busy_machine"] for pair in pairs):
+        yield "Note", "Other programs were busy during a run, which can pass for a change."
+    endings = ((side, pair["status"][side]) for pair in pairs if pair["figures"] for side in "ab")
+    for side, status in dict.fromkeys(each for each in endings if each[1] != "ok"):
+        yield "Note", f"{side.upper()} {words.state(status)}, so its figures are those so far."

@@ -59,7 +59,8 @@ def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
     yield "Charts", f"tensorboard --logdir {_typed(directory / tensorboard.FOLDER)}"
     if (directory / tuning.FILE).exists():
         yield "What if", f"dlprof report {here} what_if.cores=64 what_if.ranks=8"
-        yield "Tuned", f"dlprof --config-dir {here} experiment=tuned"
+        if any(each["overrides"] for each in first.select("recommendation")):
+            yield "Tuned", f"dlprof --config-dir {here} experiment=tuned"
     elif not is_sweep and _is_worth_tuning(first):
         yield "Tune", f"dlprof rerun {here} workload=tune"
 

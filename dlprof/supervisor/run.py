@@ -113,7 +113,8 @@ class Supervisor:
             return Outcome("interrupted")
         number = next(self._numbers)
         write = self.writer_for_trial(number)
-        follower = TrialFollower(label, ranks, measure, self.header, write, self._display)
+        shown = f"{label}, repeat {about['repeat'] + 1}" if about.get("repeat") else label
+        follower = TrialFollower(shown, ranks, measure, self.header, write, self._display)
         return self.end_trial(number, label, follower.follow(start()), **about)
 
     def writer_for_trial(self, number: int) -> Callable[[Record], None]:

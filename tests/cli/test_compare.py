@@ -91,3 +91,22 @@ def test_sweeps_with_nothing_in_common_are_refused(made, cli, tmp_path):
         made(name, 100, swept={"seed": name})
     done = cli("compare", f"{tmp_path}/a", f"{tmp_path}/b")
     assert (done.code, "same swept values" in done.stderr) == (2, True)
+
+
+def test_a_stage_that_only_waited_for_a_core_is_not_called_slower(stored, cli, tmp_path):
+    crowded = records(stored / "schema1/run")
+    for record in crowded:
+        if record["kind"] == "effort":
+            record["queued_share"] = 0.4
+        if record["kind"] == "stage" and record["name"] == "CenterCrop":
+            record["mean_s"], record["share"] = 5 * record["mean_s"], 5 * record["share"]
+    after = write_records(tmp_path / "b", crowded)
+    stage = figures(cli("compare", str(stored / "schema1/run"), str(after), "--json"))[
+        "stage CenterCrop"
+    ]
+    assert (stage["ratio"], stage["verdict"]) == (pytest.approx(5), "within noise")
+
+
+def test_an_unfinished_side_is_said_to_be(stored, cli):
+    done = cli("compare", str(stored / "schema1/killed"), str(stored / "schema1/run"))
+    assert "A was killed, or is still going" in unwrapped(done.stdout)

@@ -54,9 +54,10 @@ def too_few_workers(case: Case) -> Finding | None:
         state = (
             f"{units.count(case.workers, 'worker')} {verb} {units.percent(case.busy_share)} busy"
         )
+    room = f"{idle:.{idle < 9.5:d}f} of {cores_text(case.cores)} are idle"
     return case.slowdown(
         speedup,
-        f"{state}, and {idle:.{idle < 9.5:d}f} of {cores_text(case.cores)} are idle.",
+        f"{state}, and {room if idle >= 0.5 else 'more would overlap that work with waiting'}.",
         case.typed(num_workers=count),
         {"workers": case.workers, "busy_share": case.busy_share, "idle_cores": idle},
         overrides=case.overrides(num_workers=count),

@@ -27,6 +27,8 @@ def verdict(case: Case, findings: list[Record], ceiling: Record) -> Record:
     )
     is_healthy = is_checked and not problems and is_explained
     message = "No problem found. " * is_healthy + (_speed(case, headroom) if is_rated else "")
+    if is_checked and not is_healthy and not findings:
+        message += " No single cause stands out."
     return {
         "message": message or "The run ended before the loader had a rate.",
         "healthy": is_healthy,

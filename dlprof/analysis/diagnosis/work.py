@@ -8,7 +8,7 @@ from dlprof.analysis.diagnosis.capacity import CROWDED, GENERAL
 from dlprof.analysis.diagnosis.case import FAST, WORTH_A_WARNING, Case, Finding, doing, place
 from dlprof.records import Record, group, known, total
 
-MOST = 0.5
+MOST, NEARLY_ALL = 0.5, 0.8
 LARGE = 0.35
 # Collating is slow once it takes this many times as long as copying the batch would.
 SLOW_COPY, COPY_BYTES_PER_S, SHORTEST_COLLATE_S = 3.0, 1e9, 0.002
@@ -30,6 +30,12 @@ VIDEO_DECODING = re.compile(
 )
 # Lines that take this share of the time do not merely call the stages.
 UNEXPLAINED = 0.5
+CHEAPER = "make it cheaper, or do it once ahead of training"
+# By the library that a hot line calls.
+HINTS = {
+    "h5py|zarr": "a read unpacks whole chunks, so store one sample a chunk, lightly compressed",
+    "pandas": "take the columns out as NumPy arrays once, and index those",
+}
 
 
 def hot_spot(case: Case) -> Finding | None:
@@ -40,14 +46,20 @@ def hot_spot(case: Case) -> Finding | None:
         return None
     time = units.seconds(spot["share"] * case.sample_s)
     # With workers in the run queue, the user has already tried more, and should hear that first.
-    is_crowded = case.effort("queued_share") >= CROWDED
+    is_crowded = (
+        case.effort("queued_share") >= CROWDED and case.workers * case.local_ranks > case.cores
+    )
+    is_the_story = spot["share"] >= NEARLY_ALL or not (
+        is_crowded or case.is_settable("dataset.pipeline")
+    )
+    hints = (hint for library, hint in HINTS.items() if re.search(library, spot["detail"]))
     return case.slowdown(
         case.without(spot["share"] / 2),
         f"{spot['name']} takes {units.percent(spot['share'])} of each sample, "
         f"{time}{spot['detail']}.",
-        "make it cheaper, or do it once ahead of training",
+        f"{next(hints, CHEAPER)} (the gain is for halving it)",
         {"name": spot["name"], "share": spot["share"]},
-        explains=() if is_crowded or case.is_settable("dataset.pipeline") else ("cpu_saturated",),
+        explains=("cpu_saturated",) * is_the_story,
     )
 
 

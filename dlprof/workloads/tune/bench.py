@@ -45,14 +45,14 @@ class Bench:
         epochs: int,
     ) -> None:
         self.config, self.environment = supervisor.config, supervisor.header["environment"]
-        self.max_memory = max_memory
+        self.max_memory, self.budget_s = max_memory, budget_s
         self.seen: list[Observation] = []
         self.headline = Outcome()  # of the first trial that ran to its end, or else the first
         self.epoch = Epoch(0, epochs)
         self.first: View | None = None
         self._supervisor, self._step_time = supervisor, step_time
         self._deadline = time.monotonic() + budget_s
-        self._trial_s = 0.0
+        self.trial_s = 0.0
         loader = self.config["loader"]
         default_method = multiprocessing.get_all_start_methods()[0]
         self.start = Candidate(
@@ -64,7 +64,7 @@ class Bench:
         )
 
     def has_time_for(self, trials: int) -> bool:
-        return time.monotonic() + trials * self._trial_s <= self._deadline
+        return time.monotonic() + trials * self.trial_s <= self._deadline
 
     def try_out(
         self, candidate: Candidate, probes: bool, expected_s: float | None = None
@@ -96,7 +96,7 @@ class Bench:
         if outcome.is_config and not self.seen:
             raise ConfigError(outcome.error)
         if outcome.status == "ok":
-            self._trial_s = time.monotonic() - began
+            self.trial_s = time.monotonic() - began
         observation, view = self._judge(candidate, outcome)
         self._supervisor.write(
             {
@@ -144,7 +144,7 @@ class Bench:
         stall_s = max(STALL_S, STALL_BATCHES * slowest_s)
         limits = {
             "measure.stall_seconds": min(measure.stall_seconds, stall_s),
-            "measure.startup_seconds": min(measure.startup_limit, max(60.0, 5 * self._trial_s)),
+            "measure.startup_seconds": min(measure.startup_limit, max(60.0, 5 * self.trial_s)),
         }
         if (measure.min_seconds, measure.max_seconds) == (Measure.min_seconds, None):
             longest_s = max(2 * BRIEF_S, min(result["measured_s"] or 0, ROUNDS * slowest_s))

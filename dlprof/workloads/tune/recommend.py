@@ -10,6 +10,7 @@ from dlprof.records import Record
 from dlprof.workloads.tune.bench import Bench, as_overrides
 
 FEWEST_PAIRS, MOST_PAIRS = 2, 5
+USUAL_TRIALS = 8
 KEEP = "Keep the settings that you have"
 
 
@@ -18,7 +19,7 @@ def recommend(bench: Bench, winner: Observation) -> Record:
     start = bench.seen[0]
     if winner.candidate == bench.start:
         if len(bench.seen) == 1 and not bench.has_time_for(1 + 2 * FEWEST_PAIRS):
-            return _keep(bench, "there was no time to try others. Raise workload.budget_seconds")
+            return _keep(bench, f"there was no time to try others. {_more_time(bench)}")
         return _keep(bench, "no others promise a gain beyond noise")
     if start.problem:
         again = bench.measure("confirm tuned", winner.candidate)[0]
@@ -47,9 +48,7 @@ def recommend(bench: Bench, winner: Observation) -> Record:
         )
     if interval is None:
         promising = " ".join(as_overrides(winner.candidate.changes(bench.start)))
-        return _keep(
-            bench, f"time ran out before {promising} was confirmed. Raise workload.budget_seconds"
-        )
+        return _keep(bench, f"time ran out before {promising} was confirmed. {_more_time(bench)}")
     bounds = (
         f"95% interval {interval[0]:.2f} to {interval[1]:.2f}, from {len(after)} pairs of fresh "
         "runs"
@@ -60,6 +59,11 @@ def recommend(bench: Bench, winner: Observation) -> Record:
         )
     message = f"These settings make an epoch {units.times(speedup)} faster ({bounds})."
     return _record(bench, message, after, True) | {"speedup": speedup, "speedup_ci95": interval}
+
+
+def _more_time(bench: Bench) -> str:
+    seconds = max(2 * bench.budget_s, USUAL_TRIALS * bench.trial_s)
+    return f"Try workload.budget_seconds={seconds:.0f}"
 
 
 def _is_decided(interval: Interval | None) -> bool:
