@@ -7,7 +7,12 @@ from dlprof.analysis.comparison import NOISE, compare
 from harness import dlprof, finish, verdict
 
 TRIES, NEEDED = 20, 17
-BRIEF = ("measure.repeats=3", "measure.min_seconds=1", "measure.max_seconds=1.5")
+BRIEF = (
+    "measure.repeats=3",
+    "measure.min_seconds=1",
+    "measure.max_seconds=1.5",
+    "measure.probes=false",
+)
 SLEEPING = ("dataset=synthetic", "loader.batch_size=4")
 SLEEP_S = 0.005
 

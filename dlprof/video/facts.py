@@ -1,10 +1,16 @@
 """What a video file holds, found without decoding it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import av
 import numpy as np
 from numpy.typing import NDArray
+
+# Before version 19, a tag that is not UTF-8 makes a file unreadable unless this is given.
+ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,8 @@ def open_video(path: str) -> "av.container.InputContainer":
     # FFmpeg would decode a whole frame just to learn what these containers' headers already say.
     quickly = {"skip_frame": "all"} if path.lower().endswith((".mp4", ".m4v", ".mov")) else {}
     # With the prefix, a colon may be part of the name.
-    return av.open(f"file:{path}", options=quickly, metadata_errors="ignore")
+    container: av.container.InputContainer = av.open(f"file:{path}", options=quickly, **ANY_TAGS)
+    return container
 
 
 def read_index(container: "av.container.InputContainer") -> Index:

@@ -40,7 +40,7 @@ class PyAvReader:
             self._stream.codec_context.options = {}  # those for opening must not reach it
             self._index = read_index(self._container)
         except BaseException:
-            self.close()
+            self._container.close()
             raise
 
     def __len__(self) -> int:
@@ -56,6 +56,9 @@ class PyAvReader:
         )
 
     def close(self) -> None:
+        # Freeing a decoder waits for its threads, and holds the GIL that they need to log.
+        if self._stream.codec_context.is_open:
+            self._stream.codec_context.flush_buffers()
         self._container.close()
 
     def _decode(self, keyframe: Any, times: list[int]) -> Iterator[av.VideoFrame]:

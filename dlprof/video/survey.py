@@ -9,7 +9,7 @@ from itertools import islice
 import av
 
 from dlprof.records import Record
-from dlprof.video.facts import open_video
+from dlprof.video.facts import ANY_TAGS, open_video
 
 PACKETS_READ = 3000
 FRAMES_TIMED = 30
@@ -19,7 +19,7 @@ def survey(path: str) -> Record:
     with open_video(path) as container:
         stream = container.streams.video[0]
         packets = [p.is_keyframe for p in islice(container.demux(stream), PACKETS_READ) if p.size]
-    with av.open(f"file:{path}", metadata_errors="ignore") as container:
+    with av.open(f"file:{path}", **ANY_TAGS) as container:
         container.streams.video[0].thread_count = 1
         began, count = time.process_time(), 0
         for frame in islice(container.decode(video=0), FRAMES_TIMED):  # noqa: B007

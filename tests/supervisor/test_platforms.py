@@ -34,8 +34,5 @@ def test_fork_is_refused(elsewhere):
 def test_checkpoints_load_and_nothing_is_passed_off_as_cold(elsewhere, tmp_path):
     done = elsewhere("workload=tensor_load", "workload.end=1MB", f"workload.dir={tmp_path}")
     assert done.code == 0, done.stderr
-    assert {(each["cache"], each["error"]) for each in done.records("load")} == {
-        ("warm", None),
-        ("unknown", None),
-    }
+    assert {(each["cache"], each["error"]) for each in done.records("load")} == {("warm", None)}
     assert "cold" in done.stdout

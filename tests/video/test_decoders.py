@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import av
@@ -138,3 +140,13 @@ def test_an_unsupported_codec_is_named_with_a_decoder_that_has_it(tmp_path):
     with pytest.raises(DataError, match=r"new\.mp4 .*av1.*dataset\.decoder=pyav"):
         read("decord", path, [3])
     assert numbers_in(read("pyav", path, [3])) == [3]
+
+
+def test_pyav_closes_a_threaded_decoder_that_logs_through_python(files):
+    program = (
+        "import sys, av; from dlprof.video.pyav_reader import PyAvReader\n"
+        "av.logging.set_level(av.logging.ERROR)  # as older torchvisions do\n"
+        "for frame in range(200):\n"
+        "    reader = PyAvReader(sys.argv[1], None, 4); reader.read([frame % 20]); reader.close()"
+    )
+    subprocess.run([sys.executable, "-c", program, files["mp4"]], check=True, timeout=120)

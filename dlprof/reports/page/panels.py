@@ -50,7 +50,7 @@ def named(names: Sequence[object], title: str = "", **options: Any) -> Record:
         "tickvals": list(range(len(names)))[::stride],
         "ticktext": [label(n) for n in names][::stride],
     }
-    return axis(title, showgrid=False, **ticks, **options)
+    return axis(title, showgrid=False, ticklabeloverflow="allow", **ticks, **options)
 
 
 def figure(
