@@ -27,6 +27,9 @@ SIGNAL_ADVICE = {
     "SIGKILL": "The usual cause is that the machine or its container ran out of memory.",
     "SIGBUS": f"This usually means: {SHM_ADVICE}",
 }
+TORCHS_NOTICE = re.compile(
+    r"worker \(pid (\d+)\) (?:is killed by signal: ([^.]+)|exited unexpectedly with exit code (\d+))"
+)
 # Text in an error, and what to do about it.
 ERROR_ADVICE = {
     "unable to allocate shared memory|unable to write to file </torch": SHM_ADVICE,
@@ -66,7 +69,7 @@ class Member:
 def raised(error: Event, faults: list[Event], members: dict[int, Member], scratch: Path) -> str:
     """The main process met an exception, which may stand for what happened in a worker."""
     exits = {int(pid): code for pid, code in error.get("exits", {}).items()}
-    for pid, code in exits.items():
+    for pid, code in (exits or _exits_named(error["cause"])).items():
         if pid in members and not any(fault["pid"] == pid and _exited(fault) for fault in faults):
             return died(members[pid], code, scratch)
     if fault := _matching(faults, error):
@@ -75,6 +78,15 @@ def raised(error: Event, faults: list[Event], members: dict[int, Member], scratc
         cause = f"{fault['cause'].rstrip('.')} (while {fault['activity']}{where})"
         return _joined(cause, fault["traceback"], *_advice(fault["cause"]))
     return _joined(error["cause"], error["traceback"], *_advice(error["cause"]))
+
+
+def _exits_named(cause: str) -> dict[int, int]:
+    """torch tells of a death from a signal handler, which can cut short the trial's own look."""
+    signals = {signal.strsignal(number): -number for number in signal.valid_signals()}
+    found = TORCHS_NOTICE.findall(cause)
+    return {
+        int(pid): int(code or signals[name]) for pid, name, code in found if code or name in signals
+    }
 
 
 def _exited(fault: Event) -> bool:

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 
 from dlprof.measure import Measure
-from dlprof.supervisor import environment, memory
+from dlprof.supervisor import environment, faults, memory
 from dlprof.supervisor.tree import ProcessTree
 from dlprof.supervisor.usage import UsageMonitor
 from dlprof.supervisor.watchdog import Watchdog
@@ -132,3 +133,16 @@ def test_git_state_is_that_of_the_working_directory(tmp_path):
     assert (len(state()["commit"]), state()["dirty"]) == (40, False)
     (tmp_path / "file").write_text("two")
     assert state()["dirty"]
+
+
+@pytest.mark.parametrize(
+    ("notice", "told"),
+    [
+        (f"is killed by signal: {signal.strsignal(signal.SIGSEGV)}. ", "was killed by SIGSEGV"),
+        ("exited unexpectedly with exit code 3. Details", "exited with status 3"),
+    ],
+)
+def test_a_death_that_only_torch_noticed_is_still_explained(notice, told, tmp_path):
+    error = {"cause": f"RuntimeError: DataLoader worker (pid 7) {notice}", "traceback": ""}
+    message = faults.raised(error, [], {7: faults.Member(7, 1, [])}, tmp_path)
+    assert message.startswith(f"Worker 1 (pid 7) {told}")
