@@ -35,7 +35,7 @@ def tally(label, expected, pairs):
 def main():
     """Each run is compared with the next, so 21 of them make 20 tries."""
     seeds = f"seed=range({TRIES + 1})"
-    runs = dlprof("-m", *SLEEPING, *BRIEF, seeds, f"dataset.sleep_time={SLEEP_S},{SLEEP_S * 1.1}")
+    runs = dlprof("-m", *SLEEPING, *BRIEF, seeds, f"dataset.sleep_time={SLEEP_S},{SLEEP_S * 1.1:g}")
     plain, slowed = runs[0::2], runs[1::2]
     tally("a sleep-bound pipeline against itself", NOISE, pairwise(plain))
     tally("with 10% more sleep", "slower", zip(plain[:TRIES], slowed, strict=False))

@@ -19,6 +19,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from dlprof import units
 from dlprof.analysis.loads import medians
 from dlprof.analysis.views import stage_name
+from dlprof.options import flattened
 from dlprof.records import Record, group
 from dlprof.records.histogram import Histogram
 from dlprof.records.run import Run
@@ -82,8 +83,7 @@ def gather(directory: Path, runs: list[Run]) -> None:
 
 
 def _setting(run: Run, key: str) -> Any:
-    section, _, name = key.partition(".")
-    return run.swept.get(key, (run.header["config"].get(section) or {}).get(name))
+    return (flattened(run.header["config"]) | run.swept).get(key)
 
 
 def _write(run: Run, name: str, points: Iterator[Point]) -> None:

@@ -28,7 +28,7 @@ SIGNAL_ADVICE = {
     "SIGBUS": f"This usually means: {SHM_ADVICE}",
 }
 TORCHS_NOTICE = re.compile(
-    r"worker \(pid (\d+)\) (?:is killed by signal: ([^.]+)|exited unexpectedly with exit code (\d+))"
+    r"worker \(pid (\d+)\) (?:is killed by signal: ([^.]+)|exited .* exit code (\d+))"
 )
 # Text in an error, and what to do about it.
 ERROR_ADVICE = {

@@ -7,7 +7,7 @@ import pytest
 
 import dlprof
 
-from support import STORED, records, unwrapped
+from support import STORED, records, unwrapped, write_records
 
 NAMES = sorted(path.name.partition(".")[0] for path in (STORED / "schema1").iterdir())
 
@@ -49,3 +49,12 @@ def test_a_large_sweep_is_rebuilt_in_several_processes(stored, cli, tmp_path):
     jobs = [line.partition(",")[0] for line in (tmp_path / "results.csv").read_text().splitlines()]
     assert jobs[1:] == [str(job) for job in range(40)]
     assert len(list((tmp_path / "tensorboard").iterdir())) == 40
+
+
+@pytest.mark.parametrize("key", ["seed", "ranks", "dataset", "dataset.transforms.0.size", "new"])
+def test_any_kind_of_key_may_have_been_swept(key, stored, cli, tmp_path):
+    header, *rest = records(stored / "schema1/run")
+    for job in (1, 2):
+        write_records(tmp_path / str(job), [header | {"swept": {key: job}}, *rest])
+    assert cli("report", str(tmp_path)).code == 0
+    assert f"Throughput against {key}" in (tmp_path / "report.html").read_text()
