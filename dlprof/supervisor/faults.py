@@ -37,6 +37,7 @@ ERROR_ADVICE = {
         "Samples differ in size, so they cannot be stacked. Resize them to one size, or give "
         "loader.collate_fn."
     ),
+    "AF_UNIX path too long": "Workers need a socket in TMPDIR. Point that at a shorter path.",
     "Too many open files|received 0 items of ancdata": (
         "A process ran out of file descriptors. Raise the limit with ulimit -n, or use fewer "
         "workers, or fewer tensors in a batch."

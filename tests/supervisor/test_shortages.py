@@ -14,6 +14,7 @@ from support import QUICK, custom, finish, records, start, strays, unwrapped
 
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 SLEEPING = ("dataset=synthetic", "loader.batch_size=2", "dataset.sleep_time=0.002")
+NO_SOCKETS = "loader.num_workers=0"  # a test's folder, as TMPDIR, is too long a path for them
 
 needs_mounts = pytest.mark.skipif(
     not shutil.which("unshare")
@@ -36,7 +37,7 @@ def small_disk(folder, size):
 
 @needs_mounts
 def test_records_outlive_an_output_disk_that_fills_up(tmp_path):
-    disk, keys = tmp_path / "disk", [*SLEEPING, *QUICK]
+    disk, keys = tmp_path / "disk", [*SLEEPING, *QUICK, NO_SOCKETS]
     done = run_after(
         small_disk(disk, "32k"), disk / "out", *keys, prefix=UNSHARE, TMPDIR=str(tmp_path)
     )
@@ -55,7 +56,12 @@ def test_an_output_disk_that_is_already_full_is_named(tmp_path):
 @needs_mounts
 def test_a_full_scratch_disk_fails_the_run_rather_than_dropping_batches(tmp_path):
     disk = tmp_path / "disk"
-    keys = [*custom("FillsTheDisk", folder=disk), "loader.batch_size=1", "loader.shuffle=false"]
+    keys = [
+        *custom("FillsTheDisk", folder=disk),
+        "loader.batch_size=1",
+        "loader.shuffle=false",
+        NO_SOCKETS,
+    ]
     done = run_after(
         small_disk(disk, "4m"), tmp_path / "out", *keys, prefix=UNSHARE, TMPDIR=str(disk)
     )
