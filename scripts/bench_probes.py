@@ -62,7 +62,7 @@ def tap():
     (scratch := folder()).mkdir()
     open_board(scratch, create=True)
     assert torch_internals.misfit() is None
-    return torch_internals.Tap(maker.Settings(scratch, 0, probes=True), lambda _: None)
+    return torch_internals.Tap(maker.Settings(scratch, 0, probes=True), lambda *_: None)
 
 
 def cpu_seconds(loader, batches):
