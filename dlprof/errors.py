@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+# How torch and the system say that a process has no descriptor left.
+NO_DESCRIPTORS = "Too many open files|received 0 items of ancdata"
+
 
 class ConfigError(ValueError):
     """A wrong call or config. The message names the thing, the value and the way out."""
@@ -10,6 +13,11 @@ class ConfigError(ValueError):
 
 class DataError(RuntimeError):
     """A file that cannot be used. The message names the file and what is wrong with it."""
+
+
+def first_line(error: object) -> str:
+    """Of an exception or a run's error, where it names the cause."""
+    return "" if error is None else str(error).strip().partition("\n")[0]
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -18,10 +18,10 @@ from dlprof.device import DeviceChoice
 from dlprof.measure import Measure
 from dlprof.probes.sources import hook
 from dlprof.probes.torch_internals import own_workers
-from dlprof.records import STATS_FILE, Record
+from dlprof.records import Record
+from dlprof.records.folder import require_free
 from dlprof.records.run import Run, read_run
 from dlprof.records.tables import Tables
-from dlprof.records.writer import occupied
 from dlprof.reports import render, terminal
 from dlprof.supervisor.launch import child_environment, python_module
 from dlprof.trial import loop, steps
@@ -125,8 +125,7 @@ def profile(
         raise ValueError("repeats need fresh processes: use the dlprof command for those")
     with tempfile.TemporaryDirectory(prefix="dlprof-", ignore_cleanup_errors=True) as scratch:
         directory = Path(out).expanduser().absolute() if out else Path(scratch, "run")
-        if (directory / STATS_FILE).exists():
-            raise occupied(directory)
+        require_free(directory, "out=")
         _supervised(loader, Path(scratch), directory, Measure(**measure), step_time, device)
         run = read_run(directory)
     if out:

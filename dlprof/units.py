@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable, Iterable
 
 UNKNOWN = "-"
 
@@ -14,6 +15,27 @@ def number(value: float | None) -> str:
         return "0"
     magnitude = math.floor(math.log10(abs(float(f"{value:.3g}"))))
     return f"{value:,.{max(0, 2 - magnitude)}f}"
+
+
+def brief(value: float) -> str:
+    """For a mean or a rough count inside a sentence: 0.9, 2, 37."""
+    return f"{value:,.{1 if abs(value) < 9.95 else 0}f}".removesuffix(".0")
+
+
+def ratio(value: float) -> str:
+    return f"{value:.2f}"
+
+
+def span(ends: Iterable[float], write: Callable[[float], str] = number) -> str:
+    return " to ".join(map(write, ends))
+
+
+def interval(ends: Iterable[float], write: Callable[[float], str] = number) -> str:
+    return f"95% interval {span(ends, write)}"
+
+
+def shape(sides: Iterable[int]) -> str:
+    return "x".join(map(str, sides))
 
 
 def seconds(value: float | None) -> str:
@@ -40,8 +62,8 @@ def percent(share: float | None) -> str:
     return f"{share:.1%}" if 0 < abs(share) < 0.0995 else f"{share:.0%}"
 
 
-def count(value: int, noun: str, plural: str | None = None) -> str:
-    return f"{value:,} {noun if value == 1 else plural or noun + 's'}"
+def count(value: float, noun: str, plural: str | None = None) -> str:
+    return f"{brief(value)} {noun if brief(value) == '1' else plural or noun + 's'}"
 
 
 def setting(value: object) -> str:

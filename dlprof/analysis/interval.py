@@ -77,9 +77,8 @@ def ratio_interval(top: Record, bottom: Record) -> Interval | None:
         for each in (top, bottom)
     )
     ratio = top["samples_per_s"] / bottom["samples_per_s"]
-    return ratio / math.exp(math.hypot(top_down, bottom_up)), ratio * math.exp(
-        math.hypot(top_up, bottom_down)
-    )
+    down, up = math.hypot(top_down, bottom_up), math.hypot(top_up, bottom_down)
+    return ratio / math.exp(down), ratio * math.exp(up)
 
 
 def ratio_of_means(

@@ -77,7 +77,7 @@ def busy_machine(view: View) -> str | None:
     if others is None or others < BUSY_MACHINE * cores:
         return None
     return (
-        f"Other programs kept {others:.1f} of {cores} cores busy during the measurement, "
+        f"Other programs kept {units.brief(others)} of {cores} cores busy during the measurement, "
         "which can lower the rate."
     )
 
@@ -104,8 +104,7 @@ def drift(view: View) -> str | None:
 
 
 def cache(view: View) -> str | None:
-    state = next(iter(view.select("cache")), None)
-    if state is None:
+    if not (state := view.one("cache")):
         return None
     wanted, cached = state["wanted"], state["cached_share"]
     if not state["files"]:
@@ -129,7 +128,7 @@ def counted_by_structure(view: View) -> str | None:
         return None
     return (
         "This loader has no indices, so samples were counted from the shape of each batch: "
-        f"{view.result['samples'] / view.result['batches']:.4g} a batch."
+        f"{units.brief(view.batch_size)} a batch."
     ) + " If that is wrong, set measure.samples_per_batch." * ("watched" not in view.header)
 
 

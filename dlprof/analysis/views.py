@@ -32,6 +32,28 @@ class View:
     def loader(self) -> Record:
         return self.one("loader")
 
+    @property
+    def workers(self) -> int:
+        return int(self.loader["num_workers"] or 0)
+
+    @property
+    def local_ranks(self) -> int:
+        return len(group(self.select("loader"), "node")[self.loader["node"]])
+
+    @property
+    def cores(self) -> float:
+        return float(self.header["environment"]["usable_cores"])
+
+    @property
+    def batch_size(self) -> float:
+        return float(self.result["samples"] / max(1, self.result["batches"]))
+
+    @property
+    def epoch_batches(self) -> int | None:
+        """Of a whole epoch, even where the run cut it short."""
+        complete = (epoch["batches"] for epoch in self.select("epoch") if epoch["complete"])
+        return self.loader["length"] or max(complete, default=None)
+
     def config(self, section: str) -> Record:
         return dict(self.header["config"].get(section) or {})
 

@@ -136,9 +136,8 @@ def check_arguments(key: str, target: Any, options: Config) -> list[Import]:
         if DOTTED_PATH in getattr(matched, "__metadata__", ()):
             imports.append(Import(f"{key}.{name}", value))
     defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-    for name in (
-        parameters.keys() - options.keys() - defaults.keys() - {"dataset" * (key == "loader")}
-    ):
+    supplied = {"dataset"} if key == "loader" else set()
+    for name in parameters.keys() - options.keys() - defaults.keys() - supplied:
         raise ConfigError(f"{key}.{name} needs a value. Add +{key}.{name}=... to the command.")
     try:
         getattr(target, "check", lambda _: None)(defaults | options)

@@ -9,7 +9,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from dlprof.cli.arguments import quoted
-from dlprof.errors import ConfigError, suggest
+from dlprof.errors import ConfigError, first_line, suggest
 
 
 def explain(error: Any) -> BaseException:
@@ -33,7 +33,7 @@ def explain(error: Any) -> BaseException:
             f"{match[1]} gives several values. Add -m to sweep over them, or quote it if it is "
             f"one: {shlex.quote(quoted(key, value))}"
         )
-    cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
+    cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
     key = f"{error.full_key}: " if getattr(error, "full_key", None) else ""  # type: ignore[union-attr]
     return ConfigError(key + re.split(r"\n+(Config search path|    full_key)", text)[0] + cause)
 

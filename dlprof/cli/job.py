@@ -61,13 +61,13 @@ def run_job(hydra_config: DictConfig, launch: Launch) -> float:
     }
     display = progress.display(title, config["measure"]["log_every"])
     run = execute(config, directory, about, display, launch.cluster or Cluster())
-    if not is_sweep:
-        launch.run = run
     if is_sweep:
         sweep.announce(title, run)
+    else:
+        launch.run = run
     if run.summary["status"] == "interrupted":
         raise KeyboardInterrupt
-    return run.summary["samples_per_s"] or math.nan if run.summary["status"] == "ok" else math.nan
+    return run.summary["samples_per_s"] if run.is_rated else math.nan
 
 
 def execute(

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -20,20 +19,10 @@ from dlprof.cli import checks, preflight
 from dlprof.cli.script import with_scripts_settings
 from dlprof.errors import ConfigError
 from dlprof.options import Config
-from dlprof.records import STATS_FILE
-from dlprof.records.writer import occupied
+from dlprof.records.folder import require_free
 from dlprof.supervisor import torchrun
 
 MAX_JOBS = 10_000
-RESULTS = (
-    STATS_FILE,
-    f"*/{STATS_FILE}",
-    "results.csv",
-    "tensorboard",
-    "trace.json.gz",
-    "report.html",
-    ".hydra",
-)
 
 
 @dataclass(frozen=True)
@@ -118,16 +107,3 @@ def _variants(config: Config) -> list[Config]:
         getattr(get_object(target), "variants", None) if target.startswith("dlprof.") else None
     )
     return [recipe.changed(config, {}, changes) for changes in variants(config)] if variants else []
-
-
-def require_free(directory: Path) -> None:
-    if any(next(directory.glob(pattern), None) for pattern in RESULTS):
-        raise occupied(directory)
-    nearest = next(
-        p for p in (directory.absolute(), *directory.absolute().parents) if os.path.exists(p)
-    )
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise ConfigError(
-            f"Results cannot be written to {directory}, since {nearest} is not a writable folder. "
-            "Choose another with hydra.run.dir (hydra.sweep.dir for a sweep)."
-        )

@@ -10,9 +10,9 @@ from omegaconf import OmegaConf
 from dlprof.analysis.derived import refreshed
 from dlprof.cli.checks import check_arguments
 from dlprof.errors import ConfigError
+from dlprof.machine import allowed_cpus
 from dlprof.records.run import Run, find_runs, read_run
 from dlprof.reports.render import render, write_run_files
-from dlprof.supervisor.environment import allowed_cpus
 from dlprof.what_if import WhatIf
 
 # A process takes about as long to start as ten jobs take to rebuild.

@@ -144,7 +144,9 @@ def _steps(run: Run, given: dict[str, str]) -> list[str]:
         return []
     if "loader.batch_size" in given:
         print("The replayed steps are those of the recorded batch size.", file=sys.stderr)
-    typed = f"[{','.join(f'{step:.6f}' for step in steps)}]" if isinstance(steps, list) else steps
+    typed = (
+        f"[{','.join(str(round(step, 6)) for step in steps)}]" if isinstance(steps, list) else steps
+    )
     return [f"workload.step_time={typed}"]
 
 

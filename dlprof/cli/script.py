@@ -4,7 +4,6 @@ that cannot take effect."""
 import functools
 import inspect
 import json
-import multiprocessing
 import platform
 import sys
 import time
@@ -15,6 +14,7 @@ from hydra.utils import get_object
 from dlprof.cli import checks
 from dlprof.datasets.script import FROM_SCRIPT, TARGET
 from dlprof.errors import ConfigError
+from dlprof.machine import default_start_method
 from dlprof.options import Config
 from dlprof.reports.console import console, text
 from dlprof.supervisor.node import LocalNode
@@ -57,7 +57,7 @@ def _refuse_the_futile(given: Config, config: Config, own: Config) -> None:
                 )
     if own["is_stream"] and "shuffle" in given:
         raise ConfigError("loader.shuffle would have no effect on the script's iterable dataset.")
-    method = config["mp_context"]["method"] or multiprocessing.get_all_start_methods()[0]
+    method = config["mp_context"]["method"] or default_start_method()
     if (
         method != "fork"
         and loader.get("num_workers")

@@ -20,9 +20,10 @@ from omegaconf import DictConfig
 
 from dlprof import recipe
 from dlprof.cli.app import CONF
-from dlprof.cli.plan import require_free, resolved
+from dlprof.cli.plan import resolved
 from dlprof.errors import ConfigError
 from dlprof.options import Config
+from dlprof.records.folder import require_free
 from dlprof.records.run import Run
 from dlprof.reports import progress, render
 from dlprof.supervisor import interrupts
@@ -47,7 +48,7 @@ def main(arguments: list[str]) -> int:
         f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(2)}"
     )
     directory = directory.expanduser().absolute()
-    require_free(directory)
+    require_free(directory, "--out")
     header = {
         "watched": command,
         "config": (config := _script_config(command)),

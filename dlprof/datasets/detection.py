@@ -52,9 +52,8 @@ class DetectionMapper:
 
             def moved(points: Any) -> Any:
                 points = np.reshape(points, (-1, 2)) * scale
-                return (points * [-1, 1] + [image.width, 0] if is_flipped else points).astype(
-                    np.float32
-                )
+                points = points * [-1, 1] + [image.width, 0] if is_flipped else points
+                return points.astype(np.float32)
 
             objects = [each for each in record["annotations"] if not each["iscrowd"]]
             corners = moved(

@@ -81,10 +81,8 @@ class NormaliseOnDevice:
 def split_transforms(transforms: list[Any]) -> tuple[DecodeCrop, list[Any], Callable[[Any], Any]]:
     """What the decoder, the worker and the device each do of the configured transforms."""
     names = [type(transform).__name__ for transform in transforms]
-    if [*map(type, transforms[:2])] != [Resize, CenterCrop] or names[-2:] != [
-        "ToTensor",
-        "Normalize",
-    ]:
+    begins_well = [*map(type, transforms[:2])] == [Resize, CenterCrop]
+    if not begins_well or names[-2:] != ["ToTensor", "Normalize"]:
         raise ConfigError(
             "dataset.pipeline=fast needs dataset.transforms to begin with dlprof's Resize and "
             f"CenterCrop, and to end with ToTensor and Normalize. They are: {', '.join(names)}."

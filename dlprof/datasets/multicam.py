@@ -106,13 +106,8 @@ class Multicam(Seeded):
         )
         sample = {"sequence_id": sequence.name, "frames": torch.tensor(frames)}
         with stage("calibration"):
-            cameras = dict(
-                zip(
-                    [*context, *target],
-                    taco.read_cameras(sequence.calibration, [*context, *target]),
-                    strict=True,
-                )
-            )
+            names = [*context, *target]
+            cameras = dict(zip(names, taco.read_cameras(sequence.calibration, names), strict=True))
         for role, names in (("context", context), ("target", target)):
             clips = [self._clip(sequence, name, frames) for name in names]
             sizes = [tuple(clip.shape[1:3]) for clip in clips]

@@ -122,10 +122,8 @@ class _Scene:
         image, depth = read_image(self.images[number]), read_image(self.depths[number], _metres)
         with stage("resize"):
             scale = max(width / image.width, height / image.height)
-            left, top = (
-                max(0, (image.width - width / scale) / 2),
-                max(0, (image.height - height / scale) / 2),
-            )
+            left = max(0, (image.width - width / scale) / 2)
+            top = max(0, (image.height - height / scale) / 2)
             box = (left, top, image.width - left, image.height - top)
             depth_box: Any = tuple(
                 np.multiply(box, [*np.divide(depth.size, image.size)] * 2).clip(

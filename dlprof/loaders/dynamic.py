@@ -8,18 +8,19 @@ import numpy as np
 from dlprof.errors import ConfigError
 from dlprof.loaders.torch_loader import worker_loader
 from dlprof.loaders.views import DynamicBatches, describe_views
-from dlprof.options import Callback, Config, Count, Positive, Rule, Seconds, ViewRange
+from dlprof.options import Callback, Count, Positive, Rule, Seconds, ViewRange
 
 # Without gradients, a device holds about twice the images.
 TEST_BATCH_FACTOR = 2
+
+Resolutions = Annotated[Any, Rule("a list", lambda v: isinstance(v, list) and bool(v))]
 
 
 def dynamic_loader(
     dataset: Any,
     max_images: Positive,
     views: ViewRange | None = None,
-    resolutions: Annotated[Any, Rule("a list", lambda v: isinstance(v, list) and bool(v))]
-    | None = None,
+    resolutions: Resolutions | None = None,
     batch_size: Positive | None = None,
     for_testing: bool = False,
     shuffle: bool = True,
@@ -37,10 +38,8 @@ def dynamic_loader(
     from dlprof.loaders.sampling import place
     from dlprof.probes.sources import hook
 
-    views, resolutions = (
-        views or hook(dataset, "views"),
-        resolutions or hook(dataset, "resolutions"),
-    )
+    views = views or hook(dataset, "views")
+    resolutions = resolutions or hook(dataset, "resolutions")
     if not views or not resolutions:
         raise ConfigError(
             "loader=dynamic needs a dataset that is indexed by (sample, resolution, views). Use "
@@ -60,17 +59,18 @@ def dynamic_loader(
         seed,
         *place(),
     )
-    options: Config = {
-        "num_workers": num_workers,
-        "prefetch_factor": prefetch_factor,
-        "timeout": timeout,
-    }
-    options |= {
-        "persistent_workers": persistent_workers,
-        "pin_memory": pin_memory,
-        "in_order": in_order,
-    }
-    loader = worker_loader(dataset, collate_fn, worker_init_fn, batch_sampler=batches, **options)
+    loader = worker_loader(
+        dataset,
+        collate_fn,
+        worker_init_fn,
+        batch_sampler=batches,
+        num_workers=num_workers,
+        prefetch_factor=prefetch_factor,
+        persistent_workers=persistent_workers,
+        timeout=timeout,
+        pin_memory=pin_memory,
+        in_order=in_order,
+    )
     loader.dlprof_describe_batch = describe_views
     loader.dlprof_settings = {"batch_size": batch_size, "max_images": max_images}
     return loader  # type: ignore[no-any-return]

@@ -49,11 +49,8 @@ class SpdlLoader:
             indices["batch_sampler"] if "batch_sampler" in indices else BatchSampler(**indices)
         )
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
-        self.num_workers, self.prefetch_factor, self.in_order = (
-            num_workers,
-            prefetch_factor,
-            in_order,
-        )
+        self.num_workers, self.prefetch_factor = num_workers, prefetch_factor
+        self.in_order = in_order
         self.pin_memory = pin_memory and torch.cuda.is_available()
         self._collate = targets.function(collate_fn) or hook(dataset, "collate") or default_collate
         self._numbers, self._thread = itertools.count(), threading.local()

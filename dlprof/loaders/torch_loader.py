@@ -52,9 +52,8 @@ def torch_loader(
         generator=random,
         **indices,
     )
-    if samples := getattr(
-        getattr(loader.batch_sampler, "sampler", loader.sampler), "samples_per_epoch", None
-    ):
+    chosen = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if samples := getattr(chosen, "samples_per_epoch", None):
         loader.dlprof_epoch_batches = -(-samples // (batch_size or 1))
     return loader  # type: ignore[no-any-return]
 

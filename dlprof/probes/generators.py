@@ -53,10 +53,8 @@ def _read(generator: Any) -> tuple[int, int]:
         words = generator.getstate()[1]
         return _checksum(words), _checksum(words[:-1])
     is_new = isinstance(generator, np.random.Generator)
-    parts = (generator.bit_generator.state if is_new else generator.get_state(legacy=False))[
-        "state"
-    ]
-    parts = {name: np.asarray(part).tolist() for name, part in parts.items()}
+    state = generator.bit_generator.state if is_new else generator.get_state(legacy=False)
+    parts = {name: np.asarray(part).tolist() for name, part in state["state"].items()}
     return _checksum(parts), _checksum(parts.get("inc") or parts.get("key") or parts)
 
 

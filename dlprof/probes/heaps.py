@@ -60,6 +60,5 @@ def _size(value: Any, depth: int) -> float:
     )
     distinct = {id(item): item for item in items}.values()
     each = sum(_size(item, depth - 1) for item in distinct) / max(1, len(items))
-    return min(sys.getsizeof(value), 4096) + each * len(value) * (
-        len(distinct) > 1 or len(value) == 1
-    )
+    is_one_object_repeated = len(distinct) == 1 < len(value)
+    return min(sys.getsizeof(value), 4096) + (0 if is_one_object_repeated else each * len(value))

@@ -50,9 +50,8 @@ def _timed(reader: Callable[..., Any], name: str, is_load: bool) -> Callable[...
         # Pillow calls load() on loaded images too.
         if stopwatch is None or (is_load and not args[0].tile):
             return reader(*args, **kwargs)
-        if (
-            is_own_stage := not stopwatch.active.marked
-        ):  # a stage that the user named keeps its time
+        is_own_stage = not stopwatch.active.marked  # a stage that the user named keeps its time
+        if is_own_stage:
             stopwatch.enter(name)
         pixels = stopwatch.pixels  # one reader may call another
         try:

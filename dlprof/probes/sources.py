@@ -39,6 +39,13 @@ def hook(dataset: Any, name: str) -> Any:
     return None
 
 
+def reads_batches(dataset: Any) -> bool:
+    """Whether it reads all of a batch's samples in one call."""
+    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
+        dataset = dataset.dataset  # a Subset just passes the question on
+    return bool(getattr(dataset, "__getitems__", None))
+
+
 def files_of(dataset: Any) -> set[Path]:
     """The files that the dataset, or those inside it, name or have below their root."""
     return {file for layer in layers(dataset) for file in _own_files(layer)}

@@ -4,7 +4,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from dlprof.errors import ConfigError, DataError
+from dlprof.errors import ConfigError, DataError, first_line
 
 PACKAGE = Path(__file__).parents[1]
 MAX_CHARACTERS = 20_000
@@ -17,14 +17,12 @@ def describe(error: BaseException) -> dict[str, Any]:
     if isinstance(error, ConfigError | DataError):
         return {"cause": str(error), "traceback": "", "is_config": isinstance(error, ConfigError)}
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not _is_plumbing(frame.filename)] or (
-        report.stack
-    )
+    if telling := [frame for frame in report.stack if not _is_plumbing(frame.filename)]:
+        report.stack[:] = telling
     if isinstance(error, SystemExit):
         cause = f"sys.exit({error.code!r}) was called"
     else:
-        first_line = str(error).strip().partition("\n")[0][:500]
-        cause = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+        cause = f"{type(error).__name__}: {first_line(error)[:500]}".removesuffix(": ")
     text = "".join(report.format()).rstrip()[-MAX_CHARACTERS:]
     return {"cause": cause, "traceback": text, "is_config": False}
 

@@ -5,6 +5,7 @@ from typing import Any
 
 SCHEMA = 1
 STATS_FILE = "stats.jsonl"
+TORCH_TRACE_FILE = "torch_trace.json.gz"
 
 Record = dict[str, Any]
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Progress:
     label: str
-    loader: str | None
     activity: str
     elapsed_s: float
     remaining_s: float | None

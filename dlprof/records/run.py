@@ -48,6 +48,10 @@ class Run:
         summaries = self.select("summary")
         return summaries[-1] if summaries else {"status": "unfinished", "error": None}
 
+    @property
+    def is_rated(self) -> bool:
+        return self.summary["status"] == "ok" and bool(self.summary["samples_per_s"])
+
 
 def read_run(directory: Path) -> Run:
     path = directory / STATS_FILE

@@ -5,19 +5,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from dlprof.errors import ConfigError
 from dlprof.records import STATS_FILE, Record
+from dlprof.records.folder import occupied
 from dlprof.records.secrets import Secrets
 
 # The kinds that hold a config or a command's arguments.
 WITH_ARGUMENTS = ("run", "loader", "recommendation")
-
-
-def occupied(directory: Path) -> ConfigError:
-    return ConfigError(
-        f"{directory} already holds results, which dlprof never overwrites. Choose another "
-        "folder with hydra.run.dir (hydra.sweep.dir for a sweep), or move this one."
-    )
 
 
 class Writer:

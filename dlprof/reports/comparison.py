@@ -68,14 +68,14 @@ def _title(pair: Record) -> str:
 
 
 def _row(figure: Record) -> list[str]:
-    show, (low, high) = FORMATS[figure["unit"]], figure["ratio_ci95"]
+    show = FORMATS[figure["unit"]]
     name = figure["name"].replace("throughput", "samples/s")
     return [
         name,
         show(figure["a"]),
         show(figure["b"]),
-        f"{figure['ratio']:.2f}",
-        f"{low:.2f} to {high:.2f}",
+        units.ratio(figure["ratio"]),
+        units.span(figure["ratio_ci95"], units.ratio),
         figure["verdict"],
     ]
 
@@ -85,7 +85,8 @@ def _remarks(comparison: Record) -> Iterator[tuple[str, str]]:
     for line in dict.fromkeys(words.difference(each) for pair in pairs for each in pair["config"]):
         yield "Config", line
     for each in comparison["environment"]:
-        yield "Environment", words.difference(each)
+        is_code = each["key"].startswith(("code.", "git."))
+        yield "Code" if is_code else "Environment", words.difference(each)
     for side in "ab":
         only = [name for pair in pairs if pair["figures"] for name in pair["only"][side]]
         only += [

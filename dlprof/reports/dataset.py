@@ -9,6 +9,7 @@ from dlprof.analysis.result import PERCENTILES
 from dlprof.analysis.views import stage_name
 from dlprof.records import Record
 from dlprof.records.run import Run
+from dlprof.reports import words
 from dlprof.reports.console import labelled, shortened, table, text
 
 
@@ -23,10 +24,7 @@ def overview(run: Run) -> Iterator[RenderableType]:
             ("A sample", units.size(record["sample_bytes"])),
         ]
         yield labelled(rows + [("Note", text(note, "yellow")) for note in record["notes"]])
-        fields = [
-            [f["path"], f["dtype"] or f["type"], _by(f["shape"] or []), units.size(f["bytes"])]
-            for f in record["fields"]
-        ]
+        fields = list(map(words.field_row, record["fields"]))
         yield table(["Field", "type", "shape", "bytes"], shortened(fields, 40), left=(0, 1, 2))
         yield _sources(record)
 
@@ -38,9 +36,9 @@ def _sources(record: Record) -> RenderableType:
         )
     rows = [
         [
-            _by([s["height"], s["width"]]) if s["width"] else units.UNKNOWN,
+            units.shape([s["height"], s["width"]]) if s["width"] else units.UNKNOWN,
             s["codec"],
-            f"{s['keyframe_spacing']:.0f} frames" if s["keyframe_spacing"] else units.UNKNOWN,
+            units.count(s["keyframe_spacing"], "frame") if s["keyframe_spacing"] else units.UNKNOWN,
             s["files"],
         ]
         for s in record["sources"]
@@ -85,13 +83,9 @@ def latency(runs: dict[str, Run]) -> Iterator[RenderableType]:
         for name, r in records.items()
     ]
     if sizes := sorted({size for column in times for size in column}):
-        rows = [[_by(list(size)), *(units.seconds(t.get(size)) for t in times)] for size in sizes]
+        rows = [[units.shape(size), *(units.seconds(t.get(size)) for t in times)] for size in sizes]
         yield table(["One clip, by source (HxW)", *records], rows)
 
 
 def _stage(stage: Record | None) -> str:
     return f"{units.seconds(stage['mean_s'])} {units.percent(stage['share']):>5}" if stage else ""
-
-
-def _by(shape: list[int]) -> str:
-    return "x".join(map(str, shape))

@@ -29,10 +29,8 @@ def ladder(run: Run) -> Iterator[RenderableType]:
         ("Left out", f"{rung['name']}: {rung['left_out']}") for rung in rungs if rung["left_out"]
     ]
     unsteady = any(rung["samples_per_s"] and not rung["steady"] for rung in rungs)
-    legend = [
-        ("~", "Not a steady-state rate, so the comparison is rough. Use more data.")
-    ] * unsteady
-    yield labelled([*losses, *omitted, *legend])
+    legend = ("~", "Not a steady-state rate, so the comparison is rough. Use more data.")
+    yield labelled([*losses, *omitted, *[legend] * unsteady])
 
 
 def ceiling(record: Record) -> RenderableType:
@@ -48,7 +46,7 @@ def _headroom(record: Record) -> str:
     if headroom is None:
         return "The run was too short to compare them."
     factor = units.times(headroom)
-    bounds = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+    bounds = f" ({units.interval(interval, units.ratio)})" if interval else ""
     caveat = "" if record["steady"] else " The rates are not steady, so this is rough."
     if (interval[0] if interval else headroom) <= 1:
         return f"A perfect loader would gain nothing beyond noise: {factor}{bounds}.{caveat}"

@@ -6,11 +6,11 @@ from rich.console import Group, RenderableType
 
 from dlprof import units
 from dlprof.analysis.loads import medians
-from dlprof.records import Record, group, known
+from dlprof.records import Record, group, highest, known
 from dlprof.records.run import Run
 from dlprof.reports.console import labelled, table, text
+from dlprof.tensorfiles import CEILING
 
-CEILING = "raw"
 SLOW_PRIMING, SLOW_PRIMING_S = 10, 0.1  # times the best, and at least this long
 NOT_AS_WANTED = {
     "cold": "the cache could not be dropped (tmpfs, a file in use, or not Linux)",
@@ -41,6 +41,29 @@ def loads(run: Run) -> Iterator[RenderableType]:
             )
         )
     yield labelled([("ready", "Every byte is in memory. Rates are by this time."), *notes])
+    if sentence := lead(run):
+        yield text(sentence, "bold")
+
+
+def lead(run: Run) -> str | None:
+    """The fastest reader of the largest checkpoint, for each state of the cache."""
+    cells = medians(run.select("load"))
+    size = highest(cells, "size_bytes")
+    largest = group((cell for cell in cells if cell["size_bytes"] == size), "cache")
+    winners = [
+        f"{best['reader']} in {units.seconds(best['ready_s'])} ({cache} cache)"
+        for cache, own in largest.items()
+        if (best := _fastest(own))
+    ]
+    return (
+        f"The fastest copy of {units.size(size)} is by {', '.join(winners)}." if winners else None
+    )
+
+
+def _fastest(cells: list[Record]) -> Record:
+    """Of the readers that give tensors with memory of their own."""
+    copying = (c for c in cells if not c["maps_page_cache"] and c["reader"] != CEILING)
+    return max(copying, key=lambda cell: cell["bytes_per_s"], default={})
 
 
 def _slow_priming(records: list[Record]) -> str | None:
@@ -72,8 +95,7 @@ def _by_size(cells: list[Record]) -> RenderableType:
     rows = []
     for size, own in group(cells, "size_bytes").items():
         rates = {cell["reader"]: cell["bytes_per_s"] / 2**30 for cell in own}
-        copying = [c for c in own if not c["maps_page_cache"] and c["reader"] != CEILING]
-        best = max(copying, key=lambda cell: cell["bytes_per_s"])["reader"] if copying else None
+        best = _fastest(own).get("reader")
         figures = (
             text(units.number(rates.get(name)), "bold green" * (name == best)) for name in names
         )
@@ -88,7 +110,7 @@ def _largest(cells: list[Record]) -> RenderableType:
             _name(cell),
             units.seconds(cell["returned_s"]),
             units.seconds(cell["ready_s"]),
-            " to ".join(map(units.seconds, cell["ready_range_s"])),
+            units.span(cell["ready_range_s"], units.seconds),
             units.percent(cell["ceiling_share"]),
             units.size(cell["peak_memory_bytes"]),
         ]

@@ -28,8 +28,8 @@ def _facts(progress: Progress) -> list[str]:
     facts = [
         progress.samples_per_s and f"{units.number(progress.samples_per_s)} samples/s",
         progress.memory_bytes and units.size(progress.memory_bytes),
-        f"no progress for {progress.silence_s:.0f} s" if is_silent else None,
-        f"ETA {remaining + 0.5:.0f} s" if remaining and not is_silent else None,
+        f"no progress for {units.duration(progress.silence_s)}" if is_silent else None,
+        f"ETA {units.duration(remaining + 0.5)}" if remaining and not is_silent else None,
     ]
     return [fact for fact in facts if isinstance(fact, str)]
 
@@ -51,7 +51,7 @@ class Lines(Display):
                 *_facts(progress),
             ]
             counter = self._title.partition(" ")[0]
-            when = f"{counter} {progress.label} {progress.elapsed_s:.1f} s".strip()
+            when = f"{counter} {progress.label} {units.seconds(progress.elapsed_s)}".strip()
             self.relay([f"{when}: {', '.join(facts)}"])
 
     def relay(self, lines: list[str]) -> None:

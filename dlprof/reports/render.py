@@ -4,13 +4,16 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dlprof.records import TORCH_TRACE_FILE
 from dlprof.records.run import Run
 from dlprof.reports import page, sweep, tensorboard, terminal, trace, tuning
 from dlprof.reports.console import console, show, text
 from dlprof.what_if import WhatIf
+
+HEAD_CHARACTERS = 4096
 
 
 def write_run_files(run: Run) -> None:
@@ -23,12 +26,15 @@ def write_run_files(run: Run) -> None:
 def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> None:
     """Those that need all the runs. A sweep's runs may be outlines."""
     with _saying_if_unwritable():
-        if _is_sweep(directory, runs):
-            sweep.write_csv(directory / "results.csv", runs)
         tensorboard.write_hparams(runs)
         if _is_sweep(directory, runs):
             tensorboard.gather(directory, runs)
     with _saying_if_unwritable():
+        if _is_sweep(directory, runs):
+            _require_ours(directory / "results.csv", sweep.CSV_MARK)
+            sweep.write_csv(directory / "results.csv", runs)
+    with _saying_if_unwritable():
+        _require_ours(directory / page.FILE, page.MARK)
         page.write_page(directory, runs, _is_sweep(directory, runs), what_if)
 
 
@@ -39,6 +45,15 @@ def render(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> N
     screen.print()
     for label, line in _next_steps(directory, runs):
         screen.print(text(f"{label:<10}", "bold") + text(line, "not bold"), soft_wrap=True)
+
+
+def _require_ours(path: Path, mark: str) -> None:
+    """Any folder with runs in it can be reported on, and it may have such a file of its own."""
+    head = ""
+    with suppress(FileNotFoundError), path.open(errors="replace") as file:
+        head = file.read(HEAD_CHARACTERS)
+    if head and mark not in head:
+        raise FileExistsError(f"{path} is not dlprof's, so it stays. Move it, and report again")
 
 
 def _is_sweep(directory: Path, runs: list[Run]) -> bool:
@@ -54,8 +69,8 @@ def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
         yield "Details", f"dlprof report {_typed((sweep.best(runs) or first).directory)}"
     elif (directory / trace.FILE).exists():
         yield "Timeline", f"open {trace.FILE} from there at https://ui.perfetto.dev"
-    if (directory / "torch_trace.json.gz").exists():
-        yield "Model", "torch_trace.json.gz there has torch.profiler's trace of the last steps"
+    if (directory / TORCH_TRACE_FILE).exists():
+        yield "Model", f"{TORCH_TRACE_FILE} there has torch.profiler's trace of the last steps"
     yield "Charts", f"tensorboard --logdir {_typed(directory / tensorboard.FOLDER)}"
     if (directory / tuning.FILE).exists():
         yield "What if", f"dlprof report {here} what_if.cores=64 what_if.ranks=8"

@@ -9,7 +9,7 @@ from dlprof import units
 from dlprof.analysis.diagnosis.case import place as place_of
 from dlprof.analysis.result import PERCENTILES, TIMES
 from dlprof.analysis.views import View
-from dlprof.records import group, highest, ratio
+from dlprof.records import Record, group, highest, ratio
 from dlprof.reports import words
 from dlprof.reports.console import labelled, shortened, table, text
 from dlprof.reports.ranks import ranks_section
@@ -35,12 +35,7 @@ def headline(view: View) -> RenderableType:
     result, seconds, size = view.result, units.seconds, units.size
     rate = text(f"{units.number(result['samples_per_s'])} samples/s", "bold green")
     if interval := result["samples_per_s_ci95"]:
-        rate.append(
-            text(
-                f"  95% interval {units.number(interval[0])} to {units.number(interval[1])}",
-                "not bold default",
-            )
-        )
+        rate.append(text(f"  {units.interval(interval)}", "not bold default"))
     basis = "steady" if result["steady"] else "NOT STEADY"
     basis += f" over {seconds(result['measured_s'])}" if result["measured_s"] else ""
     basis += f", {STOP_REASONS.get(result['stop_reason'], result['stop_reason'])}"
@@ -100,7 +95,7 @@ def shapes(view: View) -> RenderableType | None:
     rows = [
         [
             shape["views"],
-            "x".join(map(str, shape["shape"])),
+            units.shape(shape["shape"]),
             shape["batches"],
             *(units.seconds(shape[f"{name}_s"]) for name in ("make", "wait", "transfer")),
             units.seconds(ratio(shape["make_s"], shape["images"] / shape["batches"])),
@@ -138,24 +133,14 @@ def hot_lines(view: View) -> RenderableType | None:
 
 
 def slow_samples(view: View) -> RenderableType | None:
-    rows = [
-        [
-            f"{sample['index']}" + " (a worker's first)" * sample["first_in_worker"],
-            units.seconds(sample["duration_s"]),
-            units.short_path(sample["file"] or ""),
-        ]
-        for sample in view.select("slow_sample")[:ROWS]
-    ]
-    return (
-        table(["Slowest samples", "time", "file" * any(row[2] for row in rows)], rows, left=(0, 2))
-        if rows
-        else None
-    )
+    rows = list(map(words.slow_sample_row, view.select("slow_sample")[:ROWS]))
+    headers = ["Slowest samples", "time", "file" * any(row[2] for row in rows)]
+    return table(headers, rows, left=(0, 2)) if rows else None
 
 
 def handover(view: View) -> RenderableType | None:
-    record = next(iter(view.select("handover")), None)
-    if record is None or record["batch_bytes"] is None:
+    record = view.one("handover")
+    if record.get("batch_bytes") is None:
         return None
     storages = units.count(round(record["batch_storages"]), "tensor storage")
     rows = [("Batch", f"{units.size(record['batch_bytes'])} in {storages}")]
@@ -165,7 +150,7 @@ def handover(view: View) -> RenderableType | None:
     ]:
         rows.append(("Hand-over", ", ".join(known) + " a batch"))
     if view.loader["num_workers"] and record["queue_depth"] is not None:
-        rows.append(("Queue", f"{record['queue_depth']:.1f} batches ready on average"))
+        rows.append(("Queue", f"{units.brief(record['queue_depth'])} batches ready on average"))
     return labelled(rows)
 
 
@@ -176,20 +161,9 @@ def processes(view: View) -> RenderableType | None:
     busy = {
         w["worker"]: w["busy_share"] for w in view.select("worker") if not w["rank"] and has_workers
     }
-    named = [
-        r
-        | {
-            "name": (
-                r["role"] == "helper",
-                r["role"],
-                r["worker"] or 0,
-                r["pid"] * (r["role"] == "helper"),
-            )
-        }
-        for r in readings
-    ]
+    named = (reading | {"order": _order(reading)} for reading in readings)
     rows = []
-    for _, own in sorted(group(named, "name").items()):
+    for _, own in sorted(group(named, "order").items()):
         first, peak, worker = own[0]["pss_bytes"], highest(own, "peak_pss_bytes"), own[0]["worker"]
         sizes = [
             first,
@@ -203,6 +177,12 @@ def processes(view: View) -> RenderableType | None:
         )
     headers = ["Process", "busy", "first PSS", "peak PSS", "increase", "peak USS", "peak RSS"]
     return table(headers, shortened(rows, 12)) if rows else None
+
+
+def _order(reading: Record) -> tuple[bool, str, int]:
+    """The main process, the workers by number, and then each helper."""
+    is_helper = reading["role"] == "helper"
+    return is_helper, reading["role"], reading["pid"] if is_helper else reading["worker"] or 0
 
 
 def epochs(view: View) -> RenderableType | None:

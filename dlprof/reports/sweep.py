@@ -13,6 +13,7 @@ from rich.console import RenderableType
 
 from dlprof import units
 from dlprof.analysis.views import views
+from dlprof.errors import first_line
 from dlprof.records import Record
 from dlprof.records.run import Run
 from dlprof.reports import dataset, words
@@ -21,6 +22,7 @@ from dlprof.reports.findings import diagnosis
 from dlprof.reports.loads import loads
 
 SIDE_BY_SIDE = 6
+CSV_MARK = "samples_per_s_ci95_low"  # a column by which the file is known again
 CSV_KEYS = (
     "images_per_s",
     *("steady", "stop_reason", "samples", "batches", "wait_share", "dataset_build_s", "iter_s"),
@@ -36,8 +38,7 @@ def job_title(number: int, jobs: int | None, swept: dict[str, Any]) -> str:
 def announce(title: str, run: Run) -> None:
     """One line as a job ends, and its whole error if it has one."""
     summary, screen = run.summary, console(sys.stderr)
-    is_rated = summary["status"] == "ok" and summary["samples_per_s"]
-    ending = f"{words.rate(summary)} samples/s" if is_rated else summary["status"]
+    ending = f"{words.rate(summary)} samples/s" if run.is_rated else summary["status"]
     with suppress(OSError):
         screen.print(text(f"{title}: {ending}"), soft_wrap=True)
         if summary["error"]:
@@ -46,7 +47,7 @@ def announce(title: str, run: Run) -> None:
 
 def best(runs: list[Run]) -> Run | None:
     """A rate that is not steady competes only where none is."""
-    rated = [run for run in runs if run.summary["status"] == "ok" and run.summary["samples_per_s"]]
+    rated = [run for run in runs if run.is_rated]
     return max(
         rated, key=lambda run: (run.summary["steady"], run.summary["samples_per_s"]), default=None
     )
@@ -139,7 +140,7 @@ def footnotes(runs: list[Run]) -> Iterator[tuple[str, str, str]]:
             "red" if "severity" in notes[job] else "yellow",
         )
     for run in (run for run in runs if run.summary["error"]):
-        yield f"Job {run.directory.name}", words.first_line(run.summary["error"]), "red"
+        yield f"Job {run.directory.name}", first_line(run.summary["error"]), "red"
 
 
 def write_csv(path: Path, runs: list[Run]) -> None:
@@ -151,7 +152,7 @@ def write_csv(path: Path, runs: list[Run]) -> None:
             map(_cell, ["job", *keys, "status", "best", *rates, *CSV_KEYS, "sample_data"])
         )
         for run in runs:
-            summary = run.summary | {"error": words.first_line(run.summary["error"])}
+            summary = run.summary | {"error": first_line(run.summary["error"])}
             row = [run.directory.name, *(run.swept.get(key, "") for key in keys)]
             row += [summary["status"], run is winner, summary.get("samples_per_s")]
             row += summary.get("samples_per_s_ci95") or [None, None]

@@ -4,6 +4,7 @@ import math
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from dlprof import units
 from dlprof.analysis.loads import medians
 from dlprof.analysis.views import stage_name
+from dlprof.errors import first_line
 from dlprof.options import flattened
 from dlprof.records import Record, group
 from dlprof.records.histogram import Histogram
@@ -48,7 +50,6 @@ Point = tuple[Any, int, float]  # a summary, its step, and seconds into the run
 
 
 def write_logs(run: Run) -> None:
-    shutil.rmtree(run.directory / FOLDER, ignore_errors=True)
     _write(run, "measurements", _points(run))
 
 
@@ -74,12 +75,21 @@ def write_hparams(runs: list[Run]) -> None:
 
 def gather(directory: Path, runs: list[Run]) -> None:
     """A sweep's own folder, in which each job's logs are named by its swept values."""
-    shutil.rmtree(directory / FOLDER, ignore_errors=True)
+    _remove_gathered(directory / FOLDER)
     for run in runs:
         name = re.sub(r"[^\w=,.+-]+", "_", sweep.short_title(run))[:NAME_LENGTH]
         if not name or (directory / FOLDER / name).exists():
             name = f"{name},job={run.directory.name}".lstrip(",")
         shutil.copytree(run.directory / FOLDER, directory / FOLDER / name)
+
+
+def _remove_gathered(folder: Path) -> None:
+    """Only dlprof's own files: a folder that holds some runs may also hold a training's logs."""
+    for name in ("measurements", "hparams"):
+        for file in list(folder.glob(f"*/events.out.tfevents.*.{name}")):
+            file.unlink()
+            with suppress(OSError):
+                file.parent.rmdir()
 
 
 def _setting(run: Run, key: str) -> Any:
@@ -127,7 +137,7 @@ def _findings(run: Run) -> str:
         f"Fix: {plain(each['fix'])}"
         for nth, each in enumerate(run.select("finding"), start=1)
     ]
-    lines += [plain(words.first_line(run.summary["error"]))] * bool(run.summary["error"])
+    lines += [plain(first_line(run.summary["error"]))] * bool(run.summary["error"])
     return "\n\n".join(lines)
 
 

@@ -19,10 +19,6 @@ def rate(result: Record) -> str:
     return mark + units.number(value) + (f" ±{units.percent(width)}" if width else "")
 
 
-def first_line(error: str | None) -> str:
-    return (error or "").partition("\n")[0]
-
-
 def state(status: str) -> str:
     phrases = {"interrupted": "was interrupted", "unfinished": "was killed, or is still going"}
     return phrases.get(status, status)
@@ -83,3 +79,15 @@ def loader_title(view: View) -> str:
 
 def process(reading: Record) -> str:
     return str(reading["role"]) + ("" if reading["worker"] is None else f" {reading['worker']}")
+
+
+def field_row(field: Record) -> list[str]:
+    """Path, type, shape and size of a part of a sample."""
+    shape = units.shape(field["shape"] or ())
+    return [field["path"], field["dtype"] or field["type"], shape, units.size(field["bytes"])]
+
+
+def slow_sample_row(sample: Record) -> list[str]:
+    """Index, time and file."""
+    index = str(sample["index"]) + " (a worker's first)" * sample["first_in_worker"]
+    return [index, units.seconds(sample["duration_s"]), units.short_path(sample["file"] or "")]

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from dlprof import __version__
+from dlprof.machine import allowed_cpus
 from dlprof.records import Record
 
 PACKAGES = {"torch": "torch", "torchvision": "torchvision", "numpy": "numpy", "pillow": "PIL"}
@@ -56,12 +57,6 @@ def environment(directory: Path, data: Path | None, seed: int | None) -> Record:
         "git": _git(directory),
         "seed": seed,
     }
-
-
-def allowed_cpus() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
 
 
 def filesystem(path: Path) -> Record | None:

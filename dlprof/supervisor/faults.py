@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from dlprof.errors import NO_DESCRIPTORS
 from dlprof.wire.journal import Event
 from dlprof.wire.shared import Activity
 from dlprof.wire.stacks import DUMP_SIGNAL, stack_file
@@ -38,7 +39,7 @@ ERROR_ADVICE = {
         "loader.collate_fn."
     ),
     "AF_UNIX path too long": "Workers need a socket in TMPDIR. Point that at a shorter path.",
-    "Too many open files|received 0 items of ancdata": (
+    NO_DESCRIPTORS: (
         "A process ran out of file descriptors. Raise the limit with ulimit -n, or use fewer "
         "workers, or fewer tensors in a batch."
     ),
@@ -107,9 +108,8 @@ def _matching(faults: list[Event], error: Event) -> Event | None:
 
 
 def unsendable(event: Event) -> str:
-    if not re.search("pickle", event["cause"], re.IGNORECASE) and (
-        advice := _advice(event["cause"])
-    ):
+    advice = _advice(event["cause"])
+    if advice and "pickle" not in event["cause"].lower():
         return _joined(f"Worker {event['worker']} cannot send a batch: {event['cause']}", *advice)
     return _joined(
         f"A batch cannot be pickled, so worker {event['worker']} cannot send it: {event['cause']}",

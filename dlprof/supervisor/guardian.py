@@ -34,7 +34,7 @@ def _session(pid: int) -> int | None:
     return None
 
 
-def _is_running(process: psutil.Process) -> bool:
+def is_running(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
@@ -48,7 +48,7 @@ def _is_janitor(process: psutil.Process) -> bool:
 
 def _outlasting(processes: list[psutil.Process]) -> list[psutil.Process]:
     deadline = time.monotonic() + GRACE_S
-    while (running := list(filter(_is_running, processes))) and time.monotonic() < deadline:
+    while (running := list(filter(is_running, processes))) and time.monotonic() < deadline:
         time.sleep(0.01)
     return running
 

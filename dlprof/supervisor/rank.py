@@ -11,7 +11,7 @@ import psutil
 
 from dlprof.measure import Measure
 from dlprof.records import Record
-from dlprof.supervisor import faults
+from dlprof.supervisor import faults, guardian
 from dlprof.supervisor.watchdog import Watchdog
 from dlprof.wire import rows as column
 from dlprof.wire import shared
@@ -211,5 +211,5 @@ def _owner(slot: str) -> int:
 
 def _is_running(pid: int) -> bool:
     with suppress(psutil.Error):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return guardian.is_running(psutil.Process(pid))
     return False

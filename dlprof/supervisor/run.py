@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from dlprof import recipe, units
 from dlprof.analysis.conclusion import latest_view
@@ -32,11 +32,6 @@ HEADLINE_KEYS = (
     *("samples", "batches", "samples_per_s", "samples_per_s_ci95", "steady", "stop_reason"),
     *("first_batch_s", "wait_share", "peak_pss_bytes", "peak_shm_bytes", "peak_memory_bytes"),
 )
-
-
-class Workload(Protocol):
-    def run(self, supervisor: "Supervisor") -> Outcome:
-        """Ask for trials, and return the one that the run's summary should stand on."""
 
 
 class Supervisor:

@@ -9,14 +9,8 @@ from typing import Any
 from dlprof.errors import ConfigError
 from dlprof.supervisor.launch import child_environment, python_module
 
-REQUIRED = (
-    "RANK",
-    "WORLD_SIZE",
-    "LOCAL_RANK",
-    "LOCAL_WORLD_SIZE",
-    "MASTER_ADDR",
-    "GROUP_WORLD_SIZE",
-)
+# In the order of Place's fields.
+NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
 
 
 @dataclass(frozen=True)
@@ -36,17 +30,9 @@ class Place:
 
 
 def place() -> Place | None:
-    if not all(name in os.environ for name in REQUIRED):
+    if not all(name in os.environ for name in (*NUMBERS, "MASTER_ADDR")):
         return None
-    names = (
-        "RANK",
-        "WORLD_SIZE",
-        "LOCAL_RANK",
-        "LOCAL_WORLD_SIZE",
-        "GROUP_RANK",
-        "GROUP_WORLD_SIZE",
-    )
-    rank, ranks, local_rank, local_ranks, node, nodes = (int(os.environ[name]) for name in names)
+    rank, ranks, local_rank, local_ranks, node, nodes = (int(os.environ[name]) for name in NUMBERS)
     return Place(rank, ranks, local_rank, local_ranks, node, nodes, os.environ["MASTER_ADDR"])
 
 

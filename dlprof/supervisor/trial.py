@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from dlprof.errors import first_line
 from dlprof.measure import Measure
 from dlprof.records import Record
 from dlprof.records.progress import Display, Progress
@@ -90,10 +91,9 @@ class TrialFollower:
             rank = min(faults, key=lambda rank: _is_consequence(faults[rank]))
             if _is_consequence(faults[rank]) and now < self._first_fault + CAUSE_PATIENCE_S:
                 return None
-            is_named = self._ranks > 1 and faults[rank]["error"]
-            return faults[rank] | (
-                {"error": f"Rank {rank}: {faults[rank]['error']}"} if is_named else {}
-            )
+            if self._ranks > 1 and (error := faults[rank]["error"]):
+                return faults[rank] | {"error": f"Rank {rank}: {error}"}
+            return faults[rank]
         if len(self._ends) == self._ranks:
             return self._ends[0]
         if interrupts.is_pending():
@@ -146,7 +146,6 @@ class TrialFollower:
         is_sampling = current and current.is_sampling
         return Progress(
             label=self._label,
-            loader=current.name if current else None,
             activity=phase or ("sampling lines" if is_sampling else "measuring"),
             elapsed_s=now_s,
             remaining_s=current.remaining_s if current else None,
@@ -159,5 +158,4 @@ class TrialFollower:
 
 def _is_consequence(end: Event) -> bool:
     """Whether a rank only failed because it lost, or waited in vain for, another."""
-    first_line = (end["error"] or "").partition("\n")[0]
-    return bool(end.get("is_waiting") or LOST_PEER.search(first_line))
+    return bool(end.get("is_waiting") or LOST_PEER.search(first_line(end["error"])))

@@ -5,9 +5,10 @@ import time
 import psutil
 
 from dlprof import procfs
+from dlprof.machine import allowed_cpus
 from dlprof.records import Record
 from dlprof.supervisor import memory
-from dlprof.supervisor.environment import allowed_cpus, throttling
+from dlprof.supervisor.environment import throttling
 from dlprof.supervisor.tree import ProcessTree
 from dlprof.supervisor.vitals import Role, Vitals
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 import psutil
 
 from dlprof import procfs
+from dlprof.machine import allowed_cpus
 from dlprof.records import Record
-from dlprof.supervisor.environment import allowed_cpus
 from dlprof.supervisor.launch import child_environment, python_module
 from dlprof.supervisor.tree import ProcessTree
 from dlprof.video import SUFFIXES

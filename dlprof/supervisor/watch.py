@@ -126,10 +126,8 @@ class Watch:
     def _admit_newcomers(self) -> None:
         for file in self._scratch.glob("*/member.json"):
             if (pid := int(file.parent.name)) not in self._ranks:
-                member, taken = (
-                    json.loads(file.read_text()),
-                    {r.number for r in self._ranks.values()},
-                )
+                member = json.loads(file.read_text())
+                taken = {rank.number for rank in self._ranks.values()}
                 number = member["rank"]
                 if number is None or number in taken:
                     number = min(set(range(len(taken) + 1)) - taken)

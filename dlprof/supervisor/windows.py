@@ -191,11 +191,8 @@ class Windows:
             taken = min(count, (reaching // step + 1) * step)
             self._last_round = np.concatenate([self._last_round, rows[:taken]])[-self.round :]
             window.add(rows[:taken], _least_lead(self._last_round))
-            self._pending, self._index, count = (
-                self._pending[taken:],
-                self._index + taken,
-                count - taken,
-            )
+            self._pending = self._pending[taken:]
+            self._index, count = self._index + taken, count - taken
             if window.duration >= width:
                 self._close(phase)
 

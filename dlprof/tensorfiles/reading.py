@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from dlprof import pagecache
 from dlprof.errors import DataError
+from dlprof.machine import allowed_cpus
 
 HUGE_PAGE = 2 << 20
 BLOCK = 4096  # O_DIRECT needs offsets, lengths and addresses that are multiples of this
@@ -68,8 +69,7 @@ class File:
         if is_cold and hasattr(os, "O_DIRECT"):
             with suppress(OSError):  # not every filesystem has it
                 self._direct, self._is_direct = os.open(path, os.O_RDONLY | os.O_DIRECT), True
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.threads = min(MAX_THREADS, max(cores or 1, DISK_THREADS * is_cold))
+        self.threads = min(MAX_THREADS, max(len(allowed_cpus()), DISK_THREADS * is_cold))
 
     def read(self, piece: Piece, buffer: memoryview) -> None:
         """`buffer` is aligned, and it is a whole number of blocks long."""

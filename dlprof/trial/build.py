@@ -109,10 +109,8 @@ def _usable(dataset: Any, target: str) -> Any:
         raise ConfigError(
             f"dataset: {target} has no samples (its length is 0). Check its arguments."
         )
-    has_own_getitem = getattr(type(dataset), "__getitem__", None) not in (
-        None,
-        torch.utils.data.Dataset.__getitem__,
-    )
+    getitem = getattr(type(dataset), "__getitem__", None)
+    has_own_getitem = getitem not in (None, torch.utils.data.Dataset.__getitem__)
     if has_own_getitem or hasattr(dataset, "__getitems__"):
         return dataset
     if isinstance(dataset, Iterable):

@@ -5,11 +5,12 @@ import re
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
+from dlprof.machine import default_start_method
 from dlprof.probes.heaps import largest_collection
 from dlprof.probes.search import fields
-from dlprof.probes.sources import hook
+from dlprof.probes.sources import hook, reads_batches
 
 SETTINGS = (
     *("batch_size", "num_workers", "prefetch_factor", "persistent_workers", "pin_memory"),
@@ -31,7 +32,7 @@ def describe(loader: Any, dataset: Any) -> dict[str, Any]:
             "type": None if loader is None else _type_name(loader),  # none behind --fetch
             "sampler": None if is_stream or sampler is None else _type_name(sampler),
             "shuffles": _shuffles(dataset if is_stream else sampler, is_stream),
-            "reads_batches": bool(getattr(_unsubset(dataset), "__getitems__", None)),
+            "reads_batches": reads_batches(dataset),
             "largest_collection": largest_collection(dataset) if settings["num_workers"] else None,
             "is_training": torch.is_grad_enabled(),
             "start_method": _start_method(loader) if settings["num_workers"] else None,
@@ -66,10 +67,6 @@ def length(sized: Any) -> int | None:
         return None
 
 
-def _unsubset(dataset: Any) -> Any:
-    return _unsubset(dataset.dataset) if isinstance(dataset, Subset) else type(dataset)
-
-
 def _shuffles(source: Any, is_stream: bool) -> bool:
     """Whether a sampler or a stream means to change its order with each epoch."""
     own = fields(source)
@@ -85,7 +82,7 @@ def _start_method(loader: Any) -> str | None:
     if context := loader.multiprocessing_context:
         return str(context.get_start_method())
     chosen = multiprocessing.get_start_method(allow_none=True)
-    return chosen or multiprocessing.get_all_start_methods()[0]
+    return chosen or default_start_method()
 
 
 def _plain(value: Any, kind: Any = int | float) -> Any:

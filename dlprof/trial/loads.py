@@ -18,15 +18,14 @@ from typing import Any
 import numpy as np
 
 from dlprof import pagecache, targets, units
-from dlprof.errors import DataError
+from dlprof.errors import DataError, first_line
 from dlprof.options import Config
 from dlprof.probes import tracebacks
 from dlprof.records import Record
-from dlprof.tensorfiles import contents, generate
+from dlprof.tensorfiles import CEILING, contents, generate
 from dlprof.tensorfiles.reading import allocate
 from dlprof.trial.build import Trial
 
-CEILING = "raw"
 MEASURED = (
     "priming_s",
     "returned_s",
@@ -167,7 +166,7 @@ class _Contest:
                 if isinstance(error, DataError):
                     raise
                 found = re.search(r"Unsupported global: (GLOBAL )?(\S+)", str(error))
-                why = f"it holds a {found[2]}" if found else str(error).partition("\n")[0][:200]
+                why = f"it holds a {found[2]}" if found else first_line(error)[:200]
                 raise DataError(
                     f"{file} does not load with weights_only=True, the only way that dlprof loads "
                     f"it ({why}). Save just its tensors to a new file"
@@ -182,13 +181,9 @@ def _set_cache(files: list[Path], wanted: str) -> str:
     known = [share for share in shares if share is not None]
     if len(known) < len(shares):
         return "unknown" if wanted == "cold" else "warm"
-    return (
-        "cold"
-        if max(known) <= CACHE_SLACK
-        else "warm"
-        if min(known) >= 1 - CACHE_SLACK
-        else "mixed"
-    )
+    if max(known) <= CACHE_SLACK:
+        return "cold"
+    return "warm" if min(known) >= 1 - CACHE_SLACK else "mixed"
 
 
 def _prime_memory(size: int) -> float:

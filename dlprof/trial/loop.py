@@ -88,9 +88,8 @@ class _Epochs:
     consumer: Consumer
 
     def __post_init__(self) -> None:
-        self._pace = (Lockstep if self.consumer.in_lockstep else Pace)(
-            self.session, self.meter.number
-        )
+        pace = Lockstep if self.consumer.in_lockstep else Pace
+        self._pace = pace(self.session, self.meter.number)
         self._consume = self._pace.paced(self.consumer.consume)
         self._iterator: Iterator[Any] = iter(())
         options = self.session.measure

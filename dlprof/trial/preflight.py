@@ -59,9 +59,7 @@ def check_import(key: str, path: str, arguments: list[str] | None) -> None:
     names = [p.name for p in named]
     if arguments is not None and all(p.kind is not p.VAR_KEYWORD for p in parameters):
         for argument in arguments:
-            if argument not in names and argument not in OWN_KEYS.get(
-                section.rstrip(".0123456789"), ()
-            ):
+            if argument not in (*names, *OWN_KEYS.get(section.rstrip(".0123456789"), ())):
                 clean = f"To start from no arguments, add {section}=custom."
                 is_preset = (
                     section in ("dataset", "loader", "model")

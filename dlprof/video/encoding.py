@@ -27,10 +27,10 @@ def write_video(
     )
     with av.open(f"file:{path}", "w", options=container_options) as container:
         stream: Any = container.add_stream(codec, FPS, x264 | {"g": str(keyframe_spacing)})
-        stream.pix_fmt = "yuv420p"
+        stream.codec_context.pix_fmt = "yuv420p"
         for number, pixels in enumerate(frames):
             if number == 0:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode())
 

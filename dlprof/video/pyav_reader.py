@@ -36,8 +36,9 @@ class PyAvReader:
         self._container = open_video(path)
         try:
             self._stream = self._container.streams.video[0]
-            self._stream.thread_count, self._stream.thread_type = threads, "AUTO"
-            self._stream.codec_context.options = {}  # those for opening must not reach it
+            context = self._stream.codec_context
+            context.thread_count, context.thread_type = threads, "AUTO"
+            context.options = {}  # those for opening must not reach it
             self._index = read_index(self._container)
         except BaseException:
             self._container.close()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 import numpy as np
 from hydra.utils import get_object
 
-from dlprof.errors import DataError, missing_extra
+from dlprof.errors import DataError, first_line, missing_extra
 from dlprof.options import DottedPath, Rule
 from dlprof.probes.stages import stage
 from dlprof.video.containers import is_truncated
@@ -140,7 +140,7 @@ def _why_unreadable(path: str, decoder: str, error: Exception) -> str:
 
     if isinstance(error, FileNotFoundError | PermissionError):
         return f"Cannot open {path}: {error.strerror}"
-    detail = str(error).strip().partition("\n")[0][:200]
+    detail = first_line(error)[:200]
     facts = video_facts(path)
     if facts is None:
         return f"{path} is damaged, or is not a video ({decoder}: {detail}). Repair or remove it"

@@ -20,7 +20,7 @@ def survey(path: str) -> Record:
         stream = container.streams.video[0]
         packets = [p.is_keyframe for p in islice(container.demux(stream), PACKETS_READ) if p.size]
     with av.open(f"file:{path}", **ANY_TAGS) as container:
-        container.streams.video[0].thread_count = 1
+        container.streams.video[0].codec_context.thread_count = 1
         began, count = time.process_time(), 0
         for frame in islice(container.decode(video=0), FRAMES_TIMED):  # noqa: B007
             count += 1

@@ -59,9 +59,8 @@ def _take_over(frame: FrameType, name: str) -> Any:
             raise RuntimeError(f"--fetch needs a function that returns a batch, and {name} yields")
         for holder in (*_classes(frame), *list(sys.modules.values())):
             found: Any = getattr(holder, "__dict__", {}).get(code.co_name)
-            if getattr(inspect.unwrap(found), "__code__", None) is code and not hasattr(
-                found, "dlprof_timed"
-            ):
+            is_it = getattr(inspect.unwrap(found), "__code__", None) is code
+            if is_it and not hasattr(found, "dlprof_timed"):
                 setattr(holder, code.co_name, _timed(found, name))
                 replaced += 1
         if not replaced:

@@ -6,6 +6,7 @@ from typing import Any
 
 from dlprof.analysis.ladder import losses
 from dlprof.analysis.result import PERCENTILES
+from dlprof.errors import first_line
 from dlprof.options import Config, Duration
 from dlprof.records import Record
 from dlprof.supervisor.run import Supervisor
@@ -84,7 +85,7 @@ def _rungs(config: Config) -> Iterator[Rung]:
 def _why_inseparable(outcome: Outcome) -> str | None:
     """A dataset may need what its transforms return. Any other fault shows on the next rung."""
     if outcome.status == "failed" and not outcome.is_config:
-        return f"the dataset fails without its transforms ({(outcome.error or '').splitlines()[0]})"
+        return f"the dataset fails without its transforms ({first_line(outcome.error)})"
     return NO_TRANSFORMS if outcome.status == "ok" and not outcome.results else None
 
 

@@ -5,11 +5,10 @@ from typing import Any, ClassVar, Literal
 
 from dlprof.analysis.interval import ratio_interval
 from dlprof.options import Count
-from dlprof.records import Record
+from dlprof.records import TORCH_TRACE_FILE, Record
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 
-TRACE_FILE = "torch_trace.json.gz"
 # In a run of fixed length, the replay is as long, within these bounds.
 REPLAYED_STEPS = (4, 100)
 
@@ -29,7 +28,7 @@ class Train:
         task |= {"amp": self.amp, "warmup_steps": self.warmup_steps}
         tracing = {
             "trace_steps": self.trace_steps,
-            "trace_file": str(supervisor.directory / TRACE_FILE),
+            "trace_file": str(supervisor.directory / TORCH_TRACE_FILE),
         }
         fed = supervisor.repeated("train" if self.trains else "eval", task | tracing)
         if fed.status != "ok" or not self.ceiling:

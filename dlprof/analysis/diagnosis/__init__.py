@@ -1,6 +1,7 @@
 """Findings: the causes that a run's records show, most important first."""
 
 from collections.abc import Iterable
+from typing import get_args
 
 from dlprof import units
 from dlprof.analysis.diagnosis import (
@@ -13,13 +14,13 @@ from dlprof.analysis.diagnosis import (
     startup,
     work,
 )
-from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, Rule
+from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, Rule, Severity
 from dlprof.analysis.diagnosis.verdict import unchecked, verdict
 from dlprof.analysis.views import View
 from dlprof.records import Record, total
 from dlprof.records.run import Run
 
-SEVERITIES = ("critical", "warning", "info")
+SEVERITIES = get_args(Severity)
 
 FORECASTS: tuple[Rule, ...] = (
     hangs.worker_hang,
@@ -63,7 +64,7 @@ RULES: tuple[Rule, ...] = (
 
 def diagnose(run: Run, views: list[View]) -> list[Record]:
     """The `verdict`, `finding` and `unchecked` records. The first view is the headline."""
-    first, *others = (Case(view.result, view.records, view.header) for view in views)
+    first, *others = map(Case.of, views)
     found = findings(first, RULES)
     for case in others:
         found += _minor_findings(case, first) if "watched" in run.header else findings(case, RULES)
@@ -78,7 +79,7 @@ def diagnose(run: Run, views: list[View]) -> list[Record]:
 
 
 def forecasts(view: View) -> list[Record]:
-    found = findings(Case(view.result, view.records, view.header), FORECASTS)
+    found = findings(Case.of(view), FORECASTS)
     return [each for each in found if each["severity"] == "critical"]
 
 

@@ -11,7 +11,6 @@ from dlprof.analysis.diagnosis.case import (
     WORTH_A_WARNING,
     Case,
     Finding,
-    cores_text,
     doing,
     place,
 )
@@ -54,7 +53,7 @@ def too_few_workers(case: Case) -> Finding | None:
         state = (
             f"{units.count(case.workers, 'worker')} {verb} {units.percent(case.busy_share)} busy"
         )
-    room = f"{idle:.{idle < 9.5:d}f} of {cores_text(case.cores)} are idle"
+    room = f"{units.brief(idle)} of {units.count(case.cores, 'core')} are idle"
     return case.slowdown(
         speedup,
         f"{state}, and {room if idle >= 0.5 else 'more would overlap that work with waiting'}.",
@@ -73,9 +72,8 @@ def io_bound(case: Case) -> Finding | None:
     if off_cpu < OFF_CPU or not is_shown or _is_locked(case) or not _is_starved(case):
         return None
     where = f", mostly at {place(line)}" if line else ""
-    amount = f" Each sample reads {units.size(max(read, stored))}." * (
-        max(read, stored) >= READ_BYTES
-    )
+    size = max(read, stored)
+    amount = f" Each sample reads {units.size(size)}." if size >= READ_BYTES else ""
     count, speedup = _more_workers(case) or (None, case.without(off_cpu / 2))
     closer = "move the files to a local disk, or pack small ones into shards"
     return case.slowdown(
@@ -95,14 +93,12 @@ def cpu_saturated(case: Case) -> Finding | None:
     if not (is_full and case.workers and _is_starved(case)):
         return None
     cpu_s = case.effort("all_threads_cpu_share") * case.sample_s
-    state = f"The workers keep the {cores_text(case.cores)} busy"
+    cores = units.count(case.cores, "core")
+    state = f"The workers keep the {cores} busy"
     if throttled >= THROTTLED:
-        state = (
-            f"The CPU quota of {cores_text(case.cores)} ran out in {units.percent(throttled)} of "
-            "its periods"
-        )
+        state = f"The CPU quota of {cores} ran out in {units.percent(throttled)} of its periods"
     elif (others := case.result["other_busy_cores"] or 0.0) > case.cores / 4:
-        state = f"No core is free, and other programs take {others:.1f} of {case.cores:g}"
+        state = f"No core is free, and other programs take {units.brief(others)} of the {cores}"
     return case.slowdown(
         case.without(0.5),
         f"{state}, at {units.seconds(cpu_s)} of CPU a sample, so more workers cannot help.",
@@ -128,8 +124,8 @@ def thread_oversubscription(case: Case) -> Finding | None:
         return None
     return case.slowdown(
         case.without(max(0.5, 1 - case.cores / wanted)),
-        f"Each worker runs {running:.1f} threads at once, so {wanted:.0f} compete for "
-        f"{cores_text(case.cores)}.",
+        f"Each worker runs {units.brief(running)} threads at once, so {round(wanted)} compete "
+        f"for {units.count(case.cores, 'core')}.",
         "try one thread a worker: OMP_NUM_THREADS=1, cv2.setNumThreads(0), a decoder's thread "
         "count",
         {"running_threads": running, "threads": highest(readings, "threads"), "cores": case.cores},
@@ -141,17 +137,15 @@ def narrow_affinity(case: Case) -> Finding | None:
     masks = [own[-1]["pinned_to"] for own in group(_worker_readings(case), "pid").values()]
     if not masks or None in masks:
         return None
-    cpus, could_use = (
-        sorted({cpu for mask in masks for cpu in mask}),
-        min(case.cores, case.workers * case.local_ranks),
-    )
+    cpus = sorted({cpu for mask in masks for cpu in mask})
+    could_use = min(case.cores, case.workers * case.local_ranks)
     if len(cpus) >= math.floor(could_use):
         return None
     queued = case.effort("queued_share")
     return case.slowdown(
         min(could_use / len(cpus), case.without(queued)),
-        f"All workers are pinned to {units.count(len(cpus), 'core')} of {case.cores:g}, and wait "
-        f"for a core {units.percent(queued)} of the time.",
+        f"All workers are pinned to {units.count(len(cpus), 'core')} of {units.brief(case.cores)}, "
+        f"and wait for a core {units.percent(queued)} of the time.",
         "call os.sched_setaffinity(0, range(os.cpu_count())) in worker_init_fn, or unset "
         "KMP_AFFINITY and OMP_PROC_BIND",
         {"pinned_to": cpus, "cores": case.cores, "queued_share": queued},

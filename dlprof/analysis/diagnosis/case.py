@@ -1,6 +1,5 @@
 """What a rule is given, and what it gives back."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +9,7 @@ from dlprof import units
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import Model
 from dlprof.analysis.views import View
-from dlprof.records import Record, group, highest, known, select, total
+from dlprof.records import Record, highest, known, select, total
 
 Severity = Literal["critical", "warning", "info"]
 
@@ -42,17 +41,9 @@ Rule = Callable[["Case"], Finding | None]
 class Case(View):
     """A view, with the figures that several rules go by."""
 
-    @property
-    def workers(self) -> int:
-        return int(self.loader["num_workers"] or 0)
-
-    @property
-    def local_ranks(self) -> int:
-        return len(group(self.select("loader"), "node")[self.loader["node"]])
-
-    @property
-    def cores(self) -> float:
-        return float(self.header["environment"]["usable_cores"])
+    @classmethod
+    def of(cls, view: View) -> "Case":
+        return cls(view.result, view.records, view.header)
 
     @property
     def waiting(self) -> float:
@@ -65,10 +56,6 @@ class Case(View):
     @property
     def headroom(self) -> float:
         return 1 / (1 - self.waiting)
-
-    @property
-    def batch_size(self) -> float:
-        return float(self.result["samples"] / max(1, self.result["batches"]))
 
     @property
     def batch_s(self) -> float | None:
@@ -110,12 +97,6 @@ class Case(View):
     def model(self) -> Model | None:
         costs = costs_of(self)
         return Model(costs) if costs else None
-
-    @property
-    def epoch_batches(self) -> int | None:
-        """Of a whole epoch, even where the run cut it short."""
-        complete = (epoch["batches"] for epoch in self.select("epoch") if epoch["complete"])
-        return self.loader["length"] or max(complete, default=None)
 
     def without(self, share: float) -> float:
         """The speed-up if this share of the time to make a batch were gone."""
@@ -170,7 +151,3 @@ def place(line: Record) -> str:
 def doing(line: Record) -> str:
     """What a hot line says and calls, for matching against."""
     return f"{line['function']} {line['source']} {line['calls'] or ''}"
-
-
-def cores_text(cores: float) -> str:
-    return units.count(int(cores), "core") if cores == math.floor(cores) else f"{cores:.1f} cores"

@@ -16,19 +16,18 @@ SHARED = 0.75
 OVERRUN = 1.9
 # An epoch with fewer batches was only a peek at the data.
 PEEK = 2
+SHARD = "shard the stream in __iter__ by torch.utils.data.get_worker_info(), and by rank"
 
 
 def duplicate_samples(case: Case) -> Finding | None:
     is_stream = case.loader["is_stream"]
+    is_meant_to_differ = case.loader["shuffles"] or "watched" in case.header
     pair = _twins(case)
-    if pair and (
-        is_stream
-        or (case.loader["is_training"] and (case.loader["shuffles"] or "watched" in case.header))
-    ):
+    if pair and (is_stream or (case.loader["is_training"] and is_meant_to_differ)):
         first, second = pair
         if first["rank"] == second["rank"]:
             who = f"Workers {first['worker']} and {second['worker']}"
-            fix = "shard the stream in __iter__ by torch.utils.data.get_worker_info(), and by rank"
+            fix = SHARD
         elif is_stream and not case.loader["is_training"]:
             return None
         else:
@@ -60,7 +59,7 @@ def duplicate_samples(case: Case) -> Finding | None:
             "critical",
             f"An epoch gave {seen:,} samples of a dataset that has {length:,}: each worker reads "
             "all of it.",
-            "shard the stream in __iter__ by torch.utils.data.get_worker_info(), and by rank",
+            SHARD,
             {"samples": seen, "dataset_length": length},
             explains=("repeated_randomness",),
         )

@@ -26,8 +26,8 @@ def many_tensors(case: Case) -> Finding | None:
         return None
     return case.slowdown(
         case.with_cheaper_handover(receive_s / case.batch_s),
-        f"A batch has {storages:.0f} separate tensors. Each is a shared-memory segment of its own, "
-        f"and receiving them takes the training loop {units.seconds(receive_s)} a batch.",
+        f"A batch has {units.brief(storages)} separate tensors. Each is a shared-memory segment of "
+        f"its own, and receiving them takes the training loop {units.seconds(receive_s)} a batch.",
         "concatenate each field into one tensor in collate_fn, with the lengths beside it",
         {"batch_storages": storages, "receive_s": receive_s, "send_s": case.handover("send_s")},
         explains=(

@@ -4,6 +4,7 @@ import re
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case, Finding
+from dlprof.errors import first_line
 
 STUCK = re.compile(
     r"((?:Worker \d+|The main process) \(pid \d+\)) is (idle|spinning) while (.*?)\. No progress"
@@ -26,7 +27,7 @@ def worker_hang(case: Case) -> Finding | None:
             f"check that sample's file; {REOPEN}",
             {key: stall[key] for key in ("rank", "worker", "activity", "duration_s")},
         )
-    stuck = STUCK.search(case.error.partition("\n")[0])
+    stuck = STUCK.search(first_line(case.error))
     if case.one("trial").get("status") != "hung" or not stuck:
         return None
     who, state, activity = stuck.groups()

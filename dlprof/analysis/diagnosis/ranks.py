@@ -20,10 +20,8 @@ def rank_straggler(case: Case) -> Finding | None:
     *others, slowest = sorted(ranks, key=lambda rank: rank["make_mean_s"])
     usual = {key: median(known(others, key)) for key in ("make_mean_s", "wait_mean_s")}
     if slowest["make_mean_s"] >= SLOWER * usual["make_mean_s"]:
-        lost_s, batch_s = (
-            slowest["wait_mean_s"] - usual["wait_mean_s"],
-            case.batch_size / slowest["samples_per_s"],
-        )
+        lost_s = slowest["wait_mean_s"] - usual["wait_mean_s"]
+        batch_s = case.batch_size / slowest["samples_per_s"]
         message = (
             f"Rank {slowest['rank']} takes {units.seconds(slowest['make_mean_s'])} to make a "
             f"batch, and the others {units.seconds(usual['make_mean_s'])}. Ranks that share "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case, Finding, Severity
+from dlprof.errors import NO_DESCRIPTORS
 from dlprof.records import Record, group, highest
 
 MIB = 1 << 20
@@ -17,7 +18,6 @@ SETTLING_BATCHES = 4
 SOON_S, WITHIN_A_RUN_S = 600, 86400
 SHM_TIGHT = 0.7
 SHM_ERROR = re.compile(r"Shared memory ran out")
-DESCRIPTOR_ERROR = re.compile(r"Too many open files|received 0 items of ancdata")
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,14 @@ def copy_on_access(case: Case) -> Finding | None:
         return None
     workers, (used, limit) = case.workers * case.local_ranks, _memory(case)
     eventual, is_built_in = workers * collection["bytes"], case.is_settable("dataset.serialize")
+    is_tight = eventual > used / 10 and used + eventual - workers * copied > TIGHT * limit
+    fix = "keep the records in one NumPy array or tensor"
     return Finding(
-        "warning"
-        if eventual > used / 10 and used + eventual - workers * copied > TIGHT * limit
-        else "info",
+        "warning" if is_tight else "info",
         f"{collection['name']} holds {collection['items']:,} Python objects, and each forked "
         f"worker copies those that it reads: up to {units.size(copied)} so far, and about "
         f"{units.size(eventual)} for all workers in the end.",
-        "dataset.serialize=true"
-        if is_built_in
-        else "keep the records in one NumPy array or tensor",
+        "dataset.serialize=true" if is_built_in else fix,
         {"copied_bytes": copied, "eventual_bytes": eventual, "limit_bytes": limit}
         | {"name": collection["name"]},
         overrides={"dataset.serialize": True} if is_built_in else {},
@@ -69,16 +67,14 @@ def memory_growth(case: Case) -> Finding | None:
     per_s = worst.per_s * case.local_ranks * (1 if is_main else case.workers or 1)
     left_s = max(0.0, limit - used) / per_s
     severity, outlook = _outlook(case, worst, left_s, "memory")
+    owner = "dataset"
+    if is_main:
+        owner = "training loop" if case.workers else "dataset or the training loop"
     return Finding(
         severity,
         f"{worst.who} has grown by {units.size(worst.amount)}, at {units.size(worst.per_s)} a "
         f"second. {outlook}",
-        "bound the cache, or drop what is kept, in the "
-        + (
-            "training loop"
-            if is_main and case.workers
-            else "dataset" + " or the training loop" * is_main
-        ),
+        f"bound the cache, or drop what is kept, in the {owner}",
         {"role": worst.last["role"], "bytes_per_s": per_s, "left_s": left_s},
     )
 
@@ -87,7 +83,7 @@ def descriptor_growth(case: Case) -> Finding | None:
     queued = 2 * (case.loader["prefetch_factor"] or 0) * case.handover("batch_storages")
     growths = _growths(case, "descriptors", DESCRIPTOR_GROWTH + queued)
     fix = "close the files that a sample opens, and clone() the tensors of any batch that you keep"
-    if DESCRIPTOR_ERROR.search(case.error):
+    if re.search(NO_DESCRIPTORS, case.error):
         if not growths and case.handover("batch_storages") > DESCRIPTOR_GROWTH:
             fix = "put fewer tensors in a batch"
         limit = highest(case.select("process"), "descriptor_limit")

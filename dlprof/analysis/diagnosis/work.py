@@ -154,7 +154,7 @@ def oversized_source(case: Case) -> Finding | None:
         fix += ", or decode JPEGs at a reduced size (Image.draft)"
     return case.slowdown(
         case.without(share * (1 - kept / decoded)),
-        f"Each sample decodes {decoded / kept:.0f} times the pixels that it keeps "
+        f"Each sample decodes {units.brief(decoded / kept)} times the pixels that it keeps "
         f"({units.number(decoded / 1e6)} megapixels), and that takes {units.percent(share)} of "
         "its time.",
         fix,
@@ -180,9 +180,9 @@ def sparse_keyframes(case: Case) -> Finding | None:
         return None
     return case.slowdown(
         case.without(share * (1 - 2 * kept / decoded)),
-        f"Keyframes are {spacing:.0f} frames apart, and a seek decodes from the one before. A "
-        f"sample keeps {units.number(kept).removesuffix('.00')} frames, in the time of about "
-        f"{decoded:.0f}.",
+        f"Keyframes are {units.brief(spacing)} frames apart, and a seek decodes from the one "
+        f"before. A sample keeps {units.count(kept, 'frame')}, in the time of about "
+        f"{units.brief(decoded)}.",
         "re-encode with close keyframes: ffmpeg -i IN -g 8 OUT",
         {
             "keyframe_spacing": spacing,

@@ -35,7 +35,6 @@ class Costs:
     other_cpu_s: float  # in the worker's other threads, and between its batches
     consumer_cpu_s: float
     handling_s: float  # the consumer's part of the hand-over
-    sending_s: float
     sharing_s: float  # what a worker pays for the shared memory that it collates into
     transfer_s: float
     batch_bytes: float
@@ -53,16 +52,16 @@ def costs_of(view: View) -> Costs | None:
     make = wall * (1 - queued)
     cpu = min(make, wall * effort["all_threads_cpu_share"])
     main_cpu = _main_cpu_s(view, windows)
-    size = handover["batch_bytes"] or 0.0
+    size, read = handover["batch_bytes"] or 0.0, effort["read_bytes"]
     if setting.workers:
         worker_cpu = max(cpu, effort["batch_cpu_s"] * min(1.0, _timed_drift(view, wall)))
-        sending, consumer_cpu = handover["send_s"] or 0.0, main_cpu or 0.0
+        consumer_cpu = main_cpu or 0.0
         # With a step, only the quickest waits show what next() costs when a batch is ready.
         ready_wait = result["wait_p5_s"] if setting.step_s else result["wait_mean_s"]
         handling = max(handover["receive_s"] or 0.0, min(consumer_cpu, ready_wait))
     else:
-        handling = sending = HANDOVER_S + STORAGE_S * (handover["batch_storages"] or 0)
-        worker_cpu = wall * effort["all_threads_cpu_share"] + sending + size / SHARING_BYTES_PER_S
+        handling = HANDOVER_S + STORAGE_S * (handover["batch_storages"] or 0)
+        worker_cpu = wall * effort["all_threads_cpu_share"] + handling + size / SHARING_BYTES_PER_S
         consumer_cpu = handling + max(0.0, (main_cpu or 0) - wall * effort["all_threads_cpu_share"])
     return Costs(
         measured=setting,
@@ -73,13 +72,10 @@ def costs_of(view: View) -> Costs | None:
         other_cpu_s=worker_cpu - cpu,
         consumer_cpu_s=consumer_cpu,
         handling_s=handling,
-        sending_s=sending,
         sharing_s=_sharing_s(view, make) if setting.workers else size / SHARING_BYTES_PER_S,
         transfer_s=result["transfer_mean_s"] or 0.0,
         batch_bytes=size,
-        sample_read_bytes=max(effort["read_bytes"], effort["storage_bytes"])
-        if effort["read_bytes"] is not None
-        else None,
+        sample_read_bytes=None if read is None else max(read, effort["storage_bytes"]),
     )
 
 
@@ -93,19 +89,19 @@ def _sharing_s(view: View, make_s: float) -> float:
 
 def _timed_drift(view: View, wall: float) -> float:
     """The probes also timed the ramp, whose batches can be slower than the steady ones."""
-    timed = total(view.select("stage"), "mean_s") * view.result["samples"] / view.result["batches"]
+    timed = total(view.select("stage"), "mean_s") * view.batch_size
     return float(wall / timed)
 
 
 def _setting(view: View, windows: list[Record]) -> Setting:
     loader = view.loader
     return Setting(
-        workers=loader["num_workers"] or 0,
+        workers=view.workers,
         prefetch=loader["prefetch_factor"] or 2,
         batch_size=total(windows, "samples") / total(windows, "batches"),
         step_s=view.result["step_mean_s"] or 0.0,
         cores=view.header["environment"]["usable_cores"],
-        ranks=len(group(view.select("loader"), "node")[loader["node"]]),
+        ranks=view.local_ranks,
         in_order=loader["in_order"] is not False,
     )
 

@@ -85,9 +85,8 @@ class Model:
 
     def _speed(self, setting: Setting, active: int) -> float:
         costs, make = self.costs, self._make_s(setting)
-        cpu = make * costs.cpu_share + (costs.other_cpu_s + costs.consumer_cpu_s) * bool(
-            setting.workers
-        )
+        handing_over = costs.other_cpu_s + costs.consumer_cpu_s if setting.workers else 0.0
+        cpu = make * costs.cpu_share + handing_over
         wanting = max(1, active) * setting.ranks
         saturated = setting.cores / max(cpu, 1e-9) * make / wanting
         return min(speed(wanting, costs.cpu_share, setting.cores), saturated)

@@ -72,7 +72,9 @@ def _record(prediction: Prediction, here: Setting, varied: str, machines: float)
     key = "num_workers" if is_elsewhere else varied
     overrides = [f"loader.{key}={values[key]}"]
     overrides += [f"ranks={setting.ranks}"] * (setting.ranks != here.ranks)
-    overrides += [f"workload.step_time={setting.step_s:.4g}"] * (setting.step_s != here.step_s)
+    overrides += [f"workload.step_time={round(setting.step_s, 6)}"] * (
+        setting.step_s != here.step_s
+    )
     return {"kind": "prediction", "overrides": overrides, "varied": varied, **values} | {
         "cores": setting.cores,
         "ranks": setting.ranks,
@@ -102,8 +104,8 @@ def _scenario(best: Prediction, has_limit: bool) -> Record:
     return {
         "kind": "what_if",
         "message": (
-            f"{setting.cores:g} cores and {units.count(setting.ranks, 'rank')}{step} need "
-            f"{listed}. {outcome}."
+            f"{units.count(setting.cores, 'core')} and {units.count(setting.ranks, 'rank')}{step} "
+            f"need {listed}. {outcome}."
         ),
         "num_workers": setting.workers,
         "assumptions": list(ASSUMPTIONS),

@@ -64,13 +64,9 @@ class Observation:
 
 
 def epoch_of(view: View, count: int) -> Epoch:
-    result, loader = view.result, view.loader
-    size = result["samples"] / result["batches"]
-    batches = loader["length"] or max(
-        (each["batches"] for each in view.select("epoch") if each["complete"]),
-        default=ENDLESS_BATCHES,
-    )
-    return Epoch(size * min(batches, view.config("measure")["max_batches"] or batches), count)
+    batches = view.epoch_batches or ENDLESS_BATCHES
+    cut = view.config("measure")["max_batches"] or batches
+    return Epoch(view.batch_size * min(batches, cut), count)
 
 
 def observe(candidate: Candidate, view: View, epoch: Epoch) -> Observation:
@@ -82,7 +78,7 @@ def observe(candidate: Candidate, view: View, epoch: Epoch) -> Observation:
     if result["basis"] == "epochs":  # the rate is already that of the later epochs, whole
         seconds = epoch.samples / rate + max(0.0, first_s - restart_s) / epoch.count
     else:
-        ahead = max(1, candidate.workers) * result["samples"] / result["batches"]
+        ahead = max(1, candidate.workers) * view.batch_size
         seconds = epoch.seconds(rate, ahead, 1 - result["wait_share"], first_s, restart_s)
     noise = half_width(result["samples_per_s"], result["samples_per_s_ci95"]) or 0.0
     return Observation(candidate, None, False, rate, seconds, noise, result["peak_memory_bytes"])

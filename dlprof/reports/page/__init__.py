@@ -12,12 +12,13 @@ from dlprof.analysis.views import View, views
 from dlprof.options import flattened
 from dlprof.records import Record
 from dlprof.records.run import Run, read_run
-from dlprof.reports import sweep, tuning, words
+from dlprof.reports import loads, sweep, tuning, words
 from dlprof.reports.console import printable
 from dlprof.reports.page import jobs, loader, workloads
 from dlprof.what_if import WhatIf
 
 FILE = "report.html"
+MARK = "<title>dlprof"  # by which the file is known again
 LOADERS_SHOWN = 4
 ERROR_LENGTH = 8000
 SWEPT_WORKLOADS_SHOWN = 12
@@ -39,7 +40,7 @@ def write_page(directory: Path, runs: list[Run], is_sweep: bool, what_if: WhatIf
         title="/".join(directory.absolute().parts[-2:]),
         version=__version__,
         header=run.header,
-        lead=sweep.lead(runs) if is_sweep else None,
+        lead=sweep.lead(runs) if is_sweep else loads.lead(run),
         verdicts=run.select("recommendation") or run.select("verdict"),
         applying=[
             row
@@ -48,9 +49,7 @@ def write_page(directory: Path, runs: list[Run], is_sweep: bool, what_if: WhatIf
             for row in tuning.how_to_apply(run, r)
         ],
         findings=[each | {"weight": words.weight(each, run)} for each in run.select("finding")],
-        remarks=_remarks(run, seen)
-        if not is_sweep
-        else [(name, line) for name, line, _ in sweep.footnotes(runs)],
+        remarks=[note[:2] for note in sweep.footnotes(runs)] if is_sweep else _remarks(run, seen),
         failures=[_failure(each, is_sweep) for each in runs if each.summary["status"] != "ok"],
         figures=_figures(seen[0]) if seen else [],
         chapters=[(title, panels) for title, panels in chapters if panels],
@@ -84,11 +83,7 @@ def _plotly_source() -> str:
 
 def _figures(view: View) -> list[tuple[str, str, str]]:
     result, interval = view.result, view.result["samples_per_s_ci95"]
-    bounds = (
-        f"95% interval {units.number(interval[0])} to {units.number(interval[1])}"
-        if interval
-        else ""
-    )
+    bounds = units.interval(interval) if interval else ""
     step = (
         f"a step takes {units.seconds(result['step_mean_s'])}"
         if result["step_mean_s"]

@@ -26,7 +26,7 @@ JOBS_IN_BARS = 24
 
 
 def panels(runs: list[Run]) -> Iterator[Panel]:
-    rated = [run for run in runs if run.summary["status"] == "ok" and run.summary["samples_per_s"]]
+    rated = [run for run in runs if run.is_rated]
     keys = [key for key in sweep.swept_keys(runs) if len(_values(runs, key)) > 1]
     if rated:
         yield from (_against(key, rated, runs) for key in keys)
@@ -87,9 +87,8 @@ def _against(key: str, rated: list[Run], runs: list[Run]) -> Panel:
                 "hoverinfo": "text",
             }
         )
-    caption = "With 95% intervals." + " Open points are not steady rates." * any(
-        not run.summary["steady"] for run in rated
-    )
+    has_unsteady = not all(run.summary["steady"] for run in rated)
+    caption = "With 95% intervals." + " Open points are not steady rates." * has_unsteady
     x = named(values, key, range=[-0.4, len(values) - 0.6])
     return Panel(f"Throughput against {key}", caption, figure(traces, x, amounts("samples/s")))
 
@@ -98,9 +97,8 @@ def _heat_map(rated: list[Run], runs: list[Run], across: str, down: str, is_best
     columns, rows = _values(runs, across), _values(runs, down)
     rates: list[list[float | None]] = [[None] * len(columns) for _ in rows]
     for run in sorted(rated, key=lambda run: run.summary["samples_per_s"]):
-        rates[rows.index(_value(run, down))][columns.index(_value(run, across))] = run.summary[
-            "samples_per_s"
-        ]
+        row, column = rows.index(_value(run, down)), columns.index(_value(run, across))
+        rates[row][column] = run.summary["samples_per_s"]
     trace = {
         "type": "heatmap",
         "z": rates,

@@ -46,12 +46,11 @@ def throughput(view: View) -> Panel | None:
         )
     # A batch that was waiting arrives at once, and would flatten the rest.
     top = 1.2 * max(traces[0]["y"] or traces[1]["y"])
+    whose = " on rank 0" * (view.result["ranks"] > 1)
     return Panel(
         "Throughput over time",
-        "Each point is a stretch of batches"
-        + " on rank 0" * (view.result["ranks"] > 1)
-        + ". Start-up, "
-        "the ends of epochs and line sampling are left out of the rate.",
+        f"Each point is a stretch of batches{whose}. Start-up, the ends of epochs and line "
+        "sampling are left out of the rate.",
         figure(traces, axis("seconds"), axis("samples/s", range=[0, top])),
     )
 
@@ -72,12 +71,12 @@ def start_up_parts(result: Record) -> dict[str, float | None]:
     building, starting, whole = (
         result.get(f"{key}_s") for key in ("loader_build", "iter", "first_batch")
     )
+    waiting = whole and max(0.0, whole - (building or 0) - (starting or 0))
     return {
         "building the dataset": result.get("dataset_build_s"),
         "building the loader": building,
         "iter()": starting,
-        "waiting for the first batch": whole
-        and max(0.0, whole - (building or 0) - (starting or 0)),
+        "waiting for the first batch": waiting,
     }
 
 
@@ -109,19 +108,9 @@ def hot_lines(view: View) -> Panel | None:
 
 
 def slow_samples(view: View) -> Panel | None:
-    rows = [
-        [
-            f"{each['index']}" + " (a worker's first)" * each["first_in_worker"],
-            units.seconds(each["duration_s"]),
-            units.short_path(each["file"] or ""),
-        ]
-        for each in view.select("slow_sample")[:LINES_SHOWN]
-    ]
-    return (
-        Panel("Slowest samples", headers=["Index", "Time", "File"], rows=rows, left=(0, 2))
-        if rows
-        else None
-    )
+    rows = list(map(words.slow_sample_row, view.select("slow_sample")[:LINES_SHOWN]))
+    headers = ["Index", "Time", "File"]
+    return Panel("Slowest samples", headers=headers, rows=rows, left=(0, 2)) if rows else None
 
 
 def timeline(view: View) -> Panel | None:

@@ -7,7 +7,7 @@ from dlprof.analysis.loads import medians
 from dlprof.analysis.result import PERCENTILES
 from dlprof.records import Record, group
 from dlprof.records.run import Run
-from dlprof.reports import tuning
+from dlprof.reports import tuning, words
 from dlprof.reports.page.panels import INK, Panel, amounts, bars, errors, figure, label, named
 
 
@@ -29,15 +29,7 @@ def panels(run: Run) -> Iterator[Panel]:
             left=(),
         )
     for record in run.select("overview"):
-        fields = [
-            [
-                f["path"],
-                f["dtype"] or f["type"],
-                "x".join(map(str, f["shape"] or [])),
-                units.size(f["bytes"]),
-            ]
-            for f in record["fields"]
-        ]
+        fields = list(map(words.field_row, record["fields"]))
         yield Panel(
             "One sample",
             record["repr"],
@@ -63,12 +55,10 @@ def predictions(run: Run) -> Iterator[Panel]:
 
 
 def _measured(run: Run) -> list[tuple[int, Record]]:
-    workers = run.select("loader", trial=run.summary["trial"], loader=run.summary["loader"])[0][
-        "num_workers"
-    ]
+    loader = run.select("loader", trial=run.summary["trial"], loader=run.summary["loader"])[0]
     tried = (each for each in run.select("candidate", label="candidate") if each["samples_per_s"])
     others = [(run.select("loader", trial=each["trial"])[0]["num_workers"], each) for each in tried]
-    return [(workers, run.summary), *others]
+    return [(loader["num_workers"], run.summary), *others]
 
 
 def _curve(curve: list[Record], measured: list[tuple[int, Record]]) -> Record:

@@ -1,6 +1,5 @@
 """Measures candidates, within a budget of time."""
 
-import multiprocessing
 import time
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,8 @@ from dlprof.analysis.diagnosis.case import Case
 from dlprof.analysis.diagnosis.data import duplicate_samples
 from dlprof.analysis.tuning.candidates import Candidate, Epoch, Observation, epoch_of, observe
 from dlprof.analysis.views import View, view_of
-from dlprof.errors import ConfigError
+from dlprof.errors import ConfigError, first_line
+from dlprof.machine import default_start_method
 from dlprof.measure import Measure
 from dlprof.records.run import Run
 from dlprof.supervisor.run import Supervisor
@@ -54,13 +54,12 @@ class Bench:
         self._deadline = time.monotonic() + budget_s
         self.trial_s = 0.0
         loader = self.config["loader"]
-        default_method = multiprocessing.get_all_start_methods()[0]
         self.start = Candidate(
             workers=loader["num_workers"],
             prefetch=loader.get("prefetch_factor") or 2,
             persistent=loader.get("persistent_workers"),
             pinned=loader.get("pin_memory"),
-            method=self.config["mp_context"].get("method") or default_method,
+            method=self.config["mp_context"].get("method") or default_start_method(),
         )
 
     def has_time_for(self, trials: int) -> bool:
@@ -116,7 +115,7 @@ class Bench:
         if not self.first and (is_sound or not self.seen):
             self.headline = outcome
         if not is_sound:
-            problem = (outcome.error or "it gave no rate").partition("\n")[0]
+            problem = first_line(outcome.error) or "it gave no rate"
             return Observation(candidate, problem, has_hung=outcome.status == "hung"), None
         view = view_of(Run(self._supervisor.directory, self._supervisor.records), outcome.headline)
         if not self.first:
@@ -129,7 +128,7 @@ class Bench:
                 f"({units.size(self.max_memory)})"
             )
             return replace(observation, problem=problem), view
-        if findings(Case(view.result, view.records, view.header), [duplicate_samples]):
+        if findings(Case.of(view), [duplicate_samples]):
             return replace(observation, problem="its workers or ranks yield the same samples"), view
         return observation, view
 
@@ -138,9 +137,8 @@ class Bench:
         if not self.first:
             return {}
         result, measure = self.first.result, Measure(**self.config["measure"])
-        slowest_s = (result["make_p99_s"] or result["wait_p99_s"] or 0) + (
-            result["step_p99_s"] or 0
-        )
+        making_s = result["make_p99_s"] or result["wait_p99_s"] or 0
+        slowest_s = making_s + (result["step_p99_s"] or 0)
         stall_s = max(STALL_S, STALL_BATCHES * slowest_s)
         limits = {
             "measure.stall_seconds": min(measure.stall_seconds, stall_s),

@@ -49,21 +49,17 @@ def recommend(bench: Bench, winner: Observation) -> Record:
     if interval is None:
         promising = " ".join(as_overrides(winner.candidate.changes(bench.start)))
         return _keep(bench, f"time ran out before {promising} was confirmed. {_more_time(bench)}")
-    bounds = (
-        f"95% interval {interval[0]:.2f} to {interval[1]:.2f}, from {len(after)} pairs of fresh "
-        "runs"
-    )
+    bounds = f"{units.interval(interval, units.ratio)}, from {len(after)} pairs of fresh runs"
     if interval[0] <= 1:
-        return _keep(
-            bench, f"the best other gave {speedup:.2f}x ({bounds}), which is no gain beyond noise"
-        )
+        gave = f"{units.times(speedup)} ({bounds})"
+        return _keep(bench, f"the best other gave {gave}, which is no gain beyond noise")
     message = f"These settings make an epoch {units.times(speedup)} faster ({bounds})."
     return _record(bench, message, after, True) | {"speedup": speedup, "speedup_ci95": interval}
 
 
 def _more_time(bench: Bench) -> str:
     seconds = max(2 * bench.budget_s, USUAL_TRIALS * bench.trial_s)
-    return f"Try workload.budget_seconds={seconds:.0f}"
+    return f"Try workload.budget_seconds={round(seconds)}"
 
 
 def _is_decided(interval: Interval | None) -> bool:
