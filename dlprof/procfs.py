@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,6 +62,6 @@ class ThreadCounter:
             os.close(self._fd)
         self._thread, self._fd = None, -1
 
-    def __del__(self) -> None:
-        with suppress(Exception):
-            self.close()
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self._fd >= 0:  # as Python exits, this module's names may already be gone
+            close(self._fd)

@@ -1,8 +1,10 @@
 """Whether the probes tell the truth, and what they cost."""
 
+import functools
 import itertools
 import math
 import os
+import sys
 import time
 from contextlib import contextmanager
 from statistics import fmean, median
@@ -17,6 +19,7 @@ from dlprof.analysis.interval import mean_interval
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
 from dlprof.probes import maker, stages, torch_internals
+from dlprof.probes.readers import READERS
 from dlprof.wire.shared import open_board
 
 import harness
@@ -112,6 +115,17 @@ def image_pipeline():
         return targets.create(resolved(compose("config"))["dataset"])
 
 
+def library_readers():
+    """The probes replace these for the whole process, so the bare loader needs them put back."""
+    found = []
+    for module, path, _ in READERS:
+        *steps, name = path.split(".")
+        if module in sys.modules:
+            owner = functools.reduce(getattr, steps, sys.modules[module])
+            found.append((owner, name, getattr(owner, name)))
+    return found
+
+
 def paired_ratios(bare, observed, switch=lambda _is_on: None):
     """Logarithms of the CPU and wall ratios of the same batches, taken in turn from two loaders."""
     ratios = []
@@ -159,9 +173,13 @@ def costs():
     def batches():
         return iter(DataLoader(image_pipeline(), 8))
 
-    bare = batches()
+    bare, unwatched = batches(), library_readers()
     with tap().attached():
-        cpu, wall = paired_ratios(bare, batches())
+        observed = batches()
+        readers = {False: unwatched, True: library_readers()}
+        cpu, wall = paired_ratios(
+            bare, observed, lambda is_on: [setattr(*each) for each in readers[is_on]]
+        )
     line = f"with dlprof over without, {PAIRS} pairs of batches: wall {describe(wall)}, CPU {describe(cpu)}"
     verdict(math.exp(fmean(cpu)) <= 1.01, line)
     activities = [torch.profiler.ProfilerActivity.CPU]

@@ -55,9 +55,10 @@ class Effort:
 
     def start(self) -> None:
         self._before = self._read()
+        self._before["process"] = process_time_ns()  # last, to leave the reading itself out
 
     def stop(self) -> dict[str, int]:
-        after = self._read()
+        after = {"process": process_time_ns()} | self._read()
         amounts = {key: after[key] - self._before[key] for key in after.keys() & self._before}
         amounts |= {"cycle_batches": self._batches, "cycle_making": self._making}
         amounts |= {"cycle_gc": self._collecting, "cycle_cpu": after["process"] - self._cycle_cpu}
@@ -65,7 +66,7 @@ class Effort:
         return amounts
 
     def _read(self) -> dict[str, int]:
-        counters = {"process": process_time_ns()}
+        counters = {}
         if schedule := self._schedule.read():
             counters["queued"] = int(schedule[1])
         if len(io := self._io.read()) > 9:

@@ -37,14 +37,16 @@ def watch_readers(undo: ExitStack) -> None:
             owner = getattr(owner, step, None)
         reader = getattr(owner, attribute, None)
         if reader is not None and not hasattr(reader, "dlprof_stage"):
-            setattr(owner, attribute, _timed(reader, name, is_load=path == "ImageFile.load"))
+            setattr(owner, attribute, _timed(reader, name, path))
             undo.callback(setattr, owner, attribute, reader)
 
 
-def _timed(reader: Callable[..., Any], name: str, is_load: bool) -> Callable[..., Any]:
+def _timed(reader: Callable[..., Any], name: str, path: str) -> Callable[..., Any]:
+    is_method, is_load = "." in path, path == "ImageFile.load"
+
     @functools.wraps(reader)
     def timed(*args: Any, **kwargs: Any) -> Any:
-        if current.file is None and args:
+        if not is_method and current.file is None and args:
             current.file = _path_of(args[0])
         stopwatch = current.stopwatch
         # Pillow calls load() on loaded images too.
@@ -70,6 +72,8 @@ def _timed(reader: Callable[..., Any], name: str, is_load: bool) -> Callable[...
 
 
 def _path_of(source: Any) -> str | None:
-    if not isinstance(source, str | os.PathLike):
-        source = getattr(source, "name", None)
-    return os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
+    """It runs for every sample, so it avoids the slow test against os.PathLike."""
+    if not (isinstance(source, str) or hasattr(source, "__fspath__")):
+        source = getattr(source, "name", None)  # of an open file, and there it may be a number
+        return source if isinstance(source, str) else None
+    return os.fsdecode(source)

@@ -76,16 +76,17 @@ def locator(dataset: Any) -> Locator | None:
 
     def safely(index: Any) -> str | None:
         try:
-            return locate(index)
+            file = locate(index)
+            return file if type(file) is str else os.fsdecode(file)
         except Exception:
             return None
 
     return safely
 
 
-def _locator(dataset: Any) -> Locator | None:
+def _locator(dataset: Any) -> Callable[[Any], Any] | None:
     if hasattr(type(dataset), "dlprof_file"):
-        return lambda index: os.fsdecode(dataset.dlprof_file(index))
+        return dataset.dlprof_file  # type: ignore[no-any-return]
     if isinstance(dataset, Subset):
         inner = locator(dataset.dataset)
         return inner and (lambda index: inner(dataset.indices[index]))
@@ -93,9 +94,14 @@ def _locator(dataset: Any) -> Locator | None:
         return _concatenated(dataset)
     for name in FILE_LISTS:
         files = getattr(dataset, "__dict__", {}).get(name)
-        if isinstance(files, list | tuple) and len(files) == len(dataset) and _path(files[0]):
-            return lambda index: _path(files[index])
+        if isinstance(files, list | tuple) and len(files) == len(dataset) and _names_files(files):
+            return _listed(files)
     return None
+
+
+def _listed(files: Any) -> Callable[[Any], Any]:
+    has_labels = isinstance(files[0], list | tuple)
+    return (lambda index: files[index][0]) if has_labels else lambda index: files[index]
 
 
 def _concatenated(dataset: ConcatDataset[Any]) -> Locator | None:
@@ -110,10 +116,10 @@ def _concatenated(dataset: ConcatDataset[Any]) -> Locator | None:
     return locate if any(parts) else None
 
 
-def _path(entry: Any) -> str | None:
-    entry = entry[0] if isinstance(entry, list | tuple) else entry
-    if not isinstance(entry, str | os.PathLike):
-        return None
-    path = os.fsdecode(entry)
-    suffix = path.rpartition(".")[2]
-    return path if suffix != path and suffix.isalnum() else None  # not, say, a line of text
+def _names_files(entries: Any) -> bool:
+    """Not, say, lines of text."""
+    first = entries[0][0] if isinstance(entries[0], list | tuple) else entries[0]
+    if not isinstance(first, str | os.PathLike):
+        return False
+    stem, _, suffix = os.fsdecode(first).rpartition(".")
+    return bool(stem) and suffix.isalnum()

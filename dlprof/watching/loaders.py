@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -141,6 +141,8 @@ class _WatchedIterator:
             setattr(self._dlprof_iterator, name, value)
 
     def __del__(self) -> None:
-        with suppress(Exception):  # the interpreter may be shutting down
+        try:
             if self._dlprof_pass == self._dlprof_observer.passes:
                 self._dlprof_observer.end_epoch(is_complete=False)
+        except Exception:  # as Python exits, even suppress() may already be gone
+            pass

@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
@@ -72,9 +73,9 @@ class Journal:
             os.close(self._fd)
         self._fd, self._room = -1, 0
 
-    def __del__(self) -> None:
-        with contextlib.suppress(Exception):
-            self.close()
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self._fd >= 0:  # as Python exits, this module's names may already be gone
+            close(self._fd)
 
 
 class JournalReader:
