@@ -24,13 +24,14 @@ SMALL_EPOCHS = 3
 class Decision:
     reason: str | None
     remaining_s: float | None = None
+    activity: str = "measuring"  # with what it waits for, which is why an ETA can stand still
 
 
 def decide(ranks: list[Estimate], running_s: float, epochs: int, measure: Measure) -> Decision:
     """`running_s` counts from the first batch, and `epochs` are the complete ones."""
     bases = {rank.basis for rank in ranks}
     if "nothing" in bases:
-        return Decision(None)
+        return Decision(None, activity="warming up")
     brief, longest = _time_limits(measure)
     shortest = min(measure.min_seconds, longest)
     if "epochs" in bases:
@@ -38,17 +39,21 @@ def decide(ranks: list[Estimate], running_s: float, epochs: int, measure: Measur
         return Decision("too_small" if is_enough or running_s >= longest else None)
     seconds = min(rank.seconds for rank in ranks)
     blocks = min(len(rank.blocks) for rank in ranks)
-    remaining = PATIENCE * longest - running_s
+    remaining, activity = PATIENCE * longest - running_s, "waiting for a steady state"
     if bases == {"steady"}:
         needed = max(shortest, seconds * MIN_BLOCKS / blocks)
+        is_slow = needed > brief and blocks < MIN_BLOCKS
+        activity = f"measuring round {blocks} of {MIN_BLOCKS}" if is_slow else "measuring"
         if seconds >= shortest and blocks >= MIN_BLOCKS:
             width = half_width(*total_rate(ranks)) or 0.0
             if width <= measure.precision:
                 return Decision("precise")
             is_extended = width > VAGUE or seconds > 1.25 * max(brief, needed)
             needed = longest if is_extended else brief
+            activity = "measuring for longer, as the rate varies" if needed > brief else "measuring"
         remaining = min(remaining, min(needed, longest) - seconds)
-    return Decision("max_seconds" if remaining <= 0 and blocks >= 2 else None, max(0.0, remaining))
+    reason = "max_seconds" if remaining <= 0 and blocks >= 2 else None
+    return Decision(reason, max(0.0, remaining), activity)
 
 
 def _time_limits(measure: Measure) -> tuple[float, float]:

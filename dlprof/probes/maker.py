@@ -3,7 +3,7 @@
 import heapq
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,7 @@ from dlprof.wire.rows import NONE
 from dlprof.wire.shared import BATCH, COLLATE, DOING, IDLE, INDEX, LABEL_BYTES, SAMPLE, TICKS
 
 # Stages are timed on as many batches as this share of the worker's time pays for.
-TIMING_BUDGET = 0.005
+TIMING_BUDGET = 0.003
 OPENING_CREDIT_NS = 2_000_000
 STAGE_COST_NS = 6_000  # twice what it takes with warm caches, since real work leaves them cold
 # Samples quicker than this are not timed one by one: the clock would be much of their cost.
@@ -140,22 +140,12 @@ class Maker:
             instrument(self._dataset, self._collate, self._undo)
         return batch, receipt
 
-    def each(self, indices: Iterable[Any]) -> Iterator[Any]:
+    def each(self, indices: Sequence[Any]) -> Iterator[Any]:
         """Yield the indices. The caller reads one sample between each and the next."""
-        cells, slot = self._cells, self._slot
-        cells[DOING] = SAMPLE
-        for index in indices:
-            if index is None:  # a stream has no indices, so give the position in it
-                slot.show_label(f"{self._streamed} of this worker's stream")
-                self._streamed += 1
-            elif type(index) is int and index.bit_length() < 64:
-                cells[INDEX], cells[LABEL_BYTES] = index, 0
-            else:
-                slot.show_label(str(index))
+        shown = self._slot.page
+        for index, page in zip(indices, self._pages(indices), strict=True):
+            shown[: len(page)] = page
             current.file = None
-            if self._locate:
-                slot.show_file(self._locate(index) or "")
-            cells[TICKS] += 1
             began = perf_counter_ns()
             yield index
             took = perf_counter_ns() - began
@@ -165,7 +155,19 @@ class Maker:
             if self._witness:
                 self._witness.files.append(current.file)
 
-    def each_quickly(self, indices: Iterable[Any]) -> Iterator[Any]:
+    def _pages(self, indices: Sequence[Any]) -> list[bytes]:
+        """Made all at once, since each sample's work drives this code out of the CPU's caches."""
+        pages, locate = [], self._locate
+        for ticks, index in enumerate(indices, start=self._cells[TICKS] + 1):
+            if index is None:  # a stream has no indices, so give the position in it
+                page = shared.sample_page(ticks, f"{self._streamed} of this worker's stream", None)
+                self._streamed += 1
+            else:
+                page = shared.sample_page(ticks, index, locate(index) if locate else None)
+            pages.append(page)
+        return pages
+
+    def each_quickly(self, indices: Sequence[Any]) -> Iterator[Any]:
         """Like `each`, at a tenth of the cost for as long as the samples are tiny."""
         if not self._is_tiny or type(indices) is not list or type(indices[0]) is not int:
             return self.each(indices)

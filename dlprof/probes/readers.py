@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from dlprof.probes.stages import current
+from dlprof.probes.stages import Stopwatch, current
 from dlprof.probes.structure import pictures
 
 # Module, attribute and stage. Only modules that the pipeline has imported are touched.
@@ -28,6 +28,8 @@ READERS = (
     ("torchvision.io.image", "read_file", "read"),
 )
 
+Reader = Callable[..., Any]
+
 
 def watch_readers(undo: ExitStack) -> None:
     for module, path, name in READERS:
@@ -37,38 +39,61 @@ def watch_readers(undo: ExitStack) -> None:
             owner = getattr(owner, step, None)
         reader = getattr(owner, attribute, None)
         if reader is not None and not hasattr(reader, "dlprof_stage"):
-            setattr(owner, attribute, _timed(reader, name, path))
+            wrap = PILLOWS_METHODS[attribute] if owners else _function
+            timed: Any = functools.wraps(reader)(wrap(reader, name))
+            timed.dlprof_stage = name
+            setattr(owner, attribute, timed)
             undo.callback(setattr, owner, attribute, reader)
 
 
-def _timed(reader: Callable[..., Any], name: str, path: str) -> Callable[..., Any]:
-    is_method, is_load = "." in path, path == "ImageFile.load"
-
-    @functools.wraps(reader)
+def _function(reader: Reader, name: str) -> Reader:
     def timed(*args: Any, **kwargs: Any) -> Any:
-        if not is_method and current.file is None and args:
+        if current.file is None and args:
             current.file = _path_of(args[0])
-        stopwatch = current.stopwatch
-        # Pillow calls load() on loaded images too.
-        if stopwatch is None or (is_load and not args[0].tile):
+        if (stopwatch := current.stopwatch) is None:
             return reader(*args, **kwargs)
-        is_own_stage = not stopwatch.active.marked  # a stage that the user named keeps its time
-        if is_own_stage:
-            stopwatch.enter(name)
         pixels = stopwatch.pixels  # one reader may call another
-        try:
-            result = reader(*args, **kwargs)
-        finally:
-            if is_own_stage:
-                stopwatch.leave()
-        if is_load:
-            stopwatch.pixels = pixels + args[0].size[0] * args[0].size[1]
-        elif "decode" in name:
+        result = _staged(stopwatch, name, reader, *args, **kwargs)
+        if "decode" in name:
             stopwatch.pixels = pixels + pictures(result).pixels
         return result
 
-    timed.dlprof_stage = name  # type: ignore[attr-defined]
     return timed
+
+
+def _load(load: Reader, name: str) -> Reader:
+    def timed(image: Any) -> Any:
+        # Pillow calls load() on loaded images too.
+        if not image.tile or (stopwatch := current.stopwatch) is None:
+            return load(image)
+        result = _staged(stopwatch, name, load, image)
+        stopwatch.pixels += image.size[0] * image.size[1]
+        return result
+
+    return timed
+
+
+def _load_read(read: Reader, name: str) -> Reader:
+    def timed(image: Any, read_bytes: int) -> Any:
+        if (stopwatch := current.stopwatch) is None:
+            return read(image, read_bytes)
+        return _staged(stopwatch, name, read, image, read_bytes)
+
+    return timed
+
+
+# These run many times a sample, where passing on *args would be most of the probes' cost.
+PILLOWS_METHODS = {"load": _load, "load_read": _load_read}
+
+
+def _staged(stopwatch: Stopwatch, name: str, reader: Reader, /, *args: Any, **kwargs: Any) -> Any:
+    if stopwatch.active.marked:  # a stage that the user named keeps its time
+        return reader(*args, **kwargs)
+    stopwatch.enter(name)
+    try:
+        return reader(*args, **kwargs)
+    finally:
+        stopwatch.leave()
 
 
 def _path_of(source: Any) -> str | None:

@@ -39,13 +39,12 @@ class Measurement:
     ) -> None:
         self.name = name
         self.tallies: dict[int, Tally] = {}
-        self.remaining_s: float | None = None
+        self.decision = Decision(None)  # the latest
         self.is_stopped = False
         self._ranks, self._measure, self._sink = ranks, measure, write
         self._records: list[Record] = []
         self._insides = Insides()
         self._epoch_usage: dict[str, Record] = {}  # by node, at the end of the latest epoch
-        self._reason: str | None = None
         self._burst: _Burst | None = None
         self._wants_lines = measure.probes
         self._began_s = self._next_interim_s = 0.0
@@ -102,13 +101,12 @@ class Measurement:
             self._review_burst(self._burst, now_s)
         else:
             running_s = now_s - max(tally.first_batch_at or 0.0 for tally in tallies)
-            decision = self._decide(tallies, running_s)
-            self._reason, self.remaining_s = decision.reason, decision.remaining_s
-            is_due = self._reason or self._is_time_for_lines(tallies)
+            self.decision = self._decide(tallies, running_s)
+            is_due = self.decision.reason or self._is_time_for_lines(tallies)
             if self._wants_lines and is_due and self._insides.is_probed:
                 self._wants_lines, self._burst = False, _Burst(now_s, self.batches)
                 self._set_aside("sampling")
-        if self._reason and not self._burst:
+        if self.decision.reason and not self._burst:
             self.is_stopped = True
             self._set_aside("tail")
 
@@ -168,7 +166,7 @@ class Measurement:
         if not all(tally.is_finished for tally in self.tallies.values()):
             return status
         epochs = max(tally.complete_epochs for tally in self.tallies.values())
-        return self._reason or ("epochs" if epochs == self._measure.epochs else "exhausted")
+        return self.decision.reason or ("epochs" if epochs == self._measure.epochs else "exhausted")
 
 
 class WatchedMeasurement(Measurement):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from dlprof.analysis.stopping import Decision
 from dlprof.errors import first_line
 from dlprof.measure import Measure
 from dlprof.records import Record
@@ -144,11 +145,12 @@ class TrialFollower:
         phase = next((pulse["phase"] for pulse in pulses if pulse["phase"]), None)
         tallies = list(current.tallies.values()) if current else []
         is_sampling = current and current.is_sampling
+        decision = current.decision if current else Decision(None)
         return Progress(
             label=self._label,
-            activity=phase or ("sampling lines" if is_sampling else "measuring"),
+            activity=phase or ("sampling lines" if is_sampling else decision.activity),
             elapsed_s=now_s,
-            remaining_s=current.remaining_s if current else None,
+            remaining_s=decision.remaining_s,
             silence_s=max((pulse["silence_s"] for pulse in pulses), default=0.0),
             batches=sum(tally.batches for tally in tallies),
             samples_per_s=sum(tally.estimate().rate or 0 for tally in tallies) or None,

@@ -2,8 +2,10 @@
 
 import mmap
 import os
+import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 PAGE_BYTES = 1024
 
@@ -37,6 +39,18 @@ TICKS, DOING, INDEX, LABEL_BYTES, FILE_BYTES = range(5)
 IDLE, SAMPLE, BATCH, COLLATE = range(4)
 _LABEL = slice(64, 256)
 _FILE = slice(256, PAGE_BYTES)
+_HEAD = struct.Struct(f"5q{_LABEL.start - 5 * 8}x{_LABEL.stop - _LABEL.start}s")
+
+
+def sample_page(ticks: int, index: Any, file: str | None) -> bytes:
+    """What a slot's page begins with while this sample is being read."""
+    is_number = type(index) is int and index.bit_length() < 64
+    label, name = b"" if is_number else _fitted(_LABEL, str(index)), _fitted(_FILE, file or "")
+    return _HEAD.pack(ticks, SAMPLE, index if is_number else 0, len(label), len(name), label) + name
+
+
+def _fitted(field: slice, text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace")[field.start - field.stop :]
 
 
 @dataclass(frozen=True)
@@ -57,8 +71,8 @@ class Slot:
     """Where a worker shows what it is doing, so that it can be told after a hang or a crash."""
 
     def __init__(self, path: Path, create: bool = False) -> None:
-        self._page = _map(path, create)
-        self.cells = memoryview(self._page).cast("q")
+        self.page = _map(path, create)
+        self.cells = memoryview(self.page).cast("q")
 
     def show_label(self, text: str) -> None:
         """Name the work in words, where the INDEX cell cannot."""
@@ -73,9 +87,9 @@ class Slot:
         return Activity(ticks, doing, label or str(index), file or None)
 
     def _put(self, field: slice, text: str) -> int:
-        data = text.encode(errors="backslashreplace")[field.start - field.stop :]
-        self._page[field.start : field.start + len(data)] = data
+        data = _fitted(field, text)
+        self.page[field.start : field.start + len(data)] = data
         return len(data)
 
     def _get(self, field: slice, size: int) -> str:
-        return self._page[field.start : field.start + size].decode(errors="replace")
+        return self.page[field.start : field.start + size].decode(errors="replace")
