@@ -4,6 +4,9 @@ from hypothesis import strategies as st
 
 from dlprof.analysis.interval import mean_interval, rate_interval, student_t
 from dlprof.analysis.result import over_repeats
+from dlprof.analysis.steady import Estimate
+from dlprof.analysis.stopping import decide
+from dlprof.measure import Measure
 from dlprof.records import select
 
 from simulation import long_run_rate, result_of, simulate, stalling
@@ -138,3 +141,18 @@ def test_repeats_widen_the_interval_to_the_noise_between_them():
     combined = over_repeats(repeats)
     assert combined["samples_per_s"] == 100
     assert combined["samples_per_s_ci95"] == pytest.approx([75.2, 124.8], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "activity"),
+    [
+        ([], "warming up"),
+        ([0.1] * 25, "measuring"),
+        ([1.0] * 7, "measuring round 7 of 20"),
+        ([0.02, 0.02, 0.02, 0.02, 1.0] * 5, "measuring for longer, as the rate varies"),
+    ],
+)
+def test_progress_says_what_a_measurement_waits_for(seconds, activity):
+    blocks = [{"samples": 8, "duration_s": each} for each in seconds]
+    ranks = [Estimate("steady" if blocks else "nothing", blocks)]
+    assert decide(ranks, sum(seconds), 0, Measure()).activity == activity

@@ -237,3 +237,10 @@ def test_pinning_is_timed_apart_from_receiving(monkeypatch):
 def test_wrong_options_are_refused():
     with pytest.raises(ValueError, match="Did you mean max_seconds"):
         dlprof.profile([1], max_second=1)
+
+
+def test_a_folder_with_other_results_is_refused_under_the_name_that_was_used(tmp_path, cli):
+    (tmp_path / "tensorboard").mkdir()
+    with pytest.raises(dlprof.ConfigError, match="another folder with out="):
+        dlprof.profile([1], out=tmp_path)
+    assert "another folder with --out" in cli("watch", "--out", str(tmp_path), __file__).stderr

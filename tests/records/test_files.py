@@ -1,6 +1,11 @@
+import ast
 import csv
 import json
 import math
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -97,3 +102,25 @@ def test_users_text_cannot_steer_the_terminal():
 )
 def test_numbers_have_three_digits(written, expected):
     assert written == expected
+
+
+def test_probes_that_outlive_their_modules_end_quietly(tmp_path):
+    program = (
+        "import os, pathlib; from dlprof import procfs; from dlprof.wire import journal;"
+        "os.kept = [journal.Journal(pathlib.Path()), procfs.ThreadCounter('io'), journal, procfs];"
+        "os.kept[0].send('x'); os.kept[1].read()"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_only_units_formats_a_fraction():
+    package = Path(units.__file__).parent
+    formats = (
+        f"{file.name}:{node.lineno}"
+        for file in package.rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.FormattedValue) and node.format_spec and file.name != "units.py"
+        if re.search(r"[efg%]'$", ast.unparse(node.format_spec))
+    )
+    assert not list(formats)

@@ -58,3 +58,30 @@ def test_any_kind_of_key_may_have_been_swept(key, stored, cli, tmp_path):
         write_records(tmp_path / str(job), [header | {"swept": {key: job}}, *rest])
     assert cli("report", str(tmp_path)).code == 0
     assert f"Throughput against {key}" in (tmp_path / "report.html").read_text()
+
+
+def test_a_folder_of_runs_keeps_the_files_that_are_its_own(stored, cli, tmp_path):
+    shutil.copytree(stored / "schema1/run", tmp_path / "before")
+    theirs = ["results.csv", "report.html", "tensorboard/before/events.out.tfevents.1.host"]
+    for name in theirs:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    for _ in range(2):
+        done = cli("report", str(tmp_path))
+    assert [(tmp_path / name).read_text() for name in theirs] == ["mine"] * 3
+    assert (done.code, done.stderr.count("is not dlprof's")) == (0, 2)
+    assert len(list((tmp_path / "tensorboard").iterdir())) == 2
+
+
+def test_a_sweep_can_be_reported_on_again(stored, cli, tmp_path):
+    copy = shutil.copytree(stored / "schema1/sweep", tmp_path / "copy")
+    cli("report", str(copy))
+    files = set(copy.rglob("*"))
+    assert "not written" not in cli("report", str(copy)).stderr
+    assert set(copy.rglob("*")) == files
+
+
+def test_checkpoint_loads_end_with_the_fastest_reader(stored, cli, tmp_path):
+    copy = shutil.copytree(stored / "schema1/tensor_load", tmp_path / "copy")
+    assert "The fastest copy of" in cli("report", str(copy)).stdout
+    assert "<h1>The fastest copy of" in (copy / "report.html").read_text()
