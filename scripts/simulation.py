@@ -56,7 +56,7 @@ def simulate(
     **measure,
 ):
     """The records of a run, as the supervisor would have written them."""
-    records, options = [], Measure(probes=False, **measure)
+    records, options = [], Measure(**{"probes": False} | measure)
     measurement = Measurement("train", 1, options, records.append)
     now = 0.0
 

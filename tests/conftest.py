@@ -21,7 +21,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["DLPROF_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Shared by the processes of one parallel run, which so generate the sample data once."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["DLPROF_CACHE"] = str(shared / "cache")
 
 
 @pytest.fixture(scope="session")

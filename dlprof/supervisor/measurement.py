@@ -20,6 +20,8 @@ SAMPLED_ROUNDS = 2
 # They give up sooner where the workers mostly idle, and later where batches are slow.
 BURST_S = 2.0
 LONGEST_BURST_S = 10.0
+# Workers that make only one batch an epoch are never sampled, and this many rounds show it.
+FRUITLESS_ROUNDS = 4
 # A run of fixed length that is too short to settle is sampled from this share of it on.
 LATE = 0.75
 # Interim records are this far apart, and at least this share of the time so far.
@@ -142,7 +144,8 @@ class Measurement:
         rounds = (self.batches - burst.batches) / sum(
             t.windows.round for t in self.tallies.values()
         )
-        is_enough = sampled >= SAMPLED_S or (lasted >= BURST_S and sampled > 0)
+        has_had_its_chance = sampled > 0 or rounds >= FRUITLESS_ROUNDS
+        is_enough = sampled >= SAMPLED_S or (lasted >= BURST_S and has_had_its_chance)
         if (is_enough and rounds >= SAMPLED_ROUNDS) or lasted >= LONGEST_BURST_S:
             self._burst = None
             self._set_aside(None)

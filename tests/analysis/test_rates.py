@@ -8,6 +8,8 @@ from dlprof.analysis.steady import Estimate
 from dlprof.analysis.stopping import decide
 from dlprof.measure import Measure
 from dlprof.records import select
+from dlprof.supervisor.insides import Insides
+from dlprof.supervisor.measurement import BURST_S
 
 from simulation import long_run_rate, result_of, simulate, stalling
 
@@ -156,3 +158,11 @@ def test_progress_says_what_a_measurement_waits_for(seconds, activity):
     blocks = [{"samples": 8, "duration_s": each} for each in seconds]
     ranks = [Estimate("steady" if blocks else "nothing", blocks)]
     assert decide(ranks, sum(seconds), 0, Measure()).activity == activity
+
+
+def test_line_sampling_that_cannot_work_is_given_up_early(monkeypatch):
+    monkeypatch.setattr(Insides, "is_probed", True)
+    monkeypatch.setattr(Insides, "records", lambda *_, **__: [])
+    records = simulate(constant(0.1), workers=2, length=1, probes=True)
+    sampling = select(records, "window", phase="sampling")
+    assert sum(window["duration_s"] for window in sampling) == pytest.approx(BURST_S, abs=0.3)

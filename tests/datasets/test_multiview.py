@@ -9,7 +9,7 @@ from dlprof.datasets.mixing import Concat, Repeat, SamplesPerEpoch
 from dlprof.loaders.dynamic import dynamic_loader
 from dlprof.loaders.views import DynamicBatches
 
-from support import build_dataset, custom
+from support import QUICK, build_dataset, custom
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +128,7 @@ def test_test_datasets_have_their_own_batch_size(cli):
 
 
 def test_sample_and_overview_work_on_a_stream(cli):
-    done = cli("-m", *custom("Stream"), "workload=overview,sample")
+    done = cli("-m", *custom("Stream"), "workload=overview,sample", *QUICK)
     assert done.code == 0, done.stderr
     assert done.one("overview", 0)["fields"][0]["shape"] == [4]
     assert done.one("latency", 1)["mean_s"] > 0
