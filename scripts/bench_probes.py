@@ -126,10 +126,15 @@ def library_readers():
     return found
 
 
-def paired_ratios(bare, observed, switch=lambda _is_on: None):
+def put_in_place(readers, is_on):
+    for owner, name, reader in readers[is_on]:
+        setattr(owner, name, reader)
+
+
+def paired_ratios(bare, observed, switch, pairs=PAIRS):
     """Logarithms of the CPU and wall ratios of the same batches, taken in turn from two loaders."""
     ratios = []
-    for pair in range(PAIRS):
+    for pair in range(pairs):
         times = {}
         for batches in (bare, observed)[:: -1 if pair % 2 else 1]:
             switch(batches is observed)
@@ -170,18 +175,19 @@ def costs():
         f"image pipeline: {units.seconds(added / 32)} a sample, {share:.2%} of its CPU time",
     )
 
-    def batches():
-        return iter(DataLoader(image_pipeline(), 8))
 
-    bare, unwatched = batches(), library_readers()
-    with tap().attached():
-        observed = batches()
-        readers = {False: unwatched, True: library_readers()}
-        cpu, wall = paired_ratios(
-            bare, observed, lambda is_on: [setattr(*each) for each in readers[is_on]]
-        )
-    line = f"with dlprof over without, {PAIRS} pairs of batches: wall {describe(wall)}, CPU {describe(cpu)}"
-    verdict(math.exp(fmean(cpu)) <= 1.01, line)
+def paired_costs():
+    def batches(size=8):
+        return iter(DataLoader(image_pipeline(), size))
+
+    for size in (8, 32):
+        bare, unwatched = batches(size), library_readers()
+        with tap().attached():
+            observed = batches(size)
+            switch = functools.partial(put_in_place, {False: unwatched, True: library_readers()})
+            cpu, wall = paired_ratios(bare, observed, switch, PAIRS * 8 // size)
+        line = f"with dlprof over without, batches of {size}: wall {describe(wall)}, CPU {describe(cpu)}"
+        verdict(math.exp(fmean(cpu)) <= 1.01, line)
     activities = [torch.profiler.ProfilerActivity.CPU]
     with without_stderr(), torch.profiler.profile(activities=activities) as profiler:
         cpu, wall = paired_ratios(
@@ -195,4 +201,5 @@ if __name__ == "__main__":
     stage_shares()
     hot_lines()
     costs()
+    paired_costs()
     finish()
