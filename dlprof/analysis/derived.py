@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.diagnosis import diagnose
-from dlprof.analysis.diagnosis.verdict import HANDOVER_ALONE
+from dlprof.analysis.diagnosis.case import HANDOVER_ALONE
 from dlprof.analysis.model.records import predictions
 from dlprof.analysis.tuning.candidates import KEYS
 from dlprof.analysis.tuning.guide import SHORTFALL

@@ -99,6 +99,14 @@ def test_one_worker_that_is_never_idle_holds_up_the_rest(faulty):
     assert refreshed(run).select("finding")[0]["speedup"] > 2
 
 
+@pytest.mark.parametrize(("waits", "expected"), [(0.17, []), (0.4, ["tiny_samples"])])
+def test_the_usual_hand_over_is_no_fault_of_tiny_samples(waits, expected, faulty):
+    run = edited(
+        edited(faulty("tiny_samples"), "worker", busy_share=0.1), "result", wait_share=waits
+    )
+    assert codes(run) == expected
+
+
 def test_a_cpu_quota_is_named(faulty):
     run = faulty("cpu_saturated")
     records = [

@@ -15,6 +15,8 @@ Severity = Literal["critical", "warning", "info"]
 
 # A fix is worth a warning once it can make the training this much faster.
 WORTH_A_WARNING = 1.15
+# Up to this headroom, waiting beside idle workers is only the usual cost of a hand-over.
+HANDOVER_ALONE = 1.35
 # Workers that are less busy than this are not what the consumer waits for.
 BUSY_WORKERS = 0.65
 # Batches are dealt in turn, so one worker that is this busy holds up the rest.
@@ -77,6 +79,11 @@ class Case(View):
     def are_workers_the_limit(self) -> bool:
         busiest = highest(self.select("worker"), "busy_share") or 0.0
         return self.busy_share >= BUSY_WORKERS or busiest >= NEVER_IDLE
+
+    @property
+    def usual_headroom(self) -> float:
+        """What a sound pipeline of this kind may leave."""
+        return WORTH_A_WARNING if self.are_workers_the_limit else HANDOVER_ALONE
 
     @property
     def error(self) -> str:

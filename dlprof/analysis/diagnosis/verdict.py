@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dlprof import units
-from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case
+from dlprof.analysis.diagnosis.case import Case
 from dlprof.records import Record, group
 
 # Growth shows only in a run at least this long.
 GROWTH_S = 2.5
-# Up to this headroom, waiting beside idle workers is only the usual cost of a hand-over.
-HANDOVER_ALONE = 1.35
 NEED_PROC = (
     *("copy_on_access", "memory_growth", "descriptor_growth"),
     *("thread_oversubscription", "narrow_affinity"),
@@ -22,9 +20,7 @@ def verdict(case: Case, findings: list[Record], ceiling: Record) -> Record:
     headroom = (ceiling.get("headroom") or case.headroom) if is_rated and case.has_step else None
     problems = [each for each in findings if each["severity"] != "info" or not case.has_step]
     is_checked = is_rated and bool(case.one("effort")) and not case.error
-    is_explained = (headroom or 1) < (
-        WORTH_A_WARNING if case.are_workers_the_limit else HANDOVER_ALONE
-    )
+    is_explained = (headroom or 1) < case.usual_headroom
     is_healthy = is_checked and not problems and is_explained
     message = "No problem found. " * is_healthy + (_speed(case, headroom) if is_rated else "")
     if is_checked and not is_healthy and not findings:

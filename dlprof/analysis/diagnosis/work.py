@@ -113,7 +113,7 @@ def tiny_samples(case: Case) -> Finding | None:
     is_remote = bool(case.workers) and make_s < min(TINY_BATCH_S, 2 * case.handover("receive_s"))
     if (
         not (0 < own_time < TINY_SAMPLE_S and (is_one_by_one or is_remote))
-        or case.headroom < WORTH_A_WARNING
+        or case.headroom < case.usual_headroom
     ):
         return None
     fixes = [case.typed(num_workers=0)] * is_remote
