@@ -1,6 +1,7 @@
 """Datasets and loaders written as users write them. Trials import this from the tests' folder."""
 
 import ctypes
+import gc
 import json
 import os
 import random
@@ -285,3 +286,28 @@ class FillsTheDisk(Dataset):
             os.system(f"cat /dev/zero > {self.folder}/filler 2> /dev/null")
         time.sleep(0.001)
         return index
+
+
+class CollectionDue(Dataset):
+    """Each process that gets one is a few objects from a full collection. Samples count those."""
+
+    def __init__(self, frozen=False):
+        gc.collect()
+        gc.disable()
+        if frozen:
+            gc.freeze()
+        self.frozen, self.kept = frozen, [[] for _ in range(len(gc.get_objects()) // 3)]
+        for _ in range(gc.get_threshold()[2] + 1):
+            gc.collect(1)
+        self.before = gc.get_stats()[2]["collections"]
+
+    def __reduce__(self):
+        return CollectionDue, (self.frozen,)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        gc.enable()
+        self.kept += [[] for _ in range(3000)]
+        return gc.get_stats()[2]["collections"] - self.before

@@ -1,38 +1,9 @@
 """What a maker's time is made of, beyond its own CPU time: other threads, the run queue, reads
 and the garbage collector."""
 
-import gc
-import os
-from contextlib import ExitStack
-from time import perf_counter_ns, process_time_ns
-from typing import Any
+from time import process_time_ns
 
 from dlprof.procfs import ThreadCounter
-
-
-class _Collector:
-    """It leaves out a process's first full collection, which a short run takes for a habit."""
-
-    nanoseconds = 0
-    _began = 0
-    _collected_in = 0  # the id of the process
-
-    def __call__(self, phase: str, info: Any) -> None:
-        now = perf_counter_ns()
-        if phase == "stop" and info["generation"] == 2 and self._collected_in != os.getpid():
-            self._collected_in = os.getpid()
-        elif phase == "stop":
-            self.nanoseconds += now - (self._began or now)
-        self._began = now
-
-
-collector = _Collector()
-
-
-def watch_collector(undo: ExitStack) -> None:
-    if collector not in gc.callbacks:
-        gc.callbacks.append(collector)
-        undo.callback(gc.callbacks.remove, collector)
 
 
 class Effort:

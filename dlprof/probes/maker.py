@@ -13,7 +13,8 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from dlprof.probes import tracebacks
-from dlprof.probes.effort import Effort, collector, watch_collector
+from dlprof.probes.collector import collector, watch_collector
+from dlprof.probes.effort import Effort
 from dlprof.probes.fingerprints import Witness
 from dlprof.probes.generators import Generators
 from dlprof.probes.lines import LineSampler

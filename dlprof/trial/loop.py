@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from dlprof.errors import ConfigError
 from dlprof.measure import EPOCHS_WITH_MEMORY
 from dlprof.probes import torch_internals
+from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.sources import layers
 from dlprof.trial.cache import prepare_cache
 from dlprof.trial.describe import describe, pipeline_shape
@@ -50,6 +51,7 @@ def measure(
         facts |= {"probes": session.measure.probes, "probe_problem": misfit}
         facts["counted_by"] = meter.counted_by(facts)
         meter.send("loader", name=name, facts=facts, **pipeline_shape(loader))
+        postpone_full_collection()
         try:
             _Epochs(session, meter, name, loader, dataset, facts["length"], consumer).run()
         except BaseException as error:

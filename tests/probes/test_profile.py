@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import pickle
@@ -48,6 +49,31 @@ def test_batches_are_bit_identical_with_and_without_probes(kind, method):
     assert (torch.rand(1), random.random()) == plain[1:]
     assert result.samples == len(plain[0])
     assert "collate" in [stage.name for stage in result.stages]
+
+
+@pytest.fixture
+def collector_restored():
+    yield
+    gc.unfreeze()
+    gc.enable()
+
+
+@pytest.mark.skipif(not gc.get_threshold()[2], reason="this Python collects in increments")
+@pytest.mark.usefixtures("collector_restored")
+@pytest.mark.parametrize("method", [None, "fork", "spawn"])
+def test_a_full_collection_that_start_up_left_due_stays_out_of_the_rate(method):
+    assert list(DataLoader(pipelines.CollectionDue()))[-1] == 1
+    workers = {"num_workers": int(bool(method)), "multiprocessing_context": method}
+    dlprof.profile(loader := Keeping(pipelines.CollectionDue(), **workers), epochs=1)
+    assert loader.kept[-1] == 0
+
+
+@pytest.mark.usefixtures("collector_restored")
+def test_what_the_user_has_frozen_stays_frozen():
+    dataset = pipelines.CollectionDue(frozen=True)
+    frozen = gc.get_freeze_count()
+    dlprof.profile(DataLoader(dataset), epochs=1)
+    assert gc.get_freeze_count() > frozen / 2
 
 
 @pytest.fixture(scope="module", params=[0, 2])

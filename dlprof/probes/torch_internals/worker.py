@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from dlprof.probes import tracebacks
+from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.maker import Maker, Settings
 from dlprof.probes.stages import current
 from dlprof.probes.torch_internals.fetcher import Fetcher
@@ -44,6 +45,7 @@ def work(settings: Settings, *args: Any, **kwargs: Any) -> None:
                 fault = tracebacks.describe(error)
                 journal.send("fault", pid=os.getpid(), worker=worker, activity="starting", **fault)
                 raise
+        postpone_full_collection()
         journal.send("ready", worker=worker)
 
     def maker_for(dataset: Any) -> Maker:
