@@ -58,7 +58,7 @@ def project(tmp_path_factory, stored, images):
     shutil.copytree(images, folder / "DIR")
     for name, kept in {"RUN_DIR": "run", "TUNE_DIR": "tune"}.items():
         shutil.copytree(stored / "schema1" / kept, folder / name)
-    for name in () if IN_FULL else ("before", "after"):
+    for name in ("before", "after"):
         shutil.copytree(stored / "schema1/run", folder / "kept" / name)
     weights = {"2.weight": torch.zeros(10, 3), "2.bias": torch.zeros(10)}
     torch.save(weights, folder / "best.pt")
@@ -76,8 +76,9 @@ def test_a_command_of_the_manual_works(command, project, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     if "experiment=video" in command or "experiment=multiview" in command:
         command = command.replace("=DIR", "=null")  # their sample data
-    if not IN_FULL:
+    if not (project / "after/stats.jsonl").exists():
         command = command.replace("compare before after", "compare kept/before kept/after")
+    if not IN_FULL:
         monkeypatch.setattr(job, "execute", begin)
     for large, small in SMALLER.items():
         command = command.replace(large, small)
