@@ -67,7 +67,13 @@ class SpdlLoader:
         return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        from spdl.pipeline import PipelineBuilder
+        try:
+            from spdl.pipeline import PipelineBuilder
+        except ImportError as error:
+            raise ConfigError(
+                f"loader=spdl: spdl is installed but does not load ({error}). On Python 3.10, run: "
+                "pip install 'spdl-core<0.4'"
+            ) from error
 
         pipeline = (
             PipelineBuilder()

@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
 import numpy as np
@@ -23,9 +24,9 @@ Size = tuple[int, int]  # height, width
 
 # Each decoder's reader, and the package that it needs.
 DECODERS = {
-    "decord": ("dlprof.video.decord_reader.DecordReader", "decord"),
-    "pyav": ("dlprof.video.pyav_reader.PyAvReader", "av"),
-    "torchcodec": ("dlprof.video.torchcodec_reader.TorchcodecReader", "torchcodec"),
+    "decord": ("dlprof.video.decord_reader:DecordReader", "decord"),
+    "pyav": ("dlprof.video.pyav_reader:PyAvReader", "av"),
+    "torchcodec": ("dlprof.video.torchcodec_reader:TorchcodecReader", "torchcodec"),
 }
 
 Decoder = (
@@ -73,7 +74,8 @@ class VideoSource:
         self, decoder: str, threads: int, resize: ResizeMode, size: Size | None, cache: int
     ) -> None:
         self.decoder = installed_decoders()[0] if decoder == "auto" else decoder
-        self._reader_class = get_object(DECODERS.get(self.decoder, [self.decoder])[0])
+        built_in = DECODERS.get(self.decoder)  # get_object would bury its reason for not loading
+        self._reader_class = resolve_name(built_in[0]) if built_in else get_object(decoder)
         self._threads, self._resize, self._size, self._cache = threads, resize, size, cache
         self._identity = int.from_bytes(os.urandom(8), "big")
         self.on_read: Callable[[str, float], None] | None = None  # hears each file's seconds

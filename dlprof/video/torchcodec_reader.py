@@ -8,10 +8,11 @@ from dlprof.video.source import Size
 try:
     from torchcodec.decoders import VideoDecoder
     from torchcodec.transforms import Resize
-except (RuntimeError, OSError) as error:
+except (ImportError, RuntimeError, OSError) as error:
     raise ConfigError(
         "dataset.decoder: torchcodec is installed but does not load. It needs FFmpeg's shared "
-        "libraries (apt install ffmpeg), and a version that matches torch's."
+        "libraries (apt install ffmpeg), and a version from 0.9 that matches torch's. Or use "
+        "dataset.decoder=pyav."
     ) from error
 
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from torch.utils.data import DataLoader
 
@@ -35,3 +37,10 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(spdl_loader, "find_spec", lambda _: None)
     with pytest.raises(ConfigError, match="pip install spdl"):
         SpdlLoader.check({})
+
+
+def test_an_spdl_that_does_not_load_is_explained(monkeypatch):
+    loader = SpdlLoader(pipelines.Noisy())
+    monkeypatch.setitem(sys.modules, "spdl.pipeline", None)
+    with pytest.raises(ConfigError, match="spdl-core"):
+        list(loader)

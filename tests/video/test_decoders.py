@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from dlprof.datasets.video_folder import VideoFolder
-from dlprof.errors import DataError
+from dlprof.errors import ConfigError, DataError
 from dlprof.video.encoding import footage, write_video
 from dlprof.video.facts import video_facts
 from dlprof.video.source import VideoSource, installed_decoders
@@ -24,10 +24,10 @@ from videos import FRAMES, numbers_in, write_numbered
 def decoder(request):
     try:
         VideoSource(request.param, 1, "after", None, 0)
-    except ImportError:
+    except ConfigError:
         if request.param != "torchcodec" or os.environ.get("CI"):
             raise
-        pytest.skip("torchcodec needs FFmpeg's shared libraries")
+        pytest.skip("needs torchcodec 0.9 and FFmpeg's shared libraries")
     return request.param
 
 
@@ -39,6 +39,13 @@ def files(tmp_path_factory):
 
 def read(decoder, path, frames, resize="after", size=None, threads=1):
     return VideoSource(decoder, threads, resize, size, cache=0).read(str(path), lambda _: frames)
+
+
+def test_a_torchcodec_that_does_not_load_is_explained(monkeypatch):
+    monkeypatch.delitem(sys.modules, "dlprof.video.torchcodec_reader", raising=False)
+    monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
+    with pytest.raises(ConfigError, match=r"a version from 0\.9"):
+        VideoSource("torchcodec", 1, "after", None, 0)
 
 
 def test_the_test_videos_have_b_frames(files):
