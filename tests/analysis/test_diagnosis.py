@@ -107,6 +107,13 @@ def test_the_usual_hand_over_is_no_fault_of_tiny_samples(waits, expected, faulty
     assert codes(run) == expected
 
 
+@pytest.mark.parametrize(("receiving", "expected"), [(0.0, ["hot_spot"]), (0.15, [])])
+def test_cheaper_samples_cannot_save_the_hand_over(receiving, expected, faulty):
+    run = edited(edited(faulty("hot_spot"), "worker", busy_share=0.7), "result", wait_share=0.2)
+    batch_s = run.select("loader")[0]["batch_size"] / run.select("result")[0]["samples_per_s"]
+    assert codes(edited(run, "handover", receive_s=receiving * batch_s), ("warning",)) == expected
+
+
 def test_a_cpu_quota_is_named(faulty):
     run = faulty("cpu_saturated")
     records = [

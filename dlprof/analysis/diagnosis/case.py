@@ -77,8 +77,11 @@ class Case(View):
 
     @property
     def are_workers_the_limit(self) -> bool:
-        busiest = highest(self.select("worker"), "busy_share") or 0.0
-        return self.busy_share >= BUSY_WORKERS or busiest >= NEVER_IDLE
+        return self.busy_share >= BUSY_WORKERS or self.is_a_worker_never_idle
+
+    @property
+    def is_a_worker_never_idle(self) -> bool:
+        return (highest(self.select("worker"), "busy_share") or 0.0) >= NEVER_IDLE
 
     @property
     def usual_headroom(self) -> float:
@@ -109,7 +112,14 @@ class Case(View):
         """The speed-up if this share of the time to make a batch were gone."""
         if not self.workers:
             return 1 / (1 - min(0.99, share) * self.waiting)
-        return self.with_cheaper_handover(share) if self.are_workers_the_limit else 1.0
+        if not self.are_workers_the_limit:
+            return 1.0
+        speedup = self.with_cheaper_handover(share)
+        if self.is_a_worker_never_idle or not self.batch_s:
+            return speedup
+        # Workers with time to spare are waited for partly to hand over, however quick they get.
+        unready = max(0.0, self.waiting - self.handover("receive_s") / self.batch_s)
+        return min(speedup, 1 / (1 - unready))
 
     def with_cheaper_handover(self, share: float) -> float:
         """The same for a cost that the consumer feels, however idle the workers are."""
