@@ -12,6 +12,7 @@ from dlprof.workloads.tune.bench import Bench, as_overrides
 FEWEST_PAIRS, MOST_PAIRS = 2, 5
 USUAL_TRIALS = 8
 KEEP = "Keep the settings that you have"
+STEADIER = "Try an idle machine, or raise measure.min_seconds and workload.budget_seconds"
 
 
 def recommend(bench: Bench, winner: Observation) -> Record:
@@ -46,13 +47,18 @@ def recommend(bench: Bench, winner: Observation) -> Record:
         speedup, interval = ratio_of_means(
             [o.epoch_s for o in before], [o.epoch_s for o in after], least=EQUAL
         )
+    promising = " ".join(as_overrides(winner.candidate.changes(bench.start)))
     if interval is None:
-        promising = " ".join(as_overrides(winner.candidate.changes(bench.start)))
         return _keep(bench, f"time ran out before {promising} was confirmed. {_more_time(bench)}")
     bounds = f"{units.interval(interval, units.ratio)}, from {len(after)} pairs of fresh runs"
     if interval[0] <= 1:
         gave = f"{units.times(speedup)} ({bounds})"
-        return _keep(bench, f"the best other gave {gave}, which is no gain beyond noise")
+        if _is_decided(interval):
+            return _keep(bench, f"the best other gave {gave}, which is no gain beyond noise")
+        way_out = _more_time(bench) if len(after) < MOST_PAIRS else STEADIER
+        return _keep(
+            bench, f"{promising} gave {gave}, so the runs varied too much to tell. {way_out}"
+        )
     message = f"These settings make an epoch {units.times(speedup)} faster ({bounds})."
     return _record(bench, message, after, True) | {"speedup": speedup, "speedup_ci95": interval}
 
