@@ -126,6 +126,13 @@ class Stream(IterableDataset):
             yield noisy(index)
 
 
+class Unsharded(IterableDataset):
+    def __iter__(self):
+        for index in range(64):
+            time.sleep(0.005)
+            yield torch.full([4], index)
+
+
 class Noisy(Dataset):
     """Draws on every global random stream, through a transform list."""
 

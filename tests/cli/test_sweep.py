@@ -36,9 +36,12 @@ def test_options_that_need_workers_are_dropped_for_none(sweep):
     assert (spawned["start_method"], spawned["persistent_workers"]) == ("spawn", True)
 
 
-def test_the_first_batch_includes_starting_the_workers(sweep):
-    forked, spawned = sweep.one("result", 2), sweep.one("result", 3)
-    assert spawned["first_batch_s"] > forked["first_batch_s"] > forked["iter_s"]
+@pytest.mark.parametrize("job", [2, 3])
+def test_the_first_batch_includes_starting_the_workers(sweep, job):
+    epoch, making = sweep.records("epoch", job)[0], sweep.records("span", job)[0]
+    result, worker_start_s = sweep.one("result", job), making["time_s"] - epoch["time_s"]
+    assert result["first_batch_s"] > worker_start_s + making["duration_s"]
+    assert min(worker_start_s, result["first_batch_s"] - result["iter_s"]) > 0
 
 
 def test_memory_is_reported_for_the_tree_and_each_process(sweep):

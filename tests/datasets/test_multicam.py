@@ -178,8 +178,8 @@ def test_the_video_profile_is_one_report(cli, taco):
         24 * 376 * 512,
     )
     latency = done.one("latency", 1)
-    assert latency["p1_s"] < latency["mean_s"] < latency["p99_s"]
-    assert 0.5 < latency["stages_s"] / latency["staged_sample_s"] < 1
+    assert 0 < latency["p1_s"] <= latency["p50_s"] <= latency["p99_s"]
+    assert 0 < latency["stages_s"] < latency["staged_sample_s"]
     assert [(t["width"], t["height"]) for t in done.records("source_time", 1)] == [
         (128, 96),
         (256, 128),

@@ -20,7 +20,7 @@ def test_threads_are_measured_like_workers(cli):
     assert done.records("stage")[0]["name"] == "sleep"
     assert [worker["worker"] for worker in done.records("worker")] == [0, 1, 2]
     assert {reading["role"] for reading in done.records("memory")} == {"main"}
-    assert done.records("hot_line")[0]["file"].endswith("synthetic.py")
+    assert any(line["file"].endswith("synthetic.py") for line in done.records("hot_line"))
 
 
 def test_the_batches_are_dataloaders():

@@ -82,7 +82,7 @@ def staged(request):
     return dlprof.profile(loader, max_seconds=0.5, step_time=0.001)
 
 
-def test_stages_are_ranked_by_their_time_and_sleep_takes_no_cpu(staged):
+def test_stages_come_in_their_order_and_sleep_takes_no_cpu(staged):
     stages = {stage.name: stage for stage in staged.stages}
     assert list(stages) == ["load", "Nap", "collate", "other"]
     assert stages["load"].mean_s >= 0.004 > stages["load"].cpu_s
@@ -90,10 +90,10 @@ def test_stages_are_ranked_by_their_time_and_sleep_takes_no_cpu(staged):
 
 
 def test_the_hot_line_is_the_users_and_shows_its_call(staged):
-    top = staged.hot_lines[0]
-    assert (top.file, top.function) == (pipelines.__file__, "__getitem__")
-    assert top.source.endswith("# the hot line")
-    assert top.calls == ("time.sleep" if sys.version_info >= (3, 11) else None)
+    (hot,) = (line for line in staged.hot_lines if line.source.endswith("# the hot line"))
+    assert (hot.file, hot.function) == (pipelines.__file__, "__getitem__")
+    assert staged.hot_lines == sorted(staged.hot_lines, key=lambda line: -line.share)
+    assert hot.calls == ("time.sleep" if sys.version_info >= (3, 11) else None)
 
 
 def test_the_slow_sample_is_named_through_a_subset(staged):
@@ -225,7 +225,7 @@ def test_an_exception_reaches_the_caller_as_it_is(workers):
 
 def test_a_hang_is_raised_with_its_sample():
     with pytest.raises(dlprof.ProfileError, match="idle while reading sample 37"):
-        dlprof.profile(DataLoader(pipelines.Faulty("idle"), 4), stall_seconds=0.5)
+        dlprof.profile(DataLoader(pipelines.Faulty("idle"), 4), stall_seconds=2)
 
 
 def test_a_broken_connection_waits_for_the_exit_code_of_its_worker():

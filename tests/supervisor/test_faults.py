@@ -88,7 +88,7 @@ def test_the_sweep_goes_on_and_leaves_nothing_behind(faults):
 )
 def test_faults_are_told_however_samples_are_read(tmp_path, how, setting, cause):
     before = shared_memory()
-    done = run(tmp_path, *custom("Faulty", how=how), *IN_ORDER, setting, "measure.stall_seconds=1")
+    done = run(tmp_path, *custom("Faulty", how=how), *IN_ORDER, setting, "measure.stall_seconds=2")
     error = done.one("summary")["error"]
     assert done.code == 1
     assert cause in error

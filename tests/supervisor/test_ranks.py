@@ -4,9 +4,17 @@ import sys
 
 import pytest
 
+from dlprof.analysis.ranks import slowest_first
+
 from support import QUICK, custom, finish, run, start, strays, unwrapped
 
 DDP = ["ranks=2", "workload=train", "model=tiny", "loader.num_workers=0", "loader.batch_size=2"]
+
+
+@pytest.mark.parametrize(("rate", "slowest"), [(50, 1), (99.9, 0), (None, 1)])
+def test_the_slowest_rank_has_the_lowest_rate_or_if_in_step_waits_most(rate, slowest):
+    ranks = [{"samples_per_s": 100, "wait_share": 0.8}, {"samples_per_s": rate, "wait_share": 0.1}]
+    assert slowest_first(ranks)[0] is ranks[slowest]
 
 
 def test_two_ranks_shard_the_data_and_report_as_one(cli, tmp_path):
@@ -25,10 +33,12 @@ def test_two_ranks_shard_the_data_and_report_as_one(cli, tmp_path):
     assert [loader["batch_size"] for loader in done.records("loader")] == [2, 2]
     summary, each = done.one("summary"), done.records("rank")
     assert summary["samples_per_s"] == pytest.approx(sum(rank["samples_per_s"] for rank in each))
-    assert (summary["samples"], summary["slowest_rank"]) == (64, 1)
+    slowest = slowest_first(each)[0]["rank"]
+    assert (summary["samples"], summary["slowest_rank"]) == (64, slowest)
+    assert each[1]["samples_per_s"] < 100  # its samples sleep for 10 ms, and rank 0's for 2
     assert all(rank["first_batch_s"] and rank["wait_p99_s"] for rank in each)
     assert done.one("node")["ranks"] == [0, 1]
-    assert "1 slowest" in done.stdout
+    assert f"{slowest} slowest" in done.stdout
 
 
 def test_ddp_ranks_stop_together_and_get_a_ceiling_and_a_trace(cli):

@@ -63,17 +63,15 @@ def test_each_loader_is_recorded_under_its_name(plain):
         if e["loader"] == "train_loader"
     ] == [(50, True), (25, False)]
     assert {"sin", "cos", "collate"} < {stage["name"] for stage in plain.records("stage")}
-    assert plain.records("hot_line")[0]["source"].endswith("# the slow line")
+    assert any(line["source"].endswith("# the slow line") for line in plain.records("hot_line"))
     assert plain.one("summary")["peak_memory_bytes"] > 0
     assert plain.one("run")["config"]["dataset"]["path"] == "plain.py"
-    assert (
-        min(w["index"] for w in plain.records("window") if (w["phase"], w["epoch"]) == ("body", 0))
-        >= 5
-    )
+    skipped = [w for w in plain.records("window") if w["epoch"] == 0 and w["index"] < 5]
+    assert skipped and "body" not in {window["phase"] for window in skipped}
 
 
 def test_validation_and_checkpoints_are_pauses_and_an_unseen_step_is_null(plain):
-    pauses = {pause["other_loader"]: pause for pause in plain.records("pause")}
+    pauses = {p["other_loader"]: p for p in plain.records("pause") if p["loader"] == "train_loader"}
     assert pauses["val_loader"]["count"] == 1
     assert pauses[None]["duration_s"] >= 0.6
     steps = {
@@ -82,7 +80,9 @@ def test_validation_and_checkpoints_are_pauses_and_an_unseen_step_is_null(plain)
         if b["loader"] == "train_loader"
     }
     assert steps[0, 10] is steps[0, 30] is steps[1, 24] is None
-    assert steps[0, 49] >= 0.01
+    known = [step for step in steps.values() if step is not None]
+    assert len(steps) - len(known) == 2 + pauses[None]["count"]  # validation, and the break
+    assert min(known) >= 0.01
     assert plain.one("summary")["transfer_mean_s"] is None
 
 
@@ -194,7 +194,7 @@ def test_loaders_that_are_rebuilt_or_used_inside_the_step(tmp_path, cli):
         "unlabelled": 40,
     }
     pauses = [p["count"] for p in done.records("pause") if p["loader"] == "phases[train]"]
-    assert sum(pauses) <= 2
+    assert sum(pauses) < 10  # of 20 steps, each of which used the other loader
     again = cli(
         "dataset=script",
         f"dataset.path={PROGRAMS}/habits.py",

@@ -56,7 +56,7 @@ def test_every_rung_of_the_coco_ladder_runs_in_its_own_process(cli):
         r["samples_per_s"] and r["p1_s"] <= r["p5_s"] <= r["p95_s"] <= r["p99_s"]
         for r in rungs.values()
     )
-    assert rungs["dataset"]["samples_per_s"] > 3 * rungs["mapper"]["samples_per_s"]
+    assert rungs["dataset"]["p1_s"] < rungs["mapper"]["p1_s"]  # stalls spare the quickest
     assert len({m["pid"] for m in done.records("memory") if m["role"] == "main"}) == 8
     assert done.records("loss")[0]["message"] in unwrapped(done.stdout)
 
@@ -120,7 +120,9 @@ def test_eval_loads_a_checkpoint_and_leaves_the_warm_up_out(cli, tmp_path):
             )
             == 7
         )
-    assert done.one("ceiling")["headroom"] > 1
+    loaded, cached = done.records("result")
+    assert cached["wait_p50_s"] < 0.009 < loaded["wait_p50_s"]  # a sample sleeps for 10 ms
+    assert done.one("ceiling")["cached_samples_per_s"] == cached["samples_per_s"]
     with pytest.raises(ConfigError, match="does not hold this model's weights"):
         _load_weights(tiny(10), tmp_path / "w.pt")
 

@@ -1,3 +1,4 @@
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -61,6 +62,19 @@ def test_a_lucky_winner_is_not_recommended(stored):
     assert (found["overrides"], "no gain beyond noise" in found["message"]) == ([], True)
 
 
+@pytest.mark.parametrize(("trials", "way_out"), [(100, "idle machine"), (8, "budget_seconds=")])
+def test_a_gain_that_stalls_hide_is_not_called_no_gain(trials, way_out, stored):
+    luck = cycle([1.3, 0.3, 1.2, 1, 0.55])
+
+    def truth(candidate, label):
+        return scaling(4)(candidate, label) * (next(luck) if label == "confirm tuned" else 1)
+
+    found = Scripted(stored, truth, trials).tune()
+    assert (found["overrides"], found["confirmed"]) == ([], False)
+    for words in ("loader.num_workers=4 gave", "varied too much", way_out):
+        assert words in found["message"]
+
+
 def test_a_crash_rules_out_all_that_asks_for_more(stored):
     bench = Scripted(stored, lambda c, label: "crash" if c.workers > 4 else scaling(4)(c, label))
     assert bench.tune()["overrides"] == ["loader.num_workers=4"]
@@ -86,11 +100,15 @@ def test_the_budget_holds_and_leaves_time_to_confirm(trials, stored):
 
 
 def test_a_real_search_writes_an_experiment_that_runs(cli, tmp_path):
-    keys = ["dataset=synthetic", "loader.batch_size=2", "loader.num_workers=1", *support.QUICK]
-    done = cli(*keys, "workload=tune", "workload.step_time=0.007", "workload.budget_seconds=280")
-    found = done.one("recommendation")
+    """Two workers repeat this stream, so the advice does not hang on how fast the trials ran."""
+    keys = [*support.custom("Unsharded"), "loader.batch_size=2", "measure.epochs=1"]
+    done = cli(*keys, "workload=tune", "workload.step_time=0.007", "workload.budget_seconds=3000")
+    found, (start, *_, last) = done.one("recommendation"), done.records("candidate")
     assert (done.code, found["confirmed"]) == (0, True), done.stdout
+    assert "yield the same samples" in start["ruled_out"]
+    assert (last["label"], last["overrides"]) == ("confirm tuned", found["overrides"])
     workers = found["changes"]["loader.num_workers"]
+    assert workers < 2
     assert f"DataLoader(..., num_workers={workers}," in done.stdout
     tuned = cli("--config-dir", str(done.out), "experiment=tuned", out=tmp_path / "tuned")
     assert (tuned.one("loader")["num_workers"], tuned.one("loader")["batch_size"]) == (workers, 2)

@@ -1,0 +1,45 @@
+"""Runs a command on a machine that seems to freeze now and then, as shared ones do.
+
+`python scripts/stalled.py make test` shows which tests depend on how fast they run.
+"""
+
+import argparse
+import random
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+@contextmanager
+def frozen(root: psutil.Process) -> Iterator[None]:
+    tree = [root, *root.children(recursive=True)]
+    try:
+        for process in tree:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        yield
+    finally:
+        for process in tree:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--every", type=float, default=1.5, help="mean seconds between stalls")
+    parser.add_argument("--longest", type=float, default=0.7, help="seconds that one may last")
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    root = psutil.Popen(options.command)
+    while root.poll() is None:
+        with frozen(root):
+            time.sleep(random.uniform(0, options.longest))
+        time.sleep(random.expovariate(1 / options.every))
+    return root.wait()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
