@@ -7,7 +7,6 @@ has an agent that starts ranks when told to and relays their events, so no files
 import platform
 import secrets
 import socket
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from dlprof.errors import ConfigError
 from dlprof.measure import Measure
 from dlprof.options import Config
 from dlprof.supervisor import torchrun
+from dlprof.supervisor.awake import AwakeClock
 from dlprof.supervisor.link import Link
 from dlprof.supervisor.node import LocalNode, Node
 from dlprof.wire.journal import Event
@@ -90,14 +90,14 @@ class RemoteNode:
     def __init__(self, link: Link, hello: Event, spec: Config) -> None:
         self._link, self._name, self._ranks = link, hello["name"], hello["ranks"]
         self._measure = Measure(**spec["config"]["measure"])
-        self._heard = time.monotonic()
+        self._awake, self._heard = AwakeClock(), 0.0
         self._patience = self._measure.startup_limit  # it may be generating sample data
         self._is_closed = False
         link.send("start", spec=spec)
 
     def poll(self) -> list[Event]:
         events = self._receive(wait_s=0)
-        if time.monotonic() > self._heard + self._patience:
+        if self._awake.now_s() > self._heard + self._patience:
             self._link.close()
         if self._link.is_lost:
             error = f"its node, {self._name}, has gone or has stopped answering."
@@ -110,17 +110,18 @@ class RemoteNode:
 
     def close(self) -> list[Event]:
         self._link.send("close")
-        events, deadline = [], time.monotonic() + CLOSE_TIMEOUT_S
+        events, deadline = [], self._awake.now_s() + CLOSE_TIMEOUT_S
         while not (self._is_closed or self._link.is_lost):
             events += self._receive(wait_s=0.1)
-            if time.monotonic() > deadline:
+            if self._awake.now_s() > deadline:
                 self._link.close()  # or its late events would be taken for the next trial's
         return events
 
     def _receive(self, wait_s: float) -> list[Event]:
         events = []
         for message in self._link.receive(wait_s):
-            self._heard, self._patience = time.monotonic(), max(30.0, self._measure.stall_seconds)
+            self._heard = self._awake.now_s()
+            self._patience = max(30.0, self._measure.stall_seconds)
             self._is_closed = message["event"] == "closed"
             events += message["events"]
         return [

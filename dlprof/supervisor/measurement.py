@@ -1,6 +1,6 @@
 """The measurement of one loader over all ranks: when to sample lines, and when to stop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -79,6 +79,10 @@ class Measurement:
             record = {"kind": kind, "loader": self.name} | values
             self._records.append(record)
             self._sink(record)
+
+    def write_notes(self, notes: Iterable[Record]) -> None:
+        for note in notes:
+            self.write("note", **note)
 
     def handle(self, event: Event) -> None:
         rank, handler = event["rank"], f"on_{event['event']}"

@@ -10,6 +10,7 @@ from typing import Protocol
 from dlprof.measure import Measure
 from dlprof.options import Config
 from dlprof.records import Record
+from dlprof.supervisor.awake import AwakeClock
 from dlprof.supervisor.launch import Launcher, python_module
 from dlprof.supervisor.rank import Rank
 from dlprof.supervisor.tree import ProcessTree
@@ -34,6 +35,7 @@ class ObservedNode:
         """`ranks` are keyed by the id of their main process."""
         self._ranks = {rank.number: rank for rank in ranks.values()}
         self._origin, self._name = origin, name
+        self._awake = AwakeClock()
         self._finished = 0  # ranks that are done with the loader
         self._tree = ProcessTree({pid: rank.number for pid, rank in ranks.items()})
         self._usage = UsageMonitor(self._tree, self._role)
@@ -61,7 +63,8 @@ class ObservedNode:
         return self._poll_ranks() + (self._read_usage("end") if self._loader else [])
 
     def _poll_ranks(self) -> list[Event]:
-        events = [event for rank in self._ranks.values() for event in rank.poll(self._now_s())]
+        now_s = self._awake.now_s()
+        events = [event for rank in self._ranks.values() for event in rank.poll(now_s)]
         for event in events:
             if event["event"] == "loader":
                 event["facts"]["node"] = self._name
@@ -100,7 +103,7 @@ class ObservedNode:
         return {
             "event": "pulse",
             "phase": next(iter(phases), None),
-            "silence_s": max(watchdog.silence(self._now_s()) for watchdog in watchdogs),
+            "silence_s": max(watchdog.silence(self._awake.now_s()) for watchdog in watchdogs),
             "all_waiting": all(rank.is_waiting for rank in self._ranks.values()),
             "memory_bytes": self._usage.latest_bytes,
         }

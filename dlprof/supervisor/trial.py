@@ -11,6 +11,7 @@ from dlprof.measure import Measure
 from dlprof.records import Record
 from dlprof.records.progress import Display, Progress
 from dlprof.supervisor import interrupts
+from dlprof.supervisor.awake import AwakeClock
 from dlprof.supervisor.measurement import Measurement
 from dlprof.supervisor.node import Node
 from dlprof.wire.journal import Event
@@ -56,12 +57,14 @@ class TrialFollower:
         self._numbered: dict[int, Measurement] = {}
         self._ends: dict[int, Event] = {}
         self._pulses: dict[int, Event] = {}
-        self._began = self._last_moving = time.perf_counter()
+        self._began = time.perf_counter()
+        self._awake, self._last_moving = AwakeClock(), 0.0
         self._first_fault: float | None = None
 
     def follow(self, nodes: list[Node]) -> Outcome:
         """Closes the nodes, whatever happens."""
         self._began = next_review = time.perf_counter()
+        self._awake = AwakeClock()  # starting the nodes was no pause
         try:
             while (end := self._ending()) is None:
                 for nth, node in enumerate(nodes):
@@ -74,6 +77,8 @@ class TrialFollower:
             last_events = [node.close() for node in nodes]
         for nth, events in enumerate(last_events):
             self._handle(nth, events)
+        for measurement in self._named.values():
+            measurement.write_notes(self._awake.notes())
         finished = {name: m.finish(end["status"], self._header) for name, m in self._named.items()}
         results = {name: result for name, result in finished.items() if result}
         if end["status"] == "ok" and results and not any(r["batches"] for r in results.values()):
@@ -86,7 +91,7 @@ class TrialFollower:
 
     def _ending(self) -> Event | None:
         """One rank's fault ends the trial on all."""
-        now = time.perf_counter()
+        now = self._awake.now_s()
         if faults := {rank: end for rank, end in self._ends.items() if end["status"] != "ok"}:
             self._first_fault = self._first_fault or now
             rank = min(faults, key=lambda rank: _is_consequence(faults[rank]))

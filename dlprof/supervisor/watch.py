@@ -16,6 +16,7 @@ from dlprof import units
 from dlprof.measure import Measure
 from dlprof.records import Record
 from dlprof.supervisor import faults
+from dlprof.supervisor.awake import AwakeClock
 from dlprof.supervisor.measurement import WatchedMeasurement
 from dlprof.supervisor.rank import Rank
 from dlprof.supervisor.tree import ProcessTree
@@ -53,6 +54,7 @@ class Watch:
     ) -> None:
         self._process, self._scratch, self._origin = process, scratch, origin
         self._sampling, self._write = sampling, write
+        self._awake = AwakeClock()
         self._tree = ProcessTree({process.pid: 0})
         self._usage = UsageMonitor(self._tree, self._role)
         self._ranks: dict[int, Rank] = {}  # by process id
@@ -85,6 +87,8 @@ class Watch:
         by_time = sorted(self._named.values(), key=lambda each: -each.active_s)
         if self._stall and self._stall["duration_s"] >= FINAL_STALL_S and by_time:
             self._stalled().write("stall", **self._stall, has_ended=True)
+        for measurement in by_time:
+            measurement.write_notes(self._awake.notes())
         results = {
             each.name: each.conclude(reason, header)
             for each in by_time
@@ -112,7 +116,7 @@ class Watch:
     def _poll(self) -> None:
         self._admit_newcomers()
         for pid, rank in self._ranks.items():
-            events = rank.read(self._now_s())
+            events = rank.read(self._awake.now_s())
             for event in events:  # first, as a worker's events can be read before these
                 if event["event"] == "loader":
                     self._add_loader(pid, event)
@@ -154,8 +158,9 @@ class Watch:
     def _review(self, now_s: float) -> None:
         for measurement in self._named.values():
             measurement.review(now_s)
-        if now_s >= self._next_look_s and self._named:
-            self._look_for_stalls(now_s)
+        awake_s = self._awake.now_s()
+        if awake_s >= self._next_look_s and self._named:
+            self._look_for_stalls(awake_s)
         for pid, rank in self._ranks.items():
             sampled = (
                 n for (owner, n), m in self._numbered.items() if owner == pid and m.is_sampling
@@ -163,9 +168,9 @@ class Watch:
             rank.board[shared.SAMPLING] = next(sampled, -1) + 1
         tallies = (tally for each in self._named.values() for tally in each.tallies.values())
         if self._counting_since is None and any(t.batches > self._sampling.skip for t in tallies):
-            self._counting_since = now_s
+            self._counting_since = awake_s
         if self._sampling.stop_after_s is not None and self._counting_since is not None:
-            self._stop(overdue_s=now_s - self._counting_since - self._sampling.stop_after_s)
+            self._stop(overdue_s=awake_s - self._counting_since - self._sampling.stop_after_s)
 
     def _look_for_stalls(self, now_s: float) -> None:
         self._next_look_s = now_s + 1.0

@@ -2,9 +2,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
+from stalled import frozen
 
 import dlprof
 
@@ -253,6 +256,18 @@ def test_stop_after_ends_a_long_training(tmp_path):
     assert (done.code, done.one("summary")["stop_reason"]) == (0, "stop_after")
     assert "Traceback" not in done.stderr
     assert not strays(tmp_path)
+
+
+def test_a_suspension_is_told_of_and_does_not_use_up_stop_after(tmp_path):
+    process = start(tmp_path, "--stop-after", "5s", "plain.py", "--epochs", "1000")
+    wait_for(lambda: has_record(tmp_path, "epoch"))
+    with frozen(psutil.Process(process.pid)):
+        time.sleep(6)
+    done = finish(process, tmp_path)
+    assert done.code == 0
+    assert "suspended" in [note["code"] for note in done.records("note")]
+    readings = [reading["time_s"] for reading in done.records("usage")]
+    assert max(readings) - min(readings) > 9
 
 
 def test_ctrl_c_reaches_the_script_and_the_report_is_still_made(tmp_path):
