@@ -15,14 +15,17 @@ import psutil
 
 @contextmanager
 def frozen(root: psutil.Process) -> Iterator[None]:
-    tree = [root, *root.children(recursive=True)]
+    """A process that is stopped already, as some tests' are, stays so."""
+    suspended = []
     try:
-        for process in tree:
+        for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
-                process.suspend()
+                if process.status() != psutil.STATUS_STOPPED:
+                    suspended.append(process)
+                    process.suspend()
         yield
     finally:
-        for process in tree:
+        for process in suspended:
             with suppress(psutil.NoSuchProcess):
                 process.resume()
 
