@@ -23,6 +23,11 @@ WORDS = {
     "time": ("slower", "faster"),
     "bytes": ("larger", "smaller"),
 }
+# What can pass for a change, by the code of its note.
+DISTURBANCES = {
+    "busy_machine": "Other programs were busy during a run",
+    "suspended": "A run was suspended for a while",
+}
 
 # A figure's unit, its value in each repeat, and the half-widths that those have on their own.
 Figure = tuple[str, list[float], list[float]]
@@ -81,7 +86,7 @@ def _pair(a: Run, b: Run) -> Record:
         "swept": {k: v for k, v in (a.swept | b.swept).items() if a.swept.get(k, v) == v},
         "status": {"a": a.summary["status"], "b": b.summary["status"]},
         "steady": all(run.summary.get("steady") is not False for run in (a, b)),
-        "busy_machine": any(run.select("note", code="busy_machine") for run in (a, b)),
+        **{code: any(run.select("note", code=code) for run in (a, b)) for code in DISTURBANCES},
         "figures": shared,
         "only": {
             "a": [n for n in before if n not in after],

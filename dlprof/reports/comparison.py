@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Group, RenderableType
 
 from dlprof import units
-from dlprof.analysis.comparison import NOISE
+from dlprof.analysis.comparison import DISTURBANCES, NOISE
 from dlprof.records import Record
 from dlprof.reports import words
 from dlprof.reports.console import labelled, spaced, table, text
@@ -100,8 +100,9 @@ def _remarks(comparison: Record) -> Iterator[tuple[str, str]]:
         yield "Note", NO_REPEATS
     if any(pair["figures"] and not pair["steady"] for pair in pairs):
         yield "Note", "A rate is not steady, so the comparison is rough."
-    if any(pair["busy_machine"] for pair in pairs):
-        yield "Note", "Other programs were busy during a run, which can pass for a change."
+    for code, disturbance in DISTURBANCES.items():
+        if any(pair[code] for pair in pairs):
+            yield "Note", f"{disturbance}, which can pass for a change."
     endings = ((side, pair["status"][side]) for pair in pairs if pair["figures"] for side in "ab")
     for side, status in dict.fromkeys(each for each in endings if each[1] != "ok"):
         yield "Note", f"{side.upper()} {words.state(status)}, so its figures are those so far."

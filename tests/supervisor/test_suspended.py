@@ -52,7 +52,7 @@ def test_a_node_is_lost_by_its_silence_but_not_by_a_pause(elapse):
     assert "stopped answering" in events[0]["error"]
 
 
-def test_a_suspended_run_is_no_hang_and_says_that_it_paused(tmp_path):
+def test_a_suspended_run_is_no_hang_and_says_that_it_paused(tmp_path, stored, cli):
     slow = ["dataset=synthetic", "dataset.sleep_time=0.5", "dataset.length=8", "measure.epochs=1"]
     loader = ["loader.num_workers=1", "loader.batch_size=1"]
     process = start(tmp_path, *slow, *loader, "measure.stall_seconds=4")
@@ -64,3 +64,6 @@ def test_a_suspended_run_is_no_hang_and_says_that_it_paused(tmp_path):
     assert (done.one("summary")["status"], done.one("summary")["samples"]) == ("ok", 8)
     assert "when a job is suspended" in unwrapped(done.stdout)
     assert not strays(tmp_path)
+    paused, plain = str(done.out), str(stored / "schema1/run")
+    assert "A run was suspended" in unwrapped(cli("compare", plain, paused).stdout)
+    assert "A run was suspended" not in unwrapped(cli("compare", plain, plain).stdout)
