@@ -36,6 +36,8 @@ def main() -> int:
     parser.add_argument("--longest", type=float, default=0.7, help="seconds that one may last")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     options = parser.parse_args()
+    if not options.command:
+        parser.error("name the command to run, such as: make test")
     root = psutil.Popen(options.command)
     while root.poll() is None:
         with frozen(root):
