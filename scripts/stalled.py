@@ -25,7 +25,7 @@ def frozen(root: psutil.Process) -> Iterator[None]:
                     process.suspend()
         yield
     finally:
-        for process in suspended:
+        for process in reversed(suspended):  # or a parent could wake to find its child stopped
             with suppress(psutil.NoSuchProcess):
                 process.resume()
 
