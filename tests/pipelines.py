@@ -51,14 +51,17 @@ class Faulty(Dataset):
         return torch.zeros(2)
 
 
-class SlowStart(Dataset):
+class SlowStartAndExit(Dataset):
     def __init__(self, seconds):
+        self.seconds = seconds
         time.sleep(seconds)
 
     def __len__(self):
         return 16
 
     def __getitem__(self, index):
+        if index == 0:  # a process waits for its threads before it ends
+            threading.Thread(target=time.sleep, args=[self.seconds]).start()
         return index
 
 

@@ -77,8 +77,10 @@ class TrialFollower:
             last_events = [node.close() for node in nodes]
         for nth, events in enumerate(last_events):
             self._handle(nth, events)
-        for measurement in self._named.values():
-            measurement.write_notes(self._awake.notes())
+        # After a hang, the wait for the processes' stacks would pass for a pause.
+        if all(each["status"] != "hung" for each in self._ends.values()):
+            for measurement in self._named.values():
+                measurement.write_notes(self._awake.notes())
         finished = {name: m.finish(end["status"], self._header) for name, m in self._named.items()}
         results = {name: result for name, result in finished.items() if result}
         if end["status"] == "ok" and results and not any(r["batches"] for r in results.values()):

@@ -8,6 +8,8 @@ from dlprof.wire.shared import Activity
 # An epoch's first batches open files, fill caches and compile the model.
 OPENING_BATCHES = 2
 OPENING_ALLOWANCE = 4
+# At an epoch's end, DataLoader waits up to this long for each worker in turn to exit.
+WORKER_EXIT_S = 5.0
 
 
 class Watchdog:
@@ -18,6 +20,7 @@ class Watchdog:
         self.phase: str | None = "starting Python"  # None while batches should be flowing
         self._progress_s = 0.0
         self._workers_awaited = 0
+        self._workers_leaving: set[int] = set()
         self._is_tapped = False
         self._batches = 0
         self._activities: dict[str, tuple[Activity, float, bool]] = {}
@@ -34,6 +37,7 @@ class Watchdog:
                 self.phase = event["phase"]
             case "epoch":
                 self.phase, self._batches = "starting the workers", 0
+                self._workers_leaving.clear()
             case "iterating":
                 self.phase = None
             case "pipeline":
@@ -41,6 +45,8 @@ class Watchdog:
                 self._is_tapped = True
             case "ready":
                 self._workers_awaited -= 1
+            case "leaving":
+                self._workers_leaving.add(event["worker"])
             case "rows":
                 self._batches += len(event["rows"])
         self._progress_s = now_s
@@ -75,11 +81,11 @@ class Watchdog:
                 "measure.startup_seconds."
             )
         # With in_order=false the other workers carry on past one that is stuck.
-        stuck = [
-            (now_s - since, opening) for a, since, opening in self._activities.values() if a.doing
-        ]
-        for seconds, is_opening in [(silence, self._is_opening), *stuck]:
-            if seconds > stall * (OPENING_ALLOWANCE if is_opening else 1):
+        activities = self._activities.values()
+        stuck = [(now_s - since, opening, 0.0) for a, since, opening in activities if a.doing]
+        exits_s = WORKER_EXIT_S * len(self._workers_leaving)
+        for seconds, is_opening, excused_s in [(silence, self._is_opening, exits_s), *stuck]:
+            if seconds > excused_s + stall * (OPENING_ALLOWANCE if is_opening else 1):
                 return (
                     f"No progress for {units.seconds(seconds)}. If a sample or a step can take "
                     "that long, raise measure.stall_seconds."

@@ -98,9 +98,10 @@ def test_faults_are_told_however_samples_are_read(tmp_path, how, setting, cause)
     assert_none_outlasts(before)
 
 
-def test_a_slow_start_is_not_a_hang(cli):
-    slow = [*custom("SlowStart", seconds=2), "mp_context=spawn", "loader.num_workers=1"]
-    assert cli(*slow, "measure.stall_seconds=0.4", "measure.epochs=1").code == 0
+def test_a_slow_start_and_a_workers_slow_exit_are_no_hang(cli):
+    slow = [*custom("SlowStartAndExit", seconds=4.5), "mp_context=spawn", "loader.num_workers=1"]
+    done = cli(*slow, "measure.stall_seconds=1", "measure.epochs=1")
+    assert done.code == 0, done.stderr
 
 
 ENDLESS = ["-m", "dataset=synthetic", "loader.batch_size=2", "measure.min_seconds=300", "seed=0,1"]

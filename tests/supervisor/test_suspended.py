@@ -2,14 +2,17 @@
 
 import socket
 import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
 from stalled import frozen
 
+from dlprof.measure import Measure
 from dlprof.supervisor import awake
 from dlprof.supervisor.cluster import RemoteNode
 from dlprof.supervisor.link import Link
+from dlprof.supervisor.trial import TrialFollower
 
 from support import finish, has_record, start, strays, unwrapped, wait_for
 
@@ -50,6 +53,22 @@ def test_a_node_is_lost_by_its_silence_but_not_by_a_pause(elapse):
             elapse(1)
             events = node.poll()
     assert "stopped answering" in events[0]["error"]
+
+
+@pytest.mark.parametrize(("status", "codes"), [("ok", ["suspended"]), ("hung", [])])
+def test_the_wait_for_a_hung_trials_stacks_is_no_pause(elapse, status, codes):
+    def poll():
+        elapse(6)
+        return [
+            {"event": "reading", "name": "train", "record": {"kind": "process"}},
+            {"event": "end", "rank": 0, "status": status, "error": "", "is_config": False}
+            | {"is_waiting": False},
+        ]
+
+    written = []
+    follower = TrialFollower("data", 1, Measure(), {}, written.append, Mock())
+    assert follower.follow([Mock(poll=poll, close=list)]).status == status
+    assert [record["code"] for record in written if record["kind"] == "note"] == codes
 
 
 def test_a_suspended_run_is_no_hang_and_says_that_it_paused(tmp_path, stored, cli):

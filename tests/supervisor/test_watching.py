@@ -26,6 +26,7 @@ def watchdog(*events):
 
 STARTING = ({"event": "epoch"}, {"event": "pipeline", "workers": 1}, {"event": "iterating"})
 FLOWING = (*STARTING, {"event": "ready"}, {"event": "rows", "rows": range(5)})
+LEAVING = tuple({"event": "leaving", "worker": worker} for worker in (0, 1, 1))
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,8 @@ FLOWING = (*STARTING, {"event": "ready"}, {"event": "rows", "rows": range(5)})
         (STARTING, 100, "startup_seconds"),
         (FLOWING[:-1], 40, "stall_seconds"),
         (FLOWING, 10, "stall_seconds"),
+        ([*FLOWING, *LEAVING], 20, "stall_seconds"),
+        ([*FLOWING, *LEAVING, *FLOWING], 10, "stall_seconds"),
     ],
 )
 def test_each_phase_has_its_own_patience(events, limit, remedy):
@@ -47,6 +50,12 @@ def test_a_slow_batch_whose_samples_keep_coming_is_no_hang():
     for second in range(100):
         dog.see_activities({"worker": Activity(second, SAMPLE, "1", None)}, second)
         assert dog.verdict(second) is None
+
+
+def test_a_stuck_sample_gets_no_longer_because_other_workers_have_left():
+    dog = watchdog(*FLOWING, *LEAVING)
+    dog.see_activities({"worker": Activity(0, SAMPLE, "1", None)}, 0)
+    assert "stall_seconds" in dog.verdict(11)
 
 
 def test_out_of_order_the_ramp_lasts_until_the_last_worker_has_delivered():

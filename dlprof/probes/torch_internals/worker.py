@@ -72,6 +72,7 @@ def work(settings: Settings, *args: Any, **kwargs: Any) -> None:
         put=put, close=queue.close, cancel_join_thread=queue.cancel_join_thread
     )
     work_loop(*call.args, **call.kwargs)
+    journal.send("leaving", worker=worker)
 
 
 def _watch_sending(settings: Settings, worker: int) -> None:
