@@ -1,8 +1,11 @@
-"""Python's garbage collector: timing it, and keeping its one-off cost out of rates."""
+"""Python's garbage collector: timing it, and keeping it out of the way of measurements."""
 
 import gc
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
+from operator import methodcaller
 from time import perf_counter_ns
 from typing import Any
 
@@ -33,6 +36,14 @@ def watch_collector(undo: ExitStack) -> None:
     if collector not in gc.callbacks:
         gc.callbacks.append(collector)
         undo.callback(gc.callbacks.remove, collector)
+
+
+def without_collecting(native: Callable[..., Any], *args: Any) -> Any:
+    """No bytecode runs between the three calls, so no other thread finds the collector off."""
+    if not gc.isenabled():
+        return native(*args)
+    calls = (gc.disable, partial(native, *args), gc.enable)
+    return list(map(methodcaller("__call__"), calls))[1]
 
 
 def postpone_full_collection() -> None:

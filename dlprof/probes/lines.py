@@ -19,6 +19,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+from dlprof.probes.collector import without_collecting
 from dlprof.wire.journal import Journal
 
 PERIOD_S = 0.001
@@ -87,11 +88,13 @@ class LineSampler(threading.Thread):
     def _place(self) -> Place | None:
         """The innermost frame of the user's code, else of the dataset's package."""
         frames: list[FrameType] = []
-        frame: FrameType | None = sys._current_frames().get(self._thread_id)
+        # Python 3.11 can collect, and so give up the GIL, halfway through making a frame's object.
+        # The other thread may then leave that frame, or deadlock on the list of threads.
+        frame: FrameType | None = without_collecting(sys._current_frames).get(self._thread_id)
         while frame is not None and frame.f_code is not self._boundary:
             if self._origin(frame) != OURS:
                 frames.append(frame)
-            frame = frame.f_back
+            frame = without_collecting(getattr, frame, "f_back")
         if frame is None or not frames:
             return None
         chosen = max(frames, key=self._origin)
