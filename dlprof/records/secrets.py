@@ -8,26 +8,54 @@ WITHHELD = "<withheld>"
 # A shorter secret is withheld under its key, but not sought in other text.
 SOUGHT_LENGTH = 6
 
+_SERVICES = (
+    "api|access|secret|private|account|license|auth|client|app|session|subscription|master|admin"
+    "|encryption|signing|storage|storage_options|s3|aws|gcs|gcp|azure|minio|r2|oss|ssh|db|wandb"
+    "|comet|neptune|clearml|mlflow|swanlab|hf|hub|huggingface|kaggle|roboflow|openai|anthropic"
+)
 _SECRET_NAME = re.compile(
-    r"(^|_)(pass(word|wd|phrase)|pwd|secrets?|credentials?|auth|authorization|cookie|sig|signature"
-    r"|sas|token|apikey|(api|access|secret|private|account|license)_key(_id)?)$"
+    r"(pass(word|wd|phrase)|secrets?|token|credentials?)$"  # also at the end of a longer word
+    r"|(^|_)(pass|pwd?|creds|auth|authorization|cookie|sig|signature|sas"
+    rf"|({_SERVICES})_?key(_id)?)$"
 )
+# Names of tokenizers' tokens, of filters and of passes over the data.
 _VOCABULARY = re.compile(
-    r"(^|_)(pad|eos|bos|unk|sep|cls|mask|start|end|stop|image|special|per)_token$"
+    r"(^|_)(pad|eos|bos|unk|sep|cls|mask|start|end|stop|image|special|per|sub|next|class)_?token$"
+    r"|(^|_)(low|high|band|first|second|single|multi|one|two|forward|backward|per|num|n)_pass$"
 )
-_NAMED = re.compile(
-    r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*"""
-    r"""(?:"([^"]+)"|'([^']+)'|((?:Bearer |Basic )?[^\s&;,"'()\[\]{}=]+=*))"""
+# Any other `key` usually names a field, unless its value looks generated.
+_DOUBTFUL_NAME = re.compile(r"key$", re.IGNORECASE)
+_GENERATED = re.compile(r"(?=.*\d.*\d.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=]{20,}")
+
+_QUOTED = r""""([^"]+)"|'([^']+)'"""
+# In each of these, the first group is a name and the last that matched is its value.
+_NAMED = (
+    re.compile(r"[?&;]([\w.-]+)=([^&;\s\"']+)"),
+    re.compile(rf"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*(?:{_QUOTED}|([^\s&;,"'()\[\]{{}}=]+=*))"""),
+    re.compile(r"""(?<![^\s"'])\+*([\w.-]+)=(?!["'])(\S*[^\s"'])"""),  # a word of a command
+    re.compile(rf"""(?<![^\s"'])(--?[A-Za-z][\w.-]*)\s+(?:{_QUOTED}|(?!--)(\S*[^\s"']))"""),
+    re.compile(r"^(--?[\w.-]+)=(.+)$"),  # an argument, which may have spaces
 )
+# In each of these, the last group that matched is the secret.
 _PATTERNS = (
     re.compile(r"://[^/\s:@]*:(?!\d{2,5}/)([^\s]+?)@(?=[^@\s/]+(?:[/\s]|$))"),  # user:password@host
     re.compile(r"https?://([^/\s:@]{16,})@"),  # token@host
     re.compile(r"[?&](?:key|code)=([^&\s]+)"),
     re.compile(r"\b(hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|A[KS]IA[0-9A-Z]{16}|sk-[\w-]{20,})"),
     re.compile(r"Bearer ([\w.~+/=-]{8,})"),
+    re.compile(r"""(?i:authorization)["']?\s*[=:]\s*["']?[\w-]+ +([^\s"']+)"""),  # any scheme
+    re.compile(r"""(?i:cookie): *([^"'\n]+)"""),
+    re.compile(r"\blogin +(\w{20,})"),
 )
-_PARAMETER = re.compile(r"[?&;]([\w.-]+)=([^&;\s\"']+)")
-_MAY_HOLD_ONE = re.compile(r"[=:]|hf_|gh._|A[KS]IA|sk-|Bearer")
+_USER_FLAG = r"-u|-U|--user|--proxy-user"
+# Not a URL, a Windows path or Docker's ids.
+_USER_AND_PASSWORD = r"(?!\d+:\d+\b)[^\s:\"']*:(?![/\\])"
+_LOGIN = re.compile(
+    rf"""(?<![^\s"'])(?:{_USER_FLAG})[ =]*"""
+    rf"""(?:"{_USER_AND_PASSWORD}([^"]+)"|'{_USER_AND_PASSWORD}([^']+)'"""
+    rf"""|{_USER_AND_PASSWORD}(\S*[^\s"']))"""
+)
+_MAY_HOLD_ONE = re.compile(r"[=:]|(^|\s)-|hf_|gh._|A[KS]IA|sk-|Bearer|login")
 
 
 def is_secret_name(name: str) -> bool:
@@ -54,10 +82,7 @@ class Secrets:
     def out_of(self, value: Any, name: str = "") -> Any:
         """A value of the config, or a command's arguments, where names tell what is secret."""
         if isinstance(value, dict):
-            is_all = is_secret_name(name)
-            return {
-                key: self.out_of(item, name if is_all else str(key)) for key, item in value.items()
-            }
+            return {key: self.out_of(item, _inner(name, key)) for key, item in value.items()}
         if isinstance(value, list):
             return [self.out_of(item, flag or name) for flag, item in _flagged(value)]
         if _is_secret(name, value):
@@ -65,47 +90,64 @@ class Secrets:
         return self.out_of_text(value) if isinstance(value, str) else value
 
 
+def _inner(outer: str, key: Any) -> str:
+    """All that is inside a secret is one, and `key` is one inside `storage_options`."""
+    return outer if is_secret_name(outer) else f"{outer}.{key}"
+
+
 def _is_secret(name: str, value: Any) -> bool:
-    return (
-        type(value) in (str, int)
-        and value != ""
-        and is_secret_name(name)
-        and not str(value).startswith("${")
+    if type(value) not in (str, int) or value == "" or str(value).startswith("${"):
+        return False
+    if re.fullmatch(_USER_FLAG, name):
+        return bool(re.match(_USER_AND_PASSWORD, str(value)))
+    return is_secret_name(name) or bool(
+        _DOUBTFUL_NAME.search(name) and _GENERATED.fullmatch(str(value))
     )
 
 
 def _flagged(words: list[Any]) -> Iterator[tuple[str, Any]]:
     """Each word, with the flag before it, as in `--token VALUE`."""
     for before, word in zip([None, *words], words, strict=False):
-        is_flag = isinstance(before, str) and before.startswith("--") and "=" not in before
+        is_flag = isinstance(before, str) and re.fullmatch(r"--?[A-Za-z][\w.-]*", before)
         yield before if is_flag and not str(word).startswith("--") else "", word  # type: ignore[misc]
 
 
 def _spans(text: str) -> list[tuple[int, int]]:
     if not _MAY_HOLD_ONE.search(text):
         return []
-    spans = [match.span(1) for pattern in _PATTERNS for match in pattern.finditer(text)]
-    for pattern in (_PARAMETER, _NAMED):
-        named = (
-            m for m in pattern.finditer(text) if is_secret_name(m[1]) and m[m.lastindex or 0] != "$"
-        )
-        spans += [match.span(match.lastindex or 0) for match in named]
+    found = [match for pattern in (*_PATTERNS, _LOGIN) for match in pattern.finditer(text)]
+    found += [match for pattern in _NAMED for match in _named_secrets(pattern, text)]
     merged: list[tuple[int, int]] = []
-    for start, end in sorted(spans):
+    for start, end in sorted(match.span(match.lastindex or 0) for match in found):
         if merged and start <= merged[-1][1]:
             start, end = merged[-1][0], max(end, merged.pop()[1])
         merged.append((start, end))
     return merged
 
 
+def _named_secrets(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+    """The value of an innocent name is searched too, as in `-c 'train.py --token X'`."""
+    position = 0
+    while match := pattern.search(text, position):
+        value = match[match.lastindex or 0]
+        is_secret = (
+            value != "$" and not re.fullmatch(_USER_FLAG, match[1]) and _is_secret(match[1], value)
+        )
+        if is_secret:
+            yield match
+        position = match.end() if is_secret else match.end(1)
+
+
 def _secrets_in(value: Any, name: str = "") -> Iterator[str]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _secrets_in(item, name if is_secret_name(name) else str(key))
+            yield from _secrets_in(item, _inner(name, key))
     elif isinstance(value, list):
         for flag, item in _flagged(value):
             yield from _secrets_in(item, flag or name)
     elif _is_secret(name, value):
         yield str(value)
+        if re.fullmatch(_USER_FLAG, name) or name.lower().endswith("authorization"):
+            yield re.split("[: ]", str(value), maxsplit=1)[-1]  # without its user or its scheme
     elif isinstance(value, str):
         yield from (value[start:end] for start, end in _spans(value))

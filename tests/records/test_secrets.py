@@ -14,6 +14,21 @@ from dlprof.records.secrets import WITHHELD, Secrets
         "host=db password=hunter22",
         "{'authToken': 'hunter22'}",
         "curl -H 'Authorization: Bearer hunter22'",
+        "curl -H 'Authorization: Token hunter22'",
+        "{'Authorization': 'ApiKey hunter22'}",
+        "Cookie: theme=dark; id=hunter22",
+        "--password=a,hunter22",
+        "--password=a hunter22",
+        "run --password=a,hunter22 --lr 3",
+        "DB_PASS=a;hunter22 python t.py",
+        "pipe:curl -s -u bob:hunter22 https://host/a.tar",
+        "curl -ubob:hunter22",
+        "curl --user 'bob:a hunter22' x",
+        "python t.py --token hunter22",
+        "python t.py -password 'a hunter22'",
+        "sh -c 'python t.py --verbose --wandb-key hunter22'",
+        "wandb login hunter22hunter22hunter22",
+        "--vendor-key hunter22hunter22hunter22",
     ],
 )
 def test_a_credential_in_text_is_withheld(text):
@@ -29,6 +44,40 @@ def test_names_and_flags_tell_what_is_secret():
         "auth": {"user": WITHHELD},
         "args": ["--hf-token", WITHHELD, "--lr", "3"],
     }
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        ["-password", "hunter22"],
+        ["--wandb-key", "hunter22"],
+        ["curl", "-u", "bob:hunter22"],
+        ["bash", "-c", "python t.py --token hunter22"],
+        {"wandb_key": "hunter22"},
+        {"wandb": {"key": "hunter22"}},
+        {"db_pass": "hunter22"},
+        {"hftoken": "hunter22"},
+        {"dataset": {"storage_options": {"key": "hunter22"}}},
+        {"headers": {"Authorization": "Token hunter22"}},
+        ["+dataset.storage_options.key=hunter22"],
+    ],
+    ids=str,
+)
+def test_a_given_secret_is_withheld_there_and_wherever_it_turns_up(given):
+    secrets = Secrets(given)
+    assert "hunter22" not in str(secrets.out_of(given)) + secrets.out_of_text("denied: hunter22")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python -u train.py --image-key jpg --low-pass 8000 --pad-token <pad> --max-tokens 512",
+        "docker run -u 1000:1000 image --url http://host:80/a --sort-key length_of_longest_text",
+        "python -u C:\\work\\train.py --use-auth --lr 3 --bypass cache",
+    ],
+)
+def test_an_innocent_command_is_kept_as_words_and_as_text(command):
+    assert Secrets().out_of([command, *command.split()]) == [command, *command.split()]
 
 
 def test_what_only_looks_like_one_is_kept():
