@@ -1,8 +1,10 @@
 """Finds the files of a checkpoint, and refuses damaged ones, without importing torch."""
 
+import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from dlprof.datasets.text import read_json
 from dlprof.errors import DataError
@@ -16,20 +18,23 @@ FORMATS: dict[str, Format] = {
     ".pth": "pt",
     ".bin": "pt",
     ".ckpt": "pt",
+    ".pt.tar": "pt",  # PyTorch's examples name their checkpoints so, though they are no tar files
+    ".pth.tar": "pt",
+    ".ckpt.tar": "pt",
 }
 INDEX = ".index.json"
+# What Hugging Face's Trainer and accelerate save beside the weights.
+TRAINING_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?\."
+)
+ZIP, PICKLE = b"PK", b"\x80"  # how torch.save begins a file since torch 1.6, and before
 
 
 def checkpoint_files(path: Path) -> dict[Format, list[Path]]:
     """The shards by format, from a file, a shard index, or a folder that holds either."""
     if path.is_dir():
-        visible = sorted(each for each in path.iterdir() if not each.name.startswith("."))
-        indices = [each for each in visible if each.name.endswith(INDEX)]
-        files = [shard for index in indices for shard in _shards(index)] or [
-            each
-            for each in visible
-            if each.suffix.lower() in FORMATS and each.name != "training_args.bin"
-        ]
+        files = [shard for index in _visible(path, INDEX) for shard in _shards(index)]
+        files = files or sorted({*_visible(path, *FORMATS)} - {*training_state(path)})
     elif not path.exists():
         raise DataError(f"{path} does not exist")
     else:
@@ -44,25 +49,59 @@ def checkpoint_files(path: Path) -> dict[Format, list[Path]]:
     return by_format
 
 
+def is_loose(path: Path) -> bool:
+    """Whether it is a folder with no index, where nothing says which files belong together."""
+    return path.is_dir() and not _visible(path, INDEX)
+
+
+def training_state(folder: Path) -> list[Path]:
+    """The files that lie beside a model's weights, and are no part of them."""
+    files = _visible(folder, *FORMATS)
+    state = [file for file in files if TRAINING_STATE.match(file.name)]
+    return state if len(state) < len(files) else []
+
+
+def size_of(files: Mapping[Any, list[Path]]) -> int:
+    """Of the checkpoint in its largest format."""
+    return max(sum(file.stat().st_size for file in shards) for shards in files.values())
+
+
+def is_legacy(file: Path) -> bool:
+    return file.is_file() and _head(file).startswith(PICKLE)
+
+
 def require_sound(file: Path, kind: Format) -> None:
     if kind == "safetensors":
         read_header(file)
-        return
+    elif not (head := _head(file)).startswith((ZIP, PICKLE)):
+        raise DataError(f"{file} is not a file that torch.save wrote")
+    elif head.startswith(ZIP) and not zipfile.is_zipfile(file):
+        raise DataError(f"{file} is truncated: its archive has no directory at the end")
+
+
+def _head(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
-            head = stream.read(8)
+            return stream.read(8)
     except OSError as error:
         raise DataError(f"{file} cannot be read: {error.strerror}") from None
-    if head.startswith(b"PK") and not zipfile.is_zipfile(file):
-        raise DataError(f"{file} is truncated: its archive has no directory at the end")
-    if not head.startswith((b"PK", b"\x80")):  # the second is the format before torch 1.6
-        raise DataError(f"{file} is not a file that torch.save wrote")
+
+
+def _visible(folder: Path, *endings: str) -> list[Path]:
+    named = (each for each in folder.iterdir() if each.name.lower().endswith(endings))
+    return sorted(each for each in named if not (each.name.startswith(".") or each.is_dir()))
 
 
 def _format_of(file: Path) -> Format:
-    if file.suffix.lower() not in FORMATS:
-        raise DataError(f"{file} does not end in one of {', '.join(FORMATS)}")
-    return FORMATS[file.suffix.lower()]
+    """torch.save takes any name, so a file of another name is known by how it begins."""
+    for ending, kind in FORMATS.items():
+        if file.name.lower().endswith(ending):
+            return kind
+    if not _head(file).startswith((ZIP, PICKLE)):
+        raise DataError(
+            f"{file} does not end in one of {', '.join(FORMATS)}, and torch.save did not write it"
+        )
+    return "pt"
 
 
 def _shards(index: Path) -> list[Path]:

@@ -1,5 +1,7 @@
 """What a reader returned: making it resident, and checking it against the file."""
 
+import pickle
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dlprof.errors import DataError, first_line
 from dlprof.probes.structure import members
 from dlprof.tensorfiles.header import read_header
 
@@ -60,11 +63,26 @@ def digests(loaded: Any) -> Digests:
 def file_digests(path: Path, kind: str) -> Digests:
     """What a reader of this format must return. Only torch can say that for its own format."""
     if kind == "pt":
-        return digests(torch.load(path, map_location="cpu", weights_only=True))
+        return digests(_load_safely(path))
     if kind == "bytes":
         size = path.stat().st_size
         return {"": ("uint8", (size,), _checksum(path, 0, size))}
     return {e.name: (e.dtype, e.shape, _checksum(path, e.start, e.end)) for e in read_header(path)}
+
+
+def _load_safely(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        found = re.search(r"Unsupported global: (GLOBAL )?(\S+)", str(error))
+        why = f"it holds a {found[2]}" if found else first_line(error)[:200]
+        raise DataError(
+            f"{path} does not load with weights_only=True, the only way that dlprof loads it "
+            f"({why}). Save just its tensors to a new file"
+        ) from None
+    except (RuntimeError, EOFError) as error:
+        why = first_line(error)[:200] or "it ends too early"
+        raise DataError(f"torch.load cannot read {path}: {why}") from None
 
 
 def difference(found: Digests, expected: Digests) -> str | None:
@@ -82,9 +100,13 @@ def difference(found: Digests, expected: Digests) -> str | None:
 
 
 def _digest(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], int]:
-    plain = tensor.detach().cpu()
-    plain = plain.int_repr() if plain.is_quantized else plain.to_dense().resolve_conj()
-    data = plain.contiguous().view(-1).view(torch.uint8).numpy() if plain.numel() else np.empty(0)
+    plain = torch.empty(0) if tensor.is_meta else tensor.detach().cpu()
+    plain = (
+        plain.int_repr() if plain.is_quantized else plain.to_dense().resolve_conj().resolve_neg()
+    )
+    # A lone element counts as contiguous whatever its stride, which a view as bytes refuses.
+    flat = plain.contiguous().as_strided((plain.numel(),), (1,))
+    data = flat.view(torch.uint8).numpy() if plain.numel() else np.empty(0)
     return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), zlib.crc32(data.data)
 
 

@@ -4,8 +4,6 @@ import ctypes
 import gc
 import inspect
 import os
-import pickle
-import re
 import shutil
 import time
 from collections.abc import Callable
@@ -18,11 +16,12 @@ from typing import Any
 import numpy as np
 
 from dlprof import pagecache, targets, units
-from dlprof.errors import DataError, first_line
+from dlprof.errors import DataError
 from dlprof.options import Config
 from dlprof.probes import tracebacks
 from dlprof.records import Record
 from dlprof.tensorfiles import CEILING, contents, generate
+from dlprof.tensorfiles.checkpoints import size_of
 from dlprof.tensorfiles.reading import allocate
 from dlprof.trial.build import Trial
 
@@ -63,7 +62,10 @@ def run(
         files = {kind: list(map(Path, paths)) for kind, paths in each["files"].items()}
         if "tensors" in each:
             _generate(trial, each, files)
-        _Contest(trial, files, labels | {"size_bytes": each["size"]}).run(built, caches, repeats)
+        contest = _Contest(trial, files, labels | {"size_bytes": each["size"]})
+        if each.get("is_loose"):
+            contest.leave_out_what_is_no_weights()
+        contest.run(built, caches, repeats)
         for path in (path for paths in files.values() for path in paths if "tensors" in each):
             path.unlink()
 
@@ -100,8 +102,25 @@ class _Contest:
     labels: Config
     _expected: dict[tuple[Path, str], contents.Digests] = field(default_factory=dict)
 
+    def leave_out_what_is_no_weights(self) -> None:
+        """A folder may hold other pickles beside its checkpoint, such as a run's arguments."""
+        for file in list(self.files.get("pt", [])):
+            self.trial.session.announce(f"checking {file.name}")
+            try:
+                self._digests(file, "pt")
+            except DataError as error:
+                if sum(map(len, self.files.values())) == 1:
+                    raise
+                self.files["pt"].remove(file)
+                self.trial.session.record(
+                    "note", code="files_left_out", message=f"Left out: {error}."
+                )
+        self.files = {kind: files for kind, files in self.files.items() if files}
+        self.labels["size_bytes"] = size_of(self.files)
+
     def run(self, readers: list[Reader], caches: list[str], repeats: int) -> None:
         """The untimed first load pays for imports, and drops the readers that do not work."""
+        readers = [reader for reader in readers if reader.format in (*self.files, "bytes")]
         readers = [reader for reader in readers if self._is_sound(self._load(reader, "warm"))]
         for repeat in range(repeats):
             for cache in caches:
@@ -160,17 +179,7 @@ class _Contest:
 
     def _digests(self, file: Path, kind: str) -> contents.Digests:
         if (file, kind) not in self._expected:
-            try:
-                self._expected[file, kind] = contents.file_digests(file, kind)
-            except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
-                if isinstance(error, DataError):
-                    raise
-                found = re.search(r"Unsupported global: (GLOBAL )?(\S+)", str(error))
-                why = f"it holds a {found[2]}" if found else first_line(error)[:200]
-                raise DataError(
-                    f"{file} does not load with weights_only=True, the only way that dlprof loads "
-                    f"it ({why}). Save just its tensors to a new file"
-                ) from None
+            self._expected[file, kind] = contents.file_digests(file, kind)
         return self._expected[file, kind]
 
 

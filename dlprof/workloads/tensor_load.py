@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +18,15 @@ from dlprof.supervisor.environment import filesystem, memory_limit
 from dlprof.supervisor.launch import Launcher
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
-from dlprof.tensorfiles.checkpoints import Format, checkpoint_files, require_sound
+from dlprof.tensorfiles.checkpoints import (
+    Format,
+    checkpoint_files,
+    is_legacy,
+    is_loose,
+    require_sound,
+    size_of,
+    training_state,
+)
 
 OURS = "dlprof.tensorfiles.readers"
 READERS: dict[str, Config] = {
@@ -28,6 +37,7 @@ READERS: dict[str, Config] = {
     "parallel": {"_target_": f"{OURS}.parallel", "format": "safetensors"},
     "raw": {"_target_": f"{OURS}.raw", "format": "bytes"},
 }
+CANNOT_MAP = "a file in the format from before torch 1.6 cannot be mapped"
 MAX_TENSORS = 100_000
 # Writing holds the tensors and a copy, and a warm load needs the page cache's beside its own.
 MEMORY_FACTOR = 2
@@ -91,9 +101,8 @@ class TensorLoad:
         finally:
             if guardian:
                 guardian.close()
-        if idle := [r["name"] for r in self._readers if r not in task["readers"]]:
-            message = f"Left out, since the checkpoint is not in their format: {', '.join(idle)}."
-            supervisor.write({"kind": "note", "code": "readers_left_out", "message": message})
+        for code, message in self._left_out(checkpoints[0]["files"], task["readers"]):
+            supervisor.write({"kind": "note", "code": code, "message": message})
         errors = dict.fromkeys(known(select(supervisor.records, "load"), "error"))
         is_failure = errors and outcome.status == "ok"
         return replace(outcome, status="failed", error="\n".join(errors)) if is_failure else outcome
@@ -121,7 +130,23 @@ class TensorLoad:
         return [begin << doublings for doublings in range((end // begin).bit_length())]
 
     def _readers_for(self, files: dict[str, Any]) -> list[Config]:
-        return [reader for reader in self._readers if reader["format"] in (*files, "bytes")]
+        cannot_map = not self._generates and any(map(is_legacy, files.get("pt", ())))
+        fitting = [reader for reader in self._readers if reader["format"] in (*files, "bytes")]
+        return [reader for reader in fitting if not (cannot_map and reader.get("mmap"))]
+
+    def _left_out(self, files: dict[str, Any], used: list[Config]) -> Iterator[tuple[str, str]]:
+        idle = [reader for reader in self._readers if reader not in used]
+        if names := ", ".join(each["name"] for each in idle if each["format"] not in files):
+            yield (
+                "readers_left_out",
+                f"Left out, since the checkpoint is not in their format: {names}.",
+            )
+        if names := ", ".join(each["name"] for each in idle if each["format"] in files):
+            yield "readers_left_out", f"Left out, since {CANNOT_MAP}: {names}."
+        folder = Path(self.path or "").expanduser()
+        if self.path and is_loose(folder) and (state := training_state(folder)):
+            names = ", ".join(file.name for file in state[:8])
+            yield "files_left_out", f"Left out, since they are not the model's weights: {names}."
 
     def _files(self, folder: Path, size: int) -> dict[Format, list[Path]]:
         kinds = {reader["format"] for reader in self._readers} - {"bytes"} or {"safetensors"}
@@ -129,9 +154,8 @@ class TensorLoad:
 
     def _checkpoints(self, scratch: Path | None) -> list[Config]:
         if self.path:
-            files = checkpoint_files(Path(self.path).expanduser().absolute())
-            size = max(sum(file.stat().st_size for file in shards) for shards in files.values())
-            return [{"size": size, "files": files}]
+            files = checkpoint_files(path := Path(self.path).expanduser().absolute())
+            return [{"size": size_of(files), "files": files, "is_loose": is_loose(path)}]
         made = {"tensors": self.tensors, "keep_in": self.keep and self._folder} if scratch else {}
         return [
             {"size": size, "files": self._files(scratch or self._folder, size)} | made
@@ -164,10 +188,10 @@ class TensorLoad:
                     f"keep: {file} exists, and dlprof never replaces a file. Read it with "
                     "workload.generate=false, or choose another workload.dir."
                 )
-        if not self._readers_for(checkpoints[0]["files"]):
-            raise ConfigError(
-                f"readers: none of them reads {' or '.join(checkpoints[0]['files'])} files."
-            )
+        if not self._readers_for(files := checkpoints[0]["files"]):
+            if any(reader["format"] in files for reader in self._readers):
+                raise ConfigError(f"readers: {CANNOT_MAP}. Add the reader torch.")
+            raise ConfigError(f"readers: none of them reads {' or '.join(files)} files.")
         self._check_room(checkpoints)
 
     def _check_room(self, checkpoints: list[Config]) -> None:

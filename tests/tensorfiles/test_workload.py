@@ -4,11 +4,14 @@ import signal
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dlprof.options import parse_bytes
+from dlprof.tensorfiles.checkpoints import checkpoint_files
 
 from support import finish, has_record, start, unwrapped, wait_for
 
@@ -86,7 +89,7 @@ def test_tmpfs_is_not_called_cold_and_a_wrong_reader_is_caught(cli):
 def test_a_users_nested_checkpoint_is_read_by_the_readers_of_its_format(cli, storage):
     state = {
         "epoch": 3,
-        "model": {"w": torch.rand(9, 9).T, "none": torch.empty(0)},
+        "model": {"w": torch.rand(9, 9).T, "none": torch.empty(0), "one": torch.rand(9, 9)[:1, 3]},
         "steps": [torch.tensor(2)],
     }
     torch.save(state, storage / "last (1).PTH")
@@ -96,6 +99,30 @@ def test_a_users_nested_checkpoint_is_read_by_the_readers_of_its_format(cli, sto
     assert done.code == 0, done.stdout
     assert {load["reader"] for load in done.records("load")} == {"torch", "torch_mmap", "raw"}
     assert "not in their format: safetensors, parallel" in unwrapped(done.stdout)
+
+
+def test_a_trainers_folder_is_read_without_what_is_no_weights(cli, storage):
+    weights = {"w": torch.rand(40, 40)}
+    save_file(weights, storage / "model.safetensors")
+    torch.save({"numpy": np.random.get_state()}, storage / "rng_state.pth")
+    torch.save({"state": weights}, storage / "optimizer.pt")
+    torch.save(argparse.Namespace(), storage / "options.pt")
+    done = cli("workload=tensor_load", f"workload.path={storage}", "workload.repeats=1")
+    assert done.code == 0, done.stdout
+    assert {load["reader"] for load in done.records("load")} == {"safetensors", "parallel", "raw"}
+    assert "weights: optimizer.pt, rng_state.pth" in unwrapped(done.stdout)
+    assert "it holds a argparse.Namespace" in unwrapped(done.stdout)
+
+
+def test_an_old_checkpoint_named_like_a_tar_file_is_read_by_the_readers_that_can(cli, storage):
+    path = storage / "model_best.pth.tar"
+    torch.save({"w": torch.rand(9)}, path, _use_new_zipfile_serialization=False)
+    done = cli("workload=tensor_load", f"workload.path={path}", "workload.repeats=1")
+    assert done.code == 0, done.stdout
+    assert {load["reader"] for load in done.records("load")} == {"torch", "raw"}
+    assert "cannot be mapped: torch_mmap" in unwrapped(done.stdout)
+    path = path.rename(storage / "checkpoint-latest")
+    assert checkpoint_files(path) == {"pt": [path]}
 
 
 def test_a_pickle_of_more_than_tensors_is_never_loaded(cli, storage):
