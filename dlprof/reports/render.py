@@ -71,7 +71,8 @@ def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
         yield "Timeline", f"open {trace.FILE} from there at https://ui.perfetto.dev"
     if (directory / TORCH_TRACE_FILE).exists():
         yield "Model", f"{TORCH_TRACE_FILE} there has torch.profiler's trace of the last steps"
-    yield "Charts", f"tensorboard --logdir {_typed(directory / tensorboard.FOLDER)}"
+    if any((directory / tensorboard.FOLDER).glob("*")):
+        yield "Charts", f"tensorboard --logdir {_typed(directory / tensorboard.FOLDER)}"
     if (directory / tuning.FILE).exists():
         yield "What if", f"dlprof report {here} what_if.cores=64 what_if.ranks=8"
         if any(each["overrides"] for each in first.select("recommendation")):

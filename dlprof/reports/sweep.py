@@ -15,6 +15,7 @@ from dlprof import units
 from dlprof.analysis.views import views
 from dlprof.errors import first_line
 from dlprof.records import Record
+from dlprof.records.files import drafted
 from dlprof.records.run import Run
 from dlprof.reports import dataset, words
 from dlprof.reports.console import console, labelled, spaced, table, text
@@ -146,7 +147,10 @@ def footnotes(runs: list[Run]) -> Iterator[tuple[str, str, str]]:
 def write_csv(path: Path, runs: list[Run]) -> None:
     keys, winner = swept_keys(runs), best(runs)
     rates = ("samples_per_s", "samples_per_s_ci95_low", "samples_per_s_ci95_high")
-    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+    with (
+        drafted(path) as draft,
+        draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
         writer = csv.writer(file)
         writer.writerow(
             map(_cell, ["job", *keys, "status", "best", *rates, *CSV_KEYS, "sample_data"])

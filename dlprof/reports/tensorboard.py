@@ -23,6 +23,7 @@ from dlprof.analysis.views import stage_name
 from dlprof.errors import first_line
 from dlprof.options import flattened
 from dlprof.records import Record, group
+from dlprof.records.files import drafted
 from dlprof.records.histogram import Histogram
 from dlprof.records.run import Run
 from dlprof.reports import sweep, words
@@ -100,7 +101,8 @@ def _write(run: Run, name: str, points: Iterator[Point]) -> None:
     folder = run.directory / FOLDER
     folder.mkdir(exist_ok=True)
     started = datetime.fromisoformat(run.header["started"]).timestamp()
-    with (folder / f"events.out.tfevents.{int(started)}.{name}").open("wb") as file:
+    path = folder / f"events.out.tfevents.{int(started)}.{name}"
+    with drafted(path) as draft, draft.open("wb") as file:
         writer = RecordWriter(file)
         writer.write(Event(wall_time=started, file_version="brain.Event:2").SerializeToString())
         for summary, step, time_s in points:

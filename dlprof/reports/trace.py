@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlprof.records import Record
+from dlprof.records.files import drafted
 from dlprof.records.run import Run
 
 FILE = "trace.json.gz"
@@ -17,10 +18,9 @@ CONSUMER = 0
 def write_trace(run: Run) -> None:
     batches = run.select("batch")[:MAX_BATCHES]
     if batches:
-        with gzip.open(run.directory / FILE, "wt", compresslevel=3, encoding="utf-8") as file:
-            file.write(
-                json.dumps({"displayTimeUnit": "ms", "traceEvents": list(_events(run, batches))})
-            )
+        trace = json.dumps({"displayTimeUnit": "ms", "traceEvents": list(_events(run, batches))})
+        with drafted(run.directory / FILE) as draft:
+            draft.write_bytes(gzip.compress(trace.encode(), compresslevel=3))
 
 
 def _events(run: Run, batches: list[Record]) -> Iterator[Record]:

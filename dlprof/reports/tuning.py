@@ -8,6 +8,7 @@ from rich.console import RenderableType
 
 from dlprof import recipe, units
 from dlprof.records import Record
+from dlprof.records.files import drafted
 from dlprof.records.run import Run
 from dlprof.reports import words
 from dlprof.reports.console import labelled, table, text
@@ -96,4 +97,5 @@ def write_experiment(run: Run) -> None:
         content = recipe.as_yaml(tuned, [{f"override /{group}": None} for group in recipe.GROUPS])
         (run.directory / "experiment").mkdir(exist_ok=True)
         for folder in (run.directory, run.directory / "experiment"):
-            (folder / FILE).write_text(content, encoding="utf-8")
+            with drafted(folder / FILE) as draft:
+                draft.write_text(content, encoding="utf-8")

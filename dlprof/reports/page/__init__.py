@@ -11,6 +11,7 @@ from dlprof.analysis.derived import refreshed
 from dlprof.analysis.views import View, views
 from dlprof.options import flattened
 from dlprof.records import Record
+from dlprof.records.files import drafted
 from dlprof.records.run import Run, read_run
 from dlprof.reports import loads, sweep, tuning, words
 from dlprof.reports.console import printable
@@ -59,7 +60,8 @@ def write_page(directory: Path, runs: list[Run], is_sweep: bool, what_if: WhatIf
         },
         plotly=_plotly_source() if any(p.figure for _, panels in chapters for p in panels) else "",
     )
-    (directory / FILE).write_text(content, encoding="utf-8", errors="backslashreplace")
+    with drafted(directory / FILE) as draft:
+        draft.write_text(content, encoding="utf-8", errors="backslashreplace")
 
 
 def _template() -> jinja2.Template:
