@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dlprof.cli import config_files
-from dlprof.cli.arguments import normalise
+from dlprof.cli.arguments import normalise, refuse_foreign_flags
 from dlprof.errors import ConfigError
 from dlprof.records import Record
 from dlprof.supervisor import torchrun
@@ -100,6 +100,7 @@ def main(arguments: list[str], recorded: dict[str, Record] | None = None) -> int
 
 
 def _launch(arguments: list[str], launch: Launch) -> int:
+    refuse_foreign_flags(arguments, CONF)
     CheckJobs.launch = launch
     config_files.install()
 

@@ -3,10 +3,17 @@
 import os
 import re
 import shlex
+from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
 
+from hydra import compose, initialize_config_dir
+from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from dlprof.cli.main import VERBS
 from dlprof.errors import ConfigError
 from dlprof.options import PATH_KEY
 from dlprof.recipe import GROUPS
@@ -15,6 +22,8 @@ FLAGS_WITH_VALUES = (
     *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
     *("--config-dir", "-cd", "--info", "-i", "--experimental-rerun"),
 )
+# Flags that people expect, and whose keys have other names.
+USUAL_FLAGS = {"out": "hydra.run.dir", "output": "hydra.run.dir", "data": "dataset.root"}
 
 
 def normalise(arguments: list[str]) -> list[str]:
@@ -33,11 +42,42 @@ def normalise(arguments: list[str]) -> list[str]:
     return overrides + flags if {"--info", "-i"} & set(flags) else flags + overrides
 
 
+def refuse_foreign_flags(arguments: list[str], conf: Path) -> None:
+    """Such as `--num-workers 4`. A mistyped verb comes first, since the flags may be its own."""
+    if arguments and not arguments[0].startswith("-"):
+        _parsable(arguments[0])
+    hydras = get_args_parser()._option_string_actions
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        flag, _, value = argument.partition("=")
+        if flag.startswith("--") and not any(known.startswith(flag) for known in hydras):
+            is_value = following and not following.startswith("-") and "=" not in following
+            value = value or (following if is_value else "VALUE")
+            key = _key_for(flag.strip("-").replace("-", "_"), conf)
+            hint = f"Write: {key}={shlex.quote(value)}" if key else "dlprof --help lists the keys."
+            raise ConfigError(f"{flag}: settings are not flags here, but KEY=VALUE. {hint}")
+
+
+def _key_for(name: str, conf: Path) -> str | None:
+    with initialize_config_dir(str(conf), version_base="1.3"):
+        keys = list(keys_of(compose("config")))
+    named = {key.rpartition(".")[2]: key for key in reversed(keys)} | {key: key for key in keys}
+    named |= USUAL_FLAGS
+    return next((named[close] for close in get_close_matches(name, named, 1, 0.7)), None)
+
+
+def _hint_for(word: str) -> str:
+    if word.endswith(".py"):
+        return f"Try: dlprof watch {shlex.quote(word)}"
+    if os.path.isdir(word):
+        return f"Try: dataset.root={shlex.quote(word)}"
+    close = get_close_matches(word.lower(), VERBS, n=1)
+    return f"Did you mean: dlprof {close[0]}" if close else "Try: dlprof --help"
+
+
 def _parsable(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
-        hint = "dataset.root=" + shlex.quote(key) if os.path.isdir(key) else "dlprof --help"
-        raise ConfigError(f"{override!r} is neither a verb nor KEY=VALUE. Try: {hint}")
+        raise ConfigError(f"{override!r} is neither a verb nor KEY=VALUE. {_hint_for(key)}")
     if key in GROUPS and re.fullmatch(r"[\d.,]+|true|false", value):
         raise ConfigError(f"{override}: {key} takes the name of an option. See dlprof --help.")
     is_path = bool(PATH_KEY.search(key)) and value != "null"
@@ -56,6 +96,15 @@ def _parsable(override: str) -> str:
             f"{shlex.quote(quoted(key, value))}"
         ) from None
     return override
+
+
+def keys_of(node: Any, prefix: str = "") -> Iterator[str]:
+    for name in node:
+        child = node._get_node(name)
+        if name != "hydra":
+            yield f"{prefix}{name}"
+            if hasattr(child, "keys") and not (child._is_none() or child._is_missing()):
+                yield from keys_of(child, f"{prefix}{name}.")
 
 
 def quoted(key: str, value: str) -> str:

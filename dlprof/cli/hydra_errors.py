@@ -2,13 +2,12 @@
 
 import re
 import shlex
-from collections.abc import Iterator
 from typing import Any
 
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from dlprof.cli.arguments import quoted
+from dlprof.cli.arguments import keys_of, quoted
 from dlprof.errors import ConfigError, first_line, suggest
 
 
@@ -40,19 +39,10 @@ def explain(error: Any) -> BaseException:
 
 def _unknown_key(key: str, cause: Any) -> ConfigError:
     node = getattr(cause, "parent_node", None)
-    known = list(_keys(node._get_root())) if node is not None else []
+    known = list(keys_of(node._get_root())) if node is not None else []
     same_name = [other for other in known if other.endswith("." + key.rpartition(".")[2])]
     guess = f"Did you mean {same_name[0]}?" if same_name else suggest(key, known)
     guess = guess if guess.startswith("Did") else "dlprof --help lists the keys."
     return ConfigError(
         f"{key}: there is no such key. {guess} To add a key of your own, write +{key}=..."
     )
-
-
-def _keys(node: Any, prefix: str = "") -> Iterator[str]:
-    for name in node:
-        child = node._get_node(name)
-        if name != "hydra":
-            yield f"{prefix}{name}"
-            if hasattr(child, "keys") and not (child._is_none() or child._is_missing()):
-                yield from _keys(child, f"{prefix}{name}.")

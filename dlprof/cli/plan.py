@@ -10,7 +10,7 @@ from hydra import compose
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 
@@ -62,14 +62,13 @@ def sweep(config: DictConfig, config_name: str) -> Jobs:
     texts = [f"{key}={value}" for key, value in params.items()] + list(config.hydra.overrides.task)
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
     overrides = {o.get_key_element(): o for o in parser.parse_overrides(texts)}
-    choices = [_choices(override) for override in overrides.values()]
     is_grid = config.hydra.sweeper._target_.endswith("BasicSweeper")
-    count = math.prod(map(len, choices))
+    count = math.prod(map(_count_choices, overrides.values()))
     if is_grid and count > MAX_JOBS:
         raise ConfigError(
             f"This sweep has {count:,} jobs, and the limit is {MAX_JOBS:,}. Split it."
         )
-    corners = choices if is_grid else [dict.fromkeys([values[0], values[-1]]) for values in choices]
+    corners = [(_choices if is_grid else _extremes)(override) for override in overrides.values()]
     configs = []
     for job in itertools.product(*corners):
         configs += single(compose(config_name, list(job), return_hydra_config=True)).configs
@@ -86,6 +85,25 @@ def _choices(override: Override) -> list[str]:
     if override.is_sweep_override():
         return [f"{key}={value}" for value in override.sweep_string_iterator()]
     return [override.input_line or key]
+
+
+def _count_choices(override: Override) -> int:
+    """A range is not listed, since it may have billions."""
+    if isinstance(span := override.value(), RangeSweep):
+        if not span.step:
+            raise ConfigError(f"{override.input_line}: the step of a range cannot be 0.")
+        return max(0, math.ceil(round((span.stop - span.start) / span.step, 9)))  # type: ignore[operator]
+    return len(_choices(override))
+
+
+def _extremes(override: Override) -> list[str]:
+    """What can be checked of a key whose values a sweeper will choose."""
+    if isinstance(span := override.value(), RangeSweep):
+        last = span.start + span.step * (_count_choices(override) - 1)  # type: ignore[operator]
+        values = [f"{override.get_key_element()}={end}" for end in (span.start, last)]
+    else:
+        values = _choices(override)
+    return list(dict.fromkeys([values[0], values[-1]]))
 
 
 def approve(jobs: Jobs, directory: Path) -> None:

@@ -42,7 +42,17 @@ REFUSED = {
     "dataset.root=cli": "no images under cli",
     "seed=é(": "quote it",
     "-m seed=range(20000)": "the limit is 10,000",
-    "reprot": "neither a verb nor KEY=VALUE",
+    "-m seed=range(0,1000000000)": "has 1,000,000,000 jobs",
+    "-m workload.step_time=range(0,1,1e-9)": "has 1,000,000,000 jobs",
+    "-m seed=range(0,5,0)": "cannot be 0",
+    "reprot": "Did you mean: dlprof report",
+    "wacth train.py --epochs 3": "Did you mean: dlprof watch",
+    "train.py --epochs 3": "Try: dlprof watch train.py",
+    "xyzzy": "neither a verb nor KEY=VALUE",
+    "--num-workers 4": "Write: loader.num_workers=4",
+    "--batch_size=8 seed=1": "Write: loader.batch_size=8",
+    "--out here": "Write: hydra.run.dir=here",
+    "--xyzzy": "dlprof --help lists the keys",
 }
 
 
