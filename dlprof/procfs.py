@@ -54,7 +54,9 @@ class ThreadCounter:
                 self._thread = thread
                 self._fd = os.open(self._path, os.O_RDONLY)
             return os.pread(self._fd, 256, 0).split() if self._fd >= 0 else []
-        except OSError:
+        except OSError as error:
+            if error.errno is None:  # not the system's, but the TimeoutError of a script's alarm
+                raise
             return []
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from dlprof import targets, units
 from dlprof.analysis.interval import mean_interval
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
-from dlprof.probes import maker, stages, torch_internals
+from dlprof.probes import maker, stages, timing, torch_internals
 from dlprof.probes.readers import READERS
 from dlprof.wire.shared import open_board
 
@@ -38,6 +38,17 @@ def stage_shares():
         verdict(
             worst <= 0.03, f"stage shares, {workers} workers, {method}: worst error {worst:.3f}"
         )
+
+
+def python_heavy_shares():
+    """Where hearing of calls would distort the most. The dataset times itself with no probes on."""
+    for place in ("in a transform", "in a helper", "in __getitem__"):
+        dataset = known.PythonHeavy(place)
+        truth = dataset.true_shares()
+        result = dlprof.profile(DataLoader(dataset, 8), max_seconds=3)
+        shares = {stage.name: stage.share for stage in result.stages}
+        worst = max(abs(shares[name] - share) for name, share in truth.items())
+        verdict(worst <= 0.08, f"stage shares, many small calls {place}: worst error {worst:.3f}")
 
 
 class Truth(list):
@@ -77,9 +88,9 @@ def cpu_seconds(loader, batches):
 
 @contextmanager
 def timing_every_batch():
-    budget, maker.TIMING_BUDGET = maker.TIMING_BUDGET, 1e3
+    budget, timing.TIMING_BUDGET = timing.TIMING_BUDGET, 1e3
     yield
-    maker.TIMING_BUDGET = budget
+    timing.TIMING_BUDGET = budget
 
 
 def added_cpu(loader, batches):
@@ -116,19 +127,23 @@ def image_pipeline():
 
 
 def library_readers():
-    """The probes replace these for the whole process, so the bare loader needs them put back."""
+    """The probes step into these for the whole process, so the bare loader needs them put back."""
     found = []
     for module, path, _ in READERS:
         *steps, name = path.split(".")
         if module in sys.modules:
             owner = functools.reduce(getattr, steps, sys.modules[module])
-            found.append((owner, name, getattr(owner, name)))
+            reader = getattr(owner, name)
+            found.append((owner, name, reader))
+            found += [
+                (reader, part, getattr(reader, part)) for part in ("__code__", "__kwdefaults__")
+            ]
     return found
 
 
 def put_in_place(readers, is_on):
-    for owner, name, reader in readers[is_on]:
-        setattr(owner, name, reader)
+    for owner, name, value in readers[is_on]:
+        setattr(owner, name, value)
 
 
 def paired_ratios(bare, observed, switch, pairs=PAIRS):
@@ -184,6 +199,7 @@ def paired_costs():
         bare, unwatched = batches(size), library_readers()
         with tap().attached():
             observed = batches(size)
+            next(bare), next(observed)  # the probes find the readers at the first batch
             switch = functools.partial(put_in_place, {False: unwatched, True: library_readers()})
             cpu, wall = paired_ratios(bare, observed, switch, PAIRS * 8 // size)
         line = f"with dlprof over without, batches of {size}: wall {describe(wall)}, CPU {describe(cpu)}"
@@ -199,6 +215,7 @@ def paired_costs():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     stage_shares()
+    python_heavy_shares()
     hot_lines()
     costs()
     paired_costs()

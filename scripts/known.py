@@ -65,6 +65,44 @@ class KnownStages:
         return self.transform(index)
 
 
+def increment(number):
+    return number + 1
+
+
+def count_up(sample):
+    for number in range(10_000):
+        abs(increment(number))
+    return sample
+
+
+class PythonHeavy:
+    """A loop of small calls, in the chosen place, beside a transform of a fixed length."""
+
+    def __init__(self, place):
+        self.place = place
+        self.transforms = [count_up, Short()] if place == "in a transform" else [Short()]
+
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, index):
+        if self.place == "in a helper":
+            count_up(index)
+        elif self.place == "in __getitem__":
+            for number in range(10_000):
+                abs(increment(number))
+        for transform in self.transforms:
+            index = transform(index)
+        return index
+
+    def true_shares(self, samples=500):
+        began = time.perf_counter()
+        for index in range(samples):
+            self[index]
+        short = 0.001 * samples / (time.perf_counter() - began)
+        return {"Short": short, "count_up" if len(self.transforms) > 1 else "other": 1 - short}
+
+
 class Planted:
     """One slow line of the chosen kind, among three lesser ones of other kinds."""
 

@@ -3,12 +3,14 @@
 import errno
 import os
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from typing import NoReturn
 
 from dlprof import __version__
 from dlprof.errors import ConfigError
 from dlprof.supervisor import interrupts
+from dlprof.supervisor.stand_in import exit_as
 
 FAILED = 1
 WRONG_CALL = 2
@@ -28,7 +30,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a terminal may lack a letter of somebody's path
             stream.reconfigure(errors="replace")
-    sys.exit(run(sys.argv[1:]))
+    exit_as(run(sys.argv[1:]))
 
 
 def run(arguments: list[str]) -> int:
@@ -37,7 +39,8 @@ def run(arguments: list[str]) -> int:
         return 0
     verb = VERBS.get(arguments[0]) if arguments else None
     try:
-        with interrupts.raised():
+        # A watched command must inherit the signals that are ignored.
+        with nullcontext() if verb == VERBS["watch"] else interrupts.raised():
             return int(import_module(verb or "dlprof.cli.app").main(arguments[bool(verb) :]))
     except ConfigError as error:
         print(f"dlprof: {error}", file=sys.stderr)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -120,7 +121,7 @@ def _borrowed(run: Run, given: dict[str, str]) -> Config:
         "path": None if script["module"] else script["path"],
         "module": script["module"],
         "args": script["args"],
-        "loader": loader["loader"],
+        "loader": re.sub(r" \(thread \d+\)$", "", loader["loader"]),
         "directory": directory if os.path.isdir(directory) else None,
     }
 

@@ -1,40 +1,29 @@
-"""`dlprof watch`: observes a real training run."""
+"""`dlprof watch`: observes a real training run.
+
+This process only stands in for the command. Another one, the supervisor, does all the recording.
+"""
 
 import argparse
-import functools
+import json
 import os
 import re
 import secrets
 import shlex
-import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import suppress
 from datetime import datetime
+from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
-from hydra import compose, initialize_config_dir
-from omegaconf import DictConfig
-
-from dlprof import recipe
-from dlprof.cli.app import CONF
-from dlprof.cli.plan import resolved
 from dlprof.errors import ConfigError
-from dlprof.options import Config
 from dlprof.records.folder import require_free
-from dlprof.records.run import Run
-from dlprof.reports import progress, render
-from dlprof.supervisor import interrupts
-from dlprof.supervisor.cluster import Cluster
-from dlprof.supervisor.code import code_of
-from dlprof.supervisor.environment import environment
-from dlprof.supervisor.launch import Launcher
-from dlprof.supervisor.run import Supervisor
-from dlprof.supervisor.trial import Outcome
-from dlprof.supervisor.watch import Sampling, Watch
+from dlprof.supervisor.launch import HOME, child_environment, python_module
+from dlprof.supervisor.stand_in import stand_in_for
 
+OUTPUTS = "outputs"
 SITE = Path(__file__).parents[1] / "watching" / "site"
 USAGE = """dlprof watch [OPTIONS] train.py ARGS...
        dlprof watch [OPTIONS] -m MODULE ARGS...
@@ -43,46 +32,72 @@ VALUED_OPTIONS = ("--out", "--skip", "--stop-after", "--fetch")
 
 
 def main(arguments: list[str]) -> int:
+    """Returns the command's own code, which is negative if a signal ended it."""
     options, command = _parse(arguments)
-    directory = options.out or Path(
-        f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(2)}"
-    )
-    directory = directory.expanduser().absolute()
+    name = f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(2)}"
+    directory = (options.out or Path(OUTPUTS, name)).expanduser().absolute()
     require_free(directory, "--out")
-    header = {
-        "watched": command,
-        "config": (config := _script_config(command)),
-        "links": recipe.links_of(_script_defaults()),
-        "environment": environment(Path.cwd(), None, None) | {"code": code_of(config, Path.cwd())},
-    }
-    guardian = Launcher()  # it is given no process, so it only removes the scratch folder
+    supervisor = _start_supervisor()
+    assert supervisor.stdout
+    _tell(
+        supervisor,
+        command=command,
+        directory=str(directory),
+        is_in_the_way=not options.out or _is_in_the_way(directory, command),
+        working_directory=os.getcwd(),
+        sampling={"skip": options.skip, "stop_after_s": options.stop_after, "fetch": options.fetch},
+        stand_in=os.getpid(),
+    )
+    ready = json.loads(supervisor.stdout.readline() or "{}")
+    if "refusal" in ready:
+        raise ConfigError(ready["refusal"])
+    variables = _variables(ready["scratch"], options.fetch) if ready else {}
     try:
-        origin, process = time.perf_counter_ns(), _start(command, guardian.scratch, options.fetch)
-        with _passing_signals_to(process) as signals:
-            try:
-                supervisor = Supervisor(directory, header, progress.Lines("", None), Cluster())
-                sampling = Sampling(options.skip, options.stop_after, options.fetch)
-                watch = Watch(
-                    process, guardian.scratch, origin, sampling, supervisor.writer_for_trial(0)
-                )
-                watch.follow()
-                status = 0 if watch.was_stopped else _exit_status(process.returncode)
-                outcome = watch.finish(_outcome(status, bool(signals)), supervisor.header)
-                supervisor.finish(supervisor.end_trial(0, "watch", outcome, repeat=0, overrides=[]))
-            except Exception as error:  # such as a full disk; training matters more
-                print(
-                    f"dlprof: watching has failed, and the command runs on: {error!r}",
-                    file=sys.stderr,
-                )
-                guardian.close()
-                return _exit_status(process.wait())
-    finally:
-        guardian.close()
-    run = Run(directory, supervisor.records)
-    with redirect_stdout(sys.stderr):  # standard output is the command's
-        render.write_run_files(run)
-        render.render(directory, [run])
-    return status
+        origin, stand_in = time.perf_counter_ns(), stand_in_for(command, os.environ | variables)
+    except OSError as error:
+        supervisor.communicate()
+        raise ConfigError(f"Cannot run {command[0]}: {error.strerror}.") from None
+    _tell(supervisor, pid=stand_in.process.pid, origin=origin)
+    code = stand_in.wait()
+    _tell(supervisor, code=code, was_signalled=stand_in.was_signalled)
+    answers = [json.loads(line) for line in stand_in.last_words(supervisor.stdout).splitlines()]
+    return 0 if any(answer.get("was_stopped") for answer in answers) else code
+
+
+def _is_in_the_way(directory: Path, command: list[str]) -> bool:
+    """Whether the command might notice a folder that the user has chosen, or need its name."""
+    names = {name for word in command for name in re.split(r"[\s=/\\'\"]", word)}
+    is_named = directory.name in (OUTPUTS, *names) and not directory.is_dir()
+    return is_named or not directory.parent.is_dir()
+
+
+def _start_supervisor() -> "subprocess.Popen[bytes]":
+    # A standard stream may be closed. A pipe must not take its number, and the command, which does
+    # not inherit what fills it here, finds it closed as well.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
+    return subprocess.Popen(
+        python_module("dlprof.cli.watch_supervisor"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL if sys.__stderr__ is None else None,
+        cwd=HOME,  # the script's own folder may have a module of any name
+        env=child_environment(),
+        start_new_session=True,
+        bufsize=0,
+    )
+
+
+def _tell(supervisor: "subprocess.Popen[bytes]", **values: Any) -> None:
+    assert supervisor.stdin
+    with suppress(OSError):  # it has failed, and has said so
+        supervisor.stdin.write(json.dumps(values).encode() + b"\n")
+
+
+def _variables(scratch: str, fetch: str | None) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "DLPROF_WATCH": scratch, "DLPROF_FETCH": fetch or ""}
 
 
 def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -116,7 +131,12 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         and arguments[own] not in ("--", "-m")
     ):
         own += 2 if arguments[own] in VALUED_OPTIONS else 1
-    options, (first, *rest) = parser.parse_args(arguments[:own]), arguments[own:] or [""]
+    options, unknown = parser.parse_known_args(arguments[:own])
+    if unknown:
+        close = get_close_matches(unknown[0].partition("=")[0], VALUED_OPTIONS, n=1, cutoff=0.75)
+        hint = f"Did you mean {close[0]}?" if close else "The script's own options come after it."
+        parser.error(f"{unknown[0]} is not an option of dlprof watch. {hint}")
+    first, *rest = arguments[own:] or [""]
     if not first or (first in ("--", "-m") and not rest):
         parser.error("name a script, a module or a command")
     if first == "--":
@@ -138,72 +158,3 @@ def _duration(text: str) -> float:
     if not (match := re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h)?", text.lower())):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 60s, 5m or 1h")
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
-
-
-@functools.cache
-def _script_defaults() -> DictConfig:
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        return compose("config", ["dataset=script"])
-
-
-def _script_config(command: list[str]) -> Config:
-    """As far as the command line shows it. Each `loader` record has the script that really ran."""
-    config = resolved(_script_defaults())
-    at = next((n for n, word in enumerate(command) if word.endswith(".py")), None)
-    if command[:2] == [sys.executable, "-m"]:
-        config["dataset"] |= {"module": command[2], "args": command[3:]}
-    elif at is not None:
-        config["dataset"] |= {"path": command[at], "args": command[at + 1 :]}
-    config["dataset"]["directory"] = os.getcwd()
-    return config
-
-
-def _has_terminal() -> bool:
-    with suppress(OSError, AttributeError), open("/dev/tty") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return os.name == "nt"
-
-
-def _start(command: list[str], scratch: Path, fetch: str | None) -> "subprocess.Popen[bytes]":
-    """At a terminal the command shares dlprof's process group, and so its keys and its input."""
-    path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
-    variables = {"PYTHONPATH": path, "DLPROF_WATCH": str(scratch), "DLPROF_FETCH": fetch or ""}
-    try:
-        return subprocess.Popen(
-            command,
-            env=os.environ | variables,
-            close_fds=False,
-            start_new_session=not _has_terminal(),
-        )
-    except OSError as error:
-        raise ConfigError(f"Cannot run {command[0]}: {error.strerror}.") from None
-
-
-@contextmanager
-def _passing_signals_to(process: "subprocess.Popen[bytes]") -> Iterator[list[int]]:
-    received: list[int] = []
-    shares_keys = _has_terminal()
-
-    def pass_on(number: int, _frame: object) -> None:
-        received.append(number)
-        if not (shares_keys and number == signal.SIGINT):
-            process.send_signal(number)
-
-    # Schedulers warn of pre-emption with the user signals.
-    with interrupts.handled_by(pass_on, also=("SIGUSR1", "SIGUSR2")):
-        yield received
-
-
-def _exit_status(code: int) -> int:
-    """As a shell gives it."""
-    return code if code >= 0 else 128 - code
-
-
-def _outcome(status: int, was_signalled: bool) -> Outcome:
-    if status == 0:
-        return Outcome()
-    if was_signalled or status == 128 + signal.SIGINT:
-        return Outcome("interrupted")
-    return Outcome(
-        "failed", f"The command exited with status {status}. What was seen until then is kept."
-    )

@@ -2,18 +2,25 @@
 
 import io
 import pickle
+from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 from PIL import Image, UnidentifiedImageError
 
-from dlprof.datasets.files import labelled_files, require_files, root_folder
+from dlprof.datasets.files import labelled_files, left_out, require_files, root_folder
 from dlprof.datasets.sample_data import cached, photograph
 from dlprof.errors import DataError
 from dlprof.options import Config, PathText, Positive, Resolution, Target
 from dlprof.probes.stages import stage
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+SUFFIXES: tuple[str, ...] = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tga", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".webp"),
+)
+if find_spec("PIL._avif"):  # from Pillow 11.3
+    SUFFIXES += (".avif",)
 
 SAMPLE_IMAGES = 512
 SAMPLE_SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))
@@ -34,7 +41,9 @@ class ImageFolder:
     ) -> None:
         self.dlprof_sample_data = root is None
         self.root = self.prepare({"root": root})
-        self.classes, samples = labelled_files(self.root, SUFFIXES)
+        others: Counter[str] = Counter()
+        self.classes, samples = labelled_files(self.root, SUFFIXES, others)
+        self.dlprof_notes = left_out(others, "image")
         samples *= SAMPLE_PASSES if root is None else 1
         # Through pickle, since deepcopy would share the paths, and they are the memory.
         self.samples = samples + [

@@ -1,11 +1,12 @@
 """`dataset=video_folder`: a clip from each video in a folder."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from dlprof.datasets.files import labelled_files, require_files, root_folder
+from dlprof.datasets.files import labelled_files, left_out, require_files, root_folder
 from dlprof.datasets.randomness import Seeded
 from dlprof.datasets.sample_data import cached
 from dlprof.errors import DataError
@@ -36,7 +37,9 @@ class VideoFolder(Seeded):
         super().__init__(seed)
         self.dlprof_sample_data = root is None
         self.root = self.prepare({"root": root})
-        self.classes, self.sequences = labelled_files(self.root, SUFFIXES)
+        others: Counter[str] = Counter()
+        self.classes, self.sequences = labelled_files(self.root, SUFFIXES, others)
+        self.dlprof_notes = left_out(others, "video")
         self._clips = clips_per_video or (1 if root else SAMPLE_CLIPS_PER_VIDEO)
         self._frames, self._sampling = frames, sampling
         self._step = stride if sampling == "strided" else 1

@@ -2,12 +2,15 @@
 
 import gc
 import os
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from operator import methodcaller
 from time import perf_counter_ns
 from typing import Any
+
+from dlprof.probes.callbacks import advancing, readings
 
 # Python 3.12 freezes a few hundred objects of its own. More are the work of a gc.freeze().
 FROZEN_BY_PYTHON = 10_000
@@ -16,26 +19,43 @@ FROZEN_BY_PYTHON = 10_000
 class _Collector:
     """It leaves out a process's first full collection, which a short run takes for a habit."""
 
-    nanoseconds = 0
-    _began = 0
-    _collected_in = 0  # the id of the process
+    def __init__(self) -> None:
+        self._moments: deque[tuple[int, int]] = deque(maxlen=4096)  # numbered, four a collection
+        note = advancing(map(self._moments.append, enumerate(readings(perf_counter_ns))))
+        # It is called with two arguments, at the start and at the end, and min() notes each.
+        self.callback: Any = partial(min, key=note)
+        self.forget()
 
-    def __call__(self, phase: str, info: Any) -> None:
-        now = perf_counter_ns()
-        if phase == "stop" and info["generation"] == 2 and self._collected_in != os.getpid():
-            self._collected_in = os.getpid()
-        elif phase == "stop":
-            self.nanoseconds += now - (self._began or now)
-        self._began = now
+    def forget(self) -> None:
+        self._full_collections: int | None = gc.get_stats()[2]["collections"]
+
+    def nanoseconds_since(self, moment: int) -> int:
+        if not self._moments or self._moments[-1][1] < moment:
+            return 0
+        lasted, end = [], None
+        for number, time in reversed(self._moments.copy()):
+            if time < moment:
+                break
+            if number % 4 == 3:
+                end = time
+            elif number % 4 == 0 and end:
+                lasted.append(end - time)
+        if self._full_collections not in (None, gc.get_stats()[2]["collections"]):
+            self._full_collections = None
+            return sum(lasted) - max(lasted, default=0)
+        return sum(lasted)
 
 
 collector = _Collector()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=collector.forget)
 
 
 def watch_collector(undo: ExitStack) -> None:
-    if collector not in gc.callbacks:
-        gc.callbacks.append(collector)
-        undo.callback(gc.callbacks.remove, collector)
+    if collector.callback not in gc.callbacks:
+        collector.forget()
+        gc.callbacks.append(collector.callback)
+        undo.callback(gc.callbacks.remove, collector.callback)
 
 
 def without_collecting(native: Callable[..., Any], *args: Any) -> Any:

@@ -13,7 +13,7 @@ from dlprof.probes.structure import leaves
 SAMPLES = 64
 LEAVES = 64
 ELEMENTS = 251
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff")
 
 
 class Witness:
@@ -51,7 +51,10 @@ class Witness:
 
 def _essence(leaf: Any) -> bytes:
     if isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout is torch.strided:
-        leaf = (leaf.view(torch.int16) if leaf.dtype is torch.bfloat16 else leaf).detach().numpy()
+        # From a copy, since a tensor that NumPy has viewed can never be resized again.
+        plain = leaf.as_subclass(torch.Tensor).detach()
+        some = plain.reshape(-1)[:: plain.numel() // ELEMENTS | 1].clone()
+        return (some.view(torch.int16) if some.dtype is torch.bfloat16 else some).numpy().tobytes()
     if isinstance(leaf, np.ndarray):
         # A memory map stays unread, and an odd step does not fall in with the rows.
         is_plain = type(leaf) is np.ndarray and not leaf.dtype.hasobject

@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class Generators:
         for holder, _ in reachable(roots):
             for name, child in children(holder):
                 if issubclass(type(child), KINDS) and type(child) is not random.SystemRandom:
-                    owner = "" if callable(holder) and hasattr(holder, "__code__") else _of(holder)
+                    owner = "" if type(holder) is FunctionType else _of(holder)
                     if len(self._named) < MAX_GENERATORS and child not in self._named.values():
                         self._named[f"{owner}{name or 'generator'}"] = child
         self._before = {name: _read(each)[0] for name, each in self._named.items()}

@@ -1,12 +1,13 @@
 """The largest collection of Python objects in a dataset, which forked workers copy by reading."""
 
 import sys
-from contextlib import suppress
 from itertools import islice
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from dlprof.probes.guard import quietly
 from dlprof.probes.search import children, fields, reachable
 
 MIN_ITEMS = 1000
@@ -15,13 +16,11 @@ DEPTH = 4
 
 
 def largest_collection(dataset: Any) -> dict[str, Any] | None:
-    found = []
-    with suppress(Exception):  # an object too odd to weigh only goes unnamed
-        found += _weighed("the dataset", dataset)
-        for holder, _ in reachable([dataset]):
-            owner = "" if hasattr(holder, "__code__") else f"{type(holder).__name__}."
-            for name, child in children(holder):
-                found += _weighed(owner + name, child)
+    found = quietly(_weighed, "the dataset", dataset) or []
+    for holder, _ in quietly(lambda: list(reachable([dataset]))) or ():
+        owner = "" if type(holder) is FunctionType else f"{type(holder).__name__}."
+        for name, child in quietly(children, holder) or ():
+            found += quietly(_weighed, owner + name, child) or []
     return max(found, key=lambda each: each["bytes"], default=None)
 
 

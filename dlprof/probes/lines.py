@@ -4,9 +4,11 @@ It needs a short switch interval to see inside Python loops, which changes how t
 threads share the GIL. So it runs only in a burst that the supervisor leaves out of the rate.
 """
 
+import _thread
 import inspect
 import itertools
 import linecache
+import os
 import random
 import site
 import sys
@@ -20,24 +22,56 @@ from types import CodeType, FrameType
 from typing import Any
 
 from dlprof.probes.collector import without_collecting
+from dlprof.probes.guard import PACKAGE, safely
 from dlprof.wire.journal import Journal
 
 PERIOD_S = 0.001
 SWITCH_INTERVAL_S = 5e-5
+ROUNDING_S = 5e-7  # Python cuts an interval down to whole microseconds
 REPORT_EVERY_S = 0.1
 
-PACKAGE = Path(__file__).parents[1]
 OURS, LIBRARY, DATASET_PACKAGE, USER = range(4)
 
 Place = tuple[CodeType, int, int, str | None]  # code, line, instruction, Python callee
 
 
-class LineSampler(threading.Thread):
-    """Samples the thread that creates it, whenever `is_busy()`, for as long as `is_wanted()`."""
+class _SwitchInterval:
+    """It is short only while a sampled batch is being made, so the training loop never meets it."""
 
-    _running = 0
-    _usual_interval = sys.getswitchinterval()
-    _lock = threading.Lock()
+    def __init__(self) -> None:
+        self._usual: float | None = None
+        self._short = 0.0  # as Python rounds it
+        self._threads: set[int] = set()
+        self._lock = threading.RLock()
+
+    def shorten(self) -> None:
+        with self._lock:
+            self._threads.add(threading.get_ident())
+            if self._usual is None:
+                self._usual = sys.getswitchinterval()
+                sys.setswitchinterval(SWITCH_INTERVAL_S)
+                self._short = sys.getswitchinterval()
+
+    def restore(self) -> None:
+        with self._lock:
+            self._threads.discard(threading.get_ident())
+            if self._usual is not None and not self._threads:
+                usual, self._usual = self._usual, None
+                if sys.getswitchinterval() == self._short:  # else the script has set its own
+                    sys.setswitchinterval(usual + ROUNDING_S)
+
+    def after_fork(self) -> None:
+        self._threads, self._lock = set(), threading.RLock()
+        self.restore()
+
+
+switch_interval = _SwitchInterval()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=switch_interval.after_fork)
+
+
+class LineSampler:
+    """Samples the thread that creates it, whenever `is_busy()`, for as long as `is_wanted()`."""
 
     def __init__(
         self,
@@ -48,29 +82,28 @@ class LineSampler(threading.Thread):
         is_wanted: Callable[[], bool],
         is_busy: Callable[[], bool],
     ) -> None:
-        super().__init__(name="dlprof line sampler", daemon=True)
-        self._thread_id = threading.get_ident()
+        self.thread_id = threading.get_ident()
         self._report, self._journal, self._boundary = report, journal, boundary
         self._is_wanted, self._is_busy = is_wanted, is_busy
         self._package = _package_of(type(dataset))
         self._origins: dict[str, int] = {}
         self._libraries = _library_folders()
+        self._is_alive = False
 
-    def run(self) -> None:
-        self._count_running(+1)
+    def start(self) -> None:
+        """Not as a threading.Thread: a script may count those, or join them all."""
+        self._is_alive = True
+        _thread.start_new_thread(safely, (self._run,))
+
+    def is_alive(self) -> bool:
+        return self._is_alive
+
+    def _run(self) -> None:
         try:
             while self._is_wanted():
                 self._report(self._journal, _describe(self._sample_for(REPORT_EVERY_S)))
         finally:
-            self._count_running(-1)
-
-    @classmethod
-    def _count_running(cls, change: int) -> None:
-        with cls._lock:
-            if not cls._running:
-                cls._usual_interval = sys.getswitchinterval()
-            cls._running += change
-            sys.setswitchinterval(SWITCH_INTERVAL_S if cls._running else cls._usual_interval)
+            self._is_alive = False
 
     def _sample_for(self, seconds: float) -> dict[Place, float]:
         jitter = random.Random()  # its own stream; the dataset's must not move
@@ -90,7 +123,7 @@ class LineSampler(threading.Thread):
         frames: list[FrameType] = []
         # Python 3.11 can collect, and so give up the GIL, halfway through making a frame's object.
         # The other thread may then leave that frame, or deadlock on the list of threads.
-        frame: FrameType | None = without_collecting(sys._current_frames).get(self._thread_id)
+        frame: FrameType | None = without_collecting(sys._current_frames).get(self.thread_id)
         while frame is not None and frame.f_code is not self._boundary:
             if self._origin(frame) != OURS:
                 frames.append(frame)

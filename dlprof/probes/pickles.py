@@ -1,17 +1,13 @@
 """What spawn and forkserver pickle for each worker, and which attributes make it large."""
 
-import io
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from itertools import islice
-from multiprocessing import reduction
-from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
 import torch
 
+from dlprof.probes.guard import quietly
 from dlprof.probes.search import fields
 from dlprof.probes.sources import layers
 
@@ -21,27 +17,10 @@ DEPTH = 4
 ATTRIBUTES_KEPT = 5
 
 
-@contextmanager
-def weighing_pickles(dataset: Any) -> Iterator[dict[str, Any]]:
-    """Fills in a `pickle` record, if a worker is pickled meanwhile. Nothing is pickled twice."""
-    found: dict[str, Any] = {}
-    dump = reduction.dump
-
-    def weighed(value: Any, file: Any, *args: Any) -> None:
-        began = perf_counter_ns()
-        dump(value, file, *args)
-        if isinstance(file, io.BytesIO):
-            found.update(size_bytes=file.tell(), dump_s=(perf_counter_ns() - began) / 1e9)
-
-    reduction.dump = weighed  # type: ignore[assignment]
-    try:
-        yield found
-    finally:
-        reduction.dump = dump
-    if found:
-        found["attributes"] = {}
-        with suppress(Exception):  # an object too odd to weigh only loses its name
-            found["attributes"] = _largest_attributes(dataset, found["size_bytes"])
+def pickle_record(dataset: Any, size_bytes: int, dump_s: float) -> dict[str, Any]:
+    """Of a worker that has just been pickled. Nothing is pickled twice."""
+    attributes = quietly(_largest_attributes, dataset, size_bytes)
+    return {"size_bytes": size_bytes, "dump_s": dump_s, "attributes": attributes or {}}
 
 
 def _largest_attributes(dataset: Any, total: int) -> dict[str, int]:

@@ -5,9 +5,12 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from dlprof.probes.stages import Stopwatch, current
+from dlprof.probes.guard import failed, hide_hooks, safely
+from dlprof.probes.in_place import intercept, is_intercepted
+from dlprof.probes.stages import MARKED, Stopwatch, current
 from dlprof.probes.structure import pictures
 
 # Module, attribute and stage. Only modules that the pipeline has imported are touched.
@@ -19,86 +22,120 @@ READERS = (
     ("cv2", "imread", "read and decode"),
     ("cv2", "imdecode", "decode"),
     ("numpy", "load", "read"),
-    ("torch", "load", "read"),
+    ("torch.serialization", "load", "read"),
     ("torchvision.io", "read_file", "read"),
     ("torchvision.io", "decode_jpeg", "decode"),
     ("torchvision.io", "decode_png", "decode"),
     ("torchvision.io", "decode_image", "read and decode"),
     ("torchvision.io", "read_image", "read and decode"),
-    ("torchvision.io.image", "read_file", "read"),
 )
 
 Reader = Callable[..., Any]
 
 
 def watch_readers(undo: ExitStack) -> None:
+    """A dataset may hold one of these functions, compare it or pickle it, so it stays itself."""
     for module, path, name in READERS:
-        *owners, attribute = path.split(".")
         owner: Any = sys.modules.get(module)
-        for step in owners:
-            owner = getattr(owner, step, None)
-        reader = getattr(owner, attribute, None)
-        if reader is not None and not hasattr(reader, "dlprof_stage"):
-            wrap = PILLOWS_METHODS[attribute] if owners else _function
-            timed: Any = functools.wraps(reader)(wrap(reader, name))
-            timed.dlprof_stage = name
-            setattr(owner, attribute, timed)
+        kind, _, attribute = path.rpartition(".")
+        owner = getattr(owner, kind, None) if kind else owner
+        reader: Any = getattr(owner, attribute, None)
+        if type(reader) is BuiltinFunctionType:
+            del reader
+            _replace_if_unheld(owner, attribute, name, undo)
+        elif not _is_the_librarys(reader, module) or is_intercepted(reader):
+            continue
+        elif kind:
+            setattr(owner, attribute, functools.wraps(reader)(METHODS[attribute](reader, name)))
             undo.callback(setattr, owner, attribute, reader)
+        else:
+            intercept(reader, functools.partial(_function, name=name), undo)
+
+
+def _is_the_librarys(reader: Any, module: str) -> bool:
+    """Not a function that the script, or an earlier call, has put in its place."""
+    home = reader.__globals__.get("__name__", "") if type(reader) is FunctionType else ""
+    return home.partition(".")[0] == module.partition(".")[0]
+
+
+def _replace_if_unheld(cv2: Any, attribute: str, name: str, undo: ExitStack) -> None:
+    """Native code cannot be stepped into. It is replaced only if nothing has it to compare with,
+    which a function that hardly any script uses shows by its count of references."""
+    if sys.getrefcount(getattr(cv2, attribute)) > sys.getrefcount(cv2.haveImageWriter):
+        return
+    native = getattr(cv2, attribute)
+    setattr(cv2, attribute, functools.wraps(native)(_function(native, name)))
+    getattr(cv2, attribute).__module__ = cv2.__name__  # pickle finds it by that
+    references = sys.getrefcount(getattr(cv2, attribute))
+
+    def restore() -> None:
+        if sys.getrefcount(getattr(cv2, attribute)) <= references:
+            setattr(cv2, attribute, native)
+
+    undo.callback(restore)
 
 
 def _function(reader: Reader, name: str) -> Reader:
     def timed(*args: Any, **kwargs: Any) -> Any:
-        if current.file is None and args:
-            current.file = _path_of(args[0])
-        if (stopwatch := current.stopwatch) is None:
-            return reader(*args, **kwargs)
-        pixels = stopwatch.pixels  # one reader may call another
-        result = _staged(stopwatch, name, reader, *args, **kwargs)
-        if "decode" in name:
-            stopwatch.pixels = pixels + pictures(result).pixels
+        try:
+            if current.file is None and args:
+                current.file = _path_of(args[0])
+        except Exception as error:
+            failed(error)
+        try:
+            if (stopwatch := current.stopwatch) is None:
+                return reader(*args, **kwargs)
+            pixels = stopwatch.pixels  # one reader may call another
+            result = _staged(stopwatch, name, reader, *args, **kwargs)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+        if "decode" in name and (decoded := safely(pictures, result)):
+            stopwatch.pixels = pixels + decoded.pixels
         return result
 
     return timed
 
 
 def _load(load: Reader, name: str) -> Reader:
-    def timed(image: Any) -> Any:
+    def timed(self: Any) -> Any:
         # Pillow calls load() on loaded images too.
-        if not image.tile or (stopwatch := current.stopwatch) is None:
-            return load(image)
-        result = _staged(stopwatch, name, load, image)
-        stopwatch.pixels += image.size[0] * image.size[1]
+        if (stopwatch := current.stopwatch) is None or not getattr(self, "tile", None):
+            return load(self)
+        result = _staged(stopwatch, name, load, self)
+        stopwatch.pixels += self.size[0] * self.size[1]
         return result
 
     return timed
 
 
 def _load_read(read: Reader, name: str) -> Reader:
-    def timed(image: Any, read_bytes: int) -> Any:
+    def timed(self: Any, read_bytes: int) -> Any:
         if (stopwatch := current.stopwatch) is None:
-            return read(image, read_bytes)
-        return _staged(stopwatch, name, read, image, read_bytes)
+            return read(self, read_bytes)
+        return _staged(stopwatch, name, read, self, read_bytes)
 
     return timed
 
 
-# These run many times a sample, where passing on *args would be most of the probes' cost.
-PILLOWS_METHODS = {"load": _load, "load_read": _load_read}
+# Pillow's run many times a sample, where passing on *args would be most of the probes' cost.
+METHODS = {"load": _load, "load_read": _load_read}
 
 
 def _staged(stopwatch: Stopwatch, name: str, reader: Reader, /, *args: Any, **kwargs: Any) -> Any:
-    if stopwatch.active.marked:  # a stage that the user named keeps its time
+    if stopwatch.active.kind == MARKED:  # a stage that the user named keeps its time
         return reader(*args, **kwargs)
-    stopwatch.enter(name)
+    stage = safely(stopwatch.enter, name)
     try:
         return reader(*args, **kwargs)
     finally:
-        stopwatch.leave()
+        if stage is not None:
+            safely(stopwatch.leave, stage)
 
 
 def _path_of(source: Any) -> str | None:
     """It runs for every sample, so it avoids the slow test against os.PathLike."""
-    if not (isinstance(source, str) or hasattr(source, "__fspath__")):
+    if not (isinstance(source, str) or hasattr(type(source), "__fspath__")):
         source = getattr(source, "name", None)  # of an open file, and there it may be a number
         return source if isinstance(source, str) else None
     return os.fsdecode(source)

@@ -14,6 +14,8 @@ MAX_ITEMS = 64
 MAX_OBJECTS = 20_000
 MAX_DEPTH = 10
 GENERATORS = ("Random", "RandomState", "Generator")
+# The last two get their __dict__ only when it is asked for, and then pickle differently.
+NOT_LOOKED_INTO = (types.ModuleType, type, types.FunctionType, functools.partial, BaseException)
 
 
 def reachable(roots: list[Any]) -> Iterator[tuple[Any, bool]]:
@@ -22,7 +24,6 @@ def reachable(roots: list[Any]) -> Iterator[tuple[Any, bool]]:
     seen: dict[int, Any] = {}
     while queue and len(seen) < MAX_OBJECTS:
         item, depth, is_transform = queue.popleft()
-        item = item._dlprof_step if type(item).__name__ == "TimedStep" else item
         if id(item) in seen or depth > MAX_DEPTH:
             continue
         if is_a(item, "Module") and not (is_transform or step_list(item)):
@@ -64,7 +65,7 @@ def children(item: Any) -> list[tuple[str, Any]]:
 
 def fields(item: Any) -> dict[str, Any]:
     """Instance attributes, without running the object's own `__getattr__`."""
-    if issubclass(type(item), types.ModuleType | type | types.FunctionType):
+    if issubclass(type(item), NOT_LOOKED_INTO):
         return {}
     try:
         found = object.__getattribute__(item, "__dict__")
@@ -84,7 +85,7 @@ def step_list(item: Any) -> str | None:
 
 
 def is_step(value: Any) -> bool:
-    return callable(value) and not isinstance(value, type)
+    return callable(value) and not issubclass(type(value), type)
 
 
 def is_a(item: Any, class_name: str) -> bool:

@@ -1,5 +1,6 @@
 """What a dataset is made of: the datasets inside it, and the file behind each sample."""
 
+import functools
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
+
+from dlprof.probes.guard import quietly
 
 Locator = Callable[[Any], str | None]
 
@@ -67,21 +70,13 @@ def _own_files(dataset: Any) -> Iterable[Path]:
 
 def locator(dataset: Any) -> Locator | None:
     """A function from index to file that reads no sample and never raises, if there is one."""
-    try:
-        locate = _locator(dataset)
-    except Exception:
-        return None
-    if locate is None:
-        return None
+    locate = quietly(_locator, dataset)
+    return None if locate is None else functools.partial(quietly, _file_at, locate)
 
-    def safely(index: Any) -> str | None:
-        try:
-            file = locate(index)
-            return file if type(file) is str else os.fsdecode(file)
-        except Exception:
-            return None
 
-    return safely
+def _file_at(locate: Callable[[Any], Any], index: Any) -> str:
+    file = locate(index)
+    return file if type(file) is str else os.fsdecode(file)
 
 
 def _locator(dataset: Any) -> Callable[[Any], Any] | None:

@@ -4,7 +4,9 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from time import perf_counter_ns, thread_time_ns
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
+
+from dlprof.probes.guard import failed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -12,59 +14,97 @@ OTHER = "other"
 # Names built from data, such as f"load {path}", must not grow the tree without end.
 MAX_BRANCHES = 48
 OVERFLOW = "(more stages)"
+# The kinds of stage: a reader or collate, a transform that was found, and one that the user named.
+BUILT_IN, TRANSFORM, MARKED = range(3)
+
+Path = tuple[str, ...]
+Moment = tuple[int, int]  # by the wall clock, and by the thread's CPU clock
+
+
+class Timing(NamedTuple):
+    """What one stage took in one batch."""
+
+    path: Path
+    wall: int
+    cpu: int
+    calls: float
 
 
 class Stage:
     """One node of the stopwatch's tree. Its times leave out those of the stages inside it."""
 
-    __slots__ = ("branches", "calls", "cpu", "marked", "parent", "wall")
+    __slots__ = ("branches", "calls", "cpu", "kind", "name", "parent", "wall")
 
-    def __init__(self, parent: "Stage | None", marked: bool) -> None:
-        self.parent = parent or self
-        self.marked = marked
+    def __init__(self, parent: "Stage | None", name: str, kind: int) -> None:
+        self.parent, self.name, self.kind = parent, name, kind
         self.branches: dict[str, Stage] = {}
         self.wall = self.cpu = self.calls = 0
 
-    def walk(self, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], "Stage"]]:
+    def walk(self, path: Path = ()) -> Iterator[tuple[Path, "Stage"]]:
         for name, branch in self.branches.items():
             yield (*path, name), branch
             yield from branch.walk((*path, name))
 
 
+class MarkListener(Protocol):
+    def entered(self, marked: Stage) -> None: ...
+
+    def left(self, marked: Stage) -> None: ...
+
+
 class Stopwatch:
     """Charges every nanosecond of one thread to exactly one stage."""
 
-    __slots__ = ("_cpu", "_wall", "active", "pixels", "root")
+    __slots__ = ("_cpu", "_wall", "active", "listener", "pixels", "root")
 
     def __init__(self) -> None:
-        self.root = self.active = Stage(None, marked=False)
+        self.root = self.active = Stage(None, OTHER, BUILT_IN)
         self.pixels = 0  # decoded by the watched readers
+        self.listener: MarkListener | None = None
         self._wall, self._cpu = perf_counter_ns(), thread_time_ns()
 
-    def enter(self, name: str, marked: bool = False) -> None:
+    def enter(self, name: str, kind: int = BUILT_IN) -> Stage:
         branches = self.active.branches
         branch = branches.get(name)
         if branch is None:
             name = name if len(branches) < MAX_BRANCHES else OVERFLOW
-            branch = branches.setdefault(name, Stage(self.active, marked))
+            branch = branches.setdefault(name, Stage(self.active, name, kind))
         branch.calls += 1
         self.switch(branch)
+        return branch
 
-    def leave(self) -> None:
-        self.switch(self.active.parent)
+    def leave(self, stage: Stage, at: Moment | None = None) -> None:
+        """With any stage inside it that is still open, as one that raised may be."""
+        inner: Stage | None = self.active
+        while inner is not stage:
+            if inner is None:
+                return
+            inner = inner.parent
+        self.switch(stage.parent or stage, at)
 
-    def switch(self, to: Stage) -> None:
-        wall, cpu = perf_counter_ns(), thread_time_ns()
+    def leave_transforms(self) -> Stage:
+        """Returns the stage around them. The end of a transform that raised is not seen."""
+        stage = self.active
+        while stage.kind == TRANSFORM and stage.parent:
+            stage = stage.parent
+        if stage is not self.active:
+            self.switch(stage)
+        return stage
+
+    def switch(self, to: Stage, at: Moment | None = None) -> None:
+        wall, cpu = at or (perf_counter_ns(), thread_time_ns())
         active = self.active
         active.wall += wall - self._wall
         active.cpu += cpu - self._cpu
         self._wall, self._cpu, self.active = wall, cpu, to
 
-    def stop(self) -> list[tuple[tuple[str, ...], int, int, int]]:
-        """Path, wall time, CPU time and calls of each stage."""
+    def stop(self) -> list[Timing]:
         self.switch(self.root)
         stages = [*self.root.walk(), ((OTHER,), self.root)]
-        return [(path, each.wall, each.cpu, each.calls) for path, each in stages]
+        return [Timing(path, each.wall, each.cpu, each.calls) for path, each in stages]
+
+    def transforms(self) -> set[Path]:
+        return {path for path, each in self.root.walk() if each.kind == TRANSFORM}
 
 
 class _Current(threading.local):
@@ -88,11 +128,24 @@ class stage:
 
     def __enter__(self) -> None:
         if stopwatch := current.stopwatch:
-            stopwatch.enter(str(self._name), marked=True)
+            try:
+                marked = stopwatch.enter(str(self._name), MARKED)
+                if stopwatch.listener:
+                    stopwatch.listener.entered(marked)
+            except Exception as error:
+                failed(error)
 
     def __exit__(self, *_: object) -> None:
         if stopwatch := current.stopwatch:
-            stopwatch.leave()
+            try:
+                marked = stopwatch.active
+                if marked.kind == TRANSFORM:
+                    marked = stopwatch.leave_transforms()
+                stopwatch.switch(marked.parent or marked)
+                if stopwatch.listener:
+                    stopwatch.listener.left(marked)
+            except Exception as error:
+                failed(error)
 
     def __call__(self, function: Function) -> Function:
         @functools.wraps(function)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from dlprof.errors import ConfigError, DataError, first_line
+from dlprof.probes.guard import PACKAGE
 
-PACKAGE = Path(__file__).parents[1]
 MAX_CHARACTERS = 20_000
 
 

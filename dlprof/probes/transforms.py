@@ -1,132 +1,197 @@
-"""Finds the transforms that a dataset applies, and makes each one a stage."""
+"""Finds the transforms that a dataset applies, and knows each one again when it is called."""
 
 import functools
+import inspect
 import types
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
 from typing import Any
 
 from dlprof.probes.search import fields, is_a, is_step, reachable, step_list
-from dlprof.probes.stages import current
+
+RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class TimedStep:
-    """Stands in for a transform. It has its attributes and class, and pickles as it."""
+@dataclass(eq=False)
+class Step:
+    """One place of one transform."""
 
-    __slots__ = ("_dlprof_name", "_dlprof_step")
-    _dlprof_name: str
-    _dlprof_step: Callable[..., Any]
+    name: str
+    transform: Any
+    holder: Any
+    attribute: str
+    key: int | str | None  # its place in that attribute, unless it is all of it
 
-    def __init__(self, step: Callable[..., Any], name: str) -> None:
-        object.__setattr__(self, "_dlprof_step", step)
-        object.__setattr__(self, "_dlprof_name", name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        stopwatch = current.stopwatch
-        if stopwatch is None:
-            return self._dlprof_step(*args, **kwargs)
-        stopwatch.enter(self._dlprof_name)
-        try:
-            return self._dlprof_step(*args, **kwargs)
-        finally:
-            stopwatch.leave()
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._dlprof_step)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._dlprof_step, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._dlprof_step, name, value)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return next, (iter([self._dlprof_step]),)
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self._dlprof_step == _unwrapped(other))
-
-    def __hash__(self) -> int:
-        return hash(self._dlprof_step)
-
-    def __repr__(self) -> str:
-        return repr(self._dlprof_step)
+    @functools.cached_property
+    def holds_others(self) -> bool:
+        return next(find_steps([self.transform]), None) is not None
 
 
-def watch_transforms(roots: list[Any], undo: ExitStack) -> list[TimedStep]:
-    """Time every transform that can be reached from `roots`, and return those not timed before."""
-    timed = []
-    for holder, is_transform in list(reachable(roots)):
+@dataclass
+class Entry:
+    """Code in which a call of some transforms begins."""
+
+    code: CodeType
+    methods: dict[int, list[Step]] = field(default_factory=dict)  # by the id of their `self`
+    functions: list[Step] = field(default_factory=list)
+
+
+class Steps:
+    """The transforms near some objects. They are only looked at, and never changed."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        self.entries: dict[int, Entry] = {}  # by the id of the code
+        self.natives: dict[int, list[Step]] = {}  # by their id; a call of one has no frame
+        self.callers: dict[int, CodeType] = {}  # the methods of whatever holds a native one
+        self.attributes: set[str] = set()  # under which transforms are kept
+        self._turns: dict[int, int] = {}
+        for step in find_steps(roots):
+            self._add(step)
+
+    def __bool__(self) -> bool:
+        return bool(self.entries or self.natives)
+
+    def begun_by(self, entry: Entry, frame: FrameType) -> Step | None:
+        """The transform whose call this new frame is, if it is one."""
+        if entry.methods and (steps := entry.methods.get(id(_first_argument(frame)))):
+            return self.in_turn(steps)
+        steps = entry.functions
+        if len(steps) > 1:  # closures and partials of one function share their code
+            steps = [step for step in steps if _fits(step.transform, frame)] or steps
+        return self.in_turn(steps) if steps else None
+
+    def in_turn(self, places: list[Step]) -> Step:
+        """A transform that is listed twice is two stages."""
+        first = places[0]
+        if len(places) == 1:
+            return first
+        places = [step for step in places if step.holder is first.holder]
+        turn = self._turns[id(first)] = self._turns.get(id(first), -1) + 1
+        return places[turn % len(places)]
+
+    def _add(self, step: Step) -> None:
+        self.attributes.add(step.attribute)
+        function, owner = _function_and_owner(step.transform)
+        if function is None:
+            self.natives.setdefault(id(step.transform), []).append(step)
+            self.callers |= {id(code): code for code in _code_of_methods(type(step.holder))}
+            return
+        if function.__code__.co_flags & RESUMABLE:  # its work is done later, by whoever iterates
+            return
+        entry = self.entries.setdefault(id(function.__code__), Entry(function.__code__))
+        places = entry.functions if owner is None else entry.methods.setdefault(id(owner), [])
+        places.append(step)
+
+
+def find_steps(roots: list[Any]) -> Iterator[Step]:
+    for holder, is_transform in reachable(roots):
         attributes = fields(holder)
-        if steps := step_list(holder):
-            timed += _wrap_list(attributes, steps, undo)
+        if name := step_list(holder):
+            yield from _named(holder, [(name, *each) for each in enumerate(attributes[name])])
         elif is_a(holder, "Sequential") and is_transform:
-            timed += _wrap_items(attributes["_modules"], list(attributes["_modules"]), undo)
+            members = attributes["_modules"].items()
+            yield from _named(holder, [("_modules", key, member) for key, member in members])
         if not callable(holder):
-            lone = [key for key, value in attributes.items() if _is_lone_transform(key, value)]
-            timed += _wrap_items(attributes, lone, undo)
-    return timed
+            lone = [name for name, value in attributes.items() if _is_lone_transform(name, value)]
+            yield from _named(holder, [(name, None, attributes[name]) for name in lone])
 
 
-def bypass_transforms(dataset: Any) -> bool:
-    """Make the dataset's transforms return what they are given, for good. False if it has none."""
-    timed = watch_transforms([dataset], ExitStack())
-    for step in timed:
-        object.__setattr__(step, "_dlprof_step", _unchanged)
-    return bool(timed)
-
-
-def _unchanged(*args: Any, **kwargs: Any) -> Any:
-    return args[0] if len(args) == 1 else args or kwargs
+def _named(holder: Any, places: list[tuple[str, Any, Any]]) -> Iterator[Step]:
+    times_named: Counter[str] = Counter()
+    for attribute, key, transform in places:
+        name = _name_of(transform)
+        times_named[name] += 1
+        if not hasattr(type(transform), "__getitem__") and type(transform) is not _Bypassed:
+            nth = times_named[name]
+            yield Step(name if nth == 1 else f"{name} #{nth}", transform, holder, attribute, key)
 
 
 def _is_lone_transform(name: str, value: Any) -> bool:
     is_named = name in ("transform", "target_transform", "mapper")
-    is_container = step_list(value) or hasattr(type(value), "__getitem__")
-    return is_named and is_step(value) and not is_container
+    return is_named and is_step(value) and not step_list(value)
 
 
-def _unwrapped(step: Any) -> Any:
-    return step._dlprof_step if type(step) is TimedStep else step
+def _name_of(transform: Any) -> str:
+    kind = type(transform)
+    if issubclass(kind, functools.partial):
+        return _name_of(transform.func)
+    if kind in (types.FunctionType, types.MethodType, types.BuiltinFunctionType):
+        return str(transform.__name__)
+    return kind.__name__
 
 
-def _wrap_list(attributes: dict[str, Any], name: str, undo: ExitStack) -> list[TimedStep]:
-    steps = attributes[name]
-    editable = steps if type(steps) is list else list(steps)
-    timed = _wrap_items(editable, list(range(len(steps))), undo)
-    if timed and editable is not steps:
-        attributes[name] = tuple(editable)
-        undo.callback(attributes.__setitem__, name, steps)
-    return timed
+def _function_and_owner(transform: Any) -> tuple[types.FunctionType | None, Any]:
+    """The Python function that a call goes to first, and its `self`."""
+    kind = type(transform)
+    if kind is types.FunctionType:
+        return transform, None
+    if kind is functools.partial:
+        return _function_and_owner(transform.func)
+    if kind is types.MethodType:
+        return _function_and_owner(transform.__func__)[0], transform.__self__
+    call = inspect.getattr_static(kind, "__call__", None)
+    if type(call) is staticmethod:
+        return _function_and_owner(call.__func__)
+    return (call, transform) if type(call) is types.FunctionType else (None, None)
 
 
-def _wrap_items(container: Any, keys: list[Any], undo: ExitStack) -> list[TimedStep]:
-    times_named: Counter[str] = Counter()
-    timed = []
-    for key in keys:
-        step = _unwrapped(container[key])
-        name = _name_of(step)
-        times_named[name] += 1
-        if step is container[key] and not hasattr(type(step), "__getitem__"):
-            nth = times_named[name]
-            container[key] = TimedStep(step, name if nth == 1 else f"{name} #{nth}")
-            timed.append(container[key])
-    if timed:
-        undo.callback(_unwrap_items, container)
-    return timed
+def _first_argument(frame: FrameType) -> Any:
+    code = frame.f_code
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
+    is_packed = not code.co_argcount and type(first) is tuple and first  # a decorator's *args
+    return first[0] if is_packed else first  # type: ignore[index]
 
 
-def _unwrap_items(container: Any) -> None:
-    for key in list(container) if isinstance(container, dict) else range(len(container)):
-        container[key] = _unwrapped(container[key])
+def _fits(transform: Any, frame: FrameType) -> bool:
+    """Whether the frame has the values that a closure or a partial was made with."""
+    code, given = frame.f_code, {}
+    if type(transform) is functools.partial:
+        given = dict(zip(code.co_varnames[: code.co_argcount], transform.args, strict=False))
+        given |= transform.keywords
+        transform = transform.func
+    for name, cell in zip(
+        code.co_freevars, getattr(transform, "__closure__", None) or (), strict=False
+    ):
+        with suppress(ValueError):  # an empty cell
+            given[name] = cell.cell_contents
+    found = frame.f_locals
+    return all(found.get(name, value) is value for name, value in given.items())
 
 
-def _name_of(step: Any) -> str:
-    if isinstance(step, functools.partial):
-        return _name_of(step.func)
-    is_function = isinstance(
-        step, types.FunctionType | types.MethodType | types.BuiltinFunctionType
-    )
-    return str(step.__name__ if is_function else type(step).__name__)
+def _code_of_methods(kind: type) -> Iterator[CodeType]:
+    """With that of the comprehensions and functions inside them."""
+    members = [member for base in kind.__mro__ for member in vars(base).values()]
+    codes = [inspect.unwrap(each).__code__ for each in members if type(each) is types.FunctionType]
+    while codes:
+        yield (code := codes.pop())
+        codes += [constant for constant in code.co_consts if type(constant) is CodeType]
+
+
+class _Bypassed:
+    """Returns what it is given, and has the attributes of the transform that it replaces."""
+
+    def __init__(self, transform: Any) -> None:
+        self._lookup = functools.partial(getattr, transform)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return args[0] if len(args) == 1 else args or kwargs
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, "_lookup")(name)
+
+
+def bypass_transforms(dataset: Any) -> bool:
+    """Take the transforms out of a trial's own dataset, for good. False if it has none."""
+    steps = list(find_steps([dataset]))
+    for step in steps:
+        attributes = fields(step.holder)
+        if step.key is None:
+            attributes[step.attribute] = _Bypassed(step.transform)
+        else:
+            if type(attributes[step.attribute]) is tuple:
+                attributes[step.attribute] = list(attributes[step.attribute])
+            attributes[step.attribute][step.key] = _Bypassed(step.transform)
+    return bool(steps)

@@ -151,10 +151,10 @@ class Insides:
 
     def _effort(self) -> Record:
         """Shares are of the wall time in which batches were made; amounts are per sample."""
-        counts, sums = self._timed.counts, self._timed.stages.values()
-        wall, samples = sum(wall for wall, _, _ in sums), counts["samples"]
+        counts = self._timed.counts
+        wall, samples = counts["wall"], counts["samples"]
         return {
-            "cpu_share": ratio(sum(cpu for _, cpu, _ in sums), wall),
+            "cpu_share": ratio(counts["cpu"], wall),
             "all_threads_cpu_share": ratio(counts["process"], wall),
             "queued_share": ratio(counts.get("queued"), wall),
             "gc_share": ratio(counts["cycle_gc"], counts["cycle_making"]),

@@ -17,11 +17,10 @@ def is_pending() -> bool:
 
 
 @contextmanager
-def handled_by(handler: Callable[..., object], also: tuple[str, ...] = ()) -> Iterator[None]:
+def handled_by(handler: Callable[..., object]) -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     # nohup ignores SIGHUP so that the run outlives its terminal.
     wanted = [s for s in SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
-    wanted += [getattr(signal, name) for name in also if hasattr(signal, name)]
     before = {number: signal.signal(number, handler) for number in wanted if is_main}
     try:
         yield

@@ -116,6 +116,9 @@ class Tally:
             sums = self._pauses.setdefault(event["loader_name"], Counter())
             sums.update(count=1, nanoseconds=event["duration"])
 
+    def on_note(self, event: Event) -> None:
+        self._write("note", code=event["code"], message=event["message"])
+
     def on_finished(self, _event: Event) -> None:
         self.is_finished = True
 

@@ -3,7 +3,6 @@ the command hung, and ends it only when asked to."""
 
 import json
 import platform
-import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from dlprof.measure import Measure
 from dlprof.records import Record
 from dlprof.supervisor import faults
 from dlprof.supervisor.awake import AwakeClock
+from dlprof.supervisor.command import Command
 from dlprof.supervisor.measurement import WatchedMeasurement
 from dlprof.supervisor.rank import Rank
 from dlprof.supervisor.tree import ProcessTree
@@ -33,6 +33,7 @@ NO_LOADER = (
     "no loader seen: the command iterated no torch DataLoader. {}. Python started with -I, -E or "
     "-S cannot be watched."
 )
+PROBE_FAILED = "A probe failed, so batches or stages may be missing here. Training went on: {}"
 USE_FETCH = "If a function makes its batches, name it with --fetch"
 
 
@@ -46,22 +47,23 @@ class Sampling:
 class Watch:
     def __init__(
         self,
-        process: "subprocess.Popen[bytes]",
+        command: Command,
         scratch: Path,
         origin: int,
         sampling: Sampling,
         write: Callable[[Record], None],
     ) -> None:
-        self._process, self._scratch, self._origin = process, scratch, origin
+        self._command, self._scratch, self._origin = command, scratch, origin
         self._sampling, self._write = sampling, write
         self._awake = AwakeClock()
-        self._tree = ProcessTree({process.pid: 0})
+        self._tree = ProcessTree({command.pid: 0})
         self._usage = UsageMonitor(self._tree, self._role)
         self._ranks: dict[int, Rank] = {}  # by process id
         self._world_size = 1
         self._named: dict[str, WatchedMeasurement] = {}
         self._numbered: dict[tuple[int, int], WatchedMeasurement] = {}  # by process id and number
         self._readings: list[Record] = []
+        self._probe_failures: set[str] = set()
         self._counting_since: float | None = None
         self._stall: Record | None = None  # the latest that was seen
         self._has_told_of_stall = False
@@ -72,9 +74,7 @@ class Watch:
         """Until the command has ended."""
         next_review, is_running = 0.0, True
         while is_running:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(POLL_S)
-            is_running = self._process.returncode is None
+            is_running = not self._command.wait(POLL_S)
             self._poll()
             if (now_s := self._now_s()) >= next_review:
                 self._review(now_s)
@@ -94,6 +94,9 @@ class Watch:
             for each in by_time
             if each.batches or each.is_stalled
         }
+        for cause in sorted(self._probe_failures)[:3]:
+            message = PROBE_FAILED.format(cause[:300])
+            self._write({"kind": "note", "code": "probe_failed", "message": message})
         seen = sorted(rank.number for rank in self._ranks.values())
         if short := next((rank for rank in self._ranks.values() if rank.has_lost_lines), None):
             self._write(
@@ -120,6 +123,8 @@ class Watch:
             for event in events:  # first, as a worker's events can be read before these
                 if event["event"] == "loader":
                     self._add_loader(pid, event)
+                elif event["event"] == "probe_failed":
+                    self._probe_failures.add(event["cause"])
             for event in events:
                 if measurement := self._numbered.get((pid, event.get("loader", -1))):
                     measurement.handle(event)

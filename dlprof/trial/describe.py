@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from dlprof.machine import default_start_method
+from dlprof.probes.guard import quietly
 from dlprof.probes.heaps import largest_collection
 from dlprof.probes.search import fields
 from dlprof.probes.sources import hook, reads_batches
@@ -18,7 +19,7 @@ SETTINGS = (
 )
 
 
-def describe(loader: Any, dataset: Any) -> dict[str, Any]:
+def describe(loader: Any, dataset: Any, is_watched: bool = False) -> dict[str, Any]:
     is_stream = isinstance(dataset, IterableDataset)
     settings = {name: _plain(getattr(loader, name, None)) for name in SETTINGS}
     sampler = getattr(loader, "batch_sampler", None)
@@ -37,10 +38,9 @@ def describe(loader: Any, dataset: Any) -> dict[str, Any]:
             "is_training": torch.is_grad_enabled(),
             "start_method": _start_method(loader) if settings["num_workers"] else None,
             "dropped_options": getattr(loader, "dlprof_dropped", []),
-            # A stream's length may be wrong, and asking its loader makes torch warn about that.
-            "length": None if is_stream else length(loader),
+            "length": _batches(loader, is_stream, is_watched),
             "dataset_type": None if dataset is None else _type_name(dataset),
-            "dataset_length": length(dataset),
+            "dataset_length": harmless_length(dataset) if is_watched else length(dataset),
             "is_stream": is_stream,
             "sample_data": bool(hook(dataset, "sample_data")),
             "notes": hook(dataset, "notes") or [],
@@ -65,6 +65,26 @@ def length(sized: Any) -> int | None:
         return len(sized)
     except (TypeError, NotImplementedError, AttributeError, OverflowError):
         return None
+
+
+def harmless_length(dataset: Any) -> int | None:
+    """A stream may count its samples by reading them."""
+    return None if isinstance(dataset, IterableDataset) else quietly(len, dataset)
+
+
+def _batches(loader: Any, is_stream: bool, is_watched: bool) -> int | None:
+    if is_stream:  # its length may be wrong, and asking its loader makes torch warn about that
+        return None
+    if not is_watched:
+        return length(loader)
+    # Samplers of one's own often count their batches by drawing them, which moves the generator.
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batches is None else batches, "sampler", None)
+    counting = [getattr(type(each), "__len__", None) for each in (loader, batches, sampler)]
+    are_torchs = all(
+        getattr(each, "__module__", "").startswith("torch.") for each in counting if each
+    )
+    return quietly(len, loader) if are_torchs else None
 
 
 def _shuffles(source: Any, is_stream: bool) -> bool:

@@ -14,6 +14,7 @@ from dlprof.measure import EPOCHS_WITH_MEMORY
 from dlprof.probes import torch_internals
 from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.sources import layers
+from dlprof.probes.torch_internals import why_untapped
 from dlprof.trial.cache import prepare_cache
 from dlprof.trial.describe import describe, pipeline_shape
 from dlprof.trial.describe import length as size_of
@@ -48,7 +49,7 @@ def measure(
         dataset = getattr(loader, "dataset", facts.pop("dataset", None))
         meter.follow(loader)
         facts = describe(loader, dataset) | facts | {"warmup": consumer.warmup}
-        facts |= {"probes": session.measure.probes, "probe_problem": misfit}
+        facts |= {"probes": session.measure.probes, "probe_problem": why_untapped(loader)}
         facts["counted_by"] = meter.counted_by(facts)
         meter.send("loader", name=name, facts=facts, **pipeline_shape(loader))
         postpone_full_collection()

@@ -49,7 +49,10 @@ class Meter:
         if not receipts:
             return Receipt(count_samples(batch, self._batch_size), NONE, NONE, NONE)
         if self._passes_batches_on:
-            return receipts.popleft()
+            own = receipts.popleft()
+            if own.samples == NONE:  # its indices have no length
+                own.samples = count_samples(batch, self._batch_size)
+            return own
         inner = receipts.pop()  # a wrapper may split or join its inner loader's batches
         receipts.clear()
         return Receipt(count_samples(batch, inner.samples), NONE, NONE, inner.made)

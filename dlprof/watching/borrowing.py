@@ -61,7 +61,7 @@ def borrow(
         with torch.inference_mode(False), torch.enable_grad():
             work()
 
-    def on_iter(loader: Any, own_iter: Callable[[], Any]) -> Any:
+    def on_iter(own_iter: Callable[[Any], Any], loader: Any) -> Any:
         if not script.lent and get_worker_info() is None:
             seen[name := names.of(loader)] = loader
             if not wanted and torch.is_grad_enabled() and not naming.NOT_TRAINING.search(name):
@@ -71,7 +71,7 @@ def borrow(
             if wanted in seen:
                 take(seen[wanted], wanted)
             seen.update(dict.fromkeys(seen))  # the script must be free to drop its loaders
-        return own_iter()
+        return own_iter(loader)
 
     def give_up(when: str) -> NoReturn:
         what = f"a loader named {wanted}" if wanted else "a training DataLoader"
@@ -80,7 +80,7 @@ def borrow(
 
     guard = register_optimizer_step_pre_hook(lambda *_: give_up("began to train"))
     naming.note_constructions()
-    on_every_iter(on_iter)
+    on_every_iter(lambda own: lambda loader: on_iter(own, loader), wanted=lambda _: True)
     os.chdir(Path(options.get("directory") or ".").expanduser())
     file = _file_of(options)
     os.environ.update(TRACKERS_OFF)

@@ -4,13 +4,26 @@ import atexit
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from time import monotonic
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
+
+from dlprof.probes.guard import hide_hooks, safely
+from dlprof.probes.in_place import intercept
 
 # Looking for the function slows Python code down, so a mistyped name must not do so for ever.
 SEARCH_S = 600.0
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.epochs: dict[str, Any] = {}  # by process id and the loader's name
+
+
+_this_thread = _ThisThread()
 
 
 def attach(name: str) -> None:
@@ -21,9 +34,9 @@ def attach(name: str) -> None:
     def trace(frame: FrameType, _event: str, _argument: Any) -> Any:
         nonlocal calls
         calls += 1
-        if frame.f_code.co_name == wanted and _is_named(frame, name):
+        if frame.f_code.co_name == wanted and safely(_is_named, frame, name):
             sys.settrace(None)
-            return _take_over(frame, name)
+            return safely(_take_over, frame, name)
         if not calls % 4096 and monotonic() > deadline:
             sys.settrace(None)
         return None
@@ -50,68 +63,62 @@ def _classes(frame: FrameType) -> tuple[type, ...]:
 
 
 def _take_over(frame: FrameType, name: str) -> Any:
-    """Replace the function wherever a module or a class holds it, and time this first call."""
-    from dlprof.watching.loaders import harmlessly
+    """Step into the function, which stays the same object, and time this first call."""
+    code = frame.f_code
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise RuntimeError(f"--fetch needs a function that returns a batch, and {name} yields")
+    holders = (frame.f_globals, *map(vars, _classes(frame)))
+    held = (inspect.unwrap(holder[code.co_name]) for holder in holders if code.co_name in holder)
+    function = next((f for f in held if type(f) is FunctionType and f.__code__ is code), None)
+    if function is None:
+        raise RuntimeError(f"--fetch needs a module's function or a method, and {name} is neither")
+    intercept(function, functools.partial(_timed, name=name), ExitStack())
+    epoch = _epoch_for(
+        name, [frame.f_locals[each] for each in code.co_varnames[: code.co_argcount]]
+    )
+    if epoch is None:
+        return None
+    asked = epoch.asking()
 
-    with harmlessly():
-        code, replaced = frame.f_code, 0
-        if code.co_flags & inspect.CO_GENERATOR:
-            raise RuntimeError(f"--fetch needs a function that returns a batch, and {name} yields")
-        for holder in (*_classes(frame), *list(sys.modules.values())):
-            found: Any = getattr(holder, "__dict__", {}).get(code.co_name)
-            is_it = getattr(inspect.unwrap(found), "__code__", None) is code
-            if is_it and not hasattr(found, "dlprof_timed"):
-                setattr(holder, code.co_name, _timed(found, name))
-                replaced += 1
-        if not replaced:
-            raise RuntimeError(
-                f"--fetch needs a module's function or a method, and {name} is neither"
-            )
-        arguments = [frame.f_locals[each] for each in code.co_varnames[: code.co_argcount]]
-        finish = _begin(name, arguments)
-
-        def on_return(_frame: FrameType, event: str, value: Any) -> Any:
-            if event == "return":
-                sys.settrace(None)
-                finish(value)
-            return on_return
-
-        frame.f_trace_lines = False
-        sys.settrace(lambda *_: None)  # a frame's own tracer runs only while there is a global one
+    def on_return(_frame: FrameType, event: str, value: Any) -> Any:
+        if event == "return":
+            sys.settrace(None)
+            safely(epoch.got, value, asked)
         return on_return
-    return None
+
+    frame.f_trace_lines = False
+    sys.settrace(lambda *_: None)  # a frame's own tracer runs only while there is a global one
+    return on_return
 
 
 def _timed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    @functools.wraps(function)
     def timed(*args: Any, **kwargs: Any) -> Any:
-        finish = _begin(name, [*args, *kwargs.values()])
-        batch = function(*args, **kwargs)
-        finish(batch)
+        epoch = safely(_epoch_for, name, [*args, *kwargs.values()])
+        asked = epoch and safely(epoch.asking)
+        try:
+            batch = function(*args, **kwargs)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+        if epoch:
+            safely(epoch.got, batch, asked)
         return batch
 
-    timed.dlprof_timed = True  # type: ignore[attr-defined]
     return timed
 
 
-def _begin(name: str, arguments: list[Any]) -> Callable[[Any], None]:
-    """`get_batch("train")` and `get_batch("val")` are two loaders."""
-    from dlprof.watching.loaders import harmlessly
-    from dlprof.watching.observer import Process
+def _epoch_for(name: str, arguments: list[Any]) -> Any:
+    """`get_batch("train")` and `get_batch("val")` are two loaders, each with one long epoch."""
+    from dlprof.watching.observer import Process  # and so torch
 
     split = next(
         (a for a in arguments if type(a) is str and a.isidentifier() and len(a) < 12), None
     )
-    with harmlessly():
-        observer = Process.current().observer(f"{name}({split})" if split else name)
-        if not observer.passes:
-            observer.follow(None)
-            atexit.register(observer.end_epoch, is_complete=False)
-        asked = observer.asking()
-
-        def finish(batch: Any) -> None:
-            with harmlessly():
-                observer.got(batch, asked)
-
-        return finish
-    return lambda _batch: None
+    name, process = f"{name}({split})" if split else name, Process.current()
+    key = f"{process.pid} {name}"
+    if key not in _this_thread.epochs:
+        epoch = _this_thread.epochs[key] = process.begin_epoch(name, None)
+        if epoch:
+            epoch.begun()
+            atexit.register(safely, epoch.observer.let_go, epoch.identity)
+    return _this_thread.epochs[key]

@@ -1,148 +1,154 @@
-"""Watches every DataLoader that a script iterates. No fault in here may reach the script."""
+"""Watches every DataLoader that a script iterates, through hooks in torch's own classes.
+
+The script gets torch's own iterator. No fault in here may reach it: see `probes/guard.py`.
+"""
 
 import functools
-import sys
+import multiprocessing
+import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from types import GeneratorType
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
 from dlprof.probes import torch_internals
+from dlprof.probes.guard import hide_hooks, safely
 from dlprof.watching import naming
-from dlprof.watching.observer import Observer, Process
+from dlprof.watching.observer import Epoch, Process
+
+Iterate = Callable[[Any], Any]
 
 
 class _Inside(threading.local):
-    observer: Observer | None = None  # of the loader whose iter() or next() is running
+    epoch: Epoch | None = None  # of the loader whose iter() or next() is running
+    iterator: Any = None  # the latest of torch's that such an iter() made
 
 
 _inside = _Inside()
 _names = naming.Names()
-_said: set[str] = set()
+_epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()  # by iterator
 
 
 def attach() -> None:
+    for_good = ExitStack()
     naming.note_constructions()
-    on_every_iter(_watched)
+    on_every_iter(_iter_hook, wanted=naming.is_installed)
+    torch_internals.hook("dataloader._BaseDataLoaderIter.__next__", _next_hook, for_good)
     if not torch_internals.misfit():
-        torch_internals.route(lambda: _inside.observer.meter.tap if _inside.observer else None)
+        torch_internals.route(_current_tap, for_good)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_epochs.clear)
 
 
-def on_every_iter(handle: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    """Have `handle(loader, its own iter)` stand in for `__iter__`, in subclasses too."""
+def _current_tap() -> torch_internals.Tap | None:
+    return _inside.epoch.observer.meter.tap if _inside.epoch else None
 
-    def wrap(kind: type) -> None:
-        if (own := vars(kind).get("__iter__")) is not None:
 
-            @functools.wraps(own)
-            def handled(self: Any) -> Any:
-                return handle(self, lambda: own(self))
+def on_every_iter(wrap: Callable[[Iterate], Iterate], wanted: Callable[[type], bool]) -> None:
+    """Put `wrap(__iter__)` in its place, in DataLoader and in the subclasses that are wanted."""
 
-            kind.__iter__ = handled  # type: ignore[attr-defined]
+    def replace(kind: Any) -> None:
+        if "__iter__" in vars(kind) and (kind is DataLoader or wanted(kind)):
+            kind.__iter__ = functools.wraps(kind.__iter__)(wrap(kind.__iter__))
 
     def on_subclass(kind: Any, **options: Any) -> None:
         super(DataLoader, kind).__init_subclass__(**options)
-        wrap(kind)
+        safely(replace, kind)
 
-    wrap(DataLoader)
+    replace(DataLoader)
     DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[arg-type, assignment, method-assign]
 
 
-@contextmanager
-def harmlessly() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        complain(error)
-
-
-def complain(error: Exception) -> None:
-    if repr(error) not in _said and len(_said) < 10:
-        _said.add(repr(error))
-        print(
-            f"dlprof: a probe failed, and training goes on without it: {error!r}", file=sys.stderr
-        )
-
-
-def _watched(loader: Any, own_iter: Callable[[], Any]) -> Any:
-    observer = None
-    if _inside.observer is None and get_worker_info() is None:  # else it is inside a loader
-        with harmlessly():
-            found = Process.current().observer(_names.of(loader))
-            found.follow(loader)
-            found.begin_epoch()
-            observer = found
-    if observer is None:
-        return own_iter()
-    _inside.observer = observer
-    try:
-        iterator = own_iter()
-    finally:
-        _inside.observer = None
-    observer.meter.tap.undo.pop_all()  # the probes stay, and must not keep old datasets alive
-    observer.meter.send("iterating")
-    return _WatchedIterator(iterator, observer)
-
-
-class _WatchedIterator:
-    """Has the class and the attributes of the iterator inside it."""
-
-    __slots__ = ("__weakref__", "_dlprof_iterator", "_dlprof_observer", "_dlprof_pass")
-
-    def __init__(self, iterator: Any, observer: Observer) -> None:
-        self._dlprof_iterator, self._dlprof_observer = iterator, observer
-        self._dlprof_pass: int | None = observer.passes  # None once it has run out
-
-    def __iter__(self) -> "_WatchedIterator":
-        return self
-
-    def __next__(self) -> Any:
-        observer = self._dlprof_observer
-        if _inside.observer is not None or self._dlprof_pass is None:
-            return next(self._dlprof_iterator)  # such as a subclass's inner iterator
-        asked = observer.asking()
-        self._dlprof_pass = observer.passes
-        _inside.observer = observer
+def _iter_hook(own_iter: Iterate) -> Iterate:
+    def iterate(self: Any) -> Any:
+        outer = _inside.epoch
+        epoch = None if outer else safely(_begin, self)
+        _inside.epoch = outer or epoch
         try:
-            batch = next(self._dlprof_iterator)
-        except StopIteration:
-            self._dlprof_pass = None
-            observer.end_epoch(is_complete=True)
+            iterator = own_iter(self)
+        except BaseException as error:
+            safely(hide_hooks, error)
             raise
         finally:
-            _inside.observer = None
+            _inside.epoch = outer
+        if outer and safely(torch_internals.is_torchs_iterator, iterator):
+            _inside.iterator = weakref.ref(iterator)
+        followed = safely(_follow, iterator, epoch) if epoch else None
+        return iterator if followed is None else followed
+
+    return iterate
+
+
+def _begin(loader: Any) -> Epoch | None:
+    if get_worker_info() is not None and multiprocessing.parent_process() is not None:
+        return None  # a loader inside a dataset
+    _inside.iterator = None
+    running = vars(loader).get("_iterator")  # of persistent workers
+    earlier = _epochs.get(running) if torch_internals.is_torchs_iterator(running) else None
+    return Process.current().begin_epoch(_names.of(loader), loader, earlier)
+
+
+def _follow(iterator: Any, epoch: Epoch) -> Any:
+    """Returns what the script gets. Of an iterator that is neither torch's nor a generator, only
+    the one of torch's inside it can be followed."""
+    epoch.begun()
+    followed = iterator
+    if type(iterator) is GeneratorType:
+        followed = relay = _relay(iterator, epoch)
+        relay.__name__, relay.__qualname__ = iterator.__name__, iterator.__qualname__  # type: ignore[attr-defined]
+        iterator = relay
+    else:
+        if not torch_internals.is_torchs_iterator(iterator):
+            followed = _inside.iterator and _inside.iterator()
+        if followed is None:
+            return iterator
+        is_known, _epochs[followed] = followed in _epochs, epoch
+        if is_known:  # persistent workers, whose iterator ends once
+            return iterator
+    weakref.finalize(followed, safely, epoch.observer.let_go, epoch.identity)
+    return iterator
+
+
+def _next_hook(torchs_next: Iterate) -> Iterate:
+    def next_batch(self: Any) -> Any:
         try:
-            observer.got(batch, asked)
-        except Exception as error:
-            complain(error)
-        return batch
+            if _inside.epoch is None and (epoch := safely(_epochs.get, self)):
+                return _timed_next(torchs_next, self, epoch)
+            return torchs_next(self)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._dlprof_iterator)
+    return next_batch
 
-    def __len__(self) -> int:
-        return len(self._dlprof_iterator)
 
-    def __bool__(self) -> bool:
-        return True
+def _relay(batches: Generator[Any, None, None], epoch: Epoch) -> Iterator[Any]:
+    """For a library's loader whose `__iter__` is a generator."""
+    try:
+        while True:
+            yield next(batches) if _inside.epoch else _timed_next(next, batches, epoch)
+    except StopIteration:
+        return
+    except BaseException as error:
+        safely(hide_hooks, error)
+        raise
+    finally:
+        batches.close()
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self.__slots__:
-            raise AttributeError(name)
-        return getattr(self._dlprof_iterator, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__slots__:
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self._dlprof_iterator, name, value)
-
-    def __del__(self) -> None:
-        try:
-            if self._dlprof_pass == self._dlprof_observer.passes:
-                self._dlprof_observer.end_epoch(is_complete=False)
-        except Exception:  # as Python exits, even suppress() may already be gone
-            pass
+def _timed_next(advance: Iterate, iterator: Any, epoch: Epoch) -> Any:
+    asked = safely(epoch.asking)
+    _inside.epoch = epoch
+    try:
+        batch = advance(iterator)
+    except StopIteration:
+        safely(epoch.ran_out)
+        raise
+    finally:
+        _inside.epoch = None
+    safely(epoch.got, batch, asked)
+    return batch

@@ -1,12 +1,12 @@
 """Names a script's loaders as its author would."""
 
 import functools
+import inspect
 import linecache
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -14,7 +14,8 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader
 
-from dlprof.trial.describe import length
+from dlprof.probes.guard import hide_hooks, quietly, safely
+from dlprof.trial.describe import harmless_length
 
 NOT_TRAINING = re.compile(r"(^|[\W_])(val|eval|test|predict)", re.IGNORECASE)
 LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), "<frozen")
@@ -35,9 +36,12 @@ def note_constructions() -> None:
 
     @functools.wraps(construct)  # frameworks read its signature
     def noting(self: Any, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **kwargs)
-        with suppress(Exception):
-            _origins[self] = _origin()
+        try:
+            construct(self, *args, **kwargs)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+        quietly(lambda: _origins.update({self: _origin()}))
 
     DataLoader.__init__ = noting  # type: ignore[method-assign]
 
@@ -54,21 +58,27 @@ class Names:
         self._known: dict[str, tuple[_Kind, int | None, str]] = {}  # also length, and loop
 
     def of(self, loader: Any) -> str:
-        if loader not in self._named:
+        if (name := self._named.get(loader)) is None:
             settings = (getattr(loader, key, None) for key in ("batch_size", "num_workers"))
             kind = _Kind(
                 suggested_name(loader), _origin_of(loader).place, type(loader.dataset), *settings
             )
-            size, loop = length(loader.dataset), _origin().place
-            alike = [(name, *rest) for name, (other, *rest) in self._known.items() if other == kind]
-            # A loader of another length is the next shard if it takes over the same loop.
-            in_use = set(self._named.values())
-            heirs = [name for name, was, _ in alike if was == size]
-            heirs += [name for name, _, where in alike if where == loop and name not in in_use]
-            nth = 1 + sum(other.name == kind.name for other, _, _ in self._known.values())
-            name = str(heirs[0]) if heirs else kind.name + f" #{nth}" * (nth > 1)
-            self._named[loader], self._known[name] = name, (kind, size, loop)
-        return self._named[loader]
+            name = self._choose(kind, harmless_length(loader.dataset), _origin().place)
+            self._named[loader] = name
+        return name
+
+    def _choose(self, kind: "_Kind", size: int | None, loop: str) -> str:
+        """From copies, as other threads may be naming loaders too."""
+        known, in_use = self._known.copy(), set(self._named.data.copy().values())  # type: ignore[attr-defined]
+        alike = [(name, was, where) for name, (other, was, where) in known.items() if other == kind]
+        # A loader of another length is the next shard if it takes over the same loop.
+        heirs = [name for name, was, _ in alike if was == size]
+        heirs += [name for name, _, where in alike if where == loop and name not in in_use]
+        nth = 1 + sum(other.name == kind.name for other, _, _ in known.values())
+        numbered = kind.name if nth == 1 else f"{kind.name} #{nth}"
+        name = heirs[0] if heirs else numbered
+        self._known[name] = kind, size, loop
+        return name
 
 
 class _Kind(NamedTuple):
@@ -100,11 +110,27 @@ def _origin_of(loader: Any) -> Origin:
 
 def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
     """With the entries of small dicts first, as in `for loader in loaders.values()`."""
-    variables = frame.f_globals | dict(frame.f_locals)
+    variables = frame.f_globals | _locals_of(frame)
     for name, value in variables.items():
         if type(value) is dict and len(value) <= 8:
-            yield from ((f"{name}[{key}]", item) for key, item in value.items() if type(key) is str)
+            entries = value.copy().items()
+            yield from ((f"{name}[{key}]", item) for key, item in entries if type(key) is str)
     yield from variables.items()
+
+
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, reading them fills the dict that `locals()` gives in that function. It
+    would keep alive what the function later deletes, such as a model on the GPU."""
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    if "locals" in code.co_names or "exec" in code.co_names:  # it may be using that dict
+        return {}
+    snapshot = frame.f_locals
+    copy = dict(snapshot)
+    if sys.getrefcount(snapshot) <= 3:  # the frame's, this variable's and this call's
+        snapshot.clear()
+    return copy
 
 
 def _wraps(value: Any, loader: Any) -> bool:
@@ -126,9 +152,23 @@ def _frames() -> Iterator[FrameType]:
 
 def _users_frames() -> Iterator[FrameType]:
     for frame in _frames():
-        file = frame.f_code.co_filename
-        if not (file.startswith(LIBRARIES) or "site-packages" in file or "dist-packages" in file):
+        if not _is_library(frame.f_code.co_filename):
             yield frame
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(LIBRARIES) or "site-packages" in file or "dist-packages" in file
+
+
+def is_installed(kind: type) -> bool:
+    """Whether a class is a library's, and not one of the user's own."""
+    return _is_library(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+
+
+def users_iter(loader: Any) -> type | None:
+    """The user's own class that gives this loader its `__iter__`, if one does."""
+    kind = next((base for base in type(loader).__mro__ if "__iter__" in vars(base)), DataLoader)
+    return None if kind is DataLoader or is_installed(kind) else kind
 
 
 def _origin() -> Origin:

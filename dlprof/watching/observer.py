@@ -13,11 +13,12 @@ from typing import Any
 from torch import distributed
 
 from dlprof.measure import Measure
-from dlprof.probes.torch_internals import misfit
+from dlprof.probes import guard
+from dlprof.probes.torch_internals import why_untapped
 from dlprof.trial.describe import describe, pipeline_shape
 from dlprof.trial.meter import Identity, Meter
 from dlprof.trial.session import Session
-from dlprof.watching.naming import NOT_TRAINING
+from dlprof.watching import naming
 from dlprof.wire import shared
 from dlprof.wire.rows import NONE
 
@@ -30,12 +31,27 @@ INTERLUDE_FACTOR = 2
 BACK_TO_BACK_NS = 200_000
 MAX_LOADERS = 64
 
+OWN_ITER = (
+    "{} has an __iter__ of its own, which dlprof leaves as it is. The figures are those of the "
+    "DataLoader inside it, so what that method does to a batch counts as part of the step."
+)
+SHARED_ITERATOR = (
+    "Several threads fetched from this loader at once. Its samples are counted, but its waits and "
+    "steps overlap, so its rate reads too low."
+)
+
+
+class _ThisThread(threading.local):
+    last_fetcher: "Observer | None" = None
+    streak = 0  # its fetches in a row
+
 
 class Process:
     """This process's link to the watch. A forked child makes its own."""
 
     _current: "Process | None" = None
-    _lock = threading.Lock()
+    # For the journal and all observers. None of the user's code is called while it is held.
+    lock = threading.RLock()
 
     def __init__(self) -> None:
         self.pid = os.getpid()
@@ -44,25 +60,53 @@ class Process:
         shared.open_board(scratch, create=True)
         self.session = Session(scratch, Measure())
         self.session.journal.send("hello", role="main", worker=None)
+        guard.report_to(scratch)
         self._observers: dict[str, Observer] = {}
-        self.last_fetcher: Observer | None = None
-        self.streak = 0  # its fetches in a row
+        self.this_thread = _ThisThread()
         (scratch / "member.draft").write_text(json.dumps(_place()))
         os.replace(scratch / "member.draft", scratch / "member.json")
 
     @classmethod
     def current(cls) -> "Process":
-        with cls._lock:
-            if cls._current is None or cls._current.pid != os.getpid():
-                cls._current = cls()
+        with cls.lock:
+            cls._current = cls._current or cls()
             return cls._current
 
-    def observer(self, name: str) -> "Observer":
-        if name not in self._observers:
+    @classmethod
+    def forget(cls) -> None:
+        cls._current, cls.lock = None, threading.RLock()
+
+    def begin_epoch(self, name: str, loader: Any, earlier: "Epoch | None" = None) -> "Epoch | None":
+        """`earlier` is the epoch of an iterator that is about to start again."""
+        with self.lock:
+            observer = earlier.observer if earlier else self._free_observer(name)
+            observer.thread, observer.is_starting = threading.current_thread(), True
+        try:
+            observer.follow(loader)
+            with self.lock:
+                observer.begin_epoch()
+                return Epoch(observer, earlier.identity if earlier else object())
+        except Exception as error:
+            observer.retire(error)
+            return None
+        finally:
+            observer.is_starting = False
+
+    def _free_observer(self, name: str) -> "Observer":
+        """Threads that iterate at the same time each have their own, as if of another loader."""
+        nth, label = 1, name
+        while label in self._observers and self._observers[label].is_taken:
+            nth += 1
+            label = f"{name} (thread {nth})"
+        if label not in self._observers:
             if len(self._observers) >= MAX_LOADERS:
                 raise RuntimeError(f"only {MAX_LOADERS} different loaders are recorded")
-            self._observers[name] = Observer(self, name)
-        return self._observers[name]
+            self._observers[label] = Observer(self, label)
+        return self._observers[label]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Process.forget)
 
 
 def _place() -> dict[str, int | None]:
@@ -81,43 +125,111 @@ def _script() -> dict[str, Any]:
     return {"path": getattr(main, "__file__", None), "module": module, "args": sys.argv[1:]}
 
 
+class Epoch:
+    """What the hooks call, for one iterator. It takes the lock that keeps threads apart."""
+
+    def __init__(self, observer: "Observer", identity: object) -> None:
+        self.observer = observer
+        self.identity = observer.fetching_from = identity  # stands for the iterator
+        self._is_over = False
+
+    def begun(self) -> None:
+        self.observer.guarded(self.observer.begun)
+
+    def asking(self) -> int | None:
+        """The moment, unless this fetch goes unrecorded. It raises only for --stop-after."""
+        observer = self.observer
+        if self._is_over:
+            return None
+        if observer.board[shared.STOPPED]:
+            observer.guarded(observer.asking, self.identity)
+            observer.guarded(observer.end_epoch, False)
+            raise SystemExit(0)
+        return observer.guarded(observer.asking, self.identity)  # type: ignore[no-any-return]
+
+    def got(self, batch: Any, asked: int | None) -> None:
+        observer, arrived = self.observer, perf_counter_ns()
+        if asked is not None:
+            observer.guarded(observer.got, observer.meter.identify(batch), asked, arrived)
+
+    def ran_out(self) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self.observer.guarded(self.observer.end_epoch, True)
+
+
 class Observer:
     """For one named loader. A batch's row is written when the next is asked for."""
 
     def __init__(self, process: Process, name: str) -> None:
         self._process, self._name = process, name
         self.meter = Meter(process.session)
-        self._board = process.session.board
+        self.board = process.session.board
         self._steps: deque[int] = deque(maxlen=64)
         self._unfinished: tuple[Identity, int, int] | None = None
         self._epoch = self._batches = 0  # an iter() that fetched nothing is no epoch
-        self.passes = 0  # tells the open epoch's iterator from earlier ones
-        self.is_open = self._had_interlude = False
+        self.fetching_from: object = None  # tells the open epoch's iterator from earlier ones
+        self.thread = threading.current_thread()  # that used it last
+        self.is_open = self.is_starting = self._had_interlude = False
+        self._is_announced = self._is_retired = self._is_shared = False
+
+    @property
+    def is_taken(self) -> bool:
+        is_anothers = self.thread is not threading.current_thread() and self.thread.is_alive()
+        return is_anothers and (self.is_open or self.is_starting)
+
+    def guarded(self, method: Any, *args: Any) -> Any:
+        """After a fault its figures could be wrong, so it records no more."""
+        if self._is_retired or Process._current is not self._process:
+            return None
+        try:
+            with Process.lock:
+                return method(*args)
+        except Exception as error:
+            self.retire(error)
+            return None
+
+    def retire(self, error: Exception) -> None:
+        guard.failed(error)
+        self._is_retired = True
 
     def follow(self, loader: Any) -> None:
         self.meter.follow(loader)
-        if not self.passes:
-            facts = describe(loader, getattr(loader, "dataset", None))
-            facts |= {"dataset_build_s": None, "loader_build_s": None, "script": _script()}
-            facts |= {"probes": True, "probe_problem": misfit(), "warmup": 0}
-            facts["is_training"] &= not NOT_TRAINING.search(self._name)
-            facts["counted_by"] = self.meter.counted_by(facts)
-            self.meter.send("loader", name=self._name, facts=facts, **pipeline_shape(loader))
+        if self._is_announced:
+            return
+        facts = describe(loader, getattr(loader, "dataset", None), is_watched=True)
+        facts |= {"dataset_build_s": None, "loader_build_s": None, "script": _script()}
+        facts |= {"probes": True, "probe_problem": why_untapped(loader), "warmup": 0}
+        facts["is_training"] &= not naming.NOT_TRAINING.search(self._name)
+        facts["counted_by"] = self.meter.counted_by(facts)
+        if own := naming.users_iter(loader):
+            facts["notes"] = [*facts["notes"], OWN_ITER.format(own.__name__)]
+        shape = pipeline_shape(loader)
+        with Process.lock:
+            self.meter.send("loader", name=self._name, facts=facts, **shape)
+        self._is_announced = True
 
     def begin_epoch(self) -> None:
+        if self._is_retired:
+            return
         self.end_epoch(is_complete=False)
         self._epoch += bool(self._batches)
-        self._batches, self.passes, self.is_open = 0, self.passes + 1, True
+        self._batches, self.is_open = 0, True
         self.meter.tap.receipts.clear()
         self.meter.send("epoch", epoch=self._epoch, cut=None)
 
-    def asking(self) -> int:
+    def begun(self) -> None:
+        if self.is_open:
+            self.meter.send("iterating")
+
+    def asking(self, iterator: object) -> int:
         """The script wants a batch. Returns the moment."""
         if not self.is_open:  # an iterator carries on after a second one came and went
             self.begin_epoch()
-            self.meter.send("iterating")
-        now, process = perf_counter_ns(), self._process
-        other = None if process.last_fetcher is self else process.last_fetcher
+            self.begun()
+        now, mine = perf_counter_ns(), self._process.this_thread
+        self.fetching_from, self.thread = iterator, threading.current_thread()
+        other = None if mine.last_fetcher is self else mine.last_fetcher
         if self._unfinished:
             gap = now - self._unfinished[2]
             if self._is_pause(gap, other):
@@ -125,19 +237,22 @@ class Observer:
             else:
                 (identity, asked, arrived), self._unfinished = self._unfinished, None
                 self.meter.write(identity, asked, arrived, now, NONE, gap)
-        process.last_fetcher, process.streak = self, 1 if other else process.streak + 1
-        if self._board[shared.STOPPED]:  # --stop-after
-            self.end_epoch(is_complete=False)
-            raise SystemExit(0)
+        mine.last_fetcher, mine.streak = self, 1 if other else mine.streak + 1
         return now
 
-    def got(self, batch: Any, asked: int) -> None:
-        arrived = perf_counter_ns()
-        self._unfinished = self.meter.identify(batch), asked, arrived
+    def got(self, identity: Identity, asked: int, arrived: int) -> None:
+        if self._unfinished or not self.is_open:  # another thread got one, or ran out, meanwhile
+            self._make_room()
+        self._unfinished = identity, asked, arrived
         self._batches += 1
 
+    def let_go(self, iterator: object) -> None:
+        """The script has dropped an iterator."""
+        if self.fetching_from is iterator and not self.is_starting:
+            self.guarded(self.end_epoch, False)
+
     def end_epoch(self, is_complete: bool) -> None:
-        if not self.is_open or os.getpid() != self._process.pid:
+        if not self.is_open:
             return
         self.is_open, unseen, is_cut = False, 0, not is_complete
         if self._unfinished:  # the script left the loop, at a moment that nobody saw
@@ -147,6 +262,16 @@ class Observer:
             "epoch_end", is_cut=is_cut, is_stopped=is_cut, paused=unseen, has_more=False
         )
 
+    def _make_room(self) -> None:
+        if self._unfinished:
+            self._write_without_step(None, None)
+        if not self.is_open:
+            self.begin_epoch()
+            self.begun()
+        if not self._is_shared:
+            self._is_shared = True
+            self.meter.send("note", code="shared_iterator", message=SHARED_ITERATOR)
+
     def _write_without_step(self, pause: int | None, other_loader: str | None) -> None:
         assert self._unfinished is not None
         (identity, asked, arrived), self._unfinished = self._unfinished, None
@@ -155,7 +280,8 @@ class Observer:
 
     def _is_pause(self, gap: int, other: "Observer | None") -> bool:
         """Another loader's batches belong to the step if they come in every gap, or cost little."""
-        is_interlude = other is not None and (self._process.streak > 1 or not other.is_open)
+        streak = self._process.this_thread.streak
+        is_interlude = other is not None and (streak > 1 or not other.is_open)
         is_rare, self._had_interlude = is_interlude and not self._had_interlude, is_interlude
         is_pause = is_rare and not self._steps
         if self._steps and (is_rare or gap > PAUSE_NS):

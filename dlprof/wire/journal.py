@@ -37,7 +37,7 @@ def unique_name() -> str:
 
 
 class Journal:
-    """For one thread. It never raises: it goes quiet when its supervisor or its room is gone."""
+    """For one thread. It goes quiet when its supervisor or its room is gone."""
 
     def __init__(self, scratch: Path) -> None:
         self._parts = (
@@ -63,6 +63,8 @@ class Journal:
             self._room -= len(line)
             self._has_lost = os.write(self._fd, line) < len(line)
         except OSError as error:
+            if error.errno is None:  # not the system's, but the TimeoutError of a script's alarm
+                raise
             self._has_lost = error.errno in NO_ROOM
         if self._has_lost:
             with contextlib.suppress(OSError):

@@ -8,6 +8,7 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from dlprof.datasets import sample_data
+from dlprof.datasets.image_folder import SUFFIXES
 from dlprof.errors import ConfigError, DataError
 
 from support import build_dataset
@@ -107,3 +108,14 @@ def test_an_unusable_cache_folder_is_a_clear_error(tmp_path, monkeypatch):
     monkeypatch.setenv("DLPROF_CACHE", str(tmp_path / "file"))
     with pytest.raises(ConfigError, match="DLPROF_CACHE"):
         sample_data.cached("set", shutil.rmtree)
+
+
+def test_rarer_formats_are_read_and_those_that_cannot_be_are_told_of(tmp_path):
+    formats = {".jfif": "JPEG"} | ({".avif": "AVIF"} if ".avif" in SUFFIXES else {})
+    for suffix, kind in formats.items():
+        Image.new("RGB", (300, 300)).save(tmp_path / f"a{suffix}", kind)
+    for name in ("b.HEIC", "c.heic", "labels.txt"):
+        (tmp_path / name).touch()
+    dataset = build_dataset(root=tmp_path)
+    assert [image.shape for image, _ in dataset] == [(3, 224, 224)] * len(formats)
+    assert "left out: 2 .heic." in dataset.dlprof_notes[0]

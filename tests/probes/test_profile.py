@@ -1,7 +1,6 @@
 import gc
 import multiprocessing
 import os
-import pickle
 import random
 import sys
 import time
@@ -162,12 +161,11 @@ class Introspective:
     @dlprof.stage("[red]<b>marked")
     def __getitem__(self, index):
         (step,) = AT_MODULE_LEVEL.transforms
-        assert isinstance(step, pipelines.Nap) and step.seconds == 0
-        assert type(pickle.loads(pickle.dumps(step))) is pipelines.Nap
+        assert type(step) is pipelines.Nap
         return self.augment(AT_MODULE_LEVEL(index))
 
 
-def test_a_timed_transform_still_looks_and_pickles_like_itself():
+def test_transforms_of_a_module_and_of_a_sequential_nest_in_a_marked_stage():
     result = dlprof.profile(DataLoader(Introspective()), epochs=1)
     nested = {stage.name: stage.parents for stage in result.stages}
     assert nested["Nap"] == nested["Identity"] == ["[red]<b>marked"]

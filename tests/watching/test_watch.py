@@ -275,7 +275,7 @@ def test_ctrl_c_reaches_the_script_and_the_report_is_still_made(tmp_path):
     wait_for(lambda: has_record(tmp_path, "window"))
     process.send_signal(signal.SIGINT)
     done = finish(process, tmp_path)
-    assert (done.code, done.one("summary")["status"]) == (130, "interrupted")
+    assert (done.code, done.one("summary")["status"]) == (-signal.SIGINT, "interrupted")
     assert "KeyboardInterrupt" in done.stderr
     assert len(dlprof.load(tmp_path).result)
 
@@ -283,7 +283,12 @@ def test_ctrl_c_reaches_the_script_and_the_report_is_still_made(tmp_path):
 def test_training_outlives_a_killed_supervisor(tmp_path, plain):
     process = start(tmp_path, "plain.py")
     wait_for(lambda: has_record(tmp_path, "loader"))
-    process.kill()
+    (supervisor,) = (
+        child
+        for child in psutil.Process(process.pid).children()
+        if "dlprof.cli.watch_supervisor" in child.cmdline()
+    )
+    supervisor.kill()
     assert (
         finish(process, tmp_path).stdout.partition("__main__")[0]
         == plain.alone.stdout.partition("__main__")[0]

@@ -1,11 +1,21 @@
 """Everything that relies on the private parts of torch's DataLoader.
 
-A `Tap` steps in where a DataLoader creates its iterator. In the workers it wraps the fetcher in
-a `Maker`, and sends each batch's `Receipt` along on the task's number, so that the batch itself
+Hooks in torch's own classes leave the user's loader, dataset and iterator as they are. A `Tap`
+follows the iterators that one measured loader creates. It has a `Maker` run each fetch, in the
+workers too, and each batch's `Receipt` comes along on the task's number, so that the batch itself
 is never wrapped or copied.
 """
 
-from dlprof.probes.torch_internals.originals import RELIED_ON, misfit
-from dlprof.probes.torch_internals.tap import Tap, own_workers, route
+from dlprof.probes.torch_internals.originals import RELIED_ON, hook, is_torchs_iterator, misfit
+from dlprof.probes.torch_internals.tap import Tap, own_workers, route, why_untapped
 
-__all__ = ["RELIED_ON", "Tap", "misfit", "own_workers", "route"]
+__all__ = [
+    "RELIED_ON",
+    "Tap",
+    "hook",
+    "is_torchs_iterator",
+    "misfit",
+    "own_workers",
+    "route",
+    "why_untapped",
+]

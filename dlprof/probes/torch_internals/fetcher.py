@@ -1,14 +1,26 @@
-"""A stand-in for torch's fetcher, which tells a maker of each sample and of collating."""
+"""Runs torch's own fetcher under a maker, and tells that of each sample and of collating."""
 
+import functools
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from dlprof.probes.maker import Maker, Receipt
+from dlprof.probes.guard import hide_hooks, quietly, safely
+from dlprof.probes.maker import Maker, Pass, Receipt
 from dlprof.probes.sources import reads_batches
 from dlprof.probes.structure import count_indices, count_samples
-from dlprof.probes.torch_internals.originals import original
+from dlprof.probes.torch_internals.originals import hook
+from dlprof.wire.rows import NONE
+
+Fetch = Callable[[Any, Any], Any]
+
+
+class _ThisThread(threading.local):
+    is_inside = False  # a tapped loader, so that any other is its dataset's own business
+
+
+this_thread = _ThisThread()
 
 
 class _Indices(list[Any]):
@@ -20,54 +32,85 @@ class _Indices(list[Any]):
         return self.maker.each_quickly(self.copy())
 
 
-class Fetcher:
-    """Runs torch's own fetcher under a maker."""
+class FetchProbe:
+    """The fetcher keeps it, so that the user's objects live no longer than they would."""
 
-    def __init__(self, maker_for: Callable[[Any], Maker], *args: Any) -> None:
-        _, dataset, self._is_batched, self._collate, *_ = args
-        self._maker = maker_for(dataset)
-        self._maker.begin_pass(self._collate)  # before a stream's __iter__ runs
-        self._inner = original["_DatasetKind.create_fetcher"](*args)
-        self._is_stream = isinstance(dataset, IterableDataset)
-        self._takes_one_by_one = self._is_stream or not reads_batches(dataset)
-        self.receipt: Receipt | None = None
+    def __init__(self, maker: Maker, fetcher: Any) -> None:
+        self._maker, self._pass = maker, Pass(fetcher.dataset, fetcher.collate_fn)
+        self._takes_one_by_one = self._pass.is_stream or not reads_batches(fetcher.dataset)
+        self.receipt: Receipt | None = None  # of the latest batch, until it is taken
+        fetcher._dlprof_probe = self
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
+    def fetch(self, torchs_fetch: Fetch, fetcher: Any, index: Any) -> Any:
+        maker, self.receipt = self._maker, None
+        if not maker.turn.acquire(False):
+            return torchs_fetch(fetcher, index)
+        collate = fetcher.collate_fn
+        try:
+            way = self._fetch_batched if fetcher.auto_collation else self._fetch_unbatched
+            fetch = functools.partial(way, torchs_fetch, fetcher, collate)
+            batch, self.receipt = maker.make(self._pass, fetch, index)
+            return batch
+        finally:
+            fetcher.collate_fn = collate
+            maker.turn.release()
 
-    def fetch(self, index: Any) -> Any:
-        self.receipt = None
-        batch, self.receipt = self._maker.make(self._fetch, index)
-        return batch
+    def _fetch_batched(self, torchs_fetch: Fetch, fetcher: Any, collate: Any, index: Any) -> Any:
+        maker, thread = self._maker, threading.get_ident()
 
-    def _fetch(self, index: Any) -> Any:
-        maker, inner, collate = self._maker, self._inner, self._collate
-        if not self._is_batched:
-            return self._fetch_unbatched(index)
-        if self._is_stream:
-            inner.collate_fn = lambda data: maker.collate(collate, data, len(data))
-        else:
-            index = index if hasattr(index, "__len__") else list(index)
-            inner.collate_fn = lambda data: maker.collate(collate, data, len(index))
+        def collate_under_maker(data: Any) -> Any:
+            if threading.get_ident() != thread:
+                return collate(data)
+            samples = quietly(len, data if self._takes_one_by_one else index)
+            return maker.collate(collate, data, NONE if samples is None else samples)
+
+        fetcher.collate_fn = collate_under_maker
         if not self._takes_one_by_one:
-            maker.all_at_once(index)
-            return inner.fetch(index)
+            safely(maker.all_at_once, index)
+            return torchs_fetch(fetcher, index)
+        if type(index) not in (list, tuple, range) and not hasattr(index, "ndim"):
+            return torchs_fetch(fetcher, index)  # a generator, say, must be read when torch would
         indices = _Indices(index)
         indices.maker = maker
-        return inner.fetch(indices)
+        return torchs_fetch(fetcher, indices)
 
-    def _fetch_unbatched(self, index: Any) -> Any:
-        maker, collate, is_stream = self._maker, self._collate, self._is_stream
-        samples = count_indices(index)
+    def _fetch_unbatched(self, torchs_fetch: Fetch, fetcher: Any, collate: Any, index: Any) -> Any:
+        maker, thread = self._maker, threading.get_ident()
+        samples = safely(count_indices, index) or 1
         reading = maker.each([index] if samples == 1 else [])
         if samples == 1:
             next(reading)
         else:
-            maker.all_at_once(index)
+            safely(maker.all_at_once, index)
 
-        def convert(data: Any) -> Any:
+        def convert_under_maker(data: Any) -> Any:
+            if threading.get_ident() != thread:
+                return collate(data)
             next(reading, None)
-            return maker.collate(collate, data, count_samples(data) if is_stream else samples)
+            counted = safely(count_samples, data) if self._pass.is_stream else samples
+            return maker.collate(collate, data, counted or 1)
 
-        self._inner.collate_fn = convert
-        return self._inner.fetch(index)
+        fetcher.collate_fn = convert_under_maker
+        return torchs_fetch(fetcher, index)
+
+
+def hook_fetchers(undo: ExitStack) -> None:
+    hook("_utils.fetch._MapDatasetFetcher.fetch", _fetch, undo)
+    hook("_utils.fetch._IterableDatasetFetcher.fetch", _fetch, undo)
+
+
+def _fetch(torchs_fetch: Fetch) -> Fetch:
+    def fetch(self: Any, possibly_batched_index: Any) -> Any:
+        probe, was_inside = self.__dict__.get("_dlprof_probe"), this_thread.is_inside
+        try:
+            if probe is None:
+                return torchs_fetch(self, possibly_batched_index)
+            this_thread.is_inside = True
+            return probe.fetch(torchs_fetch, self, possibly_batched_index)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+        finally:
+            this_thread.is_inside = was_inside
+
+    return fetch

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,25 +18,39 @@ RELIED_ON = {
     "_utils.pin_memory._pin_memory_loop": ("in_queue", "out_queue"),
     "dataloader._SingleProcessDataLoaderIter._next_data": ("self",),
     "dataloader._MultiProcessingDataLoaderIter._get_data": ("self",),
-    "dataloader._MultiProcessingDataLoaderIter._process_data": ("data",),
+    "dataloader._MultiProcessingDataLoaderIter._next_data": ("self",),
 }
 
 torch_data: Any = torch.utils.data
-original: dict[str, Any] = {}
 
 
 def misfit() -> str | None:
     """Why this torch cannot be tapped, or None when it can."""
     for path, parameters in RELIED_ON.items():
         try:
-            function = original.get(path) or functools.reduce(getattr, path.split("."), torch_data)
+            function = functools.reduce(getattr, path.split("."), torch_data)
             fits = set(parameters) <= set(inspect.signature(function).parameters)
         except (AttributeError, TypeError, ValueError):
             fits = False
         if not fits:
             return f"torch {torch.__version__} has no torch.utils.data.{path} that dlprof knows"
-        original[path] = function
     return None
+
+
+def is_torchs_iterator(iterator: Any) -> bool:
+    return issubclass(type(iterator), torch_data.dataloader._BaseDataLoaderIter)
+
+
+def hook(path: str, wrap: Callable[[Any], Any], undo: ExitStack, below: Any = torch_data) -> None:
+    """Put `wrap(function)` in a function's place, unless such a hook is there already."""
+    *owners, name = path.split(".")
+    owner = functools.reduce(getattr, owners, below)
+    function = getattr(owner, name)
+    if getattr(function, "dlprof_hook", None) is not wrap:
+        hooked: Any = functools.wraps(function)(wrap(function))
+        hooked.dlprof_hook = wrap
+        undo.callback(setattr, owner, name, function)
+        setattr(owner, name, hooked)
 
 
 @contextmanager

@@ -1,26 +1,42 @@
 """Steps in where a DataLoader creates its iterator."""
 
 import functools
+import io
 import multiprocessing.connection
-import multiprocessing.queues
+import multiprocessing.reduction
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from dlprof.probes.maker import Maker, Receipt, Settings
-from dlprof.probes.pickles import weighing_pickles
-from dlprof.probes.torch_internals.fetcher import Fetcher
-from dlprof.probes.torch_internals.originals import original, patched, torch_data
-from dlprof.probes.torch_internals.tickets import pin_loop, tapped_class
+from dlprof.probes.guard import safely
+from dlprof.probes.importable import is_importable
+from dlprof.probes.maker import Maker, Pass, Receipt, Settings
+from dlprof.probes.pickles import pickle_record
+from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
+from dlprof.probes.torch_internals.originals import hook, misfit, patched, torch_data
+from dlprof.probes.torch_internals.tickets import Delivery, deliveries, hook_deliveries
 from dlprof.probes.torch_internals.worker import work
 
-_starting = threading.RLock()
+Route = Callable[[], "Tap | None"]
+
+_routes: list[Route] = []  # the last one counts
+
+
+class _Starting(threading.local):
+    """The iterator that this thread is creating."""
+
+    settings: Settings | None = None
+    pickled: tuple[int, float] | None = None  # the bytes and the seconds, for its last worker
+
+
+_starting = _Starting()
 
 
 @contextmanager
@@ -32,20 +48,78 @@ def own_workers(loader: Any) -> Iterator[None]:
         yield
 
 
-def route(current_tap: Callable[[], "Tap | None"]) -> None:
-    """From now on, each DataLoader that starts iterating goes to the tap of that moment."""
-    DataLoader._get_iterator = _get_iterator_with(current_tap)  # type: ignore[method-assign]
+def why_untapped(loader: Any) -> str | None:
+    """What keeps the probes out of this loader's workers, if anything does."""
+    if kind := _unknown_workers(loader):
+        return f"they are not processes, but of the class {kind.__name__}"
+    return misfit()
 
 
-def _get_iterator_with(current_tap: Callable[[], "Tap | None"]) -> Any:
-    def get_iterator(loader: Any) -> Any:
-        tap = current_tap()
-        if tap is None or tap.is_fetching or os.getpid() != tap.pid:  # a loader inside a dataset
-            return original["DataLoader._get_iterator"](loader)
-        with _starting:  # torch's names are patched meanwhile, for every thread
-            return tap.iterator(loader)
+def _unknown_workers(loader: Any) -> type | None:
+    """Such as MONAI's, which are threads."""
+    if not (isinstance(loader, DataLoader) and loader.num_workers):
+        return None
+    kind = getattr(loader.multiprocessing_context, "Process", None)
+    is_unknown = isinstance(kind, type) and not issubclass(kind, BaseProcess)
+    return kind if is_unknown else None
+
+
+def route(current_tap: Route, undo: ExitStack) -> None:
+    """Until it is undone, each DataLoader that starts iterating goes to the tap of that moment."""
+    _routes.append(current_tap)
+    undo.callback(_routes.remove, current_tap)
+    hook_fetchers(undo)
+    hook_deliveries(undo)
+    hook("process.BaseProcess.start", _start_process, undo, multiprocessing)
+    hook("reduction.dump", _dump, undo, multiprocessing)
+    hook("DataLoader._get_iterator", _get_iterator, undo)
+
+
+def _get_iterator(torchs_get: Callable[[Any], Any]) -> Any:
+    def get_iterator(self: Any) -> Any:
+        tap = None if this_thread.is_inside else safely(_tap_for, self)
+        before = this_thread.is_inside, _starting.settings
+        this_thread.is_inside, _starting.settings = True, tap.settings if tap else None
+        try:
+            iterator = torchs_get(self)
+        finally:
+            this_thread.is_inside, _starting.settings = before
+        if tap:
+            safely(tap.follow, self, iterator)
+        return iterator
 
     return get_iterator
+
+
+def _tap_for(loader: Any) -> "Tap | None":
+    tap = _routes[-1]() if _routes else None
+    return tap if tap and tap.pid == os.getpid() and not _unknown_workers(loader) else None
+
+
+def _start_process(start: Callable[[Any], None]) -> Any:
+    def start_with_probes(self: Any) -> None:
+        if _starting.settings:
+            safely(_probe_worker, self, _starting.settings)
+        start(self)
+
+    return start_with_probes
+
+
+def _probe_worker(process: Any, settings: Settings) -> None:
+    """Only torch's own loop is understood, and a fresh Python must be able to import the probes."""
+    is_forked = (process._start_method or multiprocessing.get_start_method()) == "fork"
+    if process._target is torch_data._utils.worker._worker_loop and (is_forked or is_importable()):
+        process._target = functools.partial(work, settings)
+
+
+def _dump(dump: Callable[..., None]) -> Any:
+    def weighed(obj: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+        began = time.perf_counter()
+        dump(obj, file, *args, **kwargs)
+        if _starting.settings and type(file) is io.BytesIO:
+            _starting.pickled = file.tell(), time.perf_counter() - began
+
+    return weighed
 
 
 class Tap:
@@ -56,18 +130,17 @@ class Tap:
     ) -> None:
         self.settings = settings
         self.receipts: deque[Receipt] = deque(maxlen=64)  # of the batches just delivered
-        self.undo = ExitStack()
+        self._undo = ExitStack()
         self._on_iterator = on_iterator
         self._workers: list[Any] = []
-        self._makers: dict[int, Maker] = {}
+        self._maker: Maker | None = None  # for loaders with no workers
         self.pid = os.getpid()
-        self.is_fetching = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         """Tap every DataLoader that starts iterating meanwhile."""
-
-        with self.undo, patched(DataLoader, "_get_iterator", _get_iterator_with(lambda: self)):
+        with self._undo:
+            route(lambda: self, self._undo)
             yield
 
     def exits(self, error: BaseException) -> dict[int, int]:
@@ -81,11 +154,9 @@ class Tap:
 
     def thread_fetcher(
         self, worker: int, dataset: Any, collate: Any
-    ) -> Callable[[Any], tuple[Any, Receipt]]:
+    ) -> Callable[[Any], tuple[Any, Receipt | None]]:
         """For loaders with threads of their own: makes a batch from indices, as a worker would."""
-        maker = Maker(self.settings, worker, dataset, self.undo)
-        self.undo.callback(maker.close)
-        maker.begin_pass(collate)
+        maker = self._new_maker(worker)
 
         def fetch(indices: Any) -> Any:
             if getattr(dataset, "__getitems__", None):
@@ -95,36 +166,22 @@ class Tap:
                 samples = [dataset[index] for index in maker.each_quickly(indices)]
             return maker.collate(collate, samples, len(indices))
 
-        return functools.partial(maker.make, fetch)
+        return functools.partial(maker.make, Pass(dataset, collate), fetch)
 
     @staticmethod
     def pin(batch: Any) -> Any:
         return torch_data._utils.pin_memory.pin_memory(batch)
 
-    def iterator(self, loader: Any) -> Any:
-        def create(*args: Any) -> Any:
-            if args[1] is not loader.dataset:
-                return original["_DatasetKind.create_fetcher"](*args)
-            return Fetcher(self._main_maker, *args)
-
-        worker_loop = functools.partial(work, self.settings)
-        with (
-            patched(self, "is_fetching", True),
-            patched(torch_data._DatasetKind, "create_fetcher", create),
-            patched(torch_data._utils.worker, "_worker_loop", worker_loop),
-            patched(torch_data._utils.pin_memory, "_pin_memory_loop", pin_loop),
-            weighing_pickles(loader.dataset) as pickled,
-        ):
-            iterator = original["DataLoader._get_iterator"](loader)
-        iterator.__class__ = tapped_class(iterator.__class__)
-        iterator._dlprof_tap = self
+    def follow(self, loader: Any, iterator: Any) -> None:
+        pickled, _starting.pickled = _starting.pickled, None
+        deliveries[iterator] = Delivery(self.receipts)
         self._workers = list(getattr(iterator, "_workers", ()))
-        self._on_iterator(loader, pickled)
-        return iterator
+        if not self._workers:
+            self._maker = self._maker or self._new_maker(0)
+            FetchProbe(self._maker, iterator._dataset_fetcher)
+        self._on_iterator(loader, pickle_record(loader.dataset, *pickled) if pickled else {})
 
-    def _main_maker(self, dataset: Any) -> Maker:
-        if id(dataset) not in self._makers:
-            maker = Maker(self.settings, 0, dataset, self.undo)
-            self._makers = {id(dataset): maker}  # a script's earlier datasets must be freed
-            self.undo.callback(maker.close)
-        return self._makers[id(dataset)]
+    def _new_maker(self, worker: int) -> Maker:
+        maker = Maker(self.settings, worker, self._undo)
+        self._undo.callback(maker.close)
+        return maker

@@ -1,55 +1,17 @@
 """How a receipt travels from a worker, through the pinning thread, to the consumer."""
 
-import functools
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
 from time import perf_counter_ns
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
+from dlprof.probes.guard import safely
 from dlprof.probes.maker import Receipt
-from dlprof.probes.torch_internals.originals import original
+from dlprof.probes.torch_internals.originals import hook
 from dlprof.wire.rows import NONE
-
-
-class _Envelope(NamedTuple):
-    """Holds a batch and its receipt together while the batch waits for its turn."""
-
-    batch: Any
-    receipt: Receipt
-
-
-@functools.cache
-def tapped_class(base: Any) -> type:
-    class InProcess(base):  # type: ignore[misc]
-        def _next_data(self) -> Any:
-            tap = self._dlprof_tap
-            tap.is_fetching = True
-            try:
-                batch = super()._next_data()
-            finally:
-                tap.is_fetching = False
-            receipt = self._dataset_fetcher.receipt
-            tap.receipts.append(receipt)
-            if self._pin_memory:
-                receipt.pin = perf_counter_ns() - receipt.made
-            return batch
-
-    class WithWorkers(base):  # type: ignore[misc]
-        def _get_data(self) -> Any:
-            task, batch = super()._get_data()
-            if type(task) is not Ticket:
-                return task, batch
-            task.stamp_received()
-            return int(task), _Envelope(batch, task.receipt)
-
-        def _process_data(self, data: Any, *args: Any) -> Any:
-            if type(data) is _Envelope:
-                data, receipt = data
-                self._dlprof_tap.receipts.append(receipt)
-            return super()._process_data(data, *args)
-
-    tapped = WithWorkers if hasattr(base, "_process_data") else InProcess
-    tapped.__name__ = tapped.__qualname__ = base.__name__
-    return tapped
 
 
 class Ticket(int):
@@ -60,32 +22,112 @@ class Ticket(int):
 
     def __reduce__(self) -> Any:
         r = self.receipt
-        return _ticket, (int(self), r.samples, r.worker, r.making, r.made)
+        return _arrive, (int(self), r.samples, r.worker, r.making, r.made)
 
     def stamp_received(self) -> None:
         if self.receipt.receive == NONE:
             self.receipt.receive = perf_counter_ns() - self.issued
 
+    def stamp_pinned(self) -> None:
+        self.receipt.pin = perf_counter_ns() - self.issued - self.receipt.receive
 
-def _ticket(task: int, *fields: Any) -> Ticket:
+
+def ticket_for(task: int, receipt: Receipt) -> Ticket:
     ticket = Ticket(task)
-    ticket.receipt, ticket.issued = Receipt(*fields), perf_counter_ns()
+    ticket.receipt, ticket.issued = receipt, perf_counter_ns()
     return ticket
 
 
-def pin_loop(in_queue: Any, out_queue: Any, *args: Any) -> None:
-    """The pinning thread, with its two queues watched."""
+def _arrive(task: int, *fields: Any) -> int:
+    ticket = safely(lambda: ticket_for(task, Receipt(*fields)))
+    return task if ticket is None else ticket
 
-    def get(**options: Any) -> Any:
-        task, batch = in_queue.get(**options)
+
+class Delivery:
+    """Hands on the receipts of one iterator, in the order in which it gives the batches."""
+
+    def __init__(self, receipts: deque[Receipt]) -> None:
+        self._receipts = receipts
+        self._waiting: dict[int, Receipt] = {}  # by task; their batches came before their turn
+        self._latest = NONE
+
+    def received(self, task: int) -> None:
+        self._latest = task
         if type(task) is Ticket:
             task.stamp_received()
-        return task, batch
+            self._waiting[int(task)] = task.receipt
+        elif type(task) is int:
+            self._waiting.pop(task, None)  # one that an earlier epoch left
 
-    def put(result: Any, **options: Any) -> None:
-        if type(task := result[0]) is Ticket:
-            task.receipt.pin = perf_counter_ns() - task.issued - task.receipt.receive
-        out_queue.put(result, **options)
+    def delivered_by_worker(self, iterator: Any) -> None:
+        task = iterator._rcvd_idx - 1 if iterator._in_order else self._latest
+        if receipt := self._waiting.pop(task, None):
+            self._receipts.append(receipt)
 
-    torchs_loop = original["_utils.pin_memory._pin_memory_loop"]
-    torchs_loop(SimpleNamespace(get=get), SimpleNamespace(put=put), *args)
+    def delivered_in_process(self, iterator: Any) -> None:
+        probe = getattr(iterator._dataset_fetcher, "_dlprof_probe", None)
+        if probe and (receipt := probe.receipt):
+            probe.receipt = None
+            if iterator._pin_memory:
+                receipt.pin = perf_counter_ns() - receipt.made
+            self._receipts.append(receipt)
+
+
+deliveries: WeakKeyDictionary[Any, Delivery] = WeakKeyDictionary()  # by iterator
+
+
+def hook_deliveries(undo: ExitStack) -> None:
+    hook("dataloader._SingleProcessDataLoaderIter._next_data", _next_in_process, undo)
+    hook("dataloader._MultiProcessingDataLoaderIter._next_data", _next_from_worker, undo)
+    hook("dataloader._MultiProcessingDataLoaderIter._get_data", _get_data, undo)
+    hook("_utils.pin_memory._pin_memory_loop", _pin_loop, undo)
+
+
+def _next_in_process(torchs_next: Callable[[Any], Any]) -> Any:
+    def next_data(self: Any) -> Any:
+        batch = torchs_next(self)
+        if delivery := safely(deliveries.get, self):
+            safely(delivery.delivered_in_process, self)
+        return batch
+
+    return next_data
+
+
+def _next_from_worker(torchs_next: Callable[[Any], Any]) -> Any:
+    def next_data(self: Any) -> Any:
+        batch = torchs_next(self)
+        if delivery := safely(deliveries.get, self):
+            safely(delivery.delivered_by_worker, self)
+        return batch
+
+    return next_data
+
+
+def _get_data(torchs_get: Callable[[Any], Any]) -> Any:
+    def get_data(self: Any) -> Any:
+        message = torchs_get(self)
+        if delivery := safely(deliveries.get, self):
+            safely(delivery.received, message[0])
+        return message
+
+    return get_data
+
+
+def _pin_loop(torchs_loop: Callable[..., None]) -> Any:
+    """The pinning thread, with its two queues watched."""
+
+    def loop(in_queue: Any, out_queue: Any, *args: Any, **kwargs: Any) -> None:
+        def get(*args: Any, **kwargs: Any) -> Any:
+            message = in_queue.get(*args, **kwargs)
+            if type(message[0]) is Ticket:
+                safely(message[0].stamp_received)
+            return message
+
+        def put(message: Any, *args: Any, **kwargs: Any) -> None:
+            if type(message[0]) is Ticket:
+                safely(message[0].stamp_pinned)
+            out_queue.put(message, *args, **kwargs)
+
+        torchs_loop(SimpleNamespace(get=get), SimpleNamespace(put=put), *args, **kwargs)
+
+    return loop

@@ -1,9 +1,10 @@
 """What a tapped worker process runs."""
 
+import functools
 import inspect
-import multiprocessing.connection
 import multiprocessing.queues
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from time import perf_counter_ns
 from types import SimpleNamespace
@@ -11,13 +12,14 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from dlprof.probes import tracebacks
+from dlprof.probes import guard, tracebacks
 from dlprof.probes.collector import postpone_full_collection
+from dlprof.probes.guard import hide_hooks, safely
 from dlprof.probes.maker import Maker, Settings
 from dlprof.probes.stages import current
-from dlprof.probes.torch_internals.fetcher import Fetcher
-from dlprof.probes.torch_internals.originals import misfit, original, torch_data
-from dlprof.probes.torch_internals.tickets import Ticket
+from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
+from dlprof.probes.torch_internals.originals import torch_data
+from dlprof.probes.torch_internals.tickets import Ticket, ticket_for
 from dlprof.procfs import anonymous_bytes
 from dlprof.wire.journal import Journal
 from dlprof.wire.stacks import offer_stacks
@@ -25,60 +27,89 @@ from dlprof.wire.stacks import offer_stacks
 
 def work(settings: Settings, *args: Any, **kwargs: Any) -> None:
     """A worker process: torch's own loop, with a maker around its fetcher."""
-    inherited = anonymous_bytes(os.getpid())
-    misfit()  # a spawned worker has yet to note the originals
-    current.stopwatch = None
-    work_loop = original["_utils.worker._worker_loop"]
-    call = inspect.signature(work_loop).bind(*args, **kwargs)
-    worker, queue, users_init = (call.arguments[k] for k in ("worker_id", "data_queue", "init_fn"))
-    journal = Journal(settings.scratch)
-    makers: list[Maker] = []
-    fetchers: list[Fetcher] = []
+    torchs_loop = torch_data._utils.worker._worker_loop
+    worker = safely(_Worker, settings, torchs_loop, args, kwargs)
+    if worker is None:
+        return torchs_loop(*args, **kwargs)  # type: ignore[no-any-return]
+    torchs_loop(*worker.call.args, **worker.call.kwargs)
+    safely(worker.journal.send, "leaving", worker=worker.number)
 
-    def init(worker_id: int) -> None:
-        offer_stacks(settings.scratch)  # only now, after torch has set its own handlers
-        journal.send("hello", role="worker", worker=worker, inherited=inherited)
-        if users_init is not None:
-            try:
-                users_init(worker_id)
-            except BaseException as error:
-                fault = tracebacks.describe(error)
-                journal.send("fault", pid=os.getpid(), worker=worker, activity="starting", **fault)
-                raise
-        postpone_full_collection()
-        journal.send("ready", worker=worker)
 
-    def maker_for(dataset: Any) -> Maker:
-        makers[:] = makers or [Maker(settings, worker, dataset, ExitStack())]
-        return makers[0]
+class _Worker:
+    def __init__(self, settings: Settings, loop: Any, args: Any, kwargs: Any) -> None:
+        self._settings, self._inherited = settings, anonymous_bytes(os.getpid())
+        self.call = inspect.signature(loop).bind(*args, **kwargs)
+        arguments = self.call.arguments
+        self.number = arguments["worker_id"]
+        self.journal = Journal(settings.scratch)
+        self._queue, self._users_init = arguments["data_queue"], arguments["init_fn"]
+        self._maker: Maker | None = None
+        self._probe: FetchProbe | None = None
+        arguments["init_fn"] = self._init
+        arguments["data_queue"] = SimpleNamespace(
+            put=self._put,
+            close=self._queue.close,
+            cancel_join_thread=self._queue.cancel_join_thread,
+        )
+        current.stopwatch, this_thread.is_inside = None, True
+        guard.report_to(settings.scratch)
+        hook_fetchers(ExitStack())
+        kinds = torch_data._DatasetKind
+        kinds.create_fetcher = functools.partial(self._create_fetcher, kinds.create_fetcher)
+        _watch_sending(settings, self.number)
 
-    def create_fetcher(*args: Any) -> Any:
-        if args[1] is not getattr(get_worker_info(), "dataset", None):  # a nested loader
-            return original["_DatasetKind.create_fetcher"](*args)
-        fetchers[:] = [Fetcher(maker_for, *args)]
-        return fetchers[0]
+    def _init(self, worker_id: int) -> None:
+        safely(self._say_hello)
+        try:
+            if self._users_init is not None:
+                self._users_init(worker_id)
+        except BaseException as error:
+            safely(self._report_fault, error)
+            safely(hide_hooks, error)
+            raise
+        safely(postpone_full_collection)
+        safely(self.journal.send, "ready", worker=self.number)
 
-    def put(result: Any) -> None:
-        task, batch = result
-        if fetchers and (receipt := fetchers[0].receipt):
-            task, fetchers[0].receipt = Ticket(task), None
-            task.receipt = receipt
-        queue.put((task, batch))
+    def _say_hello(self) -> None:
+        offer_stacks(self._settings.scratch)  # only now, after torch has set its own handlers
+        self.journal.send("hello", role="worker", worker=self.number, inherited=self._inherited)
 
-    torch_data._DatasetKind.create_fetcher = create_fetcher
-    _watch_sending(settings, worker)
-    call.arguments["init_fn"] = init
-    call.arguments["data_queue"] = SimpleNamespace(
-        put=put, close=queue.close, cancel_join_thread=queue.cancel_join_thread
-    )
-    work_loop(*call.args, **call.kwargs)
-    journal.send("leaving", worker=worker)
+    def _report_fault(self, error: BaseException) -> None:
+        about = {"pid": os.getpid(), "worker": self.number, "activity": "starting"}
+        self.journal.send("fault", **about, **tracebacks.describe(error))
+
+    def _create_fetcher(self, torchs_create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            fetcher = torchs_create(*args, **kwargs)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+        safely(self._follow, fetcher)
+        return fetcher
+
+    def _follow(self, fetcher: Any) -> None:
+        if fetcher.dataset is getattr(get_worker_info(), "dataset", None):  # else it is nested
+            self._probe = None
+            self._maker = self._maker or Maker(self._settings, self.number, ExitStack())
+            self._probe = FetchProbe(self._maker, fetcher)
+
+    def _put(self, message: Any) -> None:
+        self._queue.put(safely(self._with_ticket, message) or message)
+
+    def _with_ticket(self, message: Any) -> Any:
+        if self._probe is None or (receipt := self._probe.receipt) is None:
+            return message
+        (task, batch), self._probe.receipt = message, None
+        return ticket_for(task, receipt), batch
 
 
 def _watch_sending(settings: Settings, worker: int) -> None:
     """Time the pickling in the queue's feeder thread, and report the errors that it swallows."""
     queues: Any = multiprocessing.queues
     pickler, journal = queues._ForkingPickler, Journal(settings.scratch)
+
+    def report_unsendable(error: Exception) -> None:
+        journal.send("unsendable", worker=worker, **tracebacks.describe(error))
 
     def dumps(message: Any, *args: Any) -> Any:
         if not (type(message) is tuple and message and type(message[0]) is Ticket):
@@ -87,10 +118,11 @@ def _watch_sending(settings: Settings, worker: int) -> None:
         try:
             pickled = pickler.dumps(message, *args)
         except Exception as error:
-            journal.send("unsendable", worker=worker, **tracebacks.describe(error))
+            safely(report_unsendable, error)
+            safely(hide_hooks, error)
             raise
         if message[0].receipt.is_timed:
-            journal.send("sent", loader=settings.loader, took=perf_counter_ns() - began)
+            safely(journal.send, "sent", loader=settings.loader, took=perf_counter_ns() - began)
         return pickled
 
     queues._ForkingPickler = SimpleNamespace(dumps=dumps, loads=pickler.loads)

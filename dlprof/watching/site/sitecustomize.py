@@ -1,6 +1,7 @@
 """`dlprof watch` puts this folder first on PYTHONPATH, so every Python that the command starts
 runs this. It waits for torch to be imported, and then attaches. It may meet any Python."""
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -10,20 +11,35 @@ HERE = os.path.dirname(os.path.abspath(__file__))
 PACKAGE = os.path.dirname(os.path.dirname(HERE))
 
 
+class Lender:
+    """The script's environment need not have dlprof installed, and its spawned workers need it."""
+
+    lends_dlprof = True
+
+    def find_spec(self, name, path=None, target=None):
+        if name != "dlprof":
+            return None
+        return importlib.machinery.PathFinder.find_spec(name, [os.path.dirname(PACKAGE)])
+
+
 def attach(name, *args):
     try:
-        if "dlprof" not in sys.modules:  # the script's environment need not have it installed
-            spec = importlib.machinery.PathFinder.find_spec("dlprof", [os.path.dirname(PACKAGE)])
-            sys.modules["dlprof"] = package = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(package)
         importlib.import_module("dlprof.watching." + name).attach(*args)
     except Exception as error:
-        sys.stderr.write(f"dlprof: cannot attach, so this process runs unwatched: {error!r}\n")
+        line = f"dlprof: cannot attach, so this process runs unwatched: {error!r}\n"
+        if sys.__stderr__ is not None:
+            with contextlib.suppress(OSError):
+                os.write(2, line.encode(errors="replace"))
 
 
-class AfterTorch:
+class AfterImport:
+    """Attaches one of dlprof's modules once another has been imported."""
+
+    def __init__(self, awaited, ours):
+        self.awaited, self.ours, self.is_searching = awaited, ours, False
+
     def find_spec(self, name, path=None, target=None):
-        if name != "torch" or getattr(self, "is_searching", False):
+        if name != self.awaited or self.is_searching:
             return None
         self.is_searching = True
         try:
@@ -35,9 +51,9 @@ class AfterTorch:
 
             def execute_then_attach(module):
                 execute(module)
-                if self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    attach("loaders")
+                if self.awaited == name:
+                    self.awaited = None  # it stays listed, as another thread may be in the list
+                    attach(self.ours)
 
             spec.loader.exec_module = execute_then_attach
         return spec
@@ -52,7 +68,11 @@ def run_the_users_own():
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
 if os.environ.get("DLPROF_WATCH"):
-    sys.meta_path.insert(0, AfterTorch())
+    sys.meta_path[:0] = [
+        AfterImport("torch", "loaders"),
+        AfterImport("torch._dynamo", "compiler"),
+        Lender(),
+    ]
     if os.environ.get("DLPROF_FETCH"):
         attach("function", os.environ["DLPROF_FETCH"])
 run_the_users_own()

@@ -1,0 +1,148 @@
+"""The process that records a watched command, and reports on it.
+
+It has a session of its own and ignores signals, so however the job is ended, the report is still
+made; and whatever happens to it, the command runs on. `dlprof watch` talks to it in lines of JSON.
+"""
+
+import functools
+import json
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from omegaconf import DictConfig
+
+from dlprof import recipe
+from dlprof.analysis.conclusion import completed
+from dlprof.cli.app import CONF
+from dlprof.cli.plan import resolved
+from dlprof.cli.watch_results import folder_while_running, publish
+from dlprof.errors import ConfigError
+from dlprof.options import Config
+from dlprof.records.run import Run
+from dlprof.reports import progress, render
+from dlprof.supervisor.cluster import Cluster
+from dlprof.supervisor.code import code_of
+from dlprof.supervisor.command import Command
+from dlprof.supervisor.environment import environment
+from dlprof.supervisor.launch import Launcher
+from dlprof.supervisor.run import Supervisor
+from dlprof.supervisor.stand_in import catchable_signals
+from dlprof.supervisor.trial import Outcome
+from dlprof.supervisor.watch import Sampling, Watch
+
+
+def main() -> None:
+    for number in catchable_signals():
+        signal.signal(number, signal.SIG_IGN)
+    answers = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is the command's
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        if request := _receive():
+            _supervise(request, answers)
+    except ConfigError as error:
+        _answer(answers, refusal=str(error))
+    except Exception as error:
+        _say_failed(error)
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(0)  # a thread may still be reading
+
+
+def _supervise(request: dict[str, Any], answers: int) -> None:
+    os.chdir(request["working_directory"])
+    config, directory = _script_config(request["command"]), Path(request["directory"])
+    header = {
+        "watched": request["command"],
+        "config": config,
+        "links": recipe.links_of(_script_defaults()),
+        "environment": environment(Path.cwd(), None, None) | {"code": code_of(config, Path.cwd())},
+    }
+    guardian = Launcher()  # it is given no process, so it only removes the scratch folder
+    try:
+        _answer(answers, scratch=str(guardian.scratch))
+        if not (started := _receive()):
+            return
+        command = Command(started["pid"], request["stand_in"])
+        threading.Thread(target=_await_end, args=[command], daemon=True).start()
+        written_in = folder_while_running(directory, request["is_in_the_way"])
+        supervisor = Supervisor(written_in, header, progress.Lines("", None), Cluster())
+        sampling, write = Sampling(**request["sampling"]), supervisor.writer_for_trial(0)
+        watch = Watch(command, guardian.scratch, started["origin"], sampling, write)
+        try:
+            watch.follow()
+            _answer(answers, was_stopped=watch.was_stopped)
+            outcome = watch.finish(_outcome(command, watch.was_stopped), supervisor.header)
+            supervisor.finish(supervisor.end_trial(0, "watch", outcome, repeat=0, overrides=[]))
+        except Exception as error:  # training matters more, and what was recorded is still kept
+            _say_failed(error)
+    finally:
+        guardian.close()
+    command.has_ended.wait()
+    directory = publish(supervisor.records, written_in, directory)
+    with suppress(OSError):  # the script may have removed it
+        os.chdir(request["working_directory"])
+    run = completed(Run(directory, supervisor.records))
+    render.write_run_files(run)
+    with suppress(OSError):  # nobody is reading; the files come first, and are all there
+        render.render(directory, [run])
+
+
+def _say_failed(error: Exception) -> None:
+    with suppress(OSError):
+        print(f"dlprof: watching has failed, and the command runs on: {error!r}", file=sys.stderr)
+
+
+def _receive() -> Any:
+    line = sys.stdin.buffer.readline()
+    return json.loads(line) if line else None
+
+
+def _answer(answers: int, **values: Any) -> None:
+    with suppress(OSError):  # `dlprof watch` was killed
+        os.write(answers, json.dumps(values).encode() + b"\n")
+
+
+def _await_end(command: Command) -> None:
+    """Without a word of it, `dlprof watch` was killed outright, and the command with it."""
+    ending = _receive() or {"code": -9, "was_signalled": True}
+    command.end(ending["code"], ending["was_signalled"])
+
+
+@functools.cache
+def _script_defaults() -> DictConfig:
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return compose("config", ["dataset=script"])
+
+
+def _script_config(command: list[str]) -> Config:
+    """As far as the command line shows it. Each `loader` record has the script that really ran."""
+    config = resolved(_script_defaults())
+    at = next((n for n, word in enumerate(command) if word.endswith(".py")), None)
+    if command[:2] == [sys.executable, "-m"]:
+        config["dataset"] |= {"module": command[2], "args": command[3:]}
+    elif at is not None:
+        config["dataset"] |= {"path": command[at], "args": command[at + 1 :]}
+    config["dataset"]["directory"] = os.getcwd()
+    return config
+
+
+def _outcome(command: Command, was_stopped: bool) -> Outcome:
+    status = command.code if command.code >= 0 else 128 - command.code  # as a shell gives it
+    if status == 0 or was_stopped:
+        return Outcome()
+    if command.was_signalled or status == 128 + signal.SIGINT:
+        return Outcome("interrupted")
+    return Outcome(
+        "failed", f"The command exited with status {status}. What was seen until then is kept."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""Before Python 3.12, only a profile function hears of calls, and it slows all Python code down.
+
+So it is on only in the code that leads from the loader to the transforms. It is off inside a
+transform, and inside any function or marked stage that has led to none. It then cannot hear of
+the return either. Instead the frame is given an object, whose end with the frame switches it on.
+"""
+
+import os
+import sys
+import weakref
+from collections import Counter
+from itertools import repeat
+from threading import get_ident
+from time import perf_counter_ns, thread_time_ns
+from types import CodeType, FrameType
+from typing import Any
+
+from dlprof.probes.callbacks import advancing, readings
+from dlprof.probes.guard import HOOK_FOLDERS, failed
+from dlprof.probes.stages import MARKED, TRANSFORM, Moment, Stage, Stopwatch, current, stage
+from dlprof.probes.transforms import RESUMABLE, Step, Steps
+
+# A function or a marked stage is looked into this often, to see whether it leads to a transform.
+PATIENCE = 4
+# Never looked into: torch.compile would try to compile the profile function, and imports are long.
+COMPILER = os.path.join("torch", "_dynamo")
+CLOSED_FILES = (COMPILER, "<frozen importlib", *HOOK_FOLDERS)
+
+# What is done about a call of some code. One that is on trial has no ruling yet.
+FOLLOW, SKIP, MARK = range(3)
+
+
+class ProfilingTimer:
+    slows_code = True
+
+    def __init__(self) -> None:
+        self.events = 0
+        self._stopwatch: Any = None
+        self._steps: Any = None
+        self._thread = 0
+        self._inside: list[tuple[object, Stage]] = []  # transforms whose end will be an event
+        # Why it is off, if it is: until a frame ends, or for a marked stage.
+        self._frame_end: weakref.ref[Any] | None = None  # dropping it cancels its callback
+        self._transform: Stage | None = None  # that the frame is the call of
+        self._is_marking = False
+        self._marked: Stage | None = None
+        self._ended_at: list[Moment] = []
+        clocks = zip(readings(perf_counter_ns), readings(thread_time_ns), strict=False)
+        switching_on = map(sys.setprofile, repeat(self._hear))
+        self._after_function = advancing(switching_on)
+        self._after_transform = advancing(map(self._ended_at.append, clocks), switching_on)
+        self._codes: list[CodeType] = []  # kept, since the rulings go by their ids
+        self._rulings = {id(code): ruling for code, ruling in _OWN_RULINGS}
+        self._leading_marks: set[str] = set()
+        self._looks: Counter[int | str] = Counter()
+        self._has_doubts = False  # something on trial may be on the stack
+
+    def start(self, stopwatch: Stopwatch, steps: Steps) -> bool:
+        if sys.getprofile() is not None or sys.gettrace() is not None:
+            return False
+        self._stopwatch, self._steps, self._thread = stopwatch, steps, get_ident()
+        stopwatch.listener, self.events = self, 0
+        self.resume()
+        return True
+
+    def pause(self) -> None:
+        self._frame_end = self._marked = None
+        if sys.getprofile() == self._hear:
+            sys.setprofile(None)
+        self._inside.clear()
+        self._ended_at.clear()
+        self._stopwatch.leave_transforms()
+
+    def resume(self) -> None:
+        if sys.getprofile() is None:
+            sys.setprofile(self._hear)
+
+    def stop(self) -> None:
+        self.pause()
+        self._stopwatch.listener = self._stopwatch = self._steps = None
+
+    def entered(self, marked: Stage) -> None:
+        if self._is_marking:
+            self._is_marking = False
+            if marked.name in self._leading_marks or self._has_patience_with(marked.name):
+                self.resume()
+            else:
+                self._marked = marked
+
+    def left(self, marked: Stage) -> None:
+        if self._marked is marked:
+            self._marked = None
+            self.resume()
+
+    def _hear(self, frame: FrameType, event: str, callee: Any) -> None:
+        try:
+            self.events += 1
+            if current.stopwatch is None or get_ident() != self._thread:
+                sys.setprofile(None)  # a frame that a traceback held has ended somewhere else
+                return
+            if self._ended_at:
+                self._stopwatch.leave(self._transform, self._ended_at.pop())
+            if event == "call":
+                self._on_call(frame)
+            elif event == "c_call":
+                places = self._steps.natives.get(id(callee))
+                if places and id(frame.f_code) in self._steps.callers:
+                    self._inside.append((callee, self._enter(self._steps.in_turn(places), frame)))
+            elif self._inside and self._inside[-1][0] is (frame if event == "return" else callee):
+                self._stopwatch.leave(self._inside.pop()[1])
+        except Exception as error:
+            sys.setprofile(None)
+            failed(error)
+
+    def _on_call(self, frame: FrameType) -> None:
+        code = frame.f_code
+        entry = self._steps.entries.get(id(code))
+        if entry and (step := self._steps.begun_by(entry, frame)):
+            is_followed = step.holds_others and COMPILER not in code.co_filename
+            self._transform = self._enter(step, frame.f_back)
+            if is_followed:
+                self._inside.append((frame, self._transform))
+                return
+            afterwards = self._after_transform
+        else:
+            ruling = self._rulings.get(id(code))
+            ruling = self._try(code) if ruling is None else ruling
+            if ruling == FOLLOW:
+                return
+            if ruling == MARK:
+                sys.setprofile(None)
+                self._is_marking = True
+                return
+            afterwards = self._after_function
+        sys.setprofile(None)
+        frame.f_trace = lambda *_: None  # nothing calls it, unless a debugger is started
+        self._frame_end = weakref.ref(frame.f_trace, afterwards)
+
+    def _enter(self, step: Step, caller: FrameType | None) -> Stage:
+        if self._has_doubts:
+            self._acquit(caller)
+        return self._stopwatch.enter(step.name, TRANSFORM)  # type: ignore[no-any-return]
+
+    def _try(self, code: CodeType) -> int:
+        if not self._looks[id(code)]:
+            self._codes.append(code)
+        if code.co_flags & RESUMABLE:  # its frame does not end when it yields
+            ruling = FOLLOW
+        elif any(part in code.co_filename for part in CLOSED_FILES):
+            ruling = SKIP
+        elif self._steps.attributes.intersection(code.co_names):  # it may call one only at times
+            ruling = FOLLOW
+        elif self._has_patience_with(id(code)):
+            return FOLLOW
+        else:
+            ruling = SKIP
+        self._rulings[id(code)] = ruling
+        return ruling
+
+    def _has_patience_with(self, suspect: int | str) -> bool:
+        self._looks[suspect] += 1
+        is_patient = self._looks[suspect] <= PATIENCE
+        self._has_doubts |= is_patient
+        return is_patient
+
+    def _acquit(self, frame: FrameType | None) -> None:
+        """A transform has been reached, so whatever is open leads to one."""
+        self._has_doubts = False
+        while frame is not None:
+            if id(frame.f_code) in self._looks:
+                self._rulings[id(frame.f_code)] = FOLLOW
+            frame = frame.f_back
+        opened = self._stopwatch.active
+        while opened is not None:
+            if opened.kind == MARKED:
+                self._leading_marks.add(opened.name)
+            opened = opened.parent
+
+
+_OWN_RULINGS = (
+    (stage.__init__.__code__, FOLLOW),  # too short to be worth switching off
+    (stage.__enter__.__code__, MARK),
+    (stage("")(print).__code__, FOLLOW),  # of every function that `stage` decorates
+)

@@ -1,0 +1,91 @@
+"""Keeps the probes' own faults away from the code that they observe.
+
+A hook has three parts: our work before, the user's call, and our work after. The first and the
+last go through `safely`, or catch their errors for `failed` where a call would cost too much.
+"""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dlprof.wire.journal import Journal
+
+Result = TypeVar("Result")
+
+PACKAGE = Path(__file__).parents[1]
+HOOK_FOLDERS = (str(PACKAGE / "probes"), str(PACKAGE / "watching"))
+FAILURES_TOLD = 10
+
+_told: set[str] = set()
+_scratch: Path | None = None
+
+
+def report_to(scratch: Path) -> None:
+    """From now on the supervisor hears of failures too, and says so in its report."""
+    global _scratch
+    _scratch = scratch
+
+
+def safely(probe: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result | None:
+    """None if the probe fails."""
+    try:
+        return probe(*args, **kwargs)
+    except Exception as error:
+        failed(error)
+        return None
+
+
+def quietly(probe: Callable[..., Result], /, *args: Any) -> Result | None:
+    """For a look at the user's objects, which may be too odd for it. That is no fault."""
+    try:
+        return probe(*args)
+    except Exception as error:
+        if _is_from_signal_handler(error):
+            raise
+        return None
+
+
+def failed(error: Exception) -> None:
+    if _is_from_signal_handler(error):
+        raise error
+    with suppress(Exception):
+        if (cause := repr(error)) not in _told and len(_told) < FAILURES_TOLD:
+            _told.add(cause)
+            with suppress(OSError):
+                _say(f"dlprof: a probe failed, and training goes on without it: {cause}\n")
+            if _scratch:
+                Journal(_scratch).send("probe_failed", cause=cause)
+
+
+def hide_hooks(error: BaseException) -> None:
+    """Take our frames out of the traceback of an error that is passing through them."""
+    entry, kept = error.__traceback__, []
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(HOOK_FOLDERS):
+            kept.append(entry)
+        entry = entry.tb_next
+    for outer, inner in zip(kept, [*kept[1:], None], strict=False):
+        outer.tb_next = inner
+    error.__traceback__ = kept[0] if kept else None
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """Handlers run wherever the main thread is, so the script's error can start in a probe."""
+    handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]
+    functions = [getattr(each, "func", each) for each in handlers if callable(each)]
+    codes = [
+        getattr(each, "__code__", None) or getattr(type(each).__call__, "__code__", None)
+        for each in functions
+    ]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _say(line: str) -> None:
+    """Not through sys.stderr: text that is stuck in its buffer would change the exit status."""
+    if sys.__stderr__ is not None:  # else descriptor 2 may be one of the script's files
+        os.write(2, line.encode(errors="replace"))

@@ -1,0 +1,51 @@
+"""Steps into a function without replacing it, so that it still is, and pickles as, itself."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import CodeType, FunctionType
+from typing import Any
+
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+HOOK = "_dlprof_hook"
+# New code must have as many free variables as the function has cells.
+RELAY = """
+def enclosing({cells}):
+    def relay(*args, {hook}, **kwargs):
+        if False:
+            [{cells}]
+        return {hook}(*args, **kwargs)
+    return relay.__code__
+"""
+
+
+def is_intercepted(function: FunctionType) -> bool:
+    return HOOK in (function.__kwdefaults__ or ())
+
+
+def intercept(function: FunctionType, wrap: Wrap, undo: ExitStack) -> None:
+    """Its calls go to `wrap(a copy of it)`, through whichever name they come."""
+    code, defaults, attributes = function.__code__, function.__kwdefaults__, dict(vars(function))
+    copy = FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = defaults
+    relay, hook, signature = _relay_for(code), wrap(copy), inspect.signature(function)
+
+    def restore() -> None:
+        function.__code__, function.__kwdefaults__, function.__dict__ = code, defaults, attributes
+
+    undo.callback(restore)
+    # In this order, another thread can call it at any moment.
+    vars(function).update(__wrapped__=attributes.get("__wrapped__", copy), __signature__=signature)
+    function.__kwdefaults__ = (defaults or {}) | {HOOK: hook}
+    function.__code__ = relay
+
+
+def _relay_for(code: CodeType) -> CodeType:
+    names: dict[str, Any] = {}
+    source = RELAY.format(cells=", ".join(code.co_freevars), hook=HOOK)
+    exec(compile(source, __file__, "exec"), names)
+    relay: CodeType = names["enclosing"](*code.co_freevars)
+    return relay.replace(co_name=code.co_name)

@@ -1,0 +1,126 @@
+"""Times the stages of as many of a maker's batches as its budget pays for."""
+
+from time import perf_counter_ns
+from typing import Any
+
+from dlprof.probes.calls import call_timer
+from dlprof.probes.effort import Effort
+from dlprof.probes.guard import quietly
+from dlprof.probes.slowdown import Slowed
+from dlprof.probes.stages import Stopwatch, Timing, current
+from dlprof.probes.structure import pictures, weigh
+from dlprof.probes.transforms import Steps
+from dlprof.wire.journal import Journal
+
+# Stages are timed on as many batches as this share of the worker's time pays for.
+TIMING_BUDGET = 0.003
+OPENING_CREDIT_NS = 2_000_000
+# Twice what these take with warm caches, since real work leaves them cold.
+STAGE_COST_NS = 6_000
+EVENT_COST_NS = 500
+COUNTERS_COST_NS = 40_000
+# After this many calls have been told of, the rest of a batch's samples run undisturbed.
+MOST_EVENTS = 20_000
+
+
+class BatchTimer:
+    def __init__(self, journal: Journal, loader: int) -> None:
+        self._journal, self._loader = journal, loader
+        self.effort = Effort()
+        self._calls = call_timer()
+        self._credit = OPENING_CREDIT_NS
+        self._batches = self._samples = 0
+        self._stopwatch = Stopwatch()
+        self._part: Slowed | None = None  # the samples that were timed, if not all were
+        self._awaiting: Slowed | None = None  # an earlier batch, which the next one corrects
+        self.hears_calls = self._has_heard = False
+
+    @property
+    def is_due(self) -> bool:
+        """The first batch pays for imports and caches, so the second is always timed too."""
+        return self._credit > 0 or self._batches < 2 or self._awaiting is not None
+
+    def start(self, steps: Steps | None) -> None:
+        self._samples, self._part = 0, None
+        self.effort.start()
+        stopwatch = self._stopwatch = current.stopwatch = Stopwatch()
+        self._has_heard = False
+        if steps and not self._awaiting:
+            self._has_heard = self.hears_calls = self._calls.start(stopwatch, steps)
+
+    def begin_sample(self) -> None:
+        self._calls.resume()
+
+    def end_sample(self) -> None:
+        self._calls.pause()
+        self._samples += 1
+        if self._calls.slows_code and self._calls.events > MOST_EVENTS:
+            self.stop()
+            self._part = Slowed(self._stopwatch.stop(), self._stopwatch.transforms(), self._samples)
+
+    def begin_collating(self) -> None:
+        if self.hears_calls:
+            self._calls.pause()
+        if stopwatch := current.stopwatch:
+            stopwatch.switch(stopwatch.root)  # a generator may be paused inside a stage
+            stopwatch.enter("collate")
+        if self.hears_calls:
+            self._calls.resume()
+
+    def stop(self) -> None:
+        """Whether the batch was made or not."""
+        current.stopwatch = None
+        if self.hears_calls:
+            self.hears_calls = False
+            self._calls.stop()
+
+    def count(self, making: int, collecting: int) -> None:
+        """Of every batch that was made."""
+        self._credit += int(making * TIMING_BUDGET)
+        self.effort.count(making, collecting)
+        self._batches += 1
+
+    def report(self, batch: Any, samples: int) -> None:
+        stopwatch = self._stopwatch
+        began = perf_counter_ns()
+        measured = self._part.scaled_to(samples) if self._part else stopwatch.stop()
+        pixels = (
+            stopwatch.pixels * samples // self._part.samples if self._part else stopwatch.pixels
+        )
+        amounts = self.effort.stop() | {"samples": samples, "decoded": pixels}
+        if (stages := self._settled(stopwatch, measured, samples)) is not None:
+            amounts["wall"] = sum(each.wall for each in measured)
+            amounts["cpu"] = sum(each.cpu for each in measured)
+            amounts |= quietly(_weights, batch) or {}  # some tensors have no storage
+            self._journal.send(
+                "stages",
+                loader=self._loader,
+                stages=stages,
+                amounts=amounts,
+                is_first=self._batches == 1,
+            )
+        cost = sum(each.calls for each in measured) * STAGE_COST_NS + COUNTERS_COST_NS
+        cost += self._calls.events * EVENT_COST_NS if self._has_heard else 0
+        self._credit -= round(cost) + perf_counter_ns() - began
+
+    def _settled(
+        self, stopwatch: Stopwatch, measured: list[Timing], samples: int
+    ) -> list[Timing] | None:
+        """None for a batch that has to wait for the next."""
+        earlier, self._awaiting = self._awaiting, None
+        if earlier:
+            stages = earlier.corrected(measured, samples)
+            as_slowed = sum(each.cpu for each in earlier.stages)
+            as_true = sum(each.cpu for each in stages) * earlier.samples // max(1, samples)
+            self._credit -= max(0, as_slowed - as_true)
+            return stages
+        if self._has_heard and self._calls.slows_code and self._batches > 1 and samples:
+            slowed = self._part or Slowed(measured, stopwatch.transforms(), samples)
+            if self._part or slowed.is_notable:
+                self._awaiting = slowed
+                return None
+        return measured
+
+
+def _weights(batch: Any) -> dict[str, int]:
+    return weigh(batch)._asdict() | pictures(batch)._asdict() | {"weighed": 1}

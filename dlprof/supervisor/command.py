@@ -1,0 +1,44 @@
+"""A watched command as its supervisor sees it. Its parent is the process that stands in for it."""
+
+import threading
+from contextlib import suppress
+
+import psutil
+
+
+class Command:
+    def __init__(self, pid: int, stand_in: int) -> None:
+        self.pid = pid
+        self.code, self.was_signalled = 0, False
+        self.has_ended = threading.Event()
+        self._process, self._stand_in = _process(pid), _process(stand_in)
+
+    def end(self, code: int, was_signalled: bool) -> None:
+        self.code, self.was_signalled = code, was_signalled
+        self.has_ended.set()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has ended. For as long as the job is suspended, this does not return."""
+        if _is_stopped(self._stand_in) and self._process:
+            # SIGSTOP is the one signal that the stand-in can neither pass on nor die of.
+            is_ours_to_stop = not _is_stopped(self._process)
+            with suppress(psutil.Error):
+                if is_ours_to_stop:
+                    self._process.suspend()
+                while _is_stopped(self._stand_in) and not self.has_ended.wait(seconds):
+                    pass
+                if is_ours_to_stop:
+                    self._process.resume()
+        return self.has_ended.wait(seconds)
+
+
+def _process(pid: int) -> psutil.Process | None:
+    with suppress(psutil.Error):
+        return psutil.Process(pid)
+    return None
+
+
+def _is_stopped(process: psutil.Process | None) -> bool:
+    with suppress(psutil.Error):
+        return process is not None and process.status() == psutil.STATUS_STOPPED
+    return False

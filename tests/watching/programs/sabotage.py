@@ -1,0 +1,221 @@
+"""Makes each of dlprof's functions in this process fail in turn, and trains all the same."""
+
+import gc
+import io
+import json
+import multiprocessing
+import os
+import random
+import signal
+import sys
+from contextlib import ExitStack
+from types import FunctionType
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, IterableDataset
+
+import dlprof
+from dlprof.probes import calls, guard, in_place
+from dlprof.wire import shared
+
+PACKAGE = os.path.dirname(dlprof.__file__)
+# Hooks that only guard what they call, and the guard itself. The rest of the hooks are those that
+# are on the stack while the script's own code runs.
+GUARDS = (
+    *("Maker.each", "Maker.each_quickly", "Maker._show_only", "_Indices.__iter__", "_arrive"),
+    *("Ticket.__reduce__", "_Worker._put", "stage.__init__", "stage.__enter__", "stage.__exit__"),
+    *("ProfilingTimer._hear", "_Collector.forget", "Journal.__del__"),
+    *("ThreadCounter.__del__", "_get_data.<locals>.get_data", "_callback.<locals>.callback"),
+    *("Process.forget", "_SwitchInterval.after_fork", "_Tool.renew_lock"),
+    *("Lender.find_spec", "AfterImport.find_spec"),  # they compare a name, and hand on
+    "_SwitchInterval.restore",  # nothing could undo the failure of an undoing
+)
+on_the_way = set()
+
+
+def note_stack():
+    frame = sys._getframe()
+    while frame := frame.f_back:
+        on_the_way.add((frame.f_code.co_filename, frame.f_code.co_firstlineno))
+
+
+class File(io.BytesIO):
+    def read(self, *args):
+        note_stack()
+        return super().read(*args)
+
+
+def jitter(x):
+    note_stack()
+    return x + random.random()
+
+
+class Data:
+    def __init__(self):
+        self.transforms, self.random = [jitter, abs], random.Random(0)
+        self.files = [f"{n}.png" for n in range(len(self))]
+        Image.new("L", (16, 16), 7).save(file := io.BytesIO(), "PNG")
+        self.picture = file.getvalue()
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if index == 7:
+            raise KeyError("the dataset's own")
+        x = float(np.asarray(Image.open(File(self.picture))).sum())
+        with dlprof.stage("marked"):
+            x += self.random.random()
+        for step in self.transforms:
+            x = step(x)
+        return torch.tensor(x)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        note_stack()
+        return (jitter(n) for n in range(3))
+
+
+class Together(Data):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+class Sampler(list):
+    def __iter__(self):
+        for index in range(8):
+            note_stack()
+            yield index
+
+
+class Loader(DataLoader):
+    __module__ = "torch"  # as if a library's
+
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def collate(samples):
+    note_stack()
+    return samples
+
+
+def init(_worker):
+    note_stack()
+
+
+def get_batch(split):
+    note_stack()
+    return torch.rand(2)
+
+
+class Message:
+    """Takes the places that a worker has seen back to the script."""
+
+    def __reduce__(self):
+        note_stack()
+        return on_the_way.update, (on_the_way,)
+
+
+def with_message(samples):
+    return [*collate(samples), Message()]
+
+
+def train():
+    random.seed(0)
+    torch.manual_seed(0)
+    workers = {"num_workers": 1, "worker_init_fn": init, "multiprocessing_context": "fork"}
+    seen = [get_batch("train") for _ in range(3)]
+    for loader in (
+        DataLoader(Data(), 2, sampler=Sampler(), collate_fn=collate),
+        DataLoader(Data(), 2, sampler=Sampler(), collate_fn=with_message, **workers),
+        Loader(Together(), 2),
+        DataLoader(Stream(), None, collate_fn=collate),
+    ):
+        batches = iter(loader)
+        for _ in range(5):  # to its end, so that the worker ends too
+            try:
+                seen.append(next(batches, None))
+            except KeyError as error:
+                seen.append("the dataset's own" in str(error))
+            if len(seen) == 5:
+                ask_for_lines()
+    return repr([seen, sys.getswitchinterval(), sys.getprofile()])
+
+
+def ask_for_lines():
+    """As the supervisor does after a while. Loader 0 is `get_batch`."""
+    board = f"{os.environ['DLPROF_WATCH']}/{os.getpid()}/board"
+    if os.path.exists(board):
+        with open(board, "r+b") as file:
+            file.seek(8 * shared.SAMPLING)
+            file.write((2).to_bytes(8, sys.byteorder))
+
+
+def in_a_child(work):
+    reader, writer = multiprocessing.Pipe(False)
+    if not (pid := os.fork()):
+        os.setpgrp()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        try:
+            writer.send(work())
+        except BaseException as error:
+            writer.send(repr(error))
+        os._exit(0)
+    writer.close()
+    answer = reader.recv() if reader.poll(30) else "it hangs"
+    os.killpg(pid, signal.SIGKILL)  # with any worker
+    os.waitpid(pid, 0)
+    return answer
+
+
+def train_sabotaged(functions, spared_calls):
+    def wrap(function):
+        def fail(*args, **kwargs):
+            calls_made.append(None)
+            if len(calls_made) <= spared_calls:
+                return function(*args, **kwargs)
+            struck.value = 1
+            raise OSError("sabotage")
+
+        return fail
+
+    calls_made = []
+    for function in functions:
+        in_place.intercept(function, wrap, ExitStack())
+    return train()
+
+
+def probes():
+    calls.call_timer()
+    found = {}
+    for each in gc.get_objects():
+        if type(each) is FunctionType and (file := each.__code__.co_filename).startswith(PACKAGE):
+            name = getattr(each.__code__, "co_qualname", each.__qualname__)
+            is_guard = file in (guard.__file__, in_place.__file__) or name in GUARDS
+            if not is_guard and (file, each.__code__.co_firstlineno) not in on_the_way:
+                found.setdefault((name, file), []).append(each)
+    return found
+
+
+if __name__ == "__main__":
+    get_batch("train")
+    struck = multiprocessing.RawValue("b")
+    expected, places = in_a_child(lambda: (train(), on_the_way))
+    on_the_way |= places
+    on_the_way.add(((code := DataLoader.__init__.__code__).co_filename, code.co_firstlineno))
+    targets = probes()
+    gc.freeze()
+    verdict = {"struck": [], "harmful": []}
+    for (name, _), functions in targets.items():
+        for spared_calls in (0, 2):
+            struck.value = 0
+            got = in_a_child(lambda: train_sabotaged(functions, spared_calls))  # noqa: B023
+            if not struck.value:
+                break
+            verdict["struck"] += [] if spared_calls else [name]
+            verdict["harmful"] += [] if got == expected else [[name, got[:200]]]
+    print(json.dumps(verdict))
