@@ -104,38 +104,45 @@ class Maker:
         self, current_pass: Pass, fetch: Callable[[Any], Any], index: Any
     ) -> tuple[Any, Receipt | None]:
         """Run `fetch(index)`. Its receipt counts the samples that went through `collate`."""
-        self._pass = current_pass
+        self._pass, receipt = current_pass, None
         try:
             try:
-                safely(self._begin_batch)
-                batch = fetch(index)
-            except StopIteration:
-                raise
-            except BaseException as error:
+                self._begin_batch()
+            except Exception as error:
+                failed(error)
+            batch = fetch(index)
+        except BaseException as error:
+            self._switch_off()
+            if not isinstance(error, StopIteration):
                 safely(self._report_fault, error)
-                raise
-            finally:
-                current.stopwatch = None
-                if self._is_timed:
-                    safely(self._timer.stop)
-                if self._is_sampled:
-                    safely(switch_interval.restore)
-                self._cells[DOING] = IDLE
-            return batch, safely(self._end_batch, batch, index)
+            self._pass, self._cells[DOING] = None, IDLE
+            raise
+        if self._is_timed or self._is_sampled:
+            self._switch_off()
+        self._cells[DOING] = IDLE
+        try:
+            receipt = self._end_batch(batch, index)
+        except Exception as error:
+            failed(error)
         finally:
             self._pass = None
+        return batch, receipt
 
     def each(self, indices: Sequence[Any]) -> Iterator[Any]:
         """Yield the indices. The caller reads one sample between each and the next."""
         shown, timer, witness = self._slot.page, self._timer, self._pass.witness
+        if timer.hears_calls:
+            timer.calls.switch_off()
         pages = safely(self._pages, indices) or [b""] * len(indices)
         for index, page in zip(indices, pages, strict=False):
             shown[: len(page)] = page
             current.file = None
-            if timer.hears_calls:
-                safely(timer.begin_sample)
             began = perf_counter_ns()
+            if timer.hears_calls:
+                timer.calls.switch_on()
             yield index
+            if timer.hears_calls:
+                timer.calls.switch_off()
             try:
                 took = perf_counter_ns() - began
                 if timer.hears_calls:
@@ -196,12 +203,24 @@ class Maker:
             return data
         self._cells[DOING] = COLLATE
         if self._is_timed:
-            safely(self._timer.begin_collating)
+            timer = self._timer
+            if timer.hears_calls:
+                timer.calls.switch_off()
+            safely(timer.begin_collating)
+            if timer.hears_calls:
+                timer.calls.switch_on()
         return collate(data)
 
     def close(self) -> None:
         self._cells[DOING] = IDLE
         self._journal.close()
+
+    def _switch_off(self) -> None:
+        if self._timer.hears_calls:
+            self._timer.calls.switch_off()
+        current.stopwatch = None
+        safely(self._timer.stop)
+        safely(switch_interval.restore)
 
     def _begin_batch(self) -> None:
         self._is_timed = self._is_sampled = False

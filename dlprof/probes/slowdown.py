@@ -11,8 +11,10 @@ from dlprof.probes.stages import OTHER, Path, Timing
 
 # Slowed code matters once it has this share of the batch's CPU time.
 NOTABLE_SHARE = 0.1
-# Two batches differ by this much anyway, so a smaller excess is not put down to the slowing.
+# Two batches differ by this much anyway, so a smaller excess is put down to the slowing only as
+# far as the events that were heard can explain it.
 USUAL_DIFFERENCE = 0.15
+COLD_EVENT_NS = 5_000
 # Not even a loop of nothing but calls runs more than this many times slower.
 WORST_SLOWDOWN = 50
 
@@ -24,6 +26,7 @@ class Slowed:
     stages: list[Timing]
     transforms: set[Path]
     samples: int
+    events: int = 0
 
     @property
     def is_notable(self) -> bool:
@@ -44,17 +47,20 @@ class Slowed:
         for each in stages:
             parts_of[self._without_transforms(each.path)].append(each)
         corrected = {each.path: each for each in stages}
+        explained = self.events * COLD_EVENT_NS * samples // self.samples
         for truth in plain:
             if truth.path in parts_of:
-                corrected |= self._shrunk(parts_of[truth.path], truth.cpu)
+                corrected |= self._shrunk(parts_of[truth.path], truth.cpu, explained)
             else:  # such as collate, in a batch that was timed only in part
                 corrected[truth.path] = truth
         return list(corrected.values())
 
-    def _shrunk(self, parts: list[Timing], true_cpu: int) -> dict[Path, Timing]:
+    def _shrunk(self, parts: list[Timing], true_cpu: int, explained: int) -> dict[Path, Timing]:
         slowed = [each for each in parts if self._was_slowed(each.path) and each.cpu]
         excess = sum(each.cpu for each in parts) - true_cpu
-        if not slowed or excess <= USUAL_DIFFERENCE * true_cpu:
+        if excess <= USUAL_DIFFERENCE * true_cpu:
+            excess = min(excess, explained)
+        if not slowed or excess <= 0:
             return {}
         share = min(excess / sum(each.cpu for each in slowed), 1 - 1 / WORST_SLOWDOWN)
         return {

@@ -14,6 +14,8 @@ OTHER = "other"
 # Names built from data, such as f"load {path}", must not grow the tree without end.
 MAX_BRANCHES = 48
 OVERFLOW = "(more stages)"
+# The CPU clock costs a system call. No thread sleeps for less than this, so it is not asked then.
+BRIEF_NS = 10_000
 # The kinds of stage: a reader or collate, a transform that was found, and one that the user named.
 BUILT_IN, TRANSFORM, MARKED = range(3)
 
@@ -33,12 +35,13 @@ class Timing(NamedTuple):
 class Stage:
     """One node of the stopwatch's tree. Its times leave out those of the stages inside it."""
 
-    __slots__ = ("branches", "calls", "cpu", "kind", "name", "parent", "wall")
+    __slots__ = ("branches", "calls", "cpu", "kind", "name", "ours", "parent", "wall")
 
     def __init__(self, parent: "Stage | None", name: str, kind: int) -> None:
         self.parent, self.name, self.kind = parent, name, kind
         self.branches: dict[str, Stage] = {}
         self.wall = self.cpu = self.calls = 0
+        self.ours = 0  # the part of its time that went on hearing of calls
 
     def walk(self, path: Path = ()) -> Iterator[tuple[Path, "Stage"]]:
         for name, branch in self.branches.items():
@@ -92,7 +95,12 @@ class Stopwatch:
         return stage
 
     def switch(self, to: Stage, at: Moment | None = None) -> None:
-        wall, cpu = at or (perf_counter_ns(), thread_time_ns())
+        if at:
+            wall, cpu = at
+        elif (wall := perf_counter_ns()) > self._wall + BRIEF_NS:
+            cpu = thread_time_ns()
+        else:
+            cpu = self._cpu + wall - self._wall
         active = self.active
         active.wall += wall - self._wall
         active.cpu += cpu - self._cpu
@@ -101,7 +109,10 @@ class Stopwatch:
     def stop(self) -> list[Timing]:
         self.switch(self.root)
         stages = [*self.root.walk(), ((OTHER,), self.root)]
-        return [Timing(path, each.wall, each.cpu, each.calls) for path, each in stages]
+        return [
+            Timing(path, max(0, each.wall - each.ours), max(0, each.cpu - each.ours), each.calls)
+            for path, each in stages
+        ]
 
     def transforms(self) -> set[Path]:
         return {path for path, each in self.root.walk() if each.kind == TRANSFORM}

@@ -17,17 +17,17 @@ TIMING_BUDGET = 0.003
 OPENING_CREDIT_NS = 2_000_000
 # Twice what these take with warm caches, since real work leaves them cold.
 STAGE_COST_NS = 6_000
-EVENT_COST_NS = 500
+EVENT_COST_NS = 1_500
 COUNTERS_COST_NS = 40_000
 # After this many calls have been told of, the rest of a batch's samples run undisturbed.
-MOST_EVENTS = 20_000
+MOST_EVENTS = 10_000
 
 
 class BatchTimer:
     def __init__(self, journal: Journal, loader: int) -> None:
         self._journal, self._loader = journal, loader
         self.effort = Effort()
-        self._calls = call_timer()
+        self.calls = call_timer()
         self._credit = OPENING_CREDIT_NS
         self._batches = self._samples = 0
         self._stopwatch = Stopwatch()
@@ -46,33 +46,28 @@ class BatchTimer:
         stopwatch = self._stopwatch = current.stopwatch = Stopwatch()
         self._has_heard = False
         if steps and not self._awaiting:
-            self._has_heard = self.hears_calls = self._calls.start(stopwatch, steps)
-
-    def begin_sample(self) -> None:
-        self._calls.resume()
+            self._has_heard = self.hears_calls = self.calls.start(stopwatch, steps)
 
     def end_sample(self) -> None:
-        self._calls.pause()
+        self.calls.settle()
         self._samples += 1
-        if self._calls.slows_code and self._calls.events > MOST_EVENTS:
+        if self.calls.slows_code and self.calls.events > MOST_EVENTS:
             self.stop()
-            self._part = Slowed(self._stopwatch.stop(), self._stopwatch.transforms(), self._samples)
+            self._part = self._slowed(self._stopwatch.stop(), self._samples)
 
     def begin_collating(self) -> None:
         if self.hears_calls:
-            self._calls.pause()
+            self.calls.settle()
         if stopwatch := current.stopwatch:
             stopwatch.switch(stopwatch.root)  # a generator may be paused inside a stage
             stopwatch.enter("collate")
-        if self.hears_calls:
-            self._calls.resume()
 
     def stop(self) -> None:
         """Whether the batch was made or not."""
         current.stopwatch = None
         if self.hears_calls:
             self.hears_calls = False
-            self._calls.stop()
+            self.calls.stop()
 
     def count(self, making: int, collecting: int) -> None:
         """Of every batch that was made."""
@@ -81,14 +76,13 @@ class BatchTimer:
         self._batches += 1
 
     def report(self, batch: Any, samples: int) -> None:
-        stopwatch = self._stopwatch
-        began = perf_counter_ns()
-        measured = self._part.scaled_to(samples) if self._part else stopwatch.stop()
-        pixels = (
-            stopwatch.pixels * samples // self._part.samples if self._part else stopwatch.pixels
-        )
+        began, pixels = perf_counter_ns(), self._stopwatch.pixels
+        if self._part:
+            measured, pixels = self._part.scaled_to(samples), pixels * samples // self._part.samples
+        else:
+            measured = self._stopwatch.stop()
         amounts = self.effort.stop() | {"samples": samples, "decoded": pixels}
-        if (stages := self._settled(stopwatch, measured, samples)) is not None:
+        if (stages := self._settled(measured, samples)) is not None:
             amounts["wall"] = sum(each.wall for each in measured)
             amounts["cpu"] = sum(each.cpu for each in measured)
             amounts |= quietly(_weights, batch) or {}  # some tensors have no storage
@@ -100,12 +94,11 @@ class BatchTimer:
                 is_first=self._batches == 1,
             )
         cost = sum(each.calls for each in measured) * STAGE_COST_NS + COUNTERS_COST_NS
-        cost += self._calls.events * EVENT_COST_NS if self._has_heard else 0
+        if self._has_heard and self._batches > 1:  # the first finds its way, which is paid once
+            cost += self.calls.events * EVENT_COST_NS
         self._credit -= round(cost) + perf_counter_ns() - began
 
-    def _settled(
-        self, stopwatch: Stopwatch, measured: list[Timing], samples: int
-    ) -> list[Timing] | None:
+    def _settled(self, measured: list[Timing], samples: int) -> list[Timing] | None:
         """None for a batch that has to wait for the next."""
         earlier, self._awaiting = self._awaiting, None
         if earlier:
@@ -114,12 +107,15 @@ class BatchTimer:
             as_true = sum(each.cpu for each in stages) * earlier.samples // max(1, samples)
             self._credit -= max(0, as_slowed - as_true)
             return stages
-        if self._has_heard and self._calls.slows_code and self._batches > 1 and samples:
-            slowed = self._part or Slowed(measured, stopwatch.transforms(), samples)
+        if self._has_heard and self.calls.slows_code and self._batches > 1 and samples:
+            slowed = self._part or self._slowed(measured, samples)
             if self._part or slowed.is_notable:
                 self._awaiting = slowed
                 return None
         return measured
+
+    def _slowed(self, stages: list[Timing], samples: int) -> Slowed:
+        return Slowed(stages, self._stopwatch.transforms(), samples, self.calls.events)
 
 
 def _weights(batch: Any) -> dict[str, int]:

@@ -13,6 +13,8 @@ from typing import Any
 from dlprof.probes.search import fields, is_a, is_step, reachable, step_list
 
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# This many transforms are looked into before a batch is timed, and any more when they are called.
+SEARCHED_AT_ONCE = 64
 
 
 @dataclass(eq=False)
@@ -48,8 +50,10 @@ class Steps:
         self.callers: dict[int, CodeType] = {}  # the methods of whatever holds a native one
         self.attributes: set[str] = set()  # under which transforms are kept
         self._turns: dict[int, int] = {}
-        for step in find_steps(roots):
+        for nth, step in enumerate(find_steps(roots)):
             self._add(step)
+            if nth < SEARCHED_AT_ONCE:
+                _ = step.holds_others
 
     def __bool__(self) -> bool:
         return bool(self.entries or self.natives)

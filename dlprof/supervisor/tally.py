@@ -68,8 +68,8 @@ class Tally:
         self._epoch |= {"iter_s": None, "first_batch_s": None, "wait_s": 0.0, "images": None}
 
     def on_iterating(self, event: Event) -> None:
-        assert self._epoch is not None
-        self._epoch["iter_s"] = event["time_s"] - self._epoch["time_s"]
+        if self._epoch is not None:
+            self._epoch["iter_s"] = event["time_s"] - self._epoch["time_s"]
 
     def on_described(self, event: Event) -> None:
         """The next row is that of the batch described."""
@@ -77,7 +77,8 @@ class Tally:
 
     def on_rows(self, event: Event) -> None:
         rows, epoch = event["rows"], self._epoch
-        assert epoch is not None
+        if epoch is None:  # a probe failed as it began, and the report says so
+            return
         if not epoch["batches"]:
             epoch["first_batch_s"] = int(rows[0, column.ARRIVED]) / 1e9 - epoch["time_s"]
         if not self.batches:

@@ -76,8 +76,6 @@ def _take_over(frame: FrameType, name: str) -> Any:
     epoch = _epoch_for(
         name, [frame.f_locals[each] for each in code.co_varnames[: code.co_argcount]]
     )
-    if epoch is None:
-        return None
     asked = epoch.asking()
 
     def on_return(_frame: FrameType, event: str, value: Any) -> Any:
@@ -100,7 +98,7 @@ def _timed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
         except BaseException as error:
             safely(hide_hooks, error)
             raise
-        if epoch:
+        if epoch and asked:
             safely(epoch.got, batch, asked)
         return batch
 
@@ -118,7 +116,6 @@ def _epoch_for(name: str, arguments: list[Any]) -> Any:
     key = f"{process.pid} {name}"
     if key not in _this_thread.epochs:
         epoch = _this_thread.epochs[key] = process.begin_epoch(name, None)
-        if epoch:
-            epoch.begun()
-            atexit.register(safely, epoch.observer.let_go, epoch.identity)
+        epoch.begun()
+        atexit.register(safely, epoch.dropped)
     return _this_thread.epochs[key]

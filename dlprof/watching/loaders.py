@@ -16,7 +16,8 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from dlprof.probes import torch_internals
-from dlprof.probes.guard import hide_hooks, safely
+from dlprof.probes.guard import failed, hide_hooks, safely
+from dlprof.probes.side_table import SideTable
 from dlprof.watching import naming
 from dlprof.watching.observer import Epoch, Process
 
@@ -30,7 +31,7 @@ class _Inside(threading.local):
 
 _inside = _Inside()
 _names = naming.Names()
-_epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()  # by iterator
+_epochs: SideTable[Epoch] = SideTable()  # by iterator
 
 
 def attach() -> None:
@@ -87,8 +88,7 @@ def _begin(loader: Any) -> Epoch | None:
     if get_worker_info() is not None and multiprocessing.parent_process() is not None:
         return None  # a loader inside a dataset
     _inside.iterator = None
-    running = vars(loader).get("_iterator")  # of persistent workers
-    earlier = _epochs.get(running) if torch_internals.is_torchs_iterator(running) else None
+    earlier = _epochs.get(id(vars(loader).get("_iterator")))  # of persistent workers
     return Process.current().begin_epoch(_names.of(loader), loader, earlier)
 
 
@@ -106,17 +106,18 @@ def _follow(iterator: Any, epoch: Epoch) -> Any:
             followed = _inside.iterator and _inside.iterator()
         if followed is None:
             return iterator
-        is_known, _epochs[followed] = followed in _epochs, epoch
+        is_known = id(followed) in _epochs
+        _epochs.put(followed, epoch)
         if is_known:  # persistent workers, whose iterator ends once
             return iterator
-    weakref.finalize(followed, safely, epoch.observer.let_go, epoch.identity)
+    weakref.finalize(followed, safely, epoch.dropped)
     return iterator
 
 
 def _next_hook(torchs_next: Iterate) -> Iterate:
     def next_batch(self: Any) -> Any:
         try:
-            if _inside.epoch is None and (epoch := safely(_epochs.get, self)):
+            if _inside.epoch is None and (epoch := _epochs.get(id(self))):
                 return _timed_next(torchs_next, self, epoch)
             return torchs_next(self)
         except BaseException as error:
@@ -141,7 +142,11 @@ def _relay(batches: Generator[Any, None, None], epoch: Epoch) -> Iterator[Any]:
 
 
 def _timed_next(advance: Iterate, iterator: Any, epoch: Epoch) -> Any:
-    asked = safely(epoch.asking)
+    asked = None
+    try:
+        asked = epoch.asking()
+    except Exception as error:
+        failed(error)
     _inside.epoch = epoch
     try:
         batch = advance(iterator)
@@ -150,5 +155,9 @@ def _timed_next(advance: Iterate, iterator: Any, epoch: Epoch) -> Any:
         raise
     finally:
         _inside.epoch = None
-    safely(epoch.got, batch, asked)
+    try:
+        if asked is not None:
+            epoch.got(batch, asked)
+    except Exception as error:
+        failed(error)
     return batch

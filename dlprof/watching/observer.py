@@ -42,8 +42,10 @@ SHARED_ITERATOR = (
 
 
 class _ThisThread(threading.local):
-    last_fetcher: "Observer | None" = None
-    streak = 0  # its fetches in a row
+    def __init__(self) -> None:
+        self.thread = threading.current_thread()
+        self.last_fetcher: Observer | None = None
+        self.streak = 0  # its fetches in a row
 
 
 class Process:
@@ -76,7 +78,7 @@ class Process:
     def forget(cls) -> None:
         cls._current, cls.lock = None, threading.RLock()
 
-    def begin_epoch(self, name: str, loader: Any, earlier: "Epoch | None" = None) -> "Epoch | None":
+    def begin_epoch(self, name: str, loader: Any, earlier: "Epoch | None" = None) -> "Epoch":
         """`earlier` is the epoch of an iterator that is about to start again."""
         with self.lock:
             observer = earlier.observer if earlier else self._free_observer(name)
@@ -86,9 +88,6 @@ class Process:
             with self.lock:
                 observer.begin_epoch()
                 return Epoch(observer, earlier.identity if earlier else object())
-        except Exception as error:
-            observer.retire(error)
-            return None
         finally:
             observer.is_starting = False
 
@@ -134,28 +133,36 @@ class Epoch:
         self._is_over = False
 
     def begun(self) -> None:
-        self.observer.guarded(self.observer.begun)
+        with Process.lock:
+            self.observer.begun()
 
     def asking(self) -> int | None:
-        """The moment, unless this fetch goes unrecorded. It raises only for --stop-after."""
-        observer = self.observer
+        """The moment, unless the iterator has run out. For --stop-after, it ends the script."""
         if self._is_over:
             return None
-        if observer.board[shared.STOPPED]:
-            observer.guarded(observer.asking, self.identity)
-            observer.guarded(observer.end_epoch, False)
-            raise SystemExit(0)
-        return observer.guarded(observer.asking, self.identity)  # type: ignore[no-any-return]
+        with Process.lock:
+            asked = self.observer.asking(self.identity)
+            if self.observer.board[shared.STOPPED]:
+                self.observer.end_epoch(is_complete=False)
+                raise SystemExit(0)
+        return asked
 
-    def got(self, batch: Any, asked: int | None) -> None:
-        observer, arrived = self.observer, perf_counter_ns()
-        if asked is not None:
-            observer.guarded(observer.got, observer.meter.identify(batch), asked, arrived)
+    def got(self, batch: Any, asked: int) -> None:
+        arrived, identity = perf_counter_ns(), self.observer.meter.identify(batch)
+        with Process.lock:
+            self.observer.got(identity, asked, arrived)
 
     def ran_out(self) -> None:
         if not self._is_over:
             self._is_over = True
-            self.observer.guarded(self.observer.end_epoch, True)
+            with Process.lock:
+                self.observer.end_epoch(is_complete=True)
+
+    def dropped(self) -> None:
+        """The script has let go of the iterator. In a forked child, that is only a copy."""
+        with Process.lock:
+            if self.observer.is_fetching_from(self.identity):
+                self.observer.end_epoch(is_complete=False)
 
 
 class Observer:
@@ -171,27 +178,16 @@ class Observer:
         self.fetching_from: object = None  # tells the open epoch's iterator from earlier ones
         self.thread = threading.current_thread()  # that used it last
         self.is_open = self.is_starting = self._had_interlude = False
-        self._is_announced = self._is_retired = self._is_shared = False
+        self._is_announced = self._is_shared = False
 
     @property
     def is_taken(self) -> bool:
         is_anothers = self.thread is not threading.current_thread() and self.thread.is_alive()
         return is_anothers and (self.is_open or self.is_starting)
 
-    def guarded(self, method: Any, *args: Any) -> Any:
-        """After a fault its figures could be wrong, so it records no more."""
-        if self._is_retired or Process._current is not self._process:
-            return None
-        try:
-            with Process.lock:
-                return method(*args)
-        except Exception as error:
-            self.retire(error)
-            return None
-
-    def retire(self, error: Exception) -> None:
-        guard.failed(error)
-        self._is_retired = True
+    def is_fetching_from(self, iterator: object) -> bool:
+        is_ours = self._process.pid == os.getpid()
+        return is_ours and self.fetching_from is iterator and not self.is_starting
 
     def follow(self, loader: Any) -> None:
         self.meter.follow(loader)
@@ -210,8 +206,6 @@ class Observer:
         self._is_announced = True
 
     def begin_epoch(self) -> None:
-        if self._is_retired:
-            return
         self.end_epoch(is_complete=False)
         self._epoch += bool(self._batches)
         self._batches, self.is_open = 0, True
@@ -228,7 +222,7 @@ class Observer:
             self.begin_epoch()
             self.begun()
         now, mine = perf_counter_ns(), self._process.this_thread
-        self.fetching_from, self.thread = iterator, threading.current_thread()
+        self.fetching_from, self.thread = iterator, mine.thread
         other = None if mine.last_fetcher is self else mine.last_fetcher
         if self._unfinished:
             gap = now - self._unfinished[2]
@@ -245,11 +239,6 @@ class Observer:
             self._make_room()
         self._unfinished = identity, asked, arrived
         self._batches += 1
-
-    def let_go(self, iterator: object) -> None:
-        """The script has dropped an iterator."""
-        if self.fetching_from is iterator and not self.is_starting:
-            self.guarded(self.end_epoch, False)
 
     def end_epoch(self, is_complete: bool) -> None:
         if not self.is_open:

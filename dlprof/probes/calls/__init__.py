@@ -1,10 +1,13 @@
 """Times transforms by having Python tell of their calls, so that no object has to be replaced."""
 
 import sys
+from collections.abc import Callable
 from typing import Protocol
 
 from dlprof.probes.stages import Stopwatch
 from dlprof.probes.transforms import Steps
+
+Switch = Callable[[], None]
 
 
 class CallTimer(Protocol):
@@ -12,16 +15,18 @@ class CallTimer(Protocol):
 
     slows_code: bool  # whether Python runs more slowly between the transforms meanwhile
     events: int  # that Python has told of since `start`, each at a cost
+    # For the probes' own code between samples. They are native, so they cannot fail or be heard.
+    switch_on: Switch
+    switch_off: Switch
 
     def start(self, stopwatch: Stopwatch, steps: Steps) -> bool:
-        """False if a debugger or another profiler is in the way."""
+        """Switches it on. False if a debugger or another profiler is in the way."""
 
-    def pause(self) -> None:
-        """A sample is done, and the probes' own code comes next."""
+    def settle(self) -> None:
+        """Between samples, while it is off: no transform is running, whatever was heard."""
 
-    def resume(self) -> None: ...
-
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """While it is off."""
 
 
 def call_timer() -> CallTimer:

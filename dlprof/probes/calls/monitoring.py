@@ -4,9 +4,11 @@ import os
 import sys
 import threading
 from collections import Counter
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
+from dlprof.probes.calls import Switch
 from dlprof.probes.guard import failed
 from dlprof.probes.stages import TRANSFORM, Stage, Stopwatch
 from dlprof.probes.transforms import Step, Steps
@@ -103,25 +105,23 @@ class MonitoringTimer:
         self.events = 0
         self._stopwatch: Any = None
         self._steps: Any = None
+        self.switch_on: Switch = partial(setattr, _this_thread, "timer", self)
+        self.switch_off: Switch = partial(setattr, _this_thread, "timer", None)
         self._inside: list[tuple[FrameType, Step, Stage]] = []
 
     def start(self, stopwatch: Stopwatch, steps: Steps) -> bool:
         if not _tool.watch(steps):
             return False
         self._stopwatch, self._steps, self.events = stopwatch, steps, 0
-        self.resume()
+        self.switch_on()
         return True
 
-    def pause(self) -> None:
-        _this_thread.timer = None
+    def settle(self) -> None:
         self._inside.clear()
         self._stopwatch.leave_transforms()
 
-    def resume(self) -> None:
-        _this_thread.timer = self
-
     def stop(self) -> None:
-        self.pause()
+        self.settle()
         steps, self._stopwatch, self._steps = self._steps, None, None
         _tool.unwatch(steps)
 

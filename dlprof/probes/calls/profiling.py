@@ -9,19 +9,22 @@ import os
 import sys
 import weakref
 from collections import Counter
+from functools import partial
 from itertools import repeat
-from threading import get_ident
 from time import perf_counter_ns, thread_time_ns
 from types import CodeType, FrameType
 from typing import Any
 
 from dlprof.probes.callbacks import advancing, readings
+from dlprof.probes.calls import Switch
 from dlprof.probes.guard import HOOK_FOLDERS, failed
 from dlprof.probes.stages import MARKED, TRANSFORM, Moment, Stage, Stopwatch, current, stage
 from dlprof.probes.transforms import RESUMABLE, Step, Steps
 
 # A function or a marked stage is looked into this often, to see whether it leads to a transform.
 PATIENCE = 4
+PATIENT_EVENTS = 2_000  # and only once, in a batch that has already had this many
+LONGEST_HEARING_NS = 100_000  # of one call; any more was a wait for the core
 # Never looked into: torch.compile would try to compile the profile function, and imports are long.
 COMPILER = os.path.join("torch", "_dynamo")
 CLOSED_FILES = (COMPILER, "<frozen importlib", *HOOK_FOLDERS)
@@ -37,7 +40,9 @@ class ProfilingTimer:
         self.events = 0
         self._stopwatch: Any = None
         self._steps: Any = None
-        self._thread = 0
+        self._natives: dict[int, list[Step]] = {}
+        self.switch_on: Switch = partial(sys.setprofile, self._hear)
+        self.switch_off: Switch = partial(sys.setprofile, None)
         self._inside: list[tuple[object, Stage]] = []  # transforms whose end will be an event
         # Why it is off, if it is: until a frame ends, or for a marked stage.
         self._frame_end: weakref.ref[Any] | None = None  # dropping it cancels its callback
@@ -58,52 +63,49 @@ class ProfilingTimer:
     def start(self, stopwatch: Stopwatch, steps: Steps) -> bool:
         if sys.getprofile() is not None or sys.gettrace() is not None:
             return False
-        self._stopwatch, self._steps, self._thread = stopwatch, steps, get_ident()
+        self._stopwatch, self._steps, self._natives = stopwatch, steps, steps.natives
         stopwatch.listener, self.events = self, 0
-        self.resume()
+        self.switch_on()
         return True
 
-    def pause(self) -> None:
+    def settle(self) -> None:
         self._frame_end = self._marked = None
-        if sys.getprofile() == self._hear:
-            sys.setprofile(None)
         self._inside.clear()
         self._ended_at.clear()
         self._stopwatch.leave_transforms()
 
-    def resume(self) -> None:
-        if sys.getprofile() is None:
-            sys.setprofile(self._hear)
-
     def stop(self) -> None:
-        self.pause()
+        self.settle()
         self._stopwatch.listener = self._stopwatch = self._steps = None
+        self._natives = {}
 
     def entered(self, marked: Stage) -> None:
         if self._is_marking:
             self._is_marking = False
             if marked.name in self._leading_marks or self._has_patience_with(marked.name):
-                self.resume()
+                self.switch_on()
             else:
                 self._marked = marked
 
     def left(self, marked: Stage) -> None:
         if self._marked is marked:
             self._marked = None
-            self.resume()
+            self.switch_on()
 
     def _hear(self, frame: FrameType, event: str, callee: Any) -> None:
         try:
             self.events += 1
-            if current.stopwatch is None or get_ident() != self._thread:
-                sys.setprofile(None)  # a frame that a traceback held has ended somewhere else
-                return
             if self._ended_at:
                 self._stopwatch.leave(self._transform, self._ended_at.pop())
             if event == "call":
+                if current.stopwatch is not self._stopwatch or self._stopwatch is None:
+                    sys.setprofile(None)  # a frame that a traceback held has ended somewhere else
+                    return
+                began, around = perf_counter_ns(), self._stopwatch.active
                 self._on_call(frame)
+                around.ours += min(perf_counter_ns() - began, LONGEST_HEARING_NS)
             elif event == "c_call":
-                places = self._steps.natives.get(id(callee))
+                places = self._natives.get(id(callee))
                 if places and id(frame.f_code) in self._steps.callers:
                     self._inside.append((callee, self._enter(self._steps.in_turn(places), frame)))
             elif self._inside and self._inside[-1][0] is (frame if event == "return" else callee):
@@ -159,7 +161,7 @@ class ProfilingTimer:
 
     def _has_patience_with(self, suspect: int | str) -> bool:
         self._looks[suspect] += 1
-        is_patient = self._looks[suspect] <= PATIENCE
+        is_patient = self._looks[suspect] <= (PATIENCE if self.events < PATIENT_EVENTS else 1)
         self._has_doubts |= is_patient
         return is_patient
 

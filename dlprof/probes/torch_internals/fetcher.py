@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -35,21 +36,23 @@ class _Indices(list[Any]):
 class FetchProbe:
     """The fetcher keeps it, so that the user's objects live no longer than they would."""
 
-    def __init__(self, maker: Maker, fetcher: Any) -> None:
+    def __init__(self, maker: Maker, fetcher: Any, receipts: deque[Receipt]) -> None:
         self._maker, self._pass = maker, Pass(fetcher.dataset, fetcher.collate_fn)
         self._takes_one_by_one = self._pass.is_stream or not reads_batches(fetcher.dataset)
-        self.receipt: Receipt | None = None  # of the latest batch, until it is taken
+        self.receipts = receipts
         fetcher._dlprof_probe = self
 
     def fetch(self, torchs_fetch: Fetch, fetcher: Any, index: Any) -> Any:
-        maker, self.receipt = self._maker, None
+        maker = self._maker
         if not maker.turn.acquire(False):
             return torchs_fetch(fetcher, index)
         collate = fetcher.collate_fn
         try:
             way = self._fetch_batched if fetcher.auto_collation else self._fetch_unbatched
             fetch = functools.partial(way, torchs_fetch, fetcher, collate)
-            batch, self.receipt = maker.make(self._pass, fetch, index)
+            batch, receipt = maker.make(self._pass, fetch, index)
+            if receipt:
+                self.receipts.append(receipt)
             return batch
         finally:
             fetcher.collate_fn = collate
@@ -61,7 +64,8 @@ class FetchProbe:
         def collate_under_maker(data: Any) -> Any:
             if threading.get_ident() != thread:
                 return collate(data)
-            samples = quietly(len, data if self._takes_one_by_one else index)
+            counted = data if self._takes_one_by_one else index
+            samples = len(counted) if type(counted) is list else quietly(len, counted)
             return maker.collate(collate, data, NONE if samples is None else samples)
 
         fetcher.collate_fn = collate_under_maker

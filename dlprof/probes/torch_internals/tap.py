@@ -174,11 +174,12 @@ class Tap:
 
     def follow(self, loader: Any, iterator: Any) -> None:
         pickled, _starting.pickled = _starting.pickled, None
-        deliveries[iterator] = Delivery(self.receipts)
         self._workers = list(getattr(iterator, "_workers", ()))
-        if not self._workers:
+        if self._workers:
+            deliveries.put(iterator, Delivery(self.receipts))
+        else:
             self._maker = self._maker or self._new_maker(0)
-            FetchProbe(self._maker, iterator._dataset_fetcher)
+            FetchProbe(self._maker, iterator._dataset_fetcher, self.receipts)
         self._on_iterator(loader, pickle_record(loader.dataset, *pickled) if pickled else {})
 
     def _new_maker(self, worker: int) -> Maker:

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from time import perf_counter_ns
 from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from dlprof.probes.guard import safely
 from dlprof.probes.maker import Receipt
+from dlprof.probes.side_table import SideTable
 from dlprof.probes.torch_internals.originals import hook
 from dlprof.wire.rows import NONE
 
@@ -44,7 +44,7 @@ def _arrive(task: int, *fields: Any) -> int:
 
 
 class Delivery:
-    """Hands on the receipts of one iterator, in the order in which it gives the batches."""
+    """Hands on the receipts of one iterator's workers, in the order of its batches."""
 
     def __init__(self, receipts: deque[Receipt]) -> None:
         self._receipts = receipts
@@ -59,21 +59,13 @@ class Delivery:
         elif type(task) is int:
             self._waiting.pop(task, None)  # one that an earlier epoch left
 
-    def delivered_by_worker(self, iterator: Any) -> None:
+    def delivered(self, iterator: Any) -> None:
         task = iterator._rcvd_idx - 1 if iterator._in_order else self._latest
         if receipt := self._waiting.pop(task, None):
             self._receipts.append(receipt)
 
-    def delivered_in_process(self, iterator: Any) -> None:
-        probe = getattr(iterator._dataset_fetcher, "_dlprof_probe", None)
-        if probe and (receipt := probe.receipt):
-            probe.receipt = None
-            if iterator._pin_memory:
-                receipt.pin = perf_counter_ns() - receipt.made
-            self._receipts.append(receipt)
 
-
-deliveries: WeakKeyDictionary[Any, Delivery] = WeakKeyDictionary()  # by iterator
+deliveries: SideTable[Delivery] = SideTable()  # by iterator
 
 
 def hook_deliveries(undo: ExitStack) -> None:
@@ -86,18 +78,25 @@ def hook_deliveries(undo: ExitStack) -> None:
 def _next_in_process(torchs_next: Callable[[Any], Any]) -> Any:
     def next_data(self: Any) -> Any:
         batch = torchs_next(self)
-        if delivery := safely(deliveries.get, self):
-            safely(delivery.delivered_in_process, self)
+        if self._pin_memory:
+            safely(_stamp_pinned, self)
         return batch
 
     return next_data
 
 
+def _stamp_pinned(iterator: Any) -> None:
+    probe = getattr(iterator._dataset_fetcher, "_dlprof_probe", None)
+    if probe and probe.receipts:
+        receipt = probe.receipts[-1]
+        receipt.pin = perf_counter_ns() - receipt.made
+
+
 def _next_from_worker(torchs_next: Callable[[Any], Any]) -> Any:
     def next_data(self: Any) -> Any:
         batch = torchs_next(self)
-        if delivery := safely(deliveries.get, self):
-            safely(delivery.delivered_by_worker, self)
+        if delivery := deliveries.get(id(self)):
+            safely(delivery.delivered, self)
         return batch
 
     return next_data
@@ -106,7 +105,7 @@ def _next_from_worker(torchs_next: Callable[[Any], Any]) -> Any:
 def _get_data(torchs_get: Callable[[Any], Any]) -> Any:
     def get_data(self: Any) -> Any:
         message = torchs_get(self)
-        if delivery := safely(deliveries.get, self):
+        if delivery := deliveries.get(id(self)):
             safely(delivery.received, message[0])
         return message
 

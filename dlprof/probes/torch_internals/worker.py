@@ -4,6 +4,7 @@ import functools
 import inspect
 import multiprocessing.queues
 import os
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from time import perf_counter_ns
@@ -15,7 +16,7 @@ from torch.utils.data import get_worker_info
 from dlprof.probes import guard, tracebacks
 from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.guard import hide_hooks, safely
-from dlprof.probes.maker import Maker, Settings
+from dlprof.probes.maker import Maker, Receipt, Settings
 from dlprof.probes.stages import current
 from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
 from dlprof.probes.torch_internals.originals import torch_data
@@ -44,7 +45,7 @@ class _Worker:
         self.journal = Journal(settings.scratch)
         self._queue, self._users_init = arguments["data_queue"], arguments["init_fn"]
         self._maker: Maker | None = None
-        self._probe: FetchProbe | None = None
+        self._receipts: deque[Receipt] = deque(maxlen=1)  # of the batch that is to be sent
         arguments["init_fn"] = self._init
         arguments["data_queue"] = SimpleNamespace(
             put=self._put,
@@ -89,17 +90,16 @@ class _Worker:
 
     def _follow(self, fetcher: Any) -> None:
         if fetcher.dataset is getattr(get_worker_info(), "dataset", None):  # else it is nested
-            self._probe = None
             self._maker = self._maker or Maker(self._settings, self.number, ExitStack())
-            self._probe = FetchProbe(self._maker, fetcher)
+            FetchProbe(self._maker, fetcher, self._receipts)
 
     def _put(self, message: Any) -> None:
         self._queue.put(safely(self._with_ticket, message) or message)
 
     def _with_ticket(self, message: Any) -> Any:
-        if self._probe is None or (receipt := self._probe.receipt) is None:
+        if not self._receipts:
             return message
-        (task, batch), self._probe.receipt = message, None
+        receipt, (task, batch) = self._receipts.pop(), message
         return ticket_for(task, receipt), batch
 
 

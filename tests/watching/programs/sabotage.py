@@ -24,7 +24,14 @@ PACKAGE = os.path.dirname(dlprof.__file__)
 # Hooks that only guard what they call, and the guard itself. The rest of the hooks are those that
 # are on the stack while the script's own code runs.
 GUARDS = (
-    *("Maker.each", "Maker.each_quickly", "Maker._show_only", "_Indices.__iter__", "_arrive"),
+    *(
+        "Maker.each",
+        "Maker.each_quickly",
+        "Maker._show_only",
+        "Maker._switch_off",
+        "_Indices.__iter__",
+        "_arrive",
+    ),
     *("Ticket.__reduce__", "_Worker._put", "stage.__init__", "stage.__enter__", "stage.__exit__"),
     *("ProfilingTimer._hear", "_Collector.forget", "Journal.__del__"),
     *("ThreadCounter.__del__", "_get_data.<locals>.get_data", "_callback.<locals>.callback"),
