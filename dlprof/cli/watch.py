@@ -7,7 +7,6 @@ import argparse
 import json
 import os
 import re
-import secrets
 import shlex
 import subprocess
 import sys
@@ -34,7 +33,7 @@ VALUED_OPTIONS = ("--out", "--skip", "--stop-after", "--fetch")
 def main(arguments: list[str]) -> int:
     """Returns the command's own code, which is negative if a signal ended it."""
     options, command = _parse(arguments)
-    name = f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(2)}"
+    name = f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{os.urandom(2).hex()}"
     directory = (options.out or Path(OUTPUTS, name)).expanduser().absolute()
     require_free(directory, "--out")
     supervisor = _start_supervisor()

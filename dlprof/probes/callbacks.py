@@ -13,6 +13,6 @@ def readings(clock: Callable[[], int]) -> Iterator[int]:
     return iter(clock, None)
 
 
-def advancing(*actions: Iterator[Any]) -> Callable[[Any], bool]:
+def advancing(*actions: Iterator[Any]) -> Callable[..., bool]:
     """Each call takes an item from every iterator, such as `map(log.append, readings(clock))`."""
     return partial(next, map(bool, zip(*actions, strict=False)))

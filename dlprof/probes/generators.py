@@ -10,7 +10,6 @@ import torch
 
 from dlprof.probes.search import children, reachable
 
-KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MAX_GENERATORS = 16
 
 
@@ -23,9 +22,11 @@ class Generators:
             "numpy.random": np.random,
             "torch's global generator": torch.default_generator,
         }
+        # Only here, in a worker: NumPy's import of `secrets` could run a script's own secrets.py.
+        kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
         for holder, _ in reachable(roots):
             for name, child in children(holder):
-                if issubclass(type(child), KINDS) and type(child) is not random.SystemRandom:
+                if issubclass(type(child), kinds) and type(child) is not random.SystemRandom:
                     owner = "" if type(holder) is FunctionType else _of(holder)
                     if len(self._named) < MAX_GENERATORS and child not in self._named.values():
                         self._named[f"{owner}{name or 'generator'}"] = child

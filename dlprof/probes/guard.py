@@ -10,7 +10,9 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
+from types import FrameType
 from typing import Any, TypeVar
 
 from dlprof.wire.journal import Journal
@@ -75,14 +77,20 @@ def hide_hooks(error: BaseException) -> None:
 
 
 def _is_from_signal_handler(error: Exception) -> bool:
-    """Handlers run wherever the main thread is, so the script's error can start in a probe."""
+    """Handlers run wherever the main thread is, so the script's error can start in a probe. One
+    may have taken itself off by now, but it is still known by the frame that it was given."""
     handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]
-    functions = [getattr(each, "func", each) for each in handlers if callable(each)]
-    codes = [
-        getattr(each, "__code__", None) or getattr(type(each).__call__, "__code__", None)
-        for each in functions
-    ]
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    codes = [getattr(each, "__code__", None) for each in handlers]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        frame.f_code in codes or _was_given(frame, caller) for caller, frame in pairwise(frames)
+    )
+
+
+def _was_given(frame: FrameType, caller: FrameType) -> bool:
+    values = list(frame.f_locals.values())
+    values += [item for value in values if type(value) is tuple for item in value[-1:]]  # *args
+    return any(value is caller for value in values)
 
 
 def _say(line: str) -> None:

@@ -3,8 +3,11 @@
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
+
+from dlprof.probes.guard import hide_hooks, safely
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -15,7 +18,11 @@ def enclosing({cells}):
     def relay(*args, {hook}, **kwargs):
         if False:
             [{cells}]
-        return {hook}(*args, **kwargs)
+        try:
+            return {hook}(*args, **kwargs)
+        except BaseException as error:
+            {hook}.hide(error)
+            raise
     return relay.__code__
 """
 
@@ -30,8 +37,14 @@ def intercept(function: FunctionType, wrap: Wrap, undo: ExitStack) -> None:
     copy = FunctionType(
         code, function.__globals__, None, function.__defaults__, function.__closure__
     )
-    copy.__kwdefaults__ = defaults
-    relay, hook, signature = _relay_for(code), wrap(copy), inspect.signature(function)
+    relay, wrapped, signature = _relay_for(code), wrap(copy), inspect.signature(function)
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if copy.__defaults__ is not function.__defaults__:  # as scripts do to np.load's
+            copy.__defaults__ = function.__defaults__
+        return wrapped(*args, **kwargs)
+
+    hook.hide = partial(safely, hide_hooks)  # type: ignore[attr-defined]
 
     def restore() -> None:
         function.__code__, function.__kwdefaults__, function.__dict__ = code, defaults, attributes
@@ -39,7 +52,7 @@ def intercept(function: FunctionType, wrap: Wrap, undo: ExitStack) -> None:
     undo.callback(restore)
     # In this order, another thread can call it at any moment.
     vars(function).update(__wrapped__=attributes.get("__wrapped__", copy), __signature__=signature)
-    function.__kwdefaults__ = (defaults or {}) | {HOOK: hook}
+    function.__kwdefaults__ = copy.__kwdefaults__ = (defaults or {}) | {HOOK: hook}
     function.__code__ = relay
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from dlprof.probes.guard import failed, hide_hooks, safely
+from dlprof.probes.guard import failed, safely
 from dlprof.probes.in_place import intercept, is_intercepted
 from dlprof.probes.stages import MARKED, Stopwatch, current
 from dlprof.probes.structure import pictures
@@ -82,14 +82,10 @@ def _function(reader: Reader, name: str) -> Reader:
                 current.file = _path_of(args[0])
         except Exception as error:
             failed(error)
-        try:
-            if (stopwatch := current.stopwatch) is None:
-                return reader(*args, **kwargs)
-            pixels = stopwatch.pixels  # one reader may call another
-            result = _staged(stopwatch, name, reader, *args, **kwargs)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
+        if (stopwatch := current.stopwatch) is None:
+            return reader(*args, **kwargs)
+        pixels = stopwatch.pixels  # one reader may call another
+        result = _staged(stopwatch, name, reader, *args, **kwargs)
         if "decode" in name and (decoded := safely(pictures, result)):
             stopwatch.pixels = pixels + decoded.pixels
         return result

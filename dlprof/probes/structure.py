@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from dlprof.probes.search import fields
+
 # Up to this many equal tensors are the fields of a batch, such as ids, mask and labels.
 MAX_FIELDS = 4
 MIN_SIDE = 16  # of a picture
@@ -15,11 +17,16 @@ WIDE = ("float32", "float64")
 
 
 def members(value: Any) -> list[tuple[Any, Any]] | None:
-    """Keys and values of a container, or None for a leaf."""
-    if isinstance(value, list | tuple):
-        return list(enumerate(value))
-    if isinstance(value, Mapping):
-        return list(value.items())
+    """Keys and values of a container, or None for a leaf. The container's own methods are not
+    called: a lazy one would load its data, or draw random numbers."""
+    kind = type(value)
+    if issubclass(kind, list | tuple):
+        return list(enumerate((list if issubclass(kind, list) else tuple).__iter__(value)))
+    if issubclass(kind, Mapping):
+        inside = (value, *fields(value).values())  # a UserDict, or a TensorDict, has a dict inside
+        return next(
+            (list(dict.items(each)) for each in inside if issubclass(type(each), dict)), None
+        )
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [
             (field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)

@@ -7,14 +7,17 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
 from dlprof.probes.search import fields, is_a, is_step, reachable, step_list
+from dlprof.probes.sources import layers
 
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # This many transforms are looked into before a batch is timed, and any more when they are called.
 SEARCHED_AT_ONCE = 64
+NUMPYS_DISPATCHER = "_ArrayFunctionDispatcher"  # around np.sort and the like
 
 
 @dataclass(eq=False)
@@ -42,13 +45,19 @@ class Entry:
 
 
 class Steps:
-    """The transforms near some objects. They are only looked at, and never changed."""
+    """The transforms near a dataset and other objects. They are looked at, and never changed."""
 
     def __init__(self, roots: list[Any]) -> None:
         self.entries: dict[int, Entry] = {}  # by the id of the code
         self.natives: dict[int, list[Step]] = {}  # by their id; a call of one has no frame
         self.callers: dict[int, CodeType] = {}  # the methods of whatever holds a native one
         self.attributes: set[str] = set()  # under which transforms are kept
+        self.ways_in = {  # by which a dataset hands an index on to one inside it
+            id(method.__code__)
+            for layer in islice(layers(roots[0]), SEARCHED_AT_ONCE)
+            for name in ("__getitem__", "__getitems__")
+            if type(method := getattr(type(layer), name, None)) is types.FunctionType
+        }
         self._turns: dict[int, int] = {}
         for nth, step in enumerate(find_steps(roots)):
             self._add(step)
@@ -122,7 +131,8 @@ def _name_of(transform: Any) -> str:
     kind = type(transform)
     if issubclass(kind, functools.partial):
         return _name_of(transform.func)
-    if kind in (types.FunctionType, types.MethodType, types.BuiltinFunctionType):
+    is_function = kind in (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+    if is_function or kind.__name__ in (NUMPYS_DISPATCHER, "ufunc"):
         return str(transform.__name__)
     return kind.__name__
 
@@ -134,6 +144,8 @@ def _function_and_owner(transform: Any) -> tuple[types.FunctionType | None, Any]
         return transform, None
     if kind is functools.partial:
         return _function_and_owner(transform.func)
+    if kind.__name__ == NUMPYS_DISPATCHER:
+        return _function_and_owner(transform.__wrapped__)
     if kind is types.MethodType:
         return _function_and_owner(transform.__func__)[0], transform.__self__
     call = inspect.getattr_static(kind, "__call__", None)

@@ -16,7 +16,7 @@ _SERVICES = (
 _SECRET_NAME = re.compile(
     r"(pass(word|wd|phrase)|secrets?|token|credentials?)$"  # also at the end of a longer word
     r"|(^|_)(pass|pwd?|creds|auth|authorization|cookie|sig|signature|sas"
-    rf"|({_SERVICES})_?key(_id)?)$"
+    rf"|({_SERVICES})_?(key(_id)?|pass))$"
 )
 # Names of tokenizers' tokens, of filters and of passes over the data.
 _VOCABULARY = re.compile(
@@ -25,6 +25,7 @@ _VOCABULARY = re.compile(
 )
 # Any other `key` usually names a field, unless its value looks generated.
 _DOUBTFUL_NAME = re.compile(r"key$", re.IGNORECASE)
+_SMALL_NUMBER = re.compile(r"\d{1,3}|\d\.\d+")
 _GENERATED = re.compile(r"(?=.*\d.*\d.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=]{20,}")
 
 _QUOTED = r""""([^"]+)"|'([^']+)'"""
@@ -33,7 +34,9 @@ _NAMED = (
     re.compile(r"[?&;]([\w.-]+)=([^&;\s\"']+)"),
     re.compile(rf"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*(?:{_QUOTED}|([^\s&;,"'()\[\]{{}}=]+=*))"""),
     re.compile(r"""(?<![^\s"'])\+*([\w.-]+)=(?!["'])(\S*[^\s"'])"""),  # a word of a command
-    re.compile(rf"""(?<![^\s"'])(--?[A-Za-z][\w.-]*)\s+(?:{_QUOTED}|(?!--)(\S*[^\s"']))"""),
+    re.compile(
+        rf"""(?<![^\s"'])(--?[A-Za-z][\w.-]*)(?:\s|\\\n)+(?:{_QUOTED}|(?!--)(\S*[^\s"']))"""
+    ),
     re.compile(r"^(--?[\w.-]+)=(.+)$"),  # an argument, which may have spaces
 )
 # In each of these, the last group that matched is the secret.
@@ -45,9 +48,10 @@ _PATTERNS = (
     re.compile(r"Bearer ([\w.~+/=-]{8,})"),
     re.compile(r"""(?i:authorization)["']?\s*[=:]\s*["']?[\w-]+ +([^\s"']+)"""),  # any scheme
     re.compile(r"""(?i:cookie): *([^"'\n]+)"""),
+    re.compile(r"""(?i:storage.options)[^{]{0,8}\{[^}]*?\bkey["']?\s*[=:]\s*["']?([^\s,"'}]+)"""),
     re.compile(r"\blogin +(\w{20,})"),
 )
-_USER_FLAG = r"-u|-U|--user|--proxy-user"
+_USER_FLAG = r"-[a-zA-Z]*u|-U|--user|--proxy-user"
 # Not a URL, a Windows path or Docker's ids.
 _USER_AND_PASSWORD = r"(?!\d+:\d+\b)[^\s:\"']*:(?![/\\])"
 _LOGIN = re.compile(
@@ -87,6 +91,8 @@ class Secrets:
             return [self.out_of(item, flag or name) for flag, item in _flagged(value)]
         if _is_secret(name, value):
             return WITHHELD
+        if isinstance(value, str) and value.startswith("{"):  # its flag tells what its keys are
+            return self.out_of_text(f"{name} {value}").removeprefix(f"{name} ")
         return self.out_of_text(value) if isinstance(value, str) else value
 
 
@@ -97,6 +103,8 @@ def _inner(outer: str, key: Any) -> str:
 
 def _is_secret(name: str, value: Any) -> bool:
     if type(value) not in (str, int) or value == "" or str(value).startswith("${"):
+        return False
+    if _SMALL_NUMBER.fullmatch(str(value)):  # as in `--pass 2`
         return False
     if re.fullmatch(_USER_FLAG, name):
         return bool(re.match(_USER_AND_PASSWORD, str(value)))
@@ -150,4 +158,5 @@ def _secrets_in(value: Any, name: str = "") -> Iterator[str]:
         if re.fullmatch(_USER_FLAG, name) or name.lower().endswith("authorization"):
             yield re.split("[: ]", str(value), maxsplit=1)[-1]  # without its user or its scheme
     elif isinstance(value, str):
-        yield from (value[start:end] for start, end in _spans(value))
+        text = f"{name} {value}" if value.startswith("{") else value
+        yield from (text[start:end] for start, end in _spans(text))

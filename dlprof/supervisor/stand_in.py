@@ -224,7 +224,26 @@ class _PosixStandIn(StandIn):
             return os.waitstatus_to_exitcode(status)
         if pid:
             self._is_stopped = os.WIFSTOPPED(status)
+            if self._is_stopped and self._has_left_the_group():
+                self._act_for_its_group(os.WSTOPSIG(status))
         return None
+
+    def _has_left_the_group(self) -> bool:
+        """By setpgrp(), which would have changed nothing if the command had led this group."""
+        with suppress(OSError):
+            return os.getpgid(self.process.pid) == self.process.pid and os.getpgrp() == os.getpid()
+        return False
+
+    def _act_for_its_group(self, stop_signal: int) -> None:
+        """It was stopped for using the terminal, which is then lent to it, or by Ctrl-Z there."""
+        is_for_terminal = stop_signal in (signal.SIGTTIN, signal.SIGTTOU)
+        with suppress(OSError), open("/dev/tty") as terminal:
+            if os.tcgetpgrp(terminal.fileno()) == os.getpgrp() and is_for_terminal:
+                os.tcsetpgrp(terminal.fileno(), self.process.pid)
+                os.killpg(self.process.pid, signal.SIGCONT)
+                return
+        if stop_signal in _numbers(*STOPPING):
+            self._stop_signal = stop_signal
 
     def _relay(self) -> None:
         if self._is_stopped and self._stop_signal and not self._take_signals(wait_s=0):
@@ -254,8 +273,7 @@ class _PosixStandIn(StandIn):
         with suppress(OSError):  # it has just ended, or belongs to another user now
             if self._witness.confirms(number, since=received - WITNESS_MEMORY_S):
                 self._shared_at[number] = received
-                # Alone it would lead this group, and so could not have left it with setpgrp().
-                if os.getpgid(pid) == pid and os.getpgrp() == os.getpid():
+                if self._has_left_the_group():
                     os.killpg(pid, number)
             elif received - self._shared_at.get(number, -math.inf) > SAME_SIGNAL_S:
                 os.kill(pid, number)

@@ -11,7 +11,7 @@ from time import monotonic
 from types import FrameType, FunctionType
 from typing import Any
 
-from dlprof.probes.guard import hide_hooks, safely
+from dlprof.probes.guard import safely
 from dlprof.probes.in_place import intercept
 
 # Looking for the function slows Python code down, so a mistyped name must not do so for ever.
@@ -93,11 +93,7 @@ def _timed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     def timed(*args: Any, **kwargs: Any) -> Any:
         epoch = safely(_epoch_for, name, [*args, *kwargs.values()])
         asked = epoch and safely(epoch.asking)
-        try:
-            batch = function(*args, **kwargs)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
+        batch = function(*args, **kwargs)
         if epoch and asked:
             safely(epoch.got, batch, asked)
         return batch

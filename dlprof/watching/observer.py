@@ -6,7 +6,6 @@ import sys
 import threading
 from collections import deque
 from pathlib import Path
-from statistics import median
 from time import perf_counter_ns
 from typing import Any
 
@@ -274,7 +273,8 @@ class Observer:
         is_rare, self._had_interlude = is_interlude and not self._had_interlude, is_interlude
         is_pause = is_rare and not self._steps
         if self._steps and (is_rare or gap > PAUSE_NS):
-            is_pause = gap > (INTERLUDE_FACTOR if is_rare else PAUSE_FACTOR) * median(self._steps)
+            usual = sorted(self._steps)[len(self._steps) // 2]
+            is_pause = gap > (INTERLUDE_FACTOR if is_rare else PAUSE_FACTOR) * usual
         if gap > BACK_TO_BACK_NS and not is_rare:
             self._steps.append(gap)
         return is_pause

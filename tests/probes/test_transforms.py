@@ -15,7 +15,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from dlprof.probes import torch_internals
 from dlprof.probes.maker import Settings
@@ -87,6 +87,7 @@ LEAVES = {
     "add": lambda: functools.partial(add, amount=2),
     "sin": lambda: torch.sin,
     "pos": lambda: operator.pos,
+    "flip": lambda: functools.partial(torch.flip, dims=[0]),
 }
 TREES = st.recursive(
     st.sampled_from(sorted(LEAVES)),
@@ -164,6 +165,19 @@ def test_a_transform_that_is_listed_twice_is_two_stages(tmp_path):
     with first_batchs_stages(tmp_path) as stages:
         epoch(Data([jitter, torch.sin, jitter, torch.sin]))
     assert [each.path[0] for each in stages][:4] == ["jitter", "sin", "jitter #2", "sin #2"]
+
+
+def test_numpys_functions_and_ufuncs_are_stages(tmp_path):
+    with first_batchs_stages(tmp_path) as stages:
+        epoch(Data([Steps([np.asarray, np.sort, np.sqrt])]))
+    assert [(each.path[-1], each.calls) for each in stages[2:4]] == [("sort", 3), ("sqrt", 3)]
+
+
+def test_transforms_are_found_in_a_part_of_the_data_that_comes_late(tmp_path):
+    parts = ConcatDataset([Data([]), Data([]), Data([jitter])])
+    with first_batchs_stages(tmp_path) as stages:
+        list(DataLoader(parts, 18))
+    assert (stages[0].path, stages[0].calls) == (("jitter",), 6)
 
 
 class NapsAfterwards(Data):

@@ -50,6 +50,11 @@ def test_names_and_flags_tell_what_is_secret():
     "given",
     [
         ["-password", "hunter22"],
+        ["--dbpass", "hunter22"],
+        ["curl", "-su", "bob:hunter22"],
+        ["--storage_options", '{"anon": false, "key": "hunter22"}'],
+        ["storage_options={key:hunter22}"],
+        ["bash", "-c", "python t.py --token \\\n  hunter22"],
         ["--wandb-key", "hunter22"],
         ["curl", "-u", "bob:hunter22"],
         ["bash", "-c", "python t.py --token hunter22"],
@@ -73,7 +78,7 @@ def test_a_given_secret_is_withheld_there_and_wherever_it_turns_up(given):
     [
         "python -u train.py --image-key jpg --low-pass 8000 --pad-token <pad> --max-tokens 512",
         "docker run -u 1000:1000 image --url http://host:80/a --sort-key length_of_longest_text",
-        "python -u C:\\work\\train.py --use-auth --lr 3 --bypass cache",
+        "python -u C:\\work\\train.py --use-auth --pass 2 --sig 0.1 --bypass cache",
     ],
 )
 def test_an_innocent_command_is_kept_as_words_and_as_text(command):

@@ -7,7 +7,7 @@ from typing import Protocol
 from dlprof.probes.stages import Stopwatch
 from dlprof.probes.transforms import Steps
 
-Switch = Callable[[], None]
+Switch = Callable[[], object]
 
 
 class CallTimer(Protocol):

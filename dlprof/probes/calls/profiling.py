@@ -9,7 +9,6 @@ import os
 import sys
 import weakref
 from collections import Counter
-from functools import partial
 from itertools import repeat
 from time import perf_counter_ns, thread_time_ns
 from types import CodeType, FrameType
@@ -17,6 +16,7 @@ from typing import Any
 
 from dlprof.probes.callbacks import advancing, readings
 from dlprof.probes.calls import Switch
+from dlprof.probes.calls.silent import LineTracer, has_silent
 from dlprof.probes.guard import HOOK_FOLDERS, failed
 from dlprof.probes.stages import MARKED, TRANSFORM, Moment, Stage, Stopwatch, current, stage
 from dlprof.probes.transforms import RESUMABLE, Step, Steps
@@ -41,8 +41,6 @@ class ProfilingTimer:
         self._stopwatch: Any = None
         self._steps: Any = None
         self._natives: dict[int, list[Step]] = {}
-        self.switch_on: Switch = partial(sys.setprofile, self._hear)
-        self.switch_off: Switch = partial(sys.setprofile, None)
         self._inside: list[tuple[object, Stage]] = []  # transforms whose end will be an event
         # Why it is off, if it is: until a frame ends, or for a marked stage.
         self._frame_end: weakref.ref[Any] | None = None  # dropping it cancels its callback
@@ -50,10 +48,8 @@ class ProfilingTimer:
         self._is_marking = False
         self._marked: Stage | None = None
         self._ended_at: list[Moment] = []
-        clocks = zip(readings(perf_counter_ns), readings(thread_time_ns), strict=False)
-        switching_on = map(sys.setprofile, repeat(self._hear))
-        self._after_function = advancing(switching_on)
-        self._after_transform = advancing(map(self._ended_at.append, clocks), switching_on)
+        self._wire(None)
+        self._batches = 0
         self._codes: list[CodeType] = []  # kept, since the rulings go by their ids
         self._rulings = {id(code): ruling for code, ruling in _OWN_RULINGS}
         self._leading_marks: set[str] = set()
@@ -65,6 +61,10 @@ class ProfilingTimer:
             return False
         self._stopwatch, self._steps, self._natives = stopwatch, steps, steps.natives
         stopwatch.listener, self.events = self, 0
+        self._batches += 1
+        if self._batches >= PATIENCE and self._batches.bit_count() == 1:
+            self._look_again()
+        self._wire(LineTracer(stopwatch, steps, self._enter) if has_silent(steps) else None)
         self.switch_on()
         return True
 
@@ -78,6 +78,7 @@ class ProfilingTimer:
         self.settle()
         self._stopwatch.listener = self._stopwatch = self._steps = None
         self._natives = {}
+        self._wire(None)
 
     def entered(self, marked: Stage) -> None:
         if self._is_marking:
@@ -92,14 +93,32 @@ class ProfilingTimer:
             self._marked = None
             self.switch_on()
 
+    def _wire(self, tracer: LineTracer | None) -> None:
+        on, off = [map(sys.setprofile, repeat(self._hear))], [map(sys.setprofile, repeat(None))]
+        if tracer:
+            on.append(map(sys.settrace, repeat(tracer)))
+            off.append(map(sys.settrace, repeat(None)))
+        clocks = zip(readings(perf_counter_ns), readings(thread_time_ns), strict=False)
+        self._after_function = advancing(*on)
+        self._after_transform = advancing(map(self._ended_at.append, clocks), *on)
+        self.switch_on: Switch = advancing(*on)
+        self.switch_off: Switch = advancing(*off)
+
+    def _look_again(self) -> None:
+        """Ever more rarely: a function may lead to a transform only for some samples."""
+        for suspect, looks in self._looks.items():
+            if looks > 1 and self._rulings.get(suspect) != FOLLOW:  # type: ignore[arg-type]
+                self._rulings.pop(suspect, None)  # type: ignore[arg-type]
+                self._looks[suspect] = 1
+
     def _hear(self, frame: FrameType, event: str, callee: Any) -> None:
         try:
             self.events += 1
             if self._ended_at:
-                self._stopwatch.leave(self._transform, self._ended_at.pop())
+                self._catch_up()
             if event == "call":
                 if current.stopwatch is not self._stopwatch or self._stopwatch is None:
-                    sys.setprofile(None)  # a frame that a traceback held has ended somewhere else
+                    self.switch_off()  # a frame that a traceback held has ended somewhere else
                     return
                 began, around = perf_counter_ns(), self._stopwatch.active
                 self._on_call(frame)
@@ -111,8 +130,11 @@ class ProfilingTimer:
             elif self._inside and self._inside[-1][0] is (frame if event == "return" else callee):
                 self._stopwatch.leave(self._inside.pop()[1])
         except Exception as error:
-            sys.setprofile(None)
+            self.switch_off()
             failed(error)
+
+    def _catch_up(self) -> None:
+        self._stopwatch.leave(self._transform, self._ended_at.pop())
 
     def _on_call(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -130,15 +152,17 @@ class ProfilingTimer:
             if ruling == FOLLOW:
                 return
             if ruling == MARK:
-                sys.setprofile(None)
+                self.switch_off()
                 self._is_marking = True
                 return
             afterwards = self._after_function
-        sys.setprofile(None)
+        self.switch_off()
         frame.f_trace = lambda *_: None  # nothing calls it, unless a debugger is started
         self._frame_end = weakref.ref(frame.f_trace, afterwards)
 
     def _enter(self, step: Step, caller: FrameType | None) -> Stage:
+        if self._ended_at:  # a line was heard of first
+            self._catch_up()
         if self._has_doubts:
             self._acquit(caller)
         return self._stopwatch.enter(step.name, TRANSFORM)  # type: ignore[no-any-return]
@@ -150,7 +174,7 @@ class ProfilingTimer:
             ruling = FOLLOW
         elif any(part in code.co_filename for part in CLOSED_FILES):
             ruling = SKIP
-        elif self._steps.attributes.intersection(code.co_names):  # it may call one only at times
+        elif id(code) in self._steps.ways_in or self._steps.attributes.intersection(code.co_names):
             ruling = FOLLOW
         elif self._has_patience_with(id(code)):
             return FOLLOW

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from dlprof.probes.guard import safely
+from dlprof.probes.guard import hide_hooks, safely
 from dlprof.probes.importable import is_importable
 from dlprof.probes.maker import Maker, Pass, Receipt, Settings
 from dlprof.probes.pickles import pickle_record
@@ -100,7 +100,11 @@ def _start_process(start: Callable[[Any], None]) -> Any:
     def start_with_probes(self: Any) -> None:
         if _starting.settings:
             safely(_probe_worker, self, _starting.settings)
-        start(self)
+        try:
+            start(self)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
 
     return start_with_probes
 

@@ -11,7 +11,9 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import weakref
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.context import SpawnContext
 
@@ -120,9 +122,9 @@ def in_threads(loaders):
 
 
 def threads():
-    one_each = [DataLoader(range(640), 16) for _ in range(2)]
+    one_each = [DataLoader(range(320), 32) for _ in range(2)]
     print(in_threads(one_each))
-    for_all = DataLoader(range(640), 16)
+    for_all = DataLoader(range(656), 16)
     print(in_threads([for_all] * 4))
     one_iterator = DataLoader(Pictures(Compose([Flip()])), sampler=[0] * 400)
     batches = iter(one_iterator)
@@ -258,20 +260,42 @@ def own_timeouts():
     """Wherever the alarm strikes, its error must come out."""
 
     def strike(*_):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
         raise TimeoutError
 
-    signal.signal(signal.SIGALRM, strike)
     timed_out = DataLoader(range(10**6))
     for nth in range(100):
         batches = iter(timed_out)
+        signal.signal(signal.SIGALRM, strike)
         try:
             signal.setitimer(signal.ITIMER_REAL, 0.001 + nth / 1e5)
             for _ in batches:
-                if not signal.getitimer(signal.ITIMER_REAL)[0]:
+                if signal.getsignal(signal.SIGALRM) is not strike:
                     print("an alarm was lost")
                     break
         except TimeoutError:
             pass
+
+
+class Lazy(UserDict):
+    def __getitem__(self, key):
+        return random.random()
+
+
+def lazy_samples():
+    print([batch[0]["x"] for batch in DataLoader([Lazy(x=0)] * 4, 2, collate_fn=list)])
+
+
+def libraries_changed_afterwards():
+    np.save("objects.npy", np.array([None]))
+    np.load.__defaults__ = (None, True, *np.load.__defaults__[2:])
+    print(np.load("objects.npy"))
+    for attempt in (lambda: np.load("missing"), SpawnContext().Process(target=lambda: 0).start):
+        try:
+            attempt()
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            print([frame.name for frame in frames] if sys.version_info >= (3, 11) else type(error))
 
 
 def own_outputs_folder():
@@ -295,6 +319,8 @@ if __name__ == "__main__":
         locals_as_config()
         errors_and_resizing()
         own_timeouts()
+        lazy_samples()
+        libraries_changed_afterwards()
         thread_workers()
     own_outputs_folder()
     for _ in DataLoader(Curious(), 2):  # ends the script with the dataset's error

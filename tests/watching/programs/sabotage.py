@@ -32,8 +32,15 @@ GUARDS = (
         "_Indices.__iter__",
         "_arrive",
     ),
-    *("Ticket.__reduce__", "_Worker._put", "stage.__init__", "stage.__enter__", "stage.__exit__"),
-    *("ProfilingTimer._hear", "_Collector.forget", "Journal.__del__"),
+    *(
+        "Ticket.__reduce__",
+        "_Worker._put",
+        "_Worker._create_fetcher",
+        "stage.__init__",
+        "stage.__enter__",
+        "stage.__exit__",
+    ),
+    *("ProfilingTimer._hear", "LineTracer.__call__", "_Collector.forget", "Journal.__del__"),
     *("ThreadCounter.__del__", "_get_data.<locals>.get_data", "_callback.<locals>.callback"),
     *("Process.forget", "_SwitchInterval.after_fork", "_Tool.renew_lock"),
     *("Lender.find_spec", "AfterImport.find_spec"),  # they compare a name, and hand on
@@ -61,7 +68,7 @@ def jitter(x):
 
 class Data:
     def __init__(self):
-        self.transforms, self.random = [jitter, abs], random.Random(0)
+        self.transforms, self.random = [jitter, abs, np.sqrt], random.Random(0)
         self.files = [f"{n}.png" for n in range(len(self))]
         Image.new("L", (16, 16), 7).save(file := io.BytesIO(), "PNG")
         self.picture = file.getvalue()
@@ -124,7 +131,11 @@ class Message:
 
     def __reduce__(self):
         note_stack()
-        return on_the_way.update, (on_the_way,)
+        return receive, (on_the_way,)
+
+
+def receive(places):
+    on_the_way.update(places)
 
 
 def with_message(samples):
