@@ -10,8 +10,10 @@ from PIL import Image
 from dlprof.cli.main import VERBS
 from dlprof.cli.main import run as run_in_process
 from dlprof.datasets.sample_data import photograph
+from dlprof.supervisor import launch
 
 import support
+import warm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -25,6 +27,13 @@ def private_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["DLPROF_CACHE"] = str(shared / "cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_trials(private_cache):
+    with warm.server(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "start_in_session", warm.start_warm)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from hydra import compose, initialize_config_dir
 from dlprof import targets
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
+
+import warm
 
 TESTS = Path(__file__).parent
 STORED = TESTS / "stored"
@@ -55,17 +58,19 @@ class Finished:
         return record
 
 
-def command(out, *arguments):
+def command(out, *arguments, module="dlprof"):
     folders = [f"hydra.run.dir={out}", f"hydra.sweep.dir={out}"]
-    return [sys.executable, "-m", "dlprof", *arguments, *folders]
+    return [sys.executable, "-m", module, *arguments, *folders]
 
 
-def start(out, *arguments, launcher=(), **variables):
-    """Every process of the run carries a mark in its environment, so that strays can be found."""
+def start(out, *arguments, launcher=(), cold=False, **variables):
+    """Every process of the run carries a mark in its environment, so that strays can be found.
+    Its trials are forked from a warm server, unless they must inherit from a launcher."""
+    module = "dlprof" if cold or launcher else "warm"
     return subprocess.Popen(
-        [*launcher, *command(out, *arguments)[bool(launcher) :]],
+        [*launcher, *command(out, *arguments, module=module)[bool(launcher) :]],
         cwd=TESTS,
-        env=os.environ | {"DLPROF_TEST_MARK": str(out)} | variables,
+        env=os.environ | {warm.MARK: str(out)} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -85,12 +90,15 @@ def run(out, *arguments, **variables):
 
 
 def strays(out):
-    return [
-        process
-        for process in psutil.process_iter(["environ", "status"])
-        if (process.info["environ"] or {}).get("DLPROF_TEST_MARK") == str(out)
-        and process.info["status"] != psutil.STATUS_ZOMBIE
-    ]
+    sessions = warm.sessions(str(out))
+
+    def is_of_the_run(process):
+        with suppress(ProcessLookupError):
+            is_marked = (process.info["environ"] or {}).get(warm.MARK) == str(out)
+            return is_marked or os.getsid(process.pid) in sessions
+
+    processes = psutil.process_iter(["environ", "status"])
+    return [p for p in processes if p.info["status"] != psutil.STATUS_ZOMBIE and is_of_the_run(p)]
 
 
 def wait_for(condition, seconds=120):

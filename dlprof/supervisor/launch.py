@@ -25,6 +25,21 @@ def child_environment() -> dict[str, str]:
     return environment
 
 
+def start_in_session(
+    command: list[str], output: IO[bytes], directory: Path, environment: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    """In one of its own: Ctrl-C reaches only the supervisor, which then stops the process."""
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        cwd=directory,
+        env=environment,
+        start_new_session=True,
+    )
+
+
 class Launcher:
     def __init__(self, parent: Path | None = None, prefix: str = "dlprof-") -> None:
         try:
@@ -44,16 +59,7 @@ class Launcher:
     def start(
         self, command: list[str], output: IO[bytes], directory: Path, variables: dict[str, str]
     ) -> subprocess.Popen[bytes]:
-        """In a session of its own: Ctrl-C reaches only the supervisor, which then stops it."""
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            cwd=directory,
-            env=child_environment() | variables,
-            start_new_session=True,
-        )
+        process = start_in_session(command, output, directory, child_environment() | variables)
         self._processes.append(process)
         assert self._guardian.stdin is not None
         self._guardian.stdin.write(b"%d\n" % process.pid)

@@ -19,7 +19,10 @@ OFFLINE = (
 )
 HOSTILE = "</script><img src=x onerror=alert(1)><b>é"
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH"),
+]
 expect.set_options(timeout=60_000)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support import custom, finish, has_record, run, start, strays, wait_for
+from support import custom, finish, has_record, records, run, start, strays, wait_for
 
 IN_ORDER = ["loader.shuffle=false", "loader.batch_size=4", "loader.collate_fn=pipelines.as_list"]
 FAULTS = {
@@ -19,21 +19,19 @@ FAULTS = {
 }
 
 
-def shared_memory():
-    return set(os.listdir("/dev/shm"))
-
-
-def assert_none_outlasts(before):
-    """Other tests may be using shared memory just now, but theirs goes away."""
-    added = shared_memory() - before
-    wait_for(lambda: not added & shared_memory())
+def shared_memory(out):
+    """The segments that torch named after a process of the run."""
+    pids = {
+        each["pid"] for file in out.rglob("stats.jsonl") for each in records(file.parent, "process")
+    }
+    assert pids
+    return [file for pid in pids for file in Path("/dev/shm").glob(f"torch_{pid}_*")]
 
 
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     out, temporary = tmp_path_factory.mktemp("faults") / "out", tmp_path_factory.mktemp("t")
     dataset = custom("Faulty", how=",".join(FAULTS))
-    before = shared_memory()
     done = run(
         out,
         "-m",
@@ -43,7 +41,7 @@ def faults(tmp_path_factory):
         "measure.epochs=1",
         TMPDIR=str(temporary),
     )
-    done.litter, done.shared_before = os.listdir(temporary), before
+    done.litter = os.listdir(temporary)
     return done
 
 
@@ -74,7 +72,7 @@ def test_the_sweep_goes_on_and_leaves_nothing_behind(faults):
     assert faults.one("summary", len(FAULTS) - 1)["samples"] == 400
     assert not strays(faults.out)
     assert not faults.litter
-    assert_none_outlasts(faults.shared_before)
+    assert not shared_memory(faults.out)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +85,6 @@ def test_the_sweep_goes_on_and_leaves_nothing_behind(faults):
     ],
 )
 def test_faults_are_told_however_samples_are_read(tmp_path, how, setting, cause):
-    before = shared_memory()
     done = run(tmp_path, *custom("Faulty", how=how), *IN_ORDER, setting, "measure.stall_seconds=2")
     error = done.one("summary")["error"]
     assert done.code == 1
@@ -95,7 +92,7 @@ def test_faults_are_told_however_samples_are_read(tmp_path, how, setting, cause)
     assert "sample 37" in error
     assert "in go_wrong" in error
     assert not strays(tmp_path)
-    assert_none_outlasts(before)
+    assert not shared_memory(tmp_path)
 
 
 def test_a_slow_start_and_a_workers_slow_exit_are_no_hang(cli):
@@ -123,14 +120,14 @@ def test_an_interrupt_stops_the_sweep_and_still_reports(tmp_path, number):
 
 
 def test_a_killed_supervisor_leaves_no_process_or_shared_memory(tmp_path, cli):
-    out, before = tmp_path / "run", shared_memory()
+    out = tmp_path / "run"
     spinning = [*custom("Faulty", how="spin"), *IN_ORDER, "mp_context=forkserver"]
     process = start(out, *spinning, TMPDIR=str(tmp_path))
-    wait_for(lambda: has_record(out, "batch"))
+    wait_for(lambda: has_record(out, "batch") and has_record(out, "process"))
     assert len(strays(out)) >= 6
     process.kill()
     finish(process, out)
-    wait_for(lambda: not strays(out), 30)
-    assert_none_outlasts(before)
+    wait_for(lambda: not strays(out))
+    assert not shared_memory(out)
     assert list(Path(tmp_path).iterdir()) == [out]
     assert "UNFINISHED" in cli("report", str(out)).stdout

@@ -12,7 +12,7 @@ from support import QUICK, run, unwrapped
 def elsewhere(tmp_path):
     paths = [str(Path(__file__).with_name("not_linux")), os.environ.get("PYTHONPATH", "")]
     return lambda *keys: run(
-        tmp_path / "out", *keys, PYTHONPATH=os.pathsep.join(filter(None, paths))
+        tmp_path / "out", *keys, cold=True, PYTHONPATH=os.pathsep.join(filter(None, paths))
     )
 
 

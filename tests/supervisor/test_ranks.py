@@ -87,9 +87,17 @@ def test_a_rank_that_dies_or_hangs_ends_the_job_and_is_named(tmp_path, how, stat
     assert not strays(tmp_path)
 
 
-def test_two_torchrun_nodes_run_a_sweep_with_no_shared_folder(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+@pytest.fixture
+def port():
+    """Bound, so that it is given to nobody else, but not listening, so that torchrun may."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@pytest.mark.slow
+def test_two_torchrun_nodes_run_a_sweep_with_no_shared_folder(tmp_path, port):
     sweep = [
         "-m",
         *custom("FaultyRank", how="kill,nothing"),
@@ -120,6 +128,7 @@ def test_two_torchrun_nodes_run_a_sweep_with_no_shared_folder(tmp_path):
     assert not strays(first.out) + strays(second.out)
 
 
+@pytest.mark.slow
 def test_a_sweep_through_submitit_gets_its_table_and_a_warning_of_overlap(tmp_path):
     keys = ["hydra/launcher=submitit_local", "dataset=synthetic", "loader.batch_size=1,2", *QUICK]
     # submitit's local executor opens a job's log before it makes that job's own folder.

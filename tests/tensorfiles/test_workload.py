@@ -167,4 +167,4 @@ def test_generated_files_are_removed_however_the_run_ends(storage, tmp_path, num
     assert list(storage.rglob("*.pt"))
     process.send_signal(number)
     finish(process, tmp_path / "out")
-    wait_for(lambda: not list(storage.iterdir()), 20)
+    wait_for(lambda: not list(storage.iterdir()))

@@ -17,7 +17,9 @@ from support import has_record, records, wait_for
 
 SCRIPT = str(Path(__file__).with_name("programs") / "signalled.py")
 CAUGHT = ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTSTP"]
-FATAL = ["SIGINT", "SIGTERM", "SIGQUIT", "SIGKILL"]
+SLOW = pytest.mark.slow
+FATAL = ["SIGKILL", *(pytest.param(name, marks=SLOW) for name in ("SIGINT", "SIGTERM", "SIGQUIT"))]
+WITHOUT_AND_WITH = [False, pytest.param(True, marks=SLOW)]
 TARGETS = ["process", "group", "all"]
 FENCE = "SIGVTALRM"  # whatever was on its way has arrived before it
 
@@ -60,8 +62,9 @@ class Job:
 
 
 @contextmanager
-def job(folder, prefix, has_terminal, *arguments, wrap=lambda command: command):
+def job(folder, prefix, has_terminal, *arguments, wrap=lambda command: command, typed=b""):
     keyboard, terminal = os.openpty()
+    os.write(keyboard, typed)
     log = folder / f"{len(prefix)}.log"
 
     def take_terminal():
@@ -86,7 +89,7 @@ def job(folder, prefix, has_terminal, *arguments, wrap=lambda command: command):
         os.close(terminal)
 
 
-@pytest.mark.parametrize("has_terminal", [False, True])
+@pytest.mark.parametrize("has_terminal", WITHOUT_AND_WITH)
 def test_a_script_that_handles_a_signal_gets_it_once(tmp_path, has_terminal):
     def table(prefix):
         with job(tmp_path, prefix, has_terminal, "handle", *CAUGHT, FENCE) as run:
@@ -106,7 +109,7 @@ def test_a_script_that_handles_a_signal_gets_it_once(tmp_path, has_terminal):
     assert table(watching(tmp_path)) == plain == {cell: [cell[0]] for cell in plain}
 
 
-@pytest.mark.parametrize("has_terminal", [False, True])
+@pytest.mark.parametrize("has_terminal", WITHOUT_AND_WITH)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", FATAL)
 def test_a_signal_ends_the_script_and_us_in_the_same_way(tmp_path, name, target, has_terminal):
@@ -148,6 +151,17 @@ def test_ctrl_z_and_fg_work_at_a_shell(tmp_path):
         wait_for(lambda: run.status() == "gone")
 
 
+def test_a_script_that_makes_its_own_group_can_still_read_the_terminal(tmp_path):
+    def reading_first(command):
+        program = "import os, sys; os.setpgrp(); input(); os.execv(sys.argv[1], sys.argv[1:])"
+        line = shlex.join([*watching(tmp_path), sys.executable, "-c", program, *command])
+        return ["sh", "-c", f"exec {shlex.join(['bash', '-mc', f'{line}; true'])} 2>&0"]
+
+    with job(tmp_path, [], True, "default", wrap=reading_first, typed=b"\n") as run:
+        os.write(run.keyboard, b"\x03")
+        wait_for(lambda: run.status() == "gone")
+
+
 def test_a_script_behind_a_shell_gets_what_timeout_sends(tmp_path):
     def behind_a_shell(command):
         return ["bash", "-c", f"{shlex.join(command)}; true"]
@@ -174,7 +188,7 @@ def test_what_is_ignored_or_blocked_stays_so(tmp_path):
 
 
 @pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-", ">&- <&-", "2>&1 | head -1"])
-@pytest.mark.parametrize("status", [0, 3])
+@pytest.mark.parametrize("status", [0, pytest.param(3, marks=SLOW)])
 def test_the_exit_status_is_the_scripts_whatever_becomes_of_the_report(
     tmp_path, redirection, status
 ):

@@ -25,7 +25,7 @@ def saved(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.pt")}
 
 
-@pytest.fixture(scope="module", params=["fork", "spawn"])
+@pytest.fixture(scope="module", params=["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def pair(request, tmp_path_factory):
     folder, script = tmp_path_factory.mktemp("corpus"), [PROGRAMS / "corpus.py", request.param]
     plain = run(folder / "plain", sys.executable, *script)
@@ -54,17 +54,16 @@ def test_it_was_all_measured_meanwhile(pair):
 
 @pytest.mark.parametrize("pair", ["fork"], indirect=True)
 def test_threads_are_counted_and_what_was_not_understood_is_said(pair):
-    def samples(name):
-        return sum(
-            r["samples"] for r in records(pair[-1], "result") if r["loader"].startswith(name)
-        )
-
-    assert (samples("for_all"), samples("one_iterator"), samples("threaded")) == (25600, 400, 320)
+    lengths = {each["loader"]: each["dataset_length"] for each in records(pair[-1], "loader")}
+    samples = {each["loader"]: each["samples"] for each in records(pair[-1], "result")}
+    assert sum(samples[name] for name in samples if lengths[name] == 656) == 4 * 10 * 656
+    assert (samples["one_iterator"], samples["threaded"]) == (400, 320)
     notes = {(note.get("loader"), note["message"]) for note in records(pair[-1], "note")}
     assert any(name == "threaded" and "not processes" in text for name, text in notes)
     assert any(name == "doubling" and "__iter__ of its own" in text for name, text in notes)
 
 
+@pytest.mark.slow
 def test_no_fault_in_any_probe_reaches_the_script(tmp_path):
     variables = {
         "PYTHONPATH": str(SITE),
@@ -112,3 +111,10 @@ def test_secrets_of_a_command_reach_neither_the_records_nor_the_page(tmp_path):
     )
     texts = [(tmp_path / "out" / name).read_text() for name in ("stats.jsonl", "report.html")]
     assert not any("hunter" in text for text in texts)
+
+
+def test_no_module_of_the_project_is_run_by_its_name(tmp_path):
+    for name in ("statistics", "secrets", "decimal", "fractions"):
+        (tmp_path / f"{name}.py").write_text("print(__name__, 'ran')")
+    (tmp_path / "t.py").write_text("import torch\nprint(*torch.utils.data.DataLoader(range(1)))")
+    assert run(tmp_path, *WATCH, "t.py").stdout == run(tmp_path, sys.executable, "t.py").stdout

@@ -159,6 +159,7 @@ def test_what_cannot_work_is_refused_with_the_reason(cli, script, keys, reason):
     assert reason in done.stderr
 
 
+@pytest.mark.slow
 def test_real_frameworks_are_counted_and_named(tmp_path):
     done = watch(tmp_path, "-m", "frameworks", HF_HUB_OFFLINE="1")
     assert done.code == 0, done.stderr
@@ -176,6 +177,7 @@ def test_real_frameworks_are_counted_and_named(tmp_path):
     assert sum(epoch["loader"] == "endless" for epoch in done.records("epoch")) == 3
 
 
+@pytest.mark.slow
 def test_spawned_ranks_are_merged_and_a_users_sitecustomize_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os; os.environ['OWN_SITE'] = 'ran'")
     program = f"{sys.executable} spawned.py {tmp_path}/store && {sys.executable} -c "
@@ -258,6 +260,7 @@ def test_stop_after_ends_a_long_training(tmp_path):
     assert not strays(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_suspension_is_told_of_and_does_not_use_up_stop_after(tmp_path):
     process = start(tmp_path, "--stop-after", "5s", "plain.py", "--epochs", "1000")
     wait_for(lambda: has_record(tmp_path, "epoch"))
