@@ -60,9 +60,9 @@ class ThreadCounter:
             return []
 
     def close(self) -> None:
-        if self._fd >= 0:
-            os.close(self._fd)
-        self._thread, self._fd = None, -1
+        fd, self._thread, self._fd = self._fd, None, -1
+        if fd >= 0:
+            os.close(fd)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self._fd >= 0:  # as Python exits, this module's names may already be gone

@@ -54,7 +54,10 @@ def quietly(probe: Callable[..., Result], /, *args: Any) -> Result | None:
 
 def failed(error: Exception) -> None:
     if _is_from_signal_handler(error):
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # or it and this frame would keep each other, and the loader, alive
     with suppress(Exception):
         if (cause := repr(error)) not in _told and len(_told) < FAILURES_TOLD:
             _told.add(cause)
@@ -88,6 +91,8 @@ def _is_from_signal_handler(error: Exception) -> bool:
 
 
 def _was_given(frame: FrameType, caller: FrameType) -> bool:
+    if frame.f_code.co_filename.startswith(HOOK_FOLDERS):  # some of ours walk the stack
+        return False
     values = list(frame.f_locals.values())
     values += [item for value in values if type(value) is tuple for item in value[-1:]]  # *args
     return any(value is caller for value in values)

@@ -111,14 +111,14 @@ class Maker:
             except Exception as error:
                 failed(error)
             batch = fetch(index)
+            if self._is_timed or self._is_sampled:
+                self._switch_off()
         except BaseException as error:
             self._switch_off()
             if not isinstance(error, StopIteration):
                 safely(self._report_fault, error)
             self._pass, self._cells[DOING] = None, IDLE
             raise
-        if self._is_timed or self._is_sampled:
-            self._switch_off()
         self._cells[DOING] = IDLE
         try:
             receipt = self._end_batch(batch, index)

@@ -40,9 +40,7 @@ class Journal:
     """For one thread. It goes quiet when its supervisor or its room is gone."""
 
     def __init__(self, scratch: Path) -> None:
-        self._parts = (
-            scratch / f"{name}-{n}.journal" for name in [unique_name()] for n in itertools.count()
-        )
+        self._name, self._parts = unique_name(), 0
         self._scratch = scratch
         self._fd = -1
         self._room = 0
@@ -58,7 +56,9 @@ class Journal:
             if self._room <= 0:
                 self.close()
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
-                self._fd = os.open(next(self._parts), flags, 0o600)
+                path = self._scratch / f"{self._name}-{self._parts}.journal"
+                self._parts += 1
+                self._fd = os.open(path, flags, 0o600)
                 self._room = PART_BYTES
             self._room -= len(line)
             self._has_lost = os.write(self._fd, line) < len(line)
@@ -71,9 +71,9 @@ class Journal:
                 os.symlink(LOSS_MARK, self._scratch / LOSS_MARK)
 
     def close(self) -> None:
-        if self._fd >= 0:
-            os.close(self._fd)
-        self._fd, self._room = -1, 0
+        fd, self._fd, self._room = self._fd, -1, 0  # first: its number may be the script's next
+        if fd >= 0:
+            os.close(fd)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self._fd >= 0:  # as Python exits, this module's names may already be gone

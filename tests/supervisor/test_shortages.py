@@ -45,6 +45,7 @@ def test_records_outlive_an_output_disk_that_fills_up(tmp_path):
     assert str(rescued) in done.stderr
     assert records(rescued, "summary")[0]["status"] == "ok"
     assert "Throughput" in done.stdout
+    assert "report.html" not in done.stdout  # no page fits, and a part of one is not offered
 
 
 @needs_mounts

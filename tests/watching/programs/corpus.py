@@ -1,5 +1,6 @@
 """`corpus.py METHOD`: things that scripts do. Each prints, or saves, all that it can see."""
 
+import contextlib
 import functools
 import gc
 import inspect
@@ -263,18 +264,19 @@ def own_timeouts():
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         raise TimeoutError
 
-    timed_out = DataLoader(range(10**6))
-    for nth in range(100):
-        batches = iter(timed_out)
+    def fetch_until_struck(batches, seconds):
         signal.signal(signal.SIGALRM, strike)
-        try:
-            signal.setitimer(signal.ITIMER_REAL, 0.001 + nth / 1e5)
-            for _ in batches:
-                if signal.getsignal(signal.SIGALRM) is not strike:
-                    print("an alarm was lost")
-                    break
-        except TimeoutError:
-            pass
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        for _ in batches:
+            if signal.getsignal(signal.SIGALRM) is not strike:
+                return print("an alarm was lost")
+
+    gc.collect()  # Python itself drops an error that strikes in a finaliser
+    timed_out, iterators = DataLoader(range(10**6)), []
+    for nth in range(100):
+        iterators.append(iter(timed_out))
+        with contextlib.suppress(TimeoutError):
+            fetch_until_struck(iterators[-1], 0.001 + nth / 1e5)
 
 
 class Lazy(UserDict):
@@ -318,10 +320,10 @@ if __name__ == "__main__":
         nothing_is_kept_alive()
         locals_as_config()
         errors_and_resizing()
-        own_timeouts()
         lazy_samples()
         libraries_changed_afterwards()
         thread_workers()
+        own_timeouts()
     own_outputs_folder()
     for _ in DataLoader(Curious(), 2):  # ends the script with the dataset's error
         pass
