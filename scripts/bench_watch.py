@@ -30,15 +30,16 @@ def step_seconds(command):
 
 
 def long_run(batches):
-    """RSS of the supervisor and of the script as the loop goes on, and the files left."""
+    """RSS of dlprof's processes and of the script as the loop goes on, and the files left."""
     command = watch(str(batches), "0")
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     stats, readings = command[5] / "stats.jsonl", []
     while process.poll() is None:
         with suppress(psutil.Error, OSError, ValueError):
             if stats.stat().st_size > 10_000:  # batches have begun
-                script = max(child.memory_info().rss for child in process.children())
-                readings.append((process.memory_info().rss, script))
+                # Ours are the stand-in, its witness and the supervisor.
+                sizes = sorted(each.memory_info().rss for each in (process, *process.children()))
+                readings.append((sum(sizes[:-1]), sizes[-1]))
         time.sleep(0.2)
     assert process.returncode == 0
     return readings, size_of(command[5])
@@ -61,7 +62,7 @@ if __name__ == "__main__":
     else:
         show("TraceML publishes 170 to 580 µs; pip install traceml-ai to measure it here")
     (_, few), (readings, many) = long_run(100_000), long_run(1_000_000)
-    for label, series in zip(("supervisor", "script"), zip(*readings, strict=True), strict=True):
+    for label, series in zip(("watch", "script"), zip(*readings, strict=True), strict=True):
         early, late = series[len(series) // 10], series[-len(series) // 10]
         verdict(
             late <= early + 2**22,

@@ -20,8 +20,8 @@ class _Collector:
     """It leaves out a process's first full collection, which a short run takes for a habit."""
 
     def __init__(self) -> None:
-        self._moments: deque[tuple[int, int]] = deque(maxlen=4096)  # numbered, four a collection
-        note = advancing(map(self._moments.append, enumerate(readings(perf_counter_ns))))
+        self.moments: deque[tuple[int, int]] = deque(maxlen=4096)  # numbered, four a collection
+        note = advancing(map(self.moments.append, enumerate(readings(perf_counter_ns))))
         # It is called with two arguments, at the start and at the end, and min() notes each.
         self.callback: Any = partial(min, key=note)
         self.forget()
@@ -30,10 +30,8 @@ class _Collector:
         self._full_collections: int | None = gc.get_stats()[2]["collections"]
 
     def nanoseconds_since(self, moment: int) -> int:
-        if not self._moments or self._moments[-1][1] < moment:
-            return 0
         lasted, end = [], None
-        for number, time in reversed(self._moments.copy()):
+        for number, time in reversed(self.moments.copy()):
             if time < moment:
                 break
             if number % 4 == 3:

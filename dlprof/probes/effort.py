@@ -15,9 +15,9 @@ class Effort:
         self._before: dict[str, int] = {}
         self.begin_cycle()
 
-    def begin_cycle(self) -> None:
+    def begin_cycle(self, cpu: int | None = None) -> None:
         self._batches = self._making = self._collecting = 0
-        self._cycle_cpu = process_time_ns()
+        self._cycle_cpu = cpu or process_time_ns()
 
     def count(self, making: int, collecting: int) -> None:
         self._batches += 1
@@ -29,11 +29,12 @@ class Effort:
         self._before["process"] = process_time_ns()  # last, to leave the reading itself out
 
     def stop(self) -> dict[str, int]:
-        after = {"process": process_time_ns()} | self._read()
-        amounts = {key: after[key] - self._before[key] for key in after.keys() & self._before}
-        amounts |= {"cycle_batches": self._batches, "cycle_making": self._making}
-        amounts |= {"cycle_gc": self._collecting, "cycle_cpu": after["process"] - self._cycle_cpu}
-        self.begin_cycle()
+        cpu, before = process_time_ns(), self._before
+        amounts = {key: value - before[key] for key, value in self._read().items() if key in before}
+        amounts["process"], amounts["cycle_cpu"] = cpu - before["process"], cpu - self._cycle_cpu
+        amounts["cycle_batches"], amounts["cycle_making"] = self._batches, self._making
+        amounts["cycle_gc"] = self._collecting
+        self.begin_cycle(cpu)
         return amounts
 
     def _read(self) -> dict[str, int]:

@@ -47,13 +47,13 @@ def quietly(probe: Callable[..., Result], /, *args: Any) -> Result | None:
     try:
         return probe(*args)
     except Exception as error:
-        if _is_from_signal_handler(error):
+        if is_from_signal_handler(error):
             raise
         return None
 
 
 def failed(error: Exception) -> None:
-    if _is_from_signal_handler(error):
+    if is_from_signal_handler(error):
         try:
             raise error
         finally:
@@ -79,7 +79,7 @@ def hide_hooks(error: BaseException) -> None:
     error.__traceback__ = kept[0] if kept else None
 
 
-def _is_from_signal_handler(error: Exception) -> bool:
+def is_from_signal_handler(error: Exception) -> bool:
     """Handlers run wherever the main thread is, so the script's error can start in a probe. One
     may have taken itself off by now, but it is still known by the frame that it was given."""
     handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from dlprof.probes.guard import hide_hooks, safely
@@ -18,13 +18,16 @@ def enclosing({cells}):
     def relay(*args, {hook}, **kwargs):
         if False:
             [{cells}]
+        if {hook}.copy.__defaults__ is not {hook}.function.__defaults__:  # scripts change np.load's
+            {hook}.copy.__defaults__ = {hook}.function.__defaults__
         try:
-            return {hook}(*args, **kwargs)
+            return {hook}.call(*args, **kwargs)
         except BaseException as error:
             {hook}.hide(error)
             raise
     return relay.__code__
 """
+_hide = partial(safely, hide_hooks)
 
 
 def is_intercepted(function: FunctionType) -> bool:
@@ -37,14 +40,8 @@ def intercept(function: FunctionType, wrap: Wrap, undo: ExitStack) -> None:
     copy = FunctionType(
         code, function.__globals__, None, function.__defaults__, function.__closure__
     )
-    relay, wrapped, signature = _relay_for(code), wrap(copy), inspect.signature(function)
-
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        if copy.__defaults__ is not function.__defaults__:  # as scripts do to np.load's
-            copy.__defaults__ = function.__defaults__
-        return wrapped(*args, **kwargs)
-
-    hook.hide = partial(safely, hide_hooks)  # type: ignore[attr-defined]
+    relay, signature = _relay_for(code), inspect.signature(function)
+    hook = SimpleNamespace(call=wrap(copy), copy=copy, function=function, hide=_hide)
 
     def restore() -> None:
         function.__code__, function.__kwdefaults__, function.__dict__ = code, defaults, attributes

@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from dlprof.probes import tracebacks
-from dlprof.probes.collector import collector, watch_collector
+from dlprof.probes.collector import watch_collector
 from dlprof.probes.fingerprints import Witness
 from dlprof.probes.generators import Generators
 from dlprof.probes.guard import failed, quietly, safely
@@ -219,8 +219,7 @@ class Maker:
         if self._timer.hears_calls:
             self._timer.calls.switch_off()
         current.stopwatch = None
-        safely(self._timer.stop)
-        safely(switch_interval.restore)
+        safely(switch_interval.restore if self._is_sampled else self._timer.stop)
 
     def _begin_batch(self) -> None:
         self._is_timed = self._is_sampled = False
@@ -229,7 +228,7 @@ class Maker:
         if has_probes and self._pass.batches < 2:
             self._look_around(self._pass)
         self._making = perf_counter_ns()
-        if has_probes and self._is_sampling():
+        if has_probes and self._board[shared.SAMPLING] == self._settings.loader + 1:
             self._sample_lines()
         elif has_probes and self._timer.is_due:
             self._is_timed = True
@@ -261,7 +260,7 @@ class Maker:
         self._batches += 1
         current_pass.batches += 1
         self._is_tiny = took < TINY_SAMPLE_NS * self._collated and not current_pass.locate
-        self._timer.count(took, collector.nanoseconds_since(self._making))
+        self._timer.count(self._making, made)
         if self._is_timed:
             self._timer.report(batch, abs(self._collated))
         if current_pass.witness or self._generators:

@@ -1,6 +1,5 @@
 """What a dataset is made of: the datasets inside it, and the file behind each sample."""
 
-import functools
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from dlprof.probes.guard import quietly
+from dlprof.probes.guard import is_from_signal_handler, quietly
 
 Locator = Callable[[Any], str | None]
 
@@ -71,12 +70,19 @@ def _own_files(dataset: Any) -> Iterable[Path]:
 def locator(dataset: Any) -> Locator | None:
     """A function from index to file that reads no sample and never raises, if there is one."""
     locate = quietly(_locator, dataset)
-    return None if locate is None else functools.partial(quietly, _file_at, locate)
+    if locate is None:
+        return None
 
+    def file_of(index: Any) -> str | None:
+        try:
+            file = locate(index)
+            return file if type(file) is str else os.fsdecode(file)
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            return None
 
-def _file_at(locate: Callable[[Any], Any], index: Any) -> str:
-    file = locate(index)
-    return file if type(file) is str else os.fsdecode(file)
+    return file_of
 
 
 def _locator(dataset: Any) -> Callable[[Any], Any] | None:

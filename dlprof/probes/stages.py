@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import perf_counter_ns, thread_time_ns
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -43,10 +43,13 @@ class Stage:
         self.wall = self.cpu = self.calls = 0
         self.ours = 0  # the part of its time that went on hearing of calls
 
-    def walk(self, path: Path = ()) -> Iterator[tuple[Path, "Stage"]]:
+    def walk(self, found: list[tuple[Path, "Stage"]], path: Path) -> list[tuple[Path, "Stage"]]:
+        """Adds the stages inside it, each before its own."""
         for name, branch in self.branches.items():
-            yield (*path, name), branch
-            yield from branch.walk((*path, name))
+            found.append((inner := (*path, name), branch))
+            if branch.branches:
+                branch.walk(found, inner)
+        return found
 
 
 class MarkListener(Protocol):
@@ -108,14 +111,15 @@ class Stopwatch:
 
     def stop(self) -> list[Timing]:
         self.switch(self.root)
-        stages = [*self.root.walk(), ((OTHER,), self.root)]
+        stages = self.root.walk([], ())
+        stages.append(((OTHER,), self.root))
         return [
             Timing(path, max(0, each.wall - each.ours), max(0, each.cpu - each.ours), each.calls)
             for path, each in stages
         ]
 
     def transforms(self) -> set[Path]:
-        return {path for path, each in self.root.walk() if each.kind == TRANSFORM}
+        return {path for path, each in self.root.walk([], ()) if each.kind == TRANSFORM}
 
 
 class _Current(threading.local):

@@ -4,11 +4,12 @@ from time import perf_counter_ns
 from typing import Any
 
 from dlprof.probes.calls import call_timer
+from dlprof.probes.collector import collector
 from dlprof.probes.effort import Effort
 from dlprof.probes.guard import quietly
 from dlprof.probes.slowdown import Slowed
 from dlprof.probes.stages import Stopwatch, Timing, current
-from dlprof.probes.structure import pictures, weigh
+from dlprof.probes.structure import Pictures, Weight, pictures, weigh
 from dlprof.probes.transforms import Steps
 from dlprof.wire.journal import Journal
 
@@ -21,6 +22,7 @@ EVENT_COST_NS = 1_500
 COUNTERS_COST_NS = 40_000
 # After this many calls have been told of, the rest of a batch's samples run undisturbed.
 MOST_EVENTS = 10_000
+WEIGHTS = (*Weight._fields, *Pictures._fields, "weighed")
 
 
 class BatchTimer:
@@ -34,11 +36,7 @@ class BatchTimer:
         self._part: Slowed | None = None  # the samples that were timed, if not all were
         self._awaiting: Slowed | None = None  # an earlier batch, which the next one corrects
         self.hears_calls = self._has_heard = False
-
-    @property
-    def is_due(self) -> bool:
-        """The first batch pays for imports and caches, so the second is always timed too."""
-        return self._credit > 0 or self._batches < 2 or self._awaiting is not None
+        self.is_due = True  # the next batch is to be timed
 
     def start(self, steps: Steps | None) -> None:
         self._samples, self._part = 0, None
@@ -69,11 +67,15 @@ class BatchTimer:
             self.hears_calls = False
             self.calls.stop()
 
-    def count(self, making: int, collecting: int) -> None:
-        """Of every batch that was made."""
-        self._credit += int(making * TIMING_BUDGET)
-        self.effort.count(making, collecting)
+    def count(self, making: int, made: int) -> None:
+        """Of every batch that was made, between these moments."""
+        self._credit += int((made - making) * TIMING_BUDGET)
+        has_collected = collector.moments and collector.moments[-1][1] > making
+        self.effort.count(
+            made - making, collector.nanoseconds_since(making) if has_collected else 0
+        )
         self._batches += 1
+        self.is_due = self.is_due or self._credit > 0
 
     def report(self, batch: Any, samples: int) -> None:
         began, pixels = perf_counter_ns(), self._stopwatch.pixels
@@ -81,10 +83,10 @@ class BatchTimer:
             measured, pixels = self._part.scaled_to(samples), pixels * samples // self._part.samples
         else:
             measured = self._stopwatch.stop()
-        amounts = self.effort.stop() | {"samples": samples, "decoded": pixels}
+        amounts = self.effort.stop()
+        _, walls, cpus, calls = zip(*measured, strict=True)
         if (stages := self._settled(measured, samples)) is not None:
-            amounts["wall"] = sum(each.wall for each in measured)
-            amounts["cpu"] = sum(each.cpu for each in measured)
+            amounts.update(samples=samples, decoded=pixels, wall=sum(walls), cpu=sum(cpus))
             amounts |= quietly(_weights, batch) or {}  # some tensors have no storage
             self._journal.send(
                 "stages",
@@ -93,10 +95,12 @@ class BatchTimer:
                 amounts=amounts,
                 is_first=self._batches == 1,
             )
-        cost = sum(each.calls for each in measured) * STAGE_COST_NS + COUNTERS_COST_NS
+        cost = sum(calls) * STAGE_COST_NS + COUNTERS_COST_NS
         if self._has_heard and self._batches > 1:  # the first finds its way, which is paid once
             cost += self.calls.events * EVENT_COST_NS
         self._credit -= round(cost) + perf_counter_ns() - began
+        # The first batch pays for imports and caches, so the second is always timed too.
+        self.is_due = self._credit > 0 or self._batches < 2 or self._awaiting is not None
 
     def _settled(self, measured: list[Timing], samples: int) -> list[Timing] | None:
         """None for a batch that has to wait for the next."""
@@ -119,4 +123,4 @@ class BatchTimer:
 
 
 def _weights(batch: Any) -> dict[str, int]:
-    return weigh(batch)._asdict() | pictures(batch)._asdict() | {"weighed": 1}
+    return dict(zip(WEIGHTS, (*weigh(batch), *pictures(batch), 1), strict=True))

@@ -268,8 +268,8 @@ class Observer:
 
     def _is_pause(self, gap: int, other: "Observer | None") -> bool:
         """Another loader's batches belong to the step if they come in every gap, or cost little."""
-        streak = self._process.this_thread.streak
-        is_interlude = other is not None and (streak > 1 or not other.is_open)
+        mine = self._process.this_thread
+        is_interlude = other is not None and (mine.streak > 1 or not other.is_open)
         is_rare, self._had_interlude = is_interlude and not self._had_interlude, is_interlude
         is_pause = is_rare and not self._steps
         if self._steps and (is_rare or gap > PAUSE_NS):

@@ -64,7 +64,8 @@ class ProfilingTimer:
         self._batches += 1
         if self._batches >= PATIENCE and self._batches.bit_count() == 1:
             self._look_again()
-        self._wire(LineTracer(stopwatch, steps, self._enter) if has_silent(steps) else None)
+        if steps.natives and has_silent(steps):
+            self._wire(LineTracer(stopwatch, steps, self._enter))
         self.switch_on()
         return True
 
@@ -78,7 +79,8 @@ class ProfilingTimer:
         self.settle()
         self._stopwatch.listener = self._stopwatch = self._steps = None
         self._natives = {}
-        self._wire(None)
+        if self._traces_lines:
+            self._wire(None)
 
     def entered(self, marked: Stage) -> None:
         if self._is_marking:
@@ -95,6 +97,7 @@ class ProfilingTimer:
 
     def _wire(self, tracer: LineTracer | None) -> None:
         on, off = [map(sys.setprofile, repeat(self._hear))], [map(sys.setprofile, repeat(None))]
+        self._traces_lines = tracer is not None
         if tracer:
             on.append(map(sys.settrace, repeat(tracer)))
             off.append(map(sys.settrace, repeat(None)))

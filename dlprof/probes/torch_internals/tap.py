@@ -21,7 +21,12 @@ from dlprof.probes.maker import Maker, Pass, Receipt, Settings
 from dlprof.probes.pickles import pickle_record
 from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
 from dlprof.probes.torch_internals.originals import hook, misfit, patched, torch_data
-from dlprof.probes.torch_internals.tickets import Delivery, deliveries, hook_deliveries
+from dlprof.probes.torch_internals.tickets import (
+    Delivery,
+    deliveries,
+    hook_deliveries,
+    hook_pinning_in_process,
+)
 from dlprof.probes.torch_internals.worker import work
 
 Route = Callable[[], "Tap | None"]
@@ -184,6 +189,8 @@ class Tap:
         else:
             self._maker = self._maker or self._new_maker(0)
             FetchProbe(self._maker, iterator._dataset_fetcher, self.receipts)
+            if iterator._pin_memory:
+                hook_pinning_in_process(self._undo)
         self._on_iterator(loader, pickle_record(loader.dataset, *pickled) if pickled else {})
 
     def _new_maker(self, worker: int) -> Maker:

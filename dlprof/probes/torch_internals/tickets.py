@@ -68,8 +68,11 @@ class Delivery:
 deliveries: SideTable[Delivery] = SideTable()  # by iterator
 
 
-def hook_deliveries(undo: ExitStack) -> None:
+def hook_pinning_in_process(undo: ExitStack) -> None:
     hook("dataloader._SingleProcessDataLoaderIter._next_data", _next_in_process, undo)
+
+
+def hook_deliveries(undo: ExitStack) -> None:
     hook("dataloader._MultiProcessingDataLoaderIter._next_data", _next_from_worker, undo)
     hook("dataloader._MultiProcessingDataLoaderIter._get_data", _get_data, undo)
     hook("_utils.pin_memory._pin_memory_loop", _pin_loop, undo)
