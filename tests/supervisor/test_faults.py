@@ -1,4 +1,3 @@
-import os
 import signal
 from pathlib import Path
 
@@ -41,7 +40,8 @@ def faults(tmp_path_factory):
         "measure.epochs=1",
         TMPDIR=str(temporary),
     )
-    done.litter = os.listdir(temporary)
+    # torch opens empty files when a worker dies, and its own notice of the death can strand one.
+    done.litter = [each for each in temporary.iterdir() if each.is_dir() or each.stat().st_size]
     return done
 
 
