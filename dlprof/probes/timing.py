@@ -20,6 +20,7 @@ OPENING_CREDIT_NS = 2_000_000
 STAGE_COST_NS = 6_000
 EVENT_COST_NS = 1_500
 COUNTERS_COST_NS = 40_000
+COLD_EVENTS = 1_000  # any more are those of a hot loop, whose cost the next batch measures
 # After this many calls have been told of, the rest of a batch's samples run undisturbed.
 MOST_EVENTS = 10_000
 WEIGHTS = (*Weight._fields, *Pictures._fields, "weighed")
@@ -97,7 +98,7 @@ class BatchTimer:
             )
         cost = sum(calls) * STAGE_COST_NS + COUNTERS_COST_NS
         if self._has_heard and self._batches > 1:  # the first finds its way, which is paid once
-            cost += self.calls.events * EVENT_COST_NS
+            cost += min(self.calls.events, COLD_EVENTS) * EVENT_COST_NS
         self._credit -= round(cost) + perf_counter_ns() - began
         # The first batch pays for imports and caches, so the second is always timed too.
         self.is_due = self._credit > 0 or self._batches < 2 or self._awaiting is not None
