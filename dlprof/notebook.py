@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from rich.console import Console
 
 from dlprof.cli.checks import check_arguments
+from dlprof.config.measure import Measure
 from dlprof.device import DeviceChoice
-from dlprof.measure import Measure
 from dlprof.probes.sources import hook
 from dlprof.probes.torch_internals import own_workers
 from dlprof.records import Record

@@ -7,9 +7,10 @@ import torch
 from hydra import compose, initialize_config_dir
 from PIL import Image
 
-from dlprof import targets, units
+from dlprof import units
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
+from dlprof.config import targets
 from dlprof.datasets.sample_data import photograph
 
 from harness import finish, folder, verdict

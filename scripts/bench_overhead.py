@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from dlprof import units
+from dlprof.config.measure import Measure
 from dlprof.device import DeviceChoice
-from dlprof.measure import Measure
 from dlprof.probes.torch_internals import misfit
 from dlprof.trial.loop import time_batches
 from dlprof.trial.meter import Meter

@@ -14,10 +14,11 @@ from hydra import compose, initialize_config_dir
 from torch.utils.data import DataLoader
 
 import dlprof
-from dlprof import targets, units
+from dlprof import units
 from dlprof.analysis.interval import mean_interval
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
+from dlprof.config import targets
 from dlprof.probes import maker, stages, timing, torch_internals
 from dlprof.probes.readers import READERS
 from dlprof.wire.shared import open_board

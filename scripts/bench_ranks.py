@@ -7,7 +7,7 @@ import numpy as np
 from rich.console import Console
 
 from dlprof import units
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.records import group
 from dlprof.records.run import Run
 from dlprof.reports.terminal import run_report

@@ -5,7 +5,7 @@ from collections import deque
 
 import numpy as np
 
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.records import select
 from dlprof.supervisor.measurement import Measurement
 from dlprof.wire.rows import NONE

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 from hydra import compose, initialize_config_dir
 
-from dlprof import targets
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
+from dlprof.config import targets
 
 import warm
 

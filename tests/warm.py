@@ -20,7 +20,13 @@ from pathlib import Path
 from dlprof.supervisor import launch
 
 SOCKET, MARK = "DLPROF_TEST_SERVER", "DLPROF_TEST_MARK"
-PRELOADED = ("torch", "torchvision", "dlprof.trial.tasks", "dlprof.trial.ranks", "dlprof.targets")
+PRELOADED = (
+    "torch",
+    "torchvision",
+    "dlprof.trial.tasks",
+    "dlprof.trial.ranks",
+    "dlprof.config.targets",
+)
 
 
 class Forked:

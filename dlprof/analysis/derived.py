@@ -10,9 +10,9 @@ from dlprof.analysis.model.records import predictions
 from dlprof.analysis.tuning.candidates import KEYS
 from dlprof.analysis.tuning.guide import SHORTFALL
 from dlprof.analysis.views import views
+from dlprof.config.what_if import WhatIf
 from dlprof.records import Record
 from dlprof.records.run import Run
-from dlprof.what_if import WhatIf
 
 KINDS = ("verdict", "finding", "unchecked", "prediction", "what_if")
 

@@ -1,6 +1,6 @@
 """What differs between two runs' configs and environments."""
 
-from dlprof.options import Config, flattened
+from dlprof.config.options import Config, flattened
 from dlprof.records import Record
 
 # These differ from run to run, or repeat another key.

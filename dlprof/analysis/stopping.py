@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dlprof.analysis.interval import half_width
 from dlprof.analysis.steady import Estimate, total_rate
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 
 # A handful of blocks can agree closely and still have missed every stall.
 MIN_BLOCKS = 20

@@ -14,9 +14,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from dlprof.cli.main import VERBS
+from dlprof.config.options import PATH_KEY
+from dlprof.config.recipe import GROUPS
 from dlprof.errors import ConfigError
-from dlprof.options import PATH_KEY
-from dlprof.recipe import GROUPS
 
 FLAGS_WITH_VALUES = (
     *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),

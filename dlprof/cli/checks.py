@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal
 
 from hydra.utils import get_object
 
+from dlprof.config.measure import Measure
+from dlprof.config.options import DOTTED_PATH, Config, Count, Positive, Target
+from dlprof.config.what_if import WhatIf
 from dlprof.datasets.script import FROM_SCRIPT
 from dlprof.errors import ConfigError, suggest
-from dlprof.measure import Measure
-from dlprof.options import DOTTED_PATH, Config, Count, Positive, Target
 from dlprof.supervisor import torchrun
-from dlprof.what_if import WhatIf
 
 MISSING = "???"
 MAX_LOCAL_RANKS = 64

@@ -13,8 +13,8 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from yaml import YAMLError
 
-from dlprof.datasets.text import read_text
 from dlprof.errors import ConfigError, DataError
+from dlprof.system.text import read_text
 
 
 class FileConfigSource(file_config_source.FileConfigSource):

@@ -10,13 +10,13 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from dlprof import recipe, targets
 from dlprof.cli.app import Launch
 from dlprof.cli.plan import resolved
 from dlprof.cli.script import with_scripts_settings
+from dlprof.config import recipe, targets
+from dlprof.config.options import Config
 from dlprof.datasets.preparation import prepare_data
 from dlprof.errors import ConfigError
-from dlprof.options import Config
 from dlprof.records import Record
 from dlprof.records.progress import Display
 from dlprof.records.run import Run

@@ -14,11 +14,11 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 
-from dlprof import recipe
 from dlprof.cli import checks, preflight
 from dlprof.cli.script import with_scripts_settings
+from dlprof.config import recipe
+from dlprof.config.options import Config
 from dlprof.errors import ConfigError
-from dlprof.options import Config
 from dlprof.records.folder import require_free
 from dlprof.supervisor import torchrun
 

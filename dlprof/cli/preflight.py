@@ -8,9 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from dlprof.cli.checks import Import
+from dlprof.config.measure import Measure
+from dlprof.config.options import Config
 from dlprof.errors import ConfigError
-from dlprof.measure import Measure
-from dlprof.options import Config
 from dlprof.supervisor.launch import Launcher, python_module
 
 

@@ -9,11 +9,11 @@ from omegaconf import OmegaConf
 
 from dlprof.analysis.derived import refreshed
 from dlprof.cli.checks import check_arguments
+from dlprof.config.what_if import WhatIf
 from dlprof.errors import ConfigError
-from dlprof.machine import allowed_cpus
 from dlprof.records.run import Run, find_runs, read_run
 from dlprof.reports.render import render, write_run_files
-from dlprof.what_if import WhatIf
+from dlprof.system.machine import allowed_cpus
 
 # A process takes about as long to start as ten jobs take to rebuild.
 MOST_PROCESSES, JOBS_A_PROCESS = 4, 20

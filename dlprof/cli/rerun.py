@@ -10,12 +10,12 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
-from dlprof import recipe
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.differences import environment_differences
 from dlprof.cli import app
+from dlprof.config import recipe
+from dlprof.config.options import Config
 from dlprof.errors import ConfigError
-from dlprof.options import Config
 from dlprof.records import Record
 from dlprof.records.run import Run, find_runs, read_run
 from dlprof.reports import words

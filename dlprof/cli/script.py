@@ -12,13 +12,13 @@ from pathlib import Path
 from hydra.utils import get_object
 
 from dlprof.cli import checks
+from dlprof.config.options import Config
 from dlprof.datasets.script import FROM_SCRIPT, TARGET
 from dlprof.errors import ConfigError
-from dlprof.machine import default_start_method
-from dlprof.options import Config
 from dlprof.reports.console import console, text
 from dlprof.supervisor.node import LocalNode
 from dlprof.supervisor.trial import POLL_S
+from dlprof.system.machine import default_start_method
 
 OUTPUT_LINES_SHOWN = 15
 

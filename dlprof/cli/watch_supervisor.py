@@ -17,13 +17,13 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from omegaconf import DictConfig
 
-from dlprof import recipe
 from dlprof.analysis.conclusion import completed
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
 from dlprof.cli.watch_results import folder_while_running, publish
+from dlprof.config import recipe
+from dlprof.config.options import Config
 from dlprof.errors import ConfigError
-from dlprof.options import Config
 from dlprof.records.run import Run
 from dlprof.reports import progress, render
 from dlprof.supervisor.cluster import Cluster

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from dlprof.config.options import Config, PathText, Target
 from dlprof.datasets.files import root_folder
 from dlprof.datasets.sample_data import cached, photograph
-from dlprof.datasets.text import read_json
 from dlprof.errors import ConfigError, DataError
 from dlprof.loaders.endless import AspectGroups, EndlessSampler
-from dlprof.options import Config, PathText, Target
+from dlprof.system.text import read_json
 
 Record = dict[str, Any]
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 import numpy as np
 from PIL import Image
 
+from dlprof.config.options import Positive, Resolution, Rule, parse_resolution
 from dlprof.datasets.image_folder import read_image
 from dlprof.errors import DataError
-from dlprof.options import Positive, Resolution, Rule, parse_resolution
 from dlprof.probes.stages import stage
 
 EdgeRange = Annotated[

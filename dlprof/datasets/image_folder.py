@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from PIL import Image, UnidentifiedImageError
 
+from dlprof.config.options import Config, PathText, Positive, Resolution, Target
 from dlprof.datasets.files import labelled_files, left_out, require_files, root_folder
 from dlprof.datasets.sample_data import cached, photograph
 from dlprof.errors import DataError
-from dlprof.options import Config, PathText, Positive, Resolution, Target
 from dlprof.probes.stages import stage
 
 SUFFIXES: tuple[str, ...] = (

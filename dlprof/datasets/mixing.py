@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from dlprof.config.options import Config, Count, Positive, Target
 from dlprof.datasets.randomness import Seeded
 from dlprof.errors import ConfigError
-from dlprof.options import Config, Count, Positive, Target
 
 
 class _Mix:

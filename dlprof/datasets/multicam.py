@@ -8,15 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from dlprof import targets
+from dlprof.config import targets
+from dlprof.config.options import (
+    Callback,
+    Config,
+    Count,
+    PathText,
+    Positive,
+    Resolution,
+    parse_resolution,
+)
 from dlprof.datasets import taco
 from dlprof.datasets.files import root_folder
 from dlprof.datasets.randomness import Seeded
 from dlprof.datasets.sample_data import cached
-from dlprof.datasets.text import read_table
 from dlprof.errors import ConfigError, DataError
-from dlprof.options import Callback, Config, Count, PathText, Positive, Resolution, parse_resolution
 from dlprof.probes.stages import stage
+from dlprof.system.text import read_table
 from dlprof.video.source import Decoder, ResizeMode, VideoSource, require_decoder
 
 # An index may be out by a frame or two; a video that lacks more has been cut off.

@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from dlprof.config.options import Config, Count, PathText, Resolution, ViewRange, parse_resolution
 from dlprof.datasets.files import find_files, require_files, root_folder
 from dlprof.datasets.image_folder import SUFFIXES, read_image
 from dlprof.datasets.randomness import Seeded
 from dlprof.datasets.sample_data import cached, photograph
-from dlprof.datasets.text import read_json
 from dlprof.errors import ConfigError, DataError
 from dlprof.loaders.views import describe_views
-from dlprof.options import Config, Count, PathText, Resolution, ViewRange, parse_resolution
 from dlprof.probes.stages import stage
+from dlprof.system.text import read_json
 
 CAMERAS = "cameras.json"
 LAYOUT = f"a folder per scene, with {CAMERAS}, images/ and depth/"

@@ -7,7 +7,7 @@ from typing import Any
 
 from hydra.utils import get_object
 
-from dlprof.options import PATH_KEY, Config
+from dlprof.config.options import PATH_KEY, Config
 
 
 def prepare_data(config: Config) -> Path | None:

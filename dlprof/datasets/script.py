@@ -3,8 +3,8 @@
 import os
 from typing import Annotated, Any
 
+from dlprof.config.options import Config, PathText, Rule
 from dlprof.errors import ConfigError
-from dlprof.options import Config, PathText, Rule
 
 TARGET = f"{__name__}.dataset"
 # The value of a loader key that is to be the script's own.

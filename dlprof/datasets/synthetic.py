@@ -3,10 +3,10 @@
 import time
 from typing import Any, Literal
 
+from dlprof.config.options import Config, Positive, Resolution, Seconds, parse_resolution
 from dlprof.errors import ConfigError
-from dlprof.options import Config, Positive, Resolution, Seconds, parse_resolution
-from dlprof.pacing import Pacer
 from dlprof.probes.stages import stage
+from dlprof.system.pacing import Pacer
 
 CLASSES = 10
 

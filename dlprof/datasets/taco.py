@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlprof import units
-from dlprof.datasets.text import read_json, read_table
 from dlprof.errors import ConfigError, DataError
+from dlprof.system.text import read_json, read_table
 
 INDEX = "taco_info.csv"
 COLUMNS = (

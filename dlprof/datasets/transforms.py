@@ -2,7 +2,7 @@
 
 from PIL import Image
 
-from dlprof.options import Resolution, Scale, parse_resolution
+from dlprof.config.options import Resolution, Scale, parse_resolution
 
 
 class Resize:

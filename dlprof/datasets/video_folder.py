@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from dlprof.config.options import Config, Count, PathText, Positive, Resolution, parse_resolution
 from dlprof.datasets.files import labelled_files, left_out, require_files, root_folder
 from dlprof.datasets.randomness import Seeded
 from dlprof.datasets.sample_data import cached
 from dlprof.errors import DataError
-from dlprof.options import Config, Count, PathText, Positive, Resolution, parse_resolution
 from dlprof.video import SUFFIXES
 from dlprof.video.source import Decoder, ResizeMode, VideoSource, require_decoder
 

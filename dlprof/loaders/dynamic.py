@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from dlprof.config.options import Callback, Count, Positive, Rule, Seconds, ViewRange
 from dlprof.errors import ConfigError
 from dlprof.loaders.torch_loader import worker_loader
 from dlprof.loaders.views import DynamicBatches, describe_views
-from dlprof.options import Callback, Count, Positive, Rule, Seconds, ViewRange
 
 # Without gradients, a device holds about twice the images.
 TEST_BATCH_FACTOR = 2

@@ -7,9 +7,9 @@ from typing import Any
 from torch import distributed
 from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from dlprof import targets
+from dlprof.config import targets
+from dlprof.config.options import Config
 from dlprof.errors import ConfigError
-from dlprof.options import Config
 from dlprof.trial.describe import length
 
 DATASET_PARAMETERS = ("dataset", "data_source", "data")

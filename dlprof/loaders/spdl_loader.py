@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from time import perf_counter_ns
 from typing import Any
 
-from dlprof import targets
+from dlprof.config import targets
+from dlprof.config.options import Callback, Config, Count, Positive
 from dlprof.errors import ConfigError, missing_extra
-from dlprof.options import Callback, Config, Count, Positive
 
 
 class SpdlLoader:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from dlprof import targets
+from dlprof.config import targets
+from dlprof.config.options import Callback, Config, Count, Positive, Seconds, Target
 from dlprof.errors import ConfigError
-from dlprof.options import Callback, Config, Count, Positive, Seconds, Target
 
 
 def _check(options: Config) -> None:

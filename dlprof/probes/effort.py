@@ -3,7 +3,7 @@ and the garbage collector."""
 
 from time import process_time_ns
 
-from dlprof.procfs import ThreadCounter
+from dlprof.system.procfs import ThreadCounter
 
 
 class Effort:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dlprof.config.what_if import WhatIf
 from dlprof.records import TORCH_TRACE_FILE
 from dlprof.records.run import Run
 from dlprof.reports import page, sweep, tensorboard, terminal, trace, tuning
 from dlprof.reports.console import console, show, text
-from dlprof.what_if import WhatIf
 
 HEAD_CHARACTERS = 4096
 

@@ -20,8 +20,8 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from dlprof import units
 from dlprof.analysis.loads import medians
 from dlprof.analysis.views import stage_name
+from dlprof.config.options import flattened
 from dlprof.errors import first_line
-from dlprof.options import flattened
 from dlprof.records import Record, group
 from dlprof.records.files import drafted
 from dlprof.records.histogram import Histogram

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from omegaconf import OmegaConf
 from rich.console import RenderableType
 
-from dlprof import recipe, units
+from dlprof import units
+from dlprof.config import recipe
 from dlprof.records import Record
 from dlprof.records.files import drafted
 from dlprof.records.run import Run

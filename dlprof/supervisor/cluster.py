@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from dlprof.config.measure import Measure
+from dlprof.config.options import Config
 from dlprof.errors import ConfigError
-from dlprof.measure import Measure
-from dlprof.options import Config
 from dlprof.supervisor import torchrun
 from dlprof.supervisor.awake import AwakeClock
 from dlprof.supervisor.link import Link

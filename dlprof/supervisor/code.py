@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from dlprof.options import DOTTED_PATH, Config
-from dlprof.recipe import leaves
+from dlprof.config.options import DOTTED_PATH, Config
+from dlprof.config.recipe import leaves
 
 
 def code_of(config: Config, directory: Path) -> dict[str, str]:

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from dlprof import __version__
-from dlprof.machine import allowed_cpus
 from dlprof.records import Record
+from dlprof.system.machine import allowed_cpus
 
 PACKAGES = {"torch": "torch", "torchvision": "torchvision", "numpy": "numpy", "pillow": "PIL"}
 OTHER_PACKAGES = (

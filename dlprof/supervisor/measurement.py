@@ -8,7 +8,7 @@ from typing import Any
 
 from dlprof.analysis.conclusion import conclusion
 from dlprof.analysis.stopping import Decision, decide
-from dlprof.measure import EPOCHS_WITH_MEMORY, Measure
+from dlprof.config.measure import EPOCHS_WITH_MEMORY, Measure
 from dlprof.records import Record, select, total
 from dlprof.supervisor.insides import Insides
 from dlprof.supervisor.tally import Tally

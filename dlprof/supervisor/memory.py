@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from dlprof.procfs import anonymous_bytes, open_files
+from dlprof.system.procfs import anonymous_bytes, open_files
 
 SHM = "/dev/shm/"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Protocol
 
-from dlprof.measure import Measure
-from dlprof.options import Config
+from dlprof.config.measure import Measure
+from dlprof.config.options import Config
 from dlprof.records import Record
 from dlprof.supervisor.awake import AwakeClock
 from dlprof.supervisor.launch import Launcher, python_module

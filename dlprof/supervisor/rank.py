@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.records import Record
 from dlprof.supervisor import faults, guardian
 from dlprof.supervisor.watchdog import Watchdog

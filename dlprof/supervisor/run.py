@@ -11,13 +11,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from dlprof import recipe, units
+from dlprof import units
 from dlprof.analysis.conclusion import latest_view
 from dlprof.analysis.derived import derive
 from dlprof.analysis.diagnosis import forecasts
 from dlprof.analysis.result import over_repeats
-from dlprof.measure import Measure
-from dlprof.options import Config
+from dlprof.config import recipe
+from dlprof.config.measure import Measure
+from dlprof.config.options import Config
 from dlprof.records import SCHEMA, STATS_FILE, Record
 from dlprof.records.progress import Display
 from dlprof.records.run import Run

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from time import perf_counter_ns
 
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.records.progress import Display
 from dlprof.supervisor.cluster import Cluster
 from dlprof.supervisor.environment import environment

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dlprof.analysis.stopping import Decision
+from dlprof.config.measure import Measure
 from dlprof.errors import first_line
-from dlprof.measure import Measure
 from dlprof.records import Record
 from dlprof.records.progress import Display, Progress
 from dlprof.supervisor import interrupts

@@ -4,13 +4,13 @@ import time
 
 import psutil
 
-from dlprof import procfs
-from dlprof.machine import allowed_cpus
 from dlprof.records import Record
 from dlprof.supervisor import memory
 from dlprof.supervisor.environment import throttling
 from dlprof.supervisor.tree import ProcessTree
 from dlprof.supervisor.vitals import Role, Vitals
+from dlprof.system import procfs
+from dlprof.system.machine import allowed_cpus
 
 # The share of one core that scans may take, and the same again for the glances between them.
 BUDGET = 0.015

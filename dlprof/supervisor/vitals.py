@@ -7,11 +7,11 @@ from contextlib import suppress
 
 import psutil
 
-from dlprof import procfs
-from dlprof.machine import allowed_cpus
 from dlprof.records import Record
 from dlprof.supervisor.launch import child_environment, python_module
 from dlprof.supervisor.tree import ProcessTree
+from dlprof.system import procfs
+from dlprof.system.machine import allowed_cpus
 from dlprof.video import SUFFIXES
 
 MAX_PROCESSES = 32

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from dlprof import units
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.records import Record
 from dlprof.supervisor import faults
 from dlprof.supervisor.awake import AwakeClock

@@ -1,7 +1,7 @@
 """Tells a hang from a slow start."""
 
 from dlprof import units
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.wire.journal import Event
 from dlprof.wire.shared import Activity
 

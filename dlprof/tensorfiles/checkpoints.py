@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from dlprof.datasets.text import read_json
 from dlprof.errors import DataError
+from dlprof.system.text import read_json
 from dlprof.tensorfiles.header import read_header
 
 Format = Literal["pt", "safetensors"]

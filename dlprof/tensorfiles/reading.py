@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dlprof import pagecache
 from dlprof.errors import DataError
-from dlprof.machine import allowed_cpus
+from dlprof.system import pagecache
+from dlprof.system.machine import allowed_cpus
 
 HUGE_PAGE = 2 << 20
 BLOCK = 4096  # O_DIRECT needs offsets, lengths and addresses that are multiples of this

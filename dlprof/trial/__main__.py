@@ -9,9 +9,9 @@ import warnings
 from pathlib import Path
 from typing import NoReturn
 
+from dlprof.config.measure import Measure
+from dlprof.config.options import Config
 from dlprof.datasets import script
-from dlprof.measure import Measure
-from dlprof.options import Config
 from dlprof.trial.session import Session
 from dlprof.wire.stacks import offer_stacks
 
@@ -35,7 +35,7 @@ def main() -> None:
 
 
 def _run(session: Session, spec: Config) -> None:
-    from dlprof import targets
+    from dlprof.config import targets
     from dlprof.trial import ranks
     from dlprof.trial.build import Trial
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from dlprof import targets
+from dlprof.config import targets
+from dlprof.config.options import Config
 from dlprof.datasets import script
 from dlprof.errors import ConfigError
-from dlprof.options import Config
 from dlprof.trial.describe import length
 from dlprof.trial.devices import Device
 from dlprof.trial.session import Session

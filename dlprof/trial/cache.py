@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dlprof import pagecache
 from dlprof.probes.sources import files_of
+from dlprof.system import pagecache
 from dlprof.trial.meter import Meter
 from dlprof.trial.session import Session
 

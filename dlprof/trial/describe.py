@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from dlprof.machine import default_start_method
 from dlprof.probes.guard import quietly
 from dlprof.probes.heaps import largest_collection
 from dlprof.probes.search import fields
 from dlprof.probes.sources import hook, reads_batches
+from dlprof.system.machine import default_start_method
 
 SETTINGS = (
     *("batch_size", "num_workers", "prefetch_factor", "persistent_workers", "pin_memory"),

@@ -15,11 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from dlprof import pagecache, targets, units
+from dlprof import units
+from dlprof.config import targets
+from dlprof.config.options import Config
 from dlprof.errors import DataError
-from dlprof.options import Config
 from dlprof.probes import tracebacks
 from dlprof.records import Record
+from dlprof.system import pagecache
 from dlprof.tensorfiles import CEILING, contents, generate
 from dlprof.tensorfiles.checkpoints import size_of
 from dlprof.tensorfiles.reading import allocate

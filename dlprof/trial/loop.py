@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from dlprof.config.measure import EPOCHS_WITH_MEMORY
 from dlprof.errors import ConfigError
-from dlprof.measure import EPOCHS_WITH_MEMORY
 from dlprof.probes import torch_internals
 from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.sources import layers

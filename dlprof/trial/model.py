@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from dlprof import targets
+from dlprof.config import targets
+from dlprof.config.options import Config
 from dlprof.errors import ConfigError
-from dlprof.options import Config
 from dlprof.probes.sources import layers
 from dlprof.trial.build import Trial
 from dlprof.trial.describe import length

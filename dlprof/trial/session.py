@@ -4,7 +4,7 @@ import itertools
 import time
 from pathlib import Path
 
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.probes import tracebacks
 from dlprof.wire import shared
 from dlprof.wire.journal import Journal

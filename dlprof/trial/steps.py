@@ -4,7 +4,7 @@ import itertools
 import time
 from typing import Any
 
-from dlprof.pacing import Pacer
+from dlprof.system.pacing import Pacer
 from dlprof.trial.devices import Device, Step
 
 

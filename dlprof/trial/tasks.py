@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from dlprof.config.options import Config
 from dlprof.datasets import script
-from dlprof.options import Config
 from dlprof.probes.maker import uncollated
 from dlprof.probes.sources import hook
 from dlprof.probes.transforms import bypass_transforms

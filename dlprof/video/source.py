@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 import numpy as np
 from hydra.utils import get_object
 
+from dlprof.config.options import DottedPath, Rule
 from dlprof.errors import DataError, first_line, missing_extra
-from dlprof.options import DottedPath, Rule
 from dlprof.probes.stages import stage
 from dlprof.video.containers import is_truncated
 

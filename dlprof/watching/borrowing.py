@@ -22,9 +22,9 @@ from torch.utils.data import (
     get_worker_info,
 )
 
+from dlprof.config.options import Config
 from dlprof.datasets import script
 from dlprof.errors import ConfigError
-from dlprof.options import Config
 from dlprof.watching import naming
 from dlprof.watching.loaders import on_every_iter
 

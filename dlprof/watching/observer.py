@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import distributed
 
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.probes import guard
 from dlprof.probes.torch_internals import why_untapped
 from dlprof.trial.describe import describe, pipeline_shape

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dlprof.options import Seconds
+from dlprof.config.options import Seconds
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from dlprof.analysis.ladder import losses
 from dlprof.analysis.result import PERCENTILES
+from dlprof.config.options import Config, Duration
 from dlprof.errors import first_line
-from dlprof.options import Config, Duration
 from dlprof.records import Record
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome

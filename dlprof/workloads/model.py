@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from dlprof.analysis.interval import ratio_interval
-from dlprof.options import Count
+from dlprof.config.options import Count
 from dlprof.records import TORCH_TRACE_FILE, Record
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome

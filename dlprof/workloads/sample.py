@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dlprof.analysis.result import PERCENTILES
-from dlprof.options import Positive
+from dlprof.config.options import Positive
 from dlprof.records import select, total
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 import psutil
 
 from dlprof import units
+from dlprof.config.options import ByteSize, Config, PathText, Positive, Rule, parse_bytes
 from dlprof.errors import ConfigError, DataError, missing_extra
-from dlprof.options import ByteSize, Config, PathText, Positive, Rule, parse_bytes
 from dlprof.records import known, select
 from dlprof.supervisor.environment import filesystem, memory_limit
 from dlprof.supervisor.launch import Launcher

@@ -6,7 +6,7 @@ from dlprof.analysis.interval import mean_interval, rate_interval, student_t
 from dlprof.analysis.result import over_repeats
 from dlprof.analysis.steady import Estimate
 from dlprof.analysis.stopping import decide
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.records import select
 from dlprof.supervisor.insides import Insides
 from dlprof.supervisor.measurement import BURST_S

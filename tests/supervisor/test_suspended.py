@@ -8,7 +8,7 @@ import psutil
 import pytest
 from stalled import frozen
 
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.supervisor import awake
 from dlprof.supervisor.cluster import RemoteNode
 from dlprof.supervisor.link import Link

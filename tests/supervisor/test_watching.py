@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from dlprof.measure import Measure
+from dlprof.config.measure import Measure
 from dlprof.supervisor import environment, faults, memory
 from dlprof.supervisor.tree import ProcessTree
 from dlprof.supervisor.usage import UsageMonitor

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlprof
-from dlprof import pagecache
 from dlprof.errors import DataError
+from dlprof.system import pagecache
 from dlprof.tensorfiles import contents, parallel, reading
 from dlprof.tensorfiles.header import DTYPES, read_header
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from dlprof.options import parse_bytes
+from dlprof.config.options import parse_bytes
 from dlprof.tensorfiles.checkpoints import checkpoint_files
 
 from support import finish, has_record, start, unwrapped, wait_for

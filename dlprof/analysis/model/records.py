@@ -7,8 +7,8 @@ from dlprof import units
 from dlprof.analysis.model.costs import Setting, costs_of
 from dlprof.analysis.model.predict import WORKER_COUNTS, Model, Prediction
 from dlprof.analysis.views import View
+from dlprof.config.what_if import WhatIf
 from dlprof.records import Record
-from dlprof.what_if import WhatIf
 
 PREFETCH_FACTORS = (1, 2, 4, 8)
 BATCH_SCALES = (0.5, 2, 4)

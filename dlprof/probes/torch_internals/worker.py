@@ -21,7 +21,7 @@ from dlprof.probes.stages import current
 from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
 from dlprof.probes.torch_internals.originals import torch_data
 from dlprof.probes.torch_internals.tickets import Ticket, ticket_for
-from dlprof.procfs import anonymous_bytes
+from dlprof.system.procfs import anonymous_bytes
 from dlprof.wire.journal import Journal
 from dlprof.wire.stacks import offer_stacks
 

@@ -9,14 +9,14 @@ import jinja2
 from dlprof import __version__, units
 from dlprof.analysis.derived import refreshed
 from dlprof.analysis.views import View, views
-from dlprof.options import flattened
+from dlprof.config.options import flattened
+from dlprof.config.what_if import WhatIf
 from dlprof.records import Record
 from dlprof.records.files import drafted
 from dlprof.records.run import Run, read_run
 from dlprof.reports import loads, sweep, tuning, words
 from dlprof.reports.console import printable
 from dlprof.reports.page import jobs, loader, workloads
-from dlprof.what_if import WhatIf
 
 FILE = "report.html"
 MARK = "<title>dlprof"  # by which the file is known again

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from dlprof.errors import ConfigError
-from dlprof.options import (
+from dlprof.config.options import (
     ByteSize,
     Config,
     Duration,
@@ -14,6 +13,7 @@ from dlprof.options import (
     flattened,
     parse_bytes,
 )
+from dlprof.errors import ConfigError
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 from dlprof.workloads.tune.bench import Bench, Interrupted

@@ -10,12 +10,12 @@ from dlprof.analysis.diagnosis.case import Case
 from dlprof.analysis.diagnosis.data import duplicate_samples
 from dlprof.analysis.tuning.candidates import Candidate, Epoch, Observation, epoch_of, observe
 from dlprof.analysis.views import View, view_of
+from dlprof.config.measure import Measure
 from dlprof.errors import ConfigError, first_line
-from dlprof.machine import default_start_method
-from dlprof.measure import Measure
 from dlprof.records.run import Run
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
+from dlprof.system.machine import default_start_method
 
 # A candidate is measured for at least this long, and for this many of the first trial's batches.
 BRIEF_S, ROUNDS = 1.5, 12

@@ -10,8 +10,8 @@ from dlprof.analysis.model.predict import Model
 from dlprof.analysis.tuning.candidates import Candidate, Observation
 from dlprof.analysis.tuning.guide import EQUAL, Guide, Limits, cheapest_of_the_best
 from dlprof.analysis.views import View
+from dlprof.config.options import flattened
 from dlprof.datasets import script
-from dlprof.options import flattened
 from dlprof.workloads.tune.bench import Bench
 from dlprof.workloads.tune.recommend import FEWEST_PAIRS
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hydra.utils import get_object, instantiate
 
-from dlprof.options import Config
+from dlprof.config.options import Config
 
 
 def create(config: Config) -> Any:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from dlprof.config.options import Config, Duration, Positive, Seconds, Share
 from dlprof.errors import ConfigError
-from dlprof.options import Config, Duration, Positive, Seconds, Share
 
 # In a run of so many epochs, the memory is read at the end of each, up to this one.
 EPOCHS_WITH_MEMORY = 200

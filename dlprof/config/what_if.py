@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dlprof.options import Positive, Seconds
+from dlprof.config.options import Positive, Seconds
 
 
 @dataclass(frozen=True)

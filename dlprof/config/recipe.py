@@ -10,8 +10,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from dlprof.config.options import Config
 from dlprof.datasets.script import FROM_SCRIPT, TARGET
-from dlprof.options import Config
 from dlprof.records.secrets import WITHHELD, is_secret_name
 
 GROUPS = ("dataset", "loader", "mp_context", "device", "workload", "model")

@@ -1,0 +1,1 @@
+"""The types of config values, and what is done with a resolved config."""

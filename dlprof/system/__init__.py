@@ -1,0 +1,1 @@
+"""What dlprof asks of the operating system, on both sides of a measurement."""
