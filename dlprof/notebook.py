@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from rich.console import Console
 
+from dlprof.capture.session import Session
 from dlprof.cli.checks import check_arguments
 from dlprof.config.measure import Measure
 from dlprof.device import DeviceChoice
@@ -25,7 +26,6 @@ from dlprof.records.tables import Tables
 from dlprof.reports import render, terminal
 from dlprof.supervisor.launch import child_environment, python_module
 from dlprof.trial import loop, steps
-from dlprof.trial.session import Session
 from dlprof.wire import shared
 from dlprof.wire.stacks import lending_stacks
 from dlprof.workloads.data import Data

@@ -8,9 +8,9 @@ from statistics import median
 from PIL import Image
 
 from dlprof.analysis.diagnosis import RULES
+from dlprof.datasets.footage import footage, write_video
 from dlprof.datasets.sample_data import photograph
 from dlprof.records.run import read_runs
-from dlprof.video.encoding import footage, write_video
 
 from harness import SCRIPTS, command, finish, folder, show, verdict
 

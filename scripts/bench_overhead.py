@@ -12,12 +12,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from dlprof import units
+from dlprof.capture.meter import Meter
+from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
 from dlprof.device import DeviceChoice
 from dlprof.probes.torch_internals import misfit
 from dlprof.trial.loop import time_batches
-from dlprof.trial.meter import Meter
-from dlprof.trial.session import Session
 from dlprof.wire.shared import open_board
 
 from harness import SCRIPTS, command, execute, finish, folder, show, size_of, verdict

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dlprof.datasets import taco
-from dlprof.video.encoding import FPS, footage, write_video
+from dlprof.datasets.footage import FPS, footage, write_video
 
 FRAMES = 120
 KEYFRAME_SPACING = 30

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from dlprof.capture.devices import Device
 from dlprof.tensorfiles.parallel import filling, load_tensors
 from dlprof.tensorfiles.reading import Piece
-from dlprof.trial.devices import Device
 
 
 def torch_load(path: str, device: str, pin_memory: bool = False, mmap: bool = False) -> Any:

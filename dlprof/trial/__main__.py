@@ -9,10 +9,10 @@ import warnings
 from pathlib import Path
 from typing import NoReturn
 
+from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
 from dlprof.config.options import Config
 from dlprof.datasets import script
-from dlprof.trial.session import Session
 from dlprof.wire.stacks import offer_stacks
 
 

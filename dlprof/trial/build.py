@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from dlprof.capture.describe import length
+from dlprof.capture.devices import Device
+from dlprof.capture.session import Session
 from dlprof.config import targets
 from dlprof.config.options import Config
 from dlprof.datasets import script
 from dlprof.errors import ConfigError
-from dlprof.trial.describe import length
-from dlprof.trial.devices import Device
-from dlprof.trial.session import Session
 
 
 @dataclass

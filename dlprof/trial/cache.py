@@ -4,10 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from dlprof.capture.meter import Meter
+from dlprof.capture.session import Session
 from dlprof.probes.sources import files_of
 from dlprof.system import pagecache
-from dlprof.trial.meter import Meter
-from dlprof.trial.session import Session
 
 FILES_CHECKED = 200
 

@@ -9,6 +9,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from dlprof.capture.describe import describe, pipeline_shape
+from dlprof.capture.describe import length as size_of
+from dlprof.capture.meter import Meter
+from dlprof.capture.session import Session
 from dlprof.config.measure import EPOCHS_WITH_MEMORY
 from dlprof.errors import ConfigError
 from dlprof.probes import torch_internals
@@ -16,11 +20,7 @@ from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.sources import layers
 from dlprof.probes.torch_internals import why_untapped
 from dlprof.trial.cache import prepare_cache
-from dlprof.trial.describe import describe, pipeline_shape
-from dlprof.trial.describe import length as size_of
-from dlprof.trial.meter import Meter
 from dlprof.trial.pace import Consume, EpochOver, Lockstep, Pace, gather
-from dlprof.trial.session import Session
 from dlprof.wire.shared import STOPPED
 
 

@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset
 
+from dlprof.capture.describe import length
 from dlprof.datasets import image_folder
 from dlprof.probes.sources import files_of, hook, layers
 from dlprof.probes.structure import members, weigh
 from dlprof.records import Record
-from dlprof.trial.describe import length
 from dlprof.video import SUFFIXES as VIDEO_SUFFIXES
 from dlprof.video.containers import is_truncated
 

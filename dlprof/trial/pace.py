@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from dlprof.trial.session import Session
+from dlprof.capture.session import Session
 from dlprof.wire.shared import STOPPED, WAITING
 
 # Takes a batch, and returns the nanoseconds of its transfer and of its step.

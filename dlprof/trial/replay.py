@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from dlprof.capture.meter import Meter
+from dlprof.capture.session import Session
 from dlprof.errors import ConfigError
 from dlprof.probes.maker import Receipt
 from dlprof.probes.structure import weigh
 from dlprof.probes.torch_internals import misfit
-from dlprof.trial.meter import Meter
-from dlprof.trial.session import Session
 from dlprof.wire.rows import NONE
 
 MAX_BATCHES = 8

@@ -4,8 +4,8 @@ import itertools
 import time
 from typing import Any
 
+from dlprof.capture.devices import Device, Step
 from dlprof.system.pacing import Pacer
-from dlprof.trial.devices import Device, Step
 
 
 def pause(device: Device, seconds: float | list[float]) -> Step | None:

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from dlprof.capture.devices import Device, Step
 from dlprof.config.options import Config
 from dlprof.datasets import script
 from dlprof.probes.maker import uncollated
@@ -13,7 +14,6 @@ from dlprof.probes.sources import hook
 from dlprof.probes.transforms import bypass_transforms
 from dlprof.trial import overview, steps
 from dlprof.trial.build import Pipeline, Trial
-from dlprof.trial.devices import Device, Step
 from dlprof.trial.loop import Consumer, measure
 from dlprof.trial.model import Model, trace
 from dlprof.trial.replay import Replay

@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader
 
+from dlprof.capture.describe import harmless_length
 from dlprof.probes.guard import hide_hooks, quietly, safely
-from dlprof.trial.describe import harmless_length
 
 NOT_TRAINING = re.compile(r"(^|[\W_])(val|eval|test|predict)", re.IGNORECASE)
 LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), "<frozen")

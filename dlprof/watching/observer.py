@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import distributed
 
+from dlprof.capture.describe import describe, pipeline_shape
+from dlprof.capture.meter import Identity, Meter
+from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
 from dlprof.probes import guard
 from dlprof.probes.torch_internals import why_untapped
-from dlprof.trial.describe import describe, pipeline_shape
-from dlprof.trial.meter import Identity, Meter
-from dlprof.trial.session import Session
 from dlprof.watching import naming
 from dlprof.wire import shared
 from dlprof.wire.rows import NONE

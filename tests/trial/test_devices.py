@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dlprof.trial.devices import Cuda, Device
+from dlprof.capture.devices import Cuda, Device
 
 Pair = namedtuple("Pair", ["image", "name"])
 

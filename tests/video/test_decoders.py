@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
+from dlprof.datasets.footage import footage, write_video
 from dlprof.datasets.video_folder import VideoFolder
 from dlprof.errors import ConfigError, DataError
-from dlprof.video.encoding import footage, write_video
 from dlprof.video.facts import video_facts
 from dlprof.video.source import VideoSource, installed_decoders
 

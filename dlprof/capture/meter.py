@@ -4,12 +4,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from dlprof.capture.describe import pipeline_shape
+from dlprof.capture.session import Session
 from dlprof.probes.maker import Receipt, Settings
 from dlprof.probes.sources import hook
 from dlprof.probes.structure import count_samples
 from dlprof.probes.torch_internals import Tap
-from dlprof.trial.describe import pipeline_shape
-from dlprof.trial.session import Session
 from dlprof.wire.rows import FORMAT, NONE
 
 Identity = tuple[Receipt, dict[str, Any] | None]
