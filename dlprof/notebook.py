@@ -24,7 +24,7 @@ from dlprof.records.folder import require_free
 from dlprof.records.run import Run, read_run
 from dlprof.records.tables import Tables
 from dlprof.reports import render, terminal
-from dlprof.supervisor.launch import child_environment, python_module
+from dlprof.supervisor.processes.launch import child_environment, python_module
 from dlprof.trial import loop, steps
 from dlprof.wire import shared
 from dlprof.wire.stacks import lending_stacks

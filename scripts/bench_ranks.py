@@ -11,7 +11,7 @@ from dlprof.config.measure import Measure
 from dlprof.records import group
 from dlprof.records.run import Run
 from dlprof.reports.terminal import run_report
-from dlprof.supervisor.measurement import Measurement
+from dlprof.supervisor.aggregate.measurement import Measurement
 
 from harness import custom, dlprof, finish, folder, verdict
 from simulation import FACTS, HEADER, epoch_rows, stalling

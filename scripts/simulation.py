@@ -7,7 +7,7 @@ import numpy as np
 
 from dlprof.config.measure import Measure
 from dlprof.records import select
-from dlprof.supervisor.measurement import Measurement
+from dlprof.supervisor.aggregate.measurement import Measurement
 from dlprof.wire.rows import NONE
 
 HEADER = {

@@ -10,7 +10,7 @@ from PIL import Image
 from dlprof.cli.main import VERBS
 from dlprof.cli.main import run as run_in_process
 from dlprof.datasets.sample_data import photograph
-from dlprof.supervisor import launch
+from dlprof.supervisor.processes import launch
 
 import support
 import warm

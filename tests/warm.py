@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
-from dlprof.supervisor import launch
+from dlprof.supervisor.processes import launch
 
 SOCKET, MARK = "DLPROF_TEST_SERVER", "DLPROF_TEST_MARK"
 PRELOADED = (

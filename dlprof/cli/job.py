@@ -22,10 +22,10 @@ from dlprof.records.progress import Display
 from dlprof.records.run import Run
 from dlprof.records.secrets import Secrets
 from dlprof.reports import progress, render, sweep
-from dlprof.supervisor import interrupts
 from dlprof.supervisor.cluster import Cluster
-from dlprof.supervisor.code import code_of
-from dlprof.supervisor.environment import environment
+from dlprof.supervisor.processes import interrupts
+from dlprof.supervisor.provenance.code import code_of
+from dlprof.supervisor.provenance.environment import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 

@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from dlprof import __version__
 from dlprof.errors import ConfigError
-from dlprof.supervisor import interrupts
-from dlprof.supervisor.stand_in import exit_as
+from dlprof.supervisor.processes import interrupts
+from dlprof.supervisor.processes.stand_in import exit_as
 
 FAILED = 1
 WRONG_CALL = 2

@@ -11,7 +11,7 @@ from dlprof.cli.checks import Import
 from dlprof.config.measure import Measure
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
-from dlprof.supervisor.launch import Launcher, python_module
+from dlprof.supervisor.processes.launch import Launcher, python_module
 
 
 def check(imports: list[Import], configs: list[Config]) -> None:

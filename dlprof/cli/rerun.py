@@ -20,8 +20,8 @@ from dlprof.records import Record
 from dlprof.records.run import Run, find_runs, read_run
 from dlprof.reports import words
 from dlprof.reports.console import console, text
-from dlprof.supervisor.code import code_of
-from dlprof.supervisor.environment import environment
+from dlprof.supervisor.provenance.code import code_of
+from dlprof.supervisor.provenance.environment import environment
 
 SWEEP_FLAGS = ("-m", "--multirun")
 WITH_STEPS = ("data", "tune")

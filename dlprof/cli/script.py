@@ -16,7 +16,7 @@ from dlprof.config.options import Config
 from dlprof.datasets.script import FROM_SCRIPT, TARGET
 from dlprof.errors import ConfigError
 from dlprof.reports.console import console, text
-from dlprof.supervisor.node import LocalNode
+from dlprof.supervisor.nodes.node import LocalNode
 from dlprof.supervisor.trial import POLL_S
 from dlprof.system.machine import default_start_method
 

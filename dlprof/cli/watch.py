@@ -19,8 +19,8 @@ from typing import Any
 
 from dlprof.errors import ConfigError
 from dlprof.records.folder import require_free
-from dlprof.supervisor.launch import HOME, child_environment, python_module
-from dlprof.supervisor.stand_in import stand_in_for
+from dlprof.supervisor.processes.launch import HOME, child_environment, python_module
+from dlprof.supervisor.processes.stand_in import stand_in_for
 
 OUTPUTS = "outputs"
 SITE = Path(__file__).parents[1] / "watching" / "site"

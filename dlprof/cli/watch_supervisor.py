@@ -27,14 +27,14 @@ from dlprof.errors import ConfigError
 from dlprof.records.run import Run
 from dlprof.reports import progress, render
 from dlprof.supervisor.cluster import Cluster
-from dlprof.supervisor.code import code_of
-from dlprof.supervisor.command import Command
-from dlprof.supervisor.environment import environment
-from dlprof.supervisor.launch import Launcher
+from dlprof.supervisor.nodes.watched import Sampling, Watch
+from dlprof.supervisor.processes.command import Command
+from dlprof.supervisor.processes.launch import Launcher
+from dlprof.supervisor.processes.stand_in import catchable_signals
+from dlprof.supervisor.provenance.code import code_of
+from dlprof.supervisor.provenance.environment import environment
 from dlprof.supervisor.run import Supervisor
-from dlprof.supervisor.stand_in import catchable_signals
 from dlprof.supervisor.trial import Outcome
-from dlprof.supervisor.watch import Sampling, Watch
 
 
 def main() -> None:

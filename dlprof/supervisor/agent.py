@@ -10,8 +10,8 @@ from dlprof.datasets.preparation import prepare_data
 from dlprof.errors import ConfigError
 from dlprof.supervisor import torchrun
 from dlprof.supervisor.cluster import node_name
-from dlprof.supervisor.link import Link
-from dlprof.supervisor.node import LocalNode
+from dlprof.supervisor.nodes.link import Link
+from dlprof.supervisor.nodes.node import LocalNode
 from dlprof.supervisor.trial import POLL_S
 
 

@@ -16,9 +16,9 @@ from dlprof.config.measure import Measure
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
 from dlprof.supervisor import torchrun
-from dlprof.supervisor.awake import AwakeClock
-from dlprof.supervisor.link import Link
-from dlprof.supervisor.node import LocalNode, Node
+from dlprof.supervisor.nodes.link import Link
+from dlprof.supervisor.nodes.node import LocalNode, Node
+from dlprof.supervisor.processes.awake import AwakeClock
 from dlprof.wire.journal import Event
 
 JOIN_TIMEOUT_S = 120.0

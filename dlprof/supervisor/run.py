@@ -24,9 +24,9 @@ from dlprof.records.progress import Display
 from dlprof.records.run import Run
 from dlprof.records.secrets import Secrets, is_secret_name
 from dlprof.records.writer import Writer, as_line
-from dlprof.supervisor import interrupts
 from dlprof.supervisor.cluster import Cluster
-from dlprof.supervisor.node import Node
+from dlprof.supervisor.nodes.node import Node
+from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.trial import Outcome, TrialFollower
 
 HEADLINE_KEYS = (

@@ -13,9 +13,9 @@ from time import perf_counter_ns
 from dlprof.config.measure import Measure
 from dlprof.records.progress import Display
 from dlprof.supervisor.cluster import Cluster
-from dlprof.supervisor.environment import environment
-from dlprof.supervisor.node import ObservedNode
-from dlprof.supervisor.rank import Rank
+from dlprof.supervisor.nodes.node import ObservedNode
+from dlprof.supervisor.nodes.rank import Rank
+from dlprof.supervisor.provenance.environment import environment
 from dlprof.supervisor.run import Supervisor
 
 

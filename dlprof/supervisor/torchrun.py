@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlprof.errors import ConfigError
-from dlprof.supervisor.launch import child_environment, python_module
+from dlprof.supervisor.processes.launch import child_environment, python_module
 
 # In the order of Place's fields.
 NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")

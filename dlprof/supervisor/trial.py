@@ -10,10 +10,10 @@ from dlprof.config.measure import Measure
 from dlprof.errors import first_line
 from dlprof.records import Record
 from dlprof.records.progress import Display, Progress
-from dlprof.supervisor import interrupts
-from dlprof.supervisor.awake import AwakeClock
-from dlprof.supervisor.measurement import Measurement
-from dlprof.supervisor.node import Node
+from dlprof.supervisor.aggregate.measurement import Measurement
+from dlprof.supervisor.nodes.node import Node
+from dlprof.supervisor.processes import interrupts
+from dlprof.supervisor.processes.awake import AwakeClock
 from dlprof.wire.journal import Event
 
 POLL_S = 0.05

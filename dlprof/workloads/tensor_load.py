@@ -14,8 +14,8 @@ from dlprof import units
 from dlprof.config.options import ByteSize, Config, PathText, Positive, Rule, parse_bytes
 from dlprof.errors import ConfigError, DataError, missing_extra
 from dlprof.records import known, select
-from dlprof.supervisor.environment import filesystem, memory_limit
-from dlprof.supervisor.launch import Launcher
+from dlprof.supervisor.processes.launch import Launcher
+from dlprof.supervisor.provenance.environment import filesystem, memory_limit
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 from dlprof.tensorfiles.checkpoints import (

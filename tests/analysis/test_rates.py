@@ -8,8 +8,8 @@ from dlprof.analysis.steady import Estimate
 from dlprof.analysis.stopping import decide
 from dlprof.config.measure import Measure
 from dlprof.records import select
-from dlprof.supervisor.insides import Insides
-from dlprof.supervisor.measurement import BURST_S
+from dlprof.supervisor.aggregate.measurement import BURST_S
+from dlprof.supervisor.aggregate.probe_totals import Insides
 
 from simulation import long_run_rate, result_of, simulate, stalling
 

@@ -9,9 +9,9 @@ import pytest
 from stalled import frozen
 
 from dlprof.config.measure import Measure
-from dlprof.supervisor import awake
 from dlprof.supervisor.cluster import RemoteNode
-from dlprof.supervisor.link import Link
+from dlprof.supervisor.nodes.link import Link
+from dlprof.supervisor.processes import awake
 from dlprof.supervisor.trial import TrialFollower
 
 from support import finish, has_record, start, strays, unwrapped, wait_for

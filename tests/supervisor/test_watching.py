@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from dlprof.config.measure import Measure
-from dlprof.supervisor import environment, faults, memory
-from dlprof.supervisor.tree import ProcessTree
-from dlprof.supervisor.usage import UsageMonitor
-from dlprof.supervisor.watchdog import Watchdog
-from dlprof.supervisor.windows import Windows
+from dlprof.supervisor.aggregate.windows import Windows
+from dlprof.supervisor.nodes import faults
+from dlprof.supervisor.nodes.watchdog import Watchdog
+from dlprof.supervisor.provenance import environment
+from dlprof.supervisor.resources import memory
+from dlprof.supervisor.resources.tree import ProcessTree
+from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.wire.shared import SAMPLE, Activity
 
 MIB = 2**20

@@ -10,8 +10,8 @@ from dlprof.analysis.conclusion import conclusion
 from dlprof.analysis.stopping import Decision, decide
 from dlprof.config.measure import EPOCHS_WITH_MEMORY, Measure
 from dlprof.records import Record, select, total
-from dlprof.supervisor.insides import Insides
-from dlprof.supervisor.tally import Tally
+from dlprof.supervisor.aggregate.probe_totals import Insides
+from dlprof.supervisor.aggregate.tally import Tally
 from dlprof.wire.journal import Event
 
 # The line samplers run until they have this much of the workers' time, over at least two rounds.

@@ -9,7 +9,7 @@ from typing import IO
 
 from dlprof.errors import ConfigError
 
-HOME = Path(__file__).parents[2]
+HOME = Path(__file__).parents[3]
 
 
 def python_module(module: str, *args: str | Path) -> list[str]:
@@ -48,7 +48,7 @@ class Launcher:
             raise ConfigError(f"No temporary folder: {error}. Point TMPDIR at one.") from None
         self._processes: list[subprocess.Popen[bytes]] = []
         self._guardian = subprocess.Popen(
-            python_module("dlprof.supervisor.guardian", self.scratch),
+            python_module("dlprof.supervisor.processes.guardian", self.scratch),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             env=child_environment(),

@@ -5,10 +5,10 @@ import time
 import psutil
 
 from dlprof.records import Record
-from dlprof.supervisor import memory
-from dlprof.supervisor.environment import throttling
-from dlprof.supervisor.tree import ProcessTree
-from dlprof.supervisor.vitals import Role, Vitals
+from dlprof.supervisor.provenance.environment import throttling
+from dlprof.supervisor.resources import memory
+from dlprof.supervisor.resources.tree import ProcessTree
+from dlprof.supervisor.resources.vitals import Role, Vitals
 from dlprof.system import procfs
 from dlprof.system.machine import allowed_cpus
 

@@ -17,7 +17,7 @@ from dlprof.wire.journal import Event
 from dlprof.wire.shared import Activity
 from dlprof.wire.stacks import DUMP_SIGNAL, stack_file
 
-PACKAGE = str(Path(__file__).parents[1])
+PACKAGE = str(Path(__file__).parents[2])
 LOOKS, LOOKING_S = 8, 0.3
 STACK_PATIENCE_S = 5.0
 SHM_ADVICE = (

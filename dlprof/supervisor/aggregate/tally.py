@@ -6,8 +6,8 @@ from typing import Any
 
 from dlprof.analysis.steady import Estimate, estimate
 from dlprof.records import Record, ratio
-from dlprof.supervisor.shapes import Shapes
-from dlprof.supervisor.windows import Rows, Windows
+from dlprof.supervisor.aggregate.shapes import Shapes
+from dlprof.supervisor.aggregate.windows import Rows, Windows
 from dlprof.wire import rows as column
 from dlprof.wire.journal import Event
 from dlprof.wire.rows import NONE

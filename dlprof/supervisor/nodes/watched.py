@@ -14,14 +14,14 @@ import psutil
 from dlprof import units
 from dlprof.config.measure import Measure
 from dlprof.records import Record
-from dlprof.supervisor import faults
-from dlprof.supervisor.awake import AwakeClock
-from dlprof.supervisor.command import Command
-from dlprof.supervisor.measurement import WatchedMeasurement
-from dlprof.supervisor.rank import Rank
-from dlprof.supervisor.tree import ProcessTree
+from dlprof.supervisor.aggregate.measurement import WatchedMeasurement
+from dlprof.supervisor.nodes import faults
+from dlprof.supervisor.nodes.rank import Rank
+from dlprof.supervisor.processes.awake import AwakeClock
+from dlprof.supervisor.processes.command import Command
+from dlprof.supervisor.resources.tree import ProcessTree
+from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.supervisor.trial import POLL_S, REVIEW_BUDGET, REVIEW_S, Outcome
-from dlprof.supervisor.usage import UsageMonitor
 from dlprof.wire import shared
 from dlprof.wire.journal import Event
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 import psutil
 
 from dlprof.records import Record
-from dlprof.supervisor.launch import child_environment, python_module
-from dlprof.supervisor.tree import ProcessTree
+from dlprof.supervisor.processes.launch import child_environment, python_module
+from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.system import procfs
 from dlprof.system.machine import allowed_cpus
 from dlprof.video import SUFFIXES

@@ -11,8 +11,9 @@ import psutil
 
 from dlprof.config.measure import Measure
 from dlprof.records import Record
-from dlprof.supervisor import faults, guardian
-from dlprof.supervisor.watchdog import Watchdog
+from dlprof.supervisor.nodes import faults
+from dlprof.supervisor.nodes.watchdog import Watchdog
+from dlprof.supervisor.processes import guardian
 from dlprof.wire import rows as column
 from dlprof.wire import shared
 from dlprof.wire.journal import Event, JournalReader

@@ -10,11 +10,11 @@ from typing import Protocol
 from dlprof.config.measure import Measure
 from dlprof.config.options import Config
 from dlprof.records import Record
-from dlprof.supervisor.awake import AwakeClock
-from dlprof.supervisor.launch import Launcher, python_module
-from dlprof.supervisor.rank import Rank
-from dlprof.supervisor.tree import ProcessTree
-from dlprof.supervisor.usage import UsageMonitor
+from dlprof.supervisor.nodes.rank import Rank
+from dlprof.supervisor.processes.awake import AwakeClock
+from dlprof.supervisor.processes.launch import Launcher, python_module
+from dlprof.supervisor.resources.tree import ProcessTree
+from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.wire import shared
 from dlprof.wire.journal import Event
 

@@ -1,0 +1,1 @@
+"""Folds a loader's events into records."""

@@ -1,0 +1,1 @@
+"""The machines of a trial, as sources of events."""

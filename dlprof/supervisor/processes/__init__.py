@@ -1,0 +1,1 @@
+"""Starts, signals and cleans up after processes."""

@@ -1,0 +1,1 @@
+"""The machine, software and code that a run was made with."""

@@ -1,0 +1,1 @@
+"""Reads the memory and CPU use of a tree of processes."""
