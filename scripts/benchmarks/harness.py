@@ -13,7 +13,7 @@ import psutil
 
 from dlprof.records.run import read_runs
 
-SCRIPTS = Path(__file__).parent
+PIPELINES = Path(__file__).parents[1] / "pipelines"
 SCRATCH = tempfile.TemporaryDirectory(prefix="dlprof-bench-")
 KEPT = os.environ.get("BENCH_DIR")  # a new folder to keep the runs in
 
@@ -31,13 +31,13 @@ def command(out, *overrides):
 
 
 def dlprof(*overrides):
-    """The runs that the command leaves. Its datasets may come from this folder."""
+    """The runs that the command leaves. Its datasets may come from scripts/pipelines."""
     out = folder()
     execute(command(out, *overrides))
     return read_runs(out)
 
 
-def execute(arguments, cwd=SCRIPTS):
+def execute(arguments, cwd=PIPELINES):
     """Returns the seconds that it took."""
     began = time.perf_counter()
     done = subprocess.run(arguments, cwd=cwd, capture_output=True, text=True)
@@ -50,7 +50,7 @@ def time_and_memory(arguments, with_children=False):
     """The seconds that a command takes, and its peak RSS."""
     began, peak = time.perf_counter(), 0
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = psutil.Popen(arguments, cwd=SCRIPTS, **quiet)
+    process = psutil.Popen(arguments, cwd=PIPELINES, **quiet)
     while process.poll() is None:
         with suppress(psutil.Error):
             children = process.children() if with_children else []

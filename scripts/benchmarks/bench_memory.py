@@ -11,7 +11,7 @@ import psutil
 from dlprof import units
 from dlprof.records.run import read_run
 
-from harness import SCRIPTS, command, finish, folder, verdict
+from harness import PIPELINES, command, finish, folder, verdict
 
 LARGE = ["dataset=synthetic", "dataset.resolution=512", "loader.batch_size=32"]
 CASES = {
@@ -55,7 +55,7 @@ if __name__ == "__main__":
     for label, overrides in CASES.items():
         out, quiet = folder(), subprocess.DEVNULL
         process = subprocess.Popen(
-            command(out, *overrides), cwd=SCRIPTS, stdout=quiet, stderr=quiet
+            command(out, *overrides), cwd=PIPELINES, stdout=quiet, stderr=quiet
         )
         truth, summary = machine_peak(process), read_run(out).summary
         error = summary["peak_memory_bytes"] / truth - 1

@@ -12,7 +12,7 @@ from dlprof.datasets.footage import footage, write_video
 from dlprof.datasets.sample_data import photograph
 from dlprof.records.run import read_runs
 
-from harness import SCRIPTS, command, finish, folder, show, verdict
+from harness import PIPELINES, command, finish, folder, show, verdict
 
 REPEATS = int(os.environ.get("REPEATS", 3))
 BRIEF = ("measure.min_seconds=1.5", "measure.max_seconds=2")
@@ -90,7 +90,7 @@ def make_data():
 
 
 def runs_of(arguments, out, launcher=()):
-    done = subprocess.run([*launcher, *arguments], cwd=SCRIPTS, capture_output=True, text=True)
+    done = subprocess.run([*launcher, *arguments], cwd=PIPELINES, capture_output=True, text=True)
     if not out.exists():
         sys.exit(done.stderr)
     return read_runs(out)

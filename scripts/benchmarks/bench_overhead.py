@@ -20,7 +20,7 @@ from dlprof.probes.torch_internals import misfit
 from dlprof.trial.loop import time_batches
 from dlprof.wire.shared import open_board
 
-from harness import SCRIPTS, command, execute, finish, folder, show, size_of, verdict
+from harness import PIPELINES, command, execute, finish, folder, show, size_of, verdict
 
 BATCHES = 20_000
 # What any job must do: import, start the workers, get a batch and exit.
@@ -66,7 +66,7 @@ def long_run(batches):
         *command(out, *overrides, f"measure.max_batches={batches}"),
     ]
     process = psutil.Popen(
-        arguments, cwd=SCRIPTS, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        arguments, cwd=PIPELINES, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     rss = scratch = 0
     while process.poll() is None:

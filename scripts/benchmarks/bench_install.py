@@ -7,9 +7,9 @@ import sysconfig
 import venv
 from pathlib import Path
 
-from harness import SCRIPTS, execute, finish, folder, verdict
+from harness import PIPELINES, execute, finish, folder, verdict
 
-REPOSITORY = SCRIPTS.parent.resolve()
+REPOSITORY = PIPELINES.resolve().parents[1]
 SWEEP = ["-m", "loader.num_workers=0,1,2,4", "mp_context=fork,spawn"]
 
 

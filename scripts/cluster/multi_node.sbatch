@@ -1,5 +1,5 @@
 #!/bin/bash
-# dlprof on several nodes at once:  sbatch scripts/multi_node.sbatch dataset.root=DIR
+# dlprof on several nodes at once:  sbatch scripts/cluster/multi_node.sbatch dataset.root=DIR
 # Options before the script's name replace those below. Results are written on the first node.
 #SBATCH --job-name=dlprof
 #SBATCH --nodes=2

@@ -14,7 +14,7 @@ from dlprof.analysis.model.predict import Model
 from dlprof.analysis.views import views
 
 from bench_diagnosis import make_data
-from harness import SCRIPTS, dlprof, finish, show, verdict
+from harness import PIPELINES, dlprof, finish, show, verdict
 
 # A batch size and a step's seconds.
 PIPELINES = {
@@ -82,7 +82,7 @@ def loadtune_choice(name):
     pipeline = {"BENCH_PIPELINE": " ".join(map(str, (name, *PIPELINES[name])))}
     command = ["timeout", str(RIVAL_PATIENCE_S), sys.executable, "tunable.py"]
     done = subprocess.run(
-        command, cwd=SCRIPTS, env=os.environ | pipeline, capture_output=True, text=True
+        command, cwd=PIPELINES, env=os.environ | pipeline, capture_output=True, text=True
     )
     if done.returncode:
         show(f"{name}: loadtune failed or hung, so its user keeps the starting settings")

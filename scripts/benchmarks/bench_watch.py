@@ -13,9 +13,9 @@ import psutil
 
 from dlprof import units
 
-from harness import SCRIPTS, finish, folder, show, size_of, verdict
+from harness import PIPELINES, finish, folder, show, size_of, verdict
 
-SCRIPT = SCRIPTS / "watched.py"
+SCRIPT = PIPELINES / "watched.py"
 LOOP = ["3000", "0.001"]  # steps, and the seconds of each, which are not counted
 
 
