@@ -13,12 +13,12 @@ UNFINISHED = "unfinished"
 
 
 def conclusion(
-    records: list[Record], insides: list[Record], stop_reason: str, header: Record
+    records: list[Record], probed: list[Record], stop_reason: str, header: Record
 ) -> list[Record]:
-    """`records` are those of one trial and loader, and `insides` are what its probes saw."""
+    """`records` are those of one trial and loader, and `probed` are what its probes saw."""
     outcome = result(records, stop_reason)
-    found = [r | workers.handover(records) if r["kind"] == "handover" else r for r in insides]
-    found += _of_kind("worker", workers.worker_records(records) if insides else ())
+    found = [r | workers.handover(records) if r["kind"] == "handover" else r for r in probed]
+    found += _of_kind("worker", workers.worker_records(records) if probed else ())
     if outcome["ranks"] > 1:
         each_rank = list(ranks.rank_records(records))
         outcome["slowest_rank"] = ranks.slowest_first(each_rank)[0]["rank"]

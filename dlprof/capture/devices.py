@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from dlprof.errors import ConfigError
-from dlprof.trial.pace import Consume
 from dlprof.wire.rows import NONE
 
 Step = Callable[[Any], object]
+# Takes a batch, and returns the nanoseconds of its transfer and of its step.
+Consume = Callable[[Any], tuple[int, int]]
 
 
 class Device:

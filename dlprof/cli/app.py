@@ -5,9 +5,8 @@ import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import hydra
 from hydra.errors import HydraException
@@ -17,13 +16,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from dlprof.cli import config_files
 from dlprof.cli.arguments import normalise, refuse_foreign_flags
+from dlprof.cli.launch import Launch
 from dlprof.errors import ConfigError
 from dlprof.records import Record
 from dlprof.supervisor import torchrun
-
-if TYPE_CHECKING:
-    from dlprof.records.run import Run
-    from dlprof.supervisor.cluster import Cluster
 
 PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -41,18 +37,6 @@ def _installed_decoders() -> str:
 
 
 OmegaConf.register_new_resolver("installed_decoders", _installed_decoders, replace=True)
-
-
-@dataclass
-class Launch:
-    """What the check learns about a run or sweep before its first job starts."""
-
-    directory: Path | None = None
-    swept_keys: list[str] = field(default_factory=list)
-    jobs: int | None = None
-    cluster: "Cluster | None" = None  # under torchrun
-    recorded: dict[str, Record] = field(default_factory=dict)  # a rerun's, for each job's header
-    run: "Run | None" = None  # a single run's records, which a full disk may lack
 
 
 class Refusal(BaseException):

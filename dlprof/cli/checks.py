@@ -13,8 +13,8 @@ from hydra.utils import get_object
 
 from dlprof.config.measure import Measure
 from dlprof.config.options import DOTTED_PATH, Config, Count, Positive, Target
+from dlprof.config.script import FROM_SCRIPT
 from dlprof.config.what_if import WhatIf
-from dlprof.datasets.script import FROM_SCRIPT
 from dlprof.errors import ConfigError, suggest
 from dlprof.supervisor import torchrun
 

@@ -10,7 +10,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from dlprof.cli.app import Launch
+from dlprof.cli.launch import Launch
 from dlprof.cli.plan import resolved
 from dlprof.cli.script import with_scripts_settings
 from dlprof.config import recipe, targets

@@ -15,6 +15,7 @@ from dlprof.analysis.differences import environment_differences
 from dlprof.cli import app
 from dlprof.config import recipe
 from dlprof.config.options import Config
+from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.errors import ConfigError
 from dlprof.records import Record
 from dlprof.records.run import Run, find_runs, read_run
@@ -96,11 +97,11 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
     if "watched" in run.header:
         config = config | {"dataset": _borrowed(run, given)}
     is_kept = {key: not (key in recipe.GROUPS and key in given) for key in config}
-    if "loader" in given and config["dataset"].get("_target_", "").endswith("script.dataset"):
+    if "loader" in given and is_from_script(config["dataset"]):
         own = {
-            key[7:]: link
+            key.removeprefix("loader."): link
             for key, link in links.items()
-            if key.startswith("loader.") and link == "script"
+            if key.startswith("loader.") and link == FROM_SCRIPT
         }
         config, is_kept["loader"] = config | {"loader": own}, True
         links = {key: link for key, link in links.items() if not key.startswith("loader.")}

@@ -13,7 +13,7 @@ from hydra.utils import get_object
 
 from dlprof.cli import checks
 from dlprof.config.options import Config
-from dlprof.datasets.script import FROM_SCRIPT, TARGET
+from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.errors import ConfigError
 from dlprof.reports.console import console, text
 from dlprof.supervisor.nodes.node import LocalNode
@@ -24,7 +24,7 @@ OUTPUT_LINES_SHOWN = 15
 
 
 def with_scripts_settings(config: Config) -> Config:
-    if config["dataset"].get("_target_") != TARGET:
+    if not is_from_script(config["dataset"]):
         return config
     own = _ask_script(json.dumps({key: config[key] for key in ("dataset", "measure")}))
     given = {key: value for key, value in config["loader"].items() if value != FROM_SCRIPT}

@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from dlprof.config.options import Config
-from dlprof.datasets.script import FROM_SCRIPT, TARGET
+from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.records.secrets import WITHHELD, is_secret_name
 
 GROUPS = ("dataset", "loader", "mp_context", "device", "workload", "model")
@@ -22,7 +22,7 @@ VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 def links_of(composed: DictConfig) -> dict[str, str]:
     raw: Any = OmegaConf.to_container(composed, resolve=False)
     raw.pop("hydra", None)
-    is_script = (raw.get("dataset") or {}).get("_target_") == TARGET
+    is_script = is_from_script(raw.get("dataset") or {})
     return {
         key: value
         for key, value in leaves(raw)

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from dlprof.config.options import Positive, Resolution, Rule, parse_resolution
-from dlprof.datasets.image_folder import read_image
+from dlprof.datasets.images import read_image
 from dlprof.errors import DataError
 from dlprof.probes.stages import stage
 

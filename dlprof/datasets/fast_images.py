@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch.nn.functional import interpolate
 
-from dlprof.datasets.image_folder import as_rgb
+from dlprof.datasets.images import as_rgb
 from dlprof.datasets.transforms import CenterCrop, Resize
 from dlprof.errors import ConfigError
 

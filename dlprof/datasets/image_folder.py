@@ -1,26 +1,16 @@
 """`dataset=image_folder`."""
 
-import io
 import pickle
 from collections import Counter
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from dlprof.config.options import Config, PathText, Positive, Resolution, Target
 from dlprof.datasets.files import labelled_files, left_out, require_files, root_folder
+from dlprof.datasets.images import SUFFIXES, decode, read_image
 from dlprof.datasets.sample_data import cached, photograph
-from dlprof.errors import DataError
-from dlprof.probes.stages import stage
-
-SUFFIXES: tuple[str, ...] = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tga", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".webp"),
-)
-if find_spec("PIL._avif"):  # from Pillow 11.3
-    SUFFIXES += (".avif",)
 
 SAMPLE_IMAGES = 512
 SAMPLE_SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))
@@ -81,30 +71,6 @@ class ImageFolder:
 
     def __repr__(self) -> str:
         return f"ImageFolder({str(self.root)!r}, {len(self):,} images, {len(self.classes)} classes)"
-
-
-def decode(data: bytes) -> Image.Image:
-    image = Image.open(io.BytesIO(data))
-    image.load()
-    return as_rgb(image)
-
-
-def as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "P":  # Pillow warns about a palette with transparency, unless it goes this way
-        image = image.convert("RGBA")
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def read_image(file: str, decoder: Any = decode) -> Any:
-    try:
-        with stage("read"), open(file, "rb", buffering=0) as stream:
-            data = stream.read()
-        with stage("decode"):
-            return decoder(data)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        is_unknown = isinstance(error, UnidentifiedImageError)
-        why = "it is not an image" if is_unknown else getattr(error, "strerror", None) or error
-        raise DataError(f"Cannot load {file}: {why}. Repair or remove it") from error
 
 
 def unstacked(samples: list[tuple[Any, int]]) -> tuple[list[Any], Any]:

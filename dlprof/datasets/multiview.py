@@ -11,7 +11,7 @@ from PIL import Image
 
 from dlprof.config.options import Config, Count, PathText, Resolution, ViewRange, parse_resolution
 from dlprof.datasets.files import find_files, require_files, root_folder
-from dlprof.datasets.image_folder import SUFFIXES, read_image
+from dlprof.datasets.images import SUFFIXES, read_image
 from dlprof.datasets.randomness import Seeded
 from dlprof.datasets.sample_data import cached, photograph
 from dlprof.errors import ConfigError, DataError

@@ -6,12 +6,8 @@ from typing import Annotated, Any
 from dlprof.config.options import Config, PathText, Rule
 from dlprof.errors import ConfigError
 
-TARGET = f"{__name__}.dataset"
-# The value of a loader key that is to be the script's own.
-FROM_SCRIPT = "script"
-
 # In a trial: the loader's parts by their config keys, once the script has iterated it.
-lent: Config = {}
+borrowed_parts: Config = {}
 
 Arguments = Annotated[
     Any,
@@ -30,11 +26,11 @@ def dataset(
     directory: PathText | None = None,
 ) -> Any:
     """The arguments have done their work by now, in starting the script."""
-    return lent["dataset"]
+    return borrowed_parts["dataset"]
 
 
 def part(name: str) -> Any:
-    return lent[name]
+    return borrowed_parts[name]
 
 
 def _check(options: Config) -> None:

@@ -16,7 +16,7 @@ ELEMENTS = 251
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff")
 
 
-class Witness:
+class Fingerprinter:
     """For one worker's pass. A sample is known by its file where that is safe, because
     augmentation changes its content."""
 
@@ -26,7 +26,7 @@ class Witness:
         self.data: Any = None  # what went into collate
         self.files: list[str | None] = []  # what a reader opened for each sample
 
-    def statement(self, index: Any) -> dict[str, Any]:
+    def checksums(self, index: Any) -> dict[str, Any]:
         """About the batch that has just been made."""
         is_batched = isinstance(index, list)
         indices = (index if is_batched else [index])[: self.room]

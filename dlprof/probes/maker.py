@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from dlprof.probes import tracebacks
 from dlprof.probes.collector import watch_collector
-from dlprof.probes.fingerprints import Witness
+from dlprof.probes.fingerprints import Fingerprinter
 from dlprof.probes.generators import Generators
 from dlprof.probes.guard import failed, quietly, safely
 from dlprof.probes.lines import LineSampler, switch_interval
@@ -32,7 +32,7 @@ from dlprof.wire.shared import BATCH, COLLATE, DOING, IDLE, INDEX, LABEL_BYTES, 
 TINY_SAMPLE_NS = 30_000
 SLOWEST_KEPT = 5
 # The first samples of this many passes are fingerprinted.
-WITNESSED_PASSES = 3
+FINGERPRINTED_PASSES = 3
 
 _watching_libraries = threading.Lock()
 
@@ -73,7 +73,7 @@ class Pass:
         self.locate = locator(dataset)
         self.batches = self.streamed = 0
         self.steps: Steps | None = None
-        self.witness: Witness | None = None
+        self.fingerprinter: Fingerprinter | None = None
         self.nth = 0
 
 
@@ -130,7 +130,7 @@ class Maker:
 
     def each(self, indices: Sequence[Any]) -> Iterator[Any]:
         """Yield the indices. The caller reads one sample between each and the next."""
-        shown, timer, witness = self._slot.page, self._timer, self._pass.witness
+        shown, timer, fingerprinter = self._slot.page, self._timer, self._pass.fingerprinter
         if timer.hears_calls:
             timer.calls.switch_off()
         pages = safely(self._pages, indices) or [b""] * len(indices)
@@ -150,8 +150,8 @@ class Maker:
                 if took > self._slowest[0]:
                     self._report_slow(took, index)
                 self._samples += 1
-                if witness:
-                    witness.files.append(current.file)
+                if fingerprinter:
+                    fingerprinter.files.append(current.file)
             except Exception as error:
                 failed(error)
 
@@ -197,8 +197,8 @@ class Maker:
 
     def collate(self, collate: Callable[[Any], Any], data: Any, samples: int) -> Any:
         self._collated = samples
-        if self._pass.witness:
-            self._pass.witness.data = data
+        if self._pass.fingerprinter:
+            self._pass.fingerprinter.data = data
         if collate is uncollated:
             return data
         self._cells[DOING] = COLLATE
@@ -239,8 +239,8 @@ class Maker:
         roots = [current_pass.dataset, current_pass.collate]
         if not current_pass.batches:
             current_pass.nth = self._passes = self._passes + 1
-            if self._passes <= WITNESSED_PASSES:
-                current_pass.witness = Witness(current_pass.locate)
+            if self._passes <= FINGERPRINTED_PASSES:
+                current_pass.fingerprinter = Fingerprinter(current_pass.locate)
         if not current_pass.batches or self._batches == 1:
             current_pass.steps = quietly(Steps, roots)
             if _watching_libraries.acquire(blocking=False):  # else another thread is at it
@@ -263,7 +263,7 @@ class Maker:
         self._timer.count(self._making, made)
         if self._is_timed:
             self._timer.report(batch, abs(self._collated))
-        if current_pass.witness or self._generators:
+        if current_pass.fingerprinter or self._generators:
             self._report_identity(index)
         return receipt
 
@@ -297,14 +297,14 @@ class Maker:
 
     def _report_identity(self, index: Any) -> None:
         """A generator or a sample of an unknown make only goes unchecked."""
-        witness, generators = self._pass.witness, self._generators
-        self._pass.witness = self._generators = None
+        fingerprinter, generators = self._pass.fingerprinter, self._generators
+        self._pass.fingerprinter = self._generators = None
         about = {"loader": self._settings.loader, "worker": self._worker}
         if generators and (used := quietly(generators.used)) is not None:
             self._journal.send("generators", **about, used=used)
-        if witness and (statement := quietly(witness.statement, index)):
-            self._journal.send("fingerprints", **about, nth=self._pass.nth, **statement)
-            self._pass.witness = witness if witness.room else None
+        if fingerprinter and (checksums := quietly(fingerprinter.checksums, index)):
+            self._journal.send("fingerprints", **about, nth=self._pass.nth, **checksums)
+            self._pass.fingerprinter = fingerprinter if fingerprinter.room else None
 
     def _report_slow(self, took: int, index: Any) -> None:
         if not self._settings.probes or self._is_sampling():

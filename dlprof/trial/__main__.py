@@ -12,7 +12,7 @@ from typing import NoReturn
 from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
 from dlprof.config.options import Config
-from dlprof.datasets import script
+from dlprof.config.script import is_from_script
 from dlprof.wire.stacks import offer_stacks
 
 
@@ -57,7 +57,7 @@ def _run(session: Session, spec: Config) -> None:
             _fail(session, error)
         os._exit(0)
 
-    if trial.config["dataset"].get("_target_") != script.TARGET:
+    if not is_from_script(trial.config["dataset"]):
         return work()
     from dlprof.watching.borrowing import borrow
 

@@ -17,7 +17,7 @@ from dlprof.capture.devices import Device
 from dlprof.capture.session import Session
 from dlprof.config import targets
 from dlprof.config.options import Config
-from dlprof.datasets import script
+from dlprof.config.script import is_from_script
 from dlprof.errors import ConfigError
 
 
@@ -65,7 +65,7 @@ class Pipeline:
             make = targets.factory(dataset)  # imports modules, which is not building
             began = time.perf_counter()
             self.dataset = _usable(make(), dataset["_target_"])
-            if dataset["_target_"] != script.TARGET:  # whose set-up is no part of the figures
+            if not is_from_script(dataset):  # whose set-up is no part of the figures
                 self.dataset_build_s = time.perf_counter() - began
 
     @property

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from dlprof.capture.describe import describe, pipeline_shape
 from dlprof.capture.describe import length as size_of
+from dlprof.capture.devices import Consume
 from dlprof.capture.meter import Meter
 from dlprof.capture.session import Session
 from dlprof.config.measure import EPOCHS_WITH_MEMORY
@@ -20,7 +21,7 @@ from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.sources import layers
 from dlprof.probes.torch_internals import why_untapped
 from dlprof.trial.cache import prepare_cache
-from dlprof.trial.pace import Consume, EpochOver, Lockstep, Pace, gather
+from dlprof.trial.pace import EpochOver, Lockstep, Pace, gather
 from dlprof.wire.shared import STOPPED
 
 
@@ -37,12 +38,12 @@ def measure(
 ) -> None:
     """Build a loader, and iterate it for the configured epochs or until told to stop."""
     meter = Meter(session)
-    misfit = torch_internals.misfit()
+    can_tap = not torch_internals.incompatibility()
     gather(session)
     session.read_memory(name, "before_loader")
     gather(session)
     session.announce("building the loader")
-    with nullcontext() if misfit else meter.tap.attached():
+    with meter.tap.attached() if can_tap else nullcontext():
         began = perf_counter_ns()
         loader = build()
         facts["loader_build_s"] = (perf_counter_ns() - began) / 1e9

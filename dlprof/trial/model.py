@@ -9,12 +9,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dlprof.capture.describe import length
+from dlprof.capture.devices import Consume
 from dlprof.config import targets
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
 from dlprof.probes.sources import layers
 from dlprof.trial.build import Trial
-from dlprof.trial.pace import Consume, waiting_for_ranks
+from dlprof.trial.pace import waiting_for_ranks
 
 INPUT_KEYS = ("image", "images", "img", "pixel_values", "input", "inputs", "x", "data")
 TARGET_KEYS = ("label", "labels", "target", "targets", "y")

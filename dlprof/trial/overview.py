@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset
 
 from dlprof.capture.describe import length
-from dlprof.datasets import image_folder
+from dlprof.datasets import images
 from dlprof.probes.sources import files_of, hook, layers
 from dlprof.probes.structure import members, weigh
 from dlprof.records import Record
@@ -63,7 +63,7 @@ def _fields(value: Any, path: str) -> Iterator[Record]:
 
 def _sources(dataset: Any) -> Record:
     """A seeded draw from the image and video files, grouped by what they hold."""
-    suffixes = VIDEO_SUFFIXES + image_folder.SUFFIXES
+    suffixes = VIDEO_SUFFIXES + images.SUFFIXES
     files = sorted(file for file in files_of(dataset) if file.suffix.lower() in suffixes)
     drawn = [files[n] for n in np.random.default_rng(0).permutation(len(files))[:FILES_INSPECTED]]
     found = Counter(tuple(source_facts(file).items()) for file in drawn)

@@ -1,6 +1,6 @@
 """When a rank's epochs begin and end: on its own, or in step with the other ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter_ns
 from typing import Any
@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import distributed
 
+from dlprof.capture.devices import Consume
 from dlprof.capture.session import Session
 from dlprof.wire.shared import STOPPED, WAITING
-
-# Takes a batch, and returns the nanoseconds of its transfer and of its step.
-Consume = Callable[[Any], tuple[int, int]]
 
 
 class EpochOver(Exception):

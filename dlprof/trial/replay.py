@@ -10,7 +10,7 @@ from dlprof.capture.session import Session
 from dlprof.errors import ConfigError
 from dlprof.probes.maker import Receipt
 from dlprof.probes.structure import weigh
-from dlprof.probes.torch_internals import misfit
+from dlprof.probes.torch_internals import incompatibility
 from dlprof.wire.rows import NONE
 
 MAX_BATCHES = 8
@@ -25,7 +25,7 @@ class Replay:
         self._batches: list[tuple[Any, int]] = []
         meter, size = Meter(session), 0
         meter.follow(loader)
-        with nullcontext() if misfit() else meter.tap.attached():
+        with nullcontext() if incompatibility() else meter.tap.attached():
             for batch in itertools.islice(loader, MAX_BATCHES):
                 self._batches.append((batch, meter.receipt(batch).samples))
                 if (size := size + weigh(batch)[0]) > MAX_BYTES:

@@ -130,7 +130,7 @@ def describe_script(trial: Trial) -> None:
         name: part
         if isinstance(part, int | float | str | None)
         else {"_target_": f"{script.__name__}.part", "name": name}
-        for name, part in script.lent.items()
+        for name, part in script.borrowed_parts.items()
     }
     trial.session.record("script", **settings)
 

@@ -57,12 +57,12 @@ def borrow(
 
     def take(loader: Any, name: str) -> NoReturn:
         guard.remove()
-        script.lent.update(_parts(loader), name=name, has_guard=_is_guarded(file))
+        script.borrowed_parts.update(_parts(loader), name=name, has_guard=_is_guarded(file))
         with torch.inference_mode(False), torch.enable_grad():
             work()
 
     def on_iter(own_iter: Callable[[Any], Any], loader: Any) -> Any:
-        if not script.lent and get_worker_info() is None:
+        if not script.borrowed_parts and get_worker_info() is None:
             seen[name := names.of(loader)] = loader
             if not wanted and torch.is_grad_enabled() and not naming.NOT_TRAINING.search(name):
                 take(loader, name)

@@ -39,7 +39,7 @@ def attach() -> None:
     naming.note_constructions()
     on_every_iter(_iter_hook, wanted=naming.is_installed)
     torch_internals.hook("dataloader._BaseDataLoaderIter.__next__", _next_hook, for_good)
-    if not torch_internals.misfit():
+    if not torch_internals.incompatibility():
         torch_internals.route(_current_tap, for_good)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_epochs.clear)

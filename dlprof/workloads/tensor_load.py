@@ -15,9 +15,10 @@ from dlprof.config.options import ByteSize, Config, PathText, Positive, Rule, pa
 from dlprof.errors import ConfigError, DataError, missing_extra
 from dlprof.records import known, select
 from dlprof.supervisor.processes.launch import Launcher
-from dlprof.supervisor.provenance.environment import filesystem, memory_limit
+from dlprof.supervisor.provenance.environment import filesystem
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
+from dlprof.system.cgroups import memory_limit
 from dlprof.tensorfiles.checkpoints import (
     Format,
     checkpoint_files,

@@ -16,7 +16,7 @@ from dlprof.capture.meter import Meter
 from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
 from dlprof.device import DeviceChoice
-from dlprof.probes.torch_internals import misfit
+from dlprof.probes.torch_internals import incompatibility
 from dlprof.trial.loop import time_batches
 from dlprof.wire.shared import open_board
 
@@ -42,7 +42,7 @@ def loop_cost(make_loader):
     )
     meter = Meter(session)
     meter.follow(make_loader())
-    assert misfit() is None
+    assert incompatibility() is None
 
     def bare():
         for _ in make_loader():

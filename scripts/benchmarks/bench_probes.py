@@ -76,7 +76,7 @@ def hot_lines():
 def tap():
     (scratch := folder()).mkdir()
     open_board(scratch, create=True)
-    assert torch_internals.misfit() is None
+    assert torch_internals.incompatibility() is None
     return torch_internals.Tap(maker.Settings(scratch, 0, probes=True), lambda *_: None)
 
 

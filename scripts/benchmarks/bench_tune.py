@@ -17,7 +17,7 @@ from bench_diagnosis import make_data
 from harness import PIPELINES, dlprof, finish, show, verdict
 
 # A batch size and a step's seconds.
-PIPELINES = {
+CASES = {
     "jpeg": (16, 0),
     "storage_latency": (8, 0.008),
     "shared_lock": (8, 0),
@@ -34,7 +34,7 @@ BRIEF = ("measure.probes=false", "measure.min_seconds=1.5", "measure.max_seconds
 
 
 def keys(name):
-    size, step = PIPELINES[name]
+    size, step = CASES[name]
     return [
         "dataset=custom",
         f"dataset._target_=tunable.{name}",
@@ -79,7 +79,7 @@ def afresh(name, cells):
 
 
 def loadtune_choice(name):
-    pipeline = {"BENCH_PIPELINE": " ".join(map(str, (name, *PIPELINES[name])))}
+    pipeline = {"BENCH_PIPELINE": " ".join(map(str, (name, *CASES[name])))}
     command = ["timeout", str(RIVAL_PATIENCE_S), sys.executable, "tunable.py"]
     done = subprocess.run(
         command, cwd=PIPELINES, env=os.environ | pipeline, capture_output=True, text=True
@@ -99,7 +99,7 @@ def timed(function, *arguments):
 def main(names):
     make_data()
     errors, noise, shares, times, worse = [], [], {}, [], 0
-    for name in names or PIPELINES:
+    for name in names or CASES:
         (tuned,), tune_s = timed(dlprof, *keys(name), "workload=tune")
         rates, grid_s = timed(grid, name)
         model = Model(costs_of(next(views(tuned))))

@@ -1,4 +1,4 @@
-"""The rules, on recorded runs of the pipelines in scripts/pipelines/faulty.py and on edits of those."""
+"""The rules, on recorded runs of scripts/pipelines/faulty.py and on edits of those."""
 
 import re
 from dataclasses import replace

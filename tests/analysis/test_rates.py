@@ -9,7 +9,7 @@ from dlprof.analysis.stopping import decide
 from dlprof.config.measure import Measure
 from dlprof.records import select
 from dlprof.supervisor.aggregate.measurement import BURST_S
-from dlprof.supervisor.aggregate.probe_totals import Insides
+from dlprof.supervisor.aggregate.probe_totals import ProbeTotals
 
 from simulation import long_run_rate, result_of, simulate, stalling
 
@@ -161,8 +161,8 @@ def test_progress_says_what_a_measurement_waits_for(seconds, activity):
 
 
 def test_line_sampling_that_cannot_work_is_given_up_early(monkeypatch):
-    monkeypatch.setattr(Insides, "is_probed", True)
-    monkeypatch.setattr(Insides, "records", lambda *_, **__: [])
+    monkeypatch.setattr(ProbeTotals, "is_probed", True)
+    monkeypatch.setattr(ProbeTotals, "records", lambda *_, **__: [])
     records = simulate(constant(0.1), workers=2, length=1, probes=True)
     sampling = select(records, "window", phase="sampling")
     assert sum(window["duration_s"] for window in sampling) == pytest.approx(BURST_S, abs=0.3)

@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from dlprof.datasets import sample_data
-from dlprof.datasets.image_folder import SUFFIXES
+from dlprof.datasets.images import SUFFIXES
 from dlprof.errors import ConfigError, DataError
 
 from support import build_dataset

@@ -14,6 +14,7 @@ from dlprof.supervisor.provenance import environment
 from dlprof.supervisor.resources import memory
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.usage import UsageMonitor
+from dlprof.system import cgroups
 from dlprof.wire.shared import SAMPLE, Activity
 
 MIB = 2**20
@@ -122,7 +123,7 @@ def test_the_cpu_quota_is_the_tightest_above_the_process(tmp_path, membership, f
     for name, text in (files | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert environment._cpu_quota(tmp_path) == cores
+    assert cgroups.cpu_quota(tmp_path) == cores
 
 
 def test_git_state_is_that_of_the_working_directory(tmp_path):

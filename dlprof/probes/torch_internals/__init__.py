@@ -6,15 +6,20 @@ workers too, and each batch's `Receipt` comes along on the task's number, so tha
 is never wrapped or copied.
 """
 
-from dlprof.probes.torch_internals.originals import RELIED_ON, hook, is_torchs_iterator, misfit
+from dlprof.probes.torch_internals.originals import (
+    RELIED_ON,
+    hook,
+    incompatibility,
+    is_torchs_iterator,
+)
 from dlprof.probes.torch_internals.tap import Tap, own_workers, route, why_untapped
 
 __all__ = [
     "RELIED_ON",
     "Tap",
     "hook",
+    "incompatibility",
     "is_torchs_iterator",
-    "misfit",
     "own_workers",
     "route",
     "why_untapped",

@@ -24,7 +24,7 @@ RELIED_ON = {
 torch_data: Any = torch.utils.data
 
 
-def misfit() -> str | None:
+def incompatibility() -> str | None:
     """Why this torch cannot be tapped, or None when it can."""
     for path, parameters in RELIED_ON.items():
         try:

@@ -20,7 +20,7 @@ from dlprof.probes.importable import is_importable
 from dlprof.probes.maker import Maker, Pass, Receipt, Settings
 from dlprof.probes.pickles import pickle_record
 from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
-from dlprof.probes.torch_internals.originals import hook, misfit, patched, torch_data
+from dlprof.probes.torch_internals.originals import hook, incompatibility, patched, torch_data
 from dlprof.probes.torch_internals.tickets import (
     Delivery,
     deliveries,
@@ -57,7 +57,7 @@ def why_untapped(loader: Any) -> str | None:
     """What keeps the probes out of this loader's workers, if anything does."""
     if kind := _unknown_workers(loader):
         return f"they are not processes, but of the class {kind.__name__}"
-    return misfit()
+    return incompatibility()
 
 
 def _unknown_workers(loader: Any) -> type | None:

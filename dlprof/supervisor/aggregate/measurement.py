@@ -10,7 +10,7 @@ from dlprof.analysis.conclusion import conclusion
 from dlprof.analysis.stopping import Decision, decide
 from dlprof.config.measure import EPOCHS_WITH_MEMORY, Measure
 from dlprof.records import Record, select, total
-from dlprof.supervisor.aggregate.probe_totals import Insides
+from dlprof.supervisor.aggregate.probe_totals import ProbeTotals
 from dlprof.supervisor.aggregate.tally import Tally
 from dlprof.wire.journal import Event
 
@@ -45,7 +45,7 @@ class Measurement:
         self.is_stopped = False
         self._ranks, self._measure, self._sink = ranks, measure, write
         self._records: list[Record] = []
-        self._insides = Insides()
+        self._probes = ProbeTotals()
         self._epoch_usage: dict[str, Record] = {}  # by node, at the end of the latest epoch
         self._burst: _Burst | None = None
         self._wants_lines = measure.probes
@@ -88,8 +88,8 @@ class Measurement:
         rank, handler = event["rank"], f"on_{event['event']}"
         if event["event"] == "loader":
             self.tallies[rank] = Tally(partial(self.write, rank=rank), event, 1 / self._ranks)
-        elif hasattr(self._insides, handler):
-            getattr(self._insides, handler)(event)
+        elif hasattr(self._probes, handler):
+            getattr(self._probes, handler)(event)
         elif rank in self.tallies:
             getattr(self.tallies[rank], handler)(event)
 
@@ -109,7 +109,7 @@ class Measurement:
             running_s = now_s - max(tally.first_batch_at or 0.0 for tally in tallies)
             self.decision = self._decide(tallies, running_s)
             is_due = self.decision.reason or self._is_time_for_lines(tallies)
-            if self._wants_lines and is_due and self._insides.is_probed:
+            if self._wants_lines and is_due and self._probes.is_probed:
                 self._wants_lines, self._burst = False, _Burst(now_s, self.batches)
                 self._set_aside("sampling")
         if self.decision.reason and not self._burst:
@@ -123,7 +123,7 @@ class Measurement:
     def conclude(self, stop_reason: str, header: Record) -> Record:
         for tally in self.tallies.values():
             tally.close()
-        found = conclusion(self._records, self._insides.records(), stop_reason, header)
+        found = conclusion(self._records, self._probes.records(), stop_reason, header)
         for record in found:
             self.write(**record)
         return {key: value for key, value in select(found, "result")[0].items() if key != "kind"}
@@ -144,7 +144,7 @@ class Measurement:
         return is_late or all(e.basis == "steady" and e.seconds >= enough for e in settled)
 
     def _review_burst(self, burst: _Burst, now_s: float) -> None:
-        lasted, sampled = now_s - burst.began_s, self._insides.sampled_s
+        lasted, sampled = now_s - burst.began_s, self._probes.sampled_s
         rounds = (self.batches - burst.batches) / sum(
             t.windows.round for t in self.tallies.values()
         )
@@ -160,13 +160,13 @@ class Measurement:
 
     def _write_interim(self, now_s: float) -> None:
         """So that a forecast, or a run that is killed, has what the probes have seen."""
-        if self._insides.is_probed and now_s >= self._next_interim_s:
+        if self._probes.is_probed and now_s >= self._next_interim_s:
             self._began_s = self._began_s or now_s
             self._next_interim_s = now_s + max(
                 INTERIM_S, (now_s - self._began_s) * INTERIM_WIDENING
             )
             self.write(
-                "interim", time_s=now_s, records=self._insides.records(with_fingerprints=False)
+                "interim", time_s=now_s, records=self._probes.records(with_fingerprints=False)
             )
 
     def _stop_reason(self, status: str) -> str:

@@ -29,7 +29,7 @@ class _Timed:
         self.counts.update(event["amounts"], batches=1)
 
 
-class Insides:
+class ProbeTotals:
     def __init__(self) -> None:
         self._first, self._later = _Timed(), _Timed()
         self._sent: Counter[str] = Counter()

@@ -6,7 +6,6 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata, util
 from pathlib import Path
@@ -15,6 +14,7 @@ import psutil
 
 from dlprof import __version__
 from dlprof.records import Record
+from dlprof.system.cgroups import cpu_quota, memory_limit
 from dlprof.system.machine import allowed_cpus
 
 PACKAGES = {"torch": "torch", "torchvision": "torchvision", "numpy": "numpy", "pillow": "PIL"}
@@ -32,7 +32,7 @@ VARIABLES = (
 
 def environment(directory: Path, data: Path | None, seed: int | None) -> Record:
     """`directory` is the working directory, and `data` is where the dataset lies."""
-    cores, quota = len(allowed_cpus()), _cpu_quota()
+    cores, quota = len(allowed_cpus()), cpu_quota()
     shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None
     return {
         "dlprof": __version__,
@@ -65,48 +65,6 @@ def filesystem(path: Path) -> Record | None:
     # Of two mounts on one point, the later hides the earlier.
     mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return mount and {"type": mount.fstype, "mount": mount.mountpoint, "path": str(path)}
-
-
-def cgroup_values(controller: str, name: str, root: Path = Path("/")) -> Iterator[list[str]]:
-    """The words of a cgroup file, for this process's group and each one above it."""
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                for level in [Path(group), *Path(group).parents]:
-                    with suppress(OSError):
-                        folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
-                        yield (folder / name).read_text().split()
-
-
-def _cpu_quota(root: Path = Path("/")) -> float | None:
-    quotas = cgroup_values("cpu", "cpu.cfs_quota_us", root)
-    periods = cgroup_values("cpu", "cpu.cfs_period_us", root)
-    limits = [*cgroup_values("cpu", "cpu.max", root), *map(list.__add__, quotas, periods)]
-    return min((int(q) / int(period) for q, period in limits if q.isdigit()), default=None)
-
-
-def throttling(root: Path = Path("/")) -> Record:
-    """Running totals of the cgroup's periods, and of those in which it used up its quota."""
-    levels = [
-        dict(zip(w[::2], w[1::2], strict=False)) for w in cgroup_values("cpu", "cpu.stat", root)
-    ]
-    counts = [
-        (int(each["nr_throttled"]), int(each["nr_periods"]))
-        for each in levels
-        if "nr_periods" in each
-    ]
-    throttled, periods = max(counts, default=(None, None))
-    return {"cpu_periods": periods, "throttled_periods": throttled}
-
-
-def memory_limit() -> int | None:
-    limits = [
-        *cgroup_values("memory", "memory.max"),
-        *cgroup_values("memory", "memory.limit_in_bytes"),
-    ]
-    sizes = (int(limit) for (limit,) in limits if limit.isdigit())
-    return min((size for size in sizes if size < psutil.virtual_memory().total), default=None)
 
 
 def _package(name: str, module: str) -> Record | None:

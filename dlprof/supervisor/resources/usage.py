@@ -5,11 +5,11 @@ import time
 import psutil
 
 from dlprof.records import Record
-from dlprof.supervisor.provenance.environment import throttling
 from dlprof.supervisor.resources import memory
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.vitals import Role, Vitals
 from dlprof.system import procfs
+from dlprof.system.cgroups import throttling
 from dlprof.system.machine import allowed_cpus
 
 # The share of one core that scans may take, and the same again for the glances between them.
@@ -124,10 +124,13 @@ class UsageMonitor:
             for cpu, times in enumerate(psutil.cpu_times(percpu=True))
             if cpu in allowed
         )
+        throttled, periods = throttling()
         ram = psutil.virtual_memory()
         return {
             "cpu_s": own,
             "other_cpu_s": busy - own - time.process_time(),
             "machine_used_bytes": ram.total - ram.available,
             "machine_total_bytes": ram.total,
-        } | throttling()
+            "cpu_periods": periods,
+            "throttled_periods": throttled,
+        }

@@ -11,7 +11,7 @@ from dlprof.analysis.tuning.candidates import Candidate, Observation
 from dlprof.analysis.tuning.guide import EQUAL, Guide, Limits, cheapest_of_the_best
 from dlprof.analysis.views import View
 from dlprof.config.options import flattened
-from dlprof.datasets import script
+from dlprof.config.script import is_from_script
 from dlprof.workloads.tune.bench import Bench
 from dlprof.workloads.tune.recommend import FEWEST_PAIRS
 
@@ -119,7 +119,7 @@ class Search:
             return
         with_workers = [each for each in self._seen[like.listed] if each.candidate.workers]
         has_failed = with_workers and not any(each.samples_per_s for each in with_workers)
-        may_lack_main_guard = self._bench.config["dataset"].get("_target_") == script.TARGET
+        may_lack_main_guard = is_from_script(self._bench.config["dataset"])
         best = self._best()
         if like.method == "fork" and has_failed and not may_lack_main_guard:
             self._climb(replace(like, method="spawn"))

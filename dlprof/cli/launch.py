@@ -1,0 +1,23 @@
+"""What the Hydra app and its jobs share."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dlprof.records import Record
+
+if TYPE_CHECKING:
+    from dlprof.records.run import Run
+    from dlprof.supervisor.cluster import Cluster
+
+
+@dataclass
+class Launch:
+    """What the check learns about a run or sweep before its first job starts."""
+
+    directory: Path | None = None
+    swept_keys: list[str] = field(default_factory=list)
+    jobs: int | None = None
+    cluster: "Cluster | None" = None  # under torchrun
+    recorded: dict[str, Record] = field(default_factory=dict)  # a rerun's, for each job's header
+    run: "Run | None" = None  # a single run's records, which a full disk may lack
