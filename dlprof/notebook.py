@@ -6,7 +6,7 @@ import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,11 +19,11 @@ from dlprof.config.measure import Measure
 from dlprof.device import DeviceChoice
 from dlprof.probes.sources import hook
 from dlprof.probes.torch_internals import own_workers
-from dlprof.records import Record
+from dlprof.records import schema
 from dlprof.records.folder import require_free
 from dlprof.records.run import Run, read_run
 from dlprof.records.tables import Tables
-from dlprof.reports import render, terminal
+from dlprof.reports import contents, render, terminal
 from dlprof.supervisor.processes.launch import child_environment, python_module
 from dlprof.trial import loop, steps
 from dlprof.wire import shared
@@ -96,7 +96,7 @@ class Profile:
 
     def _console(self) -> Console:
         screen = Console(file=io.StringIO(), record=True, width=DISPLAY_WIDTH, force_jupyter=False)
-        screen.print(terminal.run_report(self._run))
+        screen.print(terminal.report(contents.of_run(self._run)))
         return screen
 
 
@@ -134,11 +134,11 @@ def profile(
     if run.summary["status"] != "ok":
         raise ProfileError(run.summary["error"] or "dlprof's supervisor ended unexpectedly")
     lists = {
-        "stages": [_typed(Stage, record) for record in run.select("stage")],
-        "hot_lines": [_typed(HotLine, record) for record in run.select("hot_line")],
-        "slow_samples": [_typed(SlowSample, record) for record in run.select("slow_sample")],
+        "stages": [_typed(Stage, record) for record in run.select(schema.Stage)],
+        "hot_lines": [_typed(HotLine, record) for record in run.select(schema.HotLine)],
+        "slow_samples": [_typed(SlowSample, record) for record in run.select(schema.SlowSample)],
     }
-    return _typed(Profile, run.summary | lists | {"_run": run})
+    return _typed(Profile, {**run.summary, **lists, "_run": run})
 
 
 def _supervised(
@@ -165,11 +165,9 @@ def _supervised(
         threading.Thread(target=_stop_without, args=[sidecar, session], daemon=True).start()
         try:
             with lending_stacks(scratch), own_workers(loader):
-                session.journal.send("hello", role="main", worker=None)
-                loop.measure(
-                    session, "loader", lambda: loader, loop.Consumer(consume), device=device.name
-                )
-            session.journal.send("done")
+                session.say_hello()
+                loop.measure(session, "loader", lambda: loader, loop.Consumer(consume, device.name))
+            session.journal.send({"event": "done"})
         except BaseException as error:
             session.report(error)
             if not (scratch / "interrupted").exists():
@@ -185,5 +183,5 @@ def _stop_without(sidecar: "subprocess.Popen[bytes]", session: Session) -> None:
     session.board[shared.SAMPLING] = 0
 
 
-def _typed(kind: type[Typed], record: Record) -> Typed:
+def _typed(kind: type[Typed], record: Mapping[str, Any]) -> Typed:
     return kind(**{each.name: record[each.name] for each in fields(kind)})

@@ -7,14 +7,17 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
 from hydra import compose, initialize_config_dir
+from pydantic import TypeAdapter
 
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
 from dlprof.config import targets
+from dlprof.records import KIND_NAMES, schema
 
 import warm
 
@@ -28,12 +31,27 @@ def custom(name, **arguments):
     return ["dataset=custom", f"dataset._target_=pipelines.{name}", *keys]
 
 
+@cache
+def _adapter(kind):
+    return TypeAdapter({name: each for each, name in KIND_NAMES.items()}[kind])
+
+
+def check_types(record):
+    if record["kind"] == "summary" and "loader" in record:  # it is the headline result too
+        only_its_own = schema.Summary.__annotations__.keys() - schema.Result.__annotations__.keys()
+        check_types({k: v for k, v in record.items() if k not in only_its_own} | {"kind": "result"})
+        record = {k: v for k, v in record.items() if k in schema.Summary.__annotations__}
+    _adapter(record["kind"]).validate_python(record, strict=True, extra="forbid")
+
+
 def records(directory, kind=None):
     def refuse(constant):
         raise AssertionError(f"{constant} is not strict JSON")
 
     lines = (Path(directory) / "stats.jsonl").read_text().splitlines()
     found = [json.loads(line, parse_constant=refuse) for line in lines]
+    for record in found:
+        check_types(record)
     return [record for record in found if kind in (None, record["kind"])]
 
 

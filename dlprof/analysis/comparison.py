@@ -4,11 +4,12 @@ import json
 import math
 from collections.abc import Iterator
 from statistics import fmean
+from typing import Final, Literal, NamedTuple, TypedDict
 
 from dlprof.analysis.differences import differences, environment_differences
 from dlprof.analysis.interval import half_width, ratio_of_means
 from dlprof.analysis.views import stage_name
-from dlprof.records import Record, group, known
+from dlprof.records import Json, group, known, schema
 from dlprof.records.run import Run
 
 NOISE = "within noise"
@@ -24,16 +25,60 @@ WORDS = {
     "bytes": ("larger", "smaller"),
 }
 # What can pass for a change, by the code of its note.
-DISTURBANCES = {
+DISTURBANCES: dict[Literal["busy_machine", "suspended"], str] = {
     "busy_machine": "Other programs were busy during a run",
     "suspended": "A run was suspended for a while",
 }
 
-# A figure's unit, its value in each repeat, and the half-widths that those have on their own.
-Figure = tuple[str, list[float], list[float]]
+Side = Literal["a", "b"]
+SIDES: Final = ("a", "b")
 
 
-def compare(first: list[Run], second: list[Run]) -> Record:
+class Repeats(NamedTuple):
+    """One figure of one run."""
+
+    unit: str
+    values: list[float]
+    widths: list[float]  # the half-widths that the values have on their own
+
+
+# What `dlprof compare --json` prints.
+
+
+class Figure(TypedDict):
+    name: str
+    unit: str
+    a: float
+    b: float
+    ratio: float
+    ratio_ci95: list[float]
+    repeats: bool
+    verdict: str
+
+
+class Pair(TypedDict):
+    swept: Json
+    status: dict[Side, schema.Status]
+    steady: bool
+    busy_machine: bool
+    suspended: bool
+    figures: list[Figure]
+    only: dict[Side, list[str]]
+    config: list[schema.Difference]
+
+
+class Unmatched(TypedDict):
+    side: Side
+    swept: Json
+
+
+class Comparison(TypedDict):
+    pairs: list[Pair]
+    unmatched: list[Unmatched]
+    environment: list[schema.Difference]
+
+
+def compare(first: list[Run], second: list[Run]) -> Comparison:
     """Ratios are the second over the first."""
     pairs, unmatched = _matched(first, second)
     return {
@@ -45,7 +90,7 @@ def compare(first: list[Run], second: list[Run]) -> Record:
     }
 
 
-def regressions(comparison: Record, tolerance: float) -> list[Record]:
+def regressions(comparison: Comparison, tolerance: float) -> list[Pair]:
     """The pairs whose throughput fell by more than `tolerance` and beyond noise, or that broke."""
     return [
         pair
@@ -58,35 +103,37 @@ def regressions(comparison: Record, tolerance: float) -> list[Record]:
     ]
 
 
-def _matched(first: list[Run], second: list[Run]) -> tuple[list[tuple[Run, Run]], list[Record]]:
+def _matched(first: list[Run], second: list[Run]) -> tuple[list[tuple[Run, Run]], list[Unmatched]]:
     if len(first) == 1:  # one baseline for all
         return [(first[0], run) for run in second], []
     if len(second) == 1:
         return [(run, second[0]) for run in first], []
-    waiting = group(({"id": _identity(run), "run": run} for run in second), "id")
-    pairs, unmatched = [], []
+    waiting = group(second, _identity)
+    pairs = []
+    unmatched: list[Unmatched] = []
     for run in first:
         if twins := waiting.get(_identity(run)):
-            pairs.append((run, twins.pop(0)["run"]))
+            pairs.append((run, twins.pop(0)))
         else:
             unmatched.append({"side": "a", "swept": run.swept})
-    return pairs, unmatched + [
-        {"side": "b", "swept": e["run"].swept} for rest in waiting.values() for e in rest
-    ]
+    unmatched += [{"side": "b", "swept": run.swept} for rest in waiting.values() for run in rest]
+    return pairs, unmatched
 
 
 def _identity(run: Run) -> str:
     return json.dumps(run.swept, sort_keys=True)
 
 
-def _pair(a: Run, b: Run) -> Record:
+def _pair(a: Run, b: Run) -> Pair:
+    notes = {note["code"] for run in (a, b) for note in run.select(schema.Note)}
     before, after = dict(_figures(a)), dict(_figures(b))
     shared = [_figure(name, before[name], after[name]) for name in before if name in after]
     return {
         "swept": {k: v for k, v in (a.swept | b.swept).items() if a.swept.get(k, v) == v},
         "status": {"a": a.summary["status"], "b": b.summary["status"]},
-        "steady": all(run.summary.get("steady") is not False for run in (a, b)),
-        **{code: any(run.select("note", code=code) for run in (a, b)) for code in DISTURBANCES},
+        "steady": all(run.summary["steady"] is not False for run in (a, b)),
+        "busy_machine": "busy_machine" in notes,
+        "suspended": "suspended" in notes,
         "figures": shared,
         "only": {
             "a": [n for n in before if n not in after],
@@ -96,10 +143,10 @@ def _pair(a: Run, b: Run) -> Record:
     }
 
 
-def _figure(name: str, before: Figure, after: Figure) -> Record:
-    unit, sides = before[0], (before, after)
+def _figure(name: str, before: Repeats, after: Repeats) -> Figure:
+    unit, sides = before.unit, (before, after)
     own = math.hypot(*(fmean(widths or [0]) / len(values) ** 0.5 for _, values, widths in sides))
-    ratio, interval = ratio_of_means(after[1], before[1], least=max(SMALLEST, own))
+    ratio, interval = ratio_of_means(after.values, before.values, least=max(SMALLEST, own))
     has_repeats = interval is not None
     if interval is None:
         error = math.exp(math.hypot(own, ALLOWANCES[unit]))
@@ -108,8 +155,8 @@ def _figure(name: str, before: Figure, after: Figure) -> Record:
     return {
         "name": name,
         "unit": unit,
-        "a": fmean(before[1]),
-        "b": fmean(after[1]),
+        "a": fmean(before.values),
+        "b": fmean(after.values),
         "ratio": ratio,
         "ratio_ci95": list(interval),
         "repeats": has_repeats,
@@ -117,43 +164,41 @@ def _figure(name: str, before: Figure, after: Figure) -> Record:
     }
 
 
-def _figures(run: Run) -> Iterator[tuple[str, Figure]]:
+def _figures(run: Run) -> Iterator[tuple[str, Repeats]]:
     if run.summary["status"] in ("failed", "hung"):
         return
-    headline = next(iter(run.select("trial", trial=run.summary.get("trial"))), {})
-    trials = {
-        t["trial"]
-        for t in run.select("trial", label=headline.get("label"), status=headline.get("status"))
-    }
+    found = _loader_figures(run, run.result) if run.result else {}
+    for load in run.select(schema.Load):
+        if load["bytes_per_s"]:
+            name = f"{load['reader']}, {load['cache']}, {load['size_bytes']} B (bytes/s)"
+            found.setdefault(name, Repeats("rate", [], [])).values.append(load["bytes_per_s"])
+    yield from ((name, each) for name, each in found.items() if min(each.values, default=0) > 0)
 
-    def own(kind: str) -> list[Record]:
-        return [
-            r for r in run.select(kind, loader=run.summary.get("loader")) if r["trial"] in trials
-        ]
 
-    results = own("result")
+def _loader_figures(run: Run, headline: schema.Result) -> dict[str, Repeats]:
+    endings = {each["trial"]: (each["label"], each["status"]) for each in run.select(schema.Trial)}
+    trials = {trial for trial in endings if endings[trial] == endings[headline["trial"]]}
+    name = headline["loader"]
+    results = [each for each in run.select(schema.Result, loader=name) if each["trial"] in trials]
+    stages = [each for each in run.select(schema.Stage, loader=name) if each["trial"] in trials]
+    efforts = [each for each in run.select(schema.Effort, loader=name) if each["trial"] in trials]
     widths = [half_width(r["samples_per_s"], r["samples_per_s_ci95"]) or 0.0 for r in results]
-    found: dict[str, Figure] = {
-        "throughput": ("rate", known(results, "samples_per_s"), widths),
-        "first batch": ("start", known(results, "first_batch_s"), []),
-        "peak memory": ("bytes", known(results, "peak_memory_bytes"), []),
+    found = {
+        "throughput": Repeats("rate", known(r["samples_per_s"] for r in results), widths),
+        "first batch": Repeats("start", known(r["first_batch_s"] for r in results), []),
+        "peak memory": Repeats("bytes", known(r["peak_memory_bytes"] for r in results), []),
     }
-    for stage in own("stage"):
-        name = f"stage {stage_name(stage)}"
-        _, times, doubts = found.setdefault(name, ("time", [], []))
-        times.append(stage["mean_s"])
-        doubts.append(_doubt(stage, own("effort")))
-    for load in (load for load in run.select("load") if load["bytes_per_s"]):
-        name = f"{load['reader']}, {load['cache']}, {load['size_bytes']} B (bytes/s)"
-        found.setdefault(name, ("rate", [], []))[1].append(load["bytes_per_s"])
-    yield from (
-        (name, figure) for name, figure in found.items() if figure[1] and min(figure[1]) > 0
-    )
+    queued_share = fmean(known(each["queued_share"] for each in efforts) or [0])
+    for stage in stages:
+        repeats = found.setdefault(f"stage {stage_name(stage)}", Repeats("time", [], []))
+        repeats.values.append(stage["mean_s"])
+        repeats.widths.append(_doubt(stage, queued_share))
+    return found
 
 
-def _doubt(stage: Record, efforts: list[Record]) -> float:
+def _doubt(stage: schema.Stage, queued_share: float) -> float:
     """Waiting for a core is not a stage's own time, and all of it may have fallen into this one."""
     if not (stage["share"] and stage["cpu_s"]):
         return 0.0
-    queued_s = fmean(known(efforts, "queued_share") or [0]) * stage["mean_s"] / stage["share"]
+    queued_s = queued_share * stage["mean_s"] / stage["share"]
     return max(0.0, math.log(stage["mean_s"] / max(stage["cpu_s"], stage["mean_s"] - queued_s)))

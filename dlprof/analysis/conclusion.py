@@ -1,72 +1,79 @@
 """The records that sum a loader up, at the end of its trial or from a run that has no end."""
 
-from collections.abc import Iterable
+from typing import Final
 
 from dlprof.analysis import ranks, workers
 from dlprof.analysis.notes import notes
 from dlprof.analysis.result import FAULTS, result
-from dlprof.analysis.views import View
-from dlprof.records import Record, group, select, total
-from dlprof.records.run import Run
+from dlprof.analysis.views import View, is_about
+from dlprof.records import Record, group, labelled, schema, select
+from dlprof.records.run import Run, summary_of
 
-UNFINISHED = "unfinished"
+UNFINISHED: Final = "unfinished"
 
 
 def conclusion(
-    records: list[Record], probed: list[Record], stop_reason: str, header: Record
+    records: list[Record], probed: list[schema.Probed], stop_reason: str, header: schema.Header
 ) -> list[Record]:
     """`records` are those of one trial and loader, and `probed` are what its probes saw."""
     outcome = result(records, stop_reason)
-    found = [r | workers.handover(records) if r["kind"] == "handover" else r for r in probed]
-    found += _of_kind("worker", workers.worker_records(records) if probed else ())
+    found: list[Record] = [
+        workers.with_receiving(each, records) if each["kind"] == "handover" else each
+        for each in probed
+    ]
+    if probed:
+        found += workers.worker_records(records)
     if outcome["ranks"] > 1:
         each_rank = list(ranks.rank_records(records))
         outcome["slowest_rank"] = ranks.slowest_first(each_rank)[0]["rank"]
-        found += _of_kind("rank", each_rank) + _of_kind("node", ranks.node_records(records))
-    found += _of_kind("result", [outcome])
+        found += each_rank
+        found += ranks.node_records(records)
+    found.append(outcome)
     if stop_reason not in FAULTS:  # a fault says more than any note on its figures
-        found += _of_kind("note", notes(View(outcome, records + found, header)))
+        found += list(notes(View(outcome, records + found, header)))
     return found
 
 
-def latest_view(records: list[Record], trial: int, loader: str) -> View:
+def latest_view(run: Run, trial: int, loader: str) -> View:
     """Of a loader that is still being measured."""
-    own = [r for r in records if r.get("trial") == trial and r.get("loader") in (loader, None)]
-    found = [{"trial": trial, "loader": loader} | r for r in _so_far(own, records[0])]
-    return View(select(found, "result")[0], own + found, records[0])
+    own = [record for record in run.records if is_about(record, trial, loader)]
+    interims = select(own, schema.Interim)
+    probed = interims[-1]["records"] if interims else []
+    found = [
+        labelled(record, trial=trial, loader=loader)
+        for record in conclusion(own, probed, UNFINISHED, run.header)
+    ]
+    return View(select(found, schema.Result)[0], own + found, run.header)
 
 
 def completed(run: Run) -> Run:
     """A run that was killed, or is still going, with the records that its end would have added."""
-    if run.select("summary"):
+    if run.select(schema.Summary):
         return run
-    records = list(run.records)
-    for trial, loaders in group(run.select("loader"), "trial").items():
-        for name in group(loaders, "loader"):
-            if not run.select("result", trial=trial, loader=name):
-                view = latest_view(run.records, trial, name)
-                known = set(map(id, run.records))
-                records += [record for record in view.records if id(record) not in known]
-        if not run.select("trial", trial=trial):
-            ending = {"label": UNFINISHED, "status": UNFINISHED, "error": None}
-            records.append({"kind": "trial", "trial": trial, "repeat": 0, "overrides": []} | ending)
+    records, stored = list(run.records), set(map(id, run.records))
+    for trial, loaders in group(run.select(schema.Loader), lambda each: each["trial"]).items():
+        for name in dict.fromkeys(each["loader"] for each in loaders):
+            if not run.select(schema.Result, trial=trial, loader=name):
+                view = latest_view(run, trial, name)
+                records += [record for record in view.records if id(record) not in stored]
+        if not run.select(schema.Trial, trial=trial):
+            records.append(
+                {
+                    "kind": "trial",
+                    "trial": trial,
+                    "label": UNFINISHED,
+                    "repeat": 0,
+                    "overrides": [],
+                    "status": UNFINISHED,
+                    "error": None,
+                }
+            )
 
-    def time_spent(each: Record) -> float:
-        return (
-            total(run.select("window", trial=each["trial"], loader=each["loader"]), "duration_s")
-            or 0
-        )
+    def time_spent(each: schema.Result) -> float:
+        windows = run.select(schema.Window, trial=each["trial"], loader=each["loader"])
+        return sum(window["duration_s"] for window in windows)
 
-    first_trial = next(iter(group(select(records, "result"), "trial").values()), [])
-    headline = max(first_trial, key=time_spent, default={})
-    ending = {"kind": "summary", "status": UNFINISHED, "error": None}
-    return Run(run.directory, [*records, {"samples_per_s": None} | headline | ending])
-
-
-def _so_far(records: list[Record], header: Record) -> list[Record]:
-    interims = select(records, "interim")
-    return conclusion(records, interims[-1]["records"] if interims else [], UNFINISHED, header)
-
-
-def _of_kind(kind: str, records: Iterable[Record]) -> list[Record]:
-    return [{"kind": kind} | record for record in records]
+    results = select(records, schema.Result)
+    first_trial = [each for each in results if each["trial"] == results[0]["trial"]]
+    headline = max(first_trial, key=time_spent, default=None)
+    return Run(run.directory, [*records, summary_of(headline, UNFINISHED)])

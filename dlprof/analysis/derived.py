@@ -11,7 +11,7 @@ from dlprof.analysis.tuning.candidates import KEYS
 from dlprof.analysis.tuning.guide import SHORTFALL
 from dlprof.analysis.views import views
 from dlprof.config.what_if import WhatIf
-from dlprof.records import Record
+from dlprof.records import Record, schema, select
 from dlprof.records.run import Run
 
 KINDS = ("verdict", "finding", "unchecked", "prediction", "what_if")
@@ -19,24 +19,24 @@ KINDS = ("verdict", "finding", "unchecked", "prediction", "what_if")
 
 def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> list[Record]:
     seen = list(views(run))
-    if not seen or run.select("latency"):  # workload=sample has no loader to judge
+    if not seen or run.select(schema.Latency):  # workload=sample has no loader to judge
         return []
     what_if = what_if or WhatIf(**seen[0].config("what_if"))
     found = diagnose(run, seen)
-    if run.select("candidate"):
-        gain = max((each["speedup"] or 1.0 for each in run.select("recommendation")), default=1.0)
-        left = (found[0]["headroom"] or math.inf) / gain
-        found = [
-            each for each in found if each["kind"] == "finding" and _outlasts_tuning(each, left)
-        ]
+    if run.select(schema.Candidate):
+        gain = max(
+            (each["speedup"] or 1.0 for each in run.select(schema.Recommendation)), default=1.0
+        )
+        left = (select(found, schema.Verdict)[0]["headroom"] or math.inf) / gain
+        found = [each for each in select(found, schema.Finding) if _outlasts_tuning(each, left)]
     has_limit = any(
         each["epoch_s"] and each["epoch_s"] * SHORTFALL > (each["expected_epoch_s"] or math.inf)
-        for each in run.select("candidate")
+        for each in run.select(schema.Candidate)
     )
     return [*found, *(predictions(seen[0], what_if, has_limit) if predicts else ())]
 
 
-def _outlasts_tuning(finding: Record, headroom: float) -> bool:
+def _outlasts_tuning(finding: schema.Finding, headroom: float) -> bool:
     """Tuning has measured what a finding on its keys only guesses at, and used up some headroom."""
     is_tuned = any(each.partition("=")[0] in KEYS.values() for each in finding["overrides"])
     return not finding["speedup"] or (not is_tuned and headroom >= HANDOVER_ALONE)

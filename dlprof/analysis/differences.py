@@ -1,13 +1,13 @@
 """What differs between two runs' configs and environments."""
 
 from dlprof.config.options import Config, flattened
-from dlprof.records import Record
+from dlprof.records import schema
 
 # These differ from run to run, or repeat another key.
 INCIDENTAL = ("shm_free_bytes", "seed", "git.dirty")
 
 
-def differences(before: Config, after: Config) -> list[Record]:
+def differences(before: Config, after: Config) -> list[schema.Difference]:
     old, new = flattened(before), flattened(after)
     return [
         {"key": key, "a": old.get(key), "b": new.get(key)}
@@ -16,5 +16,9 @@ def differences(before: Config, after: Config) -> list[Record]:
     ]
 
 
-def environment_differences(before: Record, after: Record) -> list[Record]:
-    return [each for each in differences(before, after) if each["key"] not in INCIDENTAL]
+def environment_differences(
+    before: schema.Environment, after: schema.Environment
+) -> list[schema.Difference]:
+    return [
+        each for each in differences(dict(before), dict(after)) if each["key"] not in INCIDENTAL
+    ]

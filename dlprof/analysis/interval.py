@@ -6,7 +6,7 @@ from statistics import NormalDist, fmean, stdev
 
 import numpy as np
 
-from dlprof.records import Record
+from dlprof.records import schema
 
 Interval = tuple[float, float]
 
@@ -68,15 +68,15 @@ def half_width(rate: float | None, interval: Sequence[float] | None) -> float | 
     return (interval[1] - interval[0]) / 2 / rate if rate and interval else None
 
 
-def ratio_interval(top: Record, bottom: Record) -> Interval | None:
-    """Of one result's rate over another's, whose errors are independent."""
-    if not (top["samples_per_s_ci95"] and bottom["samples_per_s_ci95"]):
+def ratio_interval(top: schema.Rate, bottom: schema.Rate) -> Interval | None:
+    """Of one rate over another, whose errors are independent."""
+    top_rate, top_ends = top["samples_per_s"], top["samples_per_s_ci95"]
+    bottom_rate, bottom_ends = bottom["samples_per_s"], bottom["samples_per_s_ci95"]
+    if not (top_rate and top_ends and bottom_rate and bottom_ends):
         return None
-    (top_down, top_up), (bottom_down, bottom_up) = (
-        [math.log(max(end / each["samples_per_s"], 1e-9)) for end in each["samples_per_s_ci95"]]
-        for each in (top, bottom)
-    )
-    ratio = top["samples_per_s"] / bottom["samples_per_s"]
+    top_down, top_up = (math.log(max(end / top_rate, 1e-9)) for end in top_ends)
+    bottom_down, bottom_up = (math.log(max(end / bottom_rate, 1e-9)) for end in bottom_ends)
+    ratio = top_rate / bottom_rate
     down, up = math.hypot(top_down, bottom_up), math.hypot(top_up, bottom_down)
     return ratio / math.exp(down), ratio * math.exp(up)
 

@@ -5,38 +5,41 @@ cost of the one below is that part's share of the whole.
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from dlprof import units
 from dlprof.analysis.interval import ratio_interval
-from dlprof.records import Record
+from dlprof.records import measured, schema
 
 
-def losses(records: list[Record], workers: int | None) -> list[Record]:
+def losses(records: list[schema.Rung], workers: int | None) -> list[schema.Loss]:
     """Largest first. A part whose cost is within the noise has `significant` false."""
     rungs = {rung["name"]: rung for rung in records if rung["samples_per_s"]}
     parts = list(_parts(rungs, workers))
-    found: list[Record] = []
-    below = None
-    for name, part, words in parts:
-        added = _cost(rungs[name]) - (_cost(below) if below else 0.0)
-        is_clear = below is None or _is_slower(rungs[name], below)
+    climbed = [rungs[name] for name, _, _ in parts]
+    costs = [0.0, *map(_cost, climbed)]
+    added = [cost - below for below, cost in pairwise(costs)]
+    whole = sum(max(0.0, cost) for cost in added)
+    found: list[schema.Loss] = []
+    for nth, (name, part, words) in enumerate(parts):
+        is_clear = nth == 0 or _is_slower(climbed[nth], climbed[nth - 1])
+        share = max(0.0, added[nth]) / whole
+        amount = f"{units.percent(share)} of the time, {units.seconds(added[nth])} a sample"
         found.append(
-            {"part": part, "rung": name, "words": words, "cost_s": added, "significant": is_clear}
-        )
-        below = rungs[name]
-    whole = sum(max(0.0, loss["cost_s"]) for loss in found)
-    for loss in found:
-        loss["share"] = max(0.0, loss["cost_s"]) / whole
-        amount = (
-            f"{units.percent(loss['share'])} of the time, {units.seconds(loss['cost_s'])} a sample"
-        )
-        loss["message"] = (
-            f"{loss.pop('words')}: {amount if loss['significant'] else 'no loss beyond noise'}."
+            {
+                "kind": "loss",
+                "part": part,
+                "rung": name,
+                "cost_s": added[nth],
+                "significant": is_clear,
+                "share": share,
+                "message": f"{words}: {amount if is_clear else 'no loss beyond noise'}.",
+            }
         )
     return sorted(found, key=lambda loss: (not loss["significant"], -loss["share"]))
 
 
-def _parts(rungs: dict[str, Record], workers: int | None) -> Iterator[tuple[str, str, str]]:
+def _parts(rungs: dict[str, schema.Rung], workers: int | None) -> Iterator[tuple[str, str, str]]:
     """The measured rungs that lead to the configured loader, with what each adds."""
     top = "loader" if workers is None else f"workers_{workers}"
     mapping = "Transforms and mapping" if "dataset" in rungs else "Reading and transforming samples"
@@ -65,15 +68,15 @@ def _parts(rungs: dict[str, Record], workers: int | None) -> Iterator[tuple[str,
     return (step for step in steps if step[0] in rungs)
 
 
-def _makers(rung: Record) -> int:
-    return int(max(1, rung["workers"] or 1) * rung["ranks"])
+def _makers(rung: schema.Rung) -> int:
+    return max(1, rung["workers"] or 1) * rung["ranks"]
 
 
-def _cost(rung: Record) -> float:
-    return float(_makers(rung) / rung["samples_per_s"])
+def _cost(rung: schema.Rung) -> float:
+    return _makers(rung) / measured(rung["samples_per_s"])
 
 
-def _is_slower(rung: Record, below: Record) -> bool:
-    interval = ratio_interval(rung, below)
-    highest = interval[1] if interval else rung["samples_per_s"] / below["samples_per_s"]
-    return bool(highest < _makers(rung) / _makers(below))
+def _is_slower(rung: schema.Rung, below: schema.Rung) -> bool:
+    if interval := ratio_interval(rung, below):
+        return interval[1] < _makers(rung) / _makers(below)
+    return _cost(rung) > _cost(below)

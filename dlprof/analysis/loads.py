@@ -1,23 +1,60 @@
 """Sums up repeated loads of checkpoints."""
 
+from dataclasses import dataclass
 from statistics import median
 
-from dlprof.records import Record, highest, known
-
-KEYS = ("cache_wanted", "cache", "size_bytes", "reader")
-MEDIANS = ("returned_s", "ready_s", "bytes_per_s", "ceiling_share")
+from dlprof.records import group, highest, known, schema
 
 
-def medians(loads: list[Record]) -> list[Record]:
-    """One record for each cache state, size and reader, in the order of their first load."""
-    cells: dict[tuple[object, ...], list[Record]] = {}
-    for load in loads:
-        if not load["error"]:
-            cells.setdefault(tuple(load[key] for key in KEYS), []).append(load)
-    return [
-        repeats[0]
-        | {key: median(values) if (values := known(repeats, key)) else None for key in MEDIANS}
-        | {"peak_memory_bytes": highest(repeats, "peak_memory_bytes"), "repeats": len(repeats)}
-        | {"ready_range_s": (min(known(repeats, "ready_s")), highest(repeats, "ready_s"))}
-        for repeats in cells.values()
-    ]
+@dataclass(frozen=True)
+class Loads:
+    """The repeats of one reader, on one size and state of the cache. Times are medians."""
+
+    first: schema.Load
+    repeats: int
+    returned_s: float
+    ready_s: float
+    ready_range_s: tuple[float, float]
+    bytes_per_s: float
+    ceiling_share: float | None
+    peak_memory_bytes: int | None
+
+    @property
+    def reader(self) -> str:
+        return self.first["reader"]
+
+    @property
+    def size_bytes(self) -> int:
+        return self.first["size_bytes"]
+
+    @property
+    def cache(self) -> str:
+        return self.first["cache"]
+
+    @property
+    def maps_page_cache(self) -> bool:
+        return bool(self.first["maps_page_cache"])
+
+
+def medians(loads: list[schema.Load]) -> list[Loads]:
+    """In the order of their first load."""
+    sound = (
+        each for each in loads if each["ready_s"] and each["returned_s"] and each["bytes_per_s"]
+    )
+    cells = group(sound, lambda e: (e["cache_wanted"], e["cache"], e["size_bytes"], e["reader"]))
+    return [_summed_up(repeats) for repeats in cells.values()]
+
+
+def _summed_up(repeats: list[schema.Load]) -> Loads:
+    ready = known(each["ready_s"] for each in repeats)
+    shares = known(each["ceiling_share"] for each in repeats)
+    return Loads(
+        first=repeats[0],
+        repeats=len(repeats),
+        returned_s=median(known(each["returned_s"] for each in repeats)),
+        ready_s=median(ready),
+        ready_range_s=(min(ready), max(ready)),
+        bytes_per_s=median(known(each["bytes_per_s"] for each in repeats)),
+        ceiling_share=median(shares) if shares else None,
+        peak_memory_bytes=highest(each["peak_memory_bytes"] for each in repeats),
+    )

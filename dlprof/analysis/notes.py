@@ -7,7 +7,7 @@ from dlprof.analysis.interval import half_width, rate_interval
 from dlprof.analysis.result import rank_estimates
 from dlprof.analysis.stopping import MIN_BLOCKS
 from dlprof.analysis.views import View
-from dlprof.records import Record
+from dlprof.records import by_label, schema
 
 # Other programs matter once they take this share of the usable cores.
 BUSY_MACHINE = 0.1
@@ -17,12 +17,12 @@ DRIFT = 0.1
 CACHE_SLACK = 0.1
 
 
-def notes(view: View) -> Iterator[Record]:
+def notes(view: View) -> Iterator[schema.Note]:
     for check in CHECKS:
         if message := check(view):
-            yield {"code": check.__name__, "message": message}
+            yield {"kind": "note", "code": check.__name__, "message": message}
     for message in view.loader["notes"]:
-        yield {"code": "dataset", "message": message}
+        yield {"kind": "note", "code": "dataset", "message": message}
 
 
 def not_steady(view: View) -> str | None:
@@ -30,8 +30,10 @@ def not_steady(view: View) -> str | None:
     if result["basis"] == "start":
         return "It ended before the loader had settled, so the rate includes its first batches."
     if result["basis"] == "epochs":
-        batches = max(epoch["batches"] for epoch in view.select("epoch"))
-        copies = ", or repeat it with dataset.copies=N" * ("copies" in view.config("dataset"))
+        batches = max(epoch["batches"] for epoch in view.select(schema.Epoch))
+        copies = (
+            ", or repeat it with dataset.copies=N" if "copies" in view.config("dataset") else ""
+        )
         remedy = f"Use more data or smaller batches{copies}"
         if batches == view.config("measure").get("max_batches"):
             remedy = "Raise measure.max_batches"
@@ -42,7 +44,7 @@ def not_steady(view: View) -> str | None:
         )
     if result["basis"] != "body":
         return None
-    if result["drained_s"] > 0.01 * result["measured_s"]:
+    if result["drained_s"] > 0.01 * (result["measured_s"] or 0.0):
         return (
             "The queue of ready batches was still draining, so the rate is what the workers "
             "produced, not the higher rate consumed. Measure for longer to see it settle."
@@ -83,7 +85,7 @@ def busy_machine(view: View) -> str | None:
 
 
 def drift(view: View) -> str | None:
-    first_rank = rank_estimates([record for record in view.records if not record.get("rank")])
+    first_rank = rank_estimates(by_label(view.records, "rank").get(0, []))
     blocks = [block for each in first_rank.values() for block in each.blocks]
     if not view.result["steady"] or len(blocks) < MIN_BLOCKS:
         return None
@@ -104,7 +106,7 @@ def drift(view: View) -> str | None:
 
 
 def cache(view: View) -> str | None:
-    if not (state := view.one("cache")):
+    if not (state := view.one(schema.Cache)):
         return None
     wanted, cached = state["wanted"], state["cached_share"]
     if not state["files"]:
@@ -114,7 +116,7 @@ def cache(view: View) -> str | None:
         )
     if cached is None:
         return f"The cache may not be {wanted}: this system would not say which pages it holds."
-    if abs(cached - (wanted == "warm")) > CACHE_SLACK:
+    if abs(cached - (1 if wanted == "warm" else 0)) > CACHE_SLACK:
         why = "they may be on tmpfs, or in use" if wanted == "cold" else "they may not fit"
         return (
             f"The cache is not {wanted}: {units.percent(cached)} of the dataset's files are in "
@@ -126,25 +128,27 @@ def cache(view: View) -> str | None:
 def counted_by_structure(view: View) -> str | None:
     if view.loader["counted_by"] != "structure" or not view.result["batches"]:
         return None
+    prefix = view.origin.measure_prefix
+    remedy = "" if prefix is None else f" If that is wrong, set {prefix}samples_per_batch."
     return (
         "This loader has no indices, so samples were counted from the shape of each batch: "
-        f"{units.brief(view.batch_size)} a batch."
-    ) + " If that is wrong, set measure.samples_per_batch." * ("watched" not in view.header)
+        f"{units.brief(view.batch_size)} a batch.{remedy}"
+    )
 
 
 def no_probes(view: View) -> str | None:
     problem = view.loader["probe_problem"]
     if problem:
         return f"dlprof cannot look inside the workers: {problem}. It measured from outside."
-    is_unseen = view.result["batches"] and not view.select("stage")
+    is_unseen = view.result["batches"] and not view.select(schema.Stage)
     if is_unseen and view.loader["probes"] and view.loader["type"]:
         return "There are no stages, because this loader does not run on torch's DataLoader."
     return None
 
 
 def unsharded_stream(view: View) -> str | None:
-    copies = {"worker": view.loader.get("num_workers") or 0, "rank": view.result["ranks"]}
-    is_unchecked = view.loader["is_stream"] and not view.select("fingerprint")
+    copies = {"worker": view.workers, "rank": view.result["ranks"]}
+    is_unchecked = view.loader["is_stream"] and not view.select(schema.Fingerprint)
     if is_unchecked and (kinds := [kind for kind in copies if copies[kind] > 1]):
         return (
             f"An iterable dataset must shard itself by {' and '.join(kinds)}. If this one does "
@@ -154,7 +158,7 @@ def unsharded_stream(view: View) -> str | None:
 
 
 def no_pss(view: View) -> str | None:
-    if view.result["peak_memory_bytes"] is None and view.select("usage"):
+    if view.result["peak_memory_bytes"] is None and view.select(schema.Usage):
         return "This system does not report PSS, so there is no total of the processes' memory."
     return None
 

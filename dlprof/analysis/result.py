@@ -1,37 +1,36 @@
 """The `result` record of one loader in one trial, from that trial's other records."""
 
+from collections.abc import Callable
 from statistics import fmean
-from typing import Any
 
 from dlprof.analysis.interval import mean_interval
-from dlprof.analysis.steady import MIN_WINDOWS, Basis, Estimate, estimate, total_rate
-from dlprof.records import Record, group, highest, known, ratio, select, total
-from dlprof.records.histogram import Histogram
+from dlprof.analysis.steady import MIN_WINDOWS, Estimate, estimate, total_rate
+from dlprof.analysis.times import batch_times
+from dlprof.records import Record, group, highest, known, ratio, schema, select, total
 
-TIMES = ("wait", "transfer", "step", "make")
-PERCENTILES = (1, 5, 50, 95, 99)
 FAULTS = ("failed", "hung", "interrupted", "unfinished")
-WORST_FIRST: tuple[Basis, ...] = ("nothing", "start", "epochs", "body", "steady")
+WORST_FIRST: tuple[schema.Basis, ...] = ("nothing", "start", "epochs", "body", "steady")
 
 
 def rank_estimates(records: list[Record]) -> dict[int, Estimate]:
     """Of the ranks that got any batch."""
-    windows, epochs = (group(select(records, kind), "rank") for kind in ("window", "epoch"))
+    windows = group(select(records, schema.Window), lambda each: each["rank"])
+    epochs = group(select(records, schema.Epoch), lambda each: each["rank"])
     found = {rank: estimate(windows[rank], epochs.get(rank, [])) for rank in sorted(windows)}
     return {rank: e if e.blocks else Estimate("start", windows[rank]) for rank, e in found.items()}
 
 
-def timed_windows(records: list[Record], estimates: dict[int, Estimate]) -> list[Record]:
+def timed_windows(records: list[Record], estimates: dict[int, Estimate]) -> list[schema.Window]:
     """The windows that the rate rests on; all of them where it rests on whole epochs."""
-    windows = group(select(records, "window"), "rank")
+    windows = group(select(records, schema.Window), lambda each: each["rank"])
     return [
         window
         for rank, each in estimates.items()
-        for window in (each.blocks if each.basis in ("steady", "body") else windows[rank])
+        for window in select(each.blocks, schema.Window) or windows[rank]
     ]
 
 
-def result(records: list[Record], stop_reason: str) -> Record:
+def result(records: list[Record], stop_reason: str) -> schema.Result:
     """`records` are those of one trial and one loader."""
     estimates = rank_estimates(records)
     ranks = list(estimates.values()) or [Estimate("nothing", [])]
@@ -40,11 +39,13 @@ def result(records: list[Record], stop_reason: str) -> Record:
     is_scant = basis == "start" or min(len(rank.blocks) for rank in ranks) < MIN_WINDOWS
     if stop_reason in FAULTS and is_scant:
         rate = interval = None  # the few batches before a fault are no measurement
-    everything, timed = select(records, "window"), timed_windows(records, estimates)
-    loaders, startups = select(records, "loader"), select(records, "startup")
+    everything, timed = select(records, schema.Window), timed_windows(records, estimates)
+    loaders, startups = select(records, schema.Loader), select(records, schema.Startup)
+    nodes = list(group(select(records, schema.Usage), lambda each: each["node"]).values())
     return {
-        "samples": total(everything, "samples") or 0,
-        "batches": total(everything, "batches") or 0,
+        "kind": "result",
+        "samples": sum(window["samples"] for window in everything),
+        "batches": sum(window["batches"] for window in everything),
         "samples_per_s": rate,
         "samples_per_s_ci95": interval,
         "images_per_s": _images_per_s(ranks, rate),
@@ -56,91 +57,94 @@ def result(records: list[Record], stop_reason: str) -> Record:
         "measured_s": min(rank.seconds for rank in ranks) or None,
         "drained_s": max(rank.drained_s for rank in ranks),
         "blocks": min(len(rank.blocks) for rank in ranks),
-        "dataset_build_s": highest(loaders, "dataset_build_s"),
-        "loader_build_s": highest(loaders, "loader_build_s"),
-        "iter_s": highest(startups, "iter_s"),
-        "first_batch_s": highest(startups, "first_batch_s"),
+        "dataset_build_s": highest(each["dataset_build_s"] for each in loaders),
+        "loader_build_s": highest(each["loader_build_s"] for each in loaders),
+        "iter_s": highest(each["iter_s"] for each in startups),
+        "first_batch_s": highest(each["first_batch_s"] for each in startups),
         "wait_share": wait_share(ranks) if rate else None,
-        **time_statistics(timed),
-        **_memory(select(records, "usage")),
-        **_cores(select(records, "usage"), timed),
+        **batch_times(timed),
+        **_memory(nodes),
+        "busy_cores": _busy_cores(nodes, timed, lambda usage: usage["cpu_s"]),
+        "other_busy_cores": _busy_cores(nodes, timed, lambda usage: usage["other_cpu_s"]),
     }
-
-
-def time_statistics(windows: list[Record]) -> dict[str, float | None]:
-    statistics: dict[str, float | None] = {}
-    for name in TIMES:
-        histogram = Histogram(w["histograms"][name] for w in windows if name in w["histograms"])
-        statistics[f"{name}_mean_s"] = ratio(total(windows, f"{name}_s"), histogram.count)
-        statistics[f"{name}_std_s"] = histogram.deviation()
-        statistics |= {f"{name}_p{p}_s": histogram.percentile(p) for p in PERCENTILES}
-    return statistics
 
 
 def _images_per_s(ranks: list[Estimate], rate: float | None) -> float | None:
     blocks = [block for rank in ranks for block in rank.blocks]
-    images_per_sample = ratio(total(blocks, "images"), total(blocks, "samples"))
+    images_per_sample = ratio(total(b["images"] for b in blocks), sum(b["samples"] for b in blocks))
     return rate * images_per_sample if rate and images_per_sample else None
 
 
 def wait_share(ranks: list[Estimate]) -> float | None:
     """A backlog that was used up counts as waiting, which it becomes once it is gone."""
-    waited = sum(rank.drained_s + total(rank.blocks, "wait_s") for rank in ranks)
+    waited = sum(rank.drained_s + sum(block["wait_s"] for block in rank.blocks) for rank in ranks)
     return ratio(waited, sum(rank.seconds + rank.drained_s for rank in ranks))
 
 
-def _memory(usage: list[Record]) -> dict[str, int | None]:
+def _memory(nodes: list[list[schema.Usage]]) -> schema.MemoryFigures:
     """Each figure is summed over the machines."""
-    nodes = group(usage, "node").values()
 
-    def summed(key: str, moment: str | None = None) -> int | None:
+    def summed(
+        figure: Callable[[schema.Usage], int | None], moment: schema.Moment | None = None
+    ) -> int | None:
         values = [
-            highest((r for r in node if moment in (None, r["moment"])), key) for node in nodes
+            highest(figure(u) for u in node if moment in (None, u["moment"])) for node in nodes
         ]
-        return sum(values) if values and None not in values else None
+        return None if None in values else total(values)
 
-    before, peak = summed("memory_bytes", "before_loader"), summed("peak_memory_bytes")
+    before = summed(lambda usage: usage["memory_bytes"], "before_loader")
+    peak = summed(lambda usage: usage["peak_memory_bytes"])
     return {
         "memory_before_bytes": before,
-        "memory_started_bytes": summed("memory_bytes", "started"),
-        "peak_pss_bytes": summed("peak_pss_bytes"),
-        "peak_shm_bytes": summed("peak_shm_bytes"),
+        "memory_started_bytes": summed(lambda usage: usage["memory_bytes"], "started"),
+        "peak_pss_bytes": summed(lambda usage: usage["peak_pss_bytes"]),
+        "peak_shm_bytes": summed(lambda usage: usage["peak_shm_bytes"]),
         "peak_memory_bytes": peak,
         "memory_increase_bytes": None if peak is None or before is None else peak - before,
     }
 
 
-def _cores(usage: list[Record], windows: list[Record]) -> dict[str, float | None]:
-    """Cores kept busy over the timed windows, on the machine where that was most."""
-    start = min(known(windows, "time_s"), default=0)
+def _busy_cores(
+    nodes: list[list[schema.Usage]],
+    windows: list[schema.Window],
+    cpu_s: Callable[[schema.Usage], float],
+) -> float | None:
+    """Over the timed windows, on the machine where that was most."""
+    start = min((w["time_s"] for w in windows), default=0)
     end = max((w["time_s"] + w["duration_s"] for w in windows), default=0)
-    rates: list[Record] = []
-    for node in group(usage, "node").values():
+    rates = []
+    for node in nodes:
         inside = [record for record in node if start <= record["time_s"] <= end]
         if inside and (seconds := inside[-1]["time_s"] - inside[0]["time_s"]) >= 0.5:
-            keys = ("cpu_s", "other_cpu_s")
-            rates.append({key: max(0, inside[-1][key] - inside[0][key]) / seconds for key in keys})
-    return {
-        "busy_cores": highest(rates, "cpu_s"),
-        "other_busy_cores": highest(rates, "other_cpu_s"),
-    }
+            rates.append(max(0, cpu_s(inside[-1]) - cpu_s(inside[0])) / seconds)
+    return highest(rates)
 
 
-def over_repeats(results: list[Record]) -> Record:
+def over_repeats(results: list[schema.Result]) -> schema.Result:
     """The median repeat, with the mean rate and an interval that includes run-to-run noise."""
-    rated = sorted((r for r in results if r["samples_per_s"]), key=lambda r: r["samples_per_s"])
-    if len(rated) < 2:
+    rated = [each for each in results if each["samples_per_s"]]
+    rated.sort(key=lambda each: each["samples_per_s"] or 0.0)
+    rates = known(each["samples_per_s"] for each in rated)
+    if (between := mean_interval(rates)) is None:
         return (rated or results)[0] | {"repeats": 1}
-    rates: list[Any] = known(rated, "samples_per_s")
-    between = mean_interval(rates)
-    assert between is not None
     # Repeats that happen to agree are no more certain than their own intervals allow.
-    widths = [(high - low) / 2 for low, high in known(rated, "samples_per_s_ci95")]
+    widths = [(high - low) / 2 for low, high in known(r["samples_per_s_ci95"] for r in rated)]
     error = max(between[1] - fmean(rates), fmean(widths or [0]) / len(rated) ** 0.5)
     return rated[len(rated) // 2] | {
         "samples_per_s": fmean(rates),
         "samples_per_s_ci95": [max(0.0, fmean(rates) - error), fmean(rates) + error],
-        "images_per_s": ratio(total(rated, "images_per_s"), len(rated)),
+        "images_per_s": ratio(total(r["images_per_s"] for r in rated), len(rated)),
         "steady": all(r["steady"] for r in rated),
         "repeats": len(rated),
+    }
+
+
+def tried(result: schema.Result | None) -> schema.Tried:
+    """What a workload keeps of a trial that it compares with others."""
+    return {
+        "trial": result["trial"] if result else None,
+        "samples_per_s": result["samples_per_s"] if result else None,
+        "samples_per_s_ci95": result["samples_per_s_ci95"] if result else None,
+        "steady": result["steady"] if result else None,
+        "peak_memory_bytes": result["peak_memory_bytes"] if result else None,
     }

@@ -1,11 +1,11 @@
 """Finds the steady state among one rank's windows, and the rate in it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 from dlprof.analysis.interval import Interval, rate_interval
-from dlprof.records import Record, group
+from dlprof.records import group, schema
 
 # Fewer windows than this say too little about a trend to be called steady.
 MIN_WINDOWS = 3
@@ -14,16 +14,13 @@ LONG_STRETCH = 20
 # A backlog that falls more slowly than twice this, in seconds a second, is level.
 LEVEL = 0.0025
 
-# What a rate rests on, best first. `body` was too short or still draining, and `epochs` are
-# whole epochs with their start-up, for a dataset that ends before its workers are in step.
-# `start` is all there was of a run that ended before any of those.
-Basis = Literal["steady", "body", "epochs", "start", "nothing"]
+Block = schema.Window | schema.Epoch
 
 
 @dataclass(frozen=True)
 class Estimate:
-    basis: Basis
-    blocks: list[Record]  # each has `samples` and `duration_s`
+    basis: schema.Basis
+    blocks: Sequence[Block]
     drained_s: float = 0.0  # time that the consumer saved by using up a backlog
 
     @property
@@ -42,7 +39,7 @@ class Estimate:
     @cached_property
     def interval(self) -> Interval | None:
         consumed = rate_interval(
-            *([b[key] for b in self.blocks] for key in ("samples", "duration_s"))
+            [b["samples"] for b in self.blocks], [b["duration_s"] for b in self.blocks]
         )
         if consumed is None:
             return None
@@ -50,8 +47,9 @@ class Estimate:
         return consumed[0] * self.seconds / (self.seconds + self.drained_s), consumed[1]
 
 
-def estimate(windows: list[Record], epochs: list[Record]) -> Estimate:
-    stretches = list(group((w for w in windows if w["phase"] == "body"), "epoch").values())
+def estimate(windows: list[schema.Window], epochs: list[schema.Epoch]) -> Estimate:
+    body = (window for window in windows if window["phase"] == "body")
+    stretches = list(group(body, lambda window: window["epoch"]).values())
     steady = [window for stretch in stretches for window in _settled(stretch)]
     if len(steady) >= MIN_WINDOWS:
         return Estimate("steady", steady)
@@ -63,7 +61,7 @@ def estimate(windows: list[Record], epochs: list[Record]) -> Estimate:
     return Estimate("epochs" if whole else "nothing", whole[1:] or whole)
 
 
-def _settled(stretch: list[Record]) -> list[Record]:
+def _settled(stretch: list[schema.Window]) -> list[schema.Window]:
     """The windows of one epoch from where its backlog no longer falls.
 
     The lead is how long finished batches had been waiting when they were asked for. The stretch

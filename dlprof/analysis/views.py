@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 from dlprof.analysis.result import over_repeats
-from dlprof.records import Record, group
+from dlprof.config.options import Config
+from dlprof.records import Kind, Record, by_label, group, has_labels, name_of, schema, select
+from dlprof.records.origin import Origin, origin_of
 from dlprof.records.run import Run
 
 
@@ -13,32 +16,36 @@ from dlprof.records.run import Run
 class View:
     """One loader's result, with the records of the trial that it stands on."""
 
-    result: Record
+    result: schema.Result
     records: list[Record]
-    header: Record
+    header: schema.Header
 
     @cached_property
     def _kinds(self) -> dict[str, list[Record]]:
-        return group(self.records, "kind")
+        return by_label(self.records, "kind")
 
-    def select(self, kind: str) -> list[Record]:
-        return self._kinds.get(kind, [])
+    def select(self, kind: type[Kind]) -> list[Kind]:
+        return cast(list[Kind], self._kinds.get(name_of(kind), []))
 
-    def one(self, kind: str) -> Record:
-        """The first record of a kind; an empty one if there is none."""
-        return next(iter(self.select(kind)), {})
+    def one(self, kind: type[Kind]) -> Kind | None:
+        """The first record of a kind."""
+        return next(iter(self.select(kind)), None)
 
     @property
-    def loader(self) -> Record:
-        return self.one("loader")
+    def origin(self) -> Origin:
+        return origin_of(self.header)
+
+    @property
+    def loader(self) -> schema.Loader:
+        return self.select(schema.Loader)[0]
 
     @property
     def workers(self) -> int:
-        return int(self.loader["num_workers"] or 0)
+        return self.loader["num_workers"] or 0
 
     @property
     def local_ranks(self) -> int:
-        return len(group(self.select("loader"), "node")[self.loader["node"]])
+        return len(select(self.select(schema.Loader), schema.Loader, node=self.loader["node"]))
 
     @property
     def cores(self) -> float:
@@ -46,39 +53,42 @@ class View:
 
     @property
     def batch_size(self) -> float:
-        return float(self.result["samples"] / max(1, self.result["batches"]))
+        return self.result["samples"] / max(1, self.result["batches"])
 
     @property
     def epoch_batches(self) -> int | None:
         """Of a whole epoch, even where the run cut it short."""
-        complete = (epoch["batches"] for epoch in self.select("epoch") if epoch["complete"])
+        complete = (epoch["batches"] for epoch in self.select(schema.Epoch) if epoch["complete"])
         return self.loader["length"] or max(complete, default=None)
 
-    def config(self, section: str) -> Record:
+    def config(self, section: str) -> Config:
         return dict(self.header["config"].get(section) or {})
 
 
-def view_of(run: Run, result: Record) -> View:
+def is_about(record: Record, trial: int, loader: str) -> bool:
+    """A record without a loader is about all of its trial's, unless it is a note."""
+    is_shared = record["kind"] != "note" and has_labels(record, trial=trial, loader=None)
+    return is_shared or has_labels(record, trial=trial, loader=loader)
+
+
+def view_of(run: Run, result: schema.Result) -> View:
     trial, name = result["trial"], result["loader"]
-    own = [
-        record
-        for record in run.records
-        if record.get("trial") == trial
-        and record.get("loader") in ((name,) if record["kind"] == "note" else (name, None))
-    ]
-    return View(result, own, run.header)
+    return View(result, [each for each in run.records if is_about(each, trial, name)], run.header)
 
 
 def views(run: Run) -> Iterator[View]:
     """The headline trial's loaders, each combined with its repeats. The headline comes first."""
-    trials, headline = run.select("trial"), run.summary.get("trial")
-    label = next((trial["label"] for trial in trials if trial["trial"] == headline), None)
+    if not (headline := run.result):
+        return
+    trials = run.select(schema.Trial)
+    label = next((each["label"] for each in trials if each["trial"] == headline["trial"]), None)
     sound = {each["trial"] for each in trials if each["label"] == label and each["status"] == "ok"}
-    results = [each for each in run.select("result") if each["trial"] in (sound or {headline})]
-    results.sort(key=lambda each: each["loader"] != run.summary.get("loader"))
-    for repeats in group(results, "loader").values():
+    shown = sound or {headline["trial"]}
+    results = [each for each in run.select(schema.Result) if each["trial"] in shown]
+    results.sort(key=lambda each: each["loader"] != headline["loader"])
+    for repeats in group(results, lambda each: each["loader"]).values():
         yield view_of(run, over_repeats(repeats))
 
 
-def stage_name(stage: Record) -> str:
+def stage_name(stage: schema.Stage) -> str:
     return " > ".join([*stage["parents"], stage["name"]])

@@ -3,24 +3,27 @@
 from collections.abc import Iterator
 
 from dlprof.analysis.result import rank_estimates, timed_windows
-from dlprof.records import Record, group, ratio, total
+from dlprof.records import Record, group, ratio, schema, total
 
 
-def worker_records(records: list[Record]) -> Iterator[Record]:
-    for rank, windows in group(timed_windows(records, rank_estimates(records)), "rank").items():
-        seconds = total(windows, "duration_s")
+def worker_records(records: list[Record]) -> Iterator[schema.Worker]:
+    timed = timed_windows(records, rank_estimates(records))
+    for rank, windows in group(timed, lambda window: window["rank"]).items():
+        seconds = sum(window["duration_s"] for window in windows)
         for worker in range(max(len(window["worker_busy_s"]) for window in windows)):
             busy = sum(sum(window["worker_busy_s"][worker : worker + 1]) for window in windows)
             # A batch that was begun before the first window can push this just past 1.
-            yield {"rank": rank, "worker": worker, "busy_share": min(1.0, busy / seconds)}
+            share = min(1.0, busy / seconds)
+            yield {"kind": "worker", "rank": rank, "worker": worker, "busy_share": share}
 
 
-def handover(records: list[Record]) -> Record:
+def with_receiving(sending: schema.Handover, records: list[Record]) -> schema.Handover:
     windows = timed_windows(records, rank_estimates(records))
-    batches = total(windows, "batches")
-    return {
-        "receive_s": ratio(total(windows, "receive_s"), batches),
-        "pin_s": ratio(total(windows, "pin_s"), batches),
+    batches = sum(window["batches"] for window in windows)
+    seconds = sum(window["duration_s"] for window in windows)
+    return sending | {
+        "receive_s": ratio(total(each["receive_s"] for each in windows), batches),
+        "pin_s": ratio(total(each["pin_s"] for each in windows), batches),
         # Little's law: the time that batches spent ready, over the time that passed.
-        "queue_depth": ratio(total(windows, "ready_s"), total(windows, "duration_s")),
+        "queue_depth": ratio(total(each["ready_s"] for each in windows), seconds),
     }

@@ -11,48 +11,52 @@ from dlprof.probes.guard import quietly
 from dlprof.probes.heaps import largest_collection
 from dlprof.probes.search import fields
 from dlprof.probes.sources import hook, reads_batches
+from dlprof.records import schema
 from dlprof.system.machine import default_start_method
-
-SETTINGS = (
-    *("batch_size", "num_workers", "prefetch_factor", "persistent_workers", "pin_memory"),
-    *("drop_last", "in_order", "timeout"),
-)
+from dlprof.wire import events
 
 
-def describe(loader: Any, dataset: Any, is_watched: bool = False) -> dict[str, Any]:
+def describe(loader: Any, dataset: Any, is_watched: bool = False) -> schema.Description:
     is_stream = isinstance(dataset, IterableDataset)
-    settings = {name: _plain(getattr(loader, name, None)) for name in SETTINGS}
+    workers = _setting(loader, "num_workers")
     sampler = getattr(loader, "batch_sampler", None)
     sampler = getattr(sampler, "sampler", sampler)
     if sampler is None:
         sampler = getattr(loader, "sampler", None)
-    return (
-        settings
-        | getattr(loader, "dlprof_settings", {})
-        | {
-            "type": None if loader is None else _type_name(loader),  # none behind --fetch
-            "sampler": None if is_stream or sampler is None else _type_name(sampler),
-            "shuffles": _shuffles(dataset if is_stream else sampler, is_stream),
-            "reads_batches": reads_batches(dataset),
-            "largest_collection": largest_collection(dataset) if settings["num_workers"] else None,
-            "is_training": torch.is_grad_enabled(),
-            "start_method": _start_method(loader) if settings["num_workers"] else None,
-            "dropped_options": getattr(loader, "dlprof_dropped", []),
-            "length": _batches(loader, is_stream, is_watched),
-            "dataset_type": None if dataset is None else _type_name(dataset),
-            "dataset_length": harmless_length(dataset) if is_watched else length(dataset),
-            "is_stream": is_stream,
-            "sample_data": bool(hook(dataset, "sample_data")),
-            "notes": hook(dataset, "notes") or [],
-            "torch_threads": torch.get_num_threads(),
-        }
-    )
+    description: schema.Description = {
+        "batch_size": _setting(loader, "batch_size"),
+        "num_workers": workers,
+        "prefetch_factor": _setting(loader, "prefetch_factor"),
+        "persistent_workers": _setting(loader, "persistent_workers"),
+        "pin_memory": _setting(loader, "pin_memory"),
+        "drop_last": _setting(loader, "drop_last"),
+        "in_order": _setting(loader, "in_order"),
+        "timeout": _setting(loader, "timeout"),
+        "type": None if loader is None else _type_name(loader),  # none behind --fetch
+        "sampler": None if is_stream or sampler is None else _type_name(sampler),
+        "shuffles": _shuffles(dataset if is_stream else sampler, is_stream),
+        "reads_batches": reads_batches(dataset),
+        "largest_collection": largest_collection(dataset) if workers else None,
+        "is_training": torch.is_grad_enabled(),
+        "start_method": _start_method(loader) if workers else None,
+        "dropped_options": getattr(loader, "dlprof_dropped", []),
+        "length": _batches(loader, is_stream, is_watched),
+        "dataset_type": None if dataset is None else _type_name(dataset),
+        "dataset_length": harmless_length(dataset) if is_watched else length(dataset),
+        "is_stream": is_stream,
+        "sample_data": bool(hook(dataset, "sample_data")),
+        "notes": hook(dataset, "notes") or [],
+        "torch_threads": torch.get_num_threads(),
+    }
+    own_settings: Any = getattr(loader, "dlprof_settings", {})
+    description.update(own_settings)
+    return description
 
 
-def pipeline_shape(loader: Any) -> dict[str, Any]:
+def pipeline_shape(loader: Any) -> events.PipelineShape:
     """How many batches the loader makes at once, and how many it may hold ahead."""
-    workers = _plain(getattr(loader, "num_workers", None)) or 0
-    prefetch = _plain(getattr(loader, "prefetch_factor", None)) or 2
+    workers = _setting(loader, "num_workers") or 0
+    prefetch = _setting(loader, "prefetch_factor") or 2
     return {
         "workers": workers,
         "depth": workers * prefetch,
@@ -98,15 +102,18 @@ def _shuffles(source: Any, is_stream: bool) -> bool:
 
 def _start_method(loader: Any) -> str | None:
     if not isinstance(loader, DataLoader):
-        return _plain(getattr(loader, "start_method", None), str)  # type: ignore[no-any-return]
+        method = getattr(loader, "start_method", None)
+        return method if isinstance(method, str) else None
     if context := loader.multiprocessing_context:
         return str(context.get_start_method())
     chosen = multiprocessing.get_start_method(allow_none=True)
     return chosen or default_start_method()
 
 
-def _plain(value: Any, kind: Any = int | float) -> Any:
-    return value if isinstance(value, kind) else None
+def _setting(loader: Any, name: str) -> Any:
+    """A number or a switch. A loader of another make may have anything under such a name."""
+    value = getattr(loader, name, None)
+    return value if isinstance(value, int | float) else None
 
 
 def _type_name(value: Any) -> str:

@@ -10,9 +10,11 @@ from dlprof.probes.maker import Receipt, Settings
 from dlprof.probes.sources import hook
 from dlprof.probes.structure import count_samples
 from dlprof.probes.torch_internals import Tap
+from dlprof.records import schema
+from dlprof.wire import events
 from dlprof.wire.rows import FORMAT, NONE
 
-Identity = tuple[Receipt, dict[str, Any] | None]
+Identity = tuple[Receipt, schema.Views | None]
 
 
 class Meter:
@@ -33,15 +35,16 @@ class Meter:
         size = getattr(loader, "batch_size", None)
         self._batch_size = size if isinstance(size, int) else None
 
-    def counted_by(self, facts: dict[str, Any]) -> str:
+    def counted_by(self, facts: schema.Description, is_tapped: bool) -> schema.CountedBy:
         if self._fixed_count:
             return "config"
         is_unbatched_stream = facts["is_stream"] and facts["batch_size"] is None
-        is_seen = self._passes_batches_on and not facts["probe_problem"]
+        is_seen = self._passes_batches_on and is_tapped
         return "indices" if is_seen and not is_unbatched_stream else "structure"
 
-    def send(self, event: str, **values: Any) -> None:
-        self._journal.send(event, loader=self.number, **values)
+    def send(self, event: events.FromLoop | events.FromProbe) -> None:
+        event["loader"] = self.number
+        self._journal.send(event)
 
     def receipt(self, batch: Any) -> Receipt:
         """What is known of the batch that has just been delivered."""
@@ -66,12 +69,12 @@ class Meter:
     ) -> None:
         (r, description), images = identity, 0
         if description:
-            self.send("described", description=description)
+            self.send({"event": "described", "description": description})
             images = description["images"]
         times = (self.number, asked, arrived, done, transfer, step, self._fixed_count or r.samples)
         self._journal.write(FORMAT % (*times, r.worker, r.making, r.made, r.receive, r.pin, images))
 
-    def _tapped(self, inner: Any, pickled: dict[str, Any]) -> None:
-        self.send("pipeline", **pipeline_shape(inner))
+    def _tapped(self, inner: Any, pickled: schema.Pickled | None) -> None:
+        self.send({"event": "pipeline", **pipeline_shape(inner)})
         if pickled:
-            self.send("pickle", pickled=pickled)
+            self.send({"event": "pickle", "pickled": pickled})

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from dlprof.config.measure import Measure
 from dlprof.probes import tracebacks
-from dlprof.wire import shared
+from dlprof.records import Record, schema
+from dlprof.wire import events, shared
 from dlprof.wire.journal import Journal
 
 # Long enough for a scan of many large processes; the trial goes on without the reading after it.
@@ -25,21 +26,29 @@ class Session:
 
     def announce(self, phase: str) -> None:
         """Say which part of start-up is running. Start-up may take long without being a hang."""
-        self.journal.send("phase", phase=phase)
+        self.journal.send({"event": "phase", "phase": phase})
 
-    def record(self, kind: str, **values: object) -> None:
+    def say_hello(self) -> None:
+        self.journal.send({"event": "hello", "worker": None, "inherited": None})
+
+    def record(self, record: Record) -> None:
         """Have a record written as it is."""
-        self.journal.send("record", record={"kind": kind} | values)
+        self.journal.send({"event": "record", "record": record})
 
     def report(self, error: BaseException, exits: dict[int, int] | None = None) -> None:
         """`exits` has the exit code of each worker that died."""
-        event = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
-        self.journal.send(event, exits=exits or {}, **tracebacks.describe(error))
+        self.journal.send(
+            events.Error(
+                event="interrupted" if isinstance(error, KeyboardInterrupt) else "error",
+                exits={str(pid): code for pid, code in (exits or {}).items()},
+                **tracebacks.describe(error),
+            )
+        )
 
-    def read_memory(self, loader: str, moment: str) -> None:
+    def read_memory(self, loader: str, moment: schema.Moment) -> None:
         """Hold still while the supervisor reads the memory. Never call it in a timed span."""
         self._readings += 1
-        self.journal.send("read_memory", name=loader, moment=moment)
+        self.journal.send({"event": "read_memory", "name": loader, "moment": moment})
         deadline = time.monotonic() + MEMORY_PATIENCE_S
         while self.board[shared.MEMORY_READ] < self._readings and time.monotonic() < deadline:
             time.sleep(0.002)

@@ -18,7 +18,7 @@ from dlprof.cli import config_files
 from dlprof.cli.arguments import normalise, refuse_foreign_flags
 from dlprof.cli.launch import Launch
 from dlprof.errors import ConfigError
-from dlprof.records import Record
+from dlprof.records import schema
 from dlprof.supervisor import torchrun
 
 PACKAGE = Path(__file__).parents[1]
@@ -65,7 +65,7 @@ class CheckJobs(Callback):
         self.launch.jobs = jobs.count
 
 
-def main(arguments: list[str], recorded: dict[str, Record] | None = None) -> int:
+def main(arguments: list[str], recorded: dict[str, schema.Provenance] | None = None) -> int:
     place = torchrun.place()
     if place is None:
         return _launch(arguments, Launch(recorded=recorded or {}))
@@ -132,6 +132,6 @@ def _report(launch: Launch) -> int:
     if not runs:
         return 1
     render(launch.directory, runs)
-    if all(run.summary.get("config_error") for run in runs):
+    if all(run.summary["config_error"] for run in runs):
         raise ConfigError("nothing was measured; see the error above.")
     return 0 if all(run.summary["status"] == "ok" for run in runs) else 1

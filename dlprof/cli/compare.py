@@ -11,7 +11,7 @@ from dlprof.analysis.comparison import compare, regressions
 from dlprof.analysis.conclusion import completed
 from dlprof.errors import ConfigError
 from dlprof.records.run import find_runs, read_run
-from dlprof.reports import comparison
+from dlprof.reports import comparison, terminal
 from dlprof.reports.console import show
 
 
@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
     elif options.markdown:
         print(comparison.as_markdown(compared))
     else:
-        show(comparison.for_terminal(compared))
+        show(terminal.rendered(comparison.blocks(compared)))
     if options.fail_if_slower is None:
         return 0
     if slower := regressions(compared, options.fail_if_slower):

@@ -17,7 +17,7 @@ from dlprof.config import recipe, targets
 from dlprof.config.options import Config
 from dlprof.datasets.preparation import prepare_data
 from dlprof.errors import ConfigError
-from dlprof.records import Record
+from dlprof.records import schema
 from dlprof.records.progress import Display
 from dlprof.records.run import Run
 from dlprof.records.secrets import Secrets
@@ -54,36 +54,38 @@ def run_job(hydra_config: DictConfig, launch: Launch) -> float:
         else ""
     )
     overrides = [each for each in hydra.overrides.task if not (recorded and PLUMBING.match(each))]
-    about = recorded | {
+    provenance: schema.Provenance = {
+        **recorded,
         "overrides": overrides,
         "swept": swept,
         "links": recipe.links_of(hydra_config),
     }
     display = progress.display(title, config["measure"]["log_every"])
-    run = execute(config, directory, about, display, launch.cluster or Cluster())
+    run = execute(config, directory, provenance, display, launch.cluster)
     if is_sweep:
         sweep.announce(title, run)
     else:
         launch.run = run
     if run.summary["status"] == "interrupted":
         raise KeyboardInterrupt
-    return run.summary["samples_per_s"] if run.is_rated else math.nan
+    return run.rate or math.nan
 
 
 def execute(
-    config: Config, directory: Path, about: Record, display: Display, cluster: Cluster
+    config: Config,
+    directory: Path,
+    provenance: schema.Provenance,
+    display: Display,
+    cluster: Cluster | None,
 ) -> Run:
     if "" not in sys.path:
         sys.path.append("")  # a user's own workload, under the console script
     workload = targets.create(config["workload"])
     data = prepare_data(config) if "dataset" in getattr(workload, "reads", ["dataset"]) else None
-    header = about | {
-        "config": config,
-        "environment": environment(Path.cwd(), data, config["seed"])
-        | {"code": code_of(config, Path.cwd())},
-    }
+    machine = environment(Path.cwd(), data, config["seed"])
+    machine["code"] = code_of(config, Path.cwd())
     with interrupts.deferred():
-        supervisor = Supervisor(directory, header, display, cluster)
+        supervisor = Supervisor(directory, config, machine, display, provenance, cluster)
         try:
             outcome = workload.run(supervisor)
         except ConfigError as error:

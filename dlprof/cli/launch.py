@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dlprof.records import Record
+from dlprof.records import schema
 
 if TYPE_CHECKING:
     from dlprof.records.run import Run
@@ -19,5 +19,7 @@ class Launch:
     swept_keys: list[str] = field(default_factory=list)
     jobs: int | None = None
     cluster: "Cluster | None" = None  # under torchrun
-    recorded: dict[str, Record] = field(default_factory=dict)  # a rerun's, for each job's header
+    recorded: dict[str, schema.Provenance] = field(
+        default_factory=dict
+    )  # a rerun's, for each job's header
     run: "Run | None" = None  # a single run's records, which a full disk may lack

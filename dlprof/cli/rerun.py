@@ -17,7 +17,7 @@ from dlprof.config import recipe
 from dlprof.config.options import Config
 from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.errors import ConfigError
-from dlprof.records import Record
+from dlprof.records import Json, schema
 from dlprof.records.run import Run, find_runs, read_run
 from dlprof.reports import words
 from dlprof.reports.console import console, text
@@ -56,18 +56,18 @@ def main(arguments: list[str]) -> int:
     steps = _steps(runs[0], given)
     with tempfile.TemporaryDirectory(prefix="dlprof-") as folder:
         Path(folder, "recorded").mkdir()
-        about = {}
+        about: dict[str, schema.Provenance] = {}
         for nth, (run, config) in enumerate(zip(runs, configs, strict=True)):
             Path(folder, "recorded", f"job{nth}.yaml").write_text(
                 recipe.as_yaml(config), encoding="utf-8"
             )
-            origin = {
+            original: schema.RerunOf = {
                 "directory": str(run.directory),
-                "config_hash": run.header.get("config_hash"),
+                "config_hash": run.header["config_hash"],
                 "changes": changes,
             }
             about[f"job{nth}"] = {
-                "rerun_of": origin,
+                "rerun_of": original,
                 "swept": _kept(run, given) if len(runs) > 1 else {},
             }
         Path(folder, "rerun.yaml").write_text(OmegaConf.to_yaml(PRIMARY), encoding="utf-8")
@@ -75,10 +75,12 @@ def main(arguments: list[str]) -> int:
         plumbing += [f"~{group}" for group in recipe.GROUPS if group not in given]
         plumbing += [f"recorded={','.join(about)}"]
         is_sweep = len(runs) > 1 or any(word in SWEEP_FLAGS for word in arguments)
-        return app.main([*["-m"] * is_sweep, *plumbing, *steps, *options.overrides], about)
+        if is_sweep:
+            plumbing.insert(0, "-m")
+        return app.main([*plumbing, *steps, *options.overrides], about)
 
 
-def _kept(run: Run, given: dict[str, str]) -> Record:
+def _kept(run: Run, given: dict[str, str]) -> Json:
     return {key: value for key, value in run.swept.items() if key not in given}
 
 
@@ -92,9 +94,9 @@ def _distinct(runs: list[Run], given: dict[str, str]) -> list[Run]:
 def _config(run: Run, given: dict[str, str]) -> DictConfig:
     """Without the groups that are chosen anew, which come from today's files."""
     config, links = run.header["config"], run.header.get("links") or {}
-    if "dataset" not in config:
+    if not run.origin.can_rerun:
         raise ConfigError(f"{run.directory} came from dlprof.profile(); call that again instead.")
-    if "watched" in run.header:
+    if run.origin.is_real_training:
         config = config | {"dataset": _borrowed(run, given)}
     is_kept = {key: not (key in recipe.GROUPS and key in given) for key in config}
     if "loader" in given and is_from_script(config["dataset"]):
@@ -112,9 +114,8 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
 
 
 def _borrowed(run: Run, given: dict[str, str]) -> Config:
-    loader = next(
-        iter(run.select("loader", loader=_loader_name(run, given)) or run.select("loader")), None
-    )
+    named = run.select(schema.Loader, loader=_loader_name(run, given))
+    loader = next(iter(named or run.select(schema.Loader)), None)
     if loader is None or loader["dataset_type"] is None:
         raise ConfigError(f"{run.directory} saw no DataLoader, so there is none to borrow.")
     script, directory = loader["script"], run.header["environment"]["directory"]
@@ -134,10 +135,9 @@ def _loader_name(run: Run, given: dict[str, str]) -> str | None:
 def _steps(run: Run, given: dict[str, str]) -> list[str]:
     """A watched script's steps, or the recorded step for another workload that has one."""
     steps = run.header["config"]["workload"].get("step_time") if "workload" in given else None
-    if "watched" in run.header:
-        steps = next(
-            (each["steps_s"] for each in run.select("steps", loader=_loader_name(run, given))), None
-        )
+    if run.origin.is_real_training:
+        recorded = run.select(schema.Steps, loader=_loader_name(run, given))
+        steps = recorded[0]["steps_s"] if recorded else None
     if (
         not steps
         or "workload.step_time" in given
@@ -164,9 +164,9 @@ def _require_withheld(configs: list[DictConfig], given: dict[str, str]) -> None:
         )
 
 
-def _changes_since(run: Run) -> list[Record]:
+def _changes_since(run: Run) -> list[schema.Difference]:
     then = run.header["environment"] | {"dataset_filesystem": None}
-    is_borrowed = "watched" in run.header and os.path.isdir(then["directory"])
+    is_borrowed = run.origin.is_real_training and os.path.isdir(then["directory"])
     directory = Path(then["directory"]) if is_borrowed else Path.cwd()
     now = environment(directory, None, None)
     if "code" in then:

@@ -16,9 +16,11 @@ from dlprof.config.options import Config
 from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.errors import ConfigError
 from dlprof.reports.console import console, text
-from dlprof.supervisor.nodes.node import LocalNode
-from dlprof.supervisor.trial import POLL_S
+from dlprof.supervisor.nodes.local import LocalNode
+from dlprof.supervisor.nodes.node import POLL_S
+from dlprof.supervisor.processes.awake import Clock
 from dlprof.system.machine import default_start_method
+from dlprof.wire import events
 
 OUTPUT_LINES_SHOWN = 15
 
@@ -77,19 +79,19 @@ def _ask_script(request: str) -> Config:
     name = config["dataset"]["module"] or config["dataset"]["path"]
     print(f"Running {name} until it iterates its loader...", file=sys.stderr, flush=True)
     spec = {"config": config, "task": {"_target_": "dlprof.trial.tasks.describe_script"}}
-    node = LocalNode(spec, range(1), Path.cwd(), platform.node())
-    events: list[Config] = []
+    node = LocalNode(spec, range(1), Path.cwd(), platform.node(), Clock())
+    heard: list[events.Event] = []
     try:
-        while not (ends := [event for event in events if event["event"] == "end"]):
+        while not (ends := [event for event in heard if event["event"] == "end"]):
             time.sleep(POLL_S)
-            events += [event for event in node.poll() if event["event"] != "pulse"]
+            heard += [event for event in node.poll() if event["event"] != "pulse"]
     finally:
         node.close()
     if ends[0]["status"] != "ok":
-        output = [line for event in events for line in event.get("lines", ())]
-        prefix = "" if ends[0]["is_config"] else f"{name} failed before it reached its loader: "
+        output = [line for event in heard if event["event"] == "output" for line in event["lines"]]
+        prefix = "" if ends[0].get("is_config") else f"{name} failed before it reached its loader: "
         raise ConfigError("\n".join([f"{prefix}{ends[0]['error']}", *output[-OUTPUT_LINES_SHOWN:]]))
-    own: Config = next(event["record"] for event in events if event["event"] == "record")
+    own = next(event["settings"] for event in heard if event["event"] == "script")
     took = (
         f"Took {own['name']} (batch_size={own['batch_size']}, num_workers={own['num_workers']}); "
         "dataset.loader=NAME picks another. The script's set-up runs once for each trial, outside "

@@ -44,7 +44,9 @@ def main(arguments: list[str]) -> int:
         directory=str(directory),
         is_in_the_way=not options.out or _is_in_the_way(directory, command),
         working_directory=os.getcwd(),
-        sampling={"skip": options.skip, "stop_after_s": options.stop_after, "fetch": options.fetch},
+        skip=options.skip,
+        stop_after_s=options.stop_after,
+        fetch=options.fetch,
         stand_in=os.getpid(),
     )
     ready = json.loads(supervisor.stdout.readline() or "{}")

@@ -24,17 +24,18 @@ from dlprof.cli.watch_results import folder_while_running, publish
 from dlprof.config import recipe
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
+from dlprof.records import schema
 from dlprof.records.run import Run
 from dlprof.reports import progress, render
-from dlprof.supervisor.cluster import Cluster
-from dlprof.supervisor.nodes.watched import Sampling, Watch
+from dlprof.supervisor.nodes.watched import WatchedNode
+from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.command import Command
 from dlprof.supervisor.processes.launch import Launcher
 from dlprof.supervisor.processes.stand_in import catchable_signals
 from dlprof.supervisor.provenance.code import code_of
 from dlprof.supervisor.provenance.environment import environment
 from dlprof.supervisor.run import Supervisor
-from dlprof.supervisor.trial import Outcome
+from dlprof.supervisor.trial import Policy
 
 
 def main() -> None:
@@ -58,12 +59,14 @@ def main() -> None:
 def _supervise(request: dict[str, Any], answers: int) -> None:
     os.chdir(request["working_directory"])
     config, directory = _script_config(request["command"]), Path(request["directory"])
-    header = {
-        "watched": request["command"],
-        "config": config,
-        "links": recipe.links_of(_script_defaults()),
-        "environment": environment(Path.cwd(), None, None) | {"code": code_of(config, Path.cwd())},
-    }
+    machine = environment(Path.cwd(), None, None)
+    machine["code"] = code_of(config, Path.cwd())
+    provenance = schema.Provenance(
+        watched=request["command"], links=recipe.links_of(_script_defaults())
+    )
+    policy = Policy(
+        ranks=None, drives_loaders=False, skip=request["skip"], stop_after_s=request["stop_after_s"]
+    )
     guardian = Launcher()  # it is given no process, so it only removes the scratch folder
     try:
         _answer(answers, scratch=str(guardian.scratch))
@@ -72,16 +75,14 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
         command = Command(started["pid"], request["stand_in"])
         threading.Thread(target=_await_end, args=[command], daemon=True).start()
         written_in = folder_while_running(directory, request["is_in_the_way"])
-        supervisor = Supervisor(written_in, header, progress.Lines("", None), Cluster())
-        sampling, write = Sampling(**request["sampling"]), supervisor.writer_for_trial(0)
-        watch = Watch(command, guardian.scratch, started["origin"], sampling, write)
+        supervisor = Supervisor(written_in, config, machine, progress.Remarks(), provenance)
+        clock = Clock(started["origin"])
+        node = WatchedNode(command, guardian.scratch, clock, request["fetch"])
         try:
-            watch.follow()
-            _answer(answers, was_stopped=watch.was_stopped)
-            outcome = watch.finish(_outcome(command, watch.was_stopped), supervisor.header)
-            supervisor.finish(supervisor.end_trial(0, "watch", outcome, repeat=0, overrides=[]))
+            supervisor.finish(supervisor.follow("watch", [node], policy, clock))
         except Exception as error:  # training matters more, and what was recorded is still kept
             _say_failed(error)
+        _answer(answers, was_stopped=node.was_stopped)
     finally:
         guardian.close()
     command.has_ended.wait()
@@ -131,17 +132,6 @@ def _script_config(command: list[str]) -> Config:
         config["dataset"] |= {"path": command[at], "args": command[at + 1 :]}
     config["dataset"]["directory"] = os.getcwd()
     return config
-
-
-def _outcome(command: Command, was_stopped: bool) -> Outcome:
-    status = command.code if command.code >= 0 else 128 - command.code  # as a shell gives it
-    if status == 0 or was_stopped:
-        return Outcome()
-    if command.was_signalled or status == 128 + signal.SIGINT:
-        return Outcome("interrupted")
-    return Outcome(
-        "failed", f"The command exited with status {status}. What was seen until then is kept."
-    )
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from dlprof.records import schema
+
 Index = tuple[int, Any, int]  # sample, resolution, views
 
 
@@ -61,7 +63,7 @@ class DynamicBatches:
         return plan[self._rank : kept : self._ranks]
 
 
-def describe_views(batch: Any) -> dict[str, Any] | None:
+def describe_views(batch: Any) -> schema.Views | None:
     """The view count, image count, shape and first name of a batch of this kind."""
     first = batch[0] if isinstance(batch, list | tuple) and batch else None
     if not isinstance(first, Mapping) or getattr(first.get("img"), "ndim", 0) != 4:

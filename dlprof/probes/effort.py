@@ -2,8 +2,12 @@
 and the garbage collector."""
 
 from time import process_time_ns
+from typing import Final
 
 from dlprof.system.procfs import ThreadCounter
+from dlprof.wire import events
+
+FROM_THE_SYSTEM: Final = ("queued", "read", "storage")
 
 
 class Effort:
@@ -12,7 +16,7 @@ class Effort:
 
     def __init__(self) -> None:
         self._schedule, self._io = ThreadCounter("schedstat"), ThreadCounter("io")
-        self._before: dict[str, int] = {}
+        self._before: events.Amounts = {}
         self.begin_cycle()
 
     def begin_cycle(self, cpu: int | None = None) -> None:
@@ -28,17 +32,23 @@ class Effort:
         self._before = self._read()
         self._before["process"] = process_time_ns()  # last, to leave the reading itself out
 
-    def stop(self) -> dict[str, int]:
-        cpu, before = process_time_ns(), self._before
-        amounts = {key: value - before[key] for key, value in self._read().items() if key in before}
-        amounts["process"], amounts["cycle_cpu"] = cpu - before["process"], cpu - self._cycle_cpu
-        amounts["cycle_batches"], amounts["cycle_making"] = self._batches, self._making
-        amounts["cycle_gc"] = self._collecting
+    def stop(self) -> events.Amounts:
+        cpu, before, now = process_time_ns(), self._before, self._read()
+        amounts: events.Amounts = {
+            "process": cpu - before["process"],
+            "cycle_cpu": cpu - self._cycle_cpu,
+            "cycle_batches": self._batches,
+            "cycle_making": self._making,
+            "cycle_gc": self._collecting,
+        }
+        for key in FROM_THE_SYSTEM:
+            if key in now and key in before:
+                amounts[key] = now[key] - before[key]
         self.begin_cycle(cpu)
         return amounts
 
-    def _read(self) -> dict[str, int]:
-        counters = {}
+    def _read(self) -> events.Amounts:
+        counters: events.Amounts = {}
         if schedule := self._schedule.read():
             counters["queued"] = int(schedule[1])
         if len(io := self._io.read()) > 9:

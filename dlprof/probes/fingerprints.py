@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dlprof.probes.structure import leaves
+from dlprof.records import schema
 
 SAMPLES = 64
 LEAVES = 64
@@ -26,7 +27,7 @@ class Fingerprinter:
         self.data: Any = None  # what went into collate
         self.files: list[str | None] = []  # what a reader opened for each sample
 
-    def checksums(self, index: Any) -> dict[str, Any]:
+    def checksums(self, index: Any) -> schema.Checksums:
         """About the batch that has just been made."""
         is_batched = isinstance(index, list)
         indices = (index if is_batched else [index])[: self.room]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dlprof.probes.search import children, reachable
+from dlprof.records import schema
 
 MAX_GENERATORS = 16
 
@@ -32,7 +33,7 @@ class Generators:
                         self._named[f"{owner}{name or 'generator'}"] = child
         self._before = {name: _read(each)[0] for name, each in self._named.items()}
 
-    def used(self) -> list[dict[str, Any]]:
+    def used(self) -> list[schema.GeneratorState]:
         """Those drawn from since: the state they began in, and the stream they are in now."""
         now = {name: _read(each) for name, each in self._named.items()}
         return [

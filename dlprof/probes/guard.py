@@ -13,10 +13,11 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from dlprof.wire.journal import Journal
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 PACKAGE = Path(__file__).parents[1]
@@ -33,7 +34,9 @@ def report_to(scratch: Path) -> None:
     _scratch = scratch
 
 
-def safely(probe: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result | None:
+def safely(
+    probe: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Result | None:
     """None if the probe fails."""
     try:
         return probe(*args, **kwargs)
@@ -64,7 +67,7 @@ def failed(error: Exception) -> None:
             with suppress(OSError):
                 _say(f"dlprof: a probe failed, and training goes on without it: {cause}\n")
             if _scratch:
-                Journal(_scratch).send("probe_failed", cause=cause)
+                Journal(_scratch).send({"event": "probe_failed", "cause": cause})
 
 
 def hide_hooks(error: BaseException) -> None:

@@ -9,13 +9,14 @@ import numpy as np
 
 from dlprof.probes.guard import quietly
 from dlprof.probes.search import children, fields, reachable
+from dlprof.records import schema
 
 MIN_ITEMS = 1000
 ITEMS_WEIGHED = 8
 DEPTH = 4
 
 
-def largest_collection(dataset: Any) -> dict[str, Any] | None:
+def largest_collection(dataset: Any) -> schema.Collection | None:
     found = quietly(_weighed, "the dataset", dataset) or []
     for holder, _ in quietly(lambda: list(reachable([dataset]))) or ():
         owner = "" if type(holder) is FunctionType else f"{type(holder).__name__}."
@@ -24,7 +25,7 @@ def largest_collection(dataset: Any) -> dict[str, Any] | None:
     return max(found, key=lambda each: each["bytes"], default=None)
 
 
-def _weighed(name: str, value: Any) -> list[dict[str, Any]]:
+def _weighed(name: str, value: Any) -> list[schema.Collection]:
     if type(value).__name__ == "DataFrame" and len(value) >= MIN_ITEMS:
         size = _size(
             value[:ITEMS_WEIGHED].select_dtypes(include=[np.object_]).to_numpy().ravel(), 2

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -27,7 +26,10 @@ def enclosing({cells}):
             raise
     return relay.__code__
 """
-_hide = partial(safely, hide_hooks)
+
+
+def _hide(error: BaseException) -> None:
+    safely(hide_hooks, error)
 
 
 def is_intercepted(function: FunctionType) -> bool:

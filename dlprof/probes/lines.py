@@ -15,7 +15,7 @@ import sys
 import sysconfig
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, FrameType
@@ -23,6 +23,7 @@ from typing import Any
 
 from dlprof.probes.collector import without_collecting
 from dlprof.probes.guard import PACKAGE, safely
+from dlprof.wire import events
 from dlprof.wire.journal import Journal
 
 PERIOD_S = 0.001
@@ -75,7 +76,7 @@ class LineSampler:
 
     def __init__(
         self,
-        report: Callable[[Journal, list[Any]], None],
+        report: Callable[[Journal, list[events.SampledLine]], None],
         journal: Journal,
         boundary: CodeType,
         dataset: Any,
@@ -183,14 +184,13 @@ def _name(frame: FrameType) -> str | None:
     return f"{frame.f_globals.get('__name__')}.{getattr(code, 'co_qualname', code.co_name)}"
 
 
-def _describe(places: dict[Place, float]) -> list[Any]:
-    """File, line, function, source text, what it called and seconds, for each place."""
-    seconds: Counter[tuple[Any, ...]] = Counter()
+def _describe(places: dict[Place, float]) -> list[events.SampledLine]:
+    seconds: dict[tuple[str, int, str, str, str | None], float] = defaultdict(float)
     for (code, line, instruction, callee), spent in places.items():
         source = linecache.getline(code.co_filename, line).strip()[:200]
         callee = callee or _native_callee(code, instruction)
-        seconds[code.co_filename, line, code.co_name, source, callee] += spent  # type: ignore[assignment]
-    return [[*place, spent] for place, spent in seconds.items()]
+        seconds[code.co_filename, line, code.co_name, source, callee] += spent
+    return [(*place, spent) for place, spent in seconds.items()]
 
 
 def _native_callee(code: CodeType, instruction: int) -> str | None:

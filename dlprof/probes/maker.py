@@ -1,7 +1,6 @@
 """The probe in a thread that makes batches: a worker, or the main thread with 0 workers."""
 
 import heapq
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -23,6 +22,7 @@ from dlprof.probes.sources import layers, locator
 from dlprof.probes.stages import current
 from dlprof.probes.timing import BatchTimer
 from dlprof.probes.transforms import Steps
+from dlprof.records import schema
 from dlprof.wire import shared
 from dlprof.wire.journal import Journal, unique_name
 from dlprof.wire.rows import NONE
@@ -283,7 +283,9 @@ class Maker:
     def _start_sampler(self) -> None:
         cells, loader, dataset = self._cells, self._settings.loader, self._pass.dataset
         self._sampler = LineSampler(
-            report=lambda journal, lines: journal.send("lines", loader=loader, lines=lines),
+            report=lambda journal, lines: journal.send(
+                {"event": "lines", "loader": loader, "lines": lines}
+            ),
             journal=Journal(self._settings.scratch),
             boundary=Maker.make.__code__,
             dataset=next(
@@ -297,13 +299,25 @@ class Maker:
 
     def _report_identity(self, index: Any) -> None:
         """A generator or a sample of an unknown make only goes unchecked."""
-        fingerprinter, generators = self._pass.fingerprinter, self._generators
+        fingerprinter: Fingerprinter | None = self._pass.fingerprinter
+        generators = self._generators
         self._pass.fingerprinter = self._generators = None
-        about = {"loader": self._settings.loader, "worker": self._worker}
+        loader, worker = self._settings.loader, self._worker
         if generators and (used := quietly(generators.used)) is not None:
-            self._journal.send("generators", **about, used=used)
+            self._journal.send(
+                {"event": "generators", "loader": loader, "worker": worker, "used": used}
+            )
         if fingerprinter and (checksums := quietly(fingerprinter.checksums, index)):
-            self._journal.send("fingerprints", **about, nth=self._pass.nth, **checksums)
+            nth = self._pass.nth
+            self._journal.send(
+                {
+                    "event": "fingerprints",
+                    "loader": loader,
+                    "worker": worker,
+                    "nth": nth,
+                    **checksums,
+                }
+            )
             self._pass.fingerprinter = fingerprinter if fingerprinter.room else None
 
     def _report_slow(self, took: int, index: Any) -> None:
@@ -311,24 +325,21 @@ class Maker:
             return
         heapq.heapreplace(self._slowest, took)
         activity = self._slot.read()
-        self._journal.send(
-            "slow_sample",
-            loader=self._settings.loader,
+        sample = schema.SampleTime(
             worker=self._worker,
             index=index if type(index) is int else activity.index,
             file=current.file or activity.file,
             duration_s=took / 1e9,
             first_in_worker=not self._samples,
         )
+        self._journal.send(
+            {"event": "slow_sample", "loader": self._settings.loader, "sample": sample}
+        )
 
     def _report_fault(self, error: BaseException) -> None:
         if current.file and self._cells[DOING] == SAMPLE and self._settings.probes:
             self._slot.show_file(current.file)
         activity = self._slot.read()
-        self._journal.send(
-            "fault",
-            pid=os.getpid(),
-            worker=self._worker,
-            activity=str(activity) if activity.doing else "making a batch",
-            **tracebacks.describe(error),
-        )
+        doing = str(activity) if activity.doing else "making a batch"
+        raised = tracebacks.describe(error)
+        self._journal.send({"event": "fault", "worker": self._worker, "activity": doing, **raised})

@@ -10,6 +10,7 @@ import torch
 from dlprof.probes.guard import quietly
 from dlprof.probes.search import fields
 from dlprof.probes.sources import layers
+from dlprof.records import schema
 
 WORTH_A_LOOK = 1 << 20
 ITEMS_WEIGHED = 8
@@ -17,7 +18,7 @@ DEPTH = 4
 ATTRIBUTES_KEPT = 5
 
 
-def pickle_record(dataset: Any, size_bytes: int, dump_s: float) -> dict[str, Any]:
+def pickle_record(dataset: Any, size_bytes: int, dump_s: float) -> schema.Pickled:
     """Of a worker that has just been pickled. Nothing is pickled twice."""
     attributes = quietly(_largest_attributes, dataset, size_bytes)
     return {"size_bytes": size_bytes, "dump_s": dump_s, "attributes": attributes or {}}

@@ -9,8 +9,9 @@ from dlprof.probes.effort import Effort
 from dlprof.probes.guard import quietly
 from dlprof.probes.slowdown import Slowed
 from dlprof.probes.stages import Stopwatch, Timing, current
-from dlprof.probes.structure import Pictures, Weight, pictures, weigh
+from dlprof.probes.structure import pictures, weigh
 from dlprof.probes.transforms import Steps
+from dlprof.wire import events
 from dlprof.wire.journal import Journal
 
 # Stages are timed on as many batches as this share of the worker's time pays for.
@@ -23,7 +24,6 @@ COUNTERS_COST_NS = 40_000
 COLD_EVENTS = 1_000  # any more are those of a hot loop, whose cost the next batch measures
 # After this many calls have been told of, the rest of a batch's samples run undisturbed.
 MOST_EVENTS = 10_000
-WEIGHTS = (*Weight._fields, *Pictures._fields, "weighed")
 
 
 class BatchTimer:
@@ -87,14 +87,17 @@ class BatchTimer:
         amounts = self.effort.stop()
         _, walls, cpus, calls = zip(*measured, strict=True)
         if (stages := self._settled(measured, samples)) is not None:
-            amounts.update(samples=samples, decoded=pixels, wall=sum(walls), cpu=sum(cpus))
-            amounts |= quietly(_weights, batch) or {}  # some tensors have no storage
+            amounts["samples"], amounts["decoded"] = samples, pixels
+            amounts["wall"], amounts["cpu"] = sum(walls), sum(cpus)
+            amounts.update(quietly(_weights, batch) or {})  # some tensors have no storage
             self._journal.send(
-                "stages",
-                loader=self._loader,
-                stages=stages,
-                amounts=amounts,
-                is_first=self._batches == 1,
+                {
+                    "event": "stages",
+                    "loader": self._loader,
+                    "stages": stages,
+                    "amounts": amounts,
+                    "is_first": self._batches == 1,
+                }
             )
         cost = sum(calls) * STAGE_COST_NS + COUNTERS_COST_NS
         if self._has_heard and self._batches > 1:  # the first finds its way, which is paid once
@@ -123,5 +126,14 @@ class BatchTimer:
         return Slowed(stages, self._stopwatch.transforms(), samples, self.calls.events)
 
 
-def _weights(batch: Any) -> dict[str, int]:
-    return dict(zip(WEIGHTS, (*weigh(batch), *pictures(batch), 1), strict=True))
+def _weights(batch: Any) -> events.Amounts:
+    weight, images = weigh(batch), pictures(batch)
+    return {
+        "weighed": 1,
+        "bytes": weight.bytes,
+        "storages": weight.storages,
+        "shared_bytes": weight.shared_bytes,
+        "frames": images.frames,
+        "pixels": images.pixels,
+        "float_bytes": images.float_bytes,
+    }

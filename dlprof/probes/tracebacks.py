@@ -2,15 +2,15 @@
 
 import traceback
 from pathlib import Path
-from typing import Any
 
 from dlprof.errors import ConfigError, DataError, first_line
 from dlprof.probes.guard import PACKAGE
+from dlprof.wire import events
 
 MAX_CHARACTERS = 20_000
 
 
-def describe(error: BaseException) -> dict[str, Any]:
+def describe(error: BaseException) -> events.Raised:
     # By name, to keep Hydra out of the workers.
     while type(error).__name__ == "InstantiationException" and error.__cause__:
         error = error.__cause__

@@ -1,43 +1,94 @@
-"""The records of a run: their shape, and how they are written and read."""
+"""The records of a run: their shape, and how they are written, read and picked from."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Literal, TypeVar, cast, get_args
+
+from typing_extensions import TypedDict, Unpack
+
+from dlprof.records.schema import Json as Json
+from dlprof.records.schema import Record as Record
 
 SCHEMA = 1
 STATS_FILE = "stats.jsonl"
 TORCH_TRACE_FILE = "torch_trace.json.gz"
 
-Record = dict[str, Any]
+Kind = TypeVar("Kind", bound=Record)
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+Number = TypeVar("Number", int, float)
+
+KIND_NAMES: dict[Any, str] = {
+    each: get_args(each.__annotations__["kind"])[0] for each in get_args(Record)
+}
 
 
-def select(records: Iterable[Record], kind: str, **values: Any) -> list[Record]:
-    """The records of one kind that have all the given values."""
-    return [
-        record
-        for record in records
-        if record["kind"] == kind and all(record.get(k) == v for k, v in values.items())
-    ]
+class Unmeasured(Exception):
+    """A figure that is needed is null. A rule that meets one abstains."""
 
 
-def group(records: Iterable[Record], key: str) -> dict[Any, list[Record]]:
-    groups: dict[Any, list[Record]] = {}
-    for record in records:
-        groups.setdefault(record.get(key), []).append(record)
+class Labels(TypedDict, total=False):
+    trial: int | None
+    loader: str | None
+    rank: int | None
+    node: str
+
+
+def name_of(kind: type[Kind]) -> str:
+    """Code without types may give the name itself, which also serves for a kind of its own."""
+    return kind if isinstance(kind, str) else KIND_NAMES[kind]
+
+
+def select(records: Iterable[Record], kind: type[Kind], **labels: Unpack[Labels]) -> list[Kind]:
+    """The records of one kind that have all the given labels."""
+    name = name_of(kind)
+    found = [record for record in records if record["kind"] == name]
+    return cast(list[Kind], [r for r in found if has_labels(r, **labels)] if labels else found)
+
+
+def has_labels(record: Mapping[str, object], **labels: Unpack[Labels]) -> bool:
+    """A label that the record lacks is None."""
+    return all(record.get(key) == value for key, value in labels.items())
+
+
+def by_label(
+    records: Iterable[Record], label: Literal["kind", "trial", "loader", "rank"]
+) -> dict[Any, list[Record]]:
+    """Those that lack it are under None."""
+    loose: Iterable[Any] = records
+    return group(loose, lambda record: record.get(label))
+
+
+def labelled(record: Kind, **labels: Unpack[Labels]) -> Kind:
+    """With those of the labels that it does not have yet."""
+    return cast(Kind, {"kind": record["kind"], **labels, **record})
+
+
+def group(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 
-def total(records: Iterable[Record], key: str) -> Any:
-    """The sum over the records that measured `key`, or None when none did."""
-    values = known(records, key)
-    return sum(values) if values else None
+def measured(value: Item | None) -> Item:
+    """For a figure that nothing can stand in for."""
+    if value is None:
+        raise Unmeasured
+    return value
 
 
-def highest(records: Iterable[Record], key: str) -> Any:
-    return max(known(records, key), default=None)
+def known(values: Iterable[Item | None]) -> list[Item]:
+    return [value for value in values if value is not None]
 
 
-def known(records: Iterable[Record], key: str) -> list[Any]:
-    return [record[key] for record in records if record.get(key) is not None]
+def total(values: Iterable[Number | None]) -> Number | None:
+    """The sum of those that were measured, or None when none was."""
+    measured = known(values)
+    return sum(measured) if measured else None
+
+
+def highest(values: Iterable[Number | None]) -> Number | None:
+    return max(known(values), default=None)
 
 
 def ratio(part: float | None, whole: float | None) -> float | None:

@@ -7,15 +7,15 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-GROWTH = 1.02
+from dlprof.records.schema import StoredHistogram
 
-Stored = dict[str, list[int]]
+GROWTH = 1.02
 
 
 class Histogram:
     """Bin `b` counts the durations nearest to `GROWTH ** b` nanoseconds."""
 
-    def __init__(self, stored: Iterable[Stored] = ()) -> None:
+    def __init__(self, stored: Iterable[StoredHistogram] = ()) -> None:
         self._counts: Counter[int] = Counter()
         for part in stored:
             self._counts.update(dict(zip(part["bins"], part["counts"], strict=True)))
@@ -28,7 +28,7 @@ class Histogram:
         bins = np.rint(np.log(np.maximum(nanoseconds, 1)) / math.log(GROWTH))
         self._counts.update(bins.astype(int).tolist())
 
-    def stored(self) -> Stored:
+    def stored(self) -> StoredHistogram:
         bins = sorted(self._counts)
         return {"bins": bins, "counts": [self._counts[b] for b in bins]}
 

@@ -4,10 +4,25 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import cast
+
+from typing_extensions import Unpack
 
 from dlprof.errors import ConfigError
-from dlprof.records import SCHEMA, STATS_FILE, Record, group, select
+from dlprof.records import (
+    SCHEMA,
+    STATS_FILE,
+    Json,
+    Kind,
+    Labels,
+    Record,
+    by_label,
+    name_of,
+    schema,
+    select,
+)
+from dlprof.records.keys import fill_in
+from dlprof.records.origin import Origin, origin_of
 
 DETAIL = {"window", "batch", "span", "memory", "usage", "process", "interim", "fingerprint"}
 
@@ -22,10 +37,10 @@ class Run:
 
     @cached_property
     def _kinds(self) -> dict[str, list[Record]]:
-        return group(self.records, "kind")
+        return by_label(self.records, "kind")
 
-    def select(self, kind: str, **values: Any) -> list[Record]:
-        return select(self._kinds.get(kind, ()), kind, **values)
+    def select(self, kind: type[Kind], **labels: Unpack[Labels]) -> list[Kind]:
+        return select(self._kinds.get(name_of(kind), ()), kind, **labels)
 
     def outline(self) -> "Run":
         """Without the kinds that grow with its length, so that a large sweep fits in memory."""
@@ -34,26 +49,52 @@ class Run:
         )
 
     @property
-    def header(self) -> Record:
-        return self.records[0]
+    def header(self) -> schema.Header:
+        return cast(schema.Header, self.records[0])
 
     @property
-    def swept(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
+        return origin_of(self.header)
+
+    @property
+    def swept(self) -> Json:
         """The values that tell this job from the others of its sweep."""
         return dict(self.header.get("swept") or {})
 
     @property
-    def summary(self) -> Record:
+    def summary(self) -> schema.Summary:
         """The last word on the run. One that was killed, or is still going, is `unfinished`."""
-        summaries = self.select("summary")
-        return summaries[-1] if summaries else {"status": "unfinished", "error": None}
+        summaries = self.select(schema.Summary)
+        return summaries[-1] if summaries else summary_of(None, "unfinished")
 
     @property
-    def is_rated(self) -> bool:
-        return self.summary["status"] == "ok" and bool(self.summary["samples_per_s"])
+    def result(self) -> schema.Result | None:
+        """The headline loader's, which the summary repeats."""
+        if "loader" not in self.summary:
+            return None
+        return cast(schema.Result, {**self.summary, "kind": "result"})
+
+    @property
+    def rate(self) -> float | None:
+        """Samples a second, of a run that went well."""
+        return self.summary["samples_per_s"] if self.summary["status"] == "ok" else None
 
 
-def read_run(directory: Path) -> Run:
+def summary_of(
+    result: schema.Result | None,
+    status: schema.Status,
+    error: str | None = None,
+    config_error: bool = False,
+    ended: str | None = None,
+) -> schema.Summary:
+    ending = {"status": status, "error": error, "config_error": config_error, "ended": ended}
+    summary: Json = {"kind": "summary", **ending}
+    fill_in(summary)
+    return cast(schema.Summary, {**summary, **(result or {}), "kind": "summary"})
+
+
+def read_records(directory: Path) -> list[Json]:
+    """As they stand in the file."""
     path = directory / STATS_FILE
     lines = [line for line in _text(path).split("\n") if line.strip()]
     records = []
@@ -62,7 +103,7 @@ def read_run(directory: Path) -> Run:
             record = json.loads(line)
         except ValueError:
             record = None
-        if isinstance(record, dict) and "kind" in record:
+        if isinstance(record, dict) and isinstance(record.get("kind"), str):
             records.append(record)
         elif number < len(lines):  # only the last line can be torn by a kill
             raise ConfigError(f"{path}: line {number} is not a dlprof record; the file is damaged.")
@@ -73,7 +114,18 @@ def read_run(directory: Path) -> Run:
             f"{path} has schema {records[0].get('schema')!r}, and this dlprof reads schema "
             f"{SCHEMA}. Upgrade dlprof."
         )
-    return Run(directory, records)
+    return records
+
+
+def read_run(directory: Path) -> Run:
+    records = read_records(directory)
+    for number, record in enumerate(records, start=1):
+        if lacking := fill_in(record):
+            raise ConfigError(
+                f"{directory / STATS_FILE}: the {record['kind']} record on line {number} lacks "
+                f"{', '.join(lacking)}; the file is damaged. Restore the line, or remove it."
+            )
+    return Run(directory, cast(list[Record], records))
 
 
 def _text(path: Path) -> str:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import cast
 
 import pandas as pd
 
-from dlprof.records import Record
-from dlprof.records.run import Run, read_runs
+from dlprof.records import Json, Record
+from dlprof.records.run import Run, find_runs, read_records
 
 
 class Tables(Mapping[str, pd.DataFrame]):
@@ -16,7 +17,7 @@ class Tables(Mapping[str, pd.DataFrame]):
     """
 
     def __init__(self, runs: list[Run]) -> None:
-        rows: dict[str, list[Record]] = {}
+        rows: dict[str, list[Json]] = {}
         for run in runs:
             labels = {"job": run.directory.name} | run.swept
             for record in run.records:
@@ -49,4 +50,5 @@ class Tables(Mapping[str, pd.DataFrame]):
 
 def load(directory: str | Path) -> Tables:
     """Read the run or sweep in `directory`."""
-    return Tables(read_runs(directory))
+    runs = [Run(each, cast(list[Record], read_records(each))) for each in find_runs(directory)]
+    return Tables(runs)

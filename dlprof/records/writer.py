@@ -30,9 +30,10 @@ class Writer:
     def write(self, record: Record) -> None:
         """On a full disk the record waits, and is written once there is room."""
         kind = record["kind"]
-        record = self._strict(self._secrets.out_of(record) if kind in WITH_ARGUMENTS else record)
-        self.records.append(record := record | {"kind": kind})
-        self._unwritten += as_line(record)
+        stored = self._strict(self._secrets.out_of(record) if kind in WITH_ARGUMENTS else record)
+        stored["kind"] = kind
+        self.records.append(stored)
+        self._unwritten += as_line(stored)
         try:
             while self._unwritten:
                 self._unwritten = self._unwritten[self._file.write(self._unwritten) :]

@@ -1,14 +1,11 @@
-"""A comparison, for the terminal and as Markdown."""
+"""A comparison, as blocks and as Markdown."""
 
 from collections.abc import Callable, Iterator
 
-from rich.console import Group, RenderableType
-
 from dlprof import units
-from dlprof.analysis.comparison import DISTURBANCES, NOISE
-from dlprof.records import Record
+from dlprof.analysis.comparison import DISTURBANCES, NOISE, SIDES, Comparison, Figure, Pair
 from dlprof.reports import words
-from dlprof.reports.console import labelled, spaced, table, text
+from dlprof.reports.blocks import Block, Cell, Facts, Sentence, Span, Table, Tone
 
 HEADERS = ("", "A", "B", "B / A", "95% interval", "")
 FORMATS: dict[str, Callable[[float], str]] = {
@@ -17,25 +14,33 @@ FORMATS: dict[str, Callable[[float], str]] = {
     "time": units.seconds,
     "bytes": units.size,
 }
-STYLES = {"faster": "green", "smaller": "green", "slower": "red", "larger": "red", NOISE: "dim"}
+TONES: dict[str, Tone] = {
+    "faster": "good",
+    "smaller": "good",
+    "slower": "error",
+    "larger": "error",
+    NOISE: "soft",
+}
 NO_REPEATS = (
     "A side has no repeats, so run-to-run noise was assumed (5% in throughput), on top of each "
     "run's own. Measure both with measure.repeats=3."
 )
 
 
-def for_terminal(comparison: Record) -> RenderableType:
-    parts: list[RenderableType] = []
+def blocks(comparison: Comparison) -> Iterator[Block]:
     for pair in comparison["pairs"]:
-        rows = [[*row[:-1], text(row[-1], STYLES[row[-1]])] for row in map(_row, pair["figures"])]
-        parts.append(
-            Group(text(_title(pair), "bold"), *[table(HEADERS, rows, left=(0, 5))] * bool(rows))
-        )
-    remarks = list(_remarks(comparison))
-    return spaced([*parts, labelled(remarks) if remarks else None])
+        rows: list[list[Cell]] = [
+            [*row[:-1], Span(row[-1], TONES[row[-1]])] for row in map(_row, pair["figures"])
+        ]
+        if rows:
+            yield Table(HEADERS, rows, left=(0, 5), title=_title(pair))
+        else:
+            yield Sentence(_title(pair), "strong")
+    if remarks := list(_remarks(comparison)):
+        yield Facts(remarks)
 
 
-def as_markdown(comparison: Record) -> str:
+def as_markdown(comparison: Comparison) -> str:
     lines = []
     for pair in comparison["pairs"]:
         lines += [f"**{words.markdown(_title(pair))}**", ""]
@@ -55,8 +60,8 @@ def as_markdown(comparison: Record) -> str:
     )
 
 
-def _title(pair: Record) -> str:
-    name = f"{words.settings(pair['swept'])}: " * bool(pair["swept"])
+def _title(pair: Pair) -> str:
+    name = f"{words.settings(pair['swept'])}: " if pair["swept"] else ""
     rate = next((each for each in pair["figures"] if each["name"] == "throughput"), None)
     if rate is None:
         return f"{name}A is {pair['status']['a']}, and B is {pair['status']['b']}."
@@ -67,7 +72,7 @@ def _title(pair: Record) -> str:
     )
 
 
-def _row(figure: Record) -> list[str]:
+def _row(figure: Figure) -> list[str]:
     show = FORMATS[figure["unit"]]
     name = figure["name"].replace("throughput", "samples/s")
     return [
@@ -80,14 +85,14 @@ def _row(figure: Record) -> list[str]:
     ]
 
 
-def _remarks(comparison: Record) -> Iterator[tuple[str, str]]:
+def _remarks(comparison: Comparison) -> Iterator[tuple[str, str]]:
     pairs = comparison["pairs"]
     for line in dict.fromkeys(words.difference(each) for pair in pairs for each in pair["config"]):
         yield "Config", line
     for each in comparison["environment"]:
         is_code = each["key"].startswith(("code.", "git."))
         yield "Code" if is_code else "Environment", words.difference(each)
-    for side in "ab":
+    for side in SIDES:
         only = [name for pair in pairs if pair["figures"] for name in pair["only"][side]]
         only += [
             words.settings(each["swept"])
@@ -103,6 +108,6 @@ def _remarks(comparison: Record) -> Iterator[tuple[str, str]]:
     for code, disturbance in DISTURBANCES.items():
         if any(pair[code] for pair in pairs):
             yield "Note", f"{disturbance}, which can pass for a change."
-    endings = ((side, pair["status"][side]) for pair in pairs if pair["figures"] for side in "ab")
+    endings = ((side, pair["status"][side]) for pair in pairs if pair["figures"] for side in SIDES)
     for side, status in dict.fromkeys(each for each in endings if each[1] != "ok"):
         yield "Note", f"{side.upper()} {words.state(status)}, so its figures are those so far."

@@ -34,10 +34,21 @@ def _facts(progress: Progress) -> list[str]:
     return [fact for fact in facts if isinstance(fact, str)]
 
 
-class Lines(Display):
-    def __init__(self, title: str, log_every: int | None) -> None:
-        self._title, self._log_every = title, log_every
+class Remarks(Display):
+    """Shows no progress, for a terminal that belongs to a watched script."""
+
+    def __init__(self) -> None:
         self._console = console(sys.stderr)
+
+    def relay(self, lines: list[str]) -> None:
+        with suppress(OSError):  # the terminal has closed; the records still matter
+            self._console.print(text("\n".join(lines)), soft_wrap=True)
+
+
+class Lines(Remarks):
+    def __init__(self, title: str, log_every: int | None) -> None:
+        super().__init__()
+        self._title, self._log_every = title, log_every
         self._logged: tuple[str, int] = ("", 0)
 
     def show(self, progress: Progress) -> None:
@@ -53,10 +64,6 @@ class Lines(Display):
             counter = self._title.partition(" ")[0]
             when = f"{counter} {progress.label} {units.seconds(progress.elapsed_s)}".strip()
             self.relay([f"{when}: {', '.join(facts)}"])
-
-    def relay(self, lines: list[str]) -> None:
-        with suppress(OSError):  # the terminal has closed; the records still matter
-            self._console.print(text("\n".join(lines)), soft_wrap=True)
 
 
 class Bar(Lines):

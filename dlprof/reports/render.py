@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dlprof.config.what_if import WhatIf
-from dlprof.records import TORCH_TRACE_FILE
+from dlprof.records import TORCH_TRACE_FILE, schema
 from dlprof.records.run import Run
-from dlprof.reports import page, sweep, tensorboard, terminal, trace, tuning
+from dlprof.reports import contents, page, spreadsheet, sweep, tensorboard, terminal, trace, tuning
 from dlprof.reports.console import console, show, text
 
 HEAD_CHARACTERS = 4096
@@ -31,8 +31,8 @@ def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None
             tensorboard.gather(directory, runs)
     with _saying_if_unwritable():
         if _is_sweep(directory, runs):
-            _require_ours(directory / "results.csv", sweep.CSV_MARK)
-            sweep.write_csv(directory / "results.csv", runs)
+            _require_ours(directory / spreadsheet.FILE, spreadsheet.MARK)
+            spreadsheet.write_csv(directory, runs)
     with _saying_if_unwritable():
         _require_ours(directory / page.FILE, page.MARK)
         page.write_page(directory, runs, _is_sweep(directory, runs), what_if)
@@ -40,7 +40,10 @@ def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None
 
 def render(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> None:
     write_summary_files(directory, runs, what_if)
-    show(sweep.sweep_report(runs) if _is_sweep(directory, runs) else terminal.run_report(runs[0]))
+    if _is_sweep(directory, runs):
+        show(terminal.report(contents.of_sweep(runs, sweep.best(runs))))
+    else:
+        show(terminal.report(contents.of_run(runs[0])))
     screen = console()
     screen.print()
     for label, line in _next_steps(directory, runs):
@@ -64,7 +67,7 @@ def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
     is_sweep, first, here = _is_sweep(directory, runs), runs[0], _typed(directory)
     if (directory / page.FILE).exists():
         yield "Report", _typed(directory / page.FILE)
-    yield "Results", _typed(directory / "results.csv") if is_sweep else here
+    yield "Results", _typed(directory / spreadsheet.FILE) if is_sweep else here
     if is_sweep:
         yield "Details", f"dlprof report {_typed((sweep.best(runs) or first).directory)}"
     elif (directory / trace.FILE).exists():
@@ -75,7 +78,7 @@ def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
         yield "Charts", f"tensorboard --logdir {_typed(directory / tensorboard.FOLDER)}"
     if (directory / tuning.FILE).exists():
         yield "What if", f"dlprof report {here} what_if.cores=64 what_if.ranks=8"
-        if any(each["overrides"] for each in first.select("recommendation")):
+        if any(each["overrides"] for each in first.select(schema.Recommendation)):
             yield "Tuned", f"dlprof --config-dir {here} experiment=tuned"
     elif not is_sweep and _is_worth_tuning(first):
         yield "Tune", f"dlprof rerun {here} workload=tune"
@@ -83,8 +86,8 @@ def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
 
 def _is_worth_tuning(run: Run) -> bool:
     is_data = run.header["config"]["workload"].get("_target_", "").endswith(".Data")
-    is_healthy = any(verdict["healthy"] for verdict in run.select("verdict"))
-    return is_data and not is_healthy and bool(run.select("prediction"))
+    is_healthy = any(verdict["healthy"] for verdict in run.select(schema.Verdict))
+    return is_data and not is_healthy and bool(run.select(schema.Prediction))
 
 
 def _typed(path: Path) -> str:

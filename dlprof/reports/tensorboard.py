@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
@@ -19,22 +19,28 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from dlprof import units
 from dlprof.analysis.loads import medians
+from dlprof.analysis.times import histogram_of, seconds_in
 from dlprof.analysis.views import stage_name
 from dlprof.config.options import flattened
 from dlprof.errors import first_line
-from dlprof.records import Record, group
+from dlprof.records import Record, by_label, ratio, schema, select
 from dlprof.records.files import drafted
 from dlprof.records.histogram import Histogram
 from dlprof.records.run import Run
 from dlprof.reports import sweep, words
 
 FOLDER = "tensorboard"
-RESULT_KEYS = ("samples_per_s", "wait_share", "first_batch_s", "peak_memory_bytes")
+RESULT_KEYS: Final = ("samples_per_s", "wait_share", "first_batch_s", "peak_memory_bytes")
 ALWAYS_COMPARED = ("loader.batch_size", "loader.num_workers")
-EPOCH_KEYS = (
-    *("samples_per_s", "images_per_s", "first_batch_s", "duration_s"),
-    *("memory_bytes", "machine_used_bytes"),
+EPOCH_KEYS: Final = (
+    "samples_per_s",
+    "images_per_s",
+    "first_batch_s",
+    "duration_s",
+    "memory_bytes",
+    "machine_used_bytes",
 )
+USAGE_KEYS: Final = ("memory_bytes", "shm_bytes", "machine_used_bytes")
 HISTOGRAM_STEPS = 10
 NAME_LENGTH = 100
 # The Custom Scalars tab: each category's charts, and the tags that each one draws.
@@ -131,15 +137,15 @@ def _layout() -> Any:
 
 def _findings(run: Run) -> str:
     plain = words.markdown
-    lines = [
-        f"**{plain(r['message'])}**" for r in run.select("verdict") + run.select("recommendation")
-    ]
+    lines = [f"**{plain(each['message'])}**" for each in run.select(schema.Verdict)]
+    lines += [f"**{plain(each['message'])}**" for each in run.select(schema.Recommendation)]
     lines += [
         f"{nth}. **{each['code']}** ({plain(words.weight(each, run))}): {plain(each['message'])} "
         f"Fix: {plain(each['fix'])}"
-        for nth, each in enumerate(run.select("finding"), start=1)
+        for nth, each in enumerate(run.select(schema.Finding), start=1)
     ]
-    lines += [plain(first_line(run.summary["error"]))] * bool(run.summary["error"])
+    if run.summary["error"]:
+        lines.append(plain(first_line(run.summary["error"])))
     return "\n\n".join(lines)
 
 
@@ -148,62 +154,64 @@ def _points(run: Run) -> Iterator[Point]:
     if findings := _findings(run):
         yield text_pb("findings", findings), 0, 0.0
     for key in RESULT_KEYS:
-        yield from _scalar(f"result/{key}", run.summary.get(key), 0, 0.0)
-    for load in medians(run.select("load")):  # against the size's power of two
-        for key in ("bytes_per_s", "ready_s", "returned_s"):
-            tag = f"load/{load['cache']}/{key}/{load['reader']}"
-            yield from _scalar(tag, load[key], round(math.log2(load["size_bytes"])), 0.0)
-    for rung in run.select("rung"):
+        yield from _scalar(f"result/{key}", run.summary[key], 0, 0.0)
+    for load in medians(run.select(schema.Load)):  # against the size's power of two
+        figures = {
+            "bytes_per_s": load.bytes_per_s,
+            "ready_s": load.ready_s,
+            "returned_s": load.returned_s,
+        }
+        for name, value in figures.items():
+            tag = f"load/{load.cache}/{name}/{load.reader}"
+            yield from _scalar(tag, value, round(math.log2(load.size_bytes)), 0.0)
+    for rung in run.select(schema.Rung):
         yield from _scalar(f"ladder/{rung['name']}", rung["samples_per_s"], 0, 0.0)
-    for ceiling in run.select("ceiling"):
+    for ceiling in run.select(schema.Ceiling):
         yield from _scalar("result/headroom", ceiling["headroom"], 0, 0.0)
-    trials = group(run.records, "trial")
+    trials = by_label(run.records, "trial")
     trials.pop(None, None)
-    labels = {trial["trial"]: trial["label"] for trial in run.select("trial")}
+    labels = {t["trial"]: t["label"] for t in run.select(schema.Trial)}
     for number, records in trials.items():
-        for loader, own in group(records, "loader").items():
-            prefix = f"{number}_{labels.get(number, 'trial')}/" * (len(trials) > 1) + (
-                loader or "command"
-            )
-            yield from _loader_points(prefix, group(own, "kind"))
+        trial = f"{number}_{labels.get(number, 'trial')}/" if len(trials) > 1 else ""
+        for loader, own in by_label(records, "loader").items():
+            prefix = trial + (loader or "command")
+            yield from _window_points(prefix, select(own, schema.Window, rank=0))
+            yield from _loader_points(prefix, own)
 
 
-def _loader_points(prefix: str, kinds: dict[str, list[Record]]) -> Iterator[Point]:
-    """The step is batches for windows, the number for epochs, and seconds for memory."""
-    windows = sorted(
-        (w for w in kinds.get("window", []) if not w["rank"]), key=lambda w: w["time_s"]
-    )
+def _window_points(prefix: str, windows: list[schema.Window]) -> Iterator[Point]:
+    """The step is the count of batches."""
+    windows = sorted(windows, key=lambda window: window["time_s"])
     batches, stride = 0, max(1, len(windows) // HISTOGRAM_STEPS)
     for nth, window in enumerate(windows):
         batches += window["batches"]
         at = batches, window["time_s"]
         if window["phase"] == "body":
-            yield from _scalar(
-                f"{prefix}/samples_per_s", window["samples"] / window["duration_s"], *at
-            )
+            rate = window["samples"] / window["duration_s"]
+            yield from _scalar(f"{prefix}/samples_per_s", rate, *at)
         for name, histogram in window["histograms"].items():
-            yield from _scalar(
-                f"{prefix}/{name}_s", window[f"{name}_s"] / sum(histogram["counts"]), *at
-            )
+            mean_s = ratio(seconds_in(window, name), sum(histogram["counts"]))
+            yield from _scalar(f"{prefix}/{name}_s", mean_s, *at)
             if nth % stride == 0:
-                merged = Histogram(
-                    w["histograms"][name]
-                    for w in windows[nth : nth + stride]
-                    if name in w["histograms"]
-                )
+                merged = histogram_of(windows[nth : nth + stride], name)
                 yield _histogram(f"{prefix}/histograms/{name}_s", merged), *at
-    for epoch in (e for e in kinds.get("epoch", []) if not e["rank"] and e["complete"]):
-        for key in EPOCH_KEYS:
+
+
+def _loader_points(prefix: str, records: list[Record]) -> Iterator[Point]:
+    """The step is the number for epochs, and seconds for memory."""
+    for epoch in select(records, schema.Epoch, rank=0):
+        for key in EPOCH_KEYS if epoch["complete"] else ():
             yield from _scalar(f"{prefix}/epoch/{key}", epoch[key], epoch["epoch"], epoch["time_s"])
-    for usage in next(iter(group(kinds.get("usage", []), "node").values()), []):
-        for key in ("memory_bytes", "shm_bytes", "machine_used_bytes"):
-            yield from _scalar(
-                f"{prefix}/memory/{key}", usage[key], round(usage["time_s"]), usage["time_s"]
-            )
-    for result in kinds.get("result", []):
-        for key in (*RESULT_KEYS, "images_per_s"):
-            yield from _scalar(f"{prefix}/result/{key}", result[key], 0, 0.0)
-    for stage in kinds.get("stage", []):
+    readings = select(records, schema.Usage)
+    for usage in (each for each in readings if each["node"] == readings[0]["node"]):
+        at = round(usage["time_s"]), usage["time_s"]
+        for size in USAGE_KEYS:
+            yield from _scalar(f"{prefix}/memory/{size}", usage[size], *at)
+    for result in select(records, schema.Result):
+        for figure in RESULT_KEYS:
+            yield from _scalar(f"{prefix}/result/{figure}", result[figure], 0, 0.0)
+        yield from _scalar(f"{prefix}/result/images_per_s", result["images_per_s"], 0, 0.0)
+    for stage in select(records, schema.Stage):
         yield from _scalar(f"{prefix}/stage_share/{stage_name(stage)}", stage["share"], 0, 0.0)
 
 

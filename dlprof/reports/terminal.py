@@ -1,62 +1,121 @@
-"""One run, for the terminal."""
+"""Renders blocks for the terminal."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 
+import rich.table
+from rich import box
 from rich.console import Group, RenderableType
+from rich.text import Text
 
-from dlprof.analysis.views import View, views
-from dlprof.records.run import Run
-from dlprof.reports import dataset, ladder, sections, tuning, words
-from dlprof.reports.console import labelled, spaced, text
-from dlprof.reports.findings import diagnosis
-from dlprof.reports.loads import loads
-from dlprof.reports.sections import Section
+from dlprof.reports import words
+from dlprof.reports.blocks import (
+    Block,
+    Cell,
+    Chart,
+    Facts,
+    Failure,
+    Figures,
+    Findings,
+    Heading,
+    Lead,
+    Sentence,
+    Table,
+    Tone,
+    spans,
+)
+from dlprof.reports.console import text
+from dlprof.reports.contents import Chapter
 
-
-def run_report(run: Run) -> RenderableType:
-    remarks = [("Note", text(n["message"], "yellow")) for n in run.select("note", loader=None)]
-    parts = [*dataset.overview(run), *loads(run), *_loaders(run)]
-    parts += map(ladder.ceiling, run.select("ceiling"))
-    ending = [
-        *diagnosis(run),
-        *tuning.what_if(run),
-        *tuning.candidates(run),
-        *tuning.recommendation(run),
-    ]
-    return spaced([*parts, labelled(remarks) if remarks else None, failure(run), *ending])
-
-
-def _loaders(run: Run) -> Iterator[RenderableType]:
-    measured = [view for view in views(run) if view.result["batches"]]
-    if run.select("rung"):
-        yield from _shown(measured, [sections.title])
-        yield from ladder.ladder(run)
-        yield from _shown(measured, [sections.notes])
-    elif run.select("candidate"):
-        yield from _shown(
-            measured, [sections.title, sections.headline, sections.stages, sections.notes]
-        )
-    elif run.select("latency"):  # there was no loader to report on
-        yield from _shown(measured, [sections.title])
-        yield from dataset.latency({"time": run})
-        yield from _shown(measured, [sections.hot_lines, sections.slow_samples, sections.notes])
-    else:
-        # A watched script's other loaders share its processes, and matter less.
-        yield from _shown(measured[:1], sections.FULL)
-        yield from _shown(
-            measured[1:], sections.BRIEF if "watched" in run.header else sections.FULL
-        )
+FINDINGS_SHOWN = 6
+STYLES: dict[Tone, str] = {
+    "plain": "",
+    "strong": "bold",
+    "soft": "dim",
+    "good": "bold green",
+    "caution": "yellow",
+    "error": "red",
+    "alarm": "bold red",
+    "bar": "cyan",
+}
+SEVERITY_STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 
 
-def _shown(measured: list[View], wanted: Iterable[Section]) -> Iterator[RenderableType]:
-    return (part for view in measured for section in wanted if (part := section(view)))
+def report(chapters: Iterable[Chapter]) -> RenderableType:
+    blocks: list[Block] = []
+    for chapter in chapters:
+        if chapter.is_loader:
+            blocks.append(Heading(chapter.title))
+        blocks += [block for part in chapter.parts if not part.is_detail for block in part.blocks]
+    return rendered(blocks)
 
 
-def failure(run: Run) -> RenderableType | None:
-    status, error = run.summary["status"], run.summary["error"]
-    if status == "ok":
-        return None
-    headline, _, evidence = (error or "").partition("\n")
-    headline = headline or f"the run {words.state(status)}."
-    title = text(f"{status.upper()}: {headline}", "bold red")
-    return Group(title, text(evidence)) if evidence else title
+def rendered(blocks: Iterable[Block]) -> RenderableType:
+    """With an empty line before each."""
+    shown = [each for each in map(_block, blocks) if each is not None]
+    return Group(*(line for each in shown for line in ("", each)))
+
+
+def _block(block: Block) -> RenderableType | None:
+    match block:
+        case Heading():
+            return text(block.text, "bold underline")
+        case Sentence():
+            return text(block.text, STYLES[block.tone])
+        case Lead():
+            return text(block.text, STYLES["good" if block.is_good else "strong"])
+        case Facts():
+            return _facts(block.rows)
+        case Figures():
+            return _facts([(each.name, f"{each.value}  {each.detail}") for each in block.figures])
+        case Table():
+            return Group(text(block.title, "bold"), _table(block)) if block.title else _table(block)
+        case Findings():
+            return _findings(block)
+        case Failure():
+            headline = block.headline or f"the run {words.state(block.status)}."
+            title = text(f"{block.status.upper()}: {headline}", STYLES["alarm"])
+            return Group(title, text(block.evidence)) if block.evidence else title
+        case Chart():
+            return None
+
+
+def _cell(cell: Cell) -> Text:
+    return Text.assemble(*(text(span.text, STYLES[span.tone]) for span in spans(cell)))
+
+
+def _facts(rows: Sequence[tuple[str, Cell]]) -> RenderableType:
+    grid = rich.table.Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, value in rows:
+        grid.add_row(text(label), _cell(value))
+    return grid
+
+
+def _table(block: Table) -> RenderableType:
+    table = rich.table.Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    for nth, header in enumerate(block.headers):
+        is_text = nth in block.left
+        table.add_column(text(header), justify="left" if is_text else "right", overflow="fold")
+    rows = list(enumerate(block.rows))[: block.first]
+    if block.most and len(rows) > block.most:
+        rows = [*rows[: block.most - 3], (-1, ["..."]), *rows[-2:]]
+    for nth, row in rows:
+        table.add_row(*map(_cell, row), style=STYLES[block.tones.get(nth, "plain")])
+    return table
+
+
+def _findings(block: Findings) -> RenderableType:
+    grid = rich.table.Table.grid(padding=(0, 1))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for number, finding in enumerate(block.findings[:FINDINGS_SHOWN], start=1):
+        code = text(finding.code, SEVERITY_STYLES[finding.severity])
+        grid.add_row(f"{number}.", Text.assemble(code, text(f"  {finding.weight}", "dim")))
+        grid.add_row("", text(finding.message))
+        grid.add_row("", Text.assemble(text("Fix: ", "bold"), text(finding.fix, "green")))
+    if others := block.findings[FINDINGS_SHOWN:]:
+        grid.add_row("", text("Also: " + ", ".join(each.code for each in others)))
+    return grid

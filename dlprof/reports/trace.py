@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from dlprof.records import Record
+from dlprof.records import Json, schema
 from dlprof.records.files import drafted
 from dlprof.records.run import Run
 
@@ -16,16 +16,16 @@ CONSUMER = 0
 
 
 def write_trace(run: Run) -> None:
-    batches = run.select("batch")[:MAX_BATCHES]
+    batches = run.select(schema.Batch)[:MAX_BATCHES]
     if batches:
         trace = json.dumps({"displayTimeUnit": "ms", "traceEvents": list(_events(run, batches))})
         with drafted(run.directory / FILE) as draft:
             draft.write_bytes(gzip.compress(trace.encode(), compresslevel=3))
 
 
-def _events(run: Run, batches: list[Record]) -> Iterator[Record]:
-    spans = {_identity(span): span for span in run.select("span")}
-    labels = {trial["trial"]: trial["label"] for trial in run.select("trial")}
+def _events(run: Run, batches: list[schema.Batch]) -> Iterator[Json]:
+    spans = {_identity(span): span for span in run.select(schema.Span)}
+    labels = {trial["trial"]: trial["label"] for trial in run.select(schema.Trial)}
     processes: dict[tuple[Any, ...], int] = {}
     tracks: set[tuple[int, int]] = set()
     links = itertools.count(1)
@@ -43,10 +43,11 @@ def _events(run: Run, batches: list[Record]) -> Iterator[Record]:
                 "args": {"name": name},
             }
         pid, span = processes[owner], spans.get(_identity(batch))
-        details = {key: batch[key] for key in ("epoch", "index", "samples")}
+        details = {"epoch": batch["epoch"], "index": batch["index"], "samples": batch["samples"]}
         start = batch["time_s"]
-        for part in ("wait", "transfer", "step"):
-            if (seconds := batch[f"{part}_s"]) is not None:
+        parts = {"wait": batch["wait_s"], "transfer": batch["transfer_s"], "step": batch["step_s"]}
+        for part, seconds in parts.items():
+            if seconds is not None:
                 last = _slice(part, pid, CONSUMER, start, seconds, details)
                 yield last
                 start += seconds
@@ -69,11 +70,11 @@ def _events(run: Run, batches: list[Record]) -> Iterator[Record]:
         yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}
 
 
-def _identity(record: Record) -> tuple[Any, ...]:
-    return tuple(record[key] for key in ("trial", "loader", "rank", "epoch", "index"))
+def _identity(record: schema.Batch | schema.Span) -> tuple[int, str, int, int, int]:
+    return record["trial"], record["loader"], record["rank"], record["epoch"], record["index"]
 
 
-def _slice(name: str, pid: int, tid: int, start_s: float, seconds: float, args: Record) -> Record:
+def _slice(name: str, pid: int, tid: int, start_s: float, seconds: float, args: Json) -> Json:
     # Rounded inwards, since slices that overlap by a nanosecond would nest.
     start, duration = round(start_s * 1e6 + 0.001, 3), round(max(0.002, seconds * 1e6 - 0.003), 3)
     return {

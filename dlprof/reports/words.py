@@ -1,21 +1,20 @@
 """Phrases that more than one report uses."""
 
 import re
-from typing import Any
 
 from dlprof import units
 from dlprof.analysis.interval import half_width
 from dlprof.analysis.views import View
-from dlprof.records import Record
+from dlprof.records import Json, schema
 from dlprof.records.run import Run
 from dlprof.reports.console import CONTROL
 
 
-def rate(result: Record) -> str:
+def rate(result: schema.Rate, is_steady: bool | None) -> str:
     """Such as `452 ±2.4%`. A rate that is not steady starts with `~`."""
-    value = result.get("samples_per_s")
-    width = half_width(value, result.get("samples_per_s_ci95"))
-    mark = "~" if value and not result.get("steady") else ""
+    value = result["samples_per_s"]
+    width = half_width(value, result["samples_per_s_ci95"])
+    mark = "~" if value and not is_steady else ""
     return mark + units.number(value) + (f" ±{units.percent(width)}" if width else "")
 
 
@@ -28,27 +27,22 @@ def short_type(name: str | None) -> str:
     return (name or "a function").rpartition(".")[2]
 
 
-def weight(finding: Record, run: Run) -> str:
+def weight(finding: schema.Finding, run: Run) -> str:
     """Such as `warning, about 2.6x to gain`."""
-    parts = [finding["severity"]]
-    if (finding["speedup"] or 1) >= 1.05:
+    parts: list[str] = [finding["severity"]]
+    if finding["speedup"] and finding["speedup"] >= 1.05:
         parts.append(f"about {units.times(finding['speedup'])} to gain")
     if finding["loader"] != run.summary.get("loader"):
         parts.append(f"in {finding['loader']}")
     return ", ".join(parts)
 
 
-def gap(unchecked: Record) -> str:
-    codes = f"{', '.join(unchecked['codes'])}: " * bool(unchecked["codes"])
-    return f"{codes}{unchecked['reason']}. To check: {unchecked['fix']}"
-
-
-def settings(values: Record) -> str:
+def settings(values: Json) -> str:
     return " ".join(f"{key}={units.setting(value)}" for key, value in values.items())
 
 
-def difference(change: Record) -> str:
-    before, after = (units.setting(change[side])[:200] for side in "ab")
+def difference(change: schema.Difference) -> str:
+    before, after = units.setting(change["a"])[:200], units.setting(change["b"])[:200]
     return f"{change['key']}: {before} → {after}"
 
 
@@ -63,31 +57,33 @@ def markdown(value: str) -> str:
 def loader_title(view: View) -> str:
     loader = view.loader
     length, workers = loader["dataset_length"], loader["num_workers"]
-    facts: list[Any] = [
-        short_type(loader["dataset_type"] or loader["type"])
-        + " (sample data)" * loader["sample_data"],
-        length and units.count(length, "sample"),
-        loader["batch_size"] and f"batch size {loader['batch_size']}",
-        workers is not None
-        and units.count(workers, "worker")
-        + f" ({loader['start_method']})" * bool(workers and loader["start_method"]),
-        view.result["ranks"] > 1 and units.count(view.result["ranks"], "rank"),
-        loader.get("device"),
-    ]
-    return f"{loader['loader']}: " + ", ".join(filter(None, facts))
+    facts = [short_type(loader["dataset_type"] or loader["type"])]
+    if loader["sample_data"]:
+        facts[0] += " (sample data)"
+    if length:
+        facts.append(units.count(length, "sample"))
+    if loader["batch_size"]:
+        facts.append(f"batch size {loader['batch_size']}")
+    if workers is not None:
+        method = f" ({loader['start_method']})" if workers and loader["start_method"] else ""
+        facts.append(units.count(workers, "worker") + method)
+    if view.result["ranks"] > 1:
+        facts.append(units.count(view.result["ranks"], "rank"))
+    if "device" in loader:
+        facts.append(loader["device"])
+    return f"{loader['loader']}: {', '.join(facts)}"
 
 
-def process(reading: Record) -> str:
-    return str(reading["role"]) + ("" if reading["worker"] is None else f" {reading['worker']}")
+def start_up_parts(result: schema.Result) -> dict[str, float | None]:
+    building, starting, whole = result["loader_build_s"], result["iter_s"], result["first_batch_s"]
+    waiting = whole and max(0.0, whole - (building or 0) - (starting or 0))
+    return {
+        "building the dataset": result["dataset_build_s"],
+        "building the loader": building,
+        "iter()": starting,
+        "waiting for the first batch": waiting,
+    }
 
 
-def field_row(field: Record) -> list[str]:
-    """Path, type, shape and size of a part of a sample."""
-    shape = units.shape(field["shape"] or ())
-    return [field["path"], field["dtype"] or field["type"], shape, units.size(field["bytes"])]
-
-
-def slow_sample_row(sample: Record) -> list[str]:
-    """Index, time and file."""
-    index = str(sample["index"]) + " (a worker's first)" * sample["first_in_worker"]
-    return [index, units.seconds(sample["duration_s"]), units.short_path(sample["file"] or "")]
+def statistic(key: str) -> str:
+    return key.removesuffix("_s")

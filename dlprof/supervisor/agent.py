@@ -4,15 +4,16 @@ import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
-from time import perf_counter_ns
 
 from dlprof.datasets.preparation import prepare_data
 from dlprof.errors import ConfigError
 from dlprof.supervisor import torchrun
 from dlprof.supervisor.cluster import node_name
 from dlprof.supervisor.nodes.link import Link
-from dlprof.supervisor.nodes.node import LocalNode
-from dlprof.supervisor.trial import POLL_S
+from dlprof.supervisor.nodes.local import LocalNode
+from dlprof.supervisor.nodes.node import POLL_S
+from dlprof.supervisor.processes.awake import Clock
+from dlprof.wire import events
 
 
 def serve(place: torchrun.Place) -> int:
@@ -25,28 +26,34 @@ def serve(place: torchrun.Place) -> int:
             f"Cannot reach rank 0 at {place.master}:{invitation['port']}: {error}"
         ) from None
     link.send(
-        "hello", secret=invitation["secret"], name=node_name(place), ranks=list(place.node_ranks)
+        {
+            "message": "hello",
+            "version": events.VERSION,
+            "secret": invitation["secret"],
+            "name": node_name(place),
+            "ranks": list(place.node_ranks),
+        }
     )
     node: LocalNode | None = None
     try:
         while not link.is_lost:
             for order in link.receive(POLL_S):
-                if order["event"] == "bye":
-                    return int(order["status"])
-                if order["event"] == "start":
-                    origin = perf_counter_ns()
+                if order["message"] == "bye":
+                    return order["status"]
+                if order["message"] == "start":
+                    clock = Clock()
                     with suppress(ConfigError):  # the ranks will meet it too, and report it
                         prepare_data(order["spec"]["config"])
                     node = LocalNode(
-                        order["spec"], place.node_ranks, Path.cwd(), node_name(place), origin
+                        order["spec"], place.node_ranks, Path.cwd(), node_name(place), clock
                     )
-                elif node and order["event"] == "tell":
-                    node.tell(order["stopped"], order["sampling"])
+                elif node and order["message"] == "tell":
+                    node.tell(order["orders"])
                 elif node:
-                    events, node = node.close(), None
-                    link.send("closed", events=events)
+                    last, node = node.close(), None
+                    link.send({"message": "events", "events": last, "are_last": True})
             if node:
-                link.send("events", events=node.poll())
+                link.send({"message": "events", "events": node.poll(), "are_last": False})
     finally:
         if node:
             node.close()

@@ -10,27 +10,25 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
-from dlprof.config.measure import Measure
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
 from dlprof.supervisor import torchrun
-from dlprof.supervisor.nodes.link import Link
-from dlprof.supervisor.nodes.node import LocalNode, Node
-from dlprof.supervisor.processes.awake import AwakeClock
-from dlprof.wire.journal import Event
+from dlprof.supervisor.nodes.link import Introduction, Link
+from dlprof.supervisor.nodes.local import LocalNode
+from dlprof.supervisor.nodes.node import Node
+from dlprof.supervisor.nodes.remote import RemoteNode
+from dlprof.supervisor.processes.awake import Clock
+from dlprof.wire import events
 
 JOIN_TIMEOUT_S = 120.0
-CLOSE_TIMEOUT_S = 30.0
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Cluster:
     """One machine."""
 
-    def start(self, spec: Config, directory: Path) -> list[Node]:
-        return [LocalNode(spec, range(spec["config"]["ranks"]), directory, platform.node())]
+    def start(self, spec: Config, directory: Path, clock: Clock) -> list[Node]:
+        return [LocalNode(spec, range(spec["config"]["ranks"]), directory, platform.node(), clock)]
 
     def close(self, status: int) -> None:
         """The whole run or sweep is over, with this exit status."""
@@ -41,16 +39,17 @@ class Torchrun(Cluster):
         self._place = place
         self._agents = _accept_agents(place) if place.nodes > 1 else []
 
-    def start(self, spec: Config, directory: Path) -> list[Node]:
+    def start(self, spec: Config, directory: Path, clock: Clock) -> list[Node]:
         if spec["config"]["ranks"] <= self._place.local_ranks:
-            return super().start(spec, directory)
+            return super().start(spec, directory, clock)
         spec = spec | {"group": secrets.token_hex(8)}
-        remote: list[Node] = [RemoteNode(link, hello, spec) for link, hello in self._agents]
-        return [LocalNode(spec, self._place.node_ranks, directory, node_name(self._place)), *remote]
+        remote: list[Node] = [RemoteNode(link, hello, spec, clock) for link, hello in self._agents]
+        local = LocalNode(spec, self._place.node_ranks, directory, node_name(self._place), clock)
+        return [local, *remote]
 
     def close(self, status: int) -> None:
         for link, _ in self._agents:
-            link.send("bye", status=status)
+            link.send({"message": "bye", "status": status})
             link.close()
 
 
@@ -58,10 +57,10 @@ def node_name(place: torchrun.Place) -> str:
     return f"{place.node} ({platform.node()})"
 
 
-def _accept_agents(place: torchrun.Place) -> list[tuple[Link, Event]]:
+def _accept_agents(place: torchrun.Place) -> list[tuple[Link, Introduction]]:
     """Only a peer that can read torchrun's store knows the secret that admits it."""
     secret = secrets.token_hex(16)
-    agents: list[tuple[Link, Event]] = []
+    agents: list[tuple[Link, Introduction]] = []
     is_loopback = place.master in LOOPBACK
     is_dual = not is_loopback and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if is_dual or place.master == "::1" else socket.AF_INET
@@ -81,50 +80,13 @@ def _accept_agents(place: torchrun.Place) -> list[tuple[Link, Event]]:
                 ) from None
             with suppress(ValueError, TypeError, KeyError):  # anything else that knocks
                 for hello in link.receive(wait_s=5):
-                    if secrets.compare_digest(hello["secret"], secret):
+                    if hello["message"] == "hello" and secrets.compare_digest(
+                        hello["secret"], secret
+                    ):
                         agents.append((link, hello))
+    for _, hello in agents:
+        if hello["version"] != events.VERSION:
+            raise ConfigError(
+                f"Node {hello['name']} has another release of dlprof. Install the same one on all."
+            )
     return agents
-
-
-class RemoteNode:
-    def __init__(self, link: Link, hello: Event, spec: Config) -> None:
-        self._link, self._name, self._ranks = link, hello["name"], hello["ranks"]
-        self._measure = Measure(**spec["config"]["measure"])
-        self._awake, self._heard = AwakeClock(), 0.0
-        self._patience = self._measure.startup_limit  # it may be generating sample data
-        self._is_closed = False
-        link.send("start", spec=spec)
-
-    def poll(self) -> list[Event]:
-        events = self._receive(wait_s=0)
-        if self._awake.now_s() > self._heard + self._patience:
-            self._link.close()
-        if self._link.is_lost:
-            error = f"its node, {self._name}, has gone or has stopped answering."
-            end = {"event": "end", "status": "failed", "error": error, "is_config": False}
-            events.append(end | {"rank": self._ranks[0]})
-        return events
-
-    def tell(self, stopped: int, sampling: int) -> None:
-        self._link.send("tell", stopped=stopped, sampling=sampling)
-
-    def close(self) -> list[Event]:
-        self._link.send("close")
-        events, deadline = [], self._awake.now_s() + CLOSE_TIMEOUT_S
-        while not (self._is_closed or self._link.is_lost):
-            events += self._receive(wait_s=0.1)
-            if self._awake.now_s() > deadline:
-                self._link.close()  # or its late events would be taken for the next trial's
-        return events
-
-    def _receive(self, wait_s: float) -> list[Event]:
-        events = []
-        for message in self._link.receive(wait_s):
-            self._heard = self._awake.now_s()
-            self._patience = max(30.0, self._measure.stall_seconds)
-            self._is_closed = message["event"] == "closed"
-            events += message["events"]
-        return [
-            e | {"rows": np.array(e["rows"], np.int64)} if e["event"] == "rows" else e
-            for e in events
-        ]

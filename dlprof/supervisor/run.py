@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -19,34 +19,45 @@ from dlprof.analysis.result import over_repeats
 from dlprof.config import recipe
 from dlprof.config.measure import Measure
 from dlprof.config.options import Config
-from dlprof.records import SCHEMA, STATS_FILE, Record
+from dlprof.records import SCHEMA, STATS_FILE, Record, labelled, schema
 from dlprof.records.progress import Display
-from dlprof.records.run import Run
+from dlprof.records.run import Run, summary_of
 from dlprof.records.secrets import Secrets, is_secret_name
 from dlprof.records.writer import Writer, as_line
 from dlprof.supervisor.cluster import Cluster
+from dlprof.supervisor.follower import Follower
 from dlprof.supervisor.nodes.node import Node
 from dlprof.supervisor.processes import interrupts
-from dlprof.supervisor.trial import Outcome, TrialFollower
-
-HEADLINE_KEYS = (
-    *("samples", "batches", "samples_per_s", "samples_per_s_ci95", "steady", "stop_reason"),
-    *("first_batch_s", "wait_share", "peak_pss_bytes", "peak_shm_bytes", "peak_memory_bytes"),
-)
+from dlprof.supervisor.processes.awake import Clock
+from dlprof.supervisor.trial import Outcome, Policy
 
 
 class Supervisor:
-    def __init__(self, directory: Path, header: Record, display: Display, cluster: Cluster) -> None:
-        """`header` has the run's `config`, its `environment`, and what else tells it apart."""
-        self.directory = directory
-        self.config: Config = header["config"]
-        self._display, self._cluster = display, cluster
+    def __init__(
+        self,
+        directory: Path,
+        config: Config,
+        environment: schema.Environment,
+        display: Display,
+        provenance: schema.Provenance | None = None,
+        cluster: Cluster | None = None,
+    ) -> None:
+        self.directory, self.config = directory, config
+        self._display, self._cluster = display, cluster or Cluster()
         self._foretold: set[str] = set()
         self._numbers = itertools.count()
-        secrets = _secrets_of(header)
+        provenance = provenance or {}
+        secrets = _secrets_in([config, provenance.get("watched")])
         self._writer = Writer(directory, secrets)
-        self.header: Record = {"kind": "run", "schema": SCHEMA, "started": _now()} | header
-        self.header["config_hash"] = _hash_of(secrets.out_of(self.config))
+        self.header: schema.Header = {
+            "kind": "run",
+            "schema": SCHEMA,
+            "started": _now(),
+            **provenance,
+            "config": config,
+            "environment": environment,
+            "config_hash": _hash_of(secrets.out_of(config)),
+        }
         self.write(self.header)
 
     @property
@@ -55,32 +66,29 @@ class Supervisor:
 
     def write(self, record: Record) -> None:
         self._writer.write(record)
-        if record["kind"] in ("interim", "stall"):
+        if record["kind"] == "interim" or record["kind"] == "stall":
             self._forecast(record["trial"], record["loader"])
 
     def _forecast(self, trial: int, loader: str) -> None:
         """Say at once what is about to end the run."""
-        for finding in forecasts(latest_view(self.records, trial, loader)):
+        for finding in forecasts(latest_view(Run(self.directory, self.records), trial, loader)):
             if finding["code"] not in self._foretold:
                 self._foretold.add(finding["code"])
-                self.write(finding | {"kind": "forecast", "trial": trial})
+                self.write({**finding, "kind": "forecast", "trial": trial})
                 self._display.relay([f"dlprof: {finding['message']} Fix: {finding['fix']}"])
 
     def trial(
         self, label: str, task: Config, overrides: dict[str, Any] | None = None, repeat: int = 0
     ) -> Outcome:
         """Run `task` in fresh processes, on the run's config with some dotted keys changed."""
+        if interrupts.is_pending():
+            return Outcome("interrupted")
         config = recipe.changed(self.config, self.header.get("links", {}), overrides or {})
         spec = {"config": config, "task": task}
         directory = Path(self.header["environment"]["directory"])
-        return self.follow(
-            label,
-            lambda: self._cluster.start(spec, directory),
-            Measure(**config["measure"]),
-            config["ranks"],
-            repeat=repeat,
-            overrides=[f"{key}={units.setting(value)}" for key, value in (overrides or {}).items()],
-        )
+        policy, clock = Policy(Measure(**config["measure"]), config["ranks"]), Clock()
+        nodes = self._cluster.start(spec, directory, clock)
+        return self.follow(label, nodes, policy, clock, repeat, overrides)
 
     def repeated(
         self, label: str, task: Config, overrides: dict[str, Any] | None = None
@@ -100,34 +108,41 @@ class Supervisor:
     def follow(
         self,
         label: str,
-        start: Callable[[], list[Node]],
-        measure: Measure,
-        ranks: int,
-        **about: Any,
+        nodes: Sequence[Node],
+        policy: Policy,
+        clock: Clock,
+        repeat: int = 0,
+        overrides: dict[str, Any] | None = None,
     ) -> Outcome:
-        if interrupts.is_pending():
-            return Outcome("interrupted")
+        """Record a trial whose processes have been started, until it ends."""
         number = next(self._numbers)
-        write = self.writer_for_trial(number)
-        shown = f"{label}, repeat {about['repeat'] + 1}" if about.get("repeat") else label
-        follower = TrialFollower(shown, ranks, measure, self.header, write, self._display)
-        return self.end_trial(number, label, follower.follow(start()), **about)
 
-    def writer_for_trial(self, number: int) -> Callable[[Record], None]:
-        return lambda record: self.write({"kind": record["kind"], "trial": number} | record)
+        def write(record: Record) -> None:
+            self.write(labelled(record, trial=number))
 
-    def end_trial(self, number: int, label: str, outcome: Outcome, **about: Any) -> Outcome:
-        ending = {"status": outcome.status, "error": outcome.error}
-        self.write({"kind": "trial", "trial": number, "label": label} | about | ending)
+        shown = f"{label}, repeat {repeat + 1}" if repeat else label
+        outcome = Follower(shown, policy, self.header, write, self._display, clock).follow(nodes)
+        self.write(
+            {
+                "kind": "trial",
+                "trial": number,
+                "label": label,
+                "repeat": repeat,
+                "overrides": [f"{k}={units.setting(v)}" for k, v in (overrides or {}).items()],
+                "status": outcome.status,
+                "error": outcome.error,
+            }
+        )
         results = {
-            name: r | {"trial": number, "loader": name} for name, r in outcome.results.items()
+            name: labelled(result, trial=number, loader=name)
+            for name, result in outcome.results.items()
         }
         return replace(outcome, results=results)
 
     def finish(self, outcome: Outcome) -> None:
-        ending: Record = {"kind": "summary", "status": outcome.status, "error": outcome.error}
-        ending |= {"config_error": outcome.is_config, "ended": _now()}
-        ending |= dict.fromkeys(HEADLINE_KEYS) | outcome.headline
+        ending = summary_of(
+            outcome.headline, outcome.status, outcome.error, outcome.is_config, ended=_now()
+        )
         for record in [*derive(Run(self.directory, [*self.records, ending])), ending]:
             self.write(record)
         self._writer.close()
@@ -150,11 +165,11 @@ def _now() -> str:
     return datetime.now().astimezone().isoformat(timespec="milliseconds")
 
 
-def _secrets_of(header: Record) -> Secrets:
+def _secrets_in(given: Any) -> Secrets:
     variables = (
         value for name, value in os.environ.items() if is_secret_name(name) and name != "PWD"
     )
-    return Secrets([header["config"], header.get("watched")], variables)
+    return Secrets(given, variables)
 
 
 def _hash_of(config: Config) -> str:

@@ -8,15 +8,15 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from time import perf_counter_ns
 
 from dlprof.config.measure import Measure
 from dlprof.records.progress import Display
-from dlprof.supervisor.cluster import Cluster
-from dlprof.supervisor.nodes.node import ObservedNode
+from dlprof.supervisor.nodes.local import ObservedNode
 from dlprof.supervisor.nodes.rank import Rank
+from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.provenance.environment import environment
 from dlprof.supervisor.run import Supervisor
+from dlprof.supervisor.trial import Policy
 
 
 def main() -> None:
@@ -24,12 +24,13 @@ def main() -> None:
     spec = json.loads((scratch / "spec.json").read_text(encoding="utf-8"))
     measure = Measure(**spec["config"]["measure"])
     threading.Thread(target=_leave_with_caller, args=[scratch], daemon=True).start()
-    header = {"config": spec["config"], "environment": environment(Path.cwd(), None, None)}
-    supervisor = Supervisor(Path(spec["directory"]), header, Display(), Cluster())
-    origin = perf_counter_ns()
-    node = ObservedNode({spec["pid"]: Rank(0, scratch, measure, origin)}, origin, platform.node())
+    machine = environment(Path.cwd(), None, None)
+    supervisor = Supervisor(Path(spec["directory"]), spec["config"], machine, Display())
+    clock = Clock()
+    rank = Rank(0, scratch, measure, clock.origin)
+    node = ObservedNode({spec["pid"]: rank}, clock, platform.node())
     print("ready", flush=True)
-    outcome = supervisor.follow("profile", lambda: [node], measure, 1, repeat=0, overrides=[])
+    outcome = supervisor.follow("profile", [node], Policy(measure), clock)
     supervisor.finish(outcome)
     if outcome.is_stuck:
         (scratch / "interrupted").touch()

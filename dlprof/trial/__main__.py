@@ -22,7 +22,7 @@ def main() -> None:
     config = spec["config"]
     session = Session(scratch, Measure(**config["measure"]), spec["rank"], config["ranks"])
     offer_stacks(scratch)
-    session.journal.send("hello", role="main", worker=None)
+    session.say_hello()
     session.announce("importing torch")
     # Killed workers cannot remove their sockets, so those go where the guardian cleans up.
     multiprocessing.current_process()._config["tempdir"] = str(scratch)  # type: ignore[attr-defined]
@@ -47,7 +47,7 @@ def _run(session: Session, spec: Config) -> None:
         task(trial)
         if session.ranks > 1:
             ranks.leave(trial)
-        session.journal.send("done")
+        session.journal.send({"event": "done"})
 
     def work_inside_script() -> NoReturn:
         """Nothing may return into the script, which would train, or save a checkpoint."""

@@ -35,7 +35,7 @@ class Trial:
         return device
 
     def seed(self, by_rank: bool = True) -> None:
-        seed = self.config["seed"] + self.session.rank * by_rank
+        seed = self.config["seed"] + (self.session.rank if by_rank else 0)
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
@@ -67,10 +67,6 @@ class Pipeline:
             self.dataset = _usable(make(), dataset["_target_"])
             if not is_from_script(dataset):  # whose set-up is no part of the figures
                 self.dataset_build_s = time.perf_counter() - began
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        return {"dataset": self.dataset, "dataset_build_s": self.dataset_build_s}
 
     def loader(self) -> Iterable[Any]:
         self._trial.seed()  # the order of samples must not depend on the model

@@ -7,6 +7,7 @@ from typing import Any
 from dlprof.capture.meter import Meter
 from dlprof.capture.session import Session
 from dlprof.probes.sources import files_of
+from dlprof.records import schema
 from dlprof.system import pagecache
 
 FILES_CHECKED = 200
@@ -31,7 +32,8 @@ def prepare_cache(session: Session, meter: Meter, dataset: Any, epoch: int) -> N
             if (share := _cached_share(file, wanted == "cold")) is not None
         ]
         cached = sum(shares) / len(shares) if shares else None
-        meter.send("cache", wanted=wanted, files=len(files), cached_share=cached)
+        record = schema.Cache(kind="cache", wanted=wanted, files=len(files), cached_share=cached)
+        meter.send({"event": "cache", "record": record})
 
 
 def _cached_share(file: Path, is_cold: bool) -> float | None:

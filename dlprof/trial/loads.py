@@ -20,20 +20,20 @@ from dlprof.config import targets
 from dlprof.config.options import Config
 from dlprof.errors import DataError
 from dlprof.probes import tracebacks
-from dlprof.records import Record
+from dlprof.records import ratio, schema
 from dlprof.system import pagecache
 from dlprof.tensorfiles import CEILING, contents, generate
 from dlprof.tensorfiles.checkpoints import size_of
 from dlprof.tensorfiles.reading import allocate
 from dlprof.trial.build import Trial
 
-MEASURED = (
-    "priming_s",
-    "returned_s",
-    "ready_s",
-    "bytes_per_s",
-    "peak_memory_bytes",
-    "maps_page_cache",
+UNMEASURED = schema.LoadTimes(
+    priming_s=None,
+    returned_s=None,
+    ready_s=None,
+    bytes_per_s=None,
+    peak_memory_bytes=None,
+    maps_page_cache=None,
 )
 # A cold cache holds at most this share of the file, and a warm one lacks at most this share.
 CACHE_SLACK = 0.05
@@ -58,13 +58,18 @@ def run(
     """A checkpoint has `files` by format. One with `tensors` is generated first."""
     device = trial.device.torch
     pin_memory = pin_memory and device.type == "cuda"
-    labels = labels | {"device": str(device), "pin_memory": pin_memory}
     built = [_reader(each, str(device), pin_memory) for each in readers]
     for each in checkpoints:
         files = {kind: list(map(Path, paths)) for kind, paths in each["files"].items()}
         if "tensors" in each:
             _generate(trial, each, files)
-        contest = _Contest(trial, files, labels | {"size_bytes": each["size"]})
+        setting = schema.LoadSetting(
+            fs_name=labels["fs_name"],
+            device=str(device),
+            pin_memory=pin_memory,
+            size_bytes=each["size"],
+        )
+        contest = _Contest(trial, files, setting)
         if each.get("is_loose"):
             contest.leave_out_what_is_no_weights()
         contest.run(built, caches, repeats)
@@ -101,7 +106,7 @@ def _keep(path: Path, kept: Path) -> None:
 class _Contest:
     trial: Trial
     files: dict[str, list[Path]]
-    labels: Config
+    setting: schema.LoadSetting
     _expected: dict[tuple[Path, str], contents.Digests] = field(default_factory=dict)
 
     def leave_out_what_is_no_weights(self) -> None:
@@ -115,10 +120,10 @@ class _Contest:
                     raise
                 self.files["pt"].remove(file)
                 self.trial.session.record(
-                    "note", code="files_left_out", message=f"Left out: {error}."
+                    {"kind": "note", "code": "files_left_out", "message": f"Left out: {error}."}
                 )
         self.files = {kind: files for kind, files in self.files.items() if files}
-        self.labels["size_bytes"] = size_of(self.files)
+        self.setting["size_bytes"] = size_of(self.files)
 
     def run(self, readers: list[Reader], caches: list[str], repeats: int) -> None:
         """The untimed first load pays for imports, and drops the readers that do not work."""
@@ -132,33 +137,45 @@ class _Contest:
                     (each["ready_s"] for each in loads if each["reader"] == CEILING), None
                 )
                 for load in filter(self._is_sound, loads):
-                    share = ceiling and ceiling / load["ready_s"]
-                    self.trial.session.record("load", **load, repeat=repeat, ceiling_share=share)
+                    load["repeat"], load["ceiling_share"] = repeat, ratio(ceiling, load["ready_s"])
+                    self.trial.session.record(load)
 
-    def _is_sound(self, load: Record) -> bool:
+    def _is_sound(self, load: schema.Load) -> bool:
         if load["error"]:
-            self.trial.session.record("load", **load, repeat=None, ceiling_share=None)
+            self.trial.session.record(load)
         return not load["error"]
 
-    def _load(self, reader: Reader, cache: str) -> Record:
+    def _load(self, reader: Reader, cache: str) -> schema.Load:
         files = self.files.get(reader.format) or self.files.get("safetensors") or self.files["pt"]
         size = sum(file.stat().st_size for file in files)
         self.trial.session.announce(f"loading {units.size(size)} with {reader.name}, {cache}")
         expected = [self._digests(file, reader.format) for file in files]
-        record = self.labels | {"reader": reader.name, "file_bytes": size, "cache_wanted": cache}
-        record |= {"cache": _set_cache(files, cache)} | dict.fromkeys(MEASURED)
+        record: schema.Load = {
+            "kind": "load",
+            **self.setting,
+            "reader": reader.name,
+            "file_bytes": size,
+            "cache_wanted": cache,
+            "cache": _set_cache(files, cache),
+            **UNMEASURED,
+            "error": None,
+            "repeat": None,
+            "ceiling_share": None,
+        }
         try:
-            measured, loaded = self._timed(reader, files)
+            measured, loaded = self._timed(reader, files, size)
         except Exception as error:
             cause = tracebacks.describe(error)["cause"]
             return record | {"error": f"{reader.name} cannot read {files[0]}: {cause}"}
         for file, result, truth in zip(files, loaded, expected, strict=True):
             if wrong := contents.difference(contents.digests(result), truth):
                 return record | {"error": f"{reader.name} misread {file}: {wrong}"}
-        return record | measured | {"bytes_per_s": size / measured["ready_s"], "error": None}
+        return {**record, **measured}
 
-    def _timed(self, reader: Reader, files: list[Path]) -> tuple[Record, list[Any]]:
-        priming_s = _prime_memory(sum(file.stat().st_size for file in files))
+    def _timed(
+        self, reader: Reader, files: list[Path], size: int
+    ) -> tuple[schema.LoadTimes, list[Any]]:
+        priming_s = _prime_memory(size)
         before = _reset_peak_memory()
         began = time.perf_counter()
         loaded = [reader.read(str(file)) for file in files]
@@ -175,6 +192,7 @@ class _Contest:
             "priming_s": priming_s,
             "returned_s": returned - began,
             "ready_s": ready_s,
+            "bytes_per_s": size / ready_s,
             "peak_memory_bytes": before and max(0, _status_bytes("VmHWM") - before),
             "maps_page_cache": is_mapped,
         }, loaded

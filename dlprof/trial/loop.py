@@ -20,6 +20,7 @@ from dlprof.probes import torch_internals
 from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.sources import layers
 from dlprof.probes.torch_internals import why_untapped
+from dlprof.records import schema
 from dlprof.trial.cache import prepare_cache
 from dlprof.trial.pace import EpochOver, Lockstep, Pace, gather
 from dlprof.wire.shared import STOPPED
@@ -28,15 +29,24 @@ from dlprof.wire.shared import STOPPED
 @dataclass(frozen=True)
 class Consumer:
     consume: Consume
+    device: str | None = None
     warmup: int = 0  # batches that are too slow to be steady, whatever the loader does
     in_lockstep: bool = False
     afterwards: Callable[[Iterator[Any]], None] | None = None  # gets more batches, untimed
 
 
 def measure(
-    session: Session, name: str, build: Callable[[], Any], consumer: Consumer, **facts: Any
+    session: Session,
+    name: str,
+    build: Callable[[], Any],
+    consumer: Consumer,
+    *,
+    dataset: Any = None,
+    dataset_build_s: float | None = None,
+    is_training: bool = True,
 ) -> None:
-    """Build a loader, and iterate it for the configured epochs or until told to stop."""
+    """Build a loader, and iterate it for the configured epochs or until told to stop. `dataset` is
+    for a loader that does not show its own."""
     meter = Meter(session)
     can_tap = not torch_internals.incompatibility()
     gather(session)
@@ -46,13 +56,23 @@ def measure(
     with meter.tap.attached() if can_tap else nullcontext():
         began = perf_counter_ns()
         loader = build()
-        facts["loader_build_s"] = (perf_counter_ns() - began) / 1e9
-        dataset = getattr(loader, "dataset", facts.pop("dataset", None))
+        loader_build_s = (perf_counter_ns() - began) / 1e9
+        dataset = getattr(loader, "dataset", dataset)
         meter.follow(loader)
-        facts = describe(loader, dataset) | facts | {"warmup": consumer.warmup}
-        facts |= {"probes": session.measure.probes, "probe_problem": why_untapped(loader)}
-        facts["counted_by"] = meter.counted_by(facts)
-        meter.send("loader", name=name, facts=facts, **pipeline_shape(loader))
+        description, problem = describe(loader, dataset), why_untapped(loader)
+        facts: schema.LoaderFacts = {
+            **description,
+            "is_training": is_training and description["is_training"],
+            "dataset_build_s": dataset_build_s,
+            "loader_build_s": loader_build_s,
+            "warmup": consumer.warmup,
+            "probes": session.measure.probes,
+            "probe_problem": problem,
+            "counted_by": meter.counted_by(description, is_tapped=not problem),
+        }
+        if consumer.device:
+            facts["device"] = consumer.device
+        meter.send({"event": "loader", "name": name, "facts": facts, **pipeline_shape(loader)})
         postpone_full_collection()
         try:
             _Epochs(session, meter, name, loader, dataset, facts["length"], consumer).run()
@@ -111,7 +131,7 @@ class _Epochs:
                     raise ConfigError(_why_empty(self.loader))
                 break
         self.session.read_memory(self.name, "end")
-        self.meter.send("finished")
+        self.meter.send({"event": "finished"})
         if self.consumer.afterwards:
             self.consumer.afterwards(itertools.chain(self._iterator, self.loader))
         self.session.announce("stopping the workers")
@@ -123,9 +143,9 @@ class _Epochs:
         prepare_cache(session, meter, self.dataset, epoch)
         _set_epoch(self.loader, self.dataset, epoch)
         length = size_of(self.loader) if self.length is not None else None
-        meter.send("epoch", epoch=epoch, cut=self._cut)
+        meter.send({"event": "epoch", "epoch": epoch, "cut": self._cut})
         self._iterator = iter(self.loader)
-        meter.send("iterating")
+        meter.send({"event": "iterating"})
         batches = itertools.islice(self._iterator, self._cut)
         count = time_batches(itertools.islice(batches, length), self._consume, meter, session.board)
         # Workers end when a batch is asked for after the last, so their memory is read first.
@@ -137,13 +157,15 @@ class _Epochs:
             count += time_batches(batches, self._consume, meter, session.board)
         pace.end_epoch()
         is_uneven = pace.was_cut and not pace.is_stopped
-        is_cut = count == self._cut != length or is_uneven
+        has_reached_cut = count == self._cut and self._cut != length
         meter.send(
-            "epoch_end",
-            is_cut=is_cut,
-            is_stopped=pace.is_stopped,
-            paused=paused,
-            has_more=is_uneven,
+            {
+                "event": "epoch_end",
+                "is_cut": has_reached_cut or is_uneven,
+                "is_stopped": pace.is_stopped,
+                "paused": paused,
+                "has_more": is_uneven,
+            }
         )
         return count
 

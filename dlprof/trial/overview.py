@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from dlprof.capture.describe import length
 from dlprof.datasets import images
 from dlprof.probes.sources import files_of, hook, layers
 from dlprof.probes.structure import members, weigh
-from dlprof.records import Record
+from dlprof.records import schema
 from dlprof.video import SUFFIXES as VIDEO_SUFFIXES
 from dlprof.video.containers import is_truncated
 
@@ -24,13 +24,16 @@ MAX_FIELDS = 200
 MAX_REPR = 1000
 
 
-def overview(dataset: Any) -> Record:
+def overview(dataset: Any, build_s: float | None) -> schema.Overview:
     sample = next(iter(dataset)) if isinstance(dataset, IterableDataset) else dataset[0]
     fields = list(_fields(sample, ""))
     sequences = [
         length(vars(d).get("sequences")) for d in layers(dataset) if hasattr(d, "__dict__")
     ]
+    files, inspected = _media_files(dataset)
+    found = Counter(map(source_facts, inspected))
     return {
+        "kind": "overview",
         "repr": repr(dataset)[:MAX_REPR],
         "length": length(dataset),
         "sequences": sum(filter(None, sequences)) or None,
@@ -38,11 +41,14 @@ def overview(dataset: Any) -> Record:
         "notes": hook(dataset, "notes") or [],
         "sample_bytes": sum(field["bytes"] or 0 for field in fields),
         "fields": fields[:MAX_FIELDS],
-        **_sources(dataset),
+        "files": len(files),
+        "files_inspected": len(inspected),
+        "sources": [facts.of_files(count) for facts, count in found.most_common()],
+        "dataset_build_s": build_s,
     }
 
 
-def _fields(value: Any, path: str) -> Iterator[Record]:
+def _fields(value: Any, path: str) -> Iterator[schema.Field]:
     parts = members(value)
     is_plain_list = isinstance(value, list | tuple) and all(
         type(v) in (int, float, str) for v in value
@@ -51,54 +57,69 @@ def _fields(value: Any, path: str) -> Iterator[Record]:
         for key, part in parts:
             yield from _fields(part, f"{path}[{key}]" if isinstance(key, int) else f"{path}.{key}")
         return
-    field = {"path": path.removeprefix(".") or "sample", "type": type(value).__name__}
     array = np.asarray(value) if isinstance(value, Image.Image) else value
-    if isinstance(array, torch.Tensor | np.ndarray):
-        dtype = str(array.dtype).removeprefix("torch.")
-        yield field | {"shape": list(array.shape), "dtype": dtype, "bytes": array.nbytes}
-    else:
-        shape = None if parts is None else [len(parts)]
-        yield field | {"shape": shape, "dtype": None, "bytes": weigh(value)[0] or None}
+    is_array = isinstance(array, torch.Tensor | np.ndarray)
+    own_shape = None if parts is None else [len(parts)]
+    yield {
+        "path": path.removeprefix(".") or "sample",
+        "type": type(value).__name__,
+        "shape": list(array.shape) if is_array else own_shape,
+        "dtype": str(array.dtype).removeprefix("torch.") if is_array else None,
+        "bytes": array.nbytes if is_array else weigh(value).bytes or None,
+    }
 
 
-def _sources(dataset: Any) -> Record:
-    """A seeded draw from the image and video files, grouped by what they hold."""
+def _media_files(dataset: Any) -> tuple[list[Path], list[Path]]:
+    """Its image and video files, and a seeded draw from them."""
     suffixes = VIDEO_SUFFIXES + images.SUFFIXES
     files = sorted(file for file in files_of(dataset) if file.suffix.lower() in suffixes)
-    drawn = [files[n] for n in np.random.default_rng(0).permutation(len(files))[:FILES_INSPECTED]]
-    found = Counter(tuple(source_facts(file).items()) for file in drawn)
-    sources = [dict(facts) | {"files": count} for facts, count in found.most_common()]
-    return {"files": len(files), "files_inspected": len(drawn), "sources": sources}
+    drawn = np.random.default_rng(0).permutation(len(files))[:FILES_INSPECTED]
+    return files, [files[n] for n in drawn]
 
 
-def source_facts(file: Path) -> Record:
-    unreadable = {
-        "width": None,
-        "height": None,
-        "codec": f"unreadable: {file}",
-        "keyframe_spacing": None,
-    }
+class SourceFacts(NamedTuple):
+    codec: str
+    width: int | None = None
+    height: int | None = None
+    keyframe_spacing: float | None = None
+
+    def of_files(self, count: int) -> schema.Source:
+        return {
+            "width": self.width,
+            "height": self.height,
+            "codec": self.codec,
+            "keyframe_spacing": self.keyframe_spacing,
+            "files": count,
+        }
+
+
+def source_facts(file: Path) -> SourceFacts:
+    unreadable = SourceFacts(f"unreadable: {file}")
     if file.suffix.lower() in VIDEO_SUFFIXES:
         from dlprof.video.facts import video_facts
 
         video = video_facts(str(file))
         if video is None or is_truncated(str(file)):
             return unreadable
-        keys = ("width", "height", "codec", "keyframe_spacing")
-        return {key: getattr(video, key) for key in keys}
+        return SourceFacts(video.codec, video.width, video.height, video.keyframe_spacing)
     try:
         with Image.open(file) as image:
-            codec = str(image.format).lower()
-            return unreadable | {"width": image.width, "height": image.height, "codec": codec}
+            return SourceFacts(str(image.format).lower(), image.width, image.height)
     except OSError:
         return unreadable
 
 
-def source_times(seconds_by_file: dict[str, list[float]]) -> Iterator[Record]:
+def source_times(seconds_by_file: dict[str, list[float]]) -> Iterator[schema.SourceTime]:
     """The time to read a clip, by the size of its source."""
     by_size: dict[tuple[int, int], list[float]] = {}
     for file, seconds in seconds_by_file.items():
         facts = source_facts(Path(file))
-        by_size.setdefault((facts["width"] or 0, facts["height"] or 0), []).extend(seconds)
+        by_size.setdefault((facts.width or 0, facts.height or 0), []).extend(seconds)
     for (width, height), seconds in sorted(by_size.items()):
-        yield {"width": width, "height": height, "clips": len(seconds), "mean_s": fmean(seconds)}
+        yield {
+            "kind": "source_time",
+            "width": width,
+            "height": height,
+            "clips": len(seconds),
+            "mean_s": fmean(seconds),
+        }

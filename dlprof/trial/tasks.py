@@ -12,6 +12,7 @@ from dlprof.datasets import script
 from dlprof.probes.maker import uncollated
 from dlprof.probes.sources import hook
 from dlprof.probes.transforms import bypass_transforms
+from dlprof.records import labelled
 from dlprof.trial import overview, steps
 from dlprof.trial.build import Pipeline, Trial
 from dlprof.trial.loop import Consumer, measure
@@ -34,7 +35,7 @@ DISCARD = Consumer(Device("cpu", False, ()).consumer(None))
 
 def fetch(trial: Trial, step_time: float | list[float]) -> None:
     step = steps.pause(trial.device, step_time)
-    _measure(trial, MAIN_LOADER, _main_pipeline(trial), step)
+    _measure_with_step(trial, MAIN_LOADER, _main_pipeline(trial), step)
     _measure_test_datasets(trial, step)
 
 
@@ -52,24 +53,17 @@ def feed_model(
     consume = trial.device.consumer(
         model.train if trains else model.evaluate, hook(pipeline.dataset, "on_device")
     )
-    consumer = Consumer(consume, warmup_steps, model.shares_gradients)
+    consumer = Consumer(consume, trial.device.name, warmup_steps, model.shares_gradients)
     if replayed:
         replay = Replay(trial.session, pipeline.loader())
-        measure(trial.session, REPLAYED_LOADER, lambda: replay, consumer, device=trial.device.name)
+        measure(trial.session, REPLAYED_LOADER, lambda: replay, consumer)
         return
     if trace_steps:
         path = None if trial.session.rank else Path(trace_file)
         consumer = replace(
             consumer, afterwards=partial(trace, consume, steps=trace_steps, path=path)
         )
-    measure(
-        trial.session,
-        MAIN_LOADER,
-        pipeline.loader,
-        consumer,
-        **pipeline.facts,
-        device=trial.device.name,
-    )
+    _measure(trial, MAIN_LOADER, pipeline, consumer)
     del pipeline
     _measure_test_datasets(trial, model.evaluate, warmup_steps)
 
@@ -91,7 +85,7 @@ def rung(trial: Trial, reach: Literal["records", "samples", "collated", "consume
             built.dlprof_describe_batch = lambda _: None
         return built
 
-    measure(trial.session, MAIN_LOADER, build, DISCARD, **pipeline.facts)
+    _measure(trial, MAIN_LOADER, pipeline, DISCARD, build)
 
 
 @dataclass(frozen=True)
@@ -112,16 +106,15 @@ def sample(trial: Trial) -> None:
 
     if videos := hook(pipeline.dataset, "videos"):
         videos.on_read = keep
-    measure(trial.session, MAIN_LOADER, pipeline.loader, DISCARD, **pipeline.facts)
+    _measure(trial, MAIN_LOADER, pipeline, DISCARD)
     for record in overview.source_times(seconds):
-        trial.session.record("source_time", loader=MAIN_LOADER, **record)
+        trial.session.record(labelled(record, loader=MAIN_LOADER))
 
 
 def describe(trial: Trial) -> None:
     pipeline = Pipeline(trial, trial.config["dataset"], ONE_BY_ONE)
     trial.session.announce("reading a sample and inspecting its sources")
-    facts = overview.overview(pipeline.dataset) | {"dataset_build_s": pipeline.dataset_build_s}
-    trial.session.record("overview", **facts)
+    trial.session.record(overview.overview(pipeline.dataset, pipeline.dataset_build_s))
 
 
 def describe_script(trial: Trial) -> None:
@@ -132,7 +125,7 @@ def describe_script(trial: Trial) -> None:
         else {"_target_": f"{script.__name__}.part", "name": name}
         for name, part in script.borrowed_parts.items()
     }
-    trial.session.record("script", **settings)
+    trial.session.journal.send({"event": "script", "settings": settings})
 
 
 def _main_pipeline(trial: Trial) -> Pipeline:
@@ -143,7 +136,7 @@ def _measure_test_datasets(trial: Trial, step: Step | None, warmup: int = 0) -> 
     for name, dataset in trial.config["test_datasets"].items():
         options = {key: value for key, value in dataset.items() if key != "batch_size"}
         loader = _for_testing(trial.config["loader"], dataset.get("batch_size"))
-        _measure(trial, str(name), Pipeline(trial, options, loader), step, warmup)
+        _measure_with_step(trial, str(name), Pipeline(trial, options, loader), step, warmup)
 
 
 def _for_testing(loader: Config, batch_size: int | None) -> Config:
@@ -154,16 +147,26 @@ def _for_testing(loader: Config, batch_size: int | None) -> Config:
     return loader | {key: value for key, value in changes.items() if key in loader} | sized
 
 
-def _measure(
+def _measure_with_step(
     trial: Trial, name: str, pipeline: Pipeline, step: Step | None, warmup: int = 0
 ) -> None:
-    consumer = Consumer(trial.device.consumer(step, hook(pipeline.dataset, "on_device")), warmup)
+    consume = trial.device.consumer(step, hook(pipeline.dataset, "on_device"))
+    _measure(trial, name, pipeline, Consumer(consume, trial.device.name, warmup))
+
+
+def _measure(
+    trial: Trial,
+    name: str,
+    pipeline: Pipeline,
+    consumer: Consumer,
+    build: Callable[[], Any] | None = None,
+) -> None:
     measure(
         trial.session,
         name,
-        pipeline.loader,
+        build or pipeline.loader,
         consumer,
-        **pipeline.facts,
-        device=trial.device.name,
+        dataset=pipeline.dataset,
+        dataset_build_s=pipeline.dataset_build_s,
         is_training=name == MAIN_LOADER,
     )

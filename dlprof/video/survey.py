@@ -8,14 +8,14 @@ from itertools import islice
 
 import av
 
-from dlprof.records import Record
+from dlprof.records import schema
 from dlprof.video.facts import ANY_TAGS, open_video
 
 PACKETS_READ = 3000
 FRAMES_TIMED = 30
 
 
-def survey(path: str) -> Record:
+def survey(path: str) -> schema.Video:
     with open_video(path) as container:
         stream = container.streams.video[0]
         packets = [p.is_keyframe for p in islice(container.demux(stream), PACKETS_READ) if p.size]
@@ -28,6 +28,7 @@ def survey(path: str) -> Record:
         frame.to_ndarray(format="rgb24")
         converted = time.process_time()
     return {
+        "kind": "video",
         "file": path,
         "width": frame.width,
         "height": frame.height,

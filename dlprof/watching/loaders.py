@@ -61,7 +61,7 @@ def on_every_iter(wrap: Callable[[Iterate], Iterate], wanted: Callable[[type], b
         safely(replace, kind)
 
     replace(DataLoader)
-    DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[arg-type, assignment, method-assign]
+    DataLoader.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment, method-assign]
 
 
 def _iter_hook(own_iter: Iterate) -> Iterate:

@@ -17,6 +17,7 @@ from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
 from dlprof.probes import guard
 from dlprof.probes.torch_internals import why_untapped
+from dlprof.records import schema
 from dlprof.watching import naming
 from dlprof.wire import shared
 from dlprof.wire.rows import NONE
@@ -60,7 +61,7 @@ class Process:
         scratch.mkdir()
         shared.open_board(scratch, create=True)
         self.session = Session(scratch, Measure())
-        self.session.journal.send("hello", role="main", worker=None)
+        self.session.say_hello()
         guard.report_to(scratch)
         self._observers: dict[str, Observer] = {}
         self.this_thread = _ThisThread()
@@ -117,7 +118,7 @@ def _place() -> dict[str, int | None]:
     }
 
 
-def _script() -> dict[str, Any]:
+def _script() -> schema.Script:
     main = sys.modules["__main__"]
     module = getattr(getattr(main, "__spec__", None), "name", None)
     return {"path": getattr(main, "__file__", None), "module": module, "args": sys.argv[1:]}
@@ -192,16 +193,25 @@ class Observer:
         self.meter.follow(loader)
         if self._is_announced:
             return
-        facts = describe(loader, getattr(loader, "dataset", None), is_watched=True)
-        facts |= {"dataset_build_s": None, "loader_build_s": None, "script": _script()}
-        facts |= {"probes": True, "probe_problem": why_untapped(loader), "warmup": 0}
-        facts["is_training"] &= not naming.NOT_TRAINING.search(self._name)
-        facts["counted_by"] = self.meter.counted_by(facts)
+        description = describe(loader, getattr(loader, "dataset", None), is_watched=True)
+        problem = why_untapped(loader)
+        facts: schema.LoaderFacts = {
+            **description,
+            "dataset_build_s": None,
+            "loader_build_s": None,
+            "script": _script(),
+            "probes": True,
+            "probe_problem": problem,
+            "warmup": 0,
+            "counted_by": self.meter.counted_by(description, is_tapped=not problem),
+        }
+        if naming.NOT_TRAINING.search(self._name):
+            facts["is_training"] = False
         if own := naming.users_iter(loader):
             facts["notes"] = [*facts["notes"], OWN_ITER.format(own.__name__)]
         shape = pipeline_shape(loader)
         with Process.lock:
-            self.meter.send("loader", name=self._name, facts=facts, **shape)
+            self.meter.send({"event": "loader", "name": self._name, "facts": facts, **shape})
         self._is_announced = True
 
     def begin_epoch(self) -> None:
@@ -209,11 +219,11 @@ class Observer:
         self._epoch += bool(self._batches)
         self._batches, self.is_open = 0, True
         self.meter.tap.receipts.clear()
-        self.meter.send("epoch", epoch=self._epoch, cut=None)
+        self.meter.send({"event": "epoch", "epoch": self._epoch, "cut": None})
 
     def begun(self) -> None:
         if self.is_open:
-            self.meter.send("iterating")
+            self.meter.send({"event": "iterating"})
 
     def asking(self, iterator: object) -> int:
         """The script wants a batch. Returns the moment."""
@@ -247,7 +257,13 @@ class Observer:
             unseen = perf_counter_ns() - self._unfinished[2]
             self._write_without_step(None, None)
         self.meter.send(
-            "epoch_end", is_cut=is_cut, is_stopped=is_cut, paused=unseen, has_more=False
+            {
+                "event": "epoch_end",
+                "is_cut": is_cut,
+                "is_stopped": is_cut,
+                "paused": unseen,
+                "has_more": False,
+            }
         )
 
     def _make_room(self) -> None:
@@ -258,12 +274,14 @@ class Observer:
             self.begun()
         if not self._is_shared:
             self._is_shared = True
-            self.meter.send("note", code="shared_iterator", message=SHARED_ITERATOR)
+            self.meter.send(
+                {"event": "note", "code": "shared_iterator", "message": SHARED_ITERATOR}
+            )
 
     def _write_without_step(self, pause: int | None, other_loader: str | None) -> None:
         assert self._unfinished is not None
         (identity, asked, arrived), self._unfinished = self._unfinished, None
-        self.meter.send("pause", duration=pause, loader_name=other_loader)
+        self.meter.send({"event": "pause", "duration": pause, "loader_name": other_loader})
         self.meter.write(identity, asked, arrived, arrived, NONE, NONE)
 
     def _is_pause(self, gap: int, other: "Observer | None") -> bool:

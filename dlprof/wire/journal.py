@@ -14,9 +14,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-Event = dict[str, Any]
+if TYPE_CHECKING:  # a watched script imports this module, and should pay for no other
+    from dlprof.wire.events import Event
 
 # A writer moves on to a new file at this size, and the reader deletes the full one.
 PART_BYTES = 1 << 20
@@ -46,8 +47,8 @@ class Journal:
         self._room = 0
         self._has_lost = False
 
-    def send(self, event: str, **values: Any) -> None:
-        self.write(_encode({"event": event, "at": perf_counter_ns(), **values}).encode() + b"\n")
+    def send(self, event: "Event") -> None:
+        self.write(_encode({"at": perf_counter_ns(), **event}).encode() + b"\n")
 
     def write(self, line: bytes) -> None:
         if self._has_lost:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dlprof.analysis.ladder import losses
-from dlprof.analysis.result import PERCENTILES
+from dlprof.analysis.result import tried
 from dlprof.config.options import Config, Duration
 from dlprof.errors import first_line
-from dlprof.records import Record
+from dlprof.records import schema
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 
@@ -31,7 +31,7 @@ class Ladder:
     rung_seconds: Duration = 5.0
 
     def run(self, supervisor: Supervisor) -> Outcome:
-        records: list[Record] = []
+        records: list[schema.Rung] = []
         headline = Outcome()
         for rung in _rungs(supervisor.config):
             outcome, left_out = Outcome(), rung.left_out
@@ -45,10 +45,10 @@ class Ladder:
                 return replace(outcome, results=headline.results or outcome.results)
             if not left_out and rung.reach == "consumer":
                 headline = outcome if rung.workers == _workers(supervisor.config) else headline
-            records.append(_record(rung, {} if left_out else outcome.headline, left_out))
+            records.append(_record(rung, None if left_out else outcome.headline, left_out))
             supervisor.write(records[-1])
         for loss in losses(records, _workers(supervisor.config)):
-            supervisor.write({"kind": "loss"} | loss)
+            supervisor.write(loss)
         return headline
 
     def _overrides(self, config: Config, rung: Rung) -> dict[str, Any]:
@@ -89,11 +89,17 @@ def _why_inseparable(outcome: Outcome) -> str | None:
     return NO_TRANSFORMS if outcome.status == "ok" and not outcome.results else None
 
 
-def _record(rung: Rung, result: Record, left_out: str | None) -> Record:
-    copied = ("trial", "samples_per_s", "samples_per_s_ci95", "steady", "peak_memory_bytes")
-    return (
-        {"kind": "rung", "name": rung.name, "workers": rung.workers, "ranks": rung.ranks}
-        | {key: result.get(key) for key in copied}
-        | {f"p{percent}_s": result.get(f"wait_p{percent}_s") for percent in PERCENTILES}
-        | {"left_out": left_out}
-    )
+def _record(rung: Rung, result: schema.Result | None, left_out: str | None) -> schema.Rung:
+    return {
+        "kind": "rung",
+        "name": rung.name,
+        "workers": rung.workers,
+        "ranks": rung.ranks,
+        **tried(result),
+        "p1_s": result["wait_p1_s"] if result else None,
+        "p5_s": result["wait_p5_s"] if result else None,
+        "p50_s": result["wait_p50_s"] if result else None,
+        "p95_s": result["wait_p95_s"] if result else None,
+        "p99_s": result["wait_p99_s"] if result else None,
+        "left_out": left_out,
+    }

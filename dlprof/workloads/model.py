@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from dlprof.analysis.interval import ratio_interval
 from dlprof.config.options import Count
-from dlprof.records import TORCH_TRACE_FILE, Record
+from dlprof.records import TORCH_TRACE_FILE, schema
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 
@@ -31,16 +31,16 @@ class Train:
             "trace_file": str(supervisor.directory / TORCH_TRACE_FILE),
         }
         fed = supervisor.repeated("train" if self.trains else "eval", task | tracing)
-        if fed.status != "ok" or not self.ceiling:
+        if fed.status != "ok" or not (self.ceiling and fed.headline):
             return fed
         overrides = self._replay_overrides(supervisor, fed.headline)
         cached = supervisor.repeated("cached", task | {"replayed": True}, overrides)
-        if cached.status != "ok":
+        if cached.status != "ok" or not cached.headline:
             return replace(cached, results=fed.results)
         supervisor.write(_ceiling(fed.headline, cached.headline))
         return fed
 
-    def _replay_overrides(self, supervisor: Supervisor, fed: Record) -> dict[str, Any]:
+    def _replay_overrides(self, supervisor: Supervisor, fed: schema.Result) -> dict[str, Any]:
         overrides = {"measure.probes": False, "measure.cache": "as_is", "measure.max_batches": None}
         if supervisor.config["measure"]["epochs"] is None:
             return overrides
@@ -53,7 +53,7 @@ class Eval(Train):
     trains: ClassVar = False
 
 
-def _ceiling(fed: Record, cached: Record) -> Record:
+def _ceiling(fed: schema.Result, cached: schema.Result) -> schema.Ceiling:
     real, best = fed["samples_per_s"], cached["samples_per_s"]
     return {
         "kind": "ceiling",

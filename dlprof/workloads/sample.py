@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from dlprof.analysis.result import PERCENTILES
+from dlprof.analysis.times import distribution
 from dlprof.config.options import Positive
-from dlprof.records import select, total
+from dlprof.records import Record, schema, select, total
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 
@@ -22,16 +22,8 @@ class Sample:
         outcome = supervisor.repeated(
             "sample", {"_target_": "dlprof.trial.tasks.sample"}, ALONE | limit
         )
-        if (result := outcome.headline).get("make_mean_s"):
-            own = {key: result[key] for key in ("trial", "loader")}
-            stages = select(supervisor.records, "stage", **own)
-            named = [stage for stage in stages if stage["parents"] or stage["name"] != "other"]
-            statistics = ("mean", "std", *(f"p{percent}" for percent in PERCENTILES))
-            supervisor.write(
-                {"kind": "latency", **own, "samples": result["samples"]}
-                | {f"{name}_s": result[f"make_{name}_s"] for name in statistics}
-                | {"stages_s": total(named, "mean_s"), "staged_sample_s": total(stages, "mean_s")}
-            )
+        if outcome.headline and outcome.headline["make_mean_s"]:
+            supervisor.write(_latency(outcome.headline, supervisor.records))
         return outcome
 
 
@@ -41,3 +33,17 @@ class Overview:
 
     def run(self, supervisor: Supervisor) -> Outcome:
         return supervisor.trial("overview", {"_target_": "dlprof.trial.tasks.describe"}, ALONE)
+
+
+def _latency(result: schema.Result, records: list[Record]) -> schema.Latency:
+    stages = select(records, schema.Stage, trial=result["trial"], loader=result["loader"])
+    named = [stage for stage in stages if stage["parents"] or stage["name"] != "other"]
+    return {
+        "kind": "latency",
+        "trial": result["trial"],
+        "loader": result["loader"],
+        "samples": result["samples"],
+        **distribution(result, "make"),
+        "stages_s": total(stage["mean_s"] for stage in named),
+        "staged_sample_s": total(stage["mean_s"] for stage in stages),
+    }

@@ -13,7 +13,7 @@ import psutil
 from dlprof import units
 from dlprof.config.options import ByteSize, Config, PathText, Positive, Rule, parse_bytes
 from dlprof.errors import ConfigError, DataError, missing_extra
-from dlprof.records import known, select
+from dlprof.records import known, schema, select
 from dlprof.supervisor.processes.launch import Launcher
 from dlprof.supervisor.provenance.environment import filesystem
 from dlprof.supervisor.run import Supervisor
@@ -95,16 +95,20 @@ class TensorLoad:
                 "readers": self._readers_for(checkpoints[0]["files"]),
             }
             task |= {"caches": self.caches, "repeats": self.repeats, "pin_memory": self.pin_memory}
-            fs_name = str(self.fs_name) if self.fs_name else where and where["type"]
+            fs_name = self.fs_name or (where["type"] if where else None)
             outcome = supervisor.trial(
-                "tensor_load", task | {"labels": {"fs_name": fs_name}}, {"ranks": 1}
+                "tensor_load",
+                task | {"labels": {"fs_name": fs_name and str(fs_name)}},
+                {"ranks": 1},
             )
         finally:
             if guardian:
                 guardian.close()
         for code, message in self._left_out(checkpoints[0]["files"], task["readers"]):
             supervisor.write({"kind": "note", "code": code, "message": message})
-        errors = dict.fromkeys(known(select(supervisor.records, "load"), "error"))
+        errors = dict.fromkeys(
+            known(each["error"] for each in select(supervisor.records, schema.Load))
+        )
         is_failure = errors and outcome.status == "ok"
         return replace(outcome, status="failed", error="\n".join(errors)) if is_failure else outcome
 

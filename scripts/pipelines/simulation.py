@@ -8,6 +8,7 @@ import numpy as np
 from dlprof.config.measure import Measure
 from dlprof.records import select
 from dlprof.supervisor.aggregate.measurement import Measurement
+from dlprof.supervisor.trial import Policy
 from dlprof.wire.rows import NONE
 
 HEADER = {
@@ -16,6 +17,7 @@ HEADER = {
 }
 FACTS = {"loader_build_s": 0.0, "counted_by": "indices", "probe_problem": None, "notes": []}
 FACTS |= {"probes": False, "warmup": 0, "node": "simulated", "is_stream": False}
+FACTS |= {"dataset_build_s": None, "num_workers": None}
 
 
 def epoch_rows(start, make_s, step_s, workers, prefetch, batch_size, length, boot_s):
@@ -28,7 +30,8 @@ def epoch_rows(start, make_s, step_s, workers, prefetch, batch_size, length, boo
             worker = task % max(1, workers)
             making = max(now, free[worker]) if workers else now
             made = making + make_s(task)
-            free[worker : worker + 1] = [made] * bool(workers)
+            if workers:
+                free[worker] = made
             queued.append((task, worker, making, made))
 
     for _ in range(max(1, workers * prefetch)):
@@ -57,7 +60,7 @@ def simulate(
 ):
     """The records of a run, as the supervisor would have written them."""
     records, options = [], Measure(**{"probes": False} | measure)
-    measurement = Measurement("train", 1, options, records.append)
+    measurement = Measurement("train", Policy(options), records.append)
     now = 0.0
 
     def send(event, **values):
@@ -80,7 +83,7 @@ def simulate(
         if measurement.is_stopped:
             break
     send("finished")
-    measurement.finish("ok", HEADER)
+    measurement.conclude(measurement.stop_reason("ok"), HEADER)
     return records
 
 

@@ -11,13 +11,14 @@ import pytest
 
 from dlprof import units
 from dlprof.errors import ConfigError
-from dlprof.records.run import Run, read_runs
+from dlprof.records.run import Run, read_runs, summary_of
 from dlprof.records.writer import Writer
 from dlprof.reports.console import text
-from dlprof.reports.sweep import best, write_csv
+from dlprof.reports.spreadsheet import write_csv
+from dlprof.reports.sweep import best
 from dlprof.wire import journal
 
-HEADER = '{"kind": "run", "schema": 1}\n'
+HEADER = '{"kind": "run", "schema": 1, "started": "", "config": {}, "environment": {}}\n'
 
 
 def test_what_is_not_a_number_is_written_as_null(tmp_path):
@@ -64,18 +65,12 @@ def test_a_journal_is_read_in_order_and_its_full_parts_are_deleted(tmp_path, mon
 
 
 def job(folder, swept, rate, steady=True):
-    summary = {
-        "kind": "summary",
-        "status": "ok",
-        "error": None,
-        "samples_per_s": rate,
-        "steady": steady,
-    }
+    summary = summary_of(None, "ok") | {"samples_per_s": rate, "steady": steady}
     return Run(folder, [{"kind": "run", "swept": {"key": swept}}, summary])
 
 
 def test_a_cell_never_becomes_a_formula(tmp_path):
-    write_csv(tmp_path / "results.csv", [job(tmp_path, "=1+1", 5), job(tmp_path, -3, 6)])
+    write_csv(tmp_path, [job(tmp_path, "=1+1", 5), job(tmp_path, -3, 6)])
     with (tmp_path / "results.csv").open() as file:
         assert [row["key"] for row in csv.DictReader(file)] == ["'=1+1", "-3"]
 
@@ -106,9 +101,10 @@ def test_numbers_have_three_digits(written, expected):
 
 def test_probes_that_outlive_their_modules_end_quietly(tmp_path):
     program = (
-        "import os, pathlib; from dlprof import procfs; from dlprof.wire import journal;"
+        "import os, pathlib; from dlprof.system import procfs;"
+        "from dlprof.wire import journal;"
         "os.kept = [journal.Journal(pathlib.Path()), procfs.ThreadCounter('io'), journal, procfs];"
-        "os.kept[0].send('x'); os.kept[1].read()"
+        "os.kept[0].send({}); os.kept[1].read()"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -155,6 +155,10 @@ def test_git_state_is_that_of_the_working_directory(tmp_path):
     ],
 )
 def test_a_death_that_only_torch_noticed_is_still_explained(notice, told, tmp_path):
-    error = {"cause": f"RuntimeError: DataLoader worker (pid 7) {notice}", "traceback": ""}
+    error = {
+        "cause": f"RuntimeError: DataLoader worker (pid 7) {notice}",
+        "traceback": "",
+        "exits": {},
+    }
     message = faults.raised(error, [], {7: faults.Member(7, 1, [])}, tmp_path)
     assert message.startswith(f"Worker 1 (pid 7) {told}")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from stalled import frozen
 
 import dlprof
 
+from stalled import frozen
 from support import QUICK, Finished, finish, has_record, strays, unwrapped, wait_for
 
 PROGRAMS = Path(__file__).with_name("programs")

@@ -1,6 +1,7 @@
 """Findings: the causes that a run's records show, most important first."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import get_args
 
 from dlprof import units
@@ -14,13 +15,13 @@ from dlprof.analysis.diagnosis import (
     startup,
     work,
 )
-from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, Rule, Severity
+from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, Rule
 from dlprof.analysis.diagnosis.verdict import unchecked, verdict
 from dlprof.analysis.views import View
-from dlprof.records import Record, total
+from dlprof.records import Record, Unmeasured, schema
 from dlprof.records.run import Run
 
-SEVERITIES = get_args(Severity)
+SEVERITIES = get_args(schema.Severity)
 
 FORECASTS: tuple[Rule, ...] = (
     hangs.worker_hang,
@@ -67,24 +68,26 @@ def diagnose(run: Run, views: list[View]) -> list[Record]:
     first, *others = map(Case.of, views)
     found = findings(first, RULES)
     for case in others:
-        found += _minor_findings(case, first) if "watched" in run.header else findings(case, RULES)
+        is_minor = run.origin.is_real_training
+        found += _minor_findings(case, first) if is_minor else findings(case, RULES)
     found.sort(key=lambda each: SEVERITIES.index(each["severity"]))
-    ceiling = next(iter(run.select("ceiling")), {})
-    gaps = unchecked(first) if not first.error else ()
-    return [
-        {"kind": "verdict"} | verdict(first, found, ceiling),
-        *found,
-        *({"kind": "unchecked"} | gap for gap in gaps),
-    ]
+    ceiling = next(iter(run.select(schema.Ceiling)), None)
+    abstained = [rule.__name__ for rule in RULES if _abstains(rule, first)]
+    gaps = [] if first.error else list(unchecked(first, abstained))
+    return [verdict(first, found, ceiling), *found, *gaps]
 
 
-def forecasts(view: View) -> list[Record]:
+def forecasts(view: View) -> list[schema.Finding]:
     found = findings(Case.of(view), FORECASTS)
     return [each for each in found if each["severity"] == "critical"]
 
 
-def findings(case: Case, rules: Iterable[Rule]) -> list[Record]:
-    found = {rule.__name__: finding for rule in rules if (finding := rule(case))}
+def findings(case: Case, rules: Iterable[Rule]) -> list[schema.Finding]:
+    found = {}
+    for rule in rules:
+        with suppress(Unmeasured):
+            if finding := rule(case):
+                found[rule.__name__] = finding
     for code in list(found):  # in order, so that of two that explain each other the first stays
         cause = found.get(code)
         for symptom in cause.explains if cause else ():
@@ -92,6 +95,14 @@ def findings(case: Case, rules: Iterable[Rule]) -> list[Record]:
                 del found[symptom]
     ranked = sorted(found.items(), key=lambda item: _importance(item[1]))
     return [_record(case, code, finding) for code, finding in ranked]
+
+
+def _abstains(rule: Rule, case: Case) -> bool:
+    try:
+        rule(case)
+    except Unmeasured:
+        return True
+    return False
 
 
 def _outweighs(cause: Finding, symptom: Finding) -> bool:
@@ -105,16 +116,19 @@ def _importance(finding: Finding) -> tuple[int, float]:
     return SEVERITIES.index(finding.severity), -round(cost * 20)
 
 
-def _minor_findings(case: Case, first: Case) -> list[Record]:
+def _minor_findings(case: Case, first: Case) -> list[schema.Finding]:
     """Of a watched script's further loader, which costs only its share of the time."""
     found = findings(case, (rule for rule in RULES if rule not in PER_COMMAND))
-    own, whole = (total(each.select("window"), "duration_s") or 0.0 for each in (case, first))
-    for each in (each for each in found if each["speedup"]):
-        each["speedup"] = 1 / (1 - (1 - 1 / each["speedup"]) * own / ((own + whole) or 1))
+    own, whole = (
+        sum(w["duration_s"] for w in each.select(schema.Window)) for each in (case, first)
+    )
+    for each in found:
+        if each["speedup"]:
+            each["speedup"] = 1 / (1 - (1 - 1 / each["speedup"]) * own / ((own + whole) or 1))
     return [each for each in found if (each["speedup"] or WORTH_A_WARNING) >= WORTH_A_WARNING]
 
 
-def _record(case: Case, code: str, finding: Finding) -> Record:
+def _record(case: Case, code: str, finding: Finding) -> schema.Finding:
     return {
         "kind": "finding",
         "loader": case.loader["loader"],

@@ -14,7 +14,7 @@ from dlprof.analysis.diagnosis.case import (
     doing,
     place,
 )
-from dlprof.records import Record, group, highest, known, ratio
+from dlprof.records import highest, known, measured, ratio, schema
 
 BUSY_CORES = 0.85
 THROTTLED = 0.3
@@ -65,15 +65,16 @@ def too_few_workers(case: Case) -> Finding | None:
 
 def io_bound(case: Case) -> Finding | None:
     """Time off the CPU is storage only if the samples read something, or the line says so."""
-    off_cpu, line = _off_cpu(case), case.one("hot_line")
-    read, stored = case.effort("read_bytes"), case.effort("storage_bytes")
+    off_cpu, line = _off_cpu(case), case.one(schema.HotLine)
+    read, stored = case.effort["read_bytes"], case.effort["storage_bytes"]
+    size = highest([read, stored])  # only Linux tells it
+    is_reading = size is not None and size >= READ_BYTES
     is_named = bool(line and READING.search(doing(line)))
-    is_shown = stored > 0 or read >= READ_BYTES or is_named
+    is_shown = bool(stored) or is_reading or is_named
     if off_cpu < OFF_CPU or not is_shown or _is_locked(case) or not _is_starved(case):
         return None
     where = f", mostly at {place(line)}" if line else ""
-    size = max(read, stored)
-    amount = f" Each sample reads {units.size(size)}." if size >= READ_BYTES else ""
+    amount = f" Each sample reads {units.size(size)}." if is_reading else ""
     count, speedup = _more_workers(case) or (None, case.without(off_cpu / 2))
     closer = "move the files to a local disk, or pack small ones into shards"
     return case.slowdown(
@@ -87,12 +88,12 @@ def io_bound(case: Case) -> Finding | None:
 
 
 def cpu_saturated(case: Case) -> Finding | None:
-    busy, throttled, queued = _busy_cores(case), _throttled(case), case.effort("queued_share")
+    busy, throttled, queued = _busy_cores(case), _throttled(case), case.queued_share
     is_full = busy >= BUSY_CORES * case.cores or throttled >= THROTTLED
     is_full |= queued >= CROWDED and case.workers * case.local_ranks > case.cores
     if not (is_full and case.workers and _is_starved(case)):
         return None
-    cpu_s = case.effort("all_threads_cpu_share") * case.sample_s
+    cpu_s = case.cpu_share * case.sample_s
     cores = units.count(case.cores, "core")
     state = f"The workers keep the {cores} busy"
     if throttled >= THROTTLED:
@@ -111,10 +112,10 @@ def cpu_saturated(case: Case) -> Finding | None:
 
 def thread_oversubscription(case: Case) -> Finding | None:
     readings = [p for p in _worker_readings(case) if p["running_threads"]]
-    running = fmean(known(readings, "running_threads") or [0])
+    running = fmean(known(p["running_threads"] for p in readings) or [0])
     if len(readings) < MIN_READINGS or not case.are_workers_the_limit:
         return None
-    whole, own = case.effort("all_threads_cpu_share"), case.effort("cpu_share")
+    whole, own = case.cpu_share, measured(case.effort["cpu_share"])
     wanted = running * case.workers * case.local_ranks
     if (
         running < PARALLEL_THREADS
@@ -128,20 +129,24 @@ def thread_oversubscription(case: Case) -> Finding | None:
         f"for {units.count(case.cores, 'core')}.",
         "try one thread a worker: OMP_NUM_THREADS=1, cv2.setNumThreads(0), a decoder's thread "
         "count",
-        {"running_threads": running, "threads": highest(readings, "threads"), "cores": case.cores},
+        {
+            "running_threads": running,
+            "threads": max(p["threads"] for p in readings),
+            "cores": case.cores,
+        },
         explains=GENERAL,
     )
 
 
 def narrow_affinity(case: Case) -> Finding | None:
-    masks = [own[-1]["pinned_to"] for own in group(_worker_readings(case), "pid").values()]
+    masks = list({p["pid"]: p["pinned_to"] for p in _worker_readings(case)}.values())  # the latest
     if not masks or None in masks:
         return None
-    cpus = sorted({cpu for mask in masks for cpu in mask})
+    cpus = sorted({cpu for mask in known(masks) for cpu in mask})
     could_use = min(case.cores, case.workers * case.local_ranks)
     if len(cpus) >= math.floor(could_use):
         return None
-    queued = case.effort("queued_share")
+    queued = measured(case.effort["queued_share"])
     return case.slowdown(
         min(could_use / len(cpus), case.without(queued)),
         f"All workers are pinned to {units.count(len(cpus), 'core')} of {units.brief(case.cores)}, "
@@ -158,13 +163,15 @@ def head_of_line(case: Case) -> Finding | None:
     result = case.result
     if case.workers < 2 or case.loader["in_order"] is False or case.busy_share > BUSY_CORES:
         return None
-    slowest, usual = result["make_p99_s"] or 0, result["make_p50_s"] or math.inf
     blocked = _blocked_share(case)
-    if slowest < STRAGGLING * usual or blocked < BLOCKED or case.headroom < WORTH_A_WARNING:
+    if blocked < BLOCKED or case.headroom < WORTH_A_WARNING:
         return None
-    samples = [each for each in case.select("slow_sample") if not each["first_in_worker"]][:3]
+    slowest, usual = measured(result["make_p99_s"]), measured(result["make_p50_s"])
+    if slowest < STRAGGLING * usual:
+        return None
+    samples = [each for each in case.select(schema.SlowSample) if not each["first_in_worker"]][:3]
     named = ", ".join(str(each["index"]) for each in samples)
-    culprits = f" The slowest samples are {named}." * bool(samples)
+    culprits = f" The slowest samples are {named}." if samples else ""
     return case.slowdown(
         1 / max(0.05, case.busy_share),
         f"For {units.percent(blocked)} of the waiting, a later batch is ready: a batch usually "
@@ -181,12 +188,14 @@ def head_of_line(case: Case) -> Finding | None:
 
 
 def _blocked_share(case: Case) -> float:
-    def identity(record: Record) -> tuple[int, int, int]:
+    def identity(record: schema.Span | schema.Batch) -> tuple[int, int, int]:
         return record["rank"], record["epoch"], record["index"]
 
-    made = {identity(span): span["time_s"] + span["duration_s"] for span in case.select("span")}
+    made = {
+        identity(span): span["time_s"] + span["duration_s"] for span in case.select(schema.Span)
+    }
     waited = blocked = 0.0
-    for batch in (batch for batch in case.select("batch") if batch["index"] >= case.workers):
+    for batch in (batch for batch in case.select(schema.Batch) if batch["index"] >= case.workers):
         rank, epoch, index = identity(batch)
         later = min(
             made.get((rank, epoch, index + n), math.inf) for n in range(1, case.workers + 1)
@@ -200,7 +209,7 @@ def _blocked_share(case: Case) -> float:
 
 
 def _is_starved(case: Case) -> bool:
-    return case.without(1) >= WORTH_A_WARNING and bool(case.one("effort"))
+    return case.is_probed and case.without(1) >= WORTH_A_WARNING
 
 
 def _more_workers(case: Case) -> tuple[int, float] | None:
@@ -223,37 +232,38 @@ def _more_workers(case: Case) -> tuple[int, float] | None:
 
 def _off_cpu(case: Case) -> float:
     """Neither computing, nor waiting for a core or for the worker's own threads."""
-    shares = ("all_threads_cpu_share", "queued_share")
-    return max(0.0, 1 - sum(map(case.effort, shares))) if case.one("effort") else 0.0
+    return max(0.0, 1 - (case.cpu_share + case.queued_share))
 
 
 def _is_locked(case: Case) -> bool:
-    lines = (line for line in case.select("hot_line") if line["share"] >= LOCKED)
+    lines = (line for line in case.select(schema.HotLine) if line["share"] >= LOCKED)
     is_named = any(LOCKING.search(doing(line)) or BARE_WITH.match(line["source"]) for line in lines)
     return is_named and _off_cpu(case) >= OFF_CPU
 
 
 def _busy_cores(case: Case) -> float:
     if case.result["busy_cores"] is not None:
-        return float(case.result["busy_cores"] + case.result["other_busy_cores"])
+        return case.result["busy_cores"] + measured(case.result["other_busy_cores"])
     makers = max(1, case.workers) * case.local_ranks * case.busy_share
-    return makers * case.effort("all_threads_cpu_share")
+    return makers * case.cpu_share
 
 
 def _throttled(case: Case) -> float:
     usage = [
-        u for u in case.select("usage") if u["node"] == case.loader["node"] and u["cpu_periods"]
+        u
+        for u in case.select(schema.Usage)
+        if u["node"] == case.loader["node"] and u["cpu_periods"]
     ]
     if len(usage) < 2:
         return 0.0
-    throttled, periods = (
-        usage[-1][key] - usage[0][key] for key in ("throttled_periods", "cpu_periods")
-    )
+    first, last = usage[0], usage[-1]
+    throttled = measured(last["throttled_periods"]) - measured(first["throttled_periods"])
+    periods = measured(last["cpu_periods"]) - measured(first["cpu_periods"])
     return ratio(throttled, periods) or 0.0
 
 
-def _worker_readings(case: Case) -> list[Record]:
-    readings = case.select("process")
+def _worker_readings(case: Case) -> list[schema.Process]:
+    readings = case.select(schema.Process)
     return [
         p
         for p in readings

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from dlprof import units
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import Model
 from dlprof.analysis.views import View
-from dlprof.records import Record, highest, known, select, total
-
-Severity = Literal["critical", "warning", "info"]
+from dlprof.records import Json, measured, schema
 
 # A fix is worth a warning once it can make the training this much faster.
 WORTH_A_WARNING = 1.15
@@ -28,10 +26,10 @@ FAST = "dataset.pipeline=fast"
 
 @dataclass(frozen=True)
 class Finding:
-    severity: Severity
+    severity: schema.Severity
     message: str
     fix: str
-    evidence: Record
+    evidence: Json
     speedup: float | None = None  # about what the fix can give
     overrides: dict[str, Any] = field(default_factory=dict)
     explains: tuple[str, ...] = ()  # the codes that are only its symptoms
@@ -41,7 +39,8 @@ Rule = Callable[["Case"], Finding | None]
 
 
 class Case(View):
-    """A view, with the figures that several rules go by."""
+    """A view, with the figures that several rules go by. One that a rule cannot do without raises
+    `Unmeasured` where it is null, and the rule then abstains."""
 
     @classmethod
     def of(cls, view: View) -> "Case":
@@ -63,16 +62,16 @@ class Case(View):
     def batch_s(self) -> float | None:
         """From one batch to the next, on one rank."""
         rate = self.result["samples_per_s"]
-        return rate and self.batch_size * self.result["ranks"] / rate  # type: ignore[no-any-return]
+        return self.batch_size * self.result["ranks"] / rate if rate else None
 
     @property
     def sample_s(self) -> float:
-        return float(total(self.select("stage"), "mean_s") or 0.0)
+        return sum(stage["mean_s"] for stage in self.select(schema.Stage))
 
     @property
     def busy_share(self) -> float:
         """Of the workers."""
-        shares = known(self.select("worker"), "busy_share")
+        shares = [worker["busy_share"] for worker in self.select(schema.Worker)]
         return sum(shares) / len(shares) if shares and self.workers else 1.0
 
     @property
@@ -81,7 +80,7 @@ class Case(View):
 
     @property
     def is_a_worker_never_idle(self) -> bool:
-        return (highest(self.select("worker"), "busy_share") or 0.0) >= NEVER_IDLE
+        return any(worker["busy_share"] >= NEVER_IDLE for worker in self.select(schema.Worker))
 
     @property
     def usual_headroom(self) -> float:
@@ -90,18 +89,50 @@ class Case(View):
 
     @property
     def error(self) -> str:
-        return str(self.one("trial").get("error") or "")
+        trial = self.one(schema.Trial)
+        return (trial["error"] or "") if trial else ""
 
-    def effort(self, key: str) -> float:
-        return float(self.one("effort").get(key) or 0.0)
+    @property
+    def status(self) -> schema.Status | None:
+        """None while the trial is still going."""
+        trial = self.one(schema.Trial)
+        return trial["status"] if trial else None
 
-    def handover(self, key: str) -> float:
-        return float(self.one("handover").get(key) or 0.0)
+    @property
+    def is_probed(self) -> bool:
+        return bool(self.select(schema.Effort))
+
+    @property
+    def effort(self) -> schema.Effort:
+        return measured(self.one(schema.Effort))
+
+    @property
+    def handover(self) -> schema.Handover:
+        return measured(self.one(schema.Handover))
+
+    @property
+    def cpu_share(self) -> float:
+        """Of the time to make a batch, in all of a worker's threads."""
+        return measured(self.effort["all_threads_cpu_share"])
+
+    @property
+    def queued_share(self) -> float:
+        """To correct other figures by. Only Linux tells it, and elsewhere they go uncorrected."""
+        return self.effort["queued_share"] or 0.0
+
+    @property
+    def has_worker_processes(self) -> bool:
+        return self.workers > 0 and self.loader["start_method"] in ("fork", "spawn", "forkserver")
+
+    @property
+    def receive_s(self) -> float:
+        """A batch costs nothing to receive unless it comes from another process."""
+        if self.has_worker_processes and self.loader["counted_by"] == "indices":
+            return measured(self.handover["receive_s"])
+        return self.handover["receive_s"] or 0.0
 
     def stage_share(self, name: str) -> float:
-        return float(
-            total(select(self.select("stage"), "stage", name=name), "inclusive_share") or 0
-        )
+        return sum(s["inclusive_share"] for s in self.select(schema.Stage) if s["name"] == name)
 
     @cached_property
     def model(self) -> Model | None:
@@ -118,7 +149,7 @@ class Case(View):
         if self.is_a_worker_never_idle or not self.batch_s:
             return speedup
         # Workers with time to spare are waited for partly to hand over, however quick they get.
-        unready = max(0.0, self.waiting - self.handover("receive_s") / self.batch_s)
+        unready = max(0.0, self.waiting - self.receive_s / self.batch_s)
         return min(speedup, 1 / (1 - unready))
 
     def with_cheaper_handover(self, share: float) -> float:
@@ -128,7 +159,7 @@ class Case(View):
         return min(self.headroom, 1 / (1 - min(0.99, share)))
 
     def slowdown(
-        self, speedup: float, message: str, fix: str, evidence: Record, **rest: Any
+        self, speedup: float, message: str, fix: str, evidence: Json, **rest: Any
     ) -> Finding:
         """Without a step, nothing is known to wait for the loader, so nothing is a warning."""
         speedup = max(1.0, min(speedup, self.headroom))
@@ -137,7 +168,7 @@ class Case(View):
 
     def is_settable(self, key: str) -> bool:
         section, _, name = key.partition(".")
-        return "watched" not in self.header and name in self.config(section)
+        return not self.origin.is_real_training and name in self.config(section)
 
     @property
     def fast_pipeline(self) -> dict[str, Any]:
@@ -158,13 +189,15 @@ class Case(View):
     def overrides(self, **arguments: Any) -> dict[str, Any]:
         """Those that `dlprof rerun` takes, which for a watched script is any."""
         keys = {f"loader.{name}": value for name, value in arguments.items()}
-        return {k: v for k, v in keys.items() if "watched" in self.header or self.is_settable(k)}
+        if self.origin.is_real_training:
+            return keys
+        return {key: value for key, value in keys.items() if self.is_settable(key)}
 
 
-def place(line: Record) -> str:
+def place(line: schema.HotLine) -> str:
     return f"{units.short_path(line['file'])}:{line['line']} in {line['function']}"
 
 
-def doing(line: Record) -> str:
+def doing(line: schema.HotLine) -> str:
     """What a hot line says and calls, for matching against."""
     return f"{line['function']} {line['source']} {line['calls'] or ''}"

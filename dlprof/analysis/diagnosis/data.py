@@ -6,7 +6,7 @@ from itertools import combinations
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case, Finding
-from dlprof.records import Record, group
+from dlprof.records import group, schema
 
 # Fewer samples than this can agree by chance.
 MIN_SAMPLES = 8
@@ -21,7 +21,7 @@ SHARD = "shard the stream in __iter__ by torch.utils.data.get_worker_info(), and
 
 def duplicate_samples(case: Case) -> Finding | None:
     is_stream = case.loader["is_stream"]
-    is_meant_to_differ = case.loader["shuffles"] or "watched" in case.header
+    is_meant_to_differ = case.loader["shuffles"] or case.origin.is_real_training
     pair = _twins(case)
     if pair and (is_stream or (case.loader["is_training"] and is_meant_to_differ)):
         first, second = pair
@@ -47,7 +47,7 @@ def duplicate_samples(case: Case) -> Finding | None:
         }
         return Finding("critical", message, fix, evidence, explains=("repeated_randomness",))
     length = case.loader["dataset_length"]
-    seen = max((epoch["samples"] for epoch in case.select("epoch")), default=0)
+    seen = max((epoch["samples"] for epoch in case.select(schema.Epoch)), default=0)
     if (
         is_stream
         and length
@@ -66,19 +66,21 @@ def duplicate_samples(case: Case) -> Finding | None:
     return None
 
 
-def _twins(case: Case) -> tuple[Record, Record] | None:
+def _maker(fingerprint: schema.Fingerprint) -> tuple[int, int]:
+    return fingerprint["rank"], fingerprint["worker"]
+
+
+def _twins(case: Case) -> tuple[schema.Fingerprint, schema.Fingerprint] | None:
     """Two makers whose first passes began with the same samples."""
-    passes = (
-        each | {"maker": (each["rank"], each["worker"])} for each in case.select("fingerprint")
-    )
-    owners: dict[int, Record] = {}
-    for _, (first, *_) in sorted(group(passes, "maker").items()):
+    passes = group(case.select(schema.Fingerprint), _maker)
+    owners: dict[int, schema.Fingerprint] = {}
+    for first in (passes[maker][0] for maker in sorted(passes)):
         prints = set(first["samples"])
         if len(prints) < max(MIN_SAMPLES, DISTINCT * len(first["samples"])):
             continue
-        others = Counter(owners[each]["maker"] for each in prints if each in owners)
+        others = Counter(_maker(owners[each]) for each in prints if each in owners)
         for maker, count in others.most_common(1):
-            twin = next(owner for owner in owners.values() if owner["maker"] == maker)
+            twin = passes[maker][0]
             is_possible = case.loader["is_stream"] or twin["rank"] != first["rank"]
             if is_possible and count >= SHARED * min(len(prints), len(twin["samples"])):
                 return twin, first
@@ -87,9 +89,10 @@ def _twins(case: Case) -> tuple[Record, Record] | None:
 
 
 def repeated_randomness(case: Case) -> Finding | None:
-    keys = ("rank", "name", "state", "stream")
-    states = (each | {"key": tuple(each[key] for key in keys)} for each in case.select("generator"))
-    copies = max(group(states, "key").values(), key=len, default=[])
+    alike = group(
+        case.select(schema.Generator), lambda g: (g["rank"], g["name"], g["state"], g["stream"])
+    )
+    copies = max(alike.values(), key=len, default=[])
     if len(copies) < 2:
         return None
     return Finding(
@@ -104,10 +107,10 @@ def repeated_randomness(case: Case) -> Finding | None:
 def same_order(case: Case) -> Finding | None:
     if not (case.loader["shuffles"] and case.loader["is_training"]):
         return None
-    rank, key = case.loader["rank"], "samples" if case.loader["is_stream"] else "indices"
-    epochs = [epoch for epoch in case.select("epoch") if epoch["rank"] == rank]
+    rank, is_stream = case.loader["rank"], case.loader["is_stream"]
+    epochs = [epoch for epoch in case.select(schema.Epoch) if epoch["rank"] == rank]
     orders: dict[int, list[int]] = {}
-    for each in case.select("fingerprint"):
+    for each in case.select(schema.Fingerprint):
         epoch = (
             epochs[bisect_right([e["time_s"] for e in epochs], each["time_s"]) - 1]
             if epochs
@@ -118,11 +121,13 @@ def same_order(case: Case) -> Finding | None:
             and (each["rank"], each["worker"]) == (rank, 0)
             and (epoch["complete"] or epoch["batches"] > PEEK)
         ):
-            orders[epoch["epoch"]] = each[key]  # the last, as one before it may have been dropped
+            # The last counts, as one before it may have been dropped.
+            orders[epoch["epoch"]] = each["samples"] if is_stream else each["indices"]
     for (one, first), (other, second) in combinations(orders.items(), 2):
         order = first[: min(len(first), len(second))]
-        if len(set(order)) >= MIN_SAMPLES and order == second[: len(order)] != sorted(order):
-            owner = "dataset" if case.loader["is_stream"] else "sampler"
+        is_shuffled = len(set(order)) >= MIN_SAMPLES and order != sorted(order)
+        if is_shuffled and order == second[: len(order)]:
+            owner = "dataset" if is_stream else "sampler"
             return Finding(
                 "critical",
                 f"Epochs {one} and {other} begin with the same "

@@ -6,6 +6,7 @@ from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERAL
 from dlprof.analysis.diagnosis.case import FAST, Case, Finding
 from dlprof.analysis.diagnosis.work import LARGE, matching_share
+from dlprof.records import measured
 
 MANY_STORAGES = 24
 # The share of the waiting that receiving must be, for the count of tensors to matter.
@@ -19,17 +20,17 @@ WIDENING = re.compile(
 
 
 def many_tensors(case: Case) -> Finding | None:
-    storages, receive_s = case.handover("batch_storages"), case.handover("receive_s")
-    if not (case.workers and case.batch_s) or storages < MANY_STORAGES:
+    if not (case.workers and case.batch_s):
         return None
-    if receive_s < RECEIVING * case.result["wait_mean_s"]:
+    storages, receive_s = measured(case.handover["batch_storages"]), case.receive_s
+    if storages < MANY_STORAGES or receive_s < RECEIVING * measured(case.result["wait_mean_s"]):
         return None
     return case.slowdown(
         case.with_cheaper_handover(receive_s / case.batch_s),
         f"A batch has {units.brief(storages)} separate tensors. Each is a shared-memory segment of "
         f"its own, and receiving them takes the training loop {units.seconds(receive_s)} a batch.",
         "concatenate each field into one tensor in collate_fn, with the lengths beside it",
-        {"batch_storages": storages, "receive_s": receive_s, "send_s": case.handover("send_s")},
+        {"batch_storages": storages, "receive_s": receive_s, "send_s": case.handover["send_s"]},
         explains=(
             *GENERAL,
             "tiny_samples",
@@ -42,13 +43,15 @@ def many_tensors(case: Case) -> Finding | None:
 
 
 def wide_dtype(case: Case) -> Finding | None:
-    wide, size = case.handover("batch_float_image_bytes"), case.handover("batch_bytes")
+    wide = measured(case.handover["batch_float_image_bytes"])
+    size = measured(case.handover["batch_bytes"])
     if wide < max(WIDE_BYTES, MOSTLY_IMAGES * size) or not case.batch_s:
         return None
-    make_s, send_s = case.sample_s * case.batch_size, case.handover("send_s")
+    make_s = case.sample_s * case.batch_size
+    send_s = case.handover["send_s"] or 0.0  # nothing is sent without worker processes
     in_making = min(1.0, case.stage_share("collate") + matching_share(case, WIDENING))
     share = (in_making * make_s + send_s) / (make_s + send_s)
-    moving = case.handover("receive_s") + (case.result["transfer_mean_s"] or 0.0)
+    moving = case.receive_s + (case.result["transfer_mean_s"] or 0.0)
     share = max(share, moving / case.batch_s)
     if share < LARGE:
         return None

@@ -5,6 +5,7 @@ import re
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case, Finding
 from dlprof.errors import first_line
+from dlprof.records import schema
 
 STUCK = re.compile(
     r"((?:Worker \d+|The main process) \(pid \d+\)) is (idle|spinning) while (.*?)\. No progress"
@@ -15,9 +16,9 @@ REOPEN = (
 
 
 def worker_hang(case: Case) -> Finding | None:
-    if stalls := case.select("stall"):
+    if stalls := case.select(schema.Stall):
         stall = stalls[-1]
-        if not stall["has_ended"] and case.one("trial").get("status") == "ok":
+        if not stall["has_ended"] and case.status == "ok":
             return None  # it was only slow
         who = "The main process" if stall["worker"] is None else f"Worker {stall['worker']}"
         return Finding(
@@ -25,10 +26,15 @@ def worker_hang(case: Case) -> Finding | None:
             f"{who} (pid {stall['pid']}) has been {stall['activity']} for "
             f"{units.duration(stall['duration_s'])}.",
             f"check that sample's file; {REOPEN}",
-            {key: stall[key] for key in ("rank", "worker", "activity", "duration_s")},
+            {
+                "rank": stall["rank"],
+                "worker": stall["worker"],
+                "activity": stall["activity"],
+                "duration_s": stall["duration_s"],
+            },
         )
     stuck = STUCK.search(first_line(case.error))
-    if case.one("trial").get("status") != "hung" or not stuck:
+    if case.status != "hung" or not stuck:
         return None
     who, state, activity = stuck.groups()
     is_idle = state == "idle"

@@ -6,7 +6,7 @@ from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERAL
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
 from dlprof.analysis.ranks import IN_STEP
-from dlprof.records import group, known, ratio
+from dlprof.records import Json, group, known, measured, schema
 
 SLOWER = 1.3
 VARIED = 0.4  # a deviation of the time to make a batch, as a share of its mean
@@ -14,24 +14,24 @@ MIN_STEPS = 20
 
 
 def rank_straggler(case: Case) -> Finding | None:
-    ranks = [rank for rank in case.select("rank") if rank["samples_per_s"] and rank["make_mean_s"]]
+    ranks = [
+        rank for rank in case.select(schema.Rank) if rank["samples_per_s"] and rank["make_mean_s"]
+    ]
     if len(ranks) < 2 or not case.batch_s:
         return None
-    *others, slowest = sorted(ranks, key=lambda rank: rank["make_mean_s"])
-    usual = {key: median(known(others, key)) for key in ("make_mean_s", "wait_mean_s")}
-    if slowest["make_mean_s"] >= SLOWER * usual["make_mean_s"]:
-        lost_s = slowest["wait_mean_s"] - usual["wait_mean_s"]
-        batch_s = case.batch_size / slowest["samples_per_s"]
+    *others, slowest = sorted(ranks, key=lambda rank: measured(rank["make_mean_s"]))
+    make_s = measured(slowest["make_mean_s"])
+    usual_make_s = median(measured(rank["make_mean_s"]) for rank in others)
+    evidence: Json
+    if make_s >= SLOWER * usual_make_s:
+        usual_wait_s = median(measured(rank["wait_mean_s"]) for rank in others)
+        lost_s = measured(slowest["wait_mean_s"]) - usual_wait_s
+        batch_s = case.batch_size / measured(slowest["samples_per_s"])
         message = (
-            f"Rank {slowest['rank']} takes {units.seconds(slowest['make_mean_s'])} to make a "
-            f"batch, and the others {units.seconds(usual['make_mean_s'])}. Ranks that share "
-            "gradients all wait for it."
+            f"Rank {slowest['rank']} takes {units.seconds(make_s)} to make a batch, and the others "
+            f"{units.seconds(usual_make_s)}. Ranks that share gradients all wait for it."
         )
-        evidence = {
-            "rank": slowest["rank"],
-            "make_s": slowest["make_mean_s"],
-            "usual_make_s": usual["make_mean_s"],
-        }
+        evidence = {"rank": slowest["rank"], "make_s": make_s, "usual_make_s": usual_make_s}
     else:
         lost_s, batch_s = _lost_to_the_slowest(case), case.batch_s
         message = (
@@ -55,17 +55,14 @@ def rank_straggler(case: Case) -> Finding | None:
 
 def _lost_to_the_slowest(case: Case) -> float:
     """A step's longest wait less its mean wait, for ranks that are in step."""
-    rates = known(case.select("rank"), "samples_per_s")
-    variation = ratio(case.result["make_std_s"], case.result["make_mean_s"]) or 0.0
+    rates = known(rank["samples_per_s"] for rank in case.select(schema.Rank))
+    variation = measured(case.result["make_std_s"]) / measured(case.result["make_mean_s"])
     if max(rates) > min(rates) * (1 + 2 * IN_STEP) or variation < VARIED:
         return 0.0
-    batches = (
-        b | {"step": (b["epoch"], b["index"])}
-        for b in case.select("batch")
-        if b["index"] > case.workers
-    )
-    steps = [step for step in group(batches, "step").values() if len(step) == len(rates)]
-    waits = [known(step, "wait_s") for step in steps]
+    batches = (batch for batch in case.select(schema.Batch) if batch["index"] > case.workers)
+    by_step = group(batches, lambda batch: (batch["epoch"], batch["index"]))
+    steps = [step for step in by_step.values() if len(step) == len(rates)]
+    waits = [[batch["wait_s"] for batch in step] for step in steps]
     # Ranks that are not held together drift apart, and do not end their steps at one moment.
     ends = [[b["time_s"] + b["wait_s"] + (b["step_s"] or 0) for b in step] for step in steps]
     if len(steps) < MIN_STEPS or median(max(e) - min(e) for e in ends) > (case.batch_s or 0) / 4:
@@ -74,16 +71,21 @@ def _lost_to_the_slowest(case: Case) -> float:
 
 
 def uneven_ranks(case: Case) -> Finding | None:
-    firsts = {e["rank"]: e for e in case.select("epoch") if e["epoch"] == 0 and e["complete"]}
+    firsts = {e["rank"]: e for e in case.select(schema.Epoch) if e["epoch"] == 0 and e["complete"]}
     counts = {rank: epoch["batches"] for rank, epoch in firsts.items()}
     counts |= {
-        each["rank"]: each["length"] for each in case.select("loader") if each["length"] is not None
+        each["rank"]: each["length"]
+        for each in case.select(schema.Loader)
+        if each["length"] is not None
     }
-    counts |= {each["rank"]: 0 for each in case.select("rank") if not each["batches"] and firsts}
+    counts |= {
+        each["rank"]: 0 for each in case.select(schema.Rank) if not each["batches"] and firsts
+    }
     longer = [rank for rank, epoch in firsts.items() if epoch.get("had_more")]
     if {rank for rank, count in counts.items() if count} == {0} and not longer:
         return None  # rank 0 reads for all
-    if len(set(counts.values())) > 1:
+    do_differ = len(set(counts.values())) > 1
+    if do_differ:
         fewest, most = (pick(counts, key=counts.__getitem__) for pick in (min, max))
         detail = (
             f"rank {fewest} has {counts[fewest]:,} an epoch, and rank {most} has {counts[most]:,}"
@@ -100,6 +102,5 @@ def uneven_ranks(case: Case) -> Finding | None:
             "batches": {str(rank): count for rank, count in sorted(counts.items())[:64]},
             "had_more": longer,
         },
-        explains=("rank_straggler",)
-        * (len(set(counts.values())) > 1 and case.result["basis"] != "steady"),
+        explains=("rank_straggler",) if do_differ and not case.result["steady"] else (),
     )

@@ -1,12 +1,13 @@
 """Rules on the work that goes into a sample or a batch."""
 
 import re
+from dataclasses import dataclass
 from statistics import fmean, median
 
 from dlprof import units
 from dlprof.analysis.diagnosis.capacity import CROWDED, GENERAL
 from dlprof.analysis.diagnosis.case import FAST, WORTH_A_WARNING, Case, Finding, doing, place
-from dlprof.records import Record, group, known, total
+from dlprof.records import measured, schema
 
 MOST, NEARLY_ALL = 0.5, 0.8
 LARGE = 0.35
@@ -38,67 +39,70 @@ HINTS = {
 }
 
 
+@dataclass(frozen=True)
+class _Spot:
+    name: str
+    share: float
+    detail: str
+
+
 def hot_spot(case: Case) -> Finding | None:
+    measured(case.effort["gc_share"])  # a collection is charged to the line that it interrupts
     spot = _hottest(case)
-    if spot is None or spot["share"] < MOST or case.without(spot["share"]) < WORTH_A_WARNING:
+    if spot is None or spot.share < MOST or case.without(spot.share) < WORTH_A_WARNING:
         return None
-    if spot["share"] * case.sample_s * case.batch_size < NOTICEABLE_S:
+    if spot.share * case.sample_s * case.batch_size < NOTICEABLE_S:
         return None
-    time = units.seconds(spot["share"] * case.sample_s)
+    time = units.seconds(spot.share * case.sample_s)
     # With workers in the run queue, the user has already tried more, and should hear that first.
-    is_crowded = (
-        case.effort("queued_share") >= CROWDED and case.workers * case.local_ranks > case.cores
-    )
-    is_the_story = spot["share"] >= NEARLY_ALL or not (
+    is_crowded = case.queued_share >= CROWDED and case.workers * case.local_ranks > case.cores
+    is_the_story = spot.share >= NEARLY_ALL or not (
         is_crowded or case.is_settable("dataset.pipeline")
     )
-    hints = (hint for library, hint in HINTS.items() if re.search(library, spot["detail"]))
+    hints = (hint for library, hint in HINTS.items() if re.search(library, spot.detail))
     return case.slowdown(
-        case.without(spot["share"] / 2),
-        f"{spot['name']} takes {units.percent(spot['share'])} of each sample, "
-        f"{time}{spot['detail']}.",
+        case.without(spot.share / 2),
+        f"{spot.name} takes {units.percent(spot.share)} of each sample, {time}{spot.detail}.",
         f"{next(hints, CHEAPER)} (the gain is for halving it)",
-        {"name": spot["name"], "share": spot["share"]},
-        explains=("cpu_saturated",) * is_the_story,
+        {"name": spot.name, "share": spot.share},
+        explains=("cpu_saturated",) if is_the_story else (),
     )
 
 
-def _hottest(case: Case) -> Record | None:
-    stages = [stage for stage in case.select("stage") if stage["name"] not in ("other", "collate")]
+def _hottest(case: Case) -> _Spot | None:
+    stages = [
+        stage for stage in case.select(schema.Stage) if stage["name"] not in ("other", "collate")
+    ]
     stage = max(stages, key=lambda each: each["share"], default=None)
-    lines = case.select("hot_line")
+    lines = case.select(schema.HotLine)
     if stage and (not lines or case.stage_share("other") < UNEXPLAINED):
         is_one_line = lines and abs(lines[0]["share"] - stage["share"]) < 0.1
         detail = f" (at {place(lines[0])})" if is_one_line else ""
-        return {"name": f"The stage {stage['name']}", "share": stage["share"], "detail": detail}
+        return _Spot(f"The stage {stage['name']}", stage["share"], detail)
     if not lines or case.stage_share("collate") > MOST:
         return None
     line = lines[0]
-    spot = {
-        "name": place(line),
-        "share": line["share"],
-        "detail": f" ({line['calls']})" * bool(line["calls"]),
-    }
     if line["share"] >= MOST or line["function"] in ("__getitem__", "__getitems__", "__iter__"):
-        return spot
-    own = group(lines, "function")[line["function"]]  # a loop's time is spread over its lines
-    return spot | {"share": total(own, "share"), "detail": " (with the rest of that function)"}
+        return _Spot(place(line), line["share"], f" ({line['calls']})" if line["calls"] else "")
+    # A loop's time is spread over its lines.
+    share = sum(each["share"] for each in lines if each["function"] == line["function"])
+    return _Spot(place(line), share, " (with the rest of that function)")
 
 
 def slow_collate(case: Case) -> Finding | None:
     share = case.stage_share("collate")
     seconds = share * case.sample_s * case.batch_size
-    copying = case.handover("batch_bytes") / COPY_BYTES_PER_S
-    own_time = seconds * (1 - case.effort("queued_share"))
+    copying = measured(case.handover["batch_bytes"]) / COPY_BYTES_PER_S
+    own_time = seconds * (1 - case.queued_share)
     if share < LARGE or own_time < max(SHORTEST_COLLATE_S, SLOW_COPY * copying):
         return None
-    lines = (line for line in case.select("hot_line") if line["share"] >= share / 3)
+    lines = (line for line in case.select(schema.HotLine) if line["share"] >= share / 3)
     line = next((line for line in lines if "__getitem" not in line["function"]), None)
     where = f", mostly at {place(line)}" if line else ""
     return case.slowdown(
         case.without(share),
         f"Collating takes {units.percent(share)} of each batch: {units.seconds(seconds)} for "
-        f"{units.size(case.handover('batch_bytes'))}{where}.",
+        f"{units.size(case.handover['batch_bytes'])}{where}.",
         "return arrays from the dataset, and stack each field once (np.stack, torch.stack)",
         {"share": share, "collate_s": seconds},
         explains=(*GENERAL, "tiny_samples"),
@@ -106,21 +110,20 @@ def slow_collate(case: Case) -> Finding | None:
 
 
 def tiny_samples(case: Case) -> Finding | None:
-    own_time = case.sample_s * (1 - case.effort("queued_share"))
+    own_time = case.sample_s * (1 - case.queued_share)
     make_s = own_time * case.batch_size
     is_one_by_one = not (case.loader["reads_batches"] or case.loader["is_stream"])
     is_one_by_one &= (case.loader["batch_size"] or 0) > 1
-    is_remote = bool(case.workers) and make_s < min(TINY_BATCH_S, 2 * case.handover("receive_s"))
-    if (
-        not (0 < own_time < TINY_SAMPLE_S and (is_one_by_one or is_remote))
-        or case.headroom < case.usual_headroom
-    ):
+    is_remote = bool(case.workers) and make_s < min(TINY_BATCH_S, 2 * case.receive_s)
+    is_tiny = 0 < own_time < TINY_SAMPLE_S
+    if not (is_tiny and (is_one_by_one or is_remote)) or case.headroom < case.usual_headroom:
         return None
-    fixes = [case.typed(num_workers=0)] * is_remote
-    fixes += ["give the dataset a __getitems__ that indexes a whole batch at once"] * is_one_by_one
-    receiving = (
-        f", and taking it from a worker {units.seconds(case.handover('receive_s'))}" * is_remote
-    )
+    fixes, receiving = [], ""
+    if is_remote:
+        fixes.append(case.typed(num_workers=0))
+        receiving = f", and taking it from a worker {units.seconds(case.receive_s)}"
+    if is_one_by_one:
+        fixes.append("give the dataset a __getitems__ that indexes a whole batch at once")
     left_s = max(own_time / 5, own_time - ONE_BY_ONE_S) if is_one_by_one else own_time
     if is_remote and case.batch_s:
         speedup = 1 / (1 - case.waiting + left_s * case.batch_size / case.batch_s)
@@ -131,21 +134,23 @@ def tiny_samples(case: Case) -> Finding | None:
         f"A sample takes only {units.seconds(own_time)}, so the loader's own overhead is most of "
         f"the work. Making a batch takes {units.seconds(make_s)}{receiving}.",
         ", and ".join(fixes),
-        {"sample_s": own_time, "receive_s": case.handover("receive_s")},
+        {"sample_s": own_time, "receive_s": case.receive_s},
         overrides=case.overrides(num_workers=0) if is_remote else {},
         explains=GENERAL,
     )
 
 
 def oversized_source(case: Case) -> Finding | None:
-    kept, decoded = case.effort("kept_pixels"), case.effort("decoded_pixels")
-    videos = case.select("video")
+    kept, decoded = measured(case.effort["kept_pixels"]), case.effort["decoded_pixels"]
+    videos = case.select(schema.Video)
     if videos and not decoded:
-        decoded = fmean(v["width"] * v["height"] for v in videos) * case.effort("kept_frames")
-    share = max(
-        matching_share(case, SHRINKING), matching_share(case, VIDEO_DECODING) * bool(videos)
-    )
-    if not kept or decoded < OVERSIZED * kept or share < LARGE:
+        decoded = fmean(v["width"] * v["height"] for v in videos) * measured(
+            case.effort["kept_frames"]
+        )
+    share = matching_share(case, SHRINKING)
+    if videos:
+        share = max(share, matching_share(case, VIDEO_DECODING))
+    if not (kept and decoded) or decoded < OVERSIZED * kept or share < LARGE:
         return None
     fix = "resize the files once, ahead of training"
     if case.fast_pipeline:
@@ -166,14 +171,14 @@ def oversized_source(case: Case) -> Finding | None:
 
 def sparse_keyframes(case: Case) -> Finding | None:
     """Distant keyframes cost nothing to a reader that never seeks, so the time must show it."""
-    videos, kept = case.select("video"), case.effort("kept_frames")
+    videos, kept = case.select(schema.Video), measured(case.effort["kept_frames"])
     if not (videos and kept):
         return None
-    spacing, decode_s, convert_s = (
-        median(known(videos, key)) for key in ("keyframe_spacing", "decode_s", "convert_s")
-    )
+    spacing = median(video["keyframe_spacing"] for video in videos)
+    decode_s = median(video["decode_s"] for video in videos)
+    convert_s = median(video["convert_s"] for video in videos)
     share = matching_share(case, VIDEO_DECODING)
-    cpu_s = share * case.sample_s * case.effort("all_threads_cpu_share")
+    cpu_s = share * case.sample_s * case.cpu_share
     decoded = min((cpu_s - kept * convert_s) / max(decode_s, 1e-6), kept * spacing)
     is_sparse = spacing >= SPARSE_SPACING and kept + spacing / 2 >= FRAMES_WASTED * kept
     if not is_sparse or decoded < FRAMES_WASTED * kept or share < LARGE:
@@ -195,7 +200,7 @@ def sparse_keyframes(case: Case) -> Finding | None:
 
 
 def gc_pauses(case: Case) -> Finding | None:
-    share = case.effort("gc_share")
+    share = measured(case.effort["gc_share"])
     if share < COLLECTING or share * case.sample_s * case.batch_size < NOTICEABLE_S:
         return None
     return case.slowdown(
@@ -210,6 +215,6 @@ def gc_pauses(case: Case) -> Finding | None:
 
 def matching_share(case: Case, pattern: re.Pattern[str]) -> float:
     """Of the stages, or else the lines, whose words match."""
-    stages = [stage for stage in case.select("stage") if pattern.search(stage["name"])]
-    lines = [line for line in case.select("hot_line") if pattern.search(doing(line))]
-    return float(max(total(stages, "share") or 0, total(lines, "share") or 0))
+    stages = [stage for stage in case.select(schema.Stage) if pattern.search(stage["name"])]
+    lines = [line for line in case.select(schema.HotLine) if pattern.search(doing(line))]
+    return max(sum(each["share"] for each in stages), sum(each["share"] for each in lines))

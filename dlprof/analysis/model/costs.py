@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from dlprof.analysis.result import rank_estimates, timed_windows
+from dlprof.analysis.times import histogram_of
 from dlprof.analysis.views import View
-from dlprof.records import Record, group, ratio, total
-from dlprof.records.histogram import Histogram
+from dlprof.records import Unmeasured, group, highest, measured, ratio, schema
 
 # What a hand-over costs each side, for a trial that had no workers to measure it on.
 HANDOVER_S, STORAGE_S, SHARING_BYTES_PER_S = 150e-6, 250e-6, 2e9
@@ -28,7 +28,9 @@ class Costs:
     """Times are seconds a batch, as they would be with a core always free."""
 
     measured: Setting
-    result: Record
+    result: schema.Result
+    samples_per_s: float
+    first_batch_s: float
     makes: list[tuple[float, int]]  # a histogram of the time to make a batch
     make_s: float
     cpu_share: float  # of that time
@@ -43,62 +45,70 @@ class Costs:
 
 def costs_of(view: View) -> Costs | None:
     """None without probes, or without a rate."""
-    result, effort, handover = view.result, view.one("effort"), view.one("handover")
-    if not (effort and result["samples_per_s"] and result["make_mean_s"]):
+    try:
+        return _costs(view, measured(view.one(schema.Effort)), measured(view.one(schema.Handover)))
+    except Unmeasured:
         return None
+
+
+def _costs(view: View, effort: schema.Effort, handover: schema.Handover) -> Costs:
+    result = view.result
+    rate, wall = measured(result["samples_per_s"] or None), measured(result["make_mean_s"] or None)
     windows = timed_windows(view.records, rank_estimates(view.records))
     setting = _setting(view, windows)
-    wall, queued = result["make_mean_s"], min(0.99, effort["queued_share"] or 0.0)
-    make = wall * (1 - queued)
-    cpu = min(make, wall * effort["all_threads_cpu_share"])
+    make = wall * (1 - min(0.99, effort["queued_share"] or 0.0))
+    all_threads_cpu = wall * measured(effort["all_threads_cpu_share"])
+    cpu = min(make, all_threads_cpu)
     main_cpu = _main_cpu_s(view, windows)
-    size, read = handover["batch_bytes"] or 0.0, effort["read_bytes"]
+    size, storages = handover["batch_bytes"] or 0.0, handover["batch_storages"] or 0.0
     if setting.workers:
-        worker_cpu = max(cpu, effort["batch_cpu_s"] * min(1.0, _timed_drift(view, wall)))
+        worker_cpu = max(cpu, measured(effort["batch_cpu_s"]) * min(1.0, _timed_drift(view, wall)))
         consumer_cpu = main_cpu or 0.0
         # With a step, only the quickest waits show what next() costs when a batch is ready.
-        ready_wait = result["wait_p5_s"] if setting.step_s else result["wait_mean_s"]
+        ready_wait = measured(result["wait_p5_s"] if setting.step_s else result["wait_mean_s"])
         handling = max(handover["receive_s"] or 0.0, min(consumer_cpu, ready_wait))
+        sharing = _sharing_s(view, make, size, storages)
     else:
-        handling = HANDOVER_S + STORAGE_S * (handover["batch_storages"] or 0)
-        worker_cpu = wall * effort["all_threads_cpu_share"] + handling + size / SHARING_BYTES_PER_S
-        consumer_cpu = handling + max(0.0, (main_cpu or 0) - wall * effort["all_threads_cpu_share"])
+        handling, sharing = HANDOVER_S + STORAGE_S * storages, size / SHARING_BYTES_PER_S
+        worker_cpu = all_threads_cpu + handling + sharing
+        consumer_cpu = handling + max(0.0, (main_cpu or 0) - all_threads_cpu)
     return Costs(
         measured=setting,
         result=result,
-        makes=Histogram(w["histograms"]["make"] for w in windows if w["make_s"]).buckets(),
+        samples_per_s=rate,
+        first_batch_s=measured(result["first_batch_s"]),
+        makes=histogram_of(windows, "make").buckets(),
         make_s=make,
         cpu_share=cpu / make,
         other_cpu_s=worker_cpu - cpu,
         consumer_cpu_s=consumer_cpu,
         handling_s=handling,
-        sharing_s=_sharing_s(view, make) if setting.workers else size / SHARING_BYTES_PER_S,
+        sharing_s=sharing,
         transfer_s=result["transfer_mean_s"] or 0.0,
         batch_bytes=size,
-        sample_read_bytes=None if read is None else max(read, effort["storage_bytes"]),
+        sample_read_bytes=highest([effort["read_bytes"], effort["storage_bytes"]]),
     )
 
 
-def _sharing_s(view: View, make_s: float) -> float:
+def _sharing_s(view: View, make_s: float, size: float, storages: float) -> float:
     """What collating takes beyond a plain copy, as far as shared memory can explain it."""
-    size, storages = (view.one("handover")[key] or 0 for key in ("batch_bytes", "batch_storages"))
-    share = sum(stage["share"] for stage in view.select("stage") if stage["name"] == "collate")
+    share = sum(stage["share"] for stage in view.select(schema.Stage) if stage["name"] == "collate")
     most = size / SLOWEST_SHARING_BYTES_PER_S + storages * STORAGE_S / 2
     return float(max(0.0, min(0.9 * share * make_s - size / COPY_BYTES_PER_S, most)))
 
 
 def _timed_drift(view: View, wall: float) -> float:
     """The probes also timed the ramp, whose batches can be slower than the steady ones."""
-    timed = total(view.select("stage"), "mean_s") * view.batch_size
+    timed = sum(stage["mean_s"] for stage in view.select(schema.Stage)) * view.batch_size
     return float(wall / timed)
 
 
-def _setting(view: View, windows: list[Record]) -> Setting:
+def _setting(view: View, windows: list[schema.Window]) -> Setting:
     loader = view.loader
     return Setting(
         workers=view.workers,
         prefetch=loader["prefetch_factor"] or 2,
-        batch_size=total(windows, "samples") / total(windows, "batches"),
+        batch_size=sum(w["samples"] for w in windows) / sum(w["batches"] for w in windows),
         step_s=view.result["step_mean_s"] or 0.0,
         cores=view.header["environment"]["usable_cores"],
         ranks=view.local_ranks,
@@ -106,13 +116,16 @@ def _setting(view: View, windows: list[Record]) -> Setting:
     )
 
 
-def _main_cpu_s(view: View, windows: list[Record]) -> float | None:
+def _main_cpu_s(view: View, windows: list[schema.Window]) -> float | None:
     start, end = min(w["time_s"] for w in windows), max(w["time_s"] for w in windows)
     mains = (
-        p for p in view.select("process") if p["role"] == "main" and start <= p["time_s"] <= end
+        p
+        for p in view.select(schema.Process)
+        if p["role"] == "main" and start <= p["time_s"] <= end
     )
-    readings = max(group(mains, "pid").values(), key=len, default=[])
+    readings = max(group(mains, lambda each: each["pid"]).values(), key=len, default=[])
     if len(readings) < 2:
         return None
-    used, seconds = (readings[-1][key] - readings[0][key] for key in ("cpu_s", "time_s"))
-    return ratio(used * total(windows, "duration_s"), seconds * total(windows, "batches"))
+    first, last = readings[0], readings[-1]
+    batch_s = sum(w["duration_s"] for w in windows) / sum(w["batches"] for w in windows)
+    return ratio((last["cpu_s"] - first["cpu_s"]) * batch_s, last["time_s"] - first["time_s"])

@@ -41,7 +41,7 @@ class Model:
         self._spread = drawn / drawn.mean() - 1
         self._as_measured = self._flow(self.measured)
         result = costs.result
-        rate = result["samples_per_s"] / result["ranks"] / self.measured.batch_size
+        rate = costs.samples_per_s / result["ranks"] / self.measured.batch_size
         # Whole epochs include their start-up, which is no error of the model's.
         error = (
             rate / self._as_measured.batches_per_s if result["basis"] in ("steady", "body") else 1
@@ -117,10 +117,10 @@ class Model:
             return max(1.0, each.workers * each.ranks / each.cores)
 
         launching = result["iter_s"] or 0.0
-        booting = max(0.0, result["first_batch_s"] - launching - self._crowded_make_s(measured))
+        booting = max(0.0, self.costs.first_batch_s - launching - self._crowded_make_s(measured))
         if measured.workers:
             launching *= setting.workers / measured.workers
-            booting *= crowding(setting) / crowding(measured) * bool(setting.workers)
+            booting *= crowding(setting) / crowding(measured) if setting.workers else 0.0
         else:
             launching += WORKER_START_S * setting.workers
         return float(launching + booting + self._crowded_make_s(setting))

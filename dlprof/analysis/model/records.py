@@ -8,7 +8,7 @@ from dlprof.analysis.model.costs import Setting, costs_of
 from dlprof.analysis.model.predict import WORKER_COUNTS, Model, Prediction
 from dlprof.analysis.views import View
 from dlprof.config.what_if import WhatIf
-from dlprof.records import Record
+from dlprof.records import schema
 
 PREFETCH_FACTORS = (1, 2, 4, 8)
 BATCH_SCALES = (0.5, 2, 4)
@@ -21,7 +21,9 @@ ASSUMPTIONS = (
 )
 
 
-def predictions(view: View, what_if: WhatIf, has_limit: bool = False) -> Iterator[Record]:
+def predictions(
+    view: View, what_if: WhatIf, has_limit: bool = False
+) -> Iterator[schema.Prediction | schema.WhatIf]:
     """`has_limit` says that measurements have already fallen short of the model."""
     costs = (
         costs_of(view) if view.loader["type"] and view.loader["num_workers"] is not None else None
@@ -61,7 +63,9 @@ def _variations(here: Setting, is_batched: bool) -> Iterator[tuple[str, Setting]
             yield "batch_size", replace(here, batch_size=size, step_s=here.step_s * scale)
 
 
-def _record(prediction: Prediction, here: Setting, varied: str, machines: float) -> Record:
+def _record(
+    prediction: Prediction, here: Setting, varied: str, machines: float
+) -> schema.Prediction:
     setting = prediction.setting
     values = {
         "num_workers": setting.workers,
@@ -71,11 +75,17 @@ def _record(prediction: Prediction, here: Setting, varied: str, machines: float)
     is_elsewhere = varied == "what_if"
     key = "num_workers" if is_elsewhere else varied
     overrides = [f"loader.{key}={values[key]}"]
-    overrides += [f"ranks={setting.ranks}"] * (setting.ranks != here.ranks)
-    overrides += [f"workload.step_time={round(setting.step_s, 6)}"] * (
-        setting.step_s != here.step_s
-    )
-    return {"kind": "prediction", "overrides": overrides, "varied": varied, **values} | {
+    if setting.ranks != here.ranks:
+        overrides.append(f"ranks={setting.ranks}")
+    if setting.step_s != here.step_s:
+        overrides.append(f"workload.step_time={round(setting.step_s, 6)}")
+    return {
+        "kind": "prediction",
+        "overrides": overrides,
+        "varied": varied,
+        "num_workers": values["num_workers"],
+        "prefetch_factor": values["prefetch_factor"],
+        "batch_size": values["batch_size"],
         "cores": setting.cores,
         "ranks": setting.ranks,
         "step_s": setting.step_s,
@@ -89,12 +99,14 @@ def _record(prediction: Prediction, here: Setting, varied: str, machines: float)
     }
 
 
-def _scenario(best: Prediction, has_limit: bool) -> Record:
+def _scenario(best: Prediction, has_limit: bool) -> schema.WhatIf:
     setting, reads = best.setting, best.read_bytes_per_s
-    step = f" at {units.seconds(setting.step_s)} a step" * bool(setting.step_s)
+    step = f" at {units.seconds(setting.step_s)} a step" if setting.step_s else ""
     needs = [units.count(setting.workers, "worker") + " a rank"]
-    needs += [f"{units.size(best.peak_memory_bytes)} of memory"] * bool(best.peak_memory_bytes)
-    needs += [f"{units.size(reads)}/s from storage"] * bool(reads and reads >= 1 << 20)
+    if best.peak_memory_bytes:
+        needs.append(f"{units.size(best.peak_memory_bytes)} of memory")
+    if reads and reads >= 1 << 20:
+        needs.append(f"{units.size(reads)}/s from storage")
     listed = " and ".join(filter(None, [", ".join(needs[:-1]), needs[-1]]))
     outcome = f"That gives {units.number(best.samples_per_s)} samples/s"
     if setting.step_s and best.wait_share > 0.1:

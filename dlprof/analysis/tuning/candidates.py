@@ -6,6 +6,7 @@ from typing import Any
 
 from dlprof.analysis.interval import half_width
 from dlprof.analysis.views import View
+from dlprof.records import measured, schema
 
 # An epoch of a stream that never ended is taken to have this many batches.
 ENDLESS_BATCHES = 1000
@@ -71,14 +72,15 @@ def epoch_of(view: View, count: int) -> Epoch:
 
 def observe(candidate: Candidate, view: View, epoch: Epoch) -> Observation:
     result = view.result
-    rate, first_s = result["samples_per_s"] / result["ranks"], result["first_batch_s"]
-    restarts = [each["first_batch_s"] for each in view.select("epoch") if each["epoch"]]
+    rate = measured(result["samples_per_s"]) / result["ranks"]
+    first_s, busy_share = measured(result["first_batch_s"]), 1 - measured(result["wait_share"])
+    restarts = [each["first_batch_s"] for each in view.select(schema.Epoch) if each["epoch"]]
     keeps_workers = candidate.persistent or not candidate.workers
     restart_s = median(restarts or [(result["make_mean_s"] or 0.0) if keeps_workers else first_s])
     if result["basis"] == "epochs":  # the rate is already that of the later epochs, whole
         seconds = epoch.samples / rate + max(0.0, first_s - restart_s) / epoch.count
     else:
         ahead = max(1, candidate.workers) * view.batch_size
-        seconds = epoch.seconds(rate, ahead, 1 - result["wait_share"], first_s, restart_s)
+        seconds = epoch.seconds(rate, ahead, busy_share, first_s, restart_s)
     noise = half_width(result["samples_per_s"], result["samples_per_s_ci95"]) or 0.0
     return Observation(candidate, None, False, rate, seconds, noise, result["peak_memory_bytes"])

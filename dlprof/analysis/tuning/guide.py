@@ -100,7 +100,9 @@ class Guide:
         factors = {like.prefetch, *PREFETCH_FACTORS}
         if not self._fits(like):
             factors.add(1)
-        persistence = {like.persistent, like.persistent is not None or None}
+        persistence: set[bool | None] = (
+            {None} if like.persistent is None else {like.persistent, True}
+        )
         options = [
             replace(like, workers=count, prefetch=factor, persistent=persistent)
             for count in counts
@@ -108,7 +110,7 @@ class Guide:
             for factor in sorted(factors)
             for persistent in sorted(persistence, key=bool)
         ]
-        return [replace(like, workers=0)] * (0 in counts) + options
+        return [replace(like, workers=0), *options] if 0 in counts else options
 
     def _fits(self, candidate: Candidate) -> bool:
         setting, limits = self.prediction(candidate).setting, self._limits

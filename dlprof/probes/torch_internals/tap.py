@@ -28,6 +28,7 @@ from dlprof.probes.torch_internals.tickets import (
     hook_pinning_in_process,
 )
 from dlprof.probes.torch_internals.worker import work
+from dlprof.records import schema
 
 Route = Callable[[], "Tap | None"]
 
@@ -135,7 +136,7 @@ class Tap:
     """Follows the DataLoaders that one measured loader iterates."""
 
     def __init__(
-        self, settings: Settings, on_iterator: Callable[[Any, dict[str, Any]], None]
+        self, settings: Settings, on_iterator: Callable[[Any, schema.Pickled | None], None]
     ) -> None:
         self.settings = settings
         self.receipts: deque[Receipt] = deque(maxlen=64)  # of the batches just delivered
@@ -191,7 +192,7 @@ class Tap:
             FetchProbe(self._maker, iterator._dataset_fetcher, self.receipts)
             if iterator._pin_memory:
                 hook_pinning_in_process(self._undo)
-        self._on_iterator(loader, pickle_record(loader.dataset, *pickled) if pickled else {})
+        self._on_iterator(loader, pickle_record(loader.dataset, *pickled) if pickled else None)
 
     def _new_maker(self, worker: int) -> Maker:
         maker = Maker(self.settings, worker, self._undo)

@@ -33,7 +33,7 @@ def work(settings: Settings, *args: Any, **kwargs: Any) -> None:
     if worker is None:
         return torchs_loop(*args, **kwargs)  # type: ignore[no-any-return]
     torchs_loop(*worker.call.args, **worker.call.kwargs)
-    safely(worker.journal.send, "leaving", worker=worker.number)
+    safely(worker.journal.send, {"event": "leaving", "worker": worker.number})
 
 
 class _Worker:
@@ -69,15 +69,17 @@ class _Worker:
             safely(hide_hooks, error)
             raise
         safely(postpone_full_collection)
-        safely(self.journal.send, "ready", worker=self.number)
+        safely(self.journal.send, {"event": "ready", "worker": self.number})
 
     def _say_hello(self) -> None:
         offer_stacks(self._settings.scratch)  # only now, after torch has set its own handlers
-        self.journal.send("hello", role="worker", worker=self.number, inherited=self._inherited)
+        self.journal.send({"event": "hello", "worker": self.number, "inherited": self._inherited})
 
     def _report_fault(self, error: BaseException) -> None:
-        about = {"pid": os.getpid(), "worker": self.number, "activity": "starting"}
-        self.journal.send("fault", **about, **tracebacks.describe(error))
+        raised = tracebacks.describe(error)
+        self.journal.send(
+            {"event": "fault", "worker": self.number, "activity": "starting", **raised}
+        )
 
     def _create_fetcher(self, torchs_create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -109,7 +111,7 @@ def _watch_sending(settings: Settings, worker: int) -> None:
     pickler, journal = queues._ForkingPickler, Journal(settings.scratch)
 
     def report_unsendable(error: Exception) -> None:
-        journal.send("unsendable", worker=worker, **tracebacks.describe(error))
+        journal.send({"event": "unsendable", "worker": worker, **tracebacks.describe(error)})
 
     def dumps(message: Any, *args: Any) -> Any:
         if not (type(message) is tuple and message and type(message[0]) is Ticket):
@@ -122,7 +124,8 @@ def _watch_sending(settings: Settings, worker: int) -> None:
             safely(hide_hooks, error)
             raise
         if message[0].receipt.is_timed:
-            safely(journal.send, "sent", loader=settings.loader, took=perf_counter_ns() - began)
+            took = perf_counter_ns() - began
+            safely(journal.send, {"event": "sent", "loader": settings.loader, "took": took})
         return pickled
 
     queues._ForkingPickler = SimpleNamespace(dumps=dumps, loads=pickler.loads)

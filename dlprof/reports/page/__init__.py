@@ -1,5 +1,7 @@
-"""report.html: one file that needs no network."""
+"""Renders blocks as report.html: one file that needs no network."""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,60 +10,67 @@ import jinja2
 
 from dlprof import __version__, units
 from dlprof.analysis.derived import refreshed
-from dlprof.analysis.views import View, views
 from dlprof.config.options import flattened
 from dlprof.config.what_if import WhatIf
-from dlprof.records import Record
 from dlprof.records.files import drafted
 from dlprof.records.run import Run, read_run
-from dlprof.reports import loads, sweep, tuning, words
+from dlprof.reports import contents, sweep, words
+from dlprof.reports.blocks import Block, Chart, Failure, Figures, Findings, Lead, spans
 from dlprof.reports.console import printable
-from dlprof.reports.page import jobs, loader, workloads
+from dlprof.reports.contents import Part
 
 FILE = "report.html"
 MARK = "<title>dlprof"  # by which the file is known again
-LOADERS_SHOWN = 4
-ERROR_LENGTH = 8000
-SWEPT_WORKLOADS_SHOWN = 12
+# The order of the conclusions, below the leads. Any other block comes last.
+TOP = (Findings, Failure, Figures)
+
+
+@dataclass(frozen=True)
+class Card:
+    title: str
+    blocks: list[Block]
+    is_wide: bool = False
 
 
 def write_page(directory: Path, runs: list[Run], is_sweep: bool, what_if: WhatIf | None) -> None:
     """A sweep's page also has all there is on its best job."""
     best = sweep.best(runs) or runs[0]
     run = refreshed(read_run(best.directory), what_if) if best.is_outline else best
-    seen = [view for view in views(run) if view.result["batches"]]
-    chapters = [("All jobs", list(jobs.panels(runs)))] * is_sweep
-    for each in runs[:SWEPT_WORKLOADS_SHOWN] if is_sweep else [run]:
-        chapters.append((sweep.short_title(each), list(workloads.panels(each))))
-    for nth, view in enumerate(seen[:LOADERS_SHOWN]):
-        panels = [panel for make in loader.PANELS if (panel := make(view))]
-        title = f"Job {run.directory.name}, " * is_sweep + words.loader_title(view)
-        chapters.append((title, panels + ([] if nth else list(workloads.predictions(run)))))
+    chapters = contents.of_sweep(runs, run) if is_sweep else contents.of_run(run)
+    parts = [part for chapter in chapters for part in chapter.parts]
+    leads = [block for part in parts for block in part.blocks if isinstance(block, Lead)]
+    top = [block for part in parts if part.is_conclusion for block in part.blocks]
+    cards = [[card for part in each.parts for card in _cards(part)] for each in chapters]
+    has_charts = any(isinstance(block, Chart) for part in parts for block in part.blocks)
     content = _template().render(
         title="/".join(directory.absolute().parts[-2:]),
         version=__version__,
         header=run.header,
-        lead=sweep.lead(runs) if is_sweep else loads.lead(run),
-        verdicts=run.select("recommendation") or run.select("verdict"),
-        applying=[
-            row
-            for r in run.select("recommendation")
-            if r["overrides"]
-            for row in tuning.how_to_apply(run, r)
-        ],
-        findings=[each | {"weight": words.weight(each, run)} for each in run.select("finding")],
-        remarks=[note[:2] for note in sweep.footnotes(runs)] if is_sweep else _remarks(run, seen),
-        failures=[_failure(each, is_sweep) for each in runs if each.summary["status"] != "ok"],
-        figures=_figures(seen[0]) if seen else [],
-        chapters=[(title, panels) for title, panels in chapters if panels],
+        leads=leads,
+        top=[block for kind in TOP for block in top if isinstance(block, kind)],
+        remarks=[block for block in top if not isinstance(block, (*TOP, Lead))],
+        chapters=[(each.title, own) for each, own in zip(chapters, cards, strict=True) if own],
         tables={
             "Config": _rows(run.header["config"]),
             "Environment": _rows(run.header["environment"]),
         },
-        plotly=_plotly_source() if any(p.figure for _, panels in chapters for p in panels) else "",
+        plotly=_plotly_source() if has_charts else "",
     )
     with drafted(directory / FILE) as draft:
         draft.write_text(content, encoding="utf-8", errors="backslashreplace")
+
+
+def _cards(part: Part) -> Iterator[Card]:
+    if part.is_conclusion:
+        return
+    own: list[Block] = []
+    for block in part.blocks:
+        if isinstance(block, Chart) and block.title:
+            yield Card(block.title, [block])
+        elif not isinstance(block, Lead):
+            own.append(block)
+    if own:
+        yield Card(part.title, own, part.is_wide)
 
 
 def _template() -> jinja2.Template:
@@ -69,7 +78,14 @@ def _template() -> jinja2.Template:
         return printable(value) if type(value) is str else value
 
     environment = jinja2.Environment(
-        autoescape=True, finalize=finalize, trim_blocks=True, lstrip_blocks=True
+        autoescape=True,
+        finalize=finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.globals.update(
+        kind=lambda block: type(block).__name__, spans=spans, state=words.state
     )
     return environment.from_string(
         Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
@@ -83,54 +99,5 @@ def _plotly_source() -> str:
     return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
 
 
-def _figures(view: View) -> list[tuple[str, str, str]]:
-    result, interval = view.result, view.result["samples_per_s_ci95"]
-    bounds = units.interval(interval) if interval else ""
-    step = (
-        f"a step takes {units.seconds(result['step_mean_s'])}"
-        if result["step_mean_s"]
-        else "there is no step"
-    )
-    added = result["memory_increase_bytes"]
-    return [
-        (
-            "samples/s",
-            units.number(result["samples_per_s"]),
-            bounds if result["steady"] else "not a steady rate",
-        ),
-        ("waiting for data", units.percent(result["wait_share"]), step),
-        (
-            "first batch",
-            units.seconds(result["first_batch_s"]),
-            f"iter() takes {units.seconds(result['iter_s'])}",
-        ),
-        (
-            "peak memory",
-            units.size(result["peak_memory_bytes"]),
-            f"{units.size(added)} for the loader" * bool(added),
-        ),
-    ]
-
-
-def _remarks(run: Run, seen: list[View]) -> list[tuple[str, str]]:
-    notes = [
-        *run.select("note", loader=None),
-        *(note for view in seen for note in view.select("note")),
-    ]
-    changes = (run.header.get("rerun_of") or {}).get("changes", [])
-    return [
-        *(("Note", note["message"]) for note in notes),
-        *(("Not checked", words.gap(gap)) for gap in run.select("unchecked")),
-        *(("Changed", words.difference(change)) for change in changes),
-    ]
-
-
-def _failure(run: Run, is_sweep: bool) -> Record:
-    headline, _, evidence = (run.summary["error"] or "").partition("\n")
-    who = f"Job {run.directory.name} ({words.settings(run.swept)})" if is_sweep else "The run"
-    state = words.state(run.summary["status"])
-    return {"title": f"{who} {state}", "headline": headline, "evidence": evidence[:ERROR_LENGTH]}
-
-
-def _rows(values: Record) -> list[tuple[str, str]]:
-    return [(key, units.setting(value)[:500]) for key, value in flattened(values).items()]
+def _rows(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [(key, units.setting(value)[:500]) for key, value in flattened(dict(values)).items()]

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
-from time import perf_counter
-from typing import Any
 
 from dlprof.analysis.conclusion import conclusion
 from dlprof.analysis.stopping import Decision, decide
-from dlprof.config.measure import EPOCHS_WITH_MEMORY, Measure
-from dlprof.records import Record, select, total
+from dlprof.config.measure import EPOCHS_WITH_MEMORY
+from dlprof.records import Record, labelled, schema, select, total
 from dlprof.supervisor.aggregate.probe_totals import ProbeTotals
 from dlprof.supervisor.aggregate.tally import Tally
-from dlprof.wire.journal import Event
+from dlprof.supervisor.trial import Policy
+from dlprof.wire import events
 
 # The line samplers run until they have this much of the workers' time, over at least two rounds.
 SAMPLED_S = 1.0
@@ -26,7 +24,8 @@ FRUITLESS_ROUNDS = 4
 LATE = 0.75
 # Interim records are this far apart, and at least this share of the time so far.
 INTERIM_S, INTERIM_WIDENING = 4.0, 0.25
-EPOCH_MEMORY = ("memory_bytes", "machine_used_bytes", "machine_total_bytes")
+# A loader that dlprof does not drive has its lines sampled once it has run for this long.
+SETTLING_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,19 +35,17 @@ class _Burst:
 
 
 class Measurement:
-    def __init__(
-        self, name: str, ranks: int, measure: Measure, write: Callable[[Record], None]
-    ) -> None:
+    def __init__(self, name: str, policy: Policy, write: Callable[[Record], None]) -> None:
         self.name = name
         self.tallies: dict[int, Tally] = {}
         self.decision = Decision(None)  # the latest
         self.is_stopped = False
-        self._ranks, self._measure, self._sink = ranks, measure, write
+        self._policy, self._measure, self._sink = policy, policy.measure, write
         self._records: list[Record] = []
         self._probes = ProbeTotals()
-        self._epoch_usage: dict[str, Record] = {}  # by node, at the end of the latest epoch
+        self._epoch_usage: dict[str, schema.Usage] = {}  # by node, at the end of the latest epoch
         self._burst: _Burst | None = None
-        self._wants_lines = measure.probes
+        self._wants_lines = policy.measure.probes
         self._began_s = self._next_interim_s = 0.0
 
     @property
@@ -66,32 +63,38 @@ class Measurement:
         lengths = [min(filter(None, (t.length, t.cut)), default=0) for t in self.tallies.values()]
         return epochs * sum(lengths) if epochs and all(lengths) else None
 
-    def write(self, kind: str, **values: Any) -> None:
-        if kind == "usage" and values["moment"] == "epoch":
-            self._epoch_usage[values["node"]] = values
-        if kind == "epoch":
-            is_read = values["epoch"] < EPOCHS_WITH_MEMORY and self._measure.epochs
-            values |= {
-                key: total(self._epoch_usage.values(), key) if is_read else None
-                for key in EPOCH_MEMORY
-            }
-        if kind != "span" or self._measure.probes:
-            record = {"kind": kind, "loader": self.name} | values
-            self._records.append(record)
-            self._sink(record)
+    @property
+    def active_s(self) -> float:
+        return sum(tally.active_s for tally in self.tallies.values())
 
-    def write_notes(self, notes: Iterable[Record]) -> None:
-        for note in notes:
-            self.write("note", **note)
+    @property
+    def is_stalled(self) -> bool:
+        return bool(select(self._records, schema.Stall))
 
-    def handle(self, event: Event) -> None:
-        rank, handler = event["rank"], f"on_{event['event']}"
-        if event["event"] == "loader":
-            self.tallies[rank] = Tally(partial(self.write, rank=rank), event, 1 / self._ranks)
-        elif hasattr(self._probes, handler):
-            getattr(self._probes, handler)(event)
+    def write(self, record: Record) -> None:
+        if record["kind"] == "span" and not self._measure.probes:
+            return
+        if record["kind"] == "usage" and record["moment"] == "epoch":
+            self._epoch_usage[record["node"]] = record
+        if record["kind"] == "epoch":
+            self._add_memory(record)
+        record = labelled(record, loader=self.name)
+        self._records.append(record)
+        self._sink(record)
+
+    def handle(self, event: events.FromLoop | events.FromProbe) -> None:
+        rank = event["rank"]
+        if events.is_from_probe(event):
+            self._probes.handle(event)
+        elif event["event"] == "loader":
+            event["facts"]["warmup"] += self._policy.skip
+            self.tallies[rank] = Tally(
+                lambda record: self.write(labelled(record, rank=rank)),
+                event,
+                detail=1 / (self._policy.ranks or max(1, len(self.tallies))),
+            )
         elif rank in self.tallies:
-            getattr(self.tallies[rank], handler)(event)
+            self.tallies[rank].handle(event)
 
     def review(self, now_s: float) -> None:
         if not self.is_stopped and self.tallies:
@@ -100,7 +103,8 @@ class Measurement:
         tallies = [
             tally for tally in self.tallies.values() if tally.batches or not tally.is_finished
         ]
-        has_started = len(self.tallies) == self._ranks and all(tally.batches for tally in tallies)
+        are_all_here = self._policy.ranks in (None, len(self.tallies))
+        has_started = are_all_here and all(tally.batches for tally in tallies)
         if self.is_stopped or not (tallies and has_started):
             return
         if self._burst:
@@ -116,19 +120,36 @@ class Measurement:
             self.is_stopped = True
             self._set_aside("tail")
 
-    def finish(self, status: str, header: Record) -> Record | None:
-        """Write the records that sum the loader up, and return its result."""
-        return self.conclude(self._stop_reason(status), header) if self.tallies else None
+    def stop_reason(self, status: schema.Status) -> str:
+        if not all(tally.is_finished for tally in self.tallies.values()):
+            return status
+        epochs = max(tally.complete_epochs for tally in self.tallies.values())
+        return self.decision.reason or ("epochs" if epochs == self._measure.epochs else "exhausted")
 
-    def conclude(self, stop_reason: str, header: Record) -> Record:
+    def conclude(
+        self, stop_reason: str, header: schema.Header, shared: Iterable[schema.Reading] = ()
+    ) -> schema.Result:
+        """Write the records that sum the loader up. `shared` are those of its whole command."""
+        steps = next(iter(self.tallies.values())).steps_s
+        if steps and not self._policy.drives_loaders:
+            self.write({"kind": "steps", "steps_s": list(steps)})
         for tally in self.tallies.values():
             tally.close()
-        found = conclusion(self._records, self._probes.records(), stop_reason, header)
+        found = conclusion([*self._records, *shared], self._probes.records(), stop_reason, header)
         for record in found:
-            self.write(**record)
-        return {key: value for key, value in select(found, "result")[0].items() if key != "kind"}
+            self.write(record)
+        return select(found, schema.Result)[0]
+
+    def _add_memory(self, epoch: schema.Epoch) -> None:
+        if self._measure.epochs and epoch["epoch"] < EPOCHS_WITH_MEMORY:
+            nodes = self._epoch_usage.values()
+            epoch["memory_bytes"] = total(node["memory_bytes"] for node in nodes)
+            epoch["machine_used_bytes"] = total(node["machine_used_bytes"] for node in nodes)
+            epoch["machine_total_bytes"] = total(node["machine_total_bytes"] for node in nodes)
 
     def _decide(self, tallies: list[Tally], running_s: float) -> Decision:
+        if not self._policy.drives_loaders:
+            return Decision(None)
         if self._measure.epochs is None:
             epochs = min(tally.complete_epochs for tally in tallies)
             return decide([tally.estimate() for tally in tallies], running_s, epochs, self._measure)
@@ -136,6 +157,8 @@ class Measurement:
         return Decision(None, expected and running_s * max(0.0, expected / self.batches - 1))
 
     def _is_time_for_lines(self, tallies: list[Tally]) -> bool:
+        if not self._policy.drives_loaders:
+            return all(t.active_s > SETTLING_S and not t.windows.is_warming_up for t in tallies)
         if self._measure.epochs is None or not self._wants_lines:
             return False
         is_late = self.batches >= LATE * (self.expected_batches or float("inf"))
@@ -154,7 +177,7 @@ class Measurement:
             self._burst = None
             self._set_aside(None)
 
-    def _set_aside(self, phase: str | None) -> None:
+    def _set_aside(self, phase: schema.Phase | None) -> None:
         for tally in self.tallies.values():
             tally.windows.set_aside(phase)
 
@@ -165,50 +188,5 @@ class Measurement:
             self._next_interim_s = now_s + max(
                 INTERIM_S, (now_s - self._began_s) * INTERIM_WIDENING
             )
-            self.write(
-                "interim", time_s=now_s, records=self._probes.records(with_fingerprints=False)
-            )
-
-    def _stop_reason(self, status: str) -> str:
-        if not all(tally.is_finished for tally in self.tallies.values()):
-            return status
-        epochs = max(tally.complete_epochs for tally in self.tallies.values())
-        return self.decision.reason or ("epochs" if epochs == self._measure.epochs else "exhausted")
-
-
-class WatchedMeasurement(Measurement):
-    """Of a loader in somebody's script. Its ranks show up one by one, and it is never stopped."""
-
-    # Its lines are sampled once it has run for this long.
-    SETTLING_S = 1.0
-
-    def __init__(self, name: str, write: Callable[[Record], None], readings: list[Record]) -> None:
-        """`readings` is the growing list of the whole command's memory records."""
-        super().__init__(name, 1, Measure(), write)
-        self._readings = readings
-        self.last_active_at = 0.0
-
-    @property
-    def active_s(self) -> float:
-        return sum(tally.active_s for tally in self.tallies.values())
-
-    @property
-    def is_stalled(self) -> bool:
-        return bool(select(self._records, "stall"))
-
-    def handle(self, event: Event) -> None:
-        super().handle(event)
-        self.last_active_at = perf_counter()
-        self._ranks = max(1, len(self.tallies))
-
-    def conclude(self, stop_reason: str, header: Record) -> Record:
-        self._records += self._readings
-        if steps := next(iter(self.tallies.values())).steps_s:
-            self.write("steps", steps_s=list(steps))
-        return super().conclude(stop_reason, header)
-
-    def _decide(self, tallies: list[Tally], running_s: float) -> Decision:
-        return Decision(None)
-
-    def _is_time_for_lines(self, tallies: list[Tally]) -> bool:
-        return all(t.active_s > self.SETTLING_S and not t.windows.is_warming_up for t in tallies)
+            so_far = self._probes.records(with_fingerprints=False)
+            self.write({"kind": "interim", "time_s": now_s, "records": so_far})

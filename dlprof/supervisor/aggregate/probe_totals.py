@@ -1,12 +1,12 @@
 """Adds up what the probes in a loader's workers report, over all its ranks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
-from dlprof.records import Record, ratio
-from dlprof.wire.journal import Event
+from dlprof.records import ratio, schema
+from dlprof.wire import events
 
 HOT_LINES_KEPT = 20
 SLOW_SAMPLES_KEPT = 10
@@ -15,121 +15,148 @@ PASSES_KEPT = 3
 
 
 @dataclass
+class _StageSums:
+    wall: int = 0
+    cpu: int = 0
+    calls: float = 0
+
+
+@dataclass
 class _Timed:
     """Sums over the batches whose stages were timed."""
 
-    stages: dict[tuple[str, ...], list[int]] = field(default_factory=dict)
+    stages: dict[tuple[str, ...], _StageSums] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
 
-    def add(self, event: Event) -> None:
-        for path, *amounts in event["stages"]:
+    @property
+    def amounts(self) -> events.Amounts:
+        """One that no batch had reads as 0, and `get` gives None for it."""
+        return cast(events.Amounts, self.counts)
+
+    def add(self, event: events.Stages) -> None:
+        for path, wall, cpu, calls in event["stages"]:
             if tuple(path) in self.stages or len(self.stages) < MAX_STAGES:
-                sums = self.stages.get(tuple(path), [0, 0, 0])
-                self.stages[tuple(path)] = [a + b for a, b in zip(sums, amounts, strict=True)]
-        self.counts.update(event["amounts"], batches=1)
+                sums = self.stages.setdefault(tuple(path), _StageSums())
+                sums.wall += wall
+                sums.cpu += cpu
+                sums.calls += calls
+        self.counts.update(event["amounts"])
 
 
 class ProbeTotals:
     def __init__(self) -> None:
         self._first, self._later = _Timed(), _Timed()
-        self._sent: Counter[str] = Counter()
-        self._slowest: dict[Any, Record] = {}
-        self._lines: dict[tuple[Any, ...], dict[str | None, float]] = defaultdict(dict)
-        self._passes: dict[tuple[int, int], dict[Any, Record]] = defaultdict(dict)
-        self._generators: dict[tuple[int, int], list[Record]] = {}
-        self._pickle: Record = {}
+        self._sent_batches = self._sending = 0
+        self._slowest: dict[int | str, schema.SlowSample] = {}
+        # Seconds by file, line, function and source, and then by what was called there.
+        self._lines: dict[tuple[str, int, str, str], dict[str | None, float]] = defaultdict(dict)
+        # By rank and worker, and then by process and pass.
+        self._passes: dict[tuple[int, int], dict[tuple[int, int], schema.Fingerprint]] = {}
+        self._generators: dict[tuple[int, int], list[schema.GeneratorState]] = {}
+        self._pickled: schema.Pickled | None = None
         self.sampled_s = 0.0
 
-    def on_stages(self, event: Event) -> None:
-        (self._first if event["is_first"] else self._later).add(event)
-
-    def on_sent(self, event: Event) -> None:
-        self._sent.update(batches=1, nanoseconds=event["took"])
-
-    def on_slow_sample(self, event: Event) -> None:
-        keys = ("rank", "worker", "index", "file", "duration_s", "first_in_worker")
-        earlier = self._slowest.get(event["index"])
-        if earlier is None or earlier["duration_s"] < event["duration_s"]:
-            self._slowest[event["index"]] = {key: event[key] for key in keys}
-        if len(self._slowest) > SLOW_SAMPLES_KEPT:
-            del self._slowest[min(self._slowest, key=lambda i: self._slowest[i]["duration_s"])]
-
-    def on_lines(self, event: Event) -> None:
-        for *line, callee, seconds in event["lines"]:
-            callees = self._lines[tuple(line)]
-            callees[callee] = callees.get(callee, 0.0) + seconds
-            self.sampled_s += seconds
-
-    def on_pickle(self, event: Event) -> None:
-        self._pickle = self._pickle or event["pickled"]
-
-    def on_generators(self, event: Event) -> None:
-        self._generators.setdefault((event["rank"], event["worker"]), event["used"])
-
-    def on_fingerprints(self, event: Event) -> None:
-        passes, nth = self._passes[event["rank"], event["worker"]], (event["pid"], event["nth"])
-        if nth not in passes and len(passes) < PASSES_KEPT:
-            passes[nth] = {key: event[key] for key in ("rank", "worker", "time_s")}
-        for key in ("samples", "indices") if nth in passes else ():
-            passes[nth][key] = passes[nth].get(key, []) + event[key]
+    def handle(self, event: events.FromProbe) -> None:
+        match event["event"]:
+            case "stages":
+                (self._first if event["is_first"] else self._later).add(event)
+            case "sent":
+                self._sent_batches += 1
+                self._sending += event["took"]
+            case "slow_sample":
+                self._add_sample({"kind": "slow_sample", "rank": event["rank"], **event["sample"]})
+            case "lines":
+                self._add_lines(event)
+            case "pickle":
+                self._pickled = self._pickled or event["pickled"]
+            case "generators":
+                self._generators.setdefault((event["rank"], event["worker"]), event["used"])
+            case "fingerprints":
+                self._add_fingerprints(event)
 
     @property
     def is_probed(self) -> bool:
         return bool(self._timed.stages)
 
-    def records(self, with_fingerprints: bool = True) -> list[Record]:
+    def records(self, with_fingerprints: bool = True) -> list[schema.Probed]:
         """All that is known so far."""
         if not self.is_probed:
             return []
-        kinds: dict[str, Iterable[Record]] = {
-            "stage": self._stages(),
-            "hot_line": self._hot_lines(),
-            "slow_sample": sorted(self._slowest.values(), key=lambda each: -each["duration_s"]),
-            "handover": [self._handover()],
-            "effort": [self._effort()],
-            "pickle": [self._pickle] if self._pickle else [],
-        }
+        found: list[schema.Probed] = [*self._stages(), *self._hot_lines()]
+        found += sorted(self._slowest.values(), key=lambda each: -each["duration_s"])
+        found += [self._handover(), self._effort()]
+        if self._pickled:
+            found.append({"kind": "pickle", **self._pickled})
         if with_fingerprints:
-            kinds["fingerprint"] = [p for each in self._passes.values() for p in each.values()]
-            kinds["generator"] = [
-                {"rank": rank, "worker": worker} | generator
-                for (rank, worker), used in self._generators.items()
-                for generator in used
-            ]
-        return [{"kind": kind} | record for kind, records in kinds.items() for record in records]
+            found += [each for passes in self._passes.values() for each in passes.values()]
+            for (rank, worker), used in self._generators.items():
+                for state in used:
+                    found.append({"kind": "generator", "rank": rank, "worker": worker, **state})
+        return found
+
+    def _add_sample(self, sample: schema.SlowSample) -> None:
+        earlier = self._slowest.get(sample["index"])
+        if earlier is None or earlier["duration_s"] < sample["duration_s"]:
+            self._slowest[sample["index"]] = sample
+        if len(self._slowest) > SLOW_SAMPLES_KEPT:
+            del self._slowest[min(self._slowest, key=lambda i: self._slowest[i]["duration_s"])]
+
+    def _add_lines(self, event: events.Lines) -> None:
+        for file, line, function, source, callee, seconds in event["lines"]:
+            callees = self._lines[file, line, function, source]
+            callees[callee] = callees.get(callee, 0.0) + seconds
+            self.sampled_s += seconds
+
+    def _add_fingerprints(self, event: events.Fingerprints) -> None:
+        passes = self._passes.setdefault((event["rank"], event["worker"]), {})
+        which = event["pid"], event["nth"]
+        if which in passes:
+            passes[which]["samples"] += event["samples"]
+            passes[which]["indices"] += event["indices"]
+        elif len(passes) < PASSES_KEPT:
+            passes[which] = {
+                "kind": "fingerprint",
+                "rank": event["rank"],
+                "worker": event["worker"],
+                "time_s": event["time_s"],
+                "samples": event["samples"],
+                "indices": event["indices"],
+            }
 
     @property
     def _timed(self) -> _Timed:
         """A worker's first batch pays for imports and caches, so it counts only if it is all."""
         return self._later if self._later.stages else self._first
 
-    def _stages(self) -> Iterator[Record]:
-        stages, samples = self._timed.stages, self._timed.counts["samples"] or 1
-        whole = sum(wall for wall, _, _ in stages.values())
+    def _stages(self) -> Iterator[schema.Stage]:
+        stages, samples = self._timed.stages, self._timed.amounts["samples"] or 1
+        whole = sum(sums.wall for sums in stages.values())
         order = {path: nth for nth, path in enumerate(stages)}
 
-        def position(path: tuple[str, ...]) -> Any:
+        def position(path: tuple[str, ...]) -> tuple[bool, list[int]]:
             is_last = path in (("collate",), ("other",))
             return is_last, [order.get(path[: n + 1], 0) for n in range(len(path))]
 
         for path in sorted(stages, key=position):
-            wall, cpu, calls = stages[path]
-            within = sum(sums[0] for other, sums in stages.items() if other[: len(path)] == path)
+            own = stages[path]
+            within = sum(sums.wall for other, sums in stages.items() if other[: len(path)] == path)
             yield {
+                "kind": "stage",
                 "name": path[-1],
                 "parents": list(path[:-1]),
-                "mean_s": wall / samples / 1e9,
-                "cpu_s": cpu / samples / 1e9,
-                "share": wall / whole,
+                "mean_s": own.wall / samples / 1e9,
+                "cpu_s": own.cpu / samples / 1e9,
+                "share": own.wall / whole,
                 "inclusive_share": within / whole,
-                "calls_per_sample": calls / samples if calls else None,
+                "calls_per_sample": own.calls / samples if own.calls else None,
                 "samples": samples,
             }
 
-    def _hot_lines(self) -> Iterator[Record]:
+    def _hot_lines(self) -> Iterator[schema.HotLine]:
         hottest = sorted(self._lines.items(), key=lambda item: -sum(item[1].values()))
         for (file, line, function, source), callees in hottest[:HOT_LINES_KEPT]:
             yield {
+                "kind": "hot_line",
                 "file": file,
                 "line": line,
                 "function": function,
@@ -139,21 +166,26 @@ class ProbeTotals:
                 "sampled_s": self.sampled_s,
             }
 
-    def _handover(self) -> Record:
-        counts = self._timed.counts
+    def _handover(self) -> schema.Handover:
+        """Its other side is in the windows."""
+        counts = self._timed.amounts
         return {
-            "send_s": ratio(self._sent["nanoseconds"] / 1e9, self._sent["batches"]),
+            "kind": "handover",
+            "receive_s": None,
+            "pin_s": None,
+            "queue_depth": None,
+            "send_s": ratio(self._sending / 1e9, self._sent_batches),
             "batch_bytes": ratio(counts["bytes"], counts["weighed"]),
             "batch_shared_bytes": ratio(counts["shared_bytes"], counts["weighed"]),
             "batch_float_image_bytes": ratio(counts["float_bytes"], counts["weighed"]),
             "batch_storages": ratio(counts["storages"], counts["weighed"]),
         }
 
-    def _effort(self) -> Record:
-        """Shares are of the wall time in which batches were made; amounts are per sample."""
-        counts = self._timed.counts
+    def _effort(self) -> schema.Effort:
+        counts = self._timed.amounts
         wall, samples = counts["wall"], counts["samples"]
         return {
+            "kind": "effort",
             "cpu_share": ratio(counts["cpu"], wall),
             "all_threads_cpu_share": ratio(counts["process"], wall),
             "queued_share": ratio(counts.get("queued"), wall),

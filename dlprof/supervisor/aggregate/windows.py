@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from dlprof.analysis.result import TIMES
-from dlprof.records import Record
+from dlprof.analysis.times import TIMES
+from dlprof.records import schema
 from dlprof.records.histogram import Histogram
 from dlprof.wire import rows as column
 from dlprof.wire.rows import NONE
@@ -21,31 +21,23 @@ WIDENING = 1 / 64
 SEPARATE_EPOCHS = 100
 
 
-SUMMED = (*TIMES, "receive", "pin", "ready")
-
-
 class _Window:
-    def __init__(self, phase: str, epoch: int, index: int, start: int, lead: float | None) -> None:
-        self.duration = 0
-        self._histograms: dict[str, Histogram] = {}
+    def __init__(
+        self, phase: schema.Phase, epoch: int, index: int, start: int, lead: float | None
+    ) -> None:
+        self._phase, self._epoch, self._index, self._start = phase, epoch, index, start
+        self._lead_start_s = self._lead_end_s = lead
+        self.duration = self._batches = self._samples = self._images = 0
+        self._sums_s: dict[str, float] = {}
+        self._histograms: dict[schema.TimeName, Histogram] = {}
         self._busy = np.zeros(0)
-        self._record: Record = {
-            "phase": phase,
-            "epoch": epoch,
-            "index": index,
-            "time_s": start / 1e9,
-            "batches": 0,
-            "samples": 0,
-            "lead_start_s": lead,
-        } | dict.fromkeys(["images", *(f"{name}_s" for name in SUMMED)])
 
     def add(self, rows: Rows, lead: float | None) -> None:
-        record = self._record
         self.duration += int((rows[:, column.DONE] - rows[:, column.ASKED]).sum())
-        record["batches"] += len(rows)
-        record["samples"] += int(rows[:, column.SAMPLES].sum())
-        record["images"] = (record["images"] or 0) + int(rows[:, column.IMAGES].sum()) or None
-        record["lead_end_s"] = lead
+        self._batches += len(rows)
+        self._samples += int(rows[:, column.SAMPLES].sum())
+        self._images += int(rows[:, column.IMAGES].sum())
+        self._lead_end_s = lead
         made = rows[rows[:, column.WORKER] != NONE]
         times = {
             "wait": rows[:, column.ARRIVED] - rows[:, column.ASKED],
@@ -58,17 +50,35 @@ class _Window:
         }
         for name, values in times.items():
             if len(values := values[values != NONE]):
-                record[f"{name}_s"] = (record[f"{name}_s"] or 0.0) + int(values.sum()) / 1e9
-                if name in TIMES:
-                    self._histograms.setdefault(name, Histogram()).add(values)
+                self._sums_s[name] = self._sums_s.get(name, 0.0) + int(values.sum()) / 1e9
+        for time in TIMES:
+            if len(values := times[time][times[time] != NONE]):
+                self._histograms.setdefault(time, Histogram()).add(values)
         spent = times["make"] / 1e9
         busy = np.bincount(made[:, column.WORKER], spent, minlength=len(self._busy)).astype(float)
         busy[: len(self._busy)] += self._busy
         self._busy = busy
 
-    def record(self) -> Record:
-        return self._record | {
+    def record(self) -> schema.Window:
+        return {
+            "kind": "window",
+            "phase": self._phase,
+            "epoch": self._epoch,
+            "index": self._index,
+            "time_s": self._start / 1e9,
             "duration_s": self.duration / 1e9,
+            "batches": self._batches,
+            "samples": self._samples,
+            "images": self._images or None,
+            "wait_s": self._sums_s["wait"],
+            "transfer_s": self._sums_s.get("transfer"),
+            "step_s": self._sums_s.get("step"),
+            "make_s": self._sums_s.get("make"),
+            "receive_s": self._sums_s.get("receive"),
+            "pin_s": self._sums_s.get("pin"),
+            "ready_s": self._sums_s.get("ready"),
+            "lead_start_s": self._lead_start_s,
+            "lead_end_s": self._lead_end_s,
             "worker_busy_s": self._busy.round(6).tolist(),
             "histograms": {name: each.stored() for name, each in self._histograms.items()},
         }
@@ -94,14 +104,14 @@ class Windows:
     end comes unannounced, that many rows are always held back.
     """
 
-    def __init__(self, write: Callable[[Record], None], warmup: int = 0) -> None:
+    def __init__(self, write: Callable[[schema.Window], None], warmup: int = 0) -> None:
         """The first `warmup` batches of the run are ramp, whatever the loader does."""
         self._write, self._warmup = write, warmup
-        self._open: dict[str, _Window] = {}
+        self._open: dict[schema.Phase, _Window] = {}
         self._pending: Rows = np.empty((0, len(column.COLUMNS)), np.int64)
         self._first_moment: int | None = None
         self._last_round = self._pending
-        self._aside: str | None = None
+        self._aside: schema.Phase | None = None
         self._epoch = self._index = 0
         self.set_shape(workers=0, depth=0, in_order=True)
         self.begin_epoch(0)
@@ -134,7 +144,7 @@ class Windows:
         if self._epoch < SEPARATE_EPOCHS:
             self.flush()
 
-    def set_aside(self, phase: str | None) -> None:
+    def set_aside(self, phase: schema.Phase | None) -> None:
         """Keep the coming rows out of the body under this name; None resumes after a new ramp."""
         self._fold("tail", len(self._pending))
         self._aside = phase
@@ -170,7 +180,7 @@ class Windows:
             self._fold("ramp", min(waiting, ramp))
             self._fold("body", max(0, len(self._pending) - held_back) // self.round * self.round)
 
-    def _fold(self, phase: str, count: int) -> None:
+    def _fold(self, phase: schema.Phase, count: int) -> None:
         """Move `count` pending rows into windows, closing those that are wide enough."""
         self._warmup -= count
         step = self.round if phase == "body" else 1
@@ -196,5 +206,5 @@ class Windows:
             if window.duration >= width:
                 self._close(phase)
 
-    def _close(self, phase: str) -> None:
+    def _close(self, phase: schema.Phase) -> None:
         self._write(self._open.pop(phase).record())

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from dlprof.errors import NO_DESCRIPTORS
-from dlprof.wire.journal import Event
+from dlprof.wire import events
 from dlprof.wire.shared import Activity
 from dlprof.wire.stacks import DUMP_SIGNAL, stack_file
 
@@ -68,9 +68,11 @@ class Member:
         return f" while {' and '.join(busy)}" if busy else ""
 
 
-def raised(error: Event, faults: list[Event], members: dict[int, Member], scratch: Path) -> str:
+def raised(
+    error: events.Error, faults: list[events.Fault], members: dict[int, Member], scratch: Path
+) -> str:
     """The main process met an exception, which may stand for what happened in a worker."""
-    exits = {int(pid): code for pid, code in error.get("exits", {}).items()}
+    exits = {int(pid): code for pid, code in error["exits"].items()}
     for pid, code in (exits or _exits_named(error["cause"])).items():
         if pid in members and not any(fault["pid"] == pid and _exited(fault) for fault in faults):
             return died(members[pid], code, scratch)
@@ -91,11 +93,11 @@ def _exits_named(cause: str) -> dict[int, int]:
     }
 
 
-def _exited(fault: Event) -> bool:
-    return bool(fault["cause"].startswith("sys.exit"))
+def _exited(fault: events.Fault) -> bool:
+    return fault["cause"].startswith("sys.exit")
 
 
-def _matching(faults: list[Event], error: Event) -> Event | None:
+def _matching(faults: list[events.Fault], error: events.Error) -> events.Fault | None:
     """Several workers may have met errors; torch raises the one whose batch came first."""
     text = error["cause"] + error["traceback"]
     same = (
@@ -107,7 +109,7 @@ def _matching(faults: list[Event], error: Event) -> Event | None:
     return next(exact, None) or next(same, None)
 
 
-def unsendable(event: Event) -> str:
+def unsendable(event: events.Unsendable) -> str:
     advice = _advice(event["cause"])
     if advice and "pickle" not in event["cause"].lower():
         return _joined(f"Worker {event['worker']} cannot send a batch: {event['cause']}", *advice)

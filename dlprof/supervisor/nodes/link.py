@@ -3,13 +3,50 @@
 import json
 import select
 import socket
-from typing import Any
+from typing import Literal, TypedDict
 
 import numpy as np
 
-from dlprof.wire.journal import Event
+from dlprof.config.options import Config
+from dlprof.wire import events
 
 SEND_TIMEOUT_S = 60.0
+
+
+class Introduction(TypedDict):
+    message: Literal["hello"]
+    version: int
+    secret: str
+    name: str
+    ranks: list[int]
+
+
+class Start(TypedDict):
+    message: Literal["start"]
+    spec: Config
+
+
+class Tell(TypedDict):
+    message: Literal["tell"]
+    orders: list[events.Orders]
+
+
+class Close(TypedDict):
+    message: Literal["close"]
+
+
+class Relayed(TypedDict):
+    message: Literal["events"]
+    events: list[events.Event]
+    are_last: bool
+
+
+class Bye(TypedDict):
+    message: Literal["bye"]
+    status: int
+
+
+Message = Introduction | Start | Tell | Close | Relayed | Bye
 
 
 class Link:
@@ -21,14 +58,14 @@ class Link:
         self._unfinished = b""
         self.is_lost = False
 
-    def send(self, event: str, **values: Any) -> None:
-        line = json.dumps({"event": event, **values}, default=np.ndarray.tolist).encode() + b"\n"
+    def send(self, message: Message) -> None:
+        line = json.dumps(message, default=np.ndarray.tolist).encode() + b"\n"
         try:
             self._connection.sendall(line)
         except OSError:
             self.close()
 
-    def receive(self, wait_s: float = 0.0) -> list[Event]:
+    def receive(self, wait_s: float = 0.0) -> list[Message]:
         chunks = [self._unfinished]
         try:
             while not self.is_lost and select.select([self._connection], [], [], wait_s)[0]:

@@ -1,160 +1,17 @@
-"""The ranks of one trial that run on this machine."""
+"""What the follower needs of a machine, wherever its ranks are and whoever started them."""
 
-import json
-import os
-import sys
-from pathlib import Path
-from time import perf_counter_ns
 from typing import Protocol
 
-from dlprof.config.measure import Measure
-from dlprof.config.options import Config
-from dlprof.records import Record
-from dlprof.supervisor.nodes.rank import Rank
-from dlprof.supervisor.processes.awake import AwakeClock
-from dlprof.supervisor.processes.launch import Launcher, python_module
-from dlprof.supervisor.resources.tree import ProcessTree
-from dlprof.supervisor.resources.usage import UsageMonitor
-from dlprof.wire import shared
-from dlprof.wire.journal import Event
+from dlprof.wire import events
+
+POLL_S = 0.05
 
 
 class Node(Protocol):
-    def poll(self) -> list[Event]: ...
+    def poll(self) -> list[events.Event]: ...
 
-    def tell(self, stopped: int, sampling: int) -> None: ...
+    def tell(self, orders: list[events.Orders]) -> None:
+        """Those for ranks on other nodes are among them."""
 
-    def close(self) -> list[Event]:
+    def close(self) -> list[events.Event]:
         """End the processes, and return their last events."""
-
-
-class ObservedNode:
-    """Watches ranks that somebody else started."""
-
-    def __init__(self, ranks: dict[int, Rank], origin: int, name: str) -> None:
-        """`ranks` are keyed by the id of their main process."""
-        self._ranks = {rank.number: rank for rank in ranks.values()}
-        self._origin, self._name = origin, name
-        self._awake = AwakeClock()
-        self._finished = 0  # ranks that are done with the loader
-        self._tree = ProcessTree({pid: rank.number for pid, rank in ranks.items()})
-        self._usage = UsageMonitor(self._tree, self._role)
-        self._loader: str | None = None  # whose memory is being followed
-        self._has_started = False
-
-    def poll(self) -> list[Event]:
-        events = self._poll_ranks()
-        readings = []
-        if not self._has_started and any(event["event"] == "rows" for event in events):
-            self._has_started = True
-            readings += self._read_usage("started")
-        readings += self._answer([event for event in events if event["event"] == "read_memory"])
-        if self._loader is not None:
-            readings += self._read_usage(None)
-        for rank in self._ranks.values():
-            rank.forget_dead(set(self._tree.processes))
-        return [*events, *readings, self._pulse()]
-
-    def tell(self, stopped: int, sampling: int) -> None:
-        for rank in self._ranks.values():
-            rank.board[shared.STOPPED], rank.board[shared.SAMPLING] = stopped, sampling
-
-    def close(self) -> list[Event]:
-        return self._poll_ranks() + (self._read_usage("end") if self._loader else [])
-
-    def _poll_ranks(self) -> list[Event]:
-        now_s = self._awake.now_s()
-        events = [event for rank in self._ranks.values() for event in rank.poll(now_s)]
-        for event in events:
-            if event["event"] == "loader":
-                event["facts"]["node"] = self._name
-        return events
-
-    def _answer(self, requests: list[Event]) -> list[Event]:
-        """One reading serves all the ranks that ask for the same moment together."""
-        readings = []
-        for name, moment in dict.fromkeys((each["name"], each["moment"]) for each in requests):
-            if moment == "before_loader":
-                self._loader, self._has_started, self._finished = name, False, 0
-                self._usage.forget_peaks()
-            readings += self._read_usage(moment, name)
-        for request in requests:
-            self._finished += request["moment"] == "end"
-            self._ranks[request["rank"]].board[shared.MEMORY_READ] += 1
-        if self._finished == len(self._ranks):
-            self._loader = None
-        return readings
-
-    def _read_usage(self, moment: str | None, loader: str | None = None) -> list[Event]:
-        return [
-            {"event": "reading", "name": loader or self._loader, "record": r | {"node": self._name}}
-            for r in self._usage.poll(self._now_s(), moment)
-        ]
-
-    def _role(self, pid: int) -> Record | None:
-        rank = self._tree.ranks.get(pid)
-        return None if rank is None else self._ranks[rank].role(pid)
-
-    def _pulse(self) -> Event:
-        watchdogs = [rank.watchdog for rank in self._ranks.values()]
-        phases = [
-            w.phase or "starting the workers" for w in watchdogs if w.phase or w.is_starting_workers
-        ]
-        return {
-            "event": "pulse",
-            "phase": next(iter(phases), None),
-            "silence_s": max(watchdog.silence(self._awake.now_s()) for watchdog in watchdogs),
-            "all_waiting": all(rank.is_waiting for rank in self._ranks.values()),
-            "memory_bytes": self._usage.latest_bytes,
-        }
-
-    def _now_s(self) -> float:
-        return (perf_counter_ns() - self._origin) / 1e9
-
-
-class LocalNode(ObservedNode):
-    """Starts a fresh process for each rank, and leaves nothing of them behind."""
-
-    def __init__(
-        self, spec: Config, numbers: range, directory: Path, name: str, origin: int | None = None
-    ) -> None:
-        origin = origin or perf_counter_ns()
-        self._launcher = Launcher()
-        config, ranks = spec["config"], {}
-        store_file = None if "group" in spec else self._launcher.scratch / "store"
-        for local_rank, number in enumerate(numbers):
-            scratch = self._launcher.scratch / str(number)
-            scratch.mkdir()
-            own = spec | {"rank": number, "local_rank": local_rank, "store_file": store_file}
-            (scratch / "spec.json").write_text(json.dumps(own, default=str), encoding="utf-8")
-            rank = Rank(number, scratch, Measure(**config["measure"]), origin)
-            variables = _variables(number, numbers, config["ranks"])
-            with rank.output.open("ab") as output:
-                command = python_module("dlprof.trial", scratch)
-                rank.process = self._launcher.start(command, output, directory, variables)
-            ranks[rank.process.pid] = rank
-        super().__init__(ranks, origin, name)
-
-    def close(self) -> list[Event]:
-        try:
-            return super().close()
-        finally:
-            self._launcher.close()
-
-
-def _variables(rank: int, local: range, ranks: int) -> dict[str, str]:
-    """What torchrun would set, since datasets read it to shard themselves."""
-    variables = {"PYTHONUNBUFFERED": "1"}
-    if ranks == 1 and "RANK" not in os.environ:
-        return variables
-    defaults = {"OMP_NUM_THREADS": "1"} if len(local) > 1 else {}
-    if len(local) == ranks:
-        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    place = {
-        "RANK": rank,
-        "WORLD_SIZE": ranks,
-        "LOCAL_RANK": local.index(rank),
-        "LOCAL_WORLD_SIZE": len(local),
-    }
-    variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
-    return variables | {name: str(value) for name, value in place.items()}

@@ -2,6 +2,7 @@
 
 import subprocess
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ import numpy as np
 import psutil
 
 from dlprof.config.measure import Measure
-from dlprof.records import Record
+from dlprof.records import schema
 from dlprof.supervisor.nodes import faults
 from dlprof.supervisor.nodes.watchdog import Watchdog
 from dlprof.supervisor.processes import guardian
+from dlprof.supervisor.resources.vitals import Role
+from dlprof.wire import events, shared
 from dlprof.wire import rows as column
-from dlprof.wire import shared
-from dlprof.wire.journal import Event, JournalReader
+from dlprof.wire.journal import JournalReader
 
 MOMENTS = [column.ASKED, column.ARRIVED, column.DONE, column.MAKING, column.MADE]
 # A finished trial gets this long to run its exit handlers.
@@ -42,7 +44,7 @@ class Rank:
         self._inherited: dict[int, int | None] = {}
         self._slots: dict[str, shared.Slot] = {}
         self._last_activities: dict[str, shared.Activity] = {}  # of processes that have ended
-        self._faults: deque[Event] = deque(maxlen=DEAD_KEPT)
+        self._faults: deque[events.Fault] = deque(maxlen=DEAD_KEPT)
         self._output_offset = 0
         self._last_output: deque[str] = deque(maxlen=20)
         self._done_s: float | None = None
@@ -58,43 +60,51 @@ class Rank:
     def has_lost_lines(self) -> bool:
         return self._reader.has_lost_lines
 
-    def role(self, pid: int) -> Record | None:
+    def tell(self, orders: events.Orders) -> None:
+        self.board[shared.STOPPED] = orders["stopped"]
+        self.board[shared.SAMPLING] = orders["sampling"]
+
+    def role(self, pid: int) -> Role | None:
+        """None for a process that may yet turn out to be a worker."""
         if pid not in self._workers:
-            is_unsure = self.watchdog.is_starting_workers
-            return (
-                None if is_unsure else {"role": "helper", "worker": None, "inherited_bytes": None}
-            )
+            return None if self.watchdog.is_starting_workers else Role("helper")
         worker = self._workers[pid]
-        role = "main" if worker is None else "worker"
-        return {"role": role, "worker": worker, "inherited_bytes": self._inherited.get(pid)}
+        return Role("main" if worker is None else "worker", worker, self._inherited[pid])
 
-    def poll(self, now_s: float) -> list[Event]:
+    def poll(self, now_s: float) -> list[events.Event]:
         code = self.process.poll() if self.process else None  # first, so its last words are read
-        events = self.read(now_s) + self._read_output()
-        if not self._has_ended and (end := self._end(events, code, now_s)):
+        heard = self.read(now_s) + self._read_output()
+        if not self._has_ended and (end := self._end(heard, code, now_s)):
             self._has_ended = True
-            is_waiting = self.is_waiting and not end.get("is_signal")
-            events.append(
-                {"event": "end", "error": None, "is_config": False, "is_waiting": is_waiting} | end
-            )
-        return [event | {"rank": self.number} for event in events]
+            end["rank"] = self.number
+            end.setdefault("is_waiting", self.is_waiting)
+            heard.append(end)
+        return heard
 
-    def read(self, now_s: float) -> list[Event]:
+    def read(self, now_s: float) -> list[events.Event]:
         """The new events, with no verdict on them."""
-        events = [
+        heard = [
             event for pid, entries in self._reader.read() for event in self._events(pid, entries)
         ]
-        for event in events:
+        for event in heard:
+            event["rank"] = self.number
             self._note(event, now_s)
-        return [event | {"rank": self.number} for event in events]
+        return heard
 
-    def longest_stall(self, now_s: float) -> Record | None:
+    def longest_stall(self, now_s: float) -> schema.Stall | None:
         """The living worker that has been on one sample for longest. It is only looked at."""
         self.watchdog.see_activities(self._activities(), now_s)
         for seconds, slot, activity in self.watchdog.stuck(now_s):
             if _is_running(pid := _owner(slot)):
-                about = {"rank": self.number, "pid": pid, "worker": self._workers.get(pid)}
-                return about | {"duration_s": seconds, "activity": str(activity)}
+                return {
+                    "kind": "stall",
+                    "rank": self.number,
+                    "pid": pid,
+                    "worker": self._workers.get(pid),
+                    "duration_s": seconds,
+                    "activity": str(activity),
+                    "has_ended": False,
+                }
         return None
 
     def forget_dead(self, alive: set[int]) -> None:
@@ -110,69 +120,65 @@ class Rank:
                 with suppress(OSError):
                     path.unlink()
 
-    def _events(self, pid: int, entries: list[Any]) -> list[Event]:
-        events: list[Event] = []
+    def _events(self, pid: int, entries: list[Any]) -> Iterator[events.Event]:
         for entry in entries:
-            if isinstance(entry, dict):
-                events.append({"pid": pid, "time_s": (entry["at"] - self._origin) / 1e9} | entry)
+            if not isinstance(entry, bytes):
+                yield entry | {"pid": pid, "time_s": (entry["at"] - self._origin) / 1e9}
                 continue
             rows = np.fromstring(entry, np.int64, sep=" ").reshape(-1, len(column.COLUMNS))
-            rows[:, MOMENTS] -= self._origin * (rows[:, MOMENTS] != column.NONE)
+            moments = rows[:, MOMENTS]
+            rows[:, MOMENTS] = np.where(moments == column.NONE, moments, moments - self._origin)
             for loader in np.unique(rows[:, column.LOADER]).tolist():
                 own = rows[rows[:, column.LOADER] == loader]
-                events.append({"event": "rows", "loader": loader, "rows": own})
-        return events
+                yield {"event": "rows", "loader": loader, "rows": own}
 
-    def _note(self, event: Event, now_s: float) -> None:
+    def _note(self, event: events.Event, now_s: float) -> None:
         self.watchdog.see_event(event, now_s)
         if event["event"] == "hello":
             self._workers[event["pid"]] = event["worker"]
-            self._inherited[event["pid"]] = event.get("inherited")
+            self._inherited[event["pid"]] = event["inherited"]
         elif event["event"] == "fault":
             self._faults.append(event)
         elif event["event"] == "done":
             self._done_s = now_s
 
-    def _end(self, events: list[Event], code: int | None, now_s: float) -> Event | None:
+    def _end(self, heard: list[events.Event], code: int | None, now_s: float) -> events.End | None:
         if self.has_lost_lines:
-            return {"status": "failed", "error": faults.no_room(self.scratch), "is_stuck": True}
+            return _failure(faults.no_room(self.scratch)) | {"is_stuck": True}
         if self._done_s is not None:
-            is_over = (
-                self.process is None or code is not None or now_s > self._done_s + EXIT_GRACE_S
-            )
-            return {"status": "ok"} if is_over else None
-        for event in events:
+            has_exited = self.process is None or code is not None
+            is_over = has_exited or now_s > self._done_s + EXIT_GRACE_S
+            return {"event": "end", "status": "ok", "error": None} if is_over else None
+        for event in heard:
             if event["event"] == "interrupted":
-                return {"status": "interrupted"}
+                return {"event": "end", "status": "interrupted", "error": None}
             if event["event"] == "unsendable":
-                return {"status": "failed", "error": faults.unsendable(event), "is_stuck": True}
+                return _failure(faults.unsendable(event)) | {"is_stuck": True}
             if event["event"] == "error":
                 self.read(now_s)  # a worker may have written its fault since its journal was read
                 error = faults.raised(event, list(self._faults), self._members(), self.scratch)
-                return {"status": "failed", "error": error, "is_config": event["is_config"]}
+                return _failure(error) | {"is_config": event["is_config"]}
         if self.process and code is not None:
             main = self._members().get(self.process.pid, faults.Member(self.process.pid, None, []))
-            return {
-                "status": "failed",
-                "error": faults.died(main, code, self.scratch, self._last_output),
-                "is_signal": code < 0,
-            }
+            end = _failure(faults.died(main, code, self.scratch, self._last_output))
+            # A signal is no other rank's doing, even if it struck in a wait for one.
+            return end | {"is_waiting": False} if code < 0 else end
+        return self._hang(now_s)
+
+    def _hang(self, now_s: float) -> events.End | None:
         if self.is_waiting:
-            self.watchdog.see_event({"event": "waiting"}, now_s)
+            self.watchdog.excuse(now_s)
             return None
         living = {n: a for n, a in self._activities().items() if _owner(n) not in self._dead}
         self.watchdog.see_activities(living, now_s)
-        if reason := self.watchdog.verdict(now_s):
-            self._dead = {pid for pid in self._workers if not _is_running(pid)}
-            if self._dead and self.watchdog.silence(now_s) < DEATH_NOTICED_S:
-                return None
-            members = [member for pid, member in self._members().items() if pid not in self._dead]
-            return {
-                "status": "hung",
-                "error": faults.hung(reason, members, self.scratch),
-                "is_stuck": True,
-            }
-        return None
+        if not (reason := self.watchdog.verdict(now_s)):
+            return None
+        self._dead = {pid for pid in self._workers if not _is_running(pid)}
+        if self._dead and self.watchdog.silence(now_s) < DEATH_NOTICED_S:
+            return None
+        members = [member for pid, member in self._members().items() if pid not in self._dead]
+        error = faults.hung(reason, members, self.scratch)
+        return {"event": "end", "status": "hung", "error": error, "is_stuck": True}
 
     def _activities(self) -> dict[str, shared.Activity]:
         for path in self.scratch.glob("*.slot"):
@@ -187,7 +193,7 @@ class Rank:
             for pid, worker in self._workers.items()
         }
 
-    def _read_output(self) -> list[Event]:
+    def _read_output(self) -> list[events.Event]:
         """What the trial printed, in whole lines."""
         if not self.output.exists() or self.output.stat().st_size == self._output_offset:
             return []
@@ -204,6 +210,10 @@ class Rank:
         ]
         self._last_output.extend(lines)
         return [{"event": "output", "lines": lines}] if newline else []
+
+
+def _failure(error: str) -> events.End:
+    return {"event": "end", "status": "failed", "error": error}
 
 
 def _owner(slot: str) -> int:

@@ -2,7 +2,7 @@
 
 from dlprof import units
 from dlprof.config.measure import Measure
-from dlprof.wire.journal import Event
+from dlprof.wire import events
 from dlprof.wire.shared import Activity
 
 # An epoch's first batches open files, fill caches and compile the model.
@@ -29,7 +29,7 @@ class Watchdog:
     def is_starting_workers(self) -> bool:
         return self.phase == "starting the workers" or self._workers_awaited > 0
 
-    def see_event(self, event: Event, now_s: float) -> None:
+    def see_event(self, event: events.Event, now_s: float) -> None:
         match event["event"]:
             case "lines":  # the sampler reports on a stuck worker too
                 return
@@ -49,6 +49,10 @@ class Watchdog:
                 self._workers_leaving.add(event["worker"])
             case "rows":
                 self._batches += len(event["rows"])
+        self._progress_s = now_s
+
+    def excuse(self, now_s: float) -> None:
+        """The silence until now was not this rank's own."""
         self._progress_s = now_s
 
     def see_activities(self, activities: dict[str, Activity], now_s: float) -> None:

@@ -1,10 +1,9 @@
-"""The clock for time limits. It stands still while the job is suspended."""
+"""The supervisor's clocks. The one for time limits stands still while the job is suspended."""
 
-from collections.abc import Iterator
-from time import monotonic, process_time
+import time
 
 from dlprof import units
-from dlprof.records import Record
+from dlprof.records import schema
 
 # Supervisors look many times a second, so idling for longer between two looks is a pause.
 LONGEST_NAP_S = 1.0
@@ -12,15 +11,32 @@ LONGEST_NAP_S = 1.0
 TOLD_PAUSE_S = 5.0
 
 
+class Clock:
+    """The real one, which tests replace. It counts from `origin`, a reading of perf_counter_ns."""
+
+    def __init__(self, origin: int | None = None) -> None:
+        self.origin = origin or time.perf_counter_ns()
+
+    def now_s(self) -> float:
+        return (time.perf_counter_ns() - self.origin) / 1e9
+
+    def cpu_s(self) -> float:
+        return time.process_time()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
 class AwakeClock:
     """Counts from when it is made, and must be read at every look."""
 
-    def __init__(self) -> None:
-        self._wall_s, self._cpu_s = monotonic(), process_time()
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._wall_s, self._cpu_s = clock.now_s(), clock.cpu_s()
         self._awake_s = self._paused_s = 0.0
 
     def now_s(self) -> float:
-        wall_s, cpu_s = monotonic(), process_time()
+        wall_s, cpu_s = self._clock.now_s(), self._clock.cpu_s()
         gap_s = wall_s - self._wall_s
         idle_s = gap_s - (cpu_s - self._cpu_s)
         self._wall_s, self._cpu_s = wall_s, cpu_s
@@ -29,10 +45,9 @@ class AwakeClock:
             self._paused_s += idle_s
         return self._awake_s
 
-    def notes(self) -> Iterator[Record]:
-        if self._paused_s:
-            message = (
-                f"dlprof stood still for {units.seconds(self._paused_s)}, as when a job is "
-                "suspended. The figures may include that pause, so measure again."
-            )
-            yield {"code": "suspended", "message": message}
+    def notes(self) -> list[schema.Note]:
+        message = (
+            f"dlprof stood still for {units.seconds(self._paused_s)}, as when a job is "
+            "suspended. The figures may include that pause, so measure again."
+        )
+        return [{"kind": "note", "code": "suspended", "message": message}] if self._paused_s else []

@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import psutil
 
+NAP_S = 0.05
+
 
 class Command:
     def __init__(self, pid: int, stand_in: int) -> None:
@@ -17,7 +19,7 @@ class Command:
         self.code, self.was_signalled = code, was_signalled
         self.has_ended.set()
 
-    def wait(self, seconds: float) -> bool:
+    def poll(self) -> bool:
         """Whether it has ended. For as long as the job is suspended, this does not return."""
         if _is_stopped(self._stand_in) and self._process:
             # SIGSTOP is the one signal that the stand-in can neither pass on nor die of.
@@ -25,11 +27,11 @@ class Command:
             with suppress(psutil.Error):
                 if is_ours_to_stop:
                     self._process.suspend()
-                while _is_stopped(self._stand_in) and not self.has_ended.wait(seconds):
+                while _is_stopped(self._stand_in) and not self.has_ended.wait(NAP_S):
                     pass
                 if is_ours_to_stop:
                     self._process.resume()
-        return self.has_ended.wait(seconds)
+        return self.has_ended.is_set()
 
 
 def _process(pid: int) -> psutil.Process | None:

@@ -13,11 +13,10 @@ from pathlib import Path
 import psutil
 
 from dlprof import __version__
-from dlprof.records import Record
+from dlprof.records import Json, schema
 from dlprof.system.cgroups import cpu_quota, memory_limit
 from dlprof.system.machine import allowed_cpus
 
-PACKAGES = {"torch": "torch", "torchvision": "torchvision", "numpy": "numpy", "pillow": "PIL"}
 OTHER_PACKAGES = (
     *("av", "decord", "torchcodec", "opencv-python", "opencv-python-headless", "albumentations"),
     *("pandas", "pyarrow", "h5py", "datasets", "webdataset", "spdl", "safetensors"),
@@ -30,14 +29,17 @@ VARIABLES = (
 )
 
 
-def environment(directory: Path, data: Path | None, seed: int | None) -> Record:
+def environment(directory: Path, data: Path | None, seed: int | None) -> schema.Environment:
     """`directory` is the working directory, and `data` is where the dataset lies."""
     cores, quota = len(allowed_cpus()), cpu_quota()
     shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None
     return {
         "dlprof": __version__,
         "python": {"version": platform.python_version(), "location": sys.executable},
-        **{name: _package(name, module) for name, module in PACKAGES.items()},
+        "torch": _package("torch", "torch"),
+        "torchvision": _package("torchvision", "torchvision"),
+        "numpy": _package("numpy", "numpy"),
+        "pillow": _package("pillow", "PIL"),
         "packages": {name: version for name in OTHER_PACKAGES if (version := _version(name))},
         "platform": platform.platform(),
         "host": platform.node(),
@@ -48,10 +50,10 @@ def environment(directory: Path, data: Path | None, seed: int | None) -> Record:
         "usable_cores": cores if quota is None else min(cores, quota),
         "ram_bytes": psutil.virtual_memory().total,
         "memory_limit_bytes": memory_limit(),
-        "shm_bytes": shm and shm.total,
-        "shm_free_bytes": shm and shm.free,
+        "shm_bytes": shm.total if shm else None,
+        "shm_free_bytes": shm.free if shm else None,
         "gpus": _gpus(),
-        "dataset_filesystem": data and filesystem(data),
+        "dataset_filesystem": filesystem(data) if data else None,
         "variables": {name: os.environ.get(name) for name in VARIABLES},
         "directory": str(directory),
         "git": _git(directory),
@@ -59,15 +61,15 @@ def environment(directory: Path, data: Path | None, seed: int | None) -> Record:
     }
 
 
-def filesystem(path: Path) -> Record | None:
+def filesystem(path: Path) -> schema.Filesystem | None:
     path = path.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
     # Of two mounts on one point, the later hides the earlier.
     mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return mount and {"type": mount.fstype, "mount": mount.mountpoint, "path": str(path)}
+    return {"type": mount.fstype, "mount": mount.mountpoint, "path": str(path)} if mount else None
 
 
-def _package(name: str, module: str) -> Record | None:
+def _package(name: str, module: str) -> Json | None:
     spec = util.find_spec(module)
     if spec is None or spec.origin is None:
         return None
@@ -89,7 +91,7 @@ def _cpu_model() -> str | None:
     return brand or platform.processor() or platform.machine() or None
 
 
-def _gpus() -> list[Record]:
+def _gpus() -> list[Json]:
     query = "--query-gpu=name,memory.total,driver_version"
     lines = (_output("nvidia-smi", query, "--format=csv,noheader,nounits") or "").splitlines()
     return [
@@ -98,7 +100,7 @@ def _gpus() -> list[Record]:
     ]
 
 
-def _git(directory: Path) -> Record | None:
+def _git(directory: Path) -> Json | None:
     git = ("git", "--no-optional-locks", "-C", str(directory))
     commit = _output(*git, "rev-parse", "HEAD")
     if not commit:

@@ -1,13 +1,14 @@
 """Follows a trial's memory and CPU use on one machine, within a budget of its own CPU time."""
 
 import time
+from typing import NamedTuple
 
 import psutil
 
-from dlprof.records import Record
+from dlprof.records import highest, schema
 from dlprof.supervisor.resources import memory
 from dlprof.supervisor.resources.tree import ProcessTree
-from dlprof.supervisor.resources.vitals import Role, Vitals
+from dlprof.supervisor.resources.vitals import RoleOf, Vitals
 from dlprof.system import procfs
 from dlprof.system.cgroups import throttling
 from dlprof.system.machine import allowed_cpus
@@ -19,22 +20,28 @@ MIN_GAP_S = 0.5
 WIDENING = 1 / 24
 
 
+class _Totals(NamedTuple):
+    pss: int | None = None
+    shm: int | None = None
+    memory: int | None = None
+
+
 class UsageMonitor:
     """A scan reads every process's PSS. A glance adds what the heaps grew since, and counts the
     queued batches, so that a peak between two scans is seen."""
 
-    def __init__(self, tree: ProcessTree, role: Role) -> None:
+    def __init__(self, tree: ProcessTree, role: RoleOf) -> None:
         self._tree, self._role = tree, role
         self._vitals = Vitals(tree, role)
         self._scanned: dict[int, memory.ProcessMemory] = {}
         self._process_peaks: dict[int, int] = {}
         self._other_shared = 0  # shared memory that is not a segment, such as anonymous mappings
-        self._peaks: Record = {}
+        self._peaks = _Totals()
         self._next_scan = self._next_glance = self._next_usage = self._next_detail = 0.0
         self._is_stale = True
         self.latest_bytes: int | None = None
 
-    def poll(self, now_s: float, moment: str | None = None) -> list[Record]:
+    def poll(self, now_s: float, moment: schema.Moment | None = None) -> list[schema.Reading]:
         """Take whatever reading is due. A named moment always gets a scan and records."""
         if moment is None and now_s < self._next_glance:
             return []
@@ -47,26 +54,26 @@ class UsageMonitor:
             self._next_scan = now_s + max(MIN_GAP_S, scan_cost / BUDGET)
         totals = self._totals(is_scan, moment)
         self._next_glance = now_s + (time.thread_time() - began - scan_cost) / BUDGET
-        if totals["memory_bytes"] is not None:
-            self.latest_bytes = totals["memory_bytes"]
-        for key, value in totals.items():
-            known = [v for v in (value, self._peaks.get(f"peak_{key}")) if v is not None]
-            self._peaks[f"peak_{key}"] = max(known, default=None)
+        if totals.memory is not None:
+            self.latest_bytes = totals.memory
+        self._peaks = _Totals(*(highest(pair) for pair in zip(totals, self._peaks, strict=True)))
 
-        records = []
-        labels = {"time_s": now_s, "moment": moment or "running"}
+        records: list[schema.Reading] = []
+        when = schema.When(time_s=now_s, moment=moment or "running")
         gap = max(MIN_GAP_S, now_s * WIDENING)
         if is_scan and (moment or now_s >= self._next_detail):
-            records += [labels | record for record in self._process_records()]
+            records += self._memory_records(when)
             self._next_detail = now_s + gap
         if moment or now_s >= self._next_usage:
-            records.append({"kind": "usage"} | labels | totals | self._peaks | self._machine())
-            self._peaks, self._next_usage = {}, now_s + gap
-            records += [labels | record for record in self._vitals.read()]
-        return records + (self._vitals.survey() if moment == "end" else [])
+            records.append(self._usage_record(when, totals))
+            self._peaks, self._next_usage = _Totals(), now_s + gap
+            records += self._vitals.read(when)
+        if moment == "end":
+            records += self._vitals.survey()
+        return records
 
     def forget_peaks(self) -> None:
-        self._peaks, self._process_peaks = {}, {}
+        self._peaks, self._process_peaks = _Totals(), {}
 
     def _scan(self) -> None:
         # Shares of common pages shift when a process comes or goes, so such a scan is redone.
@@ -81,10 +88,10 @@ class UsageMonitor:
             for pid, reading in self._scanned.items()
         }
 
-    def _totals(self, is_scan: bool, moment: str | None) -> Record:
+    def _totals(self, is_scan: bool, moment: schema.Moment | None) -> _Totals:
         segments = memory.segment_bytes(list(self._tree.processes))
         readings = self._scanned.values()
-        totals: Record = {"pss_bytes": None, "shm_bytes": segments, "memory_bytes": None}
+        totals = _Totals(shm=segments)
         if self._is_stale or not readings or any(reading.pss is None for reading in readings):
             return totals
         pss = sum(reading.pss or 0 for reading in readings)
@@ -96,26 +103,26 @@ class UsageMonitor:
         if moment == "before_loader":
             self._other_shared = max(0, mapped - (segments or 0))
         shared = max((segments or 0) + self._other_shared, mapped if is_scan else 0)
-        return totals | {"pss_bytes": pss, "memory_bytes": pss - mapped + shared}
+        return _Totals(pss, segments, pss - mapped + shared)
 
-    def _process_records(self) -> list[Record]:
+    def _memory_records(self, when: schema.When) -> list[schema.Memory]:
         return [
             {
                 "kind": "memory",
-                "rank": self._tree.ranks.get(pid),
-                "pid": pid,
-                **role,
+                **when,
+                **role.of(pid, self._tree.ranks[pid]),
+                "inherited_bytes": role.inherited_bytes,
                 "rss_bytes": reading.rss,
                 "pss_bytes": reading.pss,
                 "uss_bytes": reading.uss,
-                "copied_bytes": reading.copied(role["inherited_bytes"]),
+                "copied_bytes": reading.copied(role.inherited_bytes),
                 "peak_pss_bytes": self._process_peaks[pid] or None,
             }
             for pid, reading in self._scanned.items()
-            if (role := self._role(pid))
+            if pid in self._tree.ranks and (role := self._role(pid))
         ]
 
-    def _machine(self) -> Record:
+    def _usage_record(self, when: schema.When, totals: _Totals) -> schema.Usage:
         """CPU seconds are running totals: the trial's, and other programs' on the same cores."""
         own = self._tree.cpu_seconds()
         allowed = allowed_cpus()
@@ -127,6 +134,14 @@ class UsageMonitor:
         throttled, periods = throttling()
         ram = psutil.virtual_memory()
         return {
+            "kind": "usage",
+            **when,
+            "pss_bytes": totals.pss,
+            "shm_bytes": totals.shm,
+            "memory_bytes": totals.memory,
+            "peak_pss_bytes": self._peaks.pss,
+            "peak_shm_bytes": self._peaks.shm,
+            "peak_memory_bytes": self._peaks.memory,
             "cpu_s": own,
             "other_cpu_s": busy - own - time.process_time(),
             "machine_used_bytes": ram.total - ram.available,

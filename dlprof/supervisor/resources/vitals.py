@@ -4,10 +4,11 @@ import json
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 import psutil
 
-from dlprof.records import Record
+from dlprof.records import schema
 from dlprof.supervisor.processes.launch import child_environment, python_module
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.system import procfs
@@ -18,28 +19,37 @@ MAX_PROCESSES = 32
 VIDEOS_SURVEYED = 3
 SURVEY_PATIENCE_S = 10.0
 
-Role = Callable[[int], Record | None]  # the `role` and `worker` of a process, if it is known yet
+
+@dataclass(frozen=True)
+class Role:
+    name: schema.Role
+    worker: int | None = None
+    inherited_bytes: int | None = None
+
+    def of(self, pid: int, rank: int) -> schema.Who:
+        return {"rank": rank, "pid": pid, "role": self.name, "worker": self.worker}
+
+
+RoleOf = Callable[[int], Role | None]  # by process id, if it is known yet
 
 
 class Vitals:
-    def __init__(self, tree: ProcessTree, role: Role) -> None:
+    def __init__(self, tree: ProcessTree, role: RoleOf) -> None:
         self._tree, self._role = tree, role
         self._videos: dict[str, None] = {}
 
-    def read(self) -> list[Record]:
+    def read(self, when: schema.When) -> list[schema.Process]:
         """Of the lowest ranks, where a machine has many."""
         roles = {pid: self._role(pid) for pid in self._tree.processes}
-        members = [(pid, role) for pid, role in roles.items() if role and role["role"] != "helper"]
+        members = [(pid, role) for pid, role in roles.items() if role and role.name != "helper"]
         members.sort(key=lambda member: self._tree.ranks[member[0]])
         records = []
         for pid, role in members[:MAX_PROCESSES]:
             with suppress(psutil.Error):
-                about = {"kind": "process", "rank": self._tree.ranks[pid], "pid": pid}
-                about |= {"role": role["role"], "worker": role["worker"]}
-                records.append(about | self._counters(self._tree.processes[pid]))
+                records.append(self._record(when, role.of(pid, self._tree.ranks[pid])))
         return records
 
-    def survey(self) -> list[Record]:
+    def survey(self) -> list[schema.Video]:
         """Once the timing is over, and in another process, since a damaged video can hang."""
         videos, self._videos = self._videos, {}
         if not videos:
@@ -51,10 +61,11 @@ class Vitals:
                 timeout=SURVEY_PATIENCE_S,
                 env=child_environment(),
             )
-            return [{"kind": "video"} | facts for facts in json.loads(done.stdout)]
+            return list(json.loads(done.stdout))
         return []
 
-    def _counters(self, process: psutil.Process) -> Record:
+    def _record(self, when: schema.When, who: schema.Who) -> schema.Process:
+        process = self._tree.processes[who["pid"]]
         files = procfs.open_files(process.pid)
         for file in files.values():
             if file.lower().endswith(SUFFIXES) and len(self._videos) < VIDEOS_SURVEYED:
@@ -62,6 +73,9 @@ class Vitals:
         is_linux = hasattr(process, "rlimit")
         cpus = process.cpu_affinity() if is_linux else None
         return {
+            "kind": "process",
+            **when,
+            **who,
             "cpu_s": sum(process.cpu_times()[:2]),
             "heap_bytes": procfs.anonymous_bytes(process.pid),
             "descriptors": len(files) or None,

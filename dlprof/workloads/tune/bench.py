@@ -8,6 +8,7 @@ from dlprof import units
 from dlprof.analysis.diagnosis import findings
 from dlprof.analysis.diagnosis.case import Case
 from dlprof.analysis.diagnosis.data import duplicate_samples
+from dlprof.analysis.result import tried
 from dlprof.analysis.tuning.candidates import Candidate, Epoch, Observation, epoch_of, observe
 from dlprof.analysis.views import View, view_of
 from dlprof.config.measure import Measure
@@ -21,14 +22,6 @@ from dlprof.system.machine import default_start_method
 BRIEF_S, ROUNDS = 1.5, 12
 # It has hung after this long, or this many times the slowest batch of the first trial.
 STALL_S, STALL_BATCHES = 5.0, 10
-RESULT_KEYS = (
-    "trial",
-    "samples_per_s",
-    "samples_per_s_ci95",
-    "steady",
-    "first_batch_s",
-    "peak_memory_bytes",
-)
 
 
 class Interrupted(Exception):
@@ -105,19 +98,21 @@ class Bench:
                 "epoch_s": observation.epoch_s,
                 "expected_epoch_s": expected_s,
                 "ruled_out": observation.problem,
+                "first_batch_s": outcome.headline["first_batch_s"] if outcome.headline else None,
+                **tried(outcome.headline),
             }
-            | {key: outcome.headline.get(key) for key in RESULT_KEYS}
         )
         return observation, view
 
     def _judge(self, candidate: Candidate, outcome: Outcome) -> tuple[Observation, View | None]:
-        is_sound = outcome.status == "ok" and outcome.headline.get("samples_per_s")
+        result = outcome.headline
+        is_sound = outcome.status == "ok" and result and result["samples_per_s"]
         if not self.first and (is_sound or not self.seen):
             self.headline = outcome
-        if not is_sound:
+        if not (is_sound and result):
             problem = first_line(outcome.error) or "it gave no rate"
             return Observation(candidate, problem, has_hung=outcome.status == "hung"), None
-        view = view_of(Run(self._supervisor.directory, self._supervisor.records), outcome.headline)
+        view = view_of(Run(self._supervisor.directory, self._supervisor.records), result)
         if not self.first:
             self.first, self.epoch = view, epoch_of(view, self.epoch.count)
         observation = observe(candidate, view, self.epoch)

@@ -6,7 +6,7 @@ from dlprof import units
 from dlprof.analysis.interval import Interval, ratio_of_means
 from dlprof.analysis.tuning.candidates import Observation
 from dlprof.analysis.tuning.guide import EQUAL
-from dlprof.records import Record
+from dlprof.records import schema
 from dlprof.workloads.tune.bench import Bench, as_overrides
 
 FEWEST_PAIRS, MOST_PAIRS = 2, 5
@@ -15,7 +15,7 @@ KEEP = "Keep the settings that you have"
 STEADIER = "Try an idle machine, or raise measure.min_seconds and workload.budget_seconds"
 
 
-def recommend(bench: Bench, winner: Observation) -> Record:
+def recommend(bench: Bench, winner: Observation) -> schema.Recommendation:
     """The winner's own trial is left out, since winning was partly luck."""
     start = bench.seen[0]
     if winner.candidate == bench.start:
@@ -72,11 +72,13 @@ def _is_decided(interval: Interval | None) -> bool:
     return interval is not None and (interval[0] > 1 or interval[1] < 1 + 2 * EQUAL)
 
 
-def _keep(bench: Bench, reason: str) -> Record:
+def _keep(bench: Bench, reason: str) -> schema.Recommendation:
     return _record(bench, f"{KEEP}: {reason}.", bench.seen[:1], confirmed=False) | {"speedup": 1.0}
 
 
-def _record(bench: Bench, message: str, runs: list[Observation], confirmed: bool) -> Record:
+def _record(
+    bench: Bench, message: str, runs: list[Observation], confirmed: bool
+) -> schema.Recommendation:
     changes = runs[0].candidate.changes(bench.start)
     return {
         "kind": "recommendation",

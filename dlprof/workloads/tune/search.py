@@ -45,7 +45,7 @@ class Search:
         if (
             best
             and best.candidate.pinned is not None
-            and "cuda" in (bench.first.loader["device"] or "")
+            and "cuda" in (bench.first.loader.get("device") or "")
         ):
             self._try(replace(best.candidate, pinned=not best.candidate.pinned))
         return self._best()
@@ -59,7 +59,8 @@ class Search:
         is_known = any(
             each.candidate.changes(bench.start) == candidate.changes(bench.start) for each in seen
         )
-        if is_known or not bench.has_time_for(1 + 2 * FEWEST_PAIRS * bool(bench.seen)):
+        confirming = 2 * FEWEST_PAIRS if bench.seen else 0
+        if is_known or not bench.has_time_for(1 + confirming):
             return False
         guide = self._guides.get(candidate.listed)
         # A model from a trial without workers has only guessed at the hand-over.
@@ -152,7 +153,7 @@ class Search:
         is_threads = bench.config["loader"]["_target_"].endswith("SpdlLoader")
         memory = ROOM * (environment["memory_limit_bytes"] or environment["ram_bytes"])
         return Limits(
-            range(is_threads, most + 1),
+            range(1 if is_threads else 0, most + 1),
             min(memory, bench.max_memory or memory),
             ROOM * (environment["shm_free_bytes"] or math.inf),
         )

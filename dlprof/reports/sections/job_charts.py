@@ -1,4 +1,4 @@
-"""The panels that compare a sweep's jobs."""
+"""A sweep's jobs against each other."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,10 +7,12 @@ from dlprof import units
 from dlprof.records import group
 from dlprof.records.run import Run
 from dlprof.reports import sweep, words
-from dlprof.reports.page.loader import start_up_parts
-from dlprof.reports.page.panels import (
+from dlprof.reports.blocks import (
+    Block,
+    Chart,
+)
+from dlprof.reports.charts import (
     COLOURS,
-    Panel,
     amounts,
     bars,
     errors,
@@ -19,32 +21,26 @@ from dlprof.reports.page.panels import (
     label,
     named,
 )
+from dlprof.reports.section import SweepSection
 
 # With more lines than this, a chart shows its jobs as points.
 MAX_LINES = 8
 JOBS_IN_BARS = 24
 
 
-def panels(runs: list[Run]) -> Iterator[Panel]:
-    rated = [run for run in runs if run.is_rated]
+def job_charts(runs: list[Run]) -> Iterator[Block]:
+    rated = [run for run in runs if run.rate]
+    if not rated:
+        return
     keys = [key for key in sweep.swept_keys(runs) if len(_values(runs, key)) > 1]
-    if rated:
-        yield from (_against(key, rated, runs) for key in keys)
-    if rated and len(keys) >= 2:
+    yield from (_against(key, rated, runs) for key in keys)
+    if len(keys) >= 2:
         across, down, *others = sorted(keys, key=lambda key: -len(_values(runs, key)))
         yield _heat_map(rated, runs, across, down, is_best=bool(others))
     if weighed := [run for run in rated if run.summary["peak_memory_bytes"]]:
         yield _against_memory(weighed)
     if started := [run for run in rated if run.summary["first_batch_s"]]:
         yield _start_up(started)
-    headers, rows = sweep.job_rows(runs)
-    marks = {
-        n: "best" if row[-1] == "best" else "failed"
-        for n, row in enumerate(rows)
-        if row[-1] not in ("", "≈ best")
-    }
-    left = (*range(len(sweep.swept_keys(runs)) + 1), len(headers) - 1)
-    yield Panel("Jobs", headers=headers, rows=rows, left=left, marks=marks, is_wide=True)
 
 
 def _value(run: Run, key: str) -> str:
@@ -59,13 +55,12 @@ def _values(runs: list[Run], key: str) -> list[str]:
 
 def _hover(run: Run) -> str:
     lines = [label(f"{key}={_value(run, key)}") for key in run.swept]
-    return "<br>".join([*lines, f"{words.rate(run.summary)} samples/s"])
+    return "<br>".join([*lines, f"{sweep.rate(run)} samples/s"])
 
 
-def _against(key: str, rated: list[Run], runs: list[Run]) -> Panel:
+def _against(key: str, rated: list[Run], runs: list[Run]) -> Chart:
     values = _values(runs, key)
-    jobs = ({"rest": sweep.short_title(run, without=key), "run": run} for run in rated)
-    lines = {rest: [job["run"] for job in own] for rest, own in group(jobs, "rest").items()}
+    lines = group(rated, lambda run: sweep.short_title(run, without=key))
     is_ordered = len(lines) <= MAX_LINES and type(rated[0].swept.get(key)) in (int, float)
     lines = lines if len(lines) <= MAX_LINES else {"": rated}
     traces = []
@@ -78,7 +73,7 @@ def _against(key: str, rated: list[Run], runs: list[Run]) -> Panel:
                 "mode": "lines+markers" if is_ordered else "markers",
                 "marker": {
                     "size": 8,
-                    "symbol": ["circle" + "-open" * (not run.summary["steady"]) for run in own],
+                    "symbol": ["circle" if run.summary["steady"] else "circle-open" for run in own],
                 },
                 "x": [values.index(_value(run, key)) + aside for run in own],
                 "y": [run.summary["samples_per_s"] for run in own],
@@ -87,38 +82,38 @@ def _against(key: str, rated: list[Run], runs: list[Run]) -> Panel:
                 "hoverinfo": "text",
             }
         )
-    has_unsteady = not all(run.summary["steady"] for run in rated)
-    caption = "With 95% intervals." + " Open points are not steady rates." * has_unsteady
+    caption = "With 95% intervals."
+    if not all(run.summary["steady"] for run in rated):
+        caption += " Open points are not steady rates."
     x = named(values, key, range=[-0.4, len(values) - 0.6])
-    return Panel(f"Throughput against {key}", caption, figure(traces, x, amounts("samples/s")))
+    return Chart(
+        figure(traces, x, amounts("samples/s")), caption, title=f"Throughput against {key}"
+    )
 
 
-def _heat_map(rated: list[Run], runs: list[Run], across: str, down: str, is_best: bool) -> Panel:
+def _heat_map(rated: list[Run], runs: list[Run], across: str, down: str, is_best: bool) -> Chart:
     columns, rows = _values(runs, across), _values(runs, down)
     rates: list[list[float | None]] = [[None] * len(columns) for _ in rows]
-    for run in sorted(rated, key=lambda run: run.summary["samples_per_s"]):
+    for run in sorted(rated, key=lambda run: run.rate or 0.0):
         row, column = rows.index(_value(run, down)), columns.index(_value(run, across))
         rates[row][column] = run.summary["samples_per_s"]
     trace = {
         "type": "heatmap",
         "z": rates,
         "text": [[units.number(rate) for rate in row] for row in rates],
-        "texttemplate": "%{text}" * (len(columns) <= 12),
+        "texttemplate": "%{text}" if len(columns) <= 12 else "",
         "hoverinfo": "text",
         "colorscale": [[0, "#eef3fb"], [1, COLOURS[0]]],
         "colorbar": {"thickness": 10, "outlinewidth": 0},
         "xgap": 2,
         "ygap": 2,
     }
-    caption = "Samples/s" + ", the best over the other keys" * is_best + "."
-    return Panel(
-        "Throughput by both keys",
-        caption,
-        figure([trace], named(columns, across), named(rows, down)),
-    )
+    caption = "Samples/s, the best over the other keys." if is_best else "Samples/s."
+    chart = figure([trace], named(columns, across), named(rows, down))
+    return Chart(chart, caption, title="Throughput by both keys")
 
 
-def _against_memory(runs: list[Run]) -> Panel:
+def _against_memory(runs: list[Run]) -> Chart:
     winner = sweep.best(runs)
     trace = {
         "mode": "markers+text" if len(runs) <= JOBS_IN_BARS else "markers",
@@ -126,26 +121,24 @@ def _against_memory(runs: list[Run]) -> Panel:
         "y": [run.summary["samples_per_s"] for run in runs],
         "text": [label(run.directory.name) for run in runs],
         "textposition": "middle right",
-        "marker": {"size": 9, "color": [COLOURS[2 * (run is winner)] for run in runs]},
+        "marker": {"size": 9, "color": [COLOURS[2 if run is winner else 0] for run in runs]},
         "hovertext": list(map(_hover, runs)),
         "hoverinfo": "text",
     }
     caption = "By job. Up and to the left is better."
-    return Panel(
-        "Throughput against memory",
-        caption,
-        figure([trace], amounts("peak MiB"), amounts("samples/s")),
-    )
+    chart = figure([trace], amounts("peak MiB"), amounts("samples/s"))
+    return Chart(chart, caption, title="Throughput against memory")
 
 
-def _start_up(runs: list[Run]) -> Panel:
-    slowest = sorted(runs, key=lambda run: -run.summary["first_batch_s"])[:JOBS_IN_BARS]
-    shown = runs if len(runs) <= JOBS_IN_BARS else slowest
-    parts = [start_up_parts(run.summary) for run in shown]
+def _start_up(runs: list[Run]) -> Chart:
+    caption = "Up to the first batch."
+    if len(runs) > JOBS_IN_BARS:
+        runs = sorted(runs, key=lambda run: -(run.summary["first_batch_s"] or 0.0))[:JOBS_IN_BARS]
+        caption = f"Up to the first batch, for the {len(runs)} slowest jobs."
+    parts = [words.start_up_parts(run.result) for run in runs if run.result]
     series = {name: [each[name] for each in parts] for name in parts[0]}
-    caption = (
-        "Up to the first batch" + f", for the {len(shown)} slowest jobs" * (shown is slowest) + "."
-    )
-    return Panel(
-        "Start-up", caption, bars([sweep.short_title(run) for run in shown], series, "seconds")
-    )
+    names = [sweep.short_title(run) for run in runs]
+    return Chart(bars(names, series, "seconds"), caption, title="Start-up")
+
+
+SECTION = SweepSection("Charts", 20, job_charts)

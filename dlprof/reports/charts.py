@@ -1,11 +1,10 @@
-"""The parts that a page is made of. Charts are Plotly's JSON, in which users' text is escaped."""
+"""Charts, as Plotly's JSON, in which users' text is escaped."""
 
 import html
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from dlprof.records import Record
+from dlprof.records import Json, schema
 from dlprof.reports.console import printable
 
 # Told apart with any colour vision.
@@ -15,18 +14,6 @@ MIB = 1 << 20
 LABEL_LENGTH = 44
 
 
-@dataclass(frozen=True)
-class Panel:
-    title: str
-    caption: str = ""
-    figure: Record | None = None
-    headers: Sequence[str] = ()
-    rows: Sequence[Sequence[Any]] = ()
-    left: Sequence[int] = (0,)  # the columns of text
-    marks: dict[int, str] = field(default_factory=dict)  # a style for some rows
-    is_wide: bool = False
-
-
 def label(value: object) -> str:
     """Plotly reads tags in any text that it draws."""
     text = printable(value)
@@ -34,16 +21,16 @@ def label(value: object) -> str:
     return html.escape(text, quote=False)
 
 
-def axis(title: str = "", **options: Any) -> Record:
+def axis(title: str = "", **options: Any) -> Json:
     style = {"gridcolor": GRID, "zeroline": False, "automargin": True, "linecolor": GRID}
     return style | {"title": {"text": label(title), "standoff": 10}} | options
 
 
-def amounts(title: str, **options: Any) -> Record:
+def amounts(title: str, **options: Any) -> Json:
     return axis(title, rangemode="tozero", **options)
 
 
-def named(names: Sequence[object], title: str = "", **options: Any) -> Record:
+def named(names: Sequence[object], title: str = "", **options: Any) -> Json:
     """An axis whose positions are 0, 1, 2 and so on, so names may repeat or look like dates."""
     stride = 1 + len(names) // 40
     ticks = {
@@ -53,9 +40,7 @@ def named(names: Sequence[object], title: str = "", **options: Any) -> Record:
     return axis(title, showgrid=False, ticklabeloverflow="allow", **ticks, **options)
 
 
-def figure(
-    traces: Iterable[Record], x: Record, y: Record, height: int = 300, **layout: Any
-) -> Record:
+def figure(traces: Iterable[Json], x: Json, y: Json, height: int = 300, **layout: Any) -> Json:
     data = list(traces)
     style = {
         "height": height,
@@ -77,22 +62,23 @@ def figure(
 
 def bars(
     names: Sequence[object], series: Mapping[str, Sequence[float | None]], unit: str, **trace: Any
-) -> Record:
+) -> Json:
     """Lying bars, the first on top. Several series are stacked."""
     positions, texts = list(range(len(names))), [label(name) for name in names]
+    has_legend = len(series) > 1
     traces = (
         {"type": "bar", "orientation": "h", "name": label(name), "x": list(values), "y": positions}
-        | {"hovertext": texts, "hoverinfo": "x+text" + "+name" * (len(series) > 1)}
+        | {"hovertext": texts, "hoverinfo": "x+text+name" if has_legend else "x+text"}
         | trace
         for name, values in series.items()
     )
-    height = min(760, 80 + 26 * len(names) + 24 * (len(series) > 1))
+    height = min(760, 80 + 26 * len(names) + (24 if has_legend else 0))
     return figure(
         traces, amounts(unit), named(names, autorange="reversed"), height, barmode="stack"
     )
 
 
-def errors(results: Sequence[Record]) -> Record:
+def errors(results: Sequence[schema.Rate]) -> Json:
     """The 95% intervals of some rates."""
     rates = [each["samples_per_s"] or 0 for each in results]
     ends = [

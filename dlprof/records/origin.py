@@ -1,0 +1,25 @@
+"""How a run came about, which decides what its figures mean and what advice fits it."""
+
+from dataclasses import dataclass
+
+from dlprof.records import schema
+
+
+@dataclass(frozen=True)
+class Origin:
+    # The user's own loop took the batches, so its loaders share their processes and their time.
+    is_real_training: bool
+    # How the user spells a key of `measure`. None where there is none to set.
+    measure_prefix: str | None
+    can_rerun: bool
+
+
+CONFIG = Origin(is_real_training=False, measure_prefix="measure.", can_rerun=True)
+PROFILE = Origin(is_real_training=False, measure_prefix="", can_rerun=False)
+WATCH = Origin(is_real_training=True, measure_prefix=None, can_rerun=True)
+
+
+def origin_of(header: schema.Header) -> Origin:
+    if "watched" in header:
+        return WATCH
+    return CONFIG if "dataset" in header["config"] else PROFILE

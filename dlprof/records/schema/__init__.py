@@ -1,0 +1,28 @@
+"""Every kind of record, declared once. A type's docstring is its line in docs/records.md.
+
+A key that may go unmeasured is declared `| None`. Schema 1 only ever gains kinds and keys, so a
+new key must be one of those, or `NotRequired`.
+"""
+
+from dlprof.records.schema.advice import *  # noqa: F403
+from dlprof.records.schema.common import *  # noqa: F403
+from dlprof.records.schema.probes import *  # noqa: F403
+from dlprof.records.schema.resources import *  # noqa: F403
+from dlprof.records.schema.results import *  # noqa: F403
+from dlprof.records.schema.runs import *  # noqa: F403
+from dlprof.records.schema.timing import *  # noqa: F403
+from dlprof.records.schema.workloads import *  # noqa: F403
+
+# The registry.
+# ruff: noqa: F405
+# fmt: off
+Record = (
+    Header | Summary | Trial | Loader | Note
+    | Result | Rank | Node
+    | Window | Batch | Span | Startup | Epoch | Shape | Pause | Steps | Stall | Cache
+    | Memory | Process | Usage | Video
+    | Stage | HotLine | SlowSample | Worker | Handover | Effort | Pickle | Fingerprint | Generator
+    | Interim
+    | Rung | Loss | Ceiling | Latency | SourceTime | Overview | Load
+    | Verdict | Finding | Forecast | Unchecked | Prediction | WhatIf | Candidate | Recommendation
+)

@@ -1,0 +1,107 @@
+"""What dlprof concludes, and what it tells the user to do."""
+
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+from dlprof.records.schema.common import Interval, Json, OfLoader, Tried
+
+Severity = Literal["critical", "warning", "info"]
+
+
+class Verdict(TypedDict):
+    """The sentence that a report leads with."""
+
+    kind: Literal["verdict"]
+    message: str
+    healthy: bool
+    wait_share: float | None
+    headroom: float | None
+
+
+class Cause(OfLoader):
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+    overrides: list[str]
+    speedup: float | None
+    evidence: Json
+
+
+class Finding(Cause):
+    """A [cause](findings.md); the most important comes first."""
+
+    kind: Literal["finding"]
+
+
+class Forecast(Cause):
+    """A finding that was told during the run."""
+
+    kind: Literal["forecast"]
+
+
+class Unchecked(TypedDict):
+    """Findings that this run could not look for."""
+
+    kind: Literal["unchecked"]
+    codes: list[str]
+    reason: str
+    fix: str
+
+
+class Prediction(TypedDict):
+    """The model's figures for another setting."""
+
+    kind: Literal["prediction"]
+    overrides: list[str]
+    varied: str
+    num_workers: int
+    prefetch_factor: int
+    batch_size: int
+    cores: float
+    ranks: int
+    step_s: float
+    samples_per_s: float
+    wait_share: float
+    first_batch_s: float
+    peak_memory_bytes: int | None
+    read_bytes_per_s: float | None
+    extrapolated: bool
+
+
+class WhatIf(TypedDict):
+    """What another machine would need."""
+
+    kind: Literal["what_if"]
+    message: str
+    num_workers: int
+    assumptions: list[str]
+
+
+class Candidate(Tried):
+    """A setting that the tuner tried."""
+
+    kind: Literal["candidate"]
+    label: str
+    overrides: list[str]
+    first_batch_s: float | None
+    epoch_s: float | None
+    expected_epoch_s: float | None
+    ruled_out: str | None
+
+
+class Recommendation(TypedDict):
+    """The tuner's answer."""
+
+    kind: Literal["recommendation"]
+    message: str
+    overrides: list[str]
+    changes: Json
+    samples_per_s: float | None
+    epoch_s: float | None
+    epoch_samples: float
+    peak_memory_bytes: int | None
+    speedup: float | None
+    speedup_ci95: Interval | None
+    confirmed: bool

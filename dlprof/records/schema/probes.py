@@ -1,0 +1,136 @@
+"""What the probes saw inside the workers."""
+
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+from dlprof.records.schema.common import OfLoader, OfRank
+
+
+class Stage(OfLoader):
+    """Times are per sample. `share` is of making a batch, and `inclusive_share` has the inner
+    stages too."""
+
+    kind: Literal["stage"]
+    name: str
+    parents: list[str]
+    mean_s: float
+    cpu_s: float
+    share: float
+    inclusive_share: float
+    calls_per_sample: float | None
+    samples: int
+
+
+class HotLine(OfLoader):
+    """A line's share of the sampled time."""
+
+    kind: Literal["hot_line"]
+    file: str
+    line: int
+    function: str
+    source: str
+    calls: str | None
+    share: float
+    sampled_s: float
+
+
+class SampleTime(TypedDict):
+    worker: int
+    index: int | str
+    file: str | None
+    duration_s: float
+    first_in_worker: bool
+
+
+class SlowSample(OfRank, SampleTime):
+    """One of the slowest samples."""
+
+    kind: Literal["slow_sample"]
+
+
+class Worker(OfRank):
+    """How busy a worker was in the timed windows."""
+
+    kind: Literal["worker"]
+    worker: int
+    busy_share: float
+
+
+class Handover(OfLoader):
+    """What it takes to get one batch from a worker to the loop."""
+
+    kind: Literal["handover"]
+    send_s: float | None
+    receive_s: float | None
+    pin_s: float | None
+    batch_bytes: float | None
+    batch_shared_bytes: float | None
+    batch_float_image_bytes: float | None
+    batch_storages: float | None
+    queue_depth: float | None
+
+
+class Effort(OfLoader):
+    """Shares are of the time to make a batch. Bytes, pixels and frames are per sample."""
+
+    kind: Literal["effort"]
+    cpu_share: float | None
+    all_threads_cpu_share: float | None
+    queued_share: float | None
+    gc_share: float | None
+    batch_cpu_s: float | None
+    read_bytes: float | None
+    storage_bytes: float | None
+    decoded_pixels: float | None
+    kept_pixels: float | None
+    kept_frames: float | None
+
+
+class Pickled(TypedDict):
+    size_bytes: int
+    dump_s: float
+    attributes: dict[str, int]
+
+
+class Pickle(OfLoader, Pickled):
+    """The dataset as a spawned worker is sent it, and its largest attributes."""
+
+    kind: Literal["pickle"]
+
+
+class Checksums(TypedDict):
+    samples: list[int]
+    indices: list[int]
+
+
+class Fingerprint(OfRank, Checksums):
+    """Checksums of a worker's first samples, and their indices."""
+
+    kind: Literal["fingerprint"]
+    worker: int
+    time_s: float
+
+
+class GeneratorState(TypedDict):
+    name: str
+    state: int
+    stream: int
+
+
+class Generator(OfRank, GeneratorState):
+    """Checksums of a random generator that a worker drew from."""
+
+    kind: Literal["generator"]
+    worker: int
+
+
+Probed = Stage | HotLine | SlowSample | Handover | Effort | Pickle | Fingerprint | Generator
+
+
+class Interim(OfLoader):
+    """The probes' records so far, which stand in for the final ones if the run is killed."""
+
+    kind: Literal["interim"]
+    time_s: float
+    records: list[Probed]

@@ -1,0 +1,155 @@
+"""What was run, where, and how it ended."""
+
+from typing import Any, Literal
+
+from typing_extensions import NotRequired, TypedDict
+
+from dlprof.records.schema.common import Json, OfRank, Status
+
+CountedBy = Literal["config", "indices", "structure"]
+
+
+class Filesystem(TypedDict):
+    type: str
+    mount: str
+    path: str
+
+
+class Environment(TypedDict):
+    dlprof: str
+    python: Json
+    torch: Json | None
+    torchvision: Json | None
+    numpy: Json | None
+    pillow: Json | None
+    packages: dict[str, str]
+    platform: str
+    host: str
+    cpu_model: str | None
+    logical_cores: int | None
+    physical_cores: int | None
+    allowed_cores: int
+    usable_cores: float
+    ram_bytes: int
+    memory_limit_bytes: int | None
+    shm_bytes: int | None
+    shm_free_bytes: int | None
+    gpus: list[Json]
+    dataset_filesystem: Filesystem | None
+    variables: dict[str, str | None]
+    directory: str
+    git: Json | None
+    seed: int | None
+    code: NotRequired[dict[str, str]]
+
+
+class Difference(TypedDict):
+    key: str
+    a: Any
+    b: Any
+
+
+class RerunOf(TypedDict):
+    directory: str
+    config_hash: str | None
+    changes: list[Difference]
+
+
+class Provenance(TypedDict, total=False):
+    overrides: list[str]
+    swept: Json
+    links: dict[str, str]
+    watched: list[str]
+    rerun_of: RerunOf
+
+
+class Header(Provenance):
+    """The first record. `links` are the config's interpolations, and `watched` is a watched
+    command."""
+
+    kind: Literal["run"]
+    schema: int
+    started: str
+    config: Json
+    config_hash: str | None
+    environment: Environment
+
+
+class Trial(TypedDict):
+    """Written when a trial ends."""
+
+    kind: Literal["trial"]
+    trial: int
+    label: str
+    repeat: int
+    overrides: list[str]
+    status: Status
+    error: str | None
+
+
+class Collection(TypedDict):
+    name: str
+    items: int
+    bytes: int
+
+
+class Script(TypedDict):
+    path: str | None
+    module: str | None
+    args: list[str]
+
+
+class Description(TypedDict):
+    """What can be read off a loader and its dataset."""
+
+    batch_size: int | None
+    max_images: NotRequired[int | None]
+    num_workers: int | None
+    prefetch_factor: int | None
+    persistent_workers: bool | None
+    pin_memory: bool | None
+    drop_last: bool | None
+    in_order: bool | None
+    timeout: float | None
+    type: str | None
+    sampler: str | None
+    shuffles: bool
+    reads_batches: bool
+    largest_collection: Collection | None
+    is_training: bool
+    start_method: str | None
+    dropped_options: list[str]
+    length: int | None
+    dataset_type: str | None
+    dataset_length: int | None
+    is_stream: bool
+    sample_data: bool
+    notes: list[str]
+    torch_threads: int
+
+
+class LoaderFacts(Description):
+    dataset_build_s: float | None
+    loader_build_s: float | None
+    warmup: int
+    probes: bool
+    probe_problem: str | None
+    counted_by: CountedBy
+    device: NotRequired[str]
+    script: NotRequired[Script]
+    node: NotRequired[str]
+
+
+class Loader(OfRank, LoaderFacts):
+    """The settings in effect on one rank. `length` is in batches."""
+
+    kind: Literal["loader"]
+    time_s: float
+
+
+class Note(OfRank):
+    """What to know before trusting a result, such as that a probe failed."""
+
+    kind: Literal["note"]
+    code: str
+    message: str

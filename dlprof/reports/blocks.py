@@ -1,0 +1,105 @@
+"""What a section returns. Blocks say what there is to show, and each output decides how."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from dlprof.records import Json, schema
+
+Tone = Literal["plain", "strong", "soft", "good", "caution", "error", "alarm", "bar"]
+
+
+class Span(NamedTuple):
+    text: str
+    tone: Tone = "plain"
+
+
+Cell = str | Span | list[Span]
+
+
+def spans(cell: Cell) -> list[Span]:
+    if isinstance(cell, str):
+        return [Span(cell)]
+    return [cell] if isinstance(cell, Span) else cell
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Sentence:
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Lead:
+    """The answer in one sentence. A terminal report ends with it, and a page begins with it."""
+
+    text: str
+    is_good: bool = False
+
+
+@dataclass(frozen=True)
+class Facts:
+    rows: Sequence[tuple[str, Cell]]  # a label, and what it labels
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    left: Sequence[int] = (0,)  # the columns of text; the others are numbers
+    title: str = ""
+    tones: Mapping[int, Tone] = field(default_factory=dict)  # of whole rows
+    # Where room is short: only the `first` rows, and at `most` so many, without the middle ones.
+    first: int | None = None
+    most: int | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    """For outputs that can draw. One without a title belongs with its section's other blocks."""
+
+    figure: Json
+    caption: str = ""
+    title: str = ""
+
+
+class Figure(NamedTuple):
+    value: str
+    name: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Figures:
+    """The few numbers to see at a glance."""
+
+    figures: Sequence[Figure]
+
+
+class Finding(NamedTuple):
+    code: str
+    severity: schema.Severity
+    weight: str
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    findings: Sequence[Finding]
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: schema.Status
+    job: str  # empty outside a sweep
+    headline: str
+    evidence: str
+
+
+Block = Heading | Sentence | Lead | Facts | Table | Chart | Figures | Findings | Failure

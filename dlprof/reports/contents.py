@@ -1,0 +1,107 @@
+"""Puts the sections of a report in order. Every output renders these same chapters."""
+
+import pkgutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import TypeVar
+
+from dlprof.analysis.views import views
+from dlprof.records import schema
+from dlprof.records.run import Run
+from dlprof.reports import sections, sweep, words
+from dlprof.reports.blocks import Block, Chart
+from dlprof.reports.section import LOADERS, Layout, LoaderSection, RunSection, Section, SweepSection
+
+Subject = TypeVar("Subject", LoaderSection, RunSection, SweepSection)
+# A browser takes long over each chart, so a sweep's further jobs have only their text.
+JOBS_DRAWN = 12
+
+
+@dataclass(frozen=True)
+class Part:
+    """A section, filled in."""
+
+    title: str
+    blocks: list[Block]
+    is_detail: bool  # which the terminal leaves to the page
+    is_wide: bool
+    is_conclusion: bool
+
+
+@dataclass(frozen=True)
+class Chapter:
+    title: str
+    parts: list[Part]
+    is_loader: bool = False
+
+
+def of_run(run: Run) -> list[Chapter]:
+    layout, own = _layout(run), _sections(RunSection)
+    before = _parts(((each, each.blocks(run)) for each in own if each.order < LOADERS), layout)
+    after = _parts(((each, each.blocks(run)) for each in own if each.order >= LOADERS), layout)
+    return [Chapter("", before), *_loaders(run, layout), Chapter("The whole run", after)]
+
+
+def of_sweep(runs: list[Run], best: Run | None) -> list[Chapter]:
+    """The jobs may be outlines. The more there is of the best, the more is shown."""
+    chapters = []
+    for nth, run in enumerate(runs):
+        own = (each for each in _sections(RunSection) if each.jobs == "each")
+        filled = ((each, each.blocks(run)) for each in own)
+        if nth >= JOBS_DRAWN:
+            filled = ((each, _without_charts(blocks)) for each, blocks in filled)
+        chapters.append(Chapter(sweep.short_title(run), _parts(filled, "sweep")))
+    together = ((each, each.blocks(runs)) for each in _sections(SweepSection))
+    chapters.append(Chapter("All jobs", _parts(together, "sweep")))
+    if best:
+        job = f"Job {best.directory.name}"
+        chapters += _loaders(best, "sweep", f"{job}, ")
+        own = (each for each in _sections(RunSection) if each.jobs == "best")
+        chapters.append(Chapter(job, _parts(((each, each.blocks(best)) for each in own), "sweep")))
+    return chapters
+
+
+def _loaders(run: Run, layout: Layout, prefix: str = "") -> Iterator[Chapter]:
+    measured = [view for view in views(run) if view.result["batches"]]
+    for nth, view in enumerate(measured):
+        # A watched script's other loaders share its processes, and matter less.
+        is_minor = nth > 0 and layout == "full" and run.origin.is_real_training
+        filled = ((each, each.blocks(view)) for each in _sections(LoaderSection))
+        parts = _parts(filled, "minor" if is_minor else layout)
+        yield Chapter(prefix + words.loader_title(view), parts, is_loader=layout != "sweep")
+
+
+def _parts(filled: Iterable[tuple[Subject, Iterable[Block]]], layout: Layout) -> list[Part]:
+    parts = []
+    for section, given in filled:
+        if blocks := list(given):
+            is_detail = layout not in section.terminal
+            parts.append(
+                Part(section.title, blocks, is_detail, section.is_wide, section.is_conclusion)
+            )
+    return parts
+
+
+def _without_charts(blocks: Iterable[Block]) -> Iterable[Block]:
+    return (block for block in blocks if not isinstance(block, Chart))
+
+
+def _layout(run: Run) -> Layout:
+    if run.select(schema.Rung):
+        return "ladder"
+    if run.select(schema.Candidate):
+        return "tuning"
+    return "sample" if run.select(schema.Latency) else "full"
+
+
+def _sections(subject: type[Subject]) -> list[Subject]:
+    return [each for each in all_sections() if isinstance(each, subject)]
+
+
+@cache
+def all_sections() -> list[Section]:
+    names = (module.name for module in pkgutil.iter_modules(sections.__path__))
+    found = [import_module(f"{sections.__name__}.{name}").SECTION for name in names]
+    return sorted(found, key=lambda section: section.order)

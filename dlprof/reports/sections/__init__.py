@@ -1,0 +1,1 @@
+"""Each module here has a `SECTION`, and that alone puts it in every output."""

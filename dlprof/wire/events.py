@@ -1,0 +1,314 @@
+"""Every event, declared once: what measured processes tell their supervisor, and what the nodes
+that watch them add. Durations are nanoseconds, unless a key says otherwise."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeGuard, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import NotRequired, TypedDict, TypeIs
+
+from dlprof.records import Json, Record, schema
+
+# Raise it with any change here. Two machines of one job may have different releases.
+VERSION = 1
+
+
+class Stamped(TypedDict, total=False):
+    """Added on the way, by the journal and by the rank that reads it."""
+
+    at: int
+    pid: int
+    time_s: float
+    rank: int
+
+
+class OfLoader(Stamped, total=False):
+    loader: int  # which of its process's loaders
+
+
+# About a process.
+
+
+class Hello(Stamped):
+    event: Literal["hello"]
+    worker: int | None
+    inherited: int | None  # the bytes of heap that a fork began with
+
+
+class Phase(Stamped):
+    event: Literal["phase"]
+    phase: str
+
+
+class Ready(Stamped):
+    event: Literal["ready"]
+    worker: int
+
+
+class Leaving(Stamped):
+    event: Literal["leaving"]
+    worker: int
+
+
+class ReadMemory(Stamped):
+    event: Literal["read_memory"]
+    name: str
+    moment: schema.Moment
+
+
+class Write(Stamped):
+    event: Literal["record"]
+    record: Record
+
+
+class ScriptSettings(Stamped):
+    event: Literal["script"]
+    settings: Json
+
+
+class Done(Stamped):
+    event: Literal["done"]
+
+
+class Raised(TypedDict):
+    cause: str
+    traceback: str
+    is_config: bool
+
+
+class Error(Stamped, Raised):
+    """In a main process."""
+
+    event: Literal["error", "interrupted"]
+    exits: dict[str, int]  # the exit code of each worker that died, by its id
+
+
+class Fault(Stamped, Raised):
+    """In the making of a batch."""
+
+    event: Literal["fault"]
+    worker: int
+    activity: str
+
+
+class Unsendable(Stamped, Raised):
+    event: Literal["unsendable"]
+    worker: int
+
+
+class ProbeFailed(Stamped):
+    event: Literal["probe_failed"]
+    cause: str
+
+
+# About a loader, from the loop that takes its batches.
+
+
+class PipelineShape(TypedDict):
+    workers: int
+    depth: int
+    in_order: bool
+
+
+class Loader(OfLoader, PipelineShape):
+    event: Literal["loader"]
+    name: str
+    facts: schema.LoaderFacts
+
+
+class Pipeline(OfLoader, PipelineShape):
+    event: Literal["pipeline"]
+
+
+class Cache(OfLoader):
+    event: Literal["cache"]
+    record: schema.Cache
+
+
+class Epoch(OfLoader):
+    event: Literal["epoch"]
+    epoch: int
+    cut: int | None
+
+
+class Iterating(OfLoader):
+    event: Literal["iterating"]
+
+
+class Described(OfLoader):
+    """The next row is that of the batch described."""
+
+    event: Literal["described"]
+    description: schema.Views
+
+
+class Rows(OfLoader):
+    event: Literal["rows"]
+    rows: NDArray[np.int64]
+
+
+class Pause(OfLoader):
+    """The next row is that of a batch whose step is not known."""
+
+    event: Literal["pause"]
+    duration: int | None
+    loader_name: str | None
+
+
+class EpochEnd(OfLoader):
+    event: Literal["epoch_end"]
+    is_cut: bool
+    is_stopped: bool
+    paused: int
+    has_more: bool
+
+
+class Note(OfLoader):
+    event: Literal["note"]
+    code: str
+    message: str
+
+
+class Finished(OfLoader):
+    event: Literal["finished"]
+
+
+# About a loader, from its probes.
+
+
+class Amounts(TypedDict, total=False):
+    """Of one timed batch. What this system cannot count is absent."""
+
+    samples: int
+    wall: int
+    cpu: int
+    process: int
+    queued: int
+    read: int
+    storage: int
+    decoded: int
+    cycle_cpu: int
+    cycle_batches: int
+    cycle_making: int
+    cycle_gc: int
+    weighed: int
+    bytes: int
+    storages: int
+    shared_bytes: int
+    float_bytes: int
+    pixels: int
+    frames: int
+
+
+class Stages(OfLoader):
+    event: Literal["stages"]
+    stages: Sequence[tuple[Sequence[str], int, int, float]]  # path, wall, CPU and calls
+    amounts: Amounts
+    is_first: bool
+
+
+class Sent(OfLoader):
+    event: Literal["sent"]
+    took: int
+
+
+class SlowSample(OfLoader):
+    event: Literal["slow_sample"]
+    sample: schema.SampleTime
+
+
+# File, line, function, source, what it calls, and seconds.
+SampledLine = tuple[str, int, str, str, str | None, float]
+
+
+class Lines(OfLoader):
+    event: Literal["lines"]
+    lines: Sequence[SampledLine]
+
+
+class Pickle(OfLoader):
+    event: Literal["pickle"]
+    pickled: schema.Pickled
+
+
+class Generators(OfLoader):
+    event: Literal["generators"]
+    worker: int
+    used: list[schema.GeneratorState]
+
+
+class Fingerprints(OfLoader, schema.Checksums):
+    event: Literal["fingerprints"]
+    worker: int
+    nth: int  # of this worker's passes
+
+
+# From a node.
+
+
+class Output(Stamped):
+    event: Literal["output"]
+    lines: list[str]
+
+
+class Reading(Stamped):
+    event: Literal["reading"]
+    name: str | None  # of its loader; None where it is the whole command's
+    record: schema.Reading
+
+
+class Stall(Stamped):
+    event: Literal["stall"]
+    record: schema.Stall
+
+
+class Pulse(Stamped):
+    event: Literal["pulse"]
+    phase: str | None
+    silence_s: float
+    all_waiting: bool
+    memory_bytes: int | None
+
+
+class End(Stamped):
+    event: Literal["end"]
+    status: schema.Status
+    error: str | None
+    is_config: NotRequired[bool]  # the config was at fault, not the pipeline
+    is_stuck: NotRequired[bool]  # the main process was left waiting
+    is_waiting: NotRequired[bool]  # for another rank, when it ended
+    stop_reason: NotRequired[str]  # of all loaders, where they have none of their own
+
+
+# fmt: off
+FromLoop = (
+    Loader | Pipeline | Cache | Epoch | Iterating | Described | Rows | Pause | EpochEnd | Note
+    | Finished
+)
+FromProbe = Stages | Sent | SlowSample | Lines | Pickle | Generators | Fingerprints
+Event = (
+    FromLoop | FromProbe
+    | Hello | Phase | Ready | Leaving | ReadMemory | Write | ScriptSettings | Done
+    | Error | Fault | Unsendable | ProbeFailed
+    | Output | Reading | Stall | Pulse | End
+)
+# fmt: on
+
+_FROM_PROBE = {get_args(each.__annotations__["event"])[0] for each in get_args(FromProbe)}
+
+
+def is_of_a_loader(event: Event) -> TypeGuard[FromLoop | FromProbe]:
+    return "loader" in event
+
+
+def is_from_probe(event: Event) -> TypeIs[FromProbe]:
+    return event["event"] in _FROM_PROBE
+
+
+class Orders(TypedDict):
+    """For one rank's board."""
+
+    rank: int
+    stopped: int
+    sampling: int
