@@ -21,7 +21,7 @@ from dlprof.records import (
     schema,
     select,
 )
-from dlprof.records.keys import fill_in
+from dlprof.records.keys import filled_in
 from dlprof.records.origin import Origin, origin_of
 
 DETAIL = {"window", "batch", "span", "memory", "usage", "process", "interim", "fingerprint"}
@@ -88,13 +88,11 @@ def summary_of(
     ended: str | None = None,
 ) -> schema.Summary:
     ending = {"status": status, "error": error, "config_error": config_error, "ended": ended}
-    summary: Json = {"kind": "summary", **ending}
-    fill_in(summary)
+    summary = filled_in({"kind": "summary", **ending})
     return cast(schema.Summary, {**summary, **(result or {}), "kind": "summary"})
 
 
-def read_records(directory: Path) -> list[Json]:
-    """As they stand in the file."""
+def read_run(directory: Path) -> Run:
     path = directory / STATS_FILE
     lines = [line for line in _text(path).split("\n") if line.strip()]
     records = []
@@ -104,7 +102,7 @@ def read_records(directory: Path) -> list[Json]:
         except ValueError:
             record = None
         if isinstance(record, dict) and isinstance(record.get("kind"), str):
-            records.append(record)
+            records.append(filled_in(record, f"{path}, line {number}"))
         elif number < len(lines):  # only the last line can be torn by a kill
             raise ConfigError(f"{path}: line {number} is not a dlprof record; the file is damaged.")
     if not records or records[0]["kind"] != "run":
@@ -114,17 +112,6 @@ def read_records(directory: Path) -> list[Json]:
             f"{path} has schema {records[0].get('schema')!r}, and this dlprof reads schema "
             f"{SCHEMA}. Upgrade dlprof."
         )
-    return records
-
-
-def read_run(directory: Path) -> Run:
-    records = read_records(directory)
-    for number, record in enumerate(records, start=1):
-        if lacking := fill_in(record):
-            raise ConfigError(
-                f"{directory / STATS_FILE}: the {record['kind']} record on line {number} lacks "
-                f"{', '.join(lacking)}; the file is damaged. Restore the line, or remove it."
-            )
     return Run(directory, cast(list[Record], records))
 
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import cast
 
 import pandas as pd
 
-from dlprof.records import Json, Record
-from dlprof.records.run import Run, find_runs, read_records
+from dlprof.records import Json
+from dlprof.records.run import Run, read_runs
 
 
 class Tables(Mapping[str, pd.DataFrame]):
@@ -50,5 +49,4 @@ class Tables(Mapping[str, pd.DataFrame]):
 
 def load(directory: str | Path) -> Tables:
     """Read the run or sweep in `directory`."""
-    runs = [Run(each, cast(list[Record], read_records(each))) for each in find_runs(directory)]
-    return Tables(runs)
+    return Tables(read_runs(directory))

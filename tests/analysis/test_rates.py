@@ -8,6 +8,7 @@ from dlprof.analysis.steady import Estimate
 from dlprof.analysis.stopping import decide
 from dlprof.config.measure import Measure
 from dlprof.records import select
+from dlprof.records.keys import filled_in
 from dlprof.supervisor.aggregate.measurement import BURST_S
 from dlprof.supervisor.aggregate.probe_totals import ProbeTotals
 
@@ -137,7 +138,8 @@ def test_one_block_has_no_interval():
 
 def test_repeats_widen_the_interval_to_the_noise_between_them():
     repeats = [
-        {"samples_per_s": rate, "samples_per_s_ci95": [rate - 1, rate + 1], "steady": True}
+        filled_in({"kind": "result", "samples_per_s": rate, "steady": True})
+        | {"samples_per_s_ci95": [rate - 1, rate + 1]}
         for rate in (90, 100, 110)
     ]
     combined = over_repeats(repeats)

@@ -18,7 +18,7 @@ from dlprof.reports.spreadsheet import write_csv
 from dlprof.reports.sweep import best
 from dlprof.wire import journal
 
-HEADER = '{"kind": "run", "schema": 1, "started": "", "config": {}, "environment": {}}\n'
+HEADER = '{"kind": "run", "schema": 1}\n'
 
 
 def test_what_is_not_a_number_is_written_as_null(tmp_path):

@@ -71,7 +71,7 @@ def test_any_figure_of_the_probes_may_be_missing(kind, stored, cli, tmp_path):
 def test_a_record_without_a_key_that_it_must_have_is_named(stored, cli, tmp_path):
     done = cli("report", str(without(stored, "schema1/run", "stage", "share", tmp_path)))
     assert done.code == 2
-    assert "the stage record on line" in unwrapped(done.stderr)
+    assert "this stage record lacks share" in unwrapped(done.stderr)
     assert len(dlprof.load(tmp_path).stage)
 
 
