@@ -187,7 +187,7 @@ class Staged(Dataset):
 
     def __getitem__(self, index):
         with dlprof.stage("load"):
-            time.sleep(0.012 + 0.2 * (index == 13))  # the hot line
+            time.sleep(0.212 if index == 13 else 0.012)  # the hot line
         time.sleep(0.002)
         return self.transform(torch.zeros(8))
 
@@ -238,7 +238,7 @@ class UnevenStream(IterableDataset):
 
 class OnlyRankZero(IterableDataset):
     def __iter__(self):
-        return iter(range(500 * (os.environ["RANK"] == "0")))
+        return iter(range(500 if os.environ["RANK"] == "0" else 0))
 
 
 class NeedsItsTransform(Dataset):

@@ -19,8 +19,19 @@ from dlprof.config.recipe import GROUPS
 from dlprof.errors import ConfigError
 
 FLAGS_WITH_VALUES = (
-    *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
-    *("--config-dir", "-cd", "--info", "-i", "--experimental-rerun"),
+    "--cfg",
+    "-c",
+    "--package",
+    "-p",
+    "--config-path",
+    "-cp",
+    "--config-name",
+    "-cn",
+    "--config-dir",
+    "-cd",
+    "--info",
+    "-i",
+    "--experimental-rerun",
 )
 # Flags that people expect, and whose keys have other names.
 USUAL_FLAGS = {"out": "hydra.run.dir", "output": "hydra.run.dir", "data": "dataset.root"}

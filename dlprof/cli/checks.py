@@ -22,8 +22,11 @@ MISSING = "???"
 MAX_LOCAL_RANKS = 64
 # The packaged config's own choices, which are known to import.
 KNOWN_GOOD = {
-    *("torchvision.transforms.ToTensor", "torchvision.transforms.Normalize"),
-    *("torchvision.models.resnet18", "torch.nn.CrossEntropyLoss", "torch.optim.SGD"),
+    "torchvision.transforms.ToTensor",
+    "torchvision.transforms.Normalize",
+    "torchvision.models.resnet18",
+    "torch.nn.CrossEntropyLoss",
+    "torch.optim.SGD",
     "torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn",
     "dlprof.trial.tiny.tiny",
 }

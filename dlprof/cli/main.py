@@ -51,7 +51,7 @@ def run(arguments: list[str]) -> int:
     except OSError as error:
         if error.errno not in SHORTAGES:
             raise
-        place = f" ({error.filename})" * bool(error.filename)
+        place = f" ({error.filename})" if error.filename else ""
         print(f"dlprof: {error.strerror}{place}. {SHORTAGES[error.errno]}", file=sys.stderr)
         return FAILED
     except KeyboardInterrupt:

@@ -35,7 +35,8 @@ class Measure:
     def check(options: Config) -> None:
         # Lowering only the maximum is a natural way to ask for a short run, and it wins.
         longest = options["max_seconds"] or math.inf
-        if longest < options["min_seconds"] != Measure.min_seconds:
+        is_minimum_chosen = options["min_seconds"] != Measure.min_seconds
+        if is_minimum_chosen and longest < options["min_seconds"]:
             raise ConfigError(
                 f"min_seconds: {options['min_seconds']} is more than measure.max_seconds "
                 f"({options['max_seconds']}). Raise that too."

@@ -10,8 +10,22 @@ from dlprof.errors import ConfigError
 # Formats that people have, and that the folder datasets may be unable to read.
 UNREAD = {
     "image": (
-        *(".avif", ".heic", ".heif", ".jxl", ".exr", ".hdr", ".svg", ".psd", ".ico", ".dcm"),
-        *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raw"),
+        ".avif",
+        ".heic",
+        ".heif",
+        ".jxl",
+        ".exr",
+        ".hdr",
+        ".svg",
+        ".psd",
+        ".ico",
+        ".dcm",
+        ".dng",
+        ".cr2",
+        ".cr3",
+        ".nef",
+        ".arw",
+        ".raw",
     ),
     "video": (".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".flv", ".wmv", ".3gp", ".ogv", ".mxf"),
 }

@@ -10,8 +10,22 @@ from dlprof.errors import DataError
 from dlprof.probes.stages import stage
 
 SUFFIXES: tuple[str, ...] = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tga", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".webp"),
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".jp2",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tga",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+    ".pnm",
+    ".webp",
 )
 if find_spec("PIL._avif"):  # from Pillow 11.3
     SUFFIXES += (".avif",)

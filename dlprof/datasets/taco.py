@@ -62,7 +62,7 @@ class Omissions:
     def sentences(self) -> list[str]:
         return [
             f"Skipped {units.count(len(names), noun)} {reason}: "
-            + "; ".join(names[:NAMED] + ["..."] * (len(names) > NAMED))
+            + "; ".join(names if len(names) <= NAMED else [*names[:NAMED], "..."])
             for (noun, reason), names in self._names.items()
         ]
 

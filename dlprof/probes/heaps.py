@@ -55,10 +55,9 @@ def _size(value: Any, depth: int) -> float:
         )
         is_shared = value is None or (type(value) is int and 0 <= value <= 256)
         return 0 if is_shared else min(sys.getsizeof(value), 4096) + inner
-    items = list(
-        islice(value.values() if isinstance(value, dict) else value, ITEMS_WEIGHED * bool(depth))
-    )
+    contents = value.values() if isinstance(value, dict) else value
+    items = list(islice(contents, ITEMS_WEIGHED if depth else 0))
     distinct = {id(item): item for item in items}.values()
     each = sum(_size(item, depth - 1) for item in distinct) / max(1, len(items))
-    is_one_object_repeated = len(distinct) == 1 < len(value)
+    is_one_object_repeated = len(distinct) == 1 and len(value) > 1
     return min(sys.getsizeof(value), 4096) + (0 if is_one_object_repeated else each * len(value))

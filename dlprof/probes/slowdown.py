@@ -69,7 +69,9 @@ class Slowed:
         }
 
     def _was_slowed(self, path: Path) -> bool:
-        holds_a_transform = any(each[: len(path)] == path != each for each in self.transforms)
+        holds_a_transform = any(
+            each != path and each[: len(path)] == path for each in self.transforms
+        )
         return path == (OTHER,) or holds_a_transform
 
     def _without_transforms(self, path: Path) -> Path:

@@ -15,8 +15,19 @@ Locator = Callable[[Any], str | None]
 
 # Attributes under which datasets commonly list their files, one entry for each sample.
 FILE_LISTS = (
-    *("samples", "imgs", "files", "paths", "images", "filenames", "file_list", "file_paths"),
-    *("image_paths", "image_files", "img_paths", "video_paths", "items"),
+    "samples",
+    "imgs",
+    "files",
+    "paths",
+    "images",
+    "filenames",
+    "file_list",
+    "file_paths",
+    "image_paths",
+    "image_files",
+    "img_paths",
+    "video_paths",
+    "items",
 )
 ROOT_ATTRIBUTES = ("root", "root_dir", "data_dir", "data_root", "folder", "directory", "path")
 

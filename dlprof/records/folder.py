@@ -8,7 +8,12 @@ from dlprof.records import STATS_FILE
 
 HYDRAS_KEYS = "hydra.run.dir (hydra.sweep.dir for a sweep)"
 RESULTS = (
-    *(STATS_FILE, f"*/{STATS_FILE}", "results.csv", "report.html", "tensorboard", "trace.json.gz"),
+    STATS_FILE,
+    f"*/{STATS_FILE}",
+    "results.csv",
+    "report.html",
+    "tensorboard",
+    "trace.json.gz",
     ".hydra",
 )
 

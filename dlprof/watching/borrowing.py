@@ -75,7 +75,7 @@ def borrow(
 
     def give_up(when: str) -> NoReturn:
         what = f"a loader named {wanted}" if wanted else "a training DataLoader"
-        others = f" Choose with dataset.loader= one of: {', '.join(seen)}." * bool(seen)
+        others = f" Choose with dataset.loader= one of: {', '.join(seen)}." if seen else ""
         fail(ConfigError(f"dataset=script: {file.name} {when} without iterating {what}.{others}"))
 
     guard = register_optimizer_step_pre_hook(lambda *_: give_up("began to train"))

@@ -115,9 +115,8 @@ def measure(code):
 
 
 def alarms(run):
-    return [f["code"] for f in run.select("finding") if f["severity"] != "info"] + [
-        run.summary["status"]
-    ] * (run.summary["status"] != "ok")
+    codes = [f["code"] for f in run.select("finding") if f["severity"] != "info"]
+    return codes if run.summary["status"] == "ok" else [*codes, run.summary["status"]]
 
 
 def main(codes):

@@ -8,10 +8,12 @@ from rich.console import Console
 
 from dlprof import units
 from dlprof.config.measure import Measure
-from dlprof.records import group
-from dlprof.records.run import Run
-from dlprof.reports.terminal import run_report
+from dlprof.records import by_label
+from dlprof.records.keys import filled_in
+from dlprof.records.run import Run, summary_of
+from dlprof.reports import contents, terminal
 from dlprof.supervisor.aggregate.measurement import Measurement
+from dlprof.supervisor.trial import Policy
 
 from harness import custom, dlprof, finish, folder, verdict
 from simulation import FACTS, HEADER, epoch_rows, stalling
@@ -54,14 +56,16 @@ def uss_growth(serialize):
     (run,) = dlprof(
         *custom("MillionRecords", serialize=serialize), "loader.batch_size=64", "measure.epochs=1"
     )
-    workers = group(run.select("memory", role="worker"), "pid").values()
+    workers = by_label(run.select("memory", role="worker"), "pid").values()
     return [readings[-1]["uss_bytes"] - readings[0]["uss_bytes"] for readings in workers]
 
 
 def many_ranks(ranks=256, slow=137):
     records = []
     measurement = Measurement(
-        "train", ranks, Measure(epochs=1, probes=False), lambda r: records.append(r | {"trial": 0})
+        "train",
+        Policy(Measure(epochs=1, probes=False), ranks),
+        lambda r: records.append(r | {"trial": 0}),
     )
     about = {
         "dataset_type": "Simulated",
@@ -97,14 +101,13 @@ def many_ranks(ranks=256, slow=137):
             "machine_total_bytes",
         )
         for moment in ("before_loader", "started") if rank % 8 == 0 else ():
-            measurement.write(
-                "usage", node=node, moment=moment, time_s=0.0, **dict.fromkeys(sizes, 2**35)
-            )
+            usage = {"kind": "usage", "node": node, "moment": moment, "time_s": 0.0}
+            measurement.write(filled_in(usage | dict.fromkeys(sizes, 2**35)))
     began = time.perf_counter()
-    result = measurement.finish("ok", HEADER)
-    summary = {"kind": "summary", "status": "ok", "error": None, "trial": 0}
+    result = measurement.conclude("epochs", HEADER)
+    run = Run(folder(), [{"kind": "run", **HEADER}, *records, summary_of(result, "ok")])
     screen = Console(file=io.StringIO(), width=SCREEN[0])
-    screen.print(run_report(Run(folder(), [{"kind": "run"}, *records, summary])))
+    screen.print(terminal.report(contents.of_run(run)))
     lines = screen.file.getvalue().count("\n")
     verdict(
         lines <= SCREEN[1] and result["slowest_rank"] == slow,

@@ -12,10 +12,12 @@ OVER_TORCH = {"warm": 5, "cold": 2.5}
 LEVEL = 0.95  # "level with" allows for this much noise
 READERS = ["torch", "torch_mmap", "safetensors", "parallel", "raw"]
 READERS.append("{_target_:known.load_with_pread,format:safetensors,name:safetensors_pread}")
-READERS += ["runai"] * bool(find_spec("runai_model_streamer"))
-READERS += [
-    "{_target_:known.load_with_fastsafetensors,format:safetensors,name:fastsafetensors}"
-] * bool(find_spec("fastsafetensors"))
+if find_spec("runai_model_streamer"):
+    READERS.append("runai")
+if find_spec("fastsafetensors"):
+    READERS.append(
+        "{_target_:known.load_with_fastsafetensors,format:safetensors,name:fastsafetensors}"
+    )
 
 if __name__ == "__main__":
     for tensors in (1, 300):
@@ -29,36 +31,26 @@ if __name__ == "__main__":
             f"readers=[{','.join(READERS)}]",
         ]
         (run,) = dlprof("workload=tensor_load", *(f"workload.{key}" for key in keys))
-        for cache, cells in group(medians(run.select("load")), "cache").items():
-            ready = {cell["reader"]: cell["ready_s"] for cell in cells}
-            ours = next(cell for cell in cells if cell["reader"] == "parallel")
-            rival = min(
-                (
-                    c
-                    for c in cells
-                    if not c["maps_page_cache"] and c["reader"] not in ("parallel", "raw")
-                ),
-                key=lambda c: c["ready_s"],
-            )
-            label = f"{tensors} tensors, {cache}:"
-            show(
-                f"{label} "
-                + ", ".join(
-                    f"{c['reader']}{'*' * c['maps_page_cache']} {units.seconds(c['ready_s'])}"
-                    for c in cells
-                )
-            )
+        for cache, cells in group(medians(run.select("load")), lambda cell: cell.cache).items():
+            by_reader = {cell.reader: cell for cell in cells}
+            ours, label = by_reader["parallel"], f"{tensors} tensors, {cache}:"
+            copying = [
+                c for c in cells if not c.maps_page_cache and c.reader not in ("parallel", "raw")
+            ]
+            rival = min(copying, key=lambda cell: cell.ready_s)
+            times = [
+                f"{c.reader}{'*' if c.maps_page_cache else ''} {units.seconds(c.ready_s)}"
+                for c in cells
+            ]
+            show(f"{label} {', '.join(times)}")
+            over_torch = by_reader["torch"].ready_s / ours.ready_s
+            verdict(over_torch >= OVER_TORCH[cache], f"{label} {over_torch:.1f}x torch.load")
+            over_rival = rival.ready_s / ours.ready_s
             verdict(
-                ready["torch"] / ours["ready_s"] >= OVER_TORCH[cache],
-                f"{label} {ready['torch'] / ours['ready_s']:.1f}x torch.load",
+                over_rival >= LEVEL,
+                f"{label} {over_rival:.2f}x the next reader that copies, {rival.reader}",
             )
-            verdict(
-                rival["ready_s"] / ours["ready_s"] >= LEVEL,
-                f"{label} {rival['ready_s'] / ours['ready_s']:.2f}x the next reader that copies, {rival['reader']}",
-            )
-            verdict(ours["ceiling_share"] >= 0.9, f"{label} {ours['ceiling_share']:.0%} of raw")
-            verdict(
-                ours["peak_memory_bytes"] <= 1.1 * ours["file_bytes"],
-                f"{label} peak memory {ours['peak_memory_bytes'] / ours['file_bytes']:.3f}x the file",
-            )
+            verdict(ours.ceiling_share >= 0.9, f"{label} {ours.ceiling_share:.0%} of raw")
+            memory = ours.peak_memory_bytes / ours.first["file_bytes"]
+            verdict(memory <= 1.1, f"{label} peak memory {memory:.3f}x the file")
     finish()

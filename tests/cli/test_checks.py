@@ -100,7 +100,7 @@ def test_help_and_refusals_do_not_import_torch(arguments):
 
 
 OPTIONS = [
-    "+" * (path.parent.name == "video_profile") + f"{path.parent.name}={path.stem}"
+    f"{'+' if path.parent.name == 'video_profile' else ''}{path.parent.name}={path.stem}"
     for path in sorted(CONF.glob("*/*.yaml"))
     if path.stem not in ("custom", "script")
 ]

@@ -1,24 +1,17 @@
-"""Every dlprof command in the manual is run, in a small project that has what they name.
-
-To keep the suite short, one that measures is stopped as its first job begins, after all of dlprof's
-checks. With MANUAL_IN_FULL=1 each runs to its end.
-"""
+"""Every dlprof command in the manual runs to its end, in a small project with what it names."""
 
 import json
-import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from dlprof.cli import job
 from dlprof.cli.main import run
 
 from support import TESTS
@@ -26,7 +19,6 @@ from support import TESTS
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_MORE = re.compile(r"launcher=slurm|sweeper=optuna")
-IN_FULL = bool(os.environ.get("MANUAL_IN_FULL"))
 SMALLER = {
     "device=cuda": "device=cpu",
     "/mnt/data": ".",
@@ -41,14 +33,6 @@ def commands():
     lines = (line for block in blocks for line in block.replace("\\\n", "").splitlines())
     own = (line.partition("  #")[0].strip() for line in lines if line.startswith("dlprof "))
     return list(dict.fromkeys(line for line in own if not NEEDS_MORE.search(line)))
-
-
-class Began(BaseException):
-    pass
-
-
-def begin(*_):
-    raise Began
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +54,7 @@ def project(tmp_path_factory, stored, images):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", commands())
 def test_a_command_of_the_manual_works(command, project, monkeypatch):
     monkeypatch.chdir(project)
@@ -78,12 +63,9 @@ def test_a_command_of_the_manual_works(command, project, monkeypatch):
         command = command.replace("=DIR", "=null")  # their sample data
     if not (project / "after/stats.jsonl").exists():
         command = command.replace("compare before after", "compare kept/before kept/after")
-    if not IN_FULL:
-        monkeypatch.setattr(job, "execute", begin)
     for large, small in SMALLER.items():
         command = command.replace(large, small)
-    with suppress(Began):
-        assert run(shlex.split(command)[1:]) == 0
+    assert run(shlex.split(command)[1:]) == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -76,7 +76,8 @@ def test_a_damaged_file_is_refused_by_name_or_read_as_the_library_reads_it(path,
         header["t0é"][damage] = data.draw(JUNK)
     content = bytearray(pack(header, body))
     at = data.draw(st.integers(0, len(content) - 1))
-    content[at] ^= data.draw(st.integers(1, 255)) * (damage == "flip")
+    if damage == "flip":
+        content[at] ^= data.draw(st.integers(1, 255))
     write(path, content[:at] if damage == "cut" else content)
     try:
         ours = dlprof.load_tensors(path)

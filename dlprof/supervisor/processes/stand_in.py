@@ -101,7 +101,7 @@ class StandIn:
         return b""
 
 
-class _Witness:
+class _SignalWitness:
     def __init__(self, command: list[str]) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", WITNESS, *command],
@@ -154,7 +154,7 @@ class _PosixStandIn(StandIn):
         self._shared_at: dict[int, float] = {}  # when the command last got a signal directly
         self._stop_signal: int | None = None  # such as that of Ctrl-Z, until the job goes on
         self._is_stopped = False
-        self._witness = _Witness(command)
+        self._witness = _SignalWitness(command)
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self._handlers = {
             number: signal.signal(number, lambda *_: None)

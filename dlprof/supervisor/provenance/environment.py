@@ -18,14 +18,32 @@ from dlprof.system.cgroups import cpu_quota, memory_limit
 from dlprof.system.machine import allowed_cpus
 
 OTHER_PACKAGES = (
-    *("av", "decord", "torchcodec", "opencv-python", "opencv-python-headless", "albumentations"),
-    *("pandas", "pyarrow", "h5py", "datasets", "webdataset", "spdl", "safetensors"),
+    "av",
+    "decord",
+    "torchcodec",
+    "opencv-python",
+    "opencv-python-headless",
+    "albumentations",
+    "pandas",
+    "pyarrow",
+    "h5py",
+    "datasets",
+    "webdataset",
+    "spdl",
+    "safetensors",
 )
 # A fixed list, since people share their records and other variables may hold secrets.
 VARIABLES = (
-    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
-    *("VECLIB_MAXIMUM_THREADS", "OPENCV_FOR_THREADS_NUM", "TOKENIZERS_PARALLELISM"),
-    *("KMP_AFFINITY", "OMP_PROC_BIND", "CUDA_VISIBLE_DEVICES"),
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+    "TOKENIZERS_PARALLELISM",
+    "KMP_AFFINITY",
+    "OMP_PROC_BIND",
+    "CUDA_VISIBLE_DEVICES",
 )
 
 

@@ -24,26 +24,30 @@ PACKAGE = os.path.dirname(dlprof.__file__)
 # Hooks that only guard what they call, and the guard itself. The rest of the hooks are those that
 # are on the stack while the script's own code runs.
 GUARDS = (
-    *(
-        "Maker.each",
-        "Maker.each_quickly",
-        "Maker._show_only",
-        "Maker._switch_off",
-        "_Indices.__iter__",
-        "_arrive",
-    ),
-    *(
-        "Ticket.__reduce__",
-        "_Worker._put",
-        "_Worker._create_fetcher",
-        "stage.__init__",
-        "stage.__enter__",
-        "stage.__exit__",
-    ),
-    *("ProfilingTimer._hear", "LineTracer.__call__", "_Collector.forget", "Journal.__del__"),
-    *("ThreadCounter.__del__", "_get_data.<locals>.get_data", "_callback.<locals>.callback"),
-    *("Process.forget", "_SwitchInterval.after_fork", "_Tool.renew_lock"),
-    *("Lender.find_spec", "AfterImport.find_spec"),  # they compare a name, and hand on
+    "Maker.each",
+    "Maker.each_quickly",
+    "Maker._show_only",
+    "Maker._switch_off",
+    "_Indices.__iter__",
+    "_arrive",
+    "Ticket.__reduce__",
+    "_Worker._put",
+    "_Worker._create_fetcher",
+    "stage.__init__",
+    "stage.__enter__",
+    "stage.__exit__",
+    "ProfilingTimer._hear",
+    "LineTracer.__call__",
+    "_Collector.forget",
+    "Journal.__del__",
+    "ThreadCounter.__del__",
+    "_get_data.<locals>.get_data",
+    "_callback.<locals>.callback",
+    "Process.forget",
+    "_SwitchInterval.after_fork",
+    "_Tool.renew_lock",
+    "Lender.find_spec",  # it compares a name, and hands on
+    "AfterImport.find_spec",  # the same
     "_SwitchInterval.restore",  # nothing could undo the failure of an undoing
 )
 on_the_way = set()
