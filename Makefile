@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
-PYTEST = $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+# One process more than two cores, since tests of hangs and pauses mostly sleep.
+PYTEST = $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
 
 .PHONY: run test test-all lint bench install
 

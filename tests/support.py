@@ -86,8 +86,8 @@ def command(out, *arguments, module="dlprof"):
 
 def start(out, *arguments, launcher=(), cold=False, **variables):
     """Every process of the run carries a mark in its environment, so that strays can be found.
-    Its trials are forked from a warm server, unless they must inherit from a launcher."""
-    module = "dlprof" if cold or launcher else "warm"
+    Its trials are forked from a warm server, unless they must inherit more than limits."""
+    module = "dlprof" if cold else "warm"
     return subprocess.Popen(
         [*launcher, *command(out, *arguments, module=module)[bool(launcher) :]],
         cwd=TESTS,

@@ -7,6 +7,7 @@ are still processes with sessions of their own, and run the same module as a col
 import gc
 import json
 import os
+import resource
 import runpy
 import select
 import socket
@@ -51,7 +52,13 @@ class Forked:
 
 
 def start_warm(command, output, directory, environment):
-    request = {"argv": command[2:], "directory": str(directory), "environment": environment}
+    request = {
+        "argv": command[2:],
+        "directory": str(directory),
+        "environment": environment,
+        "cores": list(os.sched_getaffinity(0)),
+        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE),
+    }
     return Forked(request, output)
 
 
@@ -116,6 +123,8 @@ def become_trial(request, output):
     os.dup2(output, 2)
     sys.stdout.reconfigure(write_through=True, line_buffering=True)
     os.chdir(request["directory"])
+    os.sched_setaffinity(0, request["cores"])
+    resource.setrlimit(resource.RLIMIT_NOFILE, request["open_files"])
     os.environ.clear()
     os.environ.update(request["environment"])
     tempfile.tempdir = None

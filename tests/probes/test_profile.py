@@ -34,11 +34,14 @@ class Keeping(DataLoader):
             yield batch
 
 
-@pytest.mark.parametrize("method", [None, "fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "method", [None, "fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("kind", [pipelines.Noisy, pipelines.NoisyBatches, pipelines.Stream])
 def test_batches_are_bit_identical_with_and_without_probes(kind, method):
     workers = {None: 0, "fork": 2}.get(method, 1)
     shuffle = kind is not pipelines.Stream
+    multiprocessing.set_forkserver_preload(["torch"])
     loader = Keeping(kind(), 5, shuffle, num_workers=workers, multiprocessing_context=method)
     seed()
     plain = torch.cat(list(loader)), torch.rand(1), random.random()

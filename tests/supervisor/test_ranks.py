@@ -116,7 +116,7 @@ def test_two_torchrun_nodes_run_a_sweep_with_no_shared_folder(tmp_path, port):
         ]
         torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
         out = tmp_path / str(node)
-        nodes[out] = start(out, "--", *sweep, launcher=torchrun, GLOO_SOCKET_IFNAME="lo")
+        nodes[out] = start(out, "--", *sweep, launcher=torchrun, cold=True, GLOO_SOCKET_IFNAME="lo")
     first, second = (finish(process, out) for out, process in nodes.items())
     assert first.one("summary", 0)["error"].startswith("Rank 1: The main process"), first.stderr
     assert (first.one("summary", 1)["status"], first.one("summary", 1)["samples"]) == ("ok", 400)

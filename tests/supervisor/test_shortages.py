@@ -64,7 +64,7 @@ def test_a_full_scratch_disk_fails_the_run_rather_than_dropping_batches(tmp_path
         NO_SOCKETS,
     ]
     done = run_after(
-        small_disk(disk, "4m"), tmp_path / "out", *keys, prefix=UNSHARE, TMPDIR=str(disk)
+        small_disk(disk, "4m"), tmp_path / "out", *keys, prefix=UNSHARE, cold=True, TMPDIR=str(disk)
     )
     assert (done.code, "point TMPDIR at another disk" in done.one("summary")["error"]) == (1, True)
 
@@ -72,7 +72,9 @@ def test_a_full_scratch_disk_fails_the_run_rather_than_dropping_batches(tmp_path
 @needs_mounts
 def test_dockers_64_mb_of_shared_memory_is_explained(tmp_path):
     keys = ["dataset=synthetic", "dataset.resolution=512", "dataset.sleep_time=0"]
-    done = run_after(small_disk("/dev/shm", "64m"), tmp_path / "out", *keys, prefix=UNSHARE)
+    done = run_after(
+        small_disk("/dev/shm", "64m"), tmp_path / "out", *keys, prefix=UNSHARE, cold=True
+    )
     assert (done.code, done.records("finding")[0]["code"]) == (1, "shm_shortage")
     assert "--shm-size" in unwrapped(done.stdout)
 
