@@ -5,7 +5,7 @@ INSTALLED = $(VENV)/.installed
 # One process more than two cores, since tests of hangs and pauses mostly sleep.
 PYTEST = $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
 
-.PHONY: run test test-all lint bench install
+.PHONY: run test test-all test-gpu lint bench install
 
 run: $(INSTALLED)
 	$(BIN)/python -m dlprof -m loader.num_workers=0,2 $(ARGS)
@@ -15,6 +15,11 @@ test: $(INSTALLED)
 
 test-all: test
 	$(PYTEST) -m slow $(ARGS)
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no CUDA device"'
+	DLPROF_TEST_GPU=1 $(BIN)/python -m pytest --numprocesses=4 tests/gpu
+	$(BIN)/python scripts/bench.py verdicts
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

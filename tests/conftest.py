@@ -17,6 +17,8 @@ import warm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+if not os.environ.get("DLPROF_TEST_GPU"):  # or two ranks would each want one of a machine's GPUs
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import json
+import mmap
 import os
 import random
 import signal
@@ -321,3 +322,24 @@ class CollectionDue(Dataset):
         gc.enable()
         self.kept += [[] for _ in range(3000)]
         return gc.get_stats()[2]["collections"] - self.before
+
+
+class Pins(Dataset):
+    """The main process takes pinned memory as the first batch is asked for. Without a GPU it maps
+    the same kind of memory itself."""
+
+    def __init__(self, megabytes):
+        self.size, self.held = megabytes << 20, None
+
+    def __len__(self):
+        return 100_000
+
+    def set_epoch(self, _epoch):
+        if torch.cuda.is_available():
+            self.held = torch.ones(self.size, dtype=torch.uint8, pin_memory=True)
+        else:
+            self.held = mmap.mmap(-1, self.size)
+            self.held[::4096] = bytes(self.size // 4096)
+
+    def __getitem__(self, index):
+        return torch.ones(1 << 18)

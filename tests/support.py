@@ -24,6 +24,15 @@ import warm
 
 TESTS = Path(__file__).parent
 STORED = TESTS / "stored"
+# Keys that the first release's records lack, and that are read as null.
+GAINED = {
+    "window": ("idle_s", "lag_s"),
+    "batch": ("idle_s",),
+    "epoch": ("idle_s",),
+    "result": ("device_idle_share",),
+    "rank": ("device_idle_share",),
+    "verdict": ("least_wait_share", "basis"),
+}
 QUICK = ("measure.min_seconds=0.3", "measure.max_seconds=0.6")
 
 
@@ -44,6 +53,7 @@ def check_types(record):
         only_its_own = schema.Summary.__annotations__.keys() - schema.Result.__annotations__.keys()
         check_types({k: v for k, v in record.items() if k not in only_its_own} | {"kind": "result"})
         record = {k: v for k, v in record.items() if k in schema.Summary.__annotations__}
+    record = dict.fromkeys(GAINED.get(record["kind"], ())) | record
     _adapter(record["kind"]).validate_python(record, strict=True, extra="forbid")
 
 

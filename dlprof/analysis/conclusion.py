@@ -21,7 +21,7 @@ def conclusion(
         workers.with_receiving(each, records) if each["kind"] == "handover" else each
         for each in probed
     ]
-    if probed:
+    if select(probed, schema.Effort):
         found += workers.worker_records(records)
     if outcome["ranks"] > 1:
         each_rank = list(ranks.rank_records(records))

@@ -10,11 +10,12 @@ from dlprof.analysis.model.records import predictions
 from dlprof.analysis.tuning.candidates import KEYS
 from dlprof.analysis.tuning.guide import SHORTFALL
 from dlprof.analysis.views import views
+from dlprof.analysis.wall_time import wall_time
 from dlprof.config.what_if import WhatIf
 from dlprof.records import Record, schema, select
 from dlprof.records.run import Run
 
-KINDS = ("verdict", "finding", "unchecked", "prediction", "what_if")
+KINDS = ("verdict", "wall_time", "finding", "unchecked", "prediction", "what_if")
 
 
 def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> list[Record]:
@@ -23,6 +24,8 @@ def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> li
         return []
     what_if = what_if or WhatIf(**seen[0].config("what_if"))
     found = diagnose(run, seen)
+    if not run.select(schema.Rung) and (whole := wall_time(seen[0], seen[1:])):
+        found.append(whole)
     if run.select(schema.Candidate):
         gain = max(
             (each["speedup"] or 1.0 for each in run.select(schema.Recommendation)), default=1.0

@@ -29,6 +29,8 @@ def not_steady(view: View) -> str | None:
     result = view.result
     if result["basis"] == "start":
         return "It ended before the loader had settled, so the rate includes its first batches."
+    if result["basis"] == "epochs" and any("restarted" in e for e in view.select(schema.Epoch)):
+        return "The loop keeps making new iterators, so the rate includes starting each of them."
     if result["basis"] == "epochs":
         batches = max(epoch["batches"] for epoch in view.select(schema.Epoch))
         copies = (
@@ -75,12 +77,12 @@ def imprecise(view: View) -> str | None:
 
 
 def busy_machine(view: View) -> str | None:
-    others, cores = view.result["other_busy_cores"], view.header["environment"]["allowed_cores"]
+    others, cores = view.cores_of_others, view.cores
     if others is None or others < BUSY_MACHINE * cores:
         return None
     return (
-        f"Other programs kept {units.brief(others)} of {cores} cores busy during the measurement, "
-        "which can lower the rate."
+        f"Other programs kept {units.brief(others)} of {units.count(cores, 'core')} busy during "
+        "the measurement, which can lower the rate."
     )
 
 
@@ -163,6 +165,17 @@ def no_pss(view: View) -> str | None:
     return None
 
 
+def pss_is_rss(view: View) -> str | None:
+    """A forked worker shares most of its pages, so its PSS cannot really be all of its RSS."""
+    workers = [each for each in view.select(schema.Memory) if each["role"] == "worker"]
+    if workers and all(each["pss_bytes"] == each["rss_bytes"] for each in workers):
+        return (
+            "This system gives each process's RSS as its PSS, as gVisor does. Pages that the "
+            "processes share are then counted once for each, so the memory total is too high."
+        )
+    return None
+
+
 CHECKS: tuple[Callable[[View], str | None], ...] = (
     not_steady,
     imprecise,
@@ -173,4 +186,5 @@ CHECKS: tuple[Callable[[View], str | None], ...] = (
     no_probes,
     unsharded_stream,
     no_pss,
+    pss_is_rss,
 )

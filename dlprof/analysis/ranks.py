@@ -1,13 +1,16 @@
 """Each rank's and each machine's part in a result."""
 
 from collections.abc import Iterator
+from statistics import fmean, median
 
-from dlprof.analysis.result import rank_estimates, timed_windows, wait_share
+from dlprof.analysis.result import device_idle_share, rank_estimates, timed_windows, wait_share
 from dlprof.analysis.times import batch_times
-from dlprof.records import Record, by_label, group, highest, schema, select
+from dlprof.analysis.views import View
+from dlprof.records import Record, by_label, group, highest, known, schema, select
 
 # Rates closer than this are those of ranks that wait for each other.
 IN_STEP = 0.01
+MIN_STEPS = 20
 
 
 def rank_records(records: list[Record]) -> Iterator[schema.Rank]:
@@ -29,16 +32,48 @@ def rank_records(records: list[Record]) -> Iterator[schema.Rank]:
             "dataset_build_s": loader["dataset_build_s"],
             "first_batch_s": highest(each["first_batch_s"] for each in select(own, schema.Startup)),
             "wait_share": wait_share([estimate]) if estimate and estimate.rate else None,
+            "device_idle_share": device_idle_share([estimate]) if estimate else None,
             **batch_times(timed_windows(own, {rank: estimate} if estimate else {})),
         }
+
+
+def lost_share(rank: schema.Rank | schema.Result) -> float:
+    """The device's idle time where that is known, else the host's wait."""
+    idle = rank["device_idle_share"]
+    return (rank["wait_share"] or 0.0) if idle is None else idle
 
 
 def slowest_first(ranks: list[schema.Rank]) -> list[schema.Rank]:
     """Ranks that share gradients all have one rate, and the slowest waits longest for its data."""
     rates = [rank["samples_per_s"] or 0.0 for rank in ranks]
     if max(rates) <= min(rates) * (1 + IN_STEP):
-        return sorted(ranks, key=lambda rank: -(rank["wait_share"] or 0.0))
+        return sorted(ranks, key=lambda rank: -lost_share(rank))
     return sorted(ranks, key=lambda rank: rank["samples_per_s"] or 0.0)
+
+
+def lost_to_the_slowest(view: View) -> float | None:
+    """A step's longest wait less its mean wait. None unless the ranks wait for each other."""
+    rates = known(rank["samples_per_s"] for rank in view.select(schema.Rank))
+    if len(rates) < 2 or max(rates) > min(rates) * (1 + 10 * IN_STEP):
+        return None
+    batches = (batch for batch in view.select(schema.Batch) if batch["index"] > view.workers)
+    by_step = group(batches, lambda batch: (batch["epoch"], batch["index"]))
+    steps = [step for step in by_step.values() if len(step) == len(rates)]
+    if len(steps) < MIN_STEPS:
+        return None
+    if view.result["device_idle_share"] is not None:  # hosts run ahead, each by its own amount
+        waits = [known(batch["idle_s"] for batch in step) for step in steps]
+    elif median(map(_spread_of_ends, steps)) <= (view.batch_s or 0) / 4:
+        waits = [[batch["wait_s"] for batch in step] for step in steps]
+    else:
+        return None
+    return fmean([max(each) - fmean(each) for each in waits if each] or [0.0])
+
+
+def _spread_of_ends(step: list[schema.Batch]) -> float:
+    """Ranks that are not held together drift apart, and do not end their steps at one moment."""
+    ends = [batch["time_s"] + batch["wait_s"] + (batch["step_s"] or 0) for batch in step]
+    return max(ends) - min(ends)
 
 
 def node_records(records: list[Record]) -> Iterator[schema.Node]:

@@ -9,6 +9,7 @@ from dlprof.analysis.times import batch_times
 from dlprof.records import Record, group, highest, known, ratio, schema, select, total
 
 FAULTS = ("failed", "hung", "interrupted", "unfinished")
+MOSTLY_TIMED = 0.75
 WORST_FIRST: tuple[schema.Basis, ...] = ("nothing", "start", "epochs", "body", "steady")
 
 
@@ -62,6 +63,7 @@ def result(records: list[Record], stop_reason: str) -> schema.Result:
         "iter_s": highest(each["iter_s"] for each in startups),
         "first_batch_s": highest(each["first_batch_s"] for each in startups),
         "wait_share": wait_share(ranks) if rate else None,
+        "device_idle_share": device_idle_share(ranks) if rate else None,
         **batch_times(timed),
         **_memory(nodes),
         "busy_cores": _busy_cores(nodes, timed, lambda usage: usage["cpu_s"]),
@@ -79,6 +81,16 @@ def wait_share(ranks: list[Estimate]) -> float | None:
     """A backlog that was used up counts as waiting, which it becomes once it is gone."""
     waited = sum(rank.drained_s + sum(block["wait_s"] for block in rank.blocks) for rank in ranks)
     return ratio(waited, sum(rank.seconds + rank.drained_s for rank in ranks))
+
+
+def device_idle_share(ranks: list[Estimate]) -> float | None:
+    """None unless the device was timed nearly throughout."""
+    timed = [block for rank in ranks for block in rank.blocks if block["idle_s"] is not None]
+    seconds = sum(block["duration_s"] for block in timed)
+    if seconds < MOSTLY_TIMED * sum(rank.seconds for rank in ranks):
+        return None
+    drained_s = sum(rank.drained_s for rank in ranks)
+    return ratio(drained_s + sum(known(b["idle_s"] for b in timed)), seconds + drained_s)
 
 
 def _memory(nodes: list[list[schema.Usage]]) -> schema.MemoryFigures:

@@ -48,7 +48,8 @@ class Estimate:
 
 
 def estimate(windows: list[schema.Window], epochs: list[schema.Epoch]) -> Estimate:
-    body = (window for window in windows if window["phase"] == "body")
+    body = [window for window in windows if window["phase"] == "body"]
+    body = [window for window in body if window.get("settled")] or body
     stretches = list(group(body, lambda window: window["epoch"]).values())
     steady = [window for stretch in stretches for window in _settled(stretch)]
     if len(steady) >= MIN_WINDOWS:
@@ -56,7 +57,7 @@ def estimate(windows: list[schema.Window], epochs: list[schema.Epoch]) -> Estima
     if stretches:
         drained = sum((s[0]["lead_start_s"] or 0) - (s[-1]["lead_end_s"] or 0) for s in stretches)
         return Estimate("body", [w for stretch in stretches for w in stretch], max(0.0, drained))
-    whole = [epoch for epoch in epochs if epoch["complete"] and epoch["batches"]]
+    whole = [epoch for epoch in epochs if epoch["complete"] or epoch.get("restarted")]
     # The first epoch also pays for what happens only once.
     return Estimate("epochs" if whole else "nothing", whole[1:] or whole)
 

@@ -56,6 +56,21 @@ class View:
         return self.result["samples"] / max(1, self.result["batches"])
 
     @property
+    def batch_s(self) -> float | None:
+        """From one batch to the next, on one rank."""
+        rate = self.result["samples_per_s"]
+        return self.batch_size * self.result["ranks"] / rate if rate else None
+
+    @property
+    def cores_of_others(self) -> float | None:
+        """What other programs take of the usable ones. Under a quota, they fill the rest first."""
+        others, allowed = (
+            self.result["other_busy_cores"],
+            self.header["environment"]["allowed_cores"],
+        )
+        return None if others is None else max(0.0, others - max(0.0, allowed - self.cores))
+
+    @property
     def epoch_batches(self) -> int | None:
         """Of a whole epoch, even where the run cut it short."""
         complete = (epoch["batches"] for epoch in self.select(schema.Epoch) if epoch["complete"])

@@ -7,6 +7,7 @@ from time import perf_counter_ns
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from dlprof.errors import ConfigError
 from dlprof.wire.rows import NONE
@@ -30,6 +31,9 @@ class Device:
 
     def synchronize(self) -> None:
         """Wait for the work that has been queued on the device."""
+
+    def empty_caches(self) -> None:
+        """Give back the memory that torch keeps for reuse, which a first load would not find."""
 
     def consumer(self, step: Step | None, finish: Callable[[Any], Any] | None = None) -> Consume:
         """`finish` is the part of the pipeline that runs on the device; it counts as transfer."""
@@ -55,6 +59,12 @@ class Device:
     def move(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return value.to(self.torch, non_blocking=self._non_blocking)
+        if isinstance(value, PackedSequence):  # a tuple, whose batch sizes must stay on the CPU
+            return value._replace(
+                data=self.move(value.data),
+                sorted_indices=self.move(value.sorted_indices),
+                unsorted_indices=self.move(value.unsorted_indices),
+            )
         if isinstance(value, Mapping):
             moved = {k: v if k in self._skip_keys else self.move(v) for k, v in value.items()}
             if type(value) is dict or not isinstance(value, MutableMapping):
@@ -77,6 +87,13 @@ class Mps(Device):
     def synchronize(self) -> None:
         torch.mps.synchronize()
 
+    def empty_caches(self) -> None:
+        torch.mps.empty_cache()
+
+    def move(self, value: Any) -> Any:
+        is_double = isinstance(value, torch.Tensor) and value.dtype is torch.float64
+        return super().move(value.float() if is_double else value)  # MPS has no float64
+
 
 class Cuda(Device):
     @property
@@ -85,6 +102,10 @@ class Cuda(Device):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch)
+
+    def empty_caches(self) -> None:
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()  # of pinned memory; older releases have no public name for it
 
     def consumer(self, step: Step | None, finish: Callable[[Any], Any] | None = None) -> Consume:
         """Events time the copy and the step. The host waits once a step, as `loss.item()` does."""

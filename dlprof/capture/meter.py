@@ -65,14 +65,24 @@ class Meter:
         return self.receipt(batch), self._describe and self._describe(batch)
 
     def write(
-        self, identity: Identity, asked: int, arrived: int, done: int, transfer: int, step: int
+        self,
+        identity: Identity,
+        asked: int,
+        arrived: int,
+        done: int,
+        transfer: int,
+        step: int,
+        idle: int = NONE,
+        lag: int = NONE,
     ) -> None:
         (r, description), images = identity, 0
         if description:
             self.send({"event": "described", "description": description})
             images = description["images"]
         times = (self.number, asked, arrived, done, transfer, step, self._fixed_count or r.samples)
-        self._journal.write(FORMAT % (*times, r.worker, r.making, r.made, r.receive, r.pin, images))
+        self._journal.write(
+            FORMAT % (*times, r.worker, r.making, r.made, r.receive, r.pin, images, idle, lag)
+        )
 
     def _tapped(self, inner: Any, pickled: schema.Pickled | None) -> None:
         self.send({"event": "pipeline", **pipeline_shape(inner)})

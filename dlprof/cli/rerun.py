@@ -12,6 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.differences import environment_differences
+from dlprof.analysis.loss import true_steps
+from dlprof.analysis.views import view_of
 from dlprof.cli import app
 from dlprof.config import recipe
 from dlprof.config.options import Config
@@ -47,9 +49,7 @@ def main(arguments: list[str]) -> int:
     }
     if "experiment" in given:
         raise ConfigError("A rerun has its own settings, so it takes no experiment. Give the keys.")
-    runs = _distinct(
-        [completed(read_run(each)).outline() for each in find_runs(options.directory)], given
-    )
+    runs = _distinct([_read(each) for each in find_runs(options.directory)], given)
     configs = [_config(run, given) for run in runs]
     _require_withheld(configs, given)
     changes = _changes_since(runs[0])
@@ -80,6 +80,12 @@ def main(arguments: list[str]) -> int:
         return app.main([*plumbing, *steps, *options.overrides], about)
 
 
+def _read(directory: Path) -> Run:
+    """A watched run is kept whole, since its true step is worked out from its details."""
+    run = completed(read_run(directory))
+    return run if run.origin.is_real_training else run.outline()
+
+
 def _kept(run: Run, given: dict[str, str]) -> Json:
     return {key: value for key, value in run.swept.items() if key not in given}
 
@@ -98,6 +104,7 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
         raise ConfigError(f"{run.directory} came from dlprof.profile(); call that again instead.")
     if run.origin.is_real_training:
         config = config | {"dataset": _borrowed(run, given)}
+        config["ranks"] = len(run.select(schema.Loader, loader=_loader_name(run, given))) or 1
     is_kept = {key: not (key in recipe.GROUPS and key in given) for key in config}
     if "loader" in given and is_from_script(config["dataset"]):
         own = {
@@ -136,8 +143,8 @@ def _steps(run: Run, given: dict[str, str]) -> list[str]:
     """A watched script's steps, or the recorded step for another workload that has one."""
     steps = run.header["config"]["workload"].get("step_time") if "workload" in given else None
     if run.origin.is_real_training:
-        recorded = run.select(schema.Steps, loader=_loader_name(run, given))
-        steps = recorded[0]["steps_s"] if recorded else None
+        results = run.select(schema.Result, loader=_loader_name(run, given))
+        steps = true_steps(view_of(run, results[0])) if results else None
     if (
         not steps
         or "workload.step_time" in given

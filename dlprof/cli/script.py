@@ -28,7 +28,9 @@ OUTPUT_LINES_SHOWN = 15
 def with_scripts_settings(config: Config) -> Config:
     if not is_from_script(config["dataset"]):
         return config
-    own = _ask_script(json.dumps({key: config[key] for key in ("dataset", "measure")}))
+    own = _ask_script(
+        json.dumps({key: config[key] for key in ("dataset", "measure")}), config["ranks"] > 1
+    )
     given = {key: value for key, value in config["loader"].items() if value != FROM_SCRIPT}
     is_ours = given["_target_"].startswith("dlprof.")
     accepted = inspect.signature(get_object(given["_target_"])).parameters if is_ours else {}
@@ -73,12 +75,16 @@ def _refuse_the_futile(given: Config, config: Config, own: Config) -> None:
 
 
 @functools.cache
-def _ask_script(request: str) -> Config:
+def _ask_script(request: str, is_distributed: bool) -> Config:
     """Run the script's set-up once, in a process of its own."""
     config = json.loads(request) | {"ranks": 1}
     name = config["dataset"]["module"] or config["dataset"]["path"]
     print(f"Running {name} until it iterates its loader...", file=sys.stderr, flush=True)
-    spec = {"config": config, "task": {"_target_": "dlprof.trial.tasks.describe_script"}}
+    spec = {
+        "config": config,
+        "task": {"_target_": "dlprof.trial.tasks.describe_script"},
+        "is_distributed": is_distributed,
+    }
     node = LocalNode(spec, range(1), Path.cwd(), platform.node(), Clock())
     heard: list[events.Event] = []
     try:

@@ -72,7 +72,7 @@ class Run:
         """The headline loader's, which the summary repeats."""
         if "loader" not in self.summary:
             return None
-        return cast(schema.Result, {**self.summary, "kind": "result"})
+        return cast(schema.Result, filled_in({**self.summary, "kind": "result"}))
 
     @property
     def rate(self) -> float | None:

@@ -68,6 +68,20 @@ class Chart:
     title: str = ""
 
 
+@dataclass(frozen=True)
+class Bar:
+    """The parts of a whole, in seconds. Colours go by position, so empty parts are given too."""
+
+    parts: Mapping[str, float]
+
+    @property
+    def shown(self) -> list[tuple[int, str, float, float]]:
+        """The position, name, seconds and share of each part that is large enough to see."""
+        whole = sum(self.parts.values())
+        listed = enumerate(self.parts.items())
+        return [(n, name, s, s / whole) for n, (name, s) in listed if s >= whole / 500]
+
+
 class Figure(NamedTuple):
     value: str
     name: str
@@ -102,4 +116,4 @@ class Failure:
     evidence: str
 
 
-Block = Heading | Sentence | Lead | Facts | Table | Chart | Figures | Findings | Failure
+Block = Heading | Sentence | Lead | Facts | Table | Chart | Bar | Figures | Findings | Failure

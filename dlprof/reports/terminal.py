@@ -7,8 +7,10 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from dlprof import units
 from dlprof.reports import words
 from dlprof.reports.blocks import (
+    Bar,
     Block,
     Cell,
     Chart,
@@ -37,6 +39,17 @@ STYLES: dict[Tone, str] = {
     "alarm": "bold red",
     "bar": "cyan",
 }
+BAR_WIDTH = 72
+# Told apart without colour too.
+BAR_PARTS = (
+    ("░", "dim"),
+    ("█", "red"),
+    ("▓", "yellow"),
+    ("=", "green"),
+    ("▒", "magenta"),
+    ("+", "cyan"),
+    ("·", "dim"),
+)
 SEVERITY_STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 
 
@@ -69,6 +82,8 @@ def _block(block: Block) -> RenderableType | None:
             return _facts([(each.name, f"{each.value}  {each.detail}") for each in block.figures])
         case Table():
             return Group(text(block.title, "bold"), _table(block)) if block.title else _table(block)
+        case Bar():
+            return _bar(block)
         case Findings():
             return _findings(block)
         case Failure():
@@ -105,6 +120,23 @@ def _table(block: Table) -> RenderableType:
     for nth, row in rows:
         table.add_row(*map(_cell, row), style=STYLES[block.tones.get(nth, "plain")])
     return table
+
+
+def _bar(block: Bar) -> RenderableType:
+    bar, passed = Text(), 0.0
+    legend = rich.table.Table.grid(padding=(0, 2))
+    for justify in ("left", "right", "right"):
+        legend.add_column(justify=justify)
+    for nth, name, seconds, share in block.shown:
+        glyph, style = BAR_PARTS[nth]
+        passed += share
+        bar.append(glyph * (round(passed * BAR_WIDTH) - len(bar)), style)
+        legend.add_row(
+            Text.assemble((glyph, style), " ", text(name)),
+            units.percent(share),
+            units.seconds(seconds),
+        )
+    return Group(bar, legend)
 
 
 def _findings(block: Findings) -> RenderableType:

@@ -3,10 +3,12 @@
 import re
 
 from dlprof import units
+from dlprof.analysis.diagnosis.case import place
 from dlprof.analysis.interval import half_width
 from dlprof.analysis.views import View
 from dlprof.records import Json, schema
 from dlprof.records.run import Run
+from dlprof.reports.blocks import Span
 from dlprof.reports.console import CONTROL
 
 
@@ -31,10 +33,34 @@ def weight(finding: schema.Finding, run: Run) -> str:
     """Such as `warning, about 2.6x to gain`."""
     parts: list[str] = [finding["severity"]]
     if finding["speedup"] and finding["speedup"] >= 1.05:
-        parts.append(f"about {units.times(finding['speedup'])} to gain")
+        is_a_bound = any(each["basis"] == "bounds" for each in run.select(schema.Verdict))
+        parts.append(
+            f"{'at most' if is_a_bound else 'about'} {units.times(finding['speedup'])} to gain"
+        )
     if finding["loader"] != run.summary.get("loader"):
         parts.append(f"in {finding['loader']}")
     return ", ".join(parts)
+
+
+def described(line: schema.Line) -> list[Span]:
+    spans = [Span(place(line))]
+    if line["source"]:
+        spans.append(Span(f"\n  {line['source']}", "soft"))
+    if line["calls"]:
+        spans.append(Span(f"\n  calls {line['calls']}", "soft"))
+    return spans
+
+
+def lost_share(run: Run) -> str:
+    """The verdict's share, or the host's wait in a run that has none."""
+    for verdict in run.select(schema.Verdict):
+        most = units.percent(verdict["wait_share"])
+        return f"0 to {most}" if verdict["basis"] == "bounds" else most
+    return units.percent(run.summary["wait_share"])
+
+
+def listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def settings(values: Json) -> str:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 
 
 def allowed_cpus() -> set[int]:
@@ -12,3 +13,10 @@ def allowed_cpus() -> set[int]:
 
 def default_start_method() -> str:
     return multiprocessing.get_all_start_methods()[0]
+
+
+def loopback_variables() -> dict[str, str]:
+    """They keep ranks of one machine off its network. Windows has no name for that interface."""
+    if sys.platform == "win32":
+        return {}
+    return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

@@ -1,17 +1,16 @@
 """`dlprof.load_tensors`: reads safetensors with threads, straight into the tensors' memory."""
 
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from dlprof.errors import DataError
 from dlprof.tensorfiles.checkpoints import checkpoint_files
 from dlprof.tensorfiles.header import Entry, read_header
-from dlprof.tensorfiles.reading import CHUNK_BYTES, File, Piece, allocate, in_threads
+from dlprof.tensorfiles.reading import Piece, allocate, in_threads
+from dlprof.tensorfiles.staging import copy_staged
 
 # Where a tensor is moved to, if its place in the file does not suit its type.
 ALIGNMENT = 64
@@ -22,9 +21,9 @@ def load_tensors(
 ) -> dict[str, torch.Tensor]:
     """Load a safetensors file, or all the shards that an index or a folder names.
 
-    A file's tensors view one buffer, which is freed when the last of them is. They are ordinary,
-    writable tensors that no longer depend on the file. For a CUDA device the bytes pass through
-    small staging buffers, which are pinned unless `pin_memory` is false.
+    They are ordinary, writable tensors that no longer depend on the file. On the CPU, a file's
+    tensors share one buffer, which is freed when the last of them is. For a CUDA device the bytes
+    pass through small staging buffers, which are pinned unless `pin_memory` is false.
     """
     path, device = Path(path).expanduser(), torch.device(device)
     is_sharded = path.is_dir() or path.suffix.lower() == ".json"
@@ -56,13 +55,25 @@ def _require_loadable(headers: dict[Path, list[Entry]]) -> None:
 def _load(
     path: Path, entries: list[Entry], device: torch.device, pin: bool
 ) -> dict[str, torch.Tensor]:
+    if device.type != "cpu":
+        return load_staged(path, entries, device, pin)
     offsets, pieces = _layout(entries)
-    size = pieces[-1].target + pieces[-1].size
-    with filling(path, pieces, size, device, pin) as buffer:  # the views are made meanwhile
-        return {
-            e.name: _view(buffer, offset, e, device)
-            for e, offset in zip(entries, offsets, strict=True)
-        }
+    with filling(path, pieces) as memory:  # the views are made meanwhile
+        return {e.name: _view(memory, at, e) for e, at in zip(entries, offsets, strict=True)}
+
+
+def load_staged(
+    path: Path, entries: list[Entry], device: torch.device, pin: bool
+) -> dict[str, torch.Tensor]:
+    """Each tensor is allocated on its own, so it is aligned, and is saved and freed alone."""
+    tensors = {
+        e.name: torch.empty(e.shape, dtype=getattr(torch, e.dtype), device=device) for e in entries
+    }
+    targets = [
+        (e.start, tensors[e.name].view(-1).view(torch.uint8)) for e in entries if e.end > e.start
+    ]
+    copy_staged(path, targets, pin)
+    return tensors
 
 
 def _layout(entries: list[Entry]) -> tuple[list[int], list[Piece]]:
@@ -78,66 +89,18 @@ def _layout(entries: list[Entry]) -> tuple[list[int], list[Piece]]:
     return offsets, [Piece(s, t, end - s) for (s, t), end in zip(starts, ends, strict=True)]
 
 
-def _view(buffer: Any, offset: int, entry: Entry, device: torch.device) -> torch.Tensor:
+def _view(memory: memoryview, offset: int, entry: Entry) -> torch.Tensor:
     dtype, size = getattr(torch, entry.dtype), entry.end - entry.start
     if size == 0:
-        return torch.empty(entry.shape, dtype=dtype, device=device)
-    if isinstance(buffer, torch.Tensor):
-        return buffer[offset : offset + size].view(dtype).view(entry.shape)
+        return torch.empty(entry.shape, dtype=dtype)
     # A storage of its own on the shared memory, so that saving one tensor saves only it.
-    return torch.frombuffer(
-        buffer, dtype=dtype, count=size // entry.item_bytes, offset=offset
-    ).view(entry.shape)
+    flat = torch.frombuffer(memory, dtype=dtype, count=size // entry.item_bytes, offset=offset)
+    return flat.view(entry.shape)
 
 
 @contextmanager
-def filling(
-    path: Path, pieces: list[Piece], size: int, device: torch.device, pin: bool
-) -> Iterator[Any]:
-    """A buffer on the device, which holds the pieces once the block has ended."""
-    if device.type == "cpu":
-        memory = allocate(size)
-        with in_threads(path, pieces, lambda file, piece: file.read(piece, memory)):
-            yield memory
-    else:
-        with staged(
-            path, pieces, torch.empty(size, dtype=torch.uint8, device=device), pin
-        ) as buffer:
-            yield buffer
-
-
-@contextmanager
-def staged(
-    path: Path, pieces: list[Piece], buffer: torch.Tensor, pin: bool
-) -> Iterator[torch.Tensor]:
-    """Each thread reads into one of its two staging buffers while the other is being copied."""
-    is_asynchronous = pin and buffer.is_cuda
-    stream = torch.cuda.current_stream(buffer.device) if is_asynchronous else None
-    own = threading.local()
-
-    def staging() -> tuple[torch.Tensor, Any]:
-        if is_asynchronous:
-            return torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()
-        return torch.frombuffer(allocate(CHUNK_BYTES), dtype=torch.uint8), None
-
-    def copy(file: File, piece: Piece) -> None:
-        own.turns = own.turns[::-1] if hasattr(own, "turns") else [staging(), staging()]
-        host, copied = own.turns[0]
-        if copied:
-            copied.synchronize()
-        file.read(piece._replace(target=0), memoryview(host.numpy().data))
-        # A tensor made under inference mode can be written only under it, and that is by thread.
-        with (
-            torch.inference_mode(buffer.is_inference()),
-            torch.cuda.stream(stream) if stream else nullcontext(),
-        ):
-            buffer[piece.target : piece.target + piece.size].copy_(
-                host[: piece.size], is_asynchronous
-            )
-            if copied:
-                copied.record(stream)
-
-    with in_threads(path, pieces, copy):
-        yield buffer
-    if stream:
-        stream.synchronize()
+def filling(path: Path, pieces: list[Piece]) -> Iterator[memoryview]:
+    """Memory that holds the pieces once the block has ended."""
+    memory = allocate(pieces[-1].target + pieces[-1].size)
+    with in_threads(path, pieces, lambda file, piece: file.read(piece, memory)):
+        yield memory

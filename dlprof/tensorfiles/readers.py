@@ -8,6 +8,7 @@ import torch
 from dlprof.capture.devices import Device
 from dlprof.tensorfiles.parallel import filling, load_tensors
 from dlprof.tensorfiles.reading import Piece
+from dlprof.tensorfiles.staging import copy_staged
 
 
 def torch_load(path: str, device: str, pin_memory: bool = False, mmap: bool = False) -> Any:
@@ -42,10 +43,12 @@ def parallel(path: str, device: str, pin_memory: bool = False) -> dict[str, torc
 def raw(path: str, device: str, pin_memory: bool = False) -> torch.Tensor:
     """The file's bytes in fresh memory, with nothing parsed: what the storage can deliver."""
     size = Path(path).stat().st_size
-    with filling(Path(path), [Piece(0, 0, size)], size, torch.device(device), pin_memory) as buffer:
-        if isinstance(buffer, torch.Tensor):
-            return buffer
-        return torch.frombuffer(buffer, dtype=torch.uint8, count=size)
+    if torch.device(device).type != "cpu":
+        buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        copy_staged(Path(path), [(0, buffer)], pin_memory)
+        return buffer
+    with filling(Path(path), [Piece(0, 0, size)]) as memory:
+        return torch.frombuffer(memory, dtype=torch.uint8, count=size)
 
 
 class _Pinning(Device):

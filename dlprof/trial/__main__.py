@@ -62,7 +62,14 @@ def _run(session: Session, spec: Config) -> None:
     from dlprof.watching.borrowing import borrow
 
     session.announce("running the script's set-up")
-    borrow(trial.config["dataset"], work_inside_script, lambda error: _fail(session, error))
+    is_distributed = spec.get("is_distributed", session.ranks > 1)
+    borrow(
+        trial.config["dataset"],
+        session.scratch,
+        is_distributed,
+        work_inside_script,
+        lambda error: _fail(session, error),
+    )
 
 
 def _fail(session: Session, error: BaseException) -> NoReturn:

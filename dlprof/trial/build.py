@@ -50,11 +50,17 @@ class Trial:
 class Pipeline:
     """A dataset that has been built, and the means to build its loader."""
 
-    def __init__(self, trial: Trial, dataset: Config, loader: Config) -> None:
+    def __init__(
+        self, trial: Trial, dataset: Config, loader: Config, has_device: bool = True
+    ) -> None:
         self._trial = trial
         trial.session.announce("building the dataset")
         if total := (loader := dict(loader)).pop("total_batch_size", None):
             loader["batch_size"] = total // trial.session.ranks
+        if loader.get("pin_memory") is True and (
+            not has_device or trial.config["device"].get("kind") == "cpu"
+        ):
+            loader["pin_memory"] = False  # it would make a CUDA context, for no transfer
         self._factory = targets.factory(loader)
         self._dataset_parameter = targets.open_parameter(self._factory, "dataset")
         self.dataset: Any = None

@@ -175,6 +175,7 @@ class _Contest:
     def _timed(
         self, reader: Reader, files: list[Path], size: int
     ) -> tuple[schema.LoadTimes, list[Any]]:
+        self.trial.device.empty_caches()
         priming_s = _prime_memory(size)
         before = _reset_peak_memory()
         began = time.perf_counter()

@@ -16,7 +16,7 @@ TIMEOUT = timedelta(days=1)
 def join(trial: Trial, group: str, store_file: str | None) -> None:
     """`group` is a name that no other trial has. Ranks on one machine meet in `store_file`."""
     session = trial.session
-    is_cuda = trial.device.torch.type == "cuda"
+    has_nccl = trial.device.torch.type == "cuda" and distributed.is_nccl_available()
     session.announce("waiting for the other ranks")
     with waiting_for_ranks(session):
         store: Any
@@ -25,7 +25,7 @@ def join(trial: Trial, group: str, store_file: str | None) -> None:
         else:
             store = next(distributed.rendezvous("env://", timeout=TIMEOUT))[0]
         distributed.init_process_group(
-            "cpu:gloo,cuda:nccl" if is_cuda else "gloo",
+            "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
             # torchrun's store outlives a trial, and keeps the keys of its group.
             store=distributed.PrefixStore(group, store),
             rank=session.rank,

@@ -74,7 +74,7 @@ def rung(trial: Trial, reach: Literal["records", "samples", "collated", "consume
     if reach in ("records", "samples"):
         is_adjustable = {"collate_fn", "persistent_workers"} <= loader.keys()
         loader = loader | {"collate_fn": UNCOLLATED} if is_adjustable else ONE_BY_ONE
-    pipeline = Pipeline(trial, trial.config["dataset"], loader)
+    pipeline = Pipeline(trial, trial.config["dataset"], loader, has_device=False)
     if reach == "records" and not bypass_transforms(pipeline.dataset):
         return
 

@@ -3,7 +3,6 @@
 import ast
 import multiprocessing
 import os
-import re
 import runpy
 import sys
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import distributed
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import (
     BatchSampler,
@@ -27,6 +25,7 @@ from dlprof.datasets import script
 from dlprof.errors import ConfigError
 from dlprof.watching import naming
 from dlprof.watching.loaders import on_every_iter
+from dlprof.watching.one_rank import run_as_one_rank
 
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -48,7 +47,11 @@ PLAIN_SETTINGS = (
 
 
 def borrow(
-    options: Config, work: Callable[[], NoReturn], fail: Callable[[BaseException], NoReturn]
+    options: Config,
+    scratch: Path,
+    is_distributed: bool,
+    work: Callable[[], NoReturn],
+    fail: Callable[[BaseException], NoReturn],
 ) -> NoReturn:
     """`work` runs inside the script's call of iter(): leaving that by an exception would close
     the script's files, and restore `__main__` so that spawn could not pickle its classes."""
@@ -84,7 +87,7 @@ def borrow(
     os.chdir(Path(options.get("directory") or ".").expanduser())
     file = _file_of(options)
     os.environ.update(TRACKERS_OFF)
-    _run_as_one_process(file)
+    run_as_one_rank(file, scratch, is_distributed)
     sys.argv = [str(file), *map(str, options.get("args") or [])]
     try:
         if options.get("module"):
@@ -109,27 +112,6 @@ def _file_of(options: Config) -> Path:
             f"dataset.module: there is no module {options['module']} in {Path.cwd()}."
         )
     return Path(spec.origin.replace("__init__.py", "__main__.py"))
-
-
-def _run_as_one_process(file: Path) -> None:
-    """A distributed script becomes one of the trial's ranks, and starts none of its own."""
-    join = distributed.init_process_group
-
-    def join_once(backend: str | None = None, *_args: Any, **_kwargs: Any) -> None:
-        if not distributed.is_initialized():
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-            join(backend, store=distributed.HashStore(), rank=0, world_size=1)
-
-    def run_here(
-        fn: Callable[..., Any], args: tuple[Any, ...] = (), *_args: Any, **_kwargs: Any
-    ) -> None:
-        fn(int(os.environ.get("LOCAL_RANK", 0)), *args)
-
-    distributed.init_process_group = join_once
-    torch.multiprocessing.spawn = torch.multiprocessing.start_processes = run_here
-    if re.search(r"""["'](LOCAL_)?RANK["']""", file.read_text(errors="replace")):
-        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
-            os.environ.setdefault(name, value)
 
 
 def _parts(loader: Any) -> Config:

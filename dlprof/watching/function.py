@@ -1,6 +1,5 @@
 """`dlprof watch --fetch NAME`: times a function as if each call fetched a batch."""
 
-import atexit
 import functools
 import inspect
 import sys
@@ -103,7 +102,7 @@ def _timed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 def _epoch_for(name: str, arguments: list[Any]) -> Any:
     """`get_batch("train")` and `get_batch("val")` are two loaders, each with one long epoch."""
-    from dlprof.watching.observer import Process  # and so torch
+    from dlprof.watching.process import Process  # and so torch
 
     split = next(
         (a for a in arguments if type(a) is str and a.isidentifier() and len(a) < 12), None
@@ -113,5 +112,4 @@ def _epoch_for(name: str, arguments: list[Any]) -> Any:
     if key not in _this_thread.epochs:
         epoch = _this_thread.epochs[key] = process.begin_epoch(name, None)
         epoch.begun()
-        atexit.register(safely, epoch.dropped)
     return _this_thread.epochs[key]

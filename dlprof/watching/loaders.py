@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
+from time import perf_counter_ns
 from types import GeneratorType
 from typing import Any
 
@@ -19,7 +20,7 @@ from dlprof.probes import torch_internals
 from dlprof.probes.guard import failed, hide_hooks, safely
 from dlprof.probes.side_table import SideTable
 from dlprof.watching import naming
-from dlprof.watching.observer import Epoch, Process
+from dlprof.watching.process import Epoch, Process
 
 Iterate = Callable[[Any], Any]
 
@@ -41,6 +42,8 @@ def attach() -> None:
     torch_internals.hook("dataloader._BaseDataLoaderIter.__next__", _next_hook, for_good)
     if not torch_internals.incompatibility():
         torch_internals.route(_current_tap, for_good)
+        stop = "dataloader._MultiProcessingDataLoaderIter._shutdown_workers"
+        torch_internals.hook(stop, _stopping_hook, for_good)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_epochs.clear)
 
@@ -125,6 +128,20 @@ def _next_hook(torchs_next: Iterate) -> Iterate:
             raise
 
     return next_batch
+
+
+def _stopping_hook(torchs_stop: Iterate) -> Iterate:
+    def stop_workers(self: Any) -> None:
+        began = perf_counter_ns()
+        try:
+            torchs_stop(self)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+        if epoch := _epochs.get(id(self)):
+            safely(epoch.stopped_workers, began)
+
+    return stop_workers
 
 
 def _relay(batches: Generator[Any, None, None], epoch: Epoch) -> Iterator[Any]:

@@ -1,35 +1,25 @@
 """Times the batches that a script fetches. The gap between two fetches is its step."""
 
-import json
 import os
 import sys
 import threading
-from collections import deque
-from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
-
-from torch import distributed
 
 from dlprof.capture.describe import describe, pipeline_shape
 from dlprof.capture.meter import Identity, Meter
 from dlprof.capture.session import Session
-from dlprof.config.measure import Measure
-from dlprof.probes import guard
+from dlprof.probes.guard import safely
 from dlprof.probes.torch_internals import why_untapped
 from dlprof.records import schema
 from dlprof.watching import naming
-from dlprof.wire import shared
-from dlprof.wire.rows import NONE
+from dlprof.watching.device_clock import DeviceClock, Mark, blind_spot_of_a_thread
+from dlprof.watching.loop_sampler import Loop, LoopSampler
+from dlprof.watching.outbox import Fetched, Outbox
+from dlprof.wire import events
 
-# A gap is a pause when it is this long, and this many times the usual step.
-PAUSE_NS = 250_000_000
-PAUSE_FACTOR = 8
-# Less will do when another loader ran in it, as for validation.
-INTERLUDE_FACTOR = 2
-# Shorter gaps are those of batches fetched together, as for gradient accumulation.
-BACK_TO_BACK_NS = 200_000
-MAX_LOADERS = 64
+# A loop that twice drops its iterator after so few batches makes a new one as part of its step.
+FEW_BATCHES = 16
 
 OWN_ITER = (
     "{} has an __iter__ of its own, which dlprof leaves as it is. The figures are those of the "
@@ -39,83 +29,37 @@ SHARED_ITERATOR = (
     "Several threads fetched from this loader at once. Its samples are counted, but its waits and "
     "steps overlap, so its rate reads too low."
 )
+SIDE_THREAD = "batches are fetched in a side thread, and the wait behind it was not found"
 
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.thread = threading.current_thread()
+        self.is_main = self.thread is threading.main_thread()
         self.last_fetcher: Observer | None = None
         self.streak = 0  # its fetches in a row
+        self.mark: Mark | None = None  # where its present fetch began
 
 
-class Process:
-    """This process's link to the watch. A forked child makes its own."""
+class Shared:
+    """What the observers of one process have in common."""
 
-    _current: "Process | None" = None
-    # For the journal and all observers. None of the user's code is called while it is held.
-    lock = threading.RLock()
-
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-        scratch = Path(os.environ["DLPROF_WATCH"], str(self.pid))
-        scratch.mkdir()
-        shared.open_board(scratch, create=True)
-        self.session = Session(scratch, Measure())
-        self.session.say_hello()
-        guard.report_to(scratch)
-        self._observers: dict[str, Observer] = {}
+    def __init__(self, session: Session) -> None:
+        self.session, self.pid = session, os.getpid()
         self.this_thread = _ThisThread()
-        (scratch / "member.draft").write_text(json.dumps(_place()))
-        os.replace(scratch / "member.draft", scratch / "member.json")
+        self.clock = DeviceClock()
+        self.waiting: set[Outbox] = set()  # for the device
 
-    @classmethod
-    def current(cls) -> "Process":
-        with cls.lock:
-            cls._current = cls._current or cls()
-            return cls._current
+    def deliver(self) -> None:
+        for outbox in list(self.waiting):
+            outbox.deliver(is_giving_up=not self.clock.is_following)
+            if outbox.is_empty:
+                self.waiting.discard(outbox)
 
-    @classmethod
-    def forget(cls) -> None:
-        cls._current, cls.lock = None, threading.RLock()
-
-    def begin_epoch(self, name: str, loader: Any, earlier: "Epoch | None" = None) -> "Epoch":
-        """`earlier` is the epoch of an iterator that is about to start again."""
-        with self.lock:
-            observer = earlier.observer if earlier else self._free_observer(name)
-            observer.thread, observer.is_starting = threading.current_thread(), True
-        try:
-            observer.follow(loader)
-            with self.lock:
-                observer.begin_epoch()
-                return Epoch(observer, earlier.identity if earlier else object())
-        finally:
-            observer.is_starting = False
-
-    def _free_observer(self, name: str) -> "Observer":
-        """Threads that iterate at the same time each have their own, as if of another loader."""
-        nth, label = 1, name
-        while label in self._observers and self._observers[label].is_taken:
-            nth += 1
-            label = f"{name} (thread {nth})"
-        if label not in self._observers:
-            if len(self._observers) >= MAX_LOADERS:
-                raise RuntimeError(f"only {MAX_LOADERS} different loaders are recorded")
-            self._observers[label] = Observer(self, label)
-        return self._observers[label]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=Process.forget)
-
-
-def _place() -> dict[str, int | None]:
-    if distributed.is_available() and distributed.is_initialized():
-        return {"rank": distributed.get_rank(), "ranks": distributed.get_world_size()}
-    rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return {
-        "rank": int(rank) if rank.isdigit() else None,
-        "ranks": int(ranks) if ranks.isdigit() else None,
-    }
+    def deliver_the_rest(self) -> None:
+        safely(self.clock.read)
+        for outbox in self.waiting:
+            outbox.deliver(is_giving_up=True)
 
 
 def _script() -> schema.Script:
@@ -124,61 +68,26 @@ def _script() -> schema.Script:
     return {"path": getattr(main, "__file__", None), "module": module, "args": sys.argv[1:]}
 
 
-class Epoch:
-    """What the hooks call, for one iterator. It takes the lock that keeps threads apart."""
-
-    def __init__(self, observer: "Observer", identity: object) -> None:
-        self.observer = observer
-        self.identity = observer.fetching_from = identity  # stands for the iterator
-        self._is_over = False
-
-    def begun(self) -> None:
-        with Process.lock:
-            self.observer.begun()
-
-    def asking(self) -> int | None:
-        """The moment, unless the iterator has run out. For --stop-after, it ends the script."""
-        if self._is_over:
-            return None
-        with Process.lock:
-            asked = self.observer.asking(self.identity)
-            if self.observer.board[shared.STOPPED]:
-                self.observer.end_epoch(is_complete=False)
-                raise SystemExit(0)
-        return asked
-
-    def got(self, batch: Any, asked: int) -> None:
-        arrived, identity = perf_counter_ns(), self.observer.meter.identify(batch)
-        with Process.lock:
-            self.observer.got(identity, asked, arrived)
-
-    def ran_out(self) -> None:
-        if not self._is_over:
-            self._is_over = True
-            with Process.lock:
-                self.observer.end_epoch(is_complete=True)
-
-    def dropped(self) -> None:
-        """The script has let go of the iterator. In a forked child, that is only a copy."""
-        with Process.lock:
-            if self.observer.is_fetching_from(self.identity):
-                self.observer.end_epoch(is_complete=False)
-
-
 class Observer:
-    """For one named loader. A batch's row is written when the next is asked for."""
+    """For one named loader. A batch is finished when the next is asked for."""
 
-    def __init__(self, process: Process, name: str) -> None:
-        self._process, self._name = process, name
-        self.meter = Meter(process.session)
-        self.board = process.session.board
-        self._steps: deque[int] = deque(maxlen=64)
-        self._unfinished: tuple[Identity, int, int] | None = None
+    def __init__(self, shared: Shared, name: str) -> None:
+        self._shared, self._name = shared, name
+        self.meter = Meter(shared.session)
+        self.board = shared.session.board
+        self._outbox = Outbox(self.meter)
+        self._loop = Loop(self._outbox.pauses)
+        self._sampler = LoopSampler(self._loop, shared.session.scratch, self.meter.number)
+        self._unfinished: Fetched | None = None
         self._epoch = self._batches = 0  # an iter() that fetched nothing is no epoch
+        self._epoch_mark: Mark | None = None
+        self._dropped_after = 0  # the batches of the latest iterator that was let go of
+        self.stopping = 0  # the time that this epoch's workers took to stop
         self.fetching_from: object = None  # tells the open epoch's iterator from earlier ones
         self.thread = threading.current_thread()  # that used it last
-        self.is_open = self.is_starting = self._had_interlude = False
+        self.is_open = self.is_starting = self._is_restarting = False
         self._is_announced = self._is_shared = False
+        self._blind_spots: set[str] = set()
 
     @property
     def is_taken(self) -> bool:
@@ -186,13 +95,14 @@ class Observer:
         return is_anothers and (self.is_open or self.is_starting)
 
     def is_fetching_from(self, iterator: object) -> bool:
-        is_ours = self._process.pid == os.getpid()
+        is_ours = self._shared.pid == os.getpid()
         return is_ours and self.fetching_from is iterator and not self.is_starting
 
-    def follow(self, loader: Any) -> None:
+    def follow(self, loader: Any) -> events.Loader | None:
+        """The first time, it returns the loader's announcement."""
         self.meter.follow(loader)
         if self._is_announced:
-            return
+            return None
         description = describe(loader, getattr(loader, "dataset", None), is_watched=True)
         problem = why_untapped(loader)
         facts: schema.LoaderFacts = {
@@ -209,90 +119,125 @@ class Observer:
             facts["is_training"] = False
         if own := naming.users_iter(loader):
             facts["notes"] = [*facts["notes"], OWN_ITER.format(own.__name__)]
-        shape = pipeline_shape(loader)
-        with Process.lock:
-            self.meter.send({"event": "loader", "name": self._name, "facts": facts, **shape})
-        self._is_announced = True
+        return {"event": "loader", "name": self._name, "facts": facts, **pipeline_shape(loader)}
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, now: int, announcement: events.Loader | None = None) -> None:
+        if announcement:
+            self._is_announced = True
+            self._post(announcement)
+        mark = self._mark(now)
+        if self._is_restarting and (batch := self._unfinished):
+            self._finish(batch, max(batch.arrived, now - self.stopping), mark)
+            self.end_epoch(is_complete=False, is_restart=True)
         self.end_epoch(is_complete=False)
         self._epoch += bool(self._batches)
-        self._batches, self.is_open = 0, True
+        self._batches, self.stopping, self._epoch_mark = 0, 0, mark
+        self.is_open = self._loop.is_open = True
         self.meter.tap.receipts.clear()
-        self.meter.send({"event": "epoch", "epoch": self._epoch, "cut": None})
+        self._outbox.pauses.begin_epoch()
+        self._post({"event": "epoch", "epoch": self._epoch, "cut": None})
 
     def begun(self) -> None:
         if self.is_open:
-            self.meter.send({"event": "iterating"})
+            self._post({"event": "iterating"})
 
     def asking(self, iterator: object) -> int:
         """The script wants a batch. Returns the moment."""
+        now, mine = perf_counter_ns(), self._shared.this_thread
         if not self.is_open:  # an iterator carries on after a second one came and went
-            self.begin_epoch()
+            self.begin_epoch(now)
             self.begun()
-        now, mine = perf_counter_ns(), self._process.this_thread
+        mark = self._mark(now)
         self.fetching_from, self.thread = iterator, mine.thread
-        other = None if mine.last_fetcher is self else mine.last_fetcher
+        if mine.last_fetcher:
+            mine.last_fetcher._loop.is_stepping = False
         if self._unfinished:
-            gap = now - self._unfinished[2]
-            if self._is_pause(gap, other):
-                self._write_without_step(gap, other._name if other else None)
-            else:
-                (identity, asked, arrived), self._unfinished = self._unfinished, None
-                self.meter.write(identity, asked, arrived, now, NONE, gap)
-        mine.last_fetcher, mine.streak = self, 1 if other else mine.streak + 1
+            self._finish(self._unfinished, now, mark)
+        mine.streak = mine.streak + 1 if mine.last_fetcher in (self, None) else 1
+        # For the device, the wait for an epoch's first batch begins with iter().
+        mine.last_fetcher, mine.mark = self, mark and (self._epoch_mark or mark)
+        self._epoch_mark = None
         return now
 
     def got(self, identity: Identity, asked: int, arrived: int) -> None:
+        mine = self._shared.this_thread
+        mark = mine.mark and self._shared.clock.mark(arrived, ends_fetch=True)
         if self._unfinished or not self.is_open:  # another thread got one, or ran out, meanwhile
-            self._make_room()
-        self._unfinished = identity, asked, arrived
+            self._make_room(arrived)
+        self._unfinished = Fetched(identity, asked, arrived, mine.mark, mark)
         self._batches += 1
+        if self._shared.clock.blind_spot or not mine.is_main:
+            self._note_blind_spots(mine)
+        self._sampler.step_begins(mine.is_main)
 
-    def end_epoch(self, is_complete: bool) -> None:
+    def dropped(self) -> None:
+        """With `next(iter(loader))`, that is before the step, which ends at the next iter()."""
+        is_habit = self._batches == self._dropped_after and self._batches <= FEW_BATCHES
+        self._dropped_after = self._batches
+        self._is_restarting = is_habit and self._unfinished is not None
+        if not self._is_restarting:
+            self.end_epoch(is_complete=False)
+
+    def end_epoch(self, is_complete: bool, is_restart: bool = False) -> None:
         if not self.is_open:
             return
-        self.is_open, unseen, is_cut = False, 0, not is_complete
-        if self._unfinished:  # the script left the loop, at a moment that nobody saw
-            unseen = perf_counter_ns() - self._unfinished[2]
-            self._write_without_step(None, None)
-        self.meter.send(
+        self.is_open = self._is_restarting = self._loop.is_open = self._loop.is_stepping = False
+        unseen, is_cut = 0, not is_complete
+        if batch := self._take_unfinished():  # the script left the loop, at a moment nobody saw
+            unseen = perf_counter_ns() - batch.arrived
+            self._post(batch)
+        self._post(
             {
                 "event": "epoch_end",
                 "is_cut": is_cut,
                 "is_stopped": is_cut,
+                "is_restart": is_restart,
                 "paused": unseen,
                 "has_more": False,
             }
         )
 
-    def _make_room(self) -> None:
-        if self._unfinished:
-            self._write_without_step(None, None)
+    def _post(self, entry: Fetched | events.FromLoop) -> None:
+        if self._outbox.post(entry):
+            self._shared.waiting.add(self._outbox)
+
+    def _mark(self, now: int) -> Mark | None:
+        shared = self._shared
+        mark = shared.clock.mark(now) if shared.this_thread.is_main else None
+        if shared.waiting:
+            shared.deliver()
+        return mark
+
+    def _take_unfinished(self) -> Fetched | None:
+        batch, self._unfinished = self._unfinished, None
+        return batch
+
+    def _finish(self, batch: Fetched, done: int, mark: Mark | None) -> None:
+        mine, self._unfinished = self._shared.this_thread, None
+        batch.done, batch.done_mark = done, mark
+        if (other := mine.last_fetcher) and other is not self:
+            batch.other_loader = other._name
+            batch.is_interlude = mine.streak > 1 or not other.is_open
+        self._post(batch)
+
+    def _note_blind_spots(self, mine: _ThisThread) -> None:
+        if mine.is_main:
+            self._tell_once("device", self._shared.clock.blind_spot)
+        elif self._batches <= 2:  # a model may go to its device after the first fetch
+            self._tell_once("thread", SIDE_THREAD)
+            self._tell_once("device", blind_spot_of_a_thread())
+
+    def _tell_once(self, about: schema.Unseen, reason: str | None) -> None:
+        if reason and reason not in self._blind_spots:
+            self._blind_spots.add(reason)
+            self._post({"event": "blind_spot", "about": about, "reason": reason})
+
+    def _make_room(self, now: int) -> None:
+        if batch := self._take_unfinished():
+            self._post(batch)
         if not self.is_open:
-            self.begin_epoch()
+            self.begin_epoch(now)
             self.begun()
         if not self._is_shared:
             self._is_shared = True
-            self.meter.send(
-                {"event": "note", "code": "shared_iterator", "message": SHARED_ITERATOR}
-            )
-
-    def _write_without_step(self, pause: int | None, other_loader: str | None) -> None:
-        assert self._unfinished is not None
-        (identity, asked, arrived), self._unfinished = self._unfinished, None
-        self.meter.send({"event": "pause", "duration": pause, "loader_name": other_loader})
-        self.meter.write(identity, asked, arrived, arrived, NONE, NONE)
-
-    def _is_pause(self, gap: int, other: "Observer | None") -> bool:
-        """Another loader's batches belong to the step if they come in every gap, or cost little."""
-        mine = self._process.this_thread
-        is_interlude = other is not None and (mine.streak > 1 or not other.is_open)
-        is_rare, self._had_interlude = is_interlude and not self._had_interlude, is_interlude
-        is_pause = is_rare and not self._steps
-        if self._steps and (is_rare or gap > PAUSE_NS):
-            usual = sorted(self._steps)[len(self._steps) // 2]
-            is_pause = gap > (INTERLUDE_FACTOR if is_rare else PAUSE_FACTOR) * usual
-        if gap > BACK_TO_BACK_NS and not is_rare:
-            self._steps.append(gap)
-        return is_pause
+            self._post({"event": "note", "code": "shared_iterator", "message": SHARED_ITERATOR})

@@ -1,7 +1,7 @@
 """Every event, declared once: what measured processes tell their supervisor, and what the nodes
 that watch them add. Durations are nanoseconds, unless a key says otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypeGuard, get_args
 
 import numpy as np
@@ -11,7 +11,7 @@ from typing_extensions import NotRequired, TypedDict, TypeIs
 from dlprof.records import Json, Record, schema
 
 # Raise it with any change here. Two machines of one job may have different releases.
-VERSION = 1
+VERSION = 2
 
 
 class Stamped(TypedDict, total=False):
@@ -156,10 +156,25 @@ class Pause(OfLoader):
     loader_name: str | None
 
 
+class Period(OfLoader):
+    """Long gaps recur, and are part of the training. The one before was told as a pause."""
+
+    event: Literal["period"]
+    batches: int
+    gap: int
+
+
+class BlindSpot(OfLoader):
+    event: Literal["blind_spot"]
+    about: schema.Unseen
+    reason: str
+
+
 class EpochEnd(OfLoader):
     event: Literal["epoch_end"]
     is_cut: bool
     is_stopped: bool
+    is_restart: NotRequired[bool]  # the loop makes a new iterator every few steps
     paused: int
     has_more: bool
 
@@ -227,6 +242,16 @@ class Lines(OfLoader):
     lines: Sequence[SampledLine]
 
 
+class LoopLines(OfLoader):
+    """Of the main thread, over so many seconds and batches."""
+
+    event: Literal["loop_lines"]
+    seconds: float
+    batches: int
+    blocked_s: float  # of a side thread that fetches
+    lines: Mapping[schema.LoopActivity, Sequence[SampledLine]]
+
+
 class Pickle(OfLoader):
     event: Literal["pickle"]
     pickled: schema.Pickled
@@ -284,9 +309,9 @@ class End(Stamped):
 # fmt: off
 FromLoop = (
     Loader | Pipeline | Cache | Epoch | Iterating | Described | Rows | Pause | EpochEnd | Note
-    | Finished
+    | Period | BlindSpot | Finished
 )
-FromProbe = Stages | Sent | SlowSample | Lines | Pickle | Generators | Fingerprints
+FromProbe = Stages | Sent | SlowSample | Lines | LoopLines | Pickle | Generators | Fingerprints
 Event = (
     FromLoop | FromProbe
     | Hello | Phase | Ready | Leaving | ReadMemory | Write | ScriptSettings | Done

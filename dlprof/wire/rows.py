@@ -12,7 +12,7 @@ NONE = -1
     ARRIVED,  # moment: it had it
     DONE,  # moment: it had finished with it
     TRANSFER,
-    STEP,
+    STEP,  # on the device's clock where IDLE is known
     SAMPLES,
     WORKER,
     MAKING,  # moment: the worker began the batch
@@ -20,6 +20,8 @@ NONE = -1
     RECEIVE,  # unpickling in the main process
     PIN,
     IMAGES,  # 0 unless the batch was described
-) = COLUMNS = range(13)
+    IDLE,  # of the device, during the fetch
+    LAG,  # how far the device was behind the host when the batch arrived
+) = COLUMNS = range(15)
 
 FORMAT = b" ".join([b"%d"] * len(COLUMNS)) + b"\n"

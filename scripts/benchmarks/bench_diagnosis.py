@@ -61,6 +61,8 @@ CASES = {
     "duplicate_samples": (0.01, None, *BRIEF),
     "repeated_randomness": (0.01, None, *BRIEF),
     "same_order": (None, None),
+    "work_in_loop": (None, rate),
+    "slow_pinning": (0.01, rate, *BRIEF),
     "rank_straggler": (0.03, slowest_rank, "ranks=2", *BRIEF),
     "uneven_ranks": (0.02, None, "ranks=2", "measure.epochs=1"),
 }
@@ -102,7 +104,9 @@ def measure(code):
     fixed = ["false", *["true"] * REPEATS]
     if step is None:
         watch = [sys.executable, "-m", "dlprof", "watch", "--out"]
-        return [runs_of([*watch, out := folder(), "faulty.py", each], out)[0] for each in fixed]
+        return [
+            runs_of([*watch, out := folder(), "faulty.py", code, each], out)[0] for each in fixed
+        ]
     overrides += [
         "loader=custom",
         f"loader._target_=faulty.{code}",

@@ -46,18 +46,20 @@ def long_run(batches):
 
 
 if __name__ == "__main__":
+    bare = [sys.executable, SCRIPT, *LOOP]
     rounds = [
-        [step_seconds(each) for each in ([sys.executable, SCRIPT, *LOOP], watch(*LOOP))]
-        for _ in range(5)
+        [step_seconds(each) for each in (bare, watch(*LOOP), watch(*LOOP, "--gpu"))]
+        for _ in range(7)
     ]
-    cost = median(watched - bare for bare, watched in rounds)
-    verdict(cost <= 100e-6, f"watching adds {units.seconds(cost)} a step")
+    for nth, label in enumerate(("", ", timing a GPU or an imitation of one"), start=1):
+        cost = median(times[nth] - times[0] for times in rounds)
+        verdict(cost <= 100e-6, f"watching adds {units.seconds(cost)} a step{label}")
     if traceml := shutil.which("traceml", path=Path(sys.executable).parent):
         theirs = step_seconds(
             [traceml, "run", "--mode=summary", SCRIPT, "--args", *LOOP, "--traceml"]
         )
         show(
-            f"TraceML adds {units.seconds(theirs - median(bare for bare, _ in rounds))} here; it publishes 170 to 580 µs"
+            f"TraceML adds {units.seconds(theirs - median(times[0] for times in rounds))} here; it publishes 170 to 580 µs"
         )
     else:
         show("TraceML publishes 170 to 580 µs; pip install traceml-ai to measure it here")

@@ -396,7 +396,7 @@ def repeated_randomness(fixed):
     return loader(Noisy(), worker_init_fn=reseed if fixed else None)
 
 
-def train_for_epochs(fixed):
+def same_order(fixed):
     """Only a script's own loop can forget set_epoch, so this one is watched."""
     dataset = Items(small, 480)
     sampler = DistributedSampler(dataset, num_replicas=1, rank=0)
@@ -409,6 +409,36 @@ def train_for_epochs(fixed):
             time.sleep(0.01)
         for _batch in val_loader:
             time.sleep(0.005)
+
+
+def augment(sample):
+    compute(3)
+    return sample
+
+
+def work_in_loop(fixed):
+    """Watched too."""
+    dataset = Items(
+        (lambda index: augment(small(index)[0])) if fixed else lambda index: small(index)[0], 800
+    )
+    for batch in loader(dataset):
+        if not fixed:
+            batch = [augment(sample) for sample in batch]
+        time.sleep(0.03)
+
+
+def slow_pinning(fixed):
+    """Without a GPU, pinning is imitated: torch's own thread runs, and copies at 100 MB/s."""
+    if not torch.cuda.is_available():
+        torch.accelerator.is_available = lambda: True
+        torch.accelerator.current_accelerator = lambda **_: torch.device("cpu")
+        torch.accelerator.current_device_index = lambda: 0
+        torch.accelerator.set_device_index = lambda _: None
+        torch.Tensor.pin_memory = lambda self, *_: time.sleep(self.nbytes / 100e6) or self
+    kind = torch.uint8 if fixed else torch.int64
+    return loader(
+        Items(lambda index: torch.full((50_000,), index % 251, dtype=kind)), pin_memory=True
+    )
 
 
 def rank_straggler(fixed):
@@ -451,4 +481,4 @@ class Stream(IterableDataset):
 
 
 if __name__ == "__main__":
-    train_for_epochs(fixed=sys.argv[1] == "true")
+    globals()[sys.argv[1]](fixed=sys.argv[2] == "true")

@@ -13,7 +13,7 @@ from dlprof.wire.rows import NONE
 
 HEADER = {
     "config": {"measure": {"precision": 0.03}},
-    "environment": {"allowed_cores": 2},
+    "environment": {"allowed_cores": 2, "usable_cores": 2},
 }
 FACTS = {"loader_build_s": 0.0, "counted_by": "indices", "probe_problem": None, "notes": []}
 FACTS |= {"probes": False, "warmup": 0, "node": "simulated", "is_stream": False}
@@ -42,7 +42,7 @@ def epoch_rows(start, make_s, step_s, workers, prefetch, batch_size, length, boo
         arrived, step = max(asked, made) + 1e-5, step_s(task)
         hand_out(arrived if workers else arrived + step)
         ns = [round(s * 1e9) for s in (asked, arrived, arrived + step, step, making, made)]
-        yield [0, *ns[:3], 0, ns[3] or NONE, batch_size, worker, *ns[4:], NONE, NONE, 0]
+        yield [0, *ns[:3], 0, ns[3] or NONE, batch_size, worker, *ns[4:], NONE, NONE, 0, NONE, NONE]
         asked = arrived + step
 
 

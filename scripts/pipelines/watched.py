@@ -7,6 +7,8 @@ import time
 import torch
 from torch.utils.data import DataLoader
 
+import gpus
+
 steps, step_s = int(sys.argv[1]), float(sys.argv[2])
 context = None
 if "--traceml" in sys.argv:
@@ -15,6 +17,9 @@ if "--traceml" in sys.argv:
     traceml_ai.init(mode="auto")
     model = torch.nn.Linear(1, 1)
     context = traceml_ai.trace_step
+
+if "--gpu" in sys.argv:
+    gpus.best()
 
 loader = DataLoader(range(8 * (steps + 100)), 8, collate_fn=len)
 batches, spent = iter(loader), 0.0

@@ -7,6 +7,8 @@ import pytest
 
 from dlprof.analysis.derived import refreshed
 from dlprof.analysis.diagnosis import RULES
+from dlprof.analysis.notes import pss_is_rss
+from dlprof.analysis.views import views
 from dlprof.records.run import read_run
 
 from support import STORED, TESTS
@@ -122,6 +124,37 @@ def test_a_cpu_quota_is_named(faulty):
     ]
     first = refreshed(replace(run, records=records)).select("finding")[0]
     assert "CPU quota of 2 cores ran out in 80%" in first["message"]
+
+
+def test_a_busy_host_leaves_a_containers_quota_free(faulty):
+    run = faulty("too_few_workers")
+    pod = run.header["environment"] | {"allowed_cores": 128, "usable_cores": 16}
+    run = edited(edited(run, "run", environment=pod), "result", busy_cores=1.0)
+    assert codes(edited(run, "result", other_busy_cores=90.0))[0] == "too_few_workers"
+    assert codes(edited(run, "result", other_busy_cores=127.0))[0] == "cpu_saturated"
+
+
+def test_the_workers_are_not_blamed_for_the_cores_of_the_step(faulty):
+    run = faulty("cpu_saturated")
+    stepping = [
+        r | {"cpu_s": 1.5 * r["time_s"]} if r.get("role") == "main" else r for r in run.records
+    ]
+    said = [
+        refreshed(r).select("finding")[0]["message"] for r in (run, replace(run, records=stepping))
+    ]
+    assert said[0].startswith("The workers keep")
+    assert said[1].startswith("The training step itself takes")
+
+
+def test_more_workers_are_not_expected_to_beat_pinning(faulty):
+    run = refreshed(faulty("slow_pinning"))
+    assert max(each["samples_per_s"] for each in run.select("prediction")) < 1.1 * run.rate
+
+
+def test_a_pss_that_is_only_the_rss_is_told_of(faulty):
+    run = faulty("hot_spot")
+    sandboxed = edited(run, "memory", pss_bytes=1, rss_bytes=1)
+    assert [bool(pss_is_rss(next(views(each)))) for each in (run, sandboxed)] == [False, True]
 
 
 def test_a_leak_is_graver_the_sooner_memory_runs_out(faulty):

@@ -14,7 +14,7 @@ from dlprof.supervisor.nodes.rank import Rank
 from dlprof.supervisor.nodes.remote import RemoteNode
 from dlprof.supervisor.processes.awake import AwakeClock
 from dlprof.supervisor.trial import Policy
-from dlprof.wire import shared
+from dlprof.wire import rows, shared
 from dlprof.wire.journal import Journal
 
 from simulation import FACTS, HEADER, epoch_rows
@@ -144,7 +144,7 @@ def flowing(tmp_path):
     """A rank whose batches have begun. Its worker has ended, so it is asked for no stack."""
     rank, journal = Rank(0, tmp_path, Measure(stall_seconds=10), origin=0), Journal(tmp_path)
     journal.send({"event": "iterating"})
-    journal.write((b"0 " * 12 + b"0\n") * 3)
+    journal.write(rows.FORMAT % ((0,) * len(rows.COLUMNS)) * 3)
     rank.poll(0)
     return rank
 

@@ -1,9 +1,17 @@
 """An imitation of other systems, which shows that dlprof's own fallbacks work and no more."""
 
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+from torch import distributed
+
+from dlprof.supervisor.nodes import local
+from dlprof.system import machine
+from dlprof.watching.one_rank import run_as_one_rank
 
 from support import QUICK, run, unwrapped
 
@@ -34,5 +42,24 @@ def test_fork_is_refused(elsewhere):
 def test_checkpoints_load_and_nothing_is_passed_off_as_cold(elsewhere, tmp_path):
     done = elsewhere("workload=tensor_load", "workload.end=1MB", f"workload.dir={tmp_path}")
     assert done.code == 0, done.stderr
-    assert {(each["cache"], each["error"]) for each in done.records("load")} == {("warm", None)}
+    assert {each["error"] for each in done.records("load")} == {None}
+    assert "cold" not in {each["cache"] for each in done.records("load")}
     assert "cold" in done.stdout
+
+
+def test_windows_is_not_asked_for_what_only_linux_has(monkeypatch, tmp_path):
+    joined = []
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
+    for name in ("spawn", "start_processes"):
+        monkeypatch.setattr(torch.multiprocessing, name, None)
+    monkeypatch.delattr(distributed, "HashStore")
+    monkeypatch.setattr(distributed, "is_nccl_available", lambda: False)
+    monkeypatch.setattr(
+        distributed, "init_process_group", lambda backend, **_: joined.append(backend)
+    )
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="win32"))
+    run_as_one_rank(Path(__file__), tmp_path, is_distributed=False)
+    distributed.init_process_group("nccl")
+    assert joined == ["gloo"]
+    assert "GLOO_SOCKET_IFNAME" not in os.environ | local._variables(0, range(2), 2)

@@ -14,6 +14,7 @@ DDP = ["ranks=2", "workload=train", "model=tiny", "loader.num_workers=0", "loade
 @pytest.mark.parametrize(("rate", "slowest"), [(50, 1), (99.9, 0), (None, 1)])
 def test_the_slowest_rank_has_the_lowest_rate_or_if_in_step_waits_most(rate, slowest):
     ranks = [{"samples_per_s": 100, "wait_share": 0.8}, {"samples_per_s": rate, "wait_share": 0.1}]
+    ranks = [rank | {"device_idle_share": None} for rank in ranks]
     assert slowest_first(ranks)[0] is ranks[slowest]
 
 

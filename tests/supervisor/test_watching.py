@@ -70,7 +70,7 @@ def test_out_of_order_the_ramp_lasts_until_the_last_worker_has_delivered():
     windows.add(
         np.array(
             [
-                [0, n * second, (n + 1) * second, (n + 1) * second, 0, -1, 1, w, 0, 0, -1, -1, -1]
+                [0, n * second, (n + 1) * second, (n + 1) * second, 0, -1, 1, w, 0, 0, *[-1] * 5]
                 for n, w in enumerate(workers)
             ]
         )

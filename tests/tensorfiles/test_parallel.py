@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import dlprof
 from dlprof.errors import DataError
 from dlprof.system import pagecache
-from dlprof.tensorfiles import contents, parallel, reading
+from dlprof.tensorfiles import contents, parallel
 from dlprof.tensorfiles.header import DTYPES, read_header
 
 KINDS = [kind for kind, (name, _) in DTYPES.items() if hasattr(torch, name)]
@@ -151,33 +151,19 @@ def test_a_file_that_is_not_cached_is_read_directly_or_else_plainly(large, monke
     assert any(direct)
 
 
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        pytest.param(
-            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-        ),
-    ],
-)
-def test_the_staged_path_for_devices_gives_the_same_tensors(large, device):
-    entries = read_header(large[0])
-    offsets, pieces = parallel._layout(entries)
-    with (
-        torch.inference_mode(),
-        parallel.staged(
-            large[0],
-            pieces,
-            torch.empty(entries[-1].end, dtype=torch.uint8, device=device),
-            pin=True,
-        ) as buffer,
-    ):
-        views = {
-            e.name: parallel._view(buffer, at, e, device)
-            for e, at in zip(entries, offsets, strict=True)
-        }
-    assert len(reading.chunks(pieces)) > 8
-    assert contents.digests(views) == large[1]
+def test_the_staged_path_for_devices_gives_the_same_tensors_each_on_its_own(large):
+    with torch.inference_mode():
+        loaded = parallel.load_staged(large[0], read_header(large[0]), torch.device("cpu"), True)
+    assert contents.digests(loaded) == large[1]
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in loaded.values())
+
+
+def test_what_was_loaded_can_be_saved_whole(large, tmp_path):
+    loaded = dlprof.load_tensors(large[0])
+    torch.save(loaded, tmp_path / "again.pt")
+    safetensors.torch.save_file(loaded, tmp_path / "again.safetensors")
+    assert contents.digests(torch.load(tmp_path / "again.pt")) == large[1]
+    assert (tmp_path / "again.safetensors").read_bytes() == large[0].read_bytes()
 
 
 def test_shards_load_from_their_index_or_folder(tmp_path):

@@ -98,3 +98,12 @@ def test_cuda_times_transfers_steps_and_pinning(cli):
     assert done.one("summary")["transfer_mean_s"] > 0
     assert done.one("summary")["step_mean_s"] > 0
     assert done.records("handover")[0]["pin_s"] > 0
+
+
+def test_pinned_memory_counts_beside_the_batches_in_shared_memory(cli):
+    keys = ["loader.num_workers=1", "loader.batch_size=64", "workload.step_time=0.1"]
+    done = cli(*custom("Pins", megabytes=300), *keys, "measure.epochs=1", "measure.max_batches=6")
+    (last,) = [each for each in done.records("usage") if each["moment"] == "end"]
+    before = done.one("summary")["memory_before_bytes"]
+    assert last["shm_bytes"] >= 64 << 20
+    assert last["memory_bytes"] - before >= (290 << 20) + last["shm_bytes"]

@@ -3,12 +3,15 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
 import dlprof
+from dlprof.cli import rerun
+from dlprof.records.run import read_run
 
 from stalled import frozen
 from support import QUICK, Finished, finish, has_record, strays, unwrapped, wait_for
@@ -207,6 +210,45 @@ def test_loaders_that_are_rebuilt_or_used_inside_the_step(tmp_path, cli):
         "workload=overview",
     )
     assert again.one("run")["config"]["loader"]["batch_size"] == 16
+
+
+def test_the_main_threads_lines_are_sampled_behind_a_prefetching_thread(tmp_path):
+    done = watch(tmp_path, "prefetching.py")
+    (line,) = (each for each in done.records("loop_line") if each["function"] == "augment")
+    assert (line["activity"], line["source"].endswith("the work on the data")) == (
+        "data_work",
+        True,
+    )
+    assert done.one("blind_spot")["about"] == "thread"
+    assert done.one("loop")["blocked_s"] > 0
+    assert "prefetching.py:18 in augment" in done.records("finding")[0]["message"]
+    assert "data work in the loop" in done.stderr
+
+
+@pytest.mark.slow
+def test_lightning_starts_no_ranks_of_its_own(cli, tmp_path):
+    (started := tmp_path / "started").mkdir()
+    script = [f"dataset.path={PROGRAMS}/lightning_ranks.py", f"dataset.args=[{started}]"]
+    done = cli("dataset=script", *script, "measure.epochs=1")
+    assert done.code == 0, done.stderr
+    assert len(list(started.iterdir())) == 2  # to read its settings, and for the trial
+
+
+def test_the_script_of_several_ranks_is_asked_for_its_settings_as_one_of_them(cli, tmp_path):
+    """Hugging Face's Trainer multiplies the batch by the GPU count, unless it finds this."""
+    (tmp_path / "t.py").write_text(
+        "import os, torch\n"
+        "size = 2 if 'local_rank'.upper() in os.environ else 16\n"
+        "list(torch.utils.data.DataLoader(range(32), size))"
+    )
+    done = cli("dataset=script", f"dataset.path={tmp_path}/t.py", "ranks=2", "measure.epochs=1")
+    assert [each["batch_size"] for each in done.records("loader")] == [2, 2]
+
+
+def test_a_rerun_has_as_many_ranks_as_were_watched(stored, tmp_path):
+    run = read_run(stored / "schema1/watch")
+    second = run.select("loader", loader=run.summary["loader"])[0] | {"rank": 1}
+    assert rerun._config(replace(run, records=[*run.records, second]), {}).ranks == 2
 
 
 def test_fetch_refuses_a_generator_and_says_that_nothing_was_timed(tmp_path):

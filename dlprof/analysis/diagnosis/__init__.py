@@ -10,14 +10,17 @@ from dlprof.analysis.diagnosis import (
     data,
     handover,
     hangs,
+    loop,
     ranks,
     resources,
     startup,
     work,
 )
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, Rule
-from dlprof.analysis.diagnosis.verdict import unchecked, verdict
+from dlprof.analysis.diagnosis.unchecked import unchecked
+from dlprof.analysis.diagnosis.verdict import gain_of, verdict
 from dlprof.analysis.views import View
+from dlprof.analysis.wall_time import busy_s, runs_within_steps
 from dlprof.records import Record, Unmeasured, schema
 from dlprof.records.run import Run
 
@@ -46,9 +49,11 @@ RULES: tuple[Rule, ...] = (
     startup.large_pickle,
     startup.worker_restart,
     ranks.rank_straggler,
+    loop.work_in_loop,
     capacity.narrow_affinity,
     work.gc_pauses,
     handover.many_tensors,
+    handover.slow_pinning,
     capacity.thread_oversubscription,
     capacity.head_of_line,
     work.slow_collate,
@@ -66,15 +71,17 @@ RULES: tuple[Rule, ...] = (
 def diagnose(run: Run, views: list[View]) -> list[Record]:
     """The `verdict`, `finding` and `unchecked` records. The first view is the headline."""
     first, *others = map(Case.of, views)
-    found = findings(first, RULES)
+    gain = gain_of(first, others, next(iter(run.select(schema.Ceiling)), None))
+    found = _within(gain.whole_run, findings(first, RULES))
     for case in others:
-        is_minor = run.origin.is_real_training
-        found += _minor_findings(case, first) if is_minor else findings(case, RULES)
+        if run.origin.is_real_training:
+            found += _within(gain.whole_run, _minor_findings(case, first))
+        else:
+            found += _within(gain_of(case, [], None).whole_run, findings(case, RULES))
     found.sort(key=lambda each: SEVERITIES.index(each["severity"]))
-    ceiling = next(iter(run.select(schema.Ceiling)), None)
     abstained = [rule.__name__ for rule in RULES if _abstains(rule, first)]
     gaps = [] if first.error else list(unchecked(first, abstained))
-    return [verdict(first, found, ceiling), *found, *gaps]
+    return [verdict(first, found, gain), *found, *gaps]
 
 
 def forecasts(view: View) -> list[schema.Finding]:
@@ -95,6 +102,16 @@ def findings(case: Case, rules: Iterable[Rule]) -> list[schema.Finding]:
                 del found[symptom]
     ranked = sorted(found.items(), key=lambda item: _importance(item[1]))
     return [_record(case, code, finding) for code, finding in ranked]
+
+
+def _within(ceiling: float | None, found: list[schema.Finding]) -> list[schema.Finding]:
+    """No fix can give more than perfect data would."""
+    for each in found:
+        if ceiling and each["speedup"] and each["speedup"] > ceiling:
+            each["speedup"] = ceiling
+            if each["severity"] == "warning" and ceiling < WORTH_A_WARNING:
+                each["severity"] = "info"
+    return found
 
 
 def _abstains(rule: Rule, case: Case) -> bool:
@@ -119,12 +136,12 @@ def _importance(finding: Finding) -> tuple[int, float]:
 def _minor_findings(case: Case, first: Case) -> list[schema.Finding]:
     """Of a watched script's further loader, which costs only its share of the time."""
     found = findings(case, (rule for rule in RULES if rule not in PER_COMMAND))
-    own, whole = (
-        sum(w["duration_s"] for w in each.select(schema.Window)) for each in (case, first)
-    )
+    own, whole = busy_s(case), busy_s(first)
+    if not runs_within_steps(case, first):
+        whole += own
     for each in found:
         if each["speedup"]:
-            each["speedup"] = 1 / (1 - (1 - 1 / each["speedup"]) * own / ((own + whole) or 1))
+            each["speedup"] = 1 / (1 - (1 - 1 / each["speedup"]) * min(1.0, own / (whole or 1)))
     return [each for each in found if (each["speedup"] or WORTH_A_WARNING) >= WORTH_A_WARNING]
 
 

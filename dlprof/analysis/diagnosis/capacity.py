@@ -96,14 +96,18 @@ def cpu_saturated(case: Case) -> Finding | None:
     cpu_s = case.cpu_share * case.sample_s
     cores = units.count(case.cores, "core")
     state = f"The workers keep the {cores} busy"
-    if throttled >= THROTTLED:
+    fix = FAST if case.fast_pipeline else "make samples cheaper, or move transforms to the device"
+    if (stepping := _cores_of_the_step(case)) > case.cores / 3:
+        state = f"The training step itself takes {units.brief(stepping)} of the {cores}"
+        fix = f"give the job more cores, or the step fewer (torch.set_num_threads); or {fix}"
+    elif throttled >= THROTTLED:
         state = f"The CPU quota of {cores} ran out in {units.percent(throttled)} of its periods"
-    elif (others := case.result["other_busy_cores"] or 0.0) > case.cores / 4:
+    elif (others := case.cores_of_others or 0.0) > case.cores / 4:
         state = f"No core is free, and other programs take {units.brief(others)} of the {cores}"
     return case.slowdown(
         case.without(0.5),
         f"{state}, at {units.seconds(cpu_s)} of CPU a sample, so more workers cannot help.",
-        FAST if case.fast_pipeline else "make samples cheaper, or move transforms to the device",
+        fix,
         {"busy_cores": busy, "queued_share": queued, "throttled_share": throttled, "cpu_s": cpu_s},
         overrides=case.fast_pipeline,
         explains=("too_few_workers",),
@@ -222,7 +226,7 @@ def _more_workers(case: Case) -> tuple[int, float] | None:
         or not case.loader["type"]
     ):
         return None
-    free = max(1.0, case.cores - (case.result["other_busy_cores"] or 0.0))
+    free = max(1.0, case.cores - (case.cores_of_others or 0.0))
     setting = replace(model.measured, cores=free)
     best = model.fewest_workers(setting, max(16, REACH * case.workers))
     speedup = best.samples_per_s / model.predict(setting).samples_per_s
@@ -243,9 +247,17 @@ def _is_locked(case: Case) -> bool:
 
 def _busy_cores(case: Case) -> float:
     if case.result["busy_cores"] is not None:
-        return case.result["busy_cores"] + measured(case.result["other_busy_cores"])
+        return case.result["busy_cores"] + measured(case.cores_of_others)
     makers = max(1, case.workers) * case.local_ranks * case.busy_share
     return makers * case.cpu_share
+
+
+def _cores_of_the_step(case: Case) -> float:
+    """What the main processes use beyond taking batches over."""
+    if not (case.model and case.batch_s):
+        return 0.0
+    costs = case.model.costs
+    return max(0.0, costs.consumer_cpu_s - costs.handling_s) / case.batch_s * case.local_ranks
 
 
 def _throttled(case: Case) -> float:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from dlprof import units
+from dlprof.analysis.loss import Loss, loss_of
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import Model
 from dlprof.analysis.views import View
@@ -46,23 +47,22 @@ class Case(View):
     def of(cls, view: View) -> "Case":
         return cls(view.result, view.records, view.header)
 
+    @cached_property
+    def loss(self) -> Loss:
+        return loss_of(self)
+
     @property
     def waiting(self) -> float:
-        return min(0.999, float(self.result["wait_share"] or 0.0))
+        return self.loss.waiting
 
     @property
     def has_step(self) -> bool:
-        return bool((self.result["step_mean_s"] or 0.0) >= SHORTEST_STEP_S)
+        return self.loss.is_behind_a_thread or (self.loss.step_s or 0.0) >= SHORTEST_STEP_S
 
     @property
     def headroom(self) -> float:
+        """What a loader that is never late would give, in the steady state."""
         return 1 / (1 - self.waiting)
-
-    @property
-    def batch_s(self) -> float | None:
-        """From one batch to the next, on one rank."""
-        rate = self.result["samples_per_s"]
-        return self.batch_size * self.result["ranks"] / rate if rate else None
 
     @property
     def sample_s(self) -> float:
@@ -194,7 +194,7 @@ class Case(View):
         return {key: value for key, value in keys.items() if self.is_settable(key)}
 
 
-def place(line: schema.HotLine) -> str:
+def place(line: schema.Line) -> str:
     return f"{units.short_path(line['file'])}:{line['line']} in {line['function']}"
 
 

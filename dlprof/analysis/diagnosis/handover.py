@@ -1,17 +1,21 @@
 """Rules on what it costs to get a batch from a worker to the device."""
 
 import re
+from dataclasses import replace
 
 from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERAL
-from dlprof.analysis.diagnosis.case import FAST, Case, Finding
+from dlprof.analysis.diagnosis.case import FAST, WORTH_A_WARNING, Case, Finding
 from dlprof.analysis.diagnosis.work import LARGE, matching_share
-from dlprof.records import measured
+from dlprof.analysis.model.predict import Model
+from dlprof.records import measured, schema
 
 MANY_STORAGES = 24
 # The share of the waiting that receiving must be, for the count of tensors to matter.
 RECEIVING = 0.3
 WIDE_BYTES, MOSTLY_IMAGES = 2 << 20, 0.7
+# The share of a batch's time that pinning takes, when its one thread is what limits the rate.
+PINNING = 0.6
 WIDENING = re.compile(
     r"to_?tensor|normali[sz]e|to_?dtype|ConvertImageDtype|float(32|64)?\b|double|astype|/ ?255|"
     r"\bmean\b",
@@ -39,6 +43,33 @@ def many_tensors(case: Case) -> Finding | None:
             "wide_dtype",
             "thread_oversubscription",
         ),
+    )
+
+
+def slow_pinning(case: Case) -> Finding | None:
+    """One thread receives and pins every batch, or without workers the training loop does."""
+    handover = case.one(schema.Handover)
+    if not (handover and (pin_s := handover["pin_s"]) and case.batch_s):
+        return None
+    share = min(1.0, pin_s / case.batch_s)
+    if (
+        share < (PINNING if case.workers else LARGE * case.waiting)
+        or case.headroom < WORTH_A_WARNING
+    ):
+        return None
+    speedup = case.with_cheaper_handover(share if case.workers else share / case.waiting)
+    if model := case.model:
+        unpinned = Model(replace(model.costs, pin_s=0.0)).unscaled_rate(model.measured)
+        speedup = min(speedup, unpinned / model.unscaled_rate(model.measured))
+    return case.slowdown(
+        speedup,
+        f"Pinning takes {units.seconds(pin_s)} for each batch of "
+        f"{units.size(handover['batch_bytes'])}, {units.percent(share)} of the time. One thread "
+        "does it for all the workers.",
+        "send fewer and smaller tensors, such as uint8 images; or try "
+        f"{case.typed(pin_memory=False)}",
+        {"pin_s": pin_s, "share": share},
+        explains=(*GENERAL, "head_of_line"),
     )
 
 

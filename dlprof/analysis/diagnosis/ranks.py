@@ -1,16 +1,15 @@
 """Rules on ranks that differ."""
 
-from statistics import fmean, median
+from statistics import median
 
 from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERAL
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
-from dlprof.analysis.ranks import IN_STEP
-from dlprof.records import Json, group, known, measured, schema
+from dlprof.analysis.ranks import lost_share, lost_to_the_slowest
+from dlprof.records import Json, measured, schema
 
 SLOWER = 1.3
 VARIED = 0.4  # a deviation of the time to make a batch, as a share of its mean
-MIN_STEPS = 20
 
 
 def rank_straggler(case: Case) -> Finding | None:
@@ -24,16 +23,25 @@ def rank_straggler(case: Case) -> Finding | None:
     usual_make_s = median(measured(rank["make_mean_s"]) for rank in others)
     evidence: Json
     if make_s >= SLOWER * usual_make_s:
-        usual_wait_s = median(measured(rank["wait_mean_s"]) for rank in others)
-        lost_s = measured(slowest["wait_mean_s"]) - usual_wait_s
         batch_s = case.batch_size / measured(slowest["samples_per_s"])
+        lost_s = _wait_s(case, slowest) - median(_wait_s(case, rank) for rank in others)
+        fix = (
+            f"find what sets rank {slowest['rank']} apart: costlier samples in its shard (shuffle "
+            f"before sharding), or the storage and cores of {slowest['node']}"
+        )
         message = (
             f"Rank {slowest['rank']} takes {units.seconds(make_s)} to make a batch, and the others "
             f"{units.seconds(usual_make_s)}. Ranks that share gradients all wait for it."
         )
         evidence = {"rank": slowest["rank"], "make_s": make_s, "usual_make_s": usual_make_s}
     else:
-        lost_s, batch_s = _lost_to_the_slowest(case), case.batch_s
+        variation = measured(case.result["make_std_s"]) / measured(case.result["make_mean_s"])
+        lost_s = (lost_to_the_slowest(case) or 0.0) if variation >= VARIED else 0.0
+        batch_s = case.batch_s
+        fix = (
+            "no rank is at fault: give all ranks batches of like cost at each step, or more "
+            "workers to ride out the costly ones"
+        )
         message = (
             "Batches differ so much that each step waits for another rank, on average "
             f"{units.seconds(lost_s)} longer than for a typical one."
@@ -45,29 +53,15 @@ def rank_straggler(case: Case) -> Finding | None:
     return Finding(
         "warning" if case.has_step else "info",
         message,
-        "balance the work: shuffle before sharding, or give all ranks batches of like cost at "
-        "each step",
+        fix,
         evidence | {"lost_s": lost_s},
         speedup,
         explains=GENERAL,
     )
 
 
-def _lost_to_the_slowest(case: Case) -> float:
-    """A step's longest wait less its mean wait, for ranks that are in step."""
-    rates = known(rank["samples_per_s"] for rank in case.select(schema.Rank))
-    variation = measured(case.result["make_std_s"]) / measured(case.result["make_mean_s"])
-    if max(rates) > min(rates) * (1 + 2 * IN_STEP) or variation < VARIED:
-        return 0.0
-    batches = (batch for batch in case.select(schema.Batch) if batch["index"] > case.workers)
-    by_step = group(batches, lambda batch: (batch["epoch"], batch["index"]))
-    steps = [step for step in by_step.values() if len(step) == len(rates)]
-    waits = [[batch["wait_s"] for batch in step] for step in steps]
-    # Ranks that are not held together drift apart, and do not end their steps at one moment.
-    ends = [[b["time_s"] + b["wait_s"] + (b["step_s"] or 0) for b in step] for step in steps]
-    if len(steps) < MIN_STEPS or median(max(e) - min(e) for e in ends) > (case.batch_s or 0) / 4:
-        return 0.0
-    return float(fmean(max(each) - fmean(each) for each in waits))
+def _wait_s(case: Case, rank: schema.Rank) -> float:
+    return lost_share(rank) * case.batch_size / measured(rank["samples_per_s"])
 
 
 def uneven_ranks(case: Case) -> Finding | None:

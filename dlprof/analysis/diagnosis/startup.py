@@ -4,6 +4,7 @@ from statistics import median
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
+from dlprof.analysis.loss import restart_cost
 from dlprof.records import measured, schema
 
 LARGE_PICKLE_BYTES = 4 << 20
@@ -36,17 +37,11 @@ def large_pickle(case: Case) -> Finding | None:
 
 
 def worker_restart(case: Case) -> Finding | None:
-    later = [epoch for epoch in case.select(schema.Epoch) if epoch["epoch"]]
-    if (
-        not (later and case.workers and case.epoch_batches)
-        or case.loader["persistent_workers"] is not False
-    ):
+    if any("restarted" in epoch for epoch in case.select(schema.Epoch)):
+        return _new_iterators(case)
+    if (cost := restart_cost(case)) is None:
         return None
-    # Workers that stayed would also need one batch's time to begin an epoch.
-    lost_s = median(epoch["first_batch_s"] for epoch in later) - (case.result["make_p50_s"] or 0)
-    longest = max(case.select(schema.Epoch), key=lambda epoch: epoch["batches"])
-    each_s = (longest["duration_s"] - longest["first_batch_s"]) / longest["batches"]
-    epoch_s = max(0.0, lost_s) + (case.result["make_p50_s"] or 0) + each_s * case.epoch_batches
+    lost_s, epoch_s = cost
     speedup = epoch_s / max(1e-3, epoch_s - lost_s)
     if lost_s < NOTICEABLE_RESTART_S or speedup < NOTICEABLE_SPEEDUP:
         return None
@@ -60,4 +55,21 @@ def worker_restart(case: Case) -> Finding | None:
         speedup,
         case.overrides(persistent_workers=True),
         explains=() if case.result["steady"] else SYMPTOMS_OF_RESTARTS,
+    )
+
+
+def _new_iterators(case: Case) -> Finding | None:
+    epochs = [epoch for epoch in case.select(schema.Epoch) if "restarted" in epoch]
+    batches, lost_s = epochs[0]["batches"], median(epoch["wait_s"] for epoch in epochs)
+    if not case.workers or case.headroom < WORTH_A_WARNING:
+        return None
+    making_s = (case.result["make_mean_s"] or 0.0) / case.workers
+    when = "at every step" if batches == 1 else f"every {batches} steps"
+    return case.slowdown(
+        measured(case.batch_s) / making_s if making_s else case.headroom,
+        f"The loop makes a new iterator {when}, as next(iter(loader)) does. The workers start "
+        f"again each time, which costs {units.seconds(lost_s)}.",
+        "call iter(loader) once, and next() on that at each step",
+        {"restart_s": lost_s, "batches": batches},
+        explains=SYMPTOMS_OF_RESTARTS,
     )

@@ -1,70 +1,115 @@
-"""The sentence that a report begins with, and what the run could not check."""
+"""The sentence that leads a report: how much faster the training would be with perfect data."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case
+from dlprof.analysis.loss import loss_of
+from dlprof.analysis.views import View
+from dlprof.analysis.wall_time import busy_s, evaluations, lost_in_steps_s
 from dlprof.records import schema
 
-# Growth shows only in a run at least this long.
-GROWTH_S = 2.5
-NEED_PROC = (
-    "copy_on_access",
-    "memory_growth",
-    "descriptor_growth",
-    "thread_oversubscription",
-    "narrow_affinity",
-)
+NOTICEABLE = 1.05
+WORTH_NAMING = 0.05  # of the training's time
 
 
-def verdict(
-    case: Case, findings: list[schema.Finding], ceiling: schema.Ceiling | None
-) -> schema.Verdict:
-    is_rated = bool(case.result["samples_per_s"] and case.batch_s)
-    headroom = None
-    if is_rated and case.has_step:
-        headroom = (ceiling["headroom"] if ceiling else None) or case.headroom
+@dataclass(frozen=True)
+class Gain:
+    """What perfect data would give. The factors are None without a step to speed up."""
+
+    lost: float  # the share of the training's time
+    training: float | None
+    whole_run: float | None  # more than that only if evaluation waits for much
+
+
+def gain_of(case: Case, others: Sequence[View], ceiling: schema.Ceiling | None) -> Gain:
+    training_s = busy_s(case)
+    lost = min(0.999, case.loss.total + lost_in_steps_s(case, others) / (training_s or 1))
+    if not (case.batch_s and case.has_step):
+        return Gain(lost, None, None)
+    training = (ceiling["headroom"] if ceiling else None) or 1 / (1 - lost)
+    evaluated = [(busy_s(view), loss_of(view).total) for view in evaluations(case, others)]
+    whole_s = training_s + sum(seconds for seconds, _ in evaluated)
+    left_s = training_s / training + sum(seconds * (1 - share) for seconds, share in evaluated)
+    whole_run = whole_s / left_s
+    return Gain(lost, training, whole_run if whole_run > NOTICEABLE * training else training)
+
+
+def verdict(case: Case, findings: list[schema.Finding], gain: Gain) -> schema.Verdict:
+    is_rated = case.batch_s is not None
     problems = [each for each in findings if each["severity"] != "info" or not case.has_step]
     is_checked = is_rated and case.is_probed and not case.error
-    is_explained = (headroom or 1) < case.usual_headroom
+    is_explained = (gain.whole_run or 1) < case.usual_headroom
     is_healthy = is_checked and not problems and is_explained
-    message = _speed(case, headroom) if is_rated else "The run ended before the loader had a rate."
+    message = _speed(case, gain) if is_rated else "The run ended before the loader had a rate."
     if is_healthy:
         message = f"No problem found. {message}"
-    if is_checked and not is_healthy and not findings:
+    if is_checked and not (is_healthy or findings or case.loss.blind_spot):
         message += " No single cause stands out."
+    least = 0.0 if case.loss.blind_spot else gain.lost
     return {
         "kind": "verdict",
         "message": message,
         "healthy": is_healthy,
-        "wait_share": case.result["wait_share"],
-        "headroom": headroom,
+        "wait_share": gain.lost if is_rated else None,
+        "least_wait_share": least if is_rated else None,
+        "basis": case.loss.basis,
+        "headroom": gain.whole_run,
     }
 
 
-def _speed(case: Case, headroom: float | None) -> str:
-    if headroom is None:
+def _speed(case: Case, gain: Gain) -> str:
+    if gain.training is None or gain.whole_run is None:
         has_key = case.is_settable("workload.step_time")
         hint = " Give yours as workload.step_time=SECONDS." if has_key else ""
         return (
             f"The loader makes a batch every {units.seconds(case.batch_s)}, so a quicker step "
             f"would wait for it.{hint}"
         )
-    waits = f"Training waits for data {units.percent(case.result['wait_share'])} of the time."
-    if headroom >= 1.05:
-        if _is_mostly_receiving(case):
-            waits = f"{waits[:-1]}, mostly to take over batches that are ready."
-        return f"{waits} A perfect loader would make it up to {units.times(headroom)} faster."
+    share, factor = units.percent(gain.lost), units.times(gain.training)
+    if case.loss.blind_spot:
+        said = (
+            f"Training loses between 0% and {share} of its time to data, so perfect data would "
+            f"make it between 1x and {factor} as fast. The true share is unknown: "
+            f"{case.loss.blind_spot}."
+        )
+    elif gain.training >= NOTICEABLE:
+        perfect = "Perfect data" if case.loss.in_loop >= WORTH_NAMING else "A perfect loader"
+        said = f"{_losing(case, gain)}. {perfect} would make it up to {factor} faster."
+    else:
+        said = f"{_losing(case, gain)}.{_room_to_spare(case)}"
+    if gain.whole_run > gain.training:
+        said += (
+            " Evaluation waits for its data too, so the two together could be up to "
+            f"{units.times(gain.whole_run)} faster."
+        )
+    return said
+
+
+def _losing(case: Case, gain: Gain) -> str:
+    loss, share = case.loss, units.percent(gain.lost)
+    if loss.in_loop >= WORTH_NAMING:
+        return (
+            f"Training loses {share} of its time to data, and "
+            f"{units.percent(min(loss.in_loop, gain.lost))} is data work in its own loop"
+        )
+    waits = f"Training waits for data {share} of the time"
+    if loss.basis == "device":
+        waits = f"The GPU is idle for lack of data {share} of the time"
+    if loss.total - loss.waiting >= WORTH_NAMING:
+        return f"{waits}, with the starts of its epochs counted"
+    if gain.training and gain.training >= NOTICEABLE and _is_mostly_receiving(case):
+        return f"{waits}, mostly to take over batches that are ready"
+    return waits
+
+
+def _room_to_spare(case: Case) -> str:
     if not (case.model and case.workers):
-        return waits
+        return ""
     alone = case.model.predict(replace(case.model.measured, step_s=0.0)).samples_per_s
     spare = alone / case.model.predict(case.model.measured).samples_per_s
-    return (
-        f"{waits} The loader could go about {units.times(spare)} as fast."
-        if spare >= 1.1
-        else waits
-    )
+    return f" The loader could go about {units.times(spare)} as fast." if spare >= 1.1 else ""
 
 
 def _is_mostly_receiving(case: Case) -> bool:
@@ -72,35 +117,3 @@ def _is_mostly_receiving(case: Case) -> bool:
     if not (handover and handover["receive_s"] and wait_s) or case.are_workers_the_limit:
         return False
     return handover["receive_s"] > wait_s / 2
-
-
-def unchecked(case: Case, abstained: list[str]) -> Iterator[schema.Unchecked]:
-    """Each has the codes, why they went unchecked, and what would check them."""
-    prefix = case.origin.measure_prefix
-
-    def gap(codes: Iterable[str], reason: str, fix: str) -> schema.Unchecked:
-        return {"kind": "unchecked", "codes": list(codes), "reason": reason, "fix": fix}
-
-    if not case.is_probed:
-        if not case.config("measure").get("probes", True):
-            yield gap([], "anything inside the workers, without probes", f"{prefix}probes=true")
-        return
-    if case.effort["queued_share"] is None:
-        yield gap(NEED_PROC, "this system has no /proc to read them from", "run it on Linux")
-        abstained = [code for code in abstained if code not in NEED_PROC]
-    if abstained:
-        yield gap(abstained, "a figure that they need is missing from this run", "measure again")
-    by_epoch = []
-    if case.workers and not case.loader["persistent_workers"]:
-        by_epoch.append("worker_restart")
-    if case.loader["shuffles"]:
-        by_epoch.append("same_order")
-    if by_epoch and len({epoch["epoch"] for epoch in case.select(schema.Epoch)}) < 2:
-        is_long = (case.loader["length"] or 1000) > 200
-        cut = f" {prefix}max_batches=50" if is_long else ""
-        fix = "watch two epochs" if prefix is None else f"{prefix}epochs=2{cut}"
-        yield gap(by_epoch, "only one epoch ran", fix)
-    times = [reading["time_s"] for reading in case.select(schema.Process)]
-    if times and max(times) - min(times) < GROWTH_S:
-        fix = "watch for longer" if prefix is None else f"{prefix}min_seconds=10"
-        yield gap(["memory_growth", "descriptor_growth"], "the run was too short", fix)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dlprof.analysis.loss import loss_of
 from dlprof.analysis.result import rank_estimates, timed_windows
 from dlprof.analysis.times import histogram_of
 from dlprof.analysis.views import View
@@ -38,6 +39,7 @@ class Costs:
     consumer_cpu_s: float
     handling_s: float  # the consumer's part of the hand-over
     sharing_s: float  # what a worker pays for the shared memory that it collates into
+    pin_s: float  # with receiving, where a thread does both
     transfer_s: float
     batch_bytes: float
     sample_read_bytes: float | None
@@ -72,6 +74,9 @@ def _costs(view: View, effort: schema.Effort, handover: schema.Handover) -> Cost
         handling, sharing = HANDOVER_S + STORAGE_S * storages, size / SHARING_BYTES_PER_S
         worker_cpu = all_threads_cpu + handling + sharing
         consumer_cpu = handling + max(0.0, (main_cpu or 0) - all_threads_cpu)
+    if (pin_s := handover["pin_s"] or 0.0) and setting.workers:
+        pin_s += handover["receive_s"] or 0.0
+        handling = min(handling, HANDOVER_S)
     return Costs(
         measured=setting,
         result=result,
@@ -84,6 +89,7 @@ def _costs(view: View, effort: schema.Effort, handover: schema.Handover) -> Cost
         consumer_cpu_s=consumer_cpu,
         handling_s=handling,
         sharing_s=sharing,
+        pin_s=pin_s,
         transfer_s=result["transfer_mean_s"] or 0.0,
         batch_bytes=size,
         sample_read_bytes=highest([effort["read_bytes"], effort["storage_bytes"]]),
@@ -109,7 +115,7 @@ def _setting(view: View, windows: list[schema.Window]) -> Setting:
         workers=view.workers,
         prefetch=loader["prefetch_factor"] or 2,
         batch_size=sum(w["samples"] for w in windows) / sum(w["batches"] for w in windows),
-        step_s=view.result["step_mean_s"] or 0.0,
+        step_s=loss_of(view).step_s or 0.0,
         cores=view.header["environment"]["usable_cores"],
         ranks=view.local_ranks,
         in_order=loader["in_order"] is not False,

@@ -53,6 +53,10 @@ class Model:
             self._predictions[setting] = self._predict(setting)
         return self._predictions[setting]
 
+    def unscaled_rate(self, setting: Setting) -> float:
+        """In batches a second, for comparing with a model of other costs."""
+        return self._flow(setting).batches_per_s
+
     def fewest_workers(self, setting: Setting, most: int) -> Prediction:
         """The smallest count that is about as fast as any up to `most`."""
         counts = [count for count in WORKER_COUNTS if count <= most]
@@ -98,7 +102,7 @@ class Model:
         costs, size, make = self.costs, self._size(setting), self._make_s(setting)
         consumer_s = setting.step_s + costs.transfer_s * size
         if not setting.workers:
-            return Flow(1 / (make / self._speed(setting, 1) + consumer_s), 0)
+            return Flow(1 / (make / self._speed(setting, 1) + consumer_s + costs.pin_s * size), 0)
         # Larger batches average their samples' times out.
         makes = np.maximum(0.05, 1 + self._spread / size**0.5)
         return flow(
@@ -106,7 +110,7 @@ class Model:
             setting.workers,
             setting.prefetch,
             setting.in_order,
-            consumer_s + costs.handling_s,
+            max(consumer_s + costs.handling_s, costs.pin_s * size),  # a thread pins meanwhile
             functools.cache(functools.partial(self._speed, setting)),
         )
 

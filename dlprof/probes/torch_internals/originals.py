@@ -19,6 +19,7 @@ RELIED_ON = {
     "dataloader._SingleProcessDataLoaderIter._next_data": ("self",),
     "dataloader._MultiProcessingDataLoaderIter._get_data": ("self",),
     "dataloader._MultiProcessingDataLoaderIter._next_data": ("self",),
+    "dataloader._MultiProcessingDataLoaderIter._shutdown_workers": ("self",),
 }
 
 torch_data: Any = torch.utils.data

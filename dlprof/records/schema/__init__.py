@@ -19,10 +19,12 @@ from dlprof.records.schema.workloads import *  # noqa: F403
 Record = (
     Header | Summary | Trial | Loader | Note
     | Result | Rank | Node
-    | Window | Batch | Span | Startup | Epoch | Shape | Pause | Steps | Stall | Cache
+    | Window | Batch | Span | Startup | Epoch | Shape | Pause | Totals | BlindSpot | Steps | Stall
+    | Cache
     | Memory | Process | Usage | Video
-    | Stage | HotLine | SlowSample | Worker | Handover | Effort | Pickle | Fingerprint | Generator
-    | Interim
+    | Stage | HotLine | Loop | LoopLine | SlowSample | Worker | Handover | Effort | Pickle
+    | Fingerprint | Generator | Interim
     | Rung | Loss | Ceiling | Latency | SourceTime | Overview | Load
-    | Verdict | Finding | Forecast | Unchecked | Prediction | WhatIf | Candidate | Recommendation
+    | Verdict | WallTime | Finding | Forecast | Unchecked
+    | Prediction | WhatIf | Candidate | Recommendation
 )

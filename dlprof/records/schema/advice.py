@@ -7,16 +7,36 @@ from typing_extensions import TypedDict
 from dlprof.records.schema.common import Interval, Json, OfLoader, Tried
 
 Severity = Literal["critical", "warning", "info"]
+VerdictBasis = Literal["host", "device", "bounds"]
 
 
 class Verdict(TypedDict):
-    """The sentence that a report leads with."""
+    """The sentence that a report leads with. `wait_share` is the share of the training lost to
+    data; on the basis `bounds`, it is the upper one."""
 
     kind: Literal["verdict"]
     message: str
     healthy: bool
     wait_share: float | None
+    least_wait_share: float | None
+    basis: VerdictBasis | None
     headroom: float | None
+
+
+class WallTime(OfLoader):
+    """Where the whole run's time went. The seven parts add up to `total_s`."""
+
+    kind: Literal["wall_time"]
+    total_s: float
+    start_up_s: float
+    waiting_s: float
+    data_work_s: float
+    step_s: float
+    restarts_s: float
+    evaluation_s: float
+    pauses_s: float
+    samples_per_s: float
+    training_samples_per_s: float | None
 
 
 class Cause(OfLoader):

@@ -22,17 +22,44 @@ class Stage(OfLoader):
     samples: int
 
 
-class HotLine(OfLoader):
-    """A line's share of the sampled time."""
-
-    kind: Literal["hot_line"]
+class Line(TypedDict):
     file: str
     line: int
     function: str
     source: str
     calls: str | None
     share: float
+
+
+class HotLine(OfLoader, Line):
+    """A line's share of the sampled time."""
+
+    kind: Literal["hot_line"]
     sampled_s: float
+
+
+LoopActivity = Literal["step", "data_work", "copy", "waiting"]
+
+
+class Loop(OfLoader):
+    """A watched script's main thread, in seconds a batch. `blocked_s` is of a side thread that
+    fetches."""
+
+    kind: Literal["loop"]
+    sampled_s: float
+    batch_s: float
+    data_work_s: float
+    copy_s: float
+    waiting_s: float
+    blocked_s: float
+
+
+class LoopLine(OfLoader, Line):
+    """A line of that thread, with its share of the time and its seconds a batch."""
+
+    kind: Literal["loop_line"]
+    activity: LoopActivity
+    mean_s: float
 
 
 class SampleTime(TypedDict):
@@ -125,7 +152,18 @@ class Generator(OfRank, GeneratorState):
     worker: int
 
 
-Probed = Stage | HotLine | SlowSample | Handover | Effort | Pickle | Fingerprint | Generator
+Probed = (
+    Stage
+    | HotLine
+    | Loop
+    | LoopLine
+    | SlowSample
+    | Handover
+    | Effort
+    | Pickle
+    | Fingerprint
+    | Generator
+)
 
 
 class Interim(OfLoader):

@@ -54,7 +54,7 @@ class MemoryFigures(TypedDict):
 
 class Result(OfLoader, Rate, BatchTimes, MemoryFigures):
     """One loader in one trial, over all ranks. `samples` and `batches` count all of them, not only
-    the steady ones."""
+    the steady ones. `wait_share` is the host's, in `next()`."""
 
     kind: Literal["result"]
     samples: int
@@ -71,6 +71,7 @@ class Result(OfLoader, Rate, BatchTimes, MemoryFigures):
     iter_s: float | None
     first_batch_s: float | None
     wait_share: float | None
+    device_idle_share: float | None
     busy_cores: float | None
     other_busy_cores: float | None
     ranks: int
@@ -110,6 +111,7 @@ class Rank(OfLoader, Rate, BatchTimes):
     dataset_build_s: float | None
     first_batch_s: float | None
     wait_share: float | None
+    device_idle_share: float | None
 
 
 class Node(OfLoader):

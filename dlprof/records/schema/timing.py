@@ -8,6 +8,7 @@ from dlprof.records.schema.common import OfRank
 
 Phase = Literal["ramp", "body", "tail", "sampling"]
 TimeName = Literal["wait", "transfer", "step", "make"]
+Unseen = Literal["device", "thread"]
 
 
 class StoredHistogram(TypedDict):
@@ -17,7 +18,7 @@ class StoredHistogram(TypedDict):
 
 class Window(OfRank):
     """A stretch of batches in one [phase](method.md#the-steady-state), with the sums of their
-    times."""
+    times. Where a GPU is timed, `duration_s` and `step_s` are on its clock."""
 
     kind: Literal["window"]
     phase: Phase
@@ -35,6 +36,9 @@ class Window(OfRank):
     receive_s: float | None
     pin_s: float | None
     ready_s: float | None
+    idle_s: float | None
+    lag_s: float | None
+    settled: NotRequired[bool]
     lead_start_s: float | None
     lead_end_s: float | None
     worker_busy_s: list[float]
@@ -61,6 +65,7 @@ class Batch(OfRank):
     step_s: float | None
     receive_s: float | None
     pin_s: float | None
+    idle_s: float | None
     views: NotRequired[int]
     images: NotRequired[int]
     shape: NotRequired[list[int]]
@@ -87,7 +92,8 @@ class Startup(OfRank):
 
 
 class Epoch(OfRank):
-    """One epoch. Its memory is read only with `measure.epochs`."""
+    """One epoch. Its memory is read only with `measure.epochs`. `restarted` is one of a loop that
+    makes a new iterator every few steps."""
 
     kind: Literal["epoch"]
     epoch: int
@@ -99,7 +105,9 @@ class Epoch(OfRank):
     iter_s: float | None
     first_batch_s: float
     wait_s: float
+    idle_s: float | None
     complete: bool
+    restarted: NotRequired[bool]
     had_more: NotRequired[bool]
     samples_per_s: float
     images_per_s: float | None
@@ -128,6 +136,29 @@ class Pause(OfRank):
     other_loader: str | None
     count: int
     duration_s: float
+
+
+class Totals(OfRank):
+    """Sums over all batches after start-up, of which `steps` had a step that is known."""
+
+    kind: Literal["totals"]
+    started_s: float
+    ended_s: float
+    epochs: int
+    batches: int
+    samples: int
+    steps: int
+    waiting_s: float
+    step_s: float
+    restarts_s: float
+
+
+class BlindSpot(OfRank):
+    """Why a watched loader's wait may not be the training's."""
+
+    kind: Literal["blind_spot"]
+    about: Unseen
+    reason: str
 
 
 class Steps(OfRank):

@@ -85,7 +85,7 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
     )
     environment.globals.update(
-        kind=lambda block: type(block).__name__, spans=spans, state=words.state
+        kind=lambda block: type(block).__name__, spans=spans, state=words.state, units=units
     )
     return environment.from_string(
         Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")

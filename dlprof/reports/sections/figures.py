@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 
 from dlprof import units
+from dlprof.analysis.loss import loss_of
+from dlprof.analysis.views import view_of
 from dlprof.records import schema
 from dlprof.records.run import Run
+from dlprof.reports import words
 from dlprof.reports.blocks import (
     Block,
     Figure,
@@ -17,7 +20,7 @@ def figures(run: Run) -> Iterator[Block]:
     result = run.result
     if not (result and result["batches"]):
         return
-    interval, step_s = result["samples_per_s_ci95"], result["step_mean_s"]
+    interval, step_s = result["samples_per_s_ci95"], loss_of(view_of(run, result)).step_s
     bounds = units.interval(interval) if interval else ""
     added = result["memory_increase_bytes"]
     rate = "samples/s before tuning" if run.select(schema.Candidate) else "samples/s"
@@ -29,8 +32,8 @@ def figures(run: Run) -> Iterator[Block]:
                 bounds if result["steady"] else "not a steady rate",
             ),
             Figure(
-                units.percent(result["wait_share"]),
-                "waiting for data",
+                words.lost_share(run),
+                "lost to data",
                 f"a step takes {units.seconds(step_s)}" if step_s else "there is no step",
             ),
             Figure(

@@ -26,7 +26,9 @@ def handover(view: View) -> Iterator[Block]:
     if paid := [f"{name} {units.seconds(seconds)}" for name, seconds in costs.items() if seconds]:
         rows.append(("Hand-over", ", ".join(paid) + " a batch"))
     if view.workers and record["queue_depth"] is not None:
-        rows.append(("Queue", f"{units.brief(record['queue_depth'])} batches ready on average"))
+        rows.append(
+            ("Queue", f"{units.count(record['queue_depth'], 'batch', 'batches')} ready on average")
+        )
     yield Facts(rows)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from dlprof import units
+from dlprof.analysis.loss import loss_of
 from dlprof.analysis.views import View
 from dlprof.records import schema
 from dlprof.reports.blocks import (
@@ -33,7 +34,7 @@ def headline(view: View) -> Iterator[Block]:
     rows: list[tuple[str, Cell]] = [("Throughput", rate)]
     if result["images_per_s"]:
         rows.append(("", f"{units.number(result['images_per_s'])} images/s"))
-    rows += [("", _basis(result)), ("Waiting", _waiting(result)), ("Start-up", _start_up(result))]
+    rows += [("", _basis(result)), ("Waiting", _waiting(view)), ("Start-up", _start_up(result))]
     yield Facts([*rows, *_memory(result), *_pauses(view)])
 
 
@@ -45,8 +46,16 @@ def _basis(result: schema.Result) -> str:
     return f"{basis}; mean of {result['repeats']} repeats" if result["repeats"] > 1 else basis
 
 
-def _waiting(result: schema.Result) -> str:
+def _waiting(view: View) -> str:
+    result = view.result
     waiting = f"{units.percent(result['wait_share'])} of the time"
+    if result["device_idle_share"] is not None:
+        idle = units.percent(result["device_idle_share"])
+        return f"the host {waiting}, which leaves the GPU idle for {idle}"
+    if loss_of(view).is_behind_a_thread:
+        return f"{waiting}, in a side thread, which is not the training's wait"
+    if result["ranks"] > 1:
+        waiting += ", on the average rank"
     if result["step_mean_s"] is None and result["transfer_mean_s"] is not None:
         waiting += ", as there is no step (see workload.step_time)"
     return waiting

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 from dlprof import units
-from dlprof.analysis.diagnosis.case import place
 from dlprof.analysis.views import View
 from dlprof.records import schema
+from dlprof.reports import words
 from dlprof.reports.blocks import (
     Block,
     Cell,
-    Span,
     Table,
 )
 from dlprof.reports.section import LoaderSection
@@ -23,17 +22,10 @@ def hot_lines(view: View) -> Iterator[Block]:
         return
     shown = [line for line in lines[:SHOWN] if line["share"] >= LEAST_SHARE] or lines[:1]
     notable = [line for line in lines[:FIRST] if line["share"] >= NOTABLE_SHARE]
-    rows: list[list[Cell]] = [[_described(line), units.percent(line["share"])] for line in shown]
+    rows: list[list[Cell]] = [
+        [words.described(line), units.percent(line["share"])] for line in shown
+    ]
     yield Table(["Hot lines", "share"], rows, first=max(1, len(notable)))
-
-
-def _described(line: schema.HotLine) -> list[Span]:
-    described = [Span(place(line))]
-    if line["source"]:
-        described.append(Span(f"\n  {line['source']}", "soft"))
-    if line["calls"]:
-        described.append(Span(f"\n  calls {line['calls']}", "soft"))
-    return described
 
 
 SECTION = LoaderSection("Hot lines", 60, hot_lines, terminal=("full", "sample"))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dlprof import units
-from dlprof.analysis.ranks import slowest_first
+from dlprof.analysis.ranks import lost_share, slowest_first
 from dlprof.analysis.views import View
 from dlprof.records import schema
 from dlprof.reports import words
@@ -17,7 +17,6 @@ from dlprof.reports.charts import (
     COLOURS,
     amounts,
     axis,
-    errors,
     figure,
     label,
 )
@@ -37,18 +36,20 @@ def ranks(view: View) -> Iterator[Block]:
 
 
 def _chart(found: list[schema.Rank], slowest: int) -> Chart:
+    """Ranks that share gradients have one rate, so it is their waiting that tells them apart."""
     trace = {
         "type": "bar",
         "x": [each["rank"] for each in found],
-        "y": [each["samples_per_s"] for each in found],
-        "error_y": errors(found),
+        "y": [round(100 * lost_share(each), 1) for each in found],
         "hovertext": [
-            f"{label(each['node'])}, waiting {units.percent(each['wait_share'])}" for each in found
+            f"{label(each['node'])}, {words.rate(each, each['steady'])} samples/s" for each in found
         ],
         "marker": {"color": [COLOURS[1 if each["rank"] == slowest else 0] for each in found]},
     }
     x = axis("rank", dtick=max(1, len(found) // 8))
-    return Chart(figure([trace], x, amounts("samples/s")), f"Rank {slowest} is the slowest.")
+    return Chart(
+        figure([trace], x, amounts("waiting for data, %")), f"Rank {slowest} is the slowest."
+    )
 
 
 def _table(ordered: list[schema.Rank]) -> Table:
@@ -65,7 +66,8 @@ def _table(ordered: list[schema.Rank]) -> Table:
 def _cells(rank: schema.Rank) -> list[str]:
     times = rank["first_batch_s"], rank["wait_p50_s"], rank["wait_p95_s"], rank["wait_p99_s"]
     rate = words.rate(rank, rank["steady"])
-    return [rate, units.percent(rank["wait_share"]), *map(units.seconds, times)]
+    waiting = units.percent(lost_share(rank) if rank["samples_per_s"] else None)
+    return [rate, waiting, *map(units.seconds, times)]
 
 
 def _nodes(nodes: list[schema.Node], slowest: str) -> Facts:

@@ -30,8 +30,11 @@ class _Slice(NamedTuple):
 
 
 def timeline(view: View) -> Iterator[Block]:
-    batches = [batch for batch in view.select(schema.Batch) if not batch["rank"]]
-    spans = [span for span in view.select(schema.Span) if not span["rank"]]
+    rank = view.result["slowest_rank"]
+    whose = "" if rank is None else f" of rank {rank}, which the others wait for"
+    rank = view.loader["rank"] if rank is None else rank
+    batches = [batch for batch in view.select(schema.Batch) if batch["rank"] == rank]
+    spans = [span for span in view.select(schema.Span) if span["rank"] == rank]
     if not batches:
         return
     making = [_Slice(s["index"], s["worker"] + 1, s["time_s"], s["duration_s"]) for s in spans]
@@ -52,8 +55,8 @@ def timeline(view: View) -> Iterator[Block]:
     height = min(760, 170 + 30 * len(tracks))
     yield Chart(
         figure([trace for trace in traces if trace["x"]], x, y, height, barmode="overlay"),
-        f"The first {units.count(len(batches), 'batch', 'batches')}. Drag to zoom, or move the "
-        "strip below.",
+        f"The first {units.count(len(batches), 'batch', 'batches')}{whose}. Drag to zoom, "
+        "or move the strip below.",
     )
 
 

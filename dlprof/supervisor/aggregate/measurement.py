@@ -26,6 +26,8 @@ LATE = 0.75
 INTERIM_S, INTERIM_WIDENING = 4.0, 0.25
 # A loader that dlprof does not drive has its lines sampled once it has run for this long.
 SETTLING_S = 1.0
+# In a script's own process, sampling would cost more than a batch that is this quick to make.
+TRIVIAL_S = 250e-6
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,12 @@ class Measurement:
 
     def _is_time_for_lines(self, tallies: list[Tally]) -> bool:
         if not self._policy.drives_loaders:
-            return all(t.active_s > SETTLING_S and not t.windows.is_warming_up for t in tallies)
+            has_settled = all(
+                t.active_s > SETTLING_S and not t.windows.is_warming_up for t in tallies
+            )
+            return has_settled and any(
+                t.has_workers or t.fetching_s > TRIVIAL_S * t.batches for t in tallies
+            )
         if self._measure.epochs is None or not self._wants_lines:
             return False
         is_late = self.batches >= LATE * (self.expected_batches or float("inf"))

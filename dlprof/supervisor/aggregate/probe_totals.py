@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from dlprof.records import ratio, schema
+from dlprof.supervisor.aggregate.loop_totals import LoopTotals
 from dlprof.wire import events
 
 HOT_LINES_KEPT = 20
@@ -54,6 +55,7 @@ class ProbeTotals:
         self._passes: dict[tuple[int, int], dict[tuple[int, int], schema.Fingerprint]] = {}
         self._generators: dict[tuple[int, int], list[schema.GeneratorState]] = {}
         self._pickled: schema.Pickled | None = None
+        self._loop = LoopTotals()
         self.sampled_s = 0.0
 
     def handle(self, event: events.FromProbe) -> None:
@@ -67,6 +69,8 @@ class ProbeTotals:
                 self._add_sample({"kind": "slow_sample", "rank": event["rank"], **event["sample"]})
             case "lines":
                 self._add_lines(event)
+            case "loop_lines":
+                self._loop.add(event)
             case "pickle":
                 self._pickled = self._pickled or event["pickled"]
             case "generators":
@@ -81,8 +85,8 @@ class ProbeTotals:
     def records(self, with_fingerprints: bool = True) -> list[schema.Probed]:
         """All that is known so far."""
         if not self.is_probed:
-            return []
-        found: list[schema.Probed] = [*self._stages(), *self._hot_lines()]
+            return self._loop.records()
+        found: list[schema.Probed] = [*self._stages(), *self._hot_lines(), *self._loop.records()]
         found += sorted(self._slowest.values(), key=lambda each: -each["duration_s"])
         found += [self._handover(), self._effort()]
         if self._pickled:

@@ -7,19 +7,23 @@ from dataclasses import dataclass
 from dlprof.analysis.steady import Estimate, estimate
 from dlprof.records import Record, ratio, schema
 from dlprof.supervisor.aggregate.shapes import Shapes
-from dlprof.supervisor.aggregate.windows import Rows, Windows
+from dlprof.supervisor.aggregate.sums import Sums
+from dlprof.supervisor.aggregate.windows import Rows, Windows, lost
 from dlprof.wire import events
 from dlprof.wire import rows as column
 from dlprof.wire.rows import NONE
 
 # Batches that get records of their own, from the start of the run and of the next two epochs.
 DETAILED_BATCHES = 1000
+DETAILED_PER_RANK = 48  # at least, to see which rank each step waits for
 DETAILED_PER_RESTART = 100
 DETAILED_EPOCHS = 3
 # Every epoch has a record up to here, and ever fewer after it.
 RECORDED_EPOCHS = 1000
 # The latest steps, which a rerun of a watched script replays.
 STEPS_KEPT = 128
+# A prefetching thread that spends this share of a batch's time handing it on has a full queue.
+HELD_UP = 0.1
 
 
 @dataclass
@@ -32,7 +36,10 @@ class _OpenEpoch:
     iter_s: float | None = None
     first_batch_s: float = 0.0
     wait_s: float = 0.0
+    idle_s: float | None = None
     paused_s: float = 0.0
+    last_pause_s: float = 0.0  # after its latest batch
+    is_restart: bool = False
 
 
 class Tally:
@@ -50,11 +57,14 @@ class Tally:
         self._description: schema.Views | None = None  # of the next batch
         self._shapes = Shapes()
         self._pauses: dict[str | None, Counter[str]] = {}  # by the loader that ran meanwhile
-        self.active_s = 0.0
+        self._sums = Sums(starting=max(1, facts["warmup"]))
+        self._is_in_side_thread = False
+        self._next_pause_s = 0.0  # which follows the next row
+        self.active_s = self.fetching_s = 0.0
         self.steps_s: deque[float] = deque(maxlen=STEPS_KEPT)
         self.windows = Windows(self._keep_window, facts["warmup"])
         self.cut: int | None = None
-        self.length = facts["length"]
+        self.length, self.has_workers = facts["length"], bool(announcement["workers"])
         self.batches = self.samples = self.complete_epochs = 0
         self.first_batch_at: float | None = None
         self.last_batch_at = 0.0
@@ -84,11 +94,19 @@ class Tally:
                 self._add_rows(event["rows"], self._epoch)
             case "pause":
                 self._add_pause(event)
+            case "period":
+                self._begin_period(event)
+            case "blind_spot":
+                self._is_in_side_thread |= event["about"] == "thread"
+                self._write(
+                    {"kind": "blind_spot", "about": event["about"], "reason": event["reason"]}
+                )
             case "epoch_end":
                 self.windows.end_epoch(event["is_cut"])
                 is_complete = not event["is_stopped"]
                 self.complete_epochs += is_complete
                 ended_s = event["time_s"] - event["paused"] / 1e9
+                self._stop_workers(ended_s, event.get("is_restart", False))
                 self._end_epoch(ended_s, is_complete, event["has_more"])
             case "finished":
                 self.is_finished = True
@@ -98,6 +116,8 @@ class Tally:
         self.windows.end_epoch(is_cut=True)
         self.windows.flush()
         self._end_epoch(self.last_batch_at, is_complete=False, had_more=False)
+        if self._sums.batches:
+            self._write(self._sums.record())
         for name, sums in self._pauses.items():
             self._write(
                 {
@@ -120,23 +140,61 @@ class Tally:
             self._write({"kind": "startup", "iter_s": epoch.iter_s, "first_batch_s": first_batch_s})
             steps = steps[1:]  # the very first step also compiles and allocates
         self._write_details(rows, epoch)
+        self._sums.add(rows, None if epoch.batches else epoch.iter_s or 0.0)
+        if epoch.idle_s is not None or rows[0, column.IDLE] != NONE:
+            epoch.idle_s = (epoch.idle_s or 0.0) + int(lost(rows).sum()) / 1e9
         if self._description:
             self._shapes.add(self._description, rows[0].tolist())
             epoch.images = (epoch.images or 0) + self._description["images"]
             self._description = None
         samples = int(rows[:, column.SAMPLES].sum())
+        epoch.last_pause_s = self._next_pause_s if len(rows) == 1 else 0.0
+        self._next_pause_s = 0.0
         epoch.batches += len(rows)
         epoch.samples += samples
-        epoch.wait_s += int((rows[:, column.ARRIVED] - rows[:, column.ASKED]).sum()) / 1e9
+        wait_s = int((rows[:, column.ARRIVED] - rows[:, column.ASKED]).sum()) / 1e9
+        epoch.wait_s += wait_s
+        self.fetching_s += wait_s
         self.batches += len(rows)
         self.samples += samples
         self.active_s += int((rows[:, column.DONE] - rows[:, column.ASKED]).sum()) / 1e9
         self.steps_s.extend((steps[steps != NONE][-STEPS_KEPT:] / 1e9).round(6).tolist())
         self.last_batch_at = int(rows[-1, column.DONE]) / 1e9
-        self.windows.add(rows)
+        self._add_to_windows(rows)
+
+    def _add_to_windows(self, rows: Rows) -> None:
+        """A prefetching thread is quicker than the training until it has filled its queue."""
+        if self._is_in_side_thread and not self.windows.is_settled:
+            cycles = rows[:, column.DONE] - rows[:, column.ASKED]
+            held_up = (rows[:, column.STEP] > HELD_UP * cycles).nonzero()[0]
+            if len(held_up):
+                filling, rows = rows[: held_up[0] + 1], rows[held_up[0] + 1 :]
+                self.windows.add(filling)
+                self.windows.settle()
+        if len(rows):
+            self.windows.add(rows)
+
+    def _begin_period(self, event: events.Period) -> None:
+        self.windows.settle(event["batches"])
+        self._sums.steps += 1
+        self._sums.stepping += event["gap"]
+        if sums := self._pauses.get(None):
+            sums.subtract({"count": 1, "nanoseconds": event["gap"]})
+            if not sums["count"]:
+                del self._pauses[None]
+        if self._epoch:
+            self._epoch.paused_s = max(0.0, self._epoch.paused_s - event["gap"] / 1e9)
+
+    def _stop_workers(self, ended_s: float, is_restart: bool) -> None:
+        if (epoch := self._epoch) and epoch.batches:
+            stopping_s = self._sums.end_epoch(ended_s - epoch.last_pause_s)
+            epoch.is_restart = is_restart
+            if is_restart:
+                epoch.wait_s += stopping_s
 
     def _add_pause(self, event: events.Pause) -> None:
         self.windows.restart()
+        self._next_pause_s = (event["duration"] or 0) / 1e9
         if event["duration"] is not None:
             sums = self._pauses.setdefault(event["loader_name"], Counter())
             sums.update(count=1, nanoseconds=event["duration"])
@@ -163,6 +221,7 @@ class Tally:
             "iter_s": epoch.iter_s,
             "first_batch_s": epoch.first_batch_s,
             "wait_s": epoch.wait_s + (epoch.iter_s or 0.0),
+            "idle_s": epoch.idle_s,
             "complete": is_complete,
             "had_more": had_more,
             "samples_per_s": epoch.samples / duration_s,
@@ -171,11 +230,13 @@ class Tally:
             "machine_used_bytes": None,
             "machine_total_bytes": None,
         }
+        if epoch.is_restart:
+            record["restarted"] = True
         self._epoch_records.append(record)
         self._write(record)
 
     def _write_details(self, rows: Rows, epoch: _OpenEpoch) -> None:
-        room = DETAILED_BATCHES * self._detail - self.batches
+        room = max(DETAILED_PER_RANK, DETAILED_BATCHES * self._detail) - self.batches
         if epoch.number < DETAILED_EPOCHS:
             room = max(room, DETAILED_PER_RESTART * self._detail - epoch.batches)
         for index, row in enumerate(rows[: max(0, int(room))].tolist(), start=epoch.batches):
@@ -190,6 +251,7 @@ class Tally:
                 "step_s": _seconds(row[column.STEP]),
                 "receive_s": _seconds(row[column.RECEIVE]),
                 "pin_s": _seconds(row[column.PIN]),
+                "idle_s": _seconds(row[column.IDLE]),
             }
             if row[column.IMAGES] and self._description:
                 batch = {**batch, **self._description}

@@ -21,10 +21,24 @@ WIDENING = 1 / 64
 SEPARATE_EPOCHS = 100
 
 
+def lost(rows: Rows) -> Rows:
+    """What each fetch cost the training: the device's idle time where that is known."""
+    idle = rows[:, column.IDLE]
+    return np.where(idle == NONE, rows[:, column.ARRIVED] - rows[:, column.ASKED], idle)
+
+
+def _durations(rows: Rows) -> Rows:
+    """A host that runs ahead of its device says nothing about the rate."""
+    idle = rows[:, column.IDLE]
+    on_device = np.maximum(1, idle + np.maximum(0, rows[:, column.STEP]))
+    return np.where(idle == NONE, rows[:, column.DONE] - rows[:, column.ASKED], on_device)
+
+
 class _Window:
     def __init__(
         self, phase: schema.Phase, epoch: int, index: int, start: int, lead: float | None
     ) -> None:
+        self.is_settled = False
         self._phase, self._epoch, self._index, self._start = phase, epoch, index, start
         self._lead_start_s = self._lead_end_s = lead
         self.duration = self._batches = self._samples = self._images = 0
@@ -33,7 +47,7 @@ class _Window:
         self._busy = np.zeros(0)
 
     def add(self, rows: Rows, lead: float | None) -> None:
-        self.duration += int((rows[:, column.DONE] - rows[:, column.ASKED]).sum())
+        self.duration += int(_durations(rows).sum())
         self._batches += len(rows)
         self._samples += int(rows[:, column.SAMPLES].sum())
         self._images += int(rows[:, column.IMAGES].sum())
@@ -47,6 +61,8 @@ class _Window:
             "receive": rows[:, column.RECEIVE],
             "pin": rows[:, column.PIN],
             "ready": _leads(rows),
+            "lag": rows[:, column.LAG],
+            "lost": lost(rows),
         }
         for name, values in times.items():
             if len(values := values[values != NONE]):
@@ -60,7 +76,7 @@ class _Window:
         self._busy = busy
 
     def record(self) -> schema.Window:
-        return {
+        record: schema.Window = {
             "kind": "window",
             "phase": self._phase,
             "epoch": self._epoch,
@@ -77,11 +93,14 @@ class _Window:
             "receive_s": self._sums_s.get("receive"),
             "pin_s": self._sums_s.get("pin"),
             "ready_s": self._sums_s.get("ready"),
+            "idle_s": self._sums_s["lost"] if "lag" in self._sums_s else None,
+            "lag_s": self._sums_s.get("lag"),
             "lead_start_s": self._lead_start_s,
             "lead_end_s": self._lead_end_s,
             "worker_busy_s": self._busy.round(6).tolist(),
             "histograms": {name: each.stored() for name, each in self._histograms.items()},
         }
+        return record | {"settled": True} if self.is_settled else record
 
 
 def _leads(rows: Rows) -> Rows:
@@ -113,11 +132,16 @@ class Windows:
         self._last_round = self._pending
         self._aside: schema.Phase | None = None
         self._epoch = self._index = 0
+        self._period: int | None = None
         self.set_shape(workers=0, depth=0, in_order=True)
         self.begin_epoch(0)
 
     def set_shape(self, workers: int, depth: int, in_order: bool) -> None:
         self.round, self._depth, self._in_order = max(1, workers), depth, in_order
+
+    @property
+    def _stride(self) -> int:
+        return self._period or self.round
 
     @property
     def is_warming_up(self) -> bool:
@@ -127,6 +151,7 @@ class Windows:
         self._epoch, self._index = epoch, 0
         self._delivered: set[int] = set()
         self._ramp_end: int | None = None
+        self.is_settled = self._period is not None
 
     def add(self, rows: Rows) -> None:
         if self._first_moment is None:
@@ -155,6 +180,12 @@ class Windows:
         """After a pause, in which the workers have run ahead."""
         self.set_aside(self._aside)
 
+    def settle(self, period: int | None = None) -> None:
+        """The rows so far were too quick to go by. With a period, only whole ones count."""
+        self._fold("ramp", len(self._pending))
+        self.flush()
+        self.is_settled, self._period = True, period or self._period
+
     def flush(self) -> None:
         for phase in list(self._open):
             self._close(phase)
@@ -178,12 +209,14 @@ class Windows:
         else:
             ramp = max(0, self._ramp_end - self._index, self._warmup)
             self._fold("ramp", min(waiting, ramp))
-            self._fold("body", max(0, len(self._pending) - held_back) // self.round * self.round)
+            self._fold(
+                "body", max(0, len(self._pending) - held_back) // self._stride * self._stride
+            )
 
     def _fold(self, phase: schema.Phase, count: int) -> None:
         """Move `count` pending rows into windows, closing those that are wide enough."""
         self._warmup -= count
-        step = self.round if phase == "body" else 1
+        step = self._stride if phase == "body" else 1
         if count and self._epoch < SEPARATE_EPOCHS:
             for other in [name for name in self._open if name != phase]:
                 self._close(other)
@@ -195,9 +228,10 @@ class Windows:
                 leads = map(_least_lead, (self._last_round, rows[: self.round]))
                 lead = max((each for each in leads if each is not None), default=None)
                 self._open[phase] = _Window(phase, self._epoch, self._index, start, lead)
+                self._open[phase].is_settled = self.is_settled
             window = self._open[phase]
             width = max(MIN_WIDTH_NS, (start - (self._first_moment or 0)) * WIDENING)
-            reaching = int(np.searchsorted(rows[:, column.DONE], start + width - window.duration))
+            reaching = int(np.searchsorted(_durations(rows).cumsum(), width - window.duration))
             taken = min(count, (reaching // step + 1) * step)
             self._last_round = np.concatenate([self._last_round, rows[:taken]])[-self.round :]
             window.add(rows[:taken], _least_lead(self._last_round))

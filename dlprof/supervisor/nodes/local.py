@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 
 from dlprof.config.measure import Measure
@@ -14,6 +13,7 @@ from dlprof.supervisor.processes.launch import Launcher, python_module
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.supervisor.resources.vitals import Role
+from dlprof.system.machine import loopback_variables
 from dlprof.wire import events, shared
 
 
@@ -138,7 +138,7 @@ def _variables(rank: int, local: range, ranks: int) -> dict[str, str]:
         return variables
     defaults = {"OMP_NUM_THREADS": "1"} if len(local) > 1 else {}
     if len(local) == ranks:
-        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        defaults |= loopback_variables()
     place = {
         "RANK": rank,
         "WORLD_SIZE": ranks,

@@ -12,6 +12,9 @@ import psutil
 from dlprof.system.procfs import anonymous_bytes, open_files
 
 SHM = "/dev/shm/"
+SEGMENT_PSS = re.compile(rb" /dev/shm/.*?\nPss: +(\d+) kB", re.DOTALL)
+# Telling one kind of shared memory from another takes a second, slower scan.
+WORTH_SORTING_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class ProcessMemory:
     uss: int | None
     shared_pss: int = 0  # the part of PSS that is shared memory
     anonymous: int = 0
+    segment_pss: int = 0  # the part of that in /dev/shm. Pinned memory is shared, but is not there
     written: int | None = None  # private pages that the process has written to
 
     def copied(self, inherited: int | None) -> int | None:
@@ -45,9 +49,18 @@ def scan(process: psutil.Process) -> ProcessMemory | None:
         pss=kib["Pss"] * 1024,
         uss=(kib["Private_Clean"] + kib["Private_Dirty"]) * 1024,
         shared_pss=kib.get("Pss_Shmem", 0) * 1024,
+        segment_pss=_segment_pss(process.pid, kib.get("Pss_Shmem", 0) * 1024),
         anonymous=kib["Anonymous"] * 1024,
         written=kib["Private_Dirty"] * 1024,
     )
+
+
+def _segment_pss(pid: int, shared_pss: int) -> int:
+    if shared_pss < WORTH_SORTING_BYTES:
+        return shared_pss
+    with suppress(OSError):
+        return 1024 * sum(map(int, SEGMENT_PSS.findall(Path(f"/proc/{pid}/smaps").read_bytes())))
+    return shared_pss
 
 
 def _scan_portably(process: psutil.Process) -> ProcessMemory | None:

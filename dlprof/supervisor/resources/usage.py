@@ -35,7 +35,7 @@ class UsageMonitor:
         self._vitals = Vitals(tree, role)
         self._scanned: dict[int, memory.ProcessMemory] = {}
         self._process_peaks: dict[int, int] = {}
-        self._other_shared = 0  # shared memory that is not a segment, such as anonymous mappings
+        self._other_shared = 0  # mapped from /dev/shm, but no batch, such as a dataset's own
         self._peaks = _Totals()
         self._next_scan = self._next_glance = self._next_usage = self._next_detail = 0.0
         self._is_stale = True
@@ -95,7 +95,7 @@ class UsageMonitor:
         if self._is_stale or not readings or any(reading.pss is None for reading in readings):
             return totals
         pss = sum(reading.pss or 0 for reading in readings)
-        mapped = sum(reading.shared_pss for reading in readings)
+        mapped = sum(reading.segment_pss for reading in readings)
         for pid, reading in () if is_scan else self._scanned.items():
             if (anonymous := procfs.anonymous_bytes(pid)) is None:
                 return totals

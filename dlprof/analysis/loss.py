@@ -1,0 +1,129 @@
+"""How much of a training's time is lost to data. The verdict, the gains and a rerun rest on it."""
+
+from dataclasses import dataclass
+from statistics import median
+
+from dlprof.analysis.ranks import lost_share, lost_to_the_slowest
+from dlprof.analysis.views import View
+from dlprof.records import schema
+
+# A main thread that waits for this share of its time has only handed the training to another.
+ONLY_WAITING = 0.97
+# Less than this share of the sampled time shows nothing.
+SEEN = 0.02
+# No copy to a device is slower. What a blocking one takes beyond that is a wait for the device.
+SLOWEST_COPY_BYTES_PER_S = 1e9
+
+
+@dataclass(frozen=True)
+class Loss:
+    """`waiting` and `in_loop` are shares of the steady state. Between bounds, each is the most."""
+
+    waiting: float  # for the loader, on the rank that each step waits for
+    in_loop: float  # data work in the training loop
+    total: float  # of all the training, with the restarts of its epochs
+    step_s: float | None  # as it would be with a loader that is never late
+    basis: schema.VerdictBasis
+    blind_spot: str | None = None  # why only bounds are known
+    is_behind_a_thread: bool = False
+
+
+def loss_of(view: View) -> Loss:
+    unseen = {each["about"]: each["reason"] for each in view.select(schema.BlindSpot)}
+    is_timed = view.result["device_idle_share"] is not None
+    blind_spot = None if is_timed else unseen.get("device")
+    waiting, step_s = _waiting(view), view.result["step_mean_s"]
+    is_behind_a_thread = "thread" in unseen and not _trains_in_its_thread(view)
+    if is_behind_a_thread:
+        if (found := _main_threads_wait(view)) is None:
+            blind_spot = unseen["thread"]
+        else:
+            waiting = found
+    if view.batch_s and (is_behind_a_thread or lost_to_the_slowest(view) is not None):
+        step_s = view.batch_s * (1 - waiting) if step_s else None
+    in_loop = min(1 - waiting, in_loop_s(view) / view.batch_s) if view.batch_s else 0.0
+    total = waiting + in_loop if is_behind_a_thread else _with_restarts(view, waiting, in_loop)
+    basis: schema.VerdictBasis = "bounds" if blind_spot else "device" if is_timed else "host"
+    return Loss(waiting, in_loop, min(0.999, total), step_s, basis, blind_spot, is_behind_a_thread)
+
+
+def true_steps(view: View) -> list[float] | None:
+    """The recorded ones, unless those have the wait for other ranks in them, or are a thread's."""
+    recorded, step_s = view.one(schema.Steps), loss_of(view).step_s
+    if recorded is None:
+        return None
+    return [step_s] if step_s and step_s != view.result["step_mean_s"] else recorded["steps_s"]
+
+
+def in_loop_s(view: View) -> float:
+    """A batch's data work in the loop, less what overlaps with a device that is still busy."""
+    loop, handover = view.one(schema.Loop), view.one(schema.Handover)
+    if loop is None:
+        return 0.0
+    timed = [window for window in view.select(schema.Window) if window["lag_s"] is not None]
+    lag_s = sum(w["lag_s"] or 0.0 for w in timed) / max(1, sum(w["batches"] for w in timed))
+    slowest_copy_s = ((handover and handover["batch_bytes"]) or 0.0) / SLOWEST_COPY_BYTES_PER_S
+    overlapped_s = loop["data_work_s"] - lag_s
+    return max(0.0, min(overlapped_s + loop["copy_s"], max(0.0, overlapped_s) + slowest_copy_s))
+
+
+def slowest_totals(view: View) -> schema.Totals | None:
+    return max(view.select(schema.Totals), key=lambda each: each["waiting_s"], default=None)
+
+
+def waiting_for_ranks(view: View) -> float:
+    """The share that even the slowest rank spends in its steps on the others' late batches."""
+    slowest = max(map(lost_share, view.select(schema.Rank)), default=lost_share(view.result))
+    return max(0.0, _waiting(view) - slowest)
+
+
+def restart_cost(view: View) -> tuple[float, float] | None:
+    """The seconds that restarting the workers takes of a whole epoch, and that epoch's seconds."""
+    epochs = view.select(schema.Epoch)
+    later = [epoch for epoch in epochs if epoch["epoch"]]
+    is_restarted = view.workers and view.loader["persistent_workers"] is False
+    if not (later and is_restarted and view.epoch_batches):
+        return None
+    # Workers that stayed would also need one batch's time to begin an epoch.
+    make_s = view.result["make_p50_s"] or 0
+    lost_s = max(0.0, median(epoch["first_batch_s"] for epoch in later) - make_s)
+    longest = max(epochs, key=lambda epoch: epoch["batches"])
+    each_s = (longest["duration_s"] - longest["first_batch_s"]) / longest["batches"]
+    return lost_s, lost_s + make_s + each_s * view.epoch_batches
+
+
+def _waiting(view: View) -> float:
+    share, ranks = lost_share(view.result), view.select(schema.Rank)
+    if ranks and view.batch_s:
+        share += (lost_to_the_slowest(view) or 0.0) / view.batch_s
+    return min(0.999, max([share, *map(lost_share, ranks)]))
+
+
+def _trains_in_its_thread(view: View) -> bool:
+    """Then the thread that fetches has a step, and it is not one of waiting for a full queue."""
+    loop = view.one(schema.Loop)
+    if loop is None or lost_share(view.result) >= ONLY_WAITING:
+        return False
+    is_main_idle = loop["waiting_s"] >= ONLY_WAITING * loop["batch_s"]
+    return is_main_idle and loop["blocked_s"] < SEEN * loop["batch_s"]
+
+
+def _main_threads_wait(view: View) -> float | None:
+    """That it was not seen to wait counts only if the queue was full."""
+    if (loop := view.one(schema.Loop)) is None:
+        return None
+    waiting, blocked = loop["waiting_s"] / loop["batch_s"], loop["blocked_s"] / loop["batch_s"]
+    return waiting if waiting < ONLY_WAITING and max(waiting, blocked) >= SEEN else None
+
+
+def _with_restarts(view: View, waiting: float, in_loop: float) -> float:
+    """A script that went on to another epoch has shown its whole course, so that is gone by."""
+    steady, totals = waiting + in_loop, slowest_totals(view)
+    if view.origin.is_real_training and totals and totals["epochs"] > 1 and totals["steps"]:
+        step_s = totals["step_s"] * totals["batches"] / totals["steps"]
+        in_steps_s = (in_loop + waiting_for_ranks(view)) * (view.batch_s or 0) * totals["batches"]
+        outside_s = totals["waiting_s"] + totals["restarts_s"]
+        return (outside_s + min(step_s, in_steps_s)) / (outside_s + step_s)
+    if view.result["basis"] != "epochs" and (restart := restart_cost(view)):
+        return 1 - (1 - steady) * (1 - restart[0] / restart[1])
+    return steady

@@ -1,0 +1,128 @@
+"""Finds the line of a stack that its user can change, and names what that line calls."""
+
+import inspect
+import itertools
+import linecache
+import site
+import sys
+import sysconfig
+from collections import defaultdict
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from dlprof.probes.collector import without_collecting
+from dlprof.probes.guard import PACKAGE
+from dlprof.wire import events
+
+OURS, LIBRARY, DATASET_PACKAGE, USER = range(4)
+
+# nn.Module's way to forward(), and the usual insides of decorators.
+GO_BETWEENS = ("_wrapped_call_impl", "_call_impl", "wrapper", "decorate_context")
+
+Place = tuple[CodeType, int, int, str | None]  # code, line, instruction, Python callee
+
+
+def stack_of(frame: FrameType | None) -> list[FrameType]:
+    """The innermost comes first.
+
+    Python 3.11 can collect, and so give up the GIL, halfway through making a frame's object. The
+    other thread may then leave that frame, or deadlock on the list of threads.
+    """
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = without_collecting(getattr, frame, "f_back")
+    return frames
+
+
+class Places:
+    def __init__(self, dataset: Any) -> None:
+        self._package = _package_of(type(dataset))
+        self._origins: dict[str, int] = {}
+        self._libraries = _library_folders()
+
+    def without_ours(self, frames: list[FrameType]) -> list[FrameType]:
+        return [frame for frame in frames if self.origin(frame) != OURS]
+
+    def place(self, frames: list[FrameType]) -> Place:
+        """The innermost frame of the user's code, else of the dataset's package."""
+        chosen = max(frames, key=self.origin)
+        if self.origin(chosen) == LIBRARY:  # such as default_collate: name it, not its insides
+            chosen = frames[-1]
+        callees = frames[: frames.index(chosen)]
+        callee = next((name for inner in reversed(callees) if (name := name_of(inner))), None)
+        line = chosen.f_lineno or chosen.f_code.co_firstlineno
+        return chosen.f_code, line, chosen.f_lasti, callee
+
+    def origin(self, frame: FrameType) -> int:
+        file = frame.f_code.co_filename
+        if file not in self._origins:
+            self._origins[file] = self._classify(file)
+        return self._origins[file]
+
+    def _classify(self, file: str) -> int:
+        path = Path(file)
+        if self._package and path.is_relative_to(self._package):
+            return DATASET_PACKAGE
+        if path.is_relative_to(PACKAGE) or path.parts[-2:] == ("_utils", "fetch.py"):
+            return OURS
+        is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+        is_generated = file.startswith(("<frozen", "<string>", "<__array"))
+        is_library = is_installed or is_generated or any(map(path.is_relative_to, self._libraries))
+        return LIBRARY if is_library else USER
+
+
+def _library_folders() -> list[Path]:
+    torch = Path(inspect.getfile(sys.modules["torch"])).parent
+    return [torch, *map(Path, [sysconfig.get_path("stdlib"), site.getusersitepackages()])]
+
+
+def _package_of(kind: type) -> Path | None:
+    """Where the dataset's class lives, if that is an installed package or dlprof itself."""
+    name = kind.__module__.partition(".")[0]
+    if name == "dlprof":
+        return PACKAGE / "datasets"
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if file is None or not {"site-packages", "dist-packages"} & set(Path(file).parts):
+        return None
+    return Path(file).parent if Path(file).stem == "__init__" else Path(file)
+
+
+def name_of(frame: FrameType) -> str | None:
+    code = frame.f_code
+    if code.co_name in GO_BETWEENS:
+        return None
+    return f"{frame.f_globals.get('__name__')}.{getattr(code, 'co_qualname', code.co_name)}"
+
+
+def describe(places: dict[Place, float]) -> list[events.SampledLine]:
+    seconds: dict[tuple[str, int, str, str, str | None], float] = defaultdict(float)
+    for (code, line, instruction, callee), spent in places.items():
+        source = linecache.getline(code.co_filename, line).strip()[:200]
+        callee = callee or native_callee(code, instruction)
+        seconds[code.co_filename, line, code.co_name, source, callee] += spent
+    return [(*place, spent) for place, spent in seconds.items()]
+
+
+def called_at(code: CodeType, instruction: int) -> str | None:
+    """The text of the call that is running, with its arguments, if it is on one line."""
+    positions: Any = getattr(code, "co_positions", tuple)()  # from Python 3.11
+    line, end_line, start, end = next(
+        itertools.islice(positions, max(0, instruction // 2), None), (None,) * 4
+    )
+    if line is None or line != end_line or start is None:
+        return None
+    text = linecache.getline(code.co_filename, line).encode()[start:end].decode(errors="replace")
+    return text if text.endswith(")") else None
+
+
+def native_callee(code: CodeType, instruction: int) -> str | None:
+    """A native call has no frame, so its name is read from the running expression's text."""
+    text, depth = called_at(code, instruction) or "", 0
+    for position in reversed(range(len(text))):
+        depth += {")": 1, "(": -1}.get(text[position], 0)
+        if depth == 0:
+            name = text[:position]
+            return name if name[-1:].isidentifier() or name[-1:].isdigit() else None
+    return None

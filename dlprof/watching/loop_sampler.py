@@ -1,0 +1,172 @@
+"""Samples the lines of a script's training loop, between one fetch and the next.
+
+It leaves the switch interval alone, so the script cannot tell, and a stretch of pure Python is seen
+only once it has lasted that long.
+"""
+
+import _thread
+import random
+import sys
+import threading
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType
+
+from dlprof.probes.collector import without_collecting
+from dlprof.probes.guard import safely
+from dlprof.probes.places import Place, describe, stack_of
+from dlprof.records import schema
+from dlprof.watching.activities import Activities, Doing, Sighting, doing_natively
+from dlprof.watching.pauses import Pauses
+from dlprof.wire.journal import Journal
+
+# Samples are this far apart at first, and later this share of the time so far.
+PERIOD_S, WIDENING = 0.01, 1 / 500
+# Each sample takes the GIL for a moment, which a loop of quick steps would feel.
+QUICK_STEP_S, QUICK_PERIOD_S = 0.004, 0.04
+REPORT_EVERY_S = 0.5
+# The first steps compile and allocate. After the budget, a long job runs with no thread of ours.
+FIRST_BATCHES = 3
+BUDGET_S = 30.0
+# A sample that is later than this had to wait for the GIL, or for a core.
+LATE_S = 0.001
+
+
+@dataclass
+class Loop:
+    """What an observer shows its sampler."""
+
+    pauses: Pauses
+    is_open: bool = False
+    is_stepping: bool = False
+    is_in_main_thread: bool = True
+    thread: int = 0  # that fetches
+    batches: int = 0
+
+
+@dataclass
+class _Report:
+    batches_before: int
+    seconds: float = 0.0
+    blocked_s: float = 0.0  # of a side thread that fetches
+    places: dict[schema.LoopActivity, dict[Place, float]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(float))
+    )
+
+
+class LoopSampler:
+    """Samples the main thread. Where a side thread fetches, that is the one that may be waiting."""
+
+    def __init__(self, loop: Loop, scratch: Path, loader: int) -> None:
+        self._loop, self._loader = loop, loader
+        self._journal = Journal(scratch)
+        self._activities: Activities | None = None
+        self._left_s = BUDGET_S
+        self._is_alive = False
+        self._report = _Report(0)
+        self._step: list[tuple[Place, Doing | None, float]] = []  # samples of the present one
+        self._after_model: set[Place] = set()
+
+    def step_begins(self, is_in_main_thread: bool) -> None:
+        loop = self._loop
+        loop.batches += 1
+        loop.is_stepping = True
+        if self._left_s <= 0 or loop.batches < FIRST_BATCHES:
+            return
+        loop.thread, loop.is_in_main_thread = threading.get_ident(), is_in_main_thread
+        if not self._is_alive:
+            self._is_alive = True
+            self._activities = self._activities or Activities(_running_code())
+            # Not as a threading.Thread: a script may count those, or join them all.
+            _thread.start_new_thread(safely, (self._run,))
+
+    def _run(self) -> None:
+        """After a fault it counts as alive, so that it is not started again."""
+        loop, jitter = self._loop, random.Random()  # its own stream; the script's must not move
+        self._report, step = _Report(loop.batches), loop.batches
+        last, previous = time.perf_counter(), None
+        while loop.is_open and self._left_s > 0:
+            nap = self._period_s() * jitter.uniform(0.5, 1.5)
+            time.sleep(nap)
+            batches, main, fetcher = self._look()
+            now = time.perf_counter()
+            seconds, late_s, last = now - last, now - last - nap, now
+            # A sample that had to wait for the GIL or a core is let in as the thread leaves its
+            # work, unless it waited so long that Python forced a switch.
+            if previous and LATE_S < late_s < sys.getswitchinterval():
+                self._step.append((previous.place, _doing(previous), late_s))
+                own_s = nap
+            else:
+                own_s = seconds
+            if batches != step:
+                self._end_step(batches)
+                step = batches
+            previous = main
+            if main:
+                self._step.append((main.place, _doing(main), own_s))
+                loop.pauses.saves_checkpoints |= main.doing == "saving"
+            if fetcher and _doing(fetcher) == "waiting":
+                self._report.blocked_s += own_s
+            self._report.seconds += seconds
+            self._left_s -= seconds
+        self._end_step(loop.batches, is_last=True)
+        self._is_alive = False
+
+    def _period_s(self) -> float:
+        sampled_s = BUDGET_S - self._left_s
+        is_quick = sampled_s < QUICK_STEP_S * (self._loop.batches - FIRST_BATCHES)
+        return max(QUICK_PERIOD_S if is_quick else PERIOD_S, sampled_s * WIDENING)
+
+    def _look(self) -> tuple[int, Sighting | None, Sighting | None]:
+        """No frame outlives this call, so the script's objects are freed when they would be."""
+        loop, activities = self._loop, self._activities
+        assert activities is not None
+        batches, is_stepping = loop.batches, loop.is_stepping
+        frames = without_collecting(sys._current_frames)
+        frames.pop(threading.get_ident(), None)  # it would make a cycle that keeps them all
+        main = stack_of(frames.get(threading.main_thread().ident))
+        if loop.is_in_main_thread:
+            return batches, activities.see(main) if is_stepping else None, None
+        fetcher = stack_of(frames.get(loop.thread)) if is_stepping else []
+        return batches, activities.see(main), activities.see(fetcher)
+
+    def _end_step(self, batches: int, is_last: bool = False) -> None:
+        samples, self._step, report = self._step, [], self._report
+        seconds = sum(spent for *_, spent in samples)
+        if self._loop.is_in_main_thread and self._loop.pauses.is_long(round(seconds * 1e9)):
+            samples = []
+            report.seconds -= seconds
+            report.batches_before += 1
+        has_launched = False
+        for place, doing, spent in samples:
+            has_launched = has_launched or doing == "model"
+            if doing == "copy" and has_launched:  # it waits for the work that was just queued
+                self._after_model.add(place)
+            report.places[self._activity(place, doing)][place] += spent
+        if is_last or report.seconds >= REPORT_EVERY_S:
+            self._report = _Report(batches)
+            self._journal.send(
+                {
+                    "event": "loop_lines",
+                    "loader": self._loader,
+                    "seconds": report.seconds,
+                    "batches": max(0, batches - report.batches_before),
+                    "blocked_s": report.blocked_s,
+                    "lines": {name: describe(places) for name, places in report.places.items()},
+                }
+            )
+
+    def _activity(self, place: Place, doing: Doing | None) -> schema.LoopActivity:
+        if doing is None or doing == "model" or doing == "saving" or place in self._after_model:
+            return "step"
+        return doing
+
+
+def _doing(sighting: Sighting) -> Doing | None:
+    return sighting.doing or doing_natively(*sighting.leaf)
+
+
+def _running_code() -> list[CodeType]:
+    return [frame.f_code for frame in stack_of(sys._getframe(1))]

@@ -1,0 +1,142 @@
+"""A watched process's link to its supervisor, and the observers of its loaders."""
+
+import atexit
+import json
+import os
+import threading
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any
+
+from torch import distributed
+
+from dlprof.capture.session import Session
+from dlprof.config.measure import Measure
+from dlprof.probes import guard
+from dlprof.watching.observer import Observer, Shared
+from dlprof.wire import shared
+
+MAX_LOADERS = 64
+
+
+class Process:
+    """A forked child makes its own."""
+
+    _current: "Process | None" = None
+    # For the journal and all observers. None of the user's code is called while it is held.
+    lock = threading.RLock()
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        scratch = Path(os.environ["DLPROF_WATCH"], str(self.pid))
+        scratch.mkdir()
+        shared.open_board(scratch, create=True)
+        session = Session(scratch, Measure())
+        session.say_hello()
+        guard.report_to(scratch)
+        self._shared = Shared(session)
+        self._observers: dict[str, Observer] = {}
+        (scratch / "member.draft").write_text(json.dumps(_place()))
+        os.replace(scratch / "member.draft", scratch / "member.json")
+        atexit.register(guard.safely, self._leave)
+
+    @classmethod
+    def current(cls) -> "Process":
+        with cls.lock:
+            cls._current = cls._current or cls()
+            return cls._current
+
+    @classmethod
+    def forget(cls) -> None:
+        cls._current, cls.lock = None, threading.RLock()
+
+    def begin_epoch(self, name: str, loader: Any, earlier: "Epoch | None" = None) -> "Epoch":
+        """`earlier` is the epoch of an iterator that is about to start again."""
+        began = perf_counter_ns()
+        with self.lock:
+            observer = earlier.observer if earlier else self._free_observer(name)
+            observer.thread, observer.is_starting = threading.current_thread(), True
+        try:
+            announcement = observer.follow(loader)
+            with self.lock:
+                observer.begin_epoch(began, announcement)
+                return Epoch(observer, earlier.identity if earlier else object())
+        finally:
+            observer.is_starting = False
+
+    def _free_observer(self, name: str) -> Observer:
+        """Threads that iterate at the same time each have their own, as if of another loader."""
+        nth, label = 1, name
+        while label in self._observers and self._observers[label].is_taken:
+            nth += 1
+            label = f"{name} (thread {nth})"
+        if label not in self._observers:
+            if len(self._observers) >= MAX_LOADERS:
+                raise RuntimeError(f"only {MAX_LOADERS} different loaders are recorded")
+            self._observers[label] = Observer(self._shared, label)
+        return self._observers[label]
+
+    def _leave(self) -> None:
+        if self.pid == os.getpid():
+            with self.lock:
+                for observer in self._observers.values():
+                    observer.end_epoch(is_complete=False)
+                self._shared.deliver_the_rest()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Process.forget)
+
+
+def _place() -> dict[str, int | None]:
+    if distributed.is_available() and distributed.is_initialized():
+        return {"rank": distributed.get_rank(), "ranks": distributed.get_world_size()}
+    rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return {
+        "rank": int(rank) if rank.isdigit() else None,
+        "ranks": int(ranks) if ranks.isdigit() else None,
+    }
+
+
+class Epoch:
+    """What the hooks call, for one iterator. It takes the lock that keeps threads apart."""
+
+    def __init__(self, observer: Observer, identity: object) -> None:
+        self.observer = observer
+        self.identity = observer.fetching_from = identity  # stands for the iterator
+        self._is_over = False
+
+    def begun(self) -> None:
+        with Process.lock:
+            self.observer.begun()
+
+    def asking(self) -> int | None:
+        """The moment, unless the iterator has run out. For --stop-after, it ends the script."""
+        if self._is_over:
+            return None
+        with Process.lock:
+            asked = self.observer.asking(self.identity)
+            if self.observer.board[shared.STOPPED]:
+                self.observer.end_epoch(is_complete=False)
+                raise SystemExit(0)
+        return asked
+
+    def got(self, batch: Any, asked: int) -> None:
+        arrived, identity = perf_counter_ns(), self.observer.meter.identify(batch)
+        with Process.lock:
+            self.observer.got(identity, asked, arrived)
+
+    def ran_out(self) -> None:
+        if not self._is_over:
+            self._is_over = True
+            with Process.lock:
+                self.observer.end_epoch(is_complete=True)
+
+    def stopped_workers(self, began: int) -> None:
+        self.observer.stopping += perf_counter_ns() - began
+
+    def dropped(self) -> None:
+        """The script has let go of the iterator. In a forked child, that is only a copy."""
+        with Process.lock:
+            if self.observer.is_fetching_from(self.identity):
+                self.observer.dropped()
