@@ -30,6 +30,8 @@ class Loss:
 
 def loss_of(view: View) -> Loss:
     unseen = {each["about"]: each["reason"] for each in view.select(schema.BlindSpot)}
+    if any(window["lag_s"] is not None for window in view.select(schema.Window)):
+        unseen.setdefault("device", "too little of the run was timed on the GPU")
     is_timed = view.result["device_idle_share"] is not None
     blind_spot = None if is_timed else unseen.get("device")
     waiting, step_s = _waiting(view), view.result["step_mean_s"]
@@ -79,8 +81,9 @@ def waiting_for_ranks(view: View) -> float:
 
 def restart_cost(view: View) -> tuple[float, float] | None:
     """The seconds that restarting the workers takes of a whole epoch, and that epoch's seconds."""
-    epochs = view.select(schema.Epoch)
-    later = [epoch for epoch in epochs if epoch["epoch"]]
+    epochs = [each for each in view.select(schema.Epoch) if each["complete"] or each["batches"] > 1]
+    first = min((epoch["epoch"] for epoch in epochs), default=0)  # a peek before it is no epoch
+    later = [epoch for epoch in epochs if epoch["epoch"] > first]
     is_restarted = view.workers and view.loader["persistent_workers"] is False
     if not (later and is_restarted and view.epoch_batches):
         return None

@@ -92,7 +92,7 @@ def _layout(entries: list[Entry]) -> tuple[list[int], list[Piece]]:
 def _view(memory: memoryview, offset: int, entry: Entry) -> torch.Tensor:
     dtype, size = getattr(torch, entry.dtype), entry.end - entry.start
     if size == 0:
-        return torch.empty(entry.shape, dtype=dtype)
+        return torch.empty(entry.shape, dtype=dtype, device="cpu")
     # A storage of its own on the shared memory, so that saving one tensor saves only it.
     flat = torch.frombuffer(memory, dtype=dtype, count=size // entry.item_bytes, offset=offset)
     return flat.view(entry.shape)

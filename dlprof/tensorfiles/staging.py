@@ -24,7 +24,8 @@ def copy_staged(path: Path, targets: list[tuple[int, torch.Tensor]], pin: bool) 
 
     def staging() -> tuple[torch.Tensor, Any]:
         if is_asynchronous:
-            return torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()
+            pinned = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+            return pinned, torch.cuda.Event()
         return torch.frombuffer(allocate(CHUNK_BYTES), dtype=torch.uint8), None
 
     def copy(file: File, piece: Piece) -> None:

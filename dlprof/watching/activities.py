@@ -11,6 +11,7 @@ from dlprof.probes.places import USER, Place, Places, called_at, name_of, native
 from dlprof.records import schema
 
 Doing = schema.LoopActivity | Literal["model", "saving"]
+Clue = Doing | Literal["named"]  # as data work is, which a function of the model may also be
 
 DATA_MODULES = re.compile(
     r"(torchvision\.(transforms|io)|torchaudio\.(transforms|compliance)|albumentations|imgaug|PIL"
@@ -39,29 +40,26 @@ class Activities:
     def __init__(self, loop: Collection[CodeType]) -> None:
         """`loop` has the code that fetches, whose names say nothing about one of its lines."""
         self._places = Places(None)
-        self._known: dict[CodeType, Doing | None] = dict.fromkeys(loop)
+        self._known: dict[CodeType, Clue | None] = dict.fromkeys(loop)
 
     def see(self, frames: list[FrameType]) -> Sighting | None:
-        """The innermost frame comes first, and the first one that tells anything decides."""
+        """The innermost frame comes first."""
         if not (frames := self._places.without_ours(frames)):
             return None
         code, line, instruction, callee = self._places.place(frames)
-        doing = None
-        for frame in frames:
-            kind = self._doing(frame)
-            doing = kind if kind == "saving" else doing or kind
+        doing = _decided([clue for frame in frames if (clue := self._clue(frame))])
         for frame in takewhile(lambda frame: frame.f_code is not code, frames):
-            if doing in ("data_work", "copy") and self._doing(frame) == doing:
+            if doing in ("data_work", "copy") and self._clue(frame) == doing:
                 callee = name_of(frame)  # in the end the outermost, which is what was asked for
         leaf = frames[0]
         return Sighting((code, line, instruction, callee), doing, (leaf.f_code, leaf.f_lasti))
 
-    def _doing(self, frame: FrameType) -> Doing | None:
+    def _clue(self, frame: FrameType) -> Clue | None:
         if frame.f_code not in self._known:
             self._known[frame.f_code] = self._classify(frame)
         return self._known[frame.f_code]
 
-    def _classify(self, frame: FrameType) -> Doing | None:
+    def _classify(self, frame: FrameType) -> Clue | None:
         code, name = frame.f_code, name_of(frame) or ""
         own_name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
         if SAVING.search(name):
@@ -71,10 +69,22 @@ class Activities:
         if COPYING.search(name):
             return "copy"
         if self._places.origin(frame) == USER and _is_data_work(own_name):
-            return "data_work"
+            is_a_network = code.co_name == "forward" and "transform" in own_name.lower()
+            return "model" if is_a_network else "named"
         if code.co_name in ("forward", "backward") or MODEL_MODULES.match(name):
             return "model"
         return "waiting" if BLOCKING.match(name) else None
+
+
+def _decided(clues: list[Clue]) -> Doing | None:
+    """The innermost one decides, unless it is only a name inside the model."""
+    if not clues:
+        return None
+    if "saving" in clues:
+        return "saving"
+    if (first := clues[0]) != "named":
+        return first
+    return "model" if "model" in clues else "data_work"
 
 
 def _is_data_work(name: str) -> bool:

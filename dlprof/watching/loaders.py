@@ -42,6 +42,8 @@ def attach() -> None:
     torch_internals.hook("dataloader._BaseDataLoaderIter.__next__", _next_hook, for_good)
     if not torch_internals.incompatibility():
         torch_internals.route(_current_tap, for_good)
+        # A script's own __iter__ may go straight to this, and never to DataLoader's.
+        torch_internals.hook("DataLoader._get_iterator", _iter_hook, for_good)
         stop = "dataloader._MultiProcessingDataLoaderIter._shutdown_workers"
         torch_internals.hook(stop, _stopping_hook, for_good)
     if hasattr(os, "register_at_fork"):

@@ -42,6 +42,7 @@ class Loop:
     is_open: bool = False
     is_stepping: bool = False
     is_in_main_thread: bool = True
+    is_on_gpu: bool = False
     thread: int = 0  # that fetches
     batches: int = 0
 
@@ -69,13 +70,14 @@ class LoopSampler:
         self._step: list[tuple[Place, Doing | None, float]] = []  # samples of the present one
         self._after_model: set[Place] = set()
 
-    def step_begins(self, is_in_main_thread: bool) -> None:
+    def step_begins(self, is_in_main_thread: bool, is_on_gpu: bool) -> None:
         loop = self._loop
         loop.batches += 1
         loop.is_stepping = True
         if self._left_s <= 0 or loop.batches < FIRST_BATCHES:
             return
         loop.thread, loop.is_in_main_thread = threading.get_ident(), is_in_main_thread
+        loop.is_on_gpu = is_on_gpu
         if not self._is_alive:
             self._is_alive = True
             self._activities = self._activities or Activities(_running_code())
@@ -142,7 +144,10 @@ class LoopSampler:
         has_launched = False
         for place, doing, spent in samples:
             has_launched = has_launched or doing == "model"
-            if doing == "copy" and has_launched:  # it waits for the work that was just queued
+            # A copy then waits for the work that was just queued, and other work overlaps with it.
+            if has_launched and (
+                doing == "copy" or (doing == "data_work" and self._loop.is_on_gpu)
+            ):
                 self._after_model.add(place)
             report.places[self._activity(place, doing)][place] += spent
         if is_last or report.seconds >= REPORT_EVERY_S:

@@ -18,8 +18,10 @@ from dlprof.watching.loop_sampler import Loop, LoopSampler
 from dlprof.watching.outbox import Fetched, Outbox
 from dlprof.wire import events
 
-# A loop that twice drops its iterator after so few batches makes a new one as part of its step.
-FEW_BATCHES = 16
+# A loop that drops so many iterators in a row, after so few batches, makes one for each step.
+HABIT, FEW_BATCHES = 3, 16
+# A first fetch that follows iter() within this time is one wait with it.
+AT_ONCE_NS = 5_000_000
 
 OWN_ITER = (
     "{} has an __iter__ of its own, which dlprof leaves as it is. The figures are those of the "
@@ -82,6 +84,7 @@ class Observer:
         self._epoch = self._batches = 0  # an iter() that fetched nothing is no epoch
         self._epoch_mark: Mark | None = None
         self._dropped_after = 0  # the batches of the latest iterator that was let go of
+        self._drops = self._begun = 0
         self.stopping = 0  # the time that this epoch's workers took to stop
         self.fetching_from: object = None  # tells the open epoch's iterator from earlier ones
         self.thread = threading.current_thread()  # that used it last
@@ -139,6 +142,7 @@ class Observer:
 
     def begun(self) -> None:
         if self.is_open:
+            self._begun = perf_counter_ns()
             self._post({"event": "iterating"})
 
     def asking(self, iterator: object) -> int:
@@ -154,9 +158,9 @@ class Observer:
         if self._unfinished:
             self._finish(self._unfinished, now, mark)
         mine.streak = mine.streak + 1 if mine.last_fetcher in (self, None) else 1
-        # For the device, the wait for an epoch's first batch begins with iter().
-        mine.last_fetcher, mine.mark = self, mark and (self._epoch_mark or mark)
-        self._epoch_mark = None
+        if mark and self._epoch_mark and now - self._begun < AT_ONCE_NS:
+            mark = self._epoch_mark
+        mine.last_fetcher, mine.mark, self._epoch_mark = self, mark, None
         return now
 
     def got(self, identity: Identity, asked: int, arrived: int) -> None:
@@ -168,11 +172,12 @@ class Observer:
         self._batches += 1
         if self._shared.clock.blind_spot or not mine.is_main:
             self._note_blind_spots(mine)
-        self._sampler.step_begins(mine.is_main)
+        self._sampler.step_begins(mine.is_main, is_on_gpu=mark is not None)
 
     def dropped(self) -> None:
         """With `next(iter(loader))`, that is before the step, which ends at the next iter()."""
-        is_habit = self._batches == self._dropped_after and self._batches <= FEW_BATCHES
+        self._drops = self._drops + 1 if self._batches == self._dropped_after else 1
+        is_habit = self._drops >= HABIT and self._batches <= FEW_BATCHES
         self._dropped_after = self._batches
         self._is_restarting = is_habit and self._unfinished is not None
         if not self._is_restarting:

@@ -10,6 +10,8 @@ from dlprof.watching.pauses import Pauses
 from dlprof.wire import events
 from dlprof.wire.rows import NONE
 
+NOT_REACHED = "the GPU was still at work on some batches when its timing ended"
+
 
 @dataclass(slots=True)
 class Fetched:
@@ -35,6 +37,7 @@ class Outbox:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._waiting: deque[Fetched | events.FromLoop] = deque()
+        self._has_given_up = False
         self.pauses = Pauses()
 
     @property
@@ -58,6 +61,9 @@ class Outbox:
             if isinstance(entry, Fetched) and entry.is_pending and not is_giving_up:
                 return
             self._waiting.popleft()
+            if isinstance(entry, Fetched) and entry.is_pending and not self._has_given_up:
+                self._has_given_up = True
+                self._meter.send({"event": "blind_spot", "about": "device", "reason": NOT_REACHED})
             if isinstance(entry, Fetched):
                 self._write(entry)
             else:
@@ -76,7 +82,7 @@ class Outbox:
 
     def _write_with_gap(self, batch: Fetched, gap: int, idle: int, lag: int) -> None:
         pauses, period = self.pauses, self.pauses.period
-        if pauses.is_pause(gap, batch.is_interlude, idle != NONE):
+        if pauses.is_pause(gap, batch.is_interlude):
             self._write_without_step(batch, gap, idle, lag)
             return
         if pauses.period and not period:

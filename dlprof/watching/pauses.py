@@ -9,8 +9,8 @@ PAUSE_FACTOR = 8
 INTERLUDE_FACTOR = 2
 # Shorter gaps are those of batches fetched together, as for gradient accumulation.
 BACK_TO_BACK_NS = 200_000
-# Long gaps that recur within this many batches are the host waiting for a device that it had run
-# ahead of. They are alike if they differ by less than this factor.
+# Long gaps that recur within this many batches are part of the training: a sync, or the step after
+# batches that were accumulated. They are alike if they differ by less than this factor.
 LONGEST_PERIOD = 200
 ALIKE = 3
 
@@ -19,7 +19,7 @@ class Pauses:
     def __init__(self) -> None:
         self.period: int | None = None  # in batches, of the long gaps that are part of training
         self.long_gap = 0  # the one before the period was known, which was taken for a pause
-        self.saves_checkpoints = False  # so long gaps may recur without being syncs
+        self.saves_checkpoints = False  # so long gaps may recur without being steps
         self._steps: deque[int] = deque(maxlen=64)
         self._had_interlude = False
         self._since_long = 0  # gaps after the latest long one
@@ -32,15 +32,14 @@ class Pauses:
     def is_long(self, gap: int) -> bool:
         return gap > PAUSE_NS and bool(self._steps) and gap > PAUSE_FACTOR * self._usual()
 
-    def is_pause(self, gap: int, is_interlude: bool, is_on_device: bool) -> bool:
-        """Another loader's batches belong to the step if they come in every gap, or cost little.
-        On the device's own clock, a sync makes no gap longer."""
+    def is_pause(self, gap: int, is_interlude: bool) -> bool:
+        """Another loader's batches belong to the step if they come in every gap, or cost little."""
         is_rare, self._had_interlude = is_interlude and not self._had_interlude, is_interlude
         if is_rare:
             return not self._steps or gap > INTERLUDE_FACTOR * self._usual()
         self._since_long += 1
         is_long = gap > PAUSE_NS and self.is_long(gap)
-        is_pause = is_long and (is_on_device or not self._is_periodic(gap))
+        is_pause = is_long and not self._is_periodic(gap)
         if gap > BACK_TO_BACK_NS:
             self._steps.append(gap)
         return is_pause

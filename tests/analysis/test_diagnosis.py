@@ -130,8 +130,9 @@ def test_a_busy_host_leaves_a_containers_quota_free(faulty):
     run = faulty("too_few_workers")
     pod = run.header["environment"] | {"allowed_cores": 128, "usable_cores": 16}
     run = edited(edited(run, "run", environment=pod), "result", busy_cores=1.0)
-    assert codes(edited(run, "result", other_busy_cores=90.0))[0] == "too_few_workers"
-    assert codes(edited(run, "result", other_busy_cores=127.0))[0] == "cpu_saturated"
+    for others, idle in ((90.0, 15), (120.0, 7)):
+        first = refreshed(edited(run, "result", other_busy_cores=others)).select("finding")[0]
+        assert (first["code"], first["evidence"]["idle_cores"]) == ("too_few_workers", idle)
 
 
 def test_the_workers_are_not_blamed_for_the_cores_of_the_step(faulty):

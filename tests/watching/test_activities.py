@@ -50,6 +50,15 @@ class Augment(torch.nn.Module):
         return sight()
 
 
+def fourier_transform():
+    return sight()
+
+
+class TransformNet(torch.nn.Module):
+    def forward(self, inner=sight):
+        return inner()
+
+
 def transform_and_predict():
     return Transformer()()
 
@@ -64,6 +73,8 @@ def transform_and_predict():
         (mixup_step, None),
         (Transformer(), "model"),
         (transform_and_predict, "model"),
+        (TransformNet(), "model"),
+        (lambda: TransformNet()(fourier_transform), "model"),
         (batch_to_device, "copy"),
         (save_checkpoint, "saving"),
     ],

@@ -42,10 +42,11 @@ class Script:
         gpu = kind(lambda: self.seconds, self.sleep)
         return gpu.install(self._patch.setattr) if kind is Imitation else gpu
 
-    def batches(self, wait_s, count=200, name="train", iter_s=0.0):
+    def batches(self, wait_s, count=200, name="train", iter_s=0.0, meanwhile=lambda: None):
         epoch = self.process.begin_epoch(name, None)
         self.sleep(iter_s)
         epoch.begun()
+        meanwhile()
         try:
             for nth in range(count):
                 asked = epoch.asking()
@@ -123,12 +124,53 @@ def test_a_checkpoint_is_still_a_pause_on_a_gpu(script):
     gpu = script.gpu()
     for nth in script.batches(0.001):
         gpu.launch(0.05)
-        if nth % 50 == 0:
+        if nth in (20, 70, 90, 150):
             gpu.sync()
             script.sleep(2)
     run = script.run()
     assert [pause["count"] for pause in run.select("pause")] == [4]
     assert run.rate == pytest.approx(160, rel=0.01)
+
+
+def test_the_step_after_accumulated_batches_is_no_pause(script):
+    gpu = script.gpu()
+    for nth in script.batches(0.003):
+        script.sleep(0.001)
+        if nth % 4 == 0:
+            gpu.launch(0.384)
+            gpu.sync()
+    run = script.run()
+    assert (run.rate, run.select("pause")) == (pytest.approx(80, rel=0.01), [])
+    assert verdict(run)["wait_share"] == pytest.approx(0.03, abs=0.005)
+
+
+@pytest.mark.parametrize("peeks", [1, 2])
+def test_a_peek_before_the_training_is_start_up(script, peeks):
+    for _ in range(peeks):
+        next(script.batches(0.001, iter_s=2))
+    script.sleep(2)
+    for _ in script.batches(0.001, iter_s=2):
+        script.sleep(0.019)
+    run = script.run()
+    assert verdict(run)["wait_share"] == pytest.approx(0.05, abs=0.005)
+    assert run.select("wall_time")[0]["start_up_s"] == pytest.approx(5.02 + 2 * peeks, abs=0.02)
+
+
+def test_work_on_the_gpu_between_iter_and_the_first_fetch_is_no_idle_time(script):
+    gpu = script.gpu()
+    for _ in range(3):
+        for _ in script.batches(0.001, count=20, meanwhile=lambda: (gpu.launch(1), gpu.sync())):
+            gpu.launch(0.05)
+            gpu.sync()
+    assert verdict(script.run())["wait_share"] == pytest.approx(0.02, abs=0.005)
+
+
+def test_a_gpu_that_was_too_far_behind_to_time_gives_bounds(script):
+    gpu = script.gpu()
+    for _ in script.batches(0.001, count=10):
+        gpu.launch(0.05)
+        script.sleep(0.001)
+    assert verdict(script.run())["basis"] == "bounds"
 
 
 def test_batches_that_the_device_never_reached_are_counted_and_left_out_of_the_rate(script):

@@ -251,6 +251,16 @@ def test_a_rerun_has_as_many_ranks_as_were_watched(stored, tmp_path):
     assert rerun._config(replace(run, records=[*run.records, second]), {}).ranks == 2
 
 
+def test_a_scripts_own_iter_that_passes_dataloaders_by_is_still_seen(tmp_path):
+    program = (
+        "import torch\n"
+        "class Own(torch.utils.data.DataLoader):\n"
+        "    def __iter__(self): yield from self._get_iterator()\n"
+        "list(Own(range(12), 4))"
+    )
+    assert watch(tmp_path, "--", sys.executable, "-c", program).one("summary")["samples"] == 12
+
+
 def test_fetch_refuses_a_generator_and_says_that_nothing_was_timed(tmp_path):
     done = watch(
         tmp_path,

@@ -48,8 +48,8 @@ def _against_steady(whole: schema.WallTime, outside: dict[str, float], run: Run)
     training = whole["training_samples_per_s"]
     if training and abs(training / steady - 1) > APART:
         said += (
-            f" All the epochs' batches came at {units.number(training)} samples/s; the throughput "
-            "leaves out each epoch's start and end, and the time in which lines were sampled."
+            f" All the epochs' batches came at {units.number(training)} samples/s, and the "
+            "throughput rests on only some of them, without the epochs' starts and ends."
         )
     return said
 

@@ -107,7 +107,10 @@ class Tally:
                 self.complete_epochs += is_complete
                 ended_s = event["time_s"] - event["paused"] / 1e9
                 self._stop_workers(ended_s, event.get("is_restart", False))
+                is_a_peek = not (is_complete or self._sums.batches or event.get("is_restart"))
                 self._end_epoch(ended_s, is_complete, event["has_more"])
+                if is_a_peek:  # such as next(iter(loader)) before training, which is still to start
+                    self._sums = Sums(starting=max(1, self._sums.starting))
             case "finished":
                 self.is_finished = True
 

@@ -38,7 +38,7 @@ class _Window:
     def __init__(
         self, phase: schema.Phase, epoch: int, index: int, start: int, lead: float | None
     ) -> None:
-        self.is_settled = False
+        self.is_settled, self._is_on_device = False, True
         self._phase, self._epoch, self._index, self._start = phase, epoch, index, start
         self._lead_start_s = self._lead_end_s = lead
         self.duration = self._batches = self._samples = self._images = 0
@@ -52,6 +52,7 @@ class _Window:
         self._samples += int(rows[:, column.SAMPLES].sum())
         self._images += int(rows[:, column.IMAGES].sum())
         self._lead_end_s = lead
+        self._is_on_device &= bool((rows[:, column.IDLE] != NONE).all())
         made = rows[rows[:, column.WORKER] != NONE]
         times = {
             "wait": rows[:, column.ARRIVED] - rows[:, column.ASKED],
@@ -93,7 +94,7 @@ class _Window:
             "receive_s": self._sums_s.get("receive"),
             "pin_s": self._sums_s.get("pin"),
             "ready_s": self._sums_s.get("ready"),
-            "idle_s": self._sums_s["lost"] if "lag" in self._sums_s else None,
+            "idle_s": self._sums_s["lost"] if self._is_on_device else None,
             "lag_s": self._sums_s.get("lag"),
             "lead_start_s": self._lead_start_s,
             "lead_end_s": self._lead_end_s,
