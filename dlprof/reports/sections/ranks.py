@@ -87,4 +87,4 @@ def _nodes(nodes: list[schema.Node], slowest: str) -> Facts:
     return Facts(rows)
 
 
-SECTION = LoaderSection("Ranks", 20, ranks)
+SECTION = LoaderSection("Ranks", 20, ranks, is_wide=True)

@@ -8,7 +8,7 @@ from dlprof.analysis.steady import Estimate, estimate
 from dlprof.records import Record, ratio, schema
 from dlprof.supervisor.aggregate.shapes import Shapes
 from dlprof.supervisor.aggregate.sums import Sums
-from dlprof.supervisor.aggregate.windows import Rows, Windows, lost
+from dlprof.supervisor.aggregate.windows import Rows, Windows
 from dlprof.wire import events
 from dlprof.wire import rows as column
 from dlprof.wire.rows import NONE
@@ -36,7 +36,7 @@ class _OpenEpoch:
     iter_s: float | None = None
     first_batch_s: float = 0.0
     wait_s: float = 0.0
-    idle_s: float | None = None
+    idle_s: float | None = 0.0  # until a batch is not timed on a device
     paused_s: float = 0.0
     last_pause_s: float = 0.0  # after its latest batch
     is_restart: bool = False
@@ -144,8 +144,9 @@ class Tally:
             steps = steps[1:]  # the very first step also compiles and allocates
         self._write_details(rows, epoch)
         self._sums.add(rows, None if epoch.batches else epoch.iter_s or 0.0)
-        if epoch.idle_s is not None or rows[0, column.IDLE] != NONE:
-            epoch.idle_s = (epoch.idle_s or 0.0) + int(lost(rows).sum()) / 1e9
+        if epoch.idle_s is not None:
+            idle = rows[:, column.IDLE]
+            epoch.idle_s = None if (idle == NONE).any() else epoch.idle_s + int(idle.sum()) / 1e9
         if self._description:
             self._shapes.add(self._description, rows[0].tolist())
             epoch.images = (epoch.images or 0) + self._description["images"]
