@@ -105,12 +105,19 @@ def many_ranks(ranks=256, slow=137):
             measurement.write(filled_in(usage | dict.fromkeys(sizes, 2**35)))
     began = time.perf_counter()
     result = measurement.conclude("epochs", HEADER)
-    run = Run(folder(), [{"kind": "run", **HEADER}, *records, summary_of(result, "ok")])
+    run = Run(
+        folder(),
+        [
+            {"kind": "run", **HEADER},
+            *records,
+            summary_of(result | {"trial": 0, "loader": "train"}, "ok"),
+        ],
+    )
     screen = Console(file=io.StringIO(), width=SCREEN[0])
     screen.print(terminal.report(contents.of_run(run)))
     lines = screen.file.getvalue().count("\n")
     verdict(
-        lines <= SCREEN[1] and result["slowest_rank"] == slow,
+        0 < lines <= SCREEN[1] and result["slowest_rank"] == slow,
         f"{ranks} simulated ranks: {lines} lines at {SCREEN[0]} columns, slowest rank {result['slowest_rank']}, made in {time.perf_counter() - began:.1f} s",
     )
 
