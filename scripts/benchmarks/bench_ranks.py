@@ -109,7 +109,7 @@ def many_ranks(ranks=256, slow=137):
         folder(),
         [
             {"kind": "run", **HEADER},
-            *records,
+            *map(filled_in, records),
             summary_of(result | {"trial": 0, "loader": "train"}, "ok"),
         ],
     )
