@@ -7,12 +7,15 @@ from dlprof.errors import ConfigError, DataError
 from dlprof.probes.stages import stage
 
 if TYPE_CHECKING:
+    from dlprof.adapters import register_adapter
+    from dlprof.capture.adapters import Adapter
     from dlprof.notebook import Profile, ProfileError, profile
     from dlprof.records.tables import Tables, load
     from dlprof.tensorfiles.parallel import load_tensors
 
 __version__ = "0.1.0"
 __all__ = [
+    "Adapter",
     "ConfigError",
     "DataError",
     "Profile",
@@ -21,11 +24,14 @@ __all__ = [
     "load",
     "load_tensors",
     "profile",
+    "register_adapter",
     "stage",
 ]
 
 # Every worker imports this package, so whatever is heavy loads on first use.
 _HOMES = {
+    "Adapter": "dlprof.capture.adapters",
+    "register_adapter": "dlprof.adapters",
     "Profile": "dlprof.notebook",
     "ProfileError": "dlprof.notebook",
     "profile": "dlprof.notebook",

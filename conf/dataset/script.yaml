@@ -24,3 +24,4 @@ loader:
   collate_fn: script
   worker_init_fn: script
   generator: script
+  subclass: script  # of DataLoader, where the script uses one; null: a plain DataLoader

@@ -21,8 +21,10 @@ def conclusion(
         workers.with_receiving(each, records) if each["kind"] == "handover" else each
         for each in probed
     ]
-    if select(probed, schema.Effort):
+    if select(probed, schema.Handover):
         found += workers.worker_records(records)
+    elif crews := select(probed, schema.Crew):
+        found += workers.of_a_crew(crews[0], select(records, schema.Loader)[0], outcome)
     if outcome["ranks"] > 1:
         each_rank = list(ranks.rank_records(records))
         outcome["slowest_rank"] = ranks.slowest_first(each_rank)[0]["rank"]

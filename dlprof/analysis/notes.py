@@ -130,6 +130,9 @@ def cache(view: View) -> str | None:
 def counted_by_structure(view: View) -> str | None:
     if view.loader["counted_by"] != "structure" or not view.result["batches"]:
         return None
+    size = view.loader["batch_size"]
+    if size and size / 2 < view.batch_size <= size:  # as its user has set it
+        return None
     prefix = view.origin.measure_prefix
     remedy = "" if prefix is None else f" If that is wrong, set {prefix}samples_per_batch."
     return (
@@ -143,8 +146,11 @@ def no_probes(view: View) -> str | None:
     if problem:
         return f"dlprof cannot look inside the workers: {problem}. It measured from outside."
     is_unseen = view.result["batches"] and not view.select(schema.Stage)
-    if is_unseen and view.loader["probes"] and view.loader["type"]:
-        return "There are no stages, because this loader does not run on torch's DataLoader."
+    if is_unseen and view.loader["probes"]:
+        return (
+            "There are no stages or lines. This loader's are sampled once it has run for a second, "
+            "and it was too short or too quick for that, or works outside Python."
+        )
     return None
 
 

@@ -11,6 +11,8 @@ from dlprof.records import Kind, Record, by_label, group, has_labels, name_of, s
 from dlprof.records.origin import Origin, origin_of
 from dlprof.records.run import Run
 
+TURNS = 4
+
 
 @dataclass(frozen=True)
 class View:
@@ -42,6 +44,25 @@ class View:
     @property
     def workers(self) -> int:
         return self.loader["num_workers"] or 0
+
+    @property
+    def working_workers(self) -> int | None:
+        """Of a stream, on its best rank. None until each has had its turn a few times."""
+        spans = self.select(schema.Span)
+        if not (self.loader["is_stream"] and self.workers > 1 and self.one(schema.Worker)):
+            return None
+        if len(spans) < TURNS * self.workers * self.result["ranks"] or not self.loader["in_order"]:
+            return None
+        by_rank = group(spans, lambda span: span["rank"]).values()
+        return max(len({span["worker"] for span in own}) for own in by_rank)
+
+    @property
+    def works_in_the_loop(self) -> bool:
+        """Whether a crew's fetching thread spends most of each fetch on the work itself."""
+        crew = self.one(schema.Crew)
+        if crew is None or crew["own_s"] <= crew["fetching_s"] / 2:
+            return False
+        return crew["own_s"] > max(crew["busy_s"], default=0.0) / 2
 
     @property
     def local_ranks(self) -> int:

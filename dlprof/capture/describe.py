@@ -7,40 +7,45 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from dlprof.capture.adapters import adapter_for
+from dlprof.capture.adapters.function import BatchFunction
 from dlprof.probes.guard import quietly
 from dlprof.probes.heaps import largest_collection
 from dlprof.probes.search import fields
-from dlprof.probes.sources import hook, reads_batches
+from dlprof.probes.sources import hook, reads_batches, shard_count
 from dlprof.records import schema
 from dlprof.system.machine import default_start_method
 from dlprof.wire import events
 
 
-def describe(loader: Any, dataset: Any, is_watched: bool = False) -> schema.Description:
+def describe(loader: Any, dataset: Any = None, is_watched: bool = False) -> schema.Description:
+    """`dataset` is for a loader that does not show its own."""
+    adapter = adapter_for(loader)
+    dataset, inner = _first(adapter.dataset(loader), dataset), adapter.data_loader(loader)
+    base, own = _first(inner, loader), adapter.settings(loader)
     is_stream = isinstance(dataset, IterableDataset)
-    workers = _setting(loader, "num_workers")
-    sampler = getattr(loader, "batch_sampler", None)
-    sampler = getattr(sampler, "sampler", sampler)
-    if sampler is None:
-        sampler = getattr(loader, "sampler", None)
+    workers = own.get("num_workers", _setting(base, "num_workers"))
+    batches = getattr(base, "batch_sampler", None)
+    sampler = _first(getattr(batches, "sampler", batches), getattr(base, "sampler", None))
+    is_counted = base is loader or adapter.passes_batches_on(loader)
     description: schema.Description = {
-        "batch_size": _setting(loader, "batch_size"),
+        "batch_size": own.get("batch_size", _batch_size(base)),
         "num_workers": workers,
-        "prefetch_factor": _setting(loader, "prefetch_factor"),
-        "persistent_workers": _setting(loader, "persistent_workers"),
-        "pin_memory": _setting(loader, "pin_memory"),
-        "drop_last": _setting(loader, "drop_last"),
-        "in_order": _setting(loader, "in_order"),
-        "timeout": _setting(loader, "timeout"),
-        "type": None if loader is None else _type_name(loader),  # none behind --fetch
+        "prefetch_factor": _setting(base, "prefetch_factor"),
+        "persistent_workers": _setting(base, "persistent_workers"),
+        "pin_memory": _setting(base, "pin_memory"),
+        "drop_last": _setting(base, "drop_last"),
+        "in_order": own.get("in_order", _setting(base, "in_order")),
+        "timeout": _setting(base, "timeout"),
+        "type": None if isinstance(loader, BatchFunction) else _type_name(loader),
         "sampler": None if is_stream or sampler is None else _type_name(sampler),
         "shuffles": _shuffles(dataset if is_stream else sampler, is_stream),
         "reads_batches": reads_batches(dataset),
         "largest_collection": largest_collection(dataset) if workers else None,
         "is_training": torch.is_grad_enabled(),
-        "start_method": _start_method(loader) if workers else None,
+        "start_method": (own.get("workers_are") or _start_method(base)) if workers else None,
         "dropped_options": getattr(loader, "dlprof_dropped", []),
-        "length": _batches(loader, is_stream, is_watched),
+        "length": _batches(base, is_stream, is_watched) if is_counted else None,
         "dataset_type": None if dataset is None else _type_name(dataset),
         "dataset_length": harmless_length(dataset) if is_watched else length(dataset),
         "is_stream": is_stream,
@@ -48,20 +53,52 @@ def describe(loader: Any, dataset: Any, is_watched: bool = False) -> schema.Desc
         "notes": hook(dataset, "notes") or [],
         "torch_threads": torch.get_num_threads(),
     }
+    if is_stream and (shards := quietly(shard_count, dataset)):
+        description["shards"] = shards
+    if not hands_in_receipts(loader):
+        if untold := adapter.cannot_tell(loader):
+            description["cannot_tell"] = untold
+        if (spelling := adapter.spelling(loader)) is not None:
+            description["spelling"] = spelling
+        if inner is None:
+            description["is_a_dataloader"] = False
     own_settings: Any = getattr(loader, "dlprof_settings", {})
     description.update(own_settings)
     return description
 
 
+def hands_in_receipts(loader: Any) -> bool:
+    """As `loader=spdl` does."""
+    return hasattr(type(loader), "dlprof_tap")
+
+
 def pipeline_shape(loader: Any) -> events.PipelineShape:
     """How many batches the loader makes at once, and how many it may hold ahead."""
-    workers = _setting(loader, "num_workers") or 0
-    prefetch = _setting(loader, "prefetch_factor") or 2
-    return {
-        "workers": workers,
-        "depth": workers * prefetch,
-        "in_order": bool(getattr(loader, "in_order", True)),
-    }
+    adapter = adapter_for(loader)
+    base, own = _first(adapter.data_loader(loader), loader), adapter.settings(loader)
+    workers = own.get("num_workers", _setting(base, "num_workers")) or 0
+    depth = own.get("batches_ahead", workers * (_setting(base, "prefetch_factor") or 2))
+    if "batches_ahead" in own and own.get("workers_are") == "threads":  # they share each batch
+        workers = min(1, workers)
+    in_order = own.get("in_order", getattr(base, "in_order", True))
+    return {"workers": workers, "depth": depth, "in_order": bool(in_order)}
+
+
+def shuffles(loader: Any) -> bool:
+    own = fields(loader)
+    batches = fields(own.get("batch_sampler"))
+    return _shuffles(_first(batches.get("sampler"), own.get("sampler")), is_stream=False)
+
+
+def _first(*choices: Any) -> Any:
+    return next((each for each in choices if each is not None), None)
+
+
+def _batch_size(loader: Any) -> int | None:
+    """A loader with a batch sampler has none itself."""
+    batches = fields(fields(loader).get("batch_sampler"))
+    sizes = (_setting(loader, "batch_size"), batches.get("batch_size"))
+    return next((size for size in sizes if type(size) is int), None)
 
 
 def length(sized: Any) -> int | None:
@@ -85,9 +122,8 @@ def _batches(loader: Any, is_stream: bool, is_watched: bool) -> int | None:
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batches is None else batches, "sampler", None)
     counting = [getattr(type(each), "__len__", None) for each in (loader, batches, sampler)]
-    are_torchs = all(
-        getattr(each, "__module__", "").startswith("torch.") for each in counting if each
-    )
+    modules = (getattr(each, "__module__", "") for each in counting if each)
+    are_torchs = all(module.startswith(("torch.", "torchdata.")) for module in modules)
     return quietly(len, loader) if are_torchs else None
 
 

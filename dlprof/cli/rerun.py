@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.differences import environment_differences
 from dlprof.analysis.loss import true_steps
-from dlprof.analysis.views import view_of
+from dlprof.analysis.views import View, view_of
 from dlprof.cli import app
 from dlprof.config import recipe
 from dlprof.config.options import Config
@@ -123,8 +123,13 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
 def _borrowed(run: Run, given: dict[str, str]) -> Config:
     named = run.select(schema.Loader, loader=_loader_name(run, given))
     loader = next(iter(named or run.select(schema.Loader)), None)
-    if loader is None or loader["dataset_type"] is None:
-        raise ConfigError(f"{run.directory} saw no DataLoader, so there is none to borrow.")
+    if loader is None:
+        raise ConfigError(f"{run.directory} saw no loader, so there is none to borrow.")
+    if loader["dataset_type"] is None or not loader.get("is_a_dataloader", True):
+        raise ConfigError(
+            f"{loader['loader']} is no torch DataLoader, and only those can be borrowed. Change "
+            "the script, watch it again, and use dlprof compare on the two runs."
+        )
     script, directory = loader["script"], run.header["environment"]["directory"]
     return dict(run.header["config"]["dataset"]) | {
         "path": None if script["module"] else script["path"],
@@ -144,7 +149,7 @@ def _steps(run: Run, given: dict[str, str]) -> list[str]:
     steps = run.header["config"]["workload"].get("step_time") if "workload" in given else None
     if run.origin.is_real_training:
         results = run.select(schema.Result, loader=_loader_name(run, given))
-        steps = true_steps(view_of(run, results[0])) if results else None
+        steps = _per_inner_batch(view_of(run, results[0])) if results else None
     if (
         not steps
         or "workload.step_time" in given
@@ -157,6 +162,15 @@ def _steps(run: Run, given: dict[str, str]) -> list[str]:
         f"[{','.join(str(round(step, 6)) for step in steps)}]" if isinstance(steps, list) else steps
     )
     return [f"workload.step_time={typed}"]
+
+
+def _per_inner_batch(view: View) -> list[float] | None:
+    """A rerun measures the DataLoader inside a loader that batches its samples anew."""
+    steps, handover = true_steps(view), view.one(schema.Handover)
+    if not (steps and handover and "batch_samples" in handover):
+        return steps
+    print("Stages after the DataLoader are left out, and steps fit its batches.", file=sys.stderr)
+    return [step * handover["batch_samples"] / view.batch_size for step in steps]
 
 
 def _require_withheld(configs: list[DictConfig], given: dict[str, str]) -> None:

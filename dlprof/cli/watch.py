@@ -105,7 +105,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         prog="dlprof watch",
         usage=USAGE,
-        description="Run a training script unchanged, and report on every DataLoader in it.",
+        description="Run a training script unchanged, and report on every loader in it.",
         allow_abbrev=False,
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the results go")
@@ -123,7 +123,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         help="end the command this long after those, such as 60s or 5m",
     )
     parser.add_argument(
-        "--fetch", metavar="NAME", help="time this function, in a script that has no DataLoader"
+        "--fetch", metavar="NAME", help="time this function, if dlprof finds no loader"
     )
     own = 0
     while (

@@ -46,7 +46,7 @@ def index_options(
         return batching
     rank, ranks = place()
     if sampler:
-        indices = _build(sampler, dataset)
+        indices = build_sampler(sampler, dataset)
     elif length(dataset) is None:
         indices = Counting(rank, ranks)
     elif shuffle and hasattr(type(dataset), "dlprof_sampler"):
@@ -58,14 +58,14 @@ def index_options(
     else:
         indices = SequentialSampler(dataset)
     if batch_sampler:
-        return {"batch_sampler": _build(batch_sampler, dataset, sampler=indices, **batching)}
+        return {"batch_sampler": build_sampler(batch_sampler, dataset, sampler=indices, **batching)}
     group = getattr(type(dataset), "dlprof_batch_sampler", None) if batch_size else None
     if group and (batches := group(dataset, indices, batch_size)):
         return {"batch_sampler": batches}
     return batching | {"sampler": indices}
 
 
-def _build(config: Config | str, dataset: Any, **offered: Any) -> Any:
+def build_sampler(config: Config | str, dataset: Any, **offered: Any) -> Any:
     """Call a sampler's target with whatever it asks for and the config does not give."""
     target = targets.factory(config)
     parameters = inspect.signature(target).parameters

@@ -31,9 +31,13 @@ def torch_loader(
     generator: Target | None = None,
     pin_memory_device: str = "",
     seed: Count = 0,
+    subclass: Target | None = None,
 ) -> Iterable[Any]:
+    settings = dict(locals())
     from dlprof.loaders.sampling import index_options
 
+    if subclass:
+        return targets.create(subclass)(settings)  # type: ignore[no-any-return]
     random = generator and targets.create(generator)
     indices = index_options(
         dataset, batch_size, shuffle, drop_last, sampler, batch_sampler, seed, random

@@ -28,6 +28,13 @@ def enclosing({cells}):
 """
 
 
+class _Hook(SimpleNamespace):
+    def __reduce__(self) -> Any:
+        """cloudpickle and dill take a script's function by value, and get it without the probe."""
+        plain = {"call": self.copy, "copy": self.copy, "function": self.copy, "hide": id}
+        return SimpleNamespace, (), plain
+
+
 def _hide(error: BaseException) -> None:
     safely(hide_hooks, error)
 
@@ -43,7 +50,7 @@ def intercept(function: FunctionType, wrap: Wrap, undo: ExitStack) -> None:
         code, function.__globals__, None, function.__defaults__, function.__closure__
     )
     relay, signature = _relay_for(code), inspect.signature(function)
-    hook = SimpleNamespace(call=wrap(copy), copy=copy, function=function, hide=_hide)
+    hook = _Hook(call=wrap(copy), copy=copy, function=function, hide=_hide)
 
     def restore() -> None:
         function.__code__, function.__kwdefaults__, function.__dict__ = code, defaults, attributes

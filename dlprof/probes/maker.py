@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
@@ -15,9 +14,11 @@ from dlprof.probes import tracebacks
 from dlprof.probes.collector import watch_collector
 from dlprof.probes.fingerprints import Fingerprinter
 from dlprof.probes.generators import Generators
+from dlprof.probes.gil import switch_interval
 from dlprof.probes.guard import failed, quietly, safely
-from dlprof.probes.lines import LineSampler, switch_interval
+from dlprof.probes.lines import LineSampler
 from dlprof.probes.readers import watch_readers
+from dlprof.probes.settings import Settings
 from dlprof.probes.sources import layers, locator
 from dlprof.probes.stages import current
 from dlprof.probes.timing import BatchTimer
@@ -35,15 +36,6 @@ SLOWEST_KEPT = 5
 FINGERPRINTED_PASSES = 3
 
 _watching_libraries = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What a worker needs to know to report. It pickles, so it reaches spawned workers."""
-
-    scratch: Path
-    loader: int
-    probes: bool
 
 
 @dataclass(slots=True)
@@ -281,12 +273,9 @@ class Maker:
         return bool(self._board[shared.SAMPLING] == self._settings.loader + 1)
 
     def _start_sampler(self) -> None:
-        cells, loader, dataset = self._cells, self._settings.loader, self._pass.dataset
+        cells, dataset = self._cells, self._pass.dataset
         self._sampler = LineSampler(
-            report=lambda journal, lines: journal.send(
-                {"event": "lines", "loader": loader, "lines": lines}
-            ),
-            journal=Journal(self._settings.scratch),
+            self._settings,
             boundary=Maker.make.__code__,
             dataset=next(
                 (d for d in layers(dataset) if not type(d).__module__.startswith("torch.")),

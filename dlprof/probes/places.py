@@ -1,8 +1,8 @@
 """Finds the line of a stack that its user can change, and names what that line calls."""
 
-import inspect
 import itertools
 import linecache
+import os
 import site
 import sys
 import sysconfig
@@ -19,6 +19,9 @@ OURS, LIBRARY, DATASET_PACKAGE, USER = range(4)
 
 # nn.Module's way to forward(), and the usual insides of decorators.
 GO_BETWEENS = ("_wrapped_call_impl", "_call_impl", "wrapper", "decorate_context")
+
+CLOUDPICKLED = "<dynamic-code>"  # the file of a function that came to a worker by value
+LIBRARIES = (f"{PACKAGE}{os.sep}", sysconfig.get_path("stdlib"), "<frozen")
 
 Place = tuple[CodeType, int, int, str | None]  # code, line, instruction, Python callee
 
@@ -40,6 +43,7 @@ class Places:
     def __init__(self, dataset: Any) -> None:
         self._package = _package_of(type(dataset))
         self._origins: dict[str, int] = {}
+        self._renamed: dict[CodeType, CodeType] = {}
         self._libraries = _library_folders()
 
     def without_ours(self, frames: list[FrameType]) -> list[FrameType]:
@@ -53,13 +57,19 @@ class Places:
         callees = frames[: frames.index(chosen)]
         callee = next((name for inner in reversed(callees) if (name := name_of(inner))), None)
         line = chosen.f_lineno or chosen.f_code.co_firstlineno
-        return chosen.f_code, line, chosen.f_lasti, callee
+        return self._with_its_file(chosen), line, chosen.f_lasti, callee
 
     def origin(self, frame: FrameType) -> int:
-        file = frame.f_code.co_filename
+        file = _file_of(frame)
         if file not in self._origins:
             self._origins[file] = self._classify(file)
         return self._origins[file]
+
+    def _with_its_file(self, frame: FrameType) -> CodeType:
+        code = frame.f_code
+        if code.co_filename == CLOUDPICKLED and code not in self._renamed:
+            self._renamed[code] = code.replace(co_filename=_file_of(frame))
+        return self._renamed[code] if code.co_filename == CLOUDPICKLED else code
 
     def _classify(self, file: str) -> int:
         path = Path(file)
@@ -67,15 +77,29 @@ class Places:
             return DATASET_PACKAGE
         if path.is_relative_to(PACKAGE) or path.parts[-2:] == ("_utils", "fetch.py"):
             return OURS
-        is_installed = {"site-packages", "dist-packages"} & set(path.parts)
-        is_generated = file.startswith(("<frozen", "<string>", "<__array"))
-        is_library = is_installed or is_generated or any(map(path.is_relative_to, self._libraries))
-        return LIBRARY if is_library else USER
+        is_generated = file.startswith(("<string>", "<__array"))
+        is_elsewhere = any(map(path.is_relative_to, self._libraries))
+        return LIBRARY if is_library(file) or is_generated or is_elsewhere else USER
+
+
+def _file_of(frame: FrameType) -> str:
+    file = frame.f_code.co_filename
+    return str(frame.f_globals.get("__file__", file)) if file == CLOUDPICKLED else file
+
+
+def is_library(file: str) -> bool:
+    """Whether a file is anybody's but the user's."""
+    return file.startswith(LIBRARIES) or "site-packages" in file or "dist-packages" in file
+
+
+def is_installed(kind: type) -> bool:
+    """Whether a class is a library's, and not one of the user's own."""
+    return is_library(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
 
 
 def _library_folders() -> list[Path]:
-    torch = Path(inspect.getfile(sys.modules["torch"])).parent
-    return [torch, *map(Path, [sysconfig.get_path("stdlib"), site.getusersitepackages()])]
+    torch = getattr(sys.modules.get("torch"), "__path__", [])
+    return list(map(Path, [*torch, sysconfig.get_path("stdlib"), site.getusersitepackages()]))
 
 
 def _package_of(kind: type) -> Path | None:

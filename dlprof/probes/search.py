@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-STEP_LISTS = ("transforms", "_transforms", "augmentations", "augs", "ops", "steps")
+STEP_LISTS = ("transforms", "transform", "_transforms", "augmentations", "augs", "ops", "steps")
 TRANSFORM_NAME = re.compile(r"transform|aug|tfm|mapper|preprocess", re.IGNORECASE)
 # The search never opens a long list, whose items a forked worker would have to copy.
 MAX_ITEMS = 64

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from dlprof.probes.guard import is_from_signal_handler, quietly
+from dlprof.probes.search import fields, is_a
 
 Locator = Callable[[Any], str | None]
 
@@ -57,6 +58,17 @@ def reads_batches(dataset: Any) -> bool:
     while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
         dataset = dataset.dataset  # a Subset just passes the question on
     return bool(getattr(dataset, "__getitems__", None))
+
+
+def shard_count(stream: Any) -> int | None:
+    """Of a Hugging Face or WebDataset stream, which gives each worker whole shards."""
+    for layer in layers(stream):
+        if any(kind.__module__ == "datasets.iterable_dataset" for kind in type(layer).__mro__):
+            return int(layer.num_shards)
+        for stage in fields(layer).get("pipeline", ()):
+            if is_a(stage, "SimpleShardList"):
+                return len(stage.urls)
+    return None
 
 
 def files_of(dataset: Any) -> set[Path]:

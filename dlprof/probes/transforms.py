@@ -17,6 +17,8 @@ from dlprof.probes.sources import layers
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # This many transforms are looked into before a batch is timed, and any more when they are called.
 SEARCHED_AT_ONCE = 64
+# A stream's later stages need what these functions give, so they cannot be bypassed.
+OF_STREAMS = ("function", "args")
 NUMPYS_DISPATCHER = "_ArrayFunctionDispatcher"  # around np.sort and the like
 
 
@@ -107,8 +109,11 @@ def find_steps(roots: list[Any]) -> Iterator[Step]:
         elif is_a(holder, "Sequential") and is_transform:
             members = attributes["_modules"].items()
             yield from _named(holder, [("_modules", key, member) for key, member in members])
+        elif is_a(holder, "FilterFunction"):  # a stage of WebDataset's
+            given = [("args", *each) for each in enumerate(attributes.get("args", ()))]
+            yield from _named(holder, [each for each in given if is_step(each[2])])
         if not callable(holder):
-            lone = [name for name, value in attributes.items() if _is_lone_transform(name, value)]
+            lone = [n for n, value in attributes.items() if _is_lone_transform(holder, n, value)]
             yield from _named(holder, [(name, None, attributes[name]) for name in lone])
 
 
@@ -122,8 +127,9 @@ def _named(holder: Any, places: list[tuple[str, Any, Any]]) -> Iterator[Step]:
             yield Step(name if nth == 1 else f"{name} #{nth}", transform, holder, attribute, key)
 
 
-def _is_lone_transform(name: str, value: Any) -> bool:
+def _is_lone_transform(holder: Any, name: str, value: Any) -> bool:
     is_named = name in ("transform", "target_transform", "mapper")
+    is_named |= name == "function" and is_a(holder, "MappedExamplesIterable")  # Hugging Face's map
     return is_named and is_step(value) and not step_list(value)
 
 
@@ -134,7 +140,11 @@ def _name_of(transform: Any) -> str:
     is_function = kind in (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
     if is_function or kind.__name__ in (NUMPYS_DISPATCHER, "ufunc"):
         return str(transform.__name__)
-    return kind.__name__
+    own = fields(transform)
+    if kind.__name__ == "Lambda" and getattr(own.get("lambd"), "__name__", "").isidentifier():
+        return _name_of(own["lambd"])
+    name = own.get("name")  # one class may stand for many transforms, as timm's AugmentOp does
+    return name if type(name) is str and name.isidentifier() else kind.__name__
 
 
 def _function_and_owner(transform: Any) -> tuple[types.FunctionType | None, Any]:
@@ -201,7 +211,7 @@ class _Bypassed:
 
 def bypass_transforms(dataset: Any) -> bool:
     """Take the transforms out of a trial's own dataset, for good. False if it has none."""
-    steps = list(find_steps([dataset]))
+    steps = [step for step in find_steps([dataset]) if step.attribute not in OF_STREAMS]
     for step in steps:
         attributes = fields(step.holder)
         if step.key is None:

@@ -1,7 +1,9 @@
 """Cheap counters that only Linux has. Each is None elsewhere, and for a process that has gone."""
 
 import os
+import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +29,25 @@ def running_threads(pid: int) -> int | None:
         with suppress(OSError):
             running += Path(folder, thread, "stat").read_bytes().rpartition(b") ")[2][:1] == b"R"
     return running
+
+
+def thread_cpu(native_id: int | None) -> int | None:
+    """Nanoseconds, of a thread of this process. Python's own way to its clock can crash on one that
+    has just ended."""
+    if sys.platform != "linux" or native_id is None:
+        return None
+    try:
+        return time.clock_gettime_ns(~native_id << 3 | 6)
+    except OSError:
+        return None
+
+
+def thread_queued(native_id: int | None) -> int | None:
+    """Nanoseconds that a thread of this process has waited for a core."""
+    try:
+        return int(Path(f"/proc/self/task/{native_id}/schedstat").read_bytes().split()[1])
+    except (OSError, IndexError):
+        return None
 
 
 def open_files(pid: int) -> dict[str, str]:

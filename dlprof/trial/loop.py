@@ -2,24 +2,21 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from dlprof.capture.describe import describe, pipeline_shape
 from dlprof.capture.describe import length as size_of
+from dlprof.capture.describe import pipeline_shape
 from dlprof.capture.devices import Consume
 from dlprof.capture.meter import Meter
 from dlprof.capture.session import Session
 from dlprof.config.measure import EPOCHS_WITH_MEMORY
 from dlprof.errors import ConfigError
-from dlprof.probes import torch_internals
 from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.sources import layers
-from dlprof.probes.torch_internals import why_untapped
 from dlprof.records import schema
 from dlprof.trial.cache import prepare_cache
 from dlprof.trial.pace import EpochOver, Lockstep, Pace, gather
@@ -48,18 +45,17 @@ def measure(
     """Build a loader, and iterate it for the configured epochs or until told to stop. `dataset` is
     for a loader that does not show its own."""
     meter = Meter(session)
-    can_tap = not torch_internals.incompatibility()
     gather(session)
     session.read_memory(name, "before_loader")
     gather(session)
     session.announce("building the loader")
-    with meter.tap.attached() if can_tap else nullcontext():
+    with meter.attached():
         began = perf_counter_ns()
         loader = build()
         loader_build_s = (perf_counter_ns() - began) / 1e9
         dataset = getattr(loader, "dataset", dataset)
         meter.follow(loader)
-        description, problem = describe(loader, dataset), why_untapped(loader)
+        description = meter.facts(loader, dataset)
         facts: schema.LoaderFacts = {
             **description,
             "is_training": is_training and description["is_training"],
@@ -67,8 +63,6 @@ def measure(
             "loader_build_s": loader_build_s,
             "warmup": consumer.warmup,
             "probes": session.measure.probes,
-            "probe_problem": problem,
-            "counted_by": meter.counted_by(description, is_tapped=not problem),
         }
         if consumer.device:
             facts["device"] = consumer.device
@@ -146,7 +140,7 @@ class _Epochs:
         meter.send({"event": "epoch", "epoch": epoch, "cut": self._cut})
         self._iterator = iter(self.loader)
         meter.send({"event": "iterating"})
-        batches = itertools.islice(self._iterator, self._cut)
+        batches = itertools.islice(meter.batches(self._iterator), self._cut)
         count = time_batches(itertools.islice(batches, length), self._consume, meter, session.board)
         # Workers end when a batch is asked for after the last, so their memory is read first.
         paused = perf_counter_ns()

@@ -14,6 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import (
     BatchSampler,
+    DataLoader,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -23,8 +24,8 @@ from torch.utils.data import (
 from dlprof.config.options import Config
 from dlprof.datasets import script
 from dlprof.errors import ConfigError
-from dlprof.watching import naming
-from dlprof.watching.loaders import on_every_iter
+from dlprof.probes.hooks import for_good, hook, on_every_subclass
+from dlprof.watching import naming, origins, subclasses
 from dlprof.watching.one_rank import run_as_one_rank
 
 TRACKERS_OFF = {
@@ -67,14 +68,20 @@ def borrow(
     def on_iter(own_iter: Callable[[Any], Any], loader: Any) -> Any:
         if not script.borrowed_parts and get_worker_info() is None:
             seen[name := names.of(loader)] = loader
+            if wanted == names.numbered[name]:  # as an earlier release called it
+                take(loader, name)
             if not wanted and torch.is_grad_enabled() and not naming.NOT_TRAINING.search(name):
                 take(loader, name)
-            for other in naming.constructed() if wanted else ():  # it need not wait for its turn
+            for other in origins.constructed() if wanted else ():  # it need not wait for its turn
                 seen.setdefault(naming.suggested_name(other), other)
             if wanted in seen:
                 take(seen[wanted], wanted)
             seen.update(dict.fromkeys(seen))  # the script must be free to drop its loaders
         return own_iter(loader)
+
+    def hook_class(kind: type) -> None:
+        if "__iter__" in vars(kind):
+            hook(kind, "__iter__", lambda own: lambda loader: on_iter(own, loader), for_good)
 
     def give_up(when: str) -> NoReturn:
         what = f"a loader named {wanted}" if wanted else "a training DataLoader"
@@ -82,8 +89,9 @@ def borrow(
         fail(ConfigError(f"dataset=script: {file.name} {when} without iterating {what}.{others}"))
 
     guard = register_optimizer_step_pre_hook(lambda *_: give_up("began to train"))
-    naming.note_constructions()
-    on_every_iter(lambda own: lambda loader: on_iter(own, loader), wanted=lambda _: True)
+    origins.note_constructions(DataLoader)
+    subclasses.note_calls()
+    on_every_subclass(DataLoader, hook_class)
     os.chdir(Path(options.get("directory") or ".").expanduser())
     file = _file_of(options)
     os.environ.update(TRACKERS_OFF)
@@ -142,10 +150,11 @@ def _parts(loader: Any) -> Config:
         parts["shuffle"] = True
     elif type(sampler) is not SequentialSampler and not isinstance(loader.dataset, IterableDataset):
         parts["sampler"] = sampler
+    parts |= subclasses.parts_of(loader, parts)
     context = loader.multiprocessing_context
-    method = (
-        context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
-    )
+    method = context and context.get_start_method()
+    if method not in multiprocessing.get_all_start_methods():  # such as MONAI's, for threads
+        method = multiprocessing.get_start_method(allow_none=True)
     return parts | {"method": method, "is_stream": isinstance(loader.dataset, IterableDataset)}
 
 

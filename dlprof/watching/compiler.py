@@ -5,7 +5,7 @@ from torch._dynamo import trace_rules
 from dlprof.probes.guard import PACKAGE
 
 # Not `stages.py`: a script may use `dlprof.stage` in code that it compiles.
-HOOKS = ("probes", "watching", "wire", "trial")
+HOOKS = ("capture", "probes", "watching", "wire", "trial")
 
 
 def attach() -> None:

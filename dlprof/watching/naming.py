@@ -1,83 +1,91 @@
 """Names a script's loaders as its author would."""
 
-import functools
 import inspect
-import linecache
 import re
 import sys
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
+import torch
 from torch.utils.data import DataLoader
 
-from dlprof.capture.describe import harmless_length
-from dlprof.probes.guard import hide_hooks, quietly, safely
+from dlprof.capture.adapters import adapter_for
+from dlprof.capture.adapters.function import BatchFunction
+from dlprof.capture.describe import harmless_length, shuffles
+from dlprof.probes.hooks import definer
+from dlprof.probes.places import is_installed, is_library
+from dlprof.probes.side_table import SideTable
+from dlprof.records import schema
+from dlprof.watching import origins
 
 NOT_TRAINING = re.compile(r"(^|[\W_])(val|eval|test|predict)", re.IGNORECASE)
-LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), "<frozen")
-ASSIGNMENT = re.compile(r"\s*(?:self\.)?(\w+)\s*(?::[^=]+)?=[^=]")
-ROLE = re.compile(r"(?:get_)?((?:train|val|eval|test|predict)\w*?_?(?:data)?loader)$")
+TRAINING = re.compile(r"train", re.IGNORECASE)
+OWN_ITER = (
+    "{} has an __iter__ of its own, which dlprof leaves as it is. The figures are those of the "
+    "DataLoader inside it, so what that method does to a batch counts as part of the step."
+)
+TRAINING_ARGUMENTS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 
 
-class Origin(NamedTuple):
-    place: str  # file and line of the user's code that led to its construction
-    name: str | None  # that line's variable, or a function such as val_dataloader
-
-
-_origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
-
-
-def note_constructions() -> None:
-    construct = DataLoader.__init__
-
-    @functools.wraps(construct)  # frameworks read its signature
-    def noting(self: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            construct(self, *args, **kwargs)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-        quietly(lambda: _origins.update({self: _origin()}))
-
-    DataLoader.__init__ = noting  # type: ignore[method-assign]
-
-
-def constructed() -> list[Any]:
-    return list(_origins)
+def add_users_terms(facts: schema.LoaderFacts, loader: Any, name: str) -> None:
+    if NOT_TRAINING.search(name):
+        facts["is_training"] = False
+    if isinstance(loader, BatchFunction):
+        facts["built_at"] = loader.place
+        return
+    adapter = adapter_for(loader)
+    configured = adapter.configured_by(loader)
+    if not (place := origins.place_of(configured)).startswith(":"):
+        facts["built_at"] = place
+    if (origin := origins.origin_of(configured)) and origin.is_by_trainer:
+        facts["spelling"] = {key: f"dataloader_{key}={{}}" for key in TRAINING_ARGUMENTS}
+    iterating = definer(type(loader), "__iter__") or DataLoader
+    is_users = iterating is not DataLoader and not is_installed(iterating)
+    if is_users and adapter.data_loader(loader) is loader:
+        facts["notes"] = [*facts["notes"], OWN_ITER.format(iterating.__name__)]
 
 
 class Names:
     """Gives each loader a name of its own, which a loader that is built anew inherits."""
 
     def __init__(self) -> None:
-        self._named: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        self._named: SideTable[str] = SideTable()
         self._known: dict[str, tuple[_Kind, int | None, str]] = {}  # also length, and loop
+        self.numbered: dict[str, str] = {}  # what each would be called without its role
 
     def of(self, loader: Any) -> str:
-        if (name := self._named.get(loader)) is None:
-            settings = (getattr(loader, key, None) for key in ("batch_size", "num_workers"))
-            kind = _Kind(
-                suggested_name(loader), _origin_of(loader).place, type(loader.dataset), *settings
+        adapter = adapter_for(loader)
+        subject, dataset = adapter.known_as(loader), adapter.dataset(loader)
+        if (name := self._named.get(id(subject))) is None:
+            own = adapter.settings(loader) if adapter.data_loader(loader) is None else {}
+            settings = (
+                own.get(key, getattr(subject, key, None)) for key in ("batch_size", "num_workers")
             )
-            name = self._choose(kind, harmless_length(loader.dataset), _origin().place)
-            self._named[loader] = name
+            place = (origins.origin_of(subject) or origins.here()).place
+            kind = _Kind(suggested_name(subject), place, type(dataset), *settings)
+            name = self._choose(subject, kind, harmless_length(dataset), origins.here().place)
+            self._named.put(subject, name)
         return name
 
-    def _choose(self, kind: "_Kind", size: int | None, loop: str) -> str:
+    def _choose(self, loader: Any, kind: "_Kind", size: int | None, loop: str) -> str:
         """From copies, as other threads may be naming loaders too."""
-        known, in_use = self._known.copy(), set(self._named.data.copy().values())  # type: ignore[attr-defined]
-        alike = [(name, was, where) for name, (other, was, where) in known.items() if other == kind]
+        known, in_use = self._known.copy(), set(self._named.copy().values())
+        role = _role(loader, kind, [other for other, _, _ in known.values()])
+        alike = [
+            (name, was, where)
+            for name, (other, was, where) in known.items()
+            if other == kind and (role == name or "validation" not in (role, name))
+        ]
         # A loader of another length is the next shard if it takes over the same loop.
         heirs = [name for name, was, _ in alike if was == size]
         heirs += [name for name, _, where in alike if where == loop and name not in in_use]
         nth = 1 + sum(other.name == kind.name for other, _, _ in known.values())
         numbered = kind.name if nth == 1 else f"{kind.name} #{nth}"
-        name = heirs[0] if heirs else numbered
+        name = heirs[0] if heirs else role if role and role not in known else numbered
         self._known[name] = kind, size, loop
+        self.numbered.setdefault(name, numbered)
         return name
 
 
@@ -89,23 +97,43 @@ class _Kind(NamedTuple):
     workers: Any = None
 
 
+def _role(loader: Any, kind: _Kind, earlier: list[_Kind]) -> str | None:
+    """For one of several loaders from one line, if its name does not tell them apart."""
+    if TRAINING.search(kind.name) or NOT_TRAINING.search(kind.name):
+        return None
+    siblings = [
+        other
+        for other in origins.constructed()
+        if other is not loader and getattr(origins.origin_of(other), "place", None) == kind.place
+    ]
+    is_second = any((other.name, other.place) == (kind.name, kind.place) for other in earlier)
+    has_no_name = "@" in kind.name
+    if not (is_second or has_no_name or any(not _holders(other) for other in siblings)):
+        return None
+    if not torch.is_grad_enabled():
+        return "validation"
+    if shuffles(loader):
+        return "train" if has_no_name or not all(map(shuffles, siblings)) else None
+    return "validation" if any(map(shuffles, siblings)) else None
+
+
 def suggested_name(loader: Any) -> str:
     """The outermost variable that holds it; else what its construction suggests."""
-    origin = _origin_of(loader)
-    held = [
+    origin, held = origins.origin_of(loader) or origins.Origin("", None), _holders(loader)
+    kind = type(getattr(loader, "dataset", loader)).__name__
+    if origin.name in held or (origin.name and origins.ROLE.match(origin.name)):
+        return str(origin.name)
+    return next(iter(held), origin.name or f"{kind}@{Path(origin.place).name}")
+
+
+def _holders(loader: Any) -> list[str]:
+    users = [frame for frame in origins.frames() if not is_library(frame.f_code.co_filename)]
+    return [
         name
-        for frame in reversed(list(_users_frames()))
+        for frame in reversed(users)
         for name, value in _variables(frame)
         if value is loader or _wraps(value, loader)
     ]
-    fallback = f"{type(getattr(loader, 'dataset', None)).__name__}@{Path(origin.place).name}"
-    if origin.name in held or (origin.name and ROLE.match(origin.name)):
-        return str(origin.name)
-    return next(iter(held), origin.name or fallback)
-
-
-def _origin_of(loader: Any) -> Origin:
-    return _origins.get(loader, Origin("", None))
 
 
 def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
@@ -141,43 +169,3 @@ def _wraps(value: Any, loader: Any) -> bool:
     return any(
         inner is loader for inner in (fields.get("base_dataloader"), *fields.get("pipeline", ()))
     )
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _users_frames() -> Iterator[FrameType]:
-    for frame in _frames():
-        if not _is_library(frame.f_code.co_filename):
-            yield frame
-
-
-def _is_library(file: str) -> bool:
-    return file.startswith(LIBRARIES) or "site-packages" in file or "dist-packages" in file
-
-
-def is_installed(kind: type) -> bool:
-    """Whether a class is a library's, and not one of the user's own."""
-    return _is_library(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
-
-
-def users_iter(loader: Any) -> type | None:
-    """The user's own class that gives this loader its `__iter__`, if one does."""
-    kind = next((base for base in type(loader).__mro__ if "__iter__" in vars(base)), DataLoader)
-    return None if kind is DataLoader or is_installed(kind) else kind
-
-
-def _origin() -> Origin:
-    role = next((match[1] for f in _frames() if (match := ROLE.match(f.f_code.co_name))), None)
-    lines = [
-        (f.f_code.co_filename, f.f_lineno)
-        for f in _users_frames()
-        if f.f_code.co_name != "__init__"
-    ]
-    lines = lines or [(f.f_code.co_filename, f.f_lineno) for f in _users_frames()] or [("", 0)]
-    assigned = (ASSIGNMENT.match(linecache.getline(*line)) for line in lines[:2])
-    return Origin("{}:{}".format(*lines[0]), role or next((m[1] for m in assigned if m), None))

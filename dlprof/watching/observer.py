@@ -6,11 +6,10 @@ import threading
 from time import perf_counter_ns
 from typing import Any
 
-from dlprof.capture.describe import describe, pipeline_shape
+from dlprof.capture.describe import pipeline_shape
 from dlprof.capture.meter import Identity, Meter
 from dlprof.capture.session import Session
 from dlprof.probes.guard import safely
-from dlprof.probes.torch_internals import why_untapped
 from dlprof.records import schema
 from dlprof.watching import naming
 from dlprof.watching.device_clock import DeviceClock, Mark, blind_spot_of_a_thread
@@ -23,10 +22,6 @@ HABIT, FEW_BATCHES = 3, 16
 # A first fetch that follows iter() within this time is one wait with it.
 AT_ONCE_NS = 5_000_000
 
-OWN_ITER = (
-    "{} has an __iter__ of its own, which dlprof leaves as it is. The figures are those of the "
-    "DataLoader inside it, so what that method does to a batch counts as part of the step."
-)
 SHARED_ITERATOR = (
     "Several threads fetched from this loader at once. Its samples are counted, but its waits and "
     "steps overlap, so its rate reads too low."
@@ -106,22 +101,15 @@ class Observer:
         self.meter.follow(loader)
         if self._is_announced:
             return None
-        description = describe(loader, getattr(loader, "dataset", None), is_watched=True)
-        problem = why_untapped(loader)
         facts: schema.LoaderFacts = {
-            **description,
+            **self.meter.facts(loader, is_watched=True),
             "dataset_build_s": None,
             "loader_build_s": None,
             "script": _script(),
             "probes": True,
-            "probe_problem": problem,
             "warmup": 0,
-            "counted_by": self.meter.counted_by(description, is_tapped=not problem),
         }
-        if naming.NOT_TRAINING.search(self._name):
-            facts["is_training"] = False
-        if own := naming.users_iter(loader):
-            facts["notes"] = [*facts["notes"], OWN_ITER.format(own.__name__)]
+        naming.add_users_terms(facts, loader, self._name)
         return {"event": "loader", "name": self._name, "facts": facts, **pipeline_shape(loader)}
 
     def begin_epoch(self, now: int, announcement: events.Loader | None = None) -> None:

@@ -13,6 +13,7 @@ from torch import distributed
 from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
 from dlprof.probes import guard
+from dlprof.watching.naming import Names
 from dlprof.watching.observer import Observer, Shared
 from dlprof.wire import shared
 
@@ -35,6 +36,7 @@ class Process:
         session.say_hello()
         guard.report_to(scratch)
         self._shared = Shared(session)
+        self._names = Names()
         self._observers: dict[str, Observer] = {}
         (scratch / "member.draft").write_text(json.dumps(_place()))
         os.replace(scratch / "member.draft", scratch / "member.json")
@@ -50,8 +52,11 @@ class Process:
     def forget(cls) -> None:
         cls._current, cls.lock = None, threading.RLock()
 
-    def begin_epoch(self, name: str, loader: Any, earlier: "Epoch | None" = None) -> "Epoch":
+    def begin_epoch(
+        self, loader: Any, name: str | None = None, earlier: "Epoch | None" = None
+    ) -> "Epoch":
         """`earlier` is the epoch of an iterator that is about to start again."""
+        name = name or self._names.of(loader)
         began = perf_counter_ns()
         with self.lock:
             observer = earlier.observer if earlier else self._free_observer(name)
@@ -104,7 +109,8 @@ class Epoch:
     def __init__(self, observer: Observer, identity: object) -> None:
         self.observer = observer
         self.identity = observer.fetching_from = identity  # stands for the iterator
-        self._is_over = False
+        self.owner, self.crew = observer.meter.owner, observer.meter.crew
+        self.is_over = False
 
     def begun(self) -> None:
         with Process.lock:
@@ -112,8 +118,9 @@ class Epoch:
 
     def asking(self) -> int | None:
         """The moment, unless the iterator has run out. For --stop-after, it ends the script."""
-        if self._is_over:
+        if self.is_over:
             return None
+        self.crew = self.observer.meter.crew
         with Process.lock:
             asked = self.observer.asking(self.identity)
             if self.observer.board[shared.STOPPED]:
@@ -127,8 +134,8 @@ class Epoch:
             self.observer.got(identity, asked, arrived)
 
     def ran_out(self) -> None:
-        if not self._is_over:
-            self._is_over = True
+        if not self.is_over:
+            self.is_over = True
             with Process.lock:
                 self.observer.end_epoch(is_complete=True)
 

@@ -11,7 +11,7 @@ from typing_extensions import NotRequired, TypedDict, TypeIs
 from dlprof.records import Json, Record, schema
 
 # Raise it with any change here. Two machines of one job may have different releases.
-VERSION = 2
+VERSION = 3
 
 
 class Stamped(TypedDict, total=False):
@@ -237,8 +237,39 @@ class SlowSample(OfLoader):
 SampledLine = tuple[str, int, str, str, str | None, float]
 
 
+# Name, seconds, and seconds on the CPU.
+SampledStage = tuple[str, float, float | None]
+
+
 class Lines(OfLoader):
+    """Of a maker. `helped` is the part that it spent waiting for other threads, by their stages."""
+
     event: Literal["lines"]
+    lines: Sequence[SampledLine]
+    helped: Sequence[SampledStage]
+
+
+class HasCrew(OfLoader):
+    """Not all of the loader's work is a maker's, so it has more to sample."""
+
+    event: Literal["has_crew"]
+
+
+class Sampled(OfLoader):
+    """A crew's threads in one process, over so many seconds and the batches that were delivered."""
+
+    event: Literal["sampled"]
+    worker: int | None
+    seconds: float
+    batches: int
+    samples: int
+    fetching_s: float
+    own_s: float  # the part of that in which the fetching thread did the work
+    busy_s: Sequence[float]  # with at least one other at work, at least two, and so on
+    queued_s: float | None
+    gc_s: float
+    gil_share: float
+    stages: Sequence[SampledStage]
     lines: Sequence[SampledLine]
 
 
@@ -311,7 +342,10 @@ FromLoop = (
     Loader | Pipeline | Cache | Epoch | Iterating | Described | Rows | Pause | EpochEnd | Note
     | Period | BlindSpot | Finished
 )
-FromProbe = Stages | Sent | SlowSample | Lines | LoopLines | Pickle | Generators | Fingerprints
+FromProbe = (
+    Stages | Sent | SlowSample | Lines | HasCrew | Sampled | LoopLines | Pickle | Generators
+    | Fingerprints
+)
 Event = (
     FromLoop | FromProbe
     | Hello | Phase | Ready | Leaving | ReadMemory | Write | ScriptSettings | Done

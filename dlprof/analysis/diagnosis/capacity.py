@@ -14,6 +14,7 @@ from dlprof.analysis.diagnosis.case import (
     doing,
     place,
 )
+from dlprof.analysis.diagnosis.parallel import is_gil_bound
 from dlprof.records import highest, known, measured, ratio, schema
 
 BUSY_CORES = 0.85
@@ -48,7 +49,9 @@ def too_few_workers(case: Case) -> Finding | None:
     count, speedup = more
     idle = max(0.0, case.cores - _busy_cores(case))
     state = "With no workers, the training loop makes each batch itself"
-    if case.workers:
+    if case.works_in_the_loop and case.workers:
+        state = "The training loop does most of the loader's work itself, after the workers"
+    elif case.workers:
         verb = "is" if case.workers == 1 else "are"
         state = (
             f"{units.count(case.workers, 'worker')} {verb} {units.percent(case.busy_share)} busy"
@@ -57,10 +60,24 @@ def too_few_workers(case: Case) -> Finding | None:
     return case.slowdown(
         speedup,
         f"{state}, and {room if idle >= 0.5 else 'more would overlap that work with waiting'}.",
-        case.typed(num_workers=count),
+        _with_workers(case, count),
         {"workers": case.workers, "busy_share": case.busy_share, "idle_cores": idle},
         overrides=case.overrides(num_workers=count),
     )
+
+
+def _with_workers(case: Case, count: int) -> str:
+    """What to write."""
+    if _needs_processes(case) and "processes" in case.loader.get("spelling", {}):
+        return case.typed(processes=count)
+    shards, needed = case.loader.get("shards"), count * case.result["ranks"]
+    more = f", with the data in at least {needed} shards" if shards and shards < needed else ""
+    return case.typed(num_workers=count) + more
+
+
+def _needs_processes(case: Case) -> bool:
+    """More of the workers that it has would not get that work."""
+    return case.works_in_the_loop and not case.is_settable("loader.num_workers")
 
 
 def io_bound(case: Case) -> Finding | None:
@@ -80,7 +97,7 @@ def io_bound(case: Case) -> Finding | None:
     return case.slowdown(
         speedup,
         f"{units.percent(off_cpu)} of each sample is spent waiting, off the CPU{where}.{amount}",
-        f"{case.typed(num_workers=count)}, to overlap the waits; or {closer}" if count else closer,
+        f"{_with_workers(case, count)}, to overlap the waits; or {closer}" if count else closer,
         {"off_cpu_share": off_cpu, "read_bytes": read, "storage_bytes": stored},
         overrides=case.overrides(num_workers=count) if count else {},
         explains=GENERAL,
@@ -167,6 +184,8 @@ def head_of_line(case: Case) -> Finding | None:
     result = case.result
     if case.workers < 2 or case.loader["in_order"] is False or case.busy_share > BUSY_CORES:
         return None
+    if "schedule" in case.loader.get("cannot_tell", ()):
+        return None
     blocked = _blocked_share(case)
     if blocked < BLOCKED or case.headroom < WORTH_A_WARNING:
         return None
@@ -220,6 +239,8 @@ def _more_workers(case: Case) -> tuple[int, float] | None:
     """The count to use and its speed-up, by the model."""
     if not _is_starved(case) or _is_locked(case):
         return None
+    if not case.one(schema.Handover):
+        return _larger_crew(case)
     if (
         not (model := case.model)
         or model.costs.make_s < WORTH_A_WORKER_S
@@ -232,6 +253,27 @@ def _more_workers(case: Case) -> tuple[int, float] | None:
     speedup = best.samples_per_s / model.predict(setting).samples_per_s
     is_better = best.setting.workers > case.workers and speedup >= WORTH_A_WARNING
     return (best.setting.workers, speedup) if is_better else None
+
+
+def _larger_crew(case: Case) -> tuple[int, float] | None:
+    """The model does not know such a loader, so its work is taken to divide evenly."""
+    crew = measured(case.one(schema.Crew))
+    if case.sample_s * case.batch_size < WORTH_A_WORKER_S or is_gil_bound(case):
+        return None
+    free = max(1.0, case.cores - (case.cores_of_others or 0.0))
+    busy = max(case.result["busy_cores"] or 0.0, case.crew_cores * case.local_ranks, 0.01)
+    most = min(case.headroom, free / busy)
+    if case.works_in_the_loop:
+        at_work, least = case.waiting, 1
+    elif case.workers and case.busy_share >= BUSY_CORES:
+        at_work, least = case.workers * case.busy_share, case.workers + 1
+        if not case.has_worker_processes and case.crew_cores >= crew["gil_share"] / 2:
+            most = min(most, 1 / max(0.01, crew["gil_share"]))
+    else:
+        return None  # one stage of it is the limit, and not the count of its workers
+    count = min(max(least, math.ceil(at_work * most)), max(16, REACH * case.workers))
+    speedup = min(most, count / at_work)
+    return (count, speedup) if speedup >= WORTH_A_WARNING else None
 
 
 def _off_cpu(case: Case) -> float:

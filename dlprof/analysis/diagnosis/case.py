@@ -9,6 +9,7 @@ from dlprof import units
 from dlprof.analysis.loss import Loss, loss_of
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import Model
+from dlprof.analysis.spelling import spelled, with_place
 from dlprof.analysis.views import View
 from dlprof.records import Json, measured, schema
 
@@ -121,8 +122,13 @@ class Case(View):
         return self.effort["queued_share"] or 0.0
 
     @property
+    def crew_cores(self) -> float:
+        """That one rank's samples take."""
+        return self.cpu_share * self.sample_s * self.batch_size / measured(self.batch_s)
+
+    @property
     def has_worker_processes(self) -> bool:
-        return self.workers > 0 and self.loader["start_method"] in ("fork", "spawn", "forkserver")
+        return self.workers > 0 and self.loader["start_method"] not in (None, "threads")
 
     @property
     def receive_s(self) -> float:
@@ -141,12 +147,12 @@ class Case(View):
 
     def without(self, share: float) -> float:
         """The speed-up if this share of the time to make a batch were gone."""
-        if not self.workers:
+        if not self.workers or self.works_in_the_loop:
             return 1 / (1 - min(0.99, share) * self.waiting)
         if not self.are_workers_the_limit:
             return 1.0
         speedup = self.with_cheaper_handover(share)
-        if self.is_a_worker_never_idle or not self.batch_s:
+        if self.is_a_worker_never_idle or not (self.batch_s and self.one(schema.Handover)):
             return speedup
         # Workers with time to spare are waited for partly to hand over, however quick they get.
         unready = max(0.0, self.waiting - self.receive_s / self.batch_s)
@@ -178,19 +184,20 @@ class Case(View):
         return {"dataset.pipeline": "fast"} if is_unused else {}
 
     def typed(self, **arguments: Any) -> str:
-        """Loader settings as overrides, or as DataLoader's arguments where there is no config."""
-        return " ".join(
+        """Loader settings as overrides, or as the user writes them where there is no config."""
+        settings = (
             f"loader.{name}={units.setting(value)}"
             if self.is_settable(f"loader.{name}")
-            else f"{name}={value}"
+            else spelled(self.loader, name, value)
             for name, value in arguments.items()
         )
+        return with_place(self.loader, " ".join(settings))
 
     def overrides(self, **arguments: Any) -> dict[str, Any]:
         """Those that `dlprof rerun` takes, which for a watched script is any."""
         keys = {f"loader.{name}": value for name, value in arguments.items()}
         if self.origin.is_real_training:
-            return keys
+            return keys if self.loader.get("is_a_dataloader", True) else {}
         return {key: value for key, value in keys.items() if self.is_settable(key)}
 
 

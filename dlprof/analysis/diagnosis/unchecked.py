@@ -14,6 +14,24 @@ NEED_PROC = (
     "thread_oversubscription",
     "narrow_affinity",
 )
+# What an adapter may be unable to tell, with the rules that need it.
+UNTOLD: dict[schema.Untold, tuple[str, tuple[str, ...]]] = {
+    "samples": (
+        "its samples",
+        (
+            "duplicate_samples",
+            "repeated_randomness",
+            "same_order",
+            "oversized_source",
+            "sparse_keyframes",
+        ),
+    ),
+    "handover": (
+        "the hand-over",
+        ("slow_collate", "tiny_samples", "many_tensors", "slow_pinning", "wide_dtype"),
+    ),
+    "schedule": ("each batch's worker", ("head_of_line",)),
+}
 
 
 def unchecked(case: Case, abstained: list[str]) -> Iterator[schema.Unchecked]:
@@ -30,12 +48,19 @@ def unchecked(case: Case, abstained: list[str]) -> Iterator[schema.Unchecked]:
     if case.effort["queued_share"] is None:
         yield gap(NEED_PROC, "this system has no /proc to read them from", "run it on Linux")
         abstained = [code for code in abstained if code not in NEED_PROC]
+    # A loader of an unknown make may turn out to have a DataLoader inside.
+    untold = case.loader.get("cannot_tell", []) if case.one(schema.Handover) else list(UNTOLD)
+    untold = [topic for topic in untold if topic == "schedule" or not case.one(schema.Handover)]
+    if hidden := [code for topic in untold for code in UNTOLD[topic][1]]:
+        what = " or ".join(", ".join(UNTOLD[topic][0] for topic in untold).rsplit(", ", 1))
+        yield gap(hidden, f"this loader does not show {what}", "")
+        abstained = [code for code in abstained if code not in hidden]
     if abstained:
         yield gap(abstained, "a figure that they need is missing from this run", "measure again")
     by_epoch = []
-    if case.workers and not case.loader["persistent_workers"]:
+    if case.workers and case.loader["persistent_workers"] is False:
         by_epoch.append("worker_restart")
-    if case.loader["shuffles"]:
+    if case.loader["shuffles"] and "same_order" not in hidden:
         by_epoch.append("same_order")
     if by_epoch and len({epoch["epoch"] for epoch in case.select(schema.Epoch)}) < 2:
         is_long = (case.loader["length"] or 1000) > 200

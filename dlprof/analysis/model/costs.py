@@ -46,7 +46,9 @@ class Costs:
 
 
 def costs_of(view: View) -> Costs | None:
-    """None without probes, or without a rate."""
+    """None without probes or a rate, and where the model does not know how the work is shared."""
+    if view.working_workers not in (None, view.workers) or view.works_in_the_loop:
+        return None
     try:
         return _costs(view, measured(view.one(schema.Effort)), measured(view.one(schema.Handover)))
     except Unmeasured:

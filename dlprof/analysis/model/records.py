@@ -25,14 +25,16 @@ def predictions(
     view: View, what_if: WhatIf, has_limit: bool = False
 ) -> Iterator[schema.Prediction | schema.WhatIf]:
     """`has_limit` says that measurements have already fallen short of the model."""
-    costs = (
-        costs_of(view) if view.loader["type"] and view.loader["num_workers"] is not None else None
-    )
+    is_modelled = view.loader["num_workers"] is not None and "cannot_tell" not in view.loader
+    costs = costs_of(view) if view.loader["type"] and is_modelled else None
     if costs is None:
         return
     model, here = Model(costs), costs.measured
     machines = view.result["ranks"] / here.ranks
+    shards = view.loader.get("shards")
     for varied, setting in _variations(here, bool(view.loader["batch_size"])):
+        if shards and setting.workers > max(here.workers, shards / view.result["ranks"]):
+            continue  # the rest would have nothing to read
         yield _record(model.predict(setting), here, varied, machines)
     if what_if != WhatIf():
         there = replace(

@@ -12,15 +12,22 @@ from dlprof.probes.torch_internals.originals import (
     incompatibility,
     is_torchs_iterator,
 )
-from dlprof.probes.torch_internals.tap import Tap, own_workers, route, why_untapped
+from dlprof.probes.torch_internals.tap import (
+    Tap,
+    has_thread_workers,
+    own_workers,
+    route,
+    route_subclass,
+)
 
 __all__ = [
     "RELIED_ON",
     "Tap",
+    "has_thread_workers",
     "hook",
     "incompatibility",
     "is_torchs_iterator",
     "own_workers",
     "route",
-    "why_untapped",
+    "route_subclass",
 ]

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from types import FunctionType
 from typing import Any
 
 import torch
+
+from dlprof.probes import hooks
 
 # Each private name below torch.utils.data that is used here, with the parameters it must have.
 RELIED_ON = {
@@ -42,23 +44,15 @@ def is_torchs_iterator(iterator: Any) -> bool:
     return issubclass(type(iterator), torch_data.dataloader._BaseDataLoaderIter)
 
 
-def hook(path: str, wrap: Callable[[Any], Any], undo: ExitStack, below: Any = torch_data) -> None:
-    """Put `wrap(function)` in a function's place, unless such a hook is there already."""
+def is_worker_loop(target: Any) -> bool:
+    """torch's own, or a library's copy of it."""
+    if target is torch_data._utils.worker._worker_loop:
+        return True
+    if type(target) is not FunctionType or target.__name__ != "_worker_loop":
+        return False
+    return set(RELIED_ON["_utils.worker._worker_loop"]) <= set(inspect.signature(target).parameters)
+
+
+def hook(path: str, wrap: hooks.Wrap, undo: ExitStack, below: Any = torch_data) -> None:
     *owners, name = path.split(".")
-    owner = functools.reduce(getattr, owners, below)
-    function = getattr(owner, name)
-    if getattr(function, "dlprof_hook", None) is not wrap:
-        hooked: Any = functools.wraps(function)(wrap(function))
-        hooked.dlprof_hook = wrap
-        undo.callback(setattr, owner, name, function)
-        setattr(owner, name, hooked)
-
-
-@contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = vars(owner)[name]
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+    hooks.hook(functools.reduce(getattr, owners, below), name, wrap, undo)

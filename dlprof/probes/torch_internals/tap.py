@@ -15,17 +15,24 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from dlprof.probes import hooks
 from dlprof.probes.guard import hide_hooks, safely
+from dlprof.probes.hooks import patched
 from dlprof.probes.importable import is_importable
-from dlprof.probes.maker import Maker, Pass, Receipt, Settings
+from dlprof.probes.maker import Maker, Pass, Receipt
 from dlprof.probes.pickles import pickle_record
+from dlprof.probes.places import is_installed
+from dlprof.probes.settings import Settings
 from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
-from dlprof.probes.torch_internals.originals import hook, incompatibility, patched, torch_data
+from dlprof.probes.torch_internals.originals import (
+    hook,
+    is_worker_loop,
+    torch_data,
+)
 from dlprof.probes.torch_internals.tickets import (
-    Delivery,
-    deliveries,
-    hook_deliveries,
+    follow_deliveries,
     hook_pinning_in_process,
+    hook_pinning_thread,
 )
 from dlprof.probes.torch_internals.worker import work
 from dlprof.records import schema
@@ -38,6 +45,7 @@ _routes: list[Route] = []  # the last one counts
 class _Starting(threading.local):
     """The iterator that this thread is creating."""
 
+    loader: Any = None
     settings: Settings | None = None
     pickled: tuple[int, float] | None = None  # the bytes and the seconds, for its last worker
 
@@ -54,20 +62,10 @@ def own_workers(loader: Any) -> Iterator[None]:
         yield
 
 
-def why_untapped(loader: Any) -> str | None:
-    """What keeps the probes out of this loader's workers, if anything does."""
-    if kind := _unknown_workers(loader):
-        return f"they are not processes, but of the class {kind.__name__}"
-    return incompatibility()
-
-
-def _unknown_workers(loader: Any) -> type | None:
-    """Such as MONAI's, which are threads."""
-    if not (isinstance(loader, DataLoader) and loader.num_workers):
-        return None
+def has_thread_workers(loader: Any) -> bool:
+    """As MONAI's can. They share this process's classes, so no maker can be put in them."""
     kind = getattr(loader.multiprocessing_context, "Process", None)
-    is_unknown = isinstance(kind, type) and not issubclass(kind, BaseProcess)
-    return kind if is_unknown else None
+    return bool(loader.num_workers) and isinstance(kind, type) and not issubclass(kind, BaseProcess)
 
 
 def route(current_tap: Route, undo: ExitStack) -> None:
@@ -75,21 +73,32 @@ def route(current_tap: Route, undo: ExitStack) -> None:
     _routes.append(current_tap)
     undo.callback(_routes.remove, current_tap)
     hook_fetchers(undo)
-    hook_deliveries(undo)
+    hook_pinning_thread(undo)
     hook("process.BaseProcess.start", _start_process, undo, multiprocessing)
     hook("reduction.dump", _dump, undo, multiprocessing)
     hook("DataLoader._get_iterator", _get_iterator, undo)
+    hook("DataLoader.__iter__", _iter, undo)
+
+
+def route_subclass(kind: type, undo: ExitStack) -> None:
+    """For a loader that makes its iterators in a way of its own. A user's class is left alone,
+    and is tapped in DataLoader's __iter__."""
+    for base in kind.__mro__:
+        if "_get_iterator" in vars(base) and is_installed(base):
+            hooks.hook(base, "_get_iterator", _get_iterator, undo)
 
 
 def _get_iterator(torchs_get: Callable[[Any], Any]) -> Any:
     def get_iterator(self: Any) -> Any:
         tap = None if this_thread.is_inside else safely(_tap_for, self)
-        before = this_thread.is_inside, _starting.settings
-        this_thread.is_inside, _starting.settings = True, tap.settings if tap else None
+        before = this_thread.is_inside, _starting.settings, _starting.loader
+        if self is not _starting.loader:  # else a subclass has called this
+            _starting.settings, _starting.loader = tap.settings if tap else None, self
+        this_thread.is_inside = True
         try:
             iterator = torchs_get(self)
         finally:
-            this_thread.is_inside, _starting.settings = before
+            this_thread.is_inside, _starting.settings, _starting.loader = before
         if tap:
             safely(tap.follow, self, iterator)
         return iterator
@@ -97,9 +106,23 @@ def _get_iterator(torchs_get: Callable[[Any], Any]) -> Any:
     return get_iterator
 
 
+def _iter(torchs_iter: Callable[[Any], Any]) -> Any:
+    tapped_iter = _get_iterator(torchs_iter)
+
+    def iterate(self: Any) -> Any:
+        return (tapped_iter if safely(_makes_its_own, self) else torchs_iter)(self)
+
+    return iterate
+
+
+def _makes_its_own(loader: Any) -> bool:
+    maker = hooks.definer(type(loader), "_get_iterator") or DataLoader
+    return not is_installed(maker) and getattr(loader, "_iterator", None) is None
+
+
 def _tap_for(loader: Any) -> "Tap | None":
     tap = _routes[-1]() if _routes else None
-    return tap if tap and tap.pid == os.getpid() and not _unknown_workers(loader) else None
+    return tap if tap and tap.pid == os.getpid() and not has_thread_workers(loader) else None
 
 
 def _start_process(start: Callable[[Any], None]) -> Any:
@@ -116,10 +139,10 @@ def _start_process(start: Callable[[Any], None]) -> Any:
 
 
 def _probe_worker(process: Any, settings: Settings) -> None:
-    """Only torch's own loop is understood, and a fresh Python must be able to import the probes."""
+    """Only a loop like torch's is understood, and a fresh Python must find the probes."""
     is_forked = (process._start_method or multiprocessing.get_start_method()) == "fork"
-    if process._target is torch_data._utils.worker._worker_loop and (is_forked or is_importable()):
-        process._target = functools.partial(work, settings)
+    if is_worker_loop(process._target) and (is_forked or is_importable()):
+        process._target = functools.partial(work, settings, process._target)
 
 
 def _dump(dump: Callable[..., None]) -> Any:
@@ -145,6 +168,11 @@ class Tap:
         self._workers: list[Any] = []
         self._maker: Maker | None = None  # for loaders with no workers
         self.pid = os.getpid()
+
+    def expect(self, loader: Any) -> None:
+        """Before its first iter()."""
+        if _routes:
+            route_subclass(type(loader), self._undo)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -184,9 +212,13 @@ class Tap:
 
     def follow(self, loader: Any, iterator: Any) -> None:
         pickled, _starting.pickled = _starting.pickled, None
-        self._workers = list(getattr(iterator, "_workers", ()))
+        workers = vars(iterator).get("_workers", ())
+        self._workers = [each for each in workers if isinstance(each, BaseProcess)]
         if self._workers:
-            deliveries.put(iterator, Delivery(self.receipts))
+            if not follow_deliveries(iterator, self.receipts, self._undo):
+                return
+        elif "_dataset_fetcher" not in vars(iterator):
+            return
         else:
             self._maker = self._maker or self._new_maker(0)
             FetchProbe(self._maker, iterator._dataset_fetcher, self.receipts)

@@ -7,8 +7,10 @@ from time import perf_counter_ns
 from types import SimpleNamespace
 from typing import Any
 
+from dlprof.probes import hooks
 from dlprof.probes.guard import safely
 from dlprof.probes.maker import Receipt
+from dlprof.probes.places import is_installed
 from dlprof.probes.side_table import SideTable
 from dlprof.probes.torch_internals.originals import hook
 from dlprof.wire.rows import NONE
@@ -72,9 +74,20 @@ def hook_pinning_in_process(undo: ExitStack) -> None:
     hook("dataloader._SingleProcessDataLoaderIter._next_data", _next_in_process, undo)
 
 
-def hook_deliveries(undo: ExitStack) -> None:
-    hook("dataloader._MultiProcessingDataLoaderIter._next_data", _next_from_worker, undo)
-    hook("dataloader._MultiProcessingDataLoaderIter._get_data", _get_data, undo)
+def follow_deliveries(iterator: Any, receipts: deque[Receipt], undo: ExitStack) -> bool:
+    """False unless it takes its workers' batches as torch's does. A user's class is left alone, and
+    is followed as far as it calls the library's."""
+    kinds = [kind for kind in type(iterator).__mro__ if is_installed(kind)]
+    owners = {name: next((k for k in kinds if name in vars(k)), None) for name in DELIVERY_HOOKS}
+    if None in owners.values() or not {"_rcvd_idx", "_in_order"} <= vars(iterator).keys():
+        return False
+    for name, owner in owners.items():
+        hooks.hook(owner, name, DELIVERY_HOOKS[name], undo)
+    deliveries.put(iterator, Delivery(receipts))
+    return True
+
+
+def hook_pinning_thread(undo: ExitStack) -> None:
     hook("_utils.pin_memory._pin_memory_loop", _pin_loop, undo)
 
 
@@ -113,6 +126,9 @@ def _get_data(torchs_get: Callable[[Any], Any]) -> Any:
         return message
 
     return get_data
+
+
+DELIVERY_HOOKS = {"_next_data": _next_from_worker, "_get_data": _get_data}
 
 
 def _pin_loop(torchs_loop: Callable[..., None]) -> Any:

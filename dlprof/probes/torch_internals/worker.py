@@ -16,7 +16,9 @@ from torch.utils.data import get_worker_info
 from dlprof.probes import guard, tracebacks
 from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.guard import hide_hooks, safely
-from dlprof.probes.maker import Maker, Receipt, Settings
+from dlprof.probes.maker import Maker, Receipt
+from dlprof.probes.ownership import this_process
+from dlprof.probes.settings import Settings
 from dlprof.probes.stages import current
 from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
 from dlprof.probes.torch_internals.originals import torch_data
@@ -26,13 +28,13 @@ from dlprof.wire.journal import Journal
 from dlprof.wire.stacks import offer_stacks
 
 
-def work(settings: Settings, *args: Any, **kwargs: Any) -> None:
-    """A worker process: torch's own loop, with a maker around its fetcher."""
-    torchs_loop = torch_data._utils.worker._worker_loop
-    worker = safely(_Worker, settings, torchs_loop, args, kwargs)
+def work(settings: Settings, loop: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """A worker process: its own loop, with a maker around its fetcher."""
+    this_process.is_worker = True
+    worker = safely(_Worker, settings, loop, args, kwargs)
     if worker is None:
-        return torchs_loop(*args, **kwargs)  # type: ignore[no-any-return]
-    torchs_loop(*worker.call.args, **worker.call.kwargs)
+        return loop(*args, **kwargs)
+    loop(*worker.call.args, **worker.call.kwargs)
     safely(worker.journal.send, {"event": "leaving", "worker": worker.number})
 
 

@@ -23,7 +23,7 @@ Record = (
     | Cache
     | Memory | Process | Usage | Video
     | Stage | HotLine | Loop | LoopLine | SlowSample | Worker | Handover | Effort | Pickle
-    | Fingerprint | Generator | Interim
+    | Crew | Fingerprint | Generator | Interim
     | Rung | Loss | Ceiling | Latency | SourceTime | Overview | Load
     | Verdict | WallTime | Finding | Forecast | Unchecked
     | Prediction | WhatIf | Candidate | Recommendation

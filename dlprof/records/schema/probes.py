@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from dlprof.records.schema.common import OfLoader, OfRank
 
@@ -15,7 +15,7 @@ class Stage(OfLoader):
     name: str
     parents: list[str]
     mean_s: float
-    cpu_s: float
+    cpu_s: float | None
     share: float
     inclusive_share: float
     calls_per_sample: float | None
@@ -96,6 +96,7 @@ class Handover(OfLoader):
     batch_float_image_bytes: float | None
     batch_storages: float | None
     queue_depth: float | None
+    batch_samples: NotRequired[float]  # as the workers make them
 
 
 class Effort(OfLoader):
@@ -112,6 +113,19 @@ class Effort(OfLoader):
     decoded_pixels: float | None
     kept_pixels: float | None
     kept_frames: float | None
+
+
+class Crew(OfLoader):
+    """The sampled threads of a loader that is not a plain DataLoader, in seconds a sample. `own_s`
+    is work in the fetching thread, and `busy_s` that of the first worker, the second, and so on.
+    `gil_share` is how much of the time the GIL was taken."""
+
+    kind: Literal["crew"]
+    sampled_s: float
+    fetching_s: float
+    own_s: float
+    busy_s: list[float]
+    gil_share: float
 
 
 class Pickled(TypedDict):
@@ -160,6 +174,7 @@ Probed = (
     | SlowSample
     | Handover
     | Effort
+    | Crew
     | Pickle
     | Fingerprint
     | Generator

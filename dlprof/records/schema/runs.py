@@ -6,7 +6,10 @@ from typing_extensions import NotRequired, TypedDict
 
 from dlprof.records.schema.common import Json, OfRank, Status
 
-CountedBy = Literal["config", "indices", "structure"]
+CountedBy = Literal["config", "indices", "adapter", "structure"]
+# What dlprof may be unable to tell of a loader: what is in each sample, what a batch costs to hand
+# over, and which worker made it when.
+Untold = Literal["samples", "handover", "schedule"]
 
 
 class Filesystem(TypedDict):
@@ -126,17 +129,25 @@ class Description(TypedDict):
     sample_data: bool
     notes: list[str]
     torch_threads: int
+    shards: NotRequired[int]
+    cannot_tell: NotRequired[list[Untold]]
+    spelling: NotRequired[dict[str, str]]  # of settings that are not written as DataLoader's
+    is_a_dataloader: NotRequired[bool]  # or has one inside; absent if so
 
 
-class LoaderFacts(Description):
+class Followed(Description):
+    probe_problem: str | None
+    counted_by: CountedBy
+
+
+class LoaderFacts(Followed):
     dataset_build_s: float | None
     loader_build_s: float | None
     warmup: int
     probes: bool
-    probe_problem: str | None
-    counted_by: CountedBy
     device: NotRequired[str]
     script: NotRequired[Script]
+    built_at: NotRequired[str]
     node: NotRequired[str]
 
 

@@ -33,7 +33,8 @@ def diagnosis(run: Run) -> Iterator[Block]:
 
 def _gap(unchecked: schema.Unchecked) -> str:
     codes = f"{', '.join(unchecked['codes'])}: " if unchecked["codes"] else ""
-    return f"{codes}{unchecked['reason']}. To check: {unchecked['fix']}"
+    remedy = f" To check: {unchecked['fix']}" if unchecked["fix"] else ""
+    return f"{codes}{unchecked['reason']}.{remedy}"
 
 
 SECTION = RunSection("Diagnosis", 150, diagnosis, terminal=EVERYWHERE, is_conclusion=True)

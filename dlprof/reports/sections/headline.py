@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from dlprof import units
 from dlprof.analysis.loss import loss_of
+from dlprof.analysis.spelling import FLAGS, built_at, flag_for
 from dlprof.analysis.views import View
 from dlprof.records import schema
 from dlprof.reports.blocks import (
@@ -35,7 +36,15 @@ def headline(view: View) -> Iterator[Block]:
     if result["images_per_s"]:
         rows.append(("", f"{units.number(result['images_per_s'])} images/s"))
     rows += [("", _basis(result)), ("Waiting", _waiting(view)), ("Start-up", _start_up(result))]
-    yield Facts([*rows, *_memory(result), *_pauses(view)])
+    yield Facts([*_source(view.loader), *rows, *_memory(result), *_pauses(view)])
+
+
+def _source(loader: schema.Loader) -> list[tuple[str, str]]:
+    if "built_at" not in loader:
+        return []
+    flags = [f"{flag}{loader.get(key)}" for key in FLAGS if (flag := flag_for(loader, key))]
+    given = f", with {' '.join(flags)}" if flags else ""
+    return [("Built at" if loader["type"] else "Defined at", built_at(loader) + given)]
 
 
 def _basis(result: schema.Result) -> str:

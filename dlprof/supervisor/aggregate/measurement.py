@@ -180,6 +180,8 @@ class Measurement:
         )
         has_had_its_chance = sampled > 0 or rounds >= FRUITLESS_ROUNDS
         is_enough = sampled >= SAMPLED_S or (lasted >= BURST_S and has_had_its_chance)
+        if self._probes.crew.is_expected:
+            is_enough = self._probes.crew.has_enough
         if (is_enough and rounds >= SAMPLED_ROUNDS) or lasted >= LONGEST_BURST_S:
             self._burst = None
             self._set_aside(None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from dlprof.records import ratio, schema
+from dlprof.supervisor.aggregate.crew_totals import CrewTotals, SampledStage
 from dlprof.supervisor.aggregate.loop_totals import LoopTotals
 from dlprof.wire import events
 
@@ -13,6 +14,7 @@ HOT_LINES_KEPT = 20
 SLOW_SAMPLES_KEPT = 10
 MAX_STAGES = 500
 PASSES_KEPT = 3
+OTHER = ("other",)
 
 
 @dataclass
@@ -20,6 +22,19 @@ class _StageSums:
     wall: int = 0
     cpu: int = 0
     calls: float = 0
+
+
+@dataclass
+class _PerSample(SampledStage):
+    calls: float = 0
+
+
+def _add_sampled(
+    stages: dict[tuple[str, ...], _PerSample], sampled: dict[str, SampledStage], scale: float
+) -> None:
+    for name, each in sorted(sampled.items(), key=lambda item: -item[1].wall_s):
+        cpu_s = None if each.cpu_s is None else each.cpu_s * scale
+        stages.setdefault((name,), _PerSample()).add(each.wall_s * scale, cpu_s)
 
 
 @dataclass
@@ -56,7 +71,9 @@ class ProbeTotals:
         self._generators: dict[tuple[int, int], list[schema.GeneratorState]] = {}
         self._pickled: schema.Pickled | None = None
         self._loop = LoopTotals()
-        self.sampled_s = 0.0
+        self._helped: dict[str, SampledStage] = defaultdict(SampledStage)
+        self.crew = CrewTotals()
+        self.sampled_s = self._makers_sampled_s = 0.0
 
     def handle(self, event: events.FromProbe) -> None:
         match event["event"]:
@@ -68,7 +85,14 @@ class ProbeTotals:
             case "slow_sample":
                 self._add_sample({"kind": "slow_sample", "rank": event["rank"], **event["sample"]})
             case "lines":
+                self._makers_sampled_s += self._add_lines(event)
+                for name, wall_s, cpu_s in event["helped"]:
+                    self._helped[name].add(wall_s, cpu_s)
+            case "has_crew":
+                self.crew.is_expected = True
+            case "sampled":
                 self._add_lines(event)
+                self.crew.add(event)
             case "loop_lines":
                 self._loop.add(event)
             case "pickle":
@@ -80,13 +104,15 @@ class ProbeTotals:
 
     @property
     def is_probed(self) -> bool:
-        return bool(self._timed.stages)
+        return bool(self._timed.stages) or self.crew.is_expected
 
     def records(self, with_fingerprints: bool = True) -> list[schema.Probed]:
         """All that is known so far."""
-        if not self.is_probed:
-            return self._loop.records()
         found: list[schema.Probed] = [*self._stages(), *self._hot_lines(), *self._loop.records()]
+        if has_crew := self.crew.samples and self.crew.stages:
+            found.append(self.crew.record())
+        if not self._timed.stages:
+            return [*found, self.crew.effort()] if has_crew else found
         found += sorted(self._slowest.values(), key=lambda each: -each["duration_s"])
         found += [self._handover(), self._effort()]
         if self._pickled:
@@ -105,11 +131,13 @@ class ProbeTotals:
         if len(self._slowest) > SLOW_SAMPLES_KEPT:
             del self._slowest[min(self._slowest, key=lambda i: self._slowest[i]["duration_s"])]
 
-    def _add_lines(self, event: events.Lines) -> None:
+    def _add_lines(self, event: events.Lines | events.Sampled) -> float:
+        before = self.sampled_s
         for file, line, function, source, callee, seconds in event["lines"]:
             callees = self._lines[file, line, function, source]
             callees[callee] = callees.get(callee, 0.0) + seconds
             self.sampled_s += seconds
+        return self.sampled_s - before
 
     def _add_fingerprints(self, event: events.Fingerprints) -> None:
         passes = self._passes.setdefault((event["rank"], event["worker"]), {})
@@ -132,28 +160,46 @@ class ProbeTotals:
         """A worker's first batch pays for imports and caches, so it counts only if it is all."""
         return self._later if self._later.stages else self._first
 
+    def _per_sample(self) -> dict[tuple[str, ...], _PerSample]:
+        """Timed stages, with the sampled ones of other threads."""
+        samples = self._timed.amounts["samples"] or 1
+        stages = {
+            path: _PerSample(own.wall / samples / 1e9, own.cpu / samples / 1e9, own.calls / samples)
+            for path, own in self._timed.stages.items()
+        }
+        if other := stages.get(OTHER):  # a maker's wait for its helpers has been timed as that
+            helped = {name: each for name, each in self._helped.items() if (name,) != OTHER}
+            whole_s = sum(each.wall_s for each in stages.values())
+            helped_s = sum(each.wall_s for each in helped.values())
+            scale = min(whole_s / (self._makers_sampled_s or 1), other.wall_s / (helped_s or 1))
+            other.wall_s = max(0.0, other.wall_s - helped_s * scale)
+            _add_sampled(stages, helped, scale)
+        if self.crew.samples:
+            _add_sampled(stages, self.crew.stages, 1 / self.crew.samples)
+        return stages
+
     def _stages(self) -> Iterator[schema.Stage]:
-        stages, samples = self._timed.stages, self._timed.amounts["samples"] or 1
-        whole = sum(sums.wall for sums in stages.values())
+        stages = self._per_sample()
+        whole = sum(each.wall_s for each in stages.values())
         order = {path: nth for nth, path in enumerate(stages)}
 
-        def position(path: tuple[str, ...]) -> tuple[bool, list[int]]:
-            is_last = path in (("collate",), ("other",))
-            return is_last, [order.get(path[: n + 1], 0) for n in range(len(path))]
+        def position(path: tuple[str, ...]) -> tuple[bool, bool, list[int]]:
+            own = [order.get(path[: n + 1], 0) for n in range(len(path))]
+            return path == OTHER, path == ("collate",), own
 
         for path in sorted(stages, key=position):
             own = stages[path]
-            within = sum(sums.wall for other, sums in stages.items() if other[: len(path)] == path)
+            within = sum(each.wall_s for at, each in stages.items() if at[: len(path)] == path)
             yield {
                 "kind": "stage",
                 "name": path[-1],
                 "parents": list(path[:-1]),
-                "mean_s": own.wall / samples / 1e9,
-                "cpu_s": own.cpu / samples / 1e9,
-                "share": own.wall / whole,
+                "mean_s": own.wall_s,
+                "cpu_s": own.cpu_s,
+                "share": own.wall_s / whole,
                 "inclusive_share": within / whole,
-                "calls_per_sample": own.calls / samples if own.calls else None,
-                "samples": samples,
+                "calls_per_sample": own.calls or None,
+                "samples": self._timed.amounts["samples"] or self.crew.samples or 1,
             }
 
     def _hot_lines(self) -> Iterator[schema.HotLine]:
@@ -173,7 +219,7 @@ class ProbeTotals:
     def _handover(self) -> schema.Handover:
         """Its other side is in the windows."""
         counts = self._timed.amounts
-        return {
+        handover: schema.Handover = {
             "kind": "handover",
             "receive_s": None,
             "pin_s": None,
@@ -184,6 +230,9 @@ class ProbeTotals:
             "batch_float_image_bytes": ratio(counts["float_bytes"], counts["weighed"]),
             "batch_storages": ratio(counts["storages"], counts["weighed"]),
         }
+        if self.crew.is_expected and counts["weighed"]:
+            handover["batch_samples"] = counts["samples"] / counts["weighed"]
+        return handover
 
     def _effort(self) -> schema.Effort:
         counts = self._timed.amounts

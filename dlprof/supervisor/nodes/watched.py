@@ -20,17 +20,20 @@ from dlprof.supervisor.processes.command import Command
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.supervisor.resources.vitals import Role
-from dlprof.wire import events
+from dlprof.wire import events, scouting
 
 # Told to stop, a command gets this long to exit, and as long again once it is terminated.
 STOP_GRACE_S = 20.0
 # A sample that takes this long is told of at once; less will do if the command ends meanwhile.
 STALL_S, FINAL_STALL_S = 60.0, 5.0
 LOOK_FOR_STALLS_S = 1.0
+# After this long of steps with no loader, the user is told so.
+NO_LOADER_S = 30.0
 NO_LOADER = (
-    "no loader seen: the command iterated no torch DataLoader. {}. Python started with -I, -E or "
-    "-S cannot be watched."
+    "no loader seen: the command iterated none that dlprof knows. {}. Python started with -I, -E "
+    "or -S cannot be watched."
 )
+NO_LOADER_YET = "dlprof: no loader has appeared in {} of steps, so nothing is being measured. {}."
 PROBE_FAILED = "A probe failed, so batches or stages may be missing here. Training went on: {}"
 USE_FETCH = "If a function makes its batches, name it with --fetch"
 
@@ -46,7 +49,7 @@ class WatchedNode:
         self._batches = 0
         self._probe_failures: set[str] = set()
         self._stall: schema.Stall | None = None  # the latest that was seen
-        self._has_told_of_stall = False
+        self._has_told_of_stall = self._has_told_of_no_loader = False
         self._next_look_s = 0.0
         self._stopped_at_s: float | None = None
 
@@ -67,6 +70,7 @@ class WatchedNode:
             rank.forget_dead(set(self._tree.processes))
         if now_s >= self._next_look_s:
             heard += self._look_for_stalls(now_s)
+            heard += self._look_for_a_function()
         heard.append(self._end() if has_ended else self._pulse(now_s))
         return heard
 
@@ -133,6 +137,28 @@ class WatchedNode:
         self._has_told_of_stall = True
         return [{"event": "stall", "record": stall}]
 
+    def _look_for_a_function(self) -> list[events.Output]:
+        if self._batches or self._has_told_of_no_loader:
+            return []
+        scouted = scouting.longest_running(self._scratch)
+        if scouted is None or scouted["stepping_s"] < NO_LOADER_S:
+            return []
+        self._has_told_of_no_loader = True
+        message = NO_LOADER_YET.format(units.duration(NO_LOADER_S), self._hint())
+        return [{"event": "output", "lines": [message]}]
+
+    def _hint(self) -> str:
+        scouted = scouting.longest_running(self._scratch)
+        flags = [
+            f"--fetch {name} ({units.percent(share)} of the time)"
+            for name, share in (scouted["functions"] if scouted else {}).items()
+        ]
+        missed = f"No call of {self._fetch} was timed" if self._fetch else None
+        if not flags:
+            return missed or USE_FETCH
+        likely = f"If one of these makes its batches, watch it again with {' or '.join(flags)}"
+        return f"{missed}. {likely}" if missed else likely
+
     def _insist_on_stopping(self, now_s: float) -> None:
         if self._stopped_at_s is None:
             self._stopped_at_s = now_s
@@ -171,8 +197,7 @@ class WatchedNode:
         if short := next((rank for rank in self._ranks.values() if rank.has_lost_lines), None):
             yield "no_room", faults.no_room(short.scratch)
         elif not (has_measured or self._has_told_of_stall):
-            hint = f"No call of {self._fetch} was timed either" if self._fetch else USE_FETCH
-            yield "no_loader", NO_LOADER.format(hint)
+            yield "no_loader", NO_LOADER.format(self._hint())
         elif len(seen) < self._world_size:
             message = (
                 f"Saw only {len(seen)} of {units.count(self._world_size, 'rank')} "

@@ -1,5 +1,5 @@
 """`dlprof watch` puts this folder first on PYTHONPATH, so every Python that the command starts
-runs this. It waits for torch to be imported, and then attaches. It may meet any Python."""
+runs this. It attaches once torch, or a loader's library, is imported. It may meet any Python."""
 
 import contextlib
 import importlib.machinery
@@ -9,6 +9,20 @@ import sys
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 PACKAGE = os.path.dirname(os.path.dirname(HERE))
+
+# The modules of the classes that the adapters name.
+LIBRARIES = (
+    "accelerate.data_loader",
+    "datasets.arrow_dataset",
+    "datasets.iterable_dataset",
+    "grain._src.python.data_loader",
+    "grain._src.python.dataset.dataset",
+    "spdl.dataloader._dataloader",
+    "spdl.pipeline._pipeline",
+    "torchdata.nodes.base_node",
+    "torchdata.nodes.loader",
+    "webdataset.pipeline",
+)
 
 
 class Lender:
@@ -35,25 +49,24 @@ def attach(name, *args):
 class AfterImport:
     """Attaches one of dlprof's modules once another has been imported."""
 
-    def __init__(self, awaited, ours):
-        self.awaited, self.ours, self.is_searching = awaited, ours, False
+    def __init__(self, awaited):
+        self.awaited, self.searching = awaited, set()
 
     def find_spec(self, name, path=None, target=None):
-        if name != self.awaited or self.is_searching:
+        if name not in self.awaited or name in self.searching:
             return None
-        self.is_searching = True
+        self.searching.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self.is_searching = False
+            self.searching.discard(name)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_then_attach(module):
                 execute(module)
-                if self.awaited == name:
-                    self.awaited = None  # it stays listed, as another thread may be in the list
-                    attach(self.ours)
+                if ours := self.awaited.pop(module.__name__, None):
+                    attach(*ours)
 
             spec.loader.exec_module = execute_then_attach
         return spec
@@ -68,11 +81,9 @@ def run_the_users_own():
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
 if os.environ.get("DLPROF_WATCH"):
-    sys.meta_path[:0] = [
-        AfterImport("torch", "loaders"),
-        AfterImport("torch._dynamo", "compiler"),
-        Lender(),
-    ]
+    awaited = {name: ("libraries", name) for name in LIBRARIES}
+    awaited.update({"torch": ("loaders",), "torch._dynamo": ("compiler",)})
+    sys.meta_path[:0] = [AfterImport(awaited), Lender()]
     if os.environ.get("DLPROF_FETCH"):
         attach("function", os.environ["DLPROF_FETCH"])
 run_the_users_own()

@@ -1,0 +1,23 @@
+"""`dlprof.register_adapter`: makes a loader of one's own known."""
+
+import os
+from typing import TypeVar
+
+from dlprof.capture.adapters import ADAPTERS, Adapter
+from dlprof.watching import libraries
+
+Kind = TypeVar("Kind", bound=type[Adapter])
+
+
+def register_adapter(kind: Kind) -> Kind:
+    """A decorator for a subclass of `Adapter`. Loaders are hooked only under `dlprof watch`."""
+    if not (isinstance(kind, type) and issubclass(kind, Adapter)):
+        raise TypeError(f"register_adapter() needs a subclass of dlprof.Adapter, not {kind!r}")
+    adapter = kind()
+    classes = adapter.classes
+    if not (isinstance(classes, list | tuple) and all(isinstance(c, type) for c in classes or [0])):
+        raise TypeError(f"{kind.__name__} needs its loader's class, as in: classes = [MyLoader]")
+    ADAPTERS.insert(0, adapter)
+    if os.environ.get("DLPROF_WATCH"):
+        libraries.attach_adapter(adapter)
+    return kind

@@ -1,0 +1,79 @@
+"""A thread or a process belongs to the loader that started it."""
+
+import multiprocessing
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from dlprof.probes.guard import hide_hooks, safely
+from dlprof.probes.hooks import hook
+from dlprof.probes.settings import Settings
+from dlprof.probes.side_table import SideTable
+
+
+class Owner:
+    """Stands for a loader."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.is_a_function = False  # which may well take its batches from a loader
+        self.adopt_process: Callable[[Any], None] | None = None
+
+
+class _ThisThread(threading.local):
+    owner: Owner | None = None  # whose iter() or next() is running
+
+
+class _ThisProcess:
+    is_worker = False
+
+
+this_thread, this_process = _ThisThread(), _ThisProcess()
+_owners: SideTable[Owner] = SideTable()  # by thread
+
+
+def present_owner() -> Owner | None:
+    return this_thread.owner or _owners.get(id(threading.current_thread()))
+
+
+def is_a_loaders_own() -> bool:
+    """Whether this thread works for a loader, so that any other is that one's business."""
+    owner = present_owner()
+    if this_process.is_worker or (owner is not None and not owner.is_a_function):
+        return True
+    worker = sys.modules.get("torch.utils.data._utils.worker")
+    return bool(worker and worker.get_worker_info() and multiprocessing.parent_process())
+
+
+def is_owned(thread: threading.Thread, settings: Settings) -> bool:
+    owner = _owners.get(id(thread))
+    return this_process.is_worker or (owner is not None and owner.settings == settings)
+
+
+def hook_starts(undo: ExitStack) -> None:
+    hook(threading.Thread, "start", _start, undo)
+    hook(BaseProcess, "start", _start, undo)
+
+
+def _start(own_start: Callable[..., None]) -> Any:
+    def start(self: Any, *args: Any, **kwargs: Any) -> None:
+        safely(_adopt, self)
+        try:
+            return own_start(self, *args, **kwargs)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+
+    return start
+
+
+def _adopt(newcomer: Any) -> None:
+    if (owner := present_owner()) is None:
+        return
+    if isinstance(newcomer, threading.Thread):
+        _owners.put(newcomer, owner)
+    elif owner.adopt_process:
+        owner.adopt_process(newcomer)

@@ -1,0 +1,201 @@
+"""The hooks around a loader's iter() and next(), whatever its library.
+
+The script gets the loader's own iterator, unless that is a generator or native. No fault in here
+may reach it: see `probes/guard.py`. Nothing imports torch before a loader is iterated.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FunctionType, GeneratorType
+from typing import TYPE_CHECKING, Any
+
+from dlprof.capture.adapters import Adapter
+from dlprof.probes import ownership
+from dlprof.probes.guard import failed, hide_hooks, safely
+from dlprof.probes.hooks import definer, for_good, hook
+from dlprof.probes.ownership import is_a_loaders_own
+from dlprof.probes.places import is_installed
+from dlprof.probes.search import fields, is_a
+from dlprof.probes.side_table import SideTable
+
+if TYPE_CHECKING:
+    from dlprof.watching.process import Epoch
+
+Iterate = Callable[[Any], Any]
+Method = Callable[..., Any]
+
+
+class _Inside(threading.local):
+    epoch: "Epoch | None" = None  # of the loader whose iter() or next() is running
+    iterator: Any = None  # the latest of torch's that such an iter() made
+
+
+class _Seen:
+    a_loader = a_function = False
+
+
+inside, seen = _Inside(), _Seen()
+epochs: "SideTable[Epoch]" = SideTable()  # by iterator
+
+
+def iter_hook(own_iter: Method, adapter: Adapter | None = None) -> Method:
+    """Without an adapter, for a DataLoader."""
+
+    def iterate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        outer, owner, epoch = inside.epoch, ownership.this_thread.owner, None
+        is_wanted = not outer and safely(_is_a_loader, adapter)
+        is_late = adapter is not None and adapter.is_its_iterator
+        if is_wanted and not is_late and (epoch := safely(_begin, self, adapter)):
+            inside.epoch, ownership.this_thread.owner = epoch, epoch.owner
+        try:
+            iterator = own_iter(self, *args, **kwargs)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+        finally:
+            inside.epoch, ownership.this_thread.owner = outer, owner
+        if outer:
+            safely(_note_inner, iterator)
+        elif is_wanted and is_late:
+            epoch = safely(_begin, iterator, adapter)
+        followed = safely(_follow, iterator, epoch, adapter is not None) if epoch else None
+        return iterator if followed is None else followed
+
+    return iterate
+
+
+def batch_hook(own_fetch: Method, adapter: Adapter) -> Method:
+    """For a method that returns a batch, of an object that may never be iterated."""
+
+    def fetch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if inside.epoch is None and (epoch := safely(_epoch_of, self, adapter)):
+                return timed_next(lambda own: own_fetch(own, *args, **kwargs), self, epoch)
+            return own_fetch(self, *args, **kwargs)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+
+    return fetch
+
+
+def next_hook(own_next: Iterate) -> Iterate:
+    def next_batch(self: Any) -> Any:
+        try:
+            if inside.epoch is None and (epoch := epochs.get(id(self))):
+                return timed_next(own_next, self, epoch)
+            return own_next(self)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+
+    return next_batch
+
+
+def timed_next(advance: Iterate, iterator: Any, epoch: "Epoch") -> Any:
+    asked, owner = None, ownership.this_thread.owner
+    try:
+        asked = epoch.asking()
+    except Exception as error:
+        failed(error)
+    inside.epoch, ownership.this_thread.owner = epoch, epoch.owner
+    try:
+        batch = epoch.crew.fetch(advance, iterator) if epoch.crew else advance(iterator)
+    except StopIteration:
+        safely(epoch.ran_out)
+        raise
+    finally:
+        inside.epoch, ownership.this_thread.owner = None, owner
+    try:
+        if asked is not None:
+            epoch.got(batch, asked)
+    except Exception as error:
+        failed(error)
+    return batch
+
+
+def _is_a_loader(adapter: Adapter | None) -> bool:
+    """A library also iterates its datasets for its own ends, as Hugging Face's map() does."""
+    if is_a_loaders_own():
+        return False
+    if adapter is None:
+        return True
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("dlprof."):
+        frame = frame.f_back
+    caller = frame.f_globals.get("__name__", "").partition(".")[0]
+    return not any(type(name) is str and name.startswith(f"{caller}.") for name in adapter.classes)
+
+
+def _begin(loader: Any, adapter: Adapter | None) -> "Epoch | None":
+    if adapter and not adapter.matches(loader):
+        return None
+    seen.a_loader, inside.iterator = True, None
+    from dlprof.watching.process import Process  # and so torch
+
+    own = fields(loader)
+    earlier = epochs.get(id(own.get("_iterator"))) if own.get("persistent_workers") else None
+    return Process.current().begin_epoch(loader, earlier=earlier)
+
+
+def _epoch_of(fetcher: Any, adapter: Adapter) -> "Epoch | None":
+    epoch = epochs.get(id(fetcher))
+    if epoch and not epoch.is_over:
+        return epoch
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and _is_a_loader(adapter) and (epoch := _begin(fetcher, adapter))):
+        return None
+    epoch.begun()
+    epochs.put(fetcher, epoch)
+    return epoch
+
+
+def _note_inner(iterator: Any) -> None:
+    if is_a(iterator, "_BaseDataLoaderIter"):
+        inside.iterator = weakref.ref(iterator)
+
+
+def _follow(iterator: Any, epoch: "Epoch", is_adapted: bool) -> Any:
+    """Returns what the script gets."""
+    epoch.begun()
+    followed, kind = iterator, definer(type(iterator), "__next__")
+    if kind is None:
+        return iterator  # Python will refuse it
+    if kind is GeneratorType or (is_adapted and type(vars(kind)["__next__"]) is not FunctionType):
+        followed = iterator = _relayed(iterator, epoch)
+    elif is_adapted or (is_installed(kind) and inside.iterator is None):
+        is_hooked = is_a(iterator, "_BaseDataLoaderIter") or is_a(iterator, "BaseNode")
+        if not is_hooked:
+            hook(kind, "__next__", next_hook, for_good)
+    elif not is_a(iterator, "_BaseDataLoaderIter"):  # only the one of torch's in it can be followed
+        followed = inside.iterator and inside.iterator()
+        if followed is None:
+            return iterator
+    is_known = id(followed) in epochs  # as that of persistent workers, which ends once
+    epochs.put(followed, epoch)
+    if not is_known:
+        weakref.finalize(followed, safely, epoch.dropped)
+    return iterator
+
+
+def _relayed(batches: Any, epoch: "Epoch") -> Any:
+    relay: Any = _relay(batches, epoch)
+    if type(batches) is GeneratorType:
+        relay.__name__, relay.__qualname__ = batches.__name__, batches.__qualname__
+    return relay
+
+
+def _relay(batches: Iterator[Any], epoch: "Epoch") -> Iterator[Any]:
+    try:
+        while True:
+            yield next(batches) if inside.epoch else timed_next(next, batches, epoch)
+    except StopIteration:
+        return
+    except BaseException as error:
+        safely(hide_hooks, error)
+        raise
+    finally:
+        if type(batches) is GeneratorType:
+            batches.close()

@@ -1,0 +1,53 @@
+"""Watches the loaders of other libraries, and those that a user has written an adapter for."""
+
+import functools
+from collections.abc import Sequence
+from types import FunctionType
+
+from dlprof.capture.adapters import OF_LIBRARIES, Adapter
+from dlprof.capture.adapters.base import loaded
+from dlprof.probes import ownership
+from dlprof.probes.hooks import definer, for_good, hook, on_every_subclass
+from dlprof.probes.places import is_installed
+from dlprof.watching import origins
+from dlprof.watching.hooks import batch_hook, iter_hook
+
+
+def attach(module: str) -> None:
+    """Once that has been imported. It may be a script's own, of the same name."""
+    for adapter in OF_LIBRARIES:
+        for name in map(str, adapter.classes):
+            if name.rpartition(".")[0] == module and isinstance(kind := loaded(name), type):
+                _watch(adapter, kind)
+
+
+def attach_adapter(adapter: Adapter) -> None:
+    for kind in adapter.loaded_classes():
+        _watch(adapter, kind)
+
+
+def _watch(adapter: Adapter, base: type) -> None:
+    hooks = dict.fromkeys(adapter.iter_methods, functools.partial(iter_hook, adapter=adapter))
+    if _has(base, adapter.batch_methods):
+        if "__next__" in adapter.batch_methods:  # it is its own iterator
+            hooks.clear()
+        hooks |= dict.fromkeys(
+            adapter.batch_methods, functools.partial(batch_hook, adapter=adapter)
+        )
+
+    def hook_class(kind: type) -> None:
+        """A subclass of the user's is left alone, unless its adapter is theirs too."""
+        if is_installed(kind) or kind is base or adapter not in OF_LIBRARIES:
+            for name, wrap in hooks.items():
+                if name in vars(kind) or (kind is base and _has(kind, [name])):
+                    hook(kind, name, wrap, for_good)
+
+    ownership.hook_starts(for_good)
+    if not adapter.is_its_iterator:
+        origins.note_constructions(base)
+    on_every_subclass(base, hook_class)
+
+
+def _has(kind: type, names: Sequence[str]) -> bool:
+    owners = ((definer(kind, name), name) for name in names)
+    return any(owner and type(vars(owner)[name]) is FunctionType for owner, name in owners)

@@ -1,0 +1,110 @@
+"""Until a loader appears, looks for the function that the script gets its batches from."""
+
+import _thread
+import inspect
+import json
+import os
+import re
+import sys
+import threading
+import time
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+from types import CodeType, FrameType
+
+from dlprof.probes.collector import without_collecting
+from dlprof.probes.guard import quietly
+from dlprof.probes.ownership import is_a_loaders_own
+from dlprof.probes.places import is_library, stack_of
+from dlprof.probes.transforms import RESUMABLE
+from dlprof.watching.activities import Activities
+from dlprof.watching.hooks import seen
+from dlprof.wire import scouting
+
+PERIOD_S, REPORT_EVERY_S = 0.03, 1.0
+# It ends once the supervisor has had all that it needs, or if no step ever comes.
+STEPS_S, LONGEST_S = 45.0, 3600.0
+FETCHING = re.compile(r"batch|next|fetch|sample|load|data|read", re.IGNORECASE)
+# A function that is entered anew this often is called in a loop.
+RETURNS = 5
+NAMED = 3
+
+
+def start() -> None:
+    """Not as a threading.Thread: a script may count those, or join them all."""
+    _thread.start_new_thread(quietly, (Scout().run,))
+
+
+class Scout:
+    def __init__(self) -> None:
+        self._activities = Activities(())
+        self._names: dict[CodeType, str] = {}
+        self._seen: Counter[CodeType] = Counter()
+        self._entered: Counter[CodeType] = Counter()
+        self._before: set[CodeType] = set()
+        self._in_steps: set[CodeType] = set()  # on the stack while the model ran
+        self._stepping_since: float | None = None
+        self._samples = 0
+
+    def run(self) -> None:
+        file = Path(os.environ["DLPROF_WATCH"], f"{os.getpid()}{scouting.SUFFIX}")
+        end = time.monotonic() + LONGEST_S
+        while (now := time.monotonic()) < min(end, (self._stepping_since or end) + STEPS_S):
+            while time.monotonic() < now + REPORT_EVERY_S:
+                time.sleep(PERIOD_S)
+                if seen.a_loader or seen.a_function or is_a_loaders_own():
+                    return
+                self._look()
+            if self._stepping_since:
+                (draft := file.with_suffix(".draft")).write_text(json.dumps(self.report()))
+                os.replace(draft, file)
+
+    def report(self) -> scouting.Scouted:
+        def rank(code: CodeType) -> tuple[bool, int]:
+            return bool(FETCHING.search(self._names[code])), self._seen[code]
+
+        likely = sorted(self._repeated() - self._in_steps, key=rank, reverse=True)[:NAMED]
+        return {
+            "stepping_s": time.monotonic() - (self._stepping_since or time.monotonic()),
+            "functions": {self._names[code]: self._seen[code] / self._samples for code in likely},
+        }
+
+    def _repeated(self) -> set[CodeType]:
+        return {code for code, times in self._entered.items() if times >= RETURNS}
+
+    def _look(self) -> None:
+        """No frame outlives this call, so the script's objects are freed when they would be."""
+        main = threading.main_thread().ident
+        self.see(stack_of(without_collecting(sys._current_frames).get(main)))
+
+    def see(self, frames: list[FrameType]) -> None:
+        if any(frame.f_code.co_name == "_find_and_load" for frame in frames):
+            return  # an import
+        callable_here = set()
+        for frame, caller in pairwise(frames):
+            if name := self._names.get(frame.f_code) or _fetch_name(frame, caller):
+                self._names[frame.f_code] = name
+                callable_here.add(frame.f_code)
+        sighting = self._activities.see(frames)
+        if is_model := sighting is not None and sighting.doing == "model":
+            self._in_steps |= callable_here
+        self._entered.update(callable_here - self._before)
+        self._before = callable_here
+        is_fetching = any(FETCHING.search(self._names[code]) for code in self._repeated())
+        if self._stepping_since or is_model or is_fetching:
+            self._stepping_since = self._stepping_since or time.monotonic()
+            self._seen.update(callable_here)
+            self._samples += 1
+
+
+def _fetch_name(frame: FrameType, caller: FrameType) -> str | None:
+    """As --fetch takes it, for a function of the user's or a library's method that they call."""
+    code = frame.f_code
+    name: str = getattr(code, "co_qualname", code.co_name)
+    if "<" in name or code.co_flags & RESUMABLE or not code.co_flags & inspect.CO_OPTIMIZED:
+        return None
+    if not is_library(code.co_filename):
+        return name
+    is_asked_for = not is_library(caller.f_code.co_filename) and "." in name
+    return name if is_asked_for and FETCHING.search(code.co_name) else None

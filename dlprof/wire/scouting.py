@@ -1,0 +1,18 @@
+"""A watched process with no loader is no rank, and has no journal. It leaves a file of this."""
+
+import json
+from pathlib import Path
+
+from typing_extensions import TypedDict
+
+SUFFIX = ".scouted"
+
+
+class Scouted(TypedDict):
+    stepping_s: float
+    functions: dict[str, float]  # the likeliest first, each with its share of the time
+
+
+def longest_running(scratch: Path) -> Scouted | None:
+    found: list[Scouted] = [json.loads(file.read_text()) for file in scratch.glob(f"*{SUFFIX}")]
+    return max(found, key=lambda each: each["stepping_s"], default=None)
