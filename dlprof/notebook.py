@@ -1,18 +1,21 @@
 """`dlprof.profile(loader)`: measures a loader in the calling process, as it is."""
 
+import functools
+import inspect
 import io
 import json
 import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rich.console import Console
 
+from dlprof.capture.adapters.function import Calls
 from dlprof.capture.session import Session
 from dlprof.cli.checks import check_arguments
 from dlprof.config.measure import Measure
@@ -101,22 +104,26 @@ class Profile:
 
 
 def profile(
-    loader: Iterable[Any],
+    loader: Iterable[Any] | Callable[[], Any],
     *,
     step_time: float = 0.0,
     device: str = "cpu",
     out: str | Path | None = None,
     **measure: Any,
 ) -> Profile:
-    """Iterate `loader` until its rate is known, and leave it as it was.
+    """Iterate `loader` until its rate is known, and leave it as it was. It may also be a function
+    that takes no arguments and returns a batch.
 
     `step_time` is seconds of emulated compute per batch, `device` is where batches are moved,
     and `out` is a folder to keep the run in. Other keywords are the `measure` keys of the
     config, such as `max_seconds` or `epochs`. An error of the loader's is raised as it is.
     """
+    if inspect.isroutine(loader) or isinstance(loader, functools.partial):
+        loader = _calls_of(loader, measure)
     if not isinstance(loader, Iterable):
         raise TypeError(
-            f"profile() needs a DataLoader or another iterable, not {type(loader).__name__}"
+            "profile() needs a DataLoader, another iterable or a function that returns a batch, "
+            f"not {type(loader).__name__}"
         )
     check_arguments("measure", Measure, measure)
     check_arguments("workload", Data, {"step_time": step_time})
@@ -139,6 +146,16 @@ def profile(
         "slow_samples": [_typed(SlowSample, record) for record in run.select(schema.SlowSample)],
     }
     return _typed(Profile, {**run.summary, **lists, "_run": run})
+
+
+def _calls_of(function: Callable[[], Any], measure: Mapping[str, Any]) -> Calls:
+    inner = function.func if isinstance(function, functools.partial) else function
+    if inspect.isgeneratorfunction(inner):
+        raise TypeError(f"{inner.__name__} yields its batches: call it, and profile the generator")
+    if measure.get("epochs") and not measure.get("max_batches"):
+        raise ValueError("a function has no epochs: add max_batches, or leave epochs out")
+    name = getattr(inner, "__name__", "")
+    return Calls(name if name.isidentifier() else "the function", "", function)
 
 
 def _supervised(

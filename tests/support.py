@@ -108,9 +108,9 @@ def start(out, *arguments, launcher=(), cold=False, **variables):
     )
 
 
-def finish(process, out):
+def finish(process, out, timeout=300):
     try:
-        stdout, stderr = process.communicate(timeout=300)
+        stdout, stderr = process.communicate(timeout=timeout)
     finally:
         process.kill()
     return Finished(process.returncode, stdout, stderr, out)

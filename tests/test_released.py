@@ -11,7 +11,8 @@ from dlprof.cli.app import CONF
 from support import STORED
 
 RELEASED = {
-    "": "ConfigError DataError Profile ProfileError Tables load load_tensors profile stage",
+    "": "Adapter ConfigError DataError Profile ProfileError Tables load load_tensors profile "
+    "register_adapter stage",
     ".cli.app": "CheckJobs",
     ".cli.main": "main",
     ".datasets.coco": "Coco",

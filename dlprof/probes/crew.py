@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlprof.probes import guard
 from dlprof.probes.collector import collector, watch_collector
@@ -37,6 +37,12 @@ BUDGET = 0.1
 WORKERS_POLL_S = 0.02
 
 
+class _Progress(NamedTuple):
+    time_s: float
+    batches: int
+    samples: int
+
+
 class Crew:
     """In the process that takes the batches, or in one `worker` process."""
 
@@ -48,6 +54,7 @@ class Crew:
         self._sampling = threading.Lock()
         self._numbers = itertools.count()
         self.batches = self.samples = 0  # delivered
+        self._at_last_look = self._progress()
 
     def fetch(self, advance: Callable[[Any], Any], iterator: Any) -> Any:
         self._fetcher = threading.get_ident()
@@ -91,30 +98,35 @@ class Crew:
             watch_collector(undo)
             undo.callback(switch_interval.restore)
             switch_interval.shorten(interval_for(gil_share))
+            self._at_last_look = self._progress()
             while self._is_wanted() and time.monotonic() < deadline:
                 journal.send(self._report(lookout, gil_share))
 
+    def _progress(self) -> _Progress:
+        return _Progress(time.perf_counter(), self.batches, self.samples)
+
     def _report(self, lookout: Lookout, gil_share: float) -> events.Sampled:
+        """From the last look of the report before, as the threads' CPU times are."""
         jitter, sums = random.Random(), _Sums()  # its own stream; the dataset's must not move
-        batches, samples, began = self.batches, self.samples, time.perf_counter_ns()
+        first, began = self._at_last_look, time.perf_counter_ns()
         queued = {thread: thread_queued(thread.native_id) for thread in threading.enumerate()}
-        start = last = time.perf_counter()
-        cost_s = 0.0
-        while time.perf_counter() < start + REPORT_EVERY_S:
+        end_s, cost_s = time.perf_counter() + REPORT_EVERY_S, 0.0
+        while time.perf_counter() < end_s:
             time.sleep(max(PERIOD_S, cost_s / BUDGET) * jitter.uniform(0.5, 1.5))
             cpu_s = time.thread_time()
             look = lookout.look(self._fetcher, is_prefetched=True)
-            now, cost_s = time.perf_counter(), time.thread_time() - cpu_s
+            now, cost_s = self._progress(), time.thread_time() - cpu_s
             if look:
-                sums.add_look(look, now - last)
-                last = now
+                sums.add_look(look, now.time_s - self._at_last_look.time_s)
+                self._at_last_look = now
+        last = self._at_last_look
         return {
             "event": "sampled",
             "loader": self._settings.loader,
             "worker": self._worker,
-            "seconds": last - start,
-            "batches": self.batches - batches,
-            "samples": self.samples - samples,
+            "seconds": last.time_s - first.time_s,
+            "batches": last.batches - first.batches,
+            "samples": last.samples - first.samples,
             "own_s": sums.own_s,
             "fetching_s": sums.fetching_s,
             "busy_s": [sums.busy_s[nth] for nth in range(len(sums.busy_s))],

@@ -20,6 +20,7 @@ OURS, LIBRARY, DATASET_PACKAGE, USER = range(4)
 # nn.Module's way to forward(), and the usual insides of decorators.
 GO_BETWEENS = ("_wrapped_call_impl", "_call_impl", "wrapper", "decorate_context")
 
+COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
 CLOUDPICKLED = "<dynamic-code>"  # the file of a function that came to a worker by value
 LIBRARIES = (f"{PACKAGE}{os.sep}", sysconfig.get_path("stdlib"), "<frozen")
 
@@ -51,6 +52,7 @@ class Places:
 
     def place(self, frames: list[FrameType]) -> Place:
         """The innermost frame of the user's code, else of the dataset's package."""
+        frames = [frame for frame in frames if not _is_inlined_later(frame)] or frames
         chosen = max(frames, key=self.origin)
         if self.origin(chosen) == LIBRARY:  # such as default_collate: name it, not its insides
             chosen = frames[-1]
@@ -80,6 +82,12 @@ class Places:
         is_generated = file.startswith(("<string>", "<__array"))
         is_elsewhere = any(map(path.is_relative_to, self._libraries))
         return LIBRARY if is_library(file) or is_generated or is_elsewhere else USER
+
+
+def _is_inlined_later(frame: FrameType) -> bool:
+    """From Python 3.12 a comprehension has no frame, and its line is its function's."""
+    is_comprehension = frame.f_code.co_name in COMPREHENSIONS
+    return is_comprehension and frame.f_lineno == getattr(frame.f_back, "f_lineno", None)
 
 
 def _file_of(frame: FrameType) -> str:

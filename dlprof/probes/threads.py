@@ -14,7 +14,15 @@ from dlprof.probes.collector import without_collecting
 from dlprof.probes.gil import switch_interval
 from dlprof.probes.guard import PACKAGE
 from dlprof.probes.ownership import is_owned, this_process
-from dlprof.probes.places import USER, Place, Places, name_of, native_callee, stack_of
+from dlprof.probes.places import (
+    COMPREHENSIONS,
+    USER,
+    Place,
+    Places,
+    name_of,
+    native_callee,
+    stack_of,
+)
 from dlprof.probes.settings import Settings
 from dlprof.probes.stages import OTHER
 from dlprof.system.procfs import thread_cpu
@@ -166,7 +174,7 @@ class Lookout:
         transform = function = None
         for frame in frames:
             if self._places.origin(frame) == USER:
-                function = frame.f_code
+                function = function if frame.f_code.co_name in COMPREHENSIONS else frame.f_code
             elif function:
                 break
             elif (match := TRANSFORM.search(name_of(frame) or "")) and match[1] not in CONTAINERS:

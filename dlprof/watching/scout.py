@@ -40,6 +40,8 @@ class Scout:
     def __init__(self) -> None:
         self._activities = Activities(())
         self._names: dict[CodeType, str] = {}
+        self._depths: dict[CodeType, int] = {}
+        self._fetching: set[CodeType] = set()  # by its name, or that of one that it calls
         self._seen: Counter[CodeType] = Counter()
         self._entered: Counter[CodeType] = Counter()
         self._before: set[CodeType] = set()
@@ -61,8 +63,9 @@ class Scout:
                 os.replace(draft, file)
 
     def report(self) -> scouting.Scouted:
-        def rank(code: CodeType) -> tuple[bool, int]:
-            return bool(FETCHING.search(self._names[code])), self._seen[code]
+        def rank(code: CodeType) -> tuple[bool, int, int]:
+            """A function that returns a batch comes before the one that reads a sample for it."""
+            return code in self._fetching, self._seen[code], -self._depths[code]
 
         likely = sorted(self._repeated() - self._in_steps, key=rank, reverse=True)[:NAMED]
         return {
@@ -81,17 +84,20 @@ class Scout:
     def see(self, frames: list[FrameType]) -> None:
         if any(frame.f_code.co_name == "_find_and_load" for frame in frames):
             return  # an import
-        callable_here = set()
-        for frame, caller in pairwise(frames):
-            if name := self._names.get(frame.f_code) or _fetch_name(frame, caller):
-                self._names[frame.f_code] = name
-                callable_here.add(frame.f_code)
+        callable_here: set[CodeType] = set()
+        for nth, (frame, caller) in enumerate(pairwise(frames)):
+            code = frame.f_code
+            if name := self._names.get(code) or _fetch_name(frame, caller):
+                self._names[code], self._depths[code] = name, len(frames) - nth
+                if FETCHING.search(name) or callable_here & self._fetching:
+                    self._fetching.add(code)
+                callable_here.add(code)
         sighting = self._activities.see(frames)
         if is_model := sighting is not None and sighting.doing == "model":
             self._in_steps |= callable_here
         self._entered.update(callable_here - self._before)
         self._before = callable_here
-        is_fetching = any(FETCHING.search(self._names[code]) for code in self._repeated())
+        is_fetching = self._fetching & self._repeated()
         if self._stepping_since or is_model or is_fetching:
             self._stepping_since = self._stepping_since or time.monotonic()
             self._seen.update(callable_here)

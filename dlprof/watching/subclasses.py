@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from dlprof.config import targets
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
 from dlprof.loaders.sampling import build_sampler
+from dlprof.probes.hooks import hook
 from dlprof.probes.side_table import SideTable
 
 NAMES = list(inspect.signature(DataLoader.__init__).parameters)[1:]
@@ -57,6 +59,20 @@ def _parameters(kind: Any) -> list[inspect.Parameter]:
     return list(inspect.signature(kind.__init__).parameters.values())[1:]
 
 
+def _overruled(init: Callable[..., None], changes: Config, has_workers: bool) -> Any:
+    def overruled(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(self, **_usable(dict(zip(NAMES, args, strict=False)) | kwargs | changes, has_workers))
+
+    return overruled
+
+
+def _usable(call: Config, has_workers: bool) -> Config:
+    if not has_workers:
+        return {key: value for key, value in call.items() if key not in ONLY_WITH_WORKERS}
+    # The default is now that of mp_context.
+    return call | dict.fromkeys(call.keys() & {"multiprocessing_context"})
+
+
 @dataclass(frozen=True)
 class Subclass:
     kind: type
@@ -69,20 +85,20 @@ class Subclass:
             for key, value in settings.items()
             if key in self.scripts and key != "dataset" and self._is_changed(key, value)
         }
-        call = self.call | changes
-        if not settings["num_workers"]:
-            call = {key: value for key, value in call.items() if key not in ONLY_WITH_WORKERS}
-        elif "multiprocessing_context" in call:  # the default is now that of mp_context
-            call["multiprocessing_context"] = None
-        if not self._takes("pin_memory"):  # a trial with no device turns it off
-            call.pop("pin_memory", None)
-        for key in sorted(changes.keys() & call.keys()):
-            if not self._takes(key):
+        own = {key: value for key, value in changes.items() if self._takes(key)}
+        others = {key: value for key, value in changes.items() if key not in own}
+        has_workers = bool(settings["num_workers"])
+        with ExitStack() as undo:
+            if others:  # it has other names for them, or none, so DataLoader is told directly
+                hook(DataLoader, "__init__", lambda i: _overruled(i, others, has_workers), undo)
+            loader = self.kind(**_usable(self.call | own, has_workers))
+        for key, value in _usable(others, has_workers).items():
+            if getattr(loader, key, None) != value:
                 raise ConfigError(
-                    f"loader.{key}: the script's {self.kind.__name__} takes no {key}. Leave it as "
-                    "it is, or add loader.subclass=null to measure a plain DataLoader."
+                    f"loader.{key}: the script's {self.kind.__name__} does not let it be set. "
+                    "Leave it as it is, or add loader.subclass=null to measure a plain DataLoader."
                 )
-        return self.kind(**call)
+        return loader
 
     def _is_changed(self, key: str, value: Any) -> bool:
         if isinstance(value, dict) and value.get("name") == key:  # it names the script's part

@@ -55,6 +55,8 @@ CASES = {
     "shm_shortage": (0.03, None, *BRIEF),
     "thread_oversubscription": (0.014, rate, *BRIEF),
     "narrow_affinity": (0.028, rate, *BRIEF),
+    "gil_bound": (0.022, rate, *BRIEF),
+    "idle_workers": (0.022, rate, *BRIEF),
     "head_of_line": (0.006, rate, *LONG),
     "gc_pauses": (0.015, rate, *BRIEF),
     "worker_hang": (0.01, None, "measure.stall_seconds=0.5", *BRIEF),

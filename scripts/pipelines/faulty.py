@@ -320,6 +320,28 @@ def narrow_affinity(fixed):
     return loader(Items(lambda index: compute(5) or index), worker_init_fn=None if fixed else pin)
 
 
+def parse(index):
+    compute(4)
+    return index
+
+
+def gil_bound(fixed):
+    from torchdata import nodes
+
+    source = nodes.IterableWrapper(range(100_000))
+    method = "process" if fixed else "thread"
+    parsed = nodes.ParallelMapper(source, parse, num_workers=2, method=method, prebatch=8)
+    return nodes.Loader(nodes.Mapper(nodes.Batcher(parsed, 8), torch.tensor))
+
+
+def idle_workers(fixed):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"index": range(100_000)})
+    stream = rows.to_iterable_dataset(num_shards=2 if fixed else 1)
+    return loader(stream.map(lambda row: {"parsed": parse(row["index"])}))
+
+
 def head_of_line(fixed):
     def read(index):
         time.sleep(0.3 if random.Random(index).random() < 0.01 else 0.001)

@@ -179,10 +179,11 @@ def train(name, loader):
     batches = iter(loader)
     while True:
         asked = time.perf_counter()
-        if (batch := next(batches, None)) is None:
+        if (fetched := next(batches, None)) is None:
             break
         waits.append(time.perf_counter() - asked)
         moments.append(asked)
+        batch = fetched  # freeing the last one gives up the GIL, which is no part of next()
         digest.update(np.asarray(batch["x"]).tobytes() + np.asarray(batch["y"]).tobytes())
         samples += len(batch["y"])
         time.sleep(STEP_S)

@@ -11,7 +11,7 @@ CROWDED = """
 import gc, pathlib, sys, threading, time
 import torch
 from dlprof.probes.lines import LineSampler
-from dlprof.wire.journal import Journal
+from dlprof.probes.settings import Settings
 
 def start_threads(depth=5):
     if depth:
@@ -21,13 +21,13 @@ def start_threads(depth=5):
 def main():
     reports = []
     sampler = LineSampler(
-        lambda journal, lines: reports.append(lines),
-        Journal(pathlib.Path(sys.argv[1])),
+        Settings(pathlib.Path(sys.argv[1]), 0, probes=True),
         main.__code__,
         [],
         is_wanted=lambda: len(reports) < 20,
         is_busy=lambda: True,
     )
+    sampler._journal.send = lambda event: reports.append(event["lines"])
     gc.freeze()
     gc.callbacks.append(lambda phase, info: time.sleep(0))
     gc.set_threshold(1)

@@ -59,7 +59,6 @@ def test_threads_are_counted_and_what_was_not_understood_is_said(pair):
     assert sum(samples[name] for name in samples if lengths[name] == 656) == 4 * 10 * 656
     assert (samples["one_iterator"], samples["threaded"]) == (400, 320)
     notes = {(note.get("loader"), note["message"]) for note in records(pair[-1], "note")}
-    assert any(name == "threaded" and "not processes" in text for name, text in notes)
     assert any(name == "doubling" and "__iter__ of its own" in text for name, text in notes)
 
 

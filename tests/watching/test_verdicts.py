@@ -43,7 +43,7 @@ class Script:
         return gpu.install(self._patch.setattr) if kind is Imitation else gpu
 
     def batches(self, wait_s, count=200, name="train", iter_s=0.0, meanwhile=lambda: None):
-        epoch = self.process.begin_epoch(name, None)
+        epoch = self.process.begin_epoch(None, name)
         self.sleep(iter_s)
         epoch.begun()
         meanwhile()

@@ -1,10 +1,8 @@
-import os
 import signal
 import subprocess
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import pytest
@@ -15,29 +13,9 @@ from dlprof.records.run import read_run
 
 from stalled import frozen
 from support import QUICK, Finished, finish, has_record, strays, unwrapped, wait_for
+from watched_runs import PROGRAMS, samples, start, watch
 
-PROGRAMS = Path(__file__).with_name("programs")
 PLAIN = str(PROGRAMS / "plain.py")
-
-
-def start(out, *arguments, stdin=subprocess.DEVNULL, **variables):
-    return subprocess.Popen(
-        [sys.executable, "-m", "dlprof", "watch", "--out", out, *map(str, arguments)],
-        cwd=PROGRAMS,
-        env=os.environ | {"DLPROF_TEST_MARK": str(out), "GLOO_SOCKET_IFNAME": "lo"} | variables,
-        stdin=stdin,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
-
-
-def watch(out, *arguments, **options):
-    return finish(start(out, *arguments, **options), out)
-
-
-def samples(done):
-    return {result["loader"]: result["samples"] for result in done.records("result")}
 
 
 @pytest.fixture(scope="module")

@@ -123,8 +123,7 @@ class Case(View):
 
     @property
     def crew_cores(self) -> float:
-        """That one rank's samples take."""
-        return self.cpu_share * self.sample_s * self.batch_size / measured(self.batch_s)
+        return measured(measured(self.one(schema.Crew))["cores"])
 
     @property
     def has_worker_processes(self) -> bool:

@@ -1,6 +1,8 @@
 """A plain function that returns a batch."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import repeat, starmap
 from typing import Any
 
 from dlprof.capture.adapters.base import Adapter, LoaderSettings
@@ -10,6 +12,16 @@ from dlprof.capture.adapters.base import Adapter, LoaderSettings
 class BatchFunction:
     name: str
     place: str  # the file and line of its definition
+
+
+@dataclass(frozen=True)
+class Calls(BatchFunction):
+    """An endless loader, for `dlprof.profile`."""
+
+    function: Callable[[], Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return starmap(self.function, repeat(()))
 
 
 class Function(Adapter):

@@ -118,7 +118,7 @@ class Effort(OfLoader):
 class Crew(OfLoader):
     """The sampled threads of a loader that is not a plain DataLoader, in seconds a sample. `own_s`
     is work in the fetching thread, and `busy_s` that of the first worker, the second, and so on.
-    `gil_share` is how much of the time the GIL was taken."""
+    `gil_share` is how much of the time the GIL was taken, and `cores` what that work used."""
 
     kind: Literal["crew"]
     sampled_s: float
@@ -126,6 +126,7 @@ class Crew(OfLoader):
     own_s: float
     busy_s: list[float]
     gil_share: float
+    cores: float | None
 
 
 class Pickled(TypedDict):

@@ -63,6 +63,7 @@ class CrewTotals:
             "own_s": self._own_s / self.samples,
             "busy_s": [busy_s.get(n, 0) / self.samples for n in range(max(busy_s, default=-1) + 1)],
             "gil_share": self._gil_s / self._seconds,
+            "cores": ratio(total(each.cpu_s for each in self.stages.values()), self._seconds),
         }
 
     def effort(self) -> schema.Effort:

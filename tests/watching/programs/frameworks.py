@@ -12,6 +12,8 @@ import transformers
 import webdataset
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision.datasets import FakeData
+from torchvision.transforms import Compose, ToTensor
 
 
 class Lit(lightning.LightningModule):
@@ -80,7 +82,23 @@ def with_webdataset(folder):
     assert sum(len(labels) for labels, _ in shards) == 18
 
 
+def with_streaming_trainer(folder):
+    rows = datasets.Dataset.from_dict({"y": range(48)}).to_iterable_dataset().map(featurise)
+    options = {"per_device_train_batch_size": 6, "dataloader_num_workers": 2, "use_cpu": True}
+    options |= {"max_steps": 8, "save_strategy": "no", "report_to": "none"}
+    transformers.Trainer(
+        Regression(2, 1), transformers.TrainingArguments(folder, **options), train_dataset=rows
+    ).train()
+
+
+def featurise(row):
+    return {"x": [0.0, float(row["y"])]}
+
+
 def with_timm():
+    policy = timm.data.rand_augment_transform("rand-m9-n4", {})
+    augmented = DataLoader(FakeData(64, (3, 16, 16), transform=Compose([policy, ToTensor()])), 8)
+    assert len(list(augmented)) == 8
     endless = timm.data.loader.MultiEpochsDataLoader(range(22), batch_size=4, num_workers=1)
     for _ in range(3):
         assert sum(len(batch) for batch in endless) == 22
@@ -94,3 +112,4 @@ if __name__ == "__main__":
         with_datasets()
         with_webdataset(folder)
         with_timm()
+        with_streaming_trainer(folder)
