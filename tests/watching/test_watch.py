@@ -153,8 +153,17 @@ def test_real_frameworks_are_counted_and_named(tmp_path):
         "mapped": 30,
         "streamed": 30,
         "shards": 18,
+        "augmented": 64,
         "endless": 66,
+        "train_dataloader #3": 48,
     }
+    stages = {stage["name"] for stage in done.records("stage")}
+    assert {"featurise", "RandAugment"} < stages
+    assert stages & {"Rotate", "ShearX", "ShearY", "Solarize", "Invert", "Equalize", "Color"}
+    assert not any("AugmentOp" in name for name in stages)
+    streaming = done.records("loader")[-1]
+    assert streaming["spelling"]["num_workers"] == "dataloader_num_workers={}"
+    assert "idle_workers" in {finding["code"] for finding in done.records("finding")}
     assert sum(epoch["loader"] == "endless" for epoch in done.records("epoch")) == 3
 
 
