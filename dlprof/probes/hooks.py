@@ -36,9 +36,14 @@ def on_every_subclass(base: Any, action: Callable[[type], object]) -> None:
         safely(action, kind)
 
     base.__init_subclass__ = classmethod(on_subclass)
+    for kind in family(base):
+        action(kind)
+
+
+def family(base: type) -> Iterator[type]:
     kinds = [base]
     while kinds:
-        action(kind := kinds.pop())
+        yield (kind := kinds.pop())
         kinds += type.__subclasses__(kind)
 
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # Looking for the function slows Python code down, so a mistyped name must not do so for ever.
 SEARCH_S = 600.0
-USUAL_NAME = re.compile(r"\b((?:get|next|load|fetch|sample)_(?:next_|train_|random_)?batch)\(")
+USUAL_NAME = re.compile(r"\b((?:get|next|fetch|sample)_(?:next_|train_|random_)?batch)\(")
 HAS_A_LOADER = re.compile(r"\bDataLoader\(")
 NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -90,7 +90,10 @@ def _search(
         calls += 1
         if frame.f_code.co_name in names and not is_futile() and safely(is_it, frame):
             sys.settrace(None)
-            return safely(take, frame)
+            on_return = safely(take, frame)
+            # Python now copies f_locals back into the frame, and naming may have emptied them.
+            _ = frame.f_locals
+            return on_return
         if not calls % 64 and (is_futile() or monotonic() > deadline):
             sys.settrace(None)
         return None
@@ -170,7 +173,7 @@ def _timed(function: Callable[..., Any], fetcher: _Fetcher) -> Callable[..., Any
 
 def _got(fetcher: _Fetcher, epoch: "Epoch", batch: Any, asked: int | None) -> None:
     if asked and not (fetcher.is_guessed and seen.a_loader):
-        seen.a_function = True
+        seen.calls += 1
         epoch.got(batch, asked)
 
 
@@ -180,18 +183,22 @@ def _epoch_for(fetcher: _Fetcher, arguments: list[Any]) -> "Epoch | None":
     is_nested = _this_thread.is_inside or ownership.present_owner() or is_a_loaders_own()
     if is_nested or (fetcher.is_guessed and seen.a_loader):
         return None
-    from dlprof.watching.naming import suggested_name  # and so torch
+    from dlprof.watching.naming import NOT_TRAINING, suggested_name  # and so torch
     from dlprof.watching.process import Process
 
     split = next(
         (a for a in arguments if type(a) is str and a.isidentifier() and len(a) < 12), None
     )
-    receiver = arguments[0] if fetcher.is_method and fetcher.is_guessed and arguments else None
+    receiver = arguments[0] if fetcher.is_method and arguments else None
     process = Process.current()
-    key = process.pid, split, id(receiver)
+    is_evaluating = not (sys.modules["torch"].is_grad_enabled() or NOT_TRAINING.search(split or ""))
+    key = process.pid, split, id(receiver), is_evaluating
     if key not in _this_thread.epochs:
         name = fetcher.function.name
-        name = name if receiver is None else f"{suggested_name(receiver)}.{name}"
+        if receiver is not None:
+            name = f"{suggested_name(receiver)}.{name.rpartition('.')[2]}"
+        if is_evaluating and not NOT_TRAINING.search(name):
+            split = f"{split}, no_grad" if split else "no_grad"
         epoch = process.begin_epoch(fetcher.function, f"{name}({split})" if split else name)
         epoch.owner.is_a_function = True
         epoch.begun()

@@ -4,21 +4,24 @@ The script gets the loader's own iterator, unless that is a generator or native.
 may reach it: see `probes/guard.py`. Nothing imports torch before a loader is iterated.
 """
 
+import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from types import FunctionType, GeneratorType
+from collections.abc import Callable
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from dlprof.capture.adapters import Adapter
 from dlprof.probes import ownership
 from dlprof.probes.guard import failed, hide_hooks, safely
-from dlprof.probes.hooks import definer, for_good, hook
+from dlprof.probes.hooks import definer
 from dlprof.probes.ownership import is_a_loaders_own
 from dlprof.probes.places import is_installed
 from dlprof.probes.search import fields, is_a
 from dlprof.probes.side_table import SideTable
+from dlprof.watching.methods import hook_method, plain_method
+from dlprof.watching.relay import relayed
 
 if TYPE_CHECKING:
     from dlprof.watching.process import Epoch
@@ -33,7 +36,8 @@ class _Inside(threading.local):
 
 
 class _Seen:
-    a_loader = a_function = False
+    a_loader = False
+    calls = 0  # of a function that is timed as one
 
 
 inside, seen = _Inside(), _Seen()
@@ -109,6 +113,8 @@ def timed_next(advance: Iterate, iterator: Any, epoch: "Epoch") -> Any:
     finally:
         inside.epoch, ownership.this_thread.owner = None, owner
     try:
+        if asked is None and epoch.is_over:
+            asked = epoch.rewound()
         if asked is not None:
             epoch.got(batch, asked)
     except Exception as error:
@@ -163,12 +169,12 @@ def _follow(iterator: Any, epoch: "Epoch", is_adapted: bool) -> Any:
     followed, kind = iterator, definer(type(iterator), "__next__")
     if kind is None:
         return iterator  # Python will refuse it
-    if kind is GeneratorType or (is_adapted and type(vars(kind)["__next__"]) is not FunctionType):
-        followed = iterator = _relayed(iterator, epoch)
+    if kind is GeneratorType or (is_adapted and not plain_method(kind, "__next__")):
+        followed = iterator = relayed(iterator, functools.partial(_fetch, epoch))
     elif is_adapted or (is_installed(kind) and inside.iterator is None):
         is_hooked = is_a(iterator, "_BaseDataLoaderIter") or is_a(iterator, "BaseNode")
         if not is_hooked:
-            hook(kind, "__next__", next_hook, for_good)
+            hook_method(kind, "__next__", next_hook)
     elif not is_a(iterator, "_BaseDataLoaderIter"):  # only the one of torch's in it can be followed
         followed = inside.iterator and inside.iterator()
         if followed is None:
@@ -180,22 +186,5 @@ def _follow(iterator: Any, epoch: "Epoch", is_adapted: bool) -> Any:
     return iterator
 
 
-def _relayed(batches: Any, epoch: "Epoch") -> Any:
-    relay: Any = _relay(batches, epoch)
-    if type(batches) is GeneratorType:
-        relay.__name__, relay.__qualname__ = batches.__name__, batches.__qualname__
-    return relay
-
-
-def _relay(batches: Iterator[Any], epoch: "Epoch") -> Iterator[Any]:
-    try:
-        while True:
-            yield next(batches) if inside.epoch else timed_next(next, batches, epoch)
-    except StopIteration:
-        return
-    except BaseException as error:
-        safely(hide_hooks, error)
-        raise
-    finally:
-        if type(batches) is GeneratorType:
-            batches.close()
+def _fetch(epoch: "Epoch", advance: Iterate, iterator: Any) -> Any:
+    return advance(iterator) if inside.epoch else timed_next(advance, iterator, epoch)

@@ -1,16 +1,15 @@
 """Watches the loaders of other libraries, and those that a user has written an adapter for."""
 
 import functools
-from collections.abc import Sequence
-from types import FunctionType
 
 from dlprof.capture.adapters import OF_LIBRARIES, Adapter
 from dlprof.capture.adapters.base import loaded
 from dlprof.probes import ownership
-from dlprof.probes.hooks import definer, for_good, hook, on_every_subclass
+from dlprof.probes.hooks import for_good
 from dlprof.probes.places import is_installed
 from dlprof.watching import origins
 from dlprof.watching.hooks import batch_hook, iter_hook
+from dlprof.watching.methods import hook_method, on_family, plain_method
 
 
 def attach(module: str) -> None:
@@ -28,7 +27,7 @@ def attach_adapter(adapter: Adapter) -> None:
 
 def _watch(adapter: Adapter, base: type) -> None:
     hooks = dict.fromkeys(adapter.iter_methods, functools.partial(iter_hook, adapter=adapter))
-    if _has(base, adapter.batch_methods):
+    if any(plain_method(base, name) for name in adapter.batch_methods):
         if "__next__" in adapter.batch_methods:  # it is its own iterator
             hooks.clear()
         hooks |= dict.fromkeys(
@@ -39,15 +38,10 @@ def _watch(adapter: Adapter, base: type) -> None:
         """A subclass of the user's is left alone, unless its adapter is theirs too."""
         if is_installed(kind) or kind is base or adapter not in OF_LIBRARIES:
             for name, wrap in hooks.items():
-                if name in vars(kind) or (kind is base and _has(kind, [name])):
-                    hook(kind, name, wrap, for_good)
+                if name in vars(kind) or kind is base:
+                    hook_method(kind, name, wrap)
 
     ownership.hook_starts(for_good)
     if not adapter.is_its_iterator:
         origins.note_constructions(base)
-    on_every_subclass(base, hook_class)
-
-
-def _has(kind: type, names: Sequence[str]) -> bool:
-    owners = ((definer(kind, name), name) for name in names)
-    return any(owner and type(vars(owner)[name]) is FunctionType for owner, name in owners)
+    on_family(base, hook_class)

@@ -123,7 +123,8 @@ def suggested_name(loader: Any) -> str:
     kind = type(getattr(loader, "dataset", loader)).__name__
     if origin.name in held or (origin.name and origins.ROLE.match(origin.name)):
         return str(origin.name)
-    return next(iter(held), origin.name or f"{kind}@{Path(origin.place).name}")
+    place = Path(origin.place or origins.here().place).name
+    return next(iter(held), origin.name or f"{kind}@{place}")
 
 
 def _holders(loader: Any) -> list[str]:

@@ -9,11 +9,11 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from dlprof.probes.guard import hide_hooks, quietly, safely
-from dlprof.probes.hooks import for_good, hook, on_every_subclass
 from dlprof.probes.ownership import is_a_loaders_own
 from dlprof.probes.places import is_installed, is_library
 from dlprof.probes.search import fields
 from dlprof.probes.side_table import SideTable
+from dlprof.watching.methods import hook_method, on_family
 
 ASSIGNMENT = re.compile(r"\s*(?:self\.)?(\w+)\s*(?::[^=]+)?=[^=]")
 ROLE = re.compile(r"(?:get_)?((?:train|val|eval|test|predict)\w*?_?(?:data)?loader)$")
@@ -32,9 +32,9 @@ _origins: SideTable[tuple[Origin, "weakref.ref[Any]"]] = SideTable()
 def note_constructions(base: type) -> None:
     def hook_class(kind: type) -> None:
         if "__init__" in vars(kind) and (kind is base or is_installed(kind)):
-            hook(kind, "__init__", _noting, for_good)
+            hook_method(kind, "__init__", _noting)
 
-    on_every_subclass(base, hook_class)
+    on_family(base, hook_class)
 
 
 def _noting(construct: Callable[..., None]) -> Callable[..., None]:

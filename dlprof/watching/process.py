@@ -133,6 +133,11 @@ class Epoch:
         with Process.lock:
             self.observer.got(identity, asked, arrived)
 
+    def rewound(self) -> int | None:
+        """An iterator that had run out has given a batch, as after Grain's set_state()."""
+        self.is_over = False
+        return self.asking()
+
     def ran_out(self) -> None:
         if not self.is_over:
             self.is_over = True

@@ -51,12 +51,14 @@ class Scout:
 
     def run(self) -> None:
         file = Path(os.environ["DLPROF_WATCH"], f"{os.getpid()}{scouting.SUFFIX}")
-        end = time.monotonic() + LONGEST_S
+        end, calls = time.monotonic() + LONGEST_S, 0
         while (now := time.monotonic()) < min(end, (self._stepping_since or end) + STEPS_S):
             while time.monotonic() < now + REPORT_EVERY_S:
                 time.sleep(PERIOD_S)
-                if seen.a_loader or seen.a_function or is_a_loaders_own():
+                if seen.a_loader or seen.calls >= scouting.FEW_BATCHES or is_a_loaders_own():
                     return
+                if seen.calls > calls:
+                    calls, self._stepping_since = seen.calls, None
                 self._look()
             if self._stepping_since:
                 (draft := file.with_suffix(".draft")).write_text(json.dumps(self.report()))

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing_extensions import TypedDict
 
 SUFFIX = ".scouted"
+# A function that has given fewer batches may only have been a helper at start-up.
+FEW_BATCHES = 20
 
 
 class Scouted(TypedDict):

@@ -60,7 +60,7 @@ def stateful(folder, samples):
     return StatefulDataLoader(Rows(samples), BATCH, shuffle=True, num_workers=1)
 
 
-def lit(folder, samples, **options):
+def streaming_dataset(folder, samples):
     import litdata
     from litdata.streaming.cache import Cache
 
@@ -70,12 +70,20 @@ def lit(folder, samples, **options):
             cache[index] = {"y": index}
         cache.done()
         cache.merge()
-    dataset = litdata.StreamingDataset(str(chunks), transform=load_row)
-    return litdata.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=1, **options)
+    return litdata.StreamingDataset(str(chunks), transform=load_row)
+
+
+def lit(folder, samples):
+    from litdata import StreamingDataLoader
+
+    return StreamingDataLoader(streaming_dataset(folder, samples), batch_size=BATCH, num_workers=1)
 
 
 def lit_threads(folder, samples):
-    return lit(folder, samples, backend="thread")
+    from litdata import StreamingDataLoader
+
+    dataset = streaming_dataset(folder, samples)
+    return StreamingDataLoader(dataset, batch_size=BATCH, num_workers=1, backend="thread")
 
 
 def node_chain(samples, **options):

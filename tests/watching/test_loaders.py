@@ -15,6 +15,8 @@ import dlprof
 from dlprof.analysis.spelling import spelled
 from dlprof.capture.adapters import OF_LIBRARIES
 from dlprof.cli.watch import SITE
+from dlprof.records.run import read_run
+from dlprof.reports.sections import recommendation
 
 from support import QUICK, TESTS, finish, unwrapped
 from watched_runs import PROGRAMS, samples, start, watch
@@ -154,7 +156,19 @@ def test_with_no_loader_the_likely_function_is_named_while_the_script_runs(tmp_p
     assert "again with --fetch Replay.draw (" in said
     assert "train_step" not in said
     done = watch(tmp_path / "second", "--fetch", "Replay.draw", "unusual_name.py", 20)
-    assert samples(done) == {"Replay.draw": 80}
+    assert samples(done) == {"replay.draw": 80}
+
+
+def test_adapted_loaders_and_guessed_methods_behave_as_they_do_unwatched(tmp_path):
+    alone = subprocess.check_output([sys.executable, "adapted.py"], cwd=PROGRAMS, text=True)
+    done = watch(tmp_path, "adapted.py")
+    assert (done.code, done.stdout) == (0, alone), done.stderr
+    assert "probe failed" not in done.stderr
+    counted = samples(done)
+    assert counted.pop("train_data.next_batch") == 3 * 8
+    assert counted.pop("train_data.next_batch(no_grad)") == 8
+    assert counted.pop("val_data.next_batch") == 2
+    assert counted == {"skipping": 4 * 4, "listed": 4, "resized": 4 + 8, "rewinding": 2 * 3 * 4}
 
 
 def read_row(index):
@@ -223,6 +237,16 @@ def test_a_borrowed_subclass_keeps_its_class(cli, tmp_path, keys, kind, workers)
     loader = done.one("loader")
     assert (loader["type"].rpartition(".")[2], loader["num_workers"]) == (kind, workers)
     assert [batch["samples"] for batch in done.records("batch")] == [6] * 8
+
+
+def test_tune_pastes_the_subclass(stored):
+    run = read_run(stored / "schema1/tune")
+    config = run.header["config"]
+    config["loader"]["subclass"] = {"name": "subclass"}
+    for loader in run.select("loader"):
+        loader["type"] = "torchdata.StatefulDataLoader"
+    blocks = recommendation.recommendation(run)
+    assert "'StatefulDataLoader(..., " in repr(list(blocks))
 
 
 def test_a_setting_that_a_subclass_ignores_is_not_measured(cli, tmp_path):

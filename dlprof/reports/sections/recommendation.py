@@ -38,7 +38,9 @@ def _how_to_apply(run: Run, record: schema.Recommendation) -> list[tuple[str, st
     if "mp_context.method" in changes:
         arguments["multiprocessing_context"] = changes["mp_context.method"]
     pasted = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
-    rows = [("Paste", f"DataLoader(..., {pasted})"), ("Overrides", shlex.join(record["overrides"]))]
+    kind = next((each["type"] for each in run.select(schema.Loader)), None)
+    name = kind.rpartition(".")[2] if kind and loader.get("subclass") else "DataLoader"
+    rows = [("Paste", f"{name}(..., {pasted})"), ("Overrides", shlex.join(record["overrides"]))]
     if changes.get("loader.persistent_workers"):
         rows.append(("Mind", PERSISTENCE))
     return rows

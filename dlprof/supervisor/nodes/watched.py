@@ -138,7 +138,7 @@ class WatchedNode:
         return [{"event": "stall", "record": stall}]
 
     def _look_for_a_function(self) -> list[events.Output]:
-        if self._batches or self._has_told_of_no_loader:
+        if self._batches >= scouting.FEW_BATCHES or self._has_told_of_no_loader:
             return []
         scouted = scouting.longest_running(self._scratch)
         if scouted is None or scouted["stepping_s"] < NO_LOADER_S:

@@ -44,6 +44,7 @@ GUARDS = (
     "_get_data.<locals>.get_data",
     "_callback.<locals>.callback",
     "Process.forget",
+    "_Relay.__iter__",  # it returns itself
     "_stopping_hook.<locals>.stop_workers",
     "_SwitchInterval.after_fork",
     "_Tool.renew_lock",
