@@ -18,7 +18,7 @@ from dlprof.probes.guard import quietly
 from dlprof.probes.ownership import is_a_loaders_own
 from dlprof.probes.places import is_library, stack_of
 from dlprof.probes.transforms import RESUMABLE
-from dlprof.watching.activities import Activities
+from dlprof.watching.activities import STEP_WORDS, Activities
 from dlprof.watching.hooks import seen
 from dlprof.wire import scouting
 
@@ -112,6 +112,8 @@ def _fetch_name(frame: FrameType, caller: FrameType) -> str | None:
     name: str = getattr(code, "co_qualname", code.co_name)
     if "<" in name or code.co_flags & RESUMABLE or not code.co_flags & inspect.CO_OPTIMIZED:
         return None
+    if STEP_WORDS.search(code.co_name) and not FETCHING.search(code.co_name):
+        return None  # a small model may never be seen on the stack
     if not is_library(code.co_filename):
         return name
     is_asked_for = not is_library(caller.f_code.co_filename) and "." in name

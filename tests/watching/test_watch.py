@@ -8,6 +8,9 @@ import psutil
 import pytest
 
 import dlprof
+from dlprof.analysis.diagnosis.case import Case
+from dlprof.analysis.diagnosis.parallel import idle_workers
+from dlprof.analysis.views import views
 from dlprof.cli import rerun
 from dlprof.records.run import read_run
 
@@ -163,7 +166,9 @@ def test_real_frameworks_are_counted_and_named(tmp_path):
     assert not any("AugmentOp" in name for name in stages)
     streaming = done.records("loader")[-1]
     assert streaming["spelling"]["num_workers"] == "dataloader_num_workers={}"
-    assert "idle_workers" in {finding["code"] for finding in done.records("finding")}
+    # Whether the run lists it depends on this loader's share of the time.
+    (view,) = (each for each in views(read_run(done.out)) if each.loader == streaming)
+    assert "has only 1 shard" in idle_workers(Case.of(view)).message
     assert sum(epoch["loader"] == "endless" for epoch in done.records("epoch")) == 3
 
 

@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import sys
+import time
 from contextlib import ExitStack
 from types import FunctionType
 
@@ -21,6 +22,7 @@ from dlprof.probes import calls, guard, in_place
 from dlprof.wire import shared
 
 PACKAGE = os.path.dirname(dlprof.__file__)
+USUAL_INTERVAL_S = sys.getswitchinterval()
 # Hooks that only guard what they call, and the guard itself. The rest of the hooks are those that
 # are on the stack while the script's own code runs.
 GUARDS = (
@@ -166,17 +168,27 @@ def train():
             except KeyError as error:
                 seen.append("the dataset's own" in str(error))
             if len(seen) == 5:
-                ask_for_lines()
-    return repr([seen, sys.getswitchinterval(), sys.getprofile()])
+                ask_for_lines(of=1)
+    ask_for_lines(of=-1)
+    return repr([seen, gets_its_switch_interval_back(), sys.getprofile()])
 
 
-def ask_for_lines():
-    """As the supervisor does after a while. Loader 0 is `get_batch`."""
+def gets_its_switch_interval_back():
+    """A thread that samples a crew takes a moment to see that its burst is over."""
+    for _ in range(400):
+        if sys.getswitchinterval() == USUAL_INTERVAL_S:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def ask_for_lines(of):
+    """As the supervisor does after a while. Loader 0 is `get_batch`, and -1 is none."""
     board = f"{os.environ['DLPROF_WATCH']}/{os.getpid()}/board"
     if os.path.exists(board):
         with open(board, "r+b") as file:
             file.seek(8 * shared.SAMPLING)
-            file.write((2).to_bytes(8, sys.byteorder))
+            file.write((of + 1).to_bytes(8, sys.byteorder))
 
 
 def in_a_child(work):
@@ -229,6 +241,7 @@ if __name__ == "__main__":
     get_batch("train")
     struck = multiprocessing.RawValue("b")
     expected, places = in_a_child(lambda: (train(), on_the_way))
+    assert expected.endswith("True, None]"), expected
     on_the_way |= places
     on_the_way.add(((code := DataLoader.__init__.__code__).co_filename, code.co_firstlineno))
     targets = probes()
@@ -241,5 +254,5 @@ if __name__ == "__main__":
             if not struck.value:
                 break
             verdict["struck"] += [] if spared_calls else [name]
-            verdict["harmful"] += [] if got == expected else [[name, got[:200]]]
+            verdict["harmful"] += [] if got == expected else [[name, got[-200:]]]
     print(json.dumps(verdict))
