@@ -96,6 +96,7 @@ def test_each_epoch_draws_anew_even_in_persistent_workers():
     assert sorted(SamplesPerEpoch(range(3), 6)) == [0, 0, 1, 1, 2, 2]
 
 
+@pytest.mark.slow
 def test_multiview_epochs_reports_each_loader_by_epoch_and_shape(cli):
     done = cli("experiment=multiview_epochs", "parts.scenes.resolution=[42,28x42]")
     assert done.code == 0, done.stdout
@@ -127,6 +128,7 @@ def test_test_datasets_have_their_own_batch_size(cli):
     assert done.records("loader")[1]["sampler"].endswith("SequentialSampler")
 
 
+@pytest.mark.slow
 def test_sample_and_overview_work_on_a_stream(cli):
     done = cli("-m", *custom("Stream"), "workload=overview,sample", *QUICK)
     assert done.code == 0, done.stderr

@@ -80,7 +80,9 @@ def test_the_sweep_goes_on_and_leaves_nothing_behind(faults):
     [
         ("segfault", "loader.num_workers=0", "The main process"),
         ("spin", "loader.num_workers=0", "is spinning"),
-        ("segfault", "mp_context=forkserver", "killed by SIGSEGV"),
+        pytest.param(
+            "segfault", "mp_context=forkserver", "killed by SIGSEGV", marks=pytest.mark.slow
+        ),
         ("idle", "loader.in_order=false", "is idle"),
     ],
 )
@@ -95,6 +97,7 @@ def test_faults_are_told_however_samples_are_read(tmp_path, how, setting, cause)
     assert not shared_memory(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_slow_start_and_a_workers_slow_exit_are_no_hang(cli):
     slow = [*custom("SlowStartAndExit", seconds=4.5), "mp_context=spawn", "loader.num_workers=1"]
     done = cli(*slow, "measure.stall_seconds=1", "measure.epochs=1")
@@ -119,6 +122,7 @@ def test_an_interrupt_stops_the_sweep_and_still_reports(tmp_path, number):
     assert not strays(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_supervisor_leaves_no_process_or_shared_memory(tmp_path, cli):
     out = tmp_path / "run"
     spinning = [*custom("Faulty", how="spin"), *IN_ORDER, "mp_context=forkserver"]

@@ -24,6 +24,7 @@ def elsewhere(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_works_and_says_what_it_could_not_measure(elsewhere):
     done = elsewhere("loader.num_workers=1", "loader.batch_size=2", "measure.cache=cold", *QUICK)
     assert done.code == 0, done.stderr
@@ -39,6 +40,7 @@ def test_fork_is_refused(elsewhere):
     assert (done.code, "spawn" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_checkpoints_load_and_nothing_is_passed_off_as_cold(elsewhere, tmp_path):
     done = elsewhere("workload=tensor_load", "workload.end=1MB", f"workload.dir={tmp_path}")
     assert done.code == 0, done.stderr

@@ -36,6 +36,7 @@ def small_disk(folder, size):
 
 
 @needs_mounts
+@pytest.mark.slow
 def test_records_outlive_an_output_disk_that_fills_up(tmp_path):
     disk, keys = tmp_path / "disk", [*SLEEPING, *QUICK, NO_SOCKETS]
     done = run_after(
@@ -55,6 +56,7 @@ def test_an_output_disk_that_is_already_full_is_named(tmp_path):
 
 
 @needs_mounts
+@pytest.mark.slow
 def test_a_full_scratch_disk_fails_the_run_rather_than_dropping_batches(tmp_path):
     disk = tmp_path / "disk"
     keys = [
@@ -70,6 +72,7 @@ def test_a_full_scratch_disk_fails_the_run_rather_than_dropping_batches(tmp_path
 
 
 @needs_mounts
+@pytest.mark.slow
 def test_dockers_64_mb_of_shared_memory_is_explained(tmp_path):
     keys = ["dataset=synthetic", "dataset.resolution=512", "dataset.sleep_time=0"]
     done = run_after(
@@ -79,6 +82,7 @@ def test_dockers_64_mb_of_shared_memory_is_explained(tmp_path):
     assert "--shm-size" in unwrapped(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_leak_of_descriptors_is_foretold_and_then_explained(tmp_path):
     done = run_after(
         "ulimit -n 400",
@@ -91,6 +95,7 @@ def test_a_leak_of_descriptors_is_foretold_and_then_explained(tmp_path):
     assert "ulimit -n" in done.one("summary")["error"]
 
 
+@pytest.mark.slow
 def test_many_epochs_run_on_one_core_with_few_descriptors(tmp_path):
     keys = [*SLEEPING, "dataset.length=8", "measure.epochs=30"]
     core = min(os.sched_getaffinity(0))

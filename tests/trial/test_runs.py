@@ -59,6 +59,7 @@ def test_a_factory_may_build_its_own_data(cli):
     )
 
 
+@pytest.mark.slow
 def test_resnet_trains_on_a_users_folder_with_a_cold_cache(cli, images):
     small = [
         "dataset.resolution=32",

@@ -159,6 +159,7 @@ def test_with_no_loader_the_likely_function_is_named_while_the_script_runs(tmp_p
     assert samples(done) == {"replay.draw": 80}
 
 
+@pytest.mark.slow
 def test_adapted_loaders_and_guessed_methods_behave_as_they_do_unwatched(tmp_path):
     alone = subprocess.check_output([sys.executable, "adapted.py"], cwd=PROGRAMS, text=True)
     done = watch(tmp_path, "adapted.py")

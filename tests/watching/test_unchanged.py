@@ -63,6 +63,7 @@ def test_threads_are_counted_and_what_was_not_understood_is_said(pair):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)  # it trains several hundred times
 def test_no_fault_in_any_probe_reaches_the_script(tmp_path):
     variables = {
         "PYTHONPATH": str(SITE),
@@ -112,6 +113,7 @@ def test_secrets_of_a_command_reach_neither_the_records_nor_the_page(tmp_path):
     assert not any("hunter" in text for text in texts)
 
 
+@pytest.mark.slow
 def test_no_module_of_the_project_is_run_by_its_name(tmp_path):
     for name in ("statistics", "secrets", "decimal", "fractions"):
         (tmp_path / f"{name}.py").write_text("print(__name__, 'ran')")

@@ -73,6 +73,7 @@ def test_validation_and_checkpoints_are_pauses_and_an_unseen_step_is_null(plain)
     assert plain.one("summary")["transfer_mean_s"] is None
 
 
+@pytest.mark.slow
 def test_rerun_sweeps_the_scripts_loader_with_its_steps_and_never_trains(plain, tmp_path):
     keys = [
         "-m",

@@ -39,6 +39,7 @@ def test_the_words_follow_the_numbers():
     assert sum(loss["share"] for loss in crowded) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_every_rung_of_the_coco_ladder_runs_in_its_own_process(cli):
     done = cli("workload=ladder", "dataset=coco", "dataset.resolution=64", "ranks=2", *QUICK)
     assert done.code == 0, done.stdout
@@ -72,6 +73,7 @@ def test_a_rung_that_cannot_be_separated_is_left_out_with_the_reason(cli, name, 
     assert reason in left_out["dataset"]
 
 
+@pytest.mark.slow
 def test_a_detection_model_trains_on_coco(cli):
     small = [
         "dataset.resolution=64",
