@@ -19,8 +19,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 if not os.environ.get("DLPROF_TEST_GPU"):  # or two ranks would each want one of a machine's GPUs
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-# A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+# A shell's background job and nohup ignore these, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_MORE = re.compile(r"launcher=slurm|sweeper=optuna")
 SMALLER = {
     "device=cuda": "device=cpu",
+    "amp=true": "amp=true model=tiny loader.batch_size=2",  # some CPUs only emulate bf16
     "/mnt/data": ".",
     "4GB": "4MB",
     "--nproc-per-node=8": "--nproc-per-node=1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0",
@@ -55,6 +56,7 @@ def project(tmp_path_factory, stored, images):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("command", commands())
 def test_a_command_of_the_manual_works(command, project, monkeypatch):
     monkeypatch.chdir(project)
