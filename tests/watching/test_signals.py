@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from dlprof.supervisor.processes.command import Command
+
 from support import has_record, records, wait_for
 
 SCRIPT = str(Path(__file__).with_name("programs") / "signalled.py")
@@ -133,6 +135,23 @@ def test_a_job_can_be_stopped_and_continued(tmp_path, target):
         wait_for(lambda: run.status() == psutil.STATUS_STOPPED)
         run.send("SIGCONT", target)
         wait_for(lambda: run.status() == psutil.STATUS_SLEEPING)
+
+
+def test_a_script_that_is_continued_before_its_stand_in_is_not_stopped_again(tmp_path):
+    with (
+        job(tmp_path, [], False, "handle", "SIGCONT", "SIGUSR1", FENCE) as run,
+        job(tmp_path, ["env"], False, "default") as stand_in,
+    ):
+        stand_in.send("SIGSTOP", "process")
+        wait_for(lambda: stand_in.status() == psutil.STATUS_STOPPED)
+        command = Command(run.script.pid, stand_in.script.pid)
+        command.has_ended.wait = lambda _: stand_in.script.resume()  # during the first nap
+
+        def poll_and_signal():
+            command.poll()
+            run.send("SIGUSR1", "process")
+
+        assert run.heard(poll_and_signal) == ["SIGUSR1"]
 
 
 def test_ctrl_z_and_fg_work_at_a_shell(tmp_path):

@@ -21,7 +21,7 @@ class Command:
 
     def poll(self) -> bool:
         """Whether it has ended. For as long as the job is suspended, this does not return."""
-        if _is_stopped(self._stand_in) and self._process:
+        if self._process and self._stand_in_stays_stopped():
             # SIGSTOP is the one signal that the stand-in can neither pass on nor die of.
             is_ours_to_stop = not _is_stopped(self._process)
             with suppress(psutil.Error):
@@ -32,6 +32,13 @@ class Command:
                 if is_ours_to_stop:
                     self._process.resume()
         return self.has_ended.is_set()
+
+    def _stand_in_stays_stopped(self) -> bool:
+        """A scheduler continues a job's processes one after another, so one look proves nothing."""
+        for _ in range(2):  # the first nap may last as long as the job's suspension
+            if not _is_stopped(self._stand_in) or self.has_ended.wait(NAP_S):
+                return False
+        return _is_stopped(self._stand_in)
 
 
 def _process(pid: int) -> psutil.Process | None:
