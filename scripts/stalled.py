@@ -12,6 +12,16 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+AT_REST = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+
+
+def stop(process: psutil.Process) -> None:
+    """Waits for the signal to act, or a shell could still see its job stop and give it up."""
+    process.suspend()
+    deadline = time.monotonic() + 0.5
+    while process.status() not in AT_REST and time.monotonic() < deadline:
+        time.sleep(0.0005)
+
 
 @contextmanager
 def frozen(root: psutil.Process) -> Iterator[None]:
@@ -22,7 +32,7 @@ def frozen(root: psutil.Process) -> Iterator[None]:
             with suppress(psutil.NoSuchProcess):
                 if process.status() != psutil.STATUS_STOPPED:
                     suspended.append(process)
-                    process.suspend()
+                    stop(process)
         yield
     finally:
         for process in reversed(suspended):  # or a parent could wake to find its child stopped
