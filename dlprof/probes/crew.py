@@ -116,9 +116,8 @@ class Crew:
             cpu_s = time.thread_time()
             look = lookout.look(self._fetcher, is_prefetched=True)
             now, cost_s = self._progress(), time.thread_time() - cpu_s
-            if look:
-                sums.add_look(look, now.time_s - self._at_last_look.time_s)
-                self._at_last_look = now
+            sums.add_look(look, now.time_s - self._at_last_look.time_s)
+            self._at_last_look = now
         last = self._at_last_look
         return {
             "event": "sampled",

@@ -5,8 +5,6 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from dlprof.system.procfs import ThreadCounter
 
@@ -14,7 +12,6 @@ SWITCH_INTERVAL_S = 5e-5
 ROUNDING_S = 5e-7  # Python cuts an interval down to whole microseconds
 # Threads that compete for the GIL would spend much of their time on switching as often as that.
 CONTENDED, CONTENDED_INTERVAL_S = 0.5, 5e-4
-LOOK_S = 0.002
 NAP_S = 0.001
 # A thread that finds the GIL and a core free wakes sooner than this after its time.
 LATE_S = 0.0003
@@ -42,24 +39,8 @@ class _SwitchInterval:
             self._threads.discard(threading.get_ident())
             if self._usual is not None and not self._threads:
                 usual, self._usual = self._usual, None
-                if sys.getswitchinterval() in (
-                    self._short,
-                    LOOK_S,
-                ):  # else it is the script's
+                if sys.getswitchinterval() == self._short:  # else it is the script's
                     sys.setswitchinterval(usual + ROUNDING_S)
-
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """For a sampler's look, during which the other threads must not move on."""
-        with self._lock:
-            is_short = self._usual is not None and sys.getswitchinterval() == self._short
-            if is_short:
-                sys.setswitchinterval(LOOK_S)
-            try:
-                yield
-            finally:
-                if is_short and sys.getswitchinterval() == LOOK_S:
-                    sys.setswitchinterval(self._short + ROUNDING_S)
 
     def after_fork(self) -> None:
         self._threads, self._lock = set(), threading.RLock()

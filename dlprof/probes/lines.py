@@ -63,8 +63,6 @@ class LineSampler:
         while time.perf_counter() < start + seconds and self._is_wanted():
             time.sleep(PERIOD_S * jitter.uniform(0.5, 1.5))
             look = self._lookout.look(self.thread_id, is_prefetched=False)
-            if look is None:
-                continue
             now = time.perf_counter()
             if look.fetcher and self._is_busy():
                 # Weighted, since a call that holds the GIL delays the sample.

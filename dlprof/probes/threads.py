@@ -11,7 +11,6 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from dlprof.probes.collector import without_collecting
-from dlprof.probes.gil import switch_interval
 from dlprof.probes.guard import PACKAGE
 from dlprof.probes.ownership import is_owned, this_process
 from dlprof.probes.places import (
@@ -88,20 +87,14 @@ class Lookout:
         self._places = Places(dataset)
         self._cpu: dict[int | None, int | None] = {}  # by native id, at the last look
 
-    def look(self, fetcher_id: int | None, is_prefetched: bool) -> Look | None:
+    def look(self, fetcher_id: int | None, is_prefetched: bool) -> Look:
         """Helpers that work ahead count at all times, and others only while they are waited for.
-        None if a thread has moved on meanwhile. No frame outlives this call."""
-        with switch_interval.suspended():
-            frames = without_collecting(sys._current_frames)
-            frames.pop(threading.get_ident(), None)  # it would make a cycle that keeps them all
-            instructions = [frame.f_lasti for frame in frames.values()]
-            before, look = self._cpu, self._look(frames, fetcher_id, is_prefetched)
-            if instructions == [frame.f_lasti for frame in frames.values()]:
-                return look
-            self._cpu = before
-            return None
 
-    def _look(self, frames: Any, fetcher_id: int | None, is_prefetched: bool) -> Look:
+        A thread may move on meanwhile. To drop such looks would give the time of running Python to
+        the next sleep. No frame outlives this call.
+        """
+        frames = without_collecting(sys._current_frames)
+        frames.pop(threading.get_ident(), None)  # it would make a cycle that keeps them all
         threads, before = threading.enumerate(), self._cpu
         self._cpu = {each.native_id: thread_cpu(each.native_id) for each in threads}
         fetcher, others = None, []

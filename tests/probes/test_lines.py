@@ -1,10 +1,15 @@
 import gc
 import subprocess
 import sys
+import threading
 
 import pytest
 
+from dlprof.probes import threads
 from dlprof.probes.collector import without_collecting
+from dlprof.probes.settings import Settings
+
+from support import wait_for
 
 # Collections come constantly and give up the GIL, while the sampled thread starts others.
 CROWDED = """
@@ -53,3 +58,33 @@ def test_the_collector_is_left_as_the_user_set_it(is_enabled):
         assert (without_collecting(gc.isenabled), gc.isenabled()) == (False, is_enabled)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("is_prefetched", [False, True])
+def test_a_thread_that_moves_on_during_a_look_is_still_seen(tmp_path, monkeypatch, is_prefetched):
+    allowed, reached = [], []
+
+    def work():
+        reached.append(1)
+        while not allowed:
+            pass
+        reached.append(2)
+        while allowed:
+            pass
+
+    def fetch():
+        work()
+
+    def let_it_move(_):
+        allowed.append(True)
+        wait_for(lambda: 2 in reached)
+
+    monkeypatch.setattr(threads, "thread_cpu", let_it_move)
+    thread = threading.Thread(target=fetch, daemon=True)
+    thread.start()
+    wait_for(lambda: reached)
+    lookout = threads.Lookout(Settings(tmp_path, 0, probes=True), fetch.__code__)
+    look = lookout.look(thread.ident, is_prefetched)
+    allowed.clear()
+    thread.join()
+    assert look.fetcher.place[0] is work.__code__
