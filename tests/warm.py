@@ -10,6 +10,7 @@ import os
 import resource
 import runpy
 import select
+import shlex
 import socket
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from importlib import import_module
 from pathlib import Path
 
 from dlprof.supervisor.processes import launch
+from dlprof.supervisor.processes.launch import start_in_session as start_cold
 
 SOCKET, MARK = "DLPROF_TEST_SERVER", "DLPROF_TEST_MARK"
 PRELOADED = (
@@ -52,8 +54,12 @@ class Forked:
 
 
 def start_warm(command, output, directory, environment):
+    """Of the commands that go to a shell, only one that starts with `warm SCRIPT` is forked."""
+    is_for_a_shell = command[1] == "-c"
+    if is_for_a_shell and not command[2].startswith("warm "):
+        return start_cold(command, output, directory, environment)
     request = {
-        "argv": command[2:],
+        "argv": shlex.split(command[2])[1:] if is_for_a_shell else command[2:],
         "directory": str(directory),
         "environment": environment,
         "cores": list(os.sched_getaffinity(0)),
@@ -131,7 +137,18 @@ def become_trial(request, output):
     if threads := os.environ.get("OMP_NUM_THREADS"):
         sys.modules["torch"].set_num_threads(int(threads))
     sys.path[0], sys.argv = os.getcwd(), request["argv"]
+    if "DLPROF_WATCH" in os.environ:
+        return run_watched(sys.argv[0])
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+
+
+def run_watched(script):
+    """What sitecustomize does as each module is imported, which here they already are."""
+    if os.environ["DLPROF_RECORD"]:
+        for module in ("random", "numpy.random", "torch"):
+            import_module("dlprof.watching.recording.seeds").attach(module)
+    import_module("dlprof.watching.loaders").attach()
+    runpy.run_path(script, run_name="__main__")
 
 
 if __name__ == "__main__":

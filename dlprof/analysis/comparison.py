@@ -3,18 +3,21 @@
 import json
 import math
 from collections.abc import Iterator
-from statistics import fmean
+from statistics import fmean, median
 from typing import Final, Literal, NamedTuple, TypedDict
 
 from dlprof.analysis.differences import differences, environment_differences
 from dlprof.analysis.interval import half_width, ratio_of_means
-from dlprof.analysis.views import stage_name
+from dlprof.analysis.pairs import outcome_of
+from dlprof.analysis.views import View, stage_name, view_of
 from dlprof.records import Json, group, known, schema
 from dlprof.records.run import Run
 
 NOISE = "within noise"
 # No difference smaller than this is claimed, since a machine drifts between two commands.
 SMALLEST = 0.01
+# Work that keeps this much of a core busy goes at the speed of the cores, which drifts by more.
+CPU_BOUND, DRIFT = 0.5, 0.1
 # What is allowed for run-to-run noise where there are no repeats to measure it.
 ALLOWANCES = {"rate": 0.05, "start": 0.3, "bytes": 0.05, "time": 0.15}
 # The words for a ratio above 1, and below.
@@ -40,20 +43,13 @@ class Repeats(NamedTuple):
     unit: str
     values: list[float]
     widths: list[float]  # the half-widths that the values have on their own
+    drift: float = 0.0  # that no repeat can show
 
 
 # What `dlprof compare --json` prints.
 
 
-class Figure(TypedDict):
-    name: str
-    unit: str
-    a: float
-    b: float
-    ratio: float
-    ratio_ci95: list[float]
-    repeats: bool
-    verdict: str
+Figure = schema.ComparedFigure
 
 
 class Pair(TypedDict):
@@ -65,6 +61,7 @@ class Pair(TypedDict):
     figures: list[Figure]
     only: dict[Side, list[str]]
     config: list[schema.Difference]
+    watched: bool
 
 
 class Unmatched(TypedDict):
@@ -127,7 +124,7 @@ def _identity(run: Run) -> str:
 def _pair(a: Run, b: Run) -> Pair:
     notes = {note["code"] for run in (a, b) for note in run.select(schema.Note)}
     before, after = dict(_figures(a)), dict(_figures(b))
-    shared = [_figure(name, before[name], after[name]) for name in before if name in after]
+    shared = [figure(name, before[name], after[name]) for name in before if name in after]
     return {
         "swept": {k: v for k, v in (a.swept | b.swept).items() if a.swept.get(k, v) == v},
         "status": {"a": a.summary["status"], "b": b.summary["status"]},
@@ -140,18 +137,21 @@ def _pair(a: Run, b: Run) -> Pair:
             "b": [n for n in after if n not in before],
         },
         "config": differences(a.header["config"], b.header["config"]),
+        "watched": a.origin.is_real_training and b.origin.is_real_training,
     }
 
 
-def _figure(name: str, before: Repeats, after: Repeats) -> Figure:
+def figure(name: str, before: Repeats, after: Repeats) -> Figure:
     unit, sides = before.unit, (before, after)
-    own = math.hypot(*(fmean(widths or [0]) / len(values) ** 0.5 for _, values, widths in sides))
-    ratio, interval = ratio_of_means(after.values, before.values, least=max(SMALLEST, own))
+    own = math.hypot(*(fmean(widths or [0]) / len(values) ** 0.5 for _, values, widths, _ in sides))
+    least = max(SMALLEST, own, before.drift, after.drift)
+    ratio, interval = ratio_of_means(after.values, before.values, least=least)
     has_repeats = interval is not None
     if interval is None:
-        error = math.exp(math.hypot(own, ALLOWANCES[unit]))
+        error = math.exp(max(least, math.hypot(own, ALLOWANCES[unit])))
         interval = ratio / error, ratio * error
     above, below = WORDS[unit]
+    is_undecided = unit == "rate" and outcome_of(interval) == "undecided"
     return {
         "name": name,
         "unit": unit,
@@ -161,13 +161,14 @@ def _figure(name: str, before: Repeats, after: Repeats) -> Figure:
         "ratio_ci95": list(interval),
         "repeats": has_repeats,
         "verdict": above if interval[0] > 1 else below if interval[1] < 1 else NOISE,
+        "undecided": is_undecided,
     }
 
 
 def _figures(run: Run) -> Iterator[tuple[str, Repeats]]:
     if run.summary["status"] in ("failed", "hung"):
         return
-    found = _loader_figures(run, run.result) if run.result else {}
+    found = loader_figures(_repeats(run, run.result)) if run.result else {}
     for load in run.select(schema.Load):
         if load["bytes_per_s"]:
             name = f"{load['reader']}, {load['cache']}, {load['size_bytes']} B (bytes/s)"
@@ -175,25 +176,37 @@ def _figures(run: Run) -> Iterator[tuple[str, Repeats]]:
     yield from ((name, each) for name, each in found.items() if min(each.values, default=0) > 0)
 
 
-def _loader_figures(run: Run, headline: schema.Result) -> dict[str, Repeats]:
+def _repeats(run: Run, headline: schema.Result) -> list[View]:
     endings = {each["trial"]: (each["label"], each["status"]) for each in run.select(schema.Trial)}
     trials = {trial for trial in endings if endings[trial] == endings[headline["trial"]]}
-    name = headline["loader"]
-    results = [each for each in run.select(schema.Result, loader=name) if each["trial"] in trials]
-    stages = [each for each in run.select(schema.Stage, loader=name) if each["trial"] in trials]
-    efforts = [each for each in run.select(schema.Effort, loader=name) if each["trial"] in trials]
+    results = run.select(schema.Result, loader=headline["loader"])
+    return [view_of(run, each) for each in results if each["trial"] in trials]
+
+
+def loader_figures(repeats: list[View]) -> dict[str, Repeats]:
+    results = [view.result for view in repeats]
     widths = [half_width(r["samples_per_s"], r["samples_per_s_ci95"]) or 0.0 for r in results]
+    busy_cores = fmean(known(each["busy_cores"] for each in results) or [0])
+    drift = DRIFT if busy_cores >= CPU_BOUND else 0.0
     found = {
-        "throughput": Repeats("rate", known(r["samples_per_s"] for r in results), widths),
+        "throughput": Repeats("rate", known(r["samples_per_s"] for r in results), widths, drift),
         "first batch": Repeats("start", known(r["first_batch_s"] for r in results), []),
+        "epoch restart": Repeats("start", known(map(_restart_s, repeats)), []),
         "peak memory": Repeats("bytes", known(r["peak_memory_bytes"] for r in results), []),
     }
+    efforts = [each for view in repeats for each in view.select(schema.Effort)]
     queued_share = fmean(known(each["queued_share"] for each in efforts) or [0])
-    for stage in stages:
-        repeats = found.setdefault(f"stage {stage_name(stage)}", Repeats("time", [], []))
-        repeats.values.append(stage["mean_s"])
-        repeats.widths.append(_doubt(stage, queued_share))
-    return found
+    for stage in (each for view in repeats for each in view.select(schema.Stage)):
+        own = found.setdefault(f"stage {stage_name(stage)}", Repeats("time", [], [], drift))
+        own.values.append(stage["mean_s"])
+        own.widths.append(_doubt(stage, queued_share))
+    return {name: each for name, each in found.items() if min(each.values, default=0) > 0}
+
+
+def _restart_s(view: View) -> float | None:
+    """Until the first batch of an epoch after the first."""
+    later = [each["first_batch_s"] for each in view.select(schema.Epoch) if each["epoch"]]
+    return median(later) if later else None
 
 
 def _doubt(stage: schema.Stage, queued_share: float) -> float:

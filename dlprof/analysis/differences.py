@@ -19,6 +19,14 @@ def differences(before: Config, after: Config) -> list[schema.Difference]:
 def environment_differences(
     before: schema.Environment, after: schema.Environment
 ) -> list[schema.Difference]:
-    return [
-        each for each in differences(dict(before), dict(after)) if each["key"] not in INCIDENTAL
-    ]
+    """A file that differs is under `code.`, and then stands for the checksum of git's edits."""
+    old, new = _with_all_code(before, after), _with_all_code(after, before)
+    found = [each for each in differences(old, new) if each["key"] not in INCIDENTAL]
+    names_files = any(each["key"].startswith("code.") for each in found)
+    return [each for each in found if not (names_files and each["key"] == "git.edits")]
+
+
+def _with_all_code(own: schema.Environment, other: schema.Environment) -> Config:
+    """Earlier releases recorded no `sources`."""
+    sources = own.get("sources", {}) if "sources" in other else {}
+    return {**own, "sources": {}, "code": sources | own.get("code", {})}

@@ -1,8 +1,9 @@
 """95% intervals for rates."""
 
+import functools
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev
+from statistics import fmean, stdev
 
 import numpy as np
 
@@ -13,19 +14,18 @@ Interval = tuple[float, float]
 # Neighbouring rounds are correlated, so they are joined into at most this many blocks.
 MAX_BLOCKS = 24
 RESAMPLES = 2000
+ERROR_RATE = 0.05
+ANGLES = 4000
 
 
-def student_t(degrees: int) -> float:
-    """The 97.5th percentile of Student's t: tabulated where the series is poor."""
-    if degrees < 5:
-        return (12.706, 4.303, 3.182, 2.776)[degrees - 1]
-    z = NormalDist().inv_cdf(0.975)
-    terms = (
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-    )
-    return z + sum(term / degrees**power for power, term in enumerate(terms, start=1))
+@functools.cache
+def student_t(degrees: int, error_rate: float = ERROR_RATE) -> float:
+    """Student's t is beyond this, either way, with that chance. As an angle, its density is a
+    power of the cosine, which is summed from the tail."""
+    angles = np.linspace(math.pi / 2, 0, ANGLES)
+    density = np.cos(angles) ** (degrees - 1)
+    tail = np.append(0, np.cumsum(density[1:] + density[:-1]))
+    return math.sqrt(degrees) * math.tan(np.interp(error_rate * tail[-1], tail, angles))
 
 
 def rate_interval(samples: Sequence[float], seconds: Sequence[float]) -> Interval | None:

@@ -62,6 +62,10 @@ def estimate(windows: list[schema.Window], epochs: list[schema.Epoch]) -> Estima
     return Estimate("epochs" if whole else "nothing", whole[1:] or whole)
 
 
+def is_whole(epoch: schema.Epoch, length: int | None) -> bool:
+    return epoch["complete"] or epoch["batches"] == length
+
+
 def _settled(stretch: list[schema.Window]) -> list[schema.Window]:
     """The windows of one epoch from where its backlog no longer falls.
 

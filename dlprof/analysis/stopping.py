@@ -18,6 +18,10 @@ VAGUE = 0.15
 PATIENCE = 2.0
 # Whole epochs to time for a dataset that has no steady state: the first, and two to compare.
 SMALL_EPOCHS = 3
+# One of a pair of runs needs no interval of its own, and so fewer blocks.
+TURN_BLOCKS = 8
+# It sees two epochs to their end if one takes no longer than this, since restarts then matter.
+SHORT_EPOCH_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,22 @@ def decide(ranks: list[Estimate], running_s: float, epochs: int, measure: Measur
         remaining = min(remaining, min(needed, longest) - seconds)
     reason = "max_seconds" if remaining <= 0 and blocks >= 2 else None
     return Decision(reason, max(0.0, remaining), activity)
+
+
+def decide_turn(
+    ranks: list[Estimate], epochs: int, epoch_s: float | None, measure: Measure
+) -> Decision:
+    """For one of a pair of runs. Start-up does not count, however long it takes."""
+    seconds = min(rank.seconds for rank in ranks)
+    blocks = min(len(rank.blocks) for rank in ranks)
+    if blocks >= 2 and seconds >= _time_limits(measure)[1]:
+        return Decision("max_seconds")
+    is_settled = all(rank.basis == "steady" for rank in ranks) and blocks >= TURN_BLOCKS
+    awaits_epochs = epoch_s is not None and epoch_s <= SHORT_EPOCH_S and epochs < 2
+    has_a_rate = (is_settled and not awaits_epochs) or epochs >= SMALL_EPOCHS
+    # Short epochs are mostly ramp and tail, and it is their whole time that is compared.
+    seconds = max(seconds, (epochs - 1) * (epoch_s or 0.0))
+    return Decision("turn_over" if has_a_rate and seconds >= measure.min_seconds else None)
 
 
 def _time_limits(measure: Measure) -> tuple[float, float]:

@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import re
 import sys
 from pathlib import Path
 
 from dlprof import units
 from dlprof.analysis.comparison import compare, regressions
 from dlprof.analysis.conclusion import completed
+from dlprof.cli import flags
 from dlprof.errors import ConfigError
 from dlprof.records.run import find_runs, read_run
 from dlprof.reports import comparison, terminal
@@ -36,17 +36,22 @@ def main(arguments: list[str]) -> int:
         show(terminal.rendered(comparison.blocks(compared)))
     if options.fail_if_slower is None:
         return 0
+    limit = units.percent(options.fail_if_slower)
     if slower := regressions(compared, options.fail_if_slower):
-        limit = units.percent(options.fail_if_slower)
         print(
             f"dlprof: B failed, or is over {limit} slower, in {units.count(len(slower), 'job')}.",
             file=sys.stderr,
         )
         return 1
-    if not any(each["unit"] == "rate" for pair in compared["pairs"] for each in pair["figures"]):
+    rates = [
+        each for pair in compared["pairs"] for each in pair["figures"] if each["unit"] == "rate"
+    ]
+    if not rates:
         raise ConfigError(
             "There is no rate that both have, so --fail-if-slower has nothing to check."
         )
+    if any(each["ratio_ci95"][0] < 1 - options.fail_if_slower for each in rates):
+        print(f"dlprof: a slowdown of {limit} was neither shown nor ruled out.", file=sys.stderr)
     return 0
 
 
@@ -60,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("b", metavar="B", type=Path, help="the one from after")
     parser.add_argument(
         "--fail-if-slower",
-        type=_share,
+        type=flags.share,
         metavar="5%",
         help="exit with 1 if B's throughput is lower by more than this, and beyond noise",
     )
@@ -68,11 +73,3 @@ def _parser() -> argparse.ArgumentParser:
     formats.add_argument("--json", action="store_true", help="print JSON")
     formats.add_argument("--markdown", action="store_true", help="print Markdown")
     return parser
-
-
-def _share(text: str) -> float:
-    match = re.fullmatch(r"(\d*\.?\d+) ?(%?)", text)
-    share = float(match[1]) / (100 if match[2] else 1) if match else 1.0
-    if share >= 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a share such as 5% or 0.05")
-    return share

@@ -24,7 +24,7 @@ from dlprof.records.secrets import Secrets
 from dlprof.reports import progress, render, sweep
 from dlprof.supervisor.cluster import Cluster
 from dlprof.supervisor.processes import interrupts
-from dlprof.supervisor.provenance.code import code_of
+from dlprof.supervisor.provenance.code import add_code
 from dlprof.supervisor.provenance.environment import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
@@ -83,7 +83,7 @@ def execute(
     workload = targets.create(config["workload"])
     data = prepare_data(config) if "dataset" in getattr(workload, "reads", ["dataset"]) else None
     machine = environment(Path.cwd(), data, config["seed"])
-    machine["code"] = code_of(config, Path.cwd())
+    add_code(machine, config, Path.cwd())
     with interrupts.deferred():
         supervisor = Supervisor(directory, config, machine, display, provenance, cluster)
         try:

@@ -23,7 +23,7 @@ SHORTAGES = {
     errno.EDQUOT: NO_ROOM,
     errno.EMFILE: "Raise the limit with ulimit -n.",
 }
-VERBS = {verb: f"dlprof.cli.{verb}" for verb in ("watch", "report", "compare", "rerun")}
+VERBS = {verb: f"dlprof.cli.{verb}" for verb in ("watch", "prove", "report", "compare", "rerun")}
 
 
 def main() -> NoReturn:

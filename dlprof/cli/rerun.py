@@ -23,7 +23,7 @@ from dlprof.records import Json, schema
 from dlprof.records.run import Run, find_runs, read_run
 from dlprof.reports import words
 from dlprof.reports.console import console, text
-from dlprof.supervisor.provenance.code import code_of
+from dlprof.supervisor.provenance.code import add_code
 from dlprof.supervisor.provenance.environment import environment
 
 SWEEP_FLAGS = ("-m", "--multirun")
@@ -101,7 +101,8 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
     """Without the groups that are chosen anew, which come from today's files."""
     config, links = run.header["config"], run.header.get("links") or {}
     if not run.origin.can_rerun:
-        raise ConfigError(f"{run.directory} came from dlprof.profile(); call that again instead.")
+        source = "dlprof prove" if "proved" in run.header else "dlprof.profile()"
+        raise ConfigError(f"{run.directory} came from {source}; call that again instead.")
     if run.origin.is_real_training:
         config = config | {"dataset": _borrowed(run, given)}
         config["ranks"] = len(run.select(schema.Loader, loader=_loader_name(run, given))) or 1
@@ -191,7 +192,7 @@ def _changes_since(run: Run) -> list[schema.Difference]:
     directory = Path(then["directory"]) if is_borrowed else Path.cwd()
     now = environment(directory, None, None)
     if "code" in then:
-        now["code"] = code_of(run.header["config"], directory)
+        add_code(now, run.header["config"], directory)
     changes = environment_differences(then, now)
     lines = ["Changed since that run:", *(f"  {words.difference(each)}" for each in changes)]
     console(sys.stderr).print(

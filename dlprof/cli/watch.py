@@ -6,24 +6,25 @@ This process only stands in for the command. Another one, the supervisor, does a
 import argparse
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
 import time
 from contextlib import suppress
-from datetime import datetime
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from dlprof.cli import flags
 from dlprof.errors import ConfigError
-from dlprof.records.folder import require_free
-from dlprof.supervisor.processes.launch import HOME, child_environment, python_module
+from dlprof.supervisor.processes.launch import (
+    HOME,
+    child_environment,
+    python_module,
+    watching_variables,
+)
 from dlprof.supervisor.processes.stand_in import stand_in_for
 
-OUTPUTS = "outputs"
-SITE = Path(__file__).parents[1] / "watching" / "site"
 USAGE = """dlprof watch [OPTIONS] train.py ARGS...
        dlprof watch [OPTIONS] -m MODULE ARGS...
        dlprof watch [OPTIONS] -- COMMAND...      (torchrun, accelerate, a console script)"""
@@ -33,16 +34,14 @@ VALUED_OPTIONS = ("--out", "--skip", "--stop-after", "--fetch")
 def main(arguments: list[str]) -> int:
     """Returns the command's own code, which is negative if a signal ended it."""
     options, command = _parse(arguments)
-    name = f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{os.urandom(2).hex()}"
-    directory = (options.out or Path(OUTPUTS, name)).expanduser().absolute()
-    require_free(directory, "--out")
+    directory = flags.results_folder(options.out)
     supervisor = _start_supervisor()
     assert supervisor.stdout
     _tell(
         supervisor,
         command=command,
         directory=str(directory),
-        is_in_the_way=not options.out or _is_in_the_way(directory, command),
+        is_in_the_way=not options.out or flags.is_in_the_way(directory, command),
         working_directory=os.getcwd(),
         skip=options.skip,
         stop_after_s=options.stop_after,
@@ -52,7 +51,7 @@ def main(arguments: list[str]) -> int:
     ready = json.loads(supervisor.stdout.readline() or "{}")
     if "refusal" in ready:
         raise ConfigError(ready["refusal"])
-    variables = _variables(ready["scratch"], options.fetch) if ready else {}
+    variables = watching_variables(ready["scratch"], options.fetch) if ready else {}
     try:
         origin, stand_in = time.perf_counter_ns(), stand_in_for(command, os.environ | variables)
     except OSError as error:
@@ -63,13 +62,6 @@ def main(arguments: list[str]) -> int:
     _tell(supervisor, code=code, was_signalled=stand_in.was_signalled)
     answers = [json.loads(line) for line in stand_in.last_words(supervisor.stdout).splitlines()]
     return 0 if any(answer.get("was_stopped") for answer in answers) else code
-
-
-def _is_in_the_way(directory: Path, command: list[str]) -> bool:
-    """Whether the command might notice a folder that the user has chosen, or need its name."""
-    names = {name for word in command for name in re.split(r"[\s=/\\'\"]", word)}
-    is_named = directory.name in (OUTPUTS, *names) and not directory.is_dir()
-    return is_named or not directory.parent.is_dir()
 
 
 def _start_supervisor() -> "subprocess.Popen[bytes]":
@@ -96,11 +88,6 @@ def _tell(supervisor: "subprocess.Popen[bytes]", **values: Any) -> None:
         supervisor.stdin.write(json.dumps(values).encode() + b"\n")
 
 
-def _variables(scratch: str, fetch: str | None) -> dict[str, str]:
-    path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, "DLPROF_WATCH": scratch, "DLPROF_FETCH": fetch or ""}
-
-
 def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         prog="dlprof watch",
@@ -111,14 +98,14 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the results go")
     parser.add_argument(
         "--skip",
-        type=_count,
+        type=flags.count,
         default=0,
         metavar="N",
         help="leave each loader's first N batches out of its rate",
     )
     parser.add_argument(
         "--stop-after",
-        type=_duration,
+        type=flags.duration,
         metavar="TIME",
         help="end the command this long after those, such as 60s or 5m",
     )
@@ -147,15 +134,3 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
             f"{first} does not exist. For a command, write: dlprof watch -- {shlex.quote(first)}"
         )
     return options, [sys.executable, first, *rest]
-
-
-def _count(text: str) -> int:
-    if not text.isdigit():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
-    return int(text)
-
-
-def _duration(text: str) -> float:
-    if not (match := re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h)?", text.lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 60s, 5m or 1h")
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]

@@ -32,7 +32,7 @@ from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.command import Command
 from dlprof.supervisor.processes.launch import Launcher
 from dlprof.supervisor.processes.stand_in import catchable_signals
-from dlprof.supervisor.provenance.code import code_of
+from dlprof.supervisor.provenance.code import add_code
 from dlprof.supervisor.provenance.environment import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Policy
@@ -60,7 +60,7 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
     os.chdir(request["working_directory"])
     config, directory = _script_config(request["command"]), Path(request["directory"])
     machine = environment(Path.cwd(), None, None)
-    machine["code"] = code_of(config, Path.cwd())
+    add_code(machine, config, Path.cwd())
     provenance = schema.Provenance(
         watched=request["command"], links=recipe.links_of(_script_defaults())
     )

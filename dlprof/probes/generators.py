@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
@@ -23,14 +24,9 @@ class Generators:
             "numpy.random": np.random,
             "torch's global generator": torch.default_generator,
         }
-        # Only here, in a worker: NumPy's import of `secrets` could run a script's own secrets.py.
-        kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-        for holder, _ in reachable(roots):
-            for name, child in children(holder):
-                if issubclass(type(child), kinds) and type(child) is not random.SystemRandom:
-                    owner = "" if type(holder) is FunctionType else _of(holder)
-                    if len(self._named) < MAX_GENERATORS and child not in self._named.values():
-                        self._named[f"{owner}{name or 'generator'}"] = child
+        for name, generator in generators_near(roots):
+            if len(self._named) < MAX_GENERATORS and generator not in self._named.values():
+                self._named[name] = generator
         self._before = {name: _read(each)[0] for name, each in self._named.items()}
 
     def used(self) -> list[schema.GeneratorState]:
@@ -43,8 +39,15 @@ class Generators:
         ]
 
 
-def _of(holder: Any) -> str:
-    return f"{type(holder).__name__}."
+def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any]]:
+    """With their names. One that has several holders comes several times."""
+    # Not at import: NumPy's import of `secrets` could run a script's own secrets.py.
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    for holder, _ in reachable(roots):
+        for name, child in children(holder):
+            if issubclass(type(child), kinds) and type(child) is not random.SystemRandom:
+                owner = "" if type(holder) is FunctionType else f"{type(holder).__name__}."
+                yield f"{owner}{name or 'generator'}", child
 
 
 def _read(generator: Any) -> tuple[int, int]:

@@ -17,9 +17,12 @@ class Origin:
 CONFIG = Origin(is_real_training=False, measure_prefix="measure.", can_rerun=True)
 PROFILE = Origin(is_real_training=False, measure_prefix="", can_rerun=False)
 WATCH = Origin(is_real_training=True, measure_prefix=None, can_rerun=True)
+PROOF = Origin(is_real_training=True, measure_prefix=None, can_rerun=False)
 
 
 def origin_of(header: schema.Header) -> Origin:
+    if "proved" in header:
+        return PROOF
     if "watched" in header:
         return WATCH
     return CONFIG if "dataset" in header["config"] else PROFILE

@@ -82,6 +82,13 @@ class Bar:
         return [(n, name, s, s / whole) for n, (name, s) in listed if s >= whole / 500]
 
 
+@dataclass(frozen=True)
+class Pictures:
+    """Side by side, for outputs that can draw."""
+
+    pngs: Mapping[str, bytes]  # by caption
+
+
 class Figure(NamedTuple):
     value: str
     name: str
@@ -116,4 +123,16 @@ class Failure:
     evidence: str
 
 
-Block = Heading | Sentence | Lead | Facts | Table | Chart | Bar | Figures | Findings | Failure
+Block = (
+    Heading
+    | Sentence
+    | Lead
+    | Facts
+    | Table
+    | Chart
+    | Pictures
+    | Bar
+    | Figures
+    | Findings
+    | Failure
+)

@@ -1,6 +1,6 @@
 """A comparison, as blocks and as Markdown."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from dlprof import units
 from dlprof.analysis.comparison import DISTURBANCES, NOISE, SIDES, Comparison, Figure, Pair
@@ -20,44 +20,52 @@ TONES: dict[str, Tone] = {
     "slower": "error",
     "larger": "error",
     NOISE: "soft",
+    "level": "soft",
+    "undecided": "caution",
 }
 NO_REPEATS = (
-    "A side has no repeats, so run-to-run noise was assumed (5% in throughput), on top of each "
-    "run's own. Measure both with measure.repeats=3."
+    "A side has no repeats, so run-to-run noise was assumed: 5% in throughput, on top of each "
+    "run's own, and at least 10% where the CPU sets the pace."
+)
+ADD_REPEATS = "Measure both with measure.repeats=3."
+PROVE = (
+    'To settle it, dlprof prove "COMMAND A" "COMMAND B" runs two training commands in turns, and '
+    "also checks that their batches are the same."
 )
 
 
 def blocks(comparison: Comparison) -> Iterator[Block]:
     for pair in comparison["pairs"]:
-        rows: list[list[Cell]] = [
-            [*row[:-1], Span(row[-1], TONES[row[-1]])] for row in map(_row, pair["figures"])
-        ]
-        if rows:
-            yield Table(HEADERS, rows, left=(0, 5), title=_title(pair))
+        if pair["figures"]:
+            yield table(pair["figures"], _title(pair))
         else:
             yield Sentence(_title(pair), "strong")
     if remarks := list(_remarks(comparison)):
         yield Facts(remarks)
 
 
+def table(figures: list[Figure], title: str = "") -> Table:
+    rows: list[list[Cell]] = [
+        [*row[:-1], Span(row[-1], TONES[row[-1]])] for row in map(_row, figures)
+    ]
+    return Table(HEADERS, rows, left=(0, 5), title=title)
+
+
 def as_markdown(comparison: Comparison) -> str:
     lines = []
     for pair in comparison["pairs"]:
-        lines += [f"**{words.markdown(_title(pair))}**", ""]
-        if pair["figures"]:
-            rows = [
-                " | ".join(map(words.markdown, row))
-                for row in (HEADERS, *map(_row, pair["figures"]))
-            ]
-            lines += [
-                f"| {rows[0]} |",
-                "|---|--:|--:|--:|--:|---|",
-                *(f"| {row} |" for row in rows[1:]),
-                "",
-            ]
-    return "\n".join(
-        lines + [f"- {label}: {words.markdown(line)}" for label, line in _remarks(comparison)]
-    )
+        lines += [f"**{words.markdown(_title(pair))}**", "", *markdown_table(pair["figures"])]
+    return "\n".join(lines + markdown_list(_remarks(comparison)))
+
+
+def markdown_table(figures: list[Figure]) -> list[str]:
+    head, *rows = (" | ".join(map(words.markdown, row)) for row in (HEADERS, *map(_row, figures)))
+    body = [f"| {row} |" for row in rows]
+    return [f"| {head} |", "|---|--:|--:|--:|--:|---|", *body, ""] if body else []
+
+
+def markdown_list(facts: Iterable[tuple[str, str]]) -> list[str]:
+    return [f"- {label}: {words.markdown(line)}" for label, line in facts]
 
 
 def _title(pair: Pair) -> str:
@@ -65,8 +73,11 @@ def _title(pair: Pair) -> str:
     rate = next((each for each in pair["figures"] if each["name"] == "throughput"), None)
     if rate is None:
         return f"{name}A is {pair['status']['a']}, and B is {pair['status']['b']}."
+    if rate["undecided"]:
+        bounds = units.span(rate["ratio_ci95"], units.ratio)
+        return f"{name}These runs cannot tell: B has {bounds} times A's speed."
     if rate["verdict"] == NOISE:
-        return f"{name}B is within noise of A."
+        return f"{name}B is within noise of A, which rules out a change of 5%."
     return (
         f"{name}B is {units.times(max(rate['ratio'], 1 / rate['ratio']))} {rate['verdict']} than A."
     )
@@ -81,7 +92,7 @@ def _row(figure: Figure) -> list[str]:
         show(figure["b"]),
         units.ratio(figure["ratio"]),
         units.span(figure["ratio_ci95"], units.ratio),
-        figure["verdict"],
+        "undecided" if figure["undecided"] else figure["verdict"],
     ]
 
 
@@ -101,8 +112,14 @@ def _remarks(comparison: Comparison) -> Iterator[tuple[str, str]]:
         ]
         if only:
             yield f"Only in {side.upper()}", ", ".join(dict.fromkeys(only))
+    is_watched = any(pair["watched"] for pair in pairs)
     if any(not figure["repeats"] for pair in pairs for figure in pair["figures"]):
-        yield "Note", NO_REPEATS
+        yield "Note", NO_REPEATS if is_watched else f"{NO_REPEATS} {ADD_REPEATS}"
+    rates = (
+        figure for pair in pairs for figure in pair["figures"] if figure["name"] == "throughput"
+    )
+    if is_watched or any(rate["undecided"] for rate in rates):
+        yield "Note", PROVE
     if any(pair["figures"] and not pair["steady"] for pair in pairs):
         yield "Note", "A rate is not steady, so the comparison is rough."
     for code, disturbance in DISTURBANCES.items():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dlprof.config.what_if import WhatIf
 from dlprof.records import TORCH_TRACE_FILE, schema
+from dlprof.records.origin import PROOF
 from dlprof.records.run import Run
 from dlprof.reports import contents, page, spreadsheet, sweep, tensorboard, terminal, trace, tuning
 from dlprof.reports.console import console, show, text
@@ -17,7 +18,9 @@ HEAD_CHARACTERS = 4096
 
 
 def write_run_files(run: Run) -> None:
-    with _saying_if_unwritable():
+    if run.origin is PROOF:  # its many short runs make no one timeline
+        return
+    with saying_if_unwritable():
         tuning.write_experiment(run)
         tensorboard.write_logs(run)
         trace.write_trace(run)
@@ -25,15 +28,15 @@ def write_run_files(run: Run) -> None:
 
 def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> None:
     """Those that need all the runs. A sweep's runs may be outlines."""
-    with _saying_if_unwritable():
-        tensorboard.write_hparams(runs)
+    with saying_if_unwritable():
+        tensorboard.write_hparams([run for run in runs if run.origin is not PROOF])
         if _is_sweep(directory, runs):
             tensorboard.gather(directory, runs)
-    with _saying_if_unwritable():
+    with saying_if_unwritable():
         if _is_sweep(directory, runs):
             _require_ours(directory / spreadsheet.FILE, spreadsheet.MARK)
             spreadsheet.write_csv(directory, runs)
-    with _saying_if_unwritable():
+    with saying_if_unwritable():
         _require_ours(directory / page.FILE, page.MARK)
         page.write_page(directory, runs, _is_sweep(directory, runs), what_if)
 
@@ -95,7 +98,7 @@ def _typed(path: Path) -> str:
 
 
 @contextmanager
-def _saying_if_unwritable() -> Iterator[None]:
+def saying_if_unwritable() -> Iterator[None]:
     """The terminal report still matters when the folder is read-only or the disk is full."""
     try:
         yield

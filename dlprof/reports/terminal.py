@@ -20,6 +20,7 @@ from dlprof.reports.blocks import (
     Findings,
     Heading,
     Lead,
+    Pictures,
     Sentence,
     Table,
     Tone,
@@ -90,7 +91,7 @@ def _block(block: Block) -> RenderableType | None:
             headline = block.headline or f"the run {words.state(block.status)}."
             title = text(f"{block.status.upper()}: {headline}", STYLES["alarm"])
             return Group(title, text(block.evidence)) if block.evidence else title
-        case Chart():
+        case Chart() | Pictures():
             return None
 
 

@@ -68,6 +68,10 @@ def settings(values: Json) -> str:
 
 
 def difference(change: schema.Difference) -> str:
+    if change["key"] == "git.edits":
+        return "the uncommitted edits differ"
+    if change["key"].startswith("code."):
+        return f"{change['key'].removeprefix('code.')} differs"
     before, after = units.setting(change["a"])[:200], units.setting(change["b"])[:200]
     return f"{change['key']}: {before} → {after}"
 

@@ -22,21 +22,13 @@ from torch.utils.data import (
 )
 
 from dlprof.config.options import Config
+from dlprof.config.trackers import TRACKERS_OFF
 from dlprof.datasets import script
 from dlprof.errors import ConfigError
 from dlprof.probes.hooks import for_good, hook, on_every_subclass
 from dlprof.watching import naming, origins, subclasses
 from dlprof.watching.one_rank import run_as_one_rank
 
-TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "SWANLAB_MODE": "disabled",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "COMET_START_ONLINE": "0",
-    "COMET_DISABLE_AUTO_LOGGING": "1",
-    "DISABLE_MLFLOW_INTEGRATION": "TRUE",
-}
 PLAIN_SETTINGS = (
     "num_workers",
     "prefetch_factor",

@@ -11,8 +11,9 @@ from dlprof.probes import ownership, torch_internals
 from dlprof.probes.guard import hide_hooks, safely
 from dlprof.probes.hooks import for_good, hook, on_every_subclass
 from dlprof.probes.places import is_installed
-from dlprof.watching import function, origins, scout
+from dlprof.watching import function, origins, recording, recording_hooks, scout
 from dlprof.watching.hooks import epochs, inside, iter_hook, next_hook
+from dlprof.watching.methods import hook_method
 from dlprof.watching.process import Process  # noqa: F401 (so that no first iter() pays for it)
 
 
@@ -20,6 +21,8 @@ def attach() -> None:
     ownership.hook_starts(for_good)
     torch_internals.hook("dataloader._BaseDataLoaderIter.__next__", next_hook, for_good)
     if not torch_internals.incompatibility():
+        if recording.FOLDER:
+            recording_hooks.attach()
         torch_internals.route(_current_tap, for_good)
         stop = "dataloader._MultiProcessingDataLoaderIter._shutdown_workers"
         torch_internals.hook(stop, _stopping_hook, for_good)
@@ -38,6 +41,8 @@ def _hook_class(kind: type) -> None:
             torch_internals.route_subclass(kind, for_good)
         for name in {"__iter__", "_get_iterator"} & vars(kind).keys():
             hook(kind, name, iter_hook, for_good)
+    elif recording.FOLDER and "__iter__" in vars(kind):  # what it does to a batch must be seen
+        hook_method(kind, "__iter__", iter_hook)
 
 
 def _current_tap() -> torch_internals.Tap | None:

@@ -69,7 +69,7 @@ class Observer:
     """For one named loader. A batch is finished when the next is asked for."""
 
     def __init__(self, shared: Shared, name: str) -> None:
-        self._shared, self._name = shared, name
+        self._shared, self.name = shared, name
         self.meter = Meter(shared.session)
         self.board = shared.session.board
         self._outbox = Outbox(self.meter)
@@ -109,8 +109,8 @@ class Observer:
             "probes": True,
             "warmup": 0,
         }
-        naming.add_users_terms(facts, loader, self._name)
-        return {"event": "loader", "name": self._name, "facts": facts, **pipeline_shape(loader)}
+        naming.add_users_terms(facts, loader, self.name)
+        return {"event": "loader", "name": self.name, "facts": facts, **pipeline_shape(loader)}
 
     def begin_epoch(self, now: int, announcement: events.Loader | None = None) -> None:
         if announcement:
@@ -209,7 +209,7 @@ class Observer:
         mine, self._unfinished = self._shared.this_thread, None
         batch.done, batch.done_mark = done, mark
         if (other := mine.last_fetcher) and other is not self:
-            batch.other_loader = other._name
+            batch.other_loader = other.name
             batch.is_interlude = mine.streak > 1 or not other.is_open
         self._post(batch)
 

@@ -13,8 +13,10 @@ from torch import distributed
 from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
 from dlprof.probes import guard
+from dlprof.watching import recording
 from dlprof.watching.naming import Names
 from dlprof.watching.observer import Observer, Shared
+from dlprof.watching.recording.recorder import Recorder, Take
 from dlprof.wire import shared
 
 MAX_LOADERS = 64
@@ -38,7 +40,9 @@ class Process:
         self._shared = Shared(session)
         self._names = Names()
         self._observers: dict[str, Observer] = {}
-        (scratch / "member.draft").write_text(json.dumps(_place()))
+        place = _place()
+        self._recorder = Recorder(recording.FOLDER, place["rank"]) if recording.FOLDER else None
+        (scratch / "member.draft").write_text(json.dumps(place))
         os.replace(scratch / "member.draft", scratch / "member.json")
         atexit.register(guard.safely, self._leave)
 
@@ -63,9 +67,10 @@ class Process:
             observer.thread, observer.is_starting = threading.current_thread(), True
         try:
             announcement = observer.follow(loader)
+            take = self._recorder.begin_epoch(observer.name) if self._recorder else None
             with self.lock:
                 observer.begin_epoch(began, announcement)
-                return Epoch(observer, earlier.identity if earlier else object())
+                return Epoch(observer, earlier.identity if earlier else object(), take)
         finally:
             observer.is_starting = False
 
@@ -106,8 +111,8 @@ def _place() -> dict[str, int | None]:
 class Epoch:
     """What the hooks call, for one iterator. It takes the lock that keeps threads apart."""
 
-    def __init__(self, observer: Observer, identity: object) -> None:
-        self.observer = observer
+    def __init__(self, observer: Observer, identity: object, take: Take | None) -> None:
+        self.observer, self.take = observer, take
         self.identity = observer.fetching_from = identity  # stands for the iterator
         self.owner, self.crew = observer.meter.owner, observer.meter.crew
         self.is_over = False
@@ -120,6 +125,8 @@ class Epoch:
         """The moment, unless the iterator has run out. For --stop-after, it ends the script."""
         if self.is_over:
             return None
+        if self.take:
+            self.take.asking()
         self.crew = self.observer.meter.crew
         with Process.lock:
             asked = self.observer.asking(self.identity)
@@ -132,6 +139,8 @@ class Epoch:
         arrived, identity = perf_counter_ns(), self.observer.meter.identify(batch)
         with Process.lock:
             self.observer.got(identity, asked, arrived)
+        if self.take:
+            self.take.got(batch, identity[0].samples)
 
     def rewound(self) -> int | None:
         """An iterator that had run out has given a batch, as after Grain's set_state()."""
@@ -143,6 +152,8 @@ class Epoch:
             self.is_over = True
             with Process.lock:
                 self.observer.end_epoch(is_complete=True)
+            if self.take:
+                self.take.ran_out()
 
     def stopped_workers(self, began: int) -> None:
         self.observer.stopping += perf_counter_ns() - began

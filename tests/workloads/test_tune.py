@@ -48,7 +48,8 @@ def test_a_shared_limit_is_found_by_measuring_and_the_cheapest_setting_taken(sto
     bench = Scripted(stored, scaling(most=4))
     found = bench.tune()
     assert (found["overrides"], found["speedup"]) == (["loader.num_workers=4"], pytest.approx(2))
-    assert bench.labels[-4:] == ["confirm start", "confirm tuned", "confirm tuned", "confirm start"]
+    turns = [label.removeprefix("confirm ") for label in bench.labels[-6:]]
+    assert turns == ["start", "tuned", "tuned", "start", "start", "tuned"]
 
 
 def test_without_a_gain_it_says_to_keep_the_settings(stored):
@@ -92,10 +93,10 @@ def test_a_hang_under_fork_leads_to_spawn(stored):
     assert found["message"].startswith("Your settings are ruled out: hang")
 
 
-@pytest.mark.parametrize("trials", [1, 5, 6])
+@pytest.mark.parametrize("trials", [1, 7, 8])
 def test_the_budget_holds_and_leaves_time_to_confirm(trials, stored):
     bench = Scripted(stored, scaling(most=4), trials)
-    assert bench.tune()["confirmed"] == (trials == 6)
+    assert bench.tune()["confirmed"] == (trials == 8)
     assert len(bench.labels) <= trials
 
 

@@ -7,6 +7,7 @@ new key must be one of those, or `NotRequired`.
 from dlprof.records.schema.advice import *  # noqa: F403
 from dlprof.records.schema.common import *  # noqa: F403
 from dlprof.records.schema.probes import *  # noqa: F403
+from dlprof.records.schema.proofs import *  # noqa: F403
 from dlprof.records.schema.resources import *  # noqa: F403
 from dlprof.records.schema.results import *  # noqa: F403
 from dlprof.records.schema.runs import *  # noqa: F403
@@ -27,4 +28,5 @@ Record = (
     | Rung | Loss | Ceiling | Latency | SourceTime | Overview | Load
     | Verdict | WallTime | Finding | Forecast | Unchecked
     | Prediction | WhatIf | Candidate | Recommendation
+    | Turn | Proof | Example
 )

@@ -44,6 +44,7 @@ class Environment(TypedDict):
     git: Json | None
     seed: int | None
     code: NotRequired[dict[str, str]]
+    sources: NotRequired[dict[str, str]]
 
 
 class Difference(TypedDict):
@@ -63,12 +64,13 @@ class Provenance(TypedDict, total=False):
     swept: Json
     links: dict[str, str]
     watched: list[str]
+    proved: list[str]
     rerun_of: RerunOf
 
 
 class Header(Provenance):
-    """The first record. `links` are the config's interpolations, and `watched` is a watched
-    command."""
+    """The first record. `links` are the config's interpolations, `watched` is a watched
+    command, and `proved` are the two commands of a proof."""
 
     kind: Literal["run"]
     schema: int

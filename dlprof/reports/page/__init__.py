@@ -1,5 +1,6 @@
 """Renders blocks as report.html: one file that needs no network."""
 
+from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -85,7 +86,11 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
     )
     environment.globals.update(
-        kind=lambda block: type(block).__name__, spans=spans, state=words.state, units=units
+        kind=lambda block: type(block).__name__,
+        spans=spans,
+        state=words.state,
+        units=units,
+        base64=b64encode,
     )
     return environment.from_string(
         Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")

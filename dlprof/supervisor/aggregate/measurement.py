@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from dlprof.analysis.conclusion import conclusion
-from dlprof.analysis.stopping import Decision, decide
+from dlprof.analysis.stopping import Decision, decide, decide_turn
 from dlprof.config.measure import EPOCHS_WITH_MEMORY
 from dlprof.records import Record, labelled, schema, select, total
 from dlprof.supervisor.aggregate.probe_totals import ProbeTotals
@@ -47,7 +47,7 @@ class Measurement:
         self._probes = ProbeTotals()
         self._epoch_usage: dict[str, schema.Usage] = {}  # by node, at the end of the latest epoch
         self._burst: _Burst | None = None
-        self._wants_lines = policy.measure.probes
+        self._wants_lines = policy.measure.probes and policy.samples_lines
         self._began_s = self._next_interim_s = 0.0
 
     @property
@@ -150,6 +150,9 @@ class Measurement:
             epoch["machine_total_bytes"] = total(node["machine_total_bytes"] for node in nodes)
 
     def _decide(self, tallies: list[Tally], running_s: float) -> Decision:
+        if self.name == self._policy.awaited:
+            first, estimates = tallies[0], [tally.estimate() for tally in tallies]
+            return decide_turn(estimates, first.ended_epochs, first.epoch_s, self._measure)
         if not self._policy.drives_loaders:
             return Decision(None)
         if self._measure.epochs is None:

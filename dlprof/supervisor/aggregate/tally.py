@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dlprof.analysis.steady import Estimate, estimate
+from dlprof.analysis.steady import Estimate, estimate, is_whole
 from dlprof.records import Record, ratio, schema
 from dlprof.supervisor.aggregate.shapes import Shapes
 from dlprof.supervisor.aggregate.sums import Sums
@@ -74,6 +74,18 @@ class Tally:
 
     def estimate(self) -> Estimate:
         return estimate(self._window_records, self._epoch_records)
+
+    @property
+    def ended_epochs(self) -> int:
+        """Also those of a loop that counts its batches, and so never lets the loader run out."""
+        return sum(is_whole(epoch, self.length) for epoch in self._epoch_records)
+
+    @property
+    def epoch_s(self) -> float | None:
+        """About how long a whole epoch takes."""
+        whole = (each["batches"] for each in self._epoch_records if is_whole(each, self.length))
+        batches = self.length or next(whole, None)
+        return batches * self.active_s / self.batches if batches and self.batches else None
 
     def handle(self, event: events.FromLoop) -> None:
         match event["event"]:

@@ -16,7 +16,7 @@ from dlprof.records import labelled, schema
 from dlprof.supervisor.nodes import faults
 from dlprof.supervisor.nodes.rank import Rank
 from dlprof.supervisor.processes.awake import AwakeClock, Clock
-from dlprof.supervisor.processes.command import Command
+from dlprof.supervisor.processes.command import Child, Command
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.supervisor.resources.vitals import Role
@@ -39,7 +39,9 @@ USE_FETCH = "If a function makes its batches, name it with --fetch"
 
 
 class WatchedNode:
-    def __init__(self, command: Command, scratch: Path, clock: Clock, fetch: str | None) -> None:
+    def __init__(
+        self, command: Command | Child, scratch: Path, clock: Clock, fetch: str | None
+    ) -> None:
         self._command, self._scratch, self._fetch = command, scratch, fetch
         self._clock, self._awake = clock, AwakeClock(clock)
         self._tree = ProcessTree({command.pid: 0})
@@ -178,9 +180,13 @@ class WatchedNode:
             "memory_bytes": self._usage.latest_bytes,
         }
 
-    def _end(self) -> events.End:
+    def _exit_status(self) -> int:
+        """As a shell gives it."""
         code = self._command.code
-        status = code if code >= 0 else 128 - code  # as a shell gives it
+        return code if code >= 0 else 128 - code
+
+    def _end(self) -> events.End:
+        status = self._exit_status()
         end: events.End = {"event": "end", "rank": 0, "status": "ok", "error": None}
         end["stop_reason"] = "stop_after" if self.was_stopped else "command_ended"
         if status == 0 or self.was_stopped:

@@ -1,5 +1,6 @@
-"""A watched command as its supervisor sees it. Its parent is the process that stands in for it."""
+"""A watched command as its supervisor sees it."""
 
+import subprocess
 import threading
 from contextlib import suppress
 
@@ -8,7 +9,22 @@ import psutil
 NAP_S = 0.05
 
 
+class Child:
+    """One that the supervisor has started itself."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+        self._process, self.pid = process, process.pid
+        self.code, self.was_signalled = 0, False
+
+    def poll(self) -> bool:
+        code = self._process.poll()
+        self.code = code or 0
+        return code is not None
+
+
 class Command:
+    """One whose parent is the process that stands in for it."""
+
     def __init__(self, pid: int, stand_in: int) -> None:
         self.pid = pid
         self.code, self.was_signalled = 0, False

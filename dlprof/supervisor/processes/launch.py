@@ -10,6 +10,7 @@ from typing import IO
 from dlprof.errors import ConfigError
 
 HOME = Path(__file__).parents[3]
+SITE = Path(__file__).parents[2] / "watching" / "site"
 
 
 def python_module(module: str, *args: str | Path) -> list[str]:
@@ -23,6 +24,12 @@ def child_environment() -> dict[str, str]:
         paths = filter(None, [environment.get("PYTHONPATH"), str(HOME)])
         environment["PYTHONPATH"] = os.pathsep.join(paths)
     return environment
+
+
+def watching_variables(scratch: str, fetch: str | None) -> dict[str, str]:
+    """With these in its environment, a command's Pythons report to that scratch folder."""
+    path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "DLPROF_WATCH": scratch, "DLPROF_FETCH": fetch or ""}
 
 
 def start_in_session(

@@ -132,6 +132,13 @@ def _git(directory: Path) -> Json | None:
     }
 
 
+def edited_files(directory: Path) -> list[str]:
+    """Relative to the directory, and only those below it."""
+    git = ("git", "--no-optional-locks", "-C", str(directory))
+    names = _output(*git, "diff", "--name-only", "--relative", "-z", "HEAD") or ""
+    return list(filter(None, names.split("\0")))
+
+
 def _output(*command: str) -> str | None:
     try:
         done = subprocess.run(command, capture_output=True, timeout=10, check=True)

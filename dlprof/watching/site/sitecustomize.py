@@ -84,6 +84,10 @@ if os.environ.get("DLPROF_WATCH"):
     awaited = {name: ("libraries", name) for name in LIBRARIES}
     awaited.update({"torch": ("loaders",), "torch._dynamo": ("compiler",)})
     sys.meta_path[:0] = [AfterImport(awaited), Lender()]
+    if os.environ.get("DLPROF_RECORD"):
+        attach("recording.seeds", "random")
+        seeded = {name: ("recording.seeds", name) for name in ("numpy.random", "torch")}
+        sys.meta_path.insert(0, AfterImport(seeded))
     if os.environ.get("DLPROF_FETCH"):
         attach("function", os.environ["DLPROF_FETCH"])
 run_the_users_own()

@@ -3,14 +3,15 @@
 from statistics import fmean
 
 from dlprof import units
-from dlprof.analysis.interval import Interval, ratio_of_means
+from dlprof.analysis.pairs import FIRST_LOOK, MARGIN, Turn
 from dlprof.analysis.tuning.candidates import Observation
 from dlprof.analysis.tuning.guide import EQUAL
 from dlprof.records import schema
+from dlprof.workloads.paired import Side, in_pairs
 from dlprof.workloads.tune.bench import Bench, as_overrides
 
-FEWEST_PAIRS, MOST_PAIRS = 2, 5
-USUAL_TRIALS = 8
+FEWEST_PAIRS, MOST_PAIRS = FIRST_LOOK, 6
+USUAL_TRIALS = 10
 KEEP = "Keep the settings that you have"
 STEADIER = "Try an idle machine, or raise measure.min_seconds and workload.budget_seconds"
 
@@ -33,43 +34,50 @@ def recommend(bench: Bench, winner: Observation) -> schema.Recommendation:
             "that."
         )
         return _record(bench, message, [again], confirmed=True)
-    before: list[Observation] = []
-    after: list[Observation] = []
-    speedup, interval = 1.0, None
-    while len(after) < MOST_PAIRS and not _is_decided(interval) and bench.has_time_for(2):
-        turns = [("confirm start", start, before), ("confirm tuned", winner, after)]
-        for label, each, results in turns[:: -1 if len(after) % 2 else 1]:
-            results.append(bench.measure(label, each.candidate, repeat=len(results))[0])
-        if problem := after[-1].problem or before[-1].problem:
-            return _keep(
-                bench, f"a run failed while the best other was being confirmed ({problem})"
-            )
-        speedup, interval = ratio_of_means(
-            [o.epoch_s for o in before], [o.epoch_s for o in after], least=EQUAL
-        )
+    return _confirm(bench, start, winner)
+
+
+class _Failed(Exception):
+    """With the run's problem."""
+
+
+def _confirm(bench: Bench, start: Observation, winner: Observation) -> schema.Recommendation:
+    tuned: list[Observation] = []
+
+    def measure(side: Side, pair: int) -> Turn:
+        label, each = ("confirm start", start) if side == "A" else ("confirm tuned", winner)
+        observation = bench.measure(label, each.candidate, repeat=pair)[0]
+        if observation.problem:
+            raise _Failed(observation.problem)
+        if side == "B":
+            tuned.append(observation)
+        return Turn(1 / observation.epoch_s)
+
+    def may_go_on(pairs: int) -> bool:
+        return pairs < MOST_PAIRS and bench.has_time_for(2)
+
+    try:
+        answers = list(in_pairs(measure, may_go_on, narrowest=EQUAL)) if may_go_on(0) else []
+    except _Failed as problem:
+        return _keep(bench, f"a run failed while the best other was being confirmed ({problem})")
     promising = " ".join(as_overrides(winner.candidate.changes(bench.start)))
-    if interval is None:
+    if not (answers and (interval := answers[-1].interval)):
         return _keep(bench, f"time ran out before {promising} was confirmed. {_more_time(bench)}")
-    bounds = f"{units.interval(interval, units.ratio)}, from {len(after)} pairs of fresh runs"
-    if interval[0] <= 1:
-        gave = f"{units.times(speedup)} ({bounds})"
-        if _is_decided(interval):
-            return _keep(bench, f"the best other gave {gave}, which is no gain beyond noise")
-        way_out = _more_time(bench) if len(after) < MOST_PAIRS else STEADIER
-        return _keep(
-            bench, f"{promising} gave {gave}, so the runs varied too much to tell. {way_out}"
-        )
-    message = f"These settings make an epoch {units.times(speedup)} faster ({bounds})."
-    return _record(bench, message, after, True) | {"speedup": speedup, "speedup_ci95": interval}
+    speedup = answers[-1].speedup
+    bounds = f"{units.interval(interval, units.ratio)}, from {len(tuned)} pairs of fresh runs"
+    if interval[0] > 1:
+        message = f"These settings make an epoch {units.times(speedup)} faster ({bounds})."
+        return _record(bench, message, tuned, True) | {"speedup": speedup, "speedup_ci95": interval}
+    gave = f"{units.times(speedup)} ({bounds})"
+    if interval[1] < 1 + MARGIN:
+        return _keep(bench, f"the best other gave {gave}, which is no gain beyond noise")
+    way_out = _more_time(bench) if len(tuned) < MOST_PAIRS else STEADIER
+    return _keep(bench, f"{promising} gave {gave}, so the runs varied too much to tell. {way_out}")
 
 
 def _more_time(bench: Bench) -> str:
     seconds = max(2 * bench.budget_s, USUAL_TRIALS * bench.trial_s)
     return f"Try workload.budget_seconds={round(seconds)}"
-
-
-def _is_decided(interval: Interval | None) -> bool:
-    return interval is not None and (interval[0] > 1 or interval[1] < 1 + 2 * EQUAL)
 
 
 def _keep(bench: Bench, reason: str) -> schema.Recommendation:

@@ -1,0 +1,132 @@
+"""The `proof` record: a speed and a sameness in one sentence, with what else to know."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from dlprof import units
+from dlprof.analysis.comparison import NOISE, Repeats, figure, loader_figures
+from dlprof.analysis.diagnosis import findings
+from dlprof.analysis.diagnosis.case import Case
+from dlprof.analysis.diagnosis.data import duplicate_samples, repeated_randomness, same_order
+from dlprof.analysis.pairs import MARGIN, Answer
+from dlprof.analysis.sameness.recorded import Judgement, Recorded
+from dlprof.analysis.views import View
+from dlprof.records import schema
+
+DATA_RULES = (duplicate_samples, repeated_randomness, same_order)
+# A stage that is less than this share of both sides' stages is not worth a line.
+MINOR_STAGE = 0.03
+
+
+def proof_record(
+    answer: Answer | None, judgement: Judgement, needed_s: float | None
+) -> schema.Proof:
+    """Without an answer, no pair was finished."""
+    return {
+        "kind": "proof",
+        "message": f"{speed_clause(answer)}, and {_data_clause(judgement)}.",
+        "speedup": answer.speedup if answer else None,
+        "speedup_ci95": answer.interval if answer else None,
+        "outcome": answer.outcome if answer else "undecided",
+        "pairs": answer.pairs if answer else 0,
+        "smallest_change": answer.smallest_change if answer else None,
+        "needed_s": needed_s,
+        "sameness": judgement.sameness,
+        "samples_compared": judgement.samples,
+        "reason": judgement.reason,
+        "difference": judgement.difference,
+        "figures": [],
+        "remarks": [],
+    }
+
+
+def speed_clause(answer: Answer | None) -> str:
+    if answer is None or answer.interval is None:
+        return "B's speed is undecided"
+    if answer.outcome in ("faster", "slower"):
+        factor, *ends = (
+            each if answer.outcome == "faster" else 1 / each
+            for each in (answer.speedup, *answer.interval)
+        )
+        digits = 2 if min(ends) < 1.25 or max(ends) - min(ends) < 0.2 else 1
+        bounds = units.span(sorted(ends), lambda end: f"{end:.{digits}f}")
+        return f"B is {factor:.{digits}f}x {answer.outcome} ({bounds})"
+    bounds = f"{units.span(answer.interval, units.ratio)} times A's speed"
+    if answer.outcome == "level":
+        return f"B is level with A ({bounds})"
+    return f"B's speed is undecided ({bounds})"
+
+
+def _data_clause(judgement: Judgement) -> str:
+    compared = f"({units.count(judgement.samples, 'sample')} compared)"
+    if judgement.sameness == "unknown":
+        return "whether its data is the same is unknown"
+    if judgement.sameness == "close":
+        return f"its batches are close, not exact {compared}"
+    return f"its batches are {judgement.sameness} {compared}"
+
+
+def figures(answer: Answer, a: list[View], b: list[View]) -> Iterator[schema.ComparedFigure]:
+    """Throughput is the pairs' own answer. Of the stages, only those that changed are listed."""
+    if answer.interval:
+        yield {
+            "name": "throughput, with restarts" if answer.is_by_epochs else "throughput",
+            "unit": "rate",
+            "a": answer.rates[0],
+            "b": answer.rates[1],
+            "ratio": answer.speedup,
+            "ratio_ci95": list(answer.interval),
+            "repeats": True,
+            "verdict": answer.outcome,
+            "undecided": answer.outcome == "undecided",
+        }
+    before, after = loader_figures(a), loader_figures(b)
+    for name in before:
+        if name not in after or name == "throughput":
+            continue
+        compared = figure(name, before[name], after[name])
+        is_a_stage = name.startswith("stage ")
+        has_changed = compared["verdict"] != NOISE and abs(compared["ratio"] - 1) > MARGIN
+        if not is_a_stage or (has_changed and not _is_minor(name, before, after)):
+            yield compared
+
+
+def _is_minor(stage: str, *sides: dict[str, Repeats]) -> bool:
+    def share(side: dict[str, Repeats]) -> float:
+        times = {name: fmean(each.values) for name, each in side.items() if each.unit == "time"}
+        return times.get(stage, 0.0) / max(times.values(), default=1.0)
+
+    return max(map(share, sides)) < MINOR_STAGE
+
+
+def remarks_on_speed(answer: Answer, a: list[View], b: list[View]) -> Iterator[str]:
+    before, after = loader_figures(a), loader_figures(b)
+    for side, own, other in (("A", before, after), ("B", after, before)):
+        stages = [name for name in own if name.startswith("stage ") and name not in other]
+        if stages := [name.removeprefix("stage ") for name in stages if not _is_minor(name, own)]:
+            yield f"Stages only in {side}: {', '.join(stages)}."
+    if answer.is_corrected:
+        yield "The speed of the cores varied between the runs, and that was taken out."
+    if not (answer.is_by_epochs or all(view.result["steady"] for view in a + b)):
+        yield "Some runs had no steady rate. Measure each for longer, with --stop-after."
+    codes = {each["code"] for view in a for each in findings(Case.of(view), DATA_RULES)}
+    for each in findings(Case.of(b[0]), DATA_RULES):
+        if each["code"] not in codes:
+            yield f"Only in B: {each['message']} Fix: {each['fix']}."
+
+
+def remarks_on_data(pairs: list[tuple[Recorded, Recorded]], seen: list[str]) -> Iterator[str]:
+    """`seen` names the loaders of both sides, the training's first."""
+    a, b = pairs[0]
+    if a.facts["shuffles"] and not b.facts["shuffles"] and not b.facts["is_stream"]:
+        yield "A shuffles its samples, and B does not."
+    names = [x.name if x.name == y.name else f"{x.name} (in B, {y.name})" for x, y in pairs]
+    has_later_epochs = all(len(t.epochs) > 1 for side in (a, b) for t in side.tapes.values())
+    reach = "in its first epochs" if has_later_epochs else "at the start of its first epoch"
+    if a.has_a_whole_epoch and not has_later_epochs:
+        reach = "in its first epoch"
+    others = f", and {', '.join(names[1:])}" if names[1:] else ""
+    yield f"Batches were compared as they left {names[0]} {reach}{others}."
+    paired = {each.name for pair in pairs for each in pair}
+    if alone := [name for name in seen if name not in paired]:
+        yield f"Not compared, as only one side reached it: {', '.join(alone)}."

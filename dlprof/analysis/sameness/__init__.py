@@ -1,0 +1,1 @@
+"""Whether two recordings hold the same data. `workloads/prove/` decides which to make."""

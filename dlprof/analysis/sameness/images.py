@@ -1,0 +1,116 @@
+"""Tells an image that was only resampled differently from one that was changed."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from dlprof import units
+
+NOT_AN_IMAGE = re.compile(r"mask|label|seg|depth|box|target|flow|point", re.IGNORECASE)
+CHANNELS, SMALLEST_SIDE = (1, 3, 4), 8
+# A mask has few values. These are the least that a grey and a colour image have.
+GREY_VALUES, COLOUR_VALUES = 64, 16
+# The most that any one image may be off, in grey levels: on average, in a channel's mean, and in
+# the mean of any cell of a grid. Resampling leaves errors that are fine-grained and cancel out.
+MEAN_ERROR, CHANNEL_SHIFT, CELL_SHIFT, CELLS = 8.0, 1.5, 12.0, 8
+# An error above rounding must also be small beside the image's own contrast.
+ROUNDING, OF_CONTRAST = 1.0, 0.5
+
+
+def as_frames(values: np.ndarray, kind: str) -> np.ndarray | None:
+    """As frames x channels x height x width, if it is shaped like an image or a clip."""
+    if values.dtype != np.uint8 and values.dtype.kind != "f":
+        return None
+    if values.ndim == 2 and kind.startswith("PIL"):
+        values = values[None]
+    axes = [axis for axis in (-3, -1, -4) if values.ndim >= max(3, -axis)]
+    if (axis := next((each for each in axes if values.shape[each] in CHANNELS), None)) is None:
+        return None
+    values = np.moveaxis(values, axis, -3)
+    if min(values.shape[-2:]) < SMALLEST_SIDE or not values.size:
+        return None
+    return values.reshape(-1, *values.shape[-3:])
+
+
+class Scale(NamedTuple):
+    """For each channel, the value of black and of one grey level."""
+
+    black: np.ndarray
+    step: np.ndarray
+
+    def grey_levels(self, frames: np.ndarray) -> np.ndarray:
+        return np.asarray((frames - self.black) / self.step, np.float32)
+
+
+def scale_of(field: str, examples: list[np.ndarray]) -> Scale | None:
+    """From some of a field's frames. None if they are no images."""
+    channels = examples[0].shape[1]
+    alike = [each[0] for each in examples if each.shape[1] == channels]
+    pooled = [np.unique(np.concatenate([e[n].ravel() for e in alike])) for n in range(channels)]
+    fewest = GREY_VALUES if channels == 1 else COLOUR_VALUES
+    is_varied = any(len(np.unique(each)) > fewest for each in alike)
+    if NOT_AN_IMAGE.search(field) or not is_varied or not np.isfinite(np.hstack(pooled)).all():
+        return None
+    black, step = np.array(list(map(_black_and_step, pooled))).T
+    return Scale(black[:, None, None], step[:, None, None])
+
+
+def _black_and_step(values: np.ndarray) -> tuple[float, float]:
+    """Normalised bytes keep their spacing. Otherwise the values seen are taken to span the whole
+    range, which can only overstate an error."""
+    if values.dtype == np.uint8 or len(values) < 2:
+        return 0.0, 1.0
+    low, high = float(values[0]), float(values[-1])
+    if low >= 0 and high <= 1:
+        return 0.0, 1 / 255
+    are_bytes = GREY_VALUES < len(values) <= 256
+    step = float(np.diff(values).min()) if are_bytes else (high - low) / 255
+    return (low + high - 255 * step) / 2, step
+
+
+def change_between(a: np.ndarray, b: np.ndarray) -> str | None:
+    """Of frames in grey levels: what was done to them, or None if they are close."""
+    errors = b - a
+    mean = float(np.abs(errors).mean())
+    if not np.isfinite(mean):
+        return "B has values that are not numbers"
+    for undone, change in ((b[:, ::-1], "swapped channels"), (b[..., ::-1], "a mirror image")):
+        if np.abs(undone - a).mean() < mean / 2:
+            return f"B has {change}"
+    if (shift := np.abs(errors.mean(axis=(2, 3))).max()) > CHANNEL_SHIFT:
+        return f"a channel's mean moves by {units.brief(shift)} grey levels"
+    contrast = np.abs(a - a.mean(axis=(2, 3), keepdims=True)).mean()
+    if mean > min(MEAN_ERROR, max(ROUNDING, OF_CONTRAST * contrast)):
+        return "it differs by more than resampling would"
+    rows = np.array_split(errors, CELLS, axis=2)
+    cells = (cell for row in rows for cell in np.array_split(row, CELLS, axis=3))
+    is_patched = any(np.abs(cell.mean(axis=(2, 3))).max() > _cell_limit(cell) for cell in cells)
+    return "a part of it has changed" if is_patched else None
+
+
+def _cell_limit(cell: np.ndarray) -> float:
+    """Errors cancel less in the few pixels of a small image's cell."""
+    pixels = cell.shape[2] * cell.shape[3]
+    return float(CELL_SHIFT * max(1.0, CELLS / pixels**0.5))
+
+
+def pictures(a: np.ndarray, b: np.ndarray) -> dict[str, np.ndarray]:
+    """The frame that differs most, as height x width x RGB bytes, by caption."""
+    if a.shape != b.shape:
+        return {"A": _shown(a[0]), "B": _shown(b[0])}
+    errors = np.nan_to_num(np.abs(b - a), nan=255, posinf=255)
+    worst = int(errors.mean(axis=(1, 2, 3)).argmax())
+    largest = float(errors[worst].max()) or 1.0
+    return {
+        "A": _shown(a[worst]),
+        "B": _shown(b[worst]),
+        f"Difference: white is {units.count(largest, 'grey level')}": _shown(
+            errors[worst].max(axis=0, keepdims=True) * 255 / largest
+        ),
+    }
+
+
+def _shown(frame: np.ndarray) -> np.ndarray:
+    colours = frame[:3] if len(frame) >= 3 else frame.repeat(3, axis=0)
+    return np.asarray(np.nan_to_num(colours).round().clip(0, 255), np.uint8).transpose(1, 2, 0)

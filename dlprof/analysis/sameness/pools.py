@@ -1,0 +1,128 @@
+"""Compares two recordings' epochs as pools of samples, in whatever order they came."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from dlprof.analysis.sameness.positions import Compared, Mismatch
+from dlprof.analysis.sameness.recorded import Recorded, Spot
+from dlprof.records import group
+from dlprof.wire.recordings import Piece
+
+# A field tells samples apart if this share of its values occur once.
+IDENTIFYING = 0.9
+# A pool with under this share of the other's distinct samples repeats itself.
+FEWER_DISTINCT = 0.75
+
+
+class Sample(NamedTuple):
+    spot: Spot
+    pieces: dict[str, Piece]  # by field
+
+    def content(self, fields: Collection[str] | None = None) -> tuple[object, ...]:
+        chosen = sorted(self.pieces.keys() if fields is None else self.pieces.keys() & fields)
+        return tuple((name, _content(self.pieces[name])) for name in chosen)
+
+
+def _content(piece: Piece) -> tuple[object, ...]:
+    return piece.type, tuple(piece.shape), piece.checksum
+
+
+def pool_of(recorded: Recorded, epoch: int = 0) -> list[Sample]:
+    """The ranks take turns. What belongs to a whole batch counts as one more sample."""
+    spots = sorted((s for s in recorded.spots() if s.epoch == epoch), key=lambda s: s.position)
+    return [
+        Sample(spot, {piece.field: piece for piece in pieces})
+        for spot in spots
+        for pieces in group(spot.batch.pieces.values(), lambda piece: piece.sample).values()
+    ]
+
+
+def matched(a: Recorded, b: Recorded, fields: Collection[str] | None = None) -> int:
+    """How many samples each side has of the other's, or 0 if any is lacking. Short of whole
+    epochs, that is the first half of each, since the later ones may be still to come."""
+    ours, theirs = ([each.content(fields) for each in pool_of(side)] for side in (a, b))
+    samples = min(sum(s.batch.samples for s in side.spots() if not s.epoch) for side in (a, b))
+    if a.has_a_whole_epoch and b.has_a_whole_epoch:
+        return samples if Counter(ours) == Counter(theirs) else 0
+    half = min(len(ours), len(theirs)) // 2
+    is_within = Counter(ours[:half]) <= Counter(theirs) and Counter(theirs[:half]) <= Counter(ours)
+    return samples // 2 if is_within else 0
+
+
+def are_permuted(a: Recorded, b: Recorded, most_epochs: int | None = None) -> bool:
+    """Whether each epoch that both began is whole, and has the same samples on both sides."""
+    tapes = [*a.tapes.values(), *b.tapes.values()]
+    begun = range(min(len(tape.epochs[:most_epochs]) for tape in tapes))
+
+    def contents(side: Recorded, epoch: int) -> Counter[object]:
+        return Counter(sample.content() for sample in pool_of(side, epoch))
+
+    are_whole = all(tape.epochs[epoch].has_ended for tape in tapes for epoch in begun)
+    return are_whole and all(contents(a, epoch) == contents(b, epoch) for epoch in begun)
+
+
+def repetition(a: Recorded, b: Recorded) -> str | None:
+    """As when every worker reads the whole of a stream."""
+    pools = pool_of(a), pool_of(b)
+    size = min(map(len, pools))
+    ours, theirs = (len({each.content() for each in pool[:size]}) for pool in pools)
+    if min(ours, theirs) >= FEWER_DISTINCT * max(ours, theirs):
+        return None
+    return (
+        f"{'B' if theirs < ours else 'A'} repeats samples: of an epoch's first {size:,}, "
+        f"{ours:,} are distinct in A, and {theirs:,} in B."
+    )
+
+
+def twins(a: Recorded, b: Recorded) -> list[tuple[Sample, Sample]]:
+    """Samples that share the value of the identifying field that pairs the most of them."""
+    ours, theirs = pool_of(a), pool_of(b)
+    best: list[tuple[Sample, Sample]] = []
+    for field in dict.fromkeys(name for sample in ours for name in sample.pieces):
+        once_a, once_b = _by_unique_value(ours, field), _by_unique_value(theirs, field)
+        pairs = [(sample, once_b[key]) for key, sample in once_a.items() if key in once_b]
+        best = max(best, pairs, key=len)
+    return best
+
+
+def _by_unique_value(pool: list[Sample], field: str) -> dict[object, Sample]:
+    having = [sample for sample in pool if field in sample.pieces]
+    by_value = group(having, lambda sample: sample.pieces[field].checksum)
+    once: dict[object, Sample] = {key: own[0] for key, own in by_value.items() if len(own) == 1}
+    return once if len(once) >= IDENTIFYING * len(having) else {}
+
+
+def is_reordered(a: Recorded, b: Recorded) -> bool:
+    def place(sample: Sample) -> tuple[object, ...]:
+        return *sample.spot[:3], next(iter(sample.pieces.values())).sample
+
+    return are_permuted(a, b) or any(place(ours) != place(theirs) for ours, theirs in twins(a, b))
+
+
+def fixed_fields(a: Recorded, reseeded: Recorded) -> set[str]:
+    """Those that depend neither on random draws nor, as padding does, on the rest of the batch."""
+    pieces = group((p for s in pool_of(a) for p in s.pieces.values()), lambda piece: piece.field)
+    pairs = twins(a, reseeded)
+
+    def is_fixed(field: str) -> bool:
+        is_paired_alike = all(x.content([field]) == y.content([field]) for x, y in pairs)
+        return (bool(pairs) and is_paired_alike) or bool(matched(a, reseeded, [field]))
+
+    return {
+        field
+        for field, own in pieces.items()
+        if len({tuple(piece.shape) for piece in own}) == 1 or not own[0].shape
+        if all(piece.sample is not None for piece in own) and is_fixed(field)
+    }
+
+
+def among_twins(a: Recorded, b: Recorded, fields: Collection[str]) -> Compared:
+    pairs = twins(a, b)
+    mismatches = [
+        Mismatch(ours.spot, theirs.spot, ours.pieces.get(field), theirs.pieces.get(field))
+        for ours, theirs in pairs
+        for field in sorted(fields)
+        if ours.content([field]) != theirs.content([field])
+    ]
+    return Compared(len(pairs), mismatches, None)

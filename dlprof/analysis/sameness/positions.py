@@ -1,0 +1,157 @@
+"""Compares two recordings batch by batch."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dlprof import units
+from dlprof.analysis.sameness.recorded import Recorded, Spot
+from dlprof.records import schema
+from dlprof.wire.recordings import Piece
+
+
+class Mismatch(NamedTuple):
+    """A piece is None on the side that lacks it."""
+
+    spot_a: Spot
+    spot_b: Spot
+    a: Piece | None
+    b: Piece | None
+
+    @property
+    def piece(self) -> Piece:
+        either = self.a or self.b
+        assert either
+        return either
+
+    @property
+    def is_of_values(self) -> bool:
+        return bool(self.a and self.b) and _form(self.a) == _form(self.b)
+
+    @property
+    def is_of_types(self) -> bool:
+        return bool(self.a and self.b and self.a.type != self.b.type)
+
+
+@dataclass(frozen=True)
+class Compared:
+    samples: int
+    mismatches: list[Mismatch]
+    opaque: Piece | None  # the first that could not be compared
+
+
+def in_order(a: Recorded, b: Recorded) -> Compared:
+    """As far as both go."""
+    others = {spot[:3]: spot for spot in b.spots()}
+    pairs = [(spot, others[spot[:3]]) for spot in a.spots() if spot[:3] in others]
+    pieces = (piece for pair in pairs for spot in pair for piece in spot.batch.pieces.values())
+    return Compared(
+        samples=sum(spot.batch.samples for spot, _ in pairs),
+        mismatches=[mismatch for pair in pairs for mismatch in _mismatches(*pair)],
+        opaque=next((piece for piece in pieces if piece.checksum is None), None),
+    )
+
+
+def _mismatches(a: Spot, b: Spot) -> Iterator[Mismatch]:
+    for place in a.batch.pieces | b.batch.pieces:
+        ours, theirs = a.batch.pieces.get(place), b.batch.pieces.get(place)
+        if ours != theirs and not (ours and theirs and _is_same(ours, theirs)):
+            yield Mismatch(a, b, ours, theirs)
+
+
+def _is_same(a: Piece, b: Piece) -> bool:
+    return (a.checksum, _form(a)) == (b.checksum, _form(b))
+
+
+def _form(piece: Piece | None) -> tuple[str, list[int]] | None:
+    return (piece.type, piece.shape) if piece else None
+
+
+def other_extent(a: Recorded, b: Recorded) -> str | None:
+    """How B's epochs differ in size from A's, which no order and no random draw can explain."""
+    if len(a.tapes) != len(b.tapes):
+        return f"A has {units.count(len(a.tapes), 'rank')}, and B has {len(b.tapes)}."
+    sizes = a.facts["batch_size"], b.facts["batch_size"]
+    if all(sizes) and sizes[0] != sizes[1]:
+        return f"A's batch size is {sizes[0]}, and B's is {sizes[1]}."
+    if not (a.facts["is_stream"] or b.facts["is_stream"]):
+        batches = a.facts["length"], b.facts["length"]
+        if all(batches) and batches[0] != batches[1]:
+            return f"An epoch has {batches[0]:,} batches in A, and {batches[1]:,} in B."
+        samples = a.facts["dataset_length"], b.facts["dataset_length"]
+        if all(sizes) and all(samples) and samples[0] != samples[1]:
+            return f"A's dataset has {samples[0]:,} samples, and B's has {samples[1]:,}."
+    for nth, (ours, theirs) in enumerate(zip(_epoch_sizes(a), _epoch_sizes(b), strict=False)):
+        if ours.has_fewer_than(theirs) or theirs.has_fewer_than(ours):
+            return f"Epoch {nth} has {ours} samples in A, and {theirs} in B."
+    return None
+
+
+class _EpochSize(NamedTuple):
+    samples: int
+    has_ended: bool
+
+    def has_fewer_than(self, other: "_EpochSize") -> bool:
+        return self.has_ended and self.samples < other.samples
+
+    def __str__(self) -> str:
+        return f"{self.samples:,}" if self.has_ended else f"at least {self.samples:,}"
+
+
+def _epoch_sizes(recorded: Recorded) -> Iterator[_EpochSize]:
+    for epochs in zip(*(tape.epochs for tape in recorded.tapes.values()), strict=False):
+        samples = sum(batch.samples for epoch in epochs for batch in epoch.batches)
+        yield _EpochSize(samples, all(epoch.has_ended for epoch in epochs))
+
+
+def other_choice(a: Recorded, b: Recorded) -> str | None:
+    """How the samplers differ beyond their order. Which samples a last batch drops, or repeats
+    to fill up the ranks, is a matter of order."""
+    ours, theirs = (
+        Counter(index for tape in side.tapes.values() for index in tape.sampled or ())
+        for side in (a, b)
+    )
+    lacking = (ours - theirs).total()
+    has_last_batch_cut = a.facts["drop_last"] or a.facts["batch_size"] is None
+    largest_batch = max(spot.batch.samples for spot in a.spots())
+    if lacking < len(a.tapes) * (largest_batch if has_last_batch_cut else 1):
+        return None
+    return (
+        f"B's sampler chooses other samples: {lacking:,} of the {ours.total():,} in an epoch of "
+        "A are not in B's."
+    )
+
+
+def located(loader: str, mismatch: Mismatch, message: str) -> schema.BatchDifference:
+    spot, a, b = mismatch.spot_a, mismatch.a, mismatch.b
+    return unlocated(loader, message) | {
+        "rank": spot.rank,
+        "epoch": spot.epoch,
+        "batch": spot.position,
+        "field": mismatch.piece.field,
+        "sample": mismatch.piece.sample,
+        "dtype_a": a.type if a else None,
+        "dtype_b": b.type if b else None,
+        "shape_a": a.shape if a else None,
+        "shape_b": b.shape if b else None,
+    }
+
+
+def unlocated(loader: str, message: str) -> schema.BatchDifference:
+    return {
+        "message": message,
+        "loader": loader,
+        "rank": None,
+        "epoch": None,
+        "batch": None,
+        "field": None,
+        "sample": None,
+        "dtype_a": None,
+        "dtype_b": None,
+        "shape_a": None,
+        "shape_b": None,
+        "mean_error": None,
+        "largest_error": None,
+        "is_in_grey_levels": False,
+    }

@@ -1,0 +1,21 @@
+"""The two commands of a proof, and how fast each was."""
+
+from collections.abc import Iterator
+
+from dlprof.records import schema
+from dlprof.records.run import Run
+from dlprof.reports import comparison, proof
+from dlprof.reports.blocks import Block, Facts
+from dlprof.reports.section import RunSection
+
+
+def speed(run: Run) -> Iterator[Block]:
+    for found in run.select(schema.Proof):
+        yield Facts(proof.commands(run))
+        if found["figures"]:
+            yield comparison.table(found["figures"])
+        if facts := list(proof.speed_facts(found)):
+            yield Facts(facts)
+
+
+SECTION = RunSection("Speed", 90, speed)

@@ -1,0 +1,164 @@
+"""Writes down one process's batches, until the plan has enough of them."""
+
+import itertools
+import json
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from dlprof.watching.naming import NOT_TRAINING
+from dlprof.watching.recording import plan
+from dlprof.watching.recording.draws import reseed
+from dlprof.watching.recording.pieces import pieces_of
+from dlprof.watching.recording.seeds import seed_for
+from dlprof.wire.recordings import FULL_FILE, Indices, Piece, value_file
+
+# However large or slow they are, so many batches are recorded.
+FEWEST_BATCHES = 4
+# A sampler may be endless, and is read no further than this.
+MOST_INDICES = 2_000_000
+
+
+@dataclass
+class _Loader:
+    name: str
+    is_awaited: bool
+    samples: int = 0
+    batches: int = 0
+    ended_epochs: int = 0
+    deadline: float = math.inf
+    has_shown_sampler: bool = False
+
+    def is_full(self) -> bool:
+        has_enough = self.samples >= plan().samples or time.monotonic() > self.deadline
+        return (has_enough and self.batches >= FEWEST_BATCHES) or self.ended_epochs >= plan().epochs
+
+
+class Recorder:
+    def __init__(self, folder: Path, rank: int | None) -> None:
+        self.folder, self.is_full = folder, False
+        self.rank, self._file = _claim_file(folder, rank or 0)
+        self.kept = set(plan().kept)
+        self._loaders: dict[str, _Loader] = {}
+        self._epochs = itertools.count()
+        self._lock = threading.Lock()
+
+    def begin_epoch(self, name: str) -> "Take":
+        is_training = torch.is_grad_enabled() and not NOT_TRAINING.search(name)
+        is_awaited = name == plan().loader if plan().loader else is_training
+        loader = self._loaders.setdefault(name, _Loader(name, is_awaited))
+        return Take(self, loader, next(self._epochs))
+
+    def write(self, line: dict[str, Any]) -> None:
+        with self._lock:
+            self._file.write(json.dumps(line).encode() + b"\n")
+            self._file.flush()
+
+    def stop_if_full(self, loader: _Loader) -> None:
+        if loader.is_awaited and loader.is_full():
+            self.is_full = True
+            (self.folder / FULL_FILE).write_text(json.dumps(loader.name))
+        if self.is_full:
+            raise SystemExit(0)
+
+
+def _claim_file(folder: Path, rank: int) -> tuple[int, BinaryIO]:
+    """Processes that are no ranks of one job are numbered as they come."""
+    try:
+        return rank, (folder / f"{rank}.jsonl").open("xb")
+    except FileExistsError:
+        return _claim_file(folder, rank + 1)
+
+
+class Take:
+    """One epoch of one loader."""
+
+    def __init__(self, recorder: Recorder, loader: _Loader, number: int) -> None:
+        self._recorder, self._loader, self._number = recorder, loader, number
+        self._batches = self._recorded = self._iterator = 0
+        self._order = iter(plan().orders.get(loader.name, {}).get(str(recorder.rank), ()))
+        self._read_ahead: deque[Any] = deque()
+        self.has_one_worker = loader.name in plan().with_one_worker
+        self._align("iter")
+
+    def asking(self) -> None:
+        self._recorder.stop_if_full(self._loader)
+        self._align(self._batches)
+
+    def got(self, batch: Any, samples: int) -> None:
+        loader = self._loader
+        self._batches += 1
+        if not loader.is_awaited and loader.is_full():
+            return
+        try:
+            pieces = list(self._pieces(batch, samples))
+        except Exception as error:  # a batch that is left out would pass for the same
+            pieces = [Piece("batch", None, f"{type(batch).__name__} ({error!r})", [], None, 0)]
+        self._write(number=loader.batches, samples=samples, pieces=pieces)
+        loader.deadline = min(loader.deadline, time.monotonic() + plan().seconds)
+        loader.batches += 1
+        loader.samples += samples
+        self._recorded = self._batches
+
+    def ran_out(self) -> None:
+        if self._recorded == self._batches:
+            self._write(has_ended=True)
+        self._loader.ended_epochs += 1
+
+    def takes_indices_of(self, iterator: Any) -> bool:
+        """Only the first of torch's iterators in a loader is its own. A dataset may have more."""
+        self._iterator = self._iterator or id(iterator)
+        return self._iterator == id(iterator)
+
+    def next_indices(self, own_next: Callable[[], Any]) -> Any:
+        """In place of the sampler's next item, the one that the plan has at that position."""
+        if plan().is_aligned and not self._loader.has_shown_sampler:
+            self._show_sampler(own_next)
+        own = self._read_ahead.popleft() if self._read_ahead else own_next()
+        planned = next(self._order, None)
+        chosen = own if planned is None or _plain(own) is None else planned
+        if not self._loader.is_full():
+            self._write(indices=_plain(chosen))
+        return chosen
+
+    def _show_sampler(self, own_next: Callable[[], Any]) -> None:
+        self._loader.has_shown_sampler = True
+        self._align("sampler")
+        sampled: list[int] = []
+        for item in iter(own_next, object()):  # until StopIteration
+            self._read_ahead.append(item)
+            if (indices := _plain(item)) is None or len(sampled) >= MOST_INDICES:
+                return
+            sampled += indices if isinstance(indices, list) else [indices]
+        self._write(sampled=sampled)
+
+    def _pieces(self, batch: Any, samples: int) -> Iterator[Piece]:
+        recorder, loader = self._recorder, self._loader
+        for piece, values in pieces_of(batch, samples):
+            if recorder.kept and values is not None:
+                file = value_file(loader.name, recorder.rank, loader.batches, piece)
+                if file in recorder.kept:
+                    np.save(recorder.folder / file, values)
+            yield piece
+
+    def _align(self, moment: object) -> None:
+        if plan().is_aligned:
+            reseed(seed_for(self._recorder.rank, self._loader.ended_epochs, moment))
+
+    def _write(self, **values: Any) -> None:
+        self._recorder.write({"loader": self._loader.name, "epoch": self._number, **values})
+
+
+def _plain(item: Any) -> Indices | None:
+    if isinstance(item, int | np.integer):
+        return int(item)
+    is_plain = type(item) is list and all(isinstance(each, int | np.integer) for each in item)
+    return list(map(int, item)) if is_plain else None

@@ -1,0 +1,130 @@
+"""The batches that a command's loop received, as checksums, and the plan that asks for them.
+
+A recording is a folder. The plan is put there first, and each rank then adds a file of lines.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+VARIABLE = "DLPROF_RECORD"  # names the folder
+PLAN_FILE, FULL_FILE = "plan.json", "full"
+# An epoch that is left after so few batches, before a longer one, was only a look at the data.
+PEEK = 2
+
+Indices = int | list[int]  # one item of a sampler
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The command is ended once its training loader has reached any of the three limits."""
+
+    samples: float
+    seconds: float
+    epochs: int = 3
+    loader: str | None = None  # the training loader, if it is known
+    seed: int = 0
+    # Reseed for each batch, or each sample, so that no draw depends on the worker that makes it.
+    is_aligned: bool = False
+    is_by_sample: bool = True
+    is_one_state: bool = False  # for all of a stream's samples, wherever in it they come
+    orders: dict[str, dict[str, list[Indices]]] = field(default_factory=dict)  # by loader and rank
+    with_one_worker: list[str] = field(default_factory=list)  # loaders
+    kept: list[str] = field(default_factory=list)  # the `value_file` of each piece to keep whole
+
+    def write(self, folder: Path) -> None:
+        (folder / PLAN_FILE).write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Plan":
+        return cls(**json.loads((folder / PLAN_FILE).read_text()))
+
+
+class Piece(NamedTuple):
+    """One field of one sample. Where a field cannot be split, `sample` is None."""
+
+    field: str
+    sample: int | None
+    type: str
+    shape: list[int]
+    checksum: str | None  # None for an object that cannot be compared
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    number: int  # among all of its loader's
+    samples: int
+    pieces: dict[tuple[str, int | None], Piece]  # by field and sample
+
+
+@dataclass
+class Epoch:
+    batches: list[Batch] = field(default_factory=list)
+    indices: list[Indices | None] = field(default_factory=list)  # None for any other kind
+    has_ended: bool = False
+
+
+@dataclass
+class Tape:
+    """One loader on one rank."""
+
+    epochs: list[Epoch] = field(default_factory=list)
+    sampled: list[int] | None = None  # the indices of a whole epoch, if they are not too many
+
+
+def value_file(loader: str, rank: int, batch: int, piece: Piece) -> str:
+    place = json.dumps([loader, rank, batch, piece.field, piece.sample])
+    return f"{hashlib.sha256(place.encode()).hexdigest()[:24]}.npy"
+
+
+def read_tapes(folder: Path) -> dict[str, dict[int, Tape]]:
+    """By loader, in the order of their first batches, and by rank."""
+    tapes: dict[str, dict[int, Tape]] = {}
+    for rank, file in sorted((int(file.stem), file) for file in folder.glob("*.jsonl")):
+        epochs: dict[int, Epoch] = {}
+        for line in map(json.loads, _whole_lines(file)):
+            tape = tapes.setdefault(line["loader"], {}).setdefault(rank, Tape())
+            if line["epoch"] not in epochs:
+                tape.epochs.append(epochs.setdefault(line["epoch"], Epoch()))
+            _add(line, tape, epochs[line["epoch"]])
+    for tape in (tape for ranks in tapes.values() for tape in ranks.values()):
+        tape.epochs = _without_peeks([epoch for epoch in tape.epochs if epoch.batches])
+    return {
+        name: {rank: tape for rank, tape in ranks.items() if tape.epochs}
+        for name, ranks in tapes.items()
+        if any(tape.epochs for tape in ranks.values())
+    }
+
+
+def read_draws(folder: Path) -> dict[str, str]:
+    """For each aligned batch, a checksum of how far it moved the random generators."""
+    lines = (line for file in folder.glob("*.draws") for line in _whole_lines(file))
+    return dict(map(json.loads, lines))
+
+
+def _whole_lines(file: Path) -> list[bytes]:
+    return file.read_bytes().split(b"\n")[:-1]
+
+
+def _add(line: dict[str, Any], tape: Tape, epoch: Epoch) -> None:
+    if "pieces" in line:
+        pieces = (Piece(*values) for values in line["pieces"])
+        by_place = {(piece.field, piece.sample): piece for piece in pieces}
+        epoch.batches.append(Batch(line["number"], line["samples"], by_place))
+    elif "indices" in line:
+        epoch.indices.append(line["indices"])
+    elif "sampled" in line:
+        tape.sampled = line["sampled"]
+    else:
+        epoch.has_ended = True
+
+
+def _without_peeks(epochs: list[Epoch]) -> list[Epoch]:
+    real = (nth for nth, each in enumerate(epochs) if each.has_ended or len(each.batches) > PEEK)
+    epochs = epochs[next(real, 0) :]
+    for epoch in epochs[:-1]:  # a loop that counts its batches never lets the loader run out
+        epoch.has_ended = True
+    return epochs

@@ -1,0 +1,91 @@
+"""`dlprof prove`: whether one command trains faster than another, and on the same data."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dlprof import units
+from dlprof.analysis import proof
+from dlprof.analysis.pairs import Answer
+from dlprof.analysis.sameness.recorded import Example, Judgement
+from dlprof.records import schema
+from dlprof.supervisor.trial import Outcome
+from dlprof.wire.recordings import Plan
+from dlprof.workloads.prove.commands import Commands, Ended
+from dlprof.workloads.prove.sameness import SIDES, SamenessCheck
+from dlprof.workloads.prove.speed import Race, measuring_time_s
+
+# Unless a number is asked for, so many samples are compared, or as many as come in this time.
+SAMPLES, RECORDING_S, RECORDING_SHARE = 2000, 10.0, 1 / 40  # the last, of the budget
+FOR_EVER_S = 1e9
+
+
+class Proven(NamedTuple):
+    outcome: Outcome
+    proof: schema.Proof | None = None
+    example: Example | None = None
+
+
+@dataclass(frozen=True)
+class Prove:
+    stop_after_s: float | None = None
+    skip: int = 0
+    samples: int | None = None
+    loader: str | None = None
+    tolerance: float | None = None  # the slowdown at which a gate fails
+
+    def run(self, commands: Commands) -> Proven:
+        """The untimed runs come first, and so warm the caches for both."""
+        try:
+            commands.tell("Recording batches: A, A again, and B...")
+            check = SamenessCheck(commands, self._plan(commands.budget_s))
+            judgement = check.judgement()
+        except Ended as ended:
+            return Proven(ended.outcome)
+        commands.tell(f"Data: {judgement.sameness}. Timing A and B in turns...")
+        training = {side: check.seeded[side].training for side in SIDES}
+        start_up_s = max(each.facts["time_s"] for each in training.values())
+        race = Race(
+            commands,
+            {side: each.name for side, each in training.items()},
+            self.stop_after_s or measuring_time_s(start_up_s),
+            self.skip,
+        )
+        answer, outcome = None, Outcome()
+        try:
+            for answer in race.answers(self.tolerance):
+                spent = f"{commands.spent_s:.0f} of {commands.budget_s:.0f} s"
+                commands.tell(f"  pair {answer.pairs}, {spent}: {_so_far(answer)}")
+        except Ended as ended:
+            outcome = ended.outcome
+        return Proven(outcome, _record(answer, judgement, check, race, commands), judgement.example)
+
+    def _plan(self, budget_s: float) -> Plan:
+        seconds = FOR_EVER_S if self.samples else max(RECORDING_S, RECORDING_SHARE * budget_s)
+        return Plan(self.samples or SAMPLES, seconds, loader=self.loader)
+
+
+def _so_far(answer: Answer) -> str:
+    bounds = f" ({units.span(answer.interval, units.ratio)})" if answer.interval else ""
+    return f"B has {units.ratio(answer.speedup)} times A's speed{bounds}"
+
+
+def _record(
+    answer: Answer | None,
+    judgement: Judgement,
+    check: SamenessCheck,
+    race: Race,
+    commands: Commands,
+) -> schema.Proof:
+    seen = [name for side in SIDES for name in check.seeded[side].loaders]
+    remarks = list(proof.remarks_on_data(check.loaders(), seen))
+    if answer is None:
+        return proof.proof_record(None, judgement, None) | {"remarks": remarks}
+    needed_s = commands.spent_s + (answer.pairs_needed() - answer.pairs) * race.pair_s
+    record = proof.proof_record(
+        answer, judgement, needed_s if answer.outcome == "undecided" else None
+    )
+    views = [race.views[side][: answer.pairs] for side in SIDES]
+    return record | {
+        "figures": list(proof.figures(answer, *views)),
+        "remarks": [*remarks, *proof.remarks_on_speed(answer, *views)],
+    }

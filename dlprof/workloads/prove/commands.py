@@ -1,0 +1,125 @@
+"""Runs the two commands of a proof, watched and cut short."""
+
+import itertools
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlprof.analysis.sameness.recorded import Recorded
+from dlprof.config.trackers import TRACKERS_OFF
+from dlprof.records import schema
+from dlprof.records.run import Run
+from dlprof.supervisor.nodes.launched import LaunchedNode
+from dlprof.supervisor.processes import interrupts
+from dlprof.supervisor.processes.awake import Clock
+from dlprof.supervisor.resources.core_speed import CoreSpeed
+from dlprof.supervisor.run import Supervisor
+from dlprof.supervisor.trial import Outcome, Policy
+from dlprof.wire.recordings import FULL_FILE, Plan, read_tapes
+from dlprof.workloads.paired import Side
+
+# A command has hung if it gives no batch for the whole budget, or for this long if that is more.
+PATIENCE_S = 120.0
+OWN_PYTHONPATH = "If the command sets PYTHONPATH, add to it: PYTHONPATH=$PYTHONPATH:DIR"
+
+
+class Ended(Exception):
+    """There is no going on."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+@dataclass(frozen=True)
+class Recording:
+    loaders: dict[str, Recorded]  # the training loader first
+
+    @property
+    def training(self) -> Recorded:
+        return next(iter(self.loaders.values()))
+
+
+class Commands:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        lines: dict[Side, str],
+        fetch: str | None,
+        budget_s: float,
+        scratch: Path,
+        tell: Callable[[str], None],
+    ) -> None:
+        self.supervisor, self.tell = supervisor, tell
+        self.budget_s, self._began = budget_s, time.monotonic()
+        self._lines, self._fetch, self._scratch = lines, fetch, scratch
+        self._patience_s = max(PATIENCE_S, budget_s)
+        self._recordings = itertools.count()
+
+    @property
+    def spent_s(self) -> float:
+        return time.monotonic() - self._began
+
+    def time(self, side: Side, pair: int, policy: Policy) -> tuple[Run, CoreSpeed]:
+        return self._run(side, side, pair, policy, {}, None)
+
+    def record(self, side: Side, plan: Plan) -> Recording:
+        folder = self._scratch / str(next(self._recordings))
+        folder.mkdir()
+        plan.write(folder)
+        # This limit only ends a script in which no loader is known to be the training's.
+        limit_s = None if plan.loader else self._patience_s
+        policy = Policy(ranks=None, drives_loaders=False, stop_after_s=limit_s, samples_lines=False)
+        variables = {"PYTHONHASHSEED": str(plan.seed)}
+        run, _ = self._run(side, f"{side}, recorded", 0, policy, variables, folder)
+        facts = {each["loader"]: each for each in reversed(run.select(schema.Loader))}
+        loaders = {
+            name: Recorded(name, facts[name], tapes, folder)
+            for name, tapes in read_tapes(folder).items()
+            if name in facts
+        }
+        training = self._training_loader(side, plan, loaders, run)
+        return Recording({training: loaders[training]} | loaders)
+
+    def _training_loader(
+        self, side: Side, plan: Plan, loaders: dict[str, Recorded], run: Run
+    ) -> str:
+        if not loaders:
+            notes = " ".join(note["message"] for note in run.select(schema.Note, loader=None))
+            error = f"{side}: {notes or 'no batch was seen.'} {OWN_PYTHONPATH}."
+            raise Ended(Outcome("failed", error, is_config=True))
+        if plan.loader and plan.loader not in loaders:
+            error = f"--loader: {side} iterated no {plan.loader}, but only {', '.join(loaders)}."
+            raise Ended(Outcome("failed", error, is_config=True))
+        full = next(iter(loaders.values())).folder / FULL_FILE
+        if full.exists() and (name := json.loads(full.read_text() or "null")) in loaders:
+            return str(name)
+
+        def importance(name: str) -> tuple[bool, int]:
+            return loaders[name].facts["is_training"], len(list(loaders[name].spots()))
+
+        return plan.loader or max(loaders, key=importance)
+
+    def _run(
+        self,
+        side: Side,
+        label: str,
+        pair: int,
+        policy: Policy,
+        variables: dict[str, str],
+        recording: Path | None,
+    ) -> tuple[Run, CoreSpeed]:
+        """The run has only this trial's records."""
+        if interrupts.is_pending():
+            raise Ended(Outcome("interrupted"))
+        supervisor, clock = self.supervisor, Clock()
+        earlier, variables = len(supervisor.records), TRACKERS_OFF | variables
+        line = self._lines[side]
+        node = LaunchedNode(line, variables, clock, self._fetch, self._patience_s, recording)
+        outcome = supervisor.follow(label, [node], policy, clock, pair)
+        if outcome.status != "ok":
+            error = outcome.error and f"{side} ({line}) did not run through. {outcome.error}"
+            raise Ended(Outcome(outcome.status, error))
+        own = supervisor.records[earlier:]
+        return Run(supervisor.directory, [supervisor.header, *own]), node.core_speed
