@@ -22,8 +22,8 @@ def brief(value: float) -> str:
     return f"{value:,.{1 if abs(value) < 9.95 else 0}f}".removesuffix(".0")
 
 
-def ratio(value: float) -> str:
-    return f"{value:.2f}"
+def ratio(value: float, digits: int = 2) -> str:
+    return f"{value:.{digits}f}"
 
 
 def span(ends: Iterable[float], write: Callable[[float], str] = number) -> str:

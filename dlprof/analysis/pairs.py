@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean, linear_regression
 from typing import NamedTuple
 
-from dlprof.analysis.interval import ERROR_RATE, Interval, student_t
+from dlprof.analysis.interval import Interval, student_t
 from dlprof.records import known, schema
 
 # `level` rules out a change of this much.
@@ -18,7 +18,8 @@ MARGIN = 0.05
 # No interval is narrower, since a few pairs can agree by luck.
 NARROWEST = 0.01
 FIRST_LOOK = 3
-EARLY_ERROR_RATE = 0.015  # of all the looks before the last
+# Of all the looks, and of those before the last. Some of the 5% is kept for noise that is not normal.
+ERROR_RATE, EARLY_ERROR_RATE = 0.04, 0.015
 # The cores' own speed is taken out from this many pairs on, as that costs a degree of freedom.
 FIRST_CORRECTED = 6
 # A side that keeps more cores busy may slow them itself, and that must not be taken out.

@@ -49,8 +49,8 @@ def speed_clause(answer: Answer | None) -> str:
             for each in (answer.speedup, *answer.interval)
         )
         digits = 2 if min(ends) < 1.25 or max(ends) - min(ends) < 0.2 else 1
-        bounds = units.span(sorted(ends), lambda end: f"{end:.{digits}f}")
-        return f"B is {factor:.{digits}f}x {answer.outcome} ({bounds})"
+        bounds = units.span(sorted(ends), lambda end: units.ratio(end, digits))
+        return f"B is {units.ratio(factor, digits)}x {answer.outcome} ({bounds})"
     bounds = f"{units.span(answer.interval, units.ratio)} times A's speed"
     if answer.outcome == "level":
         return f"B is level with A ({bounds})"
@@ -85,6 +85,8 @@ def figures(answer: Answer, a: list[View], b: list[View]) -> Iterator[schema.Com
         if name not in after or name == "throughput":
             continue
         compared = figure(name, before[name], after[name])
+        if not compared["repeats"]:  # one pair has shown no noise to go by
+            compared |= {"verdict": NOISE, "undecided": True}
         is_a_stage = name.startswith("stage ")
         has_changed = compared["verdict"] != NOISE and abs(compared["ratio"] - 1) > MARGIN
         if not is_a_stage or (has_changed and not _is_minor(name, before, after)):

@@ -25,7 +25,7 @@ from dlprof.workloads.prove import Prove
 from dlprof.workloads.prove.commands import Commands
 
 WARNING = (
-    "Both commands will really run, several times each for about {} in all, and are cut short. "
+    "Both commands will really run, several times each, and are cut short (budget: {}). "
     "Whatever they write, such as checkpoints and logs, is written. Experiment trackers are "
     "switched off."
 )

@@ -129,7 +129,7 @@ def _borrowed(run: Run, given: dict[str, str]) -> Config:
     if loader["dataset_type"] is None or not loader.get("is_a_dataloader", True):
         raise ConfigError(
             f"{loader['loader']} is no torch DataLoader, and only those can be borrowed. Change "
-            "the script, watch it again, and use dlprof compare on the two runs."
+            "a copy of the script, and let dlprof prove compare the two."
         )
     script, directory = loader["script"], run.header["environment"]["directory"]
     return dict(run.header["config"]["dataset"]) | {

@@ -1,5 +1,6 @@
 """A proof, as blocks, as Markdown and as data."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -47,8 +48,10 @@ def speed_facts(proof: schema.Proof) -> Iterator[tuple[str, str]]:
     elif proof["needed_s"]:
         smallest = proof["smallest_change"]
         reach = f"could have shown a change of {units.percent(smallest)}, and no smaller one"
-        reach = reach if smallest else "cannot tell a change from noise"
-        budget = f"--budget {-(-proof['needed_s'] // 60):.0f}m"
+        if not smallest:
+            seeming = units.ratio(proof["speedup"] or 1)
+            reach = f"gave B {seeming} times A's speed, but cannot tell that from noise"
+        budget = f"--budget {math.ceil(proof['needed_s'] / 60)}m"
         yield "Speed", f"undecided: {pairs} of runs {reach}. {budget} would probably settle it."
 
 
@@ -75,7 +78,7 @@ def data_facts(proof: schema.Proof) -> Iterator[tuple[str, str]]:
     if difference["mean_error"] is not None:
         unit = " grey levels" if difference["is_in_grey_levels"] else ""
         mean, largest = difference["mean_error"], difference["largest_error"]
-        yield "Error", f"mean {mean:.3g}, largest {largest:.3g}{unit}"
+        yield "Error", f"mean {units.number(mean)}, largest {units.number(largest)}{unit}"
 
 
 def _form(dtype: str | None, shape: list[int] | None) -> str:

@@ -1,7 +1,7 @@
 """The same training on each library's loader, with its own timer and a planted slow function.
 
 `python libraries.py FOLDER SAMPLES NAME...` prints a line of JSON for each. `plant` costs 2 ms a
-sample: asleep, or in Python code with SPIN=1.
+sample: asleep, or in Python code with SPIN=1. DAMAGED=N changes sample N.
 """
 
 import hashlib
@@ -28,7 +28,8 @@ def plant(value):
 
 
 def features(index):
-    return np.full(8, index, np.float32)
+    is_damaged = os.environ.get("DAMAGED") == str(index)
+    return np.full(8, index + is_damaged / 2, np.float32)
 
 
 def load(index):

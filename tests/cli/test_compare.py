@@ -1,6 +1,10 @@
 import json
+from pathlib import Path
 
 import pytest
+
+from dlprof.records.run import read_run
+from dlprof.supervisor.provenance.code import add_code
 
 from support import records, unwrapped, write_records
 
@@ -110,3 +114,38 @@ def test_a_stage_that_only_waited_for_a_core_is_not_called_slower(stored, cli, t
 def test_an_unfinished_side_is_said_to_be(stored, cli):
     done = cli("compare", str(stored / "schema1/killed"), str(stored / "schema1/run"))
     assert "A was killed, or is still going" in unwrapped(done.stdout)
+
+
+def test_a_wide_interval_is_not_passed_off_as_no_change(made, cli):
+    a, b = made("a", 100, 101, 99), made("b", 78, 85, 104)
+    done = cli("compare", a, b, "--fail-if-slower", "5%")
+    assert (done.code, "neither shown nor ruled out" in done.stderr) == (0, True)
+    assert "These runs cannot tell" in done.stdout and "dlprof prove" in done.stdout
+    assert figures(cli("compare", a, b, "--json"))["throughput"]["undecided"]
+
+
+@pytest.mark.parametrize(("busy_cores", "verdict"), [(1.0, "within noise"), (0.1, "slower")])
+def test_repeats_cannot_rule_out_that_the_cores_slowed(busy_cores, verdict, made, cli, tmp_path):
+    for name, rate in (("a", 100), ("b", 93)):
+        kept = read_run(Path(made(name, rate, rate, rate))).records
+        busy = [r | {"busy_cores": busy_cores} if r["kind"] == "result" else r for r in kept]
+        write_records(tmp_path / name, busy)
+    done = cli("compare", f"{tmp_path}/a", f"{tmp_path}/b", "--json")
+    assert figures(done)["throughput"]["verdict"] == verdict
+
+
+def test_changed_code_is_named_by_its_files(made, cli, tmp_path):
+    files = {"train.py": "from data import sets", "data/sets.py": "from . import io", "old.py": ""}
+    (tmp_path / "data").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    sides = []
+    for side in "ab":
+        for name in ("data/io.py", "old.py"):
+            (tmp_path / name).write_text(f"# {side}")
+        add_code(machine := {}, {"dataset": {"path": "train.py"}}, tmp_path)
+        sides.append(made(side, 100, git={"commit": "1", "edits": side}, **machine))
+    lines = cli("compare", *sides).stdout.splitlines()
+    assert [line.split(None, 1)[1] for line in lines if line.startswith("Code")] == [
+        "data/io.py differs"
+    ]

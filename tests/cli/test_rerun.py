@@ -56,7 +56,7 @@ def test_it_repeats_the_config_and_the_order_and_says_what_changed(first, cli, t
     assert again["config"]["seed"] == 5
     assert first.log.read_text().splitlines() == order != sorted(order, key=json.loads)
     assert "packages.numpy: 0.1 →" in unwrapped(done.stderr)
-    assert "code.pipelines.py: edited →" in unwrapped(done.stderr)
+    assert "pipelines.py differs" in unwrapped(done.stderr)
 
 
 @pytest.mark.slow

@@ -22,6 +22,9 @@ NEEDS_MORE = re.compile(r"launcher=slurm|sweeper=optuna")
 SMALLER = {
     "device=cuda": "device=cpu",
     "amp=true": "amp=true model=tiny loader.batch_size=2",  # some CPUs only emulate bf16
+    "prove --budget 3m --fail-if-slower 5%": "prove --fail-if-slower 90%",
+    "prove ": "prove --budget 1s --stop-after 0.3s ",
+    '"python ': f'"{sys.executable} ',
     "/mnt/data": ".",
     "4GB": "4MB",
     "--nproc-per-node=8": "--nproc-per-node=1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0",
@@ -40,6 +43,7 @@ def commands():
 def project(tmp_path_factory, stored, images):
     folder = shutil.copytree(TESTS / "docs/project", tmp_path_factory.mktemp("docs") / "project")
     shutil.copytree(TESTS / "docs/project", folder / "package")
+    shutil.copy(folder / "train.py", folder / "train_new.py")
     shutil.copytree(images, folder / "DIR")
     for name, kept in {"RUN_DIR": "run", "TUNE_DIR": "tune"}.items():
         shutil.copytree(stored / "schema1" / kept, folder / name)

@@ -1,9 +1,12 @@
 """Real runs of scripts with planted changes. Each is forked with torch already imported."""
 
+import sys
 from contextlib import closing
 
 import pytest
 
+from dlprof.analysis.sameness import pools
+from dlprof.analysis.sameness.positions import in_order
 from dlprof.records.progress import Display
 from dlprof.supervisor.processes.launch import Launcher
 from dlprof.supervisor.provenance.environment import environment
@@ -13,7 +16,10 @@ from dlprof.workloads.prove.commands import Commands
 from dlprof.workloads.prove.sameness import SamenessCheck
 
 import changed
+import libraries
+from support import TESTS
 
+KINDS = TESTS / "proving/programs/kinds.py"
 QUICK = ("nothing", "more workers", "a reduced-size decode", "one wrong label in 50")
 SAID = {
     "a reduced-size decode": "grey levels on average",
@@ -35,23 +41,20 @@ SAID = {
 }
 
 
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    changed.generate(root := tmp_path_factory.mktemp("photos"))
-    return root
-
-
 @pytest.fixture
-def judge(tmp_path):
-    def judged(a, b, samples=100):
-        supervisor = Supervisor(tmp_path, {}, environment(tmp_path, None, None), Display())
-        with closing(Launcher()) as guardian:
-            commands = Commands(supervisor, {"A": a, "B": b}, None, 600, guardian.scratch, print)
-            judgement = SamenessCheck(commands, Plan(samples, seconds=1e9)).judgement()
-        said = judgement.difference["message"] if judgement.difference else judgement.reason
-        return judgement, said or ""
+def check(tmp_path):
+    supervisor = Supervisor(tmp_path, {}, environment(tmp_path, None, None), Display())
+    with closing(Launcher()) as guardian:
 
-    return judged
+        def checked(a, b, samples=500, fetch=None):
+            commands = Commands(supervisor, {"A": a, "B": b}, fetch, 600, guardian.scratch, print)
+            return SamenessCheck(commands, Plan(samples, seconds=1e9))
+
+        yield checked
+
+
+def said(judgement):
+    return judgement.difference["message"] if judgement.difference else judgement.reason or ""
 
 
 def marked(names, quick):
@@ -59,11 +62,49 @@ def marked(names, quick):
 
 
 @pytest.mark.parametrize("name", marked(changed.SAMENESS, QUICK))
-def test_a_planted_change_gets_its_sameness(name, judge, photos):
+def test_a_planted_change_gets_its_sameness(name, check, photos):
     both, only_b, truth = changed.SAMENESS[name]
     a = f"warm {changed.__file__} {photos} {both}"
-    judgement, said = judge(a, f"{a} {only_b}", samples=500 if "in 50" in name else 100)
-    assert judgement.sameness == truth, said
-    assert SAID.get(name, "") in said
+    judgement = check(a, f"{a} {only_b}", samples=500 if "in 50" in name else 100).judgement()
+    assert judgement.sameness == truth, said(judgement)
+    assert SAID.get(name, "") in said(judgement)
     if truth in ("identical", "equivalent", "close"):
         assert judgement.samples >= 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "change", "truth", "words"),
+    [
+        ("own_iter", "wrong", "different", "batch[0]"),
+        ("validation", "wrong", "different", "batch[0]"),
+        ("validation", "peek", "equivalent", ""),
+        ("relisted", "reversed", "equivalent", "only their order"),
+        ("relisted", "reversed wrong", "different", "batch[1]"),
+        ("unshuffled", "in_order", "equivalent", ""),
+        ("padded_stream", "workers", "unknown", "on their batch"),
+    ],
+)
+def test_scripts_of_other_shapes(kind, change, truth, words, check):
+    judgement = check(f"warm {KINDS} {kind}", f"warm {KINDS} {kind} {change}").judgement()
+    assert judgement.sameness == truth, said(judgement)
+    assert words in said(judgement)
+
+
+@pytest.mark.slow
+def test_a_function_is_compared_call_by_call(check):
+    a = f"{sys.executable} {KINDS} function"
+    judgement = check(a, f"{a} wrong", fetch="draw").judgement()
+    assert (judgement.sameness, judgement.difference["loader"]) == ("different", "draw")
+
+
+@pytest.mark.slow
+def test_the_loaders_of_every_library_are_recorded_whole(check, tmp_path):
+    a = f"HF_HUB_OFFLINE=1 {sys.executable} {libraries.__file__} {tmp_path} 64"
+    pairs = check(a, f"DAMAGED=17 {a}").loaders()
+    assert len(pairs) == len(libraries.LOADERS)
+    for ours, theirs in pairs:
+        compared = in_order(ours, theirs)
+        assert (compared.samples, compared.opaque) == (64, None), ours.name
+        (damaged,) = pools.among_twins(ours, theirs, pools.pool_of(ours)[0].pieces).mismatches
+        assert damaged.piece.field.startswith("batch['x']"), ours.name

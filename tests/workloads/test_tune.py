@@ -63,7 +63,7 @@ def test_a_lucky_winner_is_not_recommended(stored):
     assert (found["overrides"], "no gain beyond noise" in found["message"]) == ([], True)
 
 
-@pytest.mark.parametrize(("trials", "way_out"), [(100, "idle machine"), (8, "budget_seconds=")])
+@pytest.mark.parametrize(("trials", "way_out"), [(100, "idle machine"), (10, "budget_seconds=")])
 def test_a_gain_that_stalls_hide_is_not_called_no_gain(trials, way_out, stored):
     luck = cycle([1.3, 0.3, 1.2, 1, 0.55])
 

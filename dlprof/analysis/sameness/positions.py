@@ -56,12 +56,8 @@ def in_order(a: Recorded, b: Recorded) -> Compared:
 def _mismatches(a: Spot, b: Spot) -> Iterator[Mismatch]:
     for place in a.batch.pieces | b.batch.pieces:
         ours, theirs = a.batch.pieces.get(place), b.batch.pieces.get(place)
-        if ours != theirs and not (ours and theirs and _is_same(ours, theirs)):
+        if ours != theirs:
             yield Mismatch(a, b, ours, theirs)
-
-
-def _is_same(a: Piece, b: Piece) -> bool:
-    return (a.checksum, _form(a)) == (b.checksum, _form(b))
 
 
 def _form(piece: Piece | None) -> tuple[str, list[int]] | None:

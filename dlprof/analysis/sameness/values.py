@@ -90,7 +90,7 @@ def _described(a: Recorded, look: _Look, message: str) -> schema.BatchDifference
 
 
 def _error(value: float) -> str:
-    return units.brief(value) if value >= 1 else f"{value:.2g}"
+    return units.brief(value) if value >= 1 else units.number(value)
 
 
 def _values(

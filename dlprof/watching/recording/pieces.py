@@ -58,7 +58,7 @@ def _piece(field: str, sample: int | None, kind: str, values: np.ndarray) -> tup
     is_text = values.dtype.kind in "US"  # which NumPy pads to the longest beside it
     content = ascii(values.tolist()).encode() if is_text else values.tobytes()
     checksum = hashlib.sha256(content).hexdigest()[:24]
-    return Piece(field, sample, kind, list(values.shape), checksum, values.nbytes), values
+    return Piece(field, sample, kind, list(values.shape), checksum, len(content)), values
 
 
 def _leaves(

@@ -53,7 +53,7 @@ class Prove:
         answer, outcome = None, Outcome()
         try:
             for answer in race.answers(self.tolerance):
-                spent = f"{commands.spent_s:.0f} of {commands.budget_s:.0f} s"
+                spent = f"{round(commands.spent_s)} of {round(commands.budget_s)} s"
                 commands.tell(f"  pair {answer.pairs}, {spent}: {_so_far(answer)}")
         except Ended as ended:
             outcome = ended.outcome

@@ -47,7 +47,10 @@ class SamenessCheck:
         self._commands = commands
         first = commands.record("A", plan)
         samples = max(_samples(first.training, rank) for rank in first.training.tapes)
-        self.plan = replace(plan, samples=samples, seconds=SLACK * plan.seconds)
+        # With one more, a run that has these still sees its epoch end.
+        self.plan = replace(
+            plan, samples=min(plan.samples, samples + 1), seconds=SLACK * plan.seconds
+        )
         self._again = commands.record("A", replace(self.plan, loader=first.training.name))
         self.seeded: dict[Side, Recording] = {"A": first, "B": commands.record("B", self.plan)}
         self._made: dict[tuple[Side, str], Recording] = {}

@@ -1,0 +1,126 @@
+"""How often `dlprof prove` is right, on a CPU-bound script. It takes about 80 minutes.
+
+`python bench_prove.py PART...` runs some of: gain, sameness, tries, replays.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+from dlprof.analysis import comparison
+from dlprof.records import schema
+from dlprof.records.run import read_run
+
+import changed
+import replays
+from harness import PIPELINES, SCRATCH, finish, folder, show, verdict
+
+PHOTOS = Path(SCRATCH.name, "photos")
+TRIES, REPLAYS = 10, 4000
+MORE_WORK = 1.1
+# That fit into three minutes.
+PAIRS = 15
+
+
+def prove(a, b, *options):
+    """The run, and the seconds that it took."""
+    out, began = folder(), time.perf_counter()
+    lines = [f"{sys.executable} changed.py {PHOTOS} {changes}" for changes in (a, b)]
+    command = [sys.executable, "-m", "dlprof", "prove", "--out", out, *options, *lines]
+    done = subprocess.run(command, cwd=PIPELINES, capture_output=True, text=True)
+    if not (run := read_run(out)).select(schema.Proof):
+        sys.exit(done.stdout + done.stderr)
+    return run, time.perf_counter() - began
+
+
+def proof_of(run):
+    return run.select(schema.Proof)[0]
+
+
+def gain():
+    for _ in range(3):
+        run, took = prove("twice", "")
+        start_up_s = sum(loader["time_s"] for loader in run.select(schema.Loader))
+        verdict(
+            proof_of(run)["outcome"] == "faster" and took - start_up_s <= 90,
+            f"half the work: {took - start_up_s:.0f} s beyond {start_up_s:.0f} s of start-up (target 90). {proof_of(run)['message']}",
+        )
+
+
+def sameness():
+    right = 0
+    for name, (both, only_b, truth) in changed.SAMENESS.items():
+        options = "--budget", "1s", "--stop-after", "0.3s", "--samples", "500"
+        got = proof_of(prove(both, f"{both} {only_b}", *options)[0])["sameness"]
+        right += got == truth
+        show(f"{name}: {got}" + ("" if got == truth else f", but it is {truth}"))
+    verdict(right == len(changed.SAMENESS), f"sameness: {right} of {len(changed.SAMENESS)} right")
+
+
+def tries():
+    found, noise = {"": [], "more_work": []}, []
+    for _ in range(TRIES):
+        for change, proofs in found.items():
+            run, took = prove("", change, "--budget", "3m")
+            proofs.append(proof := proof_of(run))
+            show(f"{change or 'itself'}: {took:.0f} s, {proof['pairs']} pairs. {proof['message']}")
+            turns = [] if change else run.select(schema.Turn)
+            noise += [[t["samples_per_s"], t["core_speed"], t["busy_cores"]] for t in turns]
+            if file := os.environ.get("NOISE_FILE"):
+                Path(file).write_text(json.dumps([[round(x, 2) for x in run] for run in noise]))
+    false = sum(proof["outcome"] in ("faster", "slower") for proof in found[""])
+    level = sum(proof["outcome"] == "level" for proof in found[""])
+    verdict(
+        false <= 0.05 * TRIES, f"against itself: {false} of {TRIES} called changed, {level} level"
+    )
+    caught = sum(proof["outcome"] == "slower" for proof in found["more_work"])
+    speedup = median(proof["speedup"] for proof in found["more_work"])
+    verdict(
+        caught >= 0.85 * TRIES,
+        f"10% more work: caught in {caught} of {TRIES}, at a median of {speedup:.3f}",
+    )
+
+
+def replayed():
+    noise = replays.recorded_noise()
+    for pairs in (PAIRS, 4 * PAIRS):
+        same = replays.outcomes(noise, 1, pairs, REPLAYS)
+        false = (same["faster"] + same["slower"]) / REPLAYS
+        verdict(
+            false <= 0.05,
+            f"replays of {pairs} pairs, against itself: {false:.1%} called changed, {same['level'] / REPLAYS:.0%} level",
+        )
+        caught = replays.outcomes(noise, 1 / MORE_WORK, pairs, REPLAYS)["slower"] / REPLAYS
+        verdict(caught >= 0.85, f"replays of {pairs} pairs, 10% more work: {caught:.1%} caught")
+    plain = [turn._replace(core_speed=None) for turn in noise]
+    caught = replays.outcomes(plain, 1 / MORE_WORK, PAIRS, REPLAYS)["slower"] / REPLAYS
+    show(f"without the speed of the cores, {PAIRS} pairs would catch {caught:.1%}")
+    for label, speedup in (("against itself", 1), ("10% more work", 1 / MORE_WORK)):
+        show(f"dlprof compare on 3 runs and the next 3, {label}: {dict(compared(noise, speedup))}")
+
+
+def compared(noise, speedup):
+    rates, found = [turn.rate for turn in noise], Counter()
+    for start in range(len(rates) - 5):
+        before, after = (
+            rates[start : start + 3],
+            [r * speedup for r in rates[start + 3 : start + 6]],
+        )
+        sides = (comparison.Repeats("rate", each, [], comparison.DRIFT) for each in (before, after))
+        figure = comparison.figure("throughput", *sides)
+        found["undecided" if figure["undecided"] else figure["verdict"]] += 1
+    return found
+
+
+PARTS = {"gain": gain, "sameness": sameness, "tries": tries, "replays": replayed}
+
+if __name__ == "__main__":
+    changed.generate(PHOTOS)
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
+    finish()
