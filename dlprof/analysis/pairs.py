@@ -18,7 +18,7 @@ MARGIN = 0.05
 # No interval is narrower, since a few pairs can agree by luck.
 NARROWEST = 0.01
 FIRST_LOOK = 3
-# Of all the looks, and of those before the last. Some of the 5% is kept for noise that is not normal.
+# Of all the looks, and of those before the last. The rest of the 5% is for non-normal noise.
 ERROR_RATE, EARLY_ERROR_RATE = 0.04, 0.015
 # The cores' own speed is taken out from this many pairs on, as that costs a degree of freedom.
 FIRST_CORRECTED = 6

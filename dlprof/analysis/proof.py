@@ -120,8 +120,13 @@ def remarks_on_speed(answer: Answer, a: list[View], b: list[View]) -> Iterator[s
 def remarks_on_data(pairs: list[tuple[Recorded, Recorded]], seen: list[str]) -> Iterator[str]:
     """`seen` names the loaders of both sides, the training's first."""
     a, b = pairs[0]
+    samplers = a.facts["sampler"], b.facts["sampler"]
     if a.facts["shuffles"] and not b.facts["shuffles"] and not b.facts["is_stream"]:
         yield "A shuffles its samples, and B does not."
+    elif _repeats_its_start(b) and _repeats_its_start(a) is False:
+        yield "B's epochs all begin with the same batch, and A's do not."
+    elif all(samplers) and samplers[0] != samplers[1]:
+        yield f"B has another sampler ({samplers[1]}), which may group the samples differently."
     names = [x.name if x.name == y.name else f"{x.name} (in B, {y.name})" for x, y in pairs]
     has_later_epochs = all(len(t.epochs) > 1 for side in (a, b) for t in side.tapes.values())
     reach = "in its first epochs" if has_later_epochs else "at the start of its first epoch"
@@ -132,3 +137,12 @@ def remarks_on_data(pairs: list[tuple[Recorded, Recorded]], seen: list[str]) -> 
     paired = {each.name for pair in pairs for each in pair}
     if alone := [name for name in seen if name not in paired]:
         yield f"Not compared, as only one side reached it: {', '.join(alone)}."
+    elif not (has_later_epochs or names[1:]):
+        yield "Later epochs, and any validation loader, were not reached, and so not compared."
+
+
+def _repeats_its_start(recorded: Recorded) -> bool | None:
+    first, *later = (
+        epoch.batches[0].pieces for epoch in next(iter(recorded.tapes.values())).epochs
+    )
+    return all(each == first for each in later) if later else None

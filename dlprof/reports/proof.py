@@ -62,6 +62,8 @@ def data_facts(proof: schema.Proof) -> Iterator[tuple[str, str]]:
         "Data",
         f"{proof['sameness']}. {said or 'The same batches in the same order, bit for bit.'}",
     )
+    if difference and difference["field"] is None:
+        yield "Loader", difference["loader"]
     if not difference or difference["field"] is None:
         return
     place = {"rank": difference["rank"] or None} | {

@@ -30,7 +30,7 @@ def _index_hook(torchs_next: Method) -> Method:
         take = inside.epoch and inside.epoch.take
         if not (take and take.takes_indices_of(self)):
             return torchs_next(self)
-        return take.next_indices(lambda: torchs_next(self))
+        return take.next_indices(self, lambda: torchs_next(self))
 
     return next_index
 

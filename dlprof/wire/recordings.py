@@ -64,6 +64,7 @@ class Batch:
 class Epoch:
     batches: list[Batch] = field(default_factory=list)
     indices: list[Indices | None] = field(default_factory=list)  # None for any other kind
+    sampled: list[list[int]] | None = None  # all its sampler's batches, if they are not too many
     has_ended: bool = False
 
 
@@ -72,7 +73,6 @@ class Tape:
     """One loader on one rank."""
 
     epochs: list[Epoch] = field(default_factory=list)
-    sampled: list[int] | None = None  # the indices of a whole epoch, if they are not too many
 
 
 def value_file(loader: str, rank: int, batch: int, piece: Piece) -> str:
@@ -89,7 +89,7 @@ def read_tapes(folder: Path) -> dict[str, dict[int, Tape]]:
             tape = tapes.setdefault(line["loader"], {}).setdefault(rank, Tape())
             if line["epoch"] not in epochs:
                 tape.epochs.append(epochs.setdefault(line["epoch"], Epoch()))
-            _add(line, tape, epochs[line["epoch"]])
+            _add(line, epochs[line["epoch"]])
     for tape in (tape for ranks in tapes.values() for tape in ranks.values()):
         tape.epochs = _without_peeks([epoch for epoch in tape.epochs if epoch.batches])
     return {
@@ -109,7 +109,7 @@ def _whole_lines(file: Path) -> list[bytes]:
     return file.read_bytes().split(b"\n")[:-1]
 
 
-def _add(line: dict[str, Any], tape: Tape, epoch: Epoch) -> None:
+def _add(line: dict[str, Any], epoch: Epoch) -> None:
     if "pieces" in line:
         pieces = (Piece(*values) for values in line["pieces"])
         by_place = {(piece.field, piece.sample): piece for piece in pieces}
@@ -117,7 +117,7 @@ def _add(line: dict[str, Any], tape: Tape, epoch: Epoch) -> None:
     elif "indices" in line:
         epoch.indices.append(line["indices"])
     elif "sampled" in line:
-        tape.sampled = line["sampled"]
+        epoch.sampled = line["sampled"]
     else:
         epoch.has_ended = True
 

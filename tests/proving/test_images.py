@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageEnhance, ImageFilter
 
 from dlprof.analysis.sameness import images
 
@@ -37,11 +37,12 @@ def erased(image):
         (normalised(recompressed(PHOTO)), None),
         (normalised(PHOTO.reduce(2)), None),
         (normalised(ImageEnhance.Brightness(PHOTO).enhance(1.03)), "mean moves"),
+        (normalised(PHOTO.filter(ImageFilter.GaussianBlur(12))), ""),
         (normalised(erased(PHOTO)), ""),
         (normalised(PHOTO.rotate(180)), "more than resampling"),
         (normalised(PHOTO) * np.nan, "not numbers"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_only_resampling_is_close(other, change):
     scale = images.scale_of("batch[0]", [ours := normalised(PHOTO)])
@@ -57,7 +58,15 @@ def test_a_grey_level_is_known_through_any_normalisation():
 def test_masks_and_features_are_no_images():
     mask = (np.arange(4096).reshape(1, 1, 64, 64) % 20).astype(np.uint8)
     assert images.scale_of("batch[1]", [mask]) is None
+    heat = np.exp(-np.square(np.mgrid[-9:9:64j, -8:10:64j]).sum(axis=0))[None, None]
+    assert images.scale_of("batch[1]", [heat]) is None
     assert images.scale_of("batch['depth']", [normalised(PHOTO)]) is None
     assert images.as_frames(np.ones((80, 300), np.float32), "torch.float32") is None
     assert images.as_frames(np.ones((3, 64, 64), np.int64), "torch.int64") is None
     assert images.as_frames(np.ones((3, 16, 32, 32), np.uint8), "").shape == (16, 3, 32, 32)
+
+
+def test_small_values_are_judged_on_their_own_scale():
+    density = np.random.default_rng(0).random((1, 1, 64, 64)) / 500
+    scale = images.scale_of("batch[1]", [density])
+    assert images.change_between(scale.grey_levels(density), scale.grey_levels(0 * density))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections import UserDict, namedtuple
+from collections import UserDict, deque, namedtuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torchvision.tv_tensors import BoundingBoxes
 
 from dlprof.watching.recording.pieces import pieces_of
 
@@ -53,6 +54,7 @@ def differing(a, b, samples=3):
         (lambda v: [Image.new("RGB", (4, 4), n) for n in v], "batch[:]"),
         (lambda v: [bytes([n]) for n in v], "batch[:]"),
         (lambda v: [10**30 + n for n in v], "batch[:]"),
+        (deque, "batch.items[:]"),
         (lambda v: pd.DataFrame({"a": v, "b": "text"}), "batch['a']"),
         (lambda v: pa.table({"a": v}), "batch['a'][:]"),
         (lambda v: np.ma.masked_greater(v, 5), "batch.data"),
@@ -90,3 +92,8 @@ def test_two_fields_of_two_samples_are_not_two_samples():
 def test_only_what_hides_its_contents_has_no_checksum(thing):
     (piece,) = pieces(thing).values()
     assert (piece.checksum is None) == (not isinstance(thing, type))
+
+
+def test_the_format_of_boxes_is_part_of_them():
+    a, b = (BoundingBoxes(torch.ones(3, 4), format=f, canvas_size=(8, 8)) for f in ("XYXY", "XYWH"))
+    assert differing(a, b) == [("batch.format", None)]

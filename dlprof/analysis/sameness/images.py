@@ -14,8 +14,10 @@ GREY_VALUES, COLOUR_VALUES = 64, 16
 # The most that any one image may be off, in grey levels: on average, in a channel's mean, and in
 # the mean of any cell of a grid. Resampling leaves errors that are fine-grained and cancel out.
 MEAN_ERROR, CHANNEL_SHIFT, CELL_SHIFT, CELLS = 8.0, 1.5, 12.0, 8
-# An error above rounding must also be small beside the image's own contrast.
-ROUNDING, OF_CONTRAST = 1.0, 0.5
+# Errors above rounding must also be small beside the image's own contrast, and keep its sharpness.
+ROUNDING, OF_CONTRAST, OF_SHARPNESS = 2.0, 0.5, 0.6
+# Values from 0 to less than this are on a scale of their own.
+DARKEST = 0.25
 
 
 def as_frames(values: np.ndarray, kind: str) -> np.ndarray | None:
@@ -52,8 +54,15 @@ def scale_of(field: str, examples: list[np.ndarray]) -> Scale | None:
     is_varied = any(len(np.unique(each)) > fewest for each in alike)
     if NOT_AN_IMAGE.search(field) or not is_varied or not np.isfinite(np.hstack(pooled)).all():
         return None
+    if channels == 1 and all(map(_is_mostly_empty, alike)):
+        return None
     black, step = np.array(list(map(_black_and_step, pooled))).T
     return Scale(black[:, None, None], step[:, None, None])
+
+
+def _is_mostly_empty(frame: np.ndarray) -> bool:
+    """As a heat map is."""
+    return bool(np.median(frame) - frame.min() <= np.ptp(frame) / 255)
 
 
 def _black_and_step(values: np.ndarray) -> tuple[float, float]:
@@ -62,7 +71,7 @@ def _black_and_step(values: np.ndarray) -> tuple[float, float]:
     if values.dtype == np.uint8 or len(values) < 2:
         return 0.0, 1.0
     low, high = float(values[0]), float(values[-1])
-    if low >= 0 and high <= 1:
+    if low >= 0 and DARKEST <= high <= 1:
         return 0.0, 1 / 255
     are_bytes = GREY_VALUES < len(values) <= 256
     step = float(np.diff(values).min()) if are_bytes else (high - low) / 255
@@ -80,9 +89,13 @@ def change_between(a: np.ndarray, b: np.ndarray) -> str | None:
             return f"B has {change}"
     if (shift := np.abs(errors.mean(axis=(2, 3))).max()) > CHANNEL_SHIFT:
         return f"a channel's mean moves by {units.brief(shift)} grey levels"
-    contrast = np.abs(a - a.mean(axis=(2, 3), keepdims=True)).mean()
-    if mean > min(MEAN_ERROR, max(ROUNDING, OF_CONTRAST * contrast)):
+    if np.abs(errors).max() <= ROUNDING:
+        return None
+    if mean > MEAN_ERROR or errors.std() > OF_CONTRAST * a.std(axis=(2, 3)).mean():
         return "it differs by more than resampling would"
+    sharp_a, sharp_b = (np.abs(np.diff(frames)).mean() for frames in (a, b))
+    if min(sharp_a, sharp_b) < OF_SHARPNESS * max(sharp_a, sharp_b):
+        return "B is blurred" if sharp_b < sharp_a else "B is sharper, or noisier"
     rows = np.array_split(errors, CELLS, axis=2)
     cells = (cell for row in rows for cell in np.array_split(row, CELLS, axis=3))
     is_patched = any(np.abs(cell.mean(axis=(2, 3))).max() > _cell_limit(cell) for cell in cells)

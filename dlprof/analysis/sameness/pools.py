@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection
+from itertools import takewhile
 from typing import NamedTuple
 
-from dlprof.analysis.sameness.positions import Compared, Mismatch
+from dlprof.analysis.sameness.positions import Compared, Mismatch, in_order
 from dlprof.analysis.sameness.recorded import Recorded, Spot
 from dlprof.records import group
 from dlprof.wire.recordings import Piece
 
 # A field tells samples apart if this share of its values occur once.
 IDENTIFYING = 0.9
+# Fewer may be copies of one file.
+FEWEST_MOVED = 3
 # A pool with under this share of the other's distinct samples repeats itself.
 FEWER_DISTINCT = 0.75
 
@@ -39,27 +42,34 @@ def pool_of(recorded: Recorded, epoch: int = 0) -> list[Sample]:
 
 
 def matched(a: Recorded, b: Recorded, fields: Collection[str] | None = None) -> int:
-    """How many samples each side has of the other's, or 0 if any is lacking. Short of whole
-    epochs, that is the first half of each, since the later ones may be still to come."""
+    """How many samples each side has of the other's, or 0 if any is lacking. Short of a whole
+    epoch, that is the first half of each, since the later ones may be still to come."""
+    whole = list(takewhile(lambda epoch: _is_whole(a, b, epoch), _begun(a, b)))
+    if whole:
+        are_alike = all(_contents(a, e, fields) == _contents(b, e, fields) for e in whole)
+        return sum(s.batch.samples for s in a.spots() if s.epoch in whole) if are_alike else 0
     ours, theirs = ([each.content(fields) for each in pool_of(side)] for side in (a, b))
-    samples = min(sum(s.batch.samples for s in side.spots() if not s.epoch) for side in (a, b))
-    if a.has_a_whole_epoch and b.has_a_whole_epoch:
-        return samples if Counter(ours) == Counter(theirs) else 0
     half = min(len(ours), len(theirs)) // 2
     is_within = Counter(ours[:half]) <= Counter(theirs) and Counter(theirs[:half]) <= Counter(ours)
+    samples = min(sum(s.batch.samples for s in side.spots() if not s.epoch) for side in (a, b))
     return samples // 2 if is_within else 0
 
 
-def are_permuted(a: Recorded, b: Recorded, most_epochs: int | None = None) -> bool:
+def are_permuted(a: Recorded, b: Recorded) -> bool:
     """Whether each epoch that both began is whole, and has the same samples on both sides."""
-    tapes = [*a.tapes.values(), *b.tapes.values()]
-    begun = range(min(len(tape.epochs[:most_epochs]) for tape in tapes))
+    return all(_is_whole(a, b, epoch) for epoch in _begun(a, b)) and bool(matched(a, b))
 
-    def contents(side: Recorded, epoch: int) -> Counter[object]:
-        return Counter(sample.content() for sample in pool_of(side, epoch))
 
-    are_whole = all(tape.epochs[epoch].has_ended for tape in tapes for epoch in begun)
-    return are_whole and all(contents(a, epoch) == contents(b, epoch) for epoch in begun)
+def _begun(a: Recorded, b: Recorded) -> range:
+    return range(min(len(tape.epochs) for side in (a, b) for tape in side.tapes.values()))
+
+
+def _is_whole(a: Recorded, b: Recorded, epoch: int) -> bool:
+    return all(tape.epochs[epoch].has_ended for side in (a, b) for tape in side.tapes.values())
+
+
+def _contents(side: Recorded, epoch: int, fields: Collection[str] | None) -> Counter[object]:
+    return Counter(sample.content(fields) for sample in pool_of(side, epoch))
 
 
 def repetition(a: Recorded, b: Recorded) -> str | None:
@@ -94,10 +104,19 @@ def _by_unique_value(pool: list[Sample], field: str) -> dict[object, Sample]:
 
 
 def is_reordered(a: Recorded, b: Recorded) -> bool:
+    """Whether the first epoch's samples recur on the other side, but in other places."""
+
     def place(sample: Sample) -> tuple[object, ...]:
         return *sample.spot[:3], next(iter(sample.pieces.values())).sample
 
-    return are_permuted(a, b) or any(place(ours) != place(theirs) for ours, theirs in twins(a, b))
+    if not (pairs := twins(a, b)):
+        return _is_whole(a, b, 0) and _contents(a, 0, None) == _contents(b, 0, None)
+    moved = [(ours, theirs) for ours, theirs in pairs if place(ours) != place(theirs)]
+    # A changed value can be another sample's by chance, but the fields that stayed then disagree.
+    changed = {mismatch.piece.field for mismatch in in_order(a, b).mismatches}
+    stayed = pairs[0][0].pieces.keys() - changed
+    whole = sum(ours.content(stayed) == theirs.content(stayed) for ours, theirs in moved)
+    return whole >= max(FEWEST_MOVED, len(moved) / 2)
 
 
 def fixed_fields(a: Recorded, reseeded: Recorded) -> set[str]:

@@ -1,14 +1,20 @@
 """Compares two recordings batch by batch."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 from dlprof import units
 from dlprof.analysis.sameness.recorded import Recorded, Spot
 from dlprof.records import schema
 from dlprof.wire.recordings import Piece
+
+# Where batches vary in size, another order moves their number in an epoch by up to this share,
+# and the mean size of the first few by up to that.
+BATCHES_VARY, SIZES_VARY = 0.05, 0.4
 
 
 class Mismatch(NamedTuple):
@@ -71,6 +77,8 @@ def other_extent(a: Recorded, b: Recorded) -> str | None:
     sizes = a.facts["batch_size"], b.facts["batch_size"]
     if all(sizes) and sizes[0] != sizes[1]:
         return f"A's batch size is {sizes[0]}, and B's is {sizes[1]}."
+    if not all(sizes) and (message := _other_sizes(a, b)):
+        return message
     if not (a.facts["is_stream"] or b.facts["is_stream"]):
         batches = a.facts["length"], b.facts["length"]
         if all(batches) and batches[0] != batches[1]:
@@ -80,8 +88,23 @@ def other_extent(a: Recorded, b: Recorded) -> str | None:
             return f"A's dataset has {samples[0]:,} samples, and B's has {samples[1]:,}."
     for nth, (ours, theirs) in enumerate(zip(_epoch_sizes(a), _epoch_sizes(b), strict=False)):
         if ours.has_fewer_than(theirs) or theirs.has_fewer_than(ours):
-            return f"Epoch {nth} has {ours} samples in A, and {theirs} in B."
+            message = f"Epoch {nth} has {ours} samples in A, and {theirs} in B."
+            is_cut = b.facts["is_stream"] and b.facts["drop_last"]
+            return f"{message} Each worker drops its own last batch." if is_cut else message
     return None
+
+
+def _other_sizes(a: Recorded, b: Recorded) -> str | None:
+    """Of loaders that do not say their batch size. Last batches may be short."""
+    sizes = [[spot.batch.samples for spot in side.spots()] for side in (a, b)]
+    ours, theirs = (own[: min(map(len, sizes))] for own in sizes)
+    if all(own.count(max(own)) > len(own) / 2 for own in (ours, theirs)):
+        means, tolerance = (float(max(ours)), float(max(theirs))), 0.0
+    else:
+        means, tolerance = (fmean(ours), fmean(theirs)), SIZES_VARY
+    if math.isclose(*means, rel_tol=tolerance):
+        return None
+    return f"A's batches have {units.count(means[0], 'sample')}, and B's {units.brief(means[1])}."
 
 
 class _EpochSize(NamedTuple):
@@ -101,22 +124,33 @@ def _epoch_sizes(recorded: Recorded) -> Iterator[_EpochSize]:
         yield _EpochSize(samples, all(epoch.has_ended for epoch in epochs))
 
 
+def has_read_samplers(a: Recorded, b: Recorded) -> bool:
+    return all(tape.epochs[0].sampled for side in (a, b) for tape in side.tapes.values())
+
+
 def other_choice(a: Recorded, b: Recorded) -> str | None:
     """How the samplers differ beyond their order. Which samples a last batch drops, or repeats
     to fill up the ranks, is a matter of order."""
-    ours, theirs = (
-        Counter(index for tape in side.tapes.values() for index in tape.sampled or ())
-        for side in (a, b)
-    )
-    lacking = (ours - theirs).total()
     has_last_batch_cut = a.facts["drop_last"] or a.facts["batch_size"] is None
-    largest_batch = max(spot.batch.samples for spot in a.spots())
-    if lacking < len(a.tapes) * (largest_batch if has_last_batch_cut else 1):
-        return None
-    return (
-        f"B's sampler chooses other samples: {lacking:,} of the {ours.total():,} in an epoch of "
-        "A are not in B's."
-    )
+    for nth, sides in enumerate(zip(_sampled(a), _sampled(b), strict=False)):
+        ours, theirs = (Counter(index for batch in side for index in batch) for side in sides)
+        if not math.isclose(len(sides[0]), len(sides[1]), rel_tol=BATCHES_VARY):
+            return f"Epoch {nth} has {len(sides[0]):,} batches in A, and {len(sides[1]):,} in B."
+        apart = max((ours - theirs).total(), (theirs - ours).total())
+        if apart >= len(a.tapes) * (max(map(len, sides[0])) if has_last_batch_cut else 1):
+            return (
+                f"B's sampler chooses other samples: in epoch {nth}, {apart:,} of "
+                f"{max(ours.total(), theirs.total()):,} are on one side only."
+            )
+    return None
+
+
+def _sampled(recorded: Recorded) -> Iterator[list[list[int]]]:
+    """Each epoch's batches of indices, over all ranks."""
+    for epochs in zip(*(tape.epochs for tape in recorded.tapes.values()), strict=False):
+        if not all(epoch.sampled for epoch in epochs):
+            return
+        yield [batch for epoch in epochs for batch in epoch.sampled or ()]
 
 
 def located(loader: str, mismatch: Mismatch, message: str) -> schema.BatchDifference:

@@ -6,6 +6,7 @@ import os
 import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from dlprof.watching.recording import FOLDER, plan
 from dlprof.watching.recording.seeds import seed_for
 
 Fetch = Callable[[Any, Any], Any]
+
+
+def generators_of(roots: list[Any]) -> list[Any]:
+    return [generator for _, generator in generators_near(roots)]
 
 
 def reseed(seed: int, others: Iterable[Any] = ()) -> None:
@@ -29,16 +34,33 @@ def reseed(seed: int, others: Iterable[Any] = ()) -> None:
             generator.seed(seed)
 
 
+class OfEpoch(list[Any]):
+    """A batch's indices, which tell the worker their epoch."""
+
+    epoch = 0
+
+
 class _Draws:
     """Of one fetcher. A sample is known by its index, and a stream's by its position."""
 
-    def __init__(self, fetcher: Any, is_stream: bool) -> None:
-        found = generators_near([fetcher.dataset, fetcher.collate_fn])
-        self._generators = [generator for _, generator in found]
-        self._is_stream, self._positions = is_stream, itertools.count()
-        self._seed = self._progress = 0
+    def __init__(self, fetcher: Any) -> None:
+        self._roots = [fetcher.dataset, fetcher.collate_fn]
+        self._generators = generators_of(self._roots)
+        self._is_stream, self._positions = hasattr(fetcher, "dataset_iter"), itertools.count()
+        self._epoch = self._seed = self._progress = self._batches = 0
 
     def fetch(self, fetch: Callable[[Any], Any], index: Any) -> Any:
+        batch = self._seeded(fetch, index)
+        self._batches += 1
+        if self._batches == 1:  # a dataset may make its generator at its first sample
+            known, self._generators = len(self._generators), generators_of(self._roots)
+            if len(self._generators) > known and not self._is_stream:
+                batch = self._seeded(fetch, index)
+        return batch
+
+    def _seeded(self, fetch: Callable[[Any], Any], index: Any) -> Any:
+        if isinstance(index, OfEpoch):
+            self._epoch, index = index.epoch, list(index)
         is_list = isinstance(index, list)
         self._begin(list.copy(index) if is_list else index)
         batch_seed, self._progress = self._seed, 0
@@ -59,7 +81,7 @@ class _Draws:
     def _begin(self, place: Any) -> None:
         if self._is_stream:
             place = None if plan().is_one_state else next(self._positions)
-        self._seed = seed_for(_spelled(place))
+        self._seed = seed_for(self._epoch, _spelled(place))
         reseed(self._seed, self._generators)
 
     def _note_progress(self) -> None:
@@ -85,12 +107,9 @@ class _Indices(list[Any]):
 
 def fetch_hook(torchs_fetch: Fetch) -> Fetch:
     def fetch(self: Any, possibly_batched_index: Any) -> Any:
-        index, is_stream = possibly_batched_index, hasattr(self, "dataset_iter")
         if not hasattr(self, "_dlprof_draws"):
-            if not is_stream and isinstance(index, int | list):  # it may make a generator now
-                torchs_fetch(self, list.copy(index) if isinstance(index, list) else index)
-            self._dlprof_draws = _Draws(self, is_stream)
-        return self._dlprof_draws.fetch(lambda chosen: torchs_fetch(self, chosen), index)
+            self._dlprof_draws = _Draws(self)
+        return self._dlprof_draws.fetch(partial(torchs_fetch, self), possibly_batched_index)
 
     return fetch
 
@@ -99,7 +118,7 @@ def stream_hook(torchs_init: Callable[..., None]) -> Callable[..., None]:
     """A stream may shuffle in its __iter__, which the fetcher calls as it is made."""
 
     def init(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
-        reseed(seed_for("stream"), (generator for _, generator in generators_near([dataset])))
+        reseed(seed_for("stream"), generators_of([dataset]))
         torchs_init(self, dataset, *args, **kwargs)
 
     return init

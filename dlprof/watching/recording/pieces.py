@@ -34,6 +34,8 @@ SPELLED_OUT = (
     torch.dtype,
     torch.device,
 )
+# Those of a tensor that say what its numbers mean, such as the format of boxes.
+TENSOR_ATTRIBUTES = (enum.Enum, str, tuple)
 NAMED = (type, FunctionType, BuiltinFunctionType)
 
 
@@ -69,6 +71,9 @@ def _leaves(
         return
     if leaf := _as_leaf(value, is_in_a_sample=sample is not None):
         yield field, sample, leaf
+        for name, meaning in vars(value).items() if isinstance(value, torch.Tensor) else ():
+            if isinstance(meaning, TENSOR_ATTRIBUTES):
+                yield from _leaves(repr(meaning), f"{field}.{name}", samples, sample, outer)
         return
     parts = _parts(value) if len(outer) < MAX_DEPTH else None
     outer = (*outer, id(value))
@@ -152,13 +157,16 @@ def _attributes(value: Any) -> dict[str, Any] | None:
         reduced = value.__reduce_ex__(4)
     except Exception:
         return None
-    arguments, state = reduced[1], reduced[2] if len(reduced) > 2 else None
+    padded: list[Any] = [*reduced, None, None, None]
+    arguments, state, items, entries = padded[1:5]
     states = state if type(state) is tuple else (state,)  # a pair, where there are slots
     if not all(type(each) is dict or each is None for each in states):
-        return {".state": state}
+        states = ({"state": state},)
     found = {f".{name}": part for each in states for name, part in (each or {}).items()}
     if any(each is not type(value) for each in arguments):
         found[".arguments"] = arguments
+    if items or entries:
+        found[".items"] = list(items or entries)
     return found or None
 
 

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,10 +16,10 @@ import torch
 
 from dlprof.watching.naming import NOT_TRAINING
 from dlprof.watching.recording import plan
-from dlprof.watching.recording.draws import reseed
+from dlprof.watching.recording.draws import OfEpoch, generators_of, reseed
 from dlprof.watching.recording.pieces import pieces_of
 from dlprof.watching.recording.seeds import seed_for
-from dlprof.wire.recordings import FULL_FILE, Indices, Piece, value_file
+from dlprof.wire.recordings import FULL_FILE, PEEK, Indices, Piece, value_file
 
 # However large or slow they are, so many batches are recorded.
 FEWEST_BATCHES = 4
@@ -35,7 +35,8 @@ class _Loader:
     batches: int = 0
     ended_epochs: int = 0
     deadline: float = math.inf
-    has_shown_sampler: bool = False
+    real_epochs: int = 0  # that were more than a peek
+    samplers_read: int = 0
 
     def is_full(self) -> bool:
         has_enough = self.samples >= plan().samples or time.monotonic() > self.deadline
@@ -86,6 +87,8 @@ class Take:
         self._batches = self._recorded = self._iterator = 0
         self._order = iter(plan().orders.get(loader.name, {}).get(str(recorder.rank), ()))
         self._read_ahead: deque[Any] = deque()
+        self._epoch = loader.real_epochs
+        self._is_sampler_due = plan().is_aligned and loader.samplers_read <= plan().epochs
         self.has_one_worker = loader.name in plan().with_one_worker
         self._align("iter")
 
@@ -96,6 +99,8 @@ class Take:
     def got(self, batch: Any, samples: int) -> None:
         loader = self._loader
         self._batches += 1
+        if self._batches > PEEK:
+            loader.real_epochs = self._epoch + 1
         if not loader.is_awaited and loader.is_full():
             return
         try:
@@ -112,32 +117,41 @@ class Take:
         if self._recorded == self._batches:
             self._write(has_ended=True)
         self._loader.ended_epochs += 1
+        self._loader.real_epochs = self._epoch + 1
 
     def takes_indices_of(self, iterator: Any) -> bool:
         """Only the first of torch's iterators in a loader is its own. A dataset may have more."""
         self._iterator = self._iterator or id(iterator)
         return self._iterator == id(iterator)
 
-    def next_indices(self, own_next: Callable[[], Any]) -> Any:
+    def next_indices(self, iterator: Any, own_next: Callable[[], Any]) -> Any:
         """In place of the sampler's next item, the one that the plan has at that position."""
-        if plan().is_aligned and not self._loader.has_shown_sampler:
-            self._show_sampler(own_next)
+        if self._is_sampler_due:
+            self._read_sampler(iterator, own_next)
         own = self._read_ahead.popleft() if self._read_ahead else own_next()
         planned = next(self._order, None)
         chosen = own if planned is None or _plain(own) is None else planned
         if not self._loader.is_full():
             self._write(indices=_plain(chosen))
+        if plan().is_aligned and type(chosen) is list:
+            chosen = OfEpoch(chosen)
+            chosen.epoch = self._epoch
         return chosen
 
-    def _show_sampler(self, own_next: Callable[[], Any]) -> None:
-        self._loader.has_shown_sampler = True
-        self._align("sampler")
-        sampled: list[int] = []
+    def _read_sampler(self, iterator: Any, own_next: Callable[[], Any]) -> None:
+        """From a fresh start, since torch begins a sampler once without workers, and twice with."""
+        self._is_sampler_due = False
+        self._loader.samplers_read += 1
+        self._align("sampler", generators_of([iterator._index_sampler]))
+        iterator._sampler_iter = iter(iterator._index_sampler)
+        sampled: list[list[int]] = []
+        count = 0
         for item in iter(own_next, object()):  # until StopIteration
             self._read_ahead.append(item)
-            if (indices := _plain(item)) is None or len(sampled) >= MOST_INDICES:
+            if (indices := _plain(item)) is None or count >= MOST_INDICES:
                 return
-            sampled += indices if isinstance(indices, list) else [indices]
+            sampled.append(indices if isinstance(indices, list) else [indices])
+            count += len(sampled[-1])
         self._write(sampled=sampled)
 
     def _pieces(self, batch: Any, samples: int) -> Iterator[Piece]:
@@ -149,9 +163,9 @@ class Take:
                     np.save(recorder.folder / file, values)
             yield piece
 
-    def _align(self, moment: object) -> None:
+    def _align(self, moment: object, generators: Iterable[Any] = ()) -> None:
         if plan().is_aligned:
-            reseed(seed_for(self._recorder.rank, self._loader.ended_epochs, moment))
+            reseed(seed_for(self._recorder.rank, self._epoch, moment), generators)
 
     def _write(self, **values: Any) -> None:
         self._recorder.write({"loader": self._loader.name, "epoch": self._number, **values})

@@ -12,6 +12,7 @@ from dataclasses import replace
 from dlprof.analysis.sameness import pools, values
 from dlprof.analysis.sameness.positions import (
     Compared,
+    has_read_samplers,
     in_order,
     other_choice,
     other_extent,
@@ -135,11 +136,10 @@ class _Loader:
                 return self._judge_in_any_order(plan, compared)
             return self._same(Judgement("equivalent", compared.samples, REDRAWN), compared)
         first = compared.mismatches[0]
-        if not first.spot_a.epoch and pools.are_permuted(self._a, self._b, most_epochs=1):
-            return self._judge_in_any_order(self._plan, compared)  # its indices name other samples
-        if is_replayed or first.is_of_types:
+        if first.is_of_types:
             return self._look_into(plans, a, b, compared)
-        if pools.is_reordered(a, b):
+        # Even with A's indices, as when the files are listed in another order.
+        if not first.spot_a.epoch and pools.is_reordered(a, b):
             return self._judge_in_any_order(self._plan, compared)
         if not (self._is_torchs or self._has_same_workers):  # theirs cannot be reseeded
             fixed = self._fixed_fields(a, plans["A"])
@@ -164,7 +164,7 @@ class _Loader:
         }
 
     def _other_choice(self, a: Recorded, b: Recorded) -> str | None:
-        if all(tape.sampled for side in (a, b) for tape in side.tapes.values()):
+        if has_read_samplers(a, b):
             return other_choice(a, b)
         if _has_same_order(self._a, self._b):
             return None

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_wor
 
 kind, *changes = sys.argv[1:]
 has = changes.__contains__
-rows = torch.arange(120.0)[:, None].repeat(1, 4)
-labels = torch.arange(120) % 7
+rows = torch.arange(1500.0 if has("long") else 120.0)[:, None].repeat(1, 4)
+labels = torch.arange(len(rows)) % 7
 WORKERS = 2 if has("workers") else 0
 
 
@@ -41,7 +41,7 @@ def validation():
 
 def relisted():
     """As when a folder is listed in another order."""
-    order = torch.arange(120).flip(0) if has("reversed") else torch.arange(120)
+    order = torch.arange(len(rows)).flip(0) if has("reversed") else torch.arange(len(rows))
     wrong = has("wrong") * (order == 17)
     consume(DataLoader(TensorDataset(rows[order], labels[order] + wrong), 8, shuffle=True))
 
@@ -64,6 +64,40 @@ def pad(samples):
 
 def padded_stream():
     consume(DataLoader(Sentences(), 4, num_workers=WORKERS, collate_fn=pad))
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        if has("lazy") and not hasattr(self, "rng"):
+            self.rng = np.random.default_rng(torch.initial_seed())
+        if has("in_place"):
+            return rows[index].mul_(2)
+        if has("cached") and index in cache:
+            return cache[index]
+        cache[index] = rows[index] * 2 + (
+            0 if has("exact") else getattr(self, "rng", np.random).random()
+        )
+        return cache[index]
+
+
+cache = {}
+
+
+def noisy():
+    consume(DataLoader(Noisy(rows), 8, num_workers=WORKERS))
+
+
+class Batches:
+    """It draws as soon as it is begun, and has no length."""
+
+    def __iter__(self):
+        if not (has("once") and hasattr(self, "drawn")):
+            self.drawn = np.random.permutation(120)[:64].reshape(4 if has("larger") else 16, -1)
+        return iter(self.drawn.tolist())
+
+
+def subsets():
+    consume(DataLoader(Noisy(rows), batch_sampler=Batches(), num_workers=WORKERS))
 
 
 def draw():
