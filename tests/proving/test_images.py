@@ -38,11 +38,12 @@ def erased(image):
         (normalised(PHOTO.reduce(2)), None),
         (normalised(ImageEnhance.Brightness(PHOTO).enhance(1.03)), "mean moves"),
         (normalised(PHOTO.filter(ImageFilter.GaussianBlur(12))), ""),
+        (normalised(PHOTO.transform(PHOTO.size, Image.AFFINE, (1, 0, 4, 0, 1, 0))), ""),
         (normalised(erased(PHOTO)), ""),
         (normalised(PHOTO.rotate(180)), "more than resampling"),
         (normalised(PHOTO) * np.nan, "not numbers"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_only_resampling_is_close(other, change):
     scale = images.scale_of("batch[0]", [ours := normalised(PHOTO)])

@@ -11,11 +11,12 @@ NOT_AN_IMAGE = re.compile(r"mask|label|seg|depth|box|target|flow|point", re.IGNO
 CHANNELS, SMALLEST_SIDE = (1, 3, 4), 8
 # A mask has few values. These are the least that a grey and a colour image have.
 GREY_VALUES, COLOUR_VALUES = 64, 16
-# The most that any one image may be off, in grey levels: on average, in a channel's mean, and in
-# the mean of any cell of a grid. Resampling leaves errors that are fine-grained and cancel out.
-MEAN_ERROR, CHANNEL_SHIFT, CELL_SHIFT, CELLS = 8.0, 1.5, 12.0, 8
-# Errors above rounding must also be small beside the image's own contrast, and keep its sharpness.
-ROUNDING, OF_CONTRAST, OF_SHARPNESS = 2.0, 0.5, 0.6
+# Resampling leaves errors that are fine-grained and cancel out. This is the most that any one image
+# may be off, in grey levels: on average, in a channel's mean, and in that of any cell of a grid.
+MEAN_ERROR, CHANNEL_SHIFT, CELL_SHIFT, CELLS = 12.0, 1.5, 12.0, 8
+# Errors above rounding must also leave the cells most of their contrast, and the image about as
+# sharp. A small decode is sharper than a resized large one.
+ROUNDING, OF_CONTRAST, LEAST_SHARPNESS, MOST_SHARPNESS = 2.0, 0.5, 0.6, 2.2
 # Values from 0 to less than this are on a scale of their own.
 DARKEST = 0.25
 
@@ -84,28 +85,40 @@ def change_between(a: np.ndarray, b: np.ndarray) -> str | None:
     mean = float(np.abs(errors).mean())
     if not np.isfinite(mean):
         return "B has values that are not numbers"
+    if np.abs(errors).max() <= ROUNDING and np.abs(errors.mean()) <= CHANNEL_SHIFT:
+        return None
     for undone, change in ((b[:, ::-1], "swapped channels"), (b[..., ::-1], "a mirror image")):
         if np.abs(undone - a).mean() < mean / 2:
             return f"B has {change}"
     if (shift := np.abs(errors.mean(axis=(2, 3))).max()) > CHANNEL_SHIFT:
         return f"a channel's mean moves by {units.brief(shift)} grey levels"
-    if np.abs(errors).max() <= ROUNDING:
-        return None
-    if mean > MEAN_ERROR or errors.std() > OF_CONTRAST * a.std(axis=(2, 3)).mean():
+    cell_errors, contrast = _cell_means(errors), _cell_means(a).std(axis=(2, 3)).mean()
+    if mean > MEAN_ERROR or cell_errors.std() > OF_CONTRAST * contrast:
         return "it differs by more than resampling would"
+    if _is_shifted(a, b):
+        return "B is shifted"
     sharp_a, sharp_b = (np.abs(np.diff(frames)).mean() for frames in (a, b))
-    if min(sharp_a, sharp_b) < OF_SHARPNESS * max(sharp_a, sharp_b):
+    if not LEAST_SHARPNESS * sharp_a <= sharp_b <= MOST_SHARPNESS * sharp_a:
         return "B is blurred" if sharp_b < sharp_a else "B is sharper, or noisier"
-    rows = np.array_split(errors, CELLS, axis=2)
-    cells = (cell for row in rows for cell in np.array_split(row, CELLS, axis=3))
-    is_patched = any(np.abs(cell.mean(axis=(2, 3))).max() > _cell_limit(cell) for cell in cells)
-    return "a part of it has changed" if is_patched else None
+    # Errors cancel less in the few pixels of a small image's cell.
+    limit = CELL_SHIFT * max(1.0, CELLS * CELLS / min(a.shape[2:]))
+    return "a part of it has changed" if np.abs(cell_errors).max() > limit else None
 
 
-def _cell_limit(cell: np.ndarray) -> float:
-    """Errors cancel less in the few pixels of a small image's cell."""
-    pixels = cell.shape[2] * cell.shape[3]
-    return float(CELL_SHIFT * max(1.0, CELLS / pixels**0.5))
+def _cell_means(frames: np.ndarray) -> np.ndarray:
+    for axis in (2, 3):
+        strips = np.array_split(frames, CELLS, axis)
+        frames = np.stack([strip.mean(axis) for strip in strips], axis)
+    return frames
+
+
+def _is_shifted(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether it fits better when it is moved by a pixel."""
+
+    def error(down: int, right: int) -> float:
+        return float(np.abs(np.roll(b, (down, right), (2, 3)) - a)[..., 1:-1, 1:-1].mean())
+
+    return min(error(0, 1), error(0, -1), error(1, 0), error(-1, 0)) < error(0, 0)
 
 
 def pictures(a: np.ndarray, b: np.ndarray) -> dict[str, np.ndarray]:
