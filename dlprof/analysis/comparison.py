@@ -144,12 +144,11 @@ def _pair(a: Run, b: Run) -> Pair:
 def figure(name: str, before: Repeats, after: Repeats) -> Figure:
     unit, sides = before.unit, (before, after)
     own = math.hypot(*(fmean(widths or [0]) / len(values) ** 0.5 for _, values, widths, _ in sides))
-    least = max(SMALLEST, own, before.drift, after.drift)
-    ratio, interval = ratio_of_means(after.values, before.values, least=least)
-    has_repeats = interval is not None
-    if interval is None:
-        error = math.exp(max(least, math.hypot(own, ALLOWANCES[unit])))
-        interval = ratio / error, ratio * error
+    ratio, repeated = ratio_of_means(after.values, before.values, least=max(SMALLEST, own))
+    has_repeats = repeated is not None
+    noise = math.log(repeated[1] / ratio) if repeated else math.hypot(own, ALLOWANCES[unit])
+    error = math.exp(math.hypot(noise, max(before.drift, after.drift)))
+    interval = ratio / error, ratio * error
     above, below = WORDS[unit]
     is_undecided = unit == "rate" and outcome_of(interval) == "undecided"
     return {

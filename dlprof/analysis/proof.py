@@ -111,6 +111,12 @@ def remarks_on_speed(answer: Answer, a: list[View], b: list[View]) -> Iterator[s
         yield "The speed of the cores varied between the runs, and that was taken out."
     if not (answer.is_by_epochs or all(view.result["steady"] for view in a + b)):
         yield "Some runs had no steady rate. Measure each for longer, with --stop-after."
+    restarts = [(v[0].loader["persistent_workers"], v[0].loader["start_method"]) for v in (a, b)]
+    if restarts[0] != restarts[1] and not answer.is_by_epochs:
+        yield (
+            "A and B start their workers differently. What that costs at each new epoch is not in "
+            "the speed, as the runs were too short: see the first batch, or raise --stop-after."
+        )
     codes = {each["code"] for view in a for each in findings(Case.of(view), DATA_RULES)}
     for each in findings(Case.of(b[0]), DATA_RULES):
         if each["code"] not in codes:

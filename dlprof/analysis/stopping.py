@@ -68,7 +68,7 @@ def decide_turn(
     blocks = min(len(rank.blocks) for rank in ranks)
     if blocks >= 2 and seconds >= _time_limits(measure)[1]:
         return Decision("max_seconds")
-    is_settled = all(rank.basis == "steady" for rank in ranks) and blocks >= TURN_BLOCKS
+    is_settled = all(rank.basis in ("steady", "epochs") for rank in ranks) and blocks >= TURN_BLOCKS
     awaits_epochs = epoch_s is not None and epoch_s <= SHORT_EPOCH_S and epochs < 2
     has_a_rate = (is_settled and not awaits_epochs) or epochs >= SMALL_EPOCHS
     # Short epochs are mostly ramp and tail, and it is their whole time that is compared.

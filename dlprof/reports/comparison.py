@@ -25,7 +25,7 @@ TONES: dict[str, Tone] = {
 }
 NO_REPEATS = (
     "A side has no repeats, so run-to-run noise was assumed: 5% in throughput, on top of each "
-    "run's own, and at least 10% where the CPU sets the pace."
+    "run's own, and 10% more where the CPU sets the pace."
 )
 ADD_REPEATS = "Measure both with measure.repeats=3."
 PROVE = (

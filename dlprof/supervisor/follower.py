@@ -167,8 +167,8 @@ class Follower:
 
     def _is_time_up(self) -> bool:
         now_s, policy = self._awake.now_s(), self._policy
-        if policy.awaited in self._named:
-            return self._named[policy.awaited].is_stopped
+        if policy.awaited in self._named and self._named[policy.awaited].is_stopped:
+            return True
         tallies = (tally for each in self._named.values() for tally in each.tallies.values())
         if self._counting_since_s is None and any(t.batches > policy.skip for t in tallies):
             self._counting_since_s = now_s

@@ -11,7 +11,7 @@ from dlprof.probes import ownership, torch_internals
 from dlprof.probes.guard import hide_hooks, safely
 from dlprof.probes.hooks import for_good, hook, on_every_subclass
 from dlprof.probes.places import is_installed
-from dlprof.watching import function, origins, recording, recording_hooks, scout
+from dlprof.watching import function, origins, recording, scout
 from dlprof.watching.hooks import epochs, inside, iter_hook, next_hook
 from dlprof.watching.methods import hook_method
 from dlprof.watching.process import Process  # noqa: F401 (so that no first iter() pays for it)
@@ -22,6 +22,8 @@ def attach() -> None:
     torch_internals.hook("dataloader._BaseDataLoaderIter.__next__", next_hook, for_good)
     if not torch_internals.incompatibility():
         if recording.FOLDER:
+            from dlprof.watching import recording_hooks
+
             recording_hooks.attach()
         torch_internals.route(_current_tap, for_good)
         stop = "dataloader._MultiProcessingDataLoaderIter._shutdown_workers"

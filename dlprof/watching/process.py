@@ -6,7 +6,7 @@ import os
 import threading
 from pathlib import Path
 from time import perf_counter_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import distributed
 
@@ -16,8 +16,10 @@ from dlprof.probes import guard
 from dlprof.watching import recording
 from dlprof.watching.naming import Names
 from dlprof.watching.observer import Observer, Shared
-from dlprof.watching.recording.recorder import Recorder, Take
 from dlprof.wire import shared
+
+if TYPE_CHECKING:
+    from dlprof.watching.recording.recorder import Recorder, Take
 
 MAX_LOADERS = 64
 
@@ -41,7 +43,7 @@ class Process:
         self._names = Names()
         self._observers: dict[str, Observer] = {}
         place = _place()
-        self._recorder = Recorder(recording.FOLDER, place["rank"]) if recording.FOLDER else None
+        self._recorder = _recorder(place["rank"])
         (scratch / "member.draft").write_text(json.dumps(place))
         os.replace(scratch / "member.draft", scratch / "member.json")
         atexit.register(guard.safely, self._leave)
@@ -98,6 +100,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=Process.forget)
 
 
+def _recorder(rank: int | None) -> "Recorder | None":
+    if recording.FOLDER is None:
+        return None
+    from dlprof.watching.recording.recorder import Recorder
+
+    return Recorder(recording.FOLDER, rank)
+
+
 def _place() -> dict[str, int | None]:
     if distributed.is_available() and distributed.is_initialized():
         return {"rank": distributed.get_rank(), "ranks": distributed.get_world_size()}
@@ -111,7 +121,7 @@ def _place() -> dict[str, int | None]:
 class Epoch:
     """What the hooks call, for one iterator. It takes the lock that keeps threads apart."""
 
-    def __init__(self, observer: Observer, identity: object, take: Take | None) -> None:
+    def __init__(self, observer: Observer, identity: object, take: "Take | None") -> None:
         self.observer, self.take = observer, take
         self.identity = observer.fetching_from = identity  # stands for the iterator
         self.owner, self.crew = observer.meter.owner, observer.meter.crew

@@ -25,6 +25,7 @@ class Plan:
     seconds: float
     epochs: int = 3
     loader: str | None = None  # the training loader, if it is known
+    patience_s: float = 600.0  # for that to appear, after any other has
     seed: int = 0
     # Reseed for each batch, or each sample, so that no draw depends on the worker that makes it.
     is_aligned: bool = False

@@ -28,5 +28,11 @@ def in_pairs(
         pairs.append((turns["A"], turns["B"]))
         is_last = not may_go_on(len(pairs))
         yield (latest := answer(pairs, is_last, margin, narrowest))
-        if is_last or (latest.outcome != "undecided" and is_enough(latest)):
+        if is_last or (_is_clear(latest, margin) and is_enough(latest)):
             return
+
+
+def _is_clear(latest: Answer, margin: float) -> bool:
+    """A change within the margin is the kind that luck makes, so it waits for more pairs."""
+    is_large = max(latest.speedup, 1 / latest.speedup) > 1 + margin
+    return latest.outcome == "level" or (latest.outcome != "undecided" and is_large)

@@ -1,6 +1,6 @@
-"""How often `dlprof prove` is right, on a CPU-bound script. It takes about 80 minutes.
+"""How often `dlprof prove` is right, on a CPU-bound script. It takes about an hour.
 
-`python bench_prove.py PART...` runs some of: gain, sameness, tries, replays.
+`python bench_prove.py PART...` runs some of: gain, tries, replays.
 """
 
 import json
@@ -24,7 +24,7 @@ PHOTOS = Path(SCRATCH.name, "photos")
 TRIES, REPLAYS = 10, 4000
 MORE_WORK = 1.1
 # That fit into three minutes.
-PAIRS = 15
+PAIRS = 12
 
 
 def prove(a, b, *options):
@@ -50,16 +50,6 @@ def gain():
             proof_of(run)["outcome"] == "faster" and took - start_up_s <= 90,
             f"half the work: {took - start_up_s:.0f} s beyond {start_up_s:.0f} s of start-up (target 90). {proof_of(run)['message']}",
         )
-
-
-def sameness():
-    right = 0
-    for name, (both, only_b, truth) in changed.SAMENESS.items():
-        options = "--budget", "1s", "--stop-after", "0.3s", "--samples", "500"
-        got = proof_of(prove(both, f"{both} {only_b}", *options)[0])["sameness"]
-        right += got == truth
-        show(f"{name}: {got}" + ("" if got == truth else f", but it is {truth}"))
-    verdict(right == len(changed.SAMENESS), f"sameness: {right} of {len(changed.SAMENESS)} right")
 
 
 def tries():
@@ -117,7 +107,7 @@ def compared(noise, speedup):
     return found
 
 
-PARTS = {"gain": gain, "sameness": sameness, "tries": tries, "replays": replayed}
+PARTS = {"gain": gain, "tries": tries, "replays": replayed}
 
 if __name__ == "__main__":
     changed.generate(PHOTOS)

@@ -41,6 +41,7 @@ SAMENESS = {
     "a shifted mask": ("", "mask", "different"),
     "sampling with replacement": ("", "replacement", "different"),
     "a stream that each worker reads whole": ("stream unsharded", "workers", "different"),
+    "that with a reduced-size decode": ("stream unsharded", "draft rescale workers", "different"),
     "a stream, dropped flip, more workers": ("stream", "no_flip workers", "different"),
     "an epoch that persistent workers miss": ("small curriculum", "persistent", "different"),
     "noise from the system": ("entropy", "", "unknown"),

@@ -2,11 +2,13 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from dlprof.cli.prove import _gate
+from dlprof.wire.recordings import Plan
 from dlprof.workloads.prove import commands
 
 import changed
@@ -118,3 +120,13 @@ def test_a_wrong_call(command, words, cli, tmp_path):
 def test_the_gate(sameness, outcome, interval, tolerance, code):
     proof = {"sameness": sameness, "outcome": outcome, "speedup_ci95": interval}
     assert _gate(proof | {"speedup": sum(interval) / 2}, tolerance) == code
+
+
+@pytest.mark.slow
+def test_a_loader_that_never_comes_does_not_start_a_whole_training(prove, monkeypatch):
+    write = Plan.write
+    monkeypatch.setattr(Plan, "write", lambda plan, to: write(replace(plan, patience_s=1), to))
+    done = prove("", "", "--loader", "trian")
+    assert done.code == 2
+    assert done.records("trial") and all(epoch["epoch"] == 0 for epoch in done.records("epoch"))
+    assert "iterated no trian" in unwrapped(done.stdout)

@@ -52,6 +52,11 @@ def test_a_change_of_the_margin_is_seldom_called_level():
     assert outcomes["level"] / 500 <= 0.025
 
 
+def test_a_small_change_that_few_pairs_agree_on_does_not_end_them():
+    found = race(lambda side, _: Turn(104.5 if side == "B" else 100))
+    assert (found.outcome, found.pairs) == ("faster", 12)
+
+
 def test_a_steady_drift_falls_on_both():
     runs = iter(range(100))
     assert race(lambda *_: Turn(1.06 ** next(runs)), most=4).speedup == pytest.approx(1)
@@ -80,9 +85,9 @@ def test_the_budget_that_an_undecided_asks_for_usually_settles_it():
 
 def test_on_recorded_noise_it_is_seldom_wrong_and_catches_a_tenth_more_work():
     noise = replays.recorded_noise()
-    same = replays.outcomes(noise, 1, pairs=15, tries=1000)
+    same = replays.outcomes(noise, 1, pairs=12, tries=1000)
     assert same["faster"] + same["slower"] <= 50
-    assert replays.outcomes(noise, 1 / 1.1, pairs=15, tries=300)["slower"] >= 0.85 * 300
+    assert replays.outcomes(noise, 1 / 1.1, pairs=12, tries=300)["slower"] >= 0.85 * 300
 
 
 @pytest.mark.parametrize(("degrees", "rate", "value"), [(2, 0.002, 22.33), (30, 0.0001, 4.482)])

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
+from dlprof.probes.search import is_a
 from dlprof.wire.recordings import Piece
 
 MAX_DEPTH = 16
@@ -95,7 +95,7 @@ def _as_leaf(value: Any, is_in_a_sample: bool) -> Leaf | None:
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         name = "str" if value.dtype.kind in "US" else str(value.dtype)
         return None if np.ma.isMaskedArray(value) else Leaf(f"numpy.{name}", np.asarray(value))
-    if isinstance(value, Image.Image):
+    if is_a(value, "Image") and hasattr(value, "getbands"):  # the script may have no Pillow
         colours = value.convert("RGBA") if value.mode == "P" else value
         return Leaf(f"PIL {value.mode}", np.asarray(colours))
     if isinstance(value, bytes | bytearray | memoryview):

@@ -51,6 +51,7 @@ class Recorder:
         self._loaders: dict[str, _Loader] = {}
         self._epochs = itertools.count()
         self._lock = threading.Lock()
+        self._patient_until = time.monotonic() + plan().patience_s
 
     def begin_epoch(self, name: str) -> "Take":
         is_training = torch.is_grad_enabled() and not NOT_TRAINING.search(name)
@@ -64,9 +65,12 @@ class Recorder:
             self._file.flush()
 
     def stop_if_full(self, loader: _Loader) -> None:
-        if loader.is_awaited and loader.is_full():
+        if loader.is_awaited:
+            self._patient_until = time.monotonic() + plan().patience_s
+        has_given_up = loader.batches and time.monotonic() > self._patient_until
+        if loader.is_full() if loader.is_awaited else has_given_up:
             self.is_full = True
-            (self.folder / FULL_FILE).write_text(json.dumps(loader.name))
+            (self.folder / FULL_FILE).write_text(json.dumps(loader.is_awaited and loader.name))
         if self.is_full:
             raise SystemExit(0)
 

@@ -4,7 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dlprof.analysis.sameness.recorded import Recorded
@@ -62,15 +62,15 @@ class Commands:
         return time.monotonic() - self._began
 
     def time(self, side: Side, pair: int, policy: Policy) -> tuple[Run, CoreSpeed]:
-        return self._run(side, side, pair, policy, {}, None)
+        """The script may go on with another loader than the awaited one, so there is a limit."""
+        limit_s = self._patience_s + policy.measure.min_seconds
+        return self._run(side, side, pair, replace(policy, stop_after_s=limit_s), {}, None)
 
     def record(self, side: Side, plan: Plan) -> Recording:
         folder = self._scratch / str(next(self._recordings))
         folder.mkdir()
-        plan.write(folder)
-        # This limit only ends a script in which no loader is known to be the training's.
-        limit_s = None if plan.loader else self._patience_s
-        policy = Policy(ranks=None, drives_loaders=False, stop_after_s=limit_s, samples_lines=False)
+        replace(plan, patience_s=self._patience_s).write(folder)
+        policy = Policy(ranks=None, drives_loaders=False, samples_lines=False)
         variables = {"PYTHONHASHSEED": str(plan.seed)}
         run, _ = self._run(side, f"{side}, recorded", 0, policy, variables, folder)
         facts = {each["loader"]: each for each in reversed(run.select(schema.Loader))}

@@ -104,6 +104,7 @@ class _Loader:
     def __init__(self, check: SamenessCheck, a: Recorded, b: Recorded) -> None:
         self._check, self._a, self._b = check, a, b
         self._plan = replace(check.plan, loader=None)
+        self._in_one_state = replace(self._plan, is_aligned=True, is_one_state=True)
         facts = a.facts, b.facts
         self._has_same_workers = facts[0]["num_workers"] == facts[1]["num_workers"]
         self._is_torchs = all(each.get("is_a_dataloader", True) for each in facts)
@@ -132,8 +133,7 @@ class _Loader:
             if is_replayed and (message := self._other_choice(a, b)):
                 return self._different(message, compared.samples)
             if plans["A"].with_one_worker:  # the code is the same, but do the workers share it out?
-                plan = replace(self._plan, is_aligned=True, is_one_state=True)
-                return self._judge_in_any_order(plan, compared)
+                return self._judge_in_any_order(self._in_one_state, compared)
             return self._same(Judgement("equivalent", compared.samples, REDRAWN), compared)
         first = compared.mismatches[0]
         if first.is_of_types:
@@ -191,6 +191,10 @@ class _Loader:
             return judgement
         if plans["A"].orders and (message := self._other_choice(a, b)):
             return self._different(message, compared.samples)
+        if plans["A"].with_one_worker:
+            shared_out = self._record(dict.fromkeys(SIDES, self._in_one_state))
+            if message := other_extent(*shared_out) or pools.repetition(*shared_out):
+                return self._different(message, compared.samples)
         return self._same(judgement, compared)
 
     def _judge_in_any_order(self, plan: Plan, compared: Compared) -> Judgement:

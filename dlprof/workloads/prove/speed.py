@@ -43,7 +43,7 @@ class Race:
             is_vague = is_young and answer.smallest_change > VAGUE
             return not (is_vague or (tolerance is not None and low < 1 - tolerance < high))
 
-        margin = min(MARGIN, tolerance or MARGIN)
+        margin = MARGIN if tolerance is None else min(MARGIN, tolerance)
         return in_pairs(self._time, self._has_time, margin, is_enough=is_enough)
 
     def _has_time(self, _pairs: int) -> bool:
