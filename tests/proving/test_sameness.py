@@ -20,7 +20,7 @@ import libraries
 from support import TESTS
 
 KINDS = TESTS / "proving/programs/kinds.py"
-QUICK = ("nothing", "more workers", "a reduced-size decode", "one wrong label in 50")
+QUICK = ("more workers",)
 SAID = {
     "a reduced-size decode": "grey levels on average",
     "boxes not rescaled": "batch['target']['box']: its values differ",

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader
 import dlprof
 from dlprof.analysis.spelling import spelled
 from dlprof.capture.adapters import OF_LIBRARIES
-from dlprof.cli.watch import SITE
 from dlprof.records.run import read_run
 from dlprof.reports.sections import recommendation
+from dlprof.supervisor.processes.launch import SITE
 
 from support import QUICK, TESTS, finish, unwrapped
 from watched_runs import PROGRAMS, samples, start, watch

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dlprof.cli.watch import SITE
+from dlprof.supervisor.processes.launch import SITE
 
 from support import records
 
