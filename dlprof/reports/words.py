@@ -30,13 +30,10 @@ def short_type(name: str | None) -> str:
 
 
 def weight(finding: schema.Finding, run: Run) -> str:
-    """Such as `warning, about 2.6x to gain`."""
+    """Such as `warning, up to 2.6x faster if fixed`."""
     parts: list[str] = [finding["severity"]]
     if finding["speedup"] and finding["speedup"] >= 1.05:
-        is_a_bound = any(each["basis"] == "bounds" for each in run.select(schema.Verdict))
-        parts.append(
-            f"{'at most' if is_a_bound else 'about'} {units.times(finding['speedup'])} to gain"
-        )
+        parts.append(f"up to {units.times(finding['speedup'])} faster if fixed")
     if finding["loader"] != run.summary.get("loader"):
         parts.append(f"in {finding['loader']}")
     return ", ".join(parts)

@@ -188,3 +188,32 @@ def test_without_linuxs_counters_the_rules_still_run(code, faulty):
 def test_the_manual_has_a_section_for_each_code():
     manual = (TESTS.parent / "docs/findings.md").read_text()
     assert sorted(re.findall(r"^### `(\w+)`", manual, re.MULTILINE)) == sorted(CODES)
+
+
+def test_a_hot_spots_gain_is_that_of_removing_it(faulty, stored):
+    (finding,) = refreshed(faulty("hot_spot")).select("finding", code="hot_spot")
+    repaired = read_run(stored / "repaired/hot_spot").rate / faulty("hot_spot").rate
+    assert finding["speedup"] == pytest.approx(repaired, rel=0.2)
+
+
+def test_a_fix_that_changes_the_pixels_does_not_hide_more_workers(faulty):
+    run = faulty("oversized_source")
+    cores = run.header["environment"] | {"allowed_cores": 16, "usable_cores": 16}
+    found = refreshed(edited(run, "run", environment=cores)).select("finding")
+    fixes = {each["code"]: each["fix"] for each in found}
+    assert "num_workers" in fixes["too_few_workers"]
+    assert "changes the pixels" in fixes["oversized_source"]
+
+
+def test_no_problem_is_not_said_over_an_alarm_or_an_unsteady_rate(stored, faulty):
+    run = read_run(stored / "repaired/hot_spot")
+    labels = {key: run.summary[key] for key in ("trial", "loader")}
+    alarm = refreshed(faulty("memory_growth")).select("finding")[0] | {"kind": "forecast"} | labels
+    doubted = {
+        "An alarm was raised": replace(run, records=[*run.records, alarm]),
+        "not steady": edited(run, "result", steady=False),
+    }
+    for words, each in doubted.items():
+        (verdict,) = refreshed(each).select("verdict")
+        assert not verdict["healthy"] and "No problem" not in verdict["message"]
+        assert words in verdict["message"]

@@ -22,7 +22,7 @@ from dlprof.analysis.diagnosis.unchecked import unchecked
 from dlprof.analysis.diagnosis.verdict import gain_of, verdict
 from dlprof.analysis.views import View
 from dlprof.analysis.wall_time import busy_s, runs_within_steps
-from dlprof.records import Record, Unmeasured, schema
+from dlprof.records import Record, Unmeasured, highest, schema
 from dlprof.records.run import Run
 
 SEVERITIES = get_args(schema.Severity)
@@ -157,6 +157,6 @@ def _record(case: Case, code: str, finding: Finding) -> schema.Finding:
         "message": finding.message,
         "fix": finding.fix,
         "overrides": [f"{key}={units.setting(value)}" for key, value in finding.overrides.items()],
-        "speedup": finding.speedup,
+        "speedup": highest([finding.speedup, finding.ceiling]),
         "evidence": finding.evidence,
     }

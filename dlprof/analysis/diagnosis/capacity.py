@@ -101,6 +101,7 @@ def io_bound(case: Case) -> Finding | None:
         {"off_cpu_share": off_cpu, "read_bytes": read, "storage_bytes": stored},
         overrides=case.overrides(num_workers=count) if count else {},
         explains=GENERAL,
+        ceiling=None if count else case.at_best(off_cpu),
     )
 
 
@@ -128,6 +129,7 @@ def cpu_saturated(case: Case) -> Finding | None:
         {"busy_cores": busy, "queued_share": queued, "throttled_share": throttled, "cpu_s": cpu_s},
         overrides=case.fast_pipeline,
         explains=("too_few_workers",),
+        ceiling=case.at_best(1),
     )
 
 

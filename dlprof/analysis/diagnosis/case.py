@@ -1,7 +1,7 @@
 """What a rule is given, and what it gives back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +35,7 @@ class Finding:
     speedup: float | None = None  # about what the fix can give
     overrides: dict[str, Any] = field(default_factory=dict)
     explains: tuple[str, ...] = ()  # the codes that are only its symptoms
+    ceiling: float | None = None  # if all of the cost went, where a usual fix removes only part
 
 
 Rule = Callable[["Case"], Finding | None]
@@ -156,6 +157,15 @@ class Case(View):
         # Workers with time to spare are waited for partly to hand over, however quick they get.
         unready = max(0.0, self.waiting - self.receive_s / self.batch_s)
         return min(speedup, 1 / (1 - unready))
+
+    def at_best(self, share: float) -> float:
+        """The same up to the next limit, such as the hand-over or the cores."""
+        speedup = self.without(share)
+        if self.workers and (model := self.model):
+            make_s = model.costs.make_s * (1 - min(0.99, share))
+            cheaper = Model(replace(model.costs, make_s=make_s)).unscaled_rate(model.measured)
+            speedup = min(speedup, cheaper / model.unscaled_rate(model.measured))
+        return min(speedup, self.headroom)
 
     def with_cheaper_handover(self, share: float) -> float:
         """The same for a cost that the consumer feels, however idle the workers are."""

@@ -89,7 +89,12 @@ def memory_growth(case: Case) -> Finding | None:
         f"{worst.who} has grown by {units.size(worst.amount)}, at {units.size(worst.per_s)} a "
         f"second. {outlook}",
         f"bound the cache, or drop what is kept, in the {owner}",
-        {"role": worst.last["role"], "bytes_per_s": per_s, "left_s": left_s},
+        {
+            "role": worst.last["role"],
+            "bytes_per_s": per_s,
+            "left_s": left_s,
+            "grown_bytes": worst.amount,
+        },
     )
 
 

@@ -12,6 +12,7 @@ from dlprof.records import schema
 
 NOTICEABLE = 1.05
 WORTH_NAMING = 0.05  # of the training's time
+MUCH_GROWTH_BYTES = 1e9
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,14 @@ def verdict(case: Case, findings: list[schema.Finding], gain: Gain) -> schema.Ve
     problems = [each for each in findings if each["severity"] != "info" or not case.has_step]
     is_checked = is_rated and case.is_probed and not case.error
     is_explained = (gain.whole_run or 1) < case.usual_headroom
-    is_healthy = is_checked and not problems and is_explained
+    doubt = _doubt(case, findings)
+    is_healthy = is_checked and is_explained and not (problems or doubt)
     message = _speed(case, gain) if is_rated else "The run ended before the loader had a rate."
     if is_healthy:
         message = f"No problem found. {message}"
-    if is_checked and not (is_healthy or findings or case.loss.blind_spot):
+    elif is_checked and is_explained and not problems:
+        message += f" {doubt}"
+    elif is_checked and not (findings or case.loss.blind_spot):
         message += " No single cause stands out."
     least = 0.0 if case.loss.blind_spot else gain.lost
     return {
@@ -57,6 +61,17 @@ def verdict(case: Case, findings: list[schema.Finding], gain: Gain) -> schema.Ve
         "basis": case.loss.basis,
         "headroom": gain.whole_run,
     }
+
+
+def _doubt(case: Case, findings: list[schema.Finding]) -> str | None:
+    """Why a run without a warning still cannot be called sound."""
+    if alarm := case.one(schema.Forecast):
+        return f"An alarm was raised during the run ({alarm['code']}), though not at its end."
+    if any(each["evidence"].get("grown_bytes", 0) >= MUCH_GROWTH_BYTES for each in findings):
+        return "A process has grown by over a gigabyte."
+    if not case.result["steady"]:
+        return "The rate was not steady, so a longer run may show more."
+    return None
 
 
 def _speed(case: Case, gain: Gain) -> str:

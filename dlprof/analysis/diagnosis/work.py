@@ -32,6 +32,9 @@ VIDEO_DECODING = re.compile(
 # Lines that take this share of the time do not merely call the stages.
 UNEXPLAINED = 0.5
 CHEAPER = "make it cheaper, or do it once ahead of training"
+CHANGES_PIXELS = "That changes the pixels slightly"
+# More workers are a remedy of their own, and one that leaves the data as it is.
+BUT_FOR_WORKERS = tuple(code for code in GENERAL if code != "too_few_workers")
 # By the library that a hot line calls.
 HINTS = {
     "h5py|zarr": "a read unpacks whole chunks, so store one sample a chunk, lightly compressed",
@@ -63,9 +66,10 @@ def hot_spot(case: Case) -> Finding | None:
     return case.slowdown(
         case.without(spot.share / 2),
         f"{spot.name} takes {units.percent(spot.share)} of each sample, {time}{spot.detail}.",
-        f"{next(hints, CHEAPER)} (the gain is for halving it)",
+        next(hints, CHEAPER),
         {"name": spot.name, "share": spot.share},
         explains=("cpu_saturated",) if is_the_story else (),
+        ceiling=case.at_best(spot.share),
     )
 
 
@@ -162,10 +166,10 @@ def oversized_source(case: Case) -> Finding | None:
         f"Each sample decodes {units.brief(decoded / kept)} times the pixels that it keeps "
         f"({units.number(decoded / 1e6)} megapixels), and that takes {units.percent(share)} of "
         "its time.",
-        fix,
+        f"{fix}. {CHANGES_PIXELS}",
         {"decoded_pixels": decoded, "kept_pixels": kept, "share": share},
         overrides=case.fast_pipeline,
-        explains=GENERAL,
+        explains=BUT_FOR_WORKERS,
     )
 
 
@@ -188,14 +192,14 @@ def sparse_keyframes(case: Case) -> Finding | None:
         f"Keyframes are {units.brief(spacing)} frames apart, and a seek decodes from the one "
         f"before. A sample keeps {units.count(kept, 'frame')}, in the time of about "
         f"{units.brief(decoded)}.",
-        "re-encode with close keyframes: ffmpeg -i IN -g 8 OUT",
+        f"re-encode with close keyframes (ffmpeg -i IN -g 8 OUT). {CHANGES_PIXELS}",
         {
             "keyframe_spacing": spacing,
             "decoded_frames": decoded,
             "kept_frames": kept,
             "share": share,
         },
-        explains=(*GENERAL, "head_of_line"),
+        explains=(*BUT_FOR_WORKERS, "head_of_line"),
     )
 
 
