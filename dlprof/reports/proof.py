@@ -14,7 +14,7 @@ from dlprof.records import Json, schema
 from dlprof.records.files import drafted
 from dlprof.records.run import Run
 from dlprof.reports import comparison, words
-from dlprof.reports.blocks import Block, Facts, Pictures, Sentence
+from dlprof.reports.blocks import Block, Facts, Pictures, Sentence, Table
 
 PICTURE_FILES = ("sample_a.png", "sample_b.png", "sample_difference.png")
 LARGEST_PICTURE = 1024
@@ -53,6 +53,14 @@ def speed_facts(proof: schema.Proof) -> Iterator[tuple[str, str]]:
             reach = f"gave B {seeming} times A's speed, but cannot tell that from noise"
         budget = f"--budget {math.ceil(proof['needed_s'] / 60)}m"
         yield "Speed", f"undecided: {pairs} of runs {reach}. {budget} would probably settle it."
+
+
+def table(proof: schema.Proof) -> Table:
+    """One pair has shown no noise, and so has no intervals."""
+    whole = comparison.table(proof["figures"])
+    if proof["pairs"] > 1:
+        return whole
+    return Table(whole.headers[:4], [row[:4] for row in whole.rows])
 
 
 def data_facts(proof: schema.Proof) -> Iterator[tuple[str, str]]:
@@ -115,7 +123,7 @@ def as_markdown(run: Run) -> str:
     lines, facts = [], commands(run)
     for proof in run.select(schema.Proof):
         lines += [f"**{words.markdown(proof['message'])}**", ""]
-        lines += comparison.markdown_table(proof["figures"])
+        lines += comparison.markdown_table(proof["figures"]) if proof["pairs"] > 1 else []
         facts += [*speed_facts(proof), *data_facts(proof)]
         facts += [("Note", remark) for remark in proof["remarks"]]
     if run.summary["status"] != "ok":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dlprof.records import schema
 from dlprof.records.run import Run
-from dlprof.reports import comparison, proof
+from dlprof.reports import proof
 from dlprof.reports.blocks import Block, Facts
 from dlprof.reports.section import RunSection
 
@@ -13,7 +13,7 @@ def speed(run: Run) -> Iterator[Block]:
     for found in run.select(schema.Proof):
         yield Facts(proof.commands(run))
         if found["figures"]:
-            yield comparison.table(found["figures"])
+            yield proof.table(found)
         if facts := list(proof.speed_facts(found)):
             yield Facts(facts)
 
