@@ -7,6 +7,7 @@ from itertools import combinations
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case, Finding
 from dlprof.records import group, schema
+from dlprof.wire.recordings import PEEK
 
 # Fewer samples than this can agree by chance.
 MIN_SAMPLES = 8
@@ -14,8 +15,6 @@ MIN_SAMPLES = 8
 DISTINCT = 0.9
 SHARED = 0.75
 OVERRUN = 1.9
-# An epoch with fewer batches was only a peek at the data.
-PEEK = 2
 SHARD = "shard the stream in __iter__ by torch.utils.data.get_worker_info(), and by rank"
 
 

@@ -46,6 +46,7 @@ class SamenessCheck:
     def __init__(self, commands: Commands, plan: Plan) -> None:
         """Runs A, A again, and B."""
         self._commands = commands
+        self._told: set[str] = set()
         first = commands.record("A", plan)
         samples = max(_samples(first.training, rank) for rank in first.training.tapes)
         # With one more, a run that has these still sees its epoch end.
@@ -91,7 +92,10 @@ class SamenessCheck:
         return self._made[key].loaders[name]
 
     def tell(self, line: str) -> None:
-        self._commands.tell(line)
+        """Once, however many loaders it is true of."""
+        if line not in self._told:
+            self._told.add(line)
+            self._commands.tell(line)
 
 
 class _Unknown(Exception):
