@@ -11,8 +11,10 @@ from dlprof.capture.adapters import adapter_for
 from dlprof.capture.adapters.function import BatchFunction
 from dlprof.probes.guard import quietly
 from dlprof.probes.heaps import largest_collection
+from dlprof.probes.places import frame_at, is_library
 from dlprof.probes.search import fields
-from dlprof.probes.sources import hook, reads_batches, shard_count
+from dlprof.probes.source import lines_of, matching, methods
+from dlprof.probes.sources import hook, layers, reads_batches, shard_count
 from dlprof.records import schema
 from dlprof.system.machine import default_start_method
 from dlprof.wire import events
@@ -55,6 +57,8 @@ def describe(loader: Any, dataset: Any = None, is_watched: bool = False) -> sche
     }
     if is_stream and (shards := quietly(shard_count, dataset)):
         description["shards"] = shards
+    if entry := quietly(_entry, dataset):
+        description["dataset_at"] = entry
     if not hands_in_receipts(loader):
         if untold := adapter.cannot_tell(loader):
             description["cannot_tell"] = untold
@@ -88,6 +92,13 @@ def shuffles(loader: Any) -> bool:
     own = fields(loader)
     batches = fields(own.get("batch_sampler"))
     return _shuffles(_first(batches.get("sampler"), own.get("sampler")), is_stream=False)
+
+
+def _entry(dataset: Any) -> schema.Frame | None:
+    name = "__iter__" if isinstance(dataset, IterableDataset) else "__getitem__"
+    codes = (methods(type(layer)).get(name) for layer in layers(dataset))
+    own = (code for code in codes if code and not is_library(code.co_filename))
+    return next((frame_at(code, code.co_firstlineno) for code in own), None)
 
 
 def _first(*choices: Any) -> Any:
@@ -132,8 +143,14 @@ def _shuffles(source: Any, is_stream: bool) -> bool:
     own = fields(source)
     if isinstance(own.get("shuffle"), bool):
         return bool(own["shuffle"])
-    is_seeded = hasattr(type(source), "set_epoch") and (not is_stream or "seed" in own)
+    is_seeded = hasattr(type(source), "set_epoch") and (
+        not is_stream or "seed" in own or _mentions_shuffling(type(source))
+    )
     return is_seeded or bool(re.search("random|shuffl", type(source).__name__, re.IGNORECASE))
+
+
+def _mentions_shuffling(kind: type) -> bool:
+    return bool(quietly(matching, r"shuffle\(|perm\w*\(", lines_of(methods(kind).values())))
 
 
 def _start_method(loader: Any) -> str | None:

@@ -12,6 +12,8 @@ from dlprof.capture.rebatching import Rebatcher
 from dlprof.capture.session import Session
 from dlprof.probes import ownership
 from dlprof.probes.crew import Crew
+from dlprof.probes.guard import quietly
+from dlprof.probes.kept import KeptBatches
 from dlprof.probes.maker import Receipt
 from dlprof.probes.settings import Settings
 from dlprof.probes.sources import hook
@@ -37,6 +39,7 @@ class Meter:
         self._batch_size: int | None = None
         self._passes_batches_on = False  # each batch that the loader yields is one a worker made
         self._describe: Any = None
+        self._kept = KeptBatches()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -114,6 +117,9 @@ class Meter:
 
     def identify(self, batch: Any) -> Identity:
         """All that a row needs of the batch, so that the batch itself need not be kept."""
+        self._kept.countdown -= 1
+        if not self._kept.countdown and (kept := quietly(self._kept.look, batch)):
+            self.send({"event": "kept", "record": kept})
         return self.receipt(batch), self._describe and self._describe(batch)
 
     def write(

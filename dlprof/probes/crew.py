@@ -21,7 +21,7 @@ from dlprof.probes.guard import hide_hooks, safely
 from dlprof.probes.importable import is_importable
 from dlprof.probes.lines import PERIOD_S, REPORT_EVERY_S
 from dlprof.probes.ownership import this_process
-from dlprof.probes.places import describe
+from dlprof.probes.places import describe, describe_paths
 from dlprof.probes.settings import Settings
 from dlprof.probes.threads import Charges, Look, Lookout
 from dlprof.system.procfs import anonymous_bytes, thread_queued
@@ -92,7 +92,7 @@ class Crew:
     def _sample(self) -> None:
         journal, deadline = Journal(self._settings.scratch), time.monotonic() + LONGEST_S
         boundary = Crew.fetch if self._worker is None else _work
-        lookout = Lookout(self._settings, boundary.__code__, names=self._names)
+        lookout = Lookout(self._settings, [boundary.__code__], names=self._names)
         with self._sampling, ExitStack() as undo:
             gil_share = held_share(GIL_S)
             watch_collector(undo)
@@ -134,6 +134,7 @@ class Crew:
             "gil_share": gil_share,
             "stages": sums.stages,
             "lines": describe(sums.places),
+            "paths": describe_paths(sums.paths),
         }
 
 

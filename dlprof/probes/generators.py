@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dlprof.probes.holdings import made_at
 from dlprof.probes.search import children, reachable
 from dlprof.records import schema
 
@@ -24,30 +25,35 @@ class Generators:
             "numpy.random": np.random,
             "torch's global generator": torch.default_generator,
         }
-        for name, generator in generators_near(roots):
+        self._owners: dict[str, type] = {}
+        for name, generator, owner in generators_near(roots):
             if len(self._named) < MAX_GENERATORS and generator not in self._named.values():
-                self._named[name] = generator
+                self._named[name], self._owners[name] = generator, owner
         self._before = {name: _read(each)[0] for name, each in self._named.items()}
 
     def used(self) -> list[schema.GeneratorState]:
         """Those drawn from since: the state they began in, and the stream they are in now."""
         now = {name: _read(each) for name, each in self._named.items()}
-        return [
+        used: list[schema.GeneratorState] = [
             {"name": name, "state": self._before[name], "stream": stream}
             for name, (state, stream) in now.items()
             if state != self._before[name]
         ]
+        for each in used:
+            if frame := made_at(self._owners.get(each["name"]), each["name"].rpartition(".")[2]):
+                each["frame"] = frame
+        return used
 
 
-def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any]]:
-    """With their names. One that has several holders comes several times."""
+def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any, type]]:
+    """With their names and their holders' classes, once for each holder."""
     # Not at import: NumPy's import of `secrets` could run a script's own secrets.py.
     kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
     for holder, _ in reachable(roots):
         for name, child in children(holder):
             if issubclass(type(child), kinds) and type(child) is not random.SystemRandom:
                 owner = "" if type(holder) is FunctionType else f"{type(holder).__name__}."
-                yield f"{owner}{name or 'generator'}", child
+                yield f"{owner}{name or 'generator'}", child, type(holder)
 
 
 def _read(generator: Any) -> tuple[int, int]:

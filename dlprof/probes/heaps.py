@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dlprof.probes.guard import quietly
+from dlprof.probes.holdings import made_at
 from dlprof.probes.search import children, fields, reachable
 from dlprof.records import schema
 
@@ -17,12 +18,17 @@ DEPTH = 4
 
 
 def largest_collection(dataset: Any) -> schema.Collection | None:
-    found = quietly(_weighed, "the dataset", dataset) or []
+    found = [(each, None) for each in quietly(_weighed, "the dataset", dataset) or []]
     for holder, _ in quietly(lambda: list(reachable([dataset]))) or ():
         owner = "" if type(holder) is FunctionType else f"{type(holder).__name__}."
         for name, child in quietly(children, holder) or ():
-            found += quietly(_weighed, owner + name, child) or []
-    return max(found, key=lambda each: each["bytes"], default=None)
+            found += [(each, holder) for each in quietly(_weighed, owner + name, child) or []]
+    if not found:
+        return None
+    largest, holder = max(found, key=lambda each: each[0]["bytes"])
+    if frame := quietly(made_at, type(holder), largest["name"].rpartition(".")[2]):
+        largest["frame"] = frame
+    return largest
 
 
 def _weighed(name: str, value: Any) -> list[schema.Collection]:

@@ -1,6 +1,8 @@
 """The probe in a thread that makes batches: a worker, or the main thread with 0 workers."""
 
+import functools
 import heapq
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -16,12 +18,14 @@ from dlprof.probes.fingerprints import Fingerprinter
 from dlprof.probes.generators import Generators
 from dlprof.probes.gil import switch_interval
 from dlprof.probes.guard import failed, quietly, safely
-from dlprof.probes.lines import LineSampler
+from dlprof.probes.inspector import Inspector
+from dlprof.probes.lines import LineSampler, Starting
 from dlprof.probes.readers import watch_readers
 from dlprof.probes.settings import Settings
 from dlprof.probes.sources import layers, locator
 from dlprof.probes.stages import current
 from dlprof.probes.timing import BatchTimer
+from dlprof.probes.tracer import Tracer
 from dlprof.probes.transforms import Steps
 from dlprof.records import schema
 from dlprof.wire import shared
@@ -34,6 +38,9 @@ TINY_SAMPLE_NS = 30_000
 SLOWEST_KEPT = 5
 # The first samples of this many passes are fingerprinted.
 FINGERPRINTED_PASSES = 3
+TRACED_BATCHES = 3
+# The times of this many samples are told, in lots, to show how uneven they are.
+TIMES_TOLD, TIMES_A_LOT = 1024, 32
 
 _watching_libraries = threading.Lock()
 
@@ -54,6 +61,12 @@ class Receipt:
 def uncollated(sample: Any) -> Any:
     """A collate_fn for measuring samples alone, which is no stage."""
     return sample
+
+
+def _innermost(dataset: Any) -> Any:
+    """Inside torch's wrappers."""
+    own = (each for each in layers(dataset) if not type(each).__module__.startswith("torch."))
+    return next(own, dataset)
 
 
 class Pass:
@@ -83,6 +96,11 @@ class Maker:
         self._cells = self._slot.cells
         self._timer = BatchTimer(self._journal, settings.loader)
         self._sampler: LineSampler | None = None
+        self._tracer: Tracer | None = None  # only while a batch is being made
+        self._inspector = Inspector(self._journal, settings.loader, worker)
+        self.starting: Starting | None = None
+        self._times: list[int] = []
+        self._times_told = self._times_before = self._burst_batches = 0
         self._slowest = [0] * SLOWEST_KEPT
         self._batches = self._samples = self._passes = 0
         self._is_tiny = self._is_timed = self._is_sampled = False
@@ -103,13 +121,13 @@ class Maker:
             except Exception as error:
                 failed(error)
             batch = fetch(index)
-            if self._is_timed or self._is_sampled:
+            if self._is_timed or self._is_sampled or self._tracer or self.starting:
                 self._switch_off()
         except BaseException as error:
             self._switch_off()
             if not isinstance(error, StopIteration):
                 safely(self._report_fault, error)
-            self._pass, self._cells[DOING] = None, IDLE
+            self._pass, self._tracer, self._cells[DOING] = None, None, IDLE
             raise
         self._cells[DOING] = IDLE
         try:
@@ -117,7 +135,7 @@ class Maker:
         except Exception as error:
             failed(error)
         finally:
-            self._pass = None
+            self._pass = self._tracer = None
         return batch, receipt
 
     def each(self, indices: Sequence[Any]) -> Iterator[Any]:
@@ -142,6 +160,7 @@ class Maker:
                 if took > self._slowest[0]:
                     self._report_slow(took, index)
                 self._samples += 1
+                self._times.append(took)
                 if fingerprinter:
                     fingerprinter.files.append(current.file)
             except Exception as error:
@@ -208,6 +227,12 @@ class Maker:
         self._journal.close()
 
     def _switch_off(self) -> None:
+        if tracer := self._tracer:
+            tracer.is_on = False
+            if sys.gettrace() is tracer:
+                sys.settrace(None)
+        if self.starting:
+            self.starting.is_over, self.starting = True, None
         if self._timer.hears_calls:
             self._timer.calls.switch_off()
         current.stopwatch = None
@@ -217,14 +242,21 @@ class Maker:
         self._is_timed = self._is_sampled = False
         self._collated, has_probes = NONE, self._settings.probes
         self._cells[TICKS] += 1
+        if has_probes and not self._batches:
+            self._begin_first_batch()
         if has_probes and self._pass.batches < 2:
             self._look_around(self._pass)
         self._making = perf_counter_ns()
         if has_probes and self._board[shared.SAMPLING] == self._settings.loader + 1:
-            self._sample_lines()
+            self._join_burst()
         elif has_probes and self._timer.is_due:
             self._is_timed = True
             self._timer.start(self._pass.steps)
+
+    def _begin_first_batch(self) -> None:
+        self._inspector.before_first_batch([self._pass.dataset, self._pass.collate])
+        if self._worker == 0 and not self.starting:
+            self.starting = Starting(self._settings, "start", [Maker.make.__code__])
 
     def _look_around(self, current_pass: Pass) -> None:
         """Before a pass, and again after the very first batch, which imports and builds things."""
@@ -257,34 +289,42 @@ class Maker:
             self._timer.report(batch, abs(self._collated))
         if current_pass.fingerprinter or self._generators:
             self._report_identity(index)
+        if self._tracer:
+            samples = abs(self._collated)
+            self._journal.send(self._tracer.report(self._settings.loader, samples))
+        if self._times:
+            self._report_times()
+        if self._settings.probes:
+            self._inspector.after_batch(current_pass.dataset, current_pass.collate)
         return receipt
 
-    def _sample_lines(self) -> None:
-        self._timer.effort.begin_cycle()  # the sampler's own work is no part of it
-        if self._batches:
-            self._is_sampled = True
-            switch_interval.shorten()
-            if self._sampler and self._sampler.is_alive():
-                self._sampler.thread_id = threading.get_ident()
-            else:
-                self._start_sampler()
+    def _join_burst(self) -> None:
+        """Its first batches are sampled and traced by turns, and the rest are sampled."""
+        self._timer.effort.begin_cycle()  # the burst's own work is no part of it
+        if not self._batches:
+            return
+        nth = self._burst_batches = self._burst_batches + 1
+        cells, dataset = self._cells, _innermost(self._pass.dataset)
+        if nth == 1 and self._worker == 0:
+            self._inspector.locate_transforms([self._pass.dataset, self._pass.collate])
+            self._making = perf_counter_ns()
+        if nth % 2 == 0 and nth <= 2 * TRACED_BATCHES:
+            self._tracer = Tracer(dataset, functools.partial(cells.__getitem__, TICKS))
+            self._tracer.start()
+            return
+        self._is_sampled = True
+        switch_interval.shorten()
+        self._sampler = self._sampler or LineSampler(
+            self._settings,
+            [Maker.make.__code__],
+            dataset,
+            is_wanted=self._is_sampling,
+            is_busy=lambda: cells[DOING] != IDLE and self._is_sampled,
+        )
+        self._sampler.follow_this_thread()
 
     def _is_sampling(self) -> bool:
         return bool(self._board[shared.SAMPLING] == self._settings.loader + 1)
-
-    def _start_sampler(self) -> None:
-        cells, dataset = self._cells, self._pass.dataset
-        self._sampler = LineSampler(
-            self._settings,
-            boundary=Maker.make.__code__,
-            dataset=next(
-                (d for d in layers(dataset) if not type(d).__module__.startswith("torch.")),
-                dataset,
-            ),
-            is_wanted=self._is_sampling,
-            is_busy=lambda: cells[DOING] != IDLE,
-        )
-        self._sampler.start()
 
     def _report_identity(self, index: Any) -> None:
         """A generator or a sample of an unknown make only goes unchecked."""
@@ -325,6 +365,17 @@ class Maker:
             {"event": "slow_sample", "loader": self._settings.loader, "sample": sample}
         )
 
+    def _report_times(self) -> None:
+        is_usual = self._batches > 1 and not self._tracer
+        if not (is_usual and self._settings.probes and self._times_told < TIMES_TOLD):
+            del self._times[self._times_before :]
+        if len(self._times) >= TIMES_A_LOT:
+            times, self._times = self._times, []
+            self._times_told += len(times)
+            loader = self._settings.loader
+            self._journal.send({"event": "sample_times", "loader": loader, "took": times})
+        self._times_before = len(self._times)
+
     def _report_fault(self, error: BaseException) -> None:
         if current.file and self._cells[DOING] == SAMPLE and self._settings.probes:
             self._slot.show_file(current.file)
@@ -332,3 +383,4 @@ class Maker:
         doing = str(activity) if activity.doing else "making a batch"
         raised = tracebacks.describe(error)
         self._journal.send({"event": "fault", "worker": self._worker, "activity": doing, **raised})
+        self._inspector.after_batch(self._pass.dataset, self._pass.collate)

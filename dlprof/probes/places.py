@@ -7,12 +7,14 @@ import site
 import sys
 import sysconfig
 from collections import defaultdict
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 from dlprof.probes.collector import without_collecting
 from dlprof.probes.guard import PACKAGE
+from dlprof.records import schema
 from dlprof.wire import events
 
 OURS, LIBRARY, DATASET_PACKAGE, USER = range(4)
@@ -21,10 +23,12 @@ OURS, LIBRARY, DATASET_PACKAGE, USER = range(4)
 GO_BETWEENS = ("_wrapped_call_impl", "_call_impl", "wrapper", "decorate_context")
 
 COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
+INLINE = (*COMPREHENSIONS, "<genexpr>")  # a call path gives their time to the line around them
 CLOUDPICKLED = "<dynamic-code>"  # the file of a function that came to a worker by value
 LIBRARIES = (f"{PACKAGE}{os.sep}", sysconfig.get_path("stdlib"), "<frozen")
 
 Place = tuple[CodeType, int, int, str | None]  # code, line, instruction, Python callee
+CallPath = tuple[tuple[Place, ...], str | None]  # outermost first, and the innermost function
 
 
 def stack_of(frame: FrameType | None) -> list[FrameType]:
@@ -59,7 +63,20 @@ class Places:
         callees = frames[: frames.index(chosen)]
         callee = next((name for inner in reversed(callees) if (name := name_of(inner))), None)
         line = chosen.f_lineno or chosen.f_code.co_firstlineno
-        return self._with_its_file(chosen), line, chosen.f_lasti, callee
+        return self.with_its_file(chosen), line, chosen.f_lasti, callee
+
+    def path(self, frames: list[FrameType]) -> CallPath:
+        """The frames of the user's code and of the dataset's package, else the outermost."""
+        frames = [frame for frame in frames if frame.f_code.co_name not in INLINE] or frames
+        places: list[Place] = []
+        callee = None
+        for frame in frames:
+            if self.origin(frame) > LIBRARY or (frame is frames[-1] and not places):
+                line = frame.f_lineno or frame.f_code.co_firstlineno
+                places.append((self.with_its_file(frame), line, frame.f_lasti, callee))
+            callee = name_of(frame) or callee
+        inside = name_of(frames[0]) if self.origin(frames[0]) == LIBRARY else None
+        return tuple(reversed(places)), inside
 
     def origin(self, frame: FrameType) -> int:
         file = _file_of(frame)
@@ -67,7 +84,7 @@ class Places:
             self._origins[file] = self._classify(file)
         return self._origins[file]
 
-    def _with_its_file(self, frame: FrameType) -> CodeType:
+    def with_its_file(self, frame: FrameType) -> CodeType:
         code = frame.f_code
         if code.co_filename == CLOUDPICKLED and code not in self._renamed:
             self._renamed[code] = code.replace(co_filename=_file_of(frame))
@@ -137,6 +154,22 @@ def describe(places: dict[Place, float]) -> list[events.SampledLine]:
     return [(*place, spent) for place, spent in seconds.items()]
 
 
+def describe_paths(paths: dict[CallPath, float]) -> list[events.SampledPath]:
+    def described(code: CodeType, line: int, instruction: int, callee: str | None) -> schema.Frame:
+        return frame_at(code, line, callee or native_callee(code, instruction))
+
+    return [
+        ([described(*place) for place in places], inside, seconds)
+        for (places, inside), seconds in paths.items()
+    ]
+
+
+def frame_at(code: CodeType, line: int, calls: str | None = None) -> schema.Frame:
+    file, function = code.co_filename, code.co_name
+    source = linecache.getline(file, line).strip()[:200]
+    return {"file": file, "line": line, "function": function, "source": source, "calls": calls}
+
+
 def called_at(code: CodeType, instruction: int) -> str | None:
     """The text of the call that is running, with its arguments, if it is on one line."""
     positions: Any = getattr(code, "co_positions", tuple)()  # from Python 3.11
@@ -149,6 +182,7 @@ def called_at(code: CodeType, instruction: int) -> str | None:
     return text if text.endswith(")") else None
 
 
+@lru_cache(maxsize=4096)
 def native_callee(code: CodeType, instruction: int) -> str | None:
     """A native call has no frame, so its name is read from the running expression's text."""
     text, depth = called_at(code, instruction) or "", 0

@@ -47,16 +47,21 @@ class Weight(NamedTuple):
     bytes: int  # that handing the batch over moves
     storages: int
     shared_bytes: int  # the part that goes through shared memory
+    unused_bytes: int  # the part that is moved only because tensors are views of it
 
 
 def weigh(batch: Any) -> Weight:
     storages: dict[int, int] = {}
+    unused: dict[int, int] = {}
     pickled = 0
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor):
             if leaf.layout is torch.strided:
                 storage = leaf.untyped_storage()
-                storages[storage.data_ptr()] = storage.nbytes()
+                address, size = storage.data_ptr(), storage.nbytes()
+                storages[address] = size
+                if not storage.is_shared():  # else only its name is sent
+                    unused[address] = max(0, unused.get(address, size) - leaf.nbytes)
         elif isinstance(leaf, np.ndarray):
             pickled += leaf.nbytes
         elif isinstance(leaf, str | bytes):
@@ -64,7 +69,7 @@ def weigh(batch: Any) -> Weight:
         elif isinstance(leaf, int | float):
             pickled += 8
     shared = sum(storages.values())
-    return Weight(pickled + shared, len(storages), shared)
+    return Weight(pickled + shared, len(storages), shared, sum(unused.values()))
 
 
 class Pictures(NamedTuple):

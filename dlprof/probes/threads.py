@@ -4,8 +4,7 @@ import re
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Collection, Sequence
 from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from dlprof.probes.ownership import is_owned, this_process
 from dlprof.probes.places import (
     COMPREHENSIONS,
     USER,
+    CallPath,
     Place,
     Places,
     name_of,
@@ -44,6 +44,7 @@ CONTAINERS = ("Compose", "Transform", "MapTransform", "BasicTransform")
 class Sighting(NamedTuple):
     thread: threading.Thread
     place: Place
+    path: CallPath
     stage: str
     is_blocked: bool
     is_in_users_code: bool
@@ -56,16 +57,18 @@ class Look(NamedTuple):
 
 
 class Charges:
-    """Sampled seconds, by place, by stage and by thread."""
+    """Sampled seconds, by place, by path, by stage and by thread."""
 
     def __init__(self) -> None:
         self.places: dict[Place, float] = defaultdict(float)
+        self.paths: dict[CallPath, float] = defaultdict(float)
         self.threads: dict[threading.Thread, float] = defaultdict(float)
         self._walls: dict[str, float] = defaultdict(float)
         self._cpus: dict[str, float] = {}
 
     def add(self, seen: Sighting, seconds: float, share: float = 1.0) -> None:
         self.places[seen.place] += seconds * share
+        self.paths[seen.path] += seconds * share
         self.threads[seen.thread] += seconds * share
         self._walls[seen.stage] += seconds * share
         if seen.cpu_s is not None:
@@ -78,12 +81,17 @@ class Charges:
 
 class Lookout:
     def __init__(
-        self, settings: Settings, boundary: CodeType, dataset: Any = None, names: Sequence[str] = ()
+        self,
+        settings: Settings,
+        boundaries: Collection[CodeType],
+        dataset: Any = None,
+        names: Sequence[str] = (),
     ) -> None:
-        """Frames from `boundary` outwards are not the loader's. Threads with one of the `names` in
+        """Frames from a boundary outwards are not the loader's. Threads with one of the `names` in
         their own are, whoever started them."""
-        self._settings, self._boundary, self._names = settings, boundary, names
-        self._skips_makers = boundary.co_filename != MAKER
+        self._settings, self._names = settings, names
+        self._boundaries = set(map(id, boundaries))  # a code object is slow to hash
+        self._skips_makers = all(code.co_filename != MAKER for code in boundaries)
         self._places = Places(dataset)
         self._cpu: dict[int | None, int | None] = {}  # by native id, at the last look
 
@@ -123,7 +131,7 @@ class Lookout:
 
     def _inside(self, stack: list[FrameType]) -> list[FrameType]:
         """Nothing, where a maker further in has that work to sample."""
-        inside = list(takewhile(lambda frame: frame.f_code is not self._boundary, stack))
+        inside = list(takewhile(lambda frame: id(frame.f_code) not in self._boundaries, stack))
         is_taken = self._skips_makers and any(f.f_code.co_filename == MAKER for f in inside)
         return [] if is_taken else inside
 
@@ -156,6 +164,7 @@ class Lookout:
         return Sighting(
             thread,
             self._places.place(_without_plumbing(own)),
+            self._places.path(_without_plumbing(own)),
             self._stage(own[:-1] if is_fetcher else own),  # its outermost frame is the loader
             _is_blocked(own[0]),
             any(self._places.origin(frame) == USER for frame in own),
@@ -206,7 +215,4 @@ def _is_blocked(leaf: FrameType) -> bool:
 
 
 def _called_natively(leaf: FrameType) -> str:
-    return _native_callee(leaf.f_code, leaf.f_lasti) or ""
-
-
-_native_callee = lru_cache(maxsize=4096)(native_callee)
+    return native_callee(leaf.f_code, leaf.f_lasti) or ""

@@ -133,6 +133,7 @@ def _weights(batch: Any) -> events.Amounts:
         "bytes": weight.bytes,
         "storages": weight.storages,
         "shared_bytes": weight.shared_bytes,
+        "unused_bytes": weight.unused_bytes,
         "frames": images.frames,
         "pixels": images.pixels,
         "float_bytes": images.float_bytes,

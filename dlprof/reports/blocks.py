@@ -108,6 +108,7 @@ class Finding(NamedTuple):
     weight: str
     message: str
     fix: str
+    path: Sequence[str] = ()  # the lines that lead to it, outermost first
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from dlprof.reports.blocks import (
 from dlprof.reports.console import text
 from dlprof.reports.contents import Chapter
 
-FINDINGS_SHOWN = 6
+FINDINGS_SHOWN, PATH_SHOWN = 6, 4
 STYLES: dict[Tone, str] = {
     "plain": "",
     "strong": "bold",
@@ -148,6 +148,8 @@ def _findings(block: Findings) -> RenderableType:
         code = text(finding.code, SEVERITY_STYLES[finding.severity])
         grid.add_row(f"{number}.", Text.assemble(code, text(f"  {finding.weight}", "dim")))
         grid.add_row("", text(finding.message))
+        for line in finding.path[-PATH_SHOWN:]:
+            grid.add_row("", text(f"  {line}", "dim"))
         grid.add_row("", Text.assemble(text("Fix: ", "bold"), text(finding.fix, "green")))
     if others := block.findings[FINDINGS_SHOWN:]:
         grid.add_row("", text("Also: " + ", ".join(each.code for each in others)))

@@ -18,6 +18,10 @@ def anonymous_bytes(pid: int) -> int | None:
     return (resident - backed) * os.sysconf("SC_PAGE_SIZE") if resident else None
 
 
+def own_anonymous_bytes() -> int | None:
+    return anonymous_bytes(os.getpid())
+
+
 def running_threads(pid: int) -> int | None:
     """Those that are on a core, or waiting for one, at this moment."""
     try:

@@ -1,5 +1,6 @@
 """What a reader returned: making it resident, and checking it against the file."""
 
+import math
 import pickle
 import re
 import zlib
@@ -68,6 +69,14 @@ def file_digests(path: Path, kind: str) -> Digests:
         size = path.stat().st_size
         return {"": ("uint8", (size,), _checksum(path, 0, size))}
     return {e.name: (e.dtype, e.shape, _checksum(path, e.start, e.end)) for e in read_header(path)}
+
+
+def size_of(found: Digests) -> int:
+    """Of the tensors' own elements. A type that torch has no name for counts as its widest."""
+    return sum(
+        math.prod(shape) * getattr(torch, dtype, torch.complex128).itemsize
+        for dtype, shape, _ in found.values()
+    )
 
 
 def _load_safely(path: Path) -> Any:

@@ -37,6 +37,8 @@ UNMEASURED = schema.LoadTimes(
 )
 # A cold cache holds at most this share of the file, and a warm one lacks at most this share.
 CACHE_SLACK = 0.05
+# A file's header and its other objects may take this much.
+SLACK_BYTES = 1 << 20
 
 
 @dataclass
@@ -201,7 +203,16 @@ class _Contest:
     def _digests(self, file: Path, kind: str) -> contents.Digests:
         if (file, kind) not in self._expected:
             self._expected[file, kind] = contents.file_digests(file, kind)
+            self._note_slack(file, contents.size_of(self._expected[file, kind]))
         return self._expected[file, kind]
+
+    def _note_slack(self, file: Path, used: int) -> None:
+        if used and (size := file.stat().st_size) >= max(2 * used, used + SLACK_BYTES):
+            message = (
+                f"{file.name} is {units.size(size)}, but its tensors are only {units.size(used)}. "
+                "A view is saved with its whole storage, so save tensor.clone()."
+            )
+            self.trial.session.record({"kind": "note", "code": "file_slack", "message": message})
 
 
 def _set_cache(files: list[Path], wanted: str) -> str:

@@ -11,7 +11,7 @@ from typing_extensions import NotRequired, TypedDict, TypeIs
 from dlprof.records import Json, Record, schema
 
 # Raise it with any change here. Two machines of one job may have different releases.
-VERSION = 3
+VERSION = 4
 
 
 class Stamped(TypedDict, total=False):
@@ -211,6 +211,7 @@ class Amounts(TypedDict, total=False):
     bytes: int
     storages: int
     shared_bytes: int
+    unused_bytes: int
     float_bytes: int
     pixels: int
     frames: int
@@ -241,12 +242,71 @@ SampledLine = tuple[str, int, str, str, str | None, float]
 SampledStage = tuple[str, float, float | None]
 
 
+# The lines that led to a cost, the library function that it was inside, and seconds.
+SampledPath = tuple[list[schema.Frame], str | None, float]
+
+
 class Lines(OfLoader):
-    """Of a maker. `helped` is the part that it spent waiting for other threads, by their stages."""
+    """Of one thread. `helped` is the part that it spent waiting for others, by their stages."""
 
     event: Literal["lines"]
+    work: schema.Work
     lines: Sequence[SampledLine]
+    paths: Sequence[SampledPath]
     helped: Sequence[SampledStage]
+
+
+class TracedCounts(TypedDict):
+    """Sums for a line or a call. The checksums are of its result, and of a set-up's arguments."""
+
+    frames: list[schema.Frame]
+    call: str | None
+    runs: int
+    read: float
+    made: float
+    storage: int
+    results: list[int | None]
+    setups: list[int | None]
+    least_bytes: int
+    returns: bool
+
+
+class Traced(OfLoader):
+    """One batch, or its first samples."""
+
+    event: Literal["traced"]
+    samples: int
+    lines: Sequence[TracedCounts]
+
+
+class SampleTimes(OfLoader):
+    event: Literal["sample_times"]
+    took: Sequence[int]
+
+
+class SamplerStarted(OfLoader):
+    event: Literal["sampler_started"]
+    took: int
+    bytes: int | None
+    frame: schema.Frame | None
+
+
+class Drawn(OfLoader):
+    """The indices of `n` batches."""
+
+    event: Literal["drawn"]
+    took: int
+    n: int
+
+
+class Clues(OfLoader):
+    event: Literal["clues"]
+    all: Sequence[schema.Clue]
+
+
+class Kept(OfLoader):
+    event: Literal["kept"]
+    record: schema.Kept
 
 
 class HasCrew(OfLoader):
@@ -271,6 +331,7 @@ class Sampled(OfLoader):
     gil_share: float
     stages: Sequence[SampledStage]
     lines: Sequence[SampledLine]
+    paths: Sequence[SampledPath]
 
 
 class LoopLines(OfLoader):
@@ -344,7 +405,7 @@ FromLoop = (
 )
 FromProbe = (
     Stages | Sent | SlowSample | Lines | HasCrew | Sampled | LoopLines | Pickle | Generators
-    | Fingerprints
+    | Fingerprints | Traced | SampleTimes | SamplerStarted | Drawn | Clues | Kept
 )
 Event = (
     FromLoop | FromProbe

@@ -8,13 +8,16 @@ from dlprof import units
 from dlprof.analysis.diagnosis import (
     capacity,
     data,
+    growth,
     handover,
     hangs,
     loop,
     parallel,
     ranks,
     resources,
+    sampler,
     startup,
+    waste,
     work,
 )
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, Rule
@@ -30,31 +33,38 @@ SEVERITIES = get_args(schema.Severity)
 FORECASTS: tuple[Rule, ...] = (
     hangs.worker_hang,
     resources.shm_shortage,
-    resources.descriptor_growth,
-    resources.memory_growth,
+    growth.kept_batches,
+    growth.descriptor_growth,
+    growth.memory_growth,
 )
 # These look at processes, which a watched script's loaders share.
 PER_COMMAND: tuple[Rule, ...] = (
-    resources.descriptor_growth,
-    resources.memory_growth,
+    growth.descriptor_growth,
+    growth.memory_growth,
     resources.copy_on_access,
 )
 # Of two findings that cost the same, the earlier comes first.
 RULES: tuple[Rule, ...] = (
     *FORECASTS,
+    data.shared_offset,
+    data.stale_epoch,
     data.duplicate_samples,
     data.repeated_randomness,
     data.same_order,
     ranks.uneven_ranks,
     resources.copy_on_access,
+    sampler.slow_sampler,
     startup.large_pickle,
+    startup.slow_start,
     startup.worker_restart,
     ranks.rank_straggler,
     loop.work_in_loop,
     parallel.idle_workers,
     parallel.gil_bound,
     capacity.narrow_affinity,
+    waste.repeated_work,
     work.gc_pauses,
+    handover.view_handover,
     handover.many_tensors,
     handover.slow_pinning,
     capacity.thread_oversubscription,
@@ -63,6 +73,7 @@ RULES: tuple[Rule, ...] = (
     work.tiny_samples,
     work.sparse_keyframes,
     work.oversized_source,
+    waste.wasted_reads,
     handover.wide_dtype,
     capacity.io_bound,
     capacity.too_few_workers,
@@ -103,7 +114,7 @@ def findings(case: Case, rules: Iterable[Rule]) -> list[schema.Finding]:
         for symptom in cause.explains if cause else ():
             if cause and symptom != code and symptom in found and _outweighs(cause, found[symptom]):
                 del found[symptom]
-    ranked = sorted(found.items(), key=lambda item: _importance(item[1]))
+    ranked = sorted(found.items(), key=lambda item: _rank(item[1], found))
     return [_record(case, code, finding) for code, finding in ranked]
 
 
@@ -130,6 +141,11 @@ def _outweighs(cause: Finding, symptom: Finding) -> bool:
     return cause.severity != "info" or symptom.severity == "info" or not symptom.speedup
 
 
+def _rank(finding: Finding, found: dict[str, Finding]) -> tuple[int, float]:
+    later = (found[code] for code in finding.precedes if code in found)
+    return min(_importance(each) for each in (finding, *later) if each.severity == finding.severity)
+
+
 def _importance(finding: Finding) -> tuple[int, float]:
     """What is not about speed comes first. Speed-ups within a twentieth are the same."""
     cost = 1 - 1 / finding.speedup if finding.speedup else 2.0
@@ -149,14 +165,21 @@ def _minor_findings(case: Case, first: Case) -> list[schema.Finding]:
 
 
 def _record(case: Case, code: str, finding: Finding) -> schema.Finding:
-    return {
+    spot, message = finding.spot, finding.message
+    if spot and spot.location not in message:
+        message += f" See {spot.place}."
+    record: schema.Finding = {
         "kind": "finding",
         "loader": case.loader["loader"],
         "code": code,
         "severity": finding.severity,
-        "message": finding.message,
+        "message": message,
         "fix": finding.fix,
         "overrides": [f"{key}={units.setting(value)}" for key, value in finding.overrides.items()],
         "speedup": highest([finding.speedup, finding.ceiling]),
         "evidence": finding.evidence,
+        "location": spot.location if spot else None,
     }
+    if spot and len(spot.path) > 1:
+        record["path"] = list(spot.path)
+    return record

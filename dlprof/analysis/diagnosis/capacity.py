@@ -12,9 +12,9 @@ from dlprof.analysis.diagnosis.case import (
     Case,
     Finding,
     doing,
-    place,
 )
 from dlprof.analysis.diagnosis.parallel import is_gil_bound
+from dlprof.analysis.diagnosis.spots import where_built
 from dlprof.records import highest, known, measured, ratio, schema
 
 BUSY_CORES = 0.85
@@ -36,9 +36,11 @@ READING = re.compile(
     r"read|recv|open|load|fetch|request|socket|http|s3|stor(e|age)|bucket|mmap|memmap|disk|nfs|\bio\b",
     re.IGNORECASE,
 )
+CONNECTING = re.compile(r"requests\.api\.|urlopen|\.connect\b|handshake")
 LOCKING = re.compile(r"(?<![bc])lock|acquire|semaphore|mutex", re.IGNORECASE)
 BARE_WITH = re.compile(r"with [\w.]+:")  # entering an object that already exists
 LOCKED = 0.2
+WORTH_NAMING = 0.25
 GENERAL = ("too_few_workers", "cpu_saturated", "hot_spot", "io_bound")
 
 
@@ -63,6 +65,7 @@ def too_few_workers(case: Case) -> Finding | None:
         _with_workers(case, count),
         {"workers": case.workers, "busy_share": case.busy_share, "idle_cores": idle},
         overrides=case.overrides(num_workers=count),
+        spot=where_built(case),
     )
 
 
@@ -90,10 +93,13 @@ def io_bound(case: Case) -> Finding | None:
     is_shown = bool(stored) or is_reading or is_named
     if off_cpu < OFF_CPU or not is_shown or _is_locked(case) or not _is_starved(case):
         return None
-    where = f", mostly at {place(line)}" if line else ""
+    spot = case.paths.costliest()
+    where = f", mostly at {spot.place}" if spot else ""
     amount = f" Each sample reads {units.size(size)}." if is_reading else ""
     count, speedup = _more_workers(case) or (None, case.without(off_cpu / 2))
     closer = "move the files to a local disk, or pack small ones into shards"
+    if spot and CONNECTING.search(spot.words):
+        closer = "keep one connection open in each worker, as a requests.Session does"
     return case.slowdown(
         speedup,
         f"{units.percent(off_cpu)} of each sample is spent waiting, off the CPU{where}.{amount}",
@@ -102,6 +108,7 @@ def io_bound(case: Case) -> Finding | None:
         overrides=case.overrides(num_workers=count) if count else {},
         explains=GENERAL,
         ceiling=None if count else case.at_best(off_cpu),
+        spot=spot,
     )
 
 
@@ -122,14 +129,19 @@ def cpu_saturated(case: Case) -> Finding | None:
         state = f"The CPU quota of {cores} ran out in {units.percent(throttled)} of its periods"
     elif (others := case.cores_of_others or 0.0) > case.cores / 4:
         state = f"No core is free, and other programs take {units.brief(others)} of the {cores}"
+    spot = case.paths.costliest()
+    spot = spot if spot and spot.share >= WORTH_NAMING else None
+    most = f" {spot.place} takes the most, {units.percent(spot.share)}." if spot else ""
     return case.slowdown(
         case.without(0.5),
-        f"{state}, at {units.seconds(cpu_s)} of CPU a sample, so more workers cannot help.",
+        f"{state}, at {units.seconds(cpu_s)} of CPU a sample, so more workers cannot help."
+        f"{case.unevenness}{most}",
         fix,
         {"busy_cores": busy, "queued_share": queued, "throttled_share": throttled, "cpu_s": cpu_s},
         overrides=case.fast_pipeline,
         explains=("too_few_workers",),
         ceiling=case.at_best(1),
+        spot=spot,
     )
 
 
@@ -157,6 +169,7 @@ def thread_oversubscription(case: Case) -> Finding | None:
             "threads": max(p["threads"] for p in readings),
             "cores": case.cores,
         },
+        spot=case.paths.costliest(),
         explains=GENERAL,
     )
 
@@ -208,6 +221,7 @@ def head_of_line(case: Case) -> Finding | None:
             "indices": [s["index"] for s in samples],
         },
         overrides=case.overrides(in_order=False),
+        spot=spot if (spot := case.paths.costliest()) and spot.share >= WORTH_NAMING else None,
         explains=GENERAL,
     )
 

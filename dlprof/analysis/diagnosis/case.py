@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from dlprof import units
+from dlprof.analysis.diagnosis.spots import WAYS_IN, Paths, Spot
 from dlprof.analysis.loss import Loss, loss_of
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import Model
@@ -23,6 +24,8 @@ BUSY_WORKERS = 0.65
 NEVER_IDLE = 0.9
 # A shorter step is only the loop's own overhead.
 SHORTEST_STEP_S = 200e-6
+# Samples are uneven once the slowest fifth of them take this share of the time.
+UNEVEN = 0.6
 FAST = "dataset.pipeline=fast"
 
 
@@ -36,6 +39,8 @@ class Finding:
     overrides: dict[str, Any] = field(default_factory=dict)
     explains: tuple[str, ...] = ()  # the codes that are only its symptoms
     ceiling: float | None = None  # if all of the cost went, where a usual fix removes only part
+    precedes: tuple[str, ...] = ()  # remedies that stay, but after this cause
+    spot: Spot | None = None  # the line to change
 
 
 Rule = Callable[["Case"], Finding | None]
@@ -137,6 +142,28 @@ class Case(View):
             return measured(self.handover["receive_s"])
         return self.handover["receive_s"] or 0.0
 
+    @cached_property
+    def paths(self) -> Paths:
+        return Paths(self)
+
+    @property
+    def returning_line(self) -> Spot | None:
+        """Of a collate_fn that the user wrote, and else of the dataset."""
+        lines = [each for each in self.select(schema.TracedLine) if each["returns"]]
+        last = min(lines, key=lambda each: each["frames"][0]["function"] in WAYS_IN, default=None)
+        return Spot(last["frames"][0]) if last else None
+
+    def clues(self, remark: schema.Remark) -> list[schema.Clue]:
+        return [each for each in self.select(schema.Clue) if each["remark"] == remark]
+
+    @property
+    def unevenness(self) -> str:
+        """A sentence to follow a mean cost, where that would mislead."""
+        share = self.effort.get("slowest_fifth_share", 0.0)
+        if share < UNEVEN + self.queued_share:  # a wait for a core falls on single samples too
+            return ""
+        return f" That is a mean: a fifth of the samples take {units.percent(share)} of the time."
+
     def stage_share(self, name: str) -> float:
         return sum(s["inclusive_share"] for s in self.select(schema.Stage) if s["name"] == name)
 
@@ -210,7 +237,7 @@ class Case(View):
         return {key: value for key, value in keys.items() if self.is_settable(key)}
 
 
-def place(line: schema.Line) -> str:
+def place(line: schema.Frame) -> str:
     return f"{units.short_path(line['file'])}:{line['line']} in {line['function']}"
 
 

@@ -6,6 +6,7 @@ from itertools import combinations
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case, Finding
+from dlprof.analysis.diagnosis.spots import at, where_built
 from dlprof.records import group, schema
 from dlprof.wire.recordings import PEEK
 
@@ -16,6 +17,38 @@ DISTINCT = 0.9
 SHARED = 0.75
 OVERRUN = 1.9
 SHARD = "shard the stream in __iter__ by torch.utils.data.get_worker_info(), and by rank"
+
+
+def shared_offset(case: Case) -> Finding | None:
+    if not (clues := case.clues("shared_offset")):
+        return None
+    name, file = clues[0]["name"], clues[0]["detail"]
+    return Finding(
+        "critical",
+        f"{name} had {units.short_path(file)} open before the workers were forked, so they share "
+        "one position in it. Each moves it under the others, who then read the wrong bytes.",
+        "open it on its first use in each worker, or read with os.pread",
+        {"name": name, "file": file},
+        explains=("duplicate_samples",),
+        spot=at(clues[0]["frame"]),
+    )
+
+
+def stale_epoch(case: Case) -> Finding | None:
+    if not (clues := case.clues("stale")):
+        return None
+    name, change = clues[0]["name"], clues[0]["detail"]
+    repeats = " So each epoch has the same order." if same_order(case) else ""
+    return Finding(
+        "critical",
+        f"{name} was changed {f'{change} ' if change else ''}between epochs, but persistent "
+        f"workers keep the copy that they began with.{repeats}",
+        "keep it in shared memory (a tensor's share_memory_(), or multiprocessing.Value), or use "
+        + case.typed(persistent_workers=False),
+        {"name": name},
+        explains=("same_order",),
+        spot=at(clues[0]["frame"]) or where_built(case),
+    )
 
 
 def duplicate_samples(case: Case) -> Finding | None:
@@ -44,7 +77,9 @@ def duplicate_samples(case: Case) -> Finding | None:
             "ranks": [first["rank"], second["rank"]],
             "workers": [first["worker"], second["worker"]],
         }
-        return Finding("critical", message, fix, evidence, explains=("repeated_randomness",))
+        spot = at(case.loader.get("dataset_at")) if is_stream else where_built(case)
+        explains = ("repeated_randomness",)
+        return Finding("critical", message, fix, evidence, explains=explains, spot=spot)
     length = case.loader["dataset_length"]
     seen = max((epoch["samples"] for epoch in case.select(schema.Epoch)), default=0)
     if (
@@ -61,6 +96,7 @@ def duplicate_samples(case: Case) -> Finding | None:
             SHARD,
             {"samples": seen, "dataset_length": length},
             explains=("repeated_randomness",),
+            spot=at(case.loader.get("dataset_at")),
         )
     return None
 
@@ -100,6 +136,7 @@ def repeated_randomness(case: Case) -> Finding | None:
         "augmentations repeat each other.",
         "seed it in worker_init_fn with torch.utils.data.get_worker_info().seed",
         {"generator": copies[0]["name"], "workers": sorted(each["worker"] for each in copies)},
+        spot=at(copies[0].get("frame")),
     )
 
 
@@ -134,5 +171,7 @@ def same_order(case: Case) -> Finding | None:
                 "shuffles.",
                 f"call {owner}.set_epoch(epoch) before each epoch, and seed its shuffle with that",
                 {"epochs": [one, other], "sampler": case.loader["sampler"]},
+                spot=(at(case.loader.get("dataset_at")) if is_stream else None)
+                or where_built(case),
             )
     return None

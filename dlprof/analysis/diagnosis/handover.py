@@ -6,11 +6,12 @@ from dataclasses import replace
 from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERAL
 from dlprof.analysis.diagnosis.case import FAST, WORTH_A_WARNING, Case, Finding
-from dlprof.analysis.diagnosis.work import LARGE, matching_share
+from dlprof.analysis.diagnosis.spots import saying
+from dlprof.analysis.diagnosis.work import LARGE, MANY_STORAGES, matching_share
 from dlprof.analysis.model.predict import Model
 from dlprof.records import measured, schema
 
-MANY_STORAGES = 24
+UNUSED_BYTES = 1 << 20
 # The share of the waiting that receiving must be, for the count of tensors to matter.
 RECEIVING = 0.3
 WIDE_BYTES, MOSTLY_IMAGES = 2 << 20, 0.7
@@ -43,6 +44,34 @@ def many_tensors(case: Case) -> Finding | None:
             "wide_dtype",
             "thread_oversubscription",
         ),
+        spot=case.returning_line,
+    )
+
+
+def view_handover(case: Case) -> Finding | None:
+    size, unused = (
+        measured(case.handover["batch_bytes"]),
+        case.handover.get("batch_unused_bytes", 0),
+    )
+    if not (case.has_worker_processes and case.batch_s) or unused < max(UNUSED_BYTES, size / 2):
+        return None
+    views = [each for each in case.select(schema.TracedLine) if each["storage_bytes"]]
+    # The line that makes a view is at least as deep as any that passes it on, and comes first.
+    line = min(
+        views,
+        key=lambda e: (-e["storage_bytes"], -len(e["frames"]), e["frames"][-1]["line"]),
+        default=None,
+    )
+    send_s = measured(case.handover["send_s"])
+    share = unused / size * send_s / (send_s + case.sample_s * case.batch_size)
+    return case.slowdown(
+        case.with_cheaper_handover(share),
+        f"A batch has {units.size(size - unused)} of data, but {units.size(size)} is sent, since a "
+        f"view travels with its whole storage. Sending takes a worker {units.seconds(send_s)}.",
+        "return view.clone()",
+        {"batch_bytes": size, "unused_bytes": unused, "send_s": send_s},
+        explains=(*GENERAL, "head_of_line", "thread_oversubscription", "many_tensors"),
+        spot=case.paths.of(line) if line else case.returning_line,
     )
 
 
@@ -94,4 +123,5 @@ def wide_dtype(case: Case) -> Finding | None:
         {"float_image_bytes": wide, "share": share},
         overrides=case.fast_pipeline,
         explains=GENERAL if share >= 0.5 else (),
+        spot=case.paths.costliest(saying(WIDENING)),
     )

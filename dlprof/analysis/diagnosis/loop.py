@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, place
+from dlprof.analysis.diagnosis.spots import at
 from dlprof.analysis.model.predict import Model
 from dlprof.records import measured, schema
 
@@ -31,6 +32,7 @@ def work_in_loop(case: Case) -> Finding | None:
         FIXES[line["activity"]],
         {"share": share, "seconds": seconds, "file": line["file"], "line": line["line"]},
         speedup,
+        spot=at(line),
     )
 
 

@@ -4,6 +4,7 @@ import math
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
+from dlprof.analysis.diagnosis.spots import at, where_built
 from dlprof.records import schema
 
 # The GIL is the limit once it is taken for this share of the time, and the threads use this much
@@ -27,6 +28,7 @@ def gil_bound(case: Case) -> Finding | None:
         f"{case.typed(processes=processes)}; or do that work in NumPy or torch, which release it",
         {"gil_share": crew["gil_share"], "cores_used": case.crew_cores},
         explains=("too_few_workers", "cpu_saturated", "io_bound"),
+        spot=where_built(case),
     )
 
 
@@ -56,4 +58,5 @@ def idle_workers(case: Case) -> Finding | None:
         f"to_iterable_dataset(num_shards={needed})",
         {"workers": case.workers, "working": working, "shards": shards},
         explains=("too_few_workers", "head_of_line", "io_bound"),
+        spot=at(case.loader.get("dataset_at")) or where_built(case),
     )

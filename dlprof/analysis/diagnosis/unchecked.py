@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from dlprof.analysis.diagnosis.case import Case
+from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case
 from dlprof.records import schema
 
 # Growth shows only in a run at least this long.
@@ -13,6 +13,7 @@ NEED_PROC = (
     "descriptor_growth",
     "thread_oversubscription",
     "narrow_affinity",
+    "shared_offset",
 )
 # What an adapter may be unable to tell, with the rules that need it.
 UNTOLD: dict[schema.Untold, tuple[str, tuple[str, ...]]] = {
@@ -24,11 +25,24 @@ UNTOLD: dict[schema.Untold, tuple[str, tuple[str, ...]]] = {
             "same_order",
             "oversized_source",
             "sparse_keyframes",
+            "repeated_work",
+            "wasted_reads",
+            "shared_offset",
+            "stale_epoch",
+            "slow_sampler",
+            "slow_start",
         ),
     ),
     "handover": (
         "the hand-over",
-        ("slow_collate", "tiny_samples", "many_tensors", "slow_pinning", "wide_dtype"),
+        (
+            "slow_collate",
+            "tiny_samples",
+            "many_tensors",
+            "slow_pinning",
+            "wide_dtype",
+            "view_handover",
+        ),
     ),
     "schedule": ("each batch's worker", ("head_of_line",)),
 }
@@ -57,11 +71,19 @@ def unchecked(case: Case, abstained: list[str]) -> Iterator[schema.Unchecked]:
         abstained = [code for code in abstained if code not in hidden]
     if abstained:
         yield gap(abstained, "a figure that they need is missing from this run", "measure again")
+    if (
+        "repeated_work" not in hidden
+        and case.without(1) >= WORTH_A_WARNING
+        and not case.one(schema.TracedLine)
+    ):
+        yield gap(["repeated_work", "wasted_reads"], "no line of the dataset was traced", "")
     by_epoch = []
     if case.workers and case.loader["persistent_workers"] is False:
         by_epoch.append("worker_restart")
     if case.loader["shuffles"] and "same_order" not in hidden:
         by_epoch.append("same_order")
+    if case.workers and case.loader["persistent_workers"] and "stale_epoch" not in hidden:
+        by_epoch.append("stale_epoch")
     if by_epoch and len({epoch["epoch"] for epoch in case.select(schema.Epoch)}) < 2:
         is_long = (case.loader["length"] or 1000) > 200
         cut = f" {prefix}max_batches=50" if is_long else ""

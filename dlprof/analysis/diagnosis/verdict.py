@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case
+from dlprof.analysis.diagnosis.growth import MUCH_BYTES
 from dlprof.analysis.loss import loss_of
 from dlprof.analysis.views import View
 from dlprof.analysis.wall_time import busy_s, evaluations, lost_in_steps_s
-from dlprof.records import schema
+from dlprof.records import group, schema
 
 NOTICEABLE = 1.05
 WORTH_NAMING = 0.05  # of the training's time
-MUCH_GROWTH_BYTES = 1e9
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def verdict(case: Case, findings: list[schema.Finding], gain: Gain) -> schema.Ve
     problems = [each for each in findings if each["severity"] != "info" or not case.has_step]
     is_checked = is_rated and case.is_probed and not case.error
     is_explained = (gain.whole_run or 1) < case.usual_headroom
-    doubt = _doubt(case, findings)
+    doubt = _doubt(case)
     is_healthy = is_checked and is_explained and not (problems or doubt)
     message = _speed(case, gain) if is_rated else "The run ended before the loader had a rate."
     if is_healthy:
@@ -63,15 +63,26 @@ def verdict(case: Case, findings: list[schema.Finding], gain: Gain) -> schema.Ve
     }
 
 
-def _doubt(case: Case, findings: list[schema.Finding]) -> str | None:
+def _doubt(case: Case) -> str | None:
     """Why a run without a warning still cannot be called sound."""
     if alarm := case.one(schema.Forecast):
         return f"An alarm was raised during the run ({alarm['code']}), though not at its end."
-    if any(each["evidence"].get("grown_bytes", 0) >= MUCH_GROWTH_BYTES for each in findings):
-        return "A process has grown by over a gigabyte."
+    if _most_growth(case) >= MUCH_BYTES:
+        return "A worker has grown by over a gigabyte."
     if not case.result["steady"]:
         return "The rate was not steady, so a longer run may show more."
     return None
+
+
+def _most_growth(case: Case) -> int:
+    """Of any worker's heap, steadily or at once."""
+    heaps = group(
+        (p for p in case.select(schema.Process) if p["role"] == "worker" and p["heap_bytes"]),
+        lambda each: (each["node"], each["pid"]),
+    ).values()
+    return max(
+        ((own[-1]["heap_bytes"] or 0) - (own[0]["heap_bytes"] or 0) for own in heaps), default=0
+    )
 
 
 def _speed(case: Case, gain: Gain) -> str:

@@ -6,10 +6,10 @@ from statistics import fmean, median
 
 from dlprof import units
 from dlprof.analysis.diagnosis.capacity import CROWDED, GENERAL
-from dlprof.analysis.diagnosis.case import FAST, WORTH_A_WARNING, Case, Finding, doing, place
+from dlprof.analysis.diagnosis.case import FAST, WORTH_A_WARNING, Case, Finding, doing
+from dlprof.analysis.diagnosis.spots import MOST, NEARLY_ALL, WAYS_IN, Spot, at, saying
 from dlprof.records import measured, schema
 
-MOST, NEARLY_ALL = 0.5, 0.8
 LARGE = 0.35
 # Collating is slow once it takes this many times as long as copying the batch would.
 SLOW_COPY, COPY_BYTES_PER_S, SHORTEST_COLLATE_S = 3.0, 1e9, 0.002
@@ -31,6 +31,11 @@ VIDEO_DECODING = re.compile(
 )
 # Lines that take this share of the time do not merely call the stages.
 UNEXPLAINED = 0.5
+# A stage and a line are the same cost if their shares are this close.
+ALIKE = 0.15
+MANY_RUNS, MANY_STORAGES = 32, 24
+TRANSFORMING = re.compile(r"transform|compose|augment", re.IGNORECASE)
+IN_ONE_CALL = "do that loop's work in one call on whole arrays, or once ahead of training"
 CHEAPER = "make it cheaper, or do it once ahead of training"
 CHANGES_PIXELS = "That changes the pixels slightly"
 # More workers are a remedy of their own, and one that leaves the data as it is.
@@ -43,54 +48,75 @@ HINTS = {
 
 
 @dataclass(frozen=True)
-class _Spot:
+class _Cost:
     name: str
     share: float
     detail: str
+    spot: Spot | None
 
 
 def hot_spot(case: Case) -> Finding | None:
     measured(case.effort["gc_share"])  # a collection is charged to the line that it interrupts
-    spot = _hottest(case)
-    if spot is None or spot.share < MOST or case.without(spot.share) < WORTH_A_WARNING:
+    cost = _hottest(case)
+    if cost is None or cost.share < MOST or case.without(cost.share) < WORTH_A_WARNING:
         return None
-    if spot.share * case.sample_s * case.batch_size < NOTICEABLE_S:
+    if cost.share * case.sample_s * case.batch_size < NOTICEABLE_S:
         return None
-    time = units.seconds(spot.share * case.sample_s)
+    time = units.seconds(cost.share * case.sample_s)
     # With workers in the run queue, the user has already tried more, and should hear that first.
     is_crowded = case.queued_share >= CROWDED and case.workers * case.local_ranks > case.cores
-    is_the_story = spot.share >= NEARLY_ALL or not (
+    is_the_story = cost.share >= NEARLY_ALL or not (
         is_crowded or case.is_settable("dataset.pipeline")
     )
-    hints = (hint for library, hint in HINTS.items() if re.search(library, spot.detail))
+    words = cost.spot.words if cost.spot else ""
+    hints = (hint for library, hint in HINTS.items() if re.search(library, words))
+    runs = (cost.spot.runs or 0.0) if cost.spot else 0.0
+    often = f" That line runs {units.brief(runs)} times a sample." if runs >= 2 else ""
     return case.slowdown(
-        case.without(spot.share / 2),
-        f"{spot.name} takes {units.percent(spot.share)} of each sample, {time}{spot.detail}.",
-        next(hints, CHEAPER),
-        {"name": spot.name, "share": spot.share},
+        case.without(cost.share / 2),
+        f"{cost.name} takes {units.percent(cost.share)} of each sample, {time}{cost.detail}."
+        f"{case.unevenness}{often}",
+        next(hints, IN_ONE_CALL if runs >= MANY_RUNS else CHEAPER),
+        {"name": cost.name, "share": cost.share},
         explains=("cpu_saturated",) if is_the_story else (),
-        ceiling=case.at_best(spot.share),
+        ceiling=case.at_best(cost.share),
+        spot=cost.spot,
     )
 
 
-def _hottest(case: Case) -> _Spot | None:
+def _hottest(case: Case) -> _Cost | None:
     stages = [
         stage for stage in case.select(schema.Stage) if stage["name"] not in ("other", "collate")
     ]
-    stage = max(stages, key=lambda each: each["share"], default=None)
-    lines = case.select(schema.HotLine)
-    if stage and (not lines or case.stage_share("other") < UNEXPLAINED):
-        is_one_line = lines and abs(lines[0]["share"] - stage["share"]) < 0.1
-        detail = f" (at {place(lines[0])})" if is_one_line else ""
-        return _Spot(f"The stage {stage['name']}", stage["share"], detail)
-    if not lines or case.stage_share("collate") > MOST:
+    stage, spot = max(stages, key=lambda each: each["share"], default=None), case.paths.costliest()
+    is_by_stages = stage is not None and (not spot or case.stage_share("other") < UNEXPLAINED)
+    if stage and is_by_stages and (stage["share"] >= MOST or not _is_one_job(case, spot)):
+        own = spot if spot and spot.share > stage["share"] - ALIKE else None
+        own = spot_of_stage(case, stage) or own
+        detail = f" (at {own.place})" if own else ""
+        return _Cost(f"The stage {stage['name']}", stage["share"], detail, own)
+    if not spot or case.stage_share("collate") > MOST:
         return None
-    line = lines[0]
-    if line["share"] >= MOST or line["function"] in ("__getitem__", "__getitems__", "__iter__"):
-        return _Spot(place(line), line["share"], f" ({line['calls']})" if line["calls"] else "")
-    # A loop's time is spread over its lines.
-    share = sum(each["share"] for each in lines if each["function"] == line["function"])
-    return _Spot(place(line), share, " (with the rest of that function)")
+    if spot.is_loop:
+        return _Cost(spot.place, spot.share, " (with the rest of its loop)", spot)
+    if not case.one(schema.CallPath) and spot.share < MOST and spot.line["function"] not in WAYS_IN:
+        lines = case.select(schema.HotLine)
+        share = sum(each["share"] for each in lines if each["function"] == spot.line["function"])
+        return _Cost(spot.place, share, " (with the rest of that function)", spot)
+    calls = spot.line["calls"]
+    return _Cost(spot.place, spot.share, f" ({calls})" if calls else "", spot)
+
+
+def _is_one_job(case: Case, spot: Spot | None) -> bool:
+    """Several stages that are no list of transforms, such as the reading and decoding of a file."""
+    is_traced = case.one(schema.TracedLine) is not None
+    return bool(spot and is_traced and not TRANSFORMING.search(spot.words))
+
+
+def spot_of_stage(case: Case, stage: schema.Stage) -> Spot | None:
+    """The line that builds a library's transform."""
+    built = (each for each in case.clues("transform") if each["name"] == stage["name"])
+    return at(next((each["frame"] for each in built), None))
 
 
 def slow_collate(case: Case) -> Finding | None:
@@ -100,16 +126,21 @@ def slow_collate(case: Case) -> Finding | None:
     own_time = seconds * (1 - case.queued_share)
     if share < LARGE or own_time < max(SHORTEST_COLLATE_S, SLOW_COPY * copying):
         return None
-    lines = (line for line in case.select(schema.HotLine) if line["share"] >= share / 3)
-    line = next((line for line in lines if "__getitem" not in line["function"]), None)
-    where = f", mostly at {place(line)}" if line else ""
+    spot = case.paths.costliest(lambda path: path["frames"][0]["function"] not in WAYS_IN)
+    spot = spot if spot and spot.share >= share / 3 else None
+    if spot and "default_collate" in spot.line["function"] + spot.words:
+        # It is slow only on lists, of which it makes a tensor for each position.
+        if measured(case.handover["batch_storages"]) < MANY_STORAGES:
+            return None
+        spot = case.returning_line
     return case.slowdown(
         case.without(share),
         f"Collating takes {units.percent(share)} of each batch: {units.seconds(seconds)} for "
-        f"{units.size(case.handover['batch_bytes'])}{where}.",
+        f"{units.size(case.handover['batch_bytes'])}{f', mostly at {spot.place}' if spot else ''}.",
         "return arrays from the dataset, and stack each field once (np.stack, torch.stack)",
         {"share": share, "collate_s": seconds},
         explains=(*GENERAL, "tiny_samples"),
+        spot=spot,
     )
 
 
@@ -141,6 +172,7 @@ def tiny_samples(case: Case) -> Finding | None:
         {"sample_s": own_time, "receive_s": case.receive_s},
         overrides=case.overrides(num_workers=0) if is_remote else {},
         explains=GENERAL,
+        spot=at(case.loader.get("dataset_at")),
     )
 
 
@@ -154,7 +186,9 @@ def oversized_source(case: Case) -> Finding | None:
     share = matching_share(case, SHRINKING)
     if videos:
         share = max(share, matching_share(case, VIDEO_DECODING))
-    if not (kept and decoded) or decoded < OVERSIZED * kept or share < LARGE:
+    # Of several pictures, each may be of a sound size.
+    pictures = max(1.0, decodes(case) / max(1.0, measured(case.effort["kept_frames"])))
+    if not (kept and decoded) or decoded < OVERSIZED * kept * pictures or share < LARGE:
         return None
     fix = "resize the files once, ahead of training"
     if case.fast_pipeline:
@@ -165,11 +199,12 @@ def oversized_source(case: Case) -> Finding | None:
         case.without(share * (1 - kept / decoded)),
         f"Each sample decodes {units.brief(decoded / kept)} times the pixels that it keeps "
         f"({units.number(decoded / 1e6)} megapixels), and that takes {units.percent(share)} of "
-        "its time.",
+        f"its time.{case.unevenness}",
         f"{fix}. {CHANGES_PIXELS}",
         {"decoded_pixels": decoded, "kept_pixels": kept, "share": share},
         overrides=case.fast_pipeline,
-        explains=BUT_FOR_WORKERS,
+        explains=(*BUT_FOR_WORKERS, "wasted_reads"),
+        spot=case.paths.costliest(saying(VIDEO_DECODING if videos else SHRINKING)),
     )
 
 
@@ -199,7 +234,16 @@ def sparse_keyframes(case: Case) -> Finding | None:
             "kept_frames": kept,
             "share": share,
         },
-        explains=(*BUT_FOR_WORKERS, "head_of_line"),
+        explains=(*BUT_FOR_WORKERS, "head_of_line", "wasted_reads"),
+        spot=case.paths.costliest(saying(VIDEO_DECODING)),
+    )
+
+
+def decodes(case: Case) -> float:
+    """Of pictures, for each sample."""
+    stages = (s for s in case.select(schema.Stage) if s["name"] in ("decode", "read and decode"))
+    return sum(
+        s["calls_per_sample"] or 0.0 for s in stages if "decode" not in "".join(s["parents"])
     )
 
 
@@ -214,6 +258,7 @@ def gc_pauses(case: Case) -> Finding | None:
         "any gc.collect() in it",
         {"gc_share": share},
         explains=(*GENERAL, "head_of_line", "copy_on_access", "slow_collate"),
+        spot=case.paths.costliest(saying(re.compile(r"gc\.collect"))),
     )
 
 

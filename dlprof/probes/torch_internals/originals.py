@@ -18,6 +18,7 @@ RELIED_ON = {
     "_utils.fetch._IterableDatasetFetcher.fetch": ("possibly_batched_index",),
     "_utils.worker._worker_loop": ("data_queue", "init_fn", "worker_id"),
     "_utils.pin_memory._pin_memory_loop": ("in_queue", "out_queue"),
+    "dataloader._BaseDataLoaderIter._reset": ("self", "loader"),
     "dataloader._BaseDataLoaderIter._next_index": ("self",),
     "dataloader._SingleProcessDataLoaderIter._next_data": ("self",),
     "dataloader._MultiProcessingDataLoaderIter._get_data": ("self",),

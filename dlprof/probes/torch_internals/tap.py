@@ -5,7 +5,6 @@ import io
 import multiprocessing.connection
 import multiprocessing.reduction
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,12 +22,14 @@ from dlprof.probes.maker import Maker, Pass, Receipt
 from dlprof.probes.pickles import pickle_record
 from dlprof.probes.places import is_installed
 from dlprof.probes.settings import Settings
+from dlprof.probes.torch_internals.creating import creating
 from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
 from dlprof.probes.torch_internals.originals import (
     hook,
     is_worker_loop,
     torch_data,
 )
+from dlprof.probes.torch_internals.sampler import SamplerClock, clocks, hook_samplers
 from dlprof.probes.torch_internals.tickets import (
     follow_deliveries,
     hook_pinning_in_process,
@@ -40,17 +41,6 @@ from dlprof.records import schema
 Route = Callable[[], "Tap | None"]
 
 _routes: list[Route] = []  # the last one counts
-
-
-class _Starting(threading.local):
-    """The iterator that this thread is creating."""
-
-    loader: Any = None
-    settings: Settings | None = None
-    pickled: tuple[int, float] | None = None  # the bytes and the seconds, for its last worker
-
-
-_starting = _Starting()
 
 
 @contextmanager
@@ -74,6 +64,7 @@ def route(current_tap: Route, undo: ExitStack) -> None:
     undo.callback(_routes.remove, current_tap)
     hook_fetchers(undo)
     hook_pinning_thread(undo)
+    hook_samplers(undo)
     hook("process.BaseProcess.start", _start_process, undo, multiprocessing)
     hook("reduction.dump", _dump, undo, multiprocessing)
     hook("DataLoader._get_iterator", _get_iterator, undo)
@@ -91,14 +82,19 @@ def route_subclass(kind: type, undo: ExitStack) -> None:
 def _get_iterator(torchs_get: Callable[[Any], Any]) -> Any:
     def get_iterator(self: Any) -> Any:
         tap = None if this_thread.is_inside else safely(_tap_for, self)
-        before = this_thread.is_inside, _starting.settings, _starting.loader
-        if self is not _starting.loader:  # else a subclass has called this
-            _starting.settings, _starting.loader = tap.settings if tap else None, self
+        before = this_thread.is_inside, creating.settings, creating.loader, creating.clock
+        if self is not creating.loader:  # else a subclass has called this
+            creating.settings, creating.loader = tap.settings if tap else None, self
+            creating.clock = tap.clock if tap else None
         this_thread.is_inside = True
         try:
-            iterator = torchs_get(self)
+            # Without workers, torch starts the sampler here and nowhere else.
+            if tap and tap.clock and vars(self).get("num_workers") == 0:
+                iterator = tap.clock.run_start(functools.partial(torchs_get, self), self)
+            else:
+                iterator = torchs_get(self)
         finally:
-            this_thread.is_inside, _starting.settings, _starting.loader = before
+            this_thread.is_inside, creating.settings, creating.loader, creating.clock = before
         if tap:
             safely(tap.follow, self, iterator)
         return iterator
@@ -127,8 +123,8 @@ def _tap_for(loader: Any) -> "Tap | None":
 
 def _start_process(start: Callable[[Any], None]) -> Any:
     def start_with_probes(self: Any) -> None:
-        if _starting.settings:
-            safely(_probe_worker, self, _starting.settings)
+        if creating.settings:
+            safely(_probe_worker, self, creating.settings)
         try:
             start(self)
         except BaseException as error:
@@ -149,8 +145,8 @@ def _dump(dump: Callable[..., None]) -> Any:
     def weighed(obj: Any, file: Any, *args: Any, **kwargs: Any) -> None:
         began = time.perf_counter()
         dump(obj, file, *args, **kwargs)
-        if _starting.settings and type(file) is io.BytesIO:
-            _starting.pickled = file.tell(), time.perf_counter() - began
+        if creating.settings and type(file) is io.BytesIO:
+            creating.pickled = file.tell(), time.perf_counter() - began
 
     return weighed
 
@@ -168,6 +164,7 @@ class Tap:
         self._workers: list[Any] = []
         self._maker: Maker | None = None  # for loaders with no workers
         self.pid = os.getpid()
+        self.clock = SamplerClock(settings) if settings.probes else None
 
     def expect(self, loader: Any) -> None:
         """Before its first iter()."""
@@ -211,7 +208,7 @@ class Tap:
         return torch_data._utils.pin_memory.pin_memory(batch)
 
     def follow(self, loader: Any, iterator: Any) -> None:
-        pickled, _starting.pickled = _starting.pickled, None
+        pickled, creating.pickled = creating.pickled, None
         workers = vars(iterator).get("_workers", ())
         self._workers = [each for each in workers if isinstance(each, BaseProcess)]
         if self._workers:
@@ -222,6 +219,8 @@ class Tap:
         else:
             self._maker = self._maker or self._new_maker(0)
             FetchProbe(self._maker, iterator._dataset_fetcher, self.receipts)
+            if self.clock:
+                clocks.put(iterator, self.clock)
             if iterator._pin_memory:
                 hook_pinning_in_process(self._undo)
         self._on_iterator(loader, pickle_record(loader.dataset, *pickled) if pickled else None)

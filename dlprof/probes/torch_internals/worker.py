@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 from dlprof.probes import guard, tracebacks
 from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.guard import hide_hooks, safely
+from dlprof.probes.lines import Starting
 from dlprof.probes.maker import Maker, Receipt
 from dlprof.probes.ownership import this_process
 from dlprof.probes.settings import Settings
@@ -47,6 +48,7 @@ class _Worker:
         self.journal = Journal(settings.scratch)
         self._queue, self._users_init = arguments["data_queue"], arguments["init_fn"]
         self._maker: Maker | None = None
+        self._starting: Starting | None = None
         self._receipts: deque[Receipt] = deque(maxlen=1)  # of the batch that is to be sent
         arguments["init_fn"] = self._init
         arguments["data_queue"] = SimpleNamespace(
@@ -63,6 +65,7 @@ class _Worker:
 
     def _init(self, worker_id: int) -> None:
         safely(self._say_hello)
+        safely(self._watch_start)
         try:
             if self._users_init is not None:
                 self._users_init(worker_id)
@@ -76,6 +79,11 @@ class _Worker:
     def _say_hello(self) -> None:
         offer_stacks(self._settings.scratch)  # only now, after torch has set its own handlers
         self.journal.send({"event": "hello", "worker": self.number, "inherited": self._inherited})
+
+    def _watch_start(self) -> None:
+        if self.number == 0 and self._settings.probes:
+            boundaries = [each.__code__ for each in (Maker.make, self._init, self._create_fetcher)]
+            self._starting = Starting(self._settings, "start", boundaries)
 
     def _report_fault(self, error: BaseException) -> None:
         raised = tracebacks.describe(error)
@@ -95,6 +103,7 @@ class _Worker:
     def _follow(self, fetcher: Any) -> None:
         if fetcher.dataset is getattr(get_worker_info(), "dataset", None):  # else it is nested
             self._maker = self._maker or Maker(self._settings, self.number, ExitStack())
+            self._maker.starting, self._starting = self._starting, None
             FetchProbe(self._maker, fetcher, self._receipts)
 
     def _put(self, message: Any) -> None:

@@ -5,6 +5,7 @@ new key must be one of those, or `NotRequired`.
 """
 
 from dlprof.records.schema.advice import *  # noqa: F403
+from dlprof.records.schema.code import *  # noqa: F403
 from dlprof.records.schema.common import *  # noqa: F403
 from dlprof.records.schema.probes import *  # noqa: F403
 from dlprof.records.schema.proofs import *  # noqa: F403
@@ -25,6 +26,7 @@ Record = (
     | Memory | Process | Usage | Video
     | Stage | HotLine | Loop | LoopLine | SlowSample | Worker | Handover | Effort | Pickle
     | Crew | Fingerprint | Generator | Interim
+    | CallPath | TracedLine | Sampler | Kept | Clue
     | Rung | Loss | Ceiling | Latency | SourceTime | Overview | Load
     | Verdict | WallTime | Finding | Forecast | Unchecked
     | Prediction | WhatIf | Candidate | Recommendation

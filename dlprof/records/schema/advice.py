@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
-from dlprof.records.schema.common import Interval, Json, OfLoader, Tried
+from dlprof.records.schema.common import Frame, Interval, Json, OfLoader, Tried
 
 Severity = Literal["critical", "warning", "info"]
 VerdictBasis = Literal["host", "device", "bounds"]
@@ -47,10 +47,13 @@ class Cause(OfLoader):
     overrides: list[str]
     speedup: float | None
     evidence: Json
+    location: str | None
+    path: NotRequired[list[Frame]]
 
 
 class Finding(Cause):
-    """A [cause](findings.md); the most important comes first."""
+    """A [cause](findings.md); the most important comes first. `location` is the `file:line` to
+    change, and `path` has the calls through it, down to the cost."""
 
     kind: Literal["finding"]
 

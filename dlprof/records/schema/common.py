@@ -27,6 +27,16 @@ class OfNode(OfLoader, total=False):
     node: str
 
 
+class Frame(TypedDict):
+    """A line of code, and the function that it was calling."""
+
+    file: str
+    line: int
+    function: str
+    source: str
+    calls: str | None
+
+
 class Rate(TypedDict):
     samples_per_s: float | None
     samples_per_s_ci95: Interval | None

@@ -4,7 +4,8 @@ from typing import Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-from dlprof.records.schema.common import OfLoader, OfRank
+from dlprof.records.schema.code import CallPath, Clue, Kept, Sampler, TracedLine
+from dlprof.records.schema.common import Frame, OfLoader, OfRank
 
 
 class Stage(OfLoader):
@@ -22,12 +23,7 @@ class Stage(OfLoader):
     samples: int
 
 
-class Line(TypedDict):
-    file: str
-    line: int
-    function: str
-    source: str
-    calls: str | None
+class Line(Frame):
     share: float
 
 
@@ -96,6 +92,7 @@ class Handover(OfLoader):
     batch_float_image_bytes: float | None
     batch_storages: float | None
     queue_depth: float | None
+    batch_unused_bytes: NotRequired[float]  # of storages that its tensors are only views of
     batch_samples: NotRequired[float]  # as the workers make them
 
 
@@ -113,6 +110,7 @@ class Effort(OfLoader):
     decoded_pixels: float | None
     kept_pixels: float | None
     kept_frames: float | None
+    slowest_fifth_share: NotRequired[float]  # of the time of all samples
 
 
 class Crew(OfLoader):
@@ -158,6 +156,7 @@ class GeneratorState(TypedDict):
     name: str
     state: int
     stream: int
+    frame: NotRequired[Frame]  # where it was made
 
 
 class Generator(OfRank, GeneratorState):
@@ -179,6 +178,11 @@ Probed = (
     | Pickle
     | Fingerprint
     | Generator
+    | CallPath
+    | TracedLine
+    | Sampler
+    | Kept
+    | Clue
 )
 
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-from dlprof.records.schema.common import Json, OfRank, Status
+from dlprof.records.schema.common import Frame, Json, OfRank, Status
 
 CountedBy = Literal["config", "indices", "adapter", "structure"]
 # What dlprof may be unable to tell of a loader: what is in each sample, what a batch costs to hand
@@ -96,6 +96,7 @@ class Collection(TypedDict):
     name: str
     items: int
     bytes: int
+    frame: NotRequired[Frame]
 
 
 class Script(TypedDict):
@@ -132,6 +133,7 @@ class Description(TypedDict):
     notes: list[str]
     torch_threads: int
     shards: NotRequired[int]
+    dataset_at: NotRequired[Frame]  # the user's __getitem__ or __iter__
     cannot_tell: NotRequired[list[Untold]]
     spelling: NotRequired[dict[str, str]]  # of settings that are not written as DataLoader's
     is_a_dataloader: NotRequired[bool]  # or has one inside; absent if so

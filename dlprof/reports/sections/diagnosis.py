@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dlprof.analysis.diagnosis.case import place
 from dlprof.records import schema
 from dlprof.records.run import Run
 from dlprof.reports import words
@@ -21,7 +22,12 @@ def diagnosis(run: Run) -> Iterator[Block]:
         yield Lead(verdict["message"], is_good=verdict["healthy"])
     found = [
         Finding(
-            each["code"], each["severity"], words.weight(each, run), each["message"], each["fix"]
+            each["code"],
+            each["severity"],
+            words.weight(each, run),
+            each["message"],
+            each["fix"],
+            _path(each),
         )
         for each in run.select(schema.Finding)
     ]
@@ -29,6 +35,10 @@ def diagnosis(run: Run) -> Iterator[Block]:
         yield Findings(found)
     if gaps := run.select(schema.Unchecked):
         yield Facts([("Not checked", Span(_gap(each), "soft")) for each in gaps])
+
+
+def _path(finding: schema.Finding) -> list[str]:
+    return [f"{place(frame)}: {frame['source']}" for frame in finding.get("path", ())]
 
 
 def _gap(unchecked: schema.Unchecked) -> str:

@@ -200,5 +200,5 @@ class Measurement:
             self._next_interim_s = now_s + max(
                 INTERIM_S, (now_s - self._began_s) * INTERIM_WIDENING
             )
-            so_far = self._probes.records(with_fingerprints=False)
+            so_far = self._probes.records(is_final=False)
             self.write({"kind": "interim", "time_s": now_s, "records": so_far})

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from dlprof.records import ratio, schema
+from dlprof.supervisor.aggregate.code_totals import PathTotals, SamplerTotals
 from dlprof.supervisor.aggregate.crew_totals import CrewTotals, SampledStage
 from dlprof.supervisor.aggregate.loop_totals import LoopTotals
 from dlprof.wire import events
@@ -14,6 +15,8 @@ HOT_LINES_KEPT = 20
 SLOW_SAMPLES_KEPT = 10
 MAX_STAGES = 500
 PASSES_KEPT = 3
+MAX_CLUES = 64
+FEWEST_TIMES, MOST_TIMES = 50, 20_000
 OTHER = ("other",)
 
 
@@ -70,7 +73,10 @@ class ProbeTotals:
         self._passes: dict[tuple[int, int], dict[tuple[int, int], schema.Fingerprint]] = {}
         self._generators: dict[tuple[int, int], list[schema.GeneratorState]] = {}
         self._pickled: schema.Pickled | None = None
-        self._loop = LoopTotals()
+        self._loop, self._paths, self._sampler = LoopTotals(), PathTotals(), SamplerTotals()
+        self._clues: dict[tuple[str, str], schema.Clue] = {}
+        self._kept: schema.Kept | None = None
+        self._sample_times: list[int] = []
         self._helped: dict[str, SampledStage] = defaultdict(SampledStage)
         self.crew = CrewTotals()
         self.sampled_s = self._makers_sampled_s = 0.0
@@ -85,13 +91,31 @@ class ProbeTotals:
             case "slow_sample":
                 self._add_sample({"kind": "slow_sample", "rank": event["rank"], **event["sample"]})
             case "lines":
-                self._makers_sampled_s += self._add_lines(event)
-                for name, wall_s, cpu_s in event["helped"]:
-                    self._helped[name].add(wall_s, cpu_s)
+                self._paths.add_paths(event["work"], event["paths"])
+                if event["work"] == "making":
+                    self._makers_sampled_s += self._add_lines(event)
+                    for name, wall_s, cpu_s in event["helped"]:
+                        self._helped[name].add(wall_s, cpu_s)
+            case "traced":
+                self._paths.add_trace(event)
+            case "sample_times":
+                self._sample_times += event["took"][: max(0, MOST_TIMES - len(self._sample_times))]
+            case "sampler_started":
+                self._sampler.add_start(event)
+            case "drawn":
+                self._sampler.add_batches(event)
+            case "clues":
+                for clue in event["all"]:
+                    key = clue["remark"], clue["name"]
+                    if key in self._clues or len(self._clues) < MAX_CLUES:
+                        self._clues[key] = clue
+            case "kept":
+                self._kept = event["record"]
             case "has_crew":
                 self.crew.is_expected = True
             case "sampled":
                 self._add_lines(event)
+                self._paths.add_paths("making", event["paths"])
                 self.crew.add(event)
             case "loop_lines":
                 self._loop.add(event)
@@ -106,9 +130,12 @@ class ProbeTotals:
     def is_probed(self) -> bool:
         return bool(self._timed.stages) or self.crew.is_expected
 
-    def records(self, with_fingerprints: bool = True) -> list[schema.Probed]:
-        """All that is known so far."""
+    def records(self, is_final: bool = True) -> list[schema.Probed]:
+        """All that is known so far. The bulky kinds come only at the end."""
         found: list[schema.Probed] = [*self._stages(), *self._hot_lines(), *self._loop.records()]
+        found += [*self._sampler.records(), *self._clues.values(), *filter(None, [self._kept])]
+        if is_final:
+            found += self._paths.records()
         if has_crew := self.crew.samples and self.crew.stages:
             found.append(self.crew.record())
         if not self._timed.stages:
@@ -117,7 +144,7 @@ class ProbeTotals:
         found += [self._handover(), self._effort()]
         if self._pickled:
             found.append({"kind": "pickle", **self._pickled})
-        if with_fingerprints:
+        if is_final:
             found += [each for passes in self._passes.values() for each in passes.values()]
             for (rank, worker), used in self._generators.items():
                 for state in used:
@@ -230,6 +257,8 @@ class ProbeTotals:
             "batch_float_image_bytes": ratio(counts["float_bytes"], counts["weighed"]),
             "batch_storages": ratio(counts["storages"], counts["weighed"]),
         }
+        if counts["unused_bytes"]:
+            handover["batch_unused_bytes"] = counts["unused_bytes"] / counts["weighed"]
         if self.crew.is_expected and counts["weighed"]:
             handover["batch_samples"] = counts["samples"] / counts["weighed"]
         return handover
@@ -237,7 +266,7 @@ class ProbeTotals:
     def _effort(self) -> schema.Effort:
         counts = self._timed.amounts
         wall, samples = counts["wall"], counts["samples"]
-        return {
+        effort: schema.Effort = {
             "kind": "effort",
             "cpu_share": ratio(counts["cpu"], wall),
             "all_threads_cpu_share": ratio(counts["process"], wall),
@@ -250,3 +279,6 @@ class ProbeTotals:
             "kept_pixels": ratio(counts["pixels"], samples),
             "kept_frames": ratio(counts["frames"], samples),
         }
+        if len(times := sorted(self._sample_times)) >= FEWEST_TIMES:
+            effort["slowest_fifth_share"] = sum(times[-len(times) // 5 :]) / sum(times)
+        return effort

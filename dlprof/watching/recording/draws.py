@@ -20,7 +20,7 @@ Fetch = Callable[[Any, Any], Any]
 
 
 def generators_of(roots: list[Any]) -> list[Any]:
-    return [generator for _, generator in generators_near(roots)]
+    return [generator for _, generator, _ in generators_near(roots)]
 
 
 def reseed(seed: int, others: Iterable[Any] = ()) -> None:

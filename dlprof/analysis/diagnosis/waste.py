@@ -1,0 +1,138 @@
+"""Rules on work that is done for nothing: again and again, or on bytes that nobody uses."""
+
+import re
+
+from dlprof import units
+from dlprof.analysis.diagnosis.capacity import READING
+from dlprof.analysis.diagnosis.case import Case, Finding
+from dlprof.analysis.diagnosis.spots import Spot, lines_of, saying
+from dlprof.analysis.diagnosis.work import BUT_FOR_WORKERS, LARGE, NOTICEABLE_S, decodes
+from dlprof.records import measured, schema
+
+REPEATING = 0.25
+WASTEFUL, WASTED_BYTES = 10.0, 32 << 10
+DECODING = re.compile(r"decode|imread|Image", re.IGNORECASE)
+SYMPTOMS = (*BUT_FOR_WORKERS, "slow_collate", "gc_pauses", "thread_oversubscription")
+READ_LESS = "read only the part that a sample uses, or store the data in pieces of that size"
+# By the library that the line calls.
+HINTS = {
+    r"torch\.(serialization|load)": "if these were saved as views, each file holds its whole "
+    "storage, so save tensor.clone(); otherwise use torch.load(..., mmap=True)",
+    "h5py|zarr": "index the dataset itself, not a copy of it, and make its chunks the shape of one "
+    "read, since a read unpacks whole chunks",
+    "parquet|pyarrow|read_csv": "name the columns that are used, and read a row group once for all "
+    "its samples",
+    r"np\.load|numpy.*\.load|npyio": "keep arrays as .npy, and use np.load(..., mmap_mode='r')",
+    "soundfile|torchaudio|librosa": "read only the frames that are used, by their start and count",
+    "requests|urllib|boto|http": "ask for only the bytes that are used, with a Range header",
+}
+
+
+def repeated_work(case: Case) -> Finding | None:
+    repeated = [each for each in case.select(schema.TracedLine) if each["repeats"]]
+    outermost = [each for each in repeated if not any(_holds(other, each) for other in repeated)]
+    spots = [(case.paths.of(each), each) for each in outermost]
+    share = min(1.0, sum(spot.share for spot, _ in spots))
+    if share < REPEATING or share * case.sample_s * case.batch_size < NOTICEABLE_S:
+        return None
+    spot, line = max(spots, key=lambda each: each[0].share)
+    call = line["call"] or spot.line["calls"]
+    what = (
+        "gives the same result"
+        if line["repeats"] == "result"
+        else "is set up with the same arguments"
+    )
+    others = "" if spot.share > share - 0.05 else "With other such lines, "
+    takes = f"{others}that" if others else "That"
+    return case.slowdown(
+        case.at_best(share),
+        f"{spot.place}{f' ({call})' if call else ''} {what} every time, in all "
+        f"{line['compared']} runs that were compared. {takes} takes {units.percent(share)} of each "
+        f"sample, {units.seconds(share * case.sample_s)}.",
+        "do this once and keep it: in __init__, or for a file or a connection, on its first use in "
+        "each worker",
+        {"share": share, "repeats": line["repeats"], "compared": line["compared"], "call": call},
+        explains=(*SYMPTOMS, "wasted_reads") if share >= LARGE else (),
+        precedes=("too_few_workers",),
+        spot=spot,
+    )
+
+
+def _holds(outer: schema.TracedLine, inner: schema.TracedLine) -> bool:
+    """A line holds its calls, and they hold the lines that they lead to."""
+    own, other = lines_of(outer["frames"]), lines_of(inner["frames"])
+    if own == other:
+        return outer["call"] is None and inner["call"] is not None
+    return other[: len(own)] == own
+
+
+def wasted_reads(case: Case) -> Finding | None:
+    return _unused_pictures(case) or _unused_bytes(case)
+
+
+def _unused_pictures(case: Case) -> Finding | None:
+    decoded, kept = decodes(case), measured(case.effort["kept_frames"])
+    spot = case.paths.costliest(saying(DECODING))
+    share = case.stage_share("decode") + case.stage_share("read and decode")
+    if not spot or decoded < WASTEFUL * max(1.0, kept) or max(share, spot.share) < LARGE:
+        return None
+    share = max(share, spot.share)
+    return case.slowdown(
+        case.at_best(share * (1 - kept / decoded)),
+        f"Each sample decodes {units.count(decoded, 'picture')} and returns {units.brief(kept)}. "
+        f"That takes {units.percent(share)} of its time, at {spot.place}.",
+        "select the columns, cameras or frames that are used before they are decoded",
+        {"decodes": decoded, "kept_frames": kept, "share": share},
+        explains=(*SYMPTOMS, "oversized_source"),
+        precedes=("too_few_workers",),
+        spot=spot,
+    )
+
+
+def _unused_bytes(case: Case) -> Finding | None:
+    handover = case.handover
+    size = measured(handover["batch_bytes"]) - handover.get("batch_unused_bytes", 0.0)
+    used = size / handover.get("batch_samples", case.batch_size)
+    least = max(WASTEFUL * used, WASTED_BYTES)
+    lines = [each for each in case.select(schema.TracedLine) if each["call"] is None]
+    taken = {lines_of(each["frames"]): _taken(case, each) for each in lines}
+    wasteful = [key for key, (_, amount) in taken.items() if amount >= least]
+
+    def is_wasteful(path: schema.CallPath) -> bool:
+        return any(lines_of(path["frames"])[: len(key)] == key for key in wasteful)
+
+    share = sum(path["share"] for path in case.paths.all if is_wasteful(path))
+    spot = case.paths.costliest(is_wasteful)
+    if (
+        not (spot and used)
+        or share < LARGE
+        or share * case.sample_s * case.batch_size < NOTICEABLE_S
+    ):
+        return None
+    along = [taken[key] for key in wasteful if lines_of(spot.path)[: len(key)] == key]
+    verb, amount = max(along, key=lambda each: each[1])
+    return case.slowdown(
+        case.at_best(share * (1 - used / amount)),
+        f"{spot.place} {verb} {units.size(amount)} for each sample, and a sample is "
+        f"{units.size(used)}. That takes {units.percent(share)} of its time.",
+        _hint(spot),
+        {"taken_bytes": amount, "used_bytes": used, "share": share},
+        explains=(*SYMPTOMS, "head_of_line"),
+        precedes=("too_few_workers",),
+        spot=spot,
+    )
+
+
+def _taken(case: Case, line: schema.TracedLine) -> tuple[str, float]:
+    """What is made counts only on a line that loads or copies, since features may well be smaller
+    than what they are worked out from."""
+    own = (e for e in case.select(schema.TracedLine) if e["frames"] == line["frames"])
+    made = max(each["made_bytes"] for each in own)
+    is_loading = line["read_bytes"] > 0 or READING.search(case.paths.of(line).words)
+    if is_loading and made > 1.5 * line["read_bytes"]:
+        return "loads", made
+    return "reads", line["read_bytes"]
+
+
+def _hint(spot: Spot) -> str:
+    return next((hint for name, hint in HINTS.items() if re.search(name, spot.words)), READ_LESS)

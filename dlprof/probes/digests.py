@@ -1,0 +1,104 @@
+"""The size of a value, and a checksum that tells whether it is the same as another."""
+
+import zlib
+from collections.abc import Iterable
+from enum import Enum
+from itertools import islice
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dlprof.probes.search import fields, is_a
+
+ITEMS, DEPTH, ELEMENTS = 24, 3, 4093
+SCALARS = (NoneType, bool, int, float, np.generic, PurePath, np.dtype, torch.dtype)
+CONSTANTS = (type, FunctionType, BuiltinFunctionType, ModuleType, Enum)
+CONTAINERS = (list, tuple, set, frozenset, dict)
+
+
+class Digest(NamedTuple):
+    checksum: int | None  # None for a value that cannot be compared
+    bytes: int
+
+
+def digest(value: Any, depth: int = DEPTH) -> Digest:
+    """It goes by a spread of the items, and runs none of the user's code."""
+    kind = type(value)
+    if kind in (str, bytes, bytearray):
+        return Digest(_checksum(len(value), value[:: len(value) // ELEMENTS | 1]), len(value))
+    if issubclass(kind, SCALARS):
+        return Digest(_checksum(value), 8)
+    if issubclass(kind, CONSTANTS):
+        return Digest(id(value), 0)
+    if kind is np.ndarray or kind is torch.Tensor:
+        return _of_array(value)
+    if base := next((each for each in CONTAINERS if issubclass(kind, each)), None):
+        return _of_container(value, base, depth) if depth else Digest(None, 0)
+    return Digest(None, _size_of_object(value))
+
+
+def together(digests: Iterable[Digest]) -> Digest:
+    checksums, sizes = zip(Digest(0, 0), *digests, strict=True)
+    return Digest(None if None in checksums else _checksum(*checksums), sum(sizes))
+
+
+def storage_behind(value: Any) -> int:
+    """Its bytes, for a tensor that is a view of under half of it, and else 0."""
+    if type(value) is not torch.Tensor or value.layout is not torch.strided:
+        return 0
+    size: int = value.untyped_storage().nbytes()
+    return size if size > 2 * value.nbytes else 0
+
+
+def _of_array(array: Any) -> Digest:
+    if type(array) is np.ndarray:
+        if array.dtype.hasobject or not array.size or _is_mapped(array):
+            return Digest(None, 0)
+        some = array.flat[:: array.size // ELEMENTS | 1]
+    elif array.is_cpu and array.layout is torch.strided and array.numel():
+        # From a copy, since a tensor that NumPy has viewed can never be resized again.
+        spread = torch.arange(0, array.numel(), array.numel() // ELEMENTS | 1, device="cpu")
+        some = array.detach().take(spread).double().numpy()
+    else:
+        return Digest(None, 0)
+    # Two sparse masks may differ in none of the elements that were looked at.
+    is_blank = len(some) > 1 and bool((some == some[0]).all())
+    checksum = _checksum(tuple(array.shape), zlib.crc32(some.tobytes()))
+    return Digest(None if is_blank else checksum, array.nbytes)
+
+
+def _is_mapped(array: Any) -> bool:
+    """To look at it would read from its file."""
+    while issubclass(type(array), np.ndarray):
+        array = array.base
+    return type(array).__name__ == "mmap"
+
+
+def _of_container(value: Any, base: Any, depth: int) -> Digest:
+    count = base.__len__(value)
+    if base in (list, tuple):
+        items = base.__getitem__(value, slice(None, None, count // ITEMS | 1))
+    else:
+        items = list(islice(dict.items(value) if base is dict else base.__iter__(value), ITEMS))
+    inner = depth if base is dict else depth - 1  # its pairs are no level of their own
+    some = together([digest(count), *(digest(item, inner) for item in items)])
+    return Digest(some.checksum, some.bytes * count // max(1, len(items)))
+
+
+def _size_of_object(value: Any) -> int:
+    """Of a picture, a table, or a response with its body."""
+    library, own = type(value).__module__.partition(".")[0], fields(value)
+    if library == "PIL" and is_a(value, "Image"):
+        return 0 if own.get("tile") else value.width * value.height * len(value.getbands())
+    if library == "pyarrow" and hasattr(value, "get_total_buffer_size"):
+        return int(value.nbytes)
+    if library == "pandas" and is_a(value, "NDFrame"):
+        return 8 * int(value.size)
+    return sum(len(each) for each in own.values() if type(each) is bytes)
+
+
+def _checksum(*values: Any) -> int:
+    return zlib.crc32(repr(values).encode())

@@ -1,0 +1,53 @@
+"""What a dataset holds: in its objects, and in the classes and modules that the user wrote."""
+
+import sys
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from dlprof.probes.places import is_installed, is_library
+from dlprof.probes.search import children, fields, reachable
+from dlprof.probes.source import assignments
+from dlprof.records import schema
+
+
+class Holding(NamedTuple):
+    owner: type | None  # None for a module's variable
+    attribute: str
+    value: Any
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner.__name__}.{self.attribute}" if self.owner else self.attribute
+
+
+def holdings(roots: list[Any]) -> Iterator[Holding]:
+    """An item of a short list or dict goes by the name of that."""
+    kinds: dict[type, None] = {}
+    modules: dict[int, dict[str, Any]] = {}
+    for holder, _ in reachable(roots):
+        if type(holder) is FunctionType and not is_library(holder.__code__.co_filename):
+            modules[id(holder.__globals__)] = holder.__globals__
+        kinds |= dict.fromkeys(type(holder).__mro__)
+        for attribute, value in list(fields(holder).items()):
+            inner = children(value) if type(value) in (list, tuple, dict) else ()
+            for each in (value, *(item for _, item in inner)):
+                yield Holding(type(holder), str(attribute), each)
+    for kind in kinds:
+        module = sys.modules.get(kind.__module__)
+        if getattr(module, "__file__", None) and not is_installed(kind):
+            modules[id(vars(module))] = vars(module)
+            for attribute, value in list(vars(kind).items()):
+                yield Holding(kind, attribute, value.__func__ if _is_static(value) else value)
+    for variables in modules.values():
+        yield from (Holding(None, name, value) for name, value in list(variables.items()))
+
+
+def made_at(owner: type | None, attribute: str) -> schema.Frame | None:
+    """The line that first sets an attribute."""
+    lines = assignments(owner, attribute) if owner else []
+    return min(lines, key=lambda line: line["function"] != "__init__", default=None)
+
+
+def _is_static(value: Any) -> bool:
+    return type(value) in (staticmethod, classmethod)

@@ -1,0 +1,172 @@
+"""What the main process does for each pass: it runs the sampler, and wakes persistent workers."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from dlprof.probes.gil import switch_interval
+from dlprof.probes.guard import failed, hide_hooks, quietly, safely
+from dlprof.probes.lines import LineSampler, Starting
+from dlprof.probes.places import is_installed
+from dlprof.probes.search import fields
+from dlprof.probes.settings import Settings
+from dlprof.probes.side_table import SideTable
+from dlprof.probes.source import running_line
+from dlprof.probes.stale import Snapshot
+from dlprof.probes.torch_internals.creating import creating
+from dlprof.probes.torch_internals.originals import hook
+from dlprof.system.procfs import own_anonymous_bytes
+from dlprof.wire import shared
+from dlprof.wire.journal import Journal
+
+REPORT_EVERY_NS = 500_000_000
+# The lines of a sampler that is quicker than this for a batch are not sampled.
+SLOW_NS = 200_000
+
+
+class SamplerClock:
+    """For all the iterators of one loader. Its methods with a `run` run the user's code."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._journal = settings, Journal(settings.scratch)
+        self._board = shared.open_board(settings.scratch)
+        self._lines: LineSampler | None = None
+        self._starting: Starting | None = None
+        self._snapshot: Snapshot | None = None
+        self._heap: int | None = None
+        self._is_starting = self._is_users = self._is_sampled = False
+        self._passes = self._start_ns = self._batches = self._spent_ns = self._latest_ns = 0
+        self._report_at = 0
+
+    def run_start(self, start: Callable[[], Any], loader: Any) -> Any:
+        """`start` calls the sampler's __iter__, whose work may be put off until its first item."""
+        safely(self._begin_pass, loader)
+        began = time.perf_counter_ns()
+        try:
+            return start()
+        finally:
+            self._start_ns = time.perf_counter_ns() - began
+
+    def run_next(self, advance: Callable[[Any], Any], iterator: Any) -> Any:
+        if self._latest_ns > SLOW_NS:
+            safely(self._sample_lines)
+        began = time.perf_counter_ns()
+        try:
+            return advance(iterator)
+        finally:
+            try:
+                self._count(began, time.perf_counter_ns())
+            except Exception as error:
+                failed(error)
+
+    def compare_with_workers(self, loader: Any, are_new: bool) -> None:
+        roots = [loader.dataset, loader.collate_fn]
+        if are_new:
+            self._snapshot = quietly(Snapshot, roots)
+        elif self._snapshot and (changes := quietly(list, self._snapshot.changes(roots))):
+            self._snapshot = None
+            self._journal.send({"event": "clues", "loader": self._settings.loader, "all": changes})
+
+    def _begin_pass(self, loader: Any) -> None:
+        self._is_starting, self._heap = True, own_anonymous_bytes()
+        self._passes += 1
+        own = fields(loader)
+        batches = own.get("batch_sampler")
+        samplers = (own.get("sampler"), batches, fields(batches).get("sampler"))
+        self._is_users = any(_is_written_by_user(type(each)) for each in samplers)
+        if self._is_users and self._passes == 1:
+            self._starting = Starting(self._settings, "sampler_start", BOUNDARIES)
+
+    def _sample_lines(self) -> None:
+        if self._is_users and self._is_in_burst():
+            self._is_sampled = True
+            switch_interval.shorten()
+            self._lines = self._lines or LineSampler(
+                self._settings, BOUNDARIES, None, self._is_in_burst, lambda: True, "sampler"
+            )
+            self._lines.follow_this_thread()
+
+    def _is_in_burst(self) -> bool:
+        return bool(self._board[shared.SAMPLING] == self._settings.loader + 1)
+
+    def _count(self, began: int, now: int) -> None:
+        if self._is_sampled:
+            self._is_sampled = False
+            switch_interval.restore()
+        if self._is_starting:
+            self._report_start(self._start_ns + now - began)
+            return
+        self._latest_ns = now - began
+        self._batches += 1
+        self._spent_ns += now - began
+        if now > self._report_at:
+            spent, batches = self._spent_ns, self._batches
+            self._spent_ns, self._batches, self._report_at = 0, 0, now + REPORT_EVERY_NS
+            loader = self._settings.loader
+            self._journal.send({"event": "drawn", "loader": loader, "took": spent, "n": batches})
+
+    def _report_start(self, took: int) -> None:
+        self._is_starting, heap = False, own_anonymous_bytes()
+        if self._starting:
+            self._starting.is_over = True
+        self._journal.send(
+            {
+                "event": "sampler_started",
+                "loader": self._settings.loader,
+                "took": took,
+                "bytes": heap - self._heap if heap and self._heap else None,
+                "frame": running_line(),
+            }
+        )
+
+
+BOUNDARIES = (SamplerClock.run_start.__code__, SamplerClock.run_next.__code__)
+
+clocks: SideTable[SamplerClock] = SideTable()  # by iterator
+
+
+def hook_samplers(undo: ExitStack) -> None:
+    hook("dataloader._BaseDataLoaderIter._reset", _reset, undo)
+    hook("dataloader._BaseDataLoaderIter._next_index", _next_index, undo)
+
+
+def _is_written_by_user(kind: type) -> bool:
+    return kind.__module__ != "builtins" and not is_installed(kind)
+
+
+def _reset(torchs_reset: Callable[..., None]) -> Any:
+    def reset(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        clock = safely(_clock_for_pass, self, loader)
+        try:
+            if clock is None:
+                return torchs_reset(self, loader, *args, **kwargs)
+            clock.run_start(lambda: torchs_reset(self, loader, *args, **kwargs), loader)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+
+    return reset
+
+
+def _clock_for_pass(iterator: Any, loader: Any) -> SamplerClock | None:
+    known = clocks.get(id(iterator))
+    clock: SamplerClock | None = known or creating.clock
+    if clock is None:
+        return None
+    clocks.put(iterator, clock)
+    if iterator._persistent_workers:
+        clock.compare_with_workers(loader, are_new=known is None)
+    return clock
+
+
+def _next_index(torchs_next: Callable[[Any], Any]) -> Any:
+    def next_index(self: Any) -> Any:
+        clock = clocks.get(id(self))
+        try:
+            return clock.run_next(torchs_next, self) if clock else torchs_next(self)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+
+    return next_index

@@ -1,0 +1,136 @@
+"""Adds up what the probes tie to the user's code: call paths, traced lines and the sampler."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from dlprof.records import highest, known, ratio, schema
+from dlprof.wire import events
+
+PATHS_KEPT, LINES_KEPT, MAX_ENTRIES = 48, 48, 5000
+# Fewer samples than this, or a smaller result, can be the same by chance.
+ENOUGH_SAMPLES, TELLING_BYTES = 3, 256
+# A traced line is kept if it reads or makes this much for a sample, or runs this often.
+NOTABLE_BYTES, NOTABLE_RUNS = 16 << 10, 2
+
+Lines = tuple[tuple[str, int], ...]
+
+
+def _lines(frames: Sequence[schema.Frame]) -> Lines:
+    return tuple((frame["file"], frame["line"]) for frame in frames)
+
+
+@dataclass
+class _Path:
+    frames: list[schema.Frame]
+    insides: dict[str | None, float] = field(default_factory=lambda: defaultdict(float))
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.insides.values())
+
+
+class PathTotals:
+    def __init__(self) -> None:
+        self._paths: dict[schema.Work, dict[object, _Path]] = defaultdict(dict)
+        self._traced: dict[tuple[Lines, str | None], list[events.TracedCounts]] = defaultdict(list)
+        self._traced_samples = 0
+
+    def add_paths(self, work: schema.Work, paths: Sequence[events.SampledPath]) -> None:
+        own = self._paths[work]
+        for frames, inside, seconds in paths:
+            key = _lines(frames), tuple(frame["calls"] for frame in frames)
+            if key in own or len(own) < MAX_ENTRIES:
+                own.setdefault(key, _Path(frames)).insides[inside] += seconds
+
+    def add_trace(self, event: events.Traced) -> None:
+        if len(self._traced) < MAX_ENTRIES:
+            self._traced_samples += event["samples"]
+            for line in event["lines"]:
+                self._traced[_lines(line["frames"]), line["call"]].append(line)
+
+    def records(self) -> list[schema.Probed]:
+        paths = list(self._call_paths())
+        sampled: dict[Lines, float] = defaultdict(float)
+        for path in paths:
+            for depth in range(len(path["frames"])):
+                sampled[_lines(path["frames"][: depth + 1])] += path["share"]
+
+        def interest(line: schema.TracedLine) -> float:
+            is_large = max(line["read_bytes"], line["made_bytes"]) >= NOTABLE_BYTES
+            is_notable = is_large or line["repeats"] or line["runs"] >= NOTABLE_RUNS
+            is_handed_on = line["storage_bytes"] >= NOTABLE_BYTES or line["returns"]
+            return is_handed_on or (sampled[_lines(line["frames"])] if is_notable else 0.0)
+
+        traced = (self._traced_line(counts) for counts in self._traced.values())
+        return [*paths, *sorted(filter(interest, traced), key=interest, reverse=True)[:LINES_KEPT]]
+
+    def _call_paths(self) -> Iterator[schema.CallPath]:
+        for work, paths in self._paths.items():
+            whole_s = sum(path.seconds for path in paths.values())
+            for path in sorted(paths.values(), key=lambda each: -each.seconds)[:PATHS_KEPT]:
+                yield {
+                    "kind": "call_path",
+                    "work": work,
+                    "frames": path.frames,
+                    "inside": max(path.insides, key=path.insides.__getitem__),
+                    "share": path.seconds / whole_s,
+                    "sampled_s": whole_s,
+                }
+
+    def _traced_line(self, batches: list[events.TracedCounts]) -> schema.TracedLine:
+        samples, first = max(1, self._traced_samples), batches[0]
+        return {
+            "kind": "traced_line",
+            "frames": first["frames"],
+            "call": first["call"],
+            "runs": sum(each["runs"] for each in batches) / samples,
+            "read_bytes": sum(each["read"] for each in batches) / samples,
+            "made_bytes": sum(each["made"] for each in batches) / samples,
+            "storage_bytes": max(each["storage"] for each in batches),
+            "compared": sum(len(each["results"]) for each in batches),
+            "repeats": _repetition(batches),
+            "returns": len(first["frames"]) == 1 and any(each["returns"] for each in batches),
+        }
+
+
+def _repetition(batches: list[events.TracedCounts]) -> schema.Repetition | None:
+    results = [result for each in batches for result in each["results"]]
+    setups = {setup for each in batches for setup in each["setups"]}
+    if len(results) < ENOUGH_SAMPLES or len(set(known(results))) > 1:
+        return None
+    if len(setups) == 1 and None not in setups:
+        return "setup"
+    least_bytes = min(each["least_bytes"] for each in batches if each["results"])
+    return "result" if None not in results and least_bytes >= TELLING_BYTES else None
+
+
+class SamplerTotals:
+    def __init__(self) -> None:
+        self._starts = self._starting = self._batches = self._drawing = 0
+        self._bytes: int | None = None
+        self._lines: Counter[Lines] = Counter()
+        self._frames: dict[Lines, schema.Frame] = {}
+
+    def add_start(self, event: events.SamplerStarted) -> None:
+        self._starts += 1
+        self._starting += event["took"]
+        self._bytes = highest([self._bytes, event["bytes"]])
+        if frame := event["frame"]:
+            self._lines[_lines([frame])] += 1
+            self._frames[_lines([frame])] = frame
+
+    def add_batches(self, event: events.Drawn) -> None:
+        self._batches += event["n"]
+        self._drawing += event["took"]
+
+    def records(self) -> Iterator[schema.Sampler]:
+        if self._starts:
+            yield {
+                "kind": "sampler",
+                "starts": self._starts,
+                "start_s": self._starting / self._starts / 1e9,
+                "start_bytes": self._bytes,
+                "batch_s": ratio(self._drawing / 1e9, self._batches),
+                "frame": next((self._frames[key] for key, _ in self._lines.most_common(1)), None),
+            }
