@@ -44,7 +44,8 @@ class Inspector:
         self._tell(_transforms(roots))
 
     def _tell(self, clues: Iterable[schema.Clue]) -> None:
-        if found := quietly(list, clues):
+        found: list[schema.Clue] | None = quietly(list, clues)
+        if found:
             self._journal.send({"event": "clues", "loader": self._loader, "all": found})
 
 

@@ -1,6 +1,8 @@
 """A pipeline for each finding, written as users write them. `fixed=True` is its repaired twin."""
 
 import gc
+import io
+import itertools
 import json
 import os
 import random
@@ -112,6 +114,41 @@ def hot_spot(fixed):
     return loader(Table(fixed), 32, shuffle=True)
 
 
+def filter_bank(size):
+    taps = np.arange(size)
+    return np.cos(np.outer(taps, taps) * np.pi / size).astype(np.float32)
+
+
+def repeated_work(fixed):
+    bank = filter_bank(400) if fixed else None
+
+    def read(index):
+        wave = np.random.default_rng(index).random(400, np.float32)
+        own = bank if fixed else filter_bank(400)
+        return (own * wave).sum(1)
+
+    return loader(Items(read), 32)
+
+
+def scratch_file(content):
+    """Its name holds for as long as this process and its workers do."""
+    descriptor = os.memfd_create("records")
+    os.write(descriptor, content)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def wasted_reads(fixed):
+    rows = np.random.rand(2048, 512)
+    np.save(saved := io.BytesIO(), rows)
+    path = scratch_file(saved.getvalue())
+
+    def read(index):
+        row = np.load(path, mmap_mode="r" if fixed else None)[index % 2048]
+        return row.copy()
+
+    return loader(Items(read), 32)
+
+
 def pad_slowly(samples):
     longest = max(map(len, samples))
     return torch.tensor([[*map(int, sample), *[0] * (longest - len(sample))] for sample in samples])
@@ -216,6 +253,15 @@ def many_tensors(fixed):
     return loader(Items(boxes), 32, collate_fn=concatenated if fixed else list)
 
 
+def view_handover(fixed):
+    def read(index):
+        recording = torch.empty(2_000_000)
+        window = recording[:4000].fill_(index)
+        return window.clone() if fixed else window
+
+    return loader(Items(read), 4, collate_fn=list)
+
+
 def wide_dtype(fixed):
     pixels = np.random.randint(0, 255, (64, 3, 384, 384), np.uint8)
 
@@ -263,6 +309,38 @@ def worker_restart(fixed):
     return loader(Items(small, 320), worker_init_fn=load_vocabulary, persistent_workers=fixed)
 
 
+class Resumed(IterableDataset):
+    def __init__(self, fixed):
+        self.fixed, self.done = fixed, 700
+
+    def __iter__(self):
+        worker = get_worker_info()
+        for number in itertools.count(self.done if self.fixed else 0):
+            sample = parse(number * worker.num_workers + worker.id)
+            if number >= self.done:
+                yield sample
+
+
+def slow_start(fixed):
+    return loader(Resumed(fixed), 2)
+
+
+class Balanced:
+    def __init__(self, fixed):
+        self.fixed, self.weights = fixed, np.full(4_000_000, 1 / 4_000_000)
+        self.totals = self.weights.cumsum()
+
+    def __iter__(self):
+        rng = np.random.default_rng(0)
+        while True:
+            totals = self.totals if self.fixed else self.weights.cumsum()
+            yield totals.searchsorted(rng.random(8)).tolist()
+
+
+def slow_sampler(fixed):
+    return DataLoader(Items(small, 4_000_000), batch_sampler=Balanced(fixed), num_workers=2)
+
+
 class Cached(Dataset):
     def __init__(self, most):
         self.cache, self.most = OrderedDict(), most
@@ -292,6 +370,15 @@ def descriptor_growth(fixed):
         return np.frombuffer(header, np.uint8).copy()
 
     return loader(Items(read))
+
+
+def kept_batches(fixed):
+    """Watched, since the fault is the loop's."""
+    train_loader = loader(Items(lambda index: torch.full((20_000,), index)))
+    batches = iter(train_loader) if fixed else itertools.cycle(train_loader)
+    for _step in range(300):
+        next(batches)
+        time.sleep(0.01)
 
 
 def shm_shortage(fixed):
@@ -431,6 +518,47 @@ def same_order(fixed):
             time.sleep(0.01)
         for _batch in val_loader:
             time.sleep(0.005)
+
+
+class Packed(Dataset):
+    def __init__(self, fixed):
+        self.fixed, path = fixed, scratch_file(np.arange(1_600_000).tobytes())
+        self.file = open(path, "rb", buffering=0)  # noqa: SIM115
+
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, index):
+        if self.fixed:
+            record = os.pread(self.file.fileno(), 128, 128 * index)
+        else:
+            self.file.seek(128 * index)
+            record = self.file.read(128)
+        return np.frombuffer(record.ljust(128), np.int64).copy()
+
+
+def shared_offset(fixed):
+    return loader(Packed(fixed), shuffle=True)
+
+
+class Curriculum(Dataset):
+    def __init__(self):
+        self.noise = 0.0
+
+    def __len__(self):
+        return 480
+
+    def __getitem__(self, index):
+        return small(index)[0] + self.noise * torch.randn(16)
+
+
+def stale_epoch(fixed):
+    """Watched too."""
+    train_loader = loader(dataset := Curriculum(), shuffle=True, persistent_workers=not fixed)
+    for epoch in range(3):
+        dataset.noise = epoch / 10
+        for _batch in train_loader:
+            time.sleep(0.02)
 
 
 def augment(sample):

@@ -64,7 +64,7 @@ class SamplerClock:
         roots = [loader.dataset, loader.collate_fn]
         if are_new:
             self._snapshot = quietly(Snapshot, roots)
-        elif self._snapshot and (changes := quietly(list, self._snapshot.changes(roots))):
+        elif (before := self._snapshot) and (changes := quietly(lambda: [*before.changes(roots)])):
             self._snapshot = None
             self._journal.send({"event": "clues", "loader": self._settings.loader, "all": changes})
 

@@ -1,0 +1,98 @@
+"""Watches faults that were rebuilt from public reports, their repaired twins, and healthy
+pipelines. Arguments name some rounds or classes, or `healthy`."""
+
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from dlprof.records.run import read_runs
+
+from harness import PIPELINES, finish, folder, show, verdict
+
+REPORTED = PIPELINES / "reported"
+ROUNDS = sorted(path.stem for path in REPORTED.glob("round*.py"))
+SHORT_S, LONG_S = 6, 60
+MARK = "# the fault"
+# The cause, for a fault that is on no single line. These are model-labelled.
+UNMARKED = {}
+
+
+def pipelines(module):
+    tree = ast.parse((REPORTED / f"{module}.py").read_text())
+    classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
+    return [node.name for node in classes if "Pipeline" in map(ast.unparse, node.bases)]
+
+
+def faulty_lines(module):
+    """Those of the innermost statement around each mark, with its body."""
+    text = (REPORTED / f"{module}.py").read_text()
+    statements = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt)]
+    spans = [range(node.lineno, node.end_lineno + 1) for node in statements]
+    marks = [number for number, line in enumerate(text.splitlines(), 1) if MARK in line]
+    own = (min((span for span in spans if mark in span), key=len) for mark in marks)
+    return {f"{module}.py:{number}" for span in own for number in span}
+
+
+def watch(module, name, twin, seconds=SHORT_S):
+    """The findings of at least a warning, and the script's own rate."""
+    script = [REPORTED / "train.py", module, name, twin, str(seconds)]
+    command = [sys.executable, "-m", "dlprof", "watch", "--out", out := folder(), *script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{name} failed:\n{done.stderr}")
+    figures = next(line for line in done.stdout.splitlines() if line.startswith("{"))
+    warnings = [each for each in read_runs(out)[0].select("finding") if each["severity"] != "info"]
+    return warnings, json.loads(figures)["steps_per_s"]
+
+
+def told(findings):
+    return ", ".join(f"{each['code']} at {each['location']}" for each in findings) or "no warning"
+
+
+def is_named(first, module, name):
+    if name in UNMARKED:
+        return first["code"] == UNMARKED[name]
+    return Path(first["location"] or "").name in faulty_lines(module)
+
+
+def score(module, names):
+    hits = 0
+    for name in names:
+        found, slow = watch(module, name, "broken")
+        left, quick = watch(module, name, "fixed")
+        is_hit = bool(found) and is_named(found[0], module, name)
+        hits += is_hit
+        promised = (
+            f", up to {gain:.1f}x foreseen" if found and (gain := found[0]["speedup"]) else ""
+        )
+        show(
+            f"{'hit ' if is_hit else 'miss'} {name}: {told(found)}; {quick / slow:.1f}x faster"
+            f"{promised}; on its twin: {told(left)}"
+        )
+    verdict(hits >= 0.8 * len(names), f"{module}: {hits} of {len(names)} named first (target 80%)")
+
+
+def check_healthy(names):
+    for seconds in (SHORT_S, LONG_S):
+        raised = 0
+        for name in names:
+            found, _ = watch("healthy", name, "fixed", seconds)
+            raised += len(found)
+            show(f"{name}: {told(found)}")
+        verdict(not raised, f"{raised} warnings on {len(names)} healthy runs of {seconds} s")
+
+
+def main(wanted):
+    for module in (*ROUNDS, "healthy"):
+        names = [name for name in pipelines(module) if not wanted or {module, name} & set(wanted)]
+        if names and module == "healthy":
+            check_healthy(names)
+        elif names:
+            score(module, names)
+    finish()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
