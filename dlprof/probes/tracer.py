@@ -8,10 +8,10 @@ import inspect
 import linecache
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from time import perf_counter_ns
-from types import CodeType, FrameType
+from types import CodeType, FrameType, NoneType
 from typing import Any
 
 from dlprof.probes.digests import Digest, digest, storage_behind, together
@@ -33,6 +33,8 @@ SETS_UP = re.compile(
     re.IGNORECASE,
 )
 VARIES = re.compile(r"rand|next|choice|temp", re.IGNORECASE)
+ACTS = re.compile(r"read|recv|grab|seek|write|send|wait|acquire|pop|\.get\(\)|yield|\bfor\b")
+ASSIGNMENT = re.compile(r"^\s*([\w, ]+=(?!=)|with |return )")
 # Before Python 3.13 a look at a frame's variables holds on to them, which these would notice.
 WOULD_NOTICE = frozenset(("resize", "getrefcount", "locals", "vars", "exec", "eval"))
 VARIABLE = re.compile(r"(?<![\w.])(\w+)(?:\.(\w+))?")
@@ -48,7 +50,9 @@ class _Tally:
     sample: int = -1  # the latest that it ran in
     runs_in_sample: int = 0
     close_runs: int = 0
+    took: int = 0
     read: int = 0
+    previous: int | None = None  # the line that ran before it
     made: list[int] = field(default_factory=list)
     storage: int = 0
     results: list[int | None] = field(default_factory=list)
@@ -145,6 +149,8 @@ class Tracer:
                 "frames": [frame_at(code, line) for code, line in path],
                 "call": call,
                 "runs": each.runs,
+                "previous": each.previous,
+                "took": each.took * each.runs / max(1, each.close_runs),
                 "read": each.read * each.runs / max(1, each.close_runs),
                 "made": sum(each.made) * each.runs / max(1, len(each.made)),
                 "storage": each.storage,
@@ -241,8 +247,9 @@ class _Function(_Listener):
                 self._call.hear(frame, event, arg)
 
     def _begin_line(self, frame: FrameType) -> None:
-        self.path = (*self._above, (self._code, frame.f_lineno))
+        previous, self.path = self.path[-1][1], (*self._above, (self._code, frame.f_lineno))
         self._tally, self._has_called = self.tracer.tally(self.path, None), False
+        self._tally.previous = previous
         if self._tally.count(self.tracer.sample()):
             began = perf_counter_ns()
             self._before = {name: id(value) for name, value in _variables(frame).items()}
@@ -253,6 +260,7 @@ class _Function(_Listener):
         tally, began, self._before = self._tally, perf_counter_ns(), None
         is_wanted, variables = tally.wants_result(self._began), _variables(frame)
         tally.close_runs += 1
+        tally.took += began - self._began
         tally.read += max(0, self.tracer.bytes_read() - self._read)
         bound = {name: value for name, value in variables.items() if id(value) != before.get(name)}
         made = [*bound.values(), *(each for each in returned if each is not None)]
@@ -260,8 +268,11 @@ class _Function(_Listener):
         tally.storage = max([tally.storage, *(quietly(storage_behind, v) or 0 for v in fresh)])
         if is_wanted and made:
             text = linecache.getline(self._code.co_filename, self.path[-1][1])
-            setup = None if self._has_called else quietly(_native_setup, text, variables)
-            tally.add_result(quietly(together, map(digest, made)) or Digest(None, 0), setup)
+            result = quietly(together, map(digest, made)) or Digest(None, 0)
+            is_a_lookup = result.checksum is not None and _is_a_lookup(text, made)
+            is_compared = is_a_lookup or (not self._has_called and _sets_up_natively(text))
+            inputs = quietly(_inputs, text, variables, bound) if is_compared else None
+            tally.add_result(result, inputs)
         self.tracer.spend(perf_counter_ns() - began)
 
 
@@ -289,14 +300,28 @@ def _built(frame: FrameType) -> Digest:
     return together(parts) if parts else Digest(None, 0)
 
 
-def _native_setup(text: str, variables: dict[str, Any]) -> int | None:
-    """A native call has no frame, so its arguments are the variables that its line names."""
-    call = re.search(r"(\w+)\(([^()]+)\)", text)
-    if not call or text.count("(") > 1 or not SETS_UP.match(call[1]):
-        return None
-    values = [
-        fields(variables[name]).get(attribute, variables[name]) if attribute else variables[name]
-        for name, attribute in VARIABLE.findall(call[2])
-        if name in variables
-    ]
-    return together(map(digest, values)).checksum
+def _sets_up_natively(text: str) -> bool:
+    call = re.search(r"(\w+)\([^()]+\)", text)
+    return bool(call and text.count("(") == 1 and SETS_UP.match(call[1]))
+
+
+def _is_a_lookup(text: str, made: list[Any]) -> bool:
+    """A whole statement that gives a value, and is not run for what else it does."""
+    is_whole = ASSIGNMENT.match(text) and text.count("(") == text.count(")")
+    has_a_value = not all(type(each) in (bool, NoneType) for each in made)
+    return bool(is_whole and has_a_value and not (VARIES.search(text) or ACTS.search(text)))
+
+
+def _inputs(text: str, variables: dict[str, Any], bound: Collection[str]) -> int | None:
+    """The checksum of the variables that a line names, since a native call has no frame. An object
+    that the dataset keeps goes by its class."""
+    parts = []
+    for name, attribute in VARIABLE.findall(ASSIGNMENT.sub("", text.partition("#")[0])):
+        if name in bound and f" as {name}" not in text:  # the line has replaced it
+            return None
+        if name in variables:
+            value = fields(variables[name]).get(attribute, variables[name])
+            part = digest(value)
+            is_kept = name == "self" and part.checksum is None
+            parts.append(digest(type(value)) if is_kept else part)
+    return together(parts).checksum

@@ -1,5 +1,7 @@
 """What a stack of a training loop is doing, as far as the names in it tell."""
 
+import dis
+import linecache
 import re
 from collections.abc import Collection
 from functools import lru_cache
@@ -27,6 +29,7 @@ MODEL_MODULES = re.compile(r"torch\.(autograd|optim|distributed|amp|_dynamo|_ind
 COPYING = re.compile(r"to_device|transfer_batch|_prepare_inputs?$|\.(to|cuda|pin_memory)$")
 SAVING = re.compile(r"(^|[._])save($|_(file|model|pretrained|state|checkpoint|ckpt))")
 BLOCKING = re.compile(r"^(threading\..*(wait|join|acquire|lock)|selectors\..*select)$")
+FETCHING = re.compile(r"\s*(for .* in |[\w, ]+= *next\()")
 BLOCKING_NATIVELY = re.compile(r"\.(get|put|acquire)$")
 
 
@@ -91,10 +94,20 @@ def _is_data_work(name: str) -> bool:
     return bool(DATA_WORDS.search(name)) and not STEP_WORDS.search(name.rpartition(".")[2])
 
 
+def _replaces_a_batch(code: CodeType, instruction: int) -> bool:
+    """To assign takes time only where it frees what the variable held."""
+    if not dis.opname[code.co_code[max(0, instruction)]].startswith("STORE_"):
+        return False
+    line = next((n for start, end, n in code.co_lines() if start <= instruction < end), None)
+    return bool(FETCHING.match(linecache.getline(code.co_filename, line or 0)))
+
+
 @lru_cache(maxsize=4096)
 def doing_natively(code: CodeType, instruction: int) -> Doing | None:
     """A native call has no frame, so this goes by its text. It may read the source file."""
     call, name = called_at(code, instruction) or "", native_callee(code, instruction) or ""
+    if _replaces_a_batch(code, instruction):
+        return "freeing"
     if BLOCKING_NATIVELY.search(name):
         return "waiting"
     if COPYING.search(name):

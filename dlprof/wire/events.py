@@ -262,6 +262,8 @@ class TracedCounts(TypedDict):
     frames: list[schema.Frame]
     call: str | None
     runs: int
+    previous: int | None  # the line that ran before it
+    took: float
     read: float
     made: float
     storage: int

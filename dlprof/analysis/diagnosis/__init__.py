@@ -21,6 +21,7 @@ from dlprof.analysis.diagnosis import (
     work,
 )
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, Rule
+from dlprof.analysis.diagnosis.spots import where_built
 from dlprof.analysis.diagnosis.unchecked import unchecked
 from dlprof.analysis.diagnosis.verdict import gain_of, verdict
 from dlprof.analysis.views import View
@@ -141,9 +142,10 @@ def _outweighs(cause: Finding, symptom: Finding) -> bool:
     return cause.severity != "info" or symptom.severity == "info" or not symptom.speedup
 
 
-def _rank(finding: Finding, found: dict[str, Finding]) -> tuple[int, float]:
-    later = (found[code] for code in finding.precedes if code in found)
-    return min(_importance(each) for each in (finding, *later) if each.severity == finding.severity)
+def _rank(finding: Finding, found: dict[str, Finding]) -> tuple[int, float, bool]:
+    later = [found[code] for code in finding.precedes if code in found]
+    alike = [each for each in later if each.severity == finding.severity]
+    return *min(map(_importance, (finding, *alike))), not alike
 
 
 def _importance(finding: Finding) -> tuple[int, float]:
@@ -165,7 +167,8 @@ def _minor_findings(case: Case, first: Case) -> list[schema.Finding]:
 
 
 def _record(case: Case, code: str, finding: Finding) -> schema.Finding:
-    spot, message = finding.spot, finding.message
+    spot = finding.spot or (where_built(case) if finding.overrides else None)
+    message = finding.message
     if spot and spot.location not in message:
         message += f" See {spot.place}."
     record: schema.Finding = {

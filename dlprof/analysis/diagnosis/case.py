@@ -1,7 +1,7 @@
 """What a rule is given, and what it gives back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -182,15 +182,16 @@ class Case(View):
         if self.is_a_worker_never_idle or not (self.batch_s and self.one(schema.Handover)):
             return speedup
         # Workers with time to spare are waited for partly to hand over, however quick they get.
-        unready = max(0.0, self.waiting - self.receive_s / self.batch_s)
+        # The quickest waits show what that takes when the worker is idle.
+        receive_s = min(self.receive_s, self.result["wait_p5_s"] or self.receive_s)
+        unready = max(0.0, self.waiting - receive_s / self.batch_s)
         return min(speedup, 1 / (1 - unready))
 
     def at_best(self, share: float) -> float:
         """The same up to the next limit, such as the hand-over or the cores."""
         speedup = self.without(share)
         if self.workers and (model := self.model):
-            make_s = model.costs.make_s * (1 - min(0.99, share))
-            cheaper = Model(replace(model.costs, make_s=make_s)).unscaled_rate(model.measured)
+            cheaper = Model(model.costs.without(min(0.99, share))).unscaled_rate(model.measured)
             speedup = min(speedup, cheaper / model.unscaled_rate(model.measured))
         return min(speedup, self.headroom)
 
@@ -200,11 +201,27 @@ class Case(View):
             return self.without(share)
         return min(self.headroom, 1 / (1 - min(0.99, share)))
 
+    @property
+    def freeing(self) -> float:
+        """The share of the time that the loop takes to free its batches."""
+        lines = (each for each in self.select(schema.LoopLine) if each["activity"] == "freeing")
+        return min(self.loss.in_loop, sum(each["mean_s"] for each in lines) / (self.batch_s or 1))
+
     def slowdown(
-        self, speedup: float, message: str, fix: str, evidence: Json, **rest: Any
+        self,
+        speedup: float,
+        message: str,
+        fix: str,
+        evidence: Json,
+        shrinks_batches: bool = False,
+        **rest: Any,
     ) -> Finding:
         """Without a step, nothing is known to wait for the loader, so nothing is a warning."""
         speedup = max(1.0, min(speedup, self.headroom))
+        if shrinks_batches and self.freeing:
+            speedup = 1 / max(0.01, 1 / speedup - self.freeing)
+            if self.freeing > self.loss.in_loop / 2:
+                rest["explains"] += ("work_in_loop",)
         is_costly = self.has_step and speedup >= WORTH_A_WARNING
         return Finding("warning" if is_costly else "info", message, fix, evidence, speedup, **rest)
 

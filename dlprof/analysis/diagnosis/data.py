@@ -136,7 +136,7 @@ def repeated_randomness(case: Case) -> Finding | None:
         "augmentations repeat each other.",
         "seed it in worker_init_fn with torch.utils.data.get_worker_info().seed",
         {"generator": copies[0]["name"], "workers": sorted(each["worker"] for each in copies)},
-        spot=at(copies[0].get("frame")),
+        spot=at(copies[0].get("frame")) or where_built(case),
     )
 
 

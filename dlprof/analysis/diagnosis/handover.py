@@ -45,6 +45,7 @@ def many_tensors(case: Case) -> Finding | None:
             "thread_oversubscription",
         ),
         spot=case.returning_line,
+        shrinks_batches=True,
     )
 
 
@@ -72,6 +73,7 @@ def view_handover(case: Case) -> Finding | None:
         {"batch_bytes": size, "unused_bytes": unused, "send_s": send_s},
         explains=(*GENERAL, "head_of_line", "thread_oversubscription", "many_tensors"),
         spot=case.paths.of(line) if line else case.returning_line,
+        shrinks_batches=True,
     )
 
 
@@ -124,4 +126,5 @@ def wide_dtype(case: Case) -> Finding | None:
         overrides=case.fast_pipeline,
         explains=GENERAL if share >= 0.5 else (),
         spot=case.paths.costliest(saying(WIDENING)),
+        shrinks_batches=True,
     )

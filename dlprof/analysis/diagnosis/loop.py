@@ -9,9 +9,15 @@ from dlprof.analysis.model.predict import Model
 from dlprof.records import measured, schema
 
 NOTICEABLE = 0.08
+DOINGS = {
+    "data_work": "works on the data",
+    "freeing": "frees its batches",
+    "copy": "copies each batch to the device",
+}
 FIXES = {
     "data_work": "move it into the dataset or collate_fn, where the workers do it in parallel, or "
     "run it on the device",
+    "freeing": "send fewer and smaller tensors",
     "copy": "pin_memory=True with .to(device, non_blocking=True), and send smaller types",
 }
 
@@ -22,7 +28,7 @@ def work_in_loop(case: Case) -> Finding | None:
     if share < NOTICEABLE or line is None:
         return None
     seconds = share * measured(case.batch_s)
-    what = "copies each batch to the device" if line["activity"] == "copy" else "works on the data"
+    what = DOINGS[line["activity"]]
     calls = f" ({line['calls']})" if line["calls"] else ""
     speedup = _speedup(case, seconds)
     return Finding(

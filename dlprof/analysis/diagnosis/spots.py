@@ -132,13 +132,16 @@ class Paths:
         return next((each["runs"] for each in own if each["call"] is None), None)
 
     def _has_other_callers(self, spot: Spot, depth: int) -> bool:
-        """Whose calls cost little."""
-        helper = spot.line["file"], spot.line["function"], spot.path[depth - 1]["calls"]
+        """Whose calls cost little. A thread can move on while its stack is read, so a caller must
+        name the helper."""
+        name = spot.line["function"]
+        helper = spot.line["file"], name, spot.path[depth - 1]["calls"]
         callers = {
             (caller["file"], caller["line"])
             for path in self.all
             for caller, called in zip(path["frames"], path["frames"][1:], strict=False)
             if (called["file"], called["function"], caller["calls"]) == helper
+            and name in caller["source"]
         }
         return len(callers) > 1
 

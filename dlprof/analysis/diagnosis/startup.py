@@ -22,6 +22,7 @@ def large_pickle(case: Case) -> Finding | None:
     if not pickled or pickled["size_bytes"] < LARGE_PICKLE_BYTES:
         return None
     name, size = next(iter(pickled["attributes"].items()), (None, 0))
+    largest = case.loader["largest_collection"]
     most = f", about {units.size(size)} of it {name}" if name else ""
     return Finding(
         "warning" if measured(case.result["iter_s"]) >= SLOW_START_S else "info",
@@ -36,6 +37,7 @@ def large_pickle(case: Case) -> Finding | None:
             "attributes": pickled["attributes"],
             "first_batch_s": first_batch_s,
         },
+        spot=at(largest.get("frame")) if largest and name and name in largest["name"] else None,
     )
 
 

@@ -118,7 +118,7 @@ def _unused_bytes(case: Case) -> Finding | None:
         _hint(spot),
         {"taken_bytes": amount, "used_bytes": used, "share": share},
         explains=(*SYMPTOMS, "head_of_line"),
-        precedes=("too_few_workers",),
+        precedes=("too_few_workers", "memory_growth"),  # large pieces that come and go leave gaps
         spot=spot,
     )
 

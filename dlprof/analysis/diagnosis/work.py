@@ -172,7 +172,7 @@ def tiny_samples(case: Case) -> Finding | None:
         {"sample_s": own_time, "receive_s": case.receive_s},
         overrides=case.overrides(num_workers=0) if is_remote else {},
         explains=GENERAL,
-        spot=at(case.loader.get("dataset_at")),
+        spot=case.returning_line or at(case.loader.get("dataset_at")),
     )
 
 

@@ -1,6 +1,6 @@
 """What one batch costs, and the settings that it was measured under."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dlprof.analysis.loss import loss_of
 from dlprof.analysis.result import rank_estimates, timed_windows
@@ -43,6 +43,17 @@ class Costs:
     transfer_s: float
     batch_bytes: float
     sample_read_bytes: float | None
+    least_handling_s: float  # from a worker that has nothing else to do
+
+    def without(self, share: float) -> "Costs":
+        """With that share of the making gone. A busy worker is also slow to hand a batch over."""
+        spared_s = share * max(0.0, self.handling_s - self.least_handling_s)
+        return replace(
+            self,
+            make_s=self.make_s * (1 - share),
+            other_cpu_s=self.other_cpu_s * (1 - share),
+            handling_s=self.handling_s - spared_s,
+        )
 
 
 def costs_of(view: View) -> Costs | None:
@@ -95,6 +106,7 @@ def _costs(view: View, effort: schema.Effort, handover: schema.Handover) -> Cost
         transfer_s=result["transfer_mean_s"] or 0.0,
         batch_bytes=size,
         sample_read_bytes=highest([effort["read_bytes"], effort["storage_bytes"]]),
+        least_handling_s=HANDOVER_S + STORAGE_S * storages,
     )
 
 

@@ -16,6 +16,7 @@ from dlprof.probes.source import running_line
 from dlprof.probes.stale import Snapshot
 from dlprof.probes.torch_internals.creating import creating
 from dlprof.probes.torch_internals.originals import hook
+from dlprof.records import schema
 from dlprof.system.procfs import own_anonymous_bytes
 from dlprof.wire import shared
 from dlprof.wire.journal import Journal
@@ -64,9 +65,11 @@ class SamplerClock:
         roots = [loader.dataset, loader.collate_fn]
         if are_new:
             self._snapshot = quietly(Snapshot, roots)
-        elif (before := self._snapshot) and (changes := quietly(lambda: [*before.changes(roots)])):
-            self._snapshot = None
-            self._journal.send({"event": "clues", "loader": self._settings.loader, "all": changes})
+        elif self._snapshot:
+            found: list[schema.Clue] | None = quietly(list, self._snapshot.changes(roots))
+            if found:
+                self._snapshot, loader = None, self._settings.loader
+                self._journal.send({"event": "clues", "loader": loader, "all": found})
 
     def _begin_pass(self, loader: Any) -> None:
         self._is_starting, self._heap = True, own_anonymous_bytes()

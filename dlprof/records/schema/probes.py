@@ -34,12 +34,12 @@ class HotLine(OfLoader, Line):
     sampled_s: float
 
 
-LoopActivity = Literal["step", "data_work", "copy", "waiting"]
+LoopActivity = Literal["step", "data_work", "freeing", "copy", "waiting"]
 
 
 class Loop(OfLoader):
     """A watched script's main thread, in seconds a batch. `blocked_s` is of a side thread that
-    fetches."""
+    fetches. Data work includes freeing the batch before."""
 
     kind: Literal["loop"]
     sampled_s: float

@@ -10,7 +10,13 @@ from dlprof.reports.blocks import Block, Cell, Table
 from dlprof.reports.section import LoaderSection
 
 SHOWN, FIRST, LEAST_SHARE = 8, 3, 0.02
-ACTIVITIES = {"step": "", "data_work": "data work", "copy": "a copy", "waiting": "waiting"}
+ACTIVITIES = {
+    "step": "",
+    "data_work": "data work",
+    "freeing": "freeing a batch",
+    "copy": "a copy",
+    "waiting": "waiting",
+}
 
 
 def loop_lines(view: View) -> Iterator[Block]:

@@ -12,6 +12,8 @@ PATHS_KEPT, LINES_KEPT, MAX_ENTRIES = 48, 48, 5000
 ENOUGH_SAMPLES, TELLING_BYTES = 3, 256
 # A traced line is kept if it reads or makes this much for a sample, or runs this often.
 NOTABLE_BYTES, NOTABLE_RUNS = 16 << 10, 2
+# A line is too quick for its samples if they come to this many times its traced time.
+TOO_QUICK, LINES_BACK = 10, 8
 
 Lines = tuple[tuple[str, int], ...]
 
@@ -48,6 +50,40 @@ class PathTotals:
             self._traced_samples += event["samples"]
             for line in event["lines"]:
                 self._traced[_lines(line["frames"]), line["call"]].append(line)
+
+    def move_late_samples(self, sample_s: float) -> dict[tuple[str, int], schema.Frame]:
+        """Python hands the GIL over only at a call or a loop's end, so the time of an operator that
+        holds it is sampled on a later line. Returns the true line for each of those."""
+        paths, moved = self._paths["making"], {}
+        whole_s = sum(path.seconds for path in paths.values())
+        through: dict[Lines, list[_Path]] = defaultdict(list)
+        for path in paths.values():
+            for depth in range(len(path.frames)):
+                through[_lines(path.frames[: depth + 1])].append(path)
+        for lines, own in sorted(through.items(), key=lambda item: -len(item[0])):
+            sampled_s = sample_s * sum(path.seconds for path in own) / whole_s
+            if holder := self._holder(lines, sampled_s):
+                moved[lines[-1]] = holder
+                for path in own:
+                    path.frames = [*path.frames[: len(lines) - 1], holder]
+                    path.insides = defaultdict(float, {None: path.seconds})
+        return moved
+
+    def _holder(self, lines: Lines, sampled_s: float) -> schema.Frame | None:
+        if (lines, None) not in self._traced or TOO_QUICK * self._traced_s(lines) > sampled_s:
+            return None
+        for _ in range(LINES_BACK):
+            previous = self._traced[lines, None][0]["previous"]
+            lines = (*lines[:-1], (lines[-1][0], previous or 0))
+            if (lines, None) not in self._traced:
+                break
+            if self._traced_s(lines) >= sampled_s / 2:
+                return self._traced[lines, None][0]["frames"][-1]
+        return None
+
+    def _traced_s(self, lines: Lines) -> float:
+        took = sum(each["took"] for each in self._traced[lines, None])
+        return took / max(1, self._traced_samples) / 1e9
 
     def records(self) -> list[schema.Probed]:
         paths = list(self._call_paths())
@@ -99,10 +135,11 @@ def _repetition(batches: list[events.TracedCounts]) -> schema.Repetition | None:
     setups = {setup for each in batches for setup in each["setups"]}
     if len(results) < ENOUGH_SAMPLES or len(set(known(results))) > 1:
         return None
-    if len(setups) == 1 and None not in setups:
-        return "setup"
+    has_same_inputs = len(setups) == 1 and None not in setups
+    if None in results:
+        return "setup" if has_same_inputs else None
     least_bytes = min(each["least_bytes"] for each in batches if each["results"])
-    return "result" if None not in results and least_bytes >= TELLING_BYTES else None
+    return "result" if has_same_inputs or least_bytes >= TELLING_BYTES else None
 
 
 class SamplerTotals:

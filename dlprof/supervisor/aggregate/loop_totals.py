@@ -33,7 +33,7 @@ class LoopTotals:
                 "kind": "loop",
                 "sampled_s": self._seconds,
                 "batch_s": self._seconds / self._batches,
-                "data_work_s": self._per_batch("data_work"),
+                "data_work_s": self._per_batch("data_work") + self._per_batch("freeing"),
                 "copy_s": self._per_batch("copy"),
                 "waiting_s": self._per_batch("waiting"),
                 "blocked_s": self._blocked_s / self._batches,

@@ -132,6 +132,8 @@ class ProbeTotals:
 
     def records(self, is_final: bool = True) -> list[schema.Probed]:
         """All that is known so far. The bulky kinds come only at the end."""
+        if is_final:
+            self._move_late_samples()
         found: list[schema.Probed] = [*self._stages(), *self._hot_lines(), *self._loop.records()]
         found += [*self._sampler.records(), *self._clues.values(), *filter(None, [self._kept])]
         if is_final:
@@ -165,6 +167,13 @@ class ProbeTotals:
             callees[callee] = callees.get(callee, 0.0) + seconds
             self.sampled_s += seconds
         return self.sampled_s - before
+
+    def _move_late_samples(self) -> None:
+        moved = self._paths.move_late_samples(sum(e.wall_s for e in self._per_sample().values()))
+        for key in [key for key in self._lines if key[:2] in moved]:
+            to = moved[key[:2]]
+            callees = self._lines[to["file"], to["line"], to["function"], to["source"]]
+            callees[None] = callees.get(None, 0.0) + sum(self._lines.pop(key).values())
 
     def _add_fingerprints(self, event: events.Fingerprints) -> None:
         passes = self._passes.setdefault((event["rank"], event["worker"]), {})
