@@ -15,6 +15,7 @@ from dlprof.records import schema
 MIN_ITEMS = 1000
 ITEMS_WEIGHED = 8
 DEPTH = 4
+COLLECTS = r"list|dict|lines|json|sorted|= *[\[{]"
 
 
 def largest_collection(dataset: Any) -> schema.Collection | None:
@@ -26,7 +27,7 @@ def largest_collection(dataset: Any) -> schema.Collection | None:
     if not found:
         return None
     largest, holder = max(found, key=lambda each: each[0]["bytes"])
-    if frame := quietly(made_at, type(holder), largest["name"].rpartition(".")[2]):
+    if frame := quietly(made_at, type(holder), largest["name"].rpartition(".")[2], COLLECTS):
         largest["frame"] = frame
     return largest
 

@@ -1,5 +1,6 @@
 """What a dataset holds: in its objects, and in the classes and modules that the user wrote."""
 
+import re
 import sys
 from collections.abc import Iterator
 from types import FunctionType
@@ -43,10 +44,13 @@ def holdings(roots: list[Any]) -> Iterator[Holding]:
         yield from (Holding(None, name, value) for name, value in list(variables.items()))
 
 
-def made_at(owner: type | None, attribute: str) -> schema.Frame | None:
-    """The line that first sets an attribute."""
-    lines = assignments(owner, attribute) if owner else []
-    return min(lines, key=lambda line: line["function"] != "__init__", default=None)
+def made_at(owner: type | None, attribute: str, like: str = "") -> schema.Frame | None:
+    """The line that first sets an attribute. Of several, one that is `like` a pattern."""
+
+    def order(line: schema.Frame) -> tuple[bool, bool]:
+        return line["function"] != "__init__", not re.search(like, line["source"])
+
+    return min(assignments(owner, attribute) if owner else [], key=order, default=None)
 
 
 def _is_static(value: Any) -> bool:

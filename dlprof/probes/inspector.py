@@ -10,6 +10,7 @@ from dlprof.probes.guard import quietly
 from dlprof.probes.offsets import Offsets
 from dlprof.probes.places import is_installed
 from dlprof.probes.source import only_mention
+from dlprof.probes.stored_samples import StoredSamples
 from dlprof.probes.transforms import find_steps
 from dlprof.records import schema
 from dlprof.wire.journal import Journal
@@ -25,6 +26,7 @@ class Inspector:
     def __init__(self, journal: Journal, loader: int, worker: int) -> None:
         self._journal, self._loader = journal, loader
         self._census = Census() if worker == 0 else None
+        self._stored = StoredSamples()
         self._offsets: Offsets | None = None
         self._checks_left = OFFSET_CHECKS
 
@@ -32,8 +34,13 @@ class Inspector:
         if (worker := get_worker_info()) and worker.num_workers > 1:
             self._offsets = quietly(Offsets, roots)
 
+    def before_batch(self, dataset: Any, index: Any) -> None:
+        quietly(self._stored.before_batch, dataset, index)
+
     def after_batch(self, dataset: Any, collate: Any) -> None:
         """Or after its fault, which a shared file may have caused."""
+        if self._stored.is_looking:
+            self._tell(self._stored.after_batch())
         if self._offsets and self._checks_left:
             self._checks_left -= 1
             self._tell(self._offsets.moved())

@@ -117,7 +117,7 @@ class Maker:
         self._pass, receipt = current_pass, None
         try:
             try:
-                self._begin_batch()
+                self._begin_batch(index)
             except Exception as error:
                 failed(error)
             batch = fetch(index)
@@ -238,7 +238,7 @@ class Maker:
         current.stopwatch = None
         safely(switch_interval.restore if self._is_sampled else self._timer.stop)
 
-    def _begin_batch(self) -> None:
+    def _begin_batch(self, index: Any) -> None:
         self._is_timed = self._is_sampled = False
         self._collated, has_probes = NONE, self._settings.probes
         self._cells[TICKS] += 1
@@ -246,6 +246,8 @@ class Maker:
             self._begin_first_batch()
         if has_probes and self._pass.batches < 2:
             self._look_around(self._pass)
+        if has_probes:
+            self._inspector.before_batch(self._pass.dataset, index)
         self._making = perf_counter_ns()
         if has_probes and self._board[shared.SAMPLING] == self._settings.loader + 1:
             self._join_burst()

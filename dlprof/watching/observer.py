@@ -15,6 +15,7 @@ from dlprof.watching import naming
 from dlprof.watching.device_clock import DeviceClock, Mark, blind_spot_of_a_thread
 from dlprof.watching.loop_sampler import Loop, LoopSampler
 from dlprof.watching.outbox import Fetched, Outbox
+from dlprof.watching.set_up import set_up
 from dlprof.wire import events
 
 # A loop that drops so many iterators in a row, after so few batches, makes one for each step.
@@ -116,6 +117,8 @@ class Observer:
         if announcement:
             self._is_announced = True
             self._post(announcement)
+            if lines := safely(set_up.take, self.meter.number):
+                self.meter.send(lines)
         mark = self._mark(now)
         if self._is_restarting and (batch := self._unfinished):
             self._finish(batch, max(batch.arrived, now - self.stopping), mark)

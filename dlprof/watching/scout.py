@@ -20,6 +20,7 @@ from dlprof.probes.places import is_library, stack_of
 from dlprof.probes.transforms import RESUMABLE
 from dlprof.watching.activities import STEP_WORDS, Activities
 from dlprof.watching.hooks import seen
+from dlprof.watching.set_up import set_up
 from dlprof.wire import scouting
 
 PERIOD_S, REPORT_EVERY_S = 0.03, 1.0
@@ -84,8 +85,10 @@ class Scout:
         self.see(stack_of(without_collecting(sys._current_frames).get(main)))
 
     def see(self, frames: list[FrameType]) -> None:
-        if any(frame.f_code.co_name == "_find_and_load" for frame in frames):
-            return  # an import
+        is_importing = any(frame.f_code.co_name == "_find_and_load" for frame in frames)
+        set_up.see([] if is_importing else frames)
+        if is_importing:
+            return
         callable_here: set[CodeType] = set()
         for nth, (frame, caller) in enumerate(pairwise(frames)):
             code = frame.f_code

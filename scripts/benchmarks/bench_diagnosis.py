@@ -71,6 +71,7 @@ CASES = {
     "same_order": (None, None),
     "shared_offset": (0.01, None, *BRIEF),
     "stale_epoch": (None, None),
+    "mutated_samples": (0.02, None, "measure.epochs=3"),
     "work_in_loop": (None, rate),
     "slow_pinning": (0.01, rate, *BRIEF),
     "rank_straggler": (0.03, slowest_rank, "ranks=2", *BRIEF),

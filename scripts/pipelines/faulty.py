@@ -561,6 +561,22 @@ def stale_epoch(fixed):
             time.sleep(0.02)
 
 
+class Preloaded(Dataset):
+    def __init__(self, fixed):
+        self.fixed, self.signals = fixed, torch.rand(64, 256)
+
+    def __len__(self):
+        return len(self.signals)
+
+    def __getitem__(self, index):
+        signal = self.signals[index]
+        return (signal.clone() if self.fixed else signal).add_(0.1 * torch.randn(256))
+
+
+def mutated_samples(fixed):
+    return loader(Preloaded(fixed), num_workers=0, shuffle=True)
+
+
 def augment(sample):
     compute(3)
     return sample

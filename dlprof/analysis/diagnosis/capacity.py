@@ -14,7 +14,7 @@ from dlprof.analysis.diagnosis.case import (
     doing,
 )
 from dlprof.analysis.diagnosis.parallel import is_gil_bound
-from dlprof.analysis.diagnosis.spots import where_built
+from dlprof.analysis.diagnosis.spots import asker, where_built
 from dlprof.records import highest, known, measured, ratio, schema
 
 BUSY_CORES = 0.85
@@ -93,11 +93,11 @@ def io_bound(case: Case) -> Finding | None:
     is_shown = bool(stored) or is_reading or is_named
     if off_cpu < OFF_CPU or not is_shown or _is_locked(case) or not _is_starved(case):
         return None
-    spot = case.paths.costliest()
+    spot = asker(case.paths.costliest())
     where = f", mostly at {spot.place}" if spot else ""
     amount = f" Each sample reads {units.size(size)}." if is_reading else ""
     count, speedup = _more_workers(case) or (None, case.without(off_cpu / 2))
-    closer = "move the files to a local disk, or pack small ones into shards"
+    closer = "move the files to a local disk, or read many samples at once, as from shards"
     if spot and CONNECTING.search(spot.words):
         closer = "keep one connection open in each worker, as a requests.Session does"
     return case.slowdown(

@@ -51,6 +51,20 @@ def stale_epoch(case: Case) -> Finding | None:
     )
 
 
+def mutated_samples(case: Case) -> Finding | None:
+    if not (clues := case.clues("mutated")):
+        return None
+    name = clues[0]["name"]
+    return Finding(
+        "critical",
+        f"Making a sample changes its stored array in {name}, and does so again each time. So "
+        "transforms pile up on the data from one epoch to the next.",
+        "copy the array (clone(), copy() or copy.deepcopy) before anything works on it in place",
+        {"name": name},
+        spot=at(clues[0]["frame"]) or at(case.loader.get("dataset_at")),
+    )
+
+
 def duplicate_samples(case: Case) -> Finding | None:
     is_stream = case.loader["is_stream"]
     is_meant_to_differ = case.loader["shuffles"] or case.origin.is_real_training

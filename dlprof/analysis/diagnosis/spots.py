@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 from dlprof import units
 from dlprof.analysis.views import View
@@ -46,6 +47,22 @@ class Spot:
 
 def at(frame: schema.Frame | None) -> Spot | None:
     return Spot(frame) if frame else None
+
+
+def asker(spot: Spot | None) -> Spot | None:
+    """A plain function reads what it is asked for, so the line to change is the one that asks."""
+    if spot is None or spot.line not in spot.path:
+        return spot
+    depth = list(spot.path).index(spot.line)
+    while depth and _is_plain(spot.path[depth], spot.path[depth - 1]["calls"] or ""):
+        depth -= 1
+    return replace(spot, line=spot.path[depth])
+
+
+def _is_plain(frame: schema.Frame, name: str) -> bool:
+    """Its whole name has no class between its module and itself."""
+    module = PurePath(frame["file"]).stem
+    return name.endswith((f"{module}.{frame['function']}", f"__main__.{frame['function']}"))
 
 
 def where_built(view: View) -> Spot | None:

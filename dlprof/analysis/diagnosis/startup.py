@@ -4,14 +4,13 @@ from statistics import median
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
-from dlprof.analysis.diagnosis.spots import Paths, Spot, at, where_built
+from dlprof.analysis.diagnosis.late_start import slow_line
+from dlprof.analysis.diagnosis.spots import at, where_built
 from dlprof.analysis.loss import restart_cost
 from dlprof.records import measured, schema
 
 LARGE_PICKLE_BYTES = 4 << 20
 SLOW_START_S = 1.0
-# A first batch is late once it takes this long, and this many times as long as the others.
-LATE_S, LATE_BATCHES = 1.5, 5
 NOTICEABLE_RESTART_S, COSTLY_RESTART_S, NOTICEABLE_SPEEDUP = 0.1, 0.2, 1.05
 # Without a steady state, the waiting that these rules see is that of the restarts.
 SYMPTOMS_OF_RESTARTS = ("too_few_workers", "hot_spot", "io_bound", "tiny_samples")
@@ -41,35 +40,6 @@ def large_pickle(case: Case) -> Finding | None:
     )
 
 
-def slow_start(case: Case) -> Finding | None:
-    first_batch_s, usual_s = case.result["first_batch_s"], case.result["make_mean_s"]
-    if not (first_batch_s and usual_s) or first_batch_s < max(LATE_S, LATE_BATCHES * usual_s):
-        return None
-    if not (spot := _slow_line(case, first_batch_s)):
-        return None
-    run_s = (
-        sum(window["duration_s"] for window in case.select(schema.Window)) / case.result["ranks"]
-    )
-    again = case.workers and case.loader["persistent_workers"] is False
-    return Finding(
-        "warning" if 1 + first_batch_s / (run_s or 1) >= WORTH_A_WARNING else "info",
-        f"The first batch takes {units.seconds(first_batch_s)}, and a later one "
-        f"{units.seconds(usual_s)}. Most of that is at {spot.place}"
-        f"{', which runs again in each worker of each epoch' if again else ''}.",
-        "do that once, before the workers start, or skip it by seeking; if it fills a buffer, make "
-        "that smaller",
-        {"first_batch_s": first_batch_s, "make_s": usual_s},
-        spot=spot,
-    )
-
-
-def _slow_line(case: Case, start_s: float) -> Spot | None:
-    """Of the first worker's start, if it explains a third of that time. An import is no mistake."""
-    paths = Paths(case, "start")
-    spot = paths.costliest(lambda path: "importlib" not in (path["frames"][-1]["calls"] or ""))
-    return spot if spot and spot.share * paths.all[0]["sampled_s"] >= start_s / 3 else None
-
-
 def worker_restart(case: Case) -> Finding | None:
     if any("restarted" in epoch for epoch in case.select(schema.Epoch)):
         return _new_iterators(case)
@@ -89,7 +59,7 @@ def worker_restart(case: Case) -> Finding | None:
         speedup,
         case.overrides(persistent_workers=True),
         explains=() if case.result["steady"] else SYMPTOMS_OF_RESTARTS,
-        spot=_slow_line(case, lost_s) or where_built(case),
+        spot=slow_line(case, lost_s) or where_built(case),
     )
 
 

@@ -29,6 +29,7 @@ UNTOLD: dict[schema.Untold, tuple[str, tuple[str, ...]]] = {
             "wasted_reads",
             "shared_offset",
             "stale_epoch",
+            "mutated_samples",
             "slow_sampler",
             "slow_start",
         ),
@@ -84,6 +85,9 @@ def unchecked(case: Case, abstained: list[str]) -> Iterator[schema.Unchecked]:
         by_epoch.append("same_order")
     if case.workers and case.loader["persistent_workers"] and "stale_epoch" not in hidden:
         by_epoch.append("stale_epoch")
+    keeps_its_dataset = case.loader["persistent_workers"] or not case.workers
+    if keeps_its_dataset and not case.loader["is_stream"] and "mutated_samples" not in hidden:
+        by_epoch.append("mutated_samples")
     if by_epoch and len({epoch["epoch"] for epoch in case.select(schema.Epoch)}) < 2:
         is_long = (case.loader["length"] or 1000) > 200
         cut = f" {prefix}max_batches=50" if is_long else ""

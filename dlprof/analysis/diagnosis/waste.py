@@ -1,9 +1,9 @@
 """Rules on work that is done for nothing: again and again, or on bytes that nobody uses."""
 
 import re
+from dataclasses import replace
 
 from dlprof import units
-from dlprof.analysis.diagnosis.capacity import READING
 from dlprof.analysis.diagnosis.case import Case, Finding
 from dlprof.analysis.diagnosis.spots import Spot, lines_of, saying
 from dlprof.analysis.diagnosis.work import BUT_FOR_WORKERS, LARGE, NOTICEABLE_S, decodes
@@ -12,7 +12,23 @@ from dlprof.records import measured, schema
 REPEATING = 0.25
 WASTEFUL, WASTED_BYTES = 10.0, 32 << 10
 DECODING = re.compile(r"decode|imread|Image", re.IGNORECASE)
+LOADING = re.compile(
+    r"(read|recv|open|load|fetch|copy|clone|array|download)\w*\(|socket|http|h5py|zarr|arrow|mmap",
+    re.IGNORECASE,
+)
 SYMPTOMS = (*BUT_FOR_WORKERS, "slow_collate", "gc_pauses", "thread_oversubscription")
+ONCE = (
+    "do this once and keep it: in __init__, or for a file or a connection, on its first use in "
+    "each worker"
+)
+REPETITIONS: dict[schema.Repetition, tuple[str, str]] = {
+    "result": ("gives the same result every time", ONCE),
+    "setup": ("is set up with the same arguments every time", ONCE),
+    "few_results": (
+        "gives the same few results again and again",
+        "do this once for each of them, and keep the results (functools.lru_cache)",
+    ),
+}
 READ_LESS = "read only the part that a sample uses, or store the data in pieces of that size"
 # By the library that the line calls.
 HINTS = {
@@ -37,20 +53,15 @@ def repeated_work(case: Case) -> Finding | None:
         return None
     spot, line = max(spots, key=lambda each: each[0].share)
     call = line["call"] or spot.line["calls"]
-    what = (
-        "gives the same result"
-        if line["repeats"] == "result"
-        else "is set up with the same arguments"
-    )
+    what, fix = REPETITIONS[measured(line["repeats"])]
     others = "" if spot.share > share - 0.05 else "With other such lines, "
     takes = f"{others}that" if others else "That"
     return case.slowdown(
         case.at_best(share),
-        f"{spot.place}{f' ({call})' if call else ''} {what} every time, in all "
+        f"{spot.place}{f' ({call})' if call else ''} {what}, in the "
         f"{line['compared']} runs that were compared. {takes} takes {units.percent(share)} of each "
         f"sample, {units.seconds(share * case.sample_s)}.",
-        "do this once and keep it: in __init__, or for a file or a connection, on its first use in "
-        "each worker",
+        fix,
         {"share": share, "repeats": line["repeats"], "compared": line["compared"], "call": call},
         explains=(*SYMPTOMS, "wasted_reads") if share >= LARGE else (),
         precedes=("too_few_workers",),
@@ -111,11 +122,16 @@ def _unused_bytes(case: Case) -> Finding | None:
         return None
     along = [taken[key] for key in wasteful if lines_of(spot.path)[: len(key)] == key]
     verb, amount = max(along, key=lambda each: each[1])
+    hint = _hint(spot)
+    # The function that is given the whole, and passes on a part, is the one to change.
+    outer = min((key for key in wasteful if lines_of(spot.path)[: len(key)] == key), key=len)
+    if taken[outer][0] == "loads":
+        spot = replace(spot, line=spot.path[len(outer) - 1])
     return case.slowdown(
         case.at_best(share * (1 - used / amount)),
         f"{spot.place} {verb} {units.size(amount)} for each sample, and a sample is "
         f"{units.size(used)}. That takes {units.percent(share)} of its time.",
-        _hint(spot),
+        hint,
         {"taken_bytes": amount, "used_bytes": used, "share": share},
         explains=(*SYMPTOMS, "head_of_line"),
         precedes=("too_few_workers", "memory_growth"),  # large pieces that come and go leave gaps
@@ -128,7 +144,7 @@ def _taken(case: Case, line: schema.TracedLine) -> tuple[str, float]:
     than what they are worked out from."""
     own = (e for e in case.select(schema.TracedLine) if e["frames"] == line["frames"])
     made = max(each["made_bytes"] for each in own)
-    is_loading = line["read_bytes"] > 0 or READING.search(case.paths.of(line).words)
+    is_loading = line["read_bytes"] > 0 or LOADING.search(case.paths.of(line).words)
     if is_loading and made > 1.5 * line["read_bytes"]:
         return "loads", made
     return "reads", line["read_bytes"]

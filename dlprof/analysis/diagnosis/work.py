@@ -36,6 +36,7 @@ ALIKE = 0.15
 MANY_RUNS, MANY_STORAGES = 32, 24
 TRANSFORMING = re.compile(r"transform|compose|augment", re.IGNORECASE)
 IN_ONE_CALL = "do that loop's work in one call on whole arrays, or once ahead of training"
+STACK_ONCE = "return arrays from the dataset, and stack each field once (np.stack, torch.stack)"
 CHEAPER = "make it cheaper, or do it once ahead of training"
 CHANGES_PIXELS = "That changes the pixels slightly"
 # More workers are a remedy of their own, and one that leaves the data as it is.
@@ -43,7 +44,7 @@ BUT_FOR_WORKERS = tuple(code for code in GENERAL if code != "too_few_workers")
 # By the library that a hot line calls.
 HINTS = {
     "h5py|zarr": "a read unpacks whole chunks, so store one sample a chunk, lightly compressed",
-    "pandas": "take the columns out as NumPy arrays once, and index those",
+    r"pandas.*(indexing|__getitem__|query)": "take the columns out as NumPy arrays once, and index those",
 }
 
 
@@ -137,7 +138,7 @@ def slow_collate(case: Case) -> Finding | None:
         case.without(share),
         f"Collating takes {units.percent(share)} of each batch: {units.seconds(seconds)} for "
         f"{units.size(case.handover['batch_bytes'])}{f', mostly at {spot.place}' if spot else ''}.",
-        "return arrays from the dataset, and stack each field once (np.stack, torch.stack)",
+        IN_ONE_CALL if spot and (spot.runs or 0) >= MANY_RUNS else STACK_ONCE,
         {"share": share, "collate_s": seconds},
         explains=(*GENERAL, "tiny_samples"),
         spot=spot,

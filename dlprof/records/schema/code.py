@@ -4,8 +4,9 @@ from typing import Literal
 
 from dlprof.records.schema.common import Frame, OfLoader
 
-# The making of batches, the sampler's work for each, and the start of a sampler or of a dataset.
-Work = Literal["making", "sampler", "sampler_start", "start"]
+# The making of batches, the sampler's work for each, the start of a sampler or of a dataset, and a
+# script before its first loader.
+Work = Literal["making", "sampler", "sampler_start", "start", "set_up"]
 
 
 class CallPath(OfLoader):
@@ -20,7 +21,7 @@ class CallPath(OfLoader):
     sampled_s: float
 
 
-Repetition = Literal["result", "setup"]
+Repetition = Literal["result", "setup", "few_results"]
 
 
 class TracedLine(OfLoader):
@@ -62,7 +63,7 @@ class Kept(OfLoader):
     frame: Frame | None
 
 
-Remark = Literal["growing", "collector_off", "shared_offset", "stale", "transform"]
+Remark = Literal["growing", "collector_off", "shared_offset", "stale", "mutated", "transform"]
 
 
 class Clue(OfLoader):

@@ -17,6 +17,7 @@ WORKS: dict[schema.Work, str] = {
     "sampler": "The sampler, for each batch",
     "sampler_start": "The sampler's start",
     "start": "The first batch",
+    "set_up": "The script before its first loader, without imports",
 }
 
 

@@ -10,8 +10,10 @@ from dlprof.wire import events
 PATHS_KEPT, LINES_KEPT, MAX_ENTRIES = 48, 48, 5000
 # Fewer samples than this, or a smaller result, can be the same by chance.
 ENOUGH_SAMPLES, TELLING_BYTES = 3, 256
-# A traced line is kept if it reads or makes this much for a sample, or runs this often.
-NOTABLE_BYTES, NOTABLE_RUNS = 16 << 10, 2
+# Results are few if each comes this often.
+RECURRING = 6
+# A traced line is kept if it reads or makes this much for a sample, runs this often, or is so slow.
+NOTABLE_BYTES, NOTABLE_RUNS, NOTABLE_SHARE = 16 << 10, 2, 0.25
 # A line is too quick for its samples if they come to this many times its traced time.
 TOO_QUICK, LINES_BACK = 10, 8
 
@@ -88,15 +90,17 @@ class PathTotals:
     def records(self) -> list[schema.Probed]:
         paths = list(self._call_paths())
         sampled: dict[Lines, float] = defaultdict(float)
-        for path in paths:
+        for path in (each for each in paths if each["work"] == "making"):
             for depth in range(len(path["frames"])):
                 sampled[_lines(path["frames"][: depth + 1])] += path["share"]
 
         def interest(line: schema.TracedLine) -> float:
             is_large = max(line["read_bytes"], line["made_bytes"]) >= NOTABLE_BYTES
-            is_notable = is_large or line["repeats"] or line["runs"] >= NOTABLE_RUNS
+            share = sampled[_lines(line["frames"])]
+            is_slow = share >= NOTABLE_SHARE and line["call"] is None
+            is_notable = is_large or is_slow or line["repeats"] or line["runs"] >= NOTABLE_RUNS
             is_handed_on = line["storage_bytes"] >= NOTABLE_BYTES or line["returns"]
-            return is_handed_on or (sampled[_lines(line["frames"])] if is_notable else 0.0)
+            return is_handed_on or (share if is_notable else 0.0)
 
         traced = (self._traced_line(counts) for counts in self._traced.values())
         return [*paths, *sorted(filter(interest, traced), key=interest, reverse=True)[:LINES_KEPT]]
@@ -133,12 +137,15 @@ class PathTotals:
 def _repetition(batches: list[events.TracedCounts]) -> schema.Repetition | None:
     results = [result for each in batches for result in each["results"]]
     setups = {setup for each in batches for setup in each["setups"]}
-    if len(results) < ENOUGH_SAMPLES or len(set(known(results))) > 1:
+    if len(results) < ENOUGH_SAMPLES:
         return None
+    least_bytes = min(each["least_bytes"] for each in batches if each["results"])
+    if (distinct := len(set(known(results)))) > 1:
+        are_few = None not in results and distinct * RECURRING <= len(results)
+        return "few_results" if are_few and least_bytes >= NOTABLE_BYTES else None
     has_same_inputs = len(setups) == 1 and None not in setups
     if None in results:
         return "setup" if has_same_inputs else None
-    least_bytes = min(each["least_bytes"] for each in batches if each["results"])
     return "result" if has_same_inputs or least_bytes >= TELLING_BYTES else None
 
 
