@@ -28,6 +28,7 @@ from dlprof.probes.timing import BatchTimer
 from dlprof.probes.tracer import Tracer
 from dlprof.probes.transforms import Steps
 from dlprof.records import schema
+from dlprof.system.procfs import ThreadCounter
 from dlprof.wire import shared
 from dlprof.wire.journal import Journal, unique_name
 from dlprof.wire.rows import NONE
@@ -97,6 +98,7 @@ class Maker:
         self._timer = BatchTimer(self._journal, settings.loader)
         self._sampler: LineSampler | None = None
         self._tracer: Tracer | None = None  # only while a batch is being made
+        self._io = ThreadCounter("io")  # not the tracer's own: its finaliser could lose a signal
         self._inspector = Inspector(self._journal, settings.loader, worker)
         self.starting: Starting | None = None
         self._times: list[int] = []
@@ -311,7 +313,7 @@ class Maker:
             self._inspector.locate_transforms([self._pass.dataset, self._pass.collate])
             self._making = perf_counter_ns()
         if nth % 2 == 0 and nth <= 2 * TRACED_BATCHES:
-            self._tracer = Tracer(dataset, functools.partial(cells.__getitem__, TICKS))
+            self._tracer = Tracer(dataset, functools.partial(cells.__getitem__, TICKS), self._io)
             self._tracer.start()
             return
         self._is_sampled = True

@@ -1,9 +1,12 @@
 """Finds lines in the user's source: the one that is running, or that makes or changes something."""
 
+import dis
 import linecache
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FunctionType
 
 from dlprof.probes.places import frame_at, is_installed, is_library, stack_of
@@ -45,6 +48,25 @@ def assignments(owner: type, attribute: str) -> list[schema.Frame]:
     """In its methods. Those that only clear it are left out."""
     assigned = rf"\.{re.escape(attribute)}\s*(:[^=]+|[-+*/])?=(?!=|\s*None\s*$)"
     return [] if is_installed(owner) else matching(assigned, lines_of(methods(owner).values()))
+
+
+def resizes_in_place(code: CodeType) -> bool:
+    """Before Python 3.12, a traced call holds its object once more, and ndarray.resize() refuses
+    that. A picture's resize() is told apart by the use of its result."""
+    return "resize" in code.co_names and _drops_a_resize(code)
+
+
+@lru_cache(maxsize=256)
+def _drops_a_resize(code: CodeType) -> bool:
+    is_inside = False  # a statement that has named it
+    for instruction, after in pairwise(dis.get_instructions(code)):
+        if is_inside:
+            is_call = instruction.opname.startswith("CALL")
+            if is_call and after.opname == "POP_TOP":
+                return True
+            is_inside = not instruction.opname.startswith(("STORE", "RETURN"))
+        is_inside |= instruction.argrepr.endswith("resize")
+    return False
 
 
 def only_mention(pattern: str) -> schema.Frame | None:

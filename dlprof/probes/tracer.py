@@ -18,13 +18,14 @@ from dlprof.probes.digests import Digest, digest, storage_behind, together
 from dlprof.probes.guard import failed, quietly
 from dlprof.probes.places import INLINE, LIBRARY, OURS, Places, frame_at, name_of
 from dlprof.probes.search import fields
+from dlprof.probes.source import resizes_in_place
 from dlprof.system.procfs import ThreadCounter
 from dlprof.wire import events
 
 # Each batch is followed until that has cost about this long.
 BUDGET_NS, EVENT_NS = 60_000_000, 700
 # A line is looked at closely on its first runs in a sample, and compared in the first samples.
-CLOSE_RUNS, COMPARED = 2, 6
+CLOSE_RUNS, COMPARED = 2, 12
 # What a quicker line makes is of no interest.
 SLOW_NS = 50_000
 SETS_UP = re.compile(
@@ -34,9 +35,10 @@ SETS_UP = re.compile(
 )
 VARIES = re.compile(r"rand|next|choice|temp", re.IGNORECASE)
 ACTS = re.compile(r"read|recv|grab|seek|write|send|wait|acquire|pop|\.get\(\)|yield|\bfor\b")
+TEXT = re.compile(r"""#.*|("[^"{]*"|'[^'{]*')""")  # in which a word is no variable
 ASSIGNMENT = re.compile(r"^\s*([\w, ]+=(?!=)|with |return )")
 # Before Python 3.13 a look at a frame's variables holds on to them, which these would notice.
-WOULD_NOTICE = frozenset(("resize", "getrefcount", "locals", "vars", "exec", "eval"))
+WOULD_NOTICE = frozenset(("getrefcount", "locals", "vars", "exec", "eval"))
 VARIABLE = re.compile(r"(?<![\w.])(\w+)(?:\.(\w+))?")
 
 Path = tuple[tuple[CodeType, int], ...]
@@ -78,12 +80,12 @@ class _Tally:
 class Tracer:
     """For one batch, in the thread that makes it."""
 
-    def __init__(self, dataset: Any, sample: Callable[[], int]) -> None:
+    def __init__(self, dataset: Any, sample: Callable[[], int], io: ThreadCounter) -> None:
         self.places, self.sample = Places(dataset), sample
         self.functions: list[_Function] = []  # those that are running, the outermost first
         self.is_on = False
         self._tallies: dict[tuple[Path, str | None], _Tally] = {}
-        self._io = ThreadCounter("io")
+        self._io = io
         self._own_reads = self._cost_ns = 0
         self._first_sample = self._last_sample = sample()
         self._is_cut = False
@@ -103,10 +105,13 @@ class Tracer:
 
     def _enter(self, frame: FrameType) -> Any:
         code, origin = frame.f_code, self.places.origin(frame)
-        if not self.spend(EVENT_NS) or origin == OURS or code.co_name in INLINE:
+        if not self.spend(EVENT_NS) or origin == OURS:
             return None
-        if "_dynamo" in code.co_filename:  # the compiler would try to compile the tracer
+        # The compiler would try to compile the tracer.
+        if "_dynamo" in code.co_filename or resizes_in_place(code):
             self._stop_early()
+            return None
+        if code.co_name in INLINE:
             return None
         # Python 3.10 looks at the variables of every frame that is traced.
         if sys.version_info < (3, 11) and not _may_look_into(code):
@@ -316,7 +321,7 @@ def _inputs(text: str, variables: dict[str, Any], bound: Collection[str]) -> int
     """The checksum of the variables that a line names, since a native call has no frame. An object
     that the dataset keeps goes by its class."""
     parts = []
-    for name, attribute in VARIABLE.findall(ASSIGNMENT.sub("", text.partition("#")[0])):
+    for name, attribute in VARIABLE.findall(ASSIGNMENT.sub("", TEXT.sub("", text))):
         if name in bound and f" as {name}" not in text:  # the line has replaced it
             return None
         if name in variables:

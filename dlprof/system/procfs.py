@@ -13,7 +13,9 @@ def anonymous_bytes(pid: int) -> int | None:
     """From a counter, so it is cheap enough to follow the heap between scans."""
     try:
         _, resident, backed, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno is None:  # the error of a script's alarm
+            raise
         return None
     return (resident - backed) * os.sysconf("SC_PAGE_SIZE") if resident else None
 

@@ -17,6 +17,7 @@ import gc, pathlib, sys, threading, time
 import torch
 from dlprof.probes.lines import LineSampler
 from dlprof.probes.settings import Settings
+from dlprof.wire.journal import Journal
 
 def start_threads(depth=5):
     if depth:
@@ -27,16 +28,16 @@ def main():
     reports = []
     sampler = LineSampler(
         Settings(pathlib.Path(sys.argv[1]), 0, probes=True),
-        main.__code__,
+        [main.__code__],
         [],
         is_wanted=lambda: len(reports) < 20,
         is_busy=lambda: True,
     )
-    sampler._journal.send = lambda event: reports.append(event["lines"])
+    Journal.send = lambda _, event: reports.append(event["lines"])
     gc.freeze()
     gc.callbacks.append(lambda phase, info: time.sleep(0))
     gc.set_threshold(1)
-    sampler.start()
+    sampler.follow_this_thread()
     while sampler.is_alive():
         start_threads()
     print(any(reports), gc.isenabled())
@@ -83,7 +84,7 @@ def test_a_thread_that_moves_on_during_a_look_is_still_seen(tmp_path, monkeypatc
     thread = threading.Thread(target=fetch, daemon=True)
     thread.start()
     wait_for(lambda: reached)
-    lookout = threads.Lookout(Settings(tmp_path, 0, probes=True), fetch.__code__)
+    lookout = threads.Lookout(Settings(tmp_path, 0, probes=True), [fetch.__code__])
     look = lookout.look(thread.ident, is_prefetched)
     allowed.clear()
     thread.join()

@@ -16,6 +16,7 @@ from torchvision.transforms import v2
 
 import dlprof
 from dlprof.probes import torch_internals
+from dlprof.probes.settings import Settings
 
 import pipelines
 
@@ -229,8 +230,28 @@ def test_a_hang_is_raised_with_its_sample():
         dlprof.profile(DataLoader(pipelines.Faulty("idle"), 4), stall_seconds=2)
 
 
-def test_a_broken_connection_waits_for_the_exit_code_of_its_worker():
-    tap = torch_internals.Tap(None, None)
+class Resizing(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.transform = transforms.Compose([torch.from_numpy])
+
+    def padded(self, index):
+        row = np.arange(index % 8)
+        row.resize(8)  # refused if anything else refers to it
+        return self.transform(row)
+
+    def __iter__(self):
+        for index in range(32):
+            row = np.arange(index % 8)
+            row.resize(8)
+            yield self.transform(row) + self.padded(index)
+
+
+def test_an_array_can_still_be_resized_in_place():
+    assert dlprof.profile(DataLoader(Resizing(), 4), epochs=1).samples == 32
+
+
+def test_a_broken_connection_waits_for_the_exit_code_of_its_worker(tmp_path):
+    tap = torch_internals.Tap(Settings(tmp_path, 0, probes=False), None)
     tap._workers = [
         worker := multiprocessing.Process(target=lambda: (time.sleep(0.1), os._exit(7)))
     ]

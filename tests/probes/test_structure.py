@@ -52,4 +52,5 @@ def test_a_samplers_item_stands_for_so_many_samples(index, samples):
 
 def test_views_of_one_storage_weigh_once():
     whole = zeros(100)
-    assert weigh({"a": whole[:2], "b": [whole[2:], zeros(5)], "c": np.zeros(2)}) == (436, 2, 420)
+    assert weigh({"a": whole[:2], "b": [whole[2:], zeros(5)], "c": np.zeros(2)}) == (436, 2, 420, 0)
+    assert weigh(whole[:10]) == (400, 1, 400, 360)

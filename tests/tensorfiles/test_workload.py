@@ -101,6 +101,14 @@ def test_a_users_nested_checkpoint_is_read_by_the_readers_of_its_format(cli, sto
     assert "not in their format: safetensors, parallel" in unwrapped(done.stdout)
 
 
+def test_a_file_far_larger_than_its_tensors_is_told_of(cli, storage):
+    torch.save({"row": torch.zeros(1000, 1000)[0]}, storage / "view.pt")
+    done = cli("workload=tensor_load", f"workload.path={storage}/view.pt", "workload.repeats=1")
+    (note,) = [each for each in done.records("note") if each["code"] == "file_slack"]
+    assert "3.82 MiB, but its tensors are only 3.91 KiB" in note["message"]
+    assert "tensor.clone()" in done.stdout
+
+
 def test_a_trainers_folder_is_read_without_what_is_no_weights(cli, storage):
     weights = {"w": torch.rand(40, 40)}
     save_file(weights, storage / "model.safetensors")

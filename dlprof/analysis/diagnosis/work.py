@@ -44,7 +44,9 @@ BUT_FOR_WORKERS = tuple(code for code in GENERAL if code != "too_few_workers")
 # By the library that a hot line calls.
 HINTS = {
     "h5py|zarr": "a read unpacks whole chunks, so store one sample a chunk, lightly compressed",
-    r"pandas.*(indexing|__getitem__|query)": "take the columns out as NumPy arrays once, and index those",
+    r"pandas.*(indexing|__getitem__|query)": (
+        "take the columns out as NumPy arrays once, and index those"
+    ),
 }
 
 

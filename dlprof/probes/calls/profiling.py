@@ -18,6 +18,7 @@ from dlprof.probes.callbacks import advancing, readings
 from dlprof.probes.calls import Switch
 from dlprof.probes.calls.silent import LineTracer, has_silent
 from dlprof.probes.guard import HOOK_FOLDERS, failed
+from dlprof.probes.source import resizes_in_place
 from dlprof.probes.stages import MARKED, TRANSFORM, Moment, Stage, Stopwatch, current, stage
 from dlprof.probes.transforms import RESUMABLE, Step, Steps
 
@@ -173,7 +174,9 @@ class ProfilingTimer:
     def _try(self, code: CodeType) -> int:
         if not self._looks[id(code)]:
             self._codes.append(code)
-        if code.co_flags & RESUMABLE:  # its frame does not end when it yields
+        if resizes_in_place(code):
+            ruling = SKIP
+        elif code.co_flags & RESUMABLE:  # its frame does not end when it yields
             ruling = FOLLOW
         elif any(part in code.co_filename for part in CLOSED_FILES):
             ruling = SKIP
