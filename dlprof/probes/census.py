@@ -8,7 +8,7 @@ from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
-from dlprof.probes.holdings import Holding, holdings
+from dlprof.probes.holdings import Holding, holdings, made_at
 from dlprof.probes.places import frame_at
 from dlprof.probes.source import lines_of, matching, methods, only_mention
 from dlprof.records import schema
@@ -60,6 +60,8 @@ def _items(value: Any) -> int | None:
 
 def _filled_at(holding: Holding) -> schema.Frame | None:
     if type(holding.value) is CACHE:
+        if line := made_at(holding.owner, holding.attribute, like=r"None|\.cache\("):
+            return line
         code = getattr(holding.value.__wrapped__, "__code__", None)
         return frame_at(code, code.co_firstlineno) if code else None
     adding = r"(\[.*\]\s*=[^=]|(\[.*\])?\.(append|add|extend|update|setdefault|insert)|\s*\+=)"

@@ -10,7 +10,7 @@ from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
 from dlprof.probes.collector import without_collecting
 from dlprof.probes.guard import PACKAGE
@@ -42,6 +42,28 @@ def stack_of(frame: FrameType | None) -> list[FrameType]:
         frames.append(frame)
         frame = without_collecting(getattr, frame, "f_back")
     return frames
+
+
+class _Still:
+    """What is asked of a frame, as it was at one moment."""
+
+    __slots__ = ("f_back", "f_code", "f_globals", "f_lasti", "f_lineno")
+
+    def __init__(self, frame: FrameType) -> None:
+        self.f_lasti, self.f_lineno = frame.f_lasti, frame.f_lineno
+        self.f_code, self.f_globals = frame.f_code, frame.f_globals
+        self.f_back: _Still | None = None
+
+
+def still_stack(frame: FrameType | None) -> list[FrameType]:
+    """A copy of another thread's stack, which soon takes the GIL back and moves on."""
+    stills = []
+    while frame is not None:
+        stills.append(_Still(frame))
+        frame = without_collecting(getattr, frame, "f_back")
+    for inner, outer in itertools.pairwise(stills):
+        inner.f_back = outer
+    return cast(list[FrameType], stills)
 
 
 class Places:
@@ -179,7 +201,7 @@ def called_at(code: CodeType, instruction: int) -> str | None:
     if line is None or line != end_line or start is None:
         return None
     text = linecache.getline(code.co_filename, line).encode()[start:end].decode(errors="replace")
-    return text if text.endswith(")") else None
+    return text if text.endswith(")") and not text.startswith("yield") else None
 
 
 @lru_cache(maxsize=4096)

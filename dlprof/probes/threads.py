@@ -21,6 +21,7 @@ from dlprof.probes.places import (
     name_of,
     native_callee,
     stack_of,
+    still_stack,
 )
 from dlprof.probes.settings import Settings
 from dlprof.probes.stages import OTHER
@@ -102,13 +103,13 @@ class Lookout:
         the next sleep. No frame outlives this call.
         """
         frames = without_collecting(sys._current_frames)
+        stack = still_stack(frames.get(fetcher_id))
         frames.pop(threading.get_ident(), None)  # it would make a cycle that keeps them all
         threads, before = threading.enumerate(), self._cpu
         self._cpu = {each.native_id: thread_cpu(each.native_id) for each in threads}
         fetcher, others = None, []
         for thread in threads:
             if thread.ident == fetcher_id:
-                stack = stack_of(frames.get(fetcher_id))
                 inside = self._inside(stack)
                 if len(inside) < len(stack):
                     fetcher = self._see(thread, inside, before, is_fetcher=True)

@@ -33,6 +33,7 @@ SETS_UP = re.compile(
     r"|from_(file|pretrained)|connect|client|resource|compile|listdir|glob)$",
     re.IGNORECASE,
 )
+BUILDS = re.compile(r"\s*\w+ = [\w.]*(client|session|connection|resource)\(.*\)", re.IGNORECASE)
 VARIES = re.compile(r"rand|next|choice|temp", re.IGNORECASE)
 ACTS = re.compile(r"read|recv|grab|seek|write|send|wait|acquire|pop|\.get\(\)|yield|\bfor\b")
 TEXT = re.compile(r"""#.*|("[^"{]*"|'[^'{]*')""")  # in which a word is no variable
@@ -275,7 +276,8 @@ class _Function(_Listener):
             text = linecache.getline(self._code.co_filename, self.path[-1][1])
             result = quietly(together, map(digest, made)) or Digest(None, 0)
             is_a_lookup = result.checksum is not None and _is_a_lookup(text, made)
-            is_compared = is_a_lookup or (not self._has_called and _sets_up_natively(text))
+            is_native = not self._has_called and _sets_up_natively(text)
+            is_compared = is_a_lookup or is_native or BUILDS.match(text)
             inputs = quietly(_inputs, text, variables, bound) if is_compared else None
             tally.add_result(result, inputs)
         self.tracer.spend(perf_counter_ns() - began)

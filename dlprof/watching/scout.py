@@ -86,7 +86,7 @@ class Scout:
 
     def see(self, frames: list[FrameType]) -> None:
         is_importing = any(frame.f_code.co_name == "_find_and_load" for frame in frames)
-        set_up.see([] if is_importing else frames)
+        set_up.see([] if is_importing else frames, PERIOD_S)
         if is_importing:
             return
         callable_here: set[CodeType] = set()

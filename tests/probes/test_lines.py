@@ -62,7 +62,9 @@ def test_the_collector_is_left_as_the_user_set_it(is_enabled):
 
 
 @pytest.mark.parametrize("is_prefetched", [False, True])
-def test_a_thread_that_moves_on_during_a_look_is_still_seen(tmp_path, monkeypatch, is_prefetched):
+def test_a_thread_that_moves_on_during_a_look_is_seen_where_it_was(
+    tmp_path, monkeypatch, is_prefetched
+):
     allowed, reached = [], []
 
     def work():
@@ -88,4 +90,5 @@ def test_a_thread_that_moves_on_during_a_look_is_still_seen(tmp_path, monkeypatc
     look = lookout.look(thread.ident, is_prefetched)
     allowed.clear()
     thread.join()
-    assert look.fetcher.place[0] is work.__code__
+    code, line, *_ = look.fetcher.place
+    assert code is work.__code__ and line - code.co_firstlineno <= 3

@@ -59,6 +59,15 @@ def same_lookup(index):
     return pad + index
 
 
+def new_client(index):
+    client = storage_client("bucket")
+    return client, index
+
+
+def storage_client(name):
+    return slowly(object())
+
+
 def two_arrays(index):
     calendar = slowly(np.arange(10_000) + index % 2)
     return calendar[index]
@@ -84,6 +93,7 @@ def blank_canvas(index):
     [
         (same_array, "result"),
         (same_lookup, "result"),
+        (new_client, "setup"),
         (two_arrays, "few_results"),
         (other_array, None),
         (same_label_by_chance, None),

@@ -87,7 +87,7 @@ def _cause(case: Case) -> _Cause | None:
     off = next(iter(case.clues("collector_off")), None)
     if growing:
         name, spot = growing["name"], at(growing["frame"])
-        where = f", which {spot.place} adds to" if spot else ""
+        where = f" ({spot.place})" if spot else ""
         also = " The garbage collector is off too." if off else ""
         sentence = f"What grows is {name}{where}: it has {int(growing['detail']):,} items.{also}"
         return _Cause(sentence, f"bound {name}, or drop it; each worker has its own copy", spot)

@@ -31,7 +31,7 @@ def _slow_set_up(case: Case) -> Finding | None:
         return []
 
     def is_building(path: schema.CallPath) -> bool:
-        return any((e["calls"] or "").endswith(f".{dataset}.__init__") for e in path["frames"])
+        return any(f".{dataset}." in (frame["calls"] or "") for frame in path["frames"])
 
     def seconds(own: Iterable[schema.CallPath]) -> float:
         return sum(path["share"] * path["sampled_s"] for path in own)

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from dlprof import units
+from dlprof.analysis.diagnosis.capacity import GENERAL
 from dlprof.analysis.diagnosis.case import Case, Finding
 from dlprof.analysis.diagnosis.spots import Spot, lines_of, saying
 from dlprof.analysis.diagnosis.work import BUT_FOR_WORKERS, LARGE, NOTICEABLE_S, decodes
@@ -64,7 +65,7 @@ def repeated_work(case: Case) -> Finding | None:
         fix,
         {"share": share, "repeats": line["repeats"], "compared": line["compared"], "call": call},
         explains=(*SYMPTOMS, "wasted_reads") if share >= LARGE else (),
-        precedes=("too_few_workers",),
+        precedes=GENERAL,  # what is new is often slow to use, too
         spot=spot,
     )
 
