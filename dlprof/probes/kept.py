@@ -63,7 +63,7 @@ def _marks(batch: Any) -> list[tuple[weakref.ref[Any], int]]:
 
 
 def _keeper() -> schema.Frame | None:
-    """A running line that keeps all batches, else the one line below it that adds to a list."""
+    """A line that keeps all batches, else the one line below the fetch that adds to a list."""
     stack = users_stack()
     running = [frame_at(code, line) for code, line in stack]
     adding = [
@@ -72,5 +72,6 @@ def _keeper() -> schema.Frame | None:
         for each in matching(KEEPS_ONE, lines_of([code]))
         if each["line"] > line
     ]
-    found = matching(KEEPS_ALL, running) or (adding if len(adding) == 1 else running)
+    cycling = matching(r"\bcycle\(", lines_of(code for code, _ in stack[:3]))
+    found = matching(KEEPS_ALL, running) or cycling or (adding if len(adding) == 1 else running)
     return found[0] if found else None

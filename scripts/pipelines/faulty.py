@@ -138,13 +138,14 @@ def scratch_file(content):
 
 
 def wasted_reads(fixed):
-    rows = np.random.rand(2048, 512)
-    np.save(saved := io.BytesIO(), rows)
-    path = scratch_file(saved.getvalue())
+    path = scratch_file(np.random.rand(8192, 512).tobytes())
 
     def read(index):
-        row = np.load(path, mmap_mode="r" if fixed else None)[index % 2048]
-        return row.copy()
+        row = 4096 + index % 4096
+        if fixed:
+            return np.fromfile(path, count=512, offset=row * 512 * 8)
+        rows = np.fromfile(path, count=(row + 1) * 512)
+        return rows[-512:].copy()
 
     return loader(Items(read), 32)
 

@@ -14,7 +14,7 @@ REPEATING = 0.25
 WASTEFUL, WASTED_BYTES = 10.0, 32 << 10
 DECODING = re.compile(r"decode|imread|Image", re.IGNORECASE)
 LOADING = re.compile(
-    r"(read|recv|open|load|fetch|copy|clone|array|download)\w*\(|socket|http|h5py|zarr|arrow|mmap",
+    r"(read|recv|open|load|fromfile|fetch|copy|clone|array|download)\w*\(|socket|http|h5py|zarr|arrow|mmap",
     re.IGNORECASE,
 )
 SYMPTOMS = (*BUT_FOR_WORKERS, "slow_collate", "gc_pauses", "thread_oversubscription")
