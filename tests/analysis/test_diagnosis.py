@@ -25,6 +25,14 @@ def codes(run, severities=("critical", "warning", "info")):
     return [f["code"] for f in refreshed(run).select("finding") if f["severity"] in severities]
 
 
+def lasting(run):
+    """The same growth over ten times as long."""
+    slower = [
+        r | {"time_s": 10 * r["time_s"]} if r["kind"] == "process" else r for r in run.records
+    ]
+    return replace(run, records=slower)
+
+
 @pytest.fixture
 def faulty(stored):
     return lambda code: read_run(stored / "faulty" / code)
@@ -159,13 +167,81 @@ def test_a_pss_that_is_only_the_rss_is_told_of(faulty):
 
 
 def test_a_leak_is_graver_the_sooner_memory_runs_out(faulty):
-    run, found = faulty("memory_growth"), []
+    run, found = lasting(faulty("memory_growth")), []
     for limit in (2 << 30, 1 << 50):
         environment = run.header["environment"] | {"memory_limit_bytes": limit}
         found += refreshed(edited(run, "run", environment=environment)).select(
             "finding", code="memory_growth"
         )
     assert [each["severity"] for each in found] == ["critical", "info"]
+
+
+def test_brief_growth_gets_no_forecast_and_no_warning_without_a_cause(faulty):
+    run = faulty("memory_growth")
+    (finding,) = refreshed(run).select("finding", code="memory_growth")
+    assert "runs out" not in finding["message"] and "Cached.cache" in finding["message"]
+    unexplained = replace(run, records=[r for r in run.records if r["kind"] != "clue"])
+    assert codes(unexplained, ("critical", "warning")) == []
+
+
+@pytest.mark.parametrize(
+    ("code", "source"),
+    {
+        "repeated_work": "filter_bank(400)",
+        "wasted_reads": "rows = np.fromfile(",
+        "view_handover": "window = recording[:4000]",
+        "slow_sampler": "self.weights.cumsum()",
+        "kept_batches": "itertools.cycle(",
+        "shared_offset": "self.file = open(",
+        "stale_epoch": "dataset.noise =",
+        "mutated_samples": "self.signals[index]",
+        "memory_growth": "self.cache[index] =",
+    }.items(),
+)
+def test_a_finding_names_the_line_to_change(code, source, faulty):
+    run = refreshed(faulty(code))
+    first = run.select("finding")[0]
+    frames = [f for r in run.records for f in r.get("frames") or [r.get("frame")] if f]
+    named = {f["source"] for f in frames if first["location"].endswith(f"faulty.py:{f['line']}")}
+    assert len(named) == 1 and source in named.pop()
+    assert first["location"] in first["message"]
+
+
+def test_a_skewed_cost_is_not_told_only_by_its_mean(faulty):
+    run = edited(faulty("hot_spot"), "effort", queued_share=0.0)
+    said = [
+        refreshed(edited(run, "effort", slowest_fifth_share=share)).select("finding")[0]["message"]
+        for share in (0.25, 0.7)
+    ]
+    assert ["a fifth of the samples take 70%" in each for each in said] == [False, True]
+    assert "fifth" not in said[0]
+
+
+def test_freeing_a_batch_counts_towards_the_gain_of_a_smaller_one(faulty):
+    run = edited(faulty("view_handover"), "run", watched={})
+    labels = {key: run.summary[key] for key in ("trial", "loader")}
+    batch_s = run.select("loader")[0]["batch_size"] / run.rate
+    loop = {"kind": "loop", "sampled_s": 1.0, "batch_s": batch_s, "data_work_s": batch_s / 10}
+    loop |= dict.fromkeys(("copy_s", "waiting_s", "blocked_s"), 0.0)
+    line = {"kind": "loop_line", "activity": "freeing", "mean_s": batch_s / 10, "share": 0.1}
+    line |= {"file": "a.py", "line": 1, "function": "f", "source": "", "calls": None}
+    freeing = replace(run, records=[*run.records, loop | labels, line | labels])
+    (before,), (after,) = (refreshed(each).select("finding") for each in (run, freeing))
+    assert 1 / before["speedup"] - 1 / after["speedup"] == pytest.approx(0.1, abs=0.01)
+
+
+def test_samples_that_are_made_before_training_are_traced_to_their_caller(stored):
+    run = read_run(stored / "repaired/hot_spot")
+    frames = [
+        {"file": "train.py", "line": line, "function": function, "source": "", "calls": None}
+        for line, function in ((9, "main"), (30, "__getitem__"))
+    ]
+    path = {"kind": "call_path", "work": "set_up", "frames": frames, "inside": None, "share": 1.0}
+    path |= {key: run.summary[key] for key in ("trial", "loader")}
+    for seconds, expected in ((0.5, []), (20.0, [("slow_start", "warning", "train.py:9")])):
+        slow = replace(run, records=[*run.records, path | {"sampled_s": seconds}])
+        found = refreshed(slow).select("finding")
+        assert [(f["code"], f["severity"], f["location"]) for f in found] == expected
 
 
 @pytest.mark.parametrize("code", CODES)
