@@ -31,6 +31,8 @@ GAINED = {
     "epoch": ("idle_s",),
     "result": ("device_idle_share",),
     "rank": ("device_idle_share",),
+    "finding": ("location",),
+    "forecast": ("location",),
     "verdict": ("least_wait_share", "basis"),
 }
 QUICK = ("measure.min_seconds=0.3", "measure.max_seconds=0.6")

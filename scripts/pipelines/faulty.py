@@ -1,7 +1,6 @@
 """A pipeline for each finding, written as users write them. `fixed=True` is its repaired twin."""
 
 import gc
-import io
 import itertools
 import json
 import os

@@ -68,6 +68,13 @@ def test_the_page_draws_what_the_run_has(name, charts, opened, stored):
         assert page.locator("h3", has_text="The ladder").count() == (name == "ladder")
 
 
+def test_the_page_has_a_findings_path_and_a_flame_graph(opened, stored):
+    with opened(stored / "faulty/repeated_work") as page:
+        panel = page.locator("section", has=page.locator("h3", has_text="Flame graph")).first
+        expect(panel.locator(".bartext", has_text="filter_bank (faulty.py:").first).to_be_visible()
+        expect(page.get_by_text("np.cos(np.outer(").first).to_be_visible()
+
+
 def test_users_text_stays_text_and_a_failed_job_shows_its_error(opened, stored, tmp_path):
     for job in range(2):
         header, *body, summary = records(stored / "schema1/run")

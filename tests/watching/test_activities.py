@@ -111,3 +111,16 @@ def test_a_wait_for_a_queue_is_charged_to_the_users_line():
     wait_for(lambda: seen().doing == "waiting")
     assert seen().place[0].co_filename == __file__
     ready.put(None)
+
+
+def test_freeing_the_batch_before_is_told_from_other_freeing():
+    doings = []
+
+    class Freed:
+        def __del__(self):
+            frame = sys._getframe(1)
+            doings.append(doing_natively(frame.f_code, frame.f_lasti))
+
+    for _batch in (Freed() for _ in range(2)):
+        _loss = Freed()
+    assert doings == ["freeing", None]
