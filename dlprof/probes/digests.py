@@ -53,16 +53,22 @@ def storage_behind(value: Any) -> int:
     return size if size > 2 * value.nbytes else 0
 
 
-def _of_array(array: Any) -> Digest:
+def spread_of(array: Any) -> Any:
+    """A NumPy copy of some elements from all over it, or None if it is not to be looked at."""
     if type(array) is np.ndarray:
         if array.dtype.hasobject or not array.size or _is_mapped(array):
-            return Digest(None, 0)
-        some = array.flat[:: array.size // ELEMENTS | 1]
-    elif array.is_cpu and array.layout is torch.strided and array.numel():
-        # From a copy, since a tensor that NumPy has viewed can never be resized again.
-        spread = torch.arange(0, array.numel(), array.numel() // ELEMENTS | 1, device="cpu")
-        some = array.detach().take(spread).double().numpy()
-    else:
+            return None
+        return array.flat[:: array.size // ELEMENTS | 1]
+    if not (array.is_cpu and array.layout is torch.strided and array.numel()):
+        return None
+    # From a copy, since a tensor that NumPy has viewed can never be resized again.
+    spread = torch.arange(0, array.numel(), array.numel() // ELEMENTS | 1, device="cpu")
+    some = array.detach().take(spread)
+    return (some.abs() if some.is_complex() else some).double().numpy()
+
+
+def _of_array(array: Any) -> Digest:
+    if (some := spread_of(array)) is None:
         return Digest(None, 0)
     # Two sparse masks may differ in none of the elements that were looked at.
     is_blank = len(some) > 1 and bool((some == some[0]).all())

@@ -3,13 +3,15 @@
 import re
 import sys
 from collections.abc import Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from dlprof.probes.places import is_installed, is_library
 from dlprof.probes.search import children, fields, reachable
 from dlprof.probes.source import assignments
 from dlprof.records import schema
+
+WAYS_IN = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 
 
 class Holding(NamedTuple):
@@ -42,6 +44,19 @@ def holdings(roots: list[Any]) -> Iterator[Holding]:
                 yield Holding(kind, attribute, value.__func__ if _is_static(value) else value)
     for variables in modules.values():
         yield from (Holding(None, name, value) for name, value in list(variables.items()))
+
+
+def names_in_making(held: list[Holding], roots: list[Any]) -> set[str]:
+    """Those in the user's functions that the making of a sample leads to, going by their names."""
+    functions = [(each.attribute, each.value) for each in held if type(each.value) is FunctionType]
+    names = {*WAYS_IN, *(each.__name__ for each in roots if type(each) is FunctionType)}
+    while called := [function for name, function in functions if name in names]:
+        functions = [(name, function) for name, function in functions if name not in names]
+        codes = [function.__code__ for function in called]
+        for code in codes:
+            codes += [each for each in code.co_consts if type(each) is CodeType]
+            names.update(code.co_names)
+    return names
 
 
 def made_at(owner: type | None, attribute: str, like: str = "") -> schema.Frame | None:

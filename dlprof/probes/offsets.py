@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlprof.probes.guard import quietly
-from dlprof.probes.holdings import holdings, made_at
+from dlprof.probes.holdings import holdings, made_at, names_in_making
 from dlprof.probes.places import is_installed
 from dlprof.probes.search import fields
 from dlprof.probes.source import only_mention
@@ -34,10 +34,14 @@ class Offsets:
 
     def __init__(self, roots: list[Any]) -> None:
         self._files: dict[int, _Inherited] = {}
-        for each in holdings(roots):
+        held = list(holdings(roots))
+        used = names_in_making(held, roots)
+        for each in held:
             if issubclass(type(each.value), multiprocessing.synchronize.SemLock):
                 self._files = {}  # the workers may take turns with it
                 return
+            if each.owner is None and each.attribute not in used:
+                continue  # such as the training loop's log
             # An archive, say, goes by the user's name for it, and not its own for its file.
             inner = fields(each.value).values() if is_installed(type(each.value)) else ()
             for descriptor in filter(None, map(_descriptor, (each.value, *inner))):
@@ -65,11 +69,11 @@ class Offsets:
 
 
 def _descriptor(value: Any) -> int | None:
-    """Of a file that is open for reading."""
+    """Of a file that is open for reading, and is no log."""
     value = quietly(getattr, value, "buffer") if type(value) is io.TextIOWrapper else value
     value = quietly(getattr, value, "raw") if type(value) in BUFFERED else value
     is_open = type(value) is io.FileIO and not value.closed
-    return value.fileno() if is_open and value.readable() else None
+    return value.fileno() if is_open and value.readable() and "a" not in value.mode else None
 
 
 def _parents_file(descriptor: int) -> str | None:

@@ -1,7 +1,8 @@
 """Finds what the main process has changed in a dataset since persistent workers took a copy."""
 
 import dis
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from functools import cache
 from types import CodeType
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from dlprof.probes.digests import digest
+from dlprof.probes.holdings import WAYS_IN
 from dlprof.probes.places import is_installed
-from dlprof.probes.search import fields, reachable
-from dlprof.probes.source import assignments, methods, only_mention
+from dlprof.probes.search import fields, is_a, reachable
+from dlprof.probes.source import assignments, lines_of, methods, only_mention
 from dlprof.records import schema
 
-WAYS_IN = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+FILLED = re.compile(r"\.(\w+)(?:\[.*\]\s*[-+*/]?=[^=]|\.(?:append|extend|insert|pop|clear)\()")
 SCALARS = (bool, int, float, str, type(None))
 
 Setting = tuple[int, type, str]  # an object's id, its class and an attribute
@@ -23,8 +25,10 @@ Setting = tuple[int, type, str]  # an object's id, its class and an attribute
 class Snapshot:
     """It holds none of the user's objects."""
 
-    def __init__(self, roots: list[Any]) -> None:
-        self._before = dict(_settings(roots))
+    def __init__(self, roots: list[Any], samplers: Sequence[Any] = ()) -> None:
+        """A sampler may be in reach, but runs in the main process."""
+        ignored = {id(each) for each in samplers if each is not roots[0]}
+        self._before = {key: value for key, value in _settings(roots) if key[0] not in ignored}
 
     def changes(self, roots: list[Any]) -> Iterator[schema.Clue]:
         for setting, (checksum, text) in _settings(roots):
@@ -46,6 +50,8 @@ def _settings(roots: list[Any]) -> Iterator[tuple[Setting, tuple[int, str]]]:
     """With their checksums, and the text of simple ones. A tensor or a view may be shared."""
     for holder, _ in reachable(roots):
         kind = type(holder)
+        if is_a(holder, "Sampler") and not is_a(holder, "Dataset") and is_installed(kind):
+            continue  # another loader's
         for attribute, value in list(fields(holder).items()):
             if is_installed(kind) and "epoch" not in str(attribute):
                 continue
@@ -60,12 +66,13 @@ def _settings(roots: list[Any]) -> Iterator[tuple[Setting, tuple[int, str]]]:
 @cache
 def _only_read_in_workers(kind: type) -> set[str]:
     """The attributes that the making of a sample reads, and does not set for itself."""
-    own, read, written = methods(kind), set(), set()
+    own, read, written = methods(kind), set[str](), set[str]()
     pending = [own.pop(name) for name in WAYS_IN if name in own]
     while pending:
         code = pending.pop()
         pending += [each for each in code.co_consts if type(each) is CodeType]
         pending += [own.pop(name) for name in code.co_names if name in own]
+        written.update(name for line in lines_of([code]) for name in FILLED.findall(line["source"]))
         for instruction in dis.get_instructions(code):
             if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 read.add(instruction.argval)

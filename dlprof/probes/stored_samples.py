@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from dlprof.probes.digests import digest
+from dlprof.probes.digests import spread_of
 from dlprof.probes.holdings import Holding, holdings
 from dlprof.probes.places import is_installed
 from dlprof.probes.source import lines_of, matching, methods
@@ -21,7 +21,7 @@ FOLLOWED, STORES, LEAVES = 12, 6, 6
 # A smaller array may be a tally that is meant to change.
 LEAST_ELEMENTS = 16
 # To fill a cache, or to clip its values, changes it only the first time.
-CHANGES = 2
+CHANGES, ROUNDING = 2, 1e-3
 
 Key = tuple[str, int, int]  # a store's name, an index, and the place of an array in that item
 
@@ -35,7 +35,7 @@ class StoredSamples:
         self._changes: Counter[Key] = Counter()
         self._stores: list[Holding] = []
         self._due: list[int] = []
-        self._before: dict[Key, int] = {}
+        self._before: dict[Key, Any] = {}
 
     @property
     def is_looking(self) -> bool:
@@ -50,12 +50,12 @@ class StoredSamples:
             self._due = [i for i in indices if type(i) is int and i in self._followed]
         if self._due:
             self._stores = list(islice(filter(self._is_a_store, holdings([dataset])), STORES))
-            self._before = dict(_checksums(self._stores, self._due))
+            self._before = dict(_elements(self._stores, self._due))
 
     def after_batch(self) -> Iterator[schema.Clue]:
         stores, due, self._stores, self._due = self._stores, self._due, [], []
-        now = dict(_checksums(stores, due))
-        changed = [key for key, old in self._before.items() if now.get(key, old) != old]
+        now = dict(_elements(stores, due))
+        changed = [key for key, old in self._before.items() if _differ(old, now.get(key, old))]
         self._changes.update(changed)
         self._followed -= set(due) - {index for _, index, _ in changed}
         if name := next((key[0] for key in changed if self._changes[key] >= CHANGES), None):
@@ -65,22 +65,29 @@ class StoredSamples:
 
     def _is_a_store(self, holding: Holding) -> bool:
         """A buffer that each sample overwrites has rows too, but no line takes one of them."""
-        if not (holding.owner and any(_arrays(holding.value, self._due[0]))):
+        if not (holding.owner and list(_arrays(holding.value, self._due[0]))):
             return False
         is_a_librarys = is_installed(holding.owner) and issubclass(holding.owner, Dataset)
         return is_a_librarys or _taken_at(holding) is not None
 
 
-def _checksums(stores: list[Holding], indices: list[int]) -> Iterator[tuple[Key, int]]:
+def _elements(stores: list[Holding], indices: list[int]) -> Iterator[tuple[Key, Any]]:
     for store in stores:
         for index in indices:
-            for nth, checksum in enumerate(_arrays(store.value, index)):
-                if checksum:
-                    yield (store.name, index, nth), checksum
+            for nth, some in enumerate(_arrays(store.value, index)):
+                yield (store.name, index, nth), some
 
 
-def _arrays(store: Any, index: int) -> Iterator[int | None]:
-    """The checksums of those in one item."""
+def _differ(old: Any, new: Any) -> bool:
+    """By more than rounding, as from normalising it a second time."""
+    if old.shape != new.shape:
+        return False
+    with np.errstate(all="ignore"):
+        return bool(np.abs(new - old).max() > ROUNDING * np.abs(old).max())
+
+
+def _arrays(store: Any, index: int) -> Iterator[Any]:
+    """Some elements of each of those in one item."""
     kind = type(store)
     is_a_table = kind in (np.ndarray, torch.Tensor) and store.ndim > 1
     if kind is dict:
@@ -91,7 +98,9 @@ def _arrays(store: Any, index: int) -> Iterator[int | None]:
         return
     for leaf in islice(leaves(item), LEAVES):
         if type(leaf) in (np.ndarray, torch.Tensor) and np.prod(leaf.shape) >= LEAST_ELEMENTS:
-            yield digest(leaf).checksum
+            some = spread_of(leaf)
+            if some is not None and some.dtype.kind in "biuf":
+                yield some.astype(float)
 
 
 def _taken_at(store: Holding) -> schema.Frame | None:

@@ -19,6 +19,7 @@ from dlprof.probes.guard import failed, quietly
 from dlprof.probes.places import INLINE, LIBRARY, OURS, Places, frame_at, name_of
 from dlprof.probes.search import fields
 from dlprof.probes.source import resizes_in_place
+from dlprof.probes.transforms import RESUMABLE
 from dlprof.system.procfs import ThreadCounter
 from dlprof.wire import events
 
@@ -99,7 +100,10 @@ class Tracer:
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
         try:
-            return self._enter(frame)
+            listener = self._enter(frame)
+            if listener and _shares_variables(frame.f_code):
+                frame.f_locals  # noqa: B018 (as in _Listener)
+            return listener
         except Exception as error:
             self.is_on = False
             failed(error)
@@ -284,8 +288,14 @@ class _Function(_Listener):
 
 
 def _may_look_into(code: CodeType) -> bool:
+    """A generator would hold on to them for as long as it lives."""
+    is_harmless = WOULD_NOTICE.isdisjoint(code.co_names) and not code.co_flags & RESUMABLE
     is_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
-    return is_function and (sys.version_info >= (3, 13) or WOULD_NOTICE.isdisjoint(code.co_names))
+    return is_function and (sys.version_info >= (3, 13) or is_harmless)
+
+
+def _shares_variables(code: CodeType) -> bool:
+    return bool(code.co_freevars or code.co_cellvars) and _may_look_into(code)
 
 
 def _variables(frame: FrameType) -> Any:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dlprof
 from dlprof.probes.census import Census
+from dlprof.probes.holdings import holdings, names_in_making
 from dlprof.probes.kept import KeptBatches
 from dlprof.probes.stale import Snapshot
 from dlprof.probes.stored_samples import StoredSamples
@@ -70,6 +71,7 @@ class Wrapped:
         (lambda: Stored(lambda row: row.add_(1)), ["Stored.rows"]),
         (Wrapped, ["TensorDataset.tensors"]),
         (lambda: Stored(lambda row: row + 1), []),
+        (lambda: Stored(lambda row: row.sub_(row.mean()).div_(row.std())), []),
         (lambda: Stored(lambda row: row.clamp_(0.2, 0.8)), []),
     ],
 )
@@ -102,6 +104,28 @@ def test_only_a_change_that_the_workers_would_read_is_stale():
     (clue,) = snapshot.changes([dataset])
     assert (clue["name"], clue["detail"]) == ("Stream.epoch", "from 0 to 1")
     assert clue["frame"]["source"] == "self.epoch = epoch"
+
+
+class Lazy:
+    def __init__(self):
+        self.sampler, self.cache = Stream(), [None, None]
+
+    def __getitem__(self, index):
+        if self.cache[index] is None:
+            self.cache[index] = index
+        return self.cache[index]
+
+
+def test_a_sampler_and_a_cache_that_fills_itself_are_not_stale():
+    dataset = Lazy()
+    snapshot = Snapshot([dataset], [dataset.sampler])
+    dataset.sampler.set_epoch(dataset[1])
+    assert list(snapshot.changes([dataset])) == []
+
+
+def test_a_global_counts_only_if_the_making_of_a_sample_names_it():
+    names = names_in_making(list(holdings([Lazy()])), [fresh_batches])
+    assert {"cache", "zeros"} <= names and "Snapshot" not in names
 
 
 class Caching:

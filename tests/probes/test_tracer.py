@@ -1,6 +1,7 @@
 """The tracer, with the totals that the supervisor makes of its reports."""
 
 import gc
+import random
 import sys
 import time
 import weakref
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from dlprof.probes import tracer
+from dlprof.probes.digests import digest
 from dlprof.probes.places import frame_at
 from dlprof.supervisor.aggregate.code_totals import PathTotals
 from dlprof.system.procfs import ThreadCounter
@@ -46,7 +48,9 @@ def first_line(read):
     totals.add_trace(trace(read)[0])
     totals.add_paths("making", [([frame], None, 1.0)])
     lines = [each for each in totals.records() if each["kind"] == "traced_line"]
-    return next(each for each in lines if each["frames"] == [frame] and each["call"] is None)
+    own = [each for each in lines if each["frames"] == [frame]]
+    (line,) = (each for each in own if each["call"] is None)
+    return line | {"repeats": next(filter(None, (each["repeats"] for each in [line, *own])), None)}
 
 
 def same_array(index):
@@ -66,6 +70,15 @@ def new_client(index):
 
 def storage_client(name):
     return slowly(object())
+
+
+def random_background(index):
+    background = load_background("folder")
+    return background, index
+
+
+def load_background(folder):
+    return slowly(random.choice([object(), object()]))
 
 
 def two_arrays(index):
@@ -95,6 +108,7 @@ def blank_canvas(index):
         (same_lookup, "result"),
         (new_client, "setup"),
         (two_arrays, "few_results"),
+        (random_background, None),
         (other_array, None),
         (same_label_by_chance, None),
         (blank_canvas, None),
@@ -165,6 +179,42 @@ def test_traced_code_runs_as_it_would():
             assert trace(each)[1] == list(map(each, range(SAMPLES)))
     finally:
         gc.enable()
+
+
+def test_another_threads_write_is_not_undone(monkeypatch):
+    version, arguments = 0, tracer._arguments
+
+    def load_row(index):
+        return version + index
+
+    def meanwhile(frame):
+        nonlocal version
+        checksum = arguments(frame)
+        version += 1
+        return checksum
+
+    monkeypatch.setattr(tracer, "_arguments", meanwhile)
+    monkeypatch.setattr(tracer, "SLOW_NS", 0)
+    trace(lambda index: load_row(index))
+    assert version == SAMPLES
+
+
+def test_a_generator_frees_what_it_deletes_once_the_trace_is_over():
+    def stream():
+        shard = np.zeros(4)
+        watched = weakref.ref(shard)
+        yield from range(SAMPLES)
+        del shard
+        yield watched()
+
+    samples = stream()
+    trace(lambda _: next(samples))
+    assert next(samples) is None
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_complex_tensor_is_compared_without_a_warning():
+    assert digest(torch.fft.fft(torch.arange(8.0))).checksum
 
 
 @pytest.mark.parametrize(("seconds", "sampled_on"), [((0.01, 1e-6), 1), ((0.01, 0.01), 2)])

@@ -132,7 +132,7 @@ def _unused_bytes(case: Case) -> Finding | None:
         case.at_best(share * (1 - used / amount)),
         f"{spot.place} {verb} {units.size(amount)} for each sample, and a sample is "
         f"{units.size(used)}. That takes {units.percent(share)} of its time.",
-        hint,
+        f"{hint}. If all of it is needed, store the smaller result",
         {"taken_bytes": amount, "used_bytes": used, "share": share},
         explains=(*SYMPTOMS, "head_of_line"),
         precedes=("too_few_workers", "memory_growth"),  # large pieces that come and go leave gaps

@@ -64,7 +64,7 @@ class SamplerClock:
     def compare_with_workers(self, loader: Any, are_new: bool) -> None:
         roots = [loader.dataset, loader.collate_fn]
         if are_new:
-            self._snapshot = quietly(Snapshot, roots)
+            self._snapshot = quietly(Snapshot, roots, _samplers(loader))
         elif self._snapshot:
             found: list[schema.Clue] | None = quietly(list, self._snapshot.changes(roots))
             if found:
@@ -74,10 +74,7 @@ class SamplerClock:
     def _begin_pass(self, loader: Any) -> None:
         self._is_starting, self._heap = True, own_anonymous_bytes()
         self._passes += 1
-        own = fields(loader)
-        batches = own.get("batch_sampler")
-        samplers = (own.get("sampler"), batches, fields(batches).get("sampler"))
-        self._is_users = any(_is_written_by_user(type(each)) for each in samplers)
+        self._is_users = any(_is_written_by_user(type(each)) for each in _samplers(loader))
         if self._is_users and self._passes == 1:
             self._starting = Starting(self._settings, "sampler_start", BOUNDARIES)
 
@@ -132,6 +129,12 @@ clocks: SideTable[SamplerClock] = SideTable()  # by iterator
 def hook_samplers(undo: ExitStack) -> None:
     hook("dataloader._BaseDataLoaderIter._reset", _reset, undo)
     hook("dataloader._BaseDataLoaderIter._next_index", _next_index, undo)
+
+
+def _samplers(loader: Any) -> tuple[Any, ...]:
+    own = fields(loader)
+    batches = own.get("batch_sampler")
+    return own.get("sampler"), batches, fields(batches).get("sampler")
 
 
 def _is_written_by_user(kind: type) -> bool:

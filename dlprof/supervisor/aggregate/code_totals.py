@@ -1,5 +1,6 @@
 """Adds up what the probes tie to the user's code: call paths, traced lines and the sampler."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ RECURRING = 6
 NOTABLE_BYTES, NOTABLE_RUNS, NOTABLE_SHARE = 16 << 10, 2, 0.25
 # A line is too quick for its samples if they come to this many times its traced time.
 TOO_QUICK, LINES_BACK = 10, 8
+DRAWS = re.compile(r"rand|choice|\brng\b|\bnext\(")
 
 Lines = tuple[tuple[str, int], ...]
 
@@ -118,8 +120,20 @@ class PathTotals:
                     "sampled_s": whole_s,
                 }
 
+    def _varies_within(self, lines: Lines) -> bool:
+        """Then the same arguments do not give the same thing."""
+        for (inner, _), batches in self._traced.items():
+            if len(inner) > len(lines) and inner[: len(lines)] == lines:
+                results = {result for each in batches for result in known(each["results"])}
+                if len(results) > 1 or DRAWS.search(batches[0]["frames"][-1]["source"]):
+                    return True
+        return False
+
     def _traced_line(self, batches: list[events.TracedCounts]) -> schema.TracedLine:
         samples, first = max(1, self._traced_samples), batches[0]
+        repeats = _repetition(batches)
+        if repeats == "setup" and self._varies_within(_lines(first["frames"])):
+            repeats = None
         return {
             "kind": "traced_line",
             "frames": first["frames"],
@@ -129,7 +143,7 @@ class PathTotals:
             "made_bytes": sum(each["made"] for each in batches) / samples,
             "storage_bytes": max(each["storage"] for each in batches),
             "compared": sum(len(each["results"]) for each in batches),
-            "repeats": _repetition(batches),
+            "repeats": repeats,
             "returns": len(first["frames"]) == 1 and any(each["returns"] for each in batches),
         }
 
