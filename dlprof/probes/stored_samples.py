@@ -100,7 +100,7 @@ def _arrays(store: Any, index: int) -> Iterator[Any]:
         if type(leaf) in (np.ndarray, torch.Tensor) and np.prod(leaf.shape) >= LEAST_ELEMENTS:
             some = spread_of(leaf)
             if some is not None and some.dtype.kind in "biuf":
-                yield some.astype(float)
+                yield np.sort(some.astype(float))  # to shuffle a set of points does no harm
 
 
 def _taken_at(store: Holding) -> schema.Frame | None:
