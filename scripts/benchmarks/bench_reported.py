@@ -15,8 +15,6 @@ REPORTED = PIPELINES / "reported"
 ROUNDS = sorted(path.stem for path in REPORTED.glob("round*.py"))
 SHORT_S, LONG_S = 6, 60
 MARK = "# the fault"
-# The cause, for a fault that is on no single line. These are model-labelled.
-UNMARKED = {}
 
 
 def pipelines(module):
@@ -51,18 +49,12 @@ def told(findings):
     return ", ".join(f"{each['code']} at {each['location']}" for each in findings) or "no warning"
 
 
-def is_named(first, module, name):
-    if name in UNMARKED:
-        return first["code"] == UNMARKED[name]
-    return Path(first["location"] or "").name in faulty_lines(module)
-
-
 def score(module, names):
     hits = 0
     for name in names:
         found, slow = watch(module, name, "broken")
         left, quick = watch(module, name, "fixed")
-        is_hit = bool(found) and is_named(found[0], module, name)
+        is_hit = bool(found) and Path(found[0]["location"] or "").name in faulty_lines(module)
         hits += is_hit
         promised = (
             f", up to {gain:.1f}x foreseen" if found and (gain := found[0]["speedup"]) else ""

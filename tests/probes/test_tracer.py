@@ -1,6 +1,7 @@
 """The tracer, with the totals that the supervisor makes of its reports."""
 
 import gc
+import io
 import random
 import sys
 import time
@@ -81,6 +82,11 @@ def load_background(folder):
     return slowly(random.choice([object(), object()]))
 
 
+def alike_replies(index):
+    reply = slowly(io.BytesIO(bytes(range(11, 255)) * 4).readline())
+    return reply, index
+
+
 def two_arrays(index):
     calendar = slowly(np.arange(10_000) + index % 2)
     return calendar[index]
@@ -109,6 +115,7 @@ def blank_canvas(index):
         (new_client, "setup"),
         (two_arrays, "few_results"),
         (random_background, None),
+        (alike_replies, None),
         (other_array, None),
         (same_label_by_chance, None),
         (blank_canvas, None),

@@ -17,6 +17,8 @@ RECURRING = 6
 NOTABLE_BYTES, NOTABLE_RUNS, NOTABLE_SHARE = 16 << 10, 2, 0.25
 # A line is too quick for its samples if they come to this many times its traced time.
 TOO_QUICK, LINES_BACK = 10, 8
+# What a stream gives next is new data, even where it is alike.
+STREAMS = re.compile(r"\.(readline|readinto|recv\w*)\(")
 DRAWS = re.compile(r"rand|choice|\brng\b|\bnext\(")
 
 Lines = tuple[tuple[str, int], ...]
@@ -131,7 +133,7 @@ class PathTotals:
 
     def _traced_line(self, batches: list[events.TracedCounts]) -> schema.TracedLine:
         samples, first = max(1, self._traced_samples), batches[0]
-        repeats = _repetition(batches)
+        repeats = None if STREAMS.search(first["frames"][-1]["source"]) else _repetition(batches)
         if repeats == "setup" and self._varies_within(_lines(first["frames"])):
             repeats = None
         return {
