@@ -148,6 +148,8 @@ def run_watched(script):
         for module in ("random", "numpy.random", "torch"):
             import_module("dlprof.watching.recording.seeds").attach(module)
     import_module("dlprof.watching.loaders").attach()
+    if "DLPROF_FIXES" in os.environ:
+        import_module("dlprof.fixes.runtime.applying").attach()
     runpy.run_path(script, run_name="__main__")
 
 

@@ -1,6 +1,6 @@
 """The `proof` record: a speed and a sameness in one sentence, with what else to know."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from dlprof import units
@@ -48,13 +48,17 @@ def speed_clause(answer: Answer | None) -> str:
             each if answer.outcome == "faster" else 1 / each
             for each in (answer.speedup, *answer.interval)
         )
-        digits = 2 if min(ends) < 1.25 or max(ends) - min(ends) < 0.2 else 1
-        bounds = units.span(sorted(ends), lambda end: units.ratio(end, digits))
-        return f"B is {units.ratio(factor, digits)}x {answer.outcome} ({bounds})"
+        return f"B is {gain_with_bounds(factor, ends, f' {answer.outcome}')}"
     bounds = f"{units.span(answer.interval, units.ratio)} times A's speed"
     if answer.outcome == "level":
         return f"B is level with A ({bounds})"
     return f"B's speed is undecided ({bounds})"
+
+
+def gain_with_bounds(factor: float, ends: Sequence[float], word: str = "") -> str:
+    digits = 2 if min(ends) < 1.25 or max(ends) - min(ends) < 0.2 else 1
+    bounds = units.span(sorted(ends), lambda end: units.ratio(end, digits))
+    return f"{units.ratio(factor, digits)}x{word} ({bounds})"
 
 
 def _data_clause(judgement: Judgement) -> str:

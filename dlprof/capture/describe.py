@@ -57,7 +57,7 @@ def describe(loader: Any, dataset: Any = None, is_watched: bool = False) -> sche
     }
     if is_stream and (shards := quietly(shard_count, dataset)):
         description["shards"] = shards
-    if entry := quietly(_entry, dataset):
+    if entry := quietly(entry_of, dataset):
         description["dataset_at"] = entry
     if not hands_in_receipts(loader):
         if untold := adapter.cannot_tell(loader):
@@ -94,7 +94,7 @@ def shuffles(loader: Any) -> bool:
     return _shuffles(_first(batches.get("sampler"), own.get("sampler")), is_stream=False)
 
 
-def _entry(dataset: Any) -> schema.Frame | None:
+def entry_of(dataset: Any) -> schema.Frame | None:
     name = "__iter__" if isinstance(dataset, IterableDataset) else "__getitem__"
     codes = (methods(type(layer)).get(name) for layer in layers(dataset))
     own = (code for code in codes if code and not is_library(code.co_filename))

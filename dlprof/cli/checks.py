@@ -16,6 +16,7 @@ from dlprof.config.options import DOTTED_PATH, Config, Count, Positive, Target
 from dlprof.config.script import FROM_SCRIPT
 from dlprof.config.what_if import WhatIf
 from dlprof.errors import ConfigError, suggest
+from dlprof.fixes import parsed, plan
 from dlprof.supervisor import torchrun
 
 MISSING = "???"
@@ -48,6 +49,7 @@ def check(config: Config) -> list[Import]:
     check_arguments("measure", Measure, _section(config, "measure"))
     check_arguments("what_if", WhatIf, _section(config, "what_if"))
     _check_ranks(config)
+    _check_fixes(config.get("fixes") or [])
     method = _section(config, "mp_context").get("method")
     if method not in (None, *multiprocessing.get_all_start_methods()):
         methods = ", ".join(multiprocessing.get_all_start_methods())
@@ -72,6 +74,13 @@ def check(config: Config) -> list[Import]:
         _check_value(f"{key}.batch_size", Positive | None, dataset.get("batch_size"))
         imports += _check_target(key, {k: v for k, v in dataset.items() if k != "batch_size"})
     return imports
+
+
+def _check_fixes(fixes: Any) -> None:
+    try:
+        plan.read(fixes) if isinstance(fixes, str) else parsed(fixes)
+    except ConfigError as error:
+        raise ConfigError(f"fixes: {error}") from None
 
 
 def _check_ranks(config: Config) -> None:

@@ -3,9 +3,13 @@
 import argparse
 import os
 import re
+import shlex
+import sys
 from datetime import datetime
+from difflib import get_close_matches
 from pathlib import Path
 
+from dlprof.errors import ConfigError
 from dlprof.records.folder import require_free
 
 OUTPUTS = "outputs"
@@ -23,6 +27,34 @@ def is_in_the_way(directory: Path, command: list[str]) -> bool:
     names = {name for word in command for name in re.split(r"[\s=/\\'\"]", word)}
     is_named = directory.name in (OUTPUTS, *names) and not directory.is_dir()
     return is_named or not directory.parent.is_dir()
+
+
+def with_command(
+    parser: argparse.ArgumentParser, arguments: list[str], valued: tuple[str, ...]
+) -> tuple[argparse.Namespace, list[str]]:
+    """The verb's own options, of which the `valued` take a value, and the command after them."""
+    own = 0
+    while (
+        own < len(arguments)
+        and arguments[own].startswith("-")
+        and arguments[own] not in ("--", "-m")
+    ):
+        own += 2 if arguments[own] in valued else 1
+    options, unknown = parser.parse_known_args(arguments[:own])
+    if unknown:
+        close = get_close_matches(unknown[0].partition("=")[0], valued, n=1, cutoff=0.75)
+        hint = f"Did you mean {close[0]}?" if close else "The script's own options come after it."
+        parser.error(f"{unknown[0]} is not an option of {parser.prog}. {hint}")
+    first, *rest = arguments[own:] or [""]
+    if not first or (first in ("--", "-m") and not rest):
+        parser.error("name a script, a module or a command")
+    if first == "--":
+        return options, rest
+    if first != "-m" and not os.path.exists(first):
+        raise ConfigError(
+            f"{first} does not exist. For a command, write: {parser.prog} -- {shlex.quote(first)}"
+        )
+    return options, [sys.executable, first, *rest]
 
 
 def count(text: str) -> int:

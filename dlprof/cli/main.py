@@ -23,7 +23,10 @@ SHORTAGES = {
     errno.EDQUOT: NO_ROOM,
     errno.EMFILE: "Raise the limit with ulimit -n.",
 }
-VERBS = {verb: f"dlprof.cli.{verb}" for verb in ("watch", "prove", "report", "compare", "rerun")}
+VERBS = {
+    verb: f"dlprof.cli.{verb}"
+    for verb in ("watch", "fix", "apply", "prove", "report", "compare", "rerun")
+}
 
 
 def main() -> NoReturn:
@@ -39,8 +42,8 @@ def run(arguments: list[str]) -> int:
         return 0
     verb = VERBS.get(arguments[0]) if arguments else None
     try:
-        # A watched command must inherit the signals that are ignored.
-        with nullcontext() if verb == VERBS["watch"] else interrupts.raised():
+        # The user's command must inherit the signals that are ignored.
+        with nullcontext() if verb in (VERBS["watch"], VERBS["apply"]) else interrupts.raised():
             return int(import_module(verb or "dlprof.cli.app").main(arguments[bool(verb) :]))
     except ConfigError as error:
         print(f"dlprof: {error}", file=sys.stderr)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -17,7 +16,7 @@ from dlprof.analysis.views import View, view_of
 from dlprof.cli import app
 from dlprof.config import recipe
 from dlprof.config.options import Config
-from dlprof.config.script import FROM_SCRIPT, is_from_script
+from dlprof.config.script import FROM_SCRIPT, borrowing, is_from_script, why_not_borrowed
 from dlprof.errors import ConfigError
 from dlprof.records import Json, schema
 from dlprof.records.run import Run, find_runs, read_run
@@ -102,6 +101,7 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
     config, links = run.header["config"], run.header.get("links") or {}
     if not run.origin.can_rerun:
         source = "dlprof prove" if "proved" in run.header else "dlprof.profile()"
+        source = "dlprof fix" if "fixed" in run.header else source
         raise ConfigError(f"{run.directory} came from {source}; call that again instead.")
     if run.origin.is_real_training:
         config = config | {"dataset": _borrowed(run, given)}
@@ -126,19 +126,13 @@ def _borrowed(run: Run, given: dict[str, str]) -> Config:
     loader = next(iter(named or run.select(schema.Loader)), None)
     if loader is None:
         raise ConfigError(f"{run.directory} saw no loader, so there is none to borrow.")
-    if loader["dataset_type"] is None or not loader.get("is_a_dataloader", True):
+    if reason := why_not_borrowed(loader):
         raise ConfigError(
-            f"{loader['loader']} is no torch DataLoader, and only those can be borrowed. Change "
-            "a copy of the script, and let dlprof prove compare the two."
+            f"{reason} Change a copy of the script, and let dlprof prove compare the two."
         )
-    script, directory = loader["script"], run.header["environment"]["directory"]
-    return dict(run.header["config"]["dataset"]) | {
-        "path": None if script["module"] else script["path"],
-        "module": script["module"],
-        "args": script["args"],
-        "loader": re.sub(r" \(thread \d+\)$", "", loader["loader"]),
-        "directory": directory if os.path.isdir(directory) else None,
-    }
+    return dict(run.header["config"]["dataset"]) | borrowing(
+        loader, run.header["environment"]["directory"]
+    )
 
 
 def _loader_name(run: Run, given: dict[str, str]) -> str | None:

@@ -6,12 +6,10 @@ This process only stands in for the command. Another one, the supervisor, does a
 import argparse
 import json
 import os
-import shlex
 import subprocess
 import sys
 import time
 from contextlib import suppress
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -112,25 +110,4 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument(
         "--fetch", metavar="NAME", help="time this function, if dlprof finds no loader"
     )
-    own = 0
-    while (
-        own < len(arguments)
-        and arguments[own].startswith("-")
-        and arguments[own] not in ("--", "-m")
-    ):
-        own += 2 if arguments[own] in VALUED_OPTIONS else 1
-    options, unknown = parser.parse_known_args(arguments[:own])
-    if unknown:
-        close = get_close_matches(unknown[0].partition("=")[0], VALUED_OPTIONS, n=1, cutoff=0.75)
-        hint = f"Did you mean {close[0]}?" if close else "The script's own options come after it."
-        parser.error(f"{unknown[0]} is not an option of dlprof watch. {hint}")
-    first, *rest = arguments[own:] or [""]
-    if not first or (first in ("--", "-m") and not rest):
-        parser.error("name a script, a module or a command")
-    if first == "--":
-        return options, rest
-    if first != "-m" and not os.path.exists(first):
-        raise ConfigError(
-            f"{first} does not exist. For a command, write: dlprof watch -- {shlex.quote(first)}"
-        )
-    return options, [sys.executable, first, *rest]
+    return flags.with_command(parser, arguments, VALUED_OPTIONS)

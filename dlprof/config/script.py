@@ -1,6 +1,10 @@
 """How a config says that its dataset and its loader's settings are a training script's."""
 
+import os
+import re
+
 from dlprof.config.options import Config
+from dlprof.records import schema
 
 TARGET = "dlprof.datasets.script.dataset"
 # The value of a loader key that is to be the script's own.
@@ -9,3 +13,22 @@ FROM_SCRIPT = "script"
 
 def is_from_script(dataset: Config) -> bool:
     return dataset.get("_target_") == TARGET
+
+
+def why_not_borrowed(loader: schema.Loader) -> str | None:
+    if loader["dataset_type"] is None or not loader.get("is_a_dataloader", True):
+        return f"{loader['loader']} is no torch DataLoader, and only those can be borrowed."
+    return None
+
+
+def borrowing(loader: schema.Loader, directory: str) -> Config:
+    """The `dataset` that borrows a watched loader."""
+    script = loader["script"]
+    return {
+        "_target_": TARGET,
+        "path": None if script["module"] else script["path"],
+        "module": script["module"],
+        "args": script["args"],
+        "loader": re.sub(r" \(thread \d+\)$", "", loader["loader"]),
+        "directory": directory if os.path.isdir(directory) else None,
+    }

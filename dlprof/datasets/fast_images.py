@@ -5,14 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
-from torch.nn.functional import interpolate
 
 from dlprof.datasets.images import as_rgb
 from dlprof.datasets.transforms import CenterCrop, Resize
 from dlprof.errors import ConfigError
+from dlprof.fixes.runtime.pixels import cropped, resized
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,14 @@ class DecodeCrop:
 
     def __call__(self, data: bytes) -> torch.Tensor:
         image = Image.open(io.BytesIO(data))
-        resized = self.resize.size_for(*image.size)
-        drafted = image.draft("RGB", resized)
+        size = self.resize.size_for(*image.size)
+        drafted = image.draft("RGB", size)
         width, height = drafted[1][2:] if drafted else image.size
-        left, top, right, bottom = self.crop.box_for(*resized)
-        across, down = width / resized[0], height / resized[1]
-        box = *_span(left, right, across), *_span(top, bottom, down)
+        left, top, right, bottom = self.crop.box_for(*size)
+        across, down = width / size[0], height / size[1]
+        (left, right), (top, bottom) = _span(left, right, across), _span(top, bottom, down)
         image.load()
-        return _pixels(as_rgb(image), *box)
+        return cropped(as_rgb(image), (left, top, right, bottom))
 
 
 def _span(start: int, end: int, scale: float) -> tuple[int, int]:
@@ -41,23 +40,12 @@ def _span(start: int, end: int, scale: float) -> tuple[int, int]:
     return min(round(start * scale), last - 1), last
 
 
-def _pixels(image: Image.Image, left: int, right: int, top: int, bottom: int) -> torch.Tensor:
-    """A crop in one copy, where crop() and tobytes() make three. Four bytes a pixel is how
-    Pillow stores it, and what torch's vectorised resize takes."""
-    pixels = np.empty((bottom - top, right - left, 4), np.uint8)
-    canvas = Image.frombuffer("RGBX", (right - left, bottom - top), pixels, "raw", "RGBX", 0, 1)
-    canvas.im.paste(image.im, (-left, -top, image.width - left, image.height - top))
-    return torch.from_numpy(pixels).permute(2, 0, 1)
-
-
 @dataclass(frozen=True)
 class ResizeUint8:
     size: tuple[int, int] | None
 
     def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
-        if self.size:
-            pixels = interpolate(pixels[None], self.size, mode="bilinear", antialias=True)[0]
-        return pixels[:3]
+        return (resized(pixels, self.size) if self.size else pixels)[:3]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from dlprof.errors import ConfigError
 
 # In a trial: the loader's parts by their config keys, once the script has iterated it.
 borrowed_parts: Config = {}
+# That loader by its name, and then any that the script iterated before it.
+borrowed_loaders: dict[str, Any] = {}
 
 Arguments = Annotated[
     Any,

@@ -44,6 +44,10 @@ class Generators:
                 each["frame"] = frame
         return used
 
+    def owned_and_used(self) -> list[str]:
+        """Workers reseed the global ones, and none of these."""
+        return [each["name"] for each in self.used() if each["name"] in self._owners]
+
 
 def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any, type]]:
     """With their names and their holders' classes, once for each holder."""

@@ -35,6 +35,14 @@ class Sentence:
 
 
 @dataclass(frozen=True)
+class Code:
+    """To be copied, so it is never wrapped."""
+
+    text: str
+    caption: str
+
+
+@dataclass(frozen=True)
 class Lead:
     """The answer in one sentence. A terminal report ends with it, and a page begins with it."""
 
@@ -127,6 +135,7 @@ class Failure:
 Block = (
     Heading
     | Sentence
+    | Code
     | Lead
     | Facts
     | Table

@@ -22,7 +22,7 @@ def show(renderable: RenderableType) -> None:
     """Print to standard output, without the spaces that pad a table's lines."""
     screen = console()
     with screen.capture() as capture:
-        screen.print(renderable)
+        screen.print(renderable, crop=False)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 

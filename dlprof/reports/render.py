@@ -1,5 +1,6 @@
 """Makes every report of a run or sweep."""
 
+import math
 import os
 import shlex
 import sys
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dlprof.analysis.pairs import MARGIN
+from dlprof.config.script import why_not_borrowed
 from dlprof.config.what_if import WhatIf
 from dlprof.records import TORCH_TRACE_FILE, schema
 from dlprof.records.origin import PROOF
@@ -85,6 +88,17 @@ def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
             yield "Tuned", f"dlprof --config-dir {here} experiment=tuned"
     elif not is_sweep and _is_worth_tuning(first):
         yield "Tune", f"dlprof rerun {here} workload=tune"
+    if not is_sweep and _is_worth_fixing(first):
+        yield "Fix", f"dlprof fix {here}"
+
+
+def _is_worth_fixing(run: Run) -> bool:
+    loaders = (each for each in run.select(schema.Loader) if not why_not_borrowed(each))
+    has_room = any(
+        (each["headroom"] or math.inf) > 1 + MARGIN for each in run.select(schema.Verdict)
+    )
+    is_unfixed = run.origin.can_rerun and not run.header["config"].get("fixes")
+    return is_unfixed and has_room and any(loaders) and run.summary["status"] == "ok"
 
 
 def _is_worth_tuning(run: Run) -> bool:

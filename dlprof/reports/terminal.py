@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 import rich.table
 from rich import box
 from rich.console import Group, RenderableType
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from dlprof import units
@@ -14,6 +16,7 @@ from dlprof.reports.blocks import (
     Block,
     Cell,
     Chart,
+    Code,
     Facts,
     Failure,
     Figures,
@@ -75,6 +78,10 @@ def _block(block: Block) -> RenderableType | None:
             return text(block.text, "bold underline")
         case Sentence():
             return text(block.text, STYLES[block.tone])
+        case Code():
+            lines = (text(f"  {line}\n") for line in block.text.splitlines())
+            unwrapped = Segments(Segment(line.plain, Style(color="cyan")) for line in lines)
+            return Group(text(block.caption, "bold"), unwrapped)
         case Lead():
             return text(block.text, STYLES["good" if block.is_good else "strong"])
         case Facts():

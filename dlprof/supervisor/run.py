@@ -47,7 +47,7 @@ class Supervisor:
         self._foretold: set[str] = set()
         self._numbers = itertools.count()
         provenance = provenance or {}
-        secrets = _secrets_in([config, provenance.get("watched"), provenance.get("proved")])
+        secrets = _secrets_in([config, *map(provenance.get, ("watched", "proved", "fixed"))])
         self._writer = Writer(directory, secrets)
         self.header: schema.Header = {
             "kind": "run",

@@ -19,6 +19,7 @@ from dlprof.config import targets
 from dlprof.config.options import Config
 from dlprof.config.script import is_from_script
 from dlprof.errors import ConfigError
+from dlprof.fixes import parsed, plan
 
 
 @dataclass
@@ -86,7 +87,23 @@ class Pipeline:
                 f"loader._target_ gave a {type(loader).__name__}, which cannot be iterated. "
                 "It must return a DataLoader or another iterable of batches."
             )
-        return loader  # type: ignore[no-any-return]
+        return _with_fixes(loader, self._trial.config.get("fixes"))  # type: ignore[no-any-return]
+
+
+def _with_fixes(loader: Any, chosen: Any) -> Any:
+    """They are listed, or the path of a plan."""
+    if not chosen:
+        return loader
+    from dlprof.fixes.runtime import applying, fingerprint, twin
+
+    if reason := twin.obstacle(loader):
+        raise ConfigError(f"fixes: none can be applied, because {reason}.")
+    if isinstance(chosen, str):
+        now = fingerprint.Pipeline(loader).fingerprint()
+        return twin.twin_of(loader, applying.fitting(loader, plan.read(chosen), now))
+    for name, reason in twin.refusals(loader, parsed(chosen)).items():
+        raise ConfigError(f"fixes: {name} cannot be applied, because {reason}. Leave it out.")
+    return twin.twin_of(loader, parsed(chosen))
 
 
 class _Stream(IterableDataset[Any]):

@@ -37,6 +37,21 @@ def note_constructions(base: type) -> None:
     on_family(base, hook_class)
 
 
+def note_transforms(module: type) -> None:
+    """Most of torchvision's are subclasses of that one, which is torch.nn.Module."""
+
+    def noting(construct: Callable[..., None]) -> Callable[..., None]:
+        noted = _noting(construct)
+
+        def choose(self: Any, /, *args: Any, **kwargs: Any) -> None:
+            is_a_transform = type(self).__module__.startswith("torchvision.transforms")
+            (noted if is_a_transform else construct)(self, *args, **kwargs)
+
+        return choose
+
+    hook_method(module, "__init__", noting)
+
+
 def _noting(construct: Callable[..., None]) -> Callable[..., None]:
     def noting(self: Any, /, *args: Any, **kwargs: Any) -> None:
         try:

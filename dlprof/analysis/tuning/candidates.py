@@ -66,7 +66,7 @@ class Observation:
 
 def epoch_of(view: View, count: int) -> Epoch:
     batches = view.epoch_batches or ENDLESS_BATCHES
-    cut = view.config("measure")["max_batches"] or batches
+    cut = view.config("measure").get("max_batches") or batches
     return Epoch(view.batch_size * min(batches, cut), count)
 
 

@@ -22,6 +22,11 @@ class DataLoader(Adapter):
     def passes_batches_on(self, loader: Any) -> bool:
         return True
 
+    def known_as(self, loader: Any) -> Any:
+        """One that has fixes stands in for the user's."""
+        original = fields(loader).get("dlprof_original")
+        return super().known_as(loader) if original is None or original() is None else original()
+
 
 class ThreadedDataLoader(Adapter):
     """One whose workers are threads, as MONAI's and litdata's can be."""

@@ -7,6 +7,7 @@ new key must be one of those, or `NotRequired`.
 from dlprof.records.schema.advice import *  # noqa: F403
 from dlprof.records.schema.code import *  # noqa: F403
 from dlprof.records.schema.common import *  # noqa: F403
+from dlprof.records.schema.fixes import *  # noqa: F403
 from dlprof.records.schema.probes import *  # noqa: F403
 from dlprof.records.schema.proofs import *  # noqa: F403
 from dlprof.records.schema.resources import *  # noqa: F403
@@ -30,5 +31,5 @@ Record = (
     | Rung | Loss | Ceiling | Latency | SourceTime | Overview | Load
     | Verdict | WallTime | Finding | Forecast | Unchecked
     | Prediction | WhatIf | Candidate | Recommendation
-    | Turn | Proof | Example
+    | Turn | Proof | Example | Fix | Remedy
 )

@@ -65,12 +65,13 @@ class Provenance(TypedDict, total=False):
     links: dict[str, str]
     watched: list[str]
     proved: list[str]
+    fixed: list[str]
     rerun_of: RerunOf
 
 
 class Header(Provenance):
     """The first record. `links` are the config's interpolations, `watched` is a watched
-    command, and `proved` are the two commands of a proof."""
+    command, `proved` are the two commands of a proof, and `fixed` is one that was sped up."""
 
     kind: Literal["run"]
     schema: int

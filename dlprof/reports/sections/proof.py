@@ -9,7 +9,7 @@ from dlprof.reports.section import RunSection
 
 
 def answer(run: Run) -> Iterator[Block]:
-    for proof in run.select(schema.Proof):
+    for proof in () if "fixed" in run.header else run.select(schema.Proof):
         is_same = proof["sameness"] in ("identical", "equivalent")
         yield Lead(proof["message"], is_good=is_same and proof["outcome"] == "faster")
 

@@ -28,8 +28,12 @@ def child_environment() -> dict[str, str]:
 
 def watching_variables(scratch: str, fetch: str | None) -> dict[str, str]:
     """With these in its environment, a command's Pythons report to that scratch folder."""
-    path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, "DLPROF_WATCH": scratch, "DLPROF_FETCH": fetch or ""}
+    return site_variables() | {"DLPROF_WATCH": scratch, "DLPROF_FETCH": fetch or ""}
+
+
+def site_variables() -> dict[str, str]:
+    """With these, a command's Pythons run dlprof's `sitecustomize`."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))}
 
 
 def start_in_session(

@@ -1,5 +1,6 @@
-"""`dlprof watch` puts this folder first on PYTHONPATH, so every Python that the command starts
-runs this. It attaches once torch, or a loader's library, is imported. It may meet any Python."""
+"""`dlprof watch` and `apply` put this folder first on PYTHONPATH, so every Python that the command
+starts runs this. It attaches once torch, or a loader's library, is imported. It may meet any
+Python."""
 
 import contextlib
 import importlib.machinery
@@ -9,6 +10,7 @@ import sys
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 PACKAGE = os.path.dirname(os.path.dirname(HERE))
+FIXES = "dlprof.fixes.runtime.applying"
 
 # The modules of the classes that the adapters name.
 LIBRARIES = (
@@ -38,9 +40,10 @@ class Lender:
 
 def attach(name, *args):
     try:
-        importlib.import_module("dlprof.watching." + name).attach(*args)
+        importlib.import_module(name, "dlprof.watching").attach(*args)
     except Exception as error:
-        line = f"dlprof: cannot attach, so this process runs unwatched: {error!r}\n"
+        lack = "without its fixes" if name == FIXES else "unwatched"
+        line = f"dlprof: cannot attach, so this process runs {lack}: {error!r}\n"
         if sys.__stderr__ is not None:
             with contextlib.suppress(OSError):
                 os.write(2, line.encode(errors="replace"))
@@ -81,13 +84,15 @@ def run_the_users_own():
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
 if os.environ.get("DLPROF_WATCH"):
-    awaited = {name: ("libraries", name) for name in LIBRARIES}
-    awaited.update({"torch": ("loaders",), "torch._dynamo": ("compiler",)})
+    awaited = {name: (".libraries", name) for name in LIBRARIES}
+    awaited.update({"torch": (".loaders",), "torch._dynamo": (".compiler",)})
     sys.meta_path[:0] = [AfterImport(awaited), Lender()]
     if os.environ.get("DLPROF_RECORD"):
-        attach("recording.seeds", "random")
-        seeded = {name: ("recording.seeds", name) for name in ("numpy.random", "torch")}
+        attach(".recording.seeds", "random")
+        seeded = {name: (".recording.seeds", name) for name in ("numpy.random", "torch")}
         sys.meta_path.insert(0, AfterImport(seeded))
     if os.environ.get("DLPROF_FETCH"):
-        attach("function", os.environ["DLPROF_FETCH"])
+        attach(".function", os.environ["DLPROF_FETCH"])
+if os.environ.get("DLPROF_FIXES"):  # last, so that watching sees the loaders with their fixes
+    sys.meta_path[:0] = [AfterImport({"torch": (FIXES,)}), Lender()]
 run_the_users_own()

@@ -1,5 +1,6 @@
 """`dlprof prove`: whether one command trains faster than another, and on the same data."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,8 +12,8 @@ from dlprof.records import schema
 from dlprof.supervisor.trial import Outcome
 from dlprof.wire.recordings import Plan
 from dlprof.workloads.prove.commands import Commands, Ended
-from dlprof.workloads.prove.sameness import SIDES, SamenessCheck
-from dlprof.workloads.prove.speed import Race, measuring_time_s
+from dlprof.workloads.prove.sameness import SIDES, WORST_FIRST, SamenessCheck
+from dlprof.workloads.prove.speed import NARROWING_S, Race, measuring_time_s
 
 # Unless a number is asked for, so many samples are compared, or as many as come in this time.
 SAMPLES, RECORDING_S, RECORDING_SHARE = 2000, 10.0, 1 / 40  # the last, of the budget
@@ -33,14 +34,22 @@ class Prove:
     loader: str | None = None
     tolerance: float | None = None  # the slowdown at which a gate fails
 
-    def run(self, commands: Commands) -> Proven:
+    def run(
+        self,
+        commands: Commands,
+        plan: Plan | None = None,
+        narrowing_s: float = NARROWING_S,
+        worth_timing: Collection[str] = WORST_FIRST,
+    ) -> Proven:
         """The untimed runs come first, and so warm the caches for both."""
         try:
             commands.tell("Recording batches: A, A again, and B...")
-            check = SamenessCheck(commands, self._plan(commands.budget_s))
+            check = SamenessCheck(commands, plan or self._plan(commands.budget_s))
             judgement = check.judgement()
         except Ended as ended:
             return Proven(ended.outcome)
+        if judgement.sameness not in worth_timing:
+            return Proven(Outcome(), proof.proof_record(None, judgement, None), judgement.example)
         commands.tell(f"Data: {judgement.sameness}. Timing A and B in turns...")
         training = {side: check.seeded[side].training for side in SIDES}
         start_up_s = max(each.facts["time_s"] for each in training.values())
@@ -52,7 +61,7 @@ class Prove:
         )
         answer, outcome = None, Outcome()
         try:
-            for answer in race.answers(self.tolerance):
+            for answer in race.answers(self.tolerance, narrowing_s):
                 spent = f"{round(commands.spent_s)} of {round(commands.budget_s)} s"
                 commands.tell(f"  pair {answer.pairs}, {spent}: {_so_far(answer)}")
         except Ended as ended:

@@ -10,7 +10,7 @@ from pathlib import Path
 from dlprof.analysis.sameness.recorded import Recorded
 from dlprof.config.trackers import TRACKERS_OFF
 from dlprof.records import schema
-from dlprof.records.run import Run
+from dlprof.records.run import Run, summary_of
 from dlprof.supervisor.nodes.launched import LaunchedNode
 from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.processes.awake import Clock
@@ -54,25 +54,31 @@ class Commands:
         self.supervisor, self.tell = supervisor, tell
         self.budget_s, self._began = budget_s, time.monotonic()
         self._lines, self._fetch, self._scratch = lines, fetch, scratch
-        self._patience_s = max(PATIENCE_S, budget_s)
+        self.patience_s = max(PATIENCE_S, budget_s)
         self._recordings = itertools.count()
+        self.variables: dict[Side, dict[str, str]] = {"A": {}, "B": {}}  # of its environment
 
     @property
     def spent_s(self) -> float:
         return time.monotonic() - self._began
 
+    def watch(self, side: Side, policy: Policy) -> Run:
+        """With its summary."""
+        run, _, outcome = self._run(side, "watch", 0, policy, {}, None)
+        return Run(run.directory, [*run.records, summary_of(outcome.headline, outcome.status)])
+
     def time(self, side: Side, pair: int, policy: Policy) -> tuple[Run, CoreSpeed]:
         """The script may go on with another loader than the awaited one, so there is a limit."""
-        limit_s = self._patience_s + policy.measure.min_seconds
-        return self._run(side, side, pair, replace(policy, stop_after_s=limit_s), {}, None)
+        limit_s = self.patience_s + policy.measure.min_seconds
+        return self._run(side, side, pair, replace(policy, stop_after_s=limit_s), {}, None)[:2]
 
     def record(self, side: Side, plan: Plan) -> Recording:
         folder = self._scratch / str(next(self._recordings))
         folder.mkdir()
-        replace(plan, patience_s=self._patience_s).write(folder)
+        replace(plan, patience_s=self.patience_s).write(folder)
         policy = Policy(ranks=None, drives_loaders=False, samples_lines=False)
         variables = {"PYTHONHASHSEED": str(plan.seed)}
-        run, _ = self._run(side, f"{side}, recorded", 0, policy, variables, folder)
+        run, *_ = self._run(side, f"{side}, recorded", 0, policy, variables, folder)
         facts = {each["loader"]: each for each in reversed(run.select(schema.Loader))}
         loaders = {
             name: Recorded(name, facts[name], tapes, folder)
@@ -109,17 +115,18 @@ class Commands:
         policy: Policy,
         variables: dict[str, str],
         recording: Path | None,
-    ) -> tuple[Run, CoreSpeed]:
+    ) -> tuple[Run, CoreSpeed, Outcome]:
         """The run has only this trial's records."""
         if interrupts.is_pending():
             raise Ended(Outcome("interrupted"))
         supervisor, clock = self.supervisor, Clock()
         earlier, variables = len(supervisor.records), TRACKERS_OFF | variables
+        variables |= self.variables[side]
         line = self._lines[side]
-        node = LaunchedNode(line, variables, clock, self._fetch, self._patience_s, recording)
+        node = LaunchedNode(line, variables, clock, self._fetch, self.patience_s, recording)
         outcome = supervisor.follow(label, [node], policy, clock, pair)
         if outcome.status != "ok":
             error = outcome.error and f"{side} ({line}) did not run through. {outcome.error}"
             raise Ended(Outcome(outcome.status, error))
         own = supervisor.records[earlier:]
-        return Run(supervisor.directory, [supervisor.header, *own]), node.core_speed
+        return Run(supervisor.directory, [supervisor.header, *own]), node.core_speed, outcome

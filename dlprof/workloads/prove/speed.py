@@ -33,13 +33,13 @@ class Race:
     def pair_s(self) -> float:
         return 2 * fmean(self._durations_s)
 
-    def answers(self, tolerance: float | None) -> Iterator[Answer]:
+    def answers(self, tolerance: float | None, narrowing_s: float) -> Iterator[Answer]:
         """`tolerance` is a slowdown that must be told from a larger one."""
 
         def is_enough(answer: Answer) -> bool:
             assert answer.interval and answer.smallest_change
             low, high = answer.interval
-            is_young = self._commands.spent_s + self.pair_s < NARROWING_S
+            is_young = self._commands.spent_s + self.pair_s < narrowing_s
             is_vague = is_young and answer.smallest_change > VAGUE
             return not (is_vague or (tolerance is not None and low < 1 - tolerance < high))
 

@@ -41,16 +41,16 @@ class Search:
         self._climb(like)
         self._try_other_methods(like)
         self._try_no_workers(like)
-        best = self._best()
+        best = self.best()
         if (
             best
             and best.candidate.pinned is not None
             and "cuda" in (bench.first.loader.get("device") or "")
         ):
             self._try(replace(best.candidate, pinned=not best.candidate.pinned))
-        return self._best()
+        return self.best()
 
-    def _best(self) -> Observation | None:
+    def best(self) -> Observation | None:
         return cheapest_of_the_best(self._bench.seen, self._bench.start)
 
     def _try(self, candidate: Candidate, probes: bool = False) -> bool:
@@ -121,7 +121,7 @@ class Search:
         with_workers = [each for each in self._seen[like.listed] if each.candidate.workers]
         has_failed = with_workers and not any(each.samples_per_s for each in with_workers)
         may_lack_main_guard = is_from_script(self._bench.config["dataset"])
-        best = self._best()
+        best = self.best()
         if like.method == "fork" and has_failed and not may_lack_main_guard:
             self._climb(replace(like, method="spawn"))
         elif like.method != "fork" and "fork" in multiprocessing.get_all_start_methods() and best:
@@ -137,7 +137,7 @@ class Search:
                 self._climb(replace(like, method="fork"))
 
     def _try_no_workers(self, like: Candidate) -> None:
-        guide, best, alone = self._guides.get(like.listed), self._best(), replace(like, workers=0)
+        guide, best, alone = self._guides.get(like.listed), self.best(), replace(like, workers=0)
         if not (guide and 0 in self._limits().workers):
             return
         is_waiting = best and guide.prediction(best.candidate).wait_share > 4 * EQUAL

@@ -1,0 +1,152 @@
+"""`dlprof fix train.py`."""
+
+import argparse
+import os
+import shlex
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+
+from dlprof import units
+from dlprof.analysis.conclusion import completed
+from dlprof.analysis.loss import loss_of
+from dlprof.analysis.views import views
+from dlprof.cli import flags
+from dlprof.cli.main import FAILED, INTERRUPTED, WRONG_CALL
+from dlprof.cli.watch_results import folder_while_running, publish
+from dlprof.config import recipe
+from dlprof.config.script import is_from_script
+from dlprof.errors import ConfigError
+from dlprof.fixes import plan
+from dlprof.records import STATS_FILE, schema
+from dlprof.records.files import drafted
+from dlprof.records.origin import CONFIG, WATCH
+from dlprof.records.run import Run, read_run
+from dlprof.reports import progress, render
+from dlprof.supervisor.processes import interrupts
+from dlprof.supervisor.processes.launch import Launcher, python_module
+from dlprof.supervisor.provenance.environment import environment
+from dlprof.supervisor.run import Supervisor
+from dlprof.workloads.fix import Fixing
+from dlprof.workloads.fix.remedy import Usage
+from dlprof.workloads.paired import Side
+from dlprof.workloads.prove.commands import Commands
+
+USAGE = """dlprof fix [OPTIONS] train.py ARGS...
+       dlprof fix [OPTIONS] -m MODULE ARGS...
+       dlprof fix [OPTIONS] -- COMMAND...      (torchrun, accelerate, a console script)
+       dlprof fix [OPTIONS] RUN_DIR            (of dlprof watch, or of dataset=...)"""
+VALUED_OPTIONS = ("--out", "--budget", "--allow", "--on-device")
+WARNING = (
+    "The script will really run, about a dozen times, and is cut short (budget: {}). Whatever it "
+    "writes, such as checkpoints and logs, is written. Experiment trackers are switched off."
+)
+
+
+def main(arguments: list[str]) -> int:
+    options, command = flags.with_command(_parser(), arguments, VALUED_OPTIONS)
+    directory = flags.results_folder(options.out)
+    file = str(directory / plan.FILE).removeprefix(os.path.join(os.getcwd(), ""))
+    if command[0] == sys.executable and Path(command[1], STATS_FILE).is_file():
+        if command[2:]:
+            raise ConfigError(f"Options come before the run's folder: {shlex.join(command[2:])}")
+        command, usage = _from_run(Path(command[1]), directory / plan.FILE)
+    elif command[0] == sys.executable and _is_a_bare_folder(Path(command[1])):
+        raise ConfigError(f"{command[1]} has no {STATS_FILE}. Give one run's folder, or a script.")
+    else:
+        usage = _usage(command, file)
+    run = _fix(options, command, usage, directory)
+    render.render(run.directory, [run])
+    if run.summary["status"] == "interrupted":
+        return INTERRUPTED
+    if run.summary["status"] != "ok":
+        return WRONG_CALL if run.summary["config_error"] else FAILED
+    return 0
+
+
+def _fix(options: argparse.Namespace, command: list[str], usage: Usage, directory: Path) -> Run:
+    is_in_the_way = not options.out or flags.is_in_the_way(directory, command)
+    fixing = Fixing(options.allow, options.on_device)
+    config = {"workload": vars(fixing) | {"budget_s": options.budget}}
+    lines: dict[Side, str] = {"A": shlex.join(command), "B": shlex.join(command)}
+    _say(WARNING.format(units.duration(options.budget)))
+    guardian = Launcher()  # it is given no process, so it only removes the recordings
+    with suppress(KeyboardInterrupt), closing(guardian), interrupts.deferred():
+        written_in = folder_while_running(directory, is_in_the_way)
+        machine = environment(Path.cwd(), None, None)
+        provenance = schema.Provenance(fixed=command, proved=[usage.before, usage.after])
+        supervisor = Supervisor(written_in, config, machine, progress.Remarks(), provenance)
+        commands = Commands(supervisor, lines, None, options.budget, guardian.scratch, _say)
+        outcome, text = fixing.run(commands, guardian.scratch, usage)
+        supervisor.finish(outcome)
+        directory = publish(supervisor.records, written_in, directory)
+        if text:
+            with drafted(directory / plan.FILE) as draft:
+                draft.write_text(text, encoding="utf-8")
+    return Run(directory, supervisor.records)
+
+
+def _usage(command: list[str], file: str) -> Usage:
+    is_pythons = command[0] == sys.executable
+    before = shlex.join(["python", *command[1:]] if is_pythons else command)
+    words = command[1:] if is_pythons else ["--", *command]
+    return Usage(before, shlex.join(["dlprof", "apply", file, *words]))
+
+
+def _from_run(folder: Path, file: Path) -> tuple[list[str], Usage]:
+    """It goes to the folder that the run was started in."""
+    folder = folder.absolute()
+    run, here = completed(read_run(folder)), os.getcwd()
+    config = run.header["config"]
+    if run.origin not in (WATCH, CONFIG) or not (view := next(views(run), None)):
+        raise ConfigError(f"{folder} measured no loader that can be run again. Give the script.")
+    is_scripts = is_from_script(config["dataset"])
+    recorded = run.header.get("watched") or ([] if is_scripts else config)
+    if recipe.withheld_keys(recipe.editable({"run": recorded}, {})):
+        raise ConfigError(f"{folder} does not record its credentials. Give fix the command itself.")
+    wanted = config["dataset"]["directory"] if is_scripts else None
+    with suppress(OSError):
+        os.chdir(wanted or run.header["environment"]["directory"])
+    typed = str(file).removeprefix(os.path.join(here, "")) if os.getcwd() == here else str(file)
+    if is_scripts:
+        script = config["dataset"]
+        target = ["-m", script["module"]] if script["module"] else [script["path"]]
+        command = run.header.get("watched") or [sys.executable, *target, *map(str, script["args"])]
+        return command, _usage(command, typed)
+    rerun = shlex.join(["dlprof", "rerun", str(folder).removeprefix(os.path.join(here, ""))])
+    command = python_module("dlprof.trial.plain_loop", folder, str(loss_of(view).step_s or 0))
+    return command, Usage(rerun, f"{rerun} {shlex.quote(f'fixes={typed}')}", typed)
+
+
+def _is_a_bare_folder(path: Path) -> bool:
+    return path.is_dir() and not (path / "__main__.py").exists()
+
+
+def _say(line: str) -> None:
+    progress.Remarks().relay([line])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dlprof fix",
+        usage=USAGE,
+        description="Try rewrites of a script's loaders, keep those that are faster on the same "
+        "data, and confirm them on the script itself. Your files are never edited.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--out", type=Path, metavar="DIR", help="where fixes.yaml and the report go")
+    add("--budget", type=flags.duration, default=600.0, metavar="10m", help="the time to spend")
+    add(
+        "--allow",
+        choices=("identical", "equivalent", "close"),
+        default="equivalent",
+        help="how much the batches may change: not at all, in their random draws (the default), "
+        "or also by a stated error in images",
+    )
+    add(
+        "--on-device",
+        choices=("cuda", "xpu", "mps", "cpu"),
+        help="agree that images may reach your loop already on this device",
+    )
+    return parser

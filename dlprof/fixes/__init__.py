@@ -1,0 +1,77 @@
+"""Rewrites of a loader, one file each. Importing them does not import torch.
+
+`plan.py` is the format of `fixes.yaml`, and `runtime/` has what runs in the training's processes.
+"""
+
+from dataclasses import MISSING, asdict, fields
+from typing import Any, get_type_hints
+
+from dlprof.errors import ConfigError, suggest
+from dlprof.fixes.base import Fix
+from dlprof.fixes.gc_freeze import GcFreeze
+from dlprof.fixes.jpeg_rows import JpegRows
+from dlprof.fixes.keep_workers import KeepWorkers
+from dlprof.fixes.one_buffer import OneBuffer
+from dlprof.fixes.reduced_jpeg import ReducedJpeg
+from dlprof.fixes.shared_records import SharedRecords
+from dlprof.fixes.uint8_images import Uint8Images
+from dlprof.fixes.whole_batch import WholeBatch
+from dlprof.fixes.worker_affinity import WorkerAffinity
+from dlprof.fixes.worker_threads import WorkerThreads
+from dlprof.fixes.workers import Workers
+
+# In the order in which they are tried. Those before the workers change how many are needed, and
+# an inexact one is only worth what the exact ones leave.
+FIXES: dict[str, type[Fix]] = {
+    kind.name: kind
+    for kind in (
+        WholeBatch,
+        OneBuffer,
+        WorkerAffinity,
+        WorkerThreads,
+        Workers,
+        KeepWorkers,
+        GcFreeze,
+        Uint8Images,
+        JpegRows,
+        SharedRecords,
+        ReducedJpeg,
+    )
+}
+
+
+def spelled(fix: Fix) -> Any:
+    """As in `fixes.yaml` and in a config: its name, or that with its options."""
+    options = {key: value for key, value in asdict(fix).items() if value is not None}
+    return {fix.name: options} if options else fix.name
+
+
+def parsed(listed: Any) -> list[Fix]:
+    if not isinstance(listed, list):
+        raise ConfigError(f"expected a list of fixes such as [uint8_images], and got {listed!r}.")
+    fixes = list(map(_parsed, listed))
+    if len({fix.name for fix in fixes}) < len(fixes):
+        raise ConfigError("a fix is listed twice. Keep one.")
+    return fixes
+
+
+def _parsed(entry: Any) -> Fix:
+    has_options = isinstance(entry, dict) and len(entry) == 1
+    name, options = next(iter(entry.items())) if has_options else (entry, {})
+    if not (isinstance(name, str) and isinstance(options, dict)):
+        raise ConfigError(f"{entry!r} is no fix. Write a name, or name: {{option: value}}.")
+    if name not in FIXES:
+        raise ConfigError(f"there is no fix called {name}. {suggest(name, FIXES)}")
+    kind = FIXES[name]
+    known = {field.name: field for field in fields(kind)}
+    for key, value in options.items():
+        if key not in known:
+            others = suggest(str(key), known) if known else "It takes none."
+            raise ConfigError(f"{name} has no option {key}. {others}")
+        rule = get_type_hints(kind, include_extras=True)[key].__metadata__[0]
+        if not rule.holds(value):
+            raise ConfigError(f"{name}.{key}: got {value!r}, expected {rule.expected}.")
+    for key, field in known.items():
+        if key not in options and field.default is MISSING:
+            raise ConfigError(f"{name} needs a value for {key}.")
+    return kind(**options)

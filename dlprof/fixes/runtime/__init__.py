@@ -1,0 +1,1 @@
+"""What fixes do inside the training's processes. These modules import torch."""

@@ -1,0 +1,249 @@
+"""What a loader's samples depend on: its code, the settings that this code can see, and its state.
+
+Comments, line numbers, paths and flags that the pipeline never reads are no part of a fingerprint,
+so that a plan survives an unrelated edit, and a move to another machine.
+"""
+
+import ast
+import enum
+import functools
+import hashlib
+import inspect
+import os
+import pickle
+import re
+import sys
+import textwrap
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dlprof.capture.describe import harmless_length, shuffles
+from dlprof.fixes.plan import Fingerprint
+from dlprof.probes.places import is_installed, is_library
+from dlprof.probes.search import MAX_ITEMS, TRANSFORM_NAME, fields, is_a
+
+MOST_OBJECTS, FEW_VALUES, MOST_STATE_BYTES = 5000, 16, 64 << 20
+SETTINGS = (bool, int, float, str, type(None), enum.Enum, torch.dtype, np.number)
+# These differ between runs, ranks and epochs of one pipeline.
+PASSING = re.compile(r"epoch|seed|rank|world|replica|^_?(n|len|length|n(um)?_samples)$", re.I)
+NEVER_READING = ("__init__", "__len__", "__repr__", "__str__")
+LIBRARIES = ("torchvision", "PIL")
+
+
+class _Found(NamedTuple):
+    part: str
+    path: str
+    value: Any
+    counts: bool = True  # if it is a setting; an item of a dataset's list is data
+
+
+class Pipeline:
+    """Reads the objects and functions that a loader reaches, and runs none of their code."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._lines: dict[str, list[str]] = {"dataset": [], "transforms": [], "collate": []}
+        self.values: dict[str, Any] = {}  # every setting, and the length of every collection
+        self._data: list[Any] = []
+        self._mentioned: set[str] = set()  # by the user's code
+        self._unmentioned: list[tuple[str, _Found]] = []
+        self._queue = deque(
+            [
+                _Found("dataset", "dataset", loader.dataset),
+                _Found("collate", "collate_fn", loader.collate_fn),
+                _Found("dataset", "worker_init_fn", loader.worker_init_fn),
+            ]
+        )
+        self._seen: dict[int, Any] = {}
+        while self._queue and len(self._seen) < MOST_OBJECTS:
+            self._visit(self._queue.popleft())
+            if not self._queue:
+                waiting = self._unmentioned
+                self._queue += [found for name, found in waiting if name in self._mentioned]
+                self._unmentioned = [each for each in waiting if each[0] not in self._mentioned]
+
+    def fingerprint(self) -> Fingerprint:
+        loader = self._loader
+        digests = {part: _digest("\n".join(lines)) for part, lines in self._lines.items()}
+        versions = {name: getattr(sys.modules.get(name), "__version__", "") for name in LIBRARIES}
+        return {
+            "shuffles": shuffles(loader),
+            "dataset": f"{type(loader.dataset).__name__} {digests['dataset']}",
+            "transforms": digests["transforms"],
+            "collate": digests["collate"],
+            "samples": harmless_length(loader.dataset) or 0,
+            "settings": f"{loader.num_workers} workers, prefetch {loader.prefetch_factor or 0}",
+            "cores": os.cpu_count() or 0,
+            "libraries": ", ".join(
+                f"{name} {'.'.join(version.split('.')[:2])}"
+                for name, version in versions.items()
+                if version
+            ),
+        }
+
+    def state(self) -> object:
+        """Equal only while nothing has changed. With too much data to tell, it never is."""
+        checksum = _Checksum()
+        with suppress(Exception):
+            pickle.Pickler(checksum, protocol=5).dump((self._lines, self.values, self._data))
+            return checksum.sum.digest()
+        return object()
+
+    def _visit(self, found: _Found) -> None:
+        part, path, value, _ = found
+        kind, lines = type(value), self._lines[part]
+        if issubclass(kind, SETTINGS):
+            self.values[path] = value
+            is_a_path = kind is str and (os.sep in value or os.path.lexists(value))
+            if found.counts and not is_a_path and not PASSING.search(path.rpartition(".")[2]):
+                lines.append(f"{path}={value}")
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value
+            if description := self._described(found):
+                lines.append(f"{path}: {description}")
+
+    def _described(self, found: _Found) -> str | None:
+        """It also queues what the value leads to."""
+        value, kind = found.value, type(found.value)
+        if issubclass(kind, np.ndarray | torch.Tensor):
+            self._data.append(value)
+            is_a_setting = found.part == "transforms" and np.prod(value.shape) <= FEW_VALUES
+            return str(value.tolist() if is_a_setting else value.dtype)
+        if issubclass(kind, list | tuple | dict | set | deque) and not is_a(value, "Dataset"):
+            self._collection(found)
+            return None
+        if kind is FunctionType or kind.__name__ == "_lru_cache_wrapper":
+            return self._function(found)
+        if kind is functools.partial:
+            self._follow(found, {"func": value.func, **value.keywords})
+            self._follow(found, {str(nth): each for nth, each in enumerate(value.args)})
+        elif kind is MethodType:
+            self._follow(found, {"__func__": value.__func__, "__self__": value.__self__})
+        elif kind in (staticmethod, classmethod, property):
+            self._follow(found, {"function": getattr(value, "__func__", None) or value.fget})
+        elif kind is BuiltinFunctionType:
+            return str(value.__name__)
+        elif kind is ModuleType:
+            if not is_library(getattr(value, "__file__", None) or "site-packages"):
+                self._if_mentioned(found, vars(value))
+        elif issubclass(kind, type):
+            self._follow(found, _own_members(value))
+            return str(value.__name__)
+        else:
+            return self._object(found)
+        return None
+
+    def _collection(self, found: _Found) -> None:
+        items = found.value
+        self.values[f"len({found.path})"] = len(items)
+        is_of_datasets = type(items) is list and items and is_a(items[0], "Dataset")
+        if isinstance(items, set | deque) or (len(items) > MAX_ITEMS and not is_of_datasets):
+            self._data.append(items)
+        elif isinstance(items, dict):
+            settings = {str(k): v for k, v in items.items() if isinstance(v, SETTINGS)}
+            self._follow(found, {str(k): v for k, v in items.items()}, counts=False)
+            self._if_mentioned(found, settings)
+        else:
+            numbered = {str(nth): each for nth, each in enumerate(items)}
+            self._follow(found, numbered, counts=found.counts and found.part != "dataset")
+
+    def _function(self, found: _Found) -> str:
+        function = inspect.unwrap(found.value)
+        if type(function) is not FunctionType or is_library(function.__code__.co_filename):
+            return str(getattr(function, "__name__", ""))
+        source, names = _source_of(function.__code__)
+        self._mentioned |= names
+        used = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):  # it is still empty
+                used[name] = cell.cell_contents
+        defaults = {f"default {n}": each for n, each in enumerate(function.__defaults__ or ())}
+        self._follow(found, dict(sorted(used.items())) | defaults | (function.__kwdefaults__ or {}))
+        return source
+
+    def _object(self, found: _Found) -> str | None:
+        value, kind = found.value, type(found.value)
+        own = dict(fields(value))
+        is_a_dataset = found.path == "dataset" or is_a(value, "Dataset")
+        if not (is_a_dataset or callable(value)):  # such as the script's arguments
+            if is_installed(kind) and kind.__name__ not in ("Namespace", "SimpleNamespace"):
+                self._data.append(value)
+            self._if_mentioned(found, _own_members(kind) | own)
+            return None
+        is_private = {name: is_installed(kind) and name.startswith("_") for name in own}
+        self._follow(found, {k: v for k, v in own.items() if not is_private[k]})
+        self._follow(found, {k: v for k, v in own.items() if is_private[k]}, counts=False)
+        self._follow(found, _own_members(kind))
+        return kind.__name__
+
+    def _follow(self, holder: _Found, values: dict[str, Any], counts: bool = True) -> None:
+        self._queue += [_inside(holder, name, value, counts) for name, value in values.items()]
+
+    def _if_mentioned(self, holder: _Found, values: dict[str, Any]) -> None:
+        self._unmentioned += [(k, _inside(holder, k, v, True)) for k, v in list(values.items())]
+
+
+def _inside(holder: _Found, name: str, value: Any, counts: bool) -> _Found:
+    is_a_step = TRANSFORM_NAME.search(name) or ".transforms" in type(value).__module__
+    part = "transforms" if holder.part == "dataset" and is_a_step else holder.part
+    return _Found(part, f"{holder.path}.{name}", value, counts)
+
+
+def _own_members(kind: type) -> dict[str, Any]:
+    """The methods and class attributes that the user wrote."""
+    return dict(sorted(dict(_members(kind)).items()))
+
+
+def _members(kind: type) -> Iterator[tuple[str, Any]]:
+    for base in reversed(kind.__mro__):
+        if is_installed(base) or base.__module__ in sys.builtin_module_names:
+            continue
+        for name, value in vars(base).items():
+            is_pythons = name.startswith(("__", "_abc")) and type(value) is not FunctionType
+            if not is_pythons and name not in NEVER_READING:
+                yield (
+                    (
+                        f"{base.__name__}.{name}"
+                        if name in vars(kind) and base is not kind
+                        else name
+                    ),
+                    value,
+                )
+
+
+@functools.cache
+def _source_of(code: CodeType) -> tuple[str, frozenset[str]]:
+    """Without comments and layout, and with the names and texts that it mentions."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except (OSError, SyntaxError):  # typed at a prompt, or a lambda inside a longer statement
+        constants = [each for each in code.co_consts if isinstance(each, SETTINGS)]
+        texts = (each for each in constants if isinstance(each, str))
+        return f"{code.co_code.hex()} {code.co_names} {constants}", frozenset(
+            {*code.co_names, *texts}
+        )
+    words = (getattr(n, key, None) for n in ast.walk(tree) for key in ("id", "attr", "value"))
+    return ast.unparse(tree), frozenset(word for word in words if isinstance(word, str))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+class _Checksum:
+    def __init__(self) -> None:
+        self.sum, self._room = hashlib.sha256(), MOST_STATE_BYTES
+
+    def write(self, data: Any) -> None:
+        self._room -= memoryview(data).nbytes
+        if self._room < 0:
+            raise OverflowError
+        self.sum.update(data)

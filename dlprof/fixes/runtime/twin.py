@@ -1,0 +1,112 @@
+"""A DataLoader with fixes, to iterate in place of the user's. Theirs is left as it is."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _DatasetKind, get_worker_info
+
+from dlprof.fixes.base import Collated, Fix, Read
+from dlprof.probes.hooks import definer
+from dlprof.probes.torch_internals import has_thread_workers
+
+# A twin is a plain DataLoader, so a subclass must not have its own of these.
+TORCHS_OWN = ("_get_iterator", "_index_sampler", "_auto_collation")
+
+
+def obstacle(loader: Any) -> str | None:
+    """Why no fix can be applied to it."""
+    kind = type(loader)
+    if not issubclass(kind, DataLoader):
+        return f"{kind.__name__} is no torch DataLoader"
+    if any(definer(kind, name) is not DataLoader for name in TORCHS_OWN):
+        return f"{kind.__name__} makes its iterators in a way of its own"
+    if has_thread_workers(loader):
+        return "its workers are threads"
+    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+        return "its dataset is a DataPipe"
+    return None
+
+
+def with_settings(loader: Any, fixes: Sequence[Fix]) -> Any:
+    twin = object.__new__(DataLoader)
+    vars(twin).update(vars(loader), _iterator=None, dlprof_original=weakref.ref(loader))
+    for fix in fixes:
+        vars(twin).update(fix.settings())
+    return twin
+
+
+def refusals(loader: Any, fixes: Sequence[Fix]) -> dict[str, str]:
+    """By name, why some of the fixes cannot be applied."""
+    if reason := obstacle(loader):
+        return {fix.name: reason for fix in fixes}
+    settled = with_settings(loader, [fix for fix in fixes if not fix.needs_workers])
+    return {fix.name: reason for fix in fixes if (reason := fix.refusal(settled))}
+
+
+def twin_of(loader: Any, fixes: Sequence[Fix]) -> Any:
+    twin = with_settings(loader, fixes)
+    fixes = [fix.for_epoch(twin) for fix in fixes]
+    twin.collate_fn = _Collate(loader.collate_fn, fixes, bool(twin.num_workers))
+    twin.worker_init_fn = _StartWorker(loader.worker_init_fn, fixes)
+    return twin
+
+
+@dataclass(frozen=True)
+class _StartWorker:
+    users: Callable[[int], None] | None
+    fixes: Sequence[Fix]
+
+    def __call__(self, worker: int) -> None:
+        if self.users is not None:
+            self.users(worker)
+        info: Any = get_worker_info()
+        for fix in self.fixes:
+            fix.start_worker(info.dataset)
+
+
+@dataclass(frozen=True)
+class _Collate:
+    """It also carries the fixes to where the fetcher is made."""
+
+    users: Callable[[Any], Any]
+    fixes: Sequence[Fix]
+    is_in_a_worker: bool
+
+    def __call__(self, samples: Any) -> Any:
+        batch = samples.batch if type(samples) is Collated else self.users(samples)
+        for fix in self.fixes if self.is_in_a_worker else ():
+            batch = fix.sending(batch)
+        return batch
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Only torch's fetcher sees it. `get_worker_info().dataset` is still the user's."""
+
+    dataset: Any
+    read: Read
+
+    def __getitems__(self, indices: Any) -> Any:
+        return self.read(indices)
+
+
+def plain_read(dataset: Any) -> Read:
+    read: Read | None = getattr(dataset, "__getitems__", None)
+    return read or (lambda indices: [dataset[index] for index in indices])
+
+
+def _create_fetcher(kind: int, dataset: Any, is_batched: bool, collate: Any, *rest: Any) -> Any:
+    if type(collate) is _Collate and is_batched and kind == _DatasetKind.Map:
+        read = plain = plain_read(dataset)
+        for fix in collate.fixes:
+            read = fix.reading(read, dataset)
+        if read is not plain:
+            dataset = _Reader(dataset, read)
+    return _torchs_create_fetcher(kind, dataset, is_batched, collate, *rest)
+
+
+# At import, since that is how it gets into a spawned worker.
+_torchs_create_fetcher: Any = _DatasetKind.create_fetcher
+_DatasetKind.create_fetcher = staticmethod(_create_fetcher)  # type: ignore[method-assign]

@@ -1,0 +1,102 @@
+"""Workers read a long list of records from one buffer.
+
+Reading a Python object writes its reference count, so each forked worker slowly copies the list.
+"""
+
+import gc
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from dlprof.fixes.base import Fix, Specimen, Suggestion
+from dlprof.probes.search import fields
+
+LONG, LOOKED_AT = 50_000, 100
+BY_HAND = """\
+blobs = [pickle.dumps(record) for record in records]
+self.starts = np.cumsum([0, *map(len, blobs)])
+self.buffer = b"".join(blobs)
+record = pickle.loads(self.buffer[self.starts[index] : self.starts[index + 1]])"""
+
+
+class Records(Sequence[Any]):
+    def __init__(self, records: list[Any]) -> None:
+        blobs = list(map(pickle.dumps, records))
+        self._starts = np.array([0, *accumulate(map(len, blobs))])
+        self._buffer = b"".join(blobs)
+        self._original = records  # freeing it in a worker would copy all of it
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[each] for each in chosen]
+        return pickle.loads(self._buffer[self._starts[chosen] : self._starts[chosen + 1]])
+
+
+@dataclass(frozen=True)
+class SharedRecords(Fix):
+    name = "shared_records"
+    needs_indices = True
+    saves_memory = True
+
+    @classmethod
+    def suggest(cls, specimen: Specimen) -> Suggestion | None:
+        lists = {id(records): records for _, _, records in _long_lists(specimen.dataset)}
+        if not (lists and specimen.read):
+            return None
+        before = pickle.dumps(list(lists.values()))
+        specimen.read()
+        if pickle.dumps(list(lists.values())) != before:  # such a change would be lost
+            return None
+        count = max(map(len, lists.values()))
+        return Suggestion(cls(), f"share {count:,} records between workers", "dataset", BY_HAND)
+
+    def refusal(self, loader: Any) -> str | None:
+        from torch import multiprocessing
+
+        context = loader.multiprocessing_context or multiprocessing
+        method = context.get_start_method(allow_none=True)
+        if (method or multiprocessing.get_all_start_methods()[0]) != "fork":
+            return "it needs forked workers"
+        return super().refusal(loader)
+
+    def for_epoch(self, loader: Any) -> Fix:
+        lists = {id(records): records for _, _, records in _long_lists(loader.dataset)}
+        return _Sharing({key: Records(records) for key, records in lists.items()})
+
+
+@dataclass(frozen=True)
+class _Sharing(Fix):
+    shared: dict[int, Records]  # by the list's id, which a forked worker has too
+
+    def start_worker(self, dataset: Any) -> None:
+        gc.freeze()  # a collection writes to every object
+        for owner, name, records in list(_long_lists(dataset)):
+            fields(owner)[name] = self.shared.get(id(records), records)
+
+
+def _long_lists(dataset: Any) -> Iterator[tuple[Any, str, list[Any]]]:
+    """With their holders: the dataset, and those that it wraps."""
+    for name, value in fields(dataset).items():
+        if name in ("dataset", "datasets"):
+            for inner in value if type(value) is list else [value]:
+                yield from _long_lists(inner)
+        is_long = type(value) is list and len(value) >= LONG
+        if is_long and all(map(_is_plain, value[:: len(value) // LOOKED_AT])):
+            yield dataset, name, value
+
+
+def _is_plain(value: Any) -> bool:
+    """Its copy is as good as itself."""
+    if type(value) is dict:
+        return all(map(_is_plain, value.values()))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (str, bytes, int, float, bool, type(None), np.ndarray)

@@ -1,0 +1,49 @@
+"""Images leave the workers as bytes, and get their trailing ToTensor and Normalize as a batch."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from dlprof.config.options import Rule
+from dlprof.fixes.base import Fix, Specimen, Suggestion
+
+BY_HAND = """\
+# End the transforms with PILToTensor(), in place of {}. In the loop:
+images = images.to(device).float().div(255)  # and then normalize(images), if you had that"""
+Device = Annotated[
+    Any,
+    Rule("a device such as cuda", lambda v: bool(re.fullmatch("cuda|xpu|mps|cpu|meta", str(v)))),
+]
+
+
+@dataclass(frozen=True)
+class Uint8Images(Fix):
+    name = "uint8_images"
+    depends_on = (*Fix.depends_on, "libraries")
+    needs_indices = True
+
+    device: Device = None  # where the images are to arrive
+
+    @classmethod
+    def suggest(cls, specimen: Specimen) -> Suggestion | None:
+        from dlprof.fixes.runtime import pending
+        from dlprof.fixes.runtime.packing import taken_apart
+
+        if not specimen.read:
+            return None
+        with pending.deferring():
+            tensors = taken_apart(specimen.collate(specimen.read())).tensors
+        if (waiting := next(filter(pending.is_waiting, tensors), None)) is None:
+            return None
+        by_hand = BY_HAND.format(" and ".join(waiting.table.steps))
+        return Suggestion(cls(), "send images as uint8", "normalising", by_hand)
+
+    def settings(self) -> dict[str, Any]:
+        return {"pin_memory": False} if self.device else {}  # torch would pin what has arrived
+
+    def for_epoch(self, loader: Any) -> Fix:
+        import torch
+
+        from dlprof.fixes.runtime.pending import Deferring
+
+        return Deferring(self.device, loader.pin_memory and torch.cuda.is_available())

@@ -1,0 +1,40 @@
+"""The number of workers, and how far ahead they work. The tuner finds the values."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from dlprof.config.options import Count, Rule
+from dlprof.fixes.base import Fix, Suggestion
+
+Factor = Annotated[Any, Rule("a whole number, 1 or more", lambda v: type(v) is int and v > 0)]
+
+
+@dataclass(frozen=True)
+class Workers(Fix):
+    name = "workers"
+    sameness = "equivalent"
+    depends_on = (*Fix.depends_on, "settings", "cores")
+    needs_workers = False
+    moves_samples = True
+
+    num_workers: Count
+    prefetch_factor: Factor = None
+
+    def suggestion(self, before: int) -> Suggestion:
+        words = [f"workers {before} -> {self.num_workers}"] if before != self.num_workers else []
+        arguments = f"num_workers={self.num_workers}"
+        if self.prefetch_factor:
+            words.append(f"prefetch {self.prefetch_factor}")
+            arguments += f", prefetch_factor={self.prefetch_factor}"
+        return Suggestion(self, ", ".join(words), "loader", f"DataLoader(..., {arguments})")
+
+    def refusal(self, loader: Any) -> str | None:
+        from torch.utils.data import IterableDataset
+
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        return "a stream's samples depend on its workers" if is_stream else None
+
+    def settings(self) -> dict[str, Any]:
+        if not self.num_workers:
+            return {"num_workers": 0, "persistent_workers": False, "timeout": 0}
+        return {"num_workers": self.num_workers, "prefetch_factor": self.prefetch_factor or 2}

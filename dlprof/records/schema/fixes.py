@@ -1,0 +1,42 @@
+"""What `dlprof fix` finds."""
+
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+from dlprof.records.schema.common import Interval, Json
+from dlprof.records.schema.proofs import Sameness
+
+
+class Fix(TypedDict):
+    """A rewrite that [`dlprof fix`](fix.md) tried. `speedup` is its gain on top of those kept
+    before it, and `reason` says why it was not kept. `is_offered` if `--allow` alone kept it out.
+    `by_hand` is the same change in plain PyTorch, to make at `location`."""
+
+    kind: Literal["fix"]
+    loader: str
+    name: str
+    title: str
+    options: Json
+    sameness: Sameness | None
+    samples_compared: int
+    mean_error: float | None
+    largest_error: float | None
+    speedup: float | None
+    saved_bytes: int | None
+    kept: bool
+    is_offered: bool
+    reason: str | None
+    location: str | None
+    by_hand: str | None
+
+
+class Remedy(TypedDict):
+    """The answer of `dlprof fix`. `next_steps` are commands and advice, by their labels."""
+
+    kind: Literal["remedy"]
+    message: str
+    speedup: float | None
+    speedup_ci95: Interval | None
+    confirmed: bool
+    next_steps: dict[str, str]

@@ -1,0 +1,22 @@
+"""Each useful rewrite in plain PyTorch, for those who would rather not depend on dlprof."""
+
+from collections.abc import Iterator
+
+from dlprof import units
+from dlprof.records import schema
+from dlprof.records.run import Run
+from dlprof.reports.blocks import Block, Code
+from dlprof.reports.section import RunSection
+
+
+def by_hand(run: Run) -> Iterator[Block]:
+    told: set[tuple[str | None, str]] = set()
+    for fix in run.select(schema.Fix):
+        location, code = fix["location"], fix["by_hand"]
+        if code and (fix["kept"] or fix["is_offered"]) and (location, code) not in told:
+            told.add((location, code))
+            place = f"{units.short_path(location)}: " if location else ""
+            yield Code(code, f"{place}{fix['title']}")
+
+
+SECTION = RunSection("The same in plain PyTorch", 181, by_hand)

@@ -1,0 +1,43 @@
+"""The rewrites that `dlprof fix` tried."""
+
+from collections.abc import Iterator
+
+from dlprof import units
+from dlprof.records import group, schema
+from dlprof.records.run import Run
+from dlprof.reports.blocks import Block, Cell, Span, Table
+from dlprof.reports.section import RunSection
+
+
+def fixes(run: Run) -> Iterator[Block]:
+    for loader, own in group(run.select(schema.Fix), lambda each: each["loader"]).items():
+        own = sorted(own, key=lambda each: (not each["kept"], not each["is_offered"]))
+        rows: list[list[Cell]] = [
+            [_fate(each), each["title"], _gain(each), _data(each)] for each in own
+        ]
+        yield Table(["", loader, "gain", "data"], rows, left=(0, 1, 3))
+
+
+def _fate(fix: schema.Fix) -> Span:
+    if fix["kept"]:
+        return Span("kept", "good")
+    return Span("offered", "caution") if fix["is_offered"] else Span("rejected")
+
+
+def _gain(fix: schema.Fix) -> str:
+    return units.times(fix["speedup"]) if fix["speedup"] else units.UNKNOWN
+
+
+def _data(fix: schema.Fix) -> str:
+    if not (fix["kept"] or fix["is_offered"]):
+        return fix["reason"] or ""
+    said = str(fix["sameness"])
+    if fix["mean_error"] is not None:
+        mean, largest = units.number(fix["mean_error"]), units.brief(fix["largest_error"] or 0)
+        said += f": {mean} grey levels on average, {largest} at most"
+    if fix["saved_bytes"]:
+        said += f"; the workers held {units.size(fix['saved_bytes'])} less"
+    return f"{said}. Add --allow {fix['sameness']}" if fix["is_offered"] else said
+
+
+SECTION = RunSection("Rewrites", 182, fixes, is_conclusion=True)

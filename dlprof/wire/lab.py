@@ -1,0 +1,66 @@
+"""The questions that `dlprof fix` puts to a script's loaders, and their answers. Each is a file."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
+
+from dlprof.records.files import drafted
+
+
+class Question(TypedDict):
+    task: Literal["survey", "record", "time"]
+    loader: str
+    fixes: list[Any]
+    patience_s: float  # for each batch
+    options: dict[str, Any]  # the task's own
+
+
+class Listed(TypedDict):
+    """A loader of the script."""
+
+    name: str
+    obstacle: str | None
+    fingerprint: dict[str, Any]
+    num_workers: int
+    prefetch_factor: int | None
+    is_persistent: bool
+    batches: int | None
+    places: dict[str, str]  # file and line, by what is done there
+
+
+class Suggested(TypedDict):
+    fix: Any
+    title: str
+    about: str
+    by_hand: str | None
+
+
+class Survey(TypedDict):
+    suggestions: list[Suggested]
+    state: str | None  # what in the dataset changes as it is read
+
+
+class Timing(TypedDict):
+    batches_per_s: float
+    worker_bytes: int  # that the workers do not share
+
+
+def put(file: Path, value: Any) -> None:
+    with drafted(file) as draft:
+        draft.write_text(json.dumps(value))
+
+
+def get(file: Path) -> Any:
+    """None until it is there."""
+    return json.loads(file.read_text()) if file.exists() else None
+
+
+def question_file(folder: Path, number: int) -> Path:
+    return folder / f"{number}.question"
+
+
+def answer_file(folder: Path, number: int) -> Path:
+    """It has a `value`, or a `problem`. Answer 0 lists the loaders, unasked."""
+    return folder / f"{number}.answer"

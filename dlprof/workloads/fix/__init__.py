@@ -1,0 +1,216 @@
+"""`dlprof fix`: watches a script, tries rewrites on its loaders, and confirms them."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlprof.analysis.derived import derive
+from dlprof.analysis.loss import loss_of
+from dlprof.analysis.model.costs import costs_of
+from dlprof.analysis.pairs import MARGIN
+from dlprof.analysis.views import View, views
+from dlprof.config.measure import Measure
+from dlprof.config.script import borrowing, why_not_borrowed
+from dlprof.fixes import plan
+from dlprof.records import schema, select
+from dlprof.supervisor.trial import Outcome, Policy
+from dlprof.wire.lab import Listed
+from dlprof.wire.recordings import Plan
+from dlprof.workloads.fix import remedy
+from dlprof.workloads.fix.lab import Lab, Problem
+from dlprof.workloads.fix.remedy import Usage
+from dlprof.workloads.fix.search import LoaderSearch, allowed
+from dlprof.workloads.fix.trials import Step, Trials
+from dlprof.workloads.prove import Prove, Proven
+from dlprof.workloads.prove.commands import OWN_PYTHONPATH, PATIENCE_S, Commands, Ended
+
+# The script is watched for the first of these, and again for the next while it has no rate.
+WATCHING_S = (4.0, 16.0, 64.0)
+# Of the budget: the training loader's search ends by the first, and the others' by the second.
+SEARCH_SHARES = 0.4, 0.2
+MOST_LOADERS = 3
+SAMPLES, RECORDING_S, NARROWING_SHARE = 512, 2.0, 0.4
+STALL_S, STALL_BATCHES = 15.0, 10
+EVALUATION_STEP = 1 / 3  # of a training step, where none was seen
+
+
+@dataclass(frozen=True)
+class Fixing:
+    allow: str = "equivalent"
+    device: str | None = None
+
+    def run(self, commands: Commands, scratch: Path, usage: Usage) -> tuple[Outcome, str | None]:
+        """With the text of `fixes.yaml`, if anything was kept."""
+        attempt, outcome = _Attempt(self, commands, scratch, usage), Outcome()
+        found: schema.Remedy | None = None
+        try:
+            found = attempt.remedy()
+        except Ended as ended:
+            outcome = ended.outcome
+            if attempt.entries:
+                found = remedy.unconfirmed("dlprof ended before it had confirmed them", usage)
+        for record in (each for search in attempt.searches for each in search.records):
+            commands.supervisor.write(record)
+        for conclusion in (attempt.proof, found):
+            if conclusion:
+                commands.supervisor.write(conclusion)
+        if not (found and attempt.entries):
+            return outcome, None
+        comment = f"Written by dlprof fix. Use: dlprof apply {plan.FILE} SCRIPT\n{found['message']}"
+        return outcome, plan.as_text(attempt.entries, comment)
+
+
+class _Attempt:
+    def __init__(self, options: Fixing, commands: Commands, scratch: Path, usage: Usage) -> None:
+        self._options, self._commands, self._scratch, self._usage = (
+            options,
+            commands,
+            scratch,
+            usage,
+        )
+        self._findings: list[schema.Finding] = []
+        self.searches: list[LoaderSearch] = []
+        self.proof: schema.Proof | None = None
+
+    @property
+    def entries(self) -> list[plan.Entry]:
+        """A loader without fixes is listed too, so that it is not taken for a changed one."""
+        entries = [search.entry for search in self.searches]
+        return entries if any(each.fixes for each in entries) else []
+
+    def remedy(self) -> schema.Remedy:
+        watched, verdict = self._watch()
+        self._commands.tell(verdict["message"])
+        headroom = verdict["headroom"]
+        if headroom and headroom < 1 + MARGIN:
+            return remedy.nothing_to_gain(verdict)
+        training = next((each for each in watched if each.loader["is_training"]), watched[0])
+        if reason := why_not_borrowed(training.loader) or self._search(training, watched):
+            return self._by_hand(f"No rewrite fits: {reason}")
+        if not self.entries:
+            is_offered = any(e["is_offered"] for search in self.searches for e in search.records)
+            return self._by_hand(f"No {'allowed ' if is_offered else ''}rewrite makes it faster.")
+        return self._confirm(training.loader["loader"])
+
+    def _watch(self) -> tuple[list[View], schema.Verdict]:
+        for seconds in WATCHING_S:
+            self._commands.tell("Watching the script...")
+            policy = Policy(Measure(), ranks=None, drives_loaders=False, stop_after_s=seconds)
+            run = self._commands.watch("A", policy)
+            if not (watched := list(views(run))):
+                notes = " ".join(note["message"] for note in run.select(schema.Note, loader=None))
+                error = f"{notes or 'No batch was seen.'} {OWN_PYTHONPATH}."
+                raise Ended(Outcome("failed", error, is_config=True))
+            is_cut_short = watched[0].result["stop_reason"] == "stop_after"
+            rated = [each for each in watched if each.result["samples_per_s"]]
+            if not is_cut_short or any(each.loader["is_training"] for each in rated):
+                break
+        if not rated:
+            error = "The script gave too few batches to have a rate. Let it train for longer."
+            raise Ended(Outcome("failed", error, is_config=True))
+        derived = derive(run, predicts=False)
+        self._findings = select(derived, schema.Finding)
+        return rated, select(derived, schema.Verdict)[0]
+
+    def _search(self, training: View, watched: list[View]) -> str | None:
+        """Returns what rules out all rewrites, if anything does."""
+        commands, facts = self._commands, training.loader
+        dataset = borrowing(facts, str(Path.cwd()))
+        slowest_s = facts["time_s"] + (training.result["first_batch_s"] or 0)
+        limit_s = commands.patience_s = max(PATIENCE_S, STALL_BATCHES * slowest_s)
+        with closing(
+            Lab(dataset, training.result["ranks"] > 1, self._scratch / "lab", limit_s)
+        ) as held:
+            for nth, loader in enumerate(held.loaders()[:MOST_LOADERS]):
+                problem = loader["obstacle"]
+                if not problem:
+                    commands.tell(f"Trying rewrites of {loader['name']}...")
+                    self.searches.append(self._search_of(held, loader, training, watched))
+                    try:
+                        self.searches[-1].run()
+                    except Problem as error:
+                        problem = f"when {loader['name']} was run apart from the script, {error}"
+                if problem and not nth:
+                    return f"{problem}."
+        return None
+
+    def _search_of(
+        self, held: Lab, loader: Listed, training: View, watched: list[View]
+    ) -> LoaderSearch:
+        commands = self._commands
+        own = next((each for each in watched if each.loader["loader"] == loader["name"]), None)
+        view = own or training
+        step = _step_of(view, 1 if own else EVALUATION_STEP)
+        slowest_s = max(view.result["first_batch_s"] or 0, view.result["make_p99_s"] or 0)
+        trials = Trials(held, loader, step, max(STALL_S, STALL_BATCHES * slowest_s) + step.seconds)
+        share = SEARCH_SHARES[bool(self.searches)]
+        return LoaderSearch(
+            trials,
+            view,
+            {each["code"] for each in self._findings},
+            self._options.allow,
+            self._options.device,
+            lambda: commands.spent_s < share * commands.budget_s,
+            commands.tell,
+        )
+
+    def _confirm(self, training: str) -> schema.Remedy:
+        """The loop is now in it. Where that changes the data, other workers are the suspects."""
+        proven = self._prove(training)
+        if doubt := self._doubt(proven):
+            had_suspects = any(fix.moves_samples for e in self.entries for fix in e.fixes)
+            for search in self.searches:
+                search.drop([f for f in search.kept if f.moves_samples or not had_suspects], doubt)
+            if self.entries and (doubt := self._doubt(proven := self._prove(training))):
+                self._drop_all(doubt)
+            if not self.entries:
+                return self._by_hand(f"No rewrite is kept: {doubt}")
+        assert proven.proof
+        proof = proven.proof
+        if proven.outcome.status != "ok":
+            raise Ended(proven.outcome)
+        if proof["outcome"] == "faster":
+            return remedy.confirmed(proof, self._usage)
+        saves_memory = any(fix.saves_memory for e in self.entries for fix in e.fixes)
+        is_likely = proof["outcome"] == "undecided" and (proof["speedup"] or 0) > 1
+        if is_likely or (saves_memory and proof["outcome"] != "slower"):
+            why = (
+                f"on the script the batches are {proof['sameness']}, but no gain in speed was shown"
+            )
+            return remedy.unconfirmed(why, self._usage)
+        self._drop_all("the script itself was no faster")
+        return self._by_hand("No rewrite is kept: the script itself was no faster with them.")
+
+    def _prove(self, training: str) -> Proven:
+        commands = self._commands
+        commands.tell("Confirming on the script: A is as written, and B has the fixes.")
+        commands.variables["B"] = plan.as_variables(self.entries)
+        recording = Plan(SAMPLES, RECORDING_S, loader=training)
+        narrowing_s = NARROWING_SHARE * commands.budget_s
+        proven = Prove().run(commands, recording, narrowing_s, allowed(self._options.allow))
+        self.proof = proven.proof
+        if proven.outcome.status == "interrupted" and not proven.proof:
+            raise Ended(proven.outcome)
+        return proven
+
+    def _doubt(self, proven: Proven) -> str | None:
+        if proven.outcome.status in ("failed", "hung") or not proven.proof:
+            return f"on the script itself, {proven.outcome.error}"
+        proof = proven.proof
+        if proof["sameness"] in allowed(self._options.allow):
+            return None
+        why = proof["difference"]["message"] if proof["difference"] else proof["reason"]
+        return f"on the script itself, the batches were {proof['sameness']}. {why}"
+
+    def _drop_all(self, reason: str) -> None:
+        for search in self.searches:
+            search.drop(search.kept, reason)
+
+    def _by_hand(self, why: str) -> schema.Remedy:
+        return remedy.by_hand(why, self._findings, self._usage)
+
+
+def _step_of(view: View, share: float) -> Step:
+    seconds, costs = loss_of(view).step_s or 0.0, costs_of(view)
+    busy_s = max(0.0, costs.consumer_cpu_s - costs.handling_s) if costs else 0.0
+    return Step(share * seconds, share * min(seconds, busy_s))

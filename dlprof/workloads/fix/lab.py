@@ -1,0 +1,88 @@
+"""Puts questions to the process that holds the script's loaders: see `trial/lab/`."""
+
+import itertools
+import os
+import platform
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+from dlprof.config.options import Config
+from dlprof.fixes import spelled
+from dlprof.fixes.base import Fix
+from dlprof.fixes.worker_affinity import starting_cores
+from dlprof.supervisor.nodes.local import LocalNode
+from dlprof.supervisor.processes import interrupts
+from dlprof.supervisor.processes.awake import Clock
+from dlprof.supervisor.trial import Outcome
+from dlprof.wire import lab
+from dlprof.workloads.prove.commands import Ended
+
+POLL_S, NODE_POLL_S = 0.02, 0.5
+FOR_EVER_S = 1e9
+
+
+class Problem(Exception):
+    """Why a question has no answer, as in "it crashed"."""
+
+
+class Lab:
+    def __init__(self, dataset: Config, is_distributed: bool, folder: Path, limit_s: float) -> None:
+        """`dataset` borrows the script, whose set-up may take `limit_s`."""
+        folder.mkdir()
+        self.folder, self._numbers = folder, itertools.count(1)
+        self._deadline = time.monotonic() + limit_s
+        measure = {"stall_seconds": FOR_EVER_S, "startup_seconds": FOR_EVER_S}
+        spec = {
+            "config": {"dataset": dataset, "measure": measure, "ranks": 1},
+            "task": {"_target_": "dlprof.trial.lab.serve", "folder": str(folder)},
+            "is_distributed": is_distributed,
+        }
+        os.environ.update(starting_cores())
+        self._node = LocalNode(spec, range(1), Path.cwd(), platform.node(), Clock())
+
+    def loaders(self) -> list[lab.Listed]:
+        listed: list[lab.Listed] = self._answer(0)
+        self._deadline = FOR_EVER_S
+        return listed
+
+    def ask(
+        self,
+        task: Literal["survey", "record", "time"],
+        loader: str,
+        fixes: list[Fix],
+        patience_s: float,
+        **options: Any,
+    ) -> Any:
+        question: lab.Question = {
+            "task": task,
+            "loader": loader,
+            "fixes": list(map(spelled, fixes)),
+            "patience_s": patience_s,
+            "options": options,
+        }
+        lab.put(lab.question_file(self.folder, number := next(self._numbers)), question)
+        return self._answer(number)
+
+    def close(self) -> None:
+        self._node.close()
+
+    def _answer(self, number: int) -> Any:
+        polled = time.monotonic()
+        while (answer := lab.get(lab.answer_file(self.folder, number))) is None:
+            if interrupts.is_pending():
+                raise Ended(Outcome("interrupted"))
+            if time.monotonic() > polled + NODE_POLL_S:
+                polled = time.monotonic()
+                self._require_alive()
+            time.sleep(POLL_S)
+        if "problem" in answer:
+            raise Problem(answer["problem"])
+        return answer["value"]
+
+    def _require_alive(self) -> None:
+        errors = [event["error"] for event in self._node.poll() if event["event"] == "end"]
+        if errors or time.monotonic() > self._deadline:
+            cause = errors[0] if errors else "its set-up did not end"
+            error = f"The script's loader could not be borrowed, to try fixes on: {cause}"
+            raise Ended(Outcome("failed", error))

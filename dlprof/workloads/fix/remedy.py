@@ -1,0 +1,77 @@
+"""The `remedy` record: what came of it all, and what to do next."""
+
+import shlex
+from typing import NamedTuple
+
+from dlprof import units
+from dlprof.analysis.proof import gain_with_bounds
+from dlprof.records import schema
+
+
+class Usage(NamedTuple):
+    """As the user would type them."""
+
+    before: str
+    after: str  # with the fixes
+    file: str | None = None  # for `dlprof.apply`, where there is no script to apply it to
+
+
+def _remedy(message: str, steps: dict[str, str]) -> schema.Remedy:
+    return {
+        "kind": "remedy",
+        "message": message,
+        "speedup": None,
+        "speedup_ci95": None,
+        "confirmed": False,
+        "next_steps": steps,
+    }
+
+
+def nothing_to_gain(verdict: schema.Verdict) -> schema.Remedy:
+    lost = units.percent(verdict["wait_share"])
+    return _remedy(f"Nothing to gain: training loses only {lost} of its time to data.", {})
+
+
+def by_hand(why: str, findings: list[schema.Finding], usage: Usage) -> schema.Remedy:
+    """Where no rewrite fits."""
+    steps = {}
+    costly = [each for each in findings if each["speedup"]]
+    if finding := next((each for each in costly if each["location"]), next(iter(costly), None)):
+        steps["Cause"] = finding["message"]
+        place = f"{units.short_path(finding['location'])}: " if finding["location"] else ""
+        steps["Change"] = f"{place}{finding['fix']}"
+    if usage.file:
+        steps["Then"] = usage.before
+    else:
+        steps["Then"] = f"dlprof prove {shlex.quote(usage.before)} 'YOUR CHANGED COMMAND'"
+    return _remedy(why, steps)
+
+
+def confirmed(proof: schema.Proof, usage: Usage) -> schema.Remedy:
+    assert proof["speedup"] and proof["speedup_ci95"]
+    gain = gain_with_bounds(proof["speedup"], proof["speedup_ci95"])
+    compared = units.count(proof["samples_compared"], "sample")
+    subject = "this run's loader" if usage.file else "your real script"
+    message = (
+        f"Together {gain} on {subject}. Its batches are {proof['sameness']} ({compared} compared)."
+    )
+    return _remedy(message, _using(usage)) | {
+        "speedup": proof["speedup"],
+        "speedup_ci95": proof["speedup_ci95"],
+        "confirmed": True,
+    }
+
+
+def unconfirmed(why: str, usage: Usage) -> schema.Remedy:
+    check = shlex.join(["dlprof", "prove", usage.before, usage.after])
+    steps = _using(usage) if usage.file else {"Confirm": check} | _using(usage)
+    return _remedy(f"These fixes are proven on your loader alone: {why}.", steps)
+
+
+def _using(usage: Usage) -> dict[str, str]:
+    if usage.file:
+        return {
+            "Measure": usage.after,
+            "Train with": f"loader = dlprof.apply(loader, {usage.file!r})",
+        }
+    return {"Train with": usage.after}

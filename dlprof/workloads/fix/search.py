@@ -1,0 +1,196 @@
+"""Tries fixes on one loader, each on top of those that were kept before it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+
+from dlprof import units
+from dlprof.analysis.pairs import MARGIN
+from dlprof.analysis.sameness.recorded import Judgement
+from dlprof.analysis.views import View
+from dlprof.fixes import FIXES, parsed
+from dlprof.fixes.base import Fix, Suggestion
+from dlprof.fixes.keep_workers import KeepWorkers
+from dlprof.fixes.plan import Entry
+from dlprof.fixes.uint8_images import Uint8Images
+from dlprof.fixes.workers import Workers
+from dlprof.records import schema
+from dlprof.workloads.fix.lab import Problem
+from dlprof.workloads.fix.trials import Gain, Trials
+from dlprof.workloads.fix.tuning import best_workers
+
+LEVELS = ("identical", "equivalent", "close")
+# A fix for memory is kept if the workers hold this much less, and it costs under MARGIN.
+SAVED_SHARE, SAVED_BYTES = 0.2, 16 << 20
+
+
+def allowed(allow: str) -> tuple[str, ...]:
+    return LEVELS[: LEVELS.index(allow) + 1]
+
+
+@dataclass
+class LoaderSearch:
+    trials: Trials
+    view: View  # as watched: of this loader, or else of the training's
+    codes: set[str]  # of the findings
+    allow: str
+    device: str | None
+    has_time: Callable[[], bool]
+    tell: Callable[[str], None]
+    kept: list[Fix] = field(default_factory=list)
+    records: list[schema.Fix] = field(default_factory=list)
+    state: str | None = None  # which rules out other workers
+
+    @property
+    def entry(self) -> Entry:
+        loader = self.trials.loader
+        return Entry(loader["name"], self.kept, loader["fingerprint"])
+
+    def run(self) -> None:
+        """What has been kept stands, however this ends."""
+        survey = self.trials.survey()
+        self.state = survey["state"]
+        self.trials.timing([], whole_epochs=False)  # which tells how long an epoch is
+        suggested = {
+            fix.name: Suggestion(fix, each["title"], each["about"], each["by_hand"])  # type: ignore[arg-type]
+            for each in survey["suggestions"]
+            for fix in parsed([each["fix"]])
+        }
+        for suggestion in self._in_turn(suggested):
+            self._try(suggestion)
+
+    def drop(self, fixes: list[Fix], reason: str) -> None:
+        """Those that need workers go with the workers."""
+        self.kept = [fix for fix in self.kept if fix not in fixes]
+        self.kept = [fix for fix in self.kept if self._workers() or not fix.needs_workers]
+        for record in self.records:
+            if record["kept"] and all(fix.name != record["name"] for fix in self.kept):
+                record.update({"kept": False, "reason": reason})
+
+    def _in_turn(self, suggested: dict[str, Suggestion]) -> Iterator[Suggestion]:
+        waiting: list[Suggestion] = []  # for workers
+        for name, kind in FIXES.items():
+            if kind is Workers:
+                yield from self._tuned()
+                yield from waiting
+            elif name in suggested and self._is_worth_trying(kind):
+                if kind.needs_workers and not self._workers():
+                    waiting.append(suggested[name])
+                else:
+                    yield suggested[name]
+
+    def _is_worth_trying(self, kind: type[Fix]) -> bool:
+        if kind is KeepWorkers:
+            return self.trials.has_short_epochs and not self.trials.loader["is_persistent"]
+        return not kind.findings or bool(self.codes & set(kind.findings))
+
+    def _tuned(self) -> Iterator[Suggestion]:
+        loader = self.trials.loader
+        if self.state or loader["batches"] is None:
+            reason = self.state or "a stream's samples depend on its workers"
+            untried = Suggestion(Workers(loader["num_workers"]), "other workers", "loader", None)
+            self._note(self._record(untried) | {"reason": f"not tried: {reason}"})
+        elif self.has_time():
+            is_its_own = self.view.loader["loader"] == loader["name"]
+            if best := best_workers(self.trials, self.kept, self.view, is_its_own, self.has_time):
+                yield best.suggestion(loader["num_workers"])
+
+    def _workers(self) -> int:
+        chosen = (fix.num_workers for fix in self.kept if isinstance(fix, Workers))
+        return next(chosen, self.trials.loader["num_workers"])
+
+    def _try(self, suggestion: Suggestion) -> None:
+        fix, record = suggestion.fix, self._record(suggestion)
+        if isinstance(fix, Uint8Images):
+            fix = replace(fix, device=self.device)
+        added = [fix]
+        if fix.needs_workers and not self._workers():  # it may be what makes them pay
+            if self.state or isinstance(fix, KeepWorkers):
+                return
+            added.insert(0, Workers(max(1, int(self.view.cores / self.view.local_ranks))))
+        replaced = {each.name for each in added}
+        fixes = [each for each in self.kept if each.name not in replaced] + added
+        if isinstance(fix, Workers) and not fix.num_workers:
+            fixes = [each for each in fixes if not each.needs_workers]
+        if fix.moves_samples and self.state:
+            return self._note(record | {"reason": f"not tried: {self.state}"})
+        if not self.has_time():
+            return self._note(record | {"reason": "not tried: the budget ran out"})
+        try:
+            record = self._measured(record, fix, fixes)
+        except Problem as problem:
+            record["reason"] = str(problem)
+        if record["kept"]:
+            self.drop(
+                [each for each in self.kept if each not in fixes], f"{record['title']} replaced it"
+            )
+            self.kept = sorted(fixes, key=lambda each: list(FIXES).index(each.name))
+            for workers in added[:-1]:
+                assert isinstance(workers, Workers)
+                own = self._record(workers.suggestion(self.trials.loader["num_workers"]))
+                self._note(own | {"kept": True, "sameness": record["sameness"]})
+        self._note(record | {"options": _options(fix)})
+
+    def _measured(self, record: schema.Fix, fix: Fix, fixes: list[Fix]) -> schema.Fix:
+        gain = self.trials.gain(self.kept, fixes)
+        record = record | {"speedup": gain.speedup}
+        if fix.saves_memory:
+            record["saved_bytes"] = gain.saved_bytes
+        if not _pays(fix, gain):
+            return record | {"reason": "it saves too little" if fix.saves_memory else "no gain"}
+        # Alone where it can be, so that the verdict is its own.
+        needed = [each for each in fixes if isinstance(each, Workers) and fix.needs_workers]
+        alone = [fix] if self.trials.loader["num_workers"] else [*needed, fix]
+        judgement = self.trials.sameness(alone)
+        if isinstance(fix, KeepWorkers) and judgement.sameness == "identical":
+            judgement = replace(judgement, sameness="equivalent")  # from the second epoch on
+        return _judged(record, judgement, self.allow)
+
+    def _record(self, suggestion: Suggestion) -> schema.Fix:
+        loader = self.trials.loader
+        return {
+            "kind": "fix",
+            "loader": loader["name"],
+            "name": suggestion.fix.name,
+            "title": suggestion.title,
+            "options": _options(suggestion.fix),
+            "sameness": None,
+            "samples_compared": 0,
+            "mean_error": None,
+            "largest_error": None,
+            "speedup": None,
+            "saved_bytes": None,
+            "kept": False,
+            "is_offered": False,
+            "reason": None,
+            "location": loader["places"].get(suggestion.about),
+            "by_hand": suggestion.by_hand,
+        }
+
+    def _note(self, record: schema.Fix) -> None:
+        self.records.append(record)
+        gain = f"{units.times(record['speedup'])}, " if record["speedup"] else ""
+        self.tell(f"  {record['title']}: {gain}{'kept' if record['kept'] else record['reason']}")
+
+
+def _options(fix: Fix) -> dict[str, object]:
+    return {key: value for key, value in asdict(fix).items() if value is not None}
+
+
+def _pays(fix: Fix, gain: Gain) -> bool:
+    is_smaller = gain.saved_bytes >= max(SAVED_BYTES, SAVED_SHARE * gain.worker_bytes)
+    is_no_slower = gain.speedup > 1 / (1 + MARGIN)
+    return gain.speedup > 1 + MARGIN or (fix.saves_memory and is_smaller and is_no_slower)
+
+
+def _judged(record: schema.Fix, judgement: Judgement, allow: str) -> schema.Fix:
+    sameness, difference = judgement.sameness, judgement.difference
+    record = record | {"sameness": sameness, "samples_compared": judgement.samples}
+    if difference and sameness == "close":
+        record["mean_error"] = difference["mean_error"]
+        record["largest_error"] = difference["largest_error"]
+    if sameness in allowed(allow):
+        return record | {"kept": True}
+    if sameness in LEVELS:
+        return record | {"is_offered": True, "reason": f"it needs --allow {sameness}"}
+    why = f"it changes {difference['message']}" if difference else judgement.reason
+    return record | {"reason": why}

@@ -1,0 +1,168 @@
+"""Compares two sets of fixes on one loader: their batches, and their speed."""
+
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from dlprof.analysis.pairs import MARGIN, Turn
+from dlprof.analysis.sameness import values
+from dlprof.analysis.sameness.positions import Compared, in_order
+from dlprof.analysis.sameness.recorded import Judgement, Recorded
+from dlprof.fixes.base import Fix
+from dlprof.fixes.uint8_images import Uint8Images
+from dlprof.wire.lab import Listed, Survey, Timing
+from dlprof.wire.recordings import read_tapes
+from dlprof.workloads.fix.lab import Lab, Problem
+from dlprof.workloads.paired import Side, in_pairs
+
+TIMED_S = 0.6
+# An epoch that is shorter than this is timed whole, with the start of its workers.
+SHORT_EPOCH_S = 2.5
+# Pairs go on while the gain is near MARGIN: up to this many, and for about this long.
+MOST_PAIRS, RACE_S, CLEAR_GAIN = 5, 10.0, 1.2
+NOT_REPEATING = (
+    "the loader does not repeat itself under one seed, so its batches cannot be compared"
+)
+
+
+class Step(NamedTuple):
+    seconds: float
+    busy_s: float  # of those, on a core
+
+
+class Gain(NamedTuple):
+    speedup: float
+    saved_bytes: int
+    worker_bytes: int  # before
+
+
+@dataclass
+class Trials:
+    lab: Lab
+    loader: Listed
+    step: Step
+    patience_s: float
+    batch_s: float | None = None  # of the latest timing
+
+    def __post_init__(self) -> None:
+        self._originals: dict[bool, Recorded] = {}  # by whether they are aligned
+        self._batches: int | None = None
+
+    def survey(self) -> Survey:
+        found: Survey = self.lab.ask("survey", self.loader["name"], [], self.patience_s)
+        return found
+
+    @property
+    def has_short_epochs(self) -> bool:
+        batches = self.loader["batches"]
+        return bool(batches and self.batch_s and batches * self.batch_s < SHORT_EPOCH_S)
+
+    def timing(self, fixes: list[Fix], whole_epochs: bool) -> Timing:
+        timing: Timing = self._ask(
+            "time",
+            _without_a_gpu(fixes, "meta"),
+            seconds=TIMED_S,
+            step_s=self.step.seconds,
+            busy_s=self.step.busy_s,
+            whole_epochs=whole_epochs,
+        )
+        self.batch_s = 1 / timing["batches_per_s"]
+        return timing
+
+    def gain(self, before: list[Fix], after: list[Fix]) -> Gain:
+        timings: dict[Side, list[Timing]] = {"A": [], "B": []}
+        began, whole_epochs = time.monotonic(), self.has_short_epochs
+
+        def measure(side: Side, _pair: int) -> Turn:
+            timings[side].append(self.timing(before if side == "A" else after, whole_epochs))
+            return Turn(timings[side][-1]["batches_per_s"])
+
+        def may_go_on(pairs: int) -> bool:
+            ratios = [
+                b["batches_per_s"] / a["batches_per_s"]
+                for a, b in zip(*timings.values(), strict=True)
+            ]
+            is_clear = min(ratios) > CLEAR_GAIN or max(ratios) < 1 + MARGIN / 2
+            has_time = (time.monotonic() - began) * (pairs + 1) / pairs < RACE_S
+            if pairs == 1:
+                return has_time or not is_clear
+            return has_time and pairs < MOST_PAIRS and not is_clear
+
+        *_, answer = in_pairs(measure, may_go_on)
+        held = [round(fmean(each["worker_bytes"] for each in own)) for own in timings.values()]
+        return Gain(answer.speedup, held[0] - held[1], held[0])
+
+    def sameness(self, fixes: list[Fix]) -> Judgement:
+        """Against the loader as it was written."""
+        moves_samples = any(fix.moves_samples for fix in fixes)
+        may_differ = any(fix.sameness == "close" for fix in fixes)
+        if not (moves_samples and may_differ):
+            judgement = self._judged(fixes, is_aligned=False)
+            if judgement.sameness == "identical" or not moves_samples:
+                return judgement
+        judgement = self._judged(fixes, is_aligned=True)
+        is_same = judgement.sameness == "identical"
+        return replace(judgement, sameness="equivalent") if is_same else judgement
+
+    def _judged(self, fixes: list[Fix], is_aligned: bool) -> Judgement:
+        if is_aligned not in self._originals:
+            self._originals[is_aligned] = self._record([], is_aligned, keeps_values=True)
+        original = self._originals[is_aligned]
+        may_differ = any(fix.sameness == "close" for fix in fixes)
+        fixed = self._record(fixes, is_aligned, keeps_values=may_differ)
+        try:
+            compared = in_order(original, fixed)
+            if piece := compared.opaque:
+                reason = f"{piece.field} is of type {piece.type}, which cannot be compared"
+                return Judgement("unknown", 0, reason)
+            if len(list(fixed.spots())) != len(list(original.spots())):
+                return Judgement("different", compared.samples, "it gives fewer batches")
+            if not compared.mismatches:
+                return Judgement("identical", compared.samples)
+            if not is_aligned and any(fix.moves_samples for fix in fixes):
+                return Judgement("unknown", 0)  # until they are aligned
+            return self._looked_into(original, fixed, compared, is_aligned)
+        finally:
+            shutil.rmtree(fixed.folder)
+
+    def _looked_into(
+        self, original: Recorded, fixed: Recorded, compared: Compared, is_aligned: bool
+    ) -> Judgement:
+        judgement = values.judged(original, fixed, compared)
+        if judgement.sameness == "close":
+            return judgement
+        again = self._record([], is_aligned, keeps_values=False)
+        is_unsteady = bool(in_order(original, again).mismatches)
+        return Judgement("unknown", 0, NOT_REPEATING) if is_unsteady else judgement
+
+    def _record(self, fixes: list[Fix], is_aligned: bool, keeps_values: bool) -> Recorded:
+        name, folder = self.loader["name"], Path(tempfile.mkdtemp(dir=self.lab.folder))
+        count = self._ask(
+            "record",
+            _without_a_gpu(fixes, "cpu"),
+            folder=str(folder),
+            name=name,
+            batches=self._batches,
+            is_aligned=is_aligned,
+            keeps_values=keeps_values,
+        )
+        if not count:
+            raise Problem("it gave no batch")
+        self._batches = self._batches or count
+        facts: Any = {}  # which batch by batch needs none of
+        return Recorded(name, facts, read_tapes(folder)[name], folder)
+
+    def _ask(self, task: Any, fixes: list[Fix], **options: Any) -> Any:
+        return self.lab.ask(task, self.loader["name"], fixes, self.patience_s, **options)
+
+
+def _without_a_gpu(fixes: list[Fix], stand_in: str) -> list[Fix]:
+    """A fork cannot use one. It is tried when the fixes are confirmed on the script."""
+    return [
+        replace(fix, device=stand_in) if isinstance(fix, Uint8Images) and fix.device else fix
+        for fix in fixes
+    ]

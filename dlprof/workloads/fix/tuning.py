@@ -1,0 +1,81 @@
+"""Has the tuner search a loader's workers, with quick timings in place of its own trials."""
+
+import math
+from collections.abc import Callable
+
+from dlprof.analysis.tuning.candidates import Candidate, Observation, epoch_of
+from dlprof.analysis.views import View
+from dlprof.config.script import TARGET
+from dlprof.fixes.base import Fix
+from dlprof.fixes.workers import Workers
+from dlprof.workloads.fix.lab import Problem
+from dlprof.workloads.fix.trials import Trials
+from dlprof.workloads.tune.bench import Bench
+from dlprof.workloads.tune.search import Search
+
+EPOCHS = 10
+
+
+class _QuickBench(Bench):
+    def __init__(
+        self,
+        trials: Trials,
+        kept: list[Fix],
+        view: View,
+        is_its_own: bool,
+        has_time: Callable[[], bool],
+    ) -> None:
+        """The watched `view` gives the model, if it is of this loader as it now is."""
+        self.config = {
+            "dataset": {"_target_": TARGET},
+            "loader": {"_target_": ""},
+            "ranks": view.local_ranks,
+        }
+        self.environment, self.max_memory = view.header["environment"], None
+        self.seen, self.first, self.epoch = [], view, epoch_of(view, EPOCHS)
+        loader = trials.loader
+        self.start = Candidate(
+            loader["num_workers"], loader["prefetch_factor"] or 2, None, None, "fork"
+        )
+        self._trials, self._kept, self._has_time = trials, kept, has_time
+        self._view = view if is_its_own and not kept else None
+        self._whole_epochs = trials.has_short_epochs
+
+    def has_time_for(self, trials: int) -> bool:
+        return self._has_time()
+
+    def try_out(
+        self, candidate: Candidate, probes: bool, expected_s: float | None = None
+    ) -> tuple[Observation, View | None]:
+        fixes = [*self._kept, _as_fix(candidate, self.start)]
+        fixes = [fix for fix in fixes if candidate.workers or not fix.needs_workers]
+        try:
+            timing = self._trials.timing(fixes, self._whole_epochs)
+            assert self.first
+            rate = timing["batches_per_s"] * self.first.batch_size
+            observation = Observation(candidate, None, False, rate, self.epoch.samples / rate)
+        except Problem as problem:
+            observation = Observation(candidate, str(problem), "hung" in str(problem))
+        self.seen.append(observation)
+        return observation, self._view if candidate == self.start else None
+
+
+def best_workers(
+    trials: Trials, kept: list[Fix], view: View, is_its_own: bool, has_time: Callable[[], bool]
+) -> Workers | None:
+    """None if they are best as they are."""
+    bench = _QuickBench(trials, kept, view, is_its_own, has_time)
+    search = Search(bench, {})
+    search.run()
+    # Without a model, the tuner only goes up from the start, and while that helps.
+    share = max(1, math.floor(view.cores / view.local_ranks))
+    for count in (0, share) if kept else (share,):
+        if has_time() and all(each.candidate.workers != count for each in bench.seen):
+            bench.try_out(Candidate(count, bench.start.prefetch, None, None, "fork"), False)
+    best = search.best()
+    return _as_fix(best.candidate, bench.start) if best and best.candidate != bench.start else None
+
+
+def _as_fix(candidate: Candidate, start: Candidate) -> Workers:
+    is_default = not candidate.workers or candidate.prefetch == start.prefetch
+    return Workers(candidate.workers, None if is_default else candidate.prefetch)

@@ -1,0 +1,144 @@
+"""`dlprof fix` on ordinary scripts, each timed by its own clock. ONLY=name,name picks some."""
+
+import os
+import re
+import subprocess
+import sys
+from statistics import geometric_mean, median
+from typing import NamedTuple
+
+from PIL import Image
+
+from dlprof.datasets.sample_data import cached, photograph
+from dlprof.records import schema
+from dlprof.records.run import read_run
+
+from harness import PIPELINES, execute, finish, folder, show, verdict
+
+SCRIPTS = PIPELINES / "ordinary"
+# Width, height, distinct pictures, and files.
+DATA = {
+    "thumbs": (96, 96, 256, 20_000),
+    "small": (500, 375, 256, 20_000),
+    "12mp": (4000, 3000, 8, 2000),
+}
+ROUNDS, CLOCK_S = 3, 3
+WORKERS = (0, 1, 2, 4)
+
+
+class Case(NamedTuple):
+    script: str
+    data: str
+    allow: str
+    flags: tuple = ()
+    over_best: float | None = None  # the target against the best loader settings
+    has_rival: bool = False
+
+
+CASES = {
+    "torchvision": Case("torchvision_v1.py", "small", "close", (), 1.8, True),
+    "12mp": Case("own_dataset.py", "12mp", "close", ("--batch-size=4",), 3, True),
+    "detection": Case("detection.py", "thumbs", "identical", (), 2),
+    "v2": Case("torchvision_v2.py", "small", "equivalent"),
+    "own_dataset": Case("own_dataset.py", "small", "equivalent"),
+    "timm": Case("with_timm.py", "small", "close"),
+    "lightning": Case("with_lightning.py", "small", "equivalent"),
+    "huggingface": Case("with_huggingface.py", "small", "close"),
+    "in_memory": Case("thumbnails_in_memory.py", "thumbs", "identical"),
+    "v2_12mp": Case("torchvision_v2.py", "12mp", "equivalent", ("--batch-size=4",)),
+}
+
+
+def data(name):
+    width, height, pictures, files = DATA[name]
+
+    def generate(root):
+        for number in range(files):
+            file = root / str(number % 8) / f"{number}.jpg"
+            file.parent.mkdir(exist_ok=True)
+            if number < pictures:
+                Image.fromarray(photograph(width, height, number)).save(file, quality=90)
+            else:
+                file.hardlink_to(root / str(number % pictures % 8) / f"{number % pictures}.jpg")
+
+    return str(cached(f"bench-fix-{name}", generate))
+
+
+def clocked(command):
+    done = subprocess.run(
+        [sys.executable, *command, f"--clock={CLOCK_S}"],
+        cwd=SCRIPTS,
+        capture_output=True,
+        text=True,
+    )
+    if not (found := re.search(r"samples/s (\S+)", done.stdout)):
+        sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
+    return float(found[1])
+
+
+def ratios(fixed, others):
+    """The fixed script's speed over each other's, from rounds in which all take turns."""
+    commands, rounds = [fixed, *others.values()], []
+    for nth in range(ROUNDS):
+        order = -1 if nth % 2 else 1
+        rounds.append([clocked(command) for command in commands[::order]][::order])
+    return {
+        name: median(rates[0] / rates[nth] for rates in rounds)
+        for nth, name in enumerate(others, 1)
+    }
+
+
+def with_best_workers(command, counts):
+    return max(([*command, f"--workers={count}"] for count in counts), key=clocked)
+
+
+def measure(name, case):
+    script, out = [case.script, data(case.data), *case.flags], folder()
+    took_s = execute(
+        [sys.executable, "-m", "dlprof", "fix", "--out", out, "--allow", case.allow, *script],
+        SCRIPTS,
+    )
+    run = read_run(out)
+    (remedy,) = run.select(schema.Remedy)
+    if not (out / "fixes.yaml").exists():
+        verdict(False, f"{name}: {remedy['message']}")
+        return 1.0
+    others = {"written": script}
+    if case.over_best:
+        others["best"] = with_best_workers(script, WORKERS)
+    if case.has_rival:
+        others["SPDL"] = with_best_workers(["with_spdl.py", *script[1:]], WORKERS[2:])
+    gains = ratios(["-m", "dlprof", "apply", out / "fixes.yaml", *script], others)
+    proof = run.select(schema.Proof)[-1]
+    kept = [
+        each["name"]
+        for each in run.select(schema.Fix)
+        if each["kept"] and each["loader"] == run.select(schema.Fix)[0]["loader"]
+    ]
+    show(
+        f"{name}: {', '.join(kept)}; {proof['sameness']}{'' if remedy['confirmed'] else ', not confirmed'}"
+    )
+    error = proof["speedup"] / gains["written"] - 1
+    verdict(
+        gains["written"] > 1 and abs(error) <= 0.15,
+        f"{name}: {gains['written']:.2f}x by its own clock, and {proof['speedup']:.2f}x stated ({error:+.0%})",
+    )
+    verdict(took_s <= 300, f"{name}: fix took {took_s:.0f} s")
+    if case.over_best:
+        verdict(
+            gains["best"] >= case.over_best,
+            f"{name}: {gains['best']:.2f}x over {others['best'][-1]} (target {case.over_best}x)",
+        )
+    if case.has_rival:
+        verdict(
+            gains["SPDL"] > 1,
+            f"{name}: {gains['SPDL']:.2f}x SPDL's speed, with its {others['SPDL'][-1]}",
+        )
+    return gains["written"]
+
+
+if __name__ == "__main__":
+    chosen = os.environ.get("ONLY", ",".join(CASES)).split(",")
+    mean = geometric_mean([measure(name, CASES[name]) for name in chosen])
+    verdict(mean >= 2, f"{mean:.2f}x in the geometric mean of {len(chosen)} scripts")
+    finish()
