@@ -22,6 +22,11 @@ def brief(value: float) -> str:
     return f"{value:,.{1 if abs(value) < 9.95 else 0}f}".removesuffix(".0")
 
 
+def error(value: float) -> str:
+    """In grey levels, where a hundredth is as good as nothing."""
+    return "under 0.01" if value < 0.01 else f"{value:.2f}" if value < 0.095 else brief(value)
+
+
 def ratio(value: float, digits: int = 2) -> str:
     return f"{value:.{digits}f}"
 

@@ -13,6 +13,7 @@ from dlprof.fixes.jpeg_rows import JpegRows
 from dlprof.fixes.keep_workers import KeepWorkers
 from dlprof.fixes.one_buffer import OneBuffer
 from dlprof.fixes.reduced_jpeg import ReducedJpeg
+from dlprof.fixes.reuse_memory import ReuseMemory
 from dlprof.fixes.shared_records import SharedRecords
 from dlprof.fixes.uint8_images import Uint8Images
 from dlprof.fixes.whole_batch import WholeBatch
@@ -32,6 +33,7 @@ FIXES: dict[str, type[Fix]] = {
         Workers,
         KeepWorkers,
         GcFreeze,
+        ReuseMemory,
         Uint8Images,
         JpegRows,
         SharedRecords,

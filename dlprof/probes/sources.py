@@ -55,9 +55,15 @@ def hook(dataset: Any, name: str) -> Any:
 
 def reads_batches(dataset: Any) -> bool:
     """Whether it reads all of a batch's samples in one call."""
-    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
-        dataset = dataset.dataset  # a Subset just passes the question on
+    while _passes_indices_on(dataset):
+        dataset = dataset.dataset
     return bool(getattr(dataset, "__getitems__", None))
+
+
+def _passes_indices_on(dataset: Any) -> bool:
+    """As a Subset does, and what reads a dataset for dlprof's fixes."""
+    is_a_subset = getattr(type(dataset), "__getitems__", None) is Subset.__getitems__
+    return is_a_subset or bool(fields(dataset).get("dlprof_reads_one_by_one"))
 
 
 def shard_count(stream: Any) -> int | None:

@@ -89,6 +89,8 @@ def _without_charts(blocks: Iterable[Block]) -> Iterable[Block]:
 
 
 def _layout(run: Run) -> Layout:
+    if "fixed" in run.header:
+        return "fix"
     if run.select(schema.Rung):
         return "ladder"
     if run.select(schema.Candidate):

@@ -11,7 +11,7 @@ from dlprof.reports.blocks import Block
 
 # The page has every section. The terminal picks, by what was run: `minor` is a watched script's
 # further loader, and `full` is any run that is none of the others.
-Layout = Literal["full", "minor", "ladder", "tuning", "sample", "sweep"]
+Layout = Literal["full", "minor", "ladder", "tuning", "sample", "fix", "sweep"]
 SINGLE_RUNS: Final = ("full", "minor", "ladder", "tuning", "sample")
 EVERYWHERE: Final = (*SINGLE_RUNS, "sweep")
 # A run's sections with a lower order come before those of its loaders.

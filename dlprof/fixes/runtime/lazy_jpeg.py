@@ -105,7 +105,7 @@ class _Source(NamedTuple):
             data, height = b"".join((whole[:at], rows.to_bytes(2, "big"), whole[at + 2 :])), rows
         size = -(-width // scale), -(-height // scale)
         try:
-            return Image.frombytes("RGB", size, data, "jpeg", (*self.modes, scale, 0))
+            return pixels.decoded(size, data, "jpeg", (*self.modes, scale, 0))
         except (OSError, ValueError) as error:
             self.deferral.has_failed = True
             raise OSError(f"broken JPEG: {error}") from None

@@ -20,6 +20,7 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from dlprof.fixes.base import Fix, Read
+from dlprof.fixes.runtime.arrival import Arrival, expanded, reduced
 from dlprof.probes.hooks import for_good, hook
 
 # By their exact classes, as a subclass may do anything.
@@ -39,11 +40,6 @@ class Table(NamedTuple):
     values: torch.Tensor  # channels x 256
     kind: type[torch.Tensor]  # that the steps give
     steps: tuple[str, ...]
-
-
-class Arrival(NamedTuple):
-    device: str | None = None
-    is_pinned: bool = False
 
 
 class _ThisThread(threading.local):
@@ -184,7 +180,7 @@ def is_waiting(value: Any) -> TypeGuard[Pending]:
 
 def _floats_of(pending: Pending) -> torch.Tensor:
     if pending.floats is None:
-        floats = _expanded(pending.pixels, pending.table.values, Arrival())
+        floats = expanded(pending.pixels, pending.table.values, Arrival())
         pending.floats = floats.as_subclass(pending.table.kind)
     return pending.floats
 
@@ -200,7 +196,7 @@ def _are_alike(images: Sequence[Any]) -> bool:
 
 def _stacked(images: Sequence[Pending]) -> Pending:
     table = images[0].table._replace(kind=torch.Tensor)
-    return Pending(default_collate([each.pixels for each in images]), table, images[0].arrival)
+    return Pending(torch.stack([each.pixels for each in images]), table, images[0].arrival)
 
 
 def _collate(images: Sequence[Any], **_: Any) -> Any:
@@ -212,35 +208,11 @@ def _collate(images: Sequence[Any], **_: Any) -> Any:
 def _sent(pending: Pending) -> tuple[Any, ...]:
     if pending.floats is not None or pending.table.kind is not torch.Tensor:
         return _itself, (_floats_of(pending),)
-    return _expanded, (pending.pixels, pending.table.values.numpy(), pending.arrival)
+    return reduced(pending.pixels, pending.table.values.numpy(), pending.arrival)
 
 
 def _itself(value: Any) -> Any:
     return value
-
-
-def _expanded(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor:
-    table = np.asarray(table)
-    if arrival.device:
-        return _expanded_on(arrival.device, pixels, torch.from_numpy(table))
-    if arrival.is_pinned:
-        floats = torch.empty(pixels.shape, dtype=torch.from_numpy(table).dtype, pin_memory=True)
-        target = floats.numpy()
-    else:  # NumPy asks for huge pages, which makes this three times as fast
-        floats = torch.from_numpy(target := np.empty(pixels.shape, table.dtype))
-    planes = (each.reshape(-1, *pixels.shape[-2:]) for each in (pixels.numpy(), target))
-    for nth, (plane, out) in enumerate(zip(*planes, strict=True)):
-        table[nth % len(table)].take(plane, out=out, mode="wrap")
-    return floats
-
-
-def _expanded_on(device: str, pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """By table here too, since a GPU rounds its divisions differently."""
-    if device == "cuda":
-        pixels, table = pixels.pin_memory(), table.pin_memory()
-    pixels, table = (each.to(device, non_blocking=device == "cuda") for each in (pixels, table))
-    starts = 256 * torch.arange(len(table), dtype=torch.int32, device=device).view(-1, 1, 1)
-    return table.flatten().index_select(0, (pixels + starts).flatten()).view(pixels.shape)
 
 
 default_collate_fn_map[Pending] = _collate

@@ -1,5 +1,7 @@
 """Resizes Pillow's images with torch's vectorised kernel, which is about five times as fast."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from PIL import Image
@@ -26,4 +28,11 @@ def resized(pixels: torch.Tensor, size: tuple[int, int], mode: str = "bilinear")
 
 def as_image(pixels: torch.Tensor) -> Image.Image:
     rows = pixels.permute(1, 2, 0).contiguous().numpy()
-    return Image.frombytes("RGB", (rows.shape[1], rows.shape[0]), rows, "raw", "RGBX")
+    return decoded((rows.shape[1], rows.shape[0]), rows, "raw", "RGBX")
+
+
+def decoded(size: tuple[int, int], data: Any, decoder: str, arguments: Any) -> Image.Image:
+    """As Image.frombytes, which would first paint it black."""
+    image = Image.new("RGB", size, None)
+    image.frombytes(data, decoder, arguments)
+    return image

@@ -8,7 +8,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _DatasetKind, get_worker_info
 
 from dlprof.fixes.base import Collated, Fix, Read
-from dlprof.probes.hooks import definer
+from dlprof.fixes.whole_batch import WholeBatch
+from dlprof.probes.hooks import definer, for_good, hook
 from dlprof.probes.torch_internals import has_thread_workers
 
 # A twin is a plain DataLoader, so a subclass must not have its own of these.
@@ -87,6 +88,7 @@ class _Reader:
 
     dataset: Any
     read: Read
+    dlprof_reads_one_by_one: bool  # for the probes
 
     def __getitems__(self, indices: Any) -> Any:
         return self.read(indices)
@@ -97,16 +99,19 @@ def plain_read(dataset: Any) -> Read:
     return read or (lambda indices: [dataset[index] for index in indices])
 
 
-def _create_fetcher(kind: int, dataset: Any, is_batched: bool, collate: Any, *rest: Any) -> Any:
-    if type(collate) is _Collate and is_batched and kind == _DatasetKind.Map:
-        read = plain = plain_read(dataset)
-        for fix in collate.fixes:
-            read = fix.reading(read, dataset)
-        if read is not plain:
-            dataset = _Reader(dataset, read)
-    return _torchs_create_fetcher(kind, dataset, is_batched, collate, *rest)
+def _fetcher_hook(torchs_create: Callable[..., Any]) -> Callable[..., Any]:
+    def create(kind: int, dataset: Any, is_batched: bool, collate: Any, *rest: Any) -> Any:
+        if type(collate) is _Collate and is_batched and kind == _DatasetKind.Map:
+            read = plain = plain_read(dataset)
+            for fix in collate.fixes:
+                read = fix.reading(read, dataset)
+            if read is not plain:
+                is_one_by_one = not any(isinstance(fix, WholeBatch) for fix in collate.fixes)
+                dataset = _Reader(dataset, read, is_one_by_one)
+        return torchs_create(kind, dataset, is_batched, collate, *rest)
+
+    return create
 
 
 # At import, since that is how it gets into a spawned worker.
-_torchs_create_fetcher: Any = _DatasetKind.create_fetcher
-_DatasetKind.create_fetcher = staticmethod(_create_fetcher)  # type: ignore[method-assign]
+hook(_DatasetKind, "create_fetcher", _fetcher_hook, for_good)

@@ -19,4 +19,4 @@ def by_hand(run: Run) -> Iterator[Block]:
             yield Code(code, f"{place}{fix['title']}")
 
 
-SECTION = RunSection("The same in plain PyTorch", 181, by_hand)
+SECTION = RunSection("The same in plain PyTorch", 181, by_hand, ("fix",))

@@ -8,7 +8,7 @@ from dlprof.reports.blocks import (
     Block,
     Failure,
 )
-from dlprof.reports.section import RunSection
+from dlprof.reports.section import SINGLE_RUNS, RunSection
 
 
 def failure(run: Run) -> Iterator[Block]:
@@ -18,4 +18,6 @@ def failure(run: Run) -> Iterator[Block]:
         yield Failure(run.summary["status"], job, headline, evidence)
 
 
-SECTION = RunSection("Failure", 140, failure, is_conclusion=True, jobs="each")
+SECTION = RunSection(
+    "Failure", 140, failure, (*SINGLE_RUNS, "fix"), is_conclusion=True, jobs="each"
+)

@@ -33,11 +33,11 @@ def _data(fix: schema.Fix) -> str:
         return fix["reason"] or ""
     said = str(fix["sameness"])
     if fix["mean_error"] is not None:
-        mean, largest = units.number(fix["mean_error"]), units.brief(fix["largest_error"] or 0)
+        mean, largest = units.error(fix["mean_error"]), units.brief(fix["largest_error"] or 0)
         said += f": {mean} grey levels on average, {largest} at most"
     if fix["saved_bytes"]:
         said += f"; the workers held {units.size(fix['saved_bytes'])} less"
     return f"{said}. Add --allow {fix['sameness']}" if fix["is_offered"] else said
 
 
-SECTION = RunSection("Rewrites", 182, fixes, is_conclusion=True)
+SECTION = RunSection("Rewrites", 182, fixes, ("fix",), is_conclusion=True)

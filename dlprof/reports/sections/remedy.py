@@ -19,4 +19,4 @@ def answer(run: Run) -> Iterator[Block]:
         yield from (Code(line, f"{label}:") for label, line in steps.items() if label not in ADVICE)
 
 
-SECTION = RunSection("Answer", 184, answer, is_conclusion=True)
+SECTION = RunSection("Answer", 184, answer, ("fix",), is_conclusion=True)

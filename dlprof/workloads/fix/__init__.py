@@ -29,7 +29,7 @@ WATCHING_S = (4.0, 16.0, 64.0)
 # Of the budget: the training loader's search ends by the first, and the others' by the second.
 SEARCH_SHARES = 0.4, 0.2
 MOST_LOADERS = 3
-SAMPLES, RECORDING_S, NARROWING_SHARE = 512, 2.0, 0.4
+SAMPLES, RECORDING_S, NARROWING_SHARE = 512, 2.0, 0.3
 STALL_S, STALL_BATCHES = 15.0, 10
 EVALUATION_STEP = 1 / 3  # of a training step, where none was seen
 

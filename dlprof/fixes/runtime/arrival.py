@@ -1,0 +1,80 @@
+"""Takes images to the main process as bytes, and looks up their floats there."""
+
+import functools
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+# A worker keeps this many buffers, for batches of at least this size.
+MOST_BUFFERS, LARGE_BYTES = 4, 1 << 20
+HEADER = 64  # a buffer's first byte is 1 until the main process has read it
+
+_buffers: list[torch.Tensor] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_buffers.clear)
+
+
+class Arrival(NamedTuple):
+    device: str | None = None
+    is_pinned: bool = False
+
+
+def reduced(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> tuple[Any, ...]:
+    """For pickling. New shared memory costs ten times as much as copying into some that is used."""
+    if pixels.nbytes < LARGE_BYTES or (buffer := _free_buffer(HEADER + pixels.nbytes)) is None:
+        return expanded, (pixels, table, arrival)
+    buffer[0] = 1
+    buffer.numpy()[HEADER : HEADER + pixels.nbytes] = pixels.numpy().reshape(-1)
+    return _from_buffer, (buffer, pixels.shape, table, arrival)
+
+
+def _free_buffer(size: int) -> torch.Tensor | None:
+    _buffers[:] = [each for each in _buffers if each[0] or len(each) >= size]
+    free = next((each for each in _buffers if not each[0] and len(each) >= size), None)
+    if free is None and len(_buffers) < MOST_BUFFERS:
+        _buffers.append(free := torch.empty(size, dtype=torch.uint8).share_memory_())
+    return free
+
+
+def _from_buffer(buffer: torch.Tensor, shape: torch.Size, table: Any, arrival: Arrival) -> Any:
+    floats = expanded(buffer[HEADER : HEADER + shape.numel()].view(shape), table, arrival)
+    buffer.numpy()[0] = 0
+    return floats
+
+
+def expanded(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor:
+    table = np.asarray(table)
+    if arrival.device:
+        return _expanded_on(arrival.device, pixels, torch.from_numpy(table))
+    if arrival.is_pinned:
+        floats = torch.empty(pixels.shape, dtype=torch.from_numpy(table).dtype, pin_memory=True)
+        target = floats.numpy()
+    else:  # NumPy asks for huge pages, which makes this three times as fast
+        floats = torch.from_numpy(target := np.empty(pixels.shape, table.dtype))
+    planes = len(table), pixels.shape[-2] * pixels.shape[-1]
+    source, target = pixels.numpy().reshape(-1, *planes), target.reshape(-1, *planes)
+    if table.dtype == np.float32 and planes[1] % 2 == 0:
+        table, source, target = _for_pairs(table.tobytes()), source.view("<u2"), target.view("u8")
+    for channel, values in enumerate(table):
+        for plane, out in zip(source[:, channel], target[:, channel], strict=True):
+            values.take(plane, out=out, mode="wrap")
+    return floats
+
+
+@functools.lru_cache(8)
+def _for_pairs(table: bytes) -> np.ndarray:
+    """Looking up two pixels at once takes half the time."""
+    values = np.frombuffer(table, np.float32).reshape(-1, 256)
+    pairs = np.stack(np.broadcast_arrays(values[:, None, :], values[:, :, None]), axis=-1)
+    return np.ascontiguousarray(pairs).view("u8").reshape(len(values), -1)
+
+
+def _expanded_on(device: str, pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """By table here too, since a GPU rounds its divisions differently."""
+    if device == "cuda":
+        pixels, table = pixels.pin_memory(), table.pin_memory()
+    pixels, table = (each.to(device, non_blocking=device == "cuda") for each in (pixels, table))
+    starts = 256 * torch.arange(len(table), dtype=torch.int32, device=device).view(-1, 1, 1)
+    return table.flatten().index_select(0, (pixels + starts).flatten()).view(pixels.shape)
