@@ -27,4 +27,4 @@ class JpegRows(Fix):
     def reading(self, read: Read, dataset: Any) -> Read:
         from dlprof.fixes.runtime.lazy_jpeg import deferred
 
-        return deferred(read, may_reduce=False)
+        return deferred(read, dataset, may_reduce=False)

@@ -40,4 +40,4 @@ class ReducedJpeg(Fix):
     def reading(self, read: Read, dataset: Any) -> Read:
         from dlprof.fixes.runtime.lazy_jpeg import deferred
 
-        return deferred(read, may_reduce=True)
+        return deferred(read, dataset, may_reduce=True)

@@ -29,15 +29,27 @@ class Records(Sequence[Any]):
         self._starts = np.array([0, *accumulate(map(len, blobs))])
         self._buffer = b"".join(blobs)
         self._original = records  # freeing it in a worker would copy all of it
+        self._is_original = False  # once the dataset has needed more than to read an item
 
     def __len__(self) -> int:
-        return len(self._starts) - 1
+        return len(self._original)
 
     def __getitem__(self, index: Any) -> Any:
+        if self._is_original or isinstance(index, slice):
+            return self._original[index]
         chosen = range(len(self))[index]
-        if isinstance(chosen, range):
-            return [self[each] for each in chosen]
         return pickle.loads(self._buffer[self._starts[chosen] : self._starts[chosen + 1]])
+
+    def __setitem__(self, index: Any, record: Any) -> None:
+        self.__getattr__("__setitem__")(index, record)
+
+    def __delitem__(self, index: Any) -> None:
+        self.__getattr__("__delitem__")(index)
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(list, name).__get__(self._original)
+        self._is_original = True
+        return method
 
 
 @dataclass(frozen=True)

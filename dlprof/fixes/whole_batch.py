@@ -43,16 +43,21 @@ class WholeBatch(Fix):
             while type(source) is Subset:
                 chosen = [source.indices[each] for each in chosen]
                 source = source.dataset
-            rows.batch = _contiguous(default_convert(source[list(map(int, chosen))]))
+            rows.batch = _as_if_stacked(default_convert(source[list(map(int, chosen))]), set())
             return rows
 
         return read_at_once
 
 
-def _contiguous(batch: Any) -> Any:
+def _as_if_stacked(batch: Any, addresses: set[int]) -> Any:
+    """Each field is contiguous, and shares its memory with no other."""
     if isinstance(batch, dict):
-        return {key: _contiguous(value) for key, value in batch.items()}
-    return list(map(_contiguous, batch)) if isinstance(batch, list) else batch.contiguous()
+        return {key: _as_if_stacked(value, addresses) for key, value in batch.items()}
+    if isinstance(batch, list):
+        return [_as_if_stacked(value, addresses) for value in batch]
+    field = (batch.clone() if batch.data_ptr() in addresses else batch).contiguous()
+    addresses.add(field.data_ptr())
+    return field
 
 
 def _takes_lists(dataset: Any, collate: Any) -> bool:

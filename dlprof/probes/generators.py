@@ -2,7 +2,8 @@
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -58,6 +59,15 @@ def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any, type]]:
             if issubclass(type(child), kinds) and type(child) is not random.SystemRandom:
                 owner = "" if type(holder) is FunctionType else f"{type(holder).__name__}."
                 yield f"{owner}{name or 'generator'}", child, type(holder)
+
+
+def rewinder(generator: Any) -> Callable[[], object]:
+    """Calling it puts the generator back in the state that it has now."""
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return partial(generator.setstate, generator.getstate())
+    return partial(generator.set_state, generator.get_state())
 
 
 def _read(generator: Any) -> tuple[int, int]:

@@ -37,7 +37,7 @@ def members(value: Any) -> list[tuple[Any, Any]] | None:
 def leaves(value: Any) -> Iterator[Any]:
     parts = None if isinstance(value, torch.Tensor) else members(value)
     if parts is None:
-        yield value
+        yield value.dlprof_as_sent() if hasattr(type(value), "dlprof_as_sent") else value
     else:
         for _, part in parts:
             yield from leaves(part)

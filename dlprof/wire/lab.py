@@ -39,7 +39,8 @@ class Suggested(TypedDict):
 
 class Survey(TypedDict):
     suggestions: list[Suggested]
-    state: str | None  # what in the dataset changes as it is read
+    state: str | None  # why the workers must stay as they are
+    apart: str | None  # why the dataset must not move into the main process
 
 
 class Timing(TypedDict):

@@ -101,9 +101,11 @@ def _to_iterate(loader: Any) -> Any:
 
 
 def _is_idle(running: _Running) -> bool:
-    """Kept workers have one iterator, and a script may still be using that."""
-    iterator = running.twin._iterator
-    return iterator is None or iterator._rcvd_idx == iterator._send_idx
+    """Kept workers have one iterator, and the script may still hold that."""
+    twin = running.twin
+    return (
+        twin._iterator is None or sys.getrefcount(twin._iterator) <= 2
+    )  # its own, and this call's
 
 
 def fitting(loader: Any, entries: list[Entry], now: Fingerprint) -> list[Fix]:

@@ -1,19 +1,14 @@
 """Takes images to the main process as bytes, and looks up their floats there."""
 
 import functools
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-# A worker keeps this many buffers, for batches of at least this size.
-MOST_BUFFERS, LARGE_BYTES = 4, 1 << 20
-HEADER = 64  # a buffer's first byte is 1 until the main process has read it
+from dlprof.fixes.runtime import buffers
 
-_buffers: list[torch.Tensor] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_buffers.clear)
+LARGE_BYTES = 1 << 20
 
 
 class Arrival(NamedTuple):
@@ -22,30 +17,21 @@ class Arrival(NamedTuple):
 
 
 def reduced(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> tuple[Any, ...]:
-    """For pickling. New shared memory costs ten times as much as copying into some that is used."""
-    if pixels.nbytes < LARGE_BYTES or (buffer := _free_buffer(HEADER + pixels.nbytes)) is None:
+    """For pickling."""
+    if pixels.nbytes < LARGE_BYTES:
         return expanded, (pixels, table, arrival)
-    buffer[0] = 1
-    buffer.numpy()[HEADER : HEADER + pixels.nbytes] = pixels.numpy().reshape(-1)
+    buffer = buffers.lend(pixels.nbytes)
+    buffers.contents(buffer)[: pixels.nbytes].view(pixels.shape).numpy()[...] = pixels.numpy()
     return _from_buffer, (buffer, pixels.shape, table, arrival)
 
 
-def _free_buffer(size: int) -> torch.Tensor | None:
-    _buffers[:] = [each for each in _buffers if each[0] or len(each) >= size]
-    free = next((each for each in _buffers if not each[0] and len(each) >= size), None)
-    if free is None and len(_buffers) < MOST_BUFFERS:
-        _buffers.append(free := torch.empty(size, dtype=torch.uint8).share_memory_())
-    return free
-
-
 def _from_buffer(buffer: torch.Tensor, shape: torch.Size, table: Any, arrival: Arrival) -> Any:
-    floats = expanded(buffer[HEADER : HEADER + shape.numel()].view(shape), table, arrival)
-    buffer.numpy()[0] = 0
-    return floats
+    with buffers.borrowed(buffer) as contents:
+        return expanded(contents[: shape.numel()].view(shape), table, arrival)
 
 
 def expanded(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor:
-    table = np.asarray(table)
+    pixels, table = pixels.contiguous(), np.asarray(table)
     if arrival.device:
         return _expanded_on(arrival.device, pixels, torch.from_numpy(table))
     if arrival.is_pinned:

@@ -15,7 +15,6 @@ import re
 import sys
 import textwrap
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -30,8 +29,11 @@ from dlprof.probes.search import MAX_ITEMS, TRANSFORM_NAME, fields, is_a
 
 MOST_OBJECTS, FEW_VALUES, MOST_STATE_BYTES = 5000, 16, 64 << 20
 SETTINGS = (bool, int, float, str, type(None), enum.Enum, torch.dtype, np.number)
-# These differ between runs, ranks and epochs of one pipeline.
-PASSING = re.compile(r"epoch|seed|rank|world|replica|^_?(n|len|length|n(um)?_samples)$", re.I)
+# These differ between the runs, ranks, epochs and machines of one pipeline.
+PASSING = re.compile(
+    r"epoch|seed|rank|world|replica|device|root|dir|path|folder|file|^_?(n|len|length|n(um)?_samples)$",
+    re.I,
+)
 NEVER_READING = ("__init__", "__len__", "__repr__", "__str__")
 LIBRARIES = ("torchvision", "PIL")
 
@@ -50,8 +52,14 @@ class Pipeline:
         self._loader = loader
         self._lines: dict[str, list[str]] = {"dataset": [], "transforms": [], "collate": []}
         self.values: dict[str, Any] = {}  # every setting, and the length of every collection
-        self._data: list[Any] = []
-        self._mentioned: set[str] = set()  # by the user's code
+        self.data: dict[str, Any] = {}  # arrays and long collections
+        self._opaque: list[Any] = []  # other libraries' objects
+        self._mentioned = {
+            "__getitem__",
+            "__getattr__",
+            "__iter__",
+            "__next__",
+        }  # by the user's code
         self._unmentioned: list[tuple[str, _Found]] = []
         self._queue = deque(
             [
@@ -89,18 +97,19 @@ class Pipeline:
 
     def state(self) -> object:
         """Equal only while nothing has changed. With too much data to tell, it never is."""
-        checksum = _Checksum()
-        with suppress(Exception):
-            pickle.Pickler(checksum, protocol=5).dump((self._lines, self.values, self._data))
-            return checksum.sum.digest()
-        return object()
+        if self._queue:
+            return object()
+        texts = [*self._mentioned, *(each for each in self.values.values() if type(each) is str)]
+        files = {text: os.stat(text).st_mtime_ns for text in sorted(texts) if os.path.isfile(text)}
+        found = self._lines, self.values, self.data, self._opaque, files, dict(os.environ)
+        return checksum(found) or object()
 
     def _visit(self, found: _Found) -> None:
         part, path, value, _ = found
         kind, lines = type(value), self._lines[part]
         if issubclass(kind, SETTINGS):
             self.values[path] = value
-            is_a_path = kind is str and (os.sep in value or os.path.lexists(value))
+            is_a_path = kind is str and (value.startswith(("/", ".", "~")) or "://" in value)
             if found.counts and not is_a_path and not PASSING.search(path.rpartition(".")[2]):
                 lines.append(f"{path}={value}")
         elif id(value) not in self._seen:
@@ -112,7 +121,9 @@ class Pipeline:
         """It also queues what the value leads to."""
         value, kind = found.value, type(found.value)
         if issubclass(kind, np.ndarray | torch.Tensor):
-            self._data.append(value)
+            self.data[found.path] = value
+            if not found.counts:
+                return None
             is_a_setting = found.part == "transforms" and np.prod(value.shape) <= FEW_VALUES
             return str(value.tolist() if is_a_setting else value.dtype)
         if issubclass(kind, list | tuple | dict | set | deque) and not is_a(value, "Dataset"):
@@ -144,22 +155,30 @@ class Pipeline:
         self.values[f"len({found.path})"] = len(items)
         is_of_datasets = type(items) is list and items and is_a(items[0], "Dataset")
         if isinstance(items, set | deque) or (len(items) > MAX_ITEMS and not is_of_datasets):
-            self._data.append(items)
+            self.data[found.path] = items
         elif isinstance(items, dict):
             settings = {str(k): v for k, v in items.items() if isinstance(v, SETTINGS)}
             self._follow(found, {str(k): v for k, v in items.items()}, counts=False)
             self._if_mentioned(found, settings)
         else:
             numbered = {str(nth): each for nth, each in enumerate(items)}
-            self._follow(found, numbered, counts=found.counts and found.part != "dataset")
+            is_data = found.part == "dataset" and not (type(items) is tuple and len(items) <= 4)
+            self._follow(found, numbered, counts=found.counts and not is_data)
 
     def _function(self, found: _Found) -> str:
         function = inspect.unwrap(found.value)
+        if type(found.value) is not FunctionType:  # a cache
+            self.values[f"len({found.path})"] = found.value.cache_info().currsize
         if type(function) is not FunctionType or is_library(function.__code__.co_filename):
             return str(getattr(function, "__name__", ""))
         source, names = _source_of(function.__code__)
         self._mentioned |= names
         used = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+        used |= {
+            name: sys.modules[name]
+            for name in names & sys.modules.keys() - used.keys()
+            if name in function.__code__.co_varnames
+        }
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
@@ -175,7 +194,7 @@ class Pipeline:
         is_a_dataset = found.path == "dataset" or is_a(value, "Dataset")
         if not (is_a_dataset or callable(value)):  # such as the script's arguments
             if is_installed(kind) and kind.__name__ not in ("Namespace", "SimpleNamespace"):
-                self._data.append(value)
+                self._opaque.append(value)
             self._if_mentioned(found, _own_members(kind) | own)
             return None
         is_private = {name: is_installed(kind) and name.startswith("_") for name in own}
@@ -188,7 +207,8 @@ class Pipeline:
         self._queue += [_inside(holder, name, value, counts) for name, value in values.items()]
 
     def _if_mentioned(self, holder: _Found, values: dict[str, Any]) -> None:
-        self._unmentioned += [(k, _inside(holder, k, v, True)) for k, v in list(values.items())]
+        for name, value in list(values.items()):
+            self._unmentioned.append((name.rpartition(".")[2], _inside(holder, name, value, True)))
 
 
 def _inside(holder: _Found, name: str, value: Any, counts: bool) -> _Found:
@@ -198,25 +218,16 @@ def _inside(holder: _Found, name: str, value: Any, counts: bool) -> _Found:
 
 
 def _own_members(kind: type) -> dict[str, Any]:
-    """The methods and class attributes that the user wrote."""
-    return dict(sorted(dict(_members(kind)).items()))
-
-
-def _members(kind: type) -> Iterator[tuple[str, Any]]:
-    for base in reversed(kind.__mro__):
+    """The methods and class attributes that the user wrote, as `Class.name`."""
+    members = {}
+    for base in kind.__mro__:
         if is_installed(base) or base.__module__ in sys.builtin_module_names:
             continue
-        for name, value in vars(base).items():
+        for name, value in sorted(vars(base).items()):
             is_pythons = name.startswith(("__", "_abc")) and type(value) is not FunctionType
             if not is_pythons and name not in NEVER_READING:
-                yield (
-                    (
-                        f"{base.__name__}.{name}"
-                        if name in vars(kind) and base is not kind
-                        else name
-                    ),
-                    value,
-                )
+                members[f"{base.__name__}.{name}"] = value
+    return members
 
 
 @functools.cache
@@ -236,6 +247,15 @@ def _source_of(code: CodeType) -> tuple[str, frozenset[str]]:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+def checksum(value: Any) -> bytes | None:
+    """None if it is too large, or cannot be pickled."""
+    file = _Checksum()
+    with suppress(Exception):
+        pickle.Pickler(file, protocol=5).dump(value)
+        return file.sum.digest()
+    return None
 
 
 class _Checksum:

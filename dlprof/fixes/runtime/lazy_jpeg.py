@@ -19,6 +19,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from dlprof.fixes.base import Read
 from dlprof.fixes.runtime import pixels
 from dlprof.fixes.runtime.pixels import Box
+from dlprof.probes.generators import generators_near, rewinder
 from dlprof.probes.hooks import for_good, hook
 
 END_OF_IMAGE, BASELINE_FRAME, SCAN = b"\xff\xd9", 0xC0, 0xDA
@@ -42,6 +43,7 @@ class Deferral:
     def __init__(self, may_reduce: bool) -> None:
         self.may_reduce = may_reduce
         self.images: list[weakref.ref[Image.Image]] = []
+        self.unread: dict[int, _Source] = {}
         self.has_failed = False
         self.crops = 0
         self.scales: list[int] = []
@@ -57,25 +59,35 @@ class Deferral:
             if isinstance(image, _Lazy):
                 with suppress(OSError):
                     image.decode()
+        for source in list(self.unread.values()):  # it was loaded to see whether that fails
+            with suppress(OSError):
+                source.decoded(source.size[1], scale=8)
 
 
-def deferred(read: Read, may_reduce: bool) -> Read:
+def deferred(read: Read, dataset: Any, may_reduce: bool) -> Read:
+    generators = [
+        random,
+        np.random,
+        torch.default_generator,
+        *(g for _, g, _ in generators_near([dataset])),
+    ]
+
     def read_lazily(indices: Any) -> Any:
         if _this_thread.is_reading:  # two fixes have asked for it, and the later one counts
             return read(indices)
         _this_thread.is_reading = True
         try:
-            return _read_or_read_again(read, indices, Deferral(may_reduce))
+            return _read_or_read_again(read, indices, Deferral(may_reduce), generators)
         finally:
             _this_thread.is_reading = False
 
     return read_lazily
 
 
-def _read_or_read_again(read: Read, indices: Any, deferral: Deferral) -> Any:
+def _read_or_read_again(read: Read, indices: Any, deferral: Deferral, generators: list[Any]) -> Any:
     """A damaged file would fail later than it used to, perhaps outside the user's `try`. Its batch
     is then read in the usual way, with the same random draws."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    rewinds = list(map(rewinder, generators))
     try:
         with deferral:
             samples = read(indices)
@@ -84,9 +96,8 @@ def _read_or_read_again(read: Read, indices: Any, deferral: Deferral) -> Any:
             raise
     if not deferral.has_failed:
         return samples
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
+    for rewind in rewinds:
+        rewind()
     return read(indices)
 
 
@@ -99,6 +110,7 @@ class _Source(NamedTuple):
     def decoded(self, rows: int, scale: int = 1) -> Image.Image:
         """At least the top `rows`. A header that claims no more spares the decoder the rest."""
         data, (width, height) = self.data, self.size
+        self.deferral.unread.pop(id(self), None)
         rows += MARGIN * scale
         if rows < height and (at := _height_offset(data)):
             whole = memoryview(data)
@@ -131,6 +143,7 @@ def _load_hook(pillows_load: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if not (data := self.fp.read()).endswith(END_OF_IMAGE):  # it may have been cut short
             return pillows_load(self)
         source = _Source(data, self.size, tuple(self.tile[0][3]), deferral)
+        deferral.unread[id(source)] = source
         if self._exclusive_fp:
             self.fp.close()
         self.fp, self.tile, self.readonly = None, [], 0
@@ -170,6 +183,12 @@ class _Lazy(Image.Image):
 
     def load(self) -> Any:
         return _PixelAccess(self)
+
+    def __eq__(self, other: object) -> bool:
+        for image in (self, other):
+            if isinstance(image, _Lazy):
+                image.decode()
+        return self == other
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self.decode()

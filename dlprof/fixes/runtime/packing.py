@@ -1,18 +1,23 @@
 """Pickles a batch with its small tensors in one buffer. Each arrives with a storage of its own."""
 
 import io
+import math
 import pickle
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import accumulate
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
 
+from dlprof.fixes.runtime import buffers
+
 # Above this, copying a tensor once more costs as much as a shared-memory file of its own.
 SMALL_BYTES = 256 << 10
 ALIGNMENT = 16
 
-Layout = tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+Layout = tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]
 
 
 class Parts(NamedTuple):
@@ -29,32 +34,30 @@ class Packed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         skeleton, tensors, packed = taken_apart(self.batch)
-        buffer, layouts = bytearray(), {}
-        for tensor in packed:
+        sizes = (-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in packed)
+        *starts, size = accumulate(sizes, initial=0)
+        carrier = buffers.lend(size) if size > SMALL_BYTES else bytearray(size)  # for the pipe
+        layouts, buffer = {}, _bytes_in(carrier)
+        for tensor, start in zip(packed, starts, strict=True):
             dense = tensor if tensor.is_contiguous() else tensor.clone()
-            flat = dense.as_strided((dense.numel(),), (1,))
-            layouts[id(tensor)] = (
-                len(buffer),
-                flat.dtype,
-                len(flat),
-                tuple(dense.shape),
-                dense.stride(),
-            )
-            buffer += flat.view(torch.uint8).numpy().data
-            buffer += bytes(-len(buffer) % ALIGNMENT)
-        is_large = len(buffer) > SMALL_BYTES  # for a pipe
-        carrier = torch.frombuffer(buffer, dtype=torch.uint8).clone() if is_large else buffer
+            layouts[id(tensor)] = layout = start, dense.dtype, tuple(dense.shape), dense.stride()
+            _placed(buffer, *layout).copy_(dense)
         return _unpacked, (skeleton, carrier, [layouts.get(id(each), each) for each in tensors])
 
 
+def _bytes_in(carrier: torch.Tensor | bytearray) -> Any:
+    return buffers.contents(carrier).numpy() if isinstance(carrier, torch.Tensor) else carrier
+
+
+def _placed(buffer: Any, start: int, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
+    flat = torch.frombuffer(buffer, dtype=dtype, count=math.prod(shape), offset=start)
+    return flat.as_strided(shape, strides)
+
+
 def _unpacked(skeleton: bytes, carrier: Any, entries: list[Layout | torch.Tensor]) -> Any:
-    buffer = carrier.numpy() if isinstance(carrier, torch.Tensor) else carrier
-
-    def rebuilt(start: int, dtype: torch.dtype, count: int, shape: Any, strides: Any) -> Any:
-        flat = torch.frombuffer(buffer, dtype=dtype, count=count, offset=start)
-        return flat.as_strided(shape, strides).clone()
-
-    tensors = [rebuilt(*each) if isinstance(each, tuple) else each for each in entries]
+    buffer = _bytes_in(carrier)
+    with buffers.borrowed(carrier) if isinstance(carrier, torch.Tensor) else nullcontext():
+        tensors = [_placed(buffer, *e).clone() if isinstance(e, tuple) else e for e in entries]
     return _Unpickler(skeleton, tensors).load()
 
 

@@ -1,7 +1,7 @@
 """Float images that stay bytes until something looks at them, or they reach the main process.
 
-The steps that end a Compose map each byte of a channel to one float. Run on all 256 bytes, they
-give a table, so the floats are bit for bit the user's own.
+ToTensor, Normalize and their like map each byte of a channel to one float. Run on all 256 bytes,
+they give a table, so the floats are bit for bit the user's own.
 """
 
 import sys
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -23,13 +23,13 @@ from dlprof.fixes.base import Fix, Read
 from dlprof.fixes.runtime.arrival import Arrival, expanded, reduced
 from dlprof.probes.hooks import for_good, hook
 
-# By their exact classes, as a subclass may do anything.
+# By their modules. A subclass may do anything, so it does not count.
 PER_BYTE = {
-    "torchvision": (
-        *("ToTensor", "PILToTensor", "ToImage", "ToPureTensor"),
-        *("ConvertImageDtype", "ToDtype", "Normalize"),
+    "torchvision.transforms": ("ToTensor", "ConvertImageDtype", "Normalize"),
+    "torchvision.transforms.v2": (
+        *("ToTensor", "ConvertImageDtype", "Normalize", "ToDtype", "ToPureTensor"),
     ),
-    "timm": ("MaybeToTensor", "MaybePILToTensor"),
+    "timm.data.transforms": ("MaybeToTensor",),
 }
 FLOATS = (torch.float32, torch.float16, torch.float64)
 QUESTIONS = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "__len__")
@@ -40,6 +40,7 @@ class Table(NamedTuple):
     values: torch.Tensor  # channels x 256
     kind: type[torch.Tensor]  # that the steps give
     steps: tuple[str, ...]
+    is_in_place: bool  # the last of them returns its input
 
 
 class _ThisThread(threading.local):
@@ -47,6 +48,7 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
+_kinds: set[type] = set()
 _tables: dict[Any, Table | None] = {}
 
 
@@ -61,9 +63,13 @@ class Deferring(Fix):
 
 @contextmanager
 def deferring(arrival: Arrival | None = None) -> Iterator[None]:
-    for module, method in (("transforms", "__call__"), ("transforms.v2", "forward")):
-        if compose := getattr(sys.modules.get(f"torchvision.{module}"), "Compose", None):
-            hook(compose, method, _compose_hook, for_good)
+    for module, names in PER_BYTE.items():
+        for kind in filter(None, (getattr(sys.modules.get(module), n, None) for n in names)):
+            _kinds.add(kind)
+            hook(kind, "forward" if hasattr(kind, "forward") else "__call__", _step_hook, for_good)
+    if v2 := sys.modules.get("torchvision.transforms.v2"):  # these go by an input's exact type
+        hook(v2.Transform, "__call__", _with_floats, for_good)
+        hook(sys.modules["torchvision.tv_tensors"], "wrap", _with_floats, for_good)
     _this_thread.arrival = arrival or Arrival()
     try:
         yield
@@ -71,67 +77,89 @@ def deferring(arrival: Arrival | None = None) -> Iterator[None]:
         _this_thread.arrival = None
 
 
-def _compose_hook(own: Callable[..., Any]) -> Callable[..., Any]:
-    def compose(self: Any, *inputs: Any, **named: Any) -> Any:
+def _with_floats(own: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_per_byte = len(args) == 2 and type(args[0]) in _kinds and type(args[1]) is Pending
+        given = (*args, *kwargs.values())
+        is_suspect = any(type(e) is Pending or isinstance(e, list | tuple | dict) for e in given)
+        if is_suspect and not is_per_byte and any(type(e) is Pending for e in tree_leaves(given)):
+            args, kwargs = tree_map_only(Pending, _floats_of, (args, kwargs))
+        return own(*args, **kwargs)
+
+    return call
+
+
+def _step_hook(own: Callable[..., Any]) -> Callable[..., Any]:
+    def step(self: Any, *inputs: Any, **named: Any) -> Any:
         arrival = _this_thread.arrival
-        if arrival is None or named or len(inputs) != 1:
+        is_plain = type(self) in _kinds and len(inputs) == 1 and not named
+        if arrival is None or not is_plain or (table := _table_after(own, self, *inputs)) is None:
             return own(self, *inputs, **named)
-        (value,), steps = inputs, list(self.transforms)
-        for nth, step in enumerate(steps):
-            is_the_tail = all(map(_is_per_byte, steps[nth:]))
-            if is_the_tail and (pending := _pending(value, steps[nth:], arrival)) is not None:
-                return pending
-            value = step(value)
-        return value
+        (image,) = inputs
+        if not is_waiting(image):
+            return Pending(_bytes_of(image), table, arrival)
+        if table.is_in_place:
+            image.table = table
+            return image
+        return Pending(image.pixels, table, arrival)
 
-    return compose
-
-
-def _is_per_byte(step: Any) -> bool:
-    kind = type(step)
-    if kind.__name__ not in PER_BYTE.get(kind.__module__.partition(".")[0], ()):
-        return False
-    own = vars(step)
-    return not (own.get("_forward_hooks") or own.get("_forward_pre_hooks") or "forward" in own)
+    return step
 
 
-def _pending(image: Any, steps: list[Any], arrival: Arrival) -> "Pending | None":
-    is_pillows = isinstance(image, Image.Image) and image.mode in ("RGB", "L")
-    is_a_tensor = type(image) is torch.Tensor or type(image).__module__.endswith("tensors._image")
-    if not (is_pillows or (is_a_tensor and image.dtype == torch.uint8 and image.ndim == 3)):
+def _table_after(run: Callable[..., Any], step: Any, image: Any) -> Table | None:
+    """None unless the image is bytes, and the step makes floats of them."""
+    form: Any
+    if is_waiting(image):
+        form = id(image.table) if image.ndim == 3 else None
+    elif isinstance(image, Image.Image):
+        form = image.mode if image.mode in ("RGB", "L") else None
+    else:
+        is_an_image = type(image) is torch.Tensor or type(image).__module__.endswith("s._image")
+        is_bytes = is_an_image and image.dtype == torch.uint8 and image.ndim == 3 and image.is_cpu
+        form = (type(image), len(image)) if is_bytes else None
+    if form is None:
         return None
-    form = image.mode if is_pillows else (type(image), len(image))
-    if (key := (form, *map(_settings, steps))) not in _tables:
-        if len(_tables) >= MOST_TABLES:
-            return None
-        _tables[key] = _table(form, steps)
-    if (table := _tables[key]) is None:
+    values = (vars(step).get(name) for name in ("mean", "std", "dtype", "scale", "inplace"))
+    settings = repr([each.tolist() if hasattr(each, "tolist") else each for each in values])
+    if (key := (form, type(step), settings)) not in _tables and len(_tables) < MOST_TABLES:
+        _tables[key] = _table(run, step, image)
+    return _tables.get(key)
+
+
+def _table(run: Callable[..., Any], step: Any, image: Any) -> Table | None:
+    ramp, before = np.arange(256, dtype=np.uint8)[None], image.table if is_waiting(image) else None
+    if before:
+        given: Any = before.values[:, None].clone().as_subclass(before.kind)
+    elif isinstance(image, Image.Image):
+        given = Image.fromarray(ramp).convert(image.mode)
+    else:
+        given = torch.from_numpy(ramp).repeat(len(image), 1, 1).as_subclass(type(image))
+    arrival, _this_thread.arrival = _this_thread.arrival, None
+    try:
+        result = run(step, given)
+    except (TypeError, ValueError, RuntimeError):  # it will fail on the image, and say so itself
         return None
-    if is_pillows:
+    finally:
+        _this_thread.arrival = arrival
+    is_floats = isinstance(result, torch.Tensor) and result.dtype in FLOATS
+    if not (is_floats and result.shape[1:] == ramp.shape):
+        return None
+    if len(result) != (len(image.getbands()) if isinstance(image, Image.Image) else len(image)):
+        return None
+    values = result.as_subclass(torch.Tensor)[:, 0].contiguous()
+    steps = *(before.steps if before else ()), type(step).__name__
+    return Table(
+        values, type(result), steps, result.data_ptr() == given.data_ptr() if before else False
+    )
+
+
+def _bytes_of(image: Any) -> torch.Tensor:
+    """A copy, as channels x height x width."""
+    if isinstance(image, Image.Image):
         bands = bytearray().join(image.tobytes("raw", band) for band in image.getbands())
-        pixels = torch.frombuffer(bands, dtype=torch.uint8).view(-1, image.height, image.width)
-    else:
-        pixels = image.as_subclass(torch.Tensor).clone(memory_format=torch.contiguous_format)
-    return Pending(pixels, table, arrival)
-
-
-def _settings(step: Any) -> tuple[type, str]:
-    values = (vars(step).get(name) for name in ("mean", "std", "dtype", "scale"))
-    return type(step), repr([getattr(each, "tolist", lambda e=each: e)() for each in values])
-
-
-def _table(form: Any, steps: list[Any]) -> Table | None:
-    ramp = np.arange(256, dtype=np.uint8)[None]
-    if isinstance(form, str):
-        value: Any = Image.fromarray(ramp).convert(form)
-    else:
-        value = torch.from_numpy(ramp).repeat(form[1], 1, 1).as_subclass(form[0])
-    for step in steps:
-        value = step(value)
-    if not (isinstance(value, torch.Tensor) and value.dtype in FLOATS):
-        return None
-    values = value.as_subclass(torch.Tensor)[:, 0].contiguous()
-    return Table(values, type(value), tuple(type(step).__name__ for step in steps))
+        return torch.frombuffer(bands, dtype=torch.uint8).view(-1, image.height, image.width)
+    pixels: torch.Tensor = image.as_subclass(torch.Tensor)
+    return pixels.clone()
 
 
 class Pending(torch.Tensor):
@@ -167,6 +195,15 @@ class Pending(torch.Tensor):
         args, kwargs = tree_map_only(Pending, _floats_of, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """So that it is an instance of tv_tensors.Image if its floats are."""
+        return self.table.kind
+
+    def dlprof_as_sent(self) -> torch.Tensor:
+        """For the probes, which would otherwise make the floats by weighing them."""
+        return self.pixels if self.floats is None else self.floats
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _floats_of(self).__reduce_ex__(protocol)
 
@@ -181,6 +218,8 @@ def is_waiting(value: Any) -> TypeGuard[Pending]:
 def _floats_of(pending: Pending) -> torch.Tensor:
     if pending.floats is None:
         floats = expanded(pending.pixels, pending.table.values, Arrival())
+        if not pending.pixels.is_contiguous():  # randn_like() and sums depend on the layout
+            floats = torch.empty_like(pending.pixels, dtype=floats.dtype).copy_(floats)
         pending.floats = floats.as_subclass(pending.table.kind)
     return pending.floats
 

@@ -104,7 +104,7 @@ class LoaderSearch:
             fix = replace(fix, device=self.device)
         added = [fix]
         if fix.needs_workers and not self._workers():  # it may be what makes them pay
-            if self.state or isinstance(fix, KeepWorkers):
+            if self.state or fix.moves_samples or self.trials.loader["batches"] is None:
                 return
             added.insert(0, Workers(max(1, int(self.view.cores / self.view.local_ranks))))
         replaced = {each.name for each in added}

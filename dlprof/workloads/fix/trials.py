@@ -14,6 +14,7 @@ from dlprof.analysis.sameness.positions import Compared, in_order
 from dlprof.analysis.sameness.recorded import Judgement, Recorded
 from dlprof.fixes.base import Fix
 from dlprof.fixes.uint8_images import Uint8Images
+from dlprof.fixes.workers import Workers
 from dlprof.wire.lab import Listed, Survey, Timing
 from dlprof.wire.recordings import read_tapes
 from dlprof.workloads.fix.lab import Lab, Problem
@@ -51,9 +52,11 @@ class Trials:
     def __post_init__(self) -> None:
         self._originals: dict[bool, Recorded] = {}  # by whether they are aligned
         self._batches: int | None = None
+        self._apart: str | None = None
 
     def survey(self) -> Survey:
         found: Survey = self.lab.ask("survey", self.loader["name"], [], self.patience_s)
+        self._apart = found["apart"] if self.loader["num_workers"] else None
         return found
 
     @property
@@ -62,6 +65,8 @@ class Trials:
         return bool(batches and self.batch_s and batches * self.batch_s < SHORT_EPOCH_S)
 
     def timing(self, fixes: list[Fix], whole_epochs: bool) -> Timing:
+        if self._apart and Workers(0) in fixes:
+            raise Problem(self._apart)
         timing: Timing = self._ask(
             "time",
             _without_a_gpu(fixes, "meta"),

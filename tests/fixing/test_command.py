@@ -1,0 +1,160 @@
+"""`dlprof fix` as users call it. Everything really runs, but the tests say what each timing shows."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dlprof.analysis.pairs import Turn
+from dlprof.fixes import plan
+from dlprof.fixes.workers import Workers
+from dlprof.supervisor.processes import interrupts
+from dlprof.workloads import fix as fixing
+from dlprof.workloads.fix import search, trials
+from dlprof.workloads.prove import speed
+
+import support
+import traps
+from support import unwrapped
+
+PROGRAMS = Path(__file__).with_name("programs")
+BRIEF = {(fixing, "WATCHING_S"): (0.5, 4, 64), (fixing, "SAMPLES"): 24, (trials, "TIMED_S"): 0.0}
+
+
+@pytest.fixture
+def fix(cli, tmp_path, monkeypatch):
+    for (module, name), value in BRIEF.items():
+        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(fixing, "MARGIN", -1)  # so that any script has something to gain
+    monkeypatch.setattr(speed, "SHORTEST_S", 0.2)
+    monkeypatch.setattr("dlprof.workloads.prove.measuring_time_s", lambda _: 0.2)
+    real_time, real_tuner = speed.Race._time, search.best_workers
+
+    def call(*arguments, paying, workers=None, on_the_script=2.0):
+        def gain(self, before, after):
+            self.timing(after, whole_epochs=False)
+            added = {each.name for each in after} - {each.name for each in before}
+            return trials.Gain(2.0 if added & set(paying) else 1.0, 0, 0)
+
+        def time(self, side, pair):
+            real_time(self, side, pair)
+            return Turn(on_the_script if side == "B" else 1.0)
+
+        def tune(*arguments):
+            if workers:
+                real_tuner(*arguments)
+            return workers and Workers(workers)
+
+        monkeypatch.setattr(trials.Trials, "gain", gain)
+        monkeypatch.setattr(speed.Race, "_time", time)
+        monkeypatch.setattr(search, "best_workers", tune)
+        return cli("fix", "--out", str(tmp_path / "out"), *map(str, arguments))
+
+    return call
+
+
+def by_name(done):
+    return {each["name"]: each for each in done.records("fix")}
+
+
+def planned(done):
+    return [each.name for each in plan.read(done.out)[0].fixes]
+
+
+@pytest.mark.slow
+def test_from_a_script_to_a_confirmed_plan(fix, cli, pictures):
+    paying = ["workers", "uint8_images", "reduced_jpeg"]
+    done = fix("--", "warm", traps.__file__, "plain", pictures, paying=paying, workers=2)
+    tried, text = by_name(done), unwrapped(done.stdout)
+    assert done.code == 0 and planned(done) == ["workers", "uint8_images"]
+    assert [tried[name]["sameness"] for name in paying] == ["equivalent", "identical", "close"]
+    assert tried["reduced_jpeg"]["is_offered"] and 0 < tried["reduced_jpeg"]["mean_error"] < 5
+    assert tried["jpeg_rows"]["reason"] == "no gain"
+    file, line = tried["uint8_images"]["location"].split(":")
+    assert "Normalize" in Path(file).read_text().splitlines()[int(line) - 1]
+    assert done.one("proof")["sameness"] == "equivalent" and done.one("remedy")["confirmed"]
+    for words in ("workers 1 -> 2", "Add --allow close", "Together 2.00x", "dlprof apply"):
+        assert (
+            words in text and words.replace(">", "&gt;") in (done.out / "report.html").read_text()
+        )
+    assert "Together 2.00x" in cli("report", str(done.out)).stdout
+    assert "came from dlprof fix" in cli("rerun", str(done.out)).stderr
+
+
+@pytest.mark.slow
+def test_rewrites_that_crash_hang_or_change_the_data_are_rejected(fix, pictures, monkeypatch):
+    monkeypatch.setattr(fixing, "STALL_S", 10)
+    paying = ["uint8_images", "jpeg_rows", "reduced_jpeg"]
+    done = fix("--", "warm", PROGRAMS / "troubled.py", pictures, paying=paying)
+    tried = by_name(done)
+    assert tried["uint8_images"]["sameness"] == "different"
+    assert "it changes batch[1]" in tried["uint8_images"]["reason"]
+    assert "it failed" in tried["jpeg_rows"]["reason"]
+    assert "it hung" in tried["reduced_jpeg"]["reason"]
+    assert done.code == 0 and not (done.out / plan.FILE).exists()
+    assert "dlprof prove" in done.one("remedy")["next_steps"]["Then"]
+
+
+@pytest.mark.slow
+def test_workers_that_miss_what_the_loop_does_are_dropped_on_the_script(fix, pictures):
+    arguments = "--", "warm", traps.__file__, "steered_unseen", pictures
+    done = fix(*arguments, paying=["workers", "uint8_images", "jpeg_rows"], workers=1)
+    assert planned(done) == ["jpeg_rows"] and done.one("proof")["sameness"] == "identical"
+    assert "the batches were different" in by_name(done)["workers"]["reason"]
+
+
+@pytest.mark.slow
+def test_a_gain_that_the_script_does_not_show_is_not_kept(fix, pictures):
+    arguments = "--", "warm", traps.__file__, "stateful", pictures
+    done = fix(*arguments, paying=["workers", "jpeg_rows"], workers=1, on_the_script=1.0)
+    assert "dataset.seen changes" in by_name(done)["workers"]["reason"]
+    assert "no faster" in done.one("remedy")["message"] and not (done.out / plan.FILE).exists()
+
+
+def test_ctrl_c_keeps_what_is_proven_so_far(fix, pictures, monkeypatch):
+    note = search.LoaderSearch._note
+
+    def note_and_interrupt(self, record):
+        note(self, record)
+        if record["kept"]:
+            interrupts._pending.set()
+
+    monkeypatch.setattr(search.LoaderSearch, "_note", note_and_interrupt)
+    done = fix("--", "warm", traps.__file__, "plain", pictures, paying=["uint8_images"])
+    assert done.code == 130 and planned(done) == ["uint8_images"]
+    assert not done.one("remedy")["confirmed"] and "dlprof prove" in done.stdout
+
+
+def test_a_script_with_nothing_to_gain_is_only_watched(fix, pictures, monkeypatch):
+    monkeypatch.setattr(fixing, "MARGIN", 1e9)
+    done = fix("--", "warm", traps.__file__, "plain", pictures, paying=[])
+    assert done.code == 0 and "Nothing to gain" in done.stdout
+    assert {each["label"] for each in done.records("trial")} == {"watch"}
+
+
+@pytest.mark.slow
+def test_a_config_run_is_fixed_and_rerun_with_its_plan(fix, cli, tmp_path):
+    first = cli("loader.batch_size=2", *support.QUICK, out=tmp_path / "a")
+    assert f"dlprof fix {first.out}" in first.stdout
+    done = fix("--budget=1h", first.out, paying=["uint8_images"])
+    assert planned(done) == ["uint8_images"] and done.one("proof")["sameness"] == "identical"
+    again = tmp_path / "again"
+    shutil.copy(done.out / plan.FILE, tmp_path)
+    cli("rerun", str(first.out), f"fixes={tmp_path / plan.FILE}", f"hydra.run.dir={again}")
+    sizes = [support.records(each, "handover")[0]["batch_bytes"] for each in (first.out, again)]
+    assert sizes[0] / sizes[1] == pytest.approx(4, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["fix", "missing.py"], "dlprof fix -- missing.py"),
+        (["fix", "stored"], "has no stats.jsonl"),
+        (["apply", "missing.yaml", "support.py"], "Cannot read missing.yaml"),
+        (["fixes=[uint8_image]"], "Did you mean uint8_images?"),
+        (["fixes=[whole_batch]"], "a __getitem__ that only indexes arrays"),
+    ],
+)
+def test_a_wrong_call_names_the_way_out(arguments, words, cli):
+    done = cli(*arguments)
+    assert done.code == 2 and words in unwrapped(done.stderr + done.stdout)

@@ -1,0 +1,189 @@
+"""`fixes.yaml`, and what `apply` does once the pipeline has moved on."""
+
+import runpy
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+import dlprof
+from dlprof.fixes import parsed, plan
+from dlprof.fixes.runtime import applying
+from dlprof.fixes.runtime.fingerprint import Pipeline
+
+import support
+
+SCRIPT = """
+import argparse, os, sys, torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torchvision import transforms
+
+args = argparse.Namespace(lr=0.1, scale=2, root="/data/a")
+OFFSET = 1
+
+def helper(x):
+    return x + OFFSET
+
+class Numbers(Dataset):
+    def __init__(self):
+        self.args, self.root, self.epoch = args, args.root, 0
+        self.transform = transforms.Compose([transforms.Normalize([0.5], [0.25])])
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        value = helper(torch.full([1, 1, 1], 1.0 * index)) * self.args.scale
+        return self.transform(value), get_worker_info() is not None
+
+loader = DataLoader(Numbers(), 2, num_workers=0)
+if __name__ == "__main__":
+    print([(x.flatten().tolist(), in_worker.tolist()) for x, in_worker in loader], loader.num_workers)
+    sys.exit(3)
+"""
+WORKERS = {"workers": {"num_workers": 1}}
+
+
+def loader_of(folder, text=SCRIPT):
+    file = folder / f"train{len(list(folder.iterdir()))}.py"
+    file.write_text(text)
+    return runpy.run_path(str(file))["loader"]
+
+
+def write_plan(file, loader, *fixes):
+    entry = plan.Entry("loader", parsed(list(fixes)), Pipeline(loader).fingerprint())
+    file.write_text(plan.as_text([entry], "A plan."))
+    return file
+
+
+@pytest.fixture(autouse=True)
+def unhooked(monkeypatch):
+    monkeypatch.setattr(DataLoader, "__iter__", DataLoader.__iter__)
+    monkeypatch.setattr(applying, "_said", set())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "part"),
+    [
+        ("lr=0.1", "lr=0.2", None),
+        ("/data/a", "/other/b", None),
+        ("args.root, 0", "args.root, 7", None),
+        ("    return x + OFFSET", "    # a remark\n\n    return (x + OFFSET)", None),
+        ("(), 2,", "(), 4,", None),
+        ("scale=2", "scale=3", "dataset"),
+        ("OFFSET = 1", "OFFSET = 2", "dataset"),
+        ("x + OFFSET", "x - OFFSET", "dataset"),
+        ("1.0 * index", "2.0 * index", "dataset"),
+        ("[0.25]", "[0.26]", "transforms"),
+        ("[0.25])", "[0.25]), transforms.RandomErasing()", "transforms"),
+        ("num_workers=0", "num_workers=0, collate_fn=lambda x: x", "collate"),
+        ("num_workers=0", "num_workers=3", "settings"),
+    ],
+)
+def test_a_fingerprint_changes_with_what_makes_the_samples(old, new, part, tmp_path):
+    assert old in SCRIPT
+    before, after = (
+        Pipeline(loader_of(tmp_path, text)).fingerprint()
+        for text in (SCRIPT, SCRIPT.replace(old, new))
+    )
+    assert [key for key in before if before[key] != after[key]] == ([part] if part else [])
+
+
+def test_a_changed_pipeline_runs_without_the_fixes_that_rested_on_it(tmp_path, capfd):
+    file = write_plan(tmp_path / "fixes.yaml", loader_of(tmp_path), WORKERS, "jpeg_rows")
+    loader = dlprof.apply(loader_of(tmp_path), file)
+    assert next(iter(loader))[1].all() and loader.num_workers == 0
+    assert not next(iter(loader_of(tmp_path)))[1].any()  # it was not given
+    edited = loader_of(tmp_path, SCRIPT.replace("num_workers=0", "collate_fn=list"))
+    assert not next(iter(dlprof.apply(edited, file)))[0][1]
+    said = capfd.readouterr().err
+    assert "Changed: its collate_fn. It runs without workers." in said
+    assert "runs with jpeg_rows." in said
+
+
+class Store:
+    offset = 0
+
+    def __getitem__(self, value):
+        return value + self.offset
+
+
+class Shifting(Dataset):
+    def __init__(self):
+        self.epoch, self.order, self.store = 0, list(range(100)), Store()
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.store[self.epoch], self.order[70], get_worker_info().seed
+
+
+def test_kept_workers_start_again_when_the_dataset_changes(tmp_path):
+    loader = DataLoader(Shifting(), num_workers=1, collate_fn=list)
+    dlprof.apply(loader, write_plan(tmp_path / "fixes.yaml", loader, "keep_workers"))
+    first = list(loader)
+    assert list(loader) == first  # by their seed, the same workers
+    loader.dataset.epoch = 1
+    assert list(loader)[1][0][:2] == (1, 70)
+    loader.dataset.order[70] = -1
+    assert list(loader)[1][0][:2] == (1, -1)
+    assert len(list(zip(loader, loader, strict=True))) == 2
+    assert len([next(iter(loader)) for _ in islice(loader, 5)]) == 2
+    loader.dataset.store.offset = 5
+    assert list(loader)[1][0][0] == 6
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("version: 1", "version: 2", "it has version 2"),
+        ("version: 1", "", "it has no version"),
+        ("- workers:", "- wrokers:", "Did you mean workers?"),
+        ("num_workers: 1", "num_workers: -1", "expected a whole number"),
+        ("num_workers: 1", "num_worker: 1", "Did you mean num_workers?"),
+        ("    cores:", "    #", "proven_on lacks cores"),
+        ("name: loader", "name: [loader", "(line "),
+        ("name: loader", "name: !!python/object/apply:os.getpid []", "constructor"),
+    ],
+)
+def test_a_damaged_plan_is_refused_before_training(old, new, words, tmp_path, cli):
+    file = write_plan(tmp_path / "fixes.yaml", loader_of(tmp_path), WORKERS)
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+    done = cli("apply", str(file), "--", "no-such-command")
+    assert done.code == 2 and words in done.stderr and "run dlprof fix again" in done.stderr
+
+
+def test_a_plan_as_editors_save_it_is_the_same_plan(tmp_path):
+    file = write_plan(tmp_path / "fixes.yaml", loader_of(tmp_path), WORKERS)
+    text, entries = file.read_text(), plan.read(tmp_path)
+    for encoding in ("utf-8-sig", "utf-16"):
+        file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+        assert plan.read(file) == entries
+
+
+def test_the_first_version_of_the_format_opens():
+    train, validation = plan.read(support.STORED / "fixes1" / "fixes.yaml")
+    assert [fix.name for fix in train.fixes] == ["workers", "uint8_images", "jpeg_rows"]
+    assert validation.fixes[0].num_workers == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_apply_runs_the_command_with_its_own_output_and_status(ranks, tmp_path):
+    file = write_plan(tmp_path / "fixes.yaml", loader_of(tmp_path), WORKERS)
+    script = tmp_path / "train.py"
+    script.write_text(SCRIPT.replace("exit(3)", "exit(0)") if ranks else SCRIPT)
+    torchrun = str(Path(sys.executable).with_name("torchrun"))
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = ["--", torchrun, *loopback, f"--nproc-per-node={ranks}"] if ranks else []
+    command = [sys.executable, "-m", "dlprof", "apply", file, *launcher, script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    expected = "[([6.0, 14.0], [True, True]), ([22.0, 30.0], [True, True])]"
+    assert done.stdout.count(expected) == (ranks or 1)
+    assert done.returncode == (0 if ranks else 3)
+    assert done.stderr.count("loader runs with workers.") == 1
