@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sys
+import time
+from itertools import pairwise
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
@@ -137,7 +139,32 @@ def measure(name, case):
     return gains["written"]
 
 
+def cost_of_apply():
+    """With fixes that have nothing to work on, against none, in turns within one process."""
+    import torch
+
+    from dlprof import apply
+    from dlprof.fixes import parsed, plan
+    from dlprof.fixes.runtime.fingerprint import Pipeline
+
+    def step_s(loader):
+        times = []
+        for _ in loader:
+            time.sleep(0.005)
+            times.append(time.perf_counter())
+        return median(later - earlier for earlier, later in pairwise(times))
+
+    datasets = (torch.utils.data.TensorDataset(torch.rand(3200, 64)) for _ in range(2))
+    plain, fixed = (torch.utils.data.DataLoader(each, 32, num_workers=1) for each in datasets)
+    entry = plan.Entry("loader", parsed(["gc_freeze", "jpeg_rows"]), Pipeline(fixed).fingerprint())
+    (file := folder()).write_text(plan.as_text([entry], ""))
+    apply(fixed, file)
+    cost = median(step_s(fixed) / step_s(plain) for _ in range(15)) - 1
+    verdict(cost < 0.01, f"apply adds {cost:.2%} to a step of 5 ms")
+
+
 if __name__ == "__main__":
+    cost_of_apply()
     chosen = os.environ.get("ONLY", ",".join(CASES)).split(",")
     mean = geometric_mean([measure(name, CASES[name]) for name in chosen])
     verdict(mean >= 2, f"{mean:.2f}x in the geometric mean of {len(chosen)} scripts")

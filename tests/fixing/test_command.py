@@ -1,4 +1,4 @@
-"""`dlprof fix` as users call it. Everything really runs, but the tests say what each timing shows."""
+"""`dlprof fix` as users call it. Everything really runs, but the tests set the timings."""
 
 import shutil
 from pathlib import Path

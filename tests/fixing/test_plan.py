@@ -41,7 +41,7 @@ class Numbers(Dataset):
 
 loader = DataLoader(Numbers(), 2, num_workers=0)
 if __name__ == "__main__":
-    print([(x.flatten().tolist(), in_worker.tolist()) for x, in_worker in loader], loader.num_workers)
+    print([(x.flatten().tolist(), in_worker.tolist()) for x, in_worker in loader])
     sys.exit(3)
 """
 WORKERS = {"workers": {"num_workers": 1}}

@@ -18,7 +18,7 @@ from torchvision.transforms import v2
 
 from dlprof.datasets.sample_data import photograph
 from dlprof.fixes import FIXES, parsed, shared_records
-from dlprof.fixes.runtime import arrival, pending
+from dlprof.fixes.runtime import arrival, buffers, packing, pending
 from dlprof.fixes.runtime.lazy_jpeg import Deferral, deferred
 from dlprof.fixes.runtime.packing import Packed
 from dlprof.fixes.runtime.twin import refusals, twin_of
@@ -134,12 +134,16 @@ def test_images_travel_as_bytes_and_arrive_exact(tail, pictures):
     assert type(next(iter(fixed(loader, "uint8_images")))[0]) is torch.Tensor
 
 
-def test_a_kept_batch_survives_the_reuse_of_its_buffer(pictures, monkeypatch):
+@pytest.mark.parametrize("fix", ["uint8_images", "one_buffer"])
+def test_a_kept_batch_survives_the_reuse_of_its_buffer(fix, pictures, monkeypatch):
+    monkeypatch.setattr(packing, "PIPE_BYTES", 1)
     monkeypatch.setattr(arrival, "LARGE_BYTES", 1)
     loader = DataLoader(traps.Photos(pictures), 1, num_workers=1)
     torch.manual_seed(0)
-    kept = list(fixed(loader, "uint8_images"))
+    kept = list(fixed(loader, fix))
     assert contents(kept) == contents(loader)
+    list(fixed(loader, fix))
+    assert len(buffers._workers) == 1  # those of ended workers are let go
 
 
 @pytest.mark.parametrize(

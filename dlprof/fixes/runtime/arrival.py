@@ -20,14 +20,14 @@ def reduced(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> tuple[
     """For pickling."""
     if pixels.nbytes < LARGE_BYTES:
         return expanded, (pixels, table, arrival)
-    buffer = buffers.lend(pixels.nbytes)
-    buffers.contents(buffer)[: pixels.nbytes].view(pixels.shape).numpy()[...] = pixels.numpy()
-    return _from_buffer, (buffer, pixels.shape, table, arrival)
+    ticket, room = buffers.lend(pixels.nbytes)
+    room.reshape(pixels.shape)[...] = pixels.numpy()
+    return _from_buffer, (ticket, pixels.shape, table, arrival)
 
 
-def _from_buffer(buffer: torch.Tensor, shape: torch.Size, table: Any, arrival: Arrival) -> Any:
-    with buffers.borrowed(buffer) as contents:
-        return expanded(contents[: shape.numel()].view(shape), table, arrival)
+def _from_buffer(ticket: buffers.Ticket, shape: torch.Size, table: Any, arrival: Arrival) -> Any:
+    with buffers.borrowed(ticket) as contents:
+        return expanded(torch.from_numpy(contents[: shape.numel()]).view(shape), table, arrival)
 
 
 def expanded(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Pickles a batch with its small tensors in one buffer. Each arrives with a storage of its own."""
 
 import io
-import math
 import pickle
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from dlprof.fixes.runtime import buffers
+from dlprof.records import group
 
 # Above this, copying a tensor once more costs as much as a shared-memory file of its own.
 SMALL_BYTES = 256 << 10
+PIPE_BYTES = 32 << 10  # so little goes with the pickle
 ALIGNMENT = 16
-
-Layout = tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]
 
 
 class Parts(NamedTuple):
@@ -34,30 +33,46 @@ class Packed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         skeleton, tensors, packed = taken_apart(self.batch)
-        sizes = (-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in packed)
+        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+        groups = list(group(packed, lambda each: each.dtype).values())
+        sizes = (-(-sum(each.nbytes for each in own) // ALIGNMENT) * ALIGNMENT for own in groups)
         *starts, size = accumulate(sizes, initial=0)
-        carrier = buffers.lend(size) if size > SMALL_BYTES else bytearray(size)  # for the pipe
-        layouts, buffer = {}, _bytes_in(carrier)
-        for tensor, start in zip(packed, starts, strict=True):
-            dense = tensor if tensor.is_contiguous() else tensor.clone()
-            layouts[id(tensor)] = layout = start, dense.dtype, tuple(dense.shape), dense.stride()
-            _placed(buffer, *layout).copy_(dense)
-        return _unpacked, (skeleton, carrier, [layouts.get(id(each), each) for each in tensors])
+        carrier, room = buffers.lend(size) if size > PIPE_BYTES else (bytearray(size),) * 2
+        runs, unpacked = [], list[Any](tensors)
+        for own, start in zip(groups, starts, strict=True):
+            dense = [each if each.is_contiguous() else each.clone() for each in own]
+            counts = [each.numel() for each in dense]
+            run = _Run(start, own[0].dtype, counts, [])
+            torch.cat(
+                [e.as_strided((n,), (1,)) for e, n in zip(dense, counts, strict=True)],
+                out=run.inside(room),
+            )
+            for tensor, laid_out in zip(own, dense, strict=True):
+                unpacked[number := numbers[id(tensor)]] = None
+                run.layouts.append((number, tuple(laid_out.shape), laid_out.stride()))
+            runs.append(run)
+        return _unpacked, (skeleton, carrier, runs, unpacked)
 
 
-def _bytes_in(carrier: torch.Tensor | bytearray) -> Any:
-    return buffers.contents(carrier).numpy() if isinstance(carrier, torch.Tensor) else carrier
+class _Run(NamedTuple):
+    """The tensors of one type, one after another in the buffer."""
+
+    start: int
+    dtype: torch.dtype
+    counts: list[int]
+    layouts: list[tuple[int, tuple[int, ...], tuple[int, ...]]]  # number, shape and strides
+
+    def inside(self, buffer: Any) -> torch.Tensor:
+        return torch.frombuffer(buffer, dtype=self.dtype, count=sum(self.counts), offset=self.start)
 
 
-def _placed(buffer: Any, start: int, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
-    flat = torch.frombuffer(buffer, dtype=dtype, count=math.prod(shape), offset=start)
-    return flat.as_strided(shape, strides)
-
-
-def _unpacked(skeleton: bytes, carrier: Any, entries: list[Layout | torch.Tensor]) -> Any:
-    buffer = _bytes_in(carrier)
-    with buffers.borrowed(carrier) if isinstance(carrier, torch.Tensor) else nullcontext():
-        tensors = [_placed(buffer, *e).clone() if isinstance(e, tuple) else e for e in entries]
+def _unpacked(skeleton: bytes, carrier: Any, runs: list[_Run], tensors: list[Any]) -> Any:
+    is_lent = isinstance(carrier, buffers.Ticket)
+    with buffers.borrowed(carrier) if is_lent else nullcontext(carrier) as buffer:
+        for run in runs:
+            copies = torch.ops.aten.split_with_sizes_copy(run.inside(buffer), run.counts)
+            for copy, (number, shape, strides) in zip(copies, run.layouts, strict=True):
+                tensors[number] = copy if copy.shape == shape else copy.as_strided_(shape, strides)
     return _Unpickler(skeleton, tensors).load()
 
 

@@ -196,7 +196,7 @@ class Pending(torch.Tensor):
         return func(*args, **kwargs)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """So that it is an instance of tv_tensors.Image if its floats are."""
         return self.table.kind
 

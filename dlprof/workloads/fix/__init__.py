@@ -174,9 +174,10 @@ class _Attempt:
         saves_memory = any(fix.saves_memory for e in self.entries for fix in e.fixes)
         is_likely = proof["outcome"] == "undecided" and (proof["speedup"] or 0) > 1
         if is_likely or (saves_memory and proof["outcome"] != "slower"):
-            why = (
-                f"on the script the batches are {proof['sameness']}, but no gain in speed was shown"
+            speed = (
+                "the budget ran out before its gain was clear" if is_likely else "it is no faster"
             )
+            why = f"on the script, the batches are {proof['sameness']}, but {speed}"
             return remedy.unconfirmed(why, self._usage)
         self._drop_all("the script itself was no faster")
         return self._by_hand("No rewrite is kept: the script itself was no faster with them.")

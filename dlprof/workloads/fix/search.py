@@ -137,10 +137,12 @@ class LoaderSearch:
             record["saved_bytes"] = gain.saved_bytes
         if not _pays(fix, gain):
             return record | {"reason": "it saves too little" if fix.saves_memory else "no gain"}
-        # Alone where it can be, so that the verdict is its own.
-        needed = [each for each in fixes if isinstance(each, Workers) and fix.needs_workers]
-        alone = [fix] if self.trials.loader["num_workers"] else [*needed, fix]
-        judgement = self.trials.sameness(alone)
+        # With no other fix but the workers, so that the verdict is its own.
+        before: list[Fix] = (
+            [] if isinstance(fix, Workers) else [e for e in self.kept if isinstance(e, Workers)]
+        )
+        after = [each for each in fixes if each is fix or isinstance(each, Workers)]
+        judgement = self.trials.sameness(before, after)
         if isinstance(fix, KeepWorkers) and judgement.sameness == "identical":
             judgement = replace(judgement, sameness="equivalent")  # from the second epoch on
         return _judged(record, judgement, self.allow)

@@ -1,6 +1,5 @@
 """Compares two sets of fixes on one loader: their batches, and their speed."""
 
-import shutil
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -50,7 +49,7 @@ class Trials:
     batch_s: float | None = None  # of the latest timing
 
     def __post_init__(self) -> None:
-        self._originals: dict[bool, Recorded] = {}  # by whether they are aligned
+        self._originals: dict[object, Recorded] = {}  # by their fixes, and whether they are aligned
         self._batches: int | None = None
         self._apart: str | None = None
 
@@ -101,48 +100,32 @@ class Trials:
         held = [round(fmean(each["worker_bytes"] for each in own)) for own in timings.values()]
         return Gain(answer.speedup, held[0] - held[1], held[0])
 
-    def sameness(self, fixes: list[Fix]) -> Judgement:
-        """Against the loader as it was written."""
-        moves_samples = any(fix.moves_samples for fix in fixes)
-        may_differ = any(fix.sameness == "close" for fix in fixes)
-        if not (moves_samples and may_differ):
-            judgement = self._judged(fixes, is_aligned=False)
-            if judgement.sameness == "identical" or not moves_samples:
-                return judgement
-        judgement = self._judged(fixes, is_aligned=True)
-        is_same = judgement.sameness == "identical"
-        return replace(judgement, sameness="equivalent") if is_same else judgement
-
-    def _judged(self, fixes: list[Fix], is_aligned: bool) -> Judgement:
-        if is_aligned not in self._originals:
-            self._originals[is_aligned] = self._record([], is_aligned, keeps_values=True)
-        original = self._originals[is_aligned]
-        may_differ = any(fix.sameness == "close" for fix in fixes)
-        fixed = self._record(fixes, is_aligned, keeps_values=may_differ)
-        try:
-            compared = in_order(original, fixed)
-            if piece := compared.opaque:
-                reason = f"{piece.field} is of type {piece.type}, which cannot be compared"
-                return Judgement("unknown", 0, reason)
-            if len(list(fixed.spots())) != len(list(original.spots())):
-                return Judgement("different", compared.samples, "it gives fewer batches")
-            if not compared.mismatches:
-                return Judgement("identical", compared.samples)
-            if not is_aligned and any(fix.moves_samples for fix in fixes):
-                return Judgement("unknown", 0)  # until they are aligned
-            return self._looked_into(original, fixed, compared, is_aligned)
-        finally:
-            shutil.rmtree(fixed.folder)
-
-    def _looked_into(
-        self, original: Recorded, fixed: Recorded, compared: Compared, is_aligned: bool
-    ) -> Judgement:
+    def sameness(self, before: list[Fix], after: list[Fix]) -> Judgement:
+        moves_samples = any(fix.moves_samples for fix in after if fix not in before)
+        original, fixed, compared = self._compared(before, after, is_aligned=False)
+        if is_aligned := moves_samples and bool(compared.mismatches):
+            original, fixed, compared = self._compared(before, after, is_aligned)
+        if piece := compared.opaque:
+            reason = f"{piece.field} is of type {piece.type}, which cannot be compared"
+            return Judgement("unknown", 0, reason)
+        if len(list(fixed.spots())) != len(list(original.spots())):
+            return Judgement("different", compared.samples, "it gives fewer batches")
+        if not compared.mismatches:
+            return Judgement("equivalent" if is_aligned else "identical", compared.samples)
         judgement = values.judged(original, fixed, compared)
         if judgement.sameness == "close":
             return judgement
-        again = self._record([], is_aligned, keeps_values=False)
-        is_unsteady = bool(in_order(original, again).mismatches)
+        is_unsteady = in_order(original, self._record(before, is_aligned, False)).mismatches
         return Judgement("unknown", 0, NOT_REPEATING) if is_unsteady else judgement
+
+    def _compared(
+        self, before: list[Fix], after: list[Fix], is_aligned: bool
+    ) -> tuple[Recorded, Recorded, Compared]:
+        if (key := (*before, is_aligned)) not in self._originals:
+            self._originals[key] = self._record(before, is_aligned, keeps_values=True)
+        may_differ = any(fix.sameness == "close" for fix in after)
+        original, fixed = self._originals[key], self._record(after, is_aligned, may_differ)
+        return original, fixed, in_order(original, fixed)
 
     def _record(self, fixes: list[Fix], is_aligned: bool, keeps_values: bool) -> Recorded:
         name, folder = self.loader["name"], Path(tempfile.mkdtemp(dir=self.lab.folder))

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import torch
-from common import Clock, arguments
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import functional
+
+from common import Clock, arguments
 
 
 class Objects(Dataset):
@@ -39,7 +40,7 @@ if __name__ == "__main__":
     loader = DataLoader(
         Objects(args.data), args.batch_size, True, num_workers=args.workers, collate_fn=collate
     )
-    clock = Clock(args, step_s=0.002)
+    clock = Clock(args)
     for _ in range(90):
         for _images, _targets in loader:
             clock.step()

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from common import Clock, arguments
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
+
+from common import Clock, arguments
 
 
 class Photos(Dataset):

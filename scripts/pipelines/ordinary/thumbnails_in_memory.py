@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import torch
-from common import Clock, arguments
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms import functional
+
+from common import Clock, arguments
 
 args = arguments(workers=0, batch_size=512)
 files = sorted(Path(args.data).rglob("*.jpg"))[:256]

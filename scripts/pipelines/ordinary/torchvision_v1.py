@@ -1,8 +1,9 @@
 """ImageNet classification, as torchvision's users have always written it."""
 
 import torch
-from common import Clock, arguments
 from torchvision import datasets, transforms
+
+from common import Clock, arguments
 
 args = arguments(workers=1, batch_size=32)
 normalize = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])

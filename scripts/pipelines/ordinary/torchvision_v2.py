@@ -1,9 +1,10 @@
 """Classification with transforms.v2, and no workers."""
 
 import torch
-from common import Clock, arguments
 from torchvision import datasets
 from torchvision.transforms import v2
+
+from common import Clock, arguments
 
 args = arguments(workers=0, batch_size=32)
 transform = v2.Compose(

@@ -5,7 +5,6 @@ from pathlib import Path
 import datasets
 import torch
 from accelerate import Accelerator
-from common import Clock, arguments
 from torchvision.transforms import (
     Compose,
     Normalize,
@@ -13,6 +12,8 @@ from torchvision.transforms import (
     RandomResizedCrop,
     ToTensor,
 )
+
+from common import Clock, arguments
 
 args = arguments(workers=0, batch_size=32)
 augment = Compose(

@@ -2,8 +2,9 @@
 
 import lightning
 import torch
-from common import Clock, arguments
 from torchvision import datasets, transforms
+
+from common import Clock, arguments
 
 
 class Images(lightning.LightningDataModule):

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import spdl.io
 import torch
-from common import Clock, arguments
 from PIL import Image
 from spdl.pipeline import PipelineBuilder
 from torchvision.transforms import RandomResizedCrop
+
+from common import Clock, arguments
 
 args = arguments(workers=2, batch_size=32)
 torch.set_num_threads(1)

@@ -1,7 +1,8 @@
 """timm's dataset, transforms and loader."""
 
-from common import Clock, arguments
 from timm.data import create_dataset, create_loader
+
+from common import Clock, arguments
 
 args = arguments(workers=1, batch_size=32)
 loader_train = create_loader(
