@@ -21,7 +21,7 @@ from dlprof.workloads.fix.lab import Lab, Problem
 from dlprof.workloads.fix.remedy import Usage
 from dlprof.workloads.fix.search import LoaderSearch, allowed
 from dlprof.workloads.fix.trials import Step, Trials
-from dlprof.workloads.prove import Prove, Proven
+from dlprof.workloads.prove import Prove, Proven, Terms
 from dlprof.workloads.prove.commands import OWN_PYTHONPATH, PATIENCE_S, Commands, Ended
 
 # The script is watched for the first of these, and again for the next while it has no rate.
@@ -90,7 +90,7 @@ class _Attempt:
         if not self.entries:
             is_offered = any(e["is_offered"] for search in self.searches for e in search.records)
             return self._by_hand(f"No {'allowed ' if is_offered else ''}rewrite makes it faster.")
-        return self._confirm(training.loader["loader"])
+        return self._confirm(training)
 
     def _watch(self) -> tuple[list[View], schema.Verdict]:
         for seconds in WATCHING_S:
@@ -154,7 +154,7 @@ class _Attempt:
             commands.tell,
         )
 
-    def _confirm(self, training: str) -> schema.Remedy:
+    def _confirm(self, training: View) -> schema.Remedy:
         """The loop is now in it. Where that changes the data, other workers are the suspects."""
         proven = self._prove(training)
         if doubt := self._doubt(proven):
@@ -182,13 +182,17 @@ class _Attempt:
         self._drop_all("the script itself was no faster")
         return self._by_hand("No rewrite is kept: the script itself was no faster with them.")
 
-    def _prove(self, training: str) -> Proven:
+    def _prove(self, training: View) -> Proven:
         commands = self._commands
         commands.tell("Confirming on the script: A is as written, and B has the fixes.")
         commands.variables["B"] = plan.as_variables(self.entries)
-        recording = Plan(SAMPLES, RECORDING_S, loader=training)
-        narrowing_s = NARROWING_SHARE * commands.budget_s
-        proven = Prove().run(commands, recording, narrowing_s, allowed(self._options.allow))
+        terms = Terms(
+            Plan(SAMPLES, RECORDING_S, loader=training.loader["loader"]),
+            NARROWING_SHARE * commands.budget_s,
+            max(TIMED_S, TIMED_BATCHES * (training.batch_s or 0)),
+            allowed(self._options.allow),
+        )
+        proven = Prove().run(commands, terms)
         self.proof = proven.proof
         if proven.outcome.status == "interrupted" and not proven.proof:
             raise Ended(proven.outcome)

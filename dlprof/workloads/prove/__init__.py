@@ -13,7 +13,7 @@ from dlprof.supervisor.trial import Outcome
 from dlprof.wire.recordings import Plan
 from dlprof.workloads.prove.commands import Commands, Ended
 from dlprof.workloads.prove.sameness import SIDES, WORST_FIRST, SamenessCheck
-from dlprof.workloads.prove.speed import NARROWING_S, Race, measuring_time_s
+from dlprof.workloads.prove.speed import LONGEST_S, NARROWING_S, Race, measuring_time_s
 
 # Unless a number is asked for, so many samples are compared, or as many as come in this time.
 SAMPLES, RECORDING_S, RECORDING_SHARE = 2000, 10.0, 1 / 40  # the last, of the budget
@@ -26,6 +26,15 @@ class Proven(NamedTuple):
     example: Example | None = None
 
 
+class Terms(NamedTuple):
+    """How thorough a proof is."""
+
+    plan: Plan
+    narrowing_s: float = NARROWING_S
+    longest_s: float = LONGEST_S  # that a run waits for a steady rate
+    worth_timing: Collection[str] = WORST_FIRST  # the kinds of sameness
+
+
 @dataclass(frozen=True)
 class Prove:
     stop_after_s: float | None = None
@@ -34,21 +43,16 @@ class Prove:
     loader: str | None = None
     tolerance: float | None = None  # the slowdown at which a gate fails
 
-    def run(
-        self,
-        commands: Commands,
-        plan: Plan | None = None,
-        narrowing_s: float = NARROWING_S,
-        worth_timing: Collection[str] = WORST_FIRST,
-    ) -> Proven:
+    def run(self, commands: Commands, terms: Terms | None = None) -> Proven:
         """The untimed runs come first, and so warm the caches for both."""
+        terms = terms or Terms(self._plan(commands.budget_s))
         try:
             commands.tell("Recording batches: A, A again, and B...")
-            check = SamenessCheck(commands, plan or self._plan(commands.budget_s))
+            check = SamenessCheck(commands, terms.plan)
             judgement = check.judgement()
         except Ended as ended:
             return Proven(ended.outcome)
-        if judgement.sameness not in worth_timing:
+        if judgement.sameness not in terms.worth_timing:
             return Proven(Outcome(), proof.proof_record(None, judgement, None), judgement.example)
         commands.tell(f"Data: {judgement.sameness}. Timing A and B in turns...")
         training = {side: check.seeded[side].training for side in SIDES}
@@ -58,10 +62,11 @@ class Prove:
             {side: each.name for side, each in training.items()},
             self.stop_after_s or measuring_time_s(start_up_s),
             self.skip,
+            terms.longest_s,
         )
         answer, outcome = None, Outcome()
         try:
-            for answer in race.answers(self.tolerance, narrowing_s):
+            for answer in race.answers(self.tolerance, terms.narrowing_s):
                 spent = f"{round(commands.spent_s)} of {round(commands.budget_s)} s"
                 commands.tell(f"  pair {answer.pairs}, {spent}: {_so_far(answer)}")
         except Ended as ended:

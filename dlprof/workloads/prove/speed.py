@@ -21,11 +21,16 @@ VAGUE, NARROWING_S = 0.1, 110.0
 
 class Race:
     def __init__(
-        self, commands: Commands, loaders: dict[Side, str], measured_s: float, skip: int
+        self,
+        commands: Commands,
+        loaders: dict[Side, str],
+        measured_s: float,
+        skip: int,
+        longest_s: float,
     ) -> None:
         """`loaders` are the two whose rates are compared."""
         self._commands, self._loaders, self._skip = commands, loaders, skip
-        self._measure = Measure(min_seconds=measured_s, max_seconds=max(measured_s, LONGEST_S))
+        self._measure = Measure(min_seconds=measured_s, max_seconds=max(measured_s, longest_s))
         self._durations_s: list[float] = []
         self.views: dict[Side, list[View]] = {"A": [], "B": []}
 
