@@ -45,6 +45,7 @@ class Survey(TypedDict):
 
 class Timing(TypedDict):
     batches_per_s: float
+    busy_cores: float
     worker_bytes: int  # that the workers do not share
 
 

@@ -23,6 +23,8 @@ SMALLER = {
     "device=cuda": "device=cpu",
     "amp=true": "amp=true model=tiny loader.batch_size=2",  # some CPUs only emulate bf16
     "prove --budget 3m --fail-if-slower 5%": "prove --fail-if-slower 90%",
+    " --budget 20m": "",
+    "fix ": "fix --budget 1s ",
     "prove ": "prove --budget 1s --stop-after 0.3s ",
     '"python ': f'"{sys.executable} ',
     "/mnt/data": ".",

@@ -7,6 +7,8 @@ template: |
 
   Usage: dlprof [-m] [KEY=VALUE ...]     measure; -m sweeps over comma lists
          dlprof watch train.py ARGS...   observe a real training run, unchanged
+         dlprof fix train.py ARGS...     find rewrites that speed it up, with proof
+         dlprof apply FIXES train.py ... train with those, without the profiler
          dlprof prove "CMD A" "CMD B"    is B faster, and is its data the same?
          dlprof rerun DIR [KEY=VALUE...] measure a stored or watched run again
          dlprof report DIR               show a stored run or sweep again

@@ -21,7 +21,9 @@ def fixes(run: Run) -> Iterator[Block]:
 def _fate(fix: schema.Fix) -> Span:
     if fix["kept"]:
         return Span("kept", "good")
-    return Span("offered", "caution") if fix["is_offered"] else Span("rejected")
+    if fix["is_offered"]:
+        return Span("offered", "caution")
+    return Span("skipped" if (fix["reason"] or "").startswith("not tried") else "rejected")
 
 
 def _gain(fix: schema.Fix) -> str:

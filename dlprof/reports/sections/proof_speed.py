@@ -18,4 +18,4 @@ def speed(run: Run) -> Iterator[Block]:
             yield Facts(facts)
 
 
-SECTION = RunSection("Speed", 90, speed)
+SECTION = RunSection("Speed", 90, speed, is_wide=True)

@@ -9,7 +9,6 @@ import itertools
 import mmap
 import os
 import signal
-import struct
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -44,10 +43,10 @@ def serve(trial: Trial, folder: str) -> None:
 
 
 def _from_a_fork(question: lab.Question, loader: Any, file: Path) -> dict[str, Any]:
-    latest = mmap.mmap(-1, 8)  # when it last had a batch
+    latest = memoryview(mmap.mmap(-1, 8)).cast("d")  # when it last had a batch
 
     def beat() -> None:
-        struct.pack_into("d", latest, 0, time.monotonic())
+        latest[0] = time.monotonic()
 
     beat()
     if not (pid := os.fork()):
@@ -57,7 +56,7 @@ def _from_a_fork(question: lab.Question, loader: Any, file: Path) -> dict[str, A
         while (answer := lab.get(file)) is None:
             if child.status() == psutil.STATUS_ZOMBIE:
                 return {"problem": f"it crashed ({_ending(pid)})"}
-            if time.monotonic() > struct.unpack("d", latest)[0] + question["patience_s"]:
+            if time.monotonic() > latest[0] + question["patience_s"]:
                 return {
                     "problem": f"it hung: no batch for {units.duration(question['patience_s'])}"
                 }

@@ -1,5 +1,7 @@
 """Times a loader against an imitation of its script's step."""
 
+import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -25,15 +27,17 @@ def timed(
     the end of the first."""
     twin = twin_of(loader, fixes)
     period = len(twin) if whole_epochs else max(1, twin.num_workers)
-    began = 0.0
+    began = cpu_before_s = 0.0
     for count, _ in enumerate(_endless(twin), 1):
         beat()
         if count % period == 0:
             now = time.perf_counter()
             if began and now > began + seconds:
                 rate = (count - period) / (now - began)
-                return {"batches_per_s": rate, "worker_bytes": _worker_bytes()}
-            began = began or now
+                busy = (_cpu_s() - cpu_before_s) / (now - began)
+                return {"batches_per_s": rate, "busy_cores": busy, "worker_bytes": _worker_bytes()}
+            if not began:
+                cpu_before_s, began = _cpu_s(), now
         _step(step_s, busy_s)
     raise ValueError("the loader gave no batch")
 
@@ -53,6 +57,15 @@ def _step(step_s: float, busy_s: float) -> None:
         pass
     if step_s > busy_s:
         time.sleep(step_s - busy_s)
+
+
+def _cpu_s() -> float:
+    """With that of the workers, living or not."""
+    total = sum(os.times()[:4])
+    for worker in multiprocessing.active_children():
+        with suppress(psutil.Error):
+            total += sum(psutil.Process(worker.pid).cpu_times()[:2])
+    return total
 
 
 def _worker_bytes() -> int:

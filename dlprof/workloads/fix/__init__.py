@@ -26,11 +26,13 @@ from dlprof.workloads.prove.commands import OWN_PYTHONPATH, PATIENCE_S, Commands
 
 # The script is watched for the first of these, and again for the next while it has no rate.
 WATCHING_S = (4.0, 16.0, 64.0)
-# Of the budget: the training loader's search ends by the first, and the others' by the second.
-SEARCH_SHARES = 0.4, 0.2
+# Of the budget, for the search on the training loader, and on each other.
+TRAINING_SHARE, OTHERS_SHARE = 0.4, 0.1
 MOST_LOADERS = 3
 SAMPLES, RECORDING_S, NARROWING_SHARE = 512, 2.0, 0.3
+TIMED_S, TIMED_BATCHES = 5.0, 8  # the most that a run waits for a steady rate
 STALL_S, STALL_BATCHES = 15.0, 10
+MANY_THREADS = 1.1  # cores that a step keeps busy
 EVALUATION_STEP = 1 / 3  # of a training step, where none was seen
 
 
@@ -143,14 +145,16 @@ class _Attempt:
         step = _step_of(view, 1 if own else EVALUATION_STEP)
         slowest_s = max(view.result["first_batch_s"] or 0, view.result["make_p99_s"] or 0)
         trials = Trials(held, loader, step, max(STALL_S, STALL_BATCHES * slowest_s) + step.seconds)
-        share = SEARCH_SHARES[bool(self.searches)]
+        end_s = commands.spent_s + commands.budget_s * (
+            OTHERS_SHARE if self.searches else TRAINING_SHARE
+        )
         return LoaderSearch(
             trials,
             view,
             {each["code"] for each in self._findings},
             self._options.allow,
             self._options.device,
-            lambda: commands.spent_s < share * commands.budget_s,
+            lambda: commands.spent_s < end_s,
             commands.tell,
         )
 
@@ -218,4 +222,6 @@ class _Attempt:
 def _step_of(view: View, share: float) -> Step:
     seconds, costs = loss_of(view).step_s or 0.0, costs_of(view)
     busy_s = max(0.0, costs.consumer_cpu_s - costs.handling_s) if costs else 0.0
+    if busy_s > MANY_THREADS * seconds:  # a model on the CPU, which the workers were slowing
+        seconds = min(seconds, busy_s / min(view.cores, view.loader["torch_threads"]))
     return Step(share * seconds, share * min(seconds, busy_s))

@@ -14,6 +14,8 @@ from dlprof.workloads.tune.bench import Bench
 from dlprof.workloads.tune.search import Search
 
 EPOCHS = 10
+# Once this share of the cores is busy, a gain from more workers would only be noise.
+BUSY = 0.85
 
 
 class _QuickBench(Bench):
@@ -39,6 +41,8 @@ class _QuickBench(Bench):
         )
         self._trials, self._kept, self._has_time = trials, kept, has_time
         self._view = view if is_its_own and not kept else None
+        self.share = max(1, math.floor(view.cores / view.local_ranks))  # of the cores, for a rank
+        self._most_workers = math.inf
         self._whole_epochs = trials.has_short_epochs
 
     def has_time_for(self, trials: int) -> bool:
@@ -50,8 +54,12 @@ class _QuickBench(Bench):
         fixes = [*self._kept, _as_fix(candidate, self.start)]
         fixes = [fix for fix in fixes if candidate.workers or not fix.needs_workers]
         try:
+            if candidate.workers > self._most_workers:
+                raise Problem("the cores are busy already")
             timing = self._trials.timing(fixes, self._whole_epochs)
             assert self.first
+            if timing["busy_cores"] > BUSY * self.share:
+                self._most_workers = min(self._most_workers, max(candidate.workers, self.share))
             rate = timing["batches_per_s"] * self.first.batch_size
             observation = Observation(candidate, None, False, rate, self.epoch.samples / rate)
         except Problem as problem:
@@ -68,8 +76,7 @@ def best_workers(
     search = Search(bench, {})
     search.run()
     # Without a model, the tuner only goes up from the start, and while that helps.
-    share = max(1, math.floor(view.cores / view.local_ranks))
-    for count in (0, share) if kept else (share,):
+    for count in (0, bench.share) if kept else (bench.share,):
         if has_time() and all(each.candidate.workers != count for each in bench.seen):
             bench.try_out(Candidate(count, bench.start.prefetch, None, None, "fork"), False)
     best = search.best()
