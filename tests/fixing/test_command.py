@@ -134,7 +134,9 @@ def test_a_script_with_nothing_to_gain_is_only_watched(fix, pictures, monkeypatc
 
 @pytest.mark.slow
 def test_a_config_run_is_fixed_and_rerun_with_its_plan(fix, cli, tmp_path):
-    first = cli("loader.batch_size=2", *support.QUICK, out=tmp_path / "a")
+    first = cli(
+        "loader.batch_size=2", "measure.epochs=1", "measure.max_batches=40", out=tmp_path / "a"
+    )
     assert f"dlprof fix {first.out}" in first.stdout
     done = fix("--budget=1h", first.out, paying=["uint8_images"])
     assert planned(done) == ["uint8_images"] and done.one("proof")["sameness"] == "identical"
