@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, get_worker_info
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
@@ -214,7 +215,16 @@ def test_a_lazy_jpeg_is_pillows_own_to_the_bit(kind):
         return [use(Image.open(io.BytesIO(KINDS[kind]))) for use in USES]
 
     for ours, theirs in zip(deferred(read, None, may_reduce=False)(None), read(None), strict=True):
-        assert type(ours) is type(theirs) and ours == theirs
+        assert ours == theirs and type(ours) is type(theirs)
+
+
+def test_an_original_that_a_sample_keeps_is_not_decoded_again_unless_it_is_used():
+    with Deferral(may_reduce=True):
+        kept = Image.open(io.BytesIO(jpeg()))
+        kept.convert("RGB").resize((9, 9))
+    assert type(kept) is not JpegImageFile
+    assert kept.resize((9, 9)) == Image.open(io.BytesIO(jpeg())).resize((9, 9))
+    assert type(kept) is JpegImageFile
 
 
 def test_the_rows_below_a_crop_are_really_skipped():

@@ -38,7 +38,7 @@ _this_thread = _ThisThread()
 
 
 class Deferral:
-    """The JPEGs that this thread opens meanwhile are lazy. None is still so afterwards."""
+    """The JPEGs that this thread opens meanwhile are lazy. By its end, each is known to decode."""
 
     def __init__(self, may_reduce: bool) -> None:
         self.may_reduce = may_reduce
@@ -56,7 +56,7 @@ class Deferral:
     def __exit__(self, *_: object) -> None:
         _this_thread.deferral = None
         for image in (each() for each in self.images):
-            if isinstance(image, _Lazy):
+            if isinstance(image, _Lazy) and id(image._source) in self.unread:
                 with suppress(OSError):
                     image.decode()
         for source in list(self.unread.values()):  # it was loaded to see whether that fails
@@ -195,7 +195,10 @@ class _Lazy(Image.Image):
         return self.__reduce_ex__(protocol)
 
     def copy(self) -> Image.Image:
-        return self._part(self._box)
+        if self._is_current():
+            return self._part(self._box)
+        self.decode()
+        return self.copy()
 
     __copy__ = copy
 
@@ -206,7 +209,7 @@ class _Lazy(Image.Image):
         return self.convert(mode, *args, **kwargs)
 
     def crop(self, box: Any = None) -> Image.Image:
-        if box is not None and all(type(edge) is int for edge in box):
+        if self._is_current() and box is not None and all(type(edge) is int for edge in box):
             left, top, right, bottom = box
             if 0 <= left < right <= self.width and 0 <= top < bottom <= self.height:
                 x, y = self._box[:2]
@@ -217,7 +220,8 @@ class _Lazy(Image.Image):
     def resize(self, size: Any, resample: Any = None, *args: Any, **kwargs: Any) -> Image.Image:
         smoothing = Image.Resampling.BICUBIC if resample is None else resample
         is_simple = smoothing in SMOOTH and not (args or kwargs) and tuple(size) != self.size
-        if not (self._source.deferral.may_reduce and is_simple and min(size) > 0):
+        may_reduce = self._is_current() and self._source.deferral.may_reduce
+        if not (may_reduce and is_simple and min(size) > 0):
             self.decode()
             return self.resize(size, smoothing, *args, **kwargs)
         source, box, (width, height) = self._source, self._box, size
@@ -233,6 +237,10 @@ class _Lazy(Image.Image):
             result = image.resize((width, height), smoothing, edges)
         result.info = self.info.copy()
         return result
+
+    def _is_current(self) -> bool:
+        """One that was kept beyond its batch may be in a cache, and is decoded once and for all."""
+        return self._source.deferral is _this_thread.deferral
 
     def _part(self, box: Box) -> Image.Image:
         image: Any = Image.new("RGB", (0, 0))
