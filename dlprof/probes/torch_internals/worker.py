@@ -19,6 +19,7 @@ from dlprof.probes.guard import hide_hooks, safely
 from dlprof.probes.lines import Starting
 from dlprof.probes.maker import Maker, Receipt
 from dlprof.probes.ownership import this_process
+from dlprof.probes.search import fields
 from dlprof.probes.settings import Settings
 from dlprof.probes.stages import current
 from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
@@ -101,7 +102,9 @@ class _Worker:
         return fetcher
 
     def _follow(self, fetcher: Any) -> None:
-        if fetcher.dataset is getattr(get_worker_info(), "dataset", None):  # else it is nested
+        own = fields(fetcher.dataset)
+        dataset = own["dataset"] if "dlprof_reads_one_by_one" in own else fetcher.dataset  # a fix's
+        if dataset is getattr(get_worker_info(), "dataset", None):  # else it is nested
             self._maker = self._maker or Maker(self._settings, self.number, ExitStack())
             self._maker.starting, self._starting = self._starting, None
             FetchProbe(self._maker, fetcher, self._receipts)
