@@ -12,6 +12,7 @@ from dlprof.cli.main import run as run_in_process
 from dlprof.datasets.sample_data import photograph
 from dlprof.supervisor.processes import launch
 
+import s3
 import support
 import warm
 
@@ -69,6 +70,26 @@ def stored(tmp_path_factory):
         folder.mkdir(parents=True)
         (folder / "stats.jsonl").write_bytes(lzma.decompress(packed.read_bytes()))
     return root
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """A real S3 server. Each sub-folder of its `folder` is a bucket."""
+    if s3.rclone() is None:
+        pytest.skip(s3.MISSING)
+    with s3.serving(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_client_env(s3_server, monkeypatch):
+    """The server, with this test's environment pointing at it, and at nothing of the user's."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.variables.items():
+        monkeypatch.setenv(name, value)
+    yield s3_server
+    s3_server.clear_faults()
 
 
 @pytest.fixture
