@@ -17,6 +17,7 @@ from dlprof.cli.main import VERBS
 from dlprof.config.options import PATH_KEY
 from dlprof.config.recipe import GROUPS
 from dlprof.errors import ConfigError
+from dlprof.storage.locations import is_url
 
 FLAGS_WITH_VALUES = (
     "--cfg",
@@ -79,7 +80,7 @@ def _key_for(name: str, conf: Path) -> str | None:
 def _hint_for(word: str) -> str:
     if word.endswith(".py"):
         return f"Try: dlprof watch {shlex.quote(word)}"
-    if os.path.isdir(word):
+    if os.path.isdir(word) or is_url(word):
         return f"Try: dataset.root={shlex.quote(word)}"
     close = get_close_matches(word.lower(), VERBS, n=1)
     return f"Did you mean: dlprof {close[0]}" if close else "Try: dlprof --help"
@@ -100,7 +101,8 @@ def _parsable(override: str) -> str:
     try:
         OverridesParser.create().parse_override(override)
     except HydraException:
-        if is_path and "," not in value:
+        is_one_url = is_url(value) and value.count("://") == 1
+        if is_path and ("," not in value or is_one_url):
             return quoted(key, value)
         raise ConfigError(
             f"Hydra cannot parse {override!r}. If the value is text, quote it: "

@@ -22,6 +22,7 @@ from dlprof.records.progress import Display
 from dlprof.records.run import Run
 from dlprof.records.secrets import Secrets
 from dlprof.reports import progress, render, sweep
+from dlprof.storage.remote import RemotePath
 from dlprof.supervisor.cluster import Cluster
 from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.provenance.code import add_code
@@ -82,7 +83,13 @@ def execute(
         sys.path.append("")  # a user's own workload, under the console script
     workload = targets.create(config["workload"])
     data = prepare_data(config) if "dataset" in getattr(workload, "reads", ["dataset"]) else None
-    machine = environment(Path.cwd(), data, config["seed"])
+    machine = environment(Path.cwd(), data if isinstance(data, Path) else None, config["seed"])
+    if isinstance(data, RemotePath):
+        machine["dataset_filesystem"] = {
+            "type": data.scheme,
+            "mount": data.bucket,
+            "path": data.url,
+        }
     add_code(machine, config, Path.cwd())
     with interrupts.deferred():
         supervisor = Supervisor(directory, config, machine, display, provenance, cluster)

@@ -15,7 +15,8 @@ from dlprof.datasets.files import root_folder
 from dlprof.datasets.sample_data import cached, photograph
 from dlprof.errors import ConfigError, DataError
 from dlprof.loaders.endless import AspectGroups, EndlessSampler
-from dlprof.system.text import read_json
+from dlprof.storage.locations import Location, beside_or_below, read_json
+from dlprof.storage.remote import RemotePath
 
 Record = dict[str, Any]
 
@@ -70,10 +71,13 @@ class Coco:
     @staticmethod
     def check(options: Config) -> None:
         if options["root"] is not None:
-            _annotation_file(root_folder(options["root"]), options["annotations"])
+            try:
+                _annotation_file(root_folder(options["root"]), options["annotations"])
+            except DataError as error:
+                raise ConfigError(f"annotations: {error}.") from None
 
     @staticmethod
-    def prepare(options: Config) -> Path:
+    def prepare(options: Config) -> Location:
         return root_folder(options["root"]) if options["root"] else cached("coco-1", _generate)
 
     def __len__(self) -> int:
@@ -96,7 +100,9 @@ class Coco:
         return AspectGroups(sampler, batch_size, self._is_wide) if self._aspect_grouping else None
 
 
-def read_records(root: Path, file: Path, images: str | None) -> tuple[list[str], list[Record]]:
+def read_records(
+    root: Location, file: Location, images: str | None
+) -> tuple[list[str], list[Record]]:
     """The class names, and a record for each image. Classes are numbered from 1."""
     content = read_json(file)
     try:
@@ -117,7 +123,7 @@ def read_records(root: Path, file: Path, images: str | None) -> tuple[list[str],
         folder = _image_folder(root, file, images, names[0])
         records = [
             {
-                "file_name": f"{folder}/{name}" if not name.startswith("/") else name,
+                "file_name": _image_file(folder, name),
                 "height": int(image["height"]),
                 "width": int(image["width"]),
                 "annotations": by_image.get(str(image["id"]), []),
@@ -135,12 +141,19 @@ def read_records(root: Path, file: Path, images: str | None) -> tuple[list[str],
     return [category.get("name", "") for category in categories], records
 
 
-def _annotation_file(root: Path, given: str | None) -> Path:
+def _image_file(folder: Location, name: str) -> str:
+    if isinstance(folder, RemotePath):  # a store does not resolve ./ and ../ by itself
+        return str(folder / name)
+    return name if name.startswith("/") else f"{folder}/{name}"
+
+
+def _annotation_file(root: Location, given: str | None) -> Location:
     if given:
-        found = [path for path in (Path(given).expanduser(), root / given) if path.is_file()][:1]
+        found = [path for path in beside_or_below(root, given) if path.is_file()][:1]
     else:
         matches = (
-            sorted(p for p in root.glob(each) if p.name[0] != ".") for each in ANNOTATION_PATTERNS
+            sorted((p for p in root.glob(each) if p.name[0] != "."), key=str)
+            for each in ANNOTATION_PATTERNS
         )
         found = next(filter(None, matches), [])
     if len(found) != 1:
@@ -151,11 +164,11 @@ def _annotation_file(root: Path, given: str | None) -> Path:
     return found[0]
 
 
-def _image_folder(root: Path, annotations: Path, given: str | None, first: str) -> Path:
+def _image_folder(root: Location, annotations: Location, given: str | None, first: str) -> Location:
     """COCO keeps the images of instances_val2017.json in val2017."""
     split = annotations.stem.rpartition("_")[2]
     usual = [root, root / "images", root / split, root / "images" / split, annotations.parent]
-    for folder in [Path(given).expanduser(), root / given] if given else usual:
+    for folder in beside_or_below(root, given) if given else usual:
         if (folder / first).is_file():
             return folder
     raise ConfigError(

@@ -2,10 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from dlprof.errors import ConfigError
+from dlprof.errors import ConfigError, DataError
+from dlprof.storage.locations import Location, located
+from dlprof.storage.remote import RemotePath
 
 # Formats that people have, and that the folder datasets may be unable to read.
 UNREAD = {
@@ -31,8 +33,14 @@ UNREAD = {
 }
 
 
-def root_folder(root: str) -> Path:
-    folder = Path(root).expanduser()
+def root_folder(root: str) -> Location:
+    try:
+        folder = located(root)
+        if isinstance(folder, RemotePath):
+            return _remote_folder(folder)
+    except (ConfigError, DataError) as error:
+        end = "." if isinstance(error, DataError) else ""
+        raise ConfigError(f"root: {error}{end}") from None
     try:
         os.scandir(folder).close()
     except FileNotFoundError:
@@ -47,12 +55,30 @@ def root_folder(root: str) -> Path:
     return folder
 
 
+def _remote_folder(folder: RemotePath) -> RemotePath:
+    if next(folder.urls_below(), None):
+        return folder
+    if folder.is_file():
+        raise DataError(f"{folder} is a file; give the folder that holds the data")
+    raise DataError(f"there is nothing under {folder}; check the name, whose letter case matters")
+
+
 def find_files(
-    folder: Path, suffixes: tuple[str, ...], others: Counter[str] | None = None
+    folder: Location, suffixes: tuple[str, ...], others: Counter[str] | None = None
 ) -> Iterator[str]:
     """Every file below `folder` with one of the suffixes, in a fixed order, through symlinks.
     `others` gets a count of the other suffixes."""
-    for file in _walk(str(folder), above=frozenset()):
+    if isinstance(folder, RemotePath):  # in the order of a local walk, so that indices agree
+        files: Iterable[str] = sorted(_objects(folder), key=lambda url: url.split("/"))
+    else:
+        files = _walk(str(folder), above=frozenset())
+    return _with_suffix(files, suffixes, others)
+
+
+def _with_suffix(
+    files: Iterable[str], suffixes: tuple[str, ...], others: Counter[str] | None
+) -> Iterator[str]:
+    for file in files:
         if file.lower().endswith(suffixes):
             yield file
         elif others is not None:
@@ -74,10 +100,27 @@ def left_out(others: Counter[str], medium: str) -> list[str]:
 
 def require_files(root: str, suffixes: tuple[str, ...], noun: str, layout: str) -> None:
     others: Counter[str] = Counter()
-    if next(find_files(root_folder(root), suffixes, others), None) is None:
+    folder = root_folder(root)
+    # Unsorted, so that the first page of a long listing is enough.
+    files = _objects(folder) if isinstance(folder, RemotePath) else _walk(str(folder), frozenset())
+    if next(_with_suffix(files, suffixes, others), None) is None:
         found = ", ".join(suffix for suffix, _ in others.most_common(3) if suffix)
         sought = f"looked for {', '.join(suffixes)}" + (f"; found {found}" if found else "")
         raise ConfigError(f"root: no {noun} under {root} ({sought}); expected {layout}.")
+
+
+def _objects(folder: RemotePath) -> Iterator[str]:
+    prefix = len(f"{folder}/")
+    try:
+        for url in folder.urls_below():
+            if not any(map(_is_clutter, url[prefix:].split("/"))):
+                yield url
+    except DataError as error:
+        raise ConfigError(f"root: {error}.") from None
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 
 def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
@@ -89,7 +132,7 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
     except OSError as error:
         raise _unreadable(folder, error) from None
     for entry in entries:
-        if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir", "lost+found"):
+        if _is_clutter(entry.name):
             continue
         if entry.is_dir():
             yield from _walk(entry.path, above | {real})
@@ -102,10 +145,10 @@ def _unreadable(folder: str, error: OSError) -> ConfigError:
 
 
 def labelled_files(
-    root: Path, suffixes: tuple[str, ...], others: Counter[str] | None = None
+    root: Location, suffixes: tuple[str, ...], others: Counter[str] | None = None
 ) -> tuple[list[str], list[tuple[str, int]]]:
     """The classes, which are the top folders, and each file with the number of its class."""
-    files, prefix = list(find_files(root, suffixes, others)), len(os.path.join(root, ""))
+    files, prefix = list(find_files(root, suffixes, others)), len(os.path.join(str(root), ""))
     folders = [file[prefix:].partition(os.sep)[0] * (os.sep in file[prefix:]) for file in files]
     numbers = {name: number for number, name in enumerate(sorted(set(folders)))}
     return list(numbers), [(file, numbers[name]) for file, name in zip(files, folders, strict=True)]

@@ -11,6 +11,7 @@ from dlprof.config.options import Config, PathText, Positive, Resolution, Target
 from dlprof.datasets.files import labelled_files, left_out, require_files, root_folder
 from dlprof.datasets.images import SUFFIXES, decode, read_image
 from dlprof.datasets.sample_data import cached, photograph
+from dlprof.storage.locations import Location
 
 SAMPLE_IMAGES = 512
 SAMPLE_SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))
@@ -56,7 +57,7 @@ class ImageFolder:
             )
 
     @staticmethod
-    def prepare(options: Config) -> Path:
+    def prepare(options: Config) -> Location:
         return root_folder(options["root"]) if options["root"] else cached("images-1", _generate)
 
     def __len__(self) -> int:

@@ -6,8 +6,10 @@ from typing import Any
 
 from PIL import Image, UnidentifiedImageError
 
-from dlprof.errors import DataError
+from dlprof.errors import ConfigError, DataError
 from dlprof.probes.stages import stage
+from dlprof.storage.locations import is_url
+from dlprof.storage.remote import RemotePath
 
 SUFFIXES: tuple[str, ...] = (
     ".jpg",
@@ -45,10 +47,16 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 def read_image(file: str, decoder: Any = decode) -> Any:
     try:
-        with stage("read"), open(file, "rb", buffering=0) as stream:
-            data = stream.read()
+        with stage("read"):
+            if is_url(file):
+                data = RemotePath(file).read_bytes()
+            else:
+                with open(file, "rb", buffering=0) as stream:
+                    data = stream.read()
         with stage("decode"):
             return decoder(data)
+    except ConfigError:
+        raise
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         is_unknown = isinstance(error, UnidentifiedImageError)
         why = "it is not an image" if is_unknown else getattr(error, "strerror", None) or error

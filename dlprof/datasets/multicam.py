@@ -1,5 +1,6 @@
 """`dataset=multicam`: snippets of synchronised video from several cameras, in the TACO layout."""
 
+import io
 import itertools
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -24,7 +25,8 @@ from dlprof.datasets.randomness import Seeded
 from dlprof.datasets.sample_data import cached
 from dlprof.errors import ConfigError, DataError
 from dlprof.probes.stages import stage
-from dlprof.system.text import read_table
+from dlprof.storage.locations import Location, is_url, read_table
+from dlprof.storage.remote import RemotePath, listed_once
 from dlprof.video.source import Decoder, ResizeMode, VideoSource, require_decoder
 
 # An index may be out by a frame or two; a video that lacks more has been cut off.
@@ -72,7 +74,8 @@ class Multicam(Seeded):
         self.dlprof_videos = VideoSource(decoder, decoder_threads, resize, self._size, reader_cache)
         omitted = taco.Omissions()
         listed = taco.read_sequences(self.root, taco.find_index(self.root, index), masks, omitted)
-        self.sequences = list(self._usable(listed, omitted))
+        with listed_once(self.root):
+            self.sequences = list(self._usable(listed, omitted))
         self.dlprof_notes = omitted.sentences()
         if not self.sequences:
             raise ConfigError(
@@ -95,7 +98,7 @@ class Multicam(Seeded):
                 raise ConfigError(f"index: {error}.") from None
 
     @staticmethod
-    def prepare(options: Config) -> Path:
+    def prepare(options: Config) -> Location:
         if options["root"]:
             return root_folder(options["root"])
         from dlprof.datasets.sample_videos import generate_multicam
@@ -144,10 +147,13 @@ class Multicam(Seeded):
             f"{self.dlprof_videos.decoder})"
         )
 
-    def dlprof_file(self, index: int) -> Path:
-        return self._snippet(index)[0].videos
+    def dlprof_file(self, index: int) -> Path | str:
+        videos = self._snippet(index)[0].videos
+        return videos.url if isinstance(videos, RemotePath) else videos
 
     def dlprof_files(self) -> Iterator[str]:
+        if isinstance(self.root, RemotePath):
+            return
         for sequence in self.sequences:
             yield str(sequence.calibration)
             yield from map(sequence.video, sequence.cameras)
@@ -195,7 +201,10 @@ class Multicam(Seeded):
 def _read_masks(path: str, frames: list[int], size: tuple[int, ...]) -> Any:
     """Touches only the masks that the frames use, and scales them by nearest neighbour."""
     try:
-        masks = np.load(path, mmap_mode="r")
+        if is_url(path):
+            masks = np.load(io.BytesIO(RemotePath(path).read_bytes()))
+        else:
+            masks = np.load(path, mmap_mode="r")
         count, *source = masks.shape[:3]
         rows, columns = (
             ((np.arange(new) + 0.5) * old / new).astype(int)

@@ -17,7 +17,8 @@ from dlprof.datasets.sample_data import cached, photograph
 from dlprof.errors import ConfigError, DataError
 from dlprof.loaders.views import describe_views
 from dlprof.probes.stages import stage
-from dlprof.system.text import read_json
+from dlprof.storage.locations import Location, is_url, read_json
+from dlprof.storage.remote import listed_once
 
 CAMERAS = "cameras.json"
 LAYOUT = f"a folder per scene, with {CAMERAS}, images/ and depth/"
@@ -46,8 +47,9 @@ class Multiview(Seeded):
         self.root = self.prepare({"root": root})
         self.dlprof_resolutions = resolution if isinstance(resolution, list) else [resolution]
         self.dlprof_views = views
-        scenes = [Path(file).parent for file in find_files(self.root, (CAMERAS,))]
-        self.sequences = [_Scene(scene, self.root) for scene in scenes]
+        with listed_once(self.root):
+            scenes = [type(self.root)(file).parent for file in find_files(self.root, (CAMERAS,))]
+            self.sequences = [_Scene(scene, self.root) for scene in scenes]
         anchors = [(scene, n) for scene in self.sequences for n in range(len(scene.images))]
         self._anchors = anchors * (SAMPLE_PASSES if root is None else 1)
 
@@ -61,7 +63,7 @@ class Multiview(Seeded):
             require_files(options["root"], (CAMERAS,), "scenes", LAYOUT)
 
     @staticmethod
-    def prepare(options: Config) -> Path:
+    def prepare(options: Config) -> Location:
         return root_folder(options["root"]) if options["root"] else cached("multiview-1", _generate)
 
     def __len__(self) -> int:
@@ -87,12 +89,14 @@ class Multiview(Seeded):
         return scene.images[anchor]
 
     def dlprof_files(self) -> list[str]:
-        return [file for scene in self.sequences for file in (*scene.images, *scene.depths)]
+        files = (file for scene in self.sequences for file in (*scene.images, *scene.depths))
+        return [file for file in files if not is_url(file)]
 
 
 class _Scene:
-    def __init__(self, folder: Path, root: Path) -> None:
-        self.name = folder.relative_to(root.parent if folder == root else root).as_posix()
+    def __init__(self, folder: Location, root: Location) -> None:
+        above = root.parent if folder == root else root
+        self.name = Path(str(folder)).relative_to(str(above)).as_posix()
         if not ((folder / "images").is_dir() and (folder / "depth").is_dir()):
             raise DataError(f"{folder} lacks images/ or depth/. Expected {LAYOUT}")
         self.images = list(find_files(folder / "images", SUFFIXES))

@@ -8,21 +8,22 @@ from typing import Any
 from hydra.utils import get_object
 
 from dlprof.config.options import PATH_KEY, Config
+from dlprof.storage.locations import Location, located
 
 
-def prepare_data(config: Config) -> Path | None:
+def prepare_data(config: Config) -> Location | None:
     """The place of the main dataset, if the config shows it."""
     places = [_prepare(each) for each in (config["dataset"], *config["test_datasets"].values())]
     return next(_existing_paths(config["loader"]), places[0])
 
 
-def _prepare(node: Any) -> Path | None:
+def _prepare(node: Any) -> Location | None:
     if not isinstance(node, dict | list):
         return None
     if isinstance(node, dict) and str(node.get("_target_")).startswith("dlprof."):
         target = get_object(node["_target_"])
         if hasattr(target, "prepare"):
-            return Path(target.prepare(node))
+            return located(target.prepare(node))
     inner = [_prepare(child) for child in (node.values() if isinstance(node, dict) else node)]
     return next(filter(None, inner), None) or next(_existing_paths(node), None)
 

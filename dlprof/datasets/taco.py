@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from numpy.typing import NDArray
 
 from dlprof import units
 from dlprof.errors import ConfigError, DataError
-from dlprof.system.text import read_json, read_table
+from dlprof.storage.locations import Location, beside_or_below, is_url, read_json, read_table
+from dlprof.storage.remote import RemotePath
 
 INDEX = "taco_info.csv"
 COLUMNS = (
@@ -33,9 +33,9 @@ class Sequence:
     name: str
     cameras: tuple[str, ...]
     frames: int
-    videos: Path
-    calibration: Path
-    masks: Path | None
+    videos: Location
+    calibration: Location
+    masks: Location | None
 
     def video(self, camera: str) -> str:
         return str(self.videos / f"{camera}.mp4")
@@ -67,10 +67,9 @@ class Omissions:
         ]
 
 
-def find_index(root: Path, index: str | None) -> Path:
+def find_index(root: Location, index: str | None) -> Location:
     if index:
-        places = [Path(index).expanduser(), root / index]
-        found = [place for place in places if place.is_file()][:1]
+        found = [place for place in beside_or_below(root, index) if place.is_file()][:1]
     else:
         tables = [p for p in root.iterdir() if p.suffix.lower() == ".csv" and p.name[0] not in ".~"]
         found = [root / INDEX] if root / INDEX in tables else tables
@@ -81,7 +80,7 @@ def find_index(root: Path, index: str | None) -> Path:
 
 
 def read_sequences(
-    root: Path, index: Path, with_masks: bool, omitted: Omissions
+    root: Location, index: Location, with_masks: bool, omitted: Omissions
 ) -> Iterator[Sequence]:
     """Each row that has video, with the cameras whose files are all there."""
     for line, row in read_table(index, COLUMNS):
@@ -110,19 +109,23 @@ def _complete_cameras(sequence: Sequence, with_masks: bool, omitted: Omissions) 
     by_number = {camera.lstrip("0"): camera for camera in calibrated}
     for listed in sequence.cameras:
         camera = listed if listed in calibrated else by_number.get(listed.lstrip("0"), listed)
-        if not os.path.isfile(sequence.video(camera)):
+        if not _is_file(sequence.video(camera)):
             omitted.add("camera", "without a video file", sequence.video(camera))
         elif camera not in calibrated:
             omitted.add(
                 "camera", "without a calibration entry", f"{camera} in {sequence.calibration}"
             )
-        elif with_masks and not os.path.isfile(sequence.mask(camera)):
+        elif with_masks and not _is_file(sequence.mask(camera)):
             omitted.add("camera", "without a mask file", sequence.mask(camera))
         else:
             yield camera
 
 
-def read_cameras(path: Path, names: list[str]) -> list[Camera]:
+def _is_file(file: str) -> bool:
+    return RemotePath(file).is_file() if is_url(file) else os.path.isfile(file)
+
+
+def read_cameras(path: Location, names: list[str]) -> list[Camera]:
     calibration = _calibration(path)
     return [parse_camera(calibration.get(name), f"camera {name} in {path}") for name in names]
 
@@ -141,14 +144,14 @@ def parse_camera(entry: Any, where: str) -> Camera:
     return Camera(intrinsics.astype(np.float32), extrinsics)
 
 
-def _calibration(path: Path) -> dict[str, Any]:
+def _calibration(path: Location) -> dict[str, Any]:
     calibration = read_json(path)
     if not isinstance(calibration, dict):
         raise DataError(f"{path} must be a JSON object with an entry for each camera")
     return calibration
 
 
-def _path(root: Path, cell: str) -> Path | None:
+def _path(root: Location, cell: str) -> Location | None:
     return None if cell.lower() in BLANKS else root / cell.replace("\\", "/")
 
 

@@ -1,7 +1,6 @@
 """`dataset=video_folder`: a clip from each video in a folder."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +10,7 @@ from dlprof.datasets.files import labelled_files, left_out, require_files, root_
 from dlprof.datasets.randomness import Seeded
 from dlprof.datasets.sample_data import cached
 from dlprof.errors import DataError
+from dlprof.storage.locations import Location
 from dlprof.video import SUFFIXES
 from dlprof.video.source import Decoder, ResizeMode, VideoSource, require_decoder
 
@@ -55,7 +55,7 @@ class VideoFolder(Seeded):
             require_files(options["root"], SUFFIXES, "videos", "a folder of video files")
 
     @staticmethod
-    def prepare(options: Config) -> Path:
+    def prepare(options: Config) -> Location:
         if options["root"]:
             return root_folder(options["root"])
         from dlprof.datasets.sample_videos import generate_video_folder

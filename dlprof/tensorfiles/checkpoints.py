@@ -3,11 +3,10 @@
 import re
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 from dlprof.errors import DataError
-from dlprof.system.text import read_json
+from dlprof.storage.locations import Location, read_json
 from dlprof.tensorfiles.header import read_header
 
 Format = Literal["pt", "safetensors"]
@@ -30,16 +29,16 @@ TRAINING_STATE = re.compile(
 ZIP, PICKLE = b"PK", b"\x80"  # how torch.save begins a file since torch 1.6, and before
 
 
-def checkpoint_files(path: Path) -> dict[Format, list[Path]]:
+def checkpoint_files(path: Location) -> dict[Format, list[Location]]:
     """The shards by format, from a file, a shard index, or a folder that holds either."""
     if path.is_dir():
         files = [shard for index in _visible(path, INDEX) for shard in _shards(index)]
-        files = files or sorted({*_visible(path, *FORMATS)} - {*training_state(path)})
+        files = files or sorted({*_visible(path, *FORMATS)} - {*training_state(path)}, key=str)
     elif not path.exists():
         raise DataError(f"{path} does not exist")
     else:
         files = _shards(path) if path.suffix.lower() == ".json" else [path]
-    by_format: dict[Format, list[Path]] = {}
+    by_format: dict[Format, list[Location]] = {}
     for file in files:
         by_format.setdefault(_format_of(file), []).append(file)
     if not by_format:
@@ -49,37 +48,39 @@ def checkpoint_files(path: Path) -> dict[Format, list[Path]]:
     return by_format
 
 
-def is_loose(path: Path) -> bool:
+def is_loose(path: Location) -> bool:
     """Whether it is a folder with no index, where nothing says which files belong together."""
     return path.is_dir() and not _visible(path, INDEX)
 
 
-def training_state(folder: Path) -> list[Path]:
+def training_state(folder: Location) -> list[Location]:
     """The files that lie beside a model's weights, and are no part of them."""
     files = _visible(folder, *FORMATS)
     state = [file for file in files if TRAINING_STATE.match(file.name)]
     return state if len(state) < len(files) else []
 
 
-def size_of(files: Mapping[Any, list[Path]]) -> int:
+def size_of(files: Mapping[Any, list[Location]]) -> int:
     """Of the checkpoint in its largest format."""
     return max(sum(file.stat().st_size for file in shards) for shards in files.values())
 
 
-def is_legacy(file: Path) -> bool:
+def is_legacy(file: Location) -> bool:
     return file.is_file() and _head(file).startswith(PICKLE)
 
 
-def require_sound(file: Path, kind: Format) -> None:
+def require_sound(file: Location, kind: Format) -> None:
     if kind == "safetensors":
         read_header(file)
     elif not (head := _head(file)).startswith((ZIP, PICKLE)):
         raise DataError(f"{file} is not a file that torch.save wrote")
-    elif head.startswith(ZIP) and not zipfile.is_zipfile(file):
-        raise DataError(f"{file} is truncated: its archive has no directory at the end")
+    elif head.startswith(ZIP):
+        with file.open("rb") as stream:
+            if not zipfile.is_zipfile(stream):
+                raise DataError(f"{file} is truncated: its archive has no directory at the end")
 
 
-def _head(file: Path) -> bytes:
+def _head(file: Location) -> bytes:
     try:
         with file.open("rb") as stream:
             return stream.read(8)
@@ -87,12 +88,14 @@ def _head(file: Path) -> bytes:
         raise DataError(f"{file} cannot be read: {error.strerror}") from None
 
 
-def _visible(folder: Path, *endings: str) -> list[Path]:
+def _visible(folder: Location, *endings: str) -> list[Location]:
     named = (each for each in folder.iterdir() if each.name.lower().endswith(endings))
-    return sorted(each for each in named if not (each.name.startswith(".") or each.is_dir()))
+    return sorted(
+        (each for each in named if not (each.name.startswith(".") or each.is_dir())), key=str
+    )
 
 
-def _format_of(file: Path) -> Format:
+def _format_of(file: Location) -> Format:
     """torch.save takes any name, so a file of another name is known by how it begins."""
     for ending, kind in FORMATS.items():
         if file.name.lower().endswith(ending):
@@ -104,7 +107,7 @@ def _format_of(file: Path) -> Format:
     return "pt"
 
 
-def _shards(index: Path) -> list[Path]:
+def _shards(index: Location) -> list[Location]:
     try:
         shards = [
             index.parent / name for name in sorted(set(read_json(index)["weight_map"].values()))

@@ -1,5 +1,6 @@
 """What a reader returned: making it resident, and checking it against the file."""
 
+import io
 import math
 import pickle
 import re
@@ -7,13 +8,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
 from dlprof.errors import DataError, first_line
 from dlprof.probes.structure import members
+from dlprof.storage.locations import Location
 from dlprof.tensorfiles.header import read_header
 
 PAGE = 4096
@@ -61,14 +63,17 @@ def digests(loaded: Any) -> Digests:
     return {name: _digest(tensor) for name, tensor in named_tensors(loaded)}
 
 
-def file_digests(path: Path, kind: str) -> Digests:
+def file_digests(path: Location, kind: str) -> Digests:
     """What a reader of this format must return. Only torch can say that for its own format."""
     if kind == "pt":
         return digests(_load_safely(path))
     if kind == "bytes":
         size = path.stat().st_size
-        return {"": ("uint8", (size,), _checksum(path, 0, size))}
-    return {e.name: (e.dtype, e.shape, _checksum(path, e.start, e.end)) for e in read_header(path)}
+        with path.open("rb") as file:
+            return {"": ("uint8", (size,), _checksum(file, 0, size))}
+    entries = read_header(path)
+    with path.open("rb") as file:
+        return {e.name: (e.dtype, e.shape, _checksum(file, e.start, e.end)) for e in entries}
 
 
 def size_of(found: Digests) -> int:
@@ -79,9 +84,10 @@ def size_of(found: Digests) -> int:
     )
 
 
-def _load_safely(path: Path) -> Any:
+def _load_safely(path: Location) -> Any:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        file = path if isinstance(path, Path) else io.BytesIO(path.read_bytes())
+        return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         found = re.search(r"Unsupported global: (GLOBAL )?(\S+)", str(error))
         why = f"it holds a {found[2]}" if found else first_line(error)[:200]
@@ -119,10 +125,9 @@ def _digest(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], int]:
     return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), zlib.crc32(data.data)
 
 
-def _checksum(path: Path, start: int, end: int) -> int:
+def _checksum(file: BinaryIO, start: int, end: int) -> int:
     checksum = 0
-    with path.open("rb", buffering=0) as file:
-        file.seek(start)
-        while start < end and (chunk := file.read(min(CHUNK_BYTES, end - start))):
-            checksum, start = zlib.crc32(chunk, checksum), start + len(chunk)
+    file.seek(start)
+    while start < end and (chunk := file.read(min(CHUNK_BYTES, end - start))):
+        checksum, start = zlib.crc32(chunk, checksum), start + len(chunk)
     return checksum

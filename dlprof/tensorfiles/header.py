@@ -3,10 +3,10 @@
 import json
 import math
 import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlprof.errors import DataError
+from dlprof.storage.locations import Location
 
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -47,11 +47,12 @@ class Entry(NamedTuple):
     item_bytes: int
 
 
-def read_header(path: Path) -> list[Entry]:
+def read_header(path: Location) -> list[Entry]:
     """The tensors in file order. They fill the rest of the file exactly, or this raises."""
     try:
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
             head = file.read(LENGTH_BYTES)
             length = int.from_bytes(head, "little")
             if head == b"version ":

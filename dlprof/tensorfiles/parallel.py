@@ -1,5 +1,6 @@
 """`dlprof.load_tensors`: reads safetensors with threads, straight into the tensors' memory."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import torch
 
 from dlprof.errors import DataError
+from dlprof.storage.locations import Location, located
+from dlprof.storage.remote import RemotePath
 from dlprof.tensorfiles.checkpoints import checkpoint_files
 from dlprof.tensorfiles.header import Entry, read_header
 from dlprof.tensorfiles.reading import Piece, allocate, in_threads
@@ -20,16 +23,18 @@ def load_tensors(
     path: str | Path, device: str | int | torch.device = "cpu", pin_memory: bool = True
 ) -> dict[str, torch.Tensor]:
     """Load a safetensors file, or all the shards that an index or a folder names.
+    `path` may be a URL, such as `s3://bucket/model.safetensors`.
 
     They are ordinary, writable tensors that no longer depend on the file. On the CPU, a file's
     tensors share one buffer, which is freed when the last of them is. For a CUDA device the bytes
     pass through small staging buffers, which are pinned unless `pin_memory` is false.
     """
-    path, device = Path(path).expanduser(), torch.device(device)
-    is_sharded = path.is_dir() or path.suffix.lower() == ".json"
-    files = checkpoint_files(path).get("safetensors", []) if is_sharded else [path]
+    place, device = located(os.fspath(path)), torch.device(device)
+    files = checkpoint_files(place).get("safetensors", []) if _is_sharded(place) else [place]
     if not files:
-        raise DataError(f"{path} holds no safetensors file")
+        raise DataError(f"{place} holds no safetensors file")
+    # A header and its tensors must come from the same version of an object.
+    files = [file.pinned() if isinstance(file, RemotePath) else file for file in files]
     headers = {file: read_header(file) for file in files}  # all of them, before any allocation
     _require_loadable(headers)
     tensors: dict[str, torch.Tensor] = {}
@@ -38,8 +43,14 @@ def load_tensors(
     return tensors
 
 
-def _require_loadable(headers: dict[Path, list[Entry]]) -> None:
-    homes: dict[str, Path] = {}
+def _is_sharded(place: Location) -> bool:
+    if isinstance(place, RemotePath) and place.suffix == ".safetensors":  # spares a request
+        return False
+    return place.suffix.lower() == ".json" or place.is_dir()
+
+
+def _require_loadable(headers: dict[Location, list[Entry]]) -> None:
+    homes: dict[str, Location] = {}
     for file, entries in headers.items():
         for entry in entries:
             if not hasattr(torch, entry.dtype):
@@ -53,7 +64,7 @@ def _require_loadable(headers: dict[Path, list[Entry]]) -> None:
 
 
 def _load(
-    path: Path, entries: list[Entry], device: torch.device, pin: bool
+    path: Location, entries: list[Entry], device: torch.device, pin: bool
 ) -> dict[str, torch.Tensor]:
     if device.type != "cpu":
         return load_staged(path, entries, device, pin)
@@ -63,7 +74,7 @@ def _load(
 
 
 def load_staged(
-    path: Path, entries: list[Entry], device: torch.device, pin: bool
+    path: Location, entries: list[Entry], device: torch.device, pin: bool
 ) -> dict[str, torch.Tensor]:
     """Each tensor is allocated on its own, so it is aligned, and is saved and freed alone."""
     tensors = {
@@ -99,7 +110,7 @@ def _view(memory: memoryview, offset: int, entry: Entry) -> torch.Tensor:
 
 
 @contextmanager
-def filling(path: Path, pieces: list[Piece]) -> Iterator[memoryview]:
+def filling(path: Location, pieces: list[Piece]) -> Iterator[memoryview]:
     """Memory that holds the pieces once the block has ended."""
     memory = allocate(pieces[-1].target + pieces[-1].size)
     with in_threads(path, pieces, lambda file, piece: file.read(piece, memory)):

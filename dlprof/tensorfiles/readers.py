@@ -1,11 +1,12 @@
 """The packaged checkpoint readers. Each takes a path and a device, and returns tensors."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from dlprof.capture.devices import Device
+from dlprof.storage.locations import located
+from dlprof.storage.remote import RemotePath
 from dlprof.tensorfiles.parallel import filling, load_tensors
 from dlprof.tensorfiles.reading import Piece
 from dlprof.tensorfiles.staging import copy_staged
@@ -42,12 +43,14 @@ def parallel(path: str, device: str, pin_memory: bool = False) -> dict[str, torc
 
 def raw(path: str, device: str, pin_memory: bool = False) -> torch.Tensor:
     """The file's bytes in fresh memory, with nothing parsed: what the storage can deliver."""
-    size = Path(path).stat().st_size
+    file = located(path)
+    file = file.pinned() if isinstance(file, RemotePath) else file
+    size = file.stat().st_size
     if torch.device(device).type != "cpu":
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        copy_staged(Path(path), [(0, buffer)], pin_memory)
+        copy_staged(file, [(0, buffer)], pin_memory)
         return buffer
-    with filling(Path(path), [Piece(0, 0, size)]) as memory:
+    with filling(file, [Piece(0, 0, size)]) as memory:
         return torch.frombuffer(memory, dtype=torch.uint8, count=size)
 
 

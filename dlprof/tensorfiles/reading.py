@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlprof.errors import DataError
+from dlprof.storage.locations import Location
+from dlprof.storage.remote import RemotePath
 from dlprof.system import pagecache
 from dlprof.system.machine import allowed_cpus
 
@@ -20,6 +22,8 @@ CHUNK_BYTES = 8 << 20
 # Copying from the page cache is bound by cores, and reading a disk by the requests in flight.
 MAX_THREADS = 16
 DISK_THREADS = 8
+# Object stores limit each connection, so their bandwidth comes from many.
+REMOTE_THREADS = 16
 
 
 class Piece(NamedTuple):
@@ -102,12 +106,28 @@ class File:
             return self._plain.readinto(buffer[target:end]) or 0
 
 
+class RemoteFile:
+    """Every piece comes from the same version of the object."""
+
+    threads = REMOTE_THREADS
+
+    def __init__(self, path: RemotePath) -> None:
+        self._path = path.pinned()
+
+    def read(self, piece: Piece, buffer: memoryview) -> None:
+        self._path.read_into(buffer[piece.target : piece.target + piece.size], piece.source)
+
+    def close(self) -> None:
+        """Its connections belong to the store."""
+
+
 @contextmanager
 def in_threads(
-    path: Path, pieces: list[Piece], work: Callable[[File, Piece], None]
+    path: Location, pieces: list[Piece], work: Callable[[File | RemoteFile, Piece], None]
 ) -> Iterator[None]:
     """Do `work` on each chunk while the block runs, and wait for all of them at its end."""
-    file, parts = File(path), chunks(pieces)
+    file = RemoteFile(path) if isinstance(path, RemotePath) else File(path)
+    parts = chunks(pieces)
     pool = ThreadPoolExecutor(file.threads, "dlprof read")
     try:
         pending = [pool.submit(work, file, part) for part in parts[1:]]

@@ -2,15 +2,15 @@
 
 import threading
 from bisect import bisect_right
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from dlprof.tensorfiles.reading import CHUNK_BYTES, File, Piece, allocate, in_threads
+from dlprof.storage.locations import Location
+from dlprof.tensorfiles.reading import CHUNK_BYTES, File, Piece, RemoteFile, allocate, in_threads
 
 
-def copy_staged(path: Path, targets: list[tuple[int, torch.Tensor]], pin: bool) -> None:
+def copy_staged(path: Location, targets: list[tuple[int, torch.Tensor]], pin: bool) -> None:
     """Each target is an offset in the file and a tensor of bytes, and they follow each other.
 
     A thread reads into one of its two buffers while the other is being copied.
@@ -28,7 +28,7 @@ def copy_staged(path: Path, targets: list[tuple[int, torch.Tensor]], pin: bool) 
             return pinned, torch.cuda.Event()
         return torch.frombuffer(allocate(CHUNK_BYTES), dtype=torch.uint8), None
 
-    def copy(file: File, piece: Piece) -> None:
+    def copy(file: File | RemoteFile, piece: Piece) -> None:
         if not hasattr(own, "turns"):
             if stream and threading.get_ident() != caller:
                 # A new thread is on GPU 0, and would make a context there. It never goes back.

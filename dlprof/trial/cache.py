@@ -6,8 +6,10 @@ from typing import Any
 
 from dlprof.capture.meter import Meter
 from dlprof.capture.session import Session
-from dlprof.probes.sources import files_of
+from dlprof.probes.search import fields
+from dlprof.probes.sources import files_of, layers
 from dlprof.records import schema
+from dlprof.storage.remote import RemotePath
 from dlprof.system import pagecache
 
 FILES_CHECKED = 200
@@ -16,6 +18,11 @@ FILES_CHECKED = 200
 def prepare_cache(session: Session, meter: Meter, dataset: Any, epoch: int) -> None:
     wanted = session.measure.cache
     if wanted == "as_is" or (wanted == "warm" and epoch > 0):
+        return
+    if any(isinstance(fields(layer).get("root"), RemotePath) for layer in layers(dataset)):
+        if epoch == 0:
+            message = f"measure.cache={wanted} did nothing: remote data is not in the page cache."
+            session.record({"kind": "note", "code": "cache", "message": message})
         return
     session.announce(f"making the page cache {wanted}")
     files = sorted(files_of(dataset))

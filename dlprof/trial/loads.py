@@ -21,8 +21,9 @@ from dlprof.config.options import Config
 from dlprof.errors import DataError
 from dlprof.probes import tracebacks
 from dlprof.records import ratio, schema
+from dlprof.storage.locations import Location, located
 from dlprof.system import pagecache
-from dlprof.tensorfiles import CEILING, contents, generate
+from dlprof.tensorfiles import CEILING, NO_CACHE, contents, generate
 from dlprof.tensorfiles.checkpoints import size_of
 from dlprof.tensorfiles.reading import allocate
 from dlprof.trial.build import Trial
@@ -62,9 +63,9 @@ def run(
     pin_memory = pin_memory and device.type == "cuda"
     built = [_reader(each, str(device), pin_memory) for each in readers]
     for each in checkpoints:
-        files = {kind: list(map(Path, paths)) for kind, paths in each["files"].items()}
+        files = {kind: list(map(located, paths)) for kind, paths in each["files"].items()}
         if "tensors" in each:
-            _generate(trial, each, files)
+            _generate(trial, each)
         setting = schema.LoadSetting(
             fs_name=labels["fs_name"],
             device=str(device),
@@ -75,8 +76,10 @@ def run(
         if each.get("is_loose"):
             contest.leave_out_what_is_no_weights()
         contest.run(built, caches, repeats)
-        for path in (path for paths in files.values() for path in paths if "tensors" in each):
-            path.unlink()
+        for path in (
+            path for paths in each["files"].values() for path in paths if "tensors" in each
+        ):
+            os.unlink(path)
 
 
 def _reader(config: Config, device: str, pin_memory: bool) -> Reader:
@@ -86,10 +89,11 @@ def _reader(config: Config, device: str, pin_memory: bool) -> Reader:
     return Reader(config["name"], config["format"], lambda path: function(path, device))
 
 
-def _generate(trial: Trial, checkpoint: Config, files: dict[Any, list[Path]]) -> None:
+def _generate(trial: Trial, checkpoint: Config) -> None:
     trial.session.announce(f"generating {units.size(checkpoint['size'])}")
     tensors = generate.model(checkpoint["size"], checkpoint["tensors"], trial.config["seed"])
-    for kind, (path,) in files.items():
+    for kind, (file,) in checkpoint["files"].items():
+        path = Path(file)
         generate.save(tensors, path, kind)
         if checkpoint["keep_in"]:
             _keep(path, Path(checkpoint["keep_in"]) / path.name)
@@ -107,9 +111,9 @@ def _keep(path: Path, kept: Path) -> None:
 @dataclass
 class _Contest:
     trial: Trial
-    files: dict[str, list[Path]]
+    files: dict[str, list[Location]]
     setting: schema.LoadSetting
-    _expected: dict[tuple[Path, str], contents.Digests] = field(default_factory=dict)
+    _expected: dict[tuple[Location, str], contents.Digests] = field(default_factory=dict)
 
     def leave_out_what_is_no_weights(self) -> None:
         """A folder may hold other pickles beside its checkpoint, such as a run's arguments."""
@@ -130,7 +134,8 @@ class _Contest:
     def run(self, readers: list[Reader], caches: list[str], repeats: int) -> None:
         """The untimed first load pays for imports, and drops the readers that do not work."""
         readers = [reader for reader in readers if reader.format in (*self.files, "bytes")]
-        readers = [reader for reader in readers if self._is_sound(self._load(reader, "warm"))]
+        first = NO_CACHE if NO_CACHE in caches else "warm"
+        readers = [reader for reader in readers if self._is_sound(self._load(reader, first))]
         for repeat in range(repeats):
             for cache in caches:
                 # Alternating, so that drift and each reader's after-effects favour none.
@@ -150,7 +155,7 @@ class _Contest:
     def _load(self, reader: Reader, cache: str) -> schema.Load:
         files = self.files.get(reader.format) or self.files.get("safetensors") or self.files["pt"]
         size = sum(file.stat().st_size for file in files)
-        self.trial.session.announce(f"loading {units.size(size)} with {reader.name}, {cache}")
+        self.trial.session.announce(f"loading {units.size(size)} with {reader.name}, {cache} cache")
         expected = [self._digests(file, reader.format) for file in files]
         record: schema.Load = {
             "kind": "load",
@@ -175,7 +180,7 @@ class _Contest:
         return {**record, **measured}
 
     def _timed(
-        self, reader: Reader, files: list[Path], size: int
+        self, reader: Reader, files: list[Location], size: int
     ) -> tuple[schema.LoadTimes, list[Any]]:
         self.trial.device.empty_caches()
         priming_s = _prime_memory(size)
@@ -200,13 +205,13 @@ class _Contest:
             "maps_page_cache": is_mapped,
         }, loaded
 
-    def _digests(self, file: Path, kind: str) -> contents.Digests:
+    def _digests(self, file: Location, kind: str) -> contents.Digests:
         if (file, kind) not in self._expected:
             self._expected[file, kind] = contents.file_digests(file, kind)
             self._note_slack(file, contents.size_of(self._expected[file, kind]))
         return self._expected[file, kind]
 
-    def _note_slack(self, file: Path, used: int) -> None:
+    def _note_slack(self, file: Location, used: int) -> None:
         if used and (size := file.stat().st_size) >= max(2 * used, used + SLACK_BYTES):
             message = (
                 f"{file.name} is {units.size(size)}, but its tensors are only {units.size(used)}. "
@@ -215,10 +220,12 @@ class _Contest:
             self.trial.session.record({"kind": "note", "code": "file_slack", "message": message})
 
 
-def _set_cache(files: list[Path], wanted: str) -> str:
+def _set_cache(files: list[Location], wanted: str) -> str:
     """What the cache really is afterwards: cold, warm, mixed or unknown."""
     gc.collect()  # a tensor that still maps the file would keep its pages
-    shares = [pagecache.prepare(file, is_cold=wanted == "cold") for file in files]
+    if wanted == NO_CACHE:
+        return NO_CACHE
+    shares = [pagecache.prepare(Path(str(file)), is_cold=wanted == "cold") for file in files]
     known = [share for share in shares if share is not None]
     if len(known) < len(shares):
         return "unknown" if wanted == "cold" else "warm"

@@ -1,10 +1,12 @@
 """Frames by number from any video file, through the chosen decoder."""
 
 import os
+import tempfile
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
@@ -15,6 +17,8 @@ from hydra.utils import get_object
 from dlprof.config.options import DottedPath, Rule
 from dlprof.errors import DataError, first_line, missing_extra
 from dlprof.probes.stages import stage
+from dlprof.storage.locations import is_url
+from dlprof.storage.remote import RemotePath
 from dlprof.video.containers import is_truncated
 
 if TYPE_CHECKING:
@@ -82,12 +86,23 @@ class VideoSource:
 
     def read(self, path: str, choose: Callable[[int], Sequence[int]]) -> "Tensor":
         """The frames that `choose` picks, given the video's length, in the order it gives."""
+        began = time.perf_counter()
+        if is_url(path) and path not in self._readers:
+            with _downloaded(RemotePath(path)) as file:
+                clip = self._read(path, file, choose)
+        else:
+            clip = self._read(path, path, choose)
+        if self.on_read:
+            self.on_read(path, time.perf_counter() - began)
+        return clip
+
+    def _read(self, path: str, file: str, choose: Callable[[int], Sequence[int]]) -> "Tensor":
+        """`path` names the video, and `file` is where its bytes are."""
         import torch
 
-        began = time.perf_counter()
         try:
             with stage("open"):
-                reader = self._open(path)
+                reader = self._open(path, file)
             try:
                 frames, order = np.unique(choose(len(reader)), return_inverse=True)
                 with stage("decode"):
@@ -98,12 +113,10 @@ class VideoSource:
         except DataError:
             raise
         except Exception as error:
-            raise DataError(_why_unreadable(path, self.decoder, error)) from error
+            raise DataError(_why_unreadable(path, file, self.decoder, error)) from error
         if self._size and self._resize != "decoder":
             with stage("resize"):
                 clip = _resized(clip, self._size, as_float=self._resize == "after_float")
-        if self.on_read:
-            self.on_read(path, time.perf_counter() - began)
         return clip if np.array_equal(order, range(len(clip))) else clip[order]
 
     @property
@@ -111,19 +124,29 @@ class VideoSource:
         key = os.getpid(), self._identity
         return (_open_readers.get(key) or _open_readers.setdefault(key, _OpenReaders())).by_path
 
-    def _open(self, path: str) -> Reader:
+    def _open(self, path: str, file: str) -> Reader:
         if path in self._readers:
             return self._readers.pop(path)
-        if is_truncated(path):  # some decoders would just see a shorter video
+        if is_truncated(file):  # some decoders would just see a shorter video
             raise DataError(f"{path} is truncated: it ends before its header says. Fetch it again")
         size = self._size if self._resize == "decoder" else None
-        reader: Reader = self._reader_class(path, size, self._threads)
+        reader: Reader = self._reader_class(file, size, self._threads)
         return reader
 
     def _put_back(self, path: str, reader: Reader) -> None:
         self._readers[path] = reader
         while len(self._readers) > self._cache:
             self._readers.popitem(last=False)[1].close()
+
+
+@contextmanager
+def _downloaded(video: RemotePath) -> Iterator[str]:
+    """Decoders need a file. A reader that stays open keeps it after its name is gone."""
+    with tempfile.NamedTemporaryFile(prefix="dlprof-", suffix=video.suffix) as file:
+        with stage("read"):
+            file.write(video.read_bytes())
+            file.flush()
+        yield file.name
 
 
 def _resized(clip: "Tensor", size: Size, as_float: bool) -> "Tensor":
@@ -137,13 +160,13 @@ def _resized(clip: "Tensor", size: Size, as_float: bool) -> "Tensor":
     return planes.permute(0, 2, 3, 1)
 
 
-def _why_unreadable(path: str, decoder: str, error: Exception) -> str:
+def _why_unreadable(path: str, file: str, decoder: str, error: Exception) -> str:
     from dlprof.video.facts import video_facts
 
     if isinstance(error, FileNotFoundError | PermissionError):
         return f"Cannot open {path}: {error.strerror}"
     detail = first_line(error)[:200]
-    facts = video_facts(path)
+    facts = video_facts(file)
     if facts is None:
         return f"{path} is damaged, or is not a video ({decoder}: {detail}). Repair or remove it"
     other = "re-encode it" if decoder == "pyav" else "try dataset.decoder=pyav"

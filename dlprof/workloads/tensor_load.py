@@ -14,11 +14,14 @@ from dlprof import units
 from dlprof.config.options import ByteSize, Config, PathText, Positive, Rule, parse_bytes
 from dlprof.errors import ConfigError, DataError, missing_extra
 from dlprof.records import known, schema, select
+from dlprof.storage.locations import Location, is_url, located
+from dlprof.storage.remote import RemotePath
 from dlprof.supervisor.processes.launch import Launcher
 from dlprof.supervisor.provenance.environment import filesystem
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 from dlprof.system.cgroups import memory_limit
+from dlprof.tensorfiles import NO_CACHE
 from dlprof.tensorfiles.checkpoints import (
     Format,
     checkpoint_files,
@@ -39,6 +42,7 @@ READERS: dict[str, Config] = {
     "raw": {"_target_": f"{OURS}.raw", "format": "bytes"},
 }
 CANNOT_MAP = "a file in the format from before torch 1.6 cannot be mapped"
+NEED_A_FILE = {f"{OURS}.{name}" for name in ("torch_load", "safetensors", "runai")}
 MAX_TENSORS = 100_000
 # Writing holds the tensors and a copy, and a warm load needs the page cache's beside its own.
 MEMORY_FACTOR = 2
@@ -88,14 +92,14 @@ class TensorLoad:
         guardian = Launcher(self._folder, prefix=".dlprof-") if self._generates else None
         try:
             checkpoints = self._checkpoints(guardian.scratch if guardian else None)
-            where = filesystem(Path(self.path).expanduser() if self.path else self._folder)
             task: Config = {"_target_": "dlprof.trial.loads.run", "_recursive_": False}
             task |= {
                 "checkpoints": checkpoints,
                 "readers": self._readers_for(checkpoints[0]["files"]),
             }
-            task |= {"caches": self.caches, "repeats": self.repeats, "pin_memory": self.pin_memory}
-            fs_name = self.fs_name or (where["type"] if where else None)
+            caches = [NO_CACHE] if self._is_remote else self.caches
+            task |= {"caches": caches, "repeats": self.repeats, "pin_memory": self.pin_memory}
+            fs_name = self.fs_name or self._storage_type
             outcome = supervisor.trial(
                 "tensor_load",
                 task | {"labels": {"fs_name": fs_name and str(fs_name)}},
@@ -117,6 +121,26 @@ class TensorLoad:
         return self.generate and not self.path
 
     @property
+    def _place(self) -> Location:
+        """Of the user's own checkpoint, or else of the generated ones."""
+        try:
+            place = located(self.path) if self.path else self._folder
+        except ConfigError as error:
+            raise ConfigError(f"path: {error}") from None
+        return place.absolute() if isinstance(place, Path) else place
+
+    @property
+    def _is_remote(self) -> bool:
+        return isinstance(self._place, RemotePath)
+
+    @property
+    def _storage_type(self) -> str | None:
+        if isinstance(place := self._place, RemotePath):
+            return place.scheme
+        where = filesystem(place)
+        return where["type"] if where else None
+
+    @property
     def _folder(self) -> Path:
         return Path(self.dir).expanduser().absolute()
 
@@ -135,8 +159,10 @@ class TensorLoad:
         return [begin << doublings for doublings in range((end // begin).bit_length())]
 
     def _readers_for(self, files: dict[str, Any]) -> list[Config]:
-        cannot_map = not self._generates and any(map(is_legacy, files.get("pt", ())))
         fitting = [reader for reader in self._readers if reader["format"] in (*files, "bytes")]
+        if self._is_remote:
+            return [reader for reader in fitting if reader["_target_"] not in NEED_A_FILE]
+        cannot_map = not self._generates and any(map(is_legacy, files.get("pt", ())))
         return [reader for reader in fitting if not (cannot_map and reader.get("mmap"))]
 
     def _left_out(self, files: dict[str, Any], used: list[Config]) -> Iterator[tuple[str, str]]:
@@ -147,8 +173,9 @@ class TensorLoad:
                 f"Left out, since the checkpoint is not in their format: {names}.",
             )
         if names := ", ".join(each["name"] for each in idle if each["format"] in files):
-            yield "readers_left_out", f"Left out, since {CANNOT_MAP}: {names}."
-        folder = Path(self.path or "").expanduser()
+            why = "they cannot read a URL" if self._is_remote else CANNOT_MAP
+            yield "readers_left_out", f"Left out, since {why}: {names}."
+        folder = self._place
         if self.path and is_loose(folder) and (state := training_state(folder)):
             names = ", ".join(file.name for file in state[:8])
             yield "files_left_out", f"Left out, since they are not the model's weights: {names}."
@@ -159,7 +186,7 @@ class TensorLoad:
 
     def _checkpoints(self, scratch: Path | None) -> list[Config]:
         if self.path:
-            files = checkpoint_files(path := Path(self.path).expanduser().absolute())
+            files = checkpoint_files(path := self._place)
             return [{"size": size_of(files), "files": files, "is_loose": is_loose(path)}]
         made = {"tensors": self.tensors, "keep_in": self.keep and self._folder} if scratch else {}
         return [
@@ -176,6 +203,11 @@ class TensorLoad:
                 )
         if "runai" in self.readers and not find_spec("runai_model_streamer"):
             raise missing_extra("readers: runai", "runai-model-streamer")
+        if not self.path and is_url(self.dir):
+            raise ConfigError(
+                "dir: dlprof writes nothing to a URL. Upload a checkpoint, and give its URL as "
+                "workload.path."
+            )
         if not self.path and not self._sizes:
             raise ConfigError(
                 f"end: {self.end} is less than workload.begin, {self.begin}. Raise it."
@@ -194,6 +226,8 @@ class TensorLoad:
                     "workload.generate=false, or choose another workload.dir."
                 )
         if not self._readers_for(files := checkpoints[0]["files"]):
+            if self._is_remote:
+                raise ConfigError("readers: none of them reads this URL. Add parallel or raw.")
             if any(reader["format"] in files for reader in self._readers):
                 raise ConfigError(f"readers: {CANNOT_MAP}. Add the reader torch.")
             raise ConfigError(f"readers: none of them reads {' or '.join(files)} files.")

@@ -234,8 +234,9 @@ def _serve_until_ended(program, folder, scratch, delay_s):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     command = [program, "serve", "s3", folder, f"--addr={HOST}:0", f"--auth-key={KEY},{SECRET}"]
     command += ["--rc", f"--rc-addr={HOST}:0", f"--config={os.devnull}", f"--cache-dir={scratch}"]
-    # Reading ahead would fetch far more than a small range asks for.
-    command += ["--dir-cache-time=1000h", "--poll-interval=0", "--buffer-size=0"]
+    command += ["--dir-cache-time=1000h", "--poll-interval=0"]
+    # Or a range would be read far beyond its end, and only after a wait for those before it.
+    command += ["--buffer-size=0", "--vfs-read-wait=0"]
     with log.open("w") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output)
     try:

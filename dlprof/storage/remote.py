@@ -1,0 +1,246 @@
+"""Objects behind URLs, with as much of `Path`'s interface as datasets and checkpoints use."""
+
+import io
+import posixpath
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+from urllib.parse import unquote
+
+import numpy as np
+
+from dlprof.storage.remote_errors import CutOff, MissingObject, changed, explained
+from dlprof.storage.remote_forks import fork_safe_obstore
+from dlprof.storage.remote_stores import CredentialsError, is_unsigned, store_for
+
+T = TypeVar("T")
+
+# obstore resumes an object that is cut off, but not a page of a listing, nor one without an ETag.
+ATTEMPTS_WHEN_CUT_OFF = 3
+PAGE_OBJECTS = 1000
+BUFFER_BYTES = 1 << 18  # enough for most checkpoints' headers
+# These hosts have the bucket as the first part of the path.
+_HOST_OF_BUCKETS = (
+    r"https://(?:s3\.[^/]*amazonaws\.com|[^/]*\.(?:r2\.cloudflarestorage\.com|core\.windows\.net))"
+)
+_BUCKET_AND_KEY = re.compile(rf"({_HOST_OF_BUCKETS}/[^/]+|\w+://[^/]*)/?(.*)", re.DOTALL)
+
+# The sorted URLs below each folder that is `listed_once`.
+_listings: dict[str, list[str]] = {}
+
+
+class Version(NamedTuple):
+    st_size: int
+    etag: str | None
+
+
+@dataclass(frozen=True, order=True)
+class RemotePath:
+    url: str  # with no slash at its end
+    version: Version | None = field(default=None, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "RemotePath":
+        bucket, key = self._parts
+        path = posixpath.normpath("/" + f"{key}/{name}".lstrip("/"))
+        return RemotePath(bucket + path.rstrip("/"))
+
+    @property
+    def bucket(self) -> str:
+        return self._parts[0]
+
+    @property
+    def scheme(self) -> str:
+        return self.url.partition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.name).stem
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def parent(self) -> "RemotePath":
+        return self / ".."
+
+    def stat(self) -> Version:
+        return self.version or _version(self._ask(lambda obstore, *place: obstore.head(*place)))
+
+    def pinned(self) -> "RemotePath":
+        """The object as it is now. Reading a range of a later version is an error."""
+        return RemotePath(self.url, self.stat())
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def is_file(self) -> bool:
+        if (listing := self._listing) is not None:
+            at = bisect_left(listing, self.url)
+            return listing[at : at + 1] == [self.url]
+        try:
+            return self.url != self.bucket and bool(self.stat())
+        except MissingObject:
+            return False
+
+    def is_dir(self) -> bool:
+        # An object is asked for first, since one may be allowed to read it but not to list.
+        return not self.is_file() and next(self.urls_below(), None) is not None
+
+    def iterdir(self) -> list["RemotePath"]:
+        """The objects directly in this folder. Sub-folders are no objects, and are left out."""
+        found = self._ask(lambda obstore, *place: obstore.list_with_delimiter(*place))
+        return list(map(RemotePath, self._urls(found["objects"])))
+
+    def glob(self, pattern: str) -> list["RemotePath"]:
+        """Only the pattern's last part may have wildcards."""
+        folder, _, names = pattern.rpartition("/")
+        return [file for file in (self / folder).iterdir() if fnmatchcase(file.name, names)]
+
+    def urls_below(self) -> Iterator[str]:
+        """Of every object in this folder and its sub-folders, a page at a time."""
+        if (listing := self._listing) is not None:
+            after_slash = chr(ord("/") + 1)
+            start, end = (bisect_left(listing, self.url + mark) for mark in ("/", after_slash))
+            yield from listing[start:end]
+            return
+        pages, last_key = None, None
+
+        def next_page(obstore: Any, store: Any, key: str) -> Any:
+            nonlocal pages
+            if pages is None:
+                pages = obstore.list(store, key, offset=last_key, chunk_size=PAGE_OBJECTS)
+            try:
+                return next(pages, None)
+            except Exception:
+                pages = None  # another attempt goes on from the last key
+                raise
+
+        try:
+            while page := self._ask(next_page):
+                last_key = page[-1]["path"]
+                yield from self._urls(page)
+        except MissingObject:  # how some servers say that a folder is empty
+            return
+
+    def read_bytes(self) -> bytes:
+        return bytes(self._ask(lambda obstore, store, key: obstore.get(store, key).bytes()))
+
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        """Fill the buffer with the object's bytes from `start` on, in one request."""
+        version, target = self.stat(), np.frombuffer(buffer, np.uint8)
+        options: dict[str, Any] = {"range": (start, start + len(target))}
+        if version.etag and not version.etag.startswith("W/"):  # a weak one never matches
+            options["if_match"] = version.etag
+
+        def fetch(obstore: Any, store: Any, key: str) -> bool:
+            answer, filled = obstore.get(store, key, options=options), 0
+            if _version(answer.meta) != version:  # not every server heeds if_match
+                return False
+            for chunk in answer.stream(min_chunk_size=0):
+                # Through numpy, which lets other threads run while it copies.
+                target[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+                filled += len(chunk)
+            return filled == len(target)
+
+        if not self._ask(fetch):
+            raise changed(self.url)
+
+    def open(self, mode: str = "rb") -> BinaryIO:
+        """A seekable file that fetches only what is read."""
+        if mode != "rb":
+            raise ValueError(f"{self} opens only as 'rb'")
+        return io.BufferedReader(_Ranges(self.pinned()), BUFFER_BYTES)
+
+    @property
+    def _parts(self) -> tuple[str, str]:
+        match = _BUCKET_AND_KEY.fullmatch(self.url)
+        assert match, self.url
+        return match[1], match[2]
+
+    @property
+    def _listing(self) -> list[str] | None:
+        covering = (urls for root, urls in _listings.items() if f"{self.url}/".startswith(root))
+        return next(covering, None)
+
+    def _urls(self, objects: list[dict[str, Any]]) -> list[str]:
+        bucket = self.bucket
+        urls = (f"{bucket}/{each['path']}" for each in objects)
+        return [url for url in urls if url != self.url]  # the empty object that marks a folder
+
+    def _ask(self, request: Callable[[Any, Any, str], T]) -> T:
+        """`request` gets obstore, the store and the key."""
+        obstore, (bucket, key) = fork_safe_obstore(), self._parts
+        key = unquote(key) if bucket.startswith("http") else key
+        for _ in range(ATTEMPTS_WHEN_CUT_OFF):
+            try:
+                return request(obstore, store_for(bucket), key)
+            except Exception as error:
+                if not _is_the_stores(error):
+                    raise
+                failure = explained(self.url, error, is_unsigned(bucket))
+            if not isinstance(failure, CutOff):
+                break
+        raise failure  # out here, so that no traceback has the original
+
+
+@contextmanager
+def listed_once(folder: object) -> Iterator[None]:
+    """Inside the block, one listing of a remote folder says which files it has, which spares a
+    request for each. A local folder needs nothing."""
+    if not isinstance(folder, RemotePath):
+        yield
+        return
+    _listings[f"{folder}/"] = sorted(folder.urls_below())
+    try:
+        yield
+    finally:
+        _listings.pop(f"{folder}/", None)
+
+
+def _is_the_stores(error: Exception) -> bool:
+    is_obstores = any(kind.__name__ == "BaseError" for kind in type(error).__mro__)
+    is_plain = type(error) in (FileNotFoundError, OSError, ValueError)  # obstore raises these too
+    return is_obstores or is_plain or isinstance(error, CredentialsError)
+
+
+def _version(meta: dict[str, Any]) -> Version:
+    return Version(meta["size"], meta["e_tag"])
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, path: RemotePath) -> None:
+        self._path, self._size, self._position = path, path.stat().st_size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
+        self._position = max(0, origin + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._size - self._position))
+        if count:
+            self._path.read_into(memoryview(buffer)[:count], self._position)
+        self._position += count
+        return count
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._position)) or b""
