@@ -1,6 +1,6 @@
 # A folder per class, or one flat folder of images.
 _target_: dlprof.datasets.image_folder.ImageFolder
-root: null          # null: sample data, generated once
+root: null          # a folder or a URL; null: sample data, generated once
 resolution: 224     # 224, 376x512 (height x width) or native
 pipeline: standard  # fast: reduced-size decode, uint8 resize, normalise on the device
 copies: 1           # concatenate this many deep copies

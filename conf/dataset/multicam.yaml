@@ -1,7 +1,7 @@
 # Snippets of synchronised video from several cameras, in the TACO layout.
 _target_: dlprof.datasets.multicam.Multicam
 _batch_size_: 1
-root: null          # null: sample data, generated once
+root: null          # a folder or a URL; null: sample data, generated once
 index: null         # null: the CSV file in the root
 resolution: 376x512
 past_frames: 3

@@ -1,7 +1,7 @@
 # A clip from each video in a folder.
 _target_: dlprof.datasets.video_folder.VideoFolder
 _batch_size_: 4
-root: null             # null: sample data, generated once
+root: null             # a folder or a URL; null: sample data, generated once
 resolution: 224
 frames: 8
 sampling: consecutive  # or strided, uniform, random

@@ -24,6 +24,7 @@ T = TypeVar("T")
 ATTEMPTS_WHEN_CUT_OFF = 3
 PAGE_OBJECTS = 1000
 BUFFER_BYTES = 1 << 18  # enough for most checkpoints' headers
+STREAM_BYTES = 1 << 18  # few enough steps for the GIL, each small enough for the CPU's cache
 # These hosts have the bucket as the first part of the path.
 _HOST_OF_BUCKETS = (
     r"https://(?:s3\.[^/]*amazonaws\.com|[^/]*\.(?:r2\.cloudflarestorage\.com|core\.windows\.net))"
@@ -149,7 +150,7 @@ class RemotePath:
             answer, filled = obstore.get(store, key, options=options), 0
             if _version(answer.meta) != version:  # not every server heeds if_match
                 return False
-            for chunk in answer.stream(min_chunk_size=0):
+            for chunk in answer.stream(min_chunk_size=STREAM_BYTES):
                 # Through numpy, which lets other threads run while it copies.
                 target[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
                 filled += len(chunk)

@@ -46,6 +46,7 @@ def _forwarding(name: str, original: Callable[..., Any], home: int) -> Callable[
         twin = _twin_of(store, process)
         return getattr(_extensions[process], name)(twin, *arguments, **options)
 
+    call.__module__ = "obstore"  # where pickle looks for it
     return call
 
 

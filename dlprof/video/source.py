@@ -5,8 +5,7 @@ import tempfile
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
@@ -88,8 +87,13 @@ class VideoSource:
         """The frames that `choose` picks, given the video's length, in the order it gives."""
         began = time.perf_counter()
         if is_url(path) and path not in self._readers:
-            with _downloaded(RemotePath(path)) as file:
-                clip = self._read(path, file, choose)
+            # Decoders need a file. A reader that stays open keeps it after its name is gone.
+            video = RemotePath(path)
+            with tempfile.NamedTemporaryFile(prefix="dlprof-", suffix=video.suffix) as file:
+                with stage("read"):
+                    file.write(video.read_bytes())
+                    file.flush()
+                clip = self._read(path, file.name, choose)
         else:
             clip = self._read(path, path, choose)
         if self.on_read:
@@ -137,16 +141,6 @@ class VideoSource:
         self._readers[path] = reader
         while len(self._readers) > self._cache:
             self._readers.popitem(last=False)[1].close()
-
-
-@contextmanager
-def _downloaded(video: RemotePath) -> Iterator[str]:
-    """Decoders need a file. A reader that stays open keeps it after its name is gone."""
-    with tempfile.NamedTemporaryFile(prefix="dlprof-", suffix=video.suffix) as file:
-        with stage("read"):
-            file.write(video.read_bytes())
-            file.flush()
-        yield file.name
 
 
 def _resized(clip: "Tensor", size: Size, as_float: bool) -> "Tensor":

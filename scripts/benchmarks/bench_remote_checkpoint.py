@@ -5,17 +5,22 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
+from operator import truediv
 from statistics import median
+
+import numpy as np
 
 import dlprof
 from dlprof import units
 from dlprof.tensorfiles import generate
+from dlprof.tensorfiles.contents import PAGE
+from dlprof.tensorfiles.reading import allocate
 
 import s3
 from harness import finish, folder, show, verdict
 
 TARGET = 0.8
-SIZE, TENSORS, ROUNDS = 512 << 20, 300, 7
+SIZE, TENSORS, ROUNDS = 512 << 20, 300, 9
 DELAYS_S = (0.0, 0.03)
 THREADS, RANGE_BYTES = (4, 16, 32), (2 << 20, 8 << 20, 32 << 20)
 FINALISTS = 2
@@ -34,6 +39,8 @@ def plain_reads(store, size, threads, range_bytes):
 
 
 def seconds(read):
+    # As in workload=tensor_load: some virtual machines are slow to fetch back idle memory.
+    np.frombuffer(allocate(SIZE + SIZE // 4), np.uint8)[::PAGE] = 1
     began = time.perf_counter()
     result = read()
     elapsed = time.perf_counter() - began
@@ -62,7 +69,8 @@ def compare(size, delay_s):
     rates = {name: size / median(each) for name, each in times.items()}
     label = f"{delay_s * 1000:.0f} ms a request:"
     show(f"{label} {', '.join(f'{name} {units.size(rate)}/s' for name, rate in rates.items())}")
-    share = rates.pop("load_tensors") / max(rates.values())
+    own = times.pop("load_tensors")
+    share = min(median(map(truediv, theirs, own)) for theirs in times.values())  # round by round
     verdict(share >= TARGET, f"{label} load_tensors at {share:.0%} of the best plain reads")
 
 
