@@ -61,7 +61,7 @@ class Coco:
         aspect_grouping: bool = False,
     ) -> None:
         self.dlprof_sample_data = root is None
-        folder = self.prepare({"root": root})
+        self.root = folder = self.prepare({"root": root})
         self.classes, records = read_records(folder, _annotation_file(folder, annotations), images)
         self._is_wide = np.array([record["width"] > record["height"] for record in records])
         self.records: Sequence[Record] = Serialized(records) if serialize else records

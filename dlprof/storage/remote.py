@@ -48,6 +48,10 @@ class RemotePath:
     def __str__(self) -> str:
         return self.url
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fork_safe_obstore()  # probes watch only what a spawned worker has imported by its start
+        self.__dict__.update(state)
+
     def __truediv__(self, name: str) -> "RemotePath":
         bucket, key = self._parts
         path = posixpath.normpath("/" + f"{key}/{name}".lstrip("/"))
