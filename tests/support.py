@@ -159,3 +159,18 @@ def build_dataset(*overrides, **arguments):
     return targets.factory(config(*overrides)["dataset"])(
         **{k: str(v) for k, v in arguments.items()}
     )
+
+
+class Tally:
+    """Counts across forked processes, in a way that the cache takes for no state."""
+
+    def __init__(self):
+        self._reading, self._writing = os.pipe()
+        os.set_blocking(self._reading, False)
+
+    def add(self):
+        os.write(self._writing, b".")
+
+    def take(self):
+        self.add()
+        return len(os.read(self._reading, 1 << 16)) - 1

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 import sys
 from contextlib import closing, suppress
@@ -36,7 +37,8 @@ USAGE = """dlprof fix [OPTIONS] train.py ARGS...
        dlprof fix [OPTIONS] -m MODULE ARGS...
        dlprof fix [OPTIONS] -- COMMAND...      (torchrun, accelerate, a console script)
        dlprof fix [OPTIONS] RUN_DIR            (of dlprof watch, or of dataset=...)"""
-VALUED_OPTIONS = ("--out", "--budget", "--allow", "--on-device")
+VALUED_OPTIONS = ("--out", "--budget", "--allow", "--on-device", "--epochs")
+EPOCHS = re.compile(r"(?:^|[-_. ])(?<!warmup.)epochs[= ](\d+)\b")
 WARNING = (
     "The script will really run, about a dozen times, and is cut short (budget: {}). Whatever it "
     "writes, such as checkpoints and logs, is written. Experiment trackers are switched off."
@@ -66,7 +68,9 @@ def main(arguments: list[str]) -> int:
 
 def _fix(options: argparse.Namespace, command: list[str], usage: Usage, directory: Path) -> Run:
     is_in_the_way = not options.out or flags.is_in_the_way(directory, command)
-    fixing = Fixing(options.allow, options.on_device)
+    mentioned = map(int, EPOCHS.findall(" ".join(command)))
+    epochs = options.epochs or max(mentioned, default=0) or Fixing.epochs
+    fixing = Fixing(options.allow, options.on_device, epochs)
     config = {"workload": vars(fixing) | {"budget_s": options.budget}}
     lines: dict[Side, str] = {"A": shlex.join(command), "B": shlex.join(command)}
     _say(WARNING.format(units.duration(options.budget)))
@@ -148,5 +152,12 @@ def _parser() -> argparse.ArgumentParser:
         "--on-device",
         choices=("cuda", "xpu", "mps", "cpu"),
         help="agree that images may reach your loop already on this device",
+    )
+    add(
+        "--epochs",
+        type=flags.count,
+        metavar="N",
+        help="how many the training will have, which decides whether a cache pays (default: the "
+        "script's own --epochs, or else 10)",
     )
     return parser

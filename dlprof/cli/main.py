@@ -25,7 +25,7 @@ SHORTAGES = {
 }
 VERBS = {
     verb: f"dlprof.cli.{verb}"
-    for verb in ("watch", "fix", "apply", "prove", "report", "compare", "rerun")
+    for verb in ("watch", "fix", "apply", "prove", "report", "compare", "rerun", "cache")
 }
 
 

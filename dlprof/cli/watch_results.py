@@ -9,10 +9,10 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from dlprof.datasets.sample_data import cache_folder
 from dlprof.records import STATS_FILE, Record
 from dlprof.records.files import drafted
 from dlprof.records.writer import as_line
+from dlprof.storage.folders import cache_folder
 
 
 def folder_while_running(directory: Path, is_in_the_way: bool) -> Path:

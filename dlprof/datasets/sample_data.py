@@ -1,10 +1,7 @@
 """Generates sample data once, into the user's cache folder."""
 
-import getpass
-import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,19 +11,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dlprof.errors import ConfigError
+from dlprof.storage.folders import cache_folder
 
 COMPLETE = ".complete"
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("DLPROF_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "dlprof"
-    nearest = next(folder for folder in (usual, *usual.parents) if os.path.exists(folder))
-    if os.access(nearest, os.W_OK):
-        return usual.absolute()
-    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
-    return Path(tempfile.gettempdir()) / f"dlprof-cache-{user}"
 
 
 def cached(name: str, generate: Callable[[Path], None]) -> Path:

@@ -8,10 +8,12 @@ from typing import Any, get_type_hints
 
 from dlprof.errors import ConfigError, suggest
 from dlprof.fixes.base import Fix
+from dlprof.fixes.cache import Cache, SmallCopies
 from dlprof.fixes.gc_freeze import GcFreeze
 from dlprof.fixes.jpeg_rows import JpegRows
 from dlprof.fixes.keep_workers import KeepWorkers
 from dlprof.fixes.one_buffer import OneBuffer
+from dlprof.fixes.overlap import Overlap
 from dlprof.fixes.reduced_jpeg import ReducedJpeg
 from dlprof.fixes.reuse_memory import ReuseMemory
 from dlprof.fixes.shared_records import SharedRecords
@@ -30,7 +32,10 @@ FIXES: dict[str, type[Fix]] = {
         OneBuffer,
         WorkerAffinity,
         WorkerThreads,
+        Overlap,
         Workers,
+        Cache,
+        SmallCopies,
         KeepWorkers,
         GcFreeze,
         ReuseMemory,

@@ -20,6 +20,10 @@ class Specimen(NamedTuple):
     # The same few samples at each call. It is None for a stream, and without automatic batching.
     read: Callable[[], Any] | None
     batch: Any
+    indices: list[Any]  # of those samples
+    batch_size: int
+    untouched: dict[str, Any]  # the dataset's state, before any sample was read
+    beat: Callable[[], None]  # tells that a long look has not hung
 
 
 class Suggestion(NamedTuple):
@@ -27,6 +31,9 @@ class Suggestion(NamedTuple):
     title: str
     about: About
     by_hand: str | None  # the same change in plain PyTorch
+    refusal: str | None = None  # why it is not to be tried
+    size_bytes: int | None = None  # on disk, for all samples
+    share: float = 1.0  # of those, that there is room for
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,8 @@ class Fix:
     # It changes which copy of the dataset makes a sample, so that must have no state.
     moves_samples: ClassVar[bool] = False
     saves_memory: ClassVar[bool] = False  # and not time
+    # The `reading` of a fix with a greater depth goes around that of the others.
+    depth: ClassVar[int] = 0
 
     @classmethod
     def suggest(cls, specimen: Specimen) -> Suggestion | None:
@@ -69,7 +78,12 @@ class Fix:
     def start_worker(self, dataset: Any) -> None:
         """After the user's `worker_init_fn`."""
 
+    def reading_one(self, read: Read, dataset: Any) -> Read:
+        """It goes inside every `reading`."""
+        return read
+
     def reading(self, read: Read, dataset: Any) -> Read:
+        """At the start of each epoch, also in a worker that is kept."""
         return read
 
     def sending(self, batch: Any) -> Any:
@@ -87,3 +101,23 @@ def has_indices(loader: Any) -> bool:
     from torch.utils.data import IterableDataset
 
     return loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
+
+
+def reads_in_batches(dataset: Any) -> str | None:
+    """As a reason against taking its samples one at a time."""
+    from dlprof.probes.sources import reads_batches
+
+    return "the dataset reads a batch at a time" if reads_batches(dataset) else None
+
+
+def start_method(loader: Any) -> str:
+    """Of its workers. Asking does not settle it."""
+    import multiprocessing
+
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
+    return method or multiprocessing.get_all_start_methods()[0]
+
+
+def listed(indices: Any) -> list[Any]:
+    """Without iterating them, which tells the probes and a proof that a sample begins."""
+    return list.copy(indices) if isinstance(indices, list) else list(indices)

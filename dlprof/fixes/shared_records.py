@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dlprof.fixes.base import Fix, Specimen, Suggestion
+from dlprof.fixes.base import Fix, Specimen, Suggestion, start_method
 from dlprof.probes.search import fields
 
 LONG, LOOKED_AT = 50_000, 100
@@ -71,11 +71,7 @@ class SharedRecords(Fix):
         return Suggestion(cls(), f"share {count:,} records between workers", "dataset", BY_HAND)
 
     def refusal(self, loader: Any) -> str | None:
-        from torch import multiprocessing
-
-        context = loader.multiprocessing_context or multiprocessing
-        method = context.get_start_method(allow_none=True)
-        if (method or multiprocessing.get_all_start_methods()[0]) != "fork":
+        if start_method(loader) != "fork":
             return "it needs forked workers"
         return super().refusal(loader)
 

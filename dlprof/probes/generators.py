@@ -1,5 +1,6 @@
 """The state of the random generators that a worker's dataset can draw from."""
 
+import pickle
 import random
 import zlib
 from collections.abc import Callable, Iterator
@@ -50,6 +51,29 @@ class Generators:
         return [each["name"] for each in self.used() if each["name"] in self._owners]
 
 
+class Marker:
+    """Marks the state of the global generators and of those near some roots, to return to it."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        owned = (generator for _, generator, _ in generators_near(roots))
+        self._generators = [random, np.random, torch.default_generator, *owned]
+
+    def mark(self) -> list[Any]:
+        return list(map(_rewinder, self._generators))
+
+    def rewind(self, mark: list[Any]) -> None:
+        for rewind in mark:
+            rewind()
+
+    def has_moved(self, mark: list[Any]) -> bool:
+        return _as_bytes(mark) != _as_bytes(self.mark())
+
+
+def _as_bytes(mark: list[Any]) -> bytes:
+    states = (each.args[-1] for each in mark)
+    return pickle.dumps([each.numpy() if torch.is_tensor(each) else each for each in states])
+
+
 def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any, type]]:
     """With their names and their holders' classes, once for each holder."""
     # Not at import: NumPy's import of `secrets` could run a script's own secrets.py.
@@ -61,7 +85,7 @@ def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any, type]]:
                 yield f"{owner}{name or 'generator'}", child, type(holder)
 
 
-def rewinder(generator: Any) -> Callable[[], object]:
+def _rewinder(generator: Any) -> Callable[[], object]:
     """Calling it puts the generator back in the state that it has now."""
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)

@@ -21,6 +21,7 @@ from dlprof.probes.guard import failed, quietly, safely
 from dlprof.probes.inspector import Inspector
 from dlprof.probes.lines import LineSampler, Starting
 from dlprof.probes.readers import watch_readers
+from dlprof.probes.requests import watch_requests
 from dlprof.probes.settings import Settings
 from dlprof.probes.sources import layers, locator
 from dlprof.probes.stages import current
@@ -274,6 +275,7 @@ class Maker:
             if _watching_libraries.acquire(blocking=False):  # else another thread is at it
                 try:
                     watch_readers(self._undo)
+                    watch_requests(self._undo)
                     watch_collector(self._undo)
                 finally:
                     _watching_libraries.release()

@@ -113,6 +113,8 @@ def source_times(seconds_by_file: dict[str, list[float]]) -> Iterator[schema.Sou
     """The time to read a clip, by the size of its source."""
     by_size: dict[tuple[int, int], list[float]] = {}
     for file, seconds in seconds_by_file.items():
+        if "://" in file:  # remote files are not inspected
+            continue
         facts = source_facts(Path(file))
         by_size.setdefault((facts.width or 0, facts.height or 0), []).extend(seconds)
     for (width, height), seconds in sorted(by_size.items()):

@@ -202,6 +202,10 @@ class Amounts(TypedDict, total=False):
     queued: int
     read: int
     storage: int
+    requests: int
+    fetched: int  # their bytes
+    timed_requests: int
+    latency: int  # of those
     decoded: int
     cycle_cpu: int
     cycle_batches: int

@@ -14,6 +14,7 @@ class Question(TypedDict):
     loader: str
     fixes: list[Any]
     patience_s: float  # for each batch
+    variables: dict[str, str]  # of its environment
     options: dict[str, Any]  # the task's own
 
 
@@ -35,6 +36,9 @@ class Suggested(TypedDict):
     title: str
     about: str
     by_hand: str | None
+    refusal: str | None
+    size_bytes: int | None
+    share: float
 
 
 class Survey(TypedDict):

@@ -9,6 +9,7 @@ template: |
          dlprof watch train.py ARGS...   observe a real training run, unchanged
          dlprof fix train.py ARGS...     find rewrites that speed it up, with proof
          dlprof apply FIXES train.py ... train with those, without the profiler
+         dlprof cache [clear]            list or remove the samples that it caches
          dlprof prove "CMD A" "CMD B"    is B faster, and is its data the same?
          dlprof rerun DIR [KEY=VALUE...] measure a stored or watched run again
          dlprof report DIR               show a stored run or sweep again

@@ -13,6 +13,7 @@ from dlprof.analysis.diagnosis.case import (
     Finding,
     doing,
 )
+from dlprof.analysis.diagnosis.network import fetching
 from dlprof.analysis.diagnosis.parallel import is_gil_bound
 from dlprof.analysis.diagnosis.spots import asker, where_built
 from dlprof.records import highest, known, measured, ratio, schema
@@ -90,7 +91,7 @@ def io_bound(case: Case) -> Finding | None:
     size = highest([read, stored])  # only Linux tells it
     is_reading = size is not None and size >= READ_BYTES
     is_named = bool(line and READING.search(doing(line)))
-    is_shown = bool(stored) or is_reading or is_named
+    is_shown = bool(stored or case.effort.get("requests")) or is_reading or is_named
     if off_cpu < OFF_CPU or not is_shown or _is_locked(case) or not _is_starved(case):
         return None
     spot = asker(case.paths.costliest())
@@ -100,11 +101,16 @@ def io_bound(case: Case) -> Finding | None:
     closer = "move the files to a local disk, or read many samples at once, as from shards"
     if spot and CONNECTING.search(spot.words):
         closer = "keep one connection open in each worker, as a requests.Session does"
+    fix = f"{_with_workers(case, count)}, to overlap the waits; or {closer}" if count else closer
+    evidence = {"off_cpu_share": off_cpu, "read_bytes": read, "storage_bytes": stored}
+    if remote := fetching(case, off_cpu):
+        amount, evidence = f" {remote.message}", evidence | remote.evidence
+        fix = f"{remote.fix}; or {fix}" if remote.is_latency else remote.fix or fix
     return case.slowdown(
         speedup,
         f"{units.percent(off_cpu)} of each sample is spent waiting, off the CPU{where}.{amount}",
-        f"{_with_workers(case, count)}, to overlap the waits; or {closer}" if count else closer,
-        {"off_cpu_share": off_cpu, "read_bytes": read, "storage_bytes": stored},
+        fix,
+        evidence,
         overrides=case.overrides(num_workers=count) if count else {},
         explains=GENERAL,
         ceiling=None if count else case.at_best(off_cpu),

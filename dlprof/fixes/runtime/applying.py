@@ -1,6 +1,5 @@
 """Gives a plan's fixes to the loaders that it was proven on, each time that one is iterated."""
 
-import contextlib
 import os
 import sys
 import weakref
@@ -16,6 +15,7 @@ from dlprof.fixes import plan
 from dlprof.fixes.base import Fix
 from dlprof.fixes.plan import CHANGES, Entry, Fingerprint
 from dlprof.fixes.runtime.fingerprint import Pipeline
+from dlprof.fixes.runtime.saying import say
 from dlprof.fixes.runtime.twin import obstacle, refusals, twin_of
 from dlprof.probes.guard import hide_hooks, is_from_signal_handler, safely
 from dlprof.probes.hooks import for_good, hook
@@ -35,7 +35,6 @@ class _Running:
 _for_all: list[Entry] = []
 _by_dataset: dict[int, tuple[Callable[[], Any], list[Entry]]] = {}
 _running: SideTable[_Running] = SideTable()  # by the user's loader
-_said: set[str] = set()
 
 
 def attach() -> None:
@@ -70,7 +69,7 @@ def _iter_hook(torchs_iter: Callable[[Any], Any]) -> Callable[[Any], Any]:
         except Exception as error:
             if is_from_signal_handler(error):
                 raise
-            _say(f"a loader runs without its fixes, which failed: {error!r}")
+            say(f"a loader runs without its fixes, which failed: {error!r}")
             chosen = self
         try:
             return torchs_iter(chosen)
@@ -117,21 +116,21 @@ def fitting(loader: Any, entries: list[Entry], now: Fingerprint) -> list[Fix]:
 
     entry = max(entries, key=likeness)
     if not any(likeness(entry)[:2]):
-        _say(f"the plan has nothing for this loader of {type(loader.dataset).__name__}.")
+        say(f"the plan has nothing for this loader of {type(loader.dataset).__name__}.")
         return []
     changed = [part for part in CHANGES if entry.proven_on[part] != now[part]]
     stale = [fix for fix in entry.fixes if set(fix.depends_on) & set(changed)]
     if stale:
         parts = [CHANGES[p] for p in changed if any(p in fix.depends_on for fix in stale)]
-        _say(
+        say(
             f"this loader is not {entry.name} as it was proven. Changed: {'; '.join(parts)}. It "
             f"runs without {_names(stale)}. Run dlprof fix again to get those back."
         )
     fixes = [fix for fix in entry.fixes if fix not in stale]
     for name, reason in (refused := refusals(loader, fixes)).items():
-        _say(f"{entry.name} runs without {name}: {reason}.")
+        say(f"{entry.name} runs without {name}: {reason}.")
     if (fixes := [fix for fix in fixes if fix.name not in refused]) and _is_first_rank():
-        _say(f"{entry.name} runs with {_names(fixes)}.")
+        say(f"{entry.name} runs with {_names(fixes)}.")
     return fixes
 
 
@@ -141,11 +140,3 @@ def _names(fixes: list[Fix]) -> str:
 
 def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
-
-
-def _say(line: str) -> None:
-    """Once. Not through sys.stderr, which is the script's."""
-    if line not in _said and sys.__stderr__ is not None:
-        _said.add(line)
-        with contextlib.suppress(OSError):
-            os.write(2, f"dlprof: {line}\n".encode(errors="replace"))

@@ -171,7 +171,7 @@ class Pipeline:
             self.values[f"len({found.path})"] = found.value.cache_info().currsize
         if type(function) is not FunctionType or is_library(function.__code__.co_filename):
             return str(getattr(function, "__name__", ""))
-        source, names = _source_of(function.__code__)
+        source, names = source_of(function.__code__)
         self._mentioned |= names
         used = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
         used |= {
@@ -231,7 +231,7 @@ def _own_members(kind: type) -> dict[str, Any]:
 
 
 @functools.cache
-def _source_of(code: CodeType) -> tuple[str, frozenset[str]]:
+def source_of(code: CodeType) -> tuple[str, frozenset[str]]:
     """Without comments and layout, and with the names and texts that it mentions."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))

@@ -4,22 +4,19 @@ By then it is known which part is wanted, and at what size. Until then they have
 metadata, so the transforms draw the same numbers and compute the same boxes, whoever wrote them.
 """
 
-import random
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from dlprof.fixes.base import Read
 from dlprof.fixes.runtime import pixels
 from dlprof.fixes.runtime.pixels import Box
-from dlprof.probes.generators import generators_near, rewinder
+from dlprof.probes.generators import Marker
 from dlprof.probes.hooks import for_good, hook
 
 END_OF_IMAGE, BASELINE_FRAME, SCAN = b"\xff\xd9", 0xC0, 0xDA
@@ -56,7 +53,7 @@ class Deferral:
     def __exit__(self, *_: object) -> None:
         _this_thread.deferral = None
         for image in (each() for each in self.images):
-            if isinstance(image, _Lazy) and id(image._source) in self.unread:
+            if isinstance(image, LazyImage) and id(image._source) in self.unread:
                 with suppress(OSError):
                     image.decode()
         for source in list(self.unread.values()):  # it was loaded to see whether that fails
@@ -65,12 +62,7 @@ class Deferral:
 
 
 def deferred(read: Read, dataset: Any, may_reduce: bool) -> Read:
-    generators = [
-        random,
-        np.random,
-        torch.default_generator,
-        *(g for _, g, _ in generators_near([dataset])),
-    ]
+    generators = Marker([dataset])
 
     def read_lazily(indices: Any) -> Any:
         if _this_thread.is_reading:  # two fixes have asked for it, and the later one counts
@@ -84,10 +76,10 @@ def deferred(read: Read, dataset: Any, may_reduce: bool) -> Read:
     return read_lazily
 
 
-def _read_or_read_again(read: Read, indices: Any, deferral: Deferral, generators: list[Any]) -> Any:
+def _read_or_read_again(read: Read, indices: Any, deferral: Deferral, generators: Marker) -> Any:
     """A damaged file would fail later than it used to, perhaps outside the user's `try`. Its batch
     is then read in the usual way, with the same random draws."""
-    rewinds = list(map(rewinder, generators))
+    mark = generators.mark()
     try:
         with deferral:
             samples = read(indices)
@@ -96,8 +88,7 @@ def _read_or_read_again(read: Read, indices: Any, deferral: Deferral, generators
             raise
     if not deferral.has_failed:
         return samples
-    for rewind in rewinds:
-        rewind()
+    generators.rewind(mark)
     return read(indices)
 
 
@@ -158,7 +149,7 @@ def _make_lazy(image: Any, kind: type, source: _Source, box: Box) -> Any:
     return image
 
 
-class _Lazy(Image.Image):
+class LazyImage(Image.Image):
     """Any use of its pixels turns it into the image that Pillow would have given."""
 
     _source: _Source
@@ -186,7 +177,7 @@ class _Lazy(Image.Image):
 
     def __eq__(self, other: object) -> bool:
         for image in (self, other):
-            if isinstance(image, _Lazy):
+            if isinstance(image, LazyImage):
                 image.decode()
         return self == other
 
@@ -245,10 +236,10 @@ class _Lazy(Image.Image):
     def _part(self, box: Box) -> Image.Image:
         image: Any = Image.new("RGB", (0, 0))
         image._size, image.info = (box[2] - box[0], box[3] - box[1]), self.info.copy()
-        return _make_lazy(image, _Lazy, self._source, box)  # type: ignore[no-any-return]
+        return _make_lazy(image, LazyImage, self._source, box)  # type: ignore[no-any-return]
 
 
-class _LazyFile(_Lazy, JpegImageFile):
+class _LazyFile(LazyImage, JpegImageFile):
     pass
 
 

@@ -5,9 +5,9 @@ they give a table, so the floats are bit for bit the user's own.
 """
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, TypeGuard
@@ -43,17 +43,16 @@ class Table(NamedTuple):
     is_in_place: bool  # the last of them returns its input
 
 
-class _ThisThread(threading.local):
-    arrival: Arrival | None = None  # while samples are being read
-
-
-_this_thread = _ThisThread()
+# While samples are being read, also in the threads that overlap them.
+_arrival: ContextVar[Arrival | None] = ContextVar("arrival", default=None)
 _kinds: set[type] = set()
 _tables: dict[Any, Table | None] = {}
 
 
 @dataclass(frozen=True)
 class Deferring(Fix):
+    depth = 2
+
     device: str | None
     is_pinned: bool
 
@@ -70,11 +69,17 @@ def deferring(arrival: Arrival | None = None) -> Iterator[None]:
     if v2 := sys.modules.get("torchvision.transforms.v2"):  # these go by an input's exact type
         hook(v2.Transform, "__call__", _with_floats, for_good)
         hook(sys.modules["torchvision.tv_tensors"], "wrap", _with_floats, for_good)
-    _this_thread.arrival = arrival or Arrival()
+    token = _arrival.set(arrival or _arrival.get() or Arrival())
     try:
         yield
     finally:
-        _this_thread.arrival = None
+        _arrival.reset(token)
+
+
+def revived(pixels: torch.Tensor, table: Table) -> torch.Tensor:
+    """A stored image, as the transforms would now give it."""
+    image = Pending(pixels, table, (arrival := _arrival.get()) or Arrival())
+    return image if arrival else _floats_of(image)
 
 
 def _with_floats(own: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,7 +96,7 @@ def _with_floats(own: Callable[..., Any]) -> Callable[..., Any]:
 
 def _step_hook(own: Callable[..., Any]) -> Callable[..., Any]:
     def step(self: Any, *inputs: Any, **named: Any) -> Any:
-        arrival = _this_thread.arrival
+        arrival = _arrival.get()
         is_plain = type(self) in _kinds and len(inputs) == 1 and not named
         if arrival is None or not is_plain or (table := _table_after(own, self, *inputs)) is None:
             return own(self, *inputs, **named)
@@ -122,7 +127,7 @@ def _table_after(run: Callable[..., Any], step: Any, image: Any) -> Table | None
     values = (vars(step).get(name) for name in ("mean", "std", "dtype", "scale", "inplace"))
     settings = repr([each.tolist() if hasattr(each, "tolist") else each for each in values])
     if (key := (form, type(step), settings)) not in _tables and len(_tables) < MOST_TABLES:
-        _tables[key] = _table(run, step, image)
+        _tables.setdefault(key, _table(run, step, image))  # another thread may have been quicker
     return _tables.get(key)
 
 
@@ -134,13 +139,13 @@ def _table(run: Callable[..., Any], step: Any, image: Any) -> Table | None:
         given = Image.fromarray(ramp).convert(image.mode)
     else:
         given = torch.from_numpy(ramp).repeat(len(image), 1, 1).as_subclass(type(image))
-    arrival, _this_thread.arrival = _this_thread.arrival, None
+    token = _arrival.set(None)
     try:
         result = run(step, given)
     except (TypeError, ValueError, RuntimeError):  # it will fail on the image, and say so itself
         return None
     finally:
-        _this_thread.arrival = arrival
+        _arrival.reset(token)
     is_floats = isinstance(result, torch.Tensor) and result.dtype in FLOATS
     if not (is_floats and result.shape[1:] == ramp.shape):
         return None

@@ -33,6 +33,7 @@ def obstacle(loader: Any) -> str | None:
 def with_settings(loader: Any, fixes: Sequence[Fix]) -> Any:
     twin = object.__new__(DataLoader)
     vars(twin).update(vars(loader), _iterator=None, dlprof_original=weakref.ref(loader))
+    vars(twin).update(dlprof_fixes=tuple(fixes))
     for fix in fixes:
         vars(twin).update(fix.settings())
     return twin
@@ -43,6 +44,7 @@ def refusals(loader: Any, fixes: Sequence[Fix]) -> dict[str, str]:
     if reason := obstacle(loader):
         return {fix.name: reason for fix in fixes}
     settled = with_settings(loader, [fix for fix in fixes if not fix.needs_workers])
+    vars(settled).update(dlprof_fixes=tuple(fixes))
     return {fix.name: reason for fix in fixes if (reason := fix.refusal(settled))}
 
 
@@ -104,6 +106,8 @@ def _fetcher_hook(torchs_create: Callable[..., Any]) -> Callable[..., Any]:
         if type(collate) is _Collate and is_batched and kind == _DatasetKind.Map:
             read = plain = plain_read(dataset)
             for fix in collate.fixes:
+                read = fix.reading_one(read, dataset)
+            for fix in sorted(collate.fixes, key=lambda fix: fix.depth):
                 read = fix.reading(read, dataset)
             if read is not plain:
                 is_one_by_one = not any(isinstance(fix, WholeBatch) for fix in collate.fixes)

@@ -2,16 +2,27 @@
 
 from typing import Literal
 
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from dlprof.records.schema.common import Interval, Json
 from dlprof.records.schema.proofs import Sameness
 
 
+class Cached(TypedDict):
+    size_bytes: int
+    share: float
+    epochs: int
+    first_speedup: float | None
+    later_speedup: float | None
+    run_speedup: float | None
+
+
 class Fix(TypedDict):
     """A rewrite that [`dlprof fix`](fix.md) tried. `speedup` is its gain on top of those kept
     before it, and `reason` says why it was not kept. `is_offered` if `--allow` alone kept it out.
-    `by_hand` is the same change in plain PyTorch, to make at `location`."""
+    `by_hand` is the same change in plain PyTorch, to make at `location`. A `cache` has the size of
+    all samples, the `share` that fits, and the gain of all the loader's fixes in the first epoch,
+    in later ones, and over `epochs`."""
 
     kind: Literal["fix"]
     loader: str
@@ -29,6 +40,7 @@ class Fix(TypedDict):
     reason: str | None
     location: str | None
     by_hand: str | None
+    cache: NotRequired[Cached]
 
 
 class Remedy(TypedDict):

@@ -97,7 +97,8 @@ class Handover(OfLoader):
 
 
 class Effort(OfLoader):
-    """Shares are of the time to make a batch. Bytes, pixels and frames are per sample."""
+    """Shares are of the time to make a batch. Bytes, pixels, frames and requests over a network
+    are per sample. `latency_s` is a request's wait for its first byte."""
 
     kind: Literal["effort"]
     cpu_share: float | None
@@ -111,6 +112,9 @@ class Effort(OfLoader):
     kept_pixels: float | None
     kept_frames: float | None
     slowest_fifth_share: NotRequired[float]  # of the time of all samples
+    requests: NotRequired[float]
+    fetched_bytes: NotRequired[float]
+    latency_s: NotRequired[float | None]
 
 
 class Crew(OfLoader):

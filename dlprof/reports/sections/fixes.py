@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dlprof import units
 from dlprof.records import group, schema
 from dlprof.records.run import Run
-from dlprof.reports.blocks import Block, Cell, Span, Table
+from dlprof.records.schema.fixes import Cached
+from dlprof.reports.blocks import Block, Cell, Sentence, Span, Table
 from dlprof.reports.section import RunSection
 
 
@@ -16,6 +17,23 @@ def fixes(run: Run) -> Iterator[Block]:
             [_fate(each), each["title"], _gain(each), _data(each)] for each in own
         ]
         yield Table(["", loader, "gain", "data"], rows, left=(0, 1, 3))
+        for each in own:
+            if each["kept"] and "cache" in each:
+                yield Sentence(_of_the_cache(loader, each["cache"]))
+
+
+def _of_the_cache(loader: str, cache: Cached) -> str:
+    size, share = cache["size_bytes"], cache["share"]
+    said = f"The cache of {loader} will take about {units.size(size * share)}"
+    said += "." if share == 1 else f", for the {units.percent(share)} of its samples that fit."
+    if not (cache["first_speedup"] and cache["later_speedup"] and cache["run_speedup"]):
+        return said
+    return (
+        f"{said} Timed on the loader alone, with all its fixes, the first epoch has "
+        f"{units.times(cache['first_speedup'])} its speed, and later ones "
+        f"{units.times(cache['later_speedup'])}. That is {units.times(cache['run_speedup'])} over "
+        f"{units.count(cache['epochs'], 'epoch')}."
+    )
 
 
 def _fate(fix: schema.Fix) -> Span:

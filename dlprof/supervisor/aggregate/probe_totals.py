@@ -288,6 +288,10 @@ class ProbeTotals:
             "kept_pixels": ratio(counts["pixels"], samples),
             "kept_frames": ratio(counts["frames"], samples),
         }
+        if requests := counts.get("requests"):
+            effort["requests"] = requests / samples
+            effort["fetched_bytes"] = counts["fetched"] / samples
+            effort["latency_s"] = ratio(counts["latency"] / 1e9, counts["timed_requests"])
         if len(times := sorted(self._sample_times)) >= FEWEST_TIMES:
             effort["slowest_fifth_share"] = sum(times[-len(times) // 5 :]) / sum(times)
         return effort

@@ -71,6 +71,7 @@ def _answer(question: lab.Question, loader: Any, file: Path, beat: Any) -> NoRet
     try:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         vars(loader).update(pin_memory=False, _iterator=None)  # nor does CUDA
+        os.environ.update(question["variables"])
         fixes = parsed(question["fixes"])
         if refused := refusals(loader, fixes):
             answer = {"problem": next(iter(refused.values()))}

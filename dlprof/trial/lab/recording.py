@@ -26,6 +26,8 @@ KEPT_BYTES = 64 << 20
 class _Aligned(Fix):
     """A batch's draws depend on its indices, and not on the worker that makes it."""
 
+    depth = 2
+
     def reading(self, read: Read, dataset: Any) -> Read:
         def read_reseeded(indices: Any) -> Any:
             reseed(zlib.crc32(repr(indices).encode()), generators_of([dataset]))

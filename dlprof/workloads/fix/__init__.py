@@ -20,7 +20,7 @@ from dlprof.workloads.fix import remedy
 from dlprof.workloads.fix.lab import Lab, Problem
 from dlprof.workloads.fix.remedy import Usage
 from dlprof.workloads.fix.search import LoaderSearch, allowed
-from dlprof.workloads.fix.trials import Step, Trials
+from dlprof.workloads.fix.trials import Step, Trials, caching_in
 from dlprof.workloads.prove import Prove, Proven, Terms
 from dlprof.workloads.prove.commands import OWN_PYTHONPATH, PATIENCE_S, Commands, Ended
 
@@ -40,6 +40,7 @@ EVALUATION_STEP = 1 / 3  # of a training step, where none was seen
 class Fixing:
     allow: str = "equivalent"
     device: str | None = None
+    epochs: int = 10  # that the training will have
 
     def run(self, commands: Commands, scratch: Path, usage: Usage) -> tuple[Outcome, str | None]:
         """With the text of `fixes.yaml`, if anything was kept."""
@@ -84,10 +85,12 @@ class _Attempt:
         watched, verdict = self._watch()
         self._commands.tell(verdict["message"])
         headroom = verdict["headroom"]
-        if headroom and headroom < 1 + MARGIN:
-            return remedy.nothing_to_gain(verdict)
+        is_fed = bool(headroom and headroom < 1 + MARGIN)
         training = next((each for each in watched if each.loader["is_training"]), watched[0])
-        if reason := why_not_borrowed(training.loader) or self._search(training, watched):
+        reason = why_not_borrowed(training.loader) or self._search(training, watched, is_fed)
+        if is_fed and not self.entries:
+            return remedy.nothing_to_gain(verdict)
+        if reason:
             return self._by_hand(f"No rewrite fits: {reason}")
         if not self.entries:
             is_offered = any(e["is_offered"] for search in self.searches for e in search.records)
@@ -114,8 +117,9 @@ class _Attempt:
         self._findings = select(derived, schema.Finding)
         return rated, select(derived, schema.Verdict)[0]
 
-    def _search(self, training: View, watched: list[View]) -> str | None:
-        """Returns what rules out all rewrites, if anything does."""
+    def _search(self, training: View, watched: list[View], is_fed: bool) -> str | None:
+        """Returns what rules out all rewrites, if anything does. Evaluation may be waiting even
+        where the training `is_fed`."""
         commands, facts = self._commands, training.loader
         dataset = borrowing(facts, str(Path.cwd()))
         slowest_s = facts["time_s"] + (training.result["first_batch_s"] or 0)
@@ -126,8 +130,10 @@ class _Attempt:
             for nth, loader in enumerate(held.loaders()[:MOST_LOADERS]):
                 problem = loader["obstacle"]
                 if not problem:
-                    commands.tell(f"Trying rewrites of {loader['name']}...")
                     self.searches.append(self._search_of(held, loader, training, watched))
+                    if is_fed and not nth:
+                        continue
+                    commands.tell(f"Trying rewrites of {loader['name']}...")
                     try:
                         self.searches[-1].run()
                     except Problem as error:
@@ -154,6 +160,7 @@ class _Attempt:
             {each["code"] for each in self._findings},
             self._options.allow,
             self._options.device,
+            self._options.epochs,
             lambda: commands.spent_s < end_s,
             commands.tell,
         )
@@ -173,9 +180,14 @@ class _Attempt:
         proof = proven.proof
         if proven.outcome.status != "ok":
             raise Ended(proven.outcome)
+        own = self.searches[0]
+        if not own.kept:
+            return self._elsewhere()
+        if own.cache and proof["speedup"] and proof["speedup_ci95"]:
+            return remedy.with_a_cache(proof, self._usage)
         if proof["outcome"] == "faster":
             return remedy.confirmed(proof, self._usage)
-        saves_memory = any(fix.saves_memory for e in self.entries for fix in e.fixes)
+        saves_memory = any(fix.saves_memory for fix in own.kept)
         is_likely = proof["outcome"] == "undecided" and (proof["speedup"] or 0) > 1
         if is_likely or (saves_memory and proof["outcome"] != "slower"):
             speed = (
@@ -183,18 +195,25 @@ class _Attempt:
             )
             why = f"on the script, the batches are {proof['sameness']}, but {speed}"
             return remedy.unconfirmed(why, self._usage)
-        self._drop_all("the script itself was no faster")
+        own.drop(own.kept, "the script itself was no faster")
+        if self.entries:
+            return self._elsewhere()
         return self._by_hand("No rewrite is kept: the script itself was no faster with them.")
+
+    def _elsewhere(self) -> schema.Remedy:
+        names = " and ".join(each.name for each in self.entries if each.fixes)
+        return remedy.elsewhere(names, self._usage)
 
     def _prove(self, training: View) -> Proven:
         commands = self._commands
         commands.tell("Confirming on the script: A is as written, and B has the fixes.")
         commands.variables["B"] = plan.as_variables(self.entries)
+        commands.variables["B"] |= caching_in(self._scratch / "cache", refills=True)
         terms = Terms(
             Plan(SAMPLES, RECORDING_S, loader=training.loader["loader"]),
             NARROWING_SHARE * commands.budget_s,
             max(TIMED_S, TIMED_BATCHES * (training.batch_s or 0)),
-            allowed(self._options.allow),
+            allowed(self._options.allow) if self.searches[0].kept else (),
         )
         proven = Prove().run(commands, terms)
         self.proof = proven.proof

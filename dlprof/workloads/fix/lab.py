@@ -52,6 +52,7 @@ class Lab:
         loader: str,
         fixes: list[Fix],
         patience_s: float,
+        variables: dict[str, str] | None = None,
         **options: Any,
     ) -> Any:
         question: lab.Question = {
@@ -59,6 +60,7 @@ class Lab:
             "loader": loader,
             "fixes": list(map(spelled, fixes)),
             "patience_s": patience_s,
+            "variables": variables or {},
             "options": options,
         }
         lab.put(lab.question_file(self.folder, number := next(self._numbers)), question)

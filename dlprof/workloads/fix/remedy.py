@@ -62,6 +62,21 @@ def confirmed(proof: schema.Proof, usage: Usage) -> schema.Remedy:
     }
 
 
+def with_a_cache(proof: schema.Proof, usage: Usage) -> schema.Remedy:
+    """A proof's runs are too short to reach a second epoch."""
+    remedy = confirmed(proof, usage)
+    first = remedy["message"].replace("Together", "The first epoch, which fills the cache, is", 1)
+    return remedy | {"message": f"{first} Later epochs were timed on the loader alone, as above."}
+
+
+def elsewhere(loaders: str, usage: Usage) -> schema.Remedy:
+    message = (
+        f"The training loader stays as it is. The fixes of {loaders} were timed and compared on "
+        "the loader alone."
+    )
+    return _remedy(message, _using(usage))
+
+
 def unconfirmed(why: str, usage: Usage) -> schema.Remedy:
     check = shlex.join(["dlprof", "prove", usage.before, usage.after])
     steps = _using(usage) if usage.file else {"Confirm": check} | _using(usage)

@@ -9,7 +9,9 @@ from dlprof.analysis.sameness.recorded import Judgement
 from dlprof.analysis.views import View
 from dlprof.fixes import FIXES, parsed
 from dlprof.fixes.base import Fix, Suggestion
+from dlprof.fixes.cache import Cache
 from dlprof.fixes.keep_workers import KeepWorkers
+from dlprof.fixes.overlap import Overlap
 from dlprof.fixes.plan import Entry
 from dlprof.fixes.uint8_images import Uint8Images
 from dlprof.fixes.workers import Workers
@@ -27,6 +29,11 @@ def allowed(allow: str) -> tuple[str, ...]:
     return LEVELS[: LEVELS.index(allow) + 1]
 
 
+def over_epochs(first: float, later: float, epochs: int) -> float:
+    """The gain of a whole run, from that of its first epoch and that of the later ones."""
+    return epochs / (1 / first + (epochs - 1) / later)
+
+
 @dataclass
 class LoaderSearch:
     trials: Trials
@@ -34,6 +41,7 @@ class LoaderSearch:
     codes: set[str]  # of the findings
     allow: str
     device: str | None
+    epochs: int
     has_time: Callable[[], bool]
     tell: Callable[[str], None]
     kept: list[Fix] = field(default_factory=list)
@@ -51,12 +59,30 @@ class LoaderSearch:
         self.state = survey["state"]
         self.trials.timing([], whole_epochs=False)  # which tells how long an epoch is
         suggested = {
-            fix.name: Suggestion(fix, each["title"], each["about"], each["by_hand"])  # type: ignore[arg-type]
+            fix.name: Suggestion(**{**each, "fix": fix})  # type: ignore[arg-type]
             for each in survey["suggestions"]
             for fix in parsed([each["fix"]])
         }
+        self.trials.cached_shares = {name: each.share for name, each in suggested.items()}
         for suggestion in self._in_turn(suggested):
             self._try(suggestion)
+        if self.cache:
+            self._time_epochs(self.cache)
+
+    @property
+    def cache(self) -> schema.Fix | None:
+        """The record of the cache that is kept."""
+        return next((each for each in self.records if each["kept"] and "cache" in each), None)
+
+    def _time_epochs(self, record: schema.Fix) -> None:
+        """With all the fixes, against the loader as it was written."""
+        first = self.trials.gain([], self.kept, is_first=True).speedup
+        later = self.trials.gain([], self.kept).speedup
+        overall = over_epochs(first, later, self.epochs)
+        record["cache"] |= {"first_speedup": first, "later_speedup": later, "run_speedup": overall}
+        if overall < 1 + MARGIN:
+            caches = [fix for fix in self.kept if isinstance(fix, Cache)]
+            self.drop([*caches], f"it does not pay within {units.count(self.epochs, 'epoch')}")
 
     def drop(self, fixes: list[Fix], reason: str) -> None:
         """Those that need workers go with the workers."""
@@ -73,14 +99,20 @@ class LoaderSearch:
                 yield from self._tuned()
                 yield from waiting
             elif name in suggested and self._is_worth_trying(kind):
-                if kind.needs_workers and not self._workers():
+                comes_after_workers = list(FIXES).index(name) > list(FIXES).index(Workers.name)
+                may_wait = kind is not Overlap and not comes_after_workers
+                if kind.needs_workers and not self._workers() and may_wait:
                     waiting.append(suggested[name])
                 else:
                     yield suggested[name]
 
     def _is_worth_trying(self, kind: type[Fix]) -> bool:
         if kind is KeepWorkers:
-            return self.trials.has_short_epochs and not self.trials.loader["is_persistent"]
+            return (
+                self.trials.has_short_epochs(self.kept) and not self.trials.loader["is_persistent"]
+            )
+        if issubclass(kind, Cache):
+            return self.epochs > 1
         return not kind.findings or bool(self.codes & set(kind.findings))
 
     def _tuned(self) -> Iterator[Suggestion]:
@@ -100,6 +132,8 @@ class LoaderSearch:
 
     def _try(self, suggestion: Suggestion) -> None:
         fix, record = suggestion.fix, self._record(suggestion)
+        if suggestion.refusal:
+            return self._note(record | {"reason": f"not tried: {suggestion.refusal}"})
         if isinstance(fix, Uint8Images):
             fix = replace(fix, device=self.device)
         added = [fix]
@@ -108,6 +142,8 @@ class LoaderSearch:
                 return
             added.insert(0, Workers(max(1, int(self.view.cores / self.view.local_ranks))))
         replaced = {each.name for each in added}
+        if isinstance(fix, Cache):  # a loader has only one
+            replaced.add(Cache.name)
         fixes = [each for each in self.kept if each.name not in replaced] + added
         if isinstance(fix, Workers) and not fix.num_workers:
             fixes = [each for each in fixes if not each.needs_workers]
@@ -149,7 +185,7 @@ class LoaderSearch:
 
     def _record(self, suggestion: Suggestion) -> schema.Fix:
         loader = self.trials.loader
-        return {
+        record: schema.Fix = {
             "kind": "fix",
             "loader": loader["name"],
             "name": suggestion.fix.name,
@@ -167,6 +203,16 @@ class LoaderSearch:
             "location": loader["places"].get(suggestion.about),
             "by_hand": suggestion.by_hand,
         }
+        if suggestion.size_bytes:
+            record["cache"] = {
+                "size_bytes": suggestion.size_bytes,
+                "share": suggestion.share,
+                "epochs": self.epochs,
+                "first_speedup": None,
+                "later_speedup": None,
+                "run_speedup": None,
+            }
+        return record
 
     def _note(self, record: schema.Fix) -> None:
         self.records.append(record)

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -12,8 +12,10 @@ from dlprof.analysis.sameness import values
 from dlprof.analysis.sameness.positions import Compared, in_order
 from dlprof.analysis.sameness.recorded import Judgement, Recorded
 from dlprof.fixes.base import Fix
+from dlprof.fixes.cache import REFILL_VARIABLE, Cache
 from dlprof.fixes.uint8_images import Uint8Images
 from dlprof.fixes.workers import Workers
+from dlprof.storage.folders import SAMPLES_VARIABLE
 from dlprof.wire.lab import Listed, Survey, Timing
 from dlprof.wire.recordings import read_tapes
 from dlprof.workloads.fix.lab import Lab, Problem
@@ -46,43 +48,49 @@ class Trials:
     loader: Listed
     step: Step
     patience_s: float
-    batch_s: float | None = None  # of the latest timing
+    cached_shares: dict[str, float] = field(default_factory=dict)  # by the name of their fix
 
     def __post_init__(self) -> None:
         self._originals: dict[object, Recorded] = {}  # by their fixes, and whether they are aligned
         self._batches: int | None = None
         self._apart: str | None = None
+        self._batch_s: dict[str, float] = {}  # by the fixes that it was timed with
 
     def survey(self) -> Survey:
         found: Survey = self.lab.ask("survey", self.loader["name"], [], self.patience_s)
         self._apart = found["apart"] if self.loader["num_workers"] else None
         return found
 
-    @property
-    def has_short_epochs(self) -> bool:
-        batches = self.loader["batches"]
-        return bool(batches and self.batch_s and batches * self.batch_s < SHORT_EPOCH_S)
+    def has_short_epochs(self, fixes: list[Fix]) -> bool:
+        batches, batch_s = self.loader["batches"], self._batch_s.get(repr(fixes))
+        return bool(batches and batch_s and batches * batch_s < SHORT_EPOCH_S)
 
-    def timing(self, fixes: list[Fix], whole_epochs: bool) -> Timing:
+    def timing(self, fixes: list[Fix], whole_epochs: bool, is_first: bool = False) -> Timing:
+        """With a cache it is that of a later epoch, unless the first is asked for."""
         if self._apart and Workers(0) in fixes:
             raise Problem(self._apart)
+        cache = None if is_first else next((e for e in fixes if isinstance(e, Cache)), None)
         timing: Timing = self._ask(
             "time",
             _without_a_gpu(fixes, "meta"),
+            caching_in(self.lab.folder / ("later" if cache else "first"), refills=not cache),
             seconds=TIMED_S,
             step_s=self.step.seconds,
             busy_s=self.step.busy_s,
             whole_epochs=whole_epochs,
+            cached_share=cache and self.cached_shares.get(cache.name, 1.0),
         )
-        self.batch_s = 1 / timing["batches_per_s"]
+        if not is_first:
+            self._batch_s[repr(fixes)] = 1 / timing["batches_per_s"]
         return timing
 
-    def gain(self, before: list[Fix], after: list[Fix]) -> Gain:
+    def gain(self, before: list[Fix], after: list[Fix], is_first: bool = False) -> Gain:
         timings: dict[Side, list[Timing]] = {"A": [], "B": []}
-        began, whole_epochs = time.monotonic(), self.has_short_epochs
+        began, whole_epochs = time.monotonic(), self.has_short_epochs(before)
 
         def measure(side: Side, _pair: int) -> Turn:
-            timings[side].append(self.timing(before if side == "A" else after, whole_epochs))
+            fixes = before if side == "A" else after
+            timings[side].append(self.timing(fixes, whole_epochs, is_first))
             return Turn(timings[side][-1]["batches_per_s"])
 
         def may_go_on(pairs: int) -> bool:
@@ -124,6 +132,8 @@ class Trials:
         if (key := (*before, is_aligned)) not in self._originals:
             self._originals[key] = self._record(before, is_aligned, keeps_values=True)
         may_differ = any(fix.sameness == "close" for fix in after)
+        if any(isinstance(fix, Cache) for fix in after):  # so that it is hits that are compared
+            self._record(after, is_aligned, keeps_values=False)
         original, fixed = self._originals[key], self._record(after, is_aligned, may_differ)
         return original, fixed, in_order(original, fixed)
 
@@ -132,6 +142,7 @@ class Trials:
         count = self._ask(
             "record",
             _without_a_gpu(fixes, "cpu"),
+            caching_in(self.lab.folder / "recorded", refills=False),
             folder=str(folder),
             name=name,
             batches=self._batches,
@@ -144,8 +155,13 @@ class Trials:
         facts: Any = {}  # which batch by batch needs none of
         return Recorded(name, facts, read_tapes(folder)[name], folder)
 
-    def _ask(self, task: Any, fixes: list[Fix], **options: Any) -> Any:
-        return self.lab.ask(task, self.loader["name"], fixes, self.patience_s, **options)
+    def _ask(self, task: Any, fixes: list[Fix], variables: dict[str, str], **options: Any) -> Any:
+        return self.lab.ask(task, self.loader["name"], fixes, self.patience_s, variables, **options)
+
+
+def caching_in(folder: Path, refills: bool) -> dict[str, str]:
+    """Variables that keep a try's samples out of the user's cache."""
+    return {SAMPLES_VARIABLE: str(folder)} | ({REFILL_VARIABLE: "1"} if refills else {})
 
 
 def _without_a_gpu(fixes: list[Fix], stand_in: str) -> list[Fix]:

@@ -43,7 +43,7 @@ class _QuickBench(Bench):
         self._view = view if is_its_own and not kept else None
         self.share = max(1, math.floor(view.cores / view.local_ranks))  # of the cores, for a rank
         self._most_workers = math.inf
-        self._whole_epochs = trials.has_short_epochs
+        self._whole_epochs = trials.has_short_epochs(kept)
 
     def has_time_for(self, trials: int) -> bool:
         return self._has_time()

@@ -1,0 +1,32 @@
+"""The second guard against stale entries: some hits are made anew, and compared."""
+
+import time
+
+from dlprof.fixes.runtime.saying import say
+from dlprof.storage.store import Shelf
+
+# A worker checks its first hit, and then one in this many, within this share of its time.
+ONE_IN, SHARE_OF_TIME = 100, 0.05
+
+
+class SpotChecks:
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf, self._hits, self._due = shelf, ONE_IN, 0.0
+        self.has_failed = False
+
+    def is_due(self, hits: int) -> bool:
+        self._hits += hits
+        if is_due := self._hits >= ONE_IN and time.monotonic() >= self._due:
+            self._hits = 0
+        return is_due
+
+    def judge(self, is_same: bool, what: str, took_s: float) -> None:
+        """The shelf is turned off for every process, and for later runs too."""
+        self._due = time.monotonic() + took_s / SHARE_OF_TIME
+        if not is_same:
+            self.has_failed = True
+            self._shelf.turn_off(reason := f"{what} was not what the cache held for it")
+            say(
+                f"the cache is now off for a loader: {reason}, though nothing that it watches had "
+                "changed. Earlier hits may have been stale too."
+            )

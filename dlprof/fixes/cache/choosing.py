@@ -1,0 +1,276 @@
+"""Finds by experiment what can be kept of a sample, and where that saves the most for its bytes.
+
+It runs in a fork that is thrown away.
+"""
+
+import io
+import re
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from PIL import Image
+
+from dlprof import units
+from dlprof.fixes.base import Specimen, Suggestion, reads_in_batches
+from dlprof.fixes.cache import (
+    DOWNLOADS,
+    Cache,
+    SmallCopies,
+    codec,
+    files,
+    objects,
+    running,
+    small_copy,
+)
+from dlprof.fixes.cache.cut import Cut, replaced_steps
+from dlprof.fixes.cache.reader import Maker, making_entries
+from dlprof.fixes.runtime import pending, state
+from dlprof.fixes.runtime.twin import plain_read
+from dlprof.probes import requests
+from dlprof.probes.generators import Marker
+from dlprof.probes.search import fields
+from dlprof.probes.sources import layers
+from dlprof.storage.store import BLOCK, Shelf, limit_bytes
+
+# A sample that is quicker than this to make is no quicker to read from a disk.
+CHEAP_S = 150e-6
+ENTRY_S, MEMORY_BYTES_PER_S, DISK_BYTES_PER_S = 40e-6, 3e9, 1e9
+WORTH_THE_DISK, AS_GOOD, MOST_CUTS = 1.15, 1.15, 3
+# The smallest random crop takes about a third of an image's side.
+SIDES_PER_CROP = 3
+KNOWS_THE_EPOCH = re.compile(r"_*((set|cur|current)_)?epoch(_(idx|index|id|num))?$")
+COPYING_A_DESCRIPTOR = ("dup", "fromfile")
+NATIVE = "it opens a file in native code, where a change to that file cannot be seen"
+VARYING = "its samples differ from one reading to the next"
+BY_HAND = """\
+# Save each sample once, as uint8 and before any random transform, and train from those files."""
+BY_HAND_SMALL = """\
+# Convert the images once, and scale any boxes and masks to fit:
+image.reduce(min(image.size) // {}).save(path, quality=95)"""
+
+
+class _Option(NamedTuple):
+    cache: Cache
+    title: str
+    entry_bytes: float
+    hit_s: float
+
+
+def best(specimen: Specimen) -> Suggestion | None:
+    experiment = _Experiment(specimen)
+    if experiment.sample_s < CHEAP_S:
+        return None
+    options, reasons = experiment.downloads(), []
+    for cache in experiment.cuts():
+        try:
+            options.append(experiment.tried(cache))
+        except codec.Unstorable as reason:
+            reasons.append(str(reason))
+    if not options:
+        return Suggestion(Cache(), "cache samples", "dataset", None, reasons[-1])
+    fastest_s = min(map(experiment.mean_s, options))
+    good = [each for each in options if experiment.mean_s(each) <= AS_GOOD * fastest_s]
+    chosen = min(good, key=lambda each: each.entry_bytes)
+    by_hand = None if chosen.cache.keeps == DOWNLOADS else BY_HAND
+    return experiment.suggestion(chosen, by_hand)
+
+
+def small_copies(specimen: Specimen) -> Suggestion | None:
+    experiment = _Experiment(specimen)
+    if not (side := experiment.shortest_side):
+        return None
+    cache = SmallCopies(steps=experiment.steady, shortest_side=side)
+    title = f"cache smaller copies, {side} px or more"
+    try:
+        option = experiment.tried(cache)._replace(title=title)
+    except codec.Unstorable as reason:
+        return Suggestion(cache, title, "dataset", None, str(reason))
+    return experiment.suggestion(option, BY_HAND_SMALL.format(side))
+
+
+class _Experiment:
+    def __init__(self, specimen: Specimen) -> None:
+        self._specimen, self._dataset = specimen, specimen.dataset
+        self._inner = state.innermost(specimen.dataset)
+        self._lists = state.step_lists(self._inner)
+        self._plain = plain_read(specimen.dataset)
+        self._limit_bytes, self._length = limit_bytes(), len(specimen.dataset)
+        self._fetched: list[requests.Request] = []
+        self.steady = [len(each.steps) for each in self._lists]  # those before the first draw
+        self.shortest_side: int | None = None
+        files.listen()
+        objects.listen()
+        objects.active = objects.Objects(Shelf(Path(tempfile.gettempdir())))
+        requests.listeners.append(self._fetched.append)
+        with replaced_steps(self._lists, self._observing), files.noting() as self._sources:
+            self._plain(specimen.indices)
+        requests.listeners.remove(self._fetched.append)
+        cpu_s = time.process_time()
+        self.sample_s = self._each_s(lambda: self._plain(specimen.indices))
+        self._cpu_s = (time.process_time() - cpu_s) / len(specimen.indices)
+        self._parts = state.parts_of(specimen.dataset)
+        changed = state.changed(specimen.untouched, self._parts)
+        for nth_list, each in enumerate(self._lists):
+            for nth in range(len(each.steps)):
+                part = self._parts[name := state.step_name(nth_list, nth)]
+                if name in changed or part.unreadable or part.unsteady:
+                    self.steady[nth_list] = min(self.steady[nth_list], nth)
+
+    def _observing(self, nth_list: int, nth: int, step: Any) -> Any:
+        generators = Marker([self._dataset])
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            mark, result = generators.mark(), step(*args, **kwargs)
+            if generators.has_moved(mark) and nth <= self.steady[nth_list]:
+                self.steady[nth_list] = nth
+                self.shortest_side = self.shortest_side or _enough_for(args, result)
+            return result
+
+        return observed
+
+    def cuts(self) -> Iterator[Cache]:
+        """The latest first."""
+        if self.steady == [len(each.steps) for each in self._lists]:
+            yield Cache()
+        elif self._lists:
+            yield Cache(steps=self.steady)
+        if len(self._lists) == 1:
+            earlier = range(max(0, self.steady[0] - MOST_CUTS), self.steady[0])
+            yield from (Cache(steps=[count]) for count in reversed(earlier))
+
+    def downloads(self) -> list[_Option]:
+        if not self._sources.objects:
+            return []
+        size = sum(each.size for each in self._fetched) / len(self._specimen.indices)
+        return [_Option(Cache(DOWNLOADS), "cache downloaded objects", size, self._cpu_s)]
+
+    def tried(self, cache: Cache) -> _Option:
+        """Raises Unstorable, with the reason."""
+        dataset, indices = self._dataset, self._specimen.indices
+        before, after = (
+            running.before_the_cut(each, dataset, cache)
+            for each in (self._specimen.untouched, self._parts)
+        )
+        reason = reads_in_batches(dataset) or _epoch_in(dataset)
+        if reason := reason or running.obstacle(before, after):
+            raise codec.Unstorable(reason)
+        maker = Maker(making_entries(self._plain), dataset, cache)
+        made = maker.made(indices)
+        if doubt := next((each.sources.doubt for each in made if each.sources.doubt), None):
+            raise codec.Unstorable(doubt)
+        entries = [each.entry for each in made]
+        if not self._sources.objects and not _repeats_unless_native(maker, indices, entries):
+            is_steady = [each.entry for each in maker.made(indices)] == entries
+            raise codec.Unstorable(NATIVE if is_steady else VARYING)
+        hit_s = min(self._each_s(lambda: _finish(maker.cut, entries)) for _ in range(2))
+        return _Option(cache, self._title(cache), sum(map(len, entries)) / len(entries), hit_s)
+
+    def _title(self, cache: Cache) -> str:
+        for each, count in zip(self._lists, cache.steps or [], strict=False):
+            if count < len(each.steps):
+                step = each.steps[count]
+                return f"cache up to {getattr(step, '__name__', type(step).__name__)}"
+        return "cache whole samples"
+
+    def _size_bytes(self, option: _Option) -> int:
+        return round(self._length * max(BLOCK, option.entry_bytes + BLOCK / 2))
+
+    def _share(self, option: _Option) -> float:
+        return min(1.0, self._limit_bytes / self._size_bytes(option))
+
+    def mean_s(self, option: _Option) -> float:
+        """Of a sample in a later epoch. Where not all fit, the smaller entries save more."""
+        share = self._share(option)
+        fits_in_memory = share * self._size_bytes(option) < psutil.virtual_memory().available / 2
+        rate = MEMORY_BYTES_PER_S if fits_in_memory else DISK_BYTES_PER_S
+        hit_s = option.hit_s + ENTRY_S + option.entry_bytes / rate
+        return share * hit_s + (1 - share) * self.sample_s
+
+    def suggestion(self, option: _Option, by_hand: str | None) -> Suggestion:
+        size, refusal = self._size_bytes(option), None
+        if self.sample_s < WORTH_THE_DISK * self.mean_s(option):
+            refusal = f"it would save little, for {units.size(size)}"
+        share = self._share(option)
+        return Suggestion(option.cache, option.title, "dataset", by_hand, refusal, size, share)
+
+    def _each_s(self, work: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        work()
+        self._specimen.beat()
+        return (time.perf_counter() - began) / len(self._specimen.indices)
+
+
+def _finish(cut: Cut, entries: list[bytes]) -> None:
+    with pending.deferring():
+        for entry in entries:
+            cut.finish(io.BytesIO(entry))
+
+
+def _enough_for(given: tuple[Any, ...], result: Any) -> int | None:
+    """The side that a random crop needs, if the image that it was given is much larger."""
+    image, crop = (each[0] if type(each) is tuple and each else each for each in (given, result))
+    if not (isinstance(image, Image.Image) and isinstance(crop, Image.Image)):
+        return None
+    side = SIDES_PER_CROP * max(crop.size)
+    return side if small_copy.factor_for(image, side) > 1 else None
+
+
+def _epoch_in(dataset: Any) -> str | None:
+    """Such a dataset's samples are new at each epoch, which one epoch would not show."""
+    for layer in layers(dataset):
+        named = [
+            name for name in (*fields(layer), *dir(type(layer))) if KNOWS_THE_EPOCH.match(name)
+        ]
+        if named:
+            return f"{type(layer).__name__} knows the epoch, so no sample may come twice"
+    return None
+
+
+def _repeats_unless_native(maker: Maker, indices: list[Any], entries: list[bytes]) -> bool:
+    try:
+        with _only_known_opens():
+            return [each.entry for each in maker.made(indices)] == entries
+    except Exception:
+        return False
+
+
+@contextmanager
+def _only_known_opens() -> Iterator[None]:
+    """Meanwhile this process can open nothing, except at the moments when `files.py` sees it."""
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    is_on, is_announced, is_open, copying = True, False, True, 0
+
+    def allow(is_allowed: bool) -> None:
+        nonlocal is_open
+        if is_allowed != is_open:
+            resource.setrlimit(resource.RLIMIT_NOFILE, usual if is_allowed else (0, usual[1]))
+            is_open = is_allowed
+
+    def audit(event: str, _args: Any) -> None:
+        nonlocal is_announced
+        if is_on and event in (*files.OPENING, "mmap.__new__"):
+            allow(is_announced := True)
+
+    def profile(_frame: Any, event: str, called: Any) -> None:
+        nonlocal is_announced, copying
+        if event.startswith("c_") and getattr(called, "__name__", "") in COPYING_A_DESCRIPTOR:
+            copying += 1 if event == "c_call" else -1
+        if event in ("c_return", "c_exception"):
+            is_announced = False
+        allow(is_announced or copying > 0 or files.is_unnoted())
+
+    sys.addaudithook(audit)
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        is_on = False
+        allow(True)

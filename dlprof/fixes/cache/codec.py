@@ -1,0 +1,288 @@
+"""Samples as bytes. Reading them back calls only the builders below, whatever the bytes say."""
+
+import dataclasses
+import datetime
+import enum
+import functools
+import io
+import pickle
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import PosixPath, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from dlprof.fixes.cache import small_copy
+from dlprof.fixes.runtime import pending
+
+BUILDERS: dict[str, Callable[..., Any]] = {}
+
+
+class Unstorable(Exception):
+    """Its text says what a sample holds."""
+
+
+class Later:
+    """Stands for a value that is only known when the sample is read."""
+
+    __slots__ = ("dlprof_place",)
+    dlprof_place: Any
+
+
+def dumps(value: Any, shortest_side: int | None = None) -> bytes:
+    """Equal values give equal bytes. Images are shrunk to no less than `shortest_side`."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, protocol=5)
+    pickler.fast, pickler.shortest_side, pickler.arrays = True, shortest_side, []
+    try:
+        pickler.dump(value)
+    except (ValueError, RecursionError, RuntimeError, TypeError) as error:
+        raise Unstorable(f"something that cannot be stored ({error})") from None
+    spans = sorted(map(_span, pickler.arrays))
+    if any(start < end for (_, end), (start, _) in pairwise(spans)):
+        raise Unstorable("arrays that share their memory, which copies would not")
+    return file.getvalue()
+
+
+def _span(array: Any) -> tuple[int, int]:
+    if isinstance(array, torch.Tensor):
+        start, size = array.data_ptr(), array.element_size()
+        strides = [size * each for each in array.stride()]
+    else:
+        start, size, strides = array.ctypes.data, array.itemsize, array.strides
+    reaches = [(count - 1) * stride for count, stride in zip(array.shape, strides, strict=True)]
+    low, high = sum(min(0, each) for each in reaches), sum(max(0, each) for each in reaches)
+    return start + low, start + high + size
+
+
+def load(file: io.BytesIO, later: Callable[[Any], Any] | None = None) -> Any:
+    """The next value. `later` gives what stands in a place."""
+    unpickler = _Unpickler(file)
+    unpickler.later = later
+    return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    later: Any
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name in BUILDERS:
+            return self.later if name == _later.__name__ else BUILDERS[name]
+        raise pickle.UnpicklingError(f"{module}.{name} has no place in a sample")
+
+
+class _Pickler(pickle.Pickler):
+    shortest_side: int | None
+    arrays: list[Any]
+
+    def reducer_override(self, value: Any) -> Any:
+        """Pickle comes here for all but numbers, text, bytes, and plain containers."""
+        kind = type(value)
+        if kind is type(load) and BUILDERS.get(value.__name__) is value:
+            return NotImplemented
+        if issubclass(kind, Later):
+            return _later, (value.dlprof_place,)
+        if pending.is_waiting(value):
+            table = value.table
+            floats = _text(table.values.dtype), table.values.numpy().tobytes(), len(table.values)
+            form = _named(table.kind), table.steps, table.is_in_place
+            return _pending, (value.pixels, floats, form)
+        if kind is pending.Pending:
+            value, kind = value.floats, type(value.floats)
+        is_dense = kind is np.ndarray or (kind is torch.Tensor and value.layout is torch.strided)
+        if is_dense and 0 not in value.shape:
+            self.arrays.append(value)
+        if issubclass(kind, torch.Tensor):
+            return _of_tensor(value)
+        if kind is np.ndarray and not value.dtype.hasobject and not value.dtype.names:
+            order = _memory_order(value.strides)
+            packed = np.ascontiguousarray(value.transpose(order)).reshape(-1).view("u1")
+            return _array, (_writable(packed), value.dtype.str, value.shape, order)
+        if issubclass(kind, np.generic) and not value.dtype.names:
+            return _scalar, (np.array(value),)
+        if issubclass(kind, Image.Image):
+            return _of_image(value, self.shortest_side)
+        if issubclass(kind, enum.Enum):
+            return _member, (_named(kind), value.name)
+        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            return _named_tuple, (_named(kind), tuple(value))
+        if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
+            return _record, (_named(kind), vars(value))
+        if kind.__name__ in PLAIN and PLAIN[kind.__name__][0] is kind:
+            return _plain, (kind.__name__, PLAIN[kind.__name__][1](value))
+        raise Unstorable(f"a {kind.__name__}, which cannot be stored")
+
+
+def _text(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise pickle.UnpicklingError(f"{name} is no dtype")
+    return dtype
+
+
+# By name: the type, how to write it, and how to build it.
+PLAIN: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "OrderedDict": (OrderedDict, dict, OrderedDict),
+    "Size": (torch.Size, tuple, torch.Size),
+    "dtype": (torch.dtype, _text, _dtype),
+    "PosixPath": (PosixPath, str, PosixPath),
+    "PurePosixPath": (PurePosixPath, str, PurePosixPath),
+    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+}
+
+
+def _of_tensor(value: torch.Tensor) -> Any:
+    if value.requires_grad or not value.is_cpu or value.layout is not torch.strided:
+        raise Unstorable("a tensor that is sparse, on a device, or has a gradient")
+    if type(value) is not torch.Tensor:
+        return _special_tensor, (value.as_subclass(torch.Tensor), _named(type(value)), vars(value))
+    if vars(value) or value.is_quantized:
+        raise Unstorable("a tensor that is quantised, or has attributes")
+    order = _memory_order(value.stride())
+    packed = value.permute(order).contiguous().as_strided((value.numel(),), (1,))
+    data = _writable(packed.view(torch.uint8).numpy())
+    return _tensor, (data, _text(value.dtype), tuple(value.shape), order)
+
+
+def _of_image(image: Image.Image, shortest_side: int | None) -> Any:
+    if getattr(image, "n_frames", 1) > 1:
+        raise Unstorable("an image of several frames")
+    image.load()
+    if shortest_side and (factor := small_copy.factor_for(image, shortest_side)) > 1:
+        return _small_copy, (image.reduce(factor), image.size, factor)
+    palette = image.palette and (image.palette.mode, image.getpalette(image.palette.mode))
+    origin = {"format": image.format, "filename": getattr(image, "filename", "")}
+    origin = {name: str(value) for name, value in origin.items() if value}
+    return _image, (image.mode, image.size, image.tobytes(), palette, image.info, origin)
+
+
+def _memory_order(strides: tuple[int, ...]) -> list[int]:
+    """A layout is kept, since sums and `randn_like` depend on it."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def _writable(data: np.ndarray) -> Any:
+    """It comes back as a bytearray."""
+    return (
+        pickle.PickleBuffer(data.data)
+        if data.flags.writeable and data.size
+        else bytearray(data.data)
+    )
+
+
+def _named(kind: type) -> tuple[str, str]:
+    name = "__main__" if kind.__module__ == "__mp_main__" else kind.__module__, kind.__qualname__
+    if _lookup(name) is not kind:
+        raise Unstorable(f"a {kind.__name__}, whose class is defined inside a function")
+    return name
+
+
+def _lookup(name: tuple[str, str]) -> Any:
+    """Among what is imported already."""
+    found: Any = sys.modules.get(name[0])
+    for part in name[1].split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _class(name: tuple[str, str], base: type) -> Any:
+    if not (isinstance(kind := _lookup(name), type) and issubclass(kind, base)):
+        raise pickle.UnpicklingError(f"{name} is no {base.__name__}")
+    return kind
+
+
+def _builder(function: Callable[..., Any]) -> Callable[..., Any]:
+    BUILDERS[function.__name__] = function
+    return function
+
+
+@_builder
+def _later(place: Any) -> Any:
+    """Only its name is used."""
+
+
+@_builder
+def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...], order: list[int]) -> torch.Tensor:
+    if not data:
+        return torch.empty(shape, dtype=_dtype(dtype))
+    # A copy, since a tensor on borrowed memory can be neither resized nor shared.
+    packed = torch.frombuffer(data, dtype=_dtype(dtype)).view([shape[e] for e in order]).clone()
+    return packed if order == sorted(order) else packed.permute(np.argsort(order).tolist())
+
+
+@_builder
+def _special_tensor(plain: torch.Tensor, name: tuple[str, str], state: dict[str, Any]) -> Any:
+    tensor = plain.as_subclass(_class(name, torch.Tensor))
+    vars(tensor).update(state)
+    return tensor
+
+
+@_builder
+def _pending(pixels: torch.Tensor, floats: tuple[Any, ...], form: tuple[Any, ...]) -> Any:
+    return pending.revived(pixels, _table(floats, form))
+
+
+@functools.lru_cache(pending.MOST_TABLES)
+def _table(floats: tuple[Any, ...], form: tuple[Any, ...]) -> pending.Table:
+    """Images are stacked as bytes only if their table is one object."""
+    (dtype, data, channels), (kind, *rest) = floats, form
+    values = torch.frombuffer(bytearray(data), dtype=_dtype(dtype)).view(channels, -1)
+    return pending.Table(values, _class(kind, torch.Tensor), *rest)
+
+
+@_builder
+def _array(data: bytearray, dtype: str, shape: tuple[int, ...], order: list[int]) -> np.ndarray:
+    packed = np.frombuffer(data, dtype).reshape([shape[axis] for axis in order])
+    return packed.transpose(np.argsort(order).tolist())
+
+
+@_builder
+def _scalar(array: np.ndarray) -> Any:
+    return array[()]
+
+
+@_builder
+def _image(mode: str, size: Any, data: bytes, palette: Any, info: Any, origin: Any) -> Image.Image:
+    image = Image.frombytes(mode, size, data)
+    if palette:
+        image.putpalette(palette[1], palette[0])
+    image.info = info
+    vars(image).update({name: origin[name] for name in ("format", "filename") if name in origin})
+    return image
+
+
+@_builder
+def _small_copy(image: Image.Image, size: tuple[int, int], factor: int) -> Image.Image:
+    return small_copy.standing_for(image, size, factor)
+
+
+@_builder
+def _member(name: tuple[str, str], member: str) -> Any:
+    return _class(name, enum.Enum).__members__[member]
+
+
+@_builder
+def _named_tuple(name: tuple[str, str], values: tuple[Any, ...]) -> Any:
+    return tuple.__new__(_class(name, tuple), values)
+
+
+@_builder
+def _record(name: tuple[str, str], state: dict[str, Any]) -> Any:
+    if not dataclasses.is_dataclass(kind := _class(name, object)):
+        raise pickle.UnpicklingError(f"{name} is no dataclass")
+    record = object.__new__(kind)  # type: ignore[arg-type]
+    vars(record).update(state)
+    return record
+
+
+@_builder
+def _plain(name: str, value: Any) -> Any:
+    return PLAIN[name][2](value)

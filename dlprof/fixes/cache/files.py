@@ -1,0 +1,175 @@
+"""Notes what a worker reads from outside its process while it makes a sample."""
+
+import os
+import pathlib
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlprof.probes import requests
+from dlprof.probes.hooks import for_good, hook
+
+# A file that is written again within one tick of its clock keeps its time. Some tick this slowly.
+SETTLED_NS = 2_000_000_000
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+NOT_DATA = ("/proc/", "/sys/", "/dev/")
+NETWORK = "it reads over a network, and not as objects whose ETags can be listed"
+DOUBTS = {
+    "socket.connect": NETWORK,
+    "socket.sendto": NETWORK,
+    "sqlite3.connect": "it reads a database",
+    **dict.fromkeys(
+        ("subprocess.Popen", "os.system", "os.fork", "os.posix_spawn"), "it runs another program"
+    ),
+    **dict.fromkeys(("os.remove", "os.rename", "os.mkdir"), "it changes files"),
+}
+OPENING = ("open", "os.listdir", "os.scandir")
+# These open their file where Python does not see it.
+NATIVE_READERS = (
+    ("cv2", "imread"),
+    ("torchvision.io.image", "read_file"),
+    ("torchvision.io", "read_file"),
+    ("soundfile", "read"),
+    ("safetensors.torch", "load_file"),
+    ("safetensors.numpy", "load_file"),
+)
+
+Stamp = tuple[int, ...] | None  # None for a file that is not there
+
+
+@dataclass
+class Sources:
+    # By their paths as the dataset gave them, and by whether it read them or only looked.
+    files: dict[tuple[str, bool], Stamp] = field(default_factory=dict)
+    objects: list[tuple[str, str, str]] = field(default_factory=list)  # origin, key and ETag
+    doubt: str | None = None  # why these may not be all
+    is_settled: bool = True
+
+
+class _Unnoted:
+    """For our own reads, and those of a reader whose source has been noted."""
+
+
+UNNOTED = _Unnoted()
+_current: ContextVar[Sources | _Unnoted | None] = ContextVar("sources", default=None)
+_stat = os.stat
+_strays = [0]  # reads by threads that make no sample, but may be helping one
+_is_listening = False
+
+
+@contextmanager
+def noting() -> Iterator[Sources]:
+    sources, strays = Sources(), _strays[0]
+    token = _current.set(sources)
+    try:
+        yield sources
+    finally:
+        _current.reset(token)
+        if _strays[0] != strays:
+            sources.doubt = "it reads in threads of its own"
+
+
+@contextmanager
+def unnoted() -> Iterator[None]:
+    token = _current.set(UNNOTED)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def is_unnoted() -> bool:
+    return _current.get() is UNNOTED
+
+
+def being_noted() -> Sources | None:
+    sources = _current.get()
+    return sources if type(sources) is Sources else None
+
+
+def are_current(files: dict[tuple[str, bool], Stamp]) -> bool:
+    return all(_stamp(path, is_read) == stamp for (path, is_read), stamp in files.items())
+
+
+def listen() -> None:
+    """Only ever in a worker. Libraries that were imported since the last call are covered too."""
+    global _is_listening
+    if not _is_listening:
+        _is_listening = True
+        sys.addaudithook(_audit)
+        requests.listeners.append(lambda _: doubt(NETWORK))
+        for owner, name in ((os, "stat"), (os, "lstat"), (os, "access"), (pathlib.Path, "stat")):
+            hook(owner, name, _looking, for_good)
+    requests.watch_requests(for_good)
+    for module, name in NATIVE_READERS:
+        if hasattr(sys.modules.get(module), name):
+            hook(sys.modules[module], name, _reading, for_good)
+
+
+def _stamp(path: str, is_read: bool) -> Stamp:
+    try:
+        found = _stat(path)
+    except (OSError, ValueError):
+        return None
+    if stat.S_ISDIR(found.st_mode) and not is_read:
+        return ()
+    return found.st_mtime_ns, found.st_ctime_ns, found.st_size, found.st_ino, found.st_mode
+
+
+def _note(path: Any, is_read: bool) -> None:
+    """Before it is read, so that a change in between shows."""
+    if not isinstance(path, str | bytes | os.PathLike) or (sources := _current.get()) is UNNOTED:
+        return
+    path = os.fsdecode(path)
+    is_data = not path.startswith(NOT_DATA) or path.startswith("/dev/shm/")
+    if type(sources) is not Sources:
+        _strays[0] += is_read and is_data
+        return
+    stamp = sources.files.setdefault((path, is_read), _stamp(path, is_read))
+    is_a_stream = stamp and not (stat.S_ISREG(stamp[-1]) or stat.S_ISDIR(stamp[-1]))
+    if is_read and (is_a_stream or not is_data):
+        sources.doubt = f"it reads {path}, which is no ordinary file"
+    elif stamp and abs(time.time_ns() - stamp[0]) < SETTLED_NS:
+        sources.is_settled = False
+
+
+def doubt(reason: str) -> None:
+    if type(sources := _current.get()) is Sources:
+        sources.doubt = reason
+    elif sources is None and reason == NETWORK:
+        _strays[0] += 1
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event in OPENING:
+        if event == "open" and args[2] & WRITING and not isinstance(args[0], int):
+            doubt("it writes files")
+        else:
+            _note("." if args[0] is None else args[0], is_read=True)
+    elif event in DOUBTS:
+        doubt(DOUBTS[event])
+
+
+def _looking(own: Callable[..., Any]) -> Callable[..., Any]:
+    def look(path: Any, *args: Any, **kwargs: Any) -> Any:
+        if being_noted():
+            _note(path, is_read=False)
+        return own(path, *args, **kwargs)
+
+    return look
+
+
+def _reading(own: Callable[..., Any]) -> Callable[..., Any]:
+    def read(*args: Any, **kwargs: Any) -> Any:
+        if not (args and isinstance(args[0], str | os.PathLike)):
+            return own(*args, **kwargs)
+        _note(args[0], is_read=True)
+        with unnoted():
+            return own(*args, **kwargs)
+
+    return read

@@ -1,0 +1,183 @@
+"""Makes a batch's samples in threads, with the random draws that they would get one by one.
+
+A thread runs freely until it first draws from a global generator. There it waits until all the
+samples before its own are done.
+"""
+
+import contextvars
+import random
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlprof.fixes.base import Fix, Read, listed
+from dlprof.fixes.runtime.saying import say_from_workers
+from dlprof.fixes.runtime.state import Part, changed, parts_of
+from dlprof.probes.generators import Marker
+from dlprof.probes.hooks import for_good, hook
+
+# An earlier sample may need a lock that a waiting one holds, so no wait is for ever.
+PATIENCE_S = 30.0
+TORCHS_DRAWS = (
+    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"),
+    *("bernoulli", "multinomial", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
+    *("dropout", "manual_seed", "seed", "get_rng_state", "set_rng_state"),
+)
+TENSORS_DRAWS = (
+    *("uniform_", "normal_", "random_", "bernoulli", "bernoulli_", "multinomial", "exponential_"),
+    *("geometric_", "cauchy_", "log_normal_"),
+)
+
+
+@dataclass
+class _Turn:
+    has_come: threading.Event = field(default_factory=threading.Event)
+    is_cancelled: bool = False
+
+
+class _ThisThread(threading.local):
+    turn: _Turn | None = None
+
+
+_this_thread = _ThisThread()
+
+
+@dataclass(frozen=True)
+class Overlapping(Fix):
+    depth = -1
+
+    threads: int
+    untouched: dict[str, Part]  # the dataset, as the main process has it
+
+    def reading(self, read: Read, dataset: Any) -> Read:
+        pool = ThreadPoolExecutor(self.threads, "dlprof overlap")
+        is_safe: bool | None = None
+
+        def read_overlapped(indices: Any) -> Any:
+            nonlocal is_safe
+            if is_safe is not None:
+                return _in_threads(pool, read, indices) if is_safe else read(indices)
+
+            def after_the_first() -> bool:
+                nonlocal is_safe
+                if reason := obstacle(self.untouched, parts_of(dataset, is_brief=True)):
+                    say_from_workers(f"a loader runs without overlap: {reason}.")
+                else:
+                    _prepare(self.threads)
+                return (is_safe := not reason)
+
+            return _in_threads(pool, read, indices, after_the_first)
+
+        return read_overlapped
+
+
+def obstacle(before: dict[str, Part], after: dict[str, Part]) -> str | None:
+    """Why threads must not share a dataset that was `before`, and has now been read."""
+    for name, part in after.items():
+        if part.unreadable:
+            return f"{name} holds {part.unreadable}, which threads cannot share"
+    if names := changed(before, after):
+        return f"{names[0]} changes as samples are read, so threads cannot share it"
+    return None
+
+
+def escaping_draws(read: Callable[[], Any]) -> bool:
+    """Whether it draws before anything could hold it back, as after `from random import random`.
+    It leaves this process's generators gated."""
+    _prepare(1)
+    generators, turn = Marker([]), _Turn(is_cancelled=True)
+    mark = generators.mark()
+    turn.has_come.set()
+    _this_thread.turn = turn
+    try:
+        read()
+    except _Cancelled:
+        pass
+    finally:
+        _this_thread.turn = None
+    return generators.has_moved(mark)
+
+
+def _in_threads(
+    pool: ThreadPoolExecutor, read: Read, indices: Any, may_go_on: Callable[[], bool] | None = None
+) -> list[Any]:
+    """With `may_go_on`, the first sample is made alone, since it may import and connect."""
+    wanted, has_grad = listed(indices), torch.is_grad_enabled()
+    turns = [_Turn() for _ in wanted]
+
+    def make(nth: int) -> Any:
+        _this_thread.turn = turns[nth]
+        with torch.set_grad_enabled(has_grad):
+            return read([wanted[nth]])[0]
+
+    def started(first: int) -> dict[int, Any]:
+        rest = range(first, len(wanted))
+        return {nth: pool.submit(contextvars.copy_context().run, make, nth) for nth in rest}
+
+    samples, jobs = [], {} if may_go_on else started(0)
+    try:
+        for nth, index in enumerate(indices):
+            turns[nth].has_come.set()
+            samples.append(jobs.pop(nth).result() if nth in jobs else read([index])[0])
+            if may_go_on and not nth and may_go_on():
+                jobs = started(1)
+    finally:
+        for nth, job in jobs.items():  # after an error, they would never have been made
+            job.cancel()
+            turns[nth].is_cancelled = True
+            turns[nth].has_come.set()
+        wait([job for job in jobs.values() if not job.cancelled()])
+    return samples
+
+
+class _Cancelled(BaseException):
+    pass
+
+
+def _gated(draw: Callable[..., Any]) -> Callable[..., Any]:
+    def in_turn(*args: Any, **kwargs: Any) -> Any:
+        if turn := _this_thread.turn:
+            turn.has_come.wait(PATIENCE_S)
+            if turn.is_cancelled:
+                raise _Cancelled
+            _this_thread.turn = None
+        return draw(*args, **kwargs)
+
+    return in_turn
+
+
+def _prepare(threads: int) -> None:
+    """Only ever in a worker, whose libraries are ours to change."""
+    pythons, numpys = random._inst, np.random.mtrand._rand
+    for module, generator in ((random, pythons), (np.random, numpys)):
+        for name, value in list(vars(module).items()):
+            if getattr(value, "__self__", None) is generator:
+                hook(module, name, _gated, for_good)
+    for name in ("random", "getrandbits"):  # which its other methods are made of
+        hook(pythons, name, _gated, for_good)
+    for owner, names in ((torch, TORCHS_DRAWS), (torch.Tensor, TENSORS_DRAWS)):
+        for name in names:
+            hook(owner, name, _gated, for_good)
+    if urllib3 := sys.modules.get("urllib3"):
+        _pool_size[0] = max(_pool_size[0], threads)
+        hook(urllib3.HTTPConnectionPool, "_put_conn", _keeping_connections, for_good)
+
+
+_pool_size = [0]
+
+
+def _keeping_connections(put: Callable[..., Any]) -> Callable[..., Any]:
+    """boto3 and requests keep ten, and would connect anew for each request beyond those."""
+
+    def put_back(self: Any, connection: Any) -> Any:
+        if self.pool is not None and not self.block:
+            self.pool.maxsize = max(self.pool.maxsize, 2 * _pool_size[0])
+        return put(self, connection)
+
+    return put_back

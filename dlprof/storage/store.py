@@ -1,0 +1,211 @@
+"""The sample cache on disk: a shelf for each pipeline, and on it a file for each entry.
+
+An entry is renamed into place and ends in a checksum, so writers need no lock, and a kill, a full
+disk or damage costs only that entry. Opening a shelf reads none of them.
+"""
+
+import json
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from dlprof.config.options import parse_bytes
+from dlprof.errors import ConfigError
+from dlprof.records.files import drafted
+from dlprof.storage.folders import nearest_existing, samples_folder
+
+VERSION = 1  # a release that writes another leaves these folders alone, until they are cleared
+LIMIT_VARIABLE = "DLPROF_CACHE_LIMIT"
+SHARE_OF_ROOM = 0.5
+BLOCK, CHECKSUM_BYTES = 4096, 16
+# A byte is appended to these for each block and each entry, so their sizes are running totals.
+BLOCKS, ENTRIES = "blocks", "entries"
+ABOUT, OFF = "about.json", "off"
+RECOUNT_S = 1.0
+SHELF_NAME = re.compile(r"samples-\d+/[0-9a-f]{32}")
+
+
+class Kept(NamedTuple):
+    shelf: "Shelf"
+    about: str
+    entries: int
+    size_bytes: int
+    used: float  # when
+    off: str | None  # why
+
+
+class Shelf:
+    def __init__(self, folder: Path, limit_bytes: int = 0) -> None:
+        """The limit is for all shelves together."""
+        self.folder, self._limit_bytes = folder, limit_bytes
+        self._others_bytes, self._counted, self._has_swept = 0, -RECOUNT_S, False
+
+    def get(self, name: bytes) -> bytes | None:
+        """The entry, followed by its checksum."""
+        key = self._key(name)
+        try:
+            with open(self._path(key), "rb", buffering=0) as file:
+                data = file.read()
+        except OSError:
+            return None
+        is_sound = _checksum(key, memoryview(data)[:-CHECKSUM_BYTES]) == data[-CHECKSUM_BYTES:]
+        return data if is_sound else None
+
+    def put(self, name: bytes, data: bytes) -> bool:
+        """False if there is no room for it."""
+        key = self._key(name)
+        path = self._path(key)
+        draft = f"{path}.{os.getpid()}-{threading.get_ident()}"
+        try:
+            replaced = _size(path)
+            blocks = _blocks(len(data) + CHECKSUM_BYTES) - _blocks(replaced)
+            if blocks > 0 and not self._has_room(blocks * BLOCK):
+                return False
+            with suppress(FileExistsError):
+                os.mkdir(os.path.dirname(path), 0o700)
+            with open(draft, "wb") as file:
+                file.writelines((data, _checksum(key, data)))
+            self._add(BLOCKS, blocks)
+            self._add(ENTRIES, int(not replaced))
+            os.replace(draft, path)
+        except OSError:
+            with suppress(OSError):
+                os.unlink(draft)
+            return False
+        return True
+
+    @property
+    def size_bytes(self) -> int:
+        return BLOCK * _size(f"{self.folder}/{BLOCKS}")
+
+    @property
+    def off(self) -> str | None:
+        """Why nothing on it may be used."""
+        with suppress(OSError):
+            return (self.folder / OFF).read_text(errors="replace") or "it gave a wrong sample"
+        return None
+
+    def turn_off(self, reason: str) -> None:
+        with suppress(OSError):
+            (self.folder / OFF).write_text(reason, errors="replace")
+
+    def hold(self) -> int:
+        """It is not swept away until this descriptor is closed."""
+        import fcntl
+
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        with suppress(OSError):  # it is being swept away
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return descriptor
+
+    def remove(self) -> None:
+        """Its totals go last, so that it counts for as long as it takes room."""
+        aside = self.folder.with_name(os.urandom(16).hex())  # from any job that is writing to it
+        self.folder.rename(aside)
+        for each in aside.iterdir():
+            if each.is_dir():
+                shutil.rmtree(each, ignore_errors=True)
+        shutil.rmtree(aside)
+
+    def _key(self, name: bytes) -> str:
+        return xxhash.xxh3_128_hexdigest(self.folder.name.encode() + name)
+
+    def _path(self, key: str) -> str:
+        return f"{self.folder}/{key[:2]}/{key[2:]}"
+
+    def _add(self, total: str, count: int) -> None:
+        if count > 0:
+            with open(f"{self.folder}/{total}", "ab", buffering=0) as file:
+                file.write(b"." * count)
+
+    def _has_room(self, size: int) -> bool:
+        if time.monotonic() > self._counted + RECOUNT_S:
+            self._counted = time.monotonic()
+            self._others_bytes = sum(each.size_bytes for each in self._others())
+        has_room = self._others_bytes + self.size_bytes + size <= self._limit_bytes
+        if not has_room and self._others_bytes and not self._has_swept:
+            self._has_swept = True
+            threading.Thread(target=self.sweep, daemon=True).start()
+        return has_room
+
+    def _others(self) -> list["Shelf"]:
+        return [each for each in shelves(self.folder.parents[1]) if each.folder != self.folder]
+
+    def sweep(self) -> None:
+        """Removes the longest unused of the shelves that no job holds."""
+        import fcntl
+
+        for each in sorted(map(described, self._others()), key=lambda each: each.used):
+            with suppress(OSError):
+                descriptor = os.open(each.shelf.folder, os.O_RDONLY)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    each.shelf.remove()
+                    self._has_swept = False
+                    return
+                finally:
+                    os.close(descriptor)
+
+
+def open_shelf(key: str, about: str, limit: int | None = None) -> Shelf:
+    """`key` is 32 hexadecimal digits. Raises OSError unless the place can be kept private."""
+    root = samples_folder() / f"samples-{VERSION}"
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if root.stat().st_uid != os.getuid():
+        raise PermissionError(0, "it belongs to another user", str(root))
+    root.chmod(0o700)
+    (folder := root / key).mkdir(mode=0o700, exist_ok=True)
+    with suppress(OSError), drafted(folder / ABOUT) as draft:  # a full disk can still be read
+        draft.write_text(json.dumps({"version": VERSION, "about": about}))
+    return Shelf(folder, limit_bytes() if limit is None else limit)
+
+
+def limit_bytes() -> int:
+    if chosen := os.environ.get(LIMIT_VARIABLE):
+        if not (limit := parse_bytes(chosen)):
+            raise ConfigError(f"{LIMIT_VARIABLE} is {chosen!r}. Give a size, such as 50GB.")
+        return limit
+    folder = samples_folder()
+    taken = sum(each.size_bytes for each in shelves(folder))
+    return int(SHARE_OF_ROOM * (shutil.disk_usage(nearest_existing(folder)).free + taken))
+
+
+def shelves(folder: Path) -> Iterator[Shelf]:
+    """Of every version. Nothing else in the folder is the sample cache's."""
+    for each in sorted(folder.glob("samples-*/*")):
+        is_ours = SHELF_NAME.fullmatch(each.relative_to(folder).as_posix())
+        if is_ours and each.is_dir() and not each.is_symlink():
+            yield Shelf(each)
+
+
+def described(shelf: Shelf) -> Kept:
+    about, used = "(no description)", 0.0
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        used = (shelf.folder / ABOUT).stat().st_mtime
+        about = str(json.loads((shelf.folder / ABOUT).read_bytes())["about"])
+    return Kept(shelf, about, _size(f"{shelf.folder}/{ENTRIES}"), shelf.size_bytes, used, shelf.off)
+
+
+def _checksum(key: str, data: bytes | memoryview) -> bytes:
+    checksum = xxhash.xxh3_128(key.encode())
+    checksum.update(data)
+    return checksum.digest()
+
+
+def _blocks(size: int) -> int:
+    return -(-size // BLOCK)
+
+
+def _size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0
