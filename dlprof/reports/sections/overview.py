@@ -39,7 +39,7 @@ def _field(field: schema.Field) -> list[str]:
 
 def _sources(record: schema.Overview) -> Block:
     if not record["sources"]:
-        missing = "No image or video files were found; a dlprof_files() method can list them."
+        missing = "No local image or video files were found; a dlprof_files() method can list them."
         return Sentence(missing, "soft")
     counted = f"of {record['files_inspected']} seen ({record['files']:,} in all)"
     headers = ["Source (HxW)", "codec", "keyframes every", counted]

@@ -19,7 +19,7 @@ from dlprof.wire.recordings import Plan
 from dlprof.workloads.fix import remedy
 from dlprof.workloads.fix.lab import Lab, Problem
 from dlprof.workloads.fix.remedy import Usage
-from dlprof.workloads.fix.search import LoaderSearch, allowed
+from dlprof.workloads.fix.search import LoaderSearch, allowed, over_epochs
 from dlprof.workloads.fix.trials import Step, Trials, caching_in
 from dlprof.workloads.prove import Prove, Proven, Terms
 from dlprof.workloads.prove.commands import OWN_PYTHONPATH, PATIENCE_S, Commands, Ended
@@ -31,6 +31,7 @@ TRAINING_SHARE, OTHERS_SHARE = 0.4, 0.1
 MOST_LOADERS = 3
 SAMPLES, RECORDING_S, NARROWING_SHARE = 512, 2.0, 0.3
 TIMED_S, TIMED_BATCHES = 5.0, 8  # the most that a run waits for a steady rate
+FIRST_EPOCH_PAIRS = 4
 STALL_S, STALL_BATCHES = 15.0, 10
 MANY_THREADS = 1.1  # cores that a step keeps busy
 EVALUATION_STEP = 1 / 3  # of a training step, where none was seen
@@ -184,7 +185,9 @@ class _Attempt:
         if not own.kept:
             return self._elsewhere()
         if own.cache and proof["speedup"] and proof["speedup_ci95"]:
-            return remedy.with_a_cache(proof, self._usage)
+            later = own.cache["cache"]["later_speedup"] or 1.0
+            if over_epochs(proof["speedup"], later, self._options.epochs) > 1 + MARGIN:
+                return remedy.with_a_cache(proof, self._usage)
         if proof["outcome"] == "faster":
             return remedy.confirmed(proof, self._usage)
         saves_memory = any(fix.saves_memory for fix in own.kept)
@@ -214,6 +217,7 @@ class _Attempt:
             NARROWING_SHARE * commands.budget_s,
             max(TIMED_S, TIMED_BATCHES * (training.batch_s or 0)),
             allowed(self._options.allow) if self.searches[0].kept else (),
+            FIRST_EPOCH_PAIRS if self.searches[0].cache else None,
         )
         proven = Prove().run(commands, terms)
         self.proof = proven.proof

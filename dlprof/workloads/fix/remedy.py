@@ -65,8 +65,8 @@ def confirmed(proof: schema.Proof, usage: Usage) -> schema.Remedy:
 def with_a_cache(proof: schema.Proof, usage: Usage) -> schema.Remedy:
     """A proof's runs are too short to reach a second epoch."""
     remedy = confirmed(proof, usage)
-    first = remedy["message"].replace("Together", "The first epoch, which fills the cache, is", 1)
-    return remedy | {"message": f"{first} Later epochs were timed on the loader alone, as above."}
+    first = remedy["message"].replace("Together", "The first epoch, which fills the cache:", 1)
+    return remedy | {"message": f"{first} Later epochs were timed on the loader alone."}
 
 
 def elsewhere(loaders: str, usage: Usage) -> schema.Remedy:

@@ -33,6 +33,7 @@ class Terms(NamedTuple):
     narrowing_s: float = NARROWING_S
     longest_s: float = LONGEST_S  # that a run waits for a steady rate
     worth_timing: Collection[str] = WORST_FIRST  # the kinds of sameness
+    most_pairs: int | None = None  # where a figure is wanted, and no decision
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Prove:
             for answer in race.answers(self.tolerance, terms.narrowing_s):
                 spent = f"{round(commands.spent_s)} of {round(commands.budget_s)} s"
                 commands.tell(f"  pair {answer.pairs}, {spent}: {_so_far(answer)}")
+                if answer.pairs == terms.most_pairs:
+                    break
         except Ended as ended:
             outcome = ended.outcome
         return Proven(outcome, _record(answer, judgement, check, race, commands), judgement.example)
