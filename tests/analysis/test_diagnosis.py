@@ -58,6 +58,15 @@ def test_one_cause_is_one_finding(code, faulty):
     assert codes(faulty(code), ("critical", "warning")) == [code]
 
 
+@pytest.mark.parametrize(
+    ("latency_s", "words"), [(1.0, "The limit is latency"), (1e-6, "The limit is bandwidth")]
+)
+def test_reads_over_a_network_tell_latency_from_bandwidth(latency_s, words, faulty):
+    run = edited(faulty("io_bound"), "effort", requests=2, fetched_bytes=2048, latency_s=latency_s)
+    (finding,) = (each for each in refreshed(run).select("finding") if each["code"] == "io_bound")
+    assert f"2 requests for 2.00 KiB. {words}" in finding["message"]
+
+
 def test_a_healthy_pipeline_is_told_so_with_its_headroom(stored):
     (verdict,) = refreshed(read_run(stored / "repaired/hot_spot")).select("verdict")
     assert verdict["message"].startswith("No problem found. Training waits for data")

@@ -31,8 +31,8 @@ def fix(cli, tmp_path, monkeypatch):
     real_time, real_tuner = speed.Race._time, search.best_workers
 
     def call(*arguments, paying, workers=None, on_the_script=2.0):
-        def gain(self, before, after):
-            self.timing(after, whole_epochs=False)
+        def gain(self, before, after, is_first=False):
+            self.timing(after, False, is_first)
             added = {each.name for each in after} - {each.name for each in before}
             return trials.Gain(2.0 if added & set(paying) else 1.0, 0, 0)
 
@@ -160,3 +160,25 @@ def test_a_config_run_is_fixed_and_rerun_with_its_plan(fix, cli, tmp_path):
 def test_a_wrong_call_names_the_way_out(arguments, words, cli):
     done = cli(*arguments)
     assert done.code == 2 and words in unwrapped(done.stderr + done.stdout)
+
+
+@pytest.mark.slow
+def test_a_cache_is_reported_with_its_size_and_leaves_nothing_behind(
+    fix, pictures, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("DLPROF_SAMPLE_CACHE", str(tmp_path / "cache"))
+    script = "--", "warm", PROGRAMS / "costly.py", "--epochs=20"
+    done = fix(*script, paying=["cache"], on_the_script=0.9)
+    cache, text = by_name(done)["cache"], unwrapped(done.stdout)
+    assert planned(done) == ["cache"] and cache["sameness"] == "identical"
+    assert cache["cache"]["epochs"] == 20 and cache["cache"]["size_bytes"] == 64 * 4096
+    assert "over 20 epochs" in text and "The first epoch, which fills the cache: 0.90x" in text
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.slow
+def test_evaluation_is_fixed_even_if_training_is_fed(fix, monkeypatch):
+    monkeypatch.setattr(fixing, "MARGIN", 1e9)
+    done = fix("--", "warm", PROGRAMS / "costly.py", "--evaluate", paying=["cache"])
+    assert [[fix.name for fix in e.fixes] for e in plan.read(done.out)] == [[], ["cache"]]
+    assert "The training loader stays as it is" in done.one("remedy")["message"]

@@ -5,9 +5,12 @@ import io
 import itertools
 import os
 import random
+import subprocess
+import sys
 import threading
 import time
 import urllib.request
+from pathlib import Path
 from random import uniform
 
 import numpy as np
@@ -24,6 +27,10 @@ from dlprof.fixes.runtime import applying, saying
 from dlprof.fixes.runtime.fingerprint import Pipeline
 from dlprof.fixes.runtime.twin import twin_of
 from dlprof.trial.lab.survey import survey
+
+import s3
+import support
+import traps
 
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 _buckets = itertools.count()
@@ -251,3 +258,20 @@ def test_plain_http_is_overlapped_and_not_cached(s3_server):
     dataset = OverHttp(s3_server.endpoint)
     assert "ETags" in suggestion(dataset, "cache")["refusal"]
     assert not suggestion(dataset, "overlap")["refusal"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["boto3", "obstore"])
+def test_a_watched_script_has_its_requests_counted(library, s3_client_env, pictures):
+    data = next(pictures.rglob("*.jpg")).read_bytes()
+    for number in range(256):
+        (folder := s3_client_env.folder / f"of-{library}" / str(number % 8)).mkdir(0o700, True, True)
+        (folder / f"{number}.jpg").write_bytes(data)
+    script = Path(traps.__file__).with_name("ordinary") / "from_a_bucket.py"
+    flags = f"s3://of-{library}", f"--library={library}", "--samples=256", "--epochs=2"
+    out = s3_client_env.folder.parent / f"out-{library}"
+    command = [sys.executable, "-m", "dlprof", "watch", "--out", out, script, *flags]
+    subprocess.run(command, check=True, capture_output=True)
+    (effort,) = support.records(out, "effort")
+    assert (effort["requests"], effort["fetched_bytes"]) == (1, len(data)) and effort["latency_s"]
+    assert s3.SECRET not in (out / "stats.jsonl").read_text()

@@ -1,0 +1,24 @@
+"""Samples that are slow to make, and the same every time."""
+
+import sys
+import time
+
+import torch
+from torch.utils.data import DataLoader
+
+
+class Costly(torch.utils.data.Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return torch.full((4,), index)
+
+
+train_loader = DataLoader(Costly(), 4, shuffle=True, num_workers=1)
+if "--evaluate" in sys.argv:
+    val_loader = DataLoader(Costly(), 4, num_workers=1)
+while True:
+    for _ in train_loader:
+        time.sleep(0.002)
