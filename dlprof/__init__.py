@@ -13,18 +13,21 @@ if TYPE_CHECKING:
     from dlprof.notebook import Profile, ProfileError, profile
     from dlprof.records.tables import Tables, load
     from dlprof.tensorfiles.parallel import load_tensors
+    from dlprof.watching.monitor import Monitor, monitor
 
 __version__ = "0.1.0"
 __all__ = [
     "Adapter",
     "ConfigError",
     "DataError",
+    "Monitor",
     "Profile",
     "ProfileError",
     "Tables",
     "apply",
     "load",
     "load_tensors",
+    "monitor",
     "profile",
     "register_adapter",
     "stage",
@@ -35,6 +38,8 @@ _HOMES = {
     "Adapter": "dlprof.capture.adapters",
     "register_adapter": "dlprof.adapters",
     "apply": "dlprof.fixes.runtime.applying",
+    "Monitor": "dlprof.watching.monitor",
+    "monitor": "dlprof.watching.monitor",
     "Profile": "dlprof.notebook",
     "ProfileError": "dlprof.notebook",
     "profile": "dlprof.notebook",

@@ -88,6 +88,12 @@ def duration(value: float) -> str:
     return f"{value:.0f} s"
 
 
+def clock(value: float) -> str:
+    """A moment of a run, from its start."""
+    minutes, whole_seconds = divmod(round(value), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{whole_seconds:02}"
+
+
 def short_path(path: str) -> str:
     """Relative to the working directory where it lies inside, and else its last parts."""
     here = os.path.join(os.getcwd(), "")

@@ -343,3 +343,13 @@ class Pins(Dataset):
 
     def __getitem__(self, index):
         return torch.ones(1 << 18)
+
+
+class Placed(list):
+    """Writes down where its rank was put."""
+
+    def __init__(self, folder):
+        super().__init__(range(64))
+        place = os.environ["LOCAL_RANK"], os.environ["CUDA_VISIBLE_DEVICES"]
+        with open(f"{folder}/place-{os.environ['RANK']}", "w") as file:
+            print(*place, sorted(os.sched_getaffinity(0)), end="", file=file)

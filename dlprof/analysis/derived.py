@@ -6,6 +6,7 @@ from dataclasses import replace
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.diagnosis import diagnose
 from dlprof.analysis.diagnosis.case import HANDOVER_ALONE
+from dlprof.analysis.diagnosis.outside import verdict_from_outside
 from dlprof.analysis.model.records import predictions
 from dlprof.analysis.tuning.candidates import KEYS
 from dlprof.analysis.tuning.guide import SHORTFALL
@@ -19,6 +20,8 @@ KINDS = ("verdict", "wall_time", "finding", "unchecked", "prediction", "what_if"
 
 
 def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> list[Record]:
+    if outside := run.select(schema.Outside):
+        return [verdict_from_outside(outside[0])]
     seen = list(views(run))
     if not seen or run.select(schema.Latency):  # workload=sample has no loader to judge
         return []

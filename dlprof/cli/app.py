@@ -71,6 +71,7 @@ def main(arguments: list[str], recorded: dict[str, schema.Provenance] | None = N
         return _launch(arguments, Launch(recorded=recorded or {}))
     from dlprof.supervisor import agent, cluster
 
+    place = torchrun.with_bindings(place)
     if place.local_rank:  # a node's first process starts fresh ones for all its ranks
         return 0
     if place.rank:

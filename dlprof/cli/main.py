@@ -25,7 +25,18 @@ SHORTAGES = {
 }
 VERBS = {
     verb: f"dlprof.cli.{verb}"
-    for verb in ("watch", "fix", "apply", "prove", "report", "compare", "rerun", "cache")
+    for verb in (
+        "watch",
+        "fix",
+        "apply",
+        "prove",
+        "report",
+        "compare",
+        "rerun",
+        "cache",
+        "live",
+        "attach",
+    )
 }
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from dlprof.analysis.derived import refreshed
+from dlprof.cli import gathering
 from dlprof.cli.checks import check_arguments
 from dlprof.config.what_if import WhatIf
 from dlprof.errors import ConfigError
 from dlprof.records.run import Run, find_runs, read_run
-from dlprof.reports.render import render, write_run_files
+from dlprof.reports.render import render, saying_if_unwritable, write_run_files
 from dlprof.system.machine import allowed_cpus
 
 # A process takes about as long to start as ten jobs take to rebuild.
@@ -32,8 +33,15 @@ def main(arguments: list[str]) -> int:
     )
     options = parser.parse_args(arguments)
     what_if, directory = _what_if(options.what_if), options.directory.expanduser()
+    if parts := gathering.parts_of(directory):
+        run = refreshed(gathering.merged_run(directory, parts), what_if)
+        with saying_if_unwritable():
+            gathering.store(run)
+        write_run_files(run)
+        render(directory, [run], what_if)
+        return 0
+    folders = find_runs(directory := gathering.present_folder(directory))
     directory = directory if directory.is_dir() else directory.parent
-    folders = find_runs(options.directory)
     if folders == [directory]:
         runs = [_rebuilt(directory, what_if, predicts=True)]
     else:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dlprof.cli import flags
+from dlprof.cli import flags, nodes
 from dlprof.errors import ConfigError
 from dlprof.supervisor.processes.launch import (
     HOME,
@@ -32,14 +32,18 @@ VALUED_OPTIONS = ("--out", "--skip", "--stop-after", "--fetch")
 def main(arguments: list[str]) -> int:
     """Returns the command's own code, which is negative if a signal ended it."""
     options, command = _parse(arguments)
-    directory = flags.results_folder(options.out)
+    if nodes.is_one_of_many(command):
+        whole, directory = nodes.folders(options.out, command)
+    else:
+        whole = directory = flags.results_folder(options.out)
     supervisor = _start_supervisor()
     assert supervisor.stdout
     _tell(
         supervisor,
         command=command,
         directory=str(directory),
-        is_in_the_way=not options.out or flags.is_in_the_way(directory, command),
+        is_in_the_way=not options.out or flags.is_in_the_way(whole, command),
+        whole=str(whole),
         working_directory=os.getcwd(),
         skip=options.skip,
         stop_after_s=options.stop_after,

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from hydra import compose, initialize_config_dir
 from omegaconf import DictConfig
 
 from dlprof.analysis.conclusion import completed
+from dlprof.cli import gathering, nodes
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
 from dlprof.cli.watch_results import folder_while_running, publish
@@ -25,8 +27,10 @@ from dlprof.config import recipe
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
 from dlprof.records import schema
+from dlprof.records.parts import now_of
 from dlprof.records.run import Run
-from dlprof.reports import progress, render
+from dlprof.reports import render, tensorboard
+from dlprof.reports.feed import Feed
 from dlprof.supervisor.nodes.watched import WatchedNode
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.command import Command
@@ -36,6 +40,8 @@ from dlprof.supervisor.provenance.code import add_code
 from dlprof.supervisor.provenance.environment import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Policy
+
+OTHERS_PATIENCE_S = 10.0
 
 
 def main() -> None:
@@ -64,6 +70,9 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
     provenance = schema.Provenance(
         watched=request["command"], links=recipe.links_of(_script_defaults())
     )
+    whole = Path(request["whole"])  # another folder, if this node is one of many
+    if whole != directory and (job := nodes.job()):
+        provenance["job"] = job
     policy = Policy(
         ranks=None, drives_loaders=False, skip=request["skip"], stop_after_s=request["stop_after_s"]
     )
@@ -75,7 +84,10 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
         command = Command(started["pid"], request["stand_in"])
         threading.Thread(target=_await_end, args=[command], daemon=True).start()
         written_in = folder_while_running(directory, request["is_in_the_way"])
-        supervisor = Supervisor(written_in, config, machine, progress.Remarks(), provenance)
+        feed = Feed(written_in, directory)
+        supervisor = Supervisor(written_in, config, machine, feed, provenance)
+        feed.as_stored = supervisor.as_stored
+        feed.relay([_how_to_follow(whole, written_in), *nodes.advice(request["command"])])
         clock = Clock(started["origin"])
         node = WatchedNode(command, guardian.scratch, clock, request["fetch"])
         try:
@@ -86,13 +98,39 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
     finally:
         guardian.close()
     command.has_ended.wait()
+    feed.finish(directory)
     directory = publish(supervisor.records, written_in, directory)
     with suppress(OSError):  # the script may have removed it
         os.chdir(request["working_directory"])
     run = completed(Run(directory, supervisor.records))
+    if whole in directory.parents:
+        if not run.select(schema.Loader, rank=0):
+            return feed.relay(
+                [f"dlprof: this node's part is written. See: dlprof report {render.typed(whole)}"]
+            )
+        run = _with_the_other_nodes(whole)
     render.write_run_files(run)
     with suppress(OSError):  # nobody is reading; the files come first, and are all there
-        render.render(directory, [run])
+        render.render(run.directory, [run])
+
+
+def _how_to_follow(whole: Path, written_in: Path) -> str:
+    charts = render.typed(written_in / tensorboard.FOLDER)
+    return (
+        f"dlprof: to follow this run from another shell: dlprof live {render.typed(whole)}\n"
+        f"        or: tensorboard --logdir {charts}"
+    )
+
+
+def _with_the_other_nodes(whole: Path) -> Run:
+    """They end at about the same time. One that has not by now has been lost, or can be added."""
+    deadline = time.monotonic() + OTHERS_PATIENCE_S
+    while any(map(now_of, gathering.parts_of(whole))) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    run = gathering.merged_run(whole, gathering.parts_of(whole))
+    with render.saying_if_unwritable():
+        gathering.store(run)
+    return run
 
 
 def _say_failed(error: Exception) -> None:

@@ -25,6 +25,7 @@ from dlprof.probes.requests import watch_requests
 from dlprof.probes.settings import Settings
 from dlprof.probes.sources import layers, locator
 from dlprof.probes.stages import current
+from dlprof.probes.stalls import LATE_NS, StallWatch
 from dlprof.probes.timing import BatchTimer
 from dlprof.probes.tracer import Tracer
 from dlprof.probes.transforms import Steps
@@ -102,6 +103,7 @@ class Maker:
         self._io = ThreadCounter("io")  # not the tracer's own: its finaliser could lose a signal
         self._inspector = Inspector(self._journal, settings.loader, worker)
         self.starting: Starting | None = None
+        self._stalls: StallWatch | None = None
         self._times: list[int] = []
         self._times_told = self._times_before = self._burst_batches = 0
         self._slowest = [0] * SLOWEST_KEPT
@@ -160,7 +162,7 @@ class Maker:
                 took = perf_counter_ns() - began
                 if timer.hears_calls:
                     timer.end_sample()
-                if took > self._slowest[0]:
+                if took > self._slowest[0] or took > LATE_NS:
                     self._report_slow(took, index)
                 self._samples += 1
                 self._times.append(took)
@@ -252,6 +254,8 @@ class Maker:
         if has_probes:
             self._inspector.before_batch(self._pass.dataset, index)
         self._making = perf_counter_ns()
+        if self._stalls:
+            self._stalls.begin(self._making)
         if has_probes and self._board[shared.SAMPLING] == self._settings.loader + 1:
             self._join_burst()
         elif has_probes and self._timer.is_due:
@@ -260,8 +264,10 @@ class Maker:
 
     def _begin_first_batch(self) -> None:
         self._inspector.before_first_batch([self._pass.dataset, self._pass.collate])
+        dataset, boundaries = _innermost(self._pass.dataset), [Maker.make.__code__]
+        self._stalls = StallWatch(self._settings, self._worker, self._slot, boundaries, dataset)
         if self._worker == 0 and not self.starting:
-            self.starting = Starting(self._settings, "start", [Maker.make.__code__])
+            self.starting = Starting(self._settings, "start", boundaries)
 
     def _look_around(self, current_pass: Pass) -> None:
         """Before a pass, and again after the very first batch, which imports and builds things."""
@@ -291,6 +297,8 @@ class Maker:
         current_pass.batches += 1
         self._is_tiny = took < TINY_SAMPLE_NS * self._collated and not current_pass.locate
         self._timer.count(self._making, made)
+        if self._stalls:
+            self._stalls.end(took)
         if self._is_timed:
             self._timer.report(batch, abs(self._collated))
         if current_pass.fingerprinter or self._generators:
@@ -358,7 +366,7 @@ class Maker:
     def _report_slow(self, took: int, index: Any) -> None:
         if not self._settings.probes or self._is_sampling():
             return
-        heapq.heapreplace(self._slowest, took)
+        heapq.heappushpop(self._slowest, took)
         activity = self._slot.read()
         sample = schema.SampleTime(
             worker=self._worker,

@@ -12,17 +12,21 @@ class Origin:
     # How the user spells a key of `measure`. None where there is none to set.
     measure_prefix: str | None
     can_rerun: bool
+    has_timeline: bool = True
 
 
 CONFIG = Origin(is_real_training=False, measure_prefix="measure.", can_rerun=True)
 PROFILE = Origin(is_real_training=False, measure_prefix="", can_rerun=False)
 WATCH = Origin(is_real_training=True, measure_prefix=None, can_rerun=True)
-PROOF = Origin(is_real_training=True, measure_prefix=None, can_rerun=False)
+PROOF = Origin(is_real_training=True, measure_prefix=None, can_rerun=False, has_timeline=False)
+ATTACH = Origin(is_real_training=True, measure_prefix=None, can_rerun=False, has_timeline=False)
 
 
 def origin_of(header: schema.Header) -> Origin:
     if "proved" in header:
         return PROOF
+    if "attached" in header:
+        return ATTACH
     if "watched" in header:
         return WATCH
     return CONFIG if "dataset" in header["config"] else PROFILE

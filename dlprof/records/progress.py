@@ -1,6 +1,19 @@
 """What the supervisor tells whoever shows its progress."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dlprof.records import schema
+
+
+class Counts(NamedTuple):
+    """Of one loader so far. The seconds are those of the average rank."""
+
+    batches: int
+    samples: int
+    waiting_s: float
+    active_s: float
 
 
 @dataclass(frozen=True)
@@ -13,6 +26,8 @@ class Progress:
     batches: int
     samples_per_s: float | None
     memory_bytes: int | None
+    loaders: Mapping[str, Counts] = field(default_factory=dict)
+    interims: Callable[[], list[schema.Interim]] = list
 
 
 class Display:

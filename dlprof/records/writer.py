@@ -27,12 +27,16 @@ class Writer:
         except FileExistsError:
             raise occupied(directory) from None
 
-    def write(self, record: Record) -> None:
-        """On a full disk the record waits, and is written once there is room."""
+    def as_stored(self, record: Record) -> Any:
+        """Without its secrets."""
         kind = record["kind"]
         stored = self._strict(self._secrets.out_of(record) if kind in WITH_ARGUMENTS else record)
         stored["kind"] = kind
-        self.records.append(stored)
+        return stored
+
+    def write(self, record: Record) -> None:
+        """On a full disk the record waits, and is written once there is room."""
+        self.records.append(stored := self.as_stored(record))
         self._unwritten += as_line(stored)
         try:
             while self._unwritten:

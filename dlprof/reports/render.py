@@ -12,7 +12,6 @@ from dlprof.analysis.pairs import MARGIN
 from dlprof.config.script import why_not_borrowed
 from dlprof.config.what_if import WhatIf
 from dlprof.records import TORCH_TRACE_FILE, schema
-from dlprof.records.origin import PROOF
 from dlprof.records.run import Run
 from dlprof.reports import contents, page, spreadsheet, sweep, tensorboard, terminal, trace, tuning
 from dlprof.reports.console import console, show, text
@@ -21,7 +20,7 @@ HEAD_CHARACTERS = 4096
 
 
 def write_run_files(run: Run) -> None:
-    if run.origin is PROOF:  # its many short runs make no one timeline
+    if not run.origin.has_timeline:
         return
     with saying_if_unwritable():
         tuning.write_experiment(run)
@@ -32,7 +31,7 @@ def write_run_files(run: Run) -> None:
 def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> None:
     """Those that need all the runs. A sweep's runs may be outlines."""
     with saying_if_unwritable():
-        tensorboard.write_hparams([run for run in runs if run.origin is not PROOF])
+        tensorboard.write_hparams([run for run in runs if run.origin.has_timeline])
         if _is_sweep(directory, runs):
             tensorboard.gather(directory, runs)
     with saying_if_unwritable():
@@ -70,18 +69,18 @@ def _is_sweep(directory: Path, runs: list[Run]) -> bool:
 
 
 def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
-    is_sweep, first, here = _is_sweep(directory, runs), runs[0], _typed(directory)
+    is_sweep, first, here = _is_sweep(directory, runs), runs[0], typed(directory)
     if (directory / page.FILE).exists():
-        yield "Report", _typed(directory / page.FILE)
-    yield "Results", _typed(directory / spreadsheet.FILE) if is_sweep else here
+        yield "Report", typed(directory / page.FILE)
+    yield "Results", typed(directory / spreadsheet.FILE) if is_sweep else here
     if is_sweep:
-        yield "Details", f"dlprof report {_typed((sweep.best(runs) or first).directory)}"
+        yield "Details", f"dlprof report {typed((sweep.best(runs) or first).directory)}"
     elif (directory / trace.FILE).exists():
         yield "Timeline", f"open {trace.FILE} from there at https://ui.perfetto.dev"
     if (directory / TORCH_TRACE_FILE).exists():
         yield "Model", f"{TORCH_TRACE_FILE} there has torch.profiler's trace of the last steps"
     if any((directory / tensorboard.FOLDER).glob("*")):
-        yield "Charts", f"tensorboard --logdir {_typed(directory / tensorboard.FOLDER)}"
+        yield "Charts", f"tensorboard --logdir {typed(directory / tensorboard.FOLDER)}"
     if (directory / tuning.FILE).exists():
         yield "What if", f"dlprof report {here} what_if.cores=64 what_if.ranks=8"
         if any(each["overrides"] for each in first.select(schema.Recommendation)):
@@ -107,7 +106,7 @@ def _is_worth_tuning(run: Run) -> bool:
     return is_data and not is_healthy and bool(run.select(schema.Prediction))
 
 
-def _typed(path: Path) -> str:
+def typed(path: Path) -> str:
     return shlex.quote(str(path).removeprefix(os.path.join(os.getcwd(), "")))
 
 

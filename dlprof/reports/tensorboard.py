@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -54,6 +55,27 @@ LAYOUT = {
 }
 
 Point = tuple[Any, int, float]  # a summary, its step, and seconds into the run
+
+
+class LiveLog:
+    """Scalars that are appended as a run goes."""
+
+    def __init__(self, directory: Path) -> None:
+        self._file = directory / FOLDER / f"events.out.tfevents.{int(time.time())}.running"
+
+    def add(self, scalars: dict[str, float | None], step: int) -> None:
+        self._file.parent.mkdir(exist_ok=True)
+        with self._file.open("ab") as file:
+            writer, now = RecordWriter(file), time.time()
+            if not file.tell():
+                writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
+            for summary, _, _ in (e for item in scalars.items() for e in _scalar(*item, step, 0)):
+                writer.write(Event(wall_time=now, step=step, summary=summary).SerializeToString())
+
+    def copy_to(self, directory: Path) -> None:
+        if self._file.exists() and self._file.parent != directory / FOLDER:
+            (directory / FOLDER).mkdir(parents=True, exist_ok=True)
+            shutil.copy(self._file, directory / FOLDER)
 
 
 def write_logs(run: Run) -> None:

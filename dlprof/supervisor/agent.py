@@ -45,7 +45,12 @@ def serve(place: torchrun.Place) -> int:
                     with suppress(ConfigError):  # the ranks will meet it too, and report it
                         prepare_data(order["spec"]["config"])
                     node = LocalNode(
-                        order["spec"], place.node_ranks, Path.cwd(), node_name(place), clock
+                        order["spec"],
+                        place.node_ranks,
+                        Path.cwd(),
+                        node_name(place),
+                        clock,
+                        place.bindings,
                     )
                 elif node and order["message"] == "tell":
                     node.tell(order["orders"])

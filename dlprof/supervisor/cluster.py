@@ -41,10 +41,14 @@ class Torchrun(Cluster):
 
     def start(self, spec: Config, directory: Path, clock: Clock) -> list[Node]:
         if spec["config"]["ranks"] <= self._place.local_ranks:
-            return super().start(spec, directory, clock)
+            ranks = range(spec["config"]["ranks"])
+            return [LocalNode(spec, ranks, directory, platform.node(), clock, self._place.bindings)]
         spec = spec | {"group": secrets.token_hex(8)}
         remote: list[Node] = [RemoteNode(link, hello, spec, clock) for link, hello in self._agents]
-        local = LocalNode(spec, self._place.node_ranks, directory, node_name(self._place), clock)
+        place = self._place
+        local = LocalNode(
+            spec, place.node_ranks, directory, node_name(place), clock, place.bindings
+        )
         return [local, *remote]
 
     def close(self, status: int) -> None:

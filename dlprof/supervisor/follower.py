@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from dlprof.analysis.stopping import Decision
 from dlprof.errors import first_line
@@ -163,7 +164,12 @@ class Follower:
         for node in nodes:
             node.tell(orders)
         current = self._latest if self._latest in running else next(iter(running), None)
-        self._display.show(_progress(self._label, current, self._pulses.values(), now_s))
+        progress = replace(
+            _progress(self._label, current, self._pulses.values(), now_s),
+            loaders={each.name: each.counts for each in running},
+            interims=lambda: [each.interim(now_s) for each in running],
+        )
+        self._display.show(progress)
 
     def _is_time_up(self) -> bool:
         now_s, policy = self._awake.now_s(), self._policy

@@ -19,7 +19,7 @@ from dlprof.analysis.result import over_repeats
 from dlprof.config import recipe
 from dlprof.config.measure import Measure
 from dlprof.config.options import Config
-from dlprof.records import SCHEMA, STATS_FILE, Record, labelled, schema
+from dlprof.records import SCHEMA, STATS_FILE, Json, Record, labelled, schema
 from dlprof.records.progress import Display
 from dlprof.records.run import Run, summary_of
 from dlprof.records.secrets import Secrets, is_secret_name
@@ -47,7 +47,9 @@ class Supervisor:
         self._foretold: set[str] = set()
         self._numbers = itertools.count()
         provenance = provenance or {}
-        secrets = _secrets_in([config, *map(provenance.get, ("watched", "proved", "fixed"))])
+        secrets = _secrets_in(
+            [config, *map(provenance.get, ("watched", "proved", "fixed", "attached"))]
+        )
         self._writer = Writer(directory, secrets)
         self.header: schema.Header = {
             "kind": "run",
@@ -68,6 +70,9 @@ class Supervisor:
         self._writer.write(record)
         if record["kind"] == "interim" or record["kind"] == "stall":
             self._forecast(record["trial"], record["loader"])
+
+    def as_stored(self, record: Record) -> Json:
+        return dict(self._writer.as_stored(record))
 
     def _forecast(self, trial: int, loader: str) -> None:
         """Say at once what is about to end the run."""

@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dlprof.errors import ConfigError
+from dlprof.supervisor.bindings import Binding, are_in_use, exchanged
 from dlprof.supervisor.processes.launch import child_environment, python_module
 
 # In the order of Place's fields.
@@ -22,6 +24,7 @@ class Place:
     node: int
     nodes: int
     master: str
+    bindings: Mapping[int, Binding] = field(default_factory=dict)  # by rank
 
     @property
     def node_ranks(self) -> range:
@@ -34,6 +37,16 @@ def place() -> Place | None:
         return None
     rank, ranks, local_rank, local_ranks, node, nodes = (int(os.environ[name]) for name in NUMBERS)
     return Place(rank, ranks, local_rank, local_ranks, node, nodes, os.environ["MASTER_ADDR"])
+
+
+def with_bindings(own: Place) -> Place:
+    """Each of a node's processes calls it. With --virtual-local-rank, all have 0 as theirs."""
+    if not are_in_use():
+        return own
+    found = exchanged(own.rank, own.local_ranks)
+    if own.rank == min(found) and hasattr(os, "sched_setaffinity"):  # it supervises them all
+        os.sched_setaffinity(0, {core for each in found.values() for core in each.cores})
+    return replace(own, local_rank=own.rank - min(found), bindings=found)
 
 
 def broadcast(value: Any = None) -> Any:

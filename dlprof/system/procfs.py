@@ -1,12 +1,16 @@
 """Cheap counters that only Linux has. Each is None elsewhere, and for a process that has gone."""
 
 import os
+import re
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+FORKED_WITHOUT_EXEC = 0x40
 
 
 def anonymous_bytes(pid: int) -> int | None:
@@ -18,6 +22,26 @@ def anonymous_bytes(pid: int) -> int | None:
             raise
         return None
     return (resident - backed) * os.sysconf("SC_PAGE_SIZE") if resident else None
+
+
+class ResidentSizes(NamedTuple):
+    anonymous: int
+    files: int
+
+
+def resident_sizes(pid: int) -> ResidentSizes | None:
+    with suppress(OSError):
+        found = re.findall(rb"Rss(?:Anon|File):\s+(\d+)", Path(f"/proc/{pid}/status").read_bytes())
+        return ResidentSizes(*(1024 * int(each) for each in found)) if len(found) == 2 else None
+    return None
+
+
+def is_forked(pid: int) -> bool:
+    """Whether it still runs the program of the process that it was forked from."""
+    with suppress(OSError):
+        flags = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[6]
+        return bool(int(flags) & FORKED_WITHOUT_EXEC)
+    return False
 
 
 def own_anonymous_bytes() -> int | None:

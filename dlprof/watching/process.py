@@ -111,7 +111,9 @@ def _recorder(rank: int | None) -> "Recorder | None":
 def _place() -> dict[str, int | None]:
     if distributed.is_available() and distributed.is_initialized():
         return {"rank": distributed.get_rank(), "ranks": distributed.get_world_size()}
-    rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    is_slurms = "RANK" not in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") if is_slurms else ("RANK", "WORLD_SIZE")
+    rank, ranks = (os.environ.get(name, "") for name in names)
     return {
         "rank": int(rank) if rank.isdigit() else None,
         "ranks": int(ranks) if ranks.isdigit() else None,

@@ -11,7 +11,7 @@ from typing_extensions import NotRequired, TypedDict, TypeIs
 from dlprof.records import Json, Record, schema
 
 # Raise it with any change here. Two machines of one job may have different releases.
-VERSION = 4
+VERSION = 5
 
 
 class Stamped(TypedDict, total=False):
@@ -238,6 +238,17 @@ class SlowSample(OfLoader):
     sample: schema.SampleTime
 
 
+class Late(OfLoader):
+    """A look at a maker whose batch is taking much longer than usual."""
+
+    event: Literal["late"]
+    worker: int
+    sample: str | None
+    file: str | None
+    frames: list[schema.Frame]
+    inside: str | None
+
+
 # File, line, function, source, what it calls, and seconds.
 SampledLine = tuple[str, int, str, str, str | None, float]
 
@@ -411,7 +422,7 @@ FromLoop = (
 )
 FromProbe = (
     Stages | Sent | SlowSample | Lines | HasCrew | Sampled | LoopLines | Pickle | Generators
-    | Fingerprints | Traced | SampleTimes | SamplerStarted | Drawn | Clues | Kept
+    | Fingerprints | Traced | SampleTimes | SamplerStarted | Drawn | Clues | Kept | Late
 )
 Event = (
     FromLoop | FromProbe

@@ -60,6 +60,10 @@ class Activity:
     index: str
     file: str | None
 
+    @property
+    def sample(self) -> str | None:
+        return None if self.doing == COLLATE else self.index
+
     def __str__(self) -> str:
         if self.doing == COLLATE:
             return "collating a batch"

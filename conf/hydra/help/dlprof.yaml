@@ -7,6 +7,8 @@ template: |
 
   Usage: dlprof [-m] [KEY=VALUE ...]     measure; -m sweeps over comma lists
          dlprof watch train.py ARGS...   observe a real training run, unchanged
+         dlprof live DIR                 follow that run from another shell
+         dlprof attach PID               sample a job that is already running
          dlprof fix train.py ARGS...     find rewrites that speed it up, with proof
          dlprof apply FIXES train.py ... train with those, without the profiler
          dlprof cache [clear]            list or remove the samples that it caches

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case
 from dlprof.analysis.diagnosis.growth import MUCH_BYTES
+from dlprof.analysis.drift import drift
 from dlprof.analysis.loss import loss_of
 from dlprof.analysis.views import View
 from dlprof.analysis.wall_time import busy_s, evaluations, lost_in_steps_s
@@ -69,6 +70,8 @@ def _doubt(case: Case) -> str | None:
         return f"An alarm was raised during the run ({alarm['code']}), though not at its end."
     if _most_growth(case) >= MUCH_BYTES:
         return "A worker has grown by over a gigabyte."
+    if drift(case):
+        return "It has slowed down in the course of the run."
     if not case.result["steady"]:
         return "The rate was not steady, so a longer run may show more."
     return None

@@ -8,6 +8,7 @@ from dlprof.records.schema.advice import *  # noqa: F403
 from dlprof.records.schema.code import *  # noqa: F403
 from dlprof.records.schema.common import *  # noqa: F403
 from dlprof.records.schema.fixes import *  # noqa: F403
+from dlprof.records.schema.history import *  # noqa: F403
 from dlprof.records.schema.probes import *  # noqa: F403
 from dlprof.records.schema.proofs import *  # noqa: F403
 from dlprof.records.schema.resources import *  # noqa: F403
@@ -32,4 +33,5 @@ Record = (
     | Verdict | WallTime | Finding | Forecast | Unchecked
     | Prediction | WhatIf | Candidate | Recommendation
     | Turn | Proof | Example | Fix | Remedy
+    | LongWait | LongWaits | Trend | Part | Outside
 )

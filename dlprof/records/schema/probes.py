@@ -6,6 +6,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from dlprof.records.schema.code import CallPath, Clue, Kept, Sampler, TracedLine
 from dlprof.records.schema.common import Frame, OfLoader, OfRank
+from dlprof.records.schema.history import LongWaits, Trend
 
 
 class Stage(OfLoader):
@@ -187,6 +188,8 @@ Probed = (
     | Sampler
     | Kept
     | Clue
+    | LongWaits
+    | Trend
 )
 
 

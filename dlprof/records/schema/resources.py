@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from dlprof.records.schema.common import OfNode
 
@@ -49,7 +49,7 @@ class Process(OfNode, When, Who):
 
 class Usage(OfNode, When):
     """One node's process tree. Peaks are since the last record, and CPU figures are running
-    totals."""
+    totals. `is_estimate` on [a large node](method.md#memory)."""
 
     kind: Literal["usage"]
     memory_bytes: int | None
@@ -64,6 +64,7 @@ class Usage(OfNode, When):
     other_cpu_s: float
     cpu_periods: int | None
     throttled_periods: int | None
+    is_estimate: NotRequired[bool]
 
 
 class Video(OfNode):

@@ -66,12 +66,17 @@ class Provenance(TypedDict, total=False):
     watched: list[str]
     proved: list[str]
     fixed: list[str]
+    attached: list[str]
+    job: str
+    merged: int
     rerun_of: RerunOf
 
 
 class Header(Provenance):
     """The first record. `links` are the config's interpolations, `watched` is a watched
-    command, `proved` are the two commands of a proof, and `fixed` is one that was sped up."""
+    command, `proved` are the two commands of a proof, `fixed` is one that was sped up, and
+    `attached` one that was seen from outside. `job` is Slurm's attempt, and `merged` the number of
+    nodes whose parts were merged."""
 
     kind: Literal["run"]
     schema: int
@@ -154,6 +159,7 @@ class LoaderFacts(Followed):
     script: NotRequired[Script]
     built_at: NotRequired[str]
     node: NotRequired[str]
+    world_size: NotRequired[int]
 
 
 class Loader(OfRank, LoaderFacts):

@@ -36,7 +36,7 @@ def headline(view: View) -> Iterator[Block]:
     if result["images_per_s"]:
         rows.append(("", f"{units.number(result['images_per_s'])} images/s"))
     rows += [("", _basis(result)), ("Waiting", _waiting(view)), ("Start-up", _start_up(result))]
-    yield Facts([*_source(view.loader), *rows, *_memory(result), *_pauses(view)])
+    yield Facts([*_source(view.loader), *rows, *_memory(view), *_pauses(view)])
 
 
 def _source(loader: schema.Loader) -> list[tuple[str, str]]:
@@ -79,10 +79,12 @@ def _start_up(result: schema.Result) -> str:
     return ", ".join(f"{name} {units.seconds(s)}" for name, s in times.items() if s is not None)
 
 
-def _memory(result: schema.Result) -> list[tuple[str, str]]:
+def _memory(view: View) -> list[tuple[str, str]]:
+    result = view.result
     if not result["peak_memory_bytes"]:
         return []
-    peak = f"peak {units.size(result['peak_memory_bytes'])}"
+    is_estimate = any(each.get("is_estimate") for each in view.select(schema.Usage))
+    peak = f"peak {'about ' if is_estimate else ''}{units.size(result['peak_memory_bytes'])}"
     shared = f"shared memory up to {units.size(result['peak_shm_bytes'])}"
     if not result["memory_before_bytes"]:
         return [("Memory", f"{peak} in the whole command, {shared}")]

@@ -7,8 +7,11 @@ from dlprof.analysis.conclusion import conclusion
 from dlprof.analysis.stopping import Decision, decide, decide_turn
 from dlprof.config.measure import EPOCHS_WITH_MEMORY
 from dlprof.records import Record, labelled, schema, select, total
+from dlprof.records.progress import Counts
+from dlprof.supervisor.aggregate.long_waits import LongWaits
 from dlprof.supervisor.aggregate.probe_totals import ProbeTotals
 from dlprof.supervisor.aggregate.tally import Tally
+from dlprof.supervisor.aggregate.trend import Trend
 from dlprof.supervisor.trial import Policy
 from dlprof.wire import events
 
@@ -44,7 +47,7 @@ class Measurement:
         self.is_stopped = False
         self._policy, self._measure, self._sink = policy, policy.measure, write
         self._records: list[Record] = []
-        self._probes = ProbeTotals()
+        self._probes, self._trend, self._stalls = ProbeTotals(), Trend(), LongWaits(self.write)
         self._epoch_usage: dict[str, schema.Usage] = {}  # by node, at the end of the latest epoch
         self._burst: _Burst | None = None
         self._wants_lines = policy.measure.probes and policy.samples_lines
@@ -70,6 +73,12 @@ class Measurement:
         return sum(tally.active_s for tally in self.tallies.values())
 
     @property
+    def counts(self) -> Counts:
+        tallies = self.tallies.values()
+        waiting_s, samples = sum(t.fetching_s for t in tallies), sum(t.samples for t in tallies)
+        return Counts(self.batches, samples, waiting_s / len(tallies), self.active_s / len(tallies))
+
+    @property
     def is_stalled(self) -> bool:
         return bool(select(self._records, schema.Stall))
 
@@ -86,6 +95,8 @@ class Measurement:
 
     def handle(self, event: events.FromLoop | events.FromProbe) -> None:
         rank = event["rank"]
+        self._trend.handle(event)
+        self._stalls.handle(event)
         if events.is_from_probe(event):
             self._probes.handle(event)
         elif event["event"] == "loader":
@@ -99,6 +110,7 @@ class Measurement:
             self.tallies[rank].handle(event)
 
     def review(self, now_s: float) -> None:
+        self._stalls.review()
         if not self.is_stopped and self.tallies:
             self._write_interim(now_s)
         # A rank may have no data at all, as with a stream that only one rank reads.
@@ -137,7 +149,8 @@ class Measurement:
             self.write({"kind": "steps", "steps_s": list(steps)})
         for tally in self.tallies.values():
             tally.close()
-        found = conclusion([*self._records, *shared], self._probes.records(), stop_reason, header)
+        probed = self._probed(is_final=True)
+        found = conclusion([*self._records, *shared], probed, stop_reason, header)
         for record in found:
             self.write(record)
         return select(found, schema.Result)[0]
@@ -200,5 +213,11 @@ class Measurement:
             self._next_interim_s = now_s + max(
                 INTERIM_S, (now_s - self._began_s) * INTERIM_WIDENING
             )
-            so_far = self._probes.records(is_final=False)
-            self.write({"kind": "interim", "time_s": now_s, "records": so_far})
+            self.write(self.interim(now_s))
+
+    def interim(self, now_s: float) -> schema.Interim:
+        so_far = self._probed(is_final=False)
+        return {"kind": "interim", "loader": self.name, "time_s": now_s, "records": so_far}
+
+    def _probed(self, is_final: bool) -> list[schema.Probed]:
+        return [*self._probes.records(is_final), *self._trend.records(), *self._stalls.records()]

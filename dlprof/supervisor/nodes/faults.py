@@ -191,7 +191,7 @@ def _stack(scratch: Path, pid: int) -> str:
     except OSError:
         return ""
     threads = text.partition("\nExtension modules:")[0].strip().split("\n\n")
-    helpers = (" in _feed\n", " in _serve\n", "probes/lines.py")
+    helpers = (" in _feed\n", " in _serve\n", "probes/lines.py", "probes/stalls.py")
     lines = "\n".join(t for t in threads if not any(name in t for name in helpers)).splitlines()
     plumbing = re.compile(rf"{re.escape(PACKAGE)}(?!.datasets)|<frozen runpy>|_utils.fetch\.py")
     kept = []

@@ -31,7 +31,7 @@ class Watchdog:
 
     def see_event(self, event: events.Event, now_s: float) -> None:
         match event["event"]:
-            case "lines" | "sampled":  # the sampler reports on a stuck worker too
+            case "lines" | "sampled" | "late":  # the sampler reports on a stuck worker too
                 return
             case "phase":
                 self.phase = event["phase"]

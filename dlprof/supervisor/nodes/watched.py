@@ -108,6 +108,7 @@ class WatchedNode:
     def _note(self, event: events.Event) -> None:
         if event["event"] == "loader":
             event["facts"]["node"] = platform.node()
+            event["facts"]["world_size"] = self._world_size
         elif event["event"] == "rows":
             self._batches += len(event["rows"])
         elif event["event"] == "probe_failed":

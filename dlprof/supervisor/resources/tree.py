@@ -11,7 +11,7 @@ class ProcessTree:
 
     def __init__(self, roots: dict[int, int]) -> None:
         """`roots` gives the rank of each root's process id."""
-        self.ranks = dict(roots)
+        self.ranks, self.roots = dict(roots), set(roots)
         self.processes: dict[int, psutil.Process] = {}
         self._strangers = {os.getpid()}
 
@@ -37,11 +37,15 @@ class ProcessTree:
         return list(self.processes) != before
 
     def assign(self, pid: int, rank: int) -> None:
-        """A member has turned out to be a rank's main process."""
+        """A process has turned out to be a rank's main one. Under srun it is no descendant."""
         self.refresh()
         with suppress(psutil.Error):
             family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
-            self.ranks |= {member: rank for member in family if member in self.ranks}
+            if pid not in self.ranks:
+                self.roots.add(pid)
+            self.ranks |= dict.fromkeys(family, rank)
+            self._strangers -= set(family)
+            self.refresh()
 
     def cpu_seconds(self) -> float:
         """Of all members so far, including those that have ended."""

@@ -7,6 +7,7 @@ import psutil
 
 from dlprof.records import highest, schema
 from dlprof.supervisor.resources import memory
+from dlprof.supervisor.resources.estimate import RollingScan
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.vitals import RoleOf, Vitals
 from dlprof.system import procfs
@@ -18,6 +19,8 @@ BUDGET = 0.015
 # Records are at least this far apart, and at least this share of the trial so far.
 MIN_GAP_S = 0.5
 WIDENING = 1 / 24
+# Beyond this sum of resident sizes, the budget pays for a scan only every half minute or so.
+LARGE_BYTES = 32 << 30
 
 
 class _Totals(NamedTuple):
@@ -39,6 +42,7 @@ class UsageMonitor:
         self._peaks = _Totals()
         self._next_scan = self._next_glance = self._next_usage = self._next_detail = 0.0
         self._is_stale = True
+        self._rolling: RollingScan | None = None  # once the node has been large
         self.latest_bytes: int | None = None
 
     def poll(self, now_s: float, moment: schema.Moment | None = None) -> list[schema.Reading]:
@@ -47,12 +51,18 @@ class UsageMonitor:
             return []
         began = time.thread_time()
         self._is_stale |= self._tree.refresh()
-        scan_cost = 0.0
-        if is_scan := bool(moment) or now_s >= self._next_scan:
+        scan_cost, is_scan = 0.0, bool(moment) or now_s >= self._next_scan
+        if not self._rolling and (is_scan or self._is_stale) and self._is_large():
+            self._rolling = RollingScan(self._tree, self._inherited, BUDGET)
+        if self._rolling:
+            scanning = time.thread_time()
+            self._roll(self._rolling, now_s)
+            scan_cost, is_scan = time.thread_time() - scanning, True
+        elif is_scan:
             self._scan()
             scan_cost = time.thread_time() - began
             self._next_scan = now_s + max(MIN_GAP_S, scan_cost / BUDGET)
-        totals = self._totals(is_scan, moment)
+        totals = self._estimated(self._rolling) if self._rolling else self._totals(is_scan, moment)
         self._next_glance = now_s + (time.thread_time() - began - scan_cost) / BUDGET
         if totals.memory is not None:
             self.latest_bytes = totals.memory
@@ -82,7 +92,26 @@ class UsageMonitor:
             self._is_stale = self._tree.refresh()
             if not self._is_stale:
                 break
-        self._scanned = {pid: reading for pid, reading in readings.items() if reading}
+        self._keep({pid: reading for pid, reading in readings.items() if reading})
+
+    def _is_large(self) -> bool:
+        sizes = filter(None, map(procfs.resident_sizes, self._tree.processes))
+        return sum(map(sum, sizes)) > LARGE_BYTES
+
+    def _inherited(self, pid: int) -> int | None:
+        role = self._role(pid)
+        return role.inherited_bytes if role else None
+
+    def _roll(self, rolling: RollingScan, now_s: float) -> None:
+        rolling.advance(now_s)
+        self._keep(rolling.readings)
+
+    def _estimated(self, rolling: RollingScan) -> _Totals:
+        segments, own = memory.segment_bytes(list(self._tree.processes)), rolling.total()
+        return _Totals(None, segments, own and own + (segments or 0))
+
+    def _keep(self, readings: dict[int, memory.ProcessMemory]) -> None:
+        self._scanned = readings
         self._process_peaks = {
             pid: max(reading.pss or 0, self._process_peaks.get(pid, 0))
             for pid, reading in self._scanned.items()
@@ -133,7 +162,7 @@ class UsageMonitor:
         )
         throttled, periods = throttling()
         ram = psutil.virtual_memory()
-        return {
+        record: schema.Usage = {
             "kind": "usage",
             **when,
             "pss_bytes": totals.pss,
@@ -149,3 +178,4 @@ class UsageMonitor:
             "cpu_periods": periods,
             "throttled_periods": throttled,
         }
+        return record | {"is_estimate": True} if self._rolling else record

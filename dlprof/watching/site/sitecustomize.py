@@ -83,7 +83,7 @@ def run_the_users_own():
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
-if os.environ.get("DLPROF_WATCH"):
+if os.path.isdir(os.environ.get("DLPROF_WATCH", "")):  # on another machine it is not
     awaited = {name: (".libraries", name) for name in LIBRARIES}
     awaited.update({"torch": (".loaders",), "torch._dynamo": (".compiler",)})
     sys.meta_path[:0] = [AfterImport(awaited), Lender()]

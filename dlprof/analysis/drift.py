@@ -1,0 +1,88 @@
+"""Whether a run has slowed down, since when, and what grew."""
+
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+from dlprof import units
+from dlprof.analysis.views import View
+from dlprof.records import schema
+
+# The first and last periods are compared, this many of each, apart from the start-up's.
+ENDS = 3
+SLOWER = 1.25
+# A change begins and ends at these shares of its size, and is sudden if that takes so few periods.
+BEGUN, DONE, SUDDEN = 0.15, 0.85, 3
+
+Figure = Callable[[schema.Period], float | None]
+
+
+class Change(NamedTuple):
+    before_s: float
+    after_s: float
+    since_s: float
+    is_sudden: bool
+
+
+class Drift(NamedTuple):
+    batch: Change | None  # None while the workers still keep up
+    cause: str | None
+    of_cause: Change | None
+
+    @property
+    def message(self) -> str:
+        said = "The workers are slowing down, though the training does not feel it yet."
+        if self.batch:
+            slower = units.times(self.batch.after_s / self.batch.before_s)
+            said = (
+                f"The run slowed down {_when(self.batch)}, and a batch now takes {slower} as long."
+            )
+        if not (self.cause and self.of_cause):
+            return f"{said} Neither the step nor one stage accounts for it."
+        before, after = map(units.seconds, self.of_cause[:2])
+        when = "" if self.batch else f", {_when(self.of_cause)}"
+        return f"{said} {self.cause} grew from {before} to {after}{when}."
+
+
+def _when(change: Change) -> str:
+    since = units.clock(change.since_s)
+    return f"at {since}" if change.is_sudden else f"gradually from {since} on"
+
+
+def drift(view: View) -> Drift | None:
+    if not (trend := view.one(schema.Trend)):
+        return None
+    periods = trend["periods"][1:]
+    batch, step = _change(periods, lambda p: p["batch_s"]), _change(periods, lambda p: p["step_s"])
+    if batch and step and _growth(step) >= _growth(batch) / 2:
+        return Drift(batch, "The training step itself", step)
+    sample = _change(periods, lambda p: sum(p["stages"].values()) or None)
+    names = dict.fromkeys(name for period in periods for name in period["stages"]) if sample else {}
+    stages = {name: change for name in names if (change := _change(periods, _stage(name)))}
+    if not stages:
+        return Drift(batch, None, None) if batch else None
+    name = max(stages, key=lambda each: _growth(stages[each]))
+    return Drift(batch, f"A sample's stage {name!r}", stages[name])
+
+
+def _stage(name: str) -> Figure:
+    return lambda period: period["stages"].get(name)
+
+
+def _growth(change: Change) -> float:
+    return change.after_s - change.before_s
+
+
+def _change(periods: list[schema.Period], figure: Figure) -> Change | None:
+    known = [(each["time_s"], value) for each in periods if (value := figure(each)) is not None]
+    if len(known) < 2 * ENDS:
+        return None
+    times, values = zip(*known, strict=True)
+    before, after = median(values[:ENDS]), median(values[-ENDS:])
+    if after < SLOWER * before or min(values[-ENDS:]) <= max(values[:ENDS]):
+        return None
+    smooth = [median(values[max(0, nth - 1) : nth + 2]) for nth in range(len(values))]
+    shares = [(each - before) / (after - before) for each in smooth]
+    begun = min(len(times) - 1, 1 + max((n for n, s in enumerate(shares) if s < BEGUN), default=0))
+    done = next((n for n, share in enumerate(shares) if n >= begun and share > DONE), len(times))
+    return Change(before, after, times[begun], done - begun < SUDDEN)

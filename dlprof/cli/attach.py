@@ -1,0 +1,67 @@
+"""`dlprof attach PID`."""
+
+import argparse
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from dlprof import units
+from dlprof.cli import flags
+from dlprof.errors import ConfigError
+from dlprof.records import Record, schema
+from dlprof.records.run import Run
+from dlprof.reports import progress, render
+from dlprof.supervisor.processes import interrupts
+from dlprof.supervisor.provenance.environment import environment
+from dlprof.supervisor.run import Supervisor
+from dlprof.supervisor.trial import Outcome
+from dlprof.workloads.attach import observe, spy
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    directory, remarks = flags.results_folder(options.out), progress.Remarks()
+    spy.program()
+    records: list[Record] = []
+    try:
+        job = psutil.Process(options.pid)
+        command = job.cmdline()
+        remarks.relay([f"Reading process {job.pid} for {units.duration(options.seconds)}..."])
+        with (
+            suppress(KeyboardInterrupt),  # what was seen until then is reported
+            tempfile.TemporaryDirectory(prefix="dlprof-") as scratch,
+            interrupts.deferred(),
+        ):
+            records = observe(job, options.seconds, Path(scratch))
+    except psutil.NoSuchProcess:
+        raise ConfigError(
+            f"There is no process {options.pid}. Find the job's with: pgrep -af python"
+        ) from None
+    except psutil.AccessDenied:
+        raise ConfigError(spy.NO_RIGHT.format(options.pid)) from None
+    config = {"workload": {"pid": options.pid, "seconds": options.seconds}}
+    machine, provenance = environment(Path.cwd(), None, None), schema.Provenance(attached=command)
+    supervisor = Supervisor(directory, config, machine, remarks, provenance)
+    for record in records:
+        supervisor.write(record)
+    supervisor.finish(Outcome())
+    render.render(directory, [Run(directory, supervisor.records)])
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dlprof attach",
+        description="Sample a job that is already running, from outside. It is never paused.",
+    )
+    add = parser.add_argument
+    add("pid", metavar="PID", type=flags.count, help="of the training script, or of its launcher")
+    add("--out", type=Path, metavar="DIR", help="where the results go")
+    add("--seconds", type=_seconds, default=20.0, metavar="20", help="how long to look")
+    return parser
+
+
+def _seconds(text: str) -> float:
+    return max(1.0, flags.duration(text))

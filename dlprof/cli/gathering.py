@@ -1,0 +1,64 @@
+"""Reads a watched run from wherever its records are: going or ended, on one node or on many."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import cast
+
+from dlprof.analysis.merging import merged
+from dlprof.errors import ConfigError
+from dlprof.records import STATS_FILE, Record
+from dlprof.records.files import drafted
+from dlprof.records.parts import elsewhere, now_of, part_folders
+from dlprof.records.run import Run, read_run
+from dlprof.records.writer import as_line
+from dlprof.storage.folders import cache_folder
+
+
+def parts_of(directory: Path) -> list[Path]:
+    return part_folders(directory, cache_folder())
+
+
+def present_folder(directory: Path) -> Path:
+    """Of a run that may be keeping out of its command's way."""
+    if (directory / STATS_FILE).exists():
+        return directory
+    return elsewhere(cache_folder()).get(directory.resolve(), directory)
+
+
+def so_far(folder: Path) -> Run:
+    """With what the probes have seen since the file's last word on that."""
+    run, now = read_run(folder), now_of(folder)
+    if now is None or run.summary["status"] != "unfinished":
+        return run
+    return Run(folder, [*run.records, *cast(list[Record], now["records"])])
+
+
+def merged_run(directory: Path, folders: list[Path]) -> Run:
+    problems: list[str] = []
+
+    def readable() -> Iterator[Run]:
+        for folder in folders:
+            try:
+                yield so_far(folder)
+            except ConfigError as error:  # one node's loss is only its own
+                problems.append(str(error))
+
+    run = merged(directory, readable(), len(folders))
+    notes: list[Record] = [
+        {"kind": "note", "trial": 0, "code": "damaged_part", "message": f"Left out: {problem}"}
+        for problem in problems[:3]
+    ]
+    return Run(directory, [*run.records[:-1], *notes, run.records[-1]])
+
+
+def store(run: Run) -> None:
+    """So that every other command can read it. Only an earlier merge is replaced."""
+    file = run.directory / STATS_FILE
+    with suppress(FileNotFoundError, ValueError), file.open("rb") as present:
+        if "merged" not in json.loads(present.readline()):
+            raise FileExistsError(f"{file} is another run's, so it stays")
+    run.directory.mkdir(parents=True, exist_ok=True)
+    with drafted(file) as draft, draft.open("wb") as new:
+        new.writelines(map(as_line, run.records))

@@ -1,0 +1,73 @@
+"""`dlprof live DIR`. It only reads, so the run never knows of it."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+
+from dlprof.analysis.derived import refreshed
+from dlprof.cli import gathering
+from dlprof.errors import ConfigError
+from dlprof.records import STATS_FILE
+from dlprof.records.parts import NODES, Now, now_of
+from dlprof.records.run import Run
+from dlprof.reports import live
+from dlprof.reports.console import console, show
+
+REDRAW_S, SHARE_OF_A_CORE = 2.0, 0.1
+PIPED_HEIGHT = 80
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="dlprof live",
+        description="Follow a watched run from another shell, until it ends or you press Ctrl-C. "
+        "Into a pipe, it prints one screen.",
+    )
+    parser.add_argument(
+        "directory", metavar="DIR", type=Path, help="as dlprof watch has printed it"
+    )
+    directory, screen = _meant_for(parser.parse_args(arguments).directory.expanduser()), console()
+    if sys.stdout.isatty():
+        try:
+            _follow(directory, screen)
+        except KeyboardInterrupt:
+            return 0
+    else:
+        screen.height = PIPED_HEIGHT
+    show(live.screen(*_read(directory), screen))
+    return 0
+
+
+def _meant_for(directory: Path) -> Path:
+    """The records may move there at the run's end."""
+    now = now_of(directory)
+    results = Path(now["results"]) if now else directory
+    return results.parents[1] if now and results.parent.name == NODES else results
+
+
+def _read(directory: Path) -> tuple[Run, list[Now]]:
+    if folders := gathering.parts_of(directory):
+        return gathering.merged_run(directory, folders), list(filter(None, map(now_of, folders)))
+    folder = gathering.present_folder(directory)
+    if not (folder / STATS_FILE).is_file():
+        raise ConfigError(f"{directory} has no run. Give the folder that dlprof watch has printed.")
+    now = now_of(folder)
+    return refreshed(gathering.so_far(folder), predicts=False), [now] if now else []
+
+
+def _follow(directory: Path, screen: Console) -> None:
+    began = time.process_time()
+    run, nows = _read(directory)
+    with Live(console=screen, screen=True, auto_refresh=False) as view:
+        while nows or run.summary["status"] == "unfinished":
+            view.update(live.screen(run, nows, screen), refresh=True)
+            time.sleep(max(REDRAW_S, (time.process_time() - began) / SHARE_OF_A_CORE))
+            began = time.process_time()
+            try:
+                run, nows = _read(directory)
+            except ConfigError:  # its records are on their way to the results' folder
+                continue

@@ -1,0 +1,54 @@
+"""`dlprof watch` on several nodes: each writes a part of its own, and the parts make one run."""
+
+import hashlib
+import os
+import platform
+import re
+from pathlib import Path
+
+from dlprof.cli import flags
+from dlprof.records.folder import require_free
+from dlprof.records.parts import NODES
+
+NODE_COUNT = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](?!1\b(?!:[2-9]|:1\d))\d")
+OWN_NUMBER = re.compile(r"--(?:node|machine)[-_]rank[= ]\S+")
+# Where a launcher has started `dlprof watch` itself: its number, and how many there are.
+TASKS = (
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PET_NNODES", "PET_NNODES"),
+)
+REMOTE_LAUNCHERS = ("srun", "mpirun", "mpiexec")
+INSIDE = (
+    "dlprof: only the tasks that {0} starts on this machine are measured. For all of them, put "
+    "watch inside it: {0} ... dlprof watch --out DIR train.py"
+)
+
+
+def is_one_of_many(command: list[str]) -> bool:
+    counts = (os.environ.get(count, "1") for number, count in TASKS if number in os.environ)
+    is_launched_here = Path(command[0]).name in REMOTE_LAUNCHERS
+    has_flag = bool(NODE_COUNT.search(" ".join(command))) and not is_launched_here
+    return has_flag or any(count not in ("", "1") for count in counts)
+
+
+def job() -> str | None:
+    """It is the same on all nodes of one attempt, where a scheduler says so."""
+    names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID")
+    return ".".join(os.environ.get(name, "0") for name in names) if names[0] in os.environ else None
+
+
+def folders(out: Path | None, command: list[str]) -> tuple[Path, Path]:
+    """The run's, and this node's in it. Other parts there never stop this one's training."""
+    same = hashlib.sha256(OWN_NUMBER.sub("", " ".join(command)).encode(errors="replace"))
+    name = f"job-{os.environ.get('SLURM_JOB_ID') or same.hexdigest()[:8]}"
+    directory = (out or Path(flags.OUTPUTS, name)).expanduser().absolute()
+    if not (directory / NODES).is_dir():
+        require_free(directory, "--out")
+    return directory, directory / NODES / f"{platform.node()}-{os.urandom(3).hex()}"
+
+
+def advice(command: list[str]) -> list[str]:
+    name = Path(command[0]).name
+    return [INSIDE.format(name)] if name in REMOTE_LAUNCHERS else []

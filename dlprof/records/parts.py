@@ -1,0 +1,45 @@
+"""Where a watched run's records are while it is going, and where those of each of its nodes are."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from typing_extensions import TypedDict
+
+from dlprof.records import STATS_FILE, Json
+
+NODES = "nodes"
+NOW_FILE, NOW_VERSION = "now.json", 1
+
+
+class Now(TypedDict):
+    """Replaced every few seconds while a run is going, and removed at its end."""
+
+    version: int
+    written: float  # by the wall clock
+    results: str  # the folder that the records are meant for
+    silence_s: float
+    memory_bytes: int | None
+    rates: list[float]  # samples a second, of each of the latest ticks
+    tick_s: float
+    records: list[Json]  # fresher `interim` records than those in the file
+
+
+def now_of(folder: Path) -> Now | None:
+    with suppress(OSError, ValueError, AttributeError):
+        now: Now = json.loads((folder / NOW_FILE).read_bytes())
+        return now if now.get("version") == NOW_VERSION else None
+    return None
+
+
+def elsewhere(cache: Path) -> dict[Path, Path]:
+    """Runs that keep out of their command's way, by the folders that they are meant for."""
+    found = ((now_of(folder), folder) for folder in sorted(cache.glob("watch-*")))
+    return {Path(now["results"]).resolve(): folder for now, folder in found if now}
+
+
+def part_folders(directory: Path, cache: Path) -> list[Path]:
+    nodes = directory.resolve() / NODES
+    found = {meant: folder for meant, folder in elsewhere(cache).items() if meant.parent == nodes}
+    found |= {file.parent: file.parent for file in nodes.glob(f"*/{STATS_FILE}")}
+    return [found[meant] for meant in sorted(found)]

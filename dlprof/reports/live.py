@@ -1,0 +1,151 @@
+"""Renders a report as one screen, with the latest rates on top."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from statistics import fmean
+
+import rich.table
+from rich.console import Console, Group, RenderableType
+from rich.segment import Segment, SegmentLines
+from rich.text import Text
+
+from dlprof import units
+from dlprof.records import schema
+from dlprof.records.parts import Now
+from dlprof.records.run import Run
+from dlprof.reports import contents, terminal, words
+from dlprof.reports.blocks import Block, Facts, Findings, Lead, Sentence, Table
+from dlprof.reports.console import text
+
+# The report's sections, in the order in which they get room.
+ANSWERS = ("Diagnosis", "Slowing down", "Stalls", "Notes")
+DETAILS = ("Nodes", "Ranks", "Time per sample", "Processes", "Hot lines")
+TWO_COLUMNS, GAP = 140, 4
+ROWS = 6
+LEVELS = " ▁▂▃▄▅▆▇█"
+LABEL_WIDTH, FIGURE_WIDTH = 11, 18
+# A run whose status is older than this has been killed, or suspended.
+SILENT_S, NO_BATCH_S = 15.0, 10.0
+
+
+def screen(run: Run, nows: Sequence[Now], console: Console) -> RenderableType:
+    """`nows` are those of the nodes that are still going."""
+    width, top = console.width, [_title(run, nows), *_rates(run, nows, console.width)]
+    top += [text(line, terminal.STYLES["alarm"]) for line in _alarms(run, nows)]
+    room = console.height - 1 - len(console.render_lines(Group(*top), pad=False))
+    parts = [part for chapter in _chapters(run) for part in chapter.parts]
+
+    def blocks(titles: Sequence[str]) -> Iterator[Block]:
+        own = (part for title in titles for part in parts if part.title == title)
+        return (short for part in own for block in part.blocks for short in _shortened(block))
+
+    if width < TWO_COLUMNS:
+        return Group(*top, _fitted(console, blocks(ANSWERS + DETAILS), width, room))
+    columns = rich.table.Table.grid(padding=(0, GAP))
+    own_width = (width - GAP) // 2
+    for _ in range(2):
+        columns.add_column(width=own_width)
+    columns.add_row(
+        *(_fitted(console, blocks(each), own_width, room) for each in (ANSWERS, DETAILS))
+    )
+    return Group(*top, columns)
+
+
+def _chapters(run: Run) -> list[contents.Chapter]:
+    """With the headline loader alone."""
+    chapters = contents.of_run(run)
+    headline = next((each for each in chapters if each.is_loader), None)
+    return [each for each in chapters if each is headline or not each.is_loader]
+
+
+def _shortened(block: Block) -> Iterator[Block]:
+    match block:
+        case Findings():
+            yield from (Findings([each._replace(path=())]) for each in block.findings[:1])
+            if others := [each.code for each in block.findings[1:]]:
+                yield Sentence(f"Also: {', '.join(others)}", "soft")
+        case Table():
+            yield replace(block, first=min(block.first or ROWS, ROWS), most=None)
+        case Facts() if all(label != "Not checked" for label, _ in block.rows):
+            yield block
+        case Lead() | Sentence():
+            yield block
+
+
+def _fitted(console: Console, blocks: Iterator[Block], width: int, room: int) -> RenderableType:
+    """A block that does not fit is left out, and a smaller one after it may still."""
+    lines: list[list[Segment]] = []
+    for block in blocks:
+        own = console.render_lines(terminal.rendered([block]), console.options.update_width(width))
+        if len(lines) + len(own) <= room:
+            lines += own
+    return SegmentLines(lines, new_lines=True)
+
+
+def _title(run: Run, nows: Sequence[Now]) -> Text:
+    started = datetime.fromisoformat(run.header["started"]).timestamp()
+    state = words.state(run.summary["status"]) if run.summary["status"] != "ok" else "has ended"
+    if nows:
+        state = f"going for {units.clock(max(each['written'] for each in nows) - started)}"
+    facts = [run.result["loader"] if run.result else "no batch yet", state]
+    if run.result and run.result["ranks"] > 1:
+        facts.append(units.count(run.result["ranks"], "rank"))
+    if memory := sum(each["memory_bytes"] or 0 for each in nows):
+        facts.append(f"{units.size(memory)} of memory")
+    return text(", ".join(facts), "bold")
+
+
+def _rates(run: Run, nows: Sequence[Now], width: int) -> Iterator[Text]:
+    room = max(10, width - LABEL_WIDTH - FIGURE_WIDTH)
+    if series := [each["rates"] for each in nows if each["rates"] and not _is_silent(each)]:
+        count = min(room, *map(len, series))
+        rates = [sum(each[nth - count] for each in series) for nth in range(count)]
+        yield _line("lately", rates, fmean(rates[-3:]), room)
+    if result := run.result:
+        windows = run.select(schema.Window, loader=result["loader"])
+        rank = min((each["rank"] for each in windows), default=0)
+        own = [each for each in windows if each["rank"] == rank and each["phase"] == "body"]
+        if own and result["samples_per_s"]:
+            yield _line("whole run", _evenly(own, room), result["samples_per_s"], room)
+
+
+def _evenly(windows: list[schema.Window], count: int) -> list[float]:
+    """The rate in equal stretches of time, since windows widen."""
+    whole_s, count = sum(each["duration_s"] for each in windows), min(count, len(windows))
+    samples, passed_s = [0.0] * count, 0.0
+    for window in sorted(windows, key=lambda each: each["time_s"]):
+        start, end = (count * s / whole_s for s in (passed_s, passed_s + window["duration_s"]))
+        for nth in range(int(start), min(count, int(end) + 1)):
+            overlap = min(end, nth + 1) - max(start, nth)
+            samples[nth] += window["samples"] * max(0.0, overlap) / (end - start or 1)
+        passed_s += window["duration_s"]
+    return samples
+
+
+def _line(label: str, values: list[float], rate: float, room: int) -> Text:
+    top = max(values) or 1
+    bars = "".join(LEVELS[round((len(LEVELS) - 1) * each / top)] for each in values)
+    figure = f"{units.number(rate)} samples/s"
+    return Text.assemble(
+        text(f"{label:<{LABEL_WIDTH}}", "dim"),
+        text(f"{bars:<{room}}", terminal.STYLES["bar"]),
+        text(f"{figure:>{FIGURE_WIDTH}}", "bold"),
+    )
+
+
+def _is_silent(now: Now) -> bool:
+    return time.time() > now["written"] + SILENT_S
+
+
+def _alarms(run: Run, nows: Sequence[Now]) -> Iterator[str]:
+    if silent := list(filter(_is_silent, nows)):
+        since = units.duration(time.time() - max(each["written"] for each in silent))
+        who = "The run" if len(silent) == len(nows) else units.count(len(silent), "node")
+        yield f"{who} gave no sign for {since}: killed, or suspended."
+    if (silence_s := max((each["silence_s"] for each in nows), default=0)) > NO_BATCH_S:
+        yield f"No batch, and no new sample, for {units.duration(silence_s)}."
+    yield from dict.fromkeys(each["message"] for each in run.select(schema.Forecast)[-2:])
+    if error := run.summary["error"]:
+        yield error.partition("\n")[0]

@@ -1,0 +1,52 @@
+"""`dlprof attach`: samples a job that was started without dlprof, and never stops or changes it."""
+
+import platform
+import time
+from pathlib import Path
+
+import psutil
+
+from dlprof.records import Record, highest, labelled, schema, select
+from dlprof.supervisor.resources.tree import ProcessTree
+from dlprof.supervisor.resources.usage import UsageMonitor
+from dlprof.supervisor.resources.vitals import Role
+from dlprof.workloads.attach import spy
+from dlprof.workloads.attach.stacks import Tally
+
+POLL_S = 0.25
+# Looks a second at all processes together, and the limits for each one.
+LOOKS, FEWEST_LOOKS, MOST_LOOKS = 120, 10, 40
+
+
+def observe(job: psutil.Process, seconds: float, scratch: Path) -> list[Record]:
+    tree, folder = ProcessTree({job.pid: 0}), Path(job.cwd())
+    tree.refresh()
+    usage, readings = UsageMonitor(tree, lambda _: Role("helper")), []
+    rate = min(MOST_LOOKS, max(FEWEST_LOOKS, LOOKS // max(1, len(tree.processes))))
+    began = time.monotonic()
+    with spy.recording(job.pid, seconds, rate, scratch) as recording:
+        while recording.is_going():
+            readings += usage.poll(time.monotonic() - began)
+            time.sleep(POLL_S)
+        took_s = time.monotonic() - began
+        tally = Tally(recording.threads(), folder)
+    for each in select(readings, schema.Memory):
+        each["role"] = tally.role_of(each["pid"])
+    totals = select(readings, schema.Usage)
+    outside: schema.Outside = {
+        "kind": "outside",
+        "duration_s": took_s,
+        **tally.figures(),
+        "busy_cores": _busy_cores(totals),
+        "peak_memory_bytes": highest(each["peak_memory_bytes"] for each in totals),
+    }
+    located = [labelled(each, node=platform.node()) for each in readings]
+    return [labelled(each, trial=0) for each in (*located, *tally.hot_lines(rate), outside)]
+
+
+def _busy_cores(totals: list[schema.Usage]) -> float | None:
+    """A job that ends meanwhile takes its counters with it."""
+    last = max(totals, key=lambda each: each["cpu_s"], default=None)
+    if last is None or last is totals[0]:
+        return None
+    return (last["cpu_s"] - totals[0]["cpu_s"]) / (last["time_s"] - totals[0]["time_s"])
