@@ -10,7 +10,7 @@ from dlprof.records import schema
 
 # The first and last periods are compared, this many of each, apart from the start-up's.
 ENDS = 3
-SLOWER = 1.25
+SLOWER, LASTING = 1.25, 1.1  # in the median of the last ones, and in each of them
 # A change begins and ends at these shares of its size, and is sudden if that takes so few periods.
 BEGUN, DONE, SUDDEN = 0.15, 0.85, 3
 
@@ -79,7 +79,7 @@ def _change(periods: list[schema.Period], figure: Figure) -> Change | None:
         return None
     times, values = zip(*known, strict=True)
     before, after = median(values[:ENDS]), median(values[-ENDS:])
-    if after < SLOWER * before or min(values[-ENDS:]) <= max(values[:ENDS]):
+    if after < SLOWER * before or min(values[-ENDS:]) < LASTING * before:
         return None
     smooth = [median(values[max(0, nth - 1) : nth + 2]) for nth in range(len(values))]
     shares = [(each - before) / (after - before) for each in smooth]

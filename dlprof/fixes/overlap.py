@@ -30,13 +30,16 @@ class Overlap(Fix):
 
     @classmethod
     def suggest(cls, specimen: Specimen) -> Suggestion | None:
-        from dlprof.fixes.runtime import overlapping, state
+        from dlprof.fixes.runtime import files, overlapping, state
 
         threads = min(MOST_THREADS, specimen.batch_size)
         if not (specimen.read and threads > 1 and _waits(specimen)):
             return None
+        files.listen()
+        with files.noting() as sources:
+            specimen.read()
         refusal = reads_in_batches(specimen.dataset) or overlapping.obstacle(
-            specimen.untouched, state.parts_of(specimen.dataset)
+            specimen.untouched, state.parts_of(specimen.dataset), sources
         )
         if not refusal and overlapping.escaping_draws(specimen.read):
             refusal = ESCAPING

@@ -25,7 +25,7 @@ DETAILS = ("Nodes", "Ranks", "Time per sample", "Processes", "Hot lines")
 TWO_COLUMNS, GAP = 140, 4
 ROWS = 6
 LEVELS = " ▁▂▃▄▅▆▇█"
-LABEL_WIDTH, FIGURE_WIDTH = 11, 18
+LABEL_WIDTH, FIGURE_WIDTH = 16, 18
 # A run whose status is older than this has been killed, or suspended.
 SILENT_S, NO_BATCH_S = 15.0, 10.0
 
@@ -102,7 +102,8 @@ def _rates(run: Run, nows: Sequence[Now], width: int) -> Iterator[Text]:
     if series := [each["rates"] for each in nows if each["rates"] and not _is_silent(each)]:
         count = min(room, *map(len, series))
         rates = [sum(each[nth - count] for each in series) for nth in range(count)]
-        yield _line("lately", rates, fmean(rates[-3:]), room)
+        label = f"last {units.duration(count * nows[0]['tick_s'])}"
+        yield _line(label, rates, fmean(rates[-3:]), room)
     if result := run.result:
         windows = run.select(schema.Window, loader=result["loader"])
         rank = min((each["rank"] for each in windows), default=0)
@@ -126,11 +127,12 @@ def _evenly(windows: list[schema.Window], count: int) -> list[float]:
 
 def _line(label: str, values: list[float], rate: float, room: int) -> Text:
     top = max(values) or 1
-    bars = "".join(LEVELS[round((len(LEVELS) - 1) * each / top)] for each in values)
+    stretched = (values[nth * len(values) // room] for nth in range(room))
+    bars = "".join(LEVELS[round((len(LEVELS) - 1) * each / top)] for each in stretched)
     figure = f"{units.number(rate)} samples/s"
     return Text.assemble(
         text(f"{label:<{LABEL_WIDTH}}", "dim"),
-        text(f"{bars:<{room}}", terminal.STYLES["bar"]),
+        text(bars, terminal.STYLES["bar"]),
         text(f"{figure:>{FIGURE_WIDTH}}", "bold"),
     )
 

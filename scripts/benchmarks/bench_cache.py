@@ -26,6 +26,8 @@ from harness import execute, finish, folder, show, verdict
 ROUNDS, EPOCHS, LATENCY_S, OBJECTS = 3, 4, 0.03, 1024
 # The script's flags, and the target for later epochs.
 LOCAL = {"small": (["--samples=3000"], 5), "12mp": (["--samples=400", "--batch-size=8"], 50)}
+# The pictures, and the size of their crops.
+REMOTE = {"boto3": ("small", 224), "obstore": ("thumbs", 64)}
 RIVALS = ("litdata", "monai", "monai_uint8")
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
 
@@ -82,14 +84,14 @@ def local(name):
 
 
 def remote(library):
-    pictures = Path(data("small"))
+    pictures = Path(data(REMOTE[library][0]))
     with tempfile.TemporaryDirectory(dir=pictures.parent) as root:
         for number in range(OBJECTS):
             (file := Path(root, "photos", f"{number % 8}/{number}.jpg")).parent.mkdir(
                 0o700, True, True
             )
             file.hardlink_to(pictures / file.parent.name / file.name)
-        flags = [f"--samples={OBJECTS}", f"--library={library}"]
+        flags = [f"--samples={OBJECTS}", f"--library={library}", f"--crop={REMOTE[library][1]}"]
         script = ["from_a_bucket.py", "s3://photos", *flags]
         on_disk = ["from_a_bucket.py", f"{root}/photos", *flags]
         with s3.serving(root, LATENCY_S) as server:

@@ -7,6 +7,7 @@ import functools
 import io
 import json
 import multiprocessing
+import operator
 import os
 import pickle
 import random
@@ -26,8 +27,8 @@ from torchvision.transforms import v2
 
 from dlprof.datasets.sample_data import photograph
 from dlprof.fixes import parsed
-from dlprof.fixes.cache import checks, choosing, codec, files
-from dlprof.fixes.runtime import saying
+from dlprof.fixes.cache import checks, choosing, codec
+from dlprof.fixes.runtime import files, saying
 from dlprof.fixes.runtime.twin import refusals, twin_of
 from dlprof.storage import store
 from dlprof.trial.lab.survey import survey
@@ -513,3 +514,67 @@ def test_spawned_workers_share_it(pictures, shelves):
     times = [each.stat().st_ino for each in entries_in(shelves)]
     assert epoch(dataset, "cache", multiprocessing_context="spawn") == epoch(dataset)
     assert len(times) == 16 and [each.stat().st_ino for each in entries_in(shelves)] == times
+
+
+def flaky(index):
+    try:
+        if index == 5 and np.is_down:
+            raise OSError(5, "Input/output error")
+        return index
+    except OSError:
+        return -1
+
+
+def test_a_stand_in_for_a_passing_error_is_not_kept(monkeypatch, unchecked):
+    monkeypatch.setattr(np, "is_down", True, raising=False)
+    remade(Numbers(flaky))
+    np.is_down = False
+    assert remade(Numbers(flaky)) == 1
+
+
+@pytest.mark.slow
+def test_what_is_remembered_or_looked_up_is_watched(tmp_path, monkeypatch, unchecked):
+    file = tmp_path / "label"
+    label = functools.cache(lambda: file.read_text())
+    dataset = Numbers(lambda index: label() + os.path.expandvars("$SOME_ROOT/"))
+    for text, root in ("a1", "b1", "b2"):
+        file.write_text(text)
+        monkeypatch.setenv("SOME_ROOT", root)
+        label.cache_clear()
+        label()
+        assert remade(dataset) == 8
+
+
+class SharesItsDraws(Photos):
+    def __getitem__(self, index):
+        image, state = Image.open(self.files[index]).convert("RGB"), torch.get_rng_state()
+        first = self.transform(image)
+        operator.methodcaller("set_" + "rng_state", state)(torch)
+        return first, self.transform(image)
+
+
+class Retrying(Photos):
+    def __getitem__(self, index):
+        while True:
+            try:
+                return super().__getitem__(index)[0].float()
+            except:  # noqa: E722
+                index = (index + 1) % len(self)
+
+
+@pytest.mark.slow
+def test_a_cut_is_refused_where_the_dataset_relies_on_the_moment(folder, any_gain):
+    assert "other results" in suggestion(SharesItsDraws(folder, AUGMENTED["v1"]()))["refusal"]
+    assert "goes on to use" in suggestion(Retrying(folder, AUGMENTED["v1"]()))["refusal"]
+
+
+@pytest.mark.slow
+def test_a_table_of_labels_is_part_of_the_state(any_gain, unchecked):
+    import pandas
+
+    table = pandas.DataFrame({"name": list("abcdefgh"), "label": range(8)})
+    dataset = Numbers(lambda index: int(table.iloc[index]["label"]))
+    assert not suggestion(dataset)["refusal"]
+    assert [remade(dataset) for _ in range(2)] == [8, 0]
+    table.loc[3, "label"] = 9
+    assert remade(dataset) == 8

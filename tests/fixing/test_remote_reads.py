@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -23,7 +24,7 @@ from torchvision import transforms
 import dlprof
 from dlprof.fixes import overlap, parsed, plan
 from dlprof.fixes.cache import checks, choosing, objects
-from dlprof.fixes.runtime import applying, saying
+from dlprof.fixes.runtime import applying, overlapping, saying
 from dlprof.fixes.runtime.fingerprint import Pipeline
 from dlprof.fixes.runtime.twin import twin_of
 from dlprof.trial.lab.survey import survey
@@ -133,6 +134,24 @@ class Scratching(Waiting):
         return torch.tensor(self.latest)
 
 
+class Downloading(Seeking):
+    def __getitem__(self, index):
+        self.path.write_text(str(index))
+        time.sleep(0.002)
+        return torch.tensor(int(self.path.read_text()))
+
+
+class Alarmed(Waiting):
+    def __getitem__(self, index):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        return torch.tensor(index)
+
+
+def test_a_sample_that_tires_of_waiting_is_made_in_its_turn(monkeypatch):
+    monkeypatch.setattr(overlapping, "PATIENCE_S", 0)
+    assert epoch(Waiting(), "overlap").equal(epoch(Waiting()))
+
+
 class Importing(Waiting):
     native = random.random
 
@@ -143,7 +162,12 @@ class Importing(Waiting):
 @pytest.mark.slow
 def test_overlap_is_refused_where_threads_would_meet(tmp_path, capfd):
     (path := tmp_path / "bytes").write_bytes(bytes(range(12)))
-    for dataset, reason in ((Seeking(path), "an open file"), (Scratching(), "latest changes")):
+    for dataset, reason in (
+        (Seeking(path), "an open file"),
+        (Scratching(), "latest changes"),
+        (Downloading(tmp_path / "scratch"), "writes files"),
+        (Alarmed(), "uses signals"),
+    ):
         assert reason in suggestion(dataset, "overlap")["refusal"]
         assert epoch(dataset, "overlap").tolist() == list(range(12))  # even if it is forced
         assert reason in capfd.readouterr().err
@@ -265,7 +289,9 @@ def test_plain_http_is_overlapped_and_not_cached(s3_server):
 def test_a_watched_script_has_its_requests_counted(library, s3_client_env, pictures):
     data = next(pictures.rglob("*.jpg")).read_bytes()
     for number in range(256):
-        (folder := s3_client_env.folder / f"of-{library}" / str(number % 8)).mkdir(0o700, True, True)
+        (folder := s3_client_env.folder / f"of-{library}" / str(number % 8)).mkdir(
+            0o700, True, True
+        )
         (folder / f"{number}.jpg").write_bytes(data)
     script = Path(traps.__file__).with_name("ordinary") / "from_a_bucket.py"
     flags = f"s3://of-{library}", f"--library={library}", "--samples=256", "--epochs=2"

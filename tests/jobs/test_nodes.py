@@ -156,7 +156,9 @@ def test_two_torchrun_nodes_give_one_report(is_killed, tmp_path, port, cli):
     stop.touch()
     second.communicate()
     if is_killed:  # its agent would wait five minutes for the other's
-        (agent,) = (e for e in psutil.Process(first.pid).children() if "--nnodes=2" in e.cmdline())
+        agent = next(
+            e for e in psutil.Process(first.pid).children() if e.cmdline()[1:3] == TORCHRUN[1:3]
+        )
         until(lambda: not agent.children())
         agent.kill()
     assert "Node, of 2" in finish(first, out).stderr

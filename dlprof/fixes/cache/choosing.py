@@ -24,14 +24,13 @@ from dlprof.fixes.cache import (
     Cache,
     SmallCopies,
     codec,
-    files,
     objects,
     running,
     small_copy,
 )
 from dlprof.fixes.cache.cut import Cut, replaced_steps
 from dlprof.fixes.cache.reader import Maker, making_entries
-from dlprof.fixes.runtime import pending, state
+from dlprof.fixes.runtime import files, pending, state
 from dlprof.fixes.runtime.twin import plain_read
 from dlprof.probes import requests
 from dlprof.probes.generators import Marker
@@ -48,6 +47,7 @@ SIDES_PER_CROP = 3
 KNOWS_THE_EPOCH = re.compile(r"_*((set|cur|current)_)?epoch(_(idx|index|id|num))?$")
 COPYING_A_DESCRIPTOR = ("dup", "fromfile")
 NATIVE = "it opens a file in native code, where a change to that file cannot be seen"
+OUT_OF_TURN = "its random transforms give other results if they run after the rest of the sample"
 VARYING = "its samples differ from one reading to the next"
 BY_HAND = """\
 # Save each sample once, as uint8 and before any random transform, and train from those files."""
@@ -161,7 +161,7 @@ class _Experiment:
         reason = reads_in_batches(dataset) or _epoch_in(dataset)
         if reason := reason or running.obstacle(before, after):
             raise codec.Unstorable(reason)
-        maker = Maker(making_entries(self._plain), dataset, cache)
+        maker = Maker(making_entries(self._plain), dataset, cache, after)
         made = maker.made(indices)
         if doubt := next((each.sources.doubt for each in made if each.sources.doubt), None):
             raise codec.Unstorable(doubt)
@@ -169,6 +169,10 @@ class _Experiment:
         if not self._sources.objects and not _repeats_unless_native(maker, indices, entries):
             is_steady = [each.entry for each in maker.made(indices)] == entries
             raise codec.Unstorable(NATIVE if is_steady else VARYING)
+        if cache.sameness == "identical" and not _ends_as_usual(
+            maker, self._plain, indices, entries
+        ):
+            raise codec.Unstorable(OUT_OF_TURN)
         hit_s = min(self._each_s(lambda: _finish(maker.cut, entries)) for _ in range(2))
         return _Option(cache, self._title(cache), sum(map(len, entries)) / len(entries), hit_s)
 
@@ -211,6 +215,17 @@ def _finish(cut: Cut, entries: list[bytes]) -> None:
     with pending.deferring():
         for entry in entries:
             cut.finish(io.BytesIO(entry))
+
+
+def _ends_as_usual(maker: Maker, plain: Any, indices: list[Any], entries: list[bytes]) -> bool:
+    """Under one random state. Samples that cannot be written are left to the later check."""
+    mark = maker.generators.mark()
+    finished = [maker.cut.finish(io.BytesIO(each)) for each in entries]
+    maker.generators.rewind(mark)
+    try:
+        return codec.dumps(finished) == codec.dumps(plain(indices))
+    except codec.Unstorable:
+        return True
 
 
 def _enough_for(given: tuple[Any, ...], result: Any) -> int | None:

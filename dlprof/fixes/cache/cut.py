@@ -29,6 +29,10 @@ USES = (
 )
 
 
+class Abandoned(BaseException):
+    """No `except Exception` of the dataset's takes it for a bad sample."""
+
+
 @dataclass
 class Draft:
     """An entry in the making."""
@@ -54,7 +58,7 @@ class _Placeholder(codec.Later):
 
     def _use(self, *_: Any) -> Any:
         drafting.get().obstacle = USED
-        raise codec.Unstorable(USED)
+        raise Abandoned
 
     __class__ = property(_use)
 
@@ -75,12 +79,13 @@ class _Noting:
     dlprof_stands_for: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        draft = drafting.get()
+        if (draft := drafting.get()).obstacle:  # a bare `except` is trying again
+            return self.dlprof_stands_for(*args, **kwargs)
         try:
             draft.calls.append(codec.dumps((self.step, (args, kwargs)), draft.shortest_side))
         except codec.Unstorable as error:
             draft.obstacle = f"a transform is given {error}"
-            raise
+            raise Abandoned from None
         call = len(draft.calls) - 1
         if len(args) > 1:  # as an image and its target, which come back as two
             return tuple(_placeholder(call, part) for part in range(len(args)))

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from dlprof.fixes.cache import codec, files
+from dlprof.fixes.cache import codec
 from dlprof.fixes.cache.checks import SpotChecks
+from dlprof.fixes.runtime import files
 from dlprof.fixes.runtime.saying import say_from_workers
 from dlprof.probes.hooks import for_good, hook
 from dlprof.storage.store import Shelf

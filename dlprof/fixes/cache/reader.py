@@ -11,11 +11,11 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from dlprof.fixes.base import Read, listed
-from dlprof.fixes.cache import Cache, codec, files, objects
+from dlprof.fixes.cache import Cache, codec, objects
 from dlprof.fixes.cache.checks import SpotChecks
-from dlprof.fixes.cache.cut import Cut, Draft, drafting
-from dlprof.fixes.runtime import pending
-from dlprof.fixes.runtime.state import innermost
+from dlprof.fixes.cache.cut import Abandoned, Cut, Draft, drafting
+from dlprof.fixes.runtime import files, pending
+from dlprof.fixes.runtime.state import Part, innermost
 from dlprof.probes.generators import Marker
 from dlprof.storage.store import CHECKSUM_BYTES
 
@@ -28,6 +28,7 @@ class Wanted(NamedTuple):
 
     index: Any
     shortest_side: int | None
+    hears_errors: bool
 
 
 class Made(NamedTuple):
@@ -53,9 +54,9 @@ def making_entries(read: Read) -> Read:
     def make(wanted: Wanted) -> Made:
         token = drafting.set(draft := Draft(wanted.shortest_side))
         try:
-            with files.noting() as sources:
+            with files.noting(wanted.hears_errors) as sources:
                 entry = draft.finished(read([wanted.index])[0])
-        except Exception:
+        except (Exception, Abandoned):
             if draft.obstacle:
                 raise codec.Unstorable(draft.obstacle) from None
             raise
@@ -67,14 +68,16 @@ def making_entries(read: Read) -> Read:
 
 
 class Maker:
-    def __init__(self, read: Read, dataset: Any, cache: Cache) -> None:
+    def __init__(self, read: Read, dataset: Any, cache: Cache, parts: dict[str, Part]) -> None:
+        self._hears_errors = any(each.catches for each in parts.values())
         self._read, self._shortest_side = read, getattr(cache, "shortest_side", None)
         self.cut, self.generators = Cut(innermost(dataset), cache.steps or []), Marker([dataset])
 
     def made(self, indices: list[Any]) -> list[Made]:
         mark = self.generators.mark()
         with self.cut.made(), pending.deferring():
-            made: list[Made] = self._read([Wanted(each, self._shortest_side) for each in indices])
+            wanted = [Wanted(each, self._shortest_side, self._hears_errors) for each in indices]
+            made: list[Made] = self._read(wanted)
         if self.generators.has_moved(mark):
             raise codec.Unstorable(DRAWS)
         return made

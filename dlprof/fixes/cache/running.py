@@ -14,11 +14,11 @@ import xxhash
 
 from dlprof.errors import ConfigError
 from dlprof.fixes.base import Fix, Read, start_method
-from dlprof.fixes.cache import DOWNLOADS, REFILL_VARIABLE, Cache, files, objects
+from dlprof.fixes.cache import DOWNLOADS, REFILL_VARIABLE, Cache, objects
 from dlprof.fixes.cache.cut import left_out
 from dlprof.fixes.cache.reader import Maker, SampleReader, making_entries
 from dlprof.fixes.overlap import Overlap
-from dlprof.fixes.runtime import state
+from dlprof.fixes.runtime import files, state
 from dlprof.fixes.runtime.saying import say, say_from_workers
 from dlprof.fixes.runtime.state import Part
 from dlprof.probes.search import reachable
@@ -138,7 +138,7 @@ class Worker:
         if cache.keeps == DOWNLOADS:
             self.remote.keeps_bytes, self.remote.serves = True, serves
         else:
-            maker, may_store = Maker(read, dataset, cache), self._is_unchanged
+            maker, may_store = Maker(read, dataset, cache, caching.untouched), self._is_unchanged
             self.samples = SampleReader(
                 read, dataset, maker, self.remote, serves, may_store, caching.is_overlapped
             )

@@ -17,12 +17,14 @@ import numpy as np
 import torch
 
 from dlprof.fixes.base import Fix, Read, listed
+from dlprof.fixes.runtime import files
 from dlprof.fixes.runtime.saying import say_from_workers
 from dlprof.fixes.runtime.state import Part, changed, parts_of
 from dlprof.probes.generators import Marker
 from dlprof.probes.hooks import for_good, hook
 
-# An earlier sample may need a lock that a waiting one holds, so no wait is for ever.
+# An earlier sample may need a lock that a waiting one holds, so that one gives up in the end. It
+# has drawn nothing yet, and is made anew in its turn.
 PATIENCE_S = 30.0
 TORCHS_DRAWS = (
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"),
@@ -64,24 +66,29 @@ class Overlapping(Fix):
             if is_safe is not None:
                 return _in_threads(pool, read, indices) if is_safe else read(indices)
 
-            def after_the_first() -> bool:
+            def after_the_first(sources: files.Sources) -> bool:
                 nonlocal is_safe
-                if reason := obstacle(self.untouched, parts_of(dataset, is_brief=True)):
+                if reason := obstacle(self.untouched, parts_of(dataset, is_brief=True), sources):
                     say_from_workers(f"a loader runs without overlap: {reason}.")
                 else:
                     _prepare(self.threads)
                 return (is_safe := not reason)
 
+            files.listen()
             return _in_threads(pool, read, indices, after_the_first)
 
         return read_overlapped
 
 
-def obstacle(before: dict[str, Part], after: dict[str, Part]) -> str | None:
+def obstacle(before: dict[str, Part], after: dict[str, Part], sources: files.Sources) -> str | None:
     """Why threads must not share a dataset that was `before`, and has now been read."""
     for name, part in after.items():
         if part.unreadable:
             return f"{name} holds {part.unreadable}, which threads cannot share"
+        if part.unshareable:
+            return part.unshareable
+    if sources.writes:
+        return "it writes files or runs programs, and threads may choose the same name"
     if names := changed(before, after):
         return f"{names[0]} changes as samples are read, so threads cannot share it"
     return None
@@ -105,7 +112,10 @@ def escaping_draws(read: Callable[[], Any]) -> bool:
 
 
 def _in_threads(
-    pool: ThreadPoolExecutor, read: Read, indices: Any, may_go_on: Callable[[], bool] | None = None
+    pool: ThreadPoolExecutor,
+    read: Read,
+    indices: Any,
+    may_go_on: Callable[[files.Sources], bool] | None = None,
 ) -> list[Any]:
     """With `may_go_on`, the first sample is made alone, since it may import and connect."""
     wanted, has_grad = listed(indices), torch.is_grad_enabled()
@@ -114,19 +124,26 @@ def _in_threads(
     def make(nth: int) -> Any:
         _this_thread.turn = turns[nth]
         with torch.set_grad_enabled(has_grad):
-            return read([wanted[nth]])[0]
+            try:
+                return read([wanted[nth]])
+            except _Cancelled:
+                return None
 
     def started(first: int) -> dict[int, Any]:
         rest = range(first, len(wanted))
         return {nth: pool.submit(contextvars.copy_context().run, make, nth) for nth in rest}
 
-    samples, jobs = [], {} if may_go_on else started(0)
+    samples: list[Any] = []
+    jobs = {} if may_go_on else started(0)
     try:
         for nth, index in enumerate(indices):
             turns[nth].has_come.set()
-            samples.append(jobs.pop(nth).result() if nth in jobs else read([index])[0])
-            if may_go_on and not nth and may_go_on():
-                jobs = started(1)
+            if may_go_on and not nth:
+                with files.noting() as sources:
+                    samples += read([index])
+                jobs = started(1) if may_go_on(sources) else {}
+            else:
+                samples += (jobs.pop(nth).result() if nth in jobs else None) or read([index])
     finally:
         for nth, job in jobs.items():  # after an error, they would never have been made
             job.cancel()
@@ -143,8 +160,7 @@ class _Cancelled(BaseException):
 def _gated(draw: Callable[..., Any]) -> Callable[..., Any]:
     def in_turn(*args: Any, **kwargs: Any) -> Any:
         if turn := _this_thread.turn:
-            turn.has_come.wait(PATIENCE_S)
-            if turn.is_cancelled:
+            if not turn.has_come.wait(PATIENCE_S) or turn.is_cancelled:
                 raise _Cancelled
             _this_thread.turn = None
         return draw(*args, **kwargs)

@@ -10,6 +10,7 @@ import dis
 import functools
 import inspect
 import io
+import json
 import mmap
 import os
 import pickle
@@ -19,7 +20,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,11 +51,16 @@ CLIENTS = re.compile(
 )
 UNREPEATABLE = re.compile(
     r"\b(time\(\)|time_ns|now\(|today\(|urandom|uuid[14]|secrets\.|SystemRandom|get_worker_info"
-    r"|(default_rng|RandomState|Random|seed)\((None)?\)|initial_seed|get_rank|globals\(|eval\(\w)"
+    r"|(default_rng|RandomState|Random|seed)\((None)?\)|initial_seed|get_rank|globals\(|eval\(\w"
+    r"|set_?(rng_)?state\(|fork_rng)"
 )
 # Flags of a script that differ between its ranks and runs. They count only if the code names them.
-PASSING_FLAG = re.compile(r"rank|gpu|device|epoch|step|seed|lr|resume|out|log|port|url|name", re.I)
-BY_ANY_NAME = {"getattr", "vars", "__dict__"}
+PASSING_FLAG = re.compile(
+    r"rank|gpu|device|epoch|step|seed|lr|resume|out|save|log|port|url|name", re.I
+)
+BY_ANY_NAME = re.compile(r"getattr\([^,]+, [^'\"]|vars\(|__dict__")
+MAIN_THREADS_OWN = re.compile(r"signal\.(signal|alarm|setitimer)\(")
+TORCHS_DRAWS = re.compile(r"rand\w*|normal|bernoulli|multinomial|poisson")
 NEVER_READING = ("__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__del__")
 CACHED_FUNCTION = type(functools.lru_cache(print))
 
@@ -56,6 +69,8 @@ class Part(NamedTuple):
     checksum: bytes = b""
     unreadable: str | None = None  # such as an open file, which threads must not share either
     unsteady: str | None = None  # it can change while the checksum stays
+    unshareable: str | None = None  # what else would go wrong in threads
+    catches: bool = False  # its code has an `except`
 
 
 class StepList(NamedTuple):
@@ -106,7 +121,7 @@ def parts_of(dataset: Any, is_brief: bool = False) -> dict[str, Part]:
     values |= {f"dataset.{name}": value for name, value in _attributes(dataset).items()}
     for nth_list, each in enumerate(lists):
         values |= {step_name(nth_list, nth): step for nth, step in enumerate(each.steps)}
-    reader = _Reader(apart, is_brief)
+    reader = _Reader(apart, is_brief, type(dataset))
     spaces: dict[str, list[Any]] = {name: [] for name in values}
     parts = {name: reader.part(value, spaces[name]) for name, value in values.items()}
     return {name: reader.with_named_values(part, spaces[name]) for name, part in parts.items()}
@@ -176,9 +191,10 @@ class _Sum:
 class _Reader:
     """Pickle goes through the objects. Nothing will be unpickled, so they are only described."""
 
-    def __init__(self, apart: dict[int, str], is_brief: bool) -> None:
-        self._apart, self._is_brief = apart, is_brief
+    def __init__(self, apart: dict[int, str], is_brief: bool, kind: type) -> None:
+        self._apart, self._is_brief, self._datasets = apart, is_brief, kind.__mro__
         self._names: set[str] = set()  # that the user's code mentions
+        self._takes_any_name = False
 
     def with_named_values(self, part: Part, spaces: list[Any]) -> Part:
         """Once the code of all parts has been read."""
@@ -190,10 +206,12 @@ class _Reader:
             part.checksum + whole.checksum,
             part.unreadable or whole.unreadable,
             part.unsteady or whole.unsteady,
+            part.unshareable or whole.unshareable,
+            part.catches or whole.catches,
         )
 
     def _named_in(self, space: Any) -> Any:
-        takes_all, is_flags = bool(self._names & BY_ANY_NAME), type(space) is not ModuleType
+        takes_all, is_flags = self._takes_any_name, type(space) is not ModuleType
         return self._held(
             {
                 name: value
@@ -210,6 +228,8 @@ class _Reader:
         self._seen: dict[int, tuple[int, Any]] = {}
         self._reached = spaces
         self._unsteady: str | None = None
+        self._unshareable: str | None = None
+        self._catches = False
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, each: Any) -> Any:
@@ -224,7 +244,7 @@ class _Reader:
             if is_from_signal_handler(error):
                 raise
             return Part(unreadable=_in_words(error))
-        return Part(file.sum.digest(), None, self._unsteady)
+        return Part(file.sum.digest(), None, self._unsteady, self._unshareable, self._catches)
 
     def _held(self, values: dict[str, Any]) -> list[tuple[str, Any]]:
         return [
@@ -249,10 +269,19 @@ class _Reader:
         self._seen[id(value)] = len(self._seen), value
         if _is_a_client(kind) or _is_a_global_generator(value):
             return (kind.__name__,)
+        if _is_a_native_draw(value):
+            self._unshareable = (
+                f"{value.__name__}() is imported by its name, so its draws cannot be kept in order"
+            )
+            return (value.__name__,)
         if kind is FunctionType:
             return self._function(value)
+        if "cython_function" in kind.__name__:
+            return _stamp(value.__module__), value.__qualname__
         if kind is CACHED_FUNCTION:
-            return value.__wrapped__, _remembered(value)
+            return value.__wrapped__, self._remembered(value)
+        if kind.__module__ == "tokenizers" and kind.__name__ == "Tokenizer":
+            return (value.get_vocab_size() if self._is_brief else _without_call_settings(value),)
         if kind is CodeType:
             return _without_lines(value)
         if kind is MethodType:
@@ -291,23 +320,40 @@ class _Reader:
         given = self._held(cells), function.__defaults__, function.__kwdefaults__, vars(function)
         if is_library((code := function.__code__).co_filename):
             return _stamp(function.__globals__.get("__name__")), code, given
-        if found := UNREPEATABLE.search(source_of(code)[0]):
+        source = source_of(code)[0]
+        self._takes_any_name |= bool(BY_ANY_NAME.search(source))
+        self._catches |= "except" in source or "suppress(" in source
+        if MAIN_THREADS_OWN.search(source):
+            self._unshareable = f"{function.__name__}() uses signals, which only one thread can"
+        if found := UNREPEATABLE.search(source):
             self._unsteady = f"{function.__name__}(), which uses {re.split('[(.]', found[0])[0]}"
         self._names.update(names := sorted(set(_names_in(code))))
-        used = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        scope = function.__globals__
+        used = {name: scope[name] for name in _operands(code, "LOAD_GLOBAL") if name in scope}
         package = function.__globals__.get("__package__")
         imported = [
-            f"{e}.{name}".strip(".") for name in _imports_in(code) for e in ("", package or "")
+            f"{e}.{name}".strip(".")
+            for name in _operands(code, "IMPORT_NAME")
+            for e in ("", package or "")
         ]
         imported += [f"{module}.{name}" for module in imported for name in names]
         modules = list(filter(_is_users, map(sys.modules.get, imported)))
         variables = [(name, os.environ[name]) for name in names if name in os.environ]
         return code, given, self._held(used), modules, variables
 
+    def _remembered(self, function: Any) -> Any:
+        """What an `lru_cache` holds, which may come from a file that no sample opens any more."""
+        if not function.cache_info().currsize or is_library(inspect.getfile(function.__wrapped__)):
+            return []
+        if not inspect.signature(function).parameters:
+            return self._held({"": function()})
+        self._unsteady = f"the lru_cache of {function.__name__}()"
+        return [function.cache_info().currsize]
+
     def _class(self, kind: type) -> Any:
         if _is_a_librarys(kind):
             return _stamp(kind.__module__), kind.__qualname__
-        is_a_dataset = "__getitem__" in vars(kind) or issubclass(kind, Dataset)
+        is_a_dataset = issubclass(kind, Dataset) or kind in self._datasets
         members = {
             name: value
             for name, value in sorted(vars(kind).items())
@@ -370,11 +416,19 @@ def _stamp(module: str | None) -> tuple[str | None, int]:
     return module, 0
 
 
-def _remembered(function: Any) -> Any:
-    """What an `lru_cache` holds, unless that is just a client."""
-    count = function.cache_info().currsize
-    takes_nothing = not inspect.signature(function).parameters
-    return 0 if count == 1 and takes_nothing and _is_idle(function()) else count
+def _is_a_native_draw(value: Any) -> bool:
+    kind = type(value)
+    if kind is MethodType and type(value.__func__) is FunctionType:
+        return False
+    is_torchs = kind is BuiltinFunctionType and value.__module__ == "torch"
+    if is_torchs and TORCHS_DRAWS.fullmatch(value.__name__):
+        return True
+    return kind in (MethodType, BuiltinFunctionType) and _is_a_global_generator(value.__self__)
+
+
+def _without_call_settings(tokenizer: Any) -> Any:
+    """Each call sets those anew."""
+    return json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None}
 
 
 def _without_lines(code: CodeType) -> tuple[Any, ...]:
@@ -395,8 +449,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 @functools.cache
-def _imports_in(code: CodeType) -> list[str]:
-    """Inside the function. Its module's own are among its globals."""
-    own = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+def _operands(code: CodeType, operation: str) -> list[str]:
+    own = [each.argval for each in dis.get_instructions(code) if each.opname == operation]
     inner = (each for each in code.co_consts if type(each) is CodeType)
-    return own + [name for each in inner for name in _imports_in(each)]
+    return own + [name for each in inner for name in _operands(each, operation)]

@@ -29,6 +29,7 @@ def timed(
     busy_s: float,
     whole_epochs: bool,
     cached_share: float | None,
+    is_first: bool,
 ) -> lab.Timing:
     """`busy_s` of a step need a core. Workers deliver in rounds, so whole rounds are timed, from
     the end of the first. With a `cached_share`, it is a later epoch that is timed."""
@@ -45,8 +46,8 @@ def timed(
             now = time.perf_counter()
             if began and now > began + seconds:
                 rate = (count - period) / (now - began)
-                if batches and not (whole_epochs or twin.persistent_workers):
-                    rate = len(loader) / (began - started + len(loader) / rate)  # it starts anew
+                if (is_first or (batches and not twin.persistent_workers)) and not whole_epochs:
+                    rate = len(loader) / (began - started + len(loader) / rate)  # with its start
                 busy = (_cpu_s() - cpu_before_s) / (now - began)
                 return {"batches_per_s": rate, "busy_cores": busy, "worker_bytes": _worker_bytes()}
             if not began:

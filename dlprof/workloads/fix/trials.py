@@ -78,6 +78,7 @@ class Trials:
             step_s=self.step.seconds,
             busy_s=self.step.busy_s,
             whole_epochs=whole_epochs,
+            is_first=is_first,
             cached_share=cache and self.cached_shares.get(cache.name, 1.0),
         )
         if not is_first:

@@ -17,6 +17,7 @@ parser.add_argument("data")
 parser.add_argument("--samples", type=int, default=2048)
 parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--library", choices=["boto3", "obstore"], default="boto3")
+parser.add_argument("--crop", type=int, default=224)
 args = parser.parse_args()
 bucket = args.data.removeprefix("s3://")
 
@@ -49,7 +50,7 @@ class Photos(torch.utils.data.Dataset):
 
 
 steps = [
-    transforms.RandomResizedCrop(224),
+    transforms.RandomResizedCrop(args.crop),
     transforms.RandomHorizontalFlip(),
     transforms.ToTensor(),
     transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),

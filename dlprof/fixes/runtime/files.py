@@ -5,29 +5,41 @@ import pathlib
 import stat
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from dlprof.probes import requests
 from dlprof.probes.hooks import for_good, hook
+from dlprof.probes.places import is_library
 
 # A file that is written again within one tick of its clock keeps its time. Some tick this slowly.
 SETTLED_NS = 2_000_000_000
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 NOT_DATA = ("/proc/", "/sys/", "/dev/")
 NETWORK = "it reads over a network, and not as objects whose ETags can be listed"
+PROGRAM = "it runs another program"
 DOUBTS = {
     "socket.connect": NETWORK,
     "socket.sendto": NETWORK,
     "sqlite3.connect": "it reads a database",
-    **dict.fromkeys(
-        ("subprocess.Popen", "os.system", "os.fork", "os.posix_spawn"), "it runs another program"
-    ),
+    **dict.fromkeys(("subprocess.Popen", "os.system", "os.fork", "os.posix_spawn"), PROGRAM),
     **dict.fromkeys(("os.remove", "os.rename", "os.mkdir"), "it changes files"),
 }
+# Errors that would come again. Any other may pass, and the dataset's stand-in must not be kept.
+LASTING = (
+    StopIteration,
+    GeneratorExit,
+    LookupError,
+    AttributeError,
+    FileNotFoundError,
+    ImportError,
+)
+VARIABLE = "\0"  # no path has it, so it marks the name of an environment variable
 OPENING = ("open", "os.listdir", "os.scandir")
 # These open their file where Python does not see it.
 NATIVE_READERS = (
@@ -48,7 +60,8 @@ class Sources:
     files: dict[tuple[str, bool], Stamp] = field(default_factory=dict)
     objects: list[tuple[str, str, str]] = field(default_factory=list)  # origin, key and ETag
     doubt: str | None = None  # why these may not be all
-    is_settled: bool = True
+    is_settled: bool = True  # else it may be made differently next time, as after a passing error
+    writes: bool = False
 
 
 class _Unnoted:
@@ -63,15 +76,31 @@ _is_listening = False
 
 
 @contextmanager
-def noting() -> Iterator[Sources]:
-    sources, strays = Sources(), _strays[0]
+def noting(hears_errors: bool = False) -> Iterator[Sources]:
+    """To hear of errors that the dataset catches slows its Python down, by tracing it."""
+    sources, strays, outer, tracer = Sources(), _strays[0], being_noted(), sys.gettrace()
     token = _current.set(sources)
+    if hears_errors:
+        sys.settrace(_trace)
     try:
         yield sources
     finally:
+        if hears_errors:
+            sys.settrace(tracer)
         _current.reset(token)
         if _strays[0] != strays:
             sources.doubt = "it reads in threads of its own"
+        if outer:
+            outer.writes |= sources.writes
+
+
+def _trace(frame: FrameType, event: str, detail: Any) -> Any:
+    if event == "call":
+        frame.f_trace_lines = False
+        return None if is_library(frame.f_code.co_filename) else _trace
+    if event == "exception" and not issubclass(detail[0], LASTING) and (sources := being_noted()):
+        sources.is_settled = False
+    return _trace
 
 
 @contextmanager
@@ -105,6 +134,7 @@ def listen() -> None:
         requests.listeners.append(lambda _: doubt(NETWORK))
         for owner, name in ((os, "stat"), (os, "lstat"), (os, "access"), (pathlib.Path, "stat")):
             hook(owner, name, _looking, for_good)
+        hook(type(os.environ), "__getitem__", _looking_up, for_good)
     requests.watch_requests(for_good)
     for module, name in NATIVE_READERS:
         if hasattr(sys.modules.get(module), name):
@@ -112,6 +142,10 @@ def listen() -> None:
 
 
 def _stamp(path: str, is_read: bool) -> Stamp:
+    if path.startswith(VARIABLE):
+        with unnoted():
+            value = os.environ.get(path[1:])
+        return None if value is None else (zlib.crc32(os.fsencode(value)),)
     try:
         found = _stat(path)
     except (OSError, ValueError):
@@ -149,10 +183,14 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in OPENING:
         if event == "open" and args[2] & WRITING and not isinstance(args[0], int):
             doubt("it writes files")
+            if (sources := being_noted()) and "__pycache__" not in os.fsdecode(args[0]):
+                sources.writes = True
         else:
             _note("." if args[0] is None else args[0], is_read=True)
     elif event in DOUBTS:
         doubt(DOUBTS[event])
+        if DOUBTS[event] == PROGRAM and (sources := being_noted()):
+            sources.writes = True  # for all that is known
 
 
 def _looking(own: Callable[..., Any]) -> Callable[..., Any]:
@@ -162,6 +200,15 @@ def _looking(own: Callable[..., Any]) -> Callable[..., Any]:
         return own(path, *args, **kwargs)
 
     return look
+
+
+def _looking_up(own: Callable[..., Any]) -> Callable[..., Any]:
+    def look_up(environment: Any, name: Any) -> Any:
+        if type(name) is str and (sources := being_noted()):
+            sources.files.setdefault((VARIABLE + name, False), _stamp(VARIABLE + name, False))
+        return own(environment, name)
+
+    return look_up
 
 
 def _reading(own: Callable[..., Any]) -> Callable[..., Any]:
