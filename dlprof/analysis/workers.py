@@ -8,10 +8,11 @@ from dlprof.records import Record, group, ratio, schema, select, total
 
 def worker_records(records: list[Record]) -> Iterator[schema.Worker]:
     timed = timed_windows(records, rank_estimates(records))
+    loaders = group(select(records, schema.Loader), lambda each: each["rank"])
     for rank, windows in group(timed, lambda window: window["rank"]).items():
         seconds = sum(window["duration_s"] for window in windows)
         seen = max(len(window["worker_busy_s"]) for window in windows)
-        loader = select(records, schema.Loader, rank=rank)[0]
+        loader = loaders[rank][0]
         if seen and loader["is_stream"]:  # it may give a worker nothing at all
             seen = max(seen, loader["num_workers"] or 0)
         for worker in range(seen):

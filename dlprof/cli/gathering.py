@@ -1,5 +1,6 @@
 """Reads a watched run from wherever its records are: going or ended, on one node or on many."""
 
+import gc
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -45,7 +46,11 @@ def merged_run(directory: Path, folders: list[Path]) -> Run:
             except ConfigError as error:  # one node's loss is only its own
                 problems.append(str(error))
 
-    run = merged(directory, readable(), len(folders))
+    gc.disable()  # records have no cycles, and looking for some would take a third of the time
+    try:
+        run = merged(directory, readable(), len(folders))
+    finally:
+        gc.enable()
     notes: list[Record] = [
         {"kind": "note", "trial": 0, "code": "damaged_part", "message": f"Left out: {problem}"}
         for problem in problems[:3]

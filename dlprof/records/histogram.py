@@ -16,9 +16,16 @@ class Histogram:
     """Bin `b` counts the durations nearest to `GROWTH ** b` nanoseconds."""
 
     def __init__(self, stored: Iterable[StoredHistogram] = ()) -> None:
-        self._counts: Counter[int] = Counter()
+        bins: list[int] = []
+        counts: list[int] = []
         for part in stored:
-            self._counts.update(dict(zip(part["bins"], part["counts"], strict=True)))
+            bins += part["bins"]
+            counts += part["counts"]
+        sums = np.bincount(bins, counts) if bins else np.zeros(0)
+        used = sums.nonzero()[0]
+        self._counts = Counter(
+            dict(zip(used.tolist(), sums[used].astype(int).tolist(), strict=True))
+        )
 
     @property
     def count(self) -> int:

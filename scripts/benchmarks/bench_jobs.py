@@ -42,8 +42,8 @@ def monitor():
         def __getitems__(self, indices):
             return self.batch
 
-    def loader_of(steps, workers=0):
-        return torch.utils.data.DataLoader(Ready(steps), 8, collate_fn=list, num_workers=workers)
+    def loader_of(steps):
+        return torch.utils.data.DataLoader(Ready(steps), 8, collate_fn=list)
 
     def step_s(loader, each_step=lambda: None):
         began = time.thread_time()
@@ -51,10 +51,15 @@ def monitor():
             each_step()
         return (time.thread_time() - began) / len(loader)
 
-    plain_s = median(step_s(loader_of(20_000)) for _ in range(5))  # before any hook is there
-    watching = dlprof.monitor(loader := loader_of(20_000))
-    added_s = median(step_s(loader) for _ in range(5)) - plain_s
-    logging_s = median(step_s(loader, watching.metrics) for _ in range(5)) - plain_s
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    plain, watching = iterator.__next__, dlprof.monitor(loader := loader_of(5000))
+    hooked, rounds = iterator.__next__, []
+    for _ in range(15):
+        iterator.__next__ = plain
+        plain_s = step_s(loader)
+        iterator.__next__ = hooked
+        rounds.append((step_s(loader) - plain_s, step_s(loader, watching.metrics) - plain_s))
+    added_s, logging_s = map(median, zip(*rounds, strict=True))
     verdict(
         logging_s < 30e-6,
         f"monitor adds {units.seconds(added_s)} a step, and {units.seconds(logging_s)} with metrics() at each",

@@ -78,6 +78,8 @@ class UsageMonitor:
             records.append(self._usage_record(when, totals))
             self._peaks, self._next_usage = _Totals(), now_s + gap
             records += self._vitals.read(when)
+        if self._rolling:  # with so many processes, the records cost as much as the glance
+            self._next_glance = now_s + (time.thread_time() - began - scan_cost) / BUDGET
         if moment == "end":
             records += self._vitals.survey()
         return records
