@@ -39,7 +39,7 @@ WORST_FIRST: tuple[schema.Status, ...] = ("hung", "failed", "interrupted", UNFIN
 
 
 @dataclass
-class _Part:
+class Part:
     header: schema.Header
     started: float  # by its wall clock
     record: schema.Part
@@ -49,11 +49,11 @@ class _Part:
     probed: list[Any]
 
 
-def merged(directory: Path, runs: Iterable[Run], count: int) -> Run:
-    """`count` is the number of `runs`."""
-    parts: list[_Part] = []
-    for run in runs:
-        parts.append(_cut_down(run, count))
+def merged(directory: Path, given: Iterable[Part], count: int) -> Run:
+    """`count` is the number of parts, which come from `cut_down`."""
+    parts: list[Part] = []
+    for part in given:
+        parts.append(part)
         slowest = slowest_first([each.record for each in parts])[0]
         for each in parts if count > FEW_NODES else ():
             if each.record is not slowest and each.probed:
@@ -85,7 +85,7 @@ def spans(numbers: list[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _cut_down(run: Run, count: int) -> _Part:
+def cut_down(run: Run, count: int) -> Part:
     loaders, windows = run.select(schema.Loader), run.select(schema.Window)
     ranks = sorted({each["rank"] for each in loaders})
     share = count * max(1, len(ranks))
@@ -119,7 +119,7 @@ def _cut_down(run: Run, count: int) -> _Part:
     }
     started = datetime.fromisoformat(run.header["started"]).timestamp()
     world_size = max((each.get("world_size", 0) for each in loaders), default=0)
-    return _Part(run.header, started, record, run.summary, world_size, records, probed)
+    return Part(run.header, started, record, run.summary, world_size, records, probed)
 
 
 def _timed(records: list[Any]) -> Iterator[Any]:
@@ -132,9 +132,9 @@ def _is_kept(record: Any) -> bool:
     return record["kind"] not in CONCLUDED and record["kind"] not in PROBED
 
 
-def _latest_attempt(parts: list[_Part]) -> tuple[list[_Part], int]:
+def _latest_attempt(parts: list[Part]) -> tuple[list[Part], int]:
     """A job that was started again has written new parts beside its old ones."""
-    chosen: list[_Part] = []
+    chosen: list[Part] = []
     for each in sorted(parts, key=lambda part: -part.started):
         taken = {rank for part in chosen for rank in part.record["ranks"]}
         ended = each.started + each.record["last_heard_s"]
@@ -149,7 +149,7 @@ def _latest_attempt(parts: list[_Part]) -> tuple[list[_Part], int]:
     return chosen, len(parts) - len(chosen)
 
 
-def _put_on_one_clock(parts: list[_Part]) -> None:
+def _put_on_one_clock(parts: list[Part]) -> None:
     """It also tells apart the parts of one host, whose memory is each their own."""
     origin, hosts = min(each.started for each in parts), [each.record["node"] for each in parts]
     for nth, part in enumerate(parts):
@@ -163,7 +163,7 @@ def _put_on_one_clock(parts: list[_Part]) -> None:
             record["node"] = name
 
 
-def _notes(parts: list[_Part], earlier: int) -> Iterator[tuple[str, str]]:
+def _notes(parts: list[Part], earlier: int) -> Iterator[tuple[str, str]]:
     seen = {rank for each in parts for rank in each.record["ranks"]}
     if missing := sorted(set(range(max(each.world_size for each in parts))) - seen):
         per_node = max(len(each.record["ranks"]) for each in parts)
@@ -186,7 +186,7 @@ def _notes(parts: list[_Part], earlier: int) -> Iterator[tuple[str, str]]:
         yield "earlier_parts", f"Left out: {units.count(earlier, 'part')} of an earlier attempt."
 
 
-def _concluded(directory: Path, records: list[Record], parts: list[_Part]) -> Run:
+def _concluded(directory: Path, records: list[Record], parts: list[Part]) -> Run:
     worst = min(parts, key=lambda each: WORST_FIRST.index(each.record["status"]))
     status, error = worst.summary["status"], worst.summary["error"]
     error = error and f"Node {worst.record['node']}: {error}"

@@ -2,12 +2,15 @@
 
 import gc
 import json
-from collections.abc import Iterator
-from contextlib import suppress
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import cast
 
-from dlprof.analysis.merging import merged
+from dlprof.analysis.merging import Part, cut_down, merged
 from dlprof.errors import ConfigError
 from dlprof.records import STATS_FILE, Record
 from dlprof.records.files import drafted
@@ -15,6 +18,9 @@ from dlprof.records.parts import elsewhere, now_of, part_folders
 from dlprof.records.run import Run, read_run
 from dlprof.records.writer import as_line
 from dlprof.storage.folders import cache_folder
+from dlprof.system.machine import allowed_cpus
+
+MOST_PROCESSES, PARTS_A_PROCESS = 4, 8
 
 
 def parts_of(directory: Path) -> list[Path]:
@@ -39,23 +45,49 @@ def so_far(folder: Path) -> Run:
 def merged_run(directory: Path, folders: list[Path]) -> Run:
     problems: list[str] = []
 
-    def readable() -> Iterator[Run]:
-        for folder in folders:
-            try:
-                yield so_far(folder)
-            except ConfigError as error:  # one node's loss is only its own
-                problems.append(str(error))
+    def readable(found: Iterable[Part | str]) -> Iterator[Part]:
+        for each in found:
+            if isinstance(each, str):  # one node's loss is only its own
+                problems.append(each)
+            else:
+                yield each
 
-    gc.disable()  # records have no cycles, and looking for some would take a third of the time
-    try:
-        run = merged(directory, readable(), len(folders))
-    finally:
-        gc.enable()
+    read = partial(_part_in, count=len(folders))
+    processes = min(MOST_PROCESSES, len(allowed_cpus()), len(folders) // PARTS_A_PROCESS)
+    with _without_collecting(), ExitStack() as stack:
+        parts: Iterable[Part | str] = map(read, folders)
+        if processes > 1:
+            ignoring = signal.signal, (signal.SIGINT, signal.SIG_IGN)
+            pool = get_context("spawn").Pool(processes, *ignoring)
+            stack.callback(pool.join)
+            stack.callback(pool.close)  # under watch, they ignore the signal to end
+            parts = pool.imap(read, folders)
+        run = merged(directory, readable(parts), len(folders))
     notes: list[Record] = [
         {"kind": "note", "trial": 0, "code": "damaged_part", "message": f"Left out: {problem}"}
         for problem in problems[:3]
     ]
     return Run(directory, [*run.records[:-1], *notes, run.records[-1]])
+
+
+def _part_in(folder: Path, count: int) -> Part | str:
+    try:
+        with _without_collecting():
+            return cut_down(so_far(folder), count)
+    except ConfigError as error:
+        return str(error)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Records have no cycles, and looking for some would take a third of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def store(run: Run) -> None:

@@ -104,7 +104,7 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
         os.chdir(request["working_directory"])
     run = completed(Run(directory, supervisor.records))
     if whole in directory.parents:
-        if not run.select(schema.Loader, rank=0):
+        if not run.select(schema.Loader, rank=0) and len(gathering.parts_of(whole)) > 1:
             return feed.relay(
                 [f"dlprof: this node's part is written. See: dlprof report {render.typed(whole)}"]
             )

@@ -161,7 +161,7 @@ def merge(nodes=64, ranks=8, windows=770):
                 for copy in (each | {"rank": n} for n in own) if "rank" in each else [each]:
                     print(json.dumps(copy, separators=(",", ":")), file=file)
     size = size_of(out)
-    took_s, peak = time_and_memory([*DLPROF, "report", out])
+    took_s, peak = time_and_memory([*DLPROF, "report", out], with_children=True)
     assert read_run(out).summary["ranks"] == nodes * ranks
     verdict(
         took_s < 30 and peak < 1e9,

@@ -136,6 +136,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_change_gives_fresh_samples(change, folder, monkeypatch, unchecked):
     dataset = Photos(folder, transforms.Compose([*centred().transforms, brightened]))
     before = epoch(dataset, "cache")
@@ -196,6 +197,7 @@ def test_whatever_holds_a_setting_is_watched(tmp_path, monkeypatch, unchecked):
         assert remade(dataset) == 8
 
 
+@pytest.mark.slow
 def test_a_relative_path_goes_by_the_present_folder(tmp_path, monkeypatch, unchecked):
     for name in "ab":
         (tmp_path / name).mkdir()
@@ -204,6 +206,7 @@ def test_a_relative_path_goes_by_the_present_folder(tmp_path, monkeypatch, unche
         assert remade(Numbers(lambda index: Path("text").read_text())) == 8
 
 
+@pytest.mark.slow
 def test_a_file_that_was_just_written_is_not_kept_yet(folder, monkeypatch):
     monkeypatch.setattr(files, "SETTLED_NS", 10**18)
     assert [remade(Photos(folder)) for _ in range(2)] == [16, 16]
@@ -216,6 +219,7 @@ class ByEpoch(Numbers):
         return index + self.epoch
 
 
+@pytest.mark.slow
 def test_a_dataset_that_reads_its_epoch_is_fresh_and_soon_uncached(shelves, capfd, unchecked):
     loader = DataLoader(ByEpoch(None), 8, num_workers=1)
     for number in range(4):
@@ -293,6 +297,7 @@ def test_no_trap_changes_a_batch_even_if_a_cache_is_forced(case, pictures, unche
     assert contents(twin_of(loader, fixes)) == contents(plain)
 
 
+@pytest.mark.slow
 def test_a_rare_draw_is_never_stored(unchecked):
     dataset = Numbers(lambda index: random.random() if index == 6 else 0.5)
     remade(dataset)
@@ -311,6 +316,7 @@ def any_gain(monkeypatch):
         monkeypatch.setattr(choosing, name, value)
 
 
+@pytest.mark.slow
 def test_the_experiment_cuts_before_the_first_draw(folder, any_gain):
     found = suggestion(Photos(folder, AUGMENTED["v1"]()))
     assert found["fix"] == {"cache": {"keeps": "samples", "steps": [1]}} and not found["refusal"]
@@ -406,11 +412,13 @@ def test_damage_costs_only_that_entry(folder, shelves, unchecked):
     assert [remade(Photos(folder)) for _ in range(2)] == [4, 0]
 
 
+@pytest.mark.slow
 def test_a_dataset_that_does_not_fit_is_cached_in_part(folder, shelves, monkeypatch, unchecked):
     monkeypatch.setenv("DLPROF_CACHE_LIMIT", str(10 * 2 * store.BLOCK))
     assert [remade(Photos(folder)) for _ in range(2)] == [16, 6]
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_only_the_entries(folder, shelves):
     def fill_the_disk(_worker):
         def full(*_):
@@ -525,6 +533,7 @@ def flaky(index):
         return -1
 
 
+@pytest.mark.slow
 def test_a_stand_in_for_a_passing_error_is_not_kept(monkeypatch, unchecked):
     monkeypatch.setattr(np, "is_down", True, raising=False)
     remade(Numbers(flaky))

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import dlprof
 from dlprof.fixes import parsed, plan
-from dlprof.fixes.runtime import applying
+from dlprof.fixes.runtime import saying
 from dlprof.fixes.runtime.fingerprint import Pipeline
 
 import support
@@ -62,7 +62,7 @@ def write_plan(file, loader, *fixes):
 @pytest.fixture(autouse=True)
 def unhooked(monkeypatch):
     monkeypatch.setattr(DataLoader, "__iter__", DataLoader.__iter__)
-    monkeypatch.setattr(applying, "_said", set())
+    monkeypatch.setattr(saying, "_said", set())
 
 
 @pytest.mark.parametrize(

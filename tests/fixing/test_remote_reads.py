@@ -102,6 +102,7 @@ def test_the_waits_really_overlap():
         assert epoch(Meeting(), "overlap").tolist() == list(range(12))
 
 
+@pytest.mark.slow
 def test_the_first_error_in_a_batch_is_the_one_that_is_raised():
     class Failing(Waiting):
         def __getitem__(self, index):
@@ -147,6 +148,7 @@ class Alarmed(Waiting):
         return torch.tensor(index)
 
 
+@pytest.mark.slow
 def test_a_sample_that_tires_of_waiting_is_made_in_its_turn(monkeypatch):
     monkeypatch.setattr(overlapping, "PATIENCE_S", 0)
     assert epoch(Waiting(), "overlap").equal(epoch(Waiting()))
@@ -278,6 +280,7 @@ class OverHttp(Waiting):
             return torch.tensor(error.code)
 
 
+@pytest.mark.slow
 def test_plain_http_is_overlapped_and_not_cached(s3_server):
     dataset = OverHttp(s3_server.endpoint)
     assert "ETags" in suggestion(dataset, "cache")["refusal"]

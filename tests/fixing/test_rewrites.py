@@ -43,7 +43,7 @@ def contents(batches):
 
 def suggested(loader):
     found = survey(loader, [], lambda: None)
-    return {each["fix"] for each in found["suggestions"]}, found["state"]
+    return [each["fix"] for each in found["suggestions"]], found["state"]
 
 
 @pytest.mark.parametrize("case", traps.CASES)

@@ -206,7 +206,7 @@ def test_what_is_ignored_or_blocked_stays_so(tmp_path):
     assert watched == plain != b""
 
 
-@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-", ">&- <&-", "2>&1 | head -1"])
+@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-", ">&- <&-", "2>&1 | head -3"])
 @pytest.mark.parametrize("status", [0, pytest.param(3, marks=SLOW)])
 def test_the_exit_status_is_the_scripts_whatever_becomes_of_the_report(
     tmp_path, redirection, status

@@ -272,7 +272,7 @@ def test_fetch_refuses_a_generator_and_says_that_nothing_was_timed(tmp_path):
 def test_a_function_can_be_timed_and_missing_ranks_are_said(tmp_path):
     done = watch(tmp_path, "--fetch", "get_batch", "no_loader.py", RANK="1", WORLD_SIZE="4")
     assert samples(done) == {"get_batch(train)": 45 * 6, "get_batch(val)": 5 * 6}
-    assert "Saw only 1 of 4 ranks (1)" in unwrapped(done.stderr)
+    assert "no records of ranks 0, 2-3" in unwrapped(done.stderr)
 
 
 def test_with_nothing_seen_it_says_so(tmp_path):

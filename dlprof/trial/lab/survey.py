@@ -25,6 +25,8 @@ def survey(loader: Any, _fixes: list[Fix], beat: Callable[[], None]) -> lab.Surv
     twin = with_settings(loader, [])
     batches = list(islice(loader.batch_sampler, 2)) if has_indices(loader) else []
     twin.num_workers = min(1, loader.num_workers)
+    if batches:  # or its worker would go on to survey the next
+        vars(twin)["batch_sampler"] = batches[:1]
     twin.collate_fn = _Surveyor(
         loader.dataset,
         loader.collate_fn,
