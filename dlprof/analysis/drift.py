@@ -79,7 +79,7 @@ def _change(periods: list[schema.Period], figure: Figure) -> Change | None:
         return None
     times, values = zip(*known, strict=True)
     before, after = median(values[:ENDS]), median(values[-ENDS:])
-    if after < SLOWER * before or min(values[-ENDS:]) < LASTING * before:
+    if after <= SLOWER * before or min(values[-ENDS:]) < LASTING * before:
         return None
     smooth = [median(values[max(0, nth - 1) : nth + 2]) for nth in range(len(values))]
     shares = [(each - before) / (after - before) for each in smooth]

@@ -54,8 +54,9 @@ def merged(directory: Path, given: Iterable[Part], count: int) -> Run:
     parts: list[Part] = []
     for part in given:
         parts.append(part)
-        slowest = slowest_first([each.record for each in parts])[0]
-        for each in parts if count > FEW_NODES else ():
+        together = [each for each in parts if _are_of_one_attempt(each, part)]
+        slowest = slowest_first([each.record for each in together])[0]
+        for each in together if count > FEW_NODES else ():
             if each.record is not slowest and each.probed:
                 each.records = [e for e in each.records if e["kind"] not in DETAIL]
                 each.probed = []
@@ -132,19 +133,20 @@ def _is_kept(record: Any) -> bool:
     return record["kind"] not in CONCLUDED and record["kind"] not in PROBED
 
 
+def _are_of_one_attempt(first: Part, second: Part) -> bool:
+    ended = min(each.started + each.record["last_heard_s"] for each in (first, second))
+    do_overlap = ended > max(first.started, second.started) - EARLIER_S
+    are_apart = first is second or set(first.record["ranks"]).isdisjoint(second.record["ranks"])
+    return do_overlap and are_apart and first.header.get("job") == second.header.get("job")
+
+
 def _latest_attempt(parts: list[Part]) -> tuple[list[Part], int]:
     """A job that was started again has written new parts beside its old ones."""
     chosen: list[Part] = []
     for each in sorted(parts, key=lambda part: -part.started):
         taken = {rank for part in chosen for rank in part.record["ranks"]}
-        ended = each.started + each.record["last_heard_s"]
-        is_earlier = (
-            chosen and each.record["status"] != UNFINISHED and ended < chosen[0].started - EARLIER_S
-        )
-        is_earlier = is_earlier or (
-            chosen and each.header.get("job") != chosen[0].header.get("job")
-        )
-        if not is_earlier and taken.isdisjoint(each.record["ranks"]):
+        is_latest = not chosen or _are_of_one_attempt(each, chosen[0])
+        if is_latest and taken.isdisjoint(each.record["ranks"]):
             chosen.append(each)
     return chosen, len(parts) - len(chosen)
 

@@ -11,7 +11,7 @@ from rich.live import Live
 from dlprof.analysis.derived import refreshed
 from dlprof.cli import gathering
 from dlprof.errors import ConfigError
-from dlprof.records import STATS_FILE
+from dlprof.records import STATS_FILE, schema
 from dlprof.records.parts import NODES, Now, now_of
 from dlprof.records.run import Run
 from dlprof.reports import live
@@ -51,7 +51,9 @@ def _meant_for(directory: Path) -> Path:
 
 def _read(directory: Path) -> tuple[Run, list[Now]]:
     if folders := gathering.parts_of(directory):
-        return gathering.merged_run(directory, folders), list(filter(None, map(now_of, folders)))
+        run = gathering.merged_run(directory, folders)
+        nows = (now_of(Path(each["folder"])) for each in run.select(schema.Part))
+        return run, list(filter(None, nows))
     folder = gathering.present_folder(directory)
     if not (folder / STATS_FILE).is_file():
         raise ConfigError(f"{directory} has no run. Give the folder that dlprof watch has printed.")

@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 
 from dlprof.cli import flags
-from dlprof.records.folder import require_free
+from dlprof.records import STATS_FILE
+from dlprof.records.folder import occupied
 from dlprof.records.parts import NODES
 
 NODE_COUNT = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](?!1\b(?!:[2-9]|:1\d))\d")
@@ -35,7 +36,7 @@ def is_one_of_many(command: list[str]) -> bool:
 
 def job() -> str | None:
     """It is the same on all nodes of one attempt, where a scheduler says so."""
-    names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID")
+    names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT")
     return ".".join(os.environ.get(name, "0") for name in names) if names[0] in os.environ else None
 
 
@@ -44,8 +45,8 @@ def folders(out: Path | None, command: list[str]) -> tuple[Path, Path]:
     same = hashlib.sha256(OWN_NUMBER.sub("", " ".join(command)).encode(errors="replace"))
     name = f"job-{os.environ.get('SLURM_JOB_ID') or same.hexdigest()[:8]}"
     directory = (out or Path(flags.OUTPUTS, name)).expanduser().absolute()
-    if not (directory / NODES).is_dir():
-        require_free(directory, "--out")
+    if (directory / STATS_FILE).exists() and not (directory / NODES).is_dir():
+        raise occupied(directory, "--out")
     return directory, directory / NODES / f"{platform.node()}-{os.urandom(3).hex()}"
 
 

@@ -27,7 +27,7 @@ from dlprof.config import recipe
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
 from dlprof.records import schema
-from dlprof.records.parts import now_of
+from dlprof.records.parts import is_silent, now_of
 from dlprof.records.run import Run
 from dlprof.reports import render, tensorboard
 from dlprof.reports.feed import Feed
@@ -98,8 +98,9 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
     finally:
         guardian.close()
     command.has_ended.wait()
-    feed.finish(directory)
+    feed.copy_log_to(directory)
     directory = publish(supervisor.records, written_in, directory)
+    feed.close()
     with suppress(OSError):  # the script may have removed it
         os.chdir(request["working_directory"])
     run = completed(Run(directory, supervisor.records))
@@ -125,12 +126,17 @@ def _how_to_follow(whole: Path, written_in: Path) -> str:
 def _with_the_other_nodes(whole: Path) -> Run:
     """They end at about the same time. One that has not by now has been lost, or can be added."""
     deadline = time.monotonic() + OTHERS_PATIENCE_S
-    while any(map(now_of, gathering.parts_of(whole))) and time.monotonic() < deadline:
+    while any(map(_is_going, gathering.parts_of(whole))) and time.monotonic() < deadline:
         time.sleep(0.2)
     run = gathering.merged_run(whole, gathering.parts_of(whole))
     with render.saying_if_unwritable():
         gathering.store(run)
     return run
+
+
+def _is_going(folder: Path) -> bool:
+    now = now_of(folder)
+    return now is not None and not is_silent(now)
 
 
 def _say_failed(error: Exception) -> None:

@@ -1,6 +1,7 @@
 """Where a watched run's records are while it is going, and where those of each of its nodes are."""
 
 import json
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from dlprof.records import STATS_FILE, Json
 
 NODES = "nodes"
 NOW_FILE, NOW_VERSION = "now.json", 1
+SILENT_S = 15.0
 
 
 class Now(TypedDict):
@@ -30,6 +32,11 @@ def now_of(folder: Path) -> Now | None:
         now: Now = json.loads((folder / NOW_FILE).read_bytes())
         return now if now.get("version") == NOW_VERSION else None
     return None
+
+
+def is_silent(now: Now) -> bool:
+    """Its run has been killed, or suspended."""
+    return time.time() > now["written"] + SILENT_S
 
 
 def elsewhere(cache: Path) -> dict[Path, Path]:

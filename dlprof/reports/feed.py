@@ -69,9 +69,10 @@ class Feed(Remarks):
                 }
                 self._log.add({f"{name}/live/{k}": v for k, v in scalars.items()}, counts.batches)
 
-    def finish(self, results: Path) -> None:
-        """Before the records go to the results' folder, if they are not there yet."""
-        with suppress(OSError):
-            (self._folder / NOW_FILE).unlink(missing_ok=True)
+    def copy_log_to(self, results: Path) -> None:
         with suppress(OSError):
             self._log.copy_to(results)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            (self._folder / NOW_FILE).unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from dlprof import units
 from dlprof.records import schema
-from dlprof.records.parts import Now
+from dlprof.records.parts import Now, is_silent
 from dlprof.records.run import Run
 from dlprof.reports import contents, terminal, words
 from dlprof.reports.blocks import Block, Facts, Findings, Lead, Sentence, Table
@@ -26,8 +26,7 @@ TWO_COLUMNS, GAP = 140, 4
 ROWS = 6
 LEVELS = " ▁▂▃▄▅▆▇█"
 LABEL_WIDTH, FIGURE_WIDTH = 16, 18
-# A run whose status is older than this has been killed, or suspended.
-SILENT_S, NO_BATCH_S = 15.0, 10.0
+NO_BATCH_S = 10.0
 
 
 def screen(run: Run, nows: Sequence[Now], console: Console) -> RenderableType:
@@ -99,7 +98,7 @@ def _title(run: Run, nows: Sequence[Now]) -> Text:
 
 def _rates(run: Run, nows: Sequence[Now], width: int) -> Iterator[Text]:
     room = max(10, width - LABEL_WIDTH - FIGURE_WIDTH)
-    if series := [each["rates"] for each in nows if each["rates"] and not _is_silent(each)]:
+    if series := [each["rates"] for each in nows if each["rates"] and not is_silent(each)]:
         count = min(room, *map(len, series))
         rates = [sum(each[nth - count] for each in series) for nth in range(count)]
         label = f"last {units.duration(count * nows[0]['tick_s'])}"
@@ -137,12 +136,8 @@ def _line(label: str, values: list[float], rate: float, room: int) -> Text:
     )
 
 
-def _is_silent(now: Now) -> bool:
-    return time.time() > now["written"] + SILENT_S
-
-
 def _alarms(run: Run, nows: Sequence[Now]) -> Iterator[str]:
-    if silent := list(filter(_is_silent, nows)):
+    if silent := list(filter(is_silent, nows)):
         since = units.duration(time.time() - max(each["written"] for each in silent))
         who = "The run" if len(silent) == len(nows) else units.count(len(silent), "node")
         yield f"{who} gave no sign for {since}: killed, or suspended."

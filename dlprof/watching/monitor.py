@@ -44,7 +44,7 @@ class Monitor:
         inner = adapter_for(loader).data_loader(loader)
         self._iterable = loader if inner is None else None
         self._loader = None if inner is None else weakref.ref(inner)
-        self._batch_size = getattr(inner or loader, "batch_size", None)
+        self._batch_size = getattr(loader if inner is None else inner, "batch_size", None)
         self._is_iterated = False  # itself, and not a framework's copy of it
         self._iterator: Callable[[], Any] = lambda: None
         self._asked = self._arrived = 0.0  # the start of a wait, and of a step, that is going on

@@ -90,6 +90,15 @@ def test_it_changes_nothing_and_holds_nothing():
     assert dataset() is None and monitor.metrics()["data/batches"] == 0
 
 
+def test_a_stream_needs_no_length():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(6))
+
+    monitor = dlprof.monitor(loader := DataLoader(Stream(), 3))
+    assert len([each for each in loader]) == monitor.metrics()["data/batches"] == 2  # noqa: C416
+
+
 def test_any_other_iterable_is_iterated_through_its_monitor(clock):
     def batches():
         for _ in range(2):

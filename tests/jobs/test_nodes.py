@@ -100,6 +100,21 @@ def test_parts_merge_on_one_clock_and_the_slow_and_missing_nodes_are_named(watch
     )
 
 
+def test_an_earlier_attempt_that_was_killed_and_slower_takes_nothing_away(watched, tmp_path, cli):
+    for node in range(4):
+        part(watched, tmp_path, node, late_s=-3600, slower=5, has_end=False)
+    for node in range(3):
+        part(watched, tmp_path, node)
+    assert "4 parts of an earlier attempt" in unwrapped(cli("report", str(tmp_path)).stdout)
+    (summary,) = support.records(tmp_path, "summary")
+    assert (summary["ranks"], summary["status"]) == (3, "ok") and support.records(tmp_path, "stage")
+
+
+def test_a_folder_that_the_script_has_written_to_does_not_stop_a_node(tmp_path):
+    (tmp_path / "tensorboard").mkdir()
+    assert nodes.folders(tmp_path, ["train"])[1].parent == tmp_path / "nodes"
+
+
 def test_thinning_keeps_the_rate_and_the_totals(stored):
     windows = read_run(stored / "schema1" / "run").select("window")
     fewer = thinned(windows, 4)

@@ -70,6 +70,7 @@ def run_of(read=lambda share: 1, step=lambda share: 1, is_felt=True):
     noise = np.random.default_rng(0).uniform(0.9, 1.1, 3000)
     for number, factor in enumerate(noise):
         stages = {"read": 0.1 * read(number / 3000) * factor, "decode": 0.1 * factor}
+        stages |= {"rare": 0.1} if number == 1000 else {}
         yield sum(stages.values()) if is_felt else 0, 0.1 * step(number / 3000), 0.2, stages
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from dlprof.records import ratio, schema
+from dlprof.records import schema
 from dlprof.wire import events
 from dlprof.wire import rows as column
 from dlprof.wire.rows import NONE
@@ -16,10 +16,20 @@ STAGES_KEPT, MOST_STAGES = 12, 200
 class _Period:
     sums: Counter[str] = field(default_factory=Counter)
     stages: Counter[str] = field(default_factory=Counter)
+    steps: Counter[int] = field(default_factory=Counter)  # by rank
+    stepping: Counter[int] = field(default_factory=Counter)
 
     def add(self, other: "_Period") -> None:
         self.sums.update(other.sums)
         self.stages.update(other.stages)
+        self.steps.update(other.steps)
+        self.stepping.update(other.stepping)
+
+    @property
+    def step_s(self) -> float | None:
+        """The shortest of any rank, since the others' include their wait for that one."""
+        means = (self.stepping[rank] / count / 1e9 for rank, count in self.steps.items() if count)
+        return min(means, default=None)
 
 
 class Trend:
@@ -31,11 +41,12 @@ class Trend:
         if event["event"] == "rows":
             rows = event["rows"]
             steps = rows[:, column.STEP][rows[:, column.STEP] != NONE]
-            sums = self._at(int(rows[-1, column.ARRIVED]) / 1e9).sums
+            period = self._at(int(rows[-1, column.ARRIVED]) / 1e9)
+            sums = period.sums
             sums["batches"] += len(rows)
             sums["cycles"] += int((rows[:, column.DONE] - rows[:, column.ASKED]).sum())
-            sums["steps"] += len(steps)
-            sums["stepping"] += int(steps.sum())
+            period.steps[event["rank"]] += len(steps)
+            period.stepping[event["rank"]] += int(steps.sum())
         elif event["event"] == "stages" and not event["is_first"]:
             period = self._at(event["time_s"])
             period.sums["samples"] += event["amounts"].get("samples", 0)
@@ -66,7 +77,7 @@ class Trend:
             "time_s": number * self._width_s,
             "duration_s": self._width_s,
             "batch_s": sums["cycles"] / sums["batches"] / 1e9,
-            "step_s": ratio(sums["stepping"] / 1e9, sums["steps"]),
+            "step_s": period.step_s,
             "stages": {
                 name: round(period.stages[name] / sums["samples"] / 1e9, 9) for name in timed
             },

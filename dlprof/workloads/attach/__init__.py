@@ -2,6 +2,7 @@
 
 import platform
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -24,12 +25,16 @@ def observe(job: psutil.Process, seconds: float, scratch: Path) -> list[Record]:
     usage, readings = UsageMonitor(tree, lambda _: Role("helper")), []
     rate = min(MOST_LOOKS, max(FEWEST_LOOKS, LOOKS // max(1, len(tree.processes))))
     began = time.monotonic()
+    parents: dict[int, int] = {}
     with spy.recording(job.pid, seconds, rate, scratch) as recording:
         while recording.is_going():
             readings += usage.poll(time.monotonic() - began)
+            for pid in tree.processes.keys() - parents.keys():
+                with suppress(psutil.Error):
+                    parents[pid] = tree.processes[pid].ppid()
             time.sleep(POLL_S)
         took_s = time.monotonic() - began
-        tally = Tally(recording.threads(), folder)
+        tally = Tally(recording.threads(), folder, parents)
     for each in select(readings, schema.Memory):
         each["role"] = tally.role_of(each["pid"])
     totals = select(readings, schema.Usage)

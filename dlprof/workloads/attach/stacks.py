@@ -35,8 +35,8 @@ class Figures(TypedDict):
 
 
 class Tally:
-    def __init__(self, threads: list[Thread], folder: Path) -> None:
-        """`folder` is the job's, against which its files are named."""
+    def __init__(self, threads: list[Thread], folder: Path, parents: dict[int, int]) -> None:
+        """`folder` is the job's, against which its files are named. `parents` are by process."""
         self._folder, self._threads = folder, threads
         processes = group(threads, lambda each: each.pid)
         self._workers = {
@@ -47,9 +47,10 @@ class Tally:
         others = [own for pid, own in processes.items() if pid not in self._workers]
         fetching = [own for own in others if any(map(_fetches, own))]
         self._has_side_thread = any(not _fetches(_main(own)) for own in fetching)
-        # One that is never seen to wait is known by its own code, beside workers that are there.
-        scripts = [own for own in others if self._workers and _runs_a_script(_main(own))]
-        self._trainers = [_main(own) for own in fetching or scripts]
+        # One that is never seen to wait is known by its workers.
+        served = {parents.get(pid) for pid in self._workers}
+        fed = [own for own in others if own[0].pid in served and _runs_a_script(_main(own))]
+        self._trainers = [_main(own) for own in others if own in fetching or own in fed]
 
     def role_of(self, pid: int) -> schema.Role:
         if pid in self._workers:
