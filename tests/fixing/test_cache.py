@@ -572,7 +572,8 @@ class Retrying(Photos):
 
 
 @pytest.mark.slow
-def test_a_cut_is_refused_where_the_dataset_relies_on_the_moment(folder, any_gain):
+def test_a_cut_is_refused_where_the_dataset_relies_on_the_moment(folder, any_gain, monkeypatch):
+    monkeypatch.setattr("dlprof.fixes.overlap._waits", lambda _: True)  # whose check must end too
     assert "other results" in suggestion(SharesItsDraws(folder, AUGMENTED["v1"]()))["refusal"]
     assert "goes on to use" in suggestion(Retrying(folder, AUGMENTED["v1"]()))["refusal"]
 

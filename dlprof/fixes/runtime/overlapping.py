@@ -125,9 +125,10 @@ def _in_threads(
         _this_thread.turn = turns[nth]
         with torch.set_grad_enabled(has_grad):
             try:
-                return read([wanted[nth]])
+                samples = read([wanted[nth]])
             except _Cancelled:
                 return None
+        return None if turns[nth].is_cancelled else samples  # the dataset may have caught that
 
     def started(first: int) -> dict[int, Any]:
         rest = range(first, len(wanted))
@@ -160,9 +161,10 @@ class _Cancelled(BaseException):
 def _gated(draw: Callable[..., Any]) -> Callable[..., Any]:
     def in_turn(*args: Any, **kwargs: Any) -> Any:
         if turn := _this_thread.turn:
+            _this_thread.turn = None  # or a bare `except` that tries again would never end
             if not turn.has_come.wait(PATIENCE_S) or turn.is_cancelled:
+                turn.is_cancelled = True
                 raise _Cancelled
-            _this_thread.turn = None
         return draw(*args, **kwargs)
 
     return in_turn
