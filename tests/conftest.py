@@ -1,6 +1,7 @@
 import lzma
 import os
 import signal
+import socket
 import sys
 
 import pytest
@@ -98,9 +99,20 @@ def cli(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(support.TESTS)
     monkeypatch.setattr(sys, "path", sys.path[:])
 
-    def call(*arguments, out=tmp_path / "out"):
+    def call(*arguments, out=tmp_path / "out", is_full=True):
         is_verb = arguments and arguments[0] in VERBS
+        if arguments[:1] in (("report",), ("rerun",)) and is_full:
+            arguments += ("--full",)
         code = run_in_process(list(arguments) if is_verb else support.command(out, *arguments)[3:])
         return support.Finished(code, *capsys.readouterr(), out)
 
     return call
+
+
+@pytest.fixture
+def port():
+    """Bound, so that it is given to nobody else, but not listening, so that torchrun may."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]

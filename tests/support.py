@@ -93,7 +93,7 @@ class Finished:
 
 def command(out, *arguments, module="dlprof"):
     folders = [f"hydra.run.dir={out}", f"hydra.sweep.dir={out}"]
-    return [sys.executable, "-m", module, *arguments, *folders]
+    return [sys.executable, "-m", module, *arguments, "--full", *folders]
 
 
 def start(out, *arguments, launcher=(), cold=False, **variables):

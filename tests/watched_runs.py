@@ -11,7 +11,7 @@ PROGRAMS = TESTS / "watching" / "programs"
 
 def start(out, *arguments, stdin=subprocess.DEVNULL, **variables):
     return subprocess.Popen(
-        [sys.executable, "-m", "dlprof", "watch", "--out", out, *map(str, arguments)],
+        [sys.executable, "-m", "dlprof", "watch", "--full", "--out", out, *map(str, arguments)],
         cwd=PROGRAMS,
         env=os.environ | {"DLPROF_TEST_MARK": str(out), "GLOO_SOCKET_IFNAME": "lo"} | variables,
         stdin=stdin,

@@ -13,6 +13,8 @@ ONLY_WAITING = 0.97
 SEEN = 0.02
 # No copy to a device is slower. What a blocking one takes beyond that is a wait for the device.
 SLOWEST_COPY_BYTES_PER_S = 1e9
+# A shorter step is only the loop's own overhead.
+SHORTEST_STEP_S = 200e-6
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ BUSY_MACHINE = 0.1
 DRIFT = 0.1
 # A cold cache holds at most this share of the files, and a warm one lacks at most this share.
 CACHE_SLACK = 0.1
+# The codes of notes that say the same of every loader in a run.
+ABOUT_THE_MACHINE = ("busy_machine", "no_pss", "pss_is_rss")
 
 
 def notes(view: View) -> Iterator[schema.Note]:
@@ -166,7 +168,8 @@ def unsharded_stream(view: View) -> str | None:
 
 
 def no_pss(view: View) -> str | None:
-    if view.result["peak_memory_bytes"] is None and view.select(schema.Usage):
+    has_pss = any(each["pss_bytes"] is not None for each in view.select(schema.Memory))
+    if view.result["peak_memory_bytes"] is None and view.select(schema.Usage) and not has_pss:
         return "This system does not report PSS, so there is no total of the processes' memory."
     return None
 

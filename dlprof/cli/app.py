@@ -3,10 +3,10 @@
 import os
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import hydra
 from hydra.errors import HydraException
@@ -16,10 +16,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from dlprof.cli import config_files
 from dlprof.cli.arguments import normalise, refuse_foreign_flags
+from dlprof.cli.flags import FULL
 from dlprof.cli.launch import Launch
 from dlprof.errors import ConfigError
 from dlprof.records import schema
+from dlprof.records.folder import discard
 from dlprof.supervisor import torchrun
+
+if TYPE_CHECKING:
+    from dlprof.records.run import Run
 
 PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -58,7 +63,7 @@ class CheckJobs(Callback):
         try:
             jobs = plan.sweep(config, config_name) if is_sweep else plan.single(config)
             directory = Path(config.hydra.sweep.dir if is_sweep else config.hydra.run.dir)
-            plan.approve(jobs, directory)
+            self.launch.unchecked = plan.approve(jobs, directory, is_sweep)
         except Exception as error:
             raise Refusal from error
         self.launch.directory, self.launch.swept_keys = directory.absolute(), jobs.swept_keys
@@ -85,6 +90,8 @@ def main(arguments: list[str], recorded: dict[str, schema.Provenance] | None = N
 
 
 def _launch(arguments: list[str], launch: Launch) -> int:
+    launch.is_full = FULL in arguments
+    arguments = [each for each in arguments if each != FULL]
     refuse_foreign_flags(arguments, CONF)
     CheckJobs.launch = launch
     config_files.install()
@@ -132,7 +139,19 @@ def _report(launch: Launch) -> int:
     runs = [launch.run] if launch.run else [completed(read_run(each)).outline() for each in folders]
     if not runs:
         return 1
-    render(launch.directory, runs)
+    if launch.unchecked and launch.run:
+        _explain_failure(launch.unchecked, launch.run)
+    render(launch.directory, runs, is_full=launch.is_full)
     if all(run.summary["config_error"] for run in runs):
         raise ConfigError("nothing was measured; see the error above.")
     return 0 if all(run.summary["status"] == "ok" for run in runs) else 1
+
+
+def _explain_failure(check: Callable[[], None], run: "Run") -> None:
+    """A wrong name in the config is a wrong call, which leaves no results."""
+    if run.summary["status"] == "failed" and not run.select(schema.Loader):
+        try:
+            check()
+        except ConfigError:
+            discard(run.directory)
+            raise

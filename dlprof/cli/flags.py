@@ -13,6 +13,11 @@ from dlprof.errors import ConfigError
 from dlprof.records.folder import require_free
 
 OUTPUTS = "outputs"
+FULL = "--full"
+
+
+def add_full(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(FULL, action="store_true", help="print every table, and not one screen")
 
 
 def results_folder(out: Path | None) -> Path:

@@ -1,5 +1,6 @@
 """What the Hydra app and its jobs share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,3 +24,5 @@ class Launch:
         default_factory=dict
     )  # a rerun's, for each job's header
     run: "Run | None" = None  # a single run's records, which a full disk may lack
+    unchecked: Callable[[], None] | None = None  # a check that is put off until the run fails
+    is_full: bool = False  # the terminal gets the whole report

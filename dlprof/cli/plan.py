@@ -2,7 +2,9 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -23,6 +25,7 @@ from dlprof.records.folder import require_free
 from dlprof.supervisor import torchrun
 
 MAX_JOBS = 10_000
+MET_FIRST = ("dataset.", "loader._target_")
 
 
 @dataclass(frozen=True)
@@ -106,16 +109,21 @@ def _extremes(override: Override) -> list[str]:
     return list(dict.fromkeys([values[0], values[-1]]))
 
 
-def approve(jobs: Jobs, directory: Path) -> None:
+def approve(jobs: Jobs, directory: Path, is_sweep: bool) -> Callable[[], None] | None:
+    """Returns the check of the user's names, if that can wait. It imports torch, and a single run
+    meets a wrong dataset or loader at its start anyway."""
     imports = [name for config in jobs.configs for name in checks.check(config)]
     imports += [
         name for config in jobs.configs for each in _variants(config) for name in checks.check(each)
     ]
     require_free(directory)
-    if jobs.run_here:  # a cluster's nodes may have devices and packages that this machine lacks
-        preflight.check(imports, jobs.configs)
-        for config in jobs.configs:
-            with_scripts_settings(config)
+    if not jobs.run_here:  # a cluster's nodes may have devices and packages that this machine lacks
+        return None
+    may_wait = not is_sweep and all(each.key.startswith(MET_FIRST) for each in imports)
+    preflight.check([] if may_wait else imports, jobs.configs)
+    for config in jobs.configs:
+        with_scripts_settings(config)
+    return partial(preflight.check, imports, jobs.configs) if may_wait and imports else None
 
 
 def _variants(config: Config) -> list[Config]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from dlprof.analysis.derived import refreshed
-from dlprof.cli import gathering
+from dlprof.cli import flags, gathering
 from dlprof.cli.checks import check_arguments
 from dlprof.config.what_if import WhatIf
 from dlprof.errors import ConfigError
@@ -31,14 +31,15 @@ def main(arguments: list[str]) -> int:
         nargs="*",
         help="predict for another machine: what_if.cores=64 what_if.ranks=8 what_if.step_time=0.08",
     )
-    options = parser.parse_args(arguments)
+    flags.add_full(parser)
+    options = parser.parse_intermixed_args(arguments)
     what_if, directory = _what_if(options.what_if), options.directory.expanduser()
     if parts := gathering.parts_of(directory):
         run = refreshed(gathering.merged_run(directory, parts), what_if)
         with saying_if_unwritable():
             gathering.store(run)
         write_run_files(run)
-        render(directory, [run], what_if)
+        render(directory, [run], what_if, options.full)
         return 0
     folders = find_runs(directory := gathering.present_folder(directory))
     directory = directory if directory.is_dir() else directory.parent
@@ -46,7 +47,7 @@ def main(arguments: list[str]) -> int:
         runs = [_rebuilt(directory, what_if, predicts=True)]
     else:
         runs = _outlines(folders)
-    render(directory, runs, what_if)
+    render(directory, runs, what_if, options.full)
     return 0
 
 

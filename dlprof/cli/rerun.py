@@ -14,6 +14,7 @@ from dlprof.analysis.differences import environment_differences
 from dlprof.analysis.loss import true_steps
 from dlprof.analysis.views import View, view_of
 from dlprof.cli import app
+from dlprof.cli.flags import FULL
 from dlprof.config import recipe
 from dlprof.config.options import Config
 from dlprof.config.script import FROM_SCRIPT, borrowing, is_from_script, why_not_borrowed
@@ -42,7 +43,7 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("directory", metavar="DIR", type=Path, help="the folder of a run or sweep")
     parser.add_argument("overrides", nargs=argparse.REMAINDER, help="KEY=VALUE changes, and -m")
-    options = parser.parse_args([word for word in arguments if word not in SWEEP_FLAGS])
+    options = parser.parse_args([word for word in arguments if word not in (*SWEEP_FLAGS, FULL)])
     given = {
         word.partition("=")[0].lstrip("+~"): word.partition("=")[2] for word in options.overrides
     }
@@ -76,6 +77,8 @@ def main(arguments: list[str]) -> int:
         is_sweep = len(runs) > 1 or any(word in SWEEP_FLAGS for word in arguments)
         if is_sweep:
             plumbing.insert(0, "-m")
+        if FULL in arguments:
+            plumbing.append(FULL)
         return app.main([*plumbing, *steps, *options.overrides], about)
 
 

@@ -48,6 +48,7 @@ def main(arguments: list[str]) -> int:
         skip=options.skip,
         stop_after_s=options.stop_after,
         fetch=options.fetch,
+        is_full=options.full,
         stand_in=os.getpid(),
     )
     ready = json.loads(supervisor.stdout.readline() or "{}")
@@ -109,9 +110,10 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         "--stop-after",
         type=flags.duration,
         metavar="TIME",
-        help="end the command this long after those, such as 60s or 5m",
+        help="stop training after this much measured time, such as 60s or 5m",
     )
     parser.add_argument(
         "--fetch", metavar="NAME", help="time this function, if dlprof finds no loader"
     )
+    flags.add_full(parser)
     return flags.with_command(parser, arguments, VALUED_OPTIONS)

@@ -112,7 +112,7 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
         run = _with_the_other_nodes(whole)
     render.write_run_files(run)
     with suppress(OSError):  # nobody is reading; the files come first, and are all there
-        render.render(run.directory, [run])
+        render.render(run.directory, [run], is_full=request["is_full"])
 
 
 def _how_to_follow(whole: Path, written_in: Path) -> str:

@@ -13,18 +13,28 @@ from dlprof.storage.locations import Location, located
 
 def prepare_data(config: Config) -> Location | None:
     """The place of the main dataset, if the config shows it."""
-    places = [_prepare(each) for each in (config["dataset"], *config["test_datasets"].values())]
-    return next(_existing_paths(config["loader"]), places[0])
+    for each in config["test_datasets"].values():
+        prepare(each)
+    if may_bring_its_own_data(config["loader"]):
+        place: Location | None = next(_existing_paths(config["dataset"]), None)
+    else:
+        place = prepare(config["dataset"])
+    return next(_existing_paths(config["loader"]), place)
 
 
-def _prepare(node: Any) -> Location | None:
+def may_bring_its_own_data(loader: Config) -> bool:
+    """Only a trial can tell whether a user's loader takes the dataset, so that prepares it."""
+    return not str(loader["_target_"]).startswith("dlprof.")
+
+
+def prepare(node: Any) -> Location | None:
     if not isinstance(node, dict | list):
         return None
     if isinstance(node, dict) and str(node.get("_target_")).startswith("dlprof."):
         target = get_object(node["_target_"])
         if hasattr(target, "prepare"):
             return located(target.prepare(node))
-    inner = [_prepare(child) for child in (node.values() if isinstance(node, dict) else node)]
+    inner = [prepare(child) for child in (node.values() if isinstance(node, dict) else node)]
     return next(filter(None, inner), None) or next(_existing_paths(node), None)
 
 

@@ -1,11 +1,13 @@
 """Each worker makes a batch's samples in threads, so that their waits for a network overlap."""
 
+import threading
 import time
 from dataclasses import dataclass
 from typing import Any
 
 from dlprof.config.options import Positive
 from dlprof.fixes.base import Fix, Specimen, Suggestion, reads_in_batches
+from dlprof.system.procfs import thread_queued
 
 MOST_THREADS = 64
 # It is tried if a sample waits for this share of its time, and for this long.
@@ -62,8 +64,13 @@ def _waits(specimen: Specimen) -> bool:
     unread = [
         (each + len(dataset) // 2) % len(dataset) for each in specimen.indices if are_numbered
     ]
-    began, cpu = time.perf_counter(), time.process_time()
+    began, occupied = time.perf_counter(), _occupied_s()
     for index in unread or specimen.indices:
         dataset[index]
     took_s = time.perf_counter() - began
-    return took_s - (time.process_time() - cpu) > max(count * WAITING_S, WAITING_SHARE * took_s)
+    return took_s - (_occupied_s() - occupied) > max(count * WAITING_S, WAITING_SHARE * took_s)
+
+
+def _occupied_s() -> float:
+    """On a core, or in line for one: threads would not shorten that wait."""
+    return time.process_time() + (thread_queued(threading.get_native_id()) or 0) / 1e9

@@ -1,21 +1,16 @@
 """Keeps a run's files from replacing any that are already there."""
 
 import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from dlprof.errors import ConfigError
 from dlprof.records import STATS_FILE
 
 HYDRAS_KEYS = "hydra.run.dir (hydra.sweep.dir for a sweep)"
-RESULTS = (
-    STATS_FILE,
-    f"*/{STATS_FILE}",
-    "results.csv",
-    "report.html",
-    "tensorboard",
-    "trace.json.gz",
-    ".hydra",
-)
+OWN = (STATS_FILE, "results.csv", "report.html", "tensorboard", "trace.json.gz", ".hydra")
+RESULTS = (*OWN, f"*/{STATS_FILE}")
 
 
 def require_free(directory: Path, option: str = HYDRAS_KEYS) -> None:
@@ -29,6 +24,17 @@ def require_free(directory: Path, option: str = HYDRAS_KEYS) -> None:
             f"Results cannot be written to {directory}, since {nearest} is not a writable folder. "
             f"Choose another with {option}."
         )
+
+
+def discard(directory: Path) -> None:
+    """Takes back a run that measured nothing. `require_free` has shown that these are its own."""
+    for path in (directory / name for name in OWN):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    with suppress(OSError):  # it holds something else
+        directory.rmdir()
 
 
 def occupied(directory: Path, option: str = HYDRAS_KEYS) -> ConfigError:

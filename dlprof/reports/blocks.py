@@ -1,7 +1,7 @@
 """What a section returns. Blocks say what there is to show, and each output decides how."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from dlprof.records import Json, schema
@@ -44,7 +44,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Lead:
-    """The answer in one sentence. A terminal report ends with it, and a page begins with it."""
+    """The answer in one sentence. A page begins with it."""
 
     text: str
     is_good: bool = False
@@ -65,6 +65,9 @@ class Table:
     # Where room is short: only the `first` rows, and at `most` so many, without the middle ones.
     first: int | None = None
     most: int | None = None
+
+    def shortened(self, first: int) -> "Table":
+        return replace(self, first=min(self.first or first, first), most=None)
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,10 @@ class Finding(NamedTuple):
 @dataclass(frozen=True)
 class Findings:
     findings: Sequence[Finding]
+    first: int = 6  # where room is short, the others are only named
+
+    def shortened(self, first: int) -> "Findings":
+        return Findings([each._replace(path=()) for each in self.findings], first)
 
 
 @dataclass(frozen=True)

@@ -38,10 +38,18 @@ class Chapter:
 
 
 def of_run(run: Run) -> list[Chapter]:
-    layout, own = _layout(run), _sections(RunSection)
+    layout, own = layout_of(run), _sections(RunSection)
     before = _parts(((each, each.blocks(run)) for each in own if each.order < LOADERS), layout)
     after = _parts(((each, each.blocks(run)) for each in own if each.order >= LOADERS), layout)
     return [Chapter("", before), *_loaders(run, layout), Chapter("The whole run", after)]
+
+
+def of_headline(run: Run) -> dict[str, list[Block]]:
+    """The blocks of the run and of its headline loader alone, by their section's title."""
+    chapters = of_run(run)
+    headline = next((each for each in chapters if each.is_loader), None)
+    own = (each for each in chapters if each is headline or not each.is_loader)
+    return {part.title: part.blocks for chapter in own for part in chapter.parts}
 
 
 def of_sweep(runs: list[Run], best: Run | None) -> list[Chapter]:
@@ -88,7 +96,7 @@ def _without_charts(blocks: Iterable[Block]) -> Iterable[Block]:
     return (block for block in blocks if not isinstance(block, Chart))
 
 
-def _layout(run: Run) -> Layout:
+def layout_of(run: Run) -> Layout:
     if "fixed" in run.header:
         return "fix"
     if run.select(schema.Rung):

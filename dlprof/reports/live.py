@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from datetime import datetime
 from statistics import fmean
 
@@ -34,11 +33,11 @@ def screen(run: Run, nows: Sequence[Now], console: Console) -> RenderableType:
     width, top = console.width, [_title(run, nows), *_rates(run, nows, console.width)]
     top += [text(line, terminal.STYLES["alarm"]) for line in _alarms(run, nows)]
     room = console.height - 1 - len(console.render_lines(Group(*top), pad=False))
-    parts = [part for chapter in _chapters(run) for part in chapter.parts]
+    sections = contents.of_headline(run)
 
     def blocks(titles: Sequence[str]) -> Iterator[Block]:
-        own = (part for title in titles for part in parts if part.title == title)
-        return (short for part in own for block in part.blocks for short in _shortened(block))
+        own = (block for title in titles for block in sections.get(title, ()))
+        return (short for block in own for short in _shortened(block))
 
     if width < TWO_COLUMNS:
         return Group(*top, _fitted(console, blocks(ANSWERS + DETAILS), width, room))
@@ -52,21 +51,12 @@ def screen(run: Run, nows: Sequence[Now], console: Console) -> RenderableType:
     return Group(*top, columns)
 
 
-def _chapters(run: Run) -> list[contents.Chapter]:
-    """With the headline loader alone."""
-    chapters = contents.of_run(run)
-    headline = next((each for each in chapters if each.is_loader), None)
-    return [each for each in chapters if each is headline or not each.is_loader]
-
-
 def _shortened(block: Block) -> Iterator[Block]:
     match block:
         case Findings():
-            yield from (Findings([each._replace(path=())]) for each in block.findings[:1])
-            if others := [each.code for each in block.findings[1:]]:
-                yield Sentence(f"Also: {', '.join(others)}", "soft")
+            yield block.shortened(1)
         case Table():
-            yield replace(block, first=min(block.first or ROWS, ROWS), most=None)
+            yield block.shortened(ROWS)
         case Facts() if all(label != "Not checked" for label, _ in block.rows):
             yield block
         case Lead() | Sentence():

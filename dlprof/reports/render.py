@@ -13,7 +13,17 @@ from dlprof.config.script import why_not_borrowed
 from dlprof.config.what_if import WhatIf
 from dlprof.records import TORCH_TRACE_FILE, schema
 from dlprof.records.run import Run
-from dlprof.reports import contents, page, spreadsheet, sweep, tensorboard, terminal, trace, tuning
+from dlprof.reports import (
+    contents,
+    glance,
+    page,
+    spreadsheet,
+    sweep,
+    tensorboard,
+    terminal,
+    trace,
+    tuning,
+)
 from dlprof.reports.console import console, show, text
 
 HEAD_CHARACTERS = 4096
@@ -43,16 +53,24 @@ def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None
         page.write_page(directory, runs, _is_sweep(directory, runs), what_if)
 
 
-def render(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> None:
+def render(
+    directory: Path, runs: list[Run], what_if: WhatIf | None = None, is_full: bool = False
+) -> None:
     write_summary_files(directory, runs, what_if)
-    if _is_sweep(directory, runs):
+    screen, is_sweep = console(), _is_sweep(directory, runs)
+    is_short = not (is_full or is_sweep) and glance.is_enough_for(runs[0])
+    steps = _next_step(directory, runs[0]) if is_short else _next_steps(directory, runs)
+    ending = [text(f"{label:<10}", "bold") + text(line, "not bold") for label, line in steps]
+    if is_short:
+        ending_lines = sum(math.ceil(len(line) / screen.width) for line in ending)
+        show(glance.screen(runs[0], screen, glance.LINES - ending_lines - 1))
+    elif is_sweep:
         show(terminal.report(contents.of_sweep(runs, sweep.best(runs))))
     else:
         show(terminal.report(contents.of_run(runs[0])))
-    screen = console()
     screen.print()
-    for label, line in _next_steps(directory, runs):
-        screen.print(text(f"{label:<10}", "bold") + text(line, "not bold"), soft_wrap=True)
+    for line in ending:
+        screen.print(line, soft_wrap=True)
 
 
 def _require_ours(path: Path, mark: str) -> None:
@@ -66,6 +84,16 @@ def _require_ours(path: Path, mark: str) -> None:
 
 def _is_sweep(directory: Path, runs: list[Run]) -> bool:
     return [run.directory for run in runs] != [directory]
+
+
+def _next_step(directory: Path, run: Run) -> Iterator[tuple[str, str]]:
+    """The one command that is worth running next, and where the rest of the report is."""
+    steps = dict(_next_steps(directory, [run]))
+    if command := steps.get("Fix") or steps.get("Tune"):
+        yield "Next", command
+    yield "More", f"dlprof report --full {typed(directory)}"
+    if "Report" in steps:
+        yield "Charts", steps["Report"]
 
 
 def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:

@@ -32,7 +32,7 @@ from dlprof.reports.blocks import (
 from dlprof.reports.console import text
 from dlprof.reports.contents import Chapter
 
-FINDINGS_SHOWN, PATH_SHOWN = 6, 4
+PATH_SHOWN = 4
 STYLES: dict[Tone, str] = {
     "plain": "",
     "strong": "bold",
@@ -151,13 +151,13 @@ def _findings(block: Findings) -> RenderableType:
     grid = rich.table.Table.grid(padding=(0, 1))
     grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")
-    for number, finding in enumerate(block.findings[:FINDINGS_SHOWN], start=1):
+    for number, finding in enumerate(block.findings[: block.first], start=1):
         code = text(finding.code, SEVERITY_STYLES[finding.severity])
         grid.add_row(f"{number}.", Text.assemble(code, text(f"  {finding.weight}", "dim")))
         grid.add_row("", text(finding.message))
         for line in finding.path[-PATH_SHOWN:]:
             grid.add_row("", text(f"  {line}", "dim"))
         grid.add_row("", Text.assemble(text("Fix: ", "bold"), text(finding.fix, "green")))
-    if others := block.findings[FINDINGS_SHOWN:]:
+    if others := block.findings[block.first :]:
         grid.add_row("", text("Also: " + ", ".join(each.code for each in others)))
     return grid

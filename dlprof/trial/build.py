@@ -18,6 +18,7 @@ from dlprof.capture.session import Session
 from dlprof.config import targets
 from dlprof.config.options import Config
 from dlprof.config.script import is_from_script
+from dlprof.datasets import preparation
 from dlprof.errors import ConfigError
 from dlprof.fixes import parsed, plan
 
@@ -67,6 +68,8 @@ class Pipeline:
         self.dataset: Any = None
         self.dataset_build_s: float | None = None
         if self._dataset_parameter:  # otherwise the loader brings its own data
+            if preparation.may_bring_its_own_data(loader):
+                preparation.prepare(dataset)
             trial.seed(by_rank=False)  # ranks must agree on a random split
             trial.use_start_method()
             make = targets.factory(dataset)  # imports modules, which is not building

@@ -80,6 +80,23 @@ def test_users_targets_are_checked_before_the_first_job(cli, arguments, message)
     assert message in done.stderr
 
 
+def test_a_single_run_imports_the_users_module_once(cli, tmp_path, monkeypatch):
+    module = "print(file=open('imports', 'a'))\ndef data(): return list(range(64))\n"
+    (tmp_path / "counted.py").write_text(module)
+    monkeypatch.chdir(tmp_path)
+    keys = "dataset=custom", "dataset._target_=counted.data", "loader.num_workers=0"
+    assert cli(*keys, "measure.epochs=1").code == 0
+    assert (tmp_path / "imports").read_text() == "\n"
+
+
+def test_a_loader_with_its_own_data_gets_no_sample_data(cli, tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text("def loader(): return [[1, 2]] * 8\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DLPROF_CACHE", str(tmp_path / "cache"))
+    assert cli("loader=custom", "loader._target_=own.loader", "measure.epochs=1").code == 0
+    assert not list(tmp_path.glob("cache/images*"))
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 def test_a_missing_device_is_a_clear_error(cli):
     done = cli("device=cuda")

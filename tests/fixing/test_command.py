@@ -34,6 +34,7 @@ def fix(cli, tmp_path, monkeypatch):
         def gain(self, before, after, is_first=False):
             self.timing(after, False, is_first)
             added = {each.name for each in after} - {each.name for each in before}
+            added = added - {"workers"} or added  # those that come with a fix earn it nothing
             return trials.Gain(2.0 if added & set(paying) else 1.0, 0, 0)
 
         def time(self, side, pair):

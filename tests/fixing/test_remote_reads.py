@@ -299,7 +299,7 @@ def test_a_watched_script_has_its_requests_counted(library, s3_client_env, pictu
     script = Path(traps.__file__).with_name("ordinary") / "from_a_bucket.py"
     flags = f"s3://of-{library}", f"--library={library}", "--samples=256", "--epochs=2"
     out = s3_client_env.folder.parent / f"out-{library}"
-    command = [sys.executable, "-m", "dlprof", "watch", "--out", out, script, *flags]
+    command = [sys.executable, "-m", "dlprof", "watch", "--full", "--out", out, script, *flags]
     subprocess.run(command, check=True, capture_output=True)
     (effort,) = support.records(out, "effort")
     assert (effort["requests"], effort["fetched_bytes"]) == (1, len(data)) and effort["latency_s"]

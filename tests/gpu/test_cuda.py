@@ -77,7 +77,17 @@ def test_every_reader_loads_to_the_gpu(tmp_path):
 
 
 def watched(out, program):
-    command = [sys.executable, "-m", "dlprof", "watch", "--out", out, "--", sys.executable]
+    command = [
+        sys.executable,
+        "-m",
+        "dlprof",
+        "watch",
+        "--full",
+        "--out",
+        out,
+        "--",
+        sys.executable,
+    ]
     done = subprocess.run([*command, "-c", program], capture_output=True, text=True)
     assert (done.returncode, "probe failed" in done.stderr) == (0, False), done.stderr
     return done.stdout

@@ -3,10 +3,9 @@
 import json
 import os
 import shutil
-import socket
+import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from datetime import datetime, timedelta
 
@@ -20,28 +19,18 @@ from dlprof.analysis.steady import estimate
 from dlprof.analysis.thinning import thinned
 from dlprof.cli import nodes
 from dlprof.records.parts import now_of
-from dlprof.records.run import read_run
+from dlprof.records.run import Run, read_run
 from dlprof.reports import live
+from dlprof.supervisor.resources.tree import ProcessTree
+from dlprof.supervisor.resources.usage import UsageMonitor
 
 import support
-from support import TESTS, finish, unwrapped, write_records
+from support import TESTS, finish, unwrapped, wait_for, write_records
 from watched_runs import start
 
 JOB = TESTS.parent / "scripts" / "pipelines" / "long_job.py"
+PROBED = ("stage", "hot_line", "call_path", "traced_line", "handover", "effort", "slow_sample")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-
-
-@pytest.fixture
-def port():
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
-
-
-def until(is_so):
-    while not is_so():
-        time.sleep(0.1)
 
 
 @pytest.mark.parametrize(
@@ -135,15 +124,31 @@ def test_the_live_view_fits_its_terminal(size, stored):
     assert ("Per sample" in text) == (size[1] > 24) or size == (80, 24)
 
 
+@pytest.mark.parametrize("name", ["watch", "long_job"])
+def test_a_run_is_shown_wherever_its_records_end(name, stored, tmp_path):
+    """What the probes have seen can be ahead of the file, as `so_far` puts them together."""
+    records = support.records(stored / "schema1" / name)
+    kinds = [each["kind"] for each in records]
+    probed = [each for each in records if each["kind"] in PROBED]
+    for end in sorted({kinds.index(kind) + 1 for kind in kinds}):
+        early = [each for each in records[:end] if each["kind"] not in PROBED]
+        run = read_run(write_records(tmp_path / str(end), early))
+        run = refreshed(Run(run.directory, [*run.records, *probed]), predicts=False)
+        console = Console(width=160, height=50)
+        assert console.render_lines(live.screen(run, [], console))
+
+
 @pytest.mark.slow
 def test_a_run_is_followed_while_it_keeps_out_of_its_commands_way(tmp_path, cli):
     out, stop = tmp_path / "new" / "out", tmp_path / "stop"
     process = start(out, JOB, f"--until={stop}")
     assert f"dlprof live {out}" in process.stderr.readline()
     charts = process.stderr.readline().split()[-1]
-    until(lambda: "samples/s" in cli("live", str(out)).stdout and os.path.isdir(charts))
+    wait_for(lambda: "samples/s" in cli("live", str(out)).stdout and os.path.isdir(charts))
     assert "going for" in cli("live", str(out)).stdout and not out.exists()
-    until(lambda: "loader/live/wait_share" in EventAccumulator(charts).Reload().Tags()["scalars"])
+    wait_for(
+        lambda: "loader/live/wait_share" in EventAccumulator(charts).Reload().Tags()["scalars"]
+    )
     stop.touch()
     assert finish(process, out).code == 0 and not now_of(out)
     assert "has ended" in cli("live", str(out)).stdout
@@ -162,7 +167,7 @@ def test_two_torchrun_nodes_give_one_report(is_killed, tmp_path, port, cli):
         files = list(out.glob("nodes/*/stats.jsonl"))
         return len(files) == 2 and all(each.read_text().count('"body"') > 8 for each in files)
 
-    until(has_both)
+    wait_for(has_both)
     assert "Node, of 2" in cli("live", str(out)).stdout
     if is_killed:
         for process in [(top := psutil.Process(second.pid)), *top.children(recursive=True)][::-1]:
@@ -174,7 +179,7 @@ def test_two_torchrun_nodes_give_one_report(is_killed, tmp_path, port, cli):
         agent = next(
             e for e in psutil.Process(first.pid).children() if e.cmdline()[1:3] == TORCHRUN[1:3]
         )
-        until(lambda: not agent.children())
+        wait_for(lambda: not agent.children())
         agent.kill()
     assert "Node, of 2" in finish(first, out).stderr
     assert ("have no end" in unwrapped(cli("report", str(out)).stdout)) == is_killed
@@ -186,11 +191,15 @@ def test_two_torchrun_nodes_give_one_report(is_killed, tmp_path, port, cli):
 @pytest.mark.slow
 def test_tasks_that_a_daemon_starts_are_measured_as_under_srun(tmp_path):
     out, srun = tmp_path / "out", tmp_path / "srun"
-    finished = tmp_path / "finished"
+    finished, stop = tmp_path / "finished", tmp_path / "stop"
     task = f'("$@"; touch {finished}) &'  # which init adopts
     srun.write_text(f"#!/bin/sh\n({task})\nuntil [ -e {finished} ]; do sleep 0.1; done\n")
     srun.chmod(0o755)
-    done = finish(start(out, "--", srun, sys.executable, JOB, "--batches=100"), out)
+    process = start(out, "--", srun, sys.executable, JOB, f"--until={stop}")
+    wait_for(lambda: ((now_of(out) or {}).get("memory_bytes") or 0) > 100 << 20)
+    wait_for(lambda: support.has_record(out, "window"))
+    stop.touch()
+    done = finish(process, out)
     assert done.one("summary")["peak_memory_bytes"] > 100 << 20
     assert "srun ... dlprof watch --out DIR" in done.stderr
 
@@ -211,3 +220,17 @@ def test_each_rank_keeps_the_cores_and_the_gpu_that_torchrun_gave_it(tmp_path, p
     assert support.records(out, "summary")[0]["ranks"] == 2
     places = [(tmp_path / f"place-{rank}").read_text() for rank in (0, 1)]
     assert places == [f"0 6 {[cores[0]]}", f"0 7 {[cores[1]]}"]
+
+
+def test_small_processes_that_come_and_go_do_not_cost_the_memory_total():
+    script = "while read line; do sleep 600 & echo $!; done"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", script], text=True, **pipes) as shell:
+        usage = UsageMonitor(ProcessTree({shell.pid: 0}), lambda _: None)
+        usage.poll(0.0, "started")
+        print(file=shell.stdin, flush=True)
+        sleeper = int(shell.stdout.readline())
+        usage.latest_bytes, usage._next_glance = None, 0.0
+        usage.poll(0.0)  # a glance, since no scan is due
+        os.kill(sleeper, signal.SIGKILL)
+    assert usage.latest_bytes

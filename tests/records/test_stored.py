@@ -16,7 +16,7 @@ NAMES = sorted(path.name.partition(".")[0] for path in (STORED / "schema1").iter
 def test_a_stored_run_opens_whole(name, stored, cli, tmp_path):
     copy = shutil.copytree(stored / "schema1" / name, tmp_path / "copy")
     before = {path: path.read_bytes() for path in copy.rglob("stats.jsonl")}
-    assert cli("report", str(copy)).code == 0
+    assert cli("report", str(copy), is_full=False).code == 0
     assert "What was measured" in (copy / "report.html").read_text()
     assert before == {path: path.read_bytes() for path in before}
     kinds = [record["kind"] for path in before for record in records(path.parent)]
@@ -38,7 +38,7 @@ def test_a_run_cut_off_anywhere_still_has_a_report(name, stored, cli, tmp_path):
     first = data.index(b"\n") + 1
     for cut in [first, len(data) - 20, *random.Random(0).sample(range(first, len(data)), 4)]:
         (tmp_path / "stats.jsonl").write_bytes(data[:cut])
-        done = cli("report", str(tmp_path))
+        done = cli("report", str(tmp_path), is_full=cut % 2)
         assert (done.code, "still going" in unwrapped(done.stdout)) == (0, True)
 
 

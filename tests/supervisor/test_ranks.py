@@ -1,5 +1,4 @@
 import json
-import socket
 import sys
 
 import pytest
@@ -86,15 +85,6 @@ def test_a_rank_that_dies_or_hangs_ends_the_job_and_is_named(tmp_path, how, stat
     assert summary["error"].startswith("Rank 1: ")
     assert cause in summary["error"]
     assert not strays(tmp_path)
-
-
-@pytest.fixture
-def port():
-    """Bound, so that it is given to nobody else, but not listening, so that torchrun may."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
 
 
 @pytest.mark.slow

@@ -2,16 +2,16 @@ app_name: dlprof
 header: ""
 footer: ""
 template: |
-  dlprof profiles PyTorch data loading: how fast your pipeline is, and where its
-  time and memory go.
+  dlprof finds out whether your PyTorch training waits for data, and makes it faster.
+  Start with: dlprof watch train.py
 
-  Usage: dlprof [-m] [KEY=VALUE ...]     measure; -m sweeps over comma lists
-         dlprof watch train.py ARGS...   observe a real training run, unchanged
-         dlprof live DIR                 follow that run from another shell
-         dlprof attach PID               sample a job that is already running
+  Usage: dlprof watch train.py ARGS...   observe a real training run, unchanged
          dlprof fix train.py ARGS...     find rewrites that speed it up, with proof
          dlprof apply FIXES train.py ... train with those, without the profiler
-         dlprof cache [clear]            list or remove the samples that it caches
+         dlprof [-m] [KEY=VALUE ...]     measure a loader; -m sweeps over comma lists
+         dlprof live DIR                 follow a watched run from another shell
+         dlprof attach PID               sample a job that is already running
+         dlprof cache [clear]            list or remove the samples that fixes have cached
          dlprof prove "CMD A" "CMD B"    is B faster, and is its data the same?
          dlprof rerun DIR [KEY=VALUE...] measure a stored or watched run again
          dlprof report DIR               show a stored run or sweep again
@@ -29,6 +29,7 @@ template: |
     dlprof workload=tensor_load workload.dir=DIR  how fast do checkpoints load from DIR?
     dlprof dataset=custom dataset._target_=my.Data +dataset.split=train
 
+  A single run prints one screen; --full prints every table.
   Results go to outputs/<date>/<time>-<id>/, or to hydra.run.dir (hydra.sweep.dir).
   Exit status: 0 all runs ok, 1 a run failed, 2 wrong call or config, 130 interrupted.
 

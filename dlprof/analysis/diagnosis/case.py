@@ -7,7 +7,7 @@ from typing import Any
 
 from dlprof import units
 from dlprof.analysis.diagnosis.spots import WAYS_IN, Paths, Spot
-from dlprof.analysis.loss import Loss, loss_of
+from dlprof.analysis.loss import SHORTEST_STEP_S, Loss, loss_of
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import Model
 from dlprof.analysis.spelling import spelled, with_place
@@ -22,8 +22,6 @@ HANDOVER_ALONE = 1.35
 BUSY_WORKERS = 0.65
 # Batches are dealt in turn, so one worker that is this busy holds up the rest.
 NEVER_IDLE = 0.9
-# A shorter step is only the loop's own overhead.
-SHORTEST_STEP_S = 200e-6
 # Samples are uneven once the slowest fifth of them take this share of the time.
 UNEVEN = 0.6
 FAST = "dataset.pipeline=fast"

@@ -104,7 +104,7 @@ def _unused_pictures(case: Case) -> Finding | None:
 def _unused_bytes(case: Case) -> Finding | None:
     handover = case.handover
     size = measured(handover["batch_bytes"]) - handover.get("batch_unused_bytes", 0.0)
-    used = size / handover.get("batch_samples", case.batch_size)
+    used = size / measured(handover.get("batch_samples", case.batch_size) or None)
     least = max(WASTEFUL * used, WASTED_BYTES)
     lines = [each for each in case.select(schema.TracedLine) if each["call"] is None]
     taken = {lines_of(each["frames"]): _taken(case, each) for each in lines}

@@ -200,9 +200,9 @@ def oversized_source(case: Case) -> Finding | None:
         fix += ", or decode JPEGs at a reduced size (Image.draft)"
     return case.slowdown(
         case.without(share * (1 - kept / decoded)),
-        f"Each sample decodes {units.brief(decoded / kept)} times the pixels that it keeps "
-        f"({units.number(decoded / 1e6)} megapixels), and that takes {units.percent(share)} of "
-        f"its time.{case.unevenness}",
+        f"Each sample decodes {units.brief(decoded / 1e6)} megapixels, which is "
+        f"{units.brief(decoded / kept)} times as many as reach the model. Decoding and shrinking "
+        f"them takes {units.percent(share)} of its time.{case.unevenness}",
         f"{fix}. {CHANGES_PIXELS}",
         {"decoded_pixels": decoded, "kept_pixels": kept, "share": share},
         overrides=case.fast_pipeline,

@@ -1,6 +1,7 @@
 """From a batch's costs to a loader's figures."""
 
 import functools
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -64,6 +65,18 @@ class Model:
         best = max(option.samples_per_s for option in ends)  # in the model, a worker never hurts
         options = (self.predict(replace(setting, workers=count)) for count in counts)
         return next(option for option in options if option.samples_per_s >= ENOUGH * best)
+
+    def fewest_cores(self, setting: Setting, wait_share: float) -> Prediction | None:
+        """The fewest cores, and then workers, with which training waits for at most that share."""
+
+        def fed(cores: float) -> Prediction | None:
+            options = [replace(setting, cores=cores, workers=count) for count in WORKER_COUNTS]
+            nth = bisect_left(options, True, key=lambda e: self.predict(e).wait_share <= wait_share)
+            return self.predict(options[nth]) if nth < len(options) else None
+
+        counts = [count * setting.ranks for count in WORKER_COUNTS if count]
+        nth = bisect_left(counts, True, key=lambda cores: fed(cores) is not None)
+        return fed(counts[nth]) if nth < len(counts) else None
 
     def _predict(self, setting: Setting) -> Prediction:
         costs, flowing = self.costs, self._flow(setting)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dlprof import units
+from dlprof.analysis.loss import SHORTEST_STEP_S, loss_of
 from dlprof.analysis.model.costs import Setting, costs_of
 from dlprof.analysis.model.predict import WORKER_COUNTS, Model, Prediction
 from dlprof.analysis.views import View
@@ -14,6 +15,8 @@ PREFETCH_FACTORS = (1, 2, 4, 8)
 BATCH_SCALES = (0.5, 2, 4)
 # The curve for this machine goes up to the more of these: workers, and workers a core.
 WORKERS_SHOWN, WORKERS_A_CORE = 16, 2
+# Below this share of the time, the waiting counts as ended.
+WAITING = 0.1
 ASSUMPTIONS = (
     "its cores are as fast as these, and free for the loader",
     "storage, locks and memory bandwidth do not slow down with more readers",
@@ -46,7 +49,18 @@ def predictions(
         most = _most_workers(there)
         for count in (count for count in WORKER_COUNTS if count <= most):
             yield _record(model.predict(replace(there, workers=count)), here, "what_if", 1)
-        yield _scenario(model.fewest_workers(there, most), has_limit)
+        yield _scenario(model, model.fewest_workers(there, most), has_limit)
+    elif fed := _with_more_cores(view, model):
+        yield _what_if(fed, _to_end_the_waiting(fed), has_limit)
+
+
+def _with_more_cores(view: View, model: Model) -> Prediction | None:
+    """Only where a real step waits, and this machine's cores cannot end that."""
+    loss, here = loss_of(view), model.measured
+    if loss.waiting < 2 * WAITING or loss.is_behind_a_thread or here.step_s < SHORTEST_STEP_S:
+        return None
+    fed = model.fewest_cores(here, WAITING)
+    return fed if fed and fed.setting.cores > here.cores else None
 
 
 def _most_workers(setting: Setting) -> int:
@@ -101,7 +115,7 @@ def _record(
     }
 
 
-def _scenario(best: Prediction, has_limit: bool) -> schema.WhatIf:
+def _scenario(model: Model, best: Prediction, has_limit: bool) -> schema.WhatIf:
     setting, reads = best.setting, best.read_bytes_per_s
     step = f" at {units.seconds(setting.step_s)} a step" if setting.step_s else ""
     needs = [units.count(setting.workers, "worker") + " a rank"]
@@ -111,16 +125,29 @@ def _scenario(best: Prediction, has_limit: bool) -> schema.WhatIf:
         needs.append(f"{units.size(reads)}/s from storage")
     listed = " and ".join(filter(None, [", ".join(needs[:-1]), needs[-1]]))
     outcome = f"That gives {units.number(best.samples_per_s)} samples/s"
-    if setting.step_s and best.wait_share > 0.1:
-        outcome += f", and training still waits {units.percent(best.wait_share)} of the time"
+    if setting.step_s and best.wait_share > WAITING:
+        outcome += f", and training still waits {units.percent(best.wait_share)} of the time. "
+        fed = model.fewest_cores(setting, WAITING)
+        outcome += _to_end_the_waiting(fed) if fed else "More cores alone would not end that"
+    machine = f"{units.count(setting.cores, 'core')} and {units.count(setting.ranks, 'rank')}"
+    return _what_if(best, f"{machine}{step} need {listed}. {outcome}", has_limit)
+
+
+def _to_end_the_waiting(fed: Prediction) -> str:
+    setting = fed.setting
+    workers = units.count(setting.workers, "worker") + (" a rank" if setting.ranks > 1 else "")
+    return (
+        f"About {units.count(setting.cores, 'core')}, with {workers}, would bring the waiting "
+        f"under {units.percent(WAITING)}"
+    )
+
+
+def _what_if(best: Prediction, message: str, has_limit: bool) -> schema.WhatIf:
     if has_limit:
-        outcome += ". But tuning met a limit that the model does not know, so expect less"
+        message += ". But tuning met a limit that the model does not know, so expect less"
     return {
         "kind": "what_if",
-        "message": (
-            f"{units.count(setting.cores, 'core')} and {units.count(setting.ranks, 'rank')}{step} "
-            f"need {listed}. {outcome}."
-        ),
-        "num_workers": setting.workers,
+        "message": f"{message}.",
+        "num_workers": best.setting.workers,
         "assumptions": list(ASSUMPTIONS),
     }

@@ -15,7 +15,8 @@ from dlprof.fixes.cache import Cache, codec, objects
 from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.cache.cut import Abandoned, Cut, Draft, drafting
 from dlprof.fixes.runtime import files, pending
-from dlprof.fixes.runtime.state import Part, innermost
+from dlprof.fixes.runtime.describing import Part
+from dlprof.fixes.runtime.state import innermost
 from dlprof.probes.generators import Marker
 from dlprof.storage.store import CHECKSUM_BYTES
 

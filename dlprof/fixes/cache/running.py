@@ -19,8 +19,8 @@ from dlprof.fixes.cache.cut import left_out
 from dlprof.fixes.cache.reader import Maker, SampleReader, making_entries
 from dlprof.fixes.overlap import Overlap
 from dlprof.fixes.runtime import files, state
+from dlprof.fixes.runtime.describing import Part
 from dlprof.fixes.runtime.saying import say, say_from_workers
-from dlprof.fixes.runtime.state import Part
 from dlprof.probes.search import reachable
 from dlprof.probes.side_table import SideTable
 from dlprof.storage.store import Shelf, open_shelf

@@ -251,19 +251,25 @@ def _digest(text: str) -> str:
 
 def checksum(value: Any) -> bytes | None:
     """None if it is too large, or cannot be pickled."""
-    file = _Checksum()
+    file = Checksum(hashlib.sha256(), MOST_STATE_BYTES)
     with suppress(Exception):
         pickle.Pickler(file, protocol=5).dump(value)
-        return file.sum.digest()
+        return bytes(file.sum.digest())
     return None
 
 
-class _Checksum:
-    def __init__(self) -> None:
-        self.sum, self._room = hashlib.sha256(), MOST_STATE_BYTES
+class TooLarge(Exception):
+    pass
+
+
+class Checksum:
+    """A file for pickle to write to, which keeps only a running `sum`."""
+
+    def __init__(self, empty_sum: Any, most_bytes: int) -> None:
+        self.sum, self._room = empty_sum, most_bytes
 
     def write(self, data: Any) -> None:
         self._room -= memoryview(data).nbytes
         if self._room < 0:
-            raise OverflowError
-        self.sum.update(data)
+            raise TooLarge
+        self.sum.update(data.raw() if type(data) is pickle.PickleBuffer else data)

@@ -18,8 +18,9 @@ import torch
 
 from dlprof.fixes.base import Fix, Read, listed
 from dlprof.fixes.runtime import files
+from dlprof.fixes.runtime.describing import Part
 from dlprof.fixes.runtime.saying import say_from_workers
-from dlprof.fixes.runtime.state import Part, changed, parts_of
+from dlprof.fixes.runtime.state import changed, parts_of
 from dlprof.probes.generators import Marker
 from dlprof.probes.hooks import for_good, hook
 

@@ -37,7 +37,7 @@ def nodes(run: Run) -> Iterator[Block]:
                 f"The slow node is {slowest['node']}: it takes {units.times(own_s / usual_s)} as "
                 "long to make a batch."
             )
-        yield Sentence(f"{said} The stages and lines above are those of {slowest['node']}.")
+        yield Sentence(f"{said} The report's stages and lines are those of {slowest['node']}.")
 
 
 SECTION = RunSection("Nodes", 125, nodes, is_wide=True)

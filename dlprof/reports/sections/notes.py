@@ -1,20 +1,33 @@
-"""What to know before trusting a loader's figures."""
+"""What to know before trusting a run's figures."""
 
 from collections.abc import Iterator
 
-from dlprof.analysis.views import View
-from dlprof.records import schema
-from dlprof.reports.blocks import (
-    Block,
-    Facts,
-    Span,
-)
-from dlprof.reports.section import SINGLE_RUNS, LoaderSection
+from dlprof.analysis.notes import ABOUT_THE_MACHINE
+from dlprof.analysis.views import views
+from dlprof.records import group, schema
+from dlprof.records.run import Run
+from dlprof.reports import words
+from dlprof.reports.blocks import Block, Facts, Span
+from dlprof.reports.section import RunSection
 
 
-def notes(view: View) -> Iterator[Block]:
-    if found := view.select(schema.Note):
-        yield Facts([("Note", Span(note["message"], "caution")) for note in found])
+def notes(run: Run) -> Iterator[Block]:
+    """Each appears once, and names its loaders if the run has several."""
+    measured = [view for view in views(run) if view.result["batches"]]
+    own = [note for view in measured for note in view.select(schema.Note)]
+    messages = []
+    for alike in group(own, _subject).values():
+        names = list(dict.fromkeys(note["loader"] for note in alike))
+        is_named = len(measured) > 1 and alike[0]["code"] not in ABOUT_THE_MACHINE
+        prefix = f"{words.listed(names)}: " if is_named else ""
+        messages.append(prefix + alike[0]["message"])
+    messages += [note["message"] for note in run.select(schema.Note, loader=None)]
+    if messages:
+        yield Facts([("Note", Span(each, "caution")) for each in dict.fromkeys(messages)])
 
 
-SECTION = LoaderSection("Notes", 90, notes, terminal=SINGLE_RUNS, is_conclusion=True)
+def _subject(note: schema.Note) -> str:
+    return note["code"] if note["code"] in ABOUT_THE_MACHINE else note["message"]
+
+
+SECTION = RunSection("Notes", 130, notes, is_conclusion=True)

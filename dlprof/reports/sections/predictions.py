@@ -9,6 +9,7 @@ from dlprof.reports.blocks import (
     Block,
     Chart,
     Facts,
+    Sentence,
     Span,
 )
 from dlprof.reports.charts import (
@@ -30,7 +31,9 @@ def predictions(run: Run) -> Iterator[Block]:
         yield Chart(chart, BLIND, title="Predicted for other worker counts")
     for record in run.select(schema.WhatIf):
         assumed = f"This is an extrapolation. It assumes that {'; '.join(record['assumptions'])}."
-        yield Facts([("What if", Span(record["message"], "strong")), ("", assumed)])
+        yield Facts([("What if", Span(record["message"], "strong"))])
+        yield Sentence(assumed, "soft")
+    if "what_if" in curves:
         yield Chart(_curve(curves["what_if"], []))
 
 

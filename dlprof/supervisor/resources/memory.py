@@ -55,6 +55,13 @@ def scan(process: psutil.Process) -> ProcessMemory | None:
     )
 
 
+def resident_bytes(process: psutil.Process) -> int:
+    """From a counter. It is 0 for a process that has gone."""
+    with suppress(psutil.Error):
+        return int(process.memory_info().rss)
+    return 0
+
+
 def _segment_pss(pid: int, shared_pss: int) -> int:
     if shared_pss < WORTH_SORTING_BYTES:
         return shared_pss

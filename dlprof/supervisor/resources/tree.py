@@ -15,10 +15,9 @@ class ProcessTree:
         self.processes: dict[int, psutil.Process] = {}
         self._strangers = {os.getpid()}
 
-    def refresh(self) -> bool:
-        """Whether any member came or went. Parents stay ahead of their children."""
+    def refresh(self) -> None:
+        """Parents stay ahead of their children."""
         alive = set(psutil.pids())
-        before = list(self.processes)
         self._strangers &= alive
         self.processes = {pid: p for pid, p in self.processes.items() if pid in alive}
         self.ranks = {pid: rank for pid, rank in self.ranks.items() if pid in alive}
@@ -34,7 +33,6 @@ class ProcessTree:
                 self.processes[pid], parent = newcomers.pop(pid)
                 self.ranks[pid] = self.ranks[pid if pid in self.ranks else parent]
         self._strangers |= newcomers.keys()
-        return list(self.processes) != before
 
     def assign(self, pid: int, rank: int) -> None:
         """A process has turned out to be a rank's main one. Under srun it is no descendant."""

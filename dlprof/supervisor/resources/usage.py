@@ -21,6 +21,8 @@ MIN_GAP_S = 0.5
 WIDENING = 1 / 24
 # Beyond this sum of resident sizes, the budget pays for a scan only every half minute or so.
 LARGE_BYTES = 32 << 30
+# A smaller process, such as a shell's `sleep`, comes and goes without spoiling the total.
+SMALL_BYTES = 8 << 20
 
 
 class _Totals(NamedTuple):
@@ -50,7 +52,8 @@ class UsageMonitor:
         if moment is None and now_s < self._next_glance:
             return []
         began = time.thread_time()
-        self._is_stale |= self._tree.refresh()
+        self._tree.refresh()
+        self._is_stale = self._is_stale or self._has_changed_since(self._scanned)
         scan_cost, is_scan = 0.0, bool(moment) or now_s >= self._next_scan
         if not self._rolling and (is_scan or self._is_stale) and self._is_large():
             self._rolling = RollingScan(self._tree, self._inherited, BUDGET)
@@ -90,11 +93,20 @@ class UsageMonitor:
     def _scan(self) -> None:
         # Shares of common pages shift when a process comes or goes, so such a scan is redone.
         for _ in range(2):
-            readings = {pid: memory.scan(process) for pid, process in self._tree.processes.items()}
-            self._is_stale = self._tree.refresh()
+            scans = {pid: memory.scan(process) for pid, process in self._tree.processes.items()}
+            readings = {pid: reading for pid, reading in scans.items() if reading}
+            self._tree.refresh()
+            self._is_stale = self._has_changed_since(readings)
             if not self._is_stale:
                 break
-        self._keep({pid: reading for pid, reading in readings.items() if reading})
+        self._keep(readings)
+
+    def _has_changed_since(self, readings: dict[int, memory.ProcessMemory]) -> bool:
+        """Whether a process that matters has come or gone."""
+        present = self._tree.processes
+        sizes = [reading.rss for pid, reading in readings.items() if pid not in present]
+        sizes += [memory.resident_bytes(present[pid]) for pid in present.keys() - readings.keys()]
+        return max(sizes, default=0) > SMALL_BYTES
 
     def _is_large(self) -> bool:
         sizes = filter(None, map(procfs.resident_sizes, self._tree.processes))
@@ -128,9 +140,10 @@ class UsageMonitor:
         pss = sum(reading.pss or 0 for reading in readings)
         mapped = sum(reading.segment_pss for reading in readings)
         for pid, reading in () if is_scan else self._scanned.items():
-            if (anonymous := procfs.anonymous_bytes(pid)) is None:
+            anonymous = procfs.anonymous_bytes(pid)
+            if anonymous is None and reading.rss > SMALL_BYTES:
                 return totals
-            pss += anonymous - reading.anonymous
+            pss += (anonymous or 0) - reading.anonymous
         if moment == "before_loader":
             self._other_shared = max(0, mapped - (segments or 0))
         shared = max((segments or 0) + self._other_shared, mapped if is_scan else 0)

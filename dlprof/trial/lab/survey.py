@@ -11,7 +11,8 @@ from dlprof.fixes import FIXES, spelled
 from dlprof.fixes.base import Fix, Specimen, Suggestion, has_indices, start_method
 from dlprof.fixes.cache import Cache
 from dlprof.fixes.keep_workers import KeepWorkers
-from dlprof.fixes.runtime.state import Part, parts_of
+from dlprof.fixes.runtime.describing import Part
+from dlprof.fixes.runtime.state import parts_of
 from dlprof.fixes.runtime.twin import plain_read, with_settings
 from dlprof.probes.guard import quietly
 from dlprof.trial.lab import hazards

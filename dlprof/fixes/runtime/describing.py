@@ -1,0 +1,375 @@
+"""A checksum of any object, with all the code and state that it reaches. Where that cannot be read,
+or can change unseen, it says so."""
+
+import argparse
+import ctypes
+import dis
+import functools
+import inspect
+import io
+import json
+import mmap
+import os
+import pickle
+import random
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import Dataset
+
+from dlprof.errors import first_line
+from dlprof.fixes.runtime.fingerprint import Checksum, TooLarge, source_of
+from dlprof.probes.guard import is_from_signal_handler
+from dlprof.probes.places import is_installed, is_library
+from dlprof.probes.search import MAX_ITEMS, fields, is_a, step_list
+
+MOST_BYTES = 2 << 30
+HEAP_TYPE = 1 << 9  # a flag of every class that is written in Python
+# They hold no data, and may be used by several threads. What they fetch is watched instead.
+CLIENTS = re.compile(
+    r"(botocore\.(client|session)|boto3\.session|requests\.sessions|urllib3\.poolmanager|httpx2?"
+    r"|obstore\._?store|fsspec\.asyn|google\.cloud\.storage|azure\.storage\.blob)(\.|$)"
+)
+UNREPEATABLE = re.compile(
+    r"\b(time\(\)|time_ns|now\(|today\(|urandom|uuid[14]|secrets\.|SystemRandom|get_worker_info"
+    r"|(default_rng|RandomState|Random|seed)\((None)?\)|initial_seed|get_rank|globals\(|eval\(\w"
+    r"|set_?(rng_)?state\(|fork_rng)"
+)
+# Flags of a script that differ between its ranks and runs. They count only if the code names them.
+PASSING_FLAG = re.compile(
+    r"rank|gpu|device|epoch|step|seed|lr|resume|out|save|log|port|url|name", re.I
+)
+BY_ANY_NAME = re.compile(r"getattr\([^,]+, [^'\"]|vars\(|__dict__")
+MAIN_THREADS_OWN = re.compile(r"signal\.(signal|alarm|setitimer)\(")
+TORCHS_DRAWS = re.compile(r"rand\w*|normal|bernoulli|multinomial|poisson")
+NEVER_READING = ("__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__del__")
+CACHED_FUNCTION = type(functools.lru_cache(print))
+
+
+class Part(NamedTuple):
+    checksum: bytes = b""
+    unreadable: str | None = None  # such as an open file, which threads must not share either
+    unsteady: str | None = None  # it can change while the checksum stays
+    unshareable: str | None = None  # what else would go wrong in threads
+    catches: bool = False  # its code has an `except`
+
+
+def has_only_attributes(kind: Any) -> bool:
+    return kind.__new__ is object.__new__
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    slots = {
+        name: slot.__get__(value)
+        for base in type(value).__mro__
+        for name, slot in vars(base).items()
+        if "__slots__" in vars(base) and inspect.ismemberdescriptor(slot) and hasattr(value, name)
+    }
+    return _without_clients(fields(value) | slots)
+
+
+def _without_clients(values: dict[str, Any]) -> dict[str, Any]:
+    """A client is often None, or absent, until a worker makes it."""
+    return {name: value for name, value in values.items() if not _is_idle(value)}
+
+
+def _is_idle(value: Any) -> bool:
+    kind: Any = type(value)
+    if kind is dict:  # of clients, by process
+        return len(value) <= MAX_ITEMS and all(map(_is_a_client, map(type, value.values())))
+    if kind is threading.local:
+        return not _without_clients(vars(value))
+    return value is None or _is_a_client(kind)
+
+
+@functools.lru_cache(1024)
+def _is_a_client(kind: Any) -> bool:
+    return any(CLIENTS.match(str(base.__module__)) for base in kind.__mro__)
+
+
+class _Unreadable(Exception):
+    pass
+
+
+class Describer:
+    """Pickle goes through the objects. Nothing will be unpickled, so they are only described."""
+
+    def __init__(self, apart: dict[int, str], is_brief: bool, kind: type) -> None:
+        self._apart, self._is_brief, self._datasets = apart, is_brief, kind.__mro__
+        self._names: set[str] = set()  # that the user's code mentions
+        self._takes_any_name = False
+
+    def with_named_values(self, part: Part, spaces: list[Any]) -> Part:
+        """Once the code of all parts has been read."""
+        size, whole = None, Part()
+        while spaces and size != (len(spaces), len(self._names)):
+            size = len(spaces), len(self._names)
+            whole = self.part([self._named_in(each) for each in list(spaces)], spaces)
+        return Part(
+            part.checksum + whole.checksum,
+            part.unreadable or whole.unreadable,
+            part.unsteady or whole.unsteady,
+            part.unshareable or whole.unshareable,
+            part.catches or whole.catches,
+        )
+
+    def _named_in(self, space: Any) -> Any:
+        takes_all, is_flags = self._takes_any_name, type(space) is not ModuleType
+        return self._held(
+            {
+                name: value
+                for name, value in sorted(vars(space).items())
+                if name in self._names
+                or (takes_all and not name.startswith("__"))
+                or (is_flags and not PASSING_FLAG.search(name))
+            }
+        )
+
+    def part(self, value: Any, spaces: list[Any]) -> Part:
+        """The user's modules and flags that it reaches are left for later, in `spaces`."""
+        file, reader = Checksum(xxhash.xxh3_128(), MOST_BYTES), self
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._reached = spaces
+        self._unsteady: str | None = None
+        self._unshareable: str | None = None
+        self._catches = False
+
+        class Pickler(pickle.Pickler):
+            def reducer_override(self, each: Any) -> Any:
+                described = NotImplemented if each is tuple else reader._described(each)
+                return described if described is NotImplemented else (tuple, (described,))
+
+        pickler = Pickler(file, protocol=5)
+        pickler.fast = True  # equal values give equal bytes, whichever of them are one object
+        try:
+            pickler.dump(self._held({"": value}))
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            return Part(unreadable=_in_words(error))
+        return Part(file.sum.digest(), None, self._unsteady, self._unshareable, self._catches)
+
+    def _held(self, values: dict[str, Any]) -> list[tuple[str, Any]]:
+        return [
+            (name, self._apart.get(id(value)) or self._shortened(value))
+            for name, value in _without_clients(values).items()
+        ]
+
+    def _shortened(self, value: Any) -> Any:
+        is_a_collection = isinstance(value, list | tuple | dict | set) or is_a(value, "Records")
+        if self._is_brief and is_a_collection and len(value) > MAX_ITEMS:
+            return len(value)
+        return sorted(map(repr, value)) if type(value) in (set, frozenset) else value
+
+    def _described(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if id(value) in self._apart:
+            return (self._apart[id(value)],)
+        if issubclass(kind, np.generic | os.PathLike):
+            return (kind.__name__, str(value) if isinstance(value, os.PathLike) else value.item())
+        if id(value) in self._seen:
+            return ("again", self._seen[id(value)][0])
+        self._seen[id(value)] = len(self._seen), value
+        if _is_a_client(kind) or _is_a_global_generator(value):
+            return (kind.__name__,)
+        if _is_a_native_draw(value):
+            self._unshareable = (
+                f"{value.__name__}() is imported by its name, so its draws cannot be kept in order"
+            )
+            return (value.__name__,)
+        if kind is FunctionType:
+            return self._function(value)
+        if "cython_function" in kind.__name__:
+            return _stamp(value.__module__), value.__qualname__
+        if kind is CACHED_FUNCTION:
+            return value.__wrapped__, self._remembered(value)
+        if kind.__module__ == "tokenizers" and kind.__name__ == "Tokenizer":
+            return (value.get_vocab_size() if self._is_brief else _without_call_settings(value),)
+        if kind is CodeType:
+            return _without_lines(value)
+        if kind is MethodType:
+            return value.__func__, value.__self__
+        if kind in (staticmethod, classmethod, property, functools.cached_property):
+            return tuple(getattr(value, name, None) for name in ("__func__", "fget", "func"))
+        if issubclass(kind, type):
+            return self._class(value)
+        if issubclass(kind, ModuleType) and not _is_users(value):
+            return (_stamp(value.__name__),)
+        if kind in (ModuleType, argparse.Namespace, SimpleNamespace):
+            if all(value is not each for each in self._reached):
+                self._reached.append(value)
+            return (kind.__name__,)
+        if issubclass(kind, torch.Tensor | np.ndarray):
+            return self._array(value)
+        if kind.__module__.startswith("multiprocessing."):
+            self._unsteady = "a value that processes share"
+            return (kind.__name__,)
+        if issubclass(kind, io.IOBase):
+            raise _Unreadable("an open file")
+        is_of_the_pipeline = issubclass(kind, Dataset) or callable(value) or step_list(value)
+        if has_only_attributes(kind) and (is_of_the_pipeline or not _is_a_librarys(kind)):
+            return kind, self._held(attributes_of(value))
+        return NotImplemented
+
+    def _function(self, function: FunctionType) -> Any:
+        inner = inspect.unwrap(function)
+        code = getattr(inner, "__code__", None)
+        if not code or (is_library(code.co_filename) and "<" not in function.__qualname__):
+            return _stamp(function.__module__), function.__qualname__
+        cells = {}
+        for nth, cell in enumerate(function.__closure__ or ()):
+            with suppress(ValueError):  # it is still empty
+                cells[str(nth)] = cell.cell_contents
+        given = self._held(cells), function.__defaults__, function.__kwdefaults__, vars(function)
+        if is_library((code := function.__code__).co_filename):
+            return _stamp(function.__globals__.get("__name__")), code, given
+        source = source_of(code)[0]
+        self._takes_any_name |= bool(BY_ANY_NAME.search(source))
+        self._catches |= "except" in source or "suppress(" in source
+        if MAIN_THREADS_OWN.search(source):
+            self._unshareable = f"{function.__name__}() uses signals, which only one thread can"
+        if found := UNREPEATABLE.search(source):
+            self._unsteady = f"{function.__name__}(), which uses {re.split('[(.]', found[0])[0]}"
+        self._names.update(names := sorted(set(_names_in(code))))
+        scope = function.__globals__
+        used = {name: scope[name] for name in _operands(code, "LOAD_GLOBAL") if name in scope}
+        package = function.__globals__.get("__package__")
+        imported = [
+            f"{e}.{name}".strip(".")
+            for name in _operands(code, "IMPORT_NAME")
+            for e in ("", package or "")
+        ]
+        imported += [f"{module}.{name}" for module in imported for name in names]
+        modules = list(filter(_is_users, map(sys.modules.get, imported)))
+        variables = [(name, os.environ[name]) for name in names if name in os.environ]
+        return code, given, self._held(used), modules, variables
+
+    def _remembered(self, function: Any) -> Any:
+        """What an `lru_cache` holds, which may come from a file that no sample opens any more."""
+        if not function.cache_info().currsize or is_library(inspect.getfile(function.__wrapped__)):
+            return []
+        if not inspect.signature(function).parameters:
+            return self._held({"": function()})
+        self._unsteady = f"the lru_cache of {function.__name__}()"
+        return [function.cache_info().currsize]
+
+    def _class(self, kind: type) -> Any:
+        if _is_a_librarys(kind):
+            return _stamp(kind.__module__), kind.__qualname__
+        is_a_dataset = issubclass(kind, Dataset) or kind in self._datasets
+        members = {
+            name: value
+            for name, value in sorted(vars(kind).items())
+            if type(value) is FunctionType or not name.startswith(("__", "_abc"))
+            if not (is_a_dataset and name in NEVER_READING)
+            if not (inspect.ismemberdescriptor(value) or type(value).__name__ == "_tuplegetter")
+        }
+        return kind.__qualname__, kind.__bases__, self._held(members)
+
+    def _array(self, value: Any) -> Any:
+        base = value
+        while isinstance(base, np.ndarray) and base.base is not None:
+            base = base.base
+        is_a_tensor = isinstance(base, torch.Tensor)
+        if isinstance(base, mmap.mmap | memoryview | ctypes.Array):
+            self._unsteady = "mapped or shared memory"
+            return (str(value.shape),)
+        if is_a_tensor and base.is_shared():
+            self._unsteady = "a tensor that processes share"
+            return (str(value.shape),)
+        form = type(value), str(value.dtype), tuple(value.shape), getattr(value, "__dict__", None)
+        if self._is_brief and np.prod(value.shape) > MAX_ITEMS:
+            return form
+        if isinstance(value, torch.Tensor):
+            flat = value.detach().as_subclass(torch.Tensor).contiguous().reshape(-1)
+            value = flat.view(torch.uint8).numpy()
+        if value.dtype.hasobject:
+            return form, value.tolist()
+        return form, xxhash.xxh3_128_digest(np.ascontiguousarray(value).reshape(-1).view("u1").data)
+
+
+def _in_words(error: Exception) -> str:
+    if found := re.search(r"cannot pickle '(.*?)'", str(error)):
+        return f"a {found[1]}"
+    if isinstance(error, TooLarge):
+        return "more than 2 GiB"
+    is_ours = isinstance(error, _Unreadable)
+    return str(error) if is_ours else f"something that cannot be read ({first_line(error)[:80]})"
+
+
+def _is_a_global_generator(value: Any) -> bool:
+    return any(value is e for e in (random._inst, np.random.mtrand._rand, torch.default_generator))
+
+
+def _is_users(module: Any) -> bool:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return type(module) is ModuleType and type(file) is str and not is_library(file)
+
+
+@functools.lru_cache(1024)
+def _is_a_librarys(kind: Any) -> bool:
+    module = sys.modules.get(kind.__module__)
+    is_native = not kind.__flags__ & HEAP_TYPE or kind.__module__ in sys.builtin_module_names
+    return is_installed(kind) or is_native or (module is None and "." in kind.__module__)
+
+
+@functools.cache
+def _stamp(module: str | None) -> tuple[str | None, int]:
+    """With the time of its file, since a library can be edited too."""
+    with suppress(OSError, TypeError, AttributeError, KeyError):
+        return module, os.stat(sys.modules[module or ""].__file__ or "").st_mtime_ns
+    return module, 0
+
+
+def _is_a_native_draw(value: Any) -> bool:
+    kind = type(value)
+    if kind is MethodType and type(value.__func__) is FunctionType:
+        return False
+    is_torchs = kind is BuiltinFunctionType and value.__module__ == "torch"
+    if is_torchs and TORCHS_DRAWS.fullmatch(value.__name__):
+        return True
+    return kind in (MethodType, BuiltinFunctionType) and _is_a_global_generator(value.__self__)
+
+
+def _without_call_settings(tokenizer: Any) -> Any:
+    """Each call sets those anew."""
+    return json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None}
+
+
+def _without_lines(code: CodeType) -> tuple[Any, ...]:
+    """The code that runs, and not its file, which may have been edited since."""
+    constants = [sorted(map(repr, e)) if type(e) is frozenset else e for e in code.co_consts]
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    counts = code.co_argcount, code.co_kwonlyargcount, code.co_flags
+    return code.co_code, constants, names, counts, getattr(code, "co_exceptiontable", None)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _names_in(constant)
+        elif type(constant) is str and constant.isidentifier():
+            yield constant
+
+
+@functools.cache
+def _operands(code: CodeType, operation: str) -> list[str]:
+    own = [each.argval for each in dis.get_instructions(code) if each.opname == operation]
+    inner = (each for each in code.co_consts if type(each) is CodeType)
+    return own + [name for each in inner for name in _operands(each, operation)]

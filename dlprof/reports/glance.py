@@ -1,0 +1,123 @@
+"""Renders a run on one screen: what matters most, for as long as there is room."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, RenderableType
+
+from dlprof import units
+from dlprof.analysis.views import stage_name, view_of
+from dlprof.records import schema
+from dlprof.records.run import Run
+from dlprof.reports import contents, terminal, words
+from dlprof.reports.blocks import (
+    Bar,
+    Block,
+    Facts,
+    Figures,
+    Findings,
+    Lead,
+    Sentence,
+    Span,
+    Table,
+)
+
+LINES = 40
+MOST_FINDINGS, ROWS = 4, 5
+LEAST_SHARE = 0.02  # of a sample, for a stage to be named
+# The sections, in the order in which they are read.
+ORDER = (
+    "Failure",
+    "Verdict",
+    "Result",
+    "With a perfect loader",
+    "Where the time went",
+    "Hot lines",
+    "Nodes",
+    "Slowing down",
+    "Stalls",
+    "Findings",
+    "What if (extrapolated)",
+    "Notes",
+)
+Offer = tuple[str, Sequence[Block]]  # a section, and one way to show it
+
+
+def is_enough_for(run: Run) -> bool:
+    """Other kinds of run, such as a proof or a ladder, have a short report of their own."""
+    is_plain = contents.layout_of(run) == "full" and "proved" not in run.header
+    return is_plain and any(each["batches"] for each in run.select(schema.Result))
+
+
+def screen(run: Run, console: Console, room: int) -> RenderableType:
+    blocks = contents.of_headline(run)
+    shown = dict(_essentials(run, blocks))
+    for title, offered in _extras(blocks):
+        with_it = shown | {title: offered}
+        if len(console.render_lines(_rendered(with_it), pad=False)) <= room:
+            shown = with_it
+    return _rendered(shown)
+
+
+def _rendered(shown: dict[str, Sequence[Block]]) -> RenderableType:
+    return terminal.rendered(block for title in ORDER for block in shown.get(title, ()))
+
+
+def _essentials(run: Run, blocks: dict[str, list[Block]]) -> Iterator[Offer]:
+    """These are shown even if they do not fit."""
+    yield "Failure", blocks.get("Failure", [])
+    yield "Verdict", [each for each in blocks.get("Diagnosis", []) if isinstance(each, Lead)]
+    yield "Result", list(_result(run, blocks))
+    yield _findings(blocks, 1)
+    yield _notes(blocks, 0)
+
+
+def _extras(blocks: dict[str, list[Block]]) -> Iterator[Offer]:
+    """The most useful comes first. A later offer for a section replaces an earlier one."""
+
+    def only(title: str, *kinds: type[Block]) -> Offer:
+        own = (each for each in blocks.get(title, []) if isinstance(each, kinds))
+        return title, [each.shortened(ROWS) if isinstance(each, Table) else each for each in own]
+
+    yield only("Where the time went", Facts, Bar)
+    yield only("With a perfect loader", Facts)
+    yield _notes(blocks, 1)
+    yield _findings(blocks, 2)
+    yield from (only(title, Sentence) for title in ("Nodes", "Slowing down", "Stalls"))
+    yield only("What if (extrapolated)", Facts)
+    for count in range(2, MOST_FINDINGS + 1):
+        yield _findings(blocks, count)
+        yield _notes(blocks, count)
+    yield only("Hot lines", Table)
+    yield only("Stalls", Sentence, Table)
+    yield only("Nodes", Sentence, Table)
+
+
+def _result(run: Run, blocks: dict[str, list[Block]]) -> Iterator[Block]:
+    if not run.result:
+        return
+    view = view_of(run, run.result)
+    name, _, facts = words.loader_title(view).partition(": ")
+    figures = [each for each in blocks.get("At a glance", []) if isinstance(each, Figures)]
+    rows = [(name, facts)]
+    for rate, _lost, first_batch, memory in (each.figures for each in figures):
+        detail = f" ({rate.detail})" if rate.detail else ""
+        rows.append(("Throughput", f"{rate.value} samples/s{detail}"))
+        rows.append(("", f"first batch after {first_batch.value}, peak memory {memory.value}"))
+    if stages := sorted(view.select(schema.Stage), key=lambda each: -each["share"]):
+        largest = (each for each in stages[:ROWS] if each["share"] >= LEAST_SHARE)
+        shares = ", ".join(f"{stage_name(e)} {units.percent(e['share'])}" for e in largest)
+        rows.append(("A sample", f"{units.seconds(sum(e['mean_s'] for e in stages))}: {shares}"))
+    yield Facts(rows)
+
+
+def _findings(blocks: dict[str, list[Block]], count: int) -> Offer:
+    found = (each for each in blocks.get("Diagnosis", []) if isinstance(each, Findings))
+    return "Findings", [each.shortened(count) for each in found]
+
+
+def _notes(blocks: dict[str, list[Block]], count: int) -> Offer:
+    rows = [row for each in blocks.get("Notes", []) if isinstance(each, Facts) for row in each.rows]
+    if left_out := len(rows[count:]):
+        more = f"{units.count(left_out, 'more note' if count else 'note')} in the full report."
+        rows = [*rows[:count], ("Note", Span(more, "caution"))]
+    return "Notes", [Facts(rows)] if rows else []
