@@ -100,7 +100,7 @@ class Maker:
         self._timer = BatchTimer(self._journal, settings.loader)
         self._sampler: LineSampler | None = None
         self._tracer: Tracer | None = None  # only while a batch is being made
-        self._io = ThreadCounter("io")  # not the tracer's own: its finaliser could lose a signal
+        self._io = ThreadCounter("io")
         self._inspector = Inspector(self._journal, settings.loader, worker)
         self.starting: Starting | None = None
         self._stalls: StallWatch | None = None

@@ -31,7 +31,7 @@ def watch_requests(undo: ExitStack) -> None:
     for module, kind, name, wrap in (
         ("http.client", "HTTPConnection", "putrequest", _asking),
         ("http.client", "HTTPConnection", "getresponse", _answering),
-        ("urllib3.connection", "HTTPSConnection", "connect", _connecting),
+        ("urllib3.connection", "HTTPSConnection", "connect", _calling),
         ("aiohttp.client", "ClientSession", "_request", _awaiting),
         ("httpx", "HTTPTransport", "handle_request", _calling),
         ("httpx2", "HTTPTransport", "handle_request", _calling),
@@ -46,7 +46,7 @@ def watch_requests(undo: ExitStack) -> None:
 
 def _tell(began: int, answer: Any, method: str | None = None) -> None:
     took = perf_counter_ns() - began
-    if answer is None:
+    if answer is None:  # it has only connected
         request = Request(took, 0, made=0)
     elif hasattr(answer, "headers"):
         length = str(answer.headers.get("Content-Length", ""))
@@ -77,16 +77,6 @@ def _answering(own: Callable[..., Any]) -> Callable[..., Any]:
         return answer
 
     return getresponse
-
-
-def _connecting(own: Callable[..., Any]) -> Callable[..., Any]:
-    def connect(*args: Any, **kwargs: Any) -> Any:
-        began = perf_counter_ns()
-        result = own(*args, **kwargs)
-        safely(_tell, began, None)
-        return result
-
-    return connect
 
 
 def _calling(own: Callable[..., Any]) -> Callable[..., Any]:

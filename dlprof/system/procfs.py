@@ -5,10 +5,11 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from dlprof.system.descriptor import Descriptor
 
 FORKED_WITHOUT_EXEC = 0x40
 
@@ -96,25 +97,19 @@ class ThreadCounter:
     def __init__(self, name: str) -> None:
         self._path = f"/proc/thread-self/{name}"
         self._thread: int | None = None
-        self._fd = -1
+        self._file: Descriptor | None = None
 
     def read(self) -> list[bytes]:
         try:
             if self._thread != (thread := threading.get_ident()):
                 self.close()
                 self._thread = thread
-                self._fd = os.open(self._path, os.O_RDONLY)
-            return os.pread(self._fd, 256, 0).split() if self._fd >= 0 else []
+                self._file = Descriptor(self._path, os.O_RDONLY)
+            return os.pread(self._file.number, 256, 0).split() if self._file else []
         except OSError as error:
             if error.errno is None:  # not the system's, but the TimeoutError of a script's alarm
                 raise
             return []
 
     def close(self) -> None:
-        fd, self._thread, self._fd = self._fd, None, -1
-        if fd >= 0:
-            os.close(fd)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self._fd >= 0:  # as Python exits, this module's names may already be gone
-            close(self._fd)
+        self._thread = self._file = None

@@ -11,10 +11,11 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
+
+from dlprof.system.descriptor import Descriptor
 
 if TYPE_CHECKING:  # a watched script imports this module, and should pay for no other
     from dlprof.wire.events import Event
@@ -43,7 +44,7 @@ class Journal:
     def __init__(self, scratch: Path) -> None:
         self._name, self._parts = unique_name(), 0
         self._scratch = scratch
-        self._fd = -1
+        self._file: Descriptor | None = None
         self._room = 0
         self._has_lost = False
 
@@ -54,15 +55,14 @@ class Journal:
         if self._has_lost:
             return
         try:
-            if self._room <= 0:
-                self.close()
+            if self._file is None or self._room <= 0:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
                 path = self._scratch / f"{self._name}-{self._parts}.journal"
                 self._parts += 1
-                self._fd = os.open(path, flags, 0o600)
+                self._file = Descriptor(path, flags)
                 self._room = PART_BYTES
             self._room -= len(line)
-            self._has_lost = os.write(self._fd, line) < len(line)
+            self._has_lost = os.write(self._file.number, line) < len(line)
         except OSError as error:
             if error.errno is None:  # not the system's, but the TimeoutError of a script's alarm
                 raise
@@ -72,13 +72,7 @@ class Journal:
                 os.symlink(LOSS_MARK, self._scratch / LOSS_MARK)
 
     def close(self) -> None:
-        fd, self._fd, self._room = self._fd, -1, 0  # first: its number may be the script's next
-        if fd >= 0:
-            os.close(fd)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self._fd >= 0:  # as Python exits, this module's names may already be gone
-            close(self._fd)
+        self._file = None
 
 
 class JournalReader:

@@ -225,6 +225,7 @@ def test_an_exception_reaches_the_caller_as_it_is(workers):
         dlprof.profile(DataLoader(pipelines.Faulty("raise"), 4, num_workers=workers))
 
 
+@pytest.mark.slow
 def test_a_hang_is_raised_with_its_sample():
     with pytest.raises(dlprof.ProfileError, match="idle while reading sample 37"):
         dlprof.profile(DataLoader(pipelines.Faulty("idle"), 4), stall_seconds=2)

@@ -1,3 +1,5 @@
+import os
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -5,6 +7,8 @@ import pytest
 from torch import zeros
 
 from dlprof.probes.structure import count_indices, count_samples, weigh
+from dlprof.system.procfs import ThreadCounter
+from dlprof.wire.journal import Journal
 
 
 @dataclass
@@ -54,3 +58,16 @@ def test_views_of_one_storage_weigh_once():
     whole = zeros(100)
     assert weigh({"a": whole[:2], "b": [whole[2:], zeros(5)], "c": np.zeros(2)}) == (436, 2, 420, 0)
     assert weigh(whole[:10]) == (400, 1, 400, 360)
+
+
+def test_a_journal_and_a_counter_close_their_files_without_any_python_code(tmp_path):
+    """A signal handler's error would be dropped there."""
+    journal, counter, called = Journal(tmp_path), ThreadCounter("io"), []
+    journal.write(b"1\n")
+    counter.read()
+    number = journal._file.number
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+    del journal, counter
+    sys.setprofile(None)
+    assert not called
+    assert "journal" not in os.path.realpath(f"/proc/self/fd/{number}")

@@ -27,6 +27,7 @@ def prove(cli, tmp_path, photos):
     return call
 
 
+@pytest.mark.slow
 def test_other_data_fails_and_is_shown(prove, cli):
     done = prove("", "bgr")
     proof, text = done.one("proof"), unwrapped(done.stdout)

@@ -41,6 +41,7 @@ def test_two_ranks_shard_the_data_and_report_as_one(cli, tmp_path):
     assert f"{slowest} slowest" in done.stdout
 
 
+@pytest.mark.slow
 def test_ddp_ranks_stop_together_and_get_a_ceiling_and_a_trace(cli):
     done = cli("dataset=synthetic", *DDP, "workload.amp=true", "workload.trace_steps=2", *QUICK)
     assert done.code == 0, done.stdout

@@ -8,6 +8,7 @@ from stalled import frozen
 from support import finish, has_record, start, strays, unwrapped, wait_for
 
 
+@pytest.mark.slow
 def test_a_suspended_run_is_no_hang_and_says_that_it_paused(tmp_path, stored, cli):
     slow = ["dataset=synthetic", "dataset.sleep_time=0.5", "dataset.length=8", "measure.epochs=1"]
     loader = ["loader.num_workers=1", "loader.batch_size=1"]

@@ -101,6 +101,7 @@ def test_cuda_times_transfers_steps_and_pinning(cli):
     assert done.records("handover")[0]["pin_s"] > 0
 
 
+@pytest.mark.slow
 def test_pinned_memory_counts_beside_the_batches_in_shared_memory(cli):
     keys = ["loader.num_workers=1", "loader.batch_size=64", "workload.step_time=0.1"]
     done = cli(*custom("Pins", megabytes=300), *keys, "measure.epochs=1", "measure.max_batches=6")

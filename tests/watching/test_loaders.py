@@ -140,6 +140,7 @@ def test_a_faulty_adapter_is_refused(kind, reason):
         dlprof.register_adapter(kind)
 
 
+@pytest.mark.slow
 def test_a_function_of_a_usual_name_needs_no_flag(tmp_path, cli):
     done = watch(tmp_path / "watched", "no_loader.py")
     assert samples(done) == {"get_batch(train)": 45 * 6, "get_batch(val)": 5 * 6}

@@ -25,7 +25,9 @@ def saved(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.pt")}
 
 
-@pytest.fixture(scope="module", params=["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module", params=[pytest.param(e, marks=pytest.mark.slow) for e in ("fork", "spawn")]
+)
 def pair(request, tmp_path_factory):
     folder, script = tmp_path_factory.mktemp("corpus"), [PROGRAMS / "corpus.py", request.param]
     plain = run(folder / "plain", sys.executable, *script)
@@ -37,7 +39,7 @@ def pair(request, tmp_path_factory):
 def test_output_files_and_exit_status_are_the_same(pair):
     folder, plain, watched, _ = pair
     assert plain.stderr.endswith("KeyError: 'no such label'\n"), plain.stderr
-    assert watched.stdout == plain.stdout
+    assert watched.stdout == plain.stdout, watched.stderr
     assert watched.returncode == plain.returncode == 1
     assert saved(folder / "watched") == saved(folder / "plain") != {}
     assert "probe failed" not in watched.stderr

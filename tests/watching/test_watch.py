@@ -298,6 +298,7 @@ def test_a_probe_that_cannot_attach_says_so_and_training_goes_on(tmp_path):
     assert "training goes on" in done.stderr
 
 
+@pytest.mark.slow
 def test_stop_after_ends_a_long_training(tmp_path):
     done = watch(tmp_path, "--stop-after", "1s", "plain.py", "--epochs", "1000")
     assert (done.code, done.one("summary")["stop_reason"]) == (0, "stop_after")
@@ -328,6 +329,7 @@ def test_ctrl_c_reaches_the_script_and_the_report_is_still_made(tmp_path):
     assert len(dlprof.load(tmp_path).result)
 
 
+@pytest.mark.slow
 def test_training_outlives_a_killed_supervisor(tmp_path, plain):
     process = start(tmp_path, "plain.py")
     wait_for(lambda: has_record(tmp_path, "loader"))

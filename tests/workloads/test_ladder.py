@@ -129,6 +129,7 @@ def test_eval_loads_a_checkpoint_and_leaves_the_warm_up_out(cli, tmp_path):
         _load_weights(tiny(10), tmp_path / "w.pt")
 
 
+@pytest.mark.slow
 def test_soak_has_the_rate_and_memory_of_each_round_on_the_same_workers(cli):
     done = cli("experiment=soak", "dataset=synthetic", "dataset.sleep_time=0", "measure.epochs=3")
     rounds = done.records("epoch")

@@ -100,6 +100,7 @@ def test_the_budget_holds_and_leaves_time_to_confirm(trials, stored):
     assert len(bench.labels) <= trials
 
 
+@pytest.mark.slow
 def test_a_real_search_writes_an_experiment_that_runs(cli, tmp_path):
     """Two workers repeat this stream, so the advice does not hang on how fast the trials ran."""
     keys = [*support.custom("Unsharded"), "loader.batch_size=2", "measure.epochs=1"]

@@ -272,11 +272,13 @@ def own_timeouts():
                 return print("an alarm was lost")
 
     gc.collect()  # Python itself drops an error that strikes in a finaliser
+    gc.freeze()  # such as that of a thread's object, once an earlier loader's has ended
     timed_out, iterators = DataLoader(range(10**6)), []
     for nth in range(100):
         iterators.append(iter(timed_out))
         with contextlib.suppress(TimeoutError):
             fetch_until_struck(iterators[-1], 0.001 + nth / 1e5)
+    gc.unfreeze()
 
 
 class Lazy(UserDict):

@@ -44,8 +44,6 @@ GUARDS = (
     "_reset.<locals>.reset",
     "_Listener.__call__",
     "_Collector.forget",
-    "Journal.__del__",
-    "ThreadCounter.__del__",
     "_get_data.<locals>.get_data",
     "_callback.<locals>.callback",
     "Process.forget",
