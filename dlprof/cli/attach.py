@@ -18,6 +18,7 @@ from dlprof.supervisor.provenance.environment import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 from dlprof.workloads.attach import observe, spy
+from dlprof.workloads.attach.pace import pace_here
 
 
 def main(arguments: list[str]) -> int:
@@ -27,21 +28,21 @@ def main(arguments: list[str]) -> int:
     records: list[Record] = []
     try:
         job = psutil.Process(options.pid)
-        command = job.cmdline()
-        remarks.relay([f"Reading process {job.pid} for {units.duration(options.seconds)}..."])
+        command, pace = job.cmdline(), pace_here(job, options.seconds)
+        remarks.relay([f"Reading process {job.pid} for {units.duration(pace.seconds)}..."])
         with (
             suppress(KeyboardInterrupt),  # what was seen until then is reported
             tempfile.TemporaryDirectory(prefix="dlprof-") as scratch,
             interrupts.deferred(),
         ):
-            records = observe(job, options.seconds, Path(scratch))
+            records = observe(job, pace, Path(scratch))
     except psutil.NoSuchProcess:
         raise ConfigError(
             f"There is no process {options.pid}. Find the job's with: pgrep -af python"
         ) from None
     except psutil.AccessDenied:
         raise ConfigError(spy.NO_RIGHT.format(options.pid)) from None
-    config = {"workload": {"pid": options.pid, "seconds": options.seconds}}
+    config = {"workload": {"pid": options.pid, "seconds": pace.seconds}}
     machine, provenance = environment(Path.cwd(), None, None), schema.Provenance(attached=command)
     supervisor = Supervisor(directory, config, machine, remarks, provenance)
     for record in records:
@@ -59,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("pid", metavar="PID", type=flags.count, help="of the training script, or of its launcher")
     add("--out", type=Path, metavar="DIR", help="where the results go")
-    add("--seconds", type=_seconds, default=20.0, metavar="20", help="how long to look")
+    add("--seconds", type=_seconds, metavar="N", help="how long to look; by default 20 to 60 s")
     return parser
 
 

@@ -108,12 +108,14 @@ def attach():
         job = subprocess.Popen([sys.executable, JOB, *flags], stdout=lines)
         while not log.read_text():
             time.sleep(0.2)
-        errors, costs = [], []
+        errors, costs, cores = [], [], []
         for _ in range(2):
             moments = [time.monotonic()]
             time.sleep(10)
             moments.append(time.monotonic())
-            execute([*DLPROF, "attach", "--out", out := folder(), str(job.pid)])
+            cpu_s = sum(os.times()[2:4])
+            took_s = execute([*DLPROF, "attach", "--out", out := folder(), str(job.pid)])
+            cores.append((sum(os.times()[2:4]) - cpu_s) / took_s)
             run = read_run(out)
             (seen,) = run.select(schema.Outside)
             moments += [moments[1] + 2, moments[1] + seen["duration_s"]]
@@ -137,6 +139,7 @@ def attach():
             median(costs) < 0.02,
             f"attach, {name}: the job was {', '.join(f'{each:+.1%}' for each in costs)} slower",
         )
+        show(f"attach, {name}: it used {median(cores):.1%} of a core, with its start and report")
 
 
 def merge(nodes=64, ranks=8, windows=770):

@@ -12,6 +12,7 @@ from dlprof.supervisor.resources import memory, usage
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.vitals import Role
 from dlprof.workloads.attach import spy
+from dlprof.workloads.attach.pace import pace_for
 from dlprof.workloads.attach.spy import Frame, Thread
 from dlprof.workloads.attach.stacks import Tally
 
@@ -126,3 +127,10 @@ def test_a_large_nodes_total_is_there_at_once_after_new_workers(monkeypatch):
         os.close(writing)
     os.close(reading)
     assert estimate == pytest.approx(truth, rel=0.05)
+
+
+def test_a_machine_without_a_spare_core_is_looked_at_less_often_and_for_longer():
+    idle, busy, large = pace_for(3, 2, 1.5, None), pace_for(3, 2, 0, None), pace_for(3, 64, 0, None)
+    assert busy.rate < idle.rate / 4 and busy.rate * busy.seconds > 400
+    assert (large.rate, large.seconds) == (idle.rate, idle.seconds)
+    assert pace_for(3, 2, 0, seconds=2).seconds == 2

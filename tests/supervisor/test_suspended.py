@@ -3,6 +3,7 @@
 import time
 
 import psutil
+import pytest
 
 from stalled import frozen
 from support import finish, has_record, start, strays, unwrapped, wait_for

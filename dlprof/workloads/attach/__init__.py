@@ -12,23 +12,25 @@ from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.supervisor.resources.vitals import Role
 from dlprof.workloads.attach import spy
+from dlprof.workloads.attach.pace import Pace
 from dlprof.workloads.attach.stacks import Tally
 
 POLL_S = 0.25
-# Looks a second at all processes together, and the limits for each one.
-LOOKS, FEWEST_LOOKS, MOST_LOOKS = 120, 10, 40
 
 
-def observe(job: psutil.Process, seconds: float, scratch: Path) -> list[Record]:
+def observe(job: psutil.Process, pace: Pace, scratch: Path) -> list[Record]:
     tree, folder = ProcessTree({job.pid: 0}), Path(job.cwd())
     tree.refresh()
     usage, readings = UsageMonitor(tree, lambda _: Role("helper")), []
-    rate = min(MOST_LOOKS, max(FEWEST_LOOKS, LOOKS // max(1, len(tree.processes))))
-    began = time.monotonic()
+    began = reading_due = time.monotonic()
     parents: dict[int, int] = {}
-    with spy.recording(job.pid, seconds, rate, scratch) as recording:
+    with spy.recording(job.pid, pace.seconds, pace.rate, scratch) as recording:
         while recording.is_going():
-            readings += usage.poll(time.monotonic() - began)
+            if time.monotonic() >= reading_due:
+                readings += usage.poll(time.monotonic() - began)
+                reading_due += pace.reading_s
+            else:
+                tree.refresh()
             for pid in tree.processes.keys() - parents.keys():
                 with suppress(psutil.Error):
                     parents[pid] = tree.processes[pid].ppid()
@@ -46,7 +48,7 @@ def observe(job: psutil.Process, seconds: float, scratch: Path) -> list[Record]:
         "peak_memory_bytes": highest(each["peak_memory_bytes"] for each in totals),
     }
     located = [labelled(each, node=platform.node()) for each in readings]
-    return [labelled(each, trial=0) for each in (*located, *tally.hot_lines(rate), outside)]
+    return [labelled(each, trial=0) for each in (*located, *tally.hot_lines(pace.rate), outside)]
 
 
 def _busy_cores(totals: list[schema.Usage]) -> float | None:
