@@ -34,7 +34,7 @@ def require_obstore(url: str) -> None:
     if find_spec("obstore") is None:
         raise ConfigError(
             f"{url} is a URL, and reading one needs obstore, which is not installed. "
-            "Install it with: pip install 'dlprof[remote]'"
+            "Install it with: pip install obstore boto3"
         )
 
 

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 from dlprof.cli.main import run
 
+import walkthrough
 from support import TESTS
 
 ROOT = TESTS.parent
@@ -35,7 +36,8 @@ SMALLER = {
 
 
 def commands():
-    blocks = (b for page in PAGES for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S))
+    pages = (page for page in PAGES if page != walkthrough.PAGE)  # which has a test of its own
+    blocks = (b for page in pages for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S))
     lines = (line for block in blocks for line in block.replace("\\\n", "").splitlines())
     own = (line.partition("  #")[0].strip() for line in lines if line.startswith("dlprof "))
     return list(dict.fromkeys(line for line in own if not NEEDS_MORE.search(line)))

@@ -1,6 +1,8 @@
 """`dlprof fix` as users call it. Everything really runs, but the tests set the timings."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from dlprof.workloads.prove import speed
 
 import support
 import traps
+import walkthrough
 from support import unwrapped
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -80,6 +83,24 @@ def test_from_a_script_to_a_confirmed_plan(fix, cli, pictures):
         )
     assert "Together 2.00x" in cli("report", str(done.out)).stdout
     assert "came from dlprof fix" in cli("rerun", str(done.out)).stderr
+
+
+@pytest.mark.slow
+def test_the_walk_through_ends_with_a_fixed_training(fix, tmp_path, monkeypatch):
+    shutil.copytree(support.TESTS.parent / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    for command in walkthrough.commands():
+        program, *words = command.split()
+        if words[0] == "fix":  # the last --out counts
+            done = fix(*words[1:], paying=["workers", "uint8_images"], workers=2)
+            assert done.code == 0 and "Together 2.00x" in done.stdout
+            continue
+        python = [sys.executable] if program == "python" else [sys.executable, "-m", program]
+        fewer = ["--count=512"] if "make_photos" in command else []
+        done = subprocess.run([*python, *words, *fewer], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert words[0] != "watch" or "dlprof report --full runs/watch" in done.stderr
+    assert "uint8_images" in done.stderr and "epoch 2" in done.stdout
 
 
 @pytest.mark.slow

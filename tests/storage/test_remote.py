@@ -293,7 +293,7 @@ def test_a_url_with_a_credential_is_refused(url):
 
 def test_the_extra_is_named_when_it_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    assert "dlprof[remote]" in refusal(lambda: located("s3://bucket/a"), ConfigError)
+    assert "pip install obstore boto3" in refusal(lambda: located("s3://bucket/a"), ConfigError)
 
 
 def test_a_profile_gives_the_keys_and_the_endpoint(server, blob, monkeypatch, tmp_path):
