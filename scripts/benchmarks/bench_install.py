@@ -73,7 +73,7 @@ def walk_through(home):
 
 if __name__ == "__main__":
     home, wheels = Path(os.environ.get("OLD_VENV") or folder()), folder()
-    venv.create(home, with_pip=True)
+    venv.create(home, symlinks=True, with_pip=True)
     execute([home / "bin/pip", "install", *OLD])
     execute([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", wheels, REPOSITORY])
     install(home, "wheel", next(wheels.glob("*.whl")))
