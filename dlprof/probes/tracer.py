@@ -170,7 +170,8 @@ class Tracer:
                 "returns": each.returns,
             }
             for (path, call), each in self._tallies.items()
-            if each.runs and (call is None or each.results)
+            # A line that the trace was cut off in would seem to take no time.
+            if (each.close_runs if call is None else each.results)
         ]
         return {"event": "traced", "loader": loader, "samples": samples, "lines": lines}
 

@@ -236,3 +236,23 @@ def test_a_sample_goes_back_to_the_line_that_held_the_gil(seconds, sampled_on):
     totals.add_paths("making", [([frames[1]], None, 1.0)])
     totals.move_late_samples(sample_s=0.01)
     assert totals.records()[0]["frames"][0]["line"] == start + sampled_on
+
+
+def cut_off_in_its_second_line(index):
+    image = slowly(index)
+    return exhaust_the_budget(image)
+
+
+def exhaust_the_budget(value):
+    sys.gettrace().spend(tracer.BUDGET_NS)
+    return value
+
+
+def test_a_line_that_the_trace_was_cut_off_in_keeps_its_samples():
+    code, totals = cut_off_in_its_second_line.__code__, PathTotals()
+    own = tracer.Tracer(None, lambda: 0, ThreadCounter("io"))
+    own.start()
+    cut_off_in_its_second_line(0)
+    totals.add_trace(own.report(0, 1))
+    totals.add_paths("making", [([frame_at(code, code.co_firstlineno + 2)], None, 1.0)])
+    assert totals.move_late_samples(sample_s=2 * tracer.SLOW_NS / 1e9) == {}

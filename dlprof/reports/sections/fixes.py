@@ -29,10 +29,9 @@ def _of_the_cache(loader: str, cache: Cached) -> str:
     if not (cache["first_speedup"] and cache["later_speedup"] and cache["run_speedup"]):
         return said
     return (
-        f"{said} Timed on the loader alone, with all its fixes, the first epoch has "
-        f"{units.times(cache['first_speedup'])} its speed, and later ones "
-        f"{units.times(cache['later_speedup'])}. That is {units.times(cache['run_speedup'])} over "
-        f"{units.count(cache['epochs'], 'epoch')}."
+        f"{said} With all its fixes, the loader alone is {units.times(cache['first_speedup'])} as "
+        f"fast in the first epoch, and {units.times(cache['later_speedup'])} in later ones. That "
+        f"is {units.times(cache['run_speedup'])} over {units.count(cache['epochs'], 'epoch')}."
     )
 
 
