@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 
 from dlprof.analysis.interval import Interval, rate_interval
 from dlprof.records import group, schema
@@ -13,6 +14,8 @@ MIN_WINDOWS = 3
 LONG_STRETCH = 20
 # A backlog that falls more slowly than twice this, in seconds a second, is level.
 LEVEL = 0.0025
+# Workers that are busy for less than this share of the time are keeping up.
+IDLE = 0.5
 
 Block = schema.Window | schema.Epoch
 
@@ -56,10 +59,17 @@ def estimate(windows: list[schema.Window], epochs: list[schema.Epoch]) -> Estima
         return Estimate("steady", steady)
     if stretches:
         drained = sum((s[0]["lead_start_s"] or 0) - (s[-1]["lead_end_s"] or 0) for s in stretches)
-        return Estimate("body", [w for stretch in stretches for w in stretch], max(0.0, drained))
+        return Estimate("body", body, 0.0 if _has_idle_workers(body) else max(0.0, drained))
     whole = [epoch for epoch in epochs if epoch["complete"] or epoch.get("restarted")]
     # The first epoch also pays for what happens only once.
     return Estimate("epochs" if whole else "nothing", whole[1:] or whole)
+
+
+def _has_idle_workers(windows: list[schema.Window]) -> bool:
+    """Then the queue is full, and its lead falls only because the steps have become quicker."""
+    by_worker = zip_longest(*(each["worker_busy_s"] or () for each in windows), fillvalue=0.0)
+    busiest_s = max(map(sum, by_worker), default=0.0)
+    return 0 < busiest_s < IDLE * sum(each["duration_s"] for each in windows)
 
 
 def is_whole(epoch: schema.Epoch, length: int | None) -> bool:

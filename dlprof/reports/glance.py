@@ -50,6 +50,8 @@ def is_enough_for(run: Run) -> bool:
 
 def screen(run: Run, console: Console, room: int) -> RenderableType:
     blocks = contents.of_headline(run)
+    if not run.select(schema.Finding):  # the costliest lines of a sound loader only distract
+        blocks.pop("Hot lines", None)
     shown = dict(_essentials(run, blocks))
     for title, offered in _extras(blocks):
         with_it = shown | {title: offered}

@@ -119,19 +119,20 @@ def _next_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
         yield "Fix", f"dlprof fix {here}"
 
 
+def _has_room(run: Run) -> bool:
+    return any((each["headroom"] or math.inf) > 1 + MARGIN for each in run.select(schema.Verdict))
+
+
 def _is_worth_fixing(run: Run) -> bool:
     loaders = (each for each in run.select(schema.Loader) if not why_not_borrowed(each))
-    has_room = any(
-        (each["headroom"] or math.inf) > 1 + MARGIN for each in run.select(schema.Verdict)
-    )
     is_unfixed = run.origin.can_rerun and not run.header["config"].get("fixes")
-    return is_unfixed and has_room and any(loaders) and run.summary["status"] == "ok"
+    return is_unfixed and _has_room(run) and any(loaders) and run.summary["status"] == "ok"
 
 
 def _is_worth_tuning(run: Run) -> bool:
     is_data = run.header["config"]["workload"].get("_target_", "").endswith(".Data")
     is_healthy = any(verdict["healthy"] for verdict in run.select(schema.Verdict))
-    return is_data and not is_healthy and bool(run.select(schema.Prediction))
+    return is_data and _has_room(run) and not is_healthy and bool(run.select(schema.Prediction))
 
 
 def typed(path: Path) -> str:

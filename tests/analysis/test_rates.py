@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from dlprof.analysis.interval import mean_interval, rate_interval, student_t
 from dlprof.analysis.result import over_repeats
-from dlprof.analysis.steady import Estimate
+from dlprof.analysis.steady import Estimate, estimate
 from dlprof.analysis.stopping import decide
 from dlprof.config.measure import Measure
 from dlprof.records import select
@@ -169,3 +169,10 @@ def test_line_sampling_that_cannot_work_is_given_up_early(monkeypatch):
     records = simulate(constant(0.1), workers=2, length=1, probes=True)
     sampling = select(records, "window", phase="sampling")
     assert sum(window["duration_s"] for window in sampling) == pytest.approx(BURST_S, abs=0.3)
+
+
+@pytest.mark.parametrize(("busy_s", "drained_s"), [(0.05, 0), (1.5, 0.25)])
+def test_a_falling_lead_is_a_backlog_only_if_the_workers_are_busy(busy_s, drained_s):
+    window = {"phase": "body", "epoch": 0, "samples": 8, "duration_s": 1.25}
+    window |= {"lead_start_s": 1.5, "lead_end_s": 1.25, "worker_busy_s": [busy_s]}
+    assert estimate([window], []).drained_s == drained_s

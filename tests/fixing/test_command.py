@@ -29,6 +29,7 @@ def fix(cli, tmp_path, monkeypatch):
     for (module, name), value in BRIEF.items():
         monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(fixing, "MARGIN", -1)  # so that any script has something to gain
+    monkeypatch.setattr(fixing, "FEWEST_BATCHES", 0)
     monkeypatch.setattr(speed, "SHORTEST_S", 0.2)
     monkeypatch.setattr("dlprof.workloads.prove.measuring_time_s", lambda _: 0.2)
     real_time, real_tuner = speed.Race._time, search.best_workers

@@ -16,7 +16,7 @@ HEAP_GROWTH_BYTES, DESCRIPTOR_GROWTH = 16 * MIB, 24
 # A sound heap swings, and at first creeps up, by about this many batches.
 SETTLING_BATCHES = 4
 # An allocator may take this long to warm up, so shorter growth gives no forecast.
-LASTING_S = 20.0
+LASTING_S, LASTING_BATCHES = 20.0, 32
 MUCH_BYTES = 1e9
 SOON_S, WITHIN_A_RUN_S = 600, 86400
 
@@ -57,7 +57,8 @@ def memory_growth(case: Case) -> Finding | None:
     left_s = max(0.0, limit - used) / per_s
     severity, outlook = _outlook(case, worst, left_s, "memory")
     cause = None if is_main and case.workers else _cause(case)
-    if worst.lasted_s < LASTING_S:
+    is_warming_up = case.result["batches"] < LASTING_BATCHES and worst.amount < MUCH_BYTES
+    if worst.lasted_s < LASTING_S or is_warming_up:
         is_telling = cause is not None or worst.amount >= MUCH_BYTES
         severity = "warning" if is_telling and severity != "info" else "info"
         outlook = f"That is over only {units.duration(worst.lasted_s)}, too short for a forecast."

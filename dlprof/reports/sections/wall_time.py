@@ -47,10 +47,7 @@ def _against_steady(whole: schema.WallTime, outside: dict[str, float], run: Run)
         said += f" {units.percent(share)} of the time went to {words.listed(causes)}."
     training = whole["training_samples_per_s"]
     if training and abs(training / steady - 1) > APART:
-        said += (
-            f" All the epochs' batches came at {units.number(training)} samples/s, and the "
-            "throughput rests on only some of them, without the epochs' starts and ends."
-        )
+        said += f" Counting all of its batches, training ran at {units.number(training)}."
     return said
 
 

@@ -86,6 +86,7 @@ def steering(dataset: Any) -> str | None:
         for layer in layers(dataset)
         for name, value in (vars(type(layer)) | fields(layer)).items()
         if isinstance(value, SETTINGS) and value is not None and "epoch" not in name.lower()
+        if name not in ("__doc__", "__module__")
     }
     for file, tree in _users_modules():
         for node in _outside_set_up(tree):

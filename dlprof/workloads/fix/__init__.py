@@ -26,6 +26,8 @@ from dlprof.workloads.prove.commands import OWN_PYTHONPATH, PATIENCE_S, Commands
 
 # The script is watched for the first of these, and again for the next while it has no rate.
 WATCHING_S = (4.0, 16.0, 64.0)
+# In fewer batches than these, the first ones outweigh the rest. The second watch is then needed.
+FEWEST_BATCHES = 32
 # Of the budget, for the search on the training loader, and on each other.
 TRAINING_SHARE, OTHERS_SHARE = 0.4, 0.1
 MOST_LOADERS = 3
@@ -109,7 +111,9 @@ class _Attempt:
                 raise Ended(Outcome("failed", error, is_config=True))
             is_cut_short = watched[0].result["stop_reason"] == "stop_after"
             rated = [each for each in watched if each.result["samples_per_s"]]
-            if not is_cut_short or any(each.loader["is_training"] for each in rated):
+            fewest = FEWEST_BATCHES if seconds == WATCHING_S[0] else 0
+            has_enough = (e.loader["is_training"] and e.result["batches"] >= fewest for e in rated)
+            if not is_cut_short or any(has_enough):
                 break
         if not rated:
             error = "The script gave too few batches to have a rate. Let it train for longer."
@@ -198,10 +202,11 @@ class _Attempt:
             )
             why = f"on the script, the batches are {proof['sameness']}, but {speed}"
             return remedy.unconfirmed(why, self._usage)
-        own.drop(own.kept, "the script itself was no faster")
-        if self.entries:
-            return self._elsewhere()
-        return self._by_hand("No rewrite is kept: the script itself was no faster with them.")
+        why = "the script itself was no faster with them"
+        if proof["outcome"] == "undecided":
+            why = "the budget ran out before the script itself showed a gain. Raise --budget"
+        own.drop(own.kept, why)
+        return self._elsewhere() if self.entries else self._by_hand(f"No rewrite is kept: {why}.")
 
     def _elsewhere(self) -> schema.Remedy:
         names = " and ".join(each.name for each in self.entries if each.fixes)
