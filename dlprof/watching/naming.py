@@ -133,7 +133,7 @@ def _holders(loader: Any) -> list[str]:
         name
         for frame in reversed(users)
         for name, value in _variables(frame)
-        if value is loader or _wraps(value, loader)
+        if name != "self" and (value is loader or _wraps(value, loader))
     ]
 
 

@@ -302,3 +302,16 @@ def test_no_problem_is_not_said_over_an_alarm_or_an_unsteady_rate(stored, faulty
         (verdict,) = refreshed(each).select("verdict")
         assert not verdict["healthy"] and "No problem" not in verdict["message"]
         assert words in verdict["message"]
+
+
+def test_a_heap_that_grew_over_a_few_batches_gets_no_forecast(faulty):
+    def finding(run):
+        return next(f for f in refreshed(run).select("finding") if f["code"] == "memory_growth")
+
+    run = faulty("memory_growth")
+    slowly = [
+        r | {"time_s": 10 * r["time_s"]} if r["kind"] == "process" else r for r in run.records
+    ]
+    run = replace(run, records=slowly)
+    assert "too short" not in finding(run)["message"]
+    assert "too short" in finding(edited(run, "result", batches=14))["message"]

@@ -150,9 +150,12 @@ def test_ctrl_c_keeps_what_is_proven_so_far(fix, pictures, monkeypatch):
 
 def test_a_script_with_nothing_to_gain_is_only_watched(fix, pictures, monkeypatch):
     monkeypatch.setattr(fixing, "MARGIN", 1e9)
+    monkeypatch.setattr(fixing, "WATCHING_S", (0.5, 0.6, 4, 64))
+    monkeypatch.setattr(fixing, "FEWEST_BATCHES", 10**9)  # so the first watch is not enough
     done = fix("--", "warm", traps.__file__, "plain", pictures, paying=[])
     assert done.code == 0 and "Nothing to gain" in done.stdout
     assert {each["label"] for each in done.records("trial")} == {"watch"}
+    assert len(done.records("trial")) > 1
 
 
 @pytest.mark.slow

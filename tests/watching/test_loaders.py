@@ -17,6 +17,7 @@ from dlprof.capture.adapters import OF_LIBRARIES
 from dlprof.records.run import read_run
 from dlprof.reports.sections import recommendation
 from dlprof.supervisor.processes.launch import SITE
+from dlprof.watching.naming import suggested_name
 
 from support import QUICK, TESTS, finish, unwrapped
 from watched_runs import PROGRAMS, samples, start, watch
@@ -257,3 +258,11 @@ def test_a_setting_that_a_subclass_ignores_is_not_measured(cli, tmp_path):
     done = cli(*script, "loader.num_workers=1", *QUICK)
     assert done.code != 0
     assert "Stubborn does not let it be set" in unwrapped(done.stdout + done.stderr)
+
+
+def test_a_loader_that_makes_its_own_iterator_is_not_called_self():
+    class Endless(torch.utils.data.DataLoader):
+        def __iter__(self):
+            yield suggested_name(self)
+
+    assert next(iter(Endless(range(2)))) != "self"
