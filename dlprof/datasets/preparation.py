@@ -15,7 +15,7 @@ def prepare_data(config: Config) -> Location | None:
     """The place of the main dataset, if the config shows it."""
     for each in config["test_datasets"].values():
         prepare(each)
-    if may_bring_its_own_data(config["loader"]):
+    if may_bring_its_own_data(config["loader"]) and not config["dataset"].get("root"):
         place: Location | None = next(_existing_paths(config["dataset"]), None)
     else:
         place = prepare(config["dataset"])

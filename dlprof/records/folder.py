@@ -33,8 +33,9 @@ def discard(directory: Path) -> None:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
-    with suppress(OSError):  # it holds something else
-        directory.rmdir()
+    if not directory.samefile(Path.cwd()):
+        with suppress(OSError):  # it holds something else
+            directory.rmdir()
 
 
 def occupied(directory: Path, option: str = HYDRAS_KEYS) -> ConfigError:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console, RenderableType
 
 from dlprof import units
-from dlprof.analysis.views import stage_name, view_of
+from dlprof.analysis.views import stage_name, view_of, views
 from dlprof.records import schema
 from dlprof.records.run import Run
 from dlprof.reports import contents, terminal, words
@@ -24,6 +24,7 @@ from dlprof.reports.blocks import (
 LINES = 40
 MOST_FINDINGS, ROWS = 4, 5
 LEAST_SHARE = 0.02  # of a sample, for a stage to be named
+WHAT_IF = "What if (extrapolated)"
 # The sections, in the order in which they are read.
 ORDER = (
     "Failure",
@@ -36,16 +37,20 @@ ORDER = (
     "Slowing down",
     "Stalls",
     "Findings",
-    "What if (extrapolated)",
+    WHAT_IF,
     "Notes",
+    "Not checked",
 )
 Offer = tuple[str, Sequence[Block]]  # a section, and one way to show it
 
 
 def is_enough_for(run: Run) -> bool:
-    """Other kinds of run, such as a proof or a ladder, have a short report of their own."""
-    is_plain = contents.layout_of(run) == "full" and "proved" not in run.header
-    return is_plain and any(each["batches"] for each in run.select(schema.Result))
+    """A proof or a ladder has a report of its own. Who asks for epochs or test sets wants those."""
+    measured = [view for view in views(run) if view.result["batches"]]
+    if not measured or contents.layout_of(run) != "full" or "proved" in run.header:
+        return False
+    asks_for_more = len(measured) > 1 or measured[0].config("measure").get("epochs")
+    return run.origin.is_real_training or not asks_for_more
 
 
 def screen(run: Run, console: Console, room: int) -> RenderableType:
@@ -71,6 +76,11 @@ def _essentials(run: Run, blocks: dict[str, list[Block]]) -> Iterator[Offer]:
     yield "Result", list(_result(run, blocks))
     yield _findings(blocks, 1)
     yield _notes(blocks, 0)
+    if any(each["extrapolated"] for each in run.select(schema.Prediction)):  # it was asked for
+        yield WHAT_IF, blocks[WHAT_IF]
+    if count := len(run.select(schema.Unchecked)):
+        said = f"{units.count(count, 'check')} could not be made. The full report says why."
+        yield "Not checked", [Sentence(said, "soft")]
 
 
 def _extras(blocks: dict[str, list[Block]]) -> Iterator[Offer]:
@@ -85,7 +95,7 @@ def _extras(blocks: dict[str, list[Block]]) -> Iterator[Offer]:
     yield _notes(blocks, 1)
     yield _findings(blocks, 2)
     yield from (only(title, Sentence) for title in ("Nodes", "Slowing down", "Stalls"))
-    yield only("What if (extrapolated)", Facts)
+    yield only(WHAT_IF, Facts, Sentence)
     for count in range(2, MOST_FINDINGS + 1):
         yield _findings(blocks, count)
         yield _notes(blocks, count)

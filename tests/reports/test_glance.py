@@ -63,3 +63,18 @@ def test_what_if_names_cores_that_the_model_itself_finds_enough(stored):
     cores = int(what_if().split()[1])
     assert f"About {cores} cores" in what_if(cores=2) and cores > 2
     assert "still waits" not in what_if(cores=2 * cores)
+
+
+def test_an_answer_that_was_asked_for_is_shown_however_little_room_there_is(stored):
+    run, screen = refreshed(read_run(stored / "schema1/long_job"), WhatIf(cores=64)), Console()
+    with screen.capture() as capture:
+        screen.print(glance.screen(run, screen, room=0))
+    for words in ("64 cores", "This is an extrapolation", "could not be made"):
+        assert words in unwrapped(capture.get())
+
+
+def test_a_run_of_whole_epochs_gets_the_full_report(stored):
+    run = refreshed(read_run(stored / "schema1/run"))
+    assert glance.is_enough_for(run)
+    run.header["config"]["measure"]["epochs"] = 10
+    assert not glance.is_enough_for(run)

@@ -86,6 +86,7 @@ def test_the_sweep_goes_on_and_leaves_nothing_behind(faults):
         ("idle", "loader.in_order=false", "is idle"),
     ],
 )
+@pytest.mark.slow
 def test_faults_are_told_however_samples_are_read(tmp_path, how, setting, cause):
     done = run(tmp_path, *custom("Faulty", how=how), *IN_ORDER, setting, "measure.stall_seconds=2")
     error = done.one("summary")["error"]

@@ -64,6 +64,7 @@ def test_uneven_ddp_ranks_are_reported_and_do_not_deadlock(cli):
     assert "different batch counts: rank 1 had more" in unwrapped(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_rank_without_data_does_not_hold_the_others_up(cli):
     done = cli(*custom("OnlyRankZero"), "ranks=2", "loader.num_workers=0", *QUICK)
     assert done.one("summary")["samples_per_s"] == done.records("rank")[0]["samples_per_s"] > 0

@@ -38,6 +38,7 @@ def test_sizes_are_binary_in_any_letter_case(text, size):
     assert parse_bytes(text) == size
 
 
+@pytest.mark.slow
 def test_kept_files_are_read_again_and_never_replaced(cli, storage, tmp_path):
     keys = [*SMALL, f"workload.dir={storage}", "workload.tensors=20"]
     done = cli(*keys, "workload.keep=true", "workload.fs_name=scratch")

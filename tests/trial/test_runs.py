@@ -25,6 +25,7 @@ def test_real_epochs_are_counted_from_the_samplers_indices(cli, tmp_path):
     assert "batches" in done.stderr
 
 
+@pytest.mark.slow
 def test_repeats_are_fresh_trials_under_one_summary(cli):
     short = ["measure.epochs=2", "measure.max_batches=30", "measure.probes=false"]
     done = cli(
@@ -78,6 +79,7 @@ def test_resnet_trains_on_a_users_folder_with_a_cold_cache(cli, images):
     assert "sample data" not in done.stdout
 
 
+@pytest.mark.slow
 def test_a_small_folder_is_said_to_be_too_small(cli, images):
     done = cli(f"dataset.root={images}", "dataset.pipeline=fast", *QUICK)
     assert (done.one("summary")["steady"], done.one("summary")["stop_reason"]) == (

@@ -205,6 +205,7 @@ def test_loaders_that_are_rebuilt_or_used_inside_the_step(tmp_path, cli):
     assert again.one("run")["config"]["loader"]["batch_size"] == 16
 
 
+@pytest.mark.slow
 def test_the_main_threads_lines_are_sampled_behind_a_prefetching_thread(tmp_path):
     done = watch(tmp_path, "prefetching.py")
     (line,) = (each for each in done.records("loop_line") if each["function"] == "augment")
@@ -281,6 +282,7 @@ def test_with_nothing_seen_it_says_so(tmp_path):
     assert "no loader seen" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_hydra_script_that_raises_keeps_its_error_and_its_measurements(tmp_path):
     done = watch(
         tmp_path / "out", "with_hydra.py", "+batch_size=5", f"hydra.run.dir={tmp_path}/own"

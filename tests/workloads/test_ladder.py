@@ -65,6 +65,7 @@ def test_every_rung_of_the_coco_ladder_runs_in_its_own_process(cli):
 @pytest.mark.parametrize(
     ("name", "reason"), [("Stream", "no transform"), ("NeedsItsTransform", "fails without")]
 )
+@pytest.mark.slow
 def test_a_rung_that_cannot_be_separated_is_left_out_with_the_reason(cli, name, reason):
     done = cli("workload=ladder", *custom(name), "loader.num_workers=0", "measure.epochs=1")
     left_out = {each["name"]: each["left_out"] for each in done.records("rung") if each["left_out"]}

@@ -128,7 +128,8 @@ def _scenario(model: Model, best: Prediction, has_limit: bool) -> schema.WhatIf:
     if setting.step_s and best.wait_share > WAITING:
         outcome += f", and training still waits {units.percent(best.wait_share)} of the time. "
         fed = model.fewest_cores(setting, WAITING)
-        outcome += _to_end_the_waiting(fed) if fed else "More cores alone would not end that"
+        hopeless = f"Even {WORKER_COUNTS[-1]} cores and workers a rank would not end that"
+        outcome += _to_end_the_waiting(fed) if fed else hopeless
     machine = f"{units.count(setting.cores, 'core')} and {units.count(setting.ranks, 'rank')}"
     return _what_if(best, f"{machine}{step} need {listed}. {outcome}", has_limit)
 
