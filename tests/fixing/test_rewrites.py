@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, get_wor
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
+import dlprof
 from dlprof.datasets.sample_data import photograph
 from dlprof.fixes import FIXES, parsed, shared_records
 from dlprof.fixes.runtime import arrival, buffers, packing, pending
@@ -225,6 +226,12 @@ def test_an_original_that_a_sample_keeps_is_not_decoded_again_unless_it_is_used(
     assert type(kept) is not JpegImageFile
     assert kept.resize((9, 9)) == Image.open(io.BytesIO(jpeg())).resize((9, 9))
     assert type(kept) is JpegImageFile
+
+
+def test_decoding_is_still_timed_once_jpegs_have_been_lazy(pictures):
+    with Deferral(may_reduce=False):
+        loader = DataLoader(datasets.ImageFolder(pictures, transforms.ToTensor()))
+    assert "decode" in {stage.name for stage in dlprof.profile(loader, epochs=1).stages}
 
 
 def test_the_rows_below_a_crop_are_really_skipped():

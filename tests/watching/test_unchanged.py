@@ -55,6 +55,7 @@ def test_it_was_all_measured_meanwhile(pair):
 
 
 @pytest.mark.parametrize("pair", ["fork"], indirect=True)
+@pytest.mark.slow
 def test_threads_are_counted_and_what_was_not_understood_is_said(pair):
     lengths = {each["loader"]: each["dataset_length"] for each in records(pair[-1], "loader")}
     samples = {each["loader"]: each["samples"] for each in records(pair[-1], "result")}

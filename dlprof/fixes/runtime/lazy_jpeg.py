@@ -124,7 +124,14 @@ def _height_offset(data: bytes) -> int | None:
     return None
 
 
-def _load_hook(pillows_load: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _inherited_load(image: Any) -> Any:
+    """Looked up at each call, since the probes may put theirs in its place later."""
+    return super(JpegImageFile, image).load()
+
+
+def _load_hook(present: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    pillows_load = present if "load" in vars(JpegImageFile) else _inherited_load
+
     def load(self: Any) -> Any:
         deferral = _this_thread.deferral
         is_usual = type(self) is JpegImageFile and self.mode == "RGB" and len(self.tile) == 1
