@@ -17,7 +17,7 @@ from rich.console import Console
 
 from dlprof.capture.adapters.function import Calls
 from dlprof.capture.session import Session
-from dlprof.cli.checks import check_arguments
+from dlprof.config.checking import check_arguments
 from dlprof.config.measure import Measure
 from dlprof.device import DeviceChoice
 from dlprof.probes.sources import hook

@@ -94,8 +94,16 @@ def clock(value: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{whole_seconds:02}"
 
 
+def listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def relative(path: object, folder: str | None = None) -> str:
+    """To that folder, or else the working directory, if it lies inside."""
+    return str(path).removeprefix(os.path.join(folder or os.getcwd(), ""))
+
+
 def short_path(path: str) -> str:
     """Relative to the working directory where it lies inside, and else its last parts."""
-    here = os.path.join(os.getcwd(), "")
-    parts = path.removeprefix(here).rpartition("site-packages" + os.sep)[2].split(os.sep)
+    parts = relative(path).rpartition("site-packages" + os.sep)[2].split(os.sep)
     return os.sep.join(parts if len(parts) <= 3 else ["...", *parts[-3:]])

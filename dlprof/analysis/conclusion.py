@@ -59,23 +59,32 @@ def completed(run: Run) -> Run:
                 view = latest_view(run, trial, name)
                 records += [record for record in view.records if id(record) not in stored]
         if not run.select(schema.Trial, trial=trial):
-            records.append(
-                {
-                    "kind": "trial",
-                    "trial": trial,
-                    "label": UNFINISHED,
-                    "repeat": 0,
-                    "overrides": [],
-                    "status": UNFINISHED,
-                    "error": None,
-                }
-            )
+            records.append(trial_record(trial, UNFINISHED, UNFINISHED))
+    return Run(run.directory, [*records, summary_of(headline_of(records), UNFINISHED)])
 
-    def time_spent(each: schema.Result) -> float:
-        windows = run.select(schema.Window, trial=each["trial"], loader=each["loader"])
-        return sum(window["duration_s"] for window in windows)
 
-    results = select(records, schema.Result)
+def trial_record(
+    trial: int, label: str, status: schema.Status, error: str | None = None
+) -> schema.Trial:
+    """For a trial whose supervisor wrote none."""
+    return {
+        "kind": "trial",
+        "trial": trial,
+        "label": label,
+        "repeat": 0,
+        "overrides": [],
+        "status": status,
+        "error": error,
+    }
+
+
+def headline_of(records: list[Record]) -> schema.Result | None:
+    """Of the first trial's loaders, the one that ran for longest."""
+    results, windows = select(records, schema.Result), select(records, schema.Window)
+
+    def time_spent(result: schema.Result) -> float:
+        own = select(windows, schema.Window, trial=result["trial"], loader=result["loader"])
+        return sum(window["duration_s"] for window in own)
+
     first_trial = [each for each in results if each["trial"] == results[0]["trial"]]
-    headline = max(first_trial, key=time_spent, default=None)
-    return Run(run.directory, [*records, summary_of(headline, UNFINISHED)])
+    return max(first_trial, key=time_spent, default=None)

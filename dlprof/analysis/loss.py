@@ -7,6 +7,7 @@ from dlprof.analysis.ranks import lost_share, lost_to_the_slowest
 from dlprof.analysis.views import View
 from dlprof.records import schema
 
+MOST_LOST = 0.999  # so that the speed-up which follows from a share is finite
 # A main thread that waits for this share of its time has only handed the training to another.
 ONLY_WAITING = 0.97
 # Less than this share of the sampled time shows nothing.
@@ -48,7 +49,9 @@ def loss_of(view: View) -> Loss:
     in_loop = min(1 - waiting, in_loop_s(view) / view.batch_s) if view.batch_s else 0.0
     total = waiting + in_loop if is_behind_a_thread else _with_restarts(view, waiting, in_loop)
     basis: schema.VerdictBasis = "bounds" if blind_spot else "device" if is_timed else "host"
-    return Loss(waiting, in_loop, min(0.999, total), step_s, basis, blind_spot, is_behind_a_thread)
+    return Loss(
+        waiting, in_loop, min(MOST_LOST, total), step_s, basis, blind_spot, is_behind_a_thread
+    )
 
 
 def true_steps(view: View) -> list[float] | None:
@@ -101,7 +104,7 @@ def _waiting(view: View) -> float:
     share, ranks = lost_share(view.result), view.select(schema.Rank)
     if ranks and view.batch_s:
         share += (lost_to_the_slowest(view) or 0.0) / view.batch_s
-    return min(0.999, max([share, *map(lost_share, ranks)]))
+    return min(MOST_LOST, max([share, *map(lost_share, ranks)]))
 
 
 def _trains_in_its_thread(view: View) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from dlprof import units
 from dlprof.analysis import derived
-from dlprof.analysis.conclusion import UNFINISHED, conclusion
+from dlprof.analysis.conclusion import UNFINISHED, conclusion, headline_of, trial_record
 from dlprof.analysis.thinning import thinned
 from dlprof.analysis.views import is_about
 from dlprof.errors import ConfigError
@@ -161,6 +161,9 @@ def _put_on_one_clock(parts: list[Part]) -> None:
         periods = (e for each in part.probed if each["kind"] == "trend" for e in each["periods"])
         for record in _timed([*part.records, *periods]):
             record["time_s"] += shift_s
+        for totals in select(part.records, schema.Totals):
+            totals["started_s"] += shift_s
+            totals["ended_s"] += shift_s
         for record in (each for each in part.records if "node" in each):
             record["node"] = name
 
@@ -205,25 +208,9 @@ def _concluded(directory: Path, records: list[Record], parts: list[Part]) -> Run
         records += [
             labelled(e, trial=0, loader=name) for e in conclusion(own, seen, reason, header)
         ]
-    records.append(
-        {
-            "kind": "trial",
-            "trial": 0,
-            "label": "watch",
-            "repeat": 0,
-            "overrides": [],
-            "status": status,
-            "error": error,
-        }
-    )
-    spent = {
-        name: sum(each["duration_s"] for each in own)
-        for name, own in group(select(records, schema.Window), lambda e: e["loader"]).items()
-    }
-    results = select(records, schema.Result)
-    headline = max(results, key=lambda each: spent.get(each["loader"], 0.0), default=None)
+    records.append(trial_record(0, "watch", status, error))
     ended = max((each.summary["ended"] or "" for each in parts), default="") or None
-    summary = summary_of(headline, status, error, ended=ended)
+    summary = summary_of(headline_of(records), status, error, ended=ended)
     return derived.refreshed(Run(directory, [*records, summary]))
 
 

@@ -47,6 +47,7 @@ class Answer:
     outcome: schema.ProofOutcome
     is_corrected: bool = False  # for the speed of the cores
     standard_error: float | None = None  # of the speedup's logarithm
+    margin: float = MARGIN  # the change that was to be ruled out
 
     @property
     def speedup(self) -> float:
@@ -57,12 +58,12 @@ class Answer:
         """That would have stood out from the noise."""
         return self.interval[1] / self.speedup - 1 if self.interval else None
 
-    def pairs_needed(self, margin: float = MARGIN) -> int:
+    def pairs_needed(self) -> int:
         """To show the change that it seems to be, or else to rule out one of `margin`."""
         if self.standard_error is None:
             return 2 * FIRST_LOOK
         change = abs(math.log(self.speedup))
-        room = max(change, math.log1p(margin) - change)
+        room = max(change, math.log1p(self.margin) - change)
         # With three standard errors of room, a second try is likely to get there.
         return max(self.pairs + 2, math.ceil(self.pairs * (3 * self.standard_error / room) ** 2))
 
@@ -92,7 +93,7 @@ def answer(
     reach = max(narrowest, student_t(degrees, _error_rate(count, is_last)) * error)
     interval = math.exp(gain - reach), math.exp(gain + reach)
     outcome = outcome_of(interval, margin)
-    return Answer(count, rates(gain), is_by_epochs, interval, outcome, bool(drifts), error)
+    return Answer(count, rates(gain), is_by_epochs, interval, outcome, bool(drifts), error, margin)
 
 
 def _error_rate(count: int, is_last: bool) -> float:

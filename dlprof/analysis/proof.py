@@ -14,7 +14,7 @@ from dlprof.analysis.views import View
 from dlprof.records import schema
 
 DATA_RULES = (duplicate_samples, repeated_randomness, same_order)
-# A stage that is less than this share of both sides' stages is not worth a line.
+# A stage that is less than this share of the largest, on both sides, is not worth a line.
 MINOR_STAGE = 0.03
 
 

@@ -128,3 +128,8 @@ def views(run: Run) -> Iterator[View]:
 
 def stage_name(stage: schema.Stage) -> str:
     return " > ".join([*stage["parents"], stage["name"]])
+
+
+def measured_views(run: Run) -> list[View]:
+    """Without the loaders that gave no batch to measure."""
+    return [view for view in views(run) if view.result["batches"]]

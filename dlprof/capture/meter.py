@@ -11,13 +11,13 @@ from dlprof.capture.describe import describe, hands_in_receipts, pipeline_shape
 from dlprof.capture.rebatching import Rebatcher
 from dlprof.capture.session import Session
 from dlprof.probes import ownership
+from dlprof.probes.counting import count_samples
 from dlprof.probes.crew import Crew
 from dlprof.probes.guard import quietly
 from dlprof.probes.kept import KeptBatches
 from dlprof.probes.maker import Receipt
 from dlprof.probes.settings import Settings
 from dlprof.probes.sources import hook
-from dlprof.probes.structure import count_samples
 from dlprof.probes.torch_internals import Tap, incompatibility
 from dlprof.records import schema
 from dlprof.wire import events

@@ -1,21 +1,18 @@
 """Checks a config against the annotations of dlprof's own targets, without importing torch."""
 
-import inspect
 import multiprocessing
 import os
-import types
-import typing
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from hydra.utils import get_object
 
+from dlprof.config.checking import Import, check_arguments, check_value
 from dlprof.config.measure import Measure
 from dlprof.config.options import DOTTED_PATH, Config, Count, Positive, Target
 from dlprof.config.script import FROM_SCRIPT
 from dlprof.config.what_if import WhatIf
-from dlprof.errors import ConfigError, suggest
+from dlprof.errors import ConfigError
 from dlprof.fixes import parsed, plan
 from dlprof.supervisor import torchrun
 
@@ -31,21 +28,11 @@ KNOWN_GOOD = {
     "torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn",
     "dlprof.trial.tiny.tiny",
 }
-PLAIN_TYPES = {bool: "true or false", str: "text", int: "a whole number", type(None): "null"}
-
-
-@dataclass(frozen=True)
-class Import:
-    """A name that only a process with torch can check."""
-
-    key: str
-    path: str
-    arguments: tuple[str, ...] | None = None  # None for a function that is passed on, not called
 
 
 def check(config: Config) -> list[Import]:
     """Raises for the first fault, and returns what is left to check."""
-    _check_value("seed", Count, config["seed"])
+    check_value("seed", Count, config["seed"])
     check_arguments("measure", Measure, _section(config, "measure"))
     check_arguments("what_if", WhatIf, _section(config, "what_if"))
     _check_ranks(config)
@@ -70,8 +57,8 @@ def check(config: Config) -> list[Import]:
         key = f"test_datasets.{name}"
         if name in ("train", "cached"):
             raise ConfigError(f"{key}: dlprof uses that name for the main loader. Choose another.")
-        _check_value(key, Target, dataset)
-        _check_value(f"{key}.batch_size", Positive | None, dataset.get("batch_size"))
+        check_value(key, Target, dataset)
+        check_value(f"{key}.batch_size", Positive | None, dataset.get("batch_size"))
         imports += _check_target(key, {k: v for k, v in dataset.items() if k != "batch_size"})
     return imports
 
@@ -85,8 +72,8 @@ def _check_fixes(fixes: Any) -> None:
 
 def _check_ranks(config: Config) -> None:
     ranks, total = config["ranks"], _section(config, "loader").get("total_batch_size")
-    _check_value("ranks", Positive, ranks)
-    _check_value("loader.total_batch_size", Positive | None, total)
+    check_value("ranks", Positive, ranks)
+    check_value("loader.total_batch_size", Positive | None, total)
     if ranks > MAX_LOCAL_RANKS and not torchrun.place():
         raise ConfigError(
             f"ranks: {ranks} is over the limit of {MAX_LOCAL_RANKS} on one machine. Use torchrun."
@@ -120,7 +107,7 @@ def _check_target(key: str, node: Any) -> Iterator[Import]:
     if "_target_" not in node or node["_target_"] in KNOWN_GOOD:
         return
     path = node["_target_"]
-    _check_value(f"{key}._target_", Annotated[str, DOTTED_PATH], path)
+    check_value(f"{key}._target_", Annotated[str, DOTTED_PATH], path)
     options = {name: value for name, value in node.items() if not str(name).startswith("_")}
     if key == "loader":
         options.pop("total_batch_size", None)  # it reaches the loader as batch_size
@@ -133,63 +120,3 @@ def _check_target(key: str, node: Any) -> Iterator[Import]:
     except ImportError:
         raise ConfigError(f"{key}._target_: dlprof has no {path}.") from None
     yield from check_arguments(key, target, options)
-
-
-def check_arguments(key: str, target: Any, options: Config) -> list[Import]:
-    parameters = inspect.signature(target).parameters
-    imports = []
-    for name, value in options.items():
-        if name not in parameters:
-            others = set(parameters)
-            raise ConfigError(
-                f"{key}.{name}: there is no such key. {suggest(name, others or ['-'])}"
-            )
-        matched = _check_value(f"{key}.{name}", parameters[name].annotation, value)
-        if DOTTED_PATH in getattr(matched, "__metadata__", ()):
-            imports.append(Import(f"{key}.{name}", value))
-    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-    supplied = {"dataset"} if key == "loader" else set()
-    for name in parameters.keys() - options.keys() - defaults.keys() - supplied:
-        raise ConfigError(f"{key}.{name} needs a value. Add +{key}.{name}=... to the command.")
-    try:
-        getattr(target, "check", lambda _: None)(defaults | options)
-    except ConfigError as error:
-        raise ConfigError(f"{key}.{error}") from None
-    return imports
-
-
-def _check_value(key: str, hint: Any, value: Any) -> Any:
-    """The alternative of `hint` that the value fits."""
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    alternatives = typing.get_args(hint) if is_union else (hint,)
-    for alternative in alternatives:
-        if _fits(alternative, value):
-            return alternative
-    expected = " or ".join(dict.fromkeys(filter(None, map(_describe, alternatives))))
-    raise ConfigError(
-        f"{key}: got {'null' if value is None else repr(value)}, expected {expected}."
-    )
-
-
-def _fits(hint: Any, value: Any) -> bool:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is Annotated:
-        return bool(arguments[1].holds(value))
-    if origin is Literal:
-        return value in arguments
-    if origin is list:
-        return isinstance(value, list) and all(_fits(arguments[0], item) for item in value)
-    if origin is tuple:  # the empty default of a list
-        return False
-    return type(value) is hint if hint in PLAIN_TYPES else True
-
-
-def _describe(hint: Any) -> str | None:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is Annotated:
-        return str(arguments[1].expected)
-    if origin is Literal:
-        return f"one of {', '.join(map(str, arguments))}"
-    if origin is list:
-        return f"a list such as [a,b], where each is {_describe(arguments[0])}"
-    return PLAIN_TYPES.get(hint)

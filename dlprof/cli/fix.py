@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from dlprof import units
@@ -13,8 +13,8 @@ from dlprof.analysis.conclusion import completed
 from dlprof.analysis.loss import loss_of
 from dlprof.analysis.views import views
 from dlprof.cli import flags
-from dlprof.cli.main import FAILED, INTERRUPTED, WRONG_CALL
-from dlprof.cli.watch_results import folder_while_running, publish
+from dlprof.cli.trying import running, say, status_of
+from dlprof.cli.watch_results import publish
 from dlprof.config import recipe
 from dlprof.config.script import is_from_script
 from dlprof.errors import ConfigError
@@ -23,15 +23,12 @@ from dlprof.records import STATS_FILE, schema
 from dlprof.records.files import drafted
 from dlprof.records.origin import CONFIG, WATCH
 from dlprof.records.run import Run, read_run
-from dlprof.reports import progress, render
-from dlprof.supervisor.processes import interrupts
-from dlprof.supervisor.processes.launch import Launcher, python_module
-from dlprof.supervisor.provenance.environment import environment
-from dlprof.supervisor.run import Supervisor
+from dlprof.reports import render
+from dlprof.supervisor.processes.launch import python_module
 from dlprof.workloads.fix import Fixing
 from dlprof.workloads.fix.remedy import Usage
 from dlprof.workloads.paired import Side
-from dlprof.workloads.prove.commands import Commands
+from dlprof.workloads.prove.sameness import LEVELS
 
 USAGE = """dlprof fix [OPTIONS] train.py ARGS...
        dlprof fix [OPTIONS] -m MODULE ARGS...
@@ -47,8 +44,7 @@ WARNING = (
 
 def main(arguments: list[str]) -> int:
     options, command = flags.with_command(_parser(), arguments, VALUED_OPTIONS)
-    directory = flags.results_folder(options.out)
-    file = str(directory / plan.FILE).removeprefix(os.path.join(os.getcwd(), ""))
+    directory, here = flags.results_folder(options.out), os.getcwd()
     if command[0] == sys.executable and Path(command[1], STATS_FILE).is_file():
         if command[2:]:
             raise ConfigError(f"Options come before the run's folder: {shlex.join(command[2:])}")
@@ -56,32 +52,25 @@ def main(arguments: list[str]) -> int:
     elif command[0] == sys.executable and _is_a_bare_folder(Path(command[1])):
         raise ConfigError(f"{command[1]} has no {STATS_FILE}. Give one run's folder, or a script.")
     else:
-        usage = _usage(command, file)
+        usage = _usage(command, units.relative(directory / plan.FILE))
     run = _fix(options, command, usage, directory)
+    with suppress(OSError):  # the paths that are printed are for the user's shell
+        os.chdir(here)
     render.render(run.directory, [run])
-    if run.summary["status"] == "interrupted":
-        return INTERRUPTED
-    if run.summary["status"] != "ok":
-        return WRONG_CALL if run.summary["config_error"] else FAILED
-    return 0
+    return status_of(run)
 
 
 def _fix(options: argparse.Namespace, command: list[str], usage: Usage, directory: Path) -> Run:
-    is_in_the_way = not options.out or flags.is_in_the_way(directory, command)
     mentioned = map(int, EPOCHS.findall(" ".join(command)))
     epochs = options.epochs or max(mentioned, default=0) or Fixing.epochs
     fixing = Fixing(options.allow, options.on_device, epochs)
     config = {"workload": vars(fixing) | {"budget_s": options.budget}}
     lines: dict[Side, str] = {"A": shlex.join(command), "B": shlex.join(command)}
-    _say(WARNING.format(units.duration(options.budget)))
-    guardian = Launcher()  # it is given no process, so it only removes the recordings
-    with suppress(KeyboardInterrupt), closing(guardian), interrupts.deferred():
-        written_in = folder_while_running(directory, is_in_the_way)
-        machine = environment(Path.cwd(), None, None)
-        provenance = schema.Provenance(fixed=command, proved=[usage.before, usage.after])
-        supervisor = Supervisor(written_in, config, machine, progress.Remarks(), provenance)
-        commands = Commands(supervisor, lines, None, options.budget, guardian.scratch, _say)
-        outcome, text = fixing.run(commands, guardian.scratch, usage)
+    say(WARNING.format(units.duration(options.budget)))
+    provenance = schema.Provenance(fixed=command, proved=[usage.before, usage.after])
+    with running(options, directory, lines, config, provenance) as (commands, scratch, written_in):
+        supervisor = commands.supervisor
+        outcome, text = fixing.run(commands, scratch, usage)
         supervisor.finish(outcome)
         directory = publish(supervisor.records, written_in, directory)
         if text:
@@ -111,23 +100,19 @@ def _from_run(folder: Path, file: Path) -> tuple[list[str], Usage]:
     wanted = config["dataset"]["directory"] if is_scripts else None
     with suppress(OSError):
         os.chdir(wanted or run.header["environment"]["directory"])
-    typed = str(file).removeprefix(os.path.join(here, "")) if os.getcwd() == here else str(file)
+    typed = units.relative(file) if os.getcwd() == here else str(file)
     if is_scripts:
         script = config["dataset"]
         target = ["-m", script["module"]] if script["module"] else [script["path"]]
         command = run.header.get("watched") or [sys.executable, *target, *map(str, script["args"])]
         return command, _usage(command, typed)
-    rerun = shlex.join(["dlprof", "rerun", str(folder).removeprefix(os.path.join(here, ""))])
+    rerun = shlex.join(["dlprof", "rerun", units.relative(folder, here)])
     command = python_module("dlprof.trial.plain_loop", folder, str(loss_of(view).step_s or 0))
     return command, Usage(rerun, f"{rerun} {shlex.quote(f'fixes={typed}')}", typed)
 
 
 def _is_a_bare_folder(path: Path) -> bool:
     return path.is_dir() and not (path / "__main__.py").exists()
-
-
-def _say(line: str) -> None:
-    progress.Remarks().relay([line])
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -143,7 +128,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--budget", type=flags.duration, default=600.0, metavar="10m", help="the time to spend")
     add(
         "--allow",
-        choices=("identical", "equivalent", "close"),
+        choices=LEVELS,
         default="equivalent",
         help="how much the batches may change: not at all, in their random draws (the default), "
         "or also by a stated error in images",

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from dlprof.cli.checks import Import
+from dlprof.config.checking import Import
 from dlprof.config.measure import Measure
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError

@@ -4,25 +4,20 @@ import argparse
 import json
 import shlex
 import sys
-from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from dlprof import units
 from dlprof.cli import flags
-from dlprof.cli.main import FAILED, INTERRUPTED, WRONG_CALL
-from dlprof.cli.watch_results import folder_while_running, publish
+from dlprof.cli.main import FAILED
+from dlprof.cli.trying import running, say, status_of
+from dlprof.cli.watch_results import publish
 from dlprof.errors import ConfigError
 from dlprof.records import schema
 from dlprof.records.run import Run
-from dlprof.reports import progress, proof, render
-from dlprof.supervisor.processes import interrupts
-from dlprof.supervisor.processes.launch import Launcher
-from dlprof.supervisor.provenance.environment import environment
-from dlprof.supervisor.run import Supervisor
+from dlprof.reports import proof, render
 from dlprof.workloads.paired import Side
 from dlprof.workloads.prove import Prove
-from dlprof.workloads.prove.commands import Commands
 
 WARNING = (
     "Both commands will really run, several times each, and are cut short (budget: {}). "
@@ -39,44 +34,35 @@ def main(arguments: list[str]) -> int:
     if options.json or options.markdown:
         render.write_summary_files(run.directory, [run])
         print(json.dumps(proof.as_data(run), indent=2) if options.json else proof.as_markdown(run))
-        _say(f"Results: {run.directory}")
+        say(f"Results: {run.directory}")
     else:
         render.render(run.directory, [run])
     if run.summary["status"] != "ok":
         if options.json or options.markdown:
-            _say(run.summary["error"] or "dlprof: interrupted")
-        if run.summary["status"] == "interrupted":
-            return INTERRUPTED
-        return WRONG_CALL if run.summary["config_error"] else FAILED
+            say(run.summary["error"] or "dlprof: interrupted")
+        return status_of(run)
     assert found
     return _gate(found, options.fail_if_slower)
 
 
 def _prove(options: argparse.Namespace, lines: dict[Side, str]) -> Run:
     directory = flags.results_folder(options.out)
-    is_in_the_way = not options.out or flags.is_in_the_way(directory, list(lines.values()))
     prove = Prove(
         options.stop_after, options.skip, options.samples, options.loader, options.fail_if_slower
     )
     config = {"workload": asdict(prove) | {"budget_s": options.budget, "fetch": options.fetch}}
-    _say(WARNING.format(units.duration(options.budget)))
-    guardian = Launcher()  # it is given no process, so it only removes the recordings
-    with suppress(KeyboardInterrupt), closing(guardian), interrupts.deferred():
-        written_in = folder_while_running(directory, is_in_the_way)
-        machine = environment(Path.cwd(), None, None)
-        provenance = schema.Provenance(proved=list(lines.values()))
-        supervisor = Supervisor(written_in, config, machine, progress.Remarks(), provenance)
-        commands = Commands(
-            supervisor, lines, options.fetch, options.budget, guardian.scratch, _say
-        )
-        proven = prove.run(commands)
+    say(WARNING.format(units.duration(options.budget)))
+    provenance = schema.Provenance(proved=list(lines.values()))
+    with running(options, directory, lines, config, provenance, options.fetch) as under_way:
+        supervisor = under_way.commands.supervisor
+        proven = prove.run(under_way.commands)
         example = None if options.no_samples else proven.example
         if proven.proof:
             supervisor.write(proven.proof)
         if example:
             supervisor.write(proof.example_record(example))
         supervisor.finish(proven.outcome)
-        directory = publish(supervisor.records, written_in, directory)
+        directory = publish(supervisor.records, under_way.written_in, directory)
         if example:
             with render.saying_if_unwritable():
                 proof.write_pictures(directory, example)
@@ -85,16 +71,16 @@ def _prove(options: argparse.Namespace, lines: dict[Side, str]) -> Run:
 
 def _gate(found: schema.Proof, tolerance: float | None) -> int:
     if found["sameness"] == "different":
-        _say("dlprof: B's data differs from A's.")
+        say("dlprof: B's data differs from A's.")
         return FAILED
     if tolerance is None:
         return 0
     limit, interval = units.percent(tolerance), found["speedup_ci95"]
     if found["outcome"] == "slower" and (found["speedup"] or 1) < 1 - tolerance:
-        _say(f"dlprof: B is over {limit} slower.")
+        say(f"dlprof: B is over {limit} slower.")
         return FAILED
     if not interval or interval[0] < 1 - tolerance:
-        _say(f"dlprof: a slowdown of {limit} was neither shown nor ruled out. Raise --budget.")
+        say(f"dlprof: a slowdown of {limit} was neither shown nor ruled out. Raise --budget.")
     return 0
 
 
@@ -107,10 +93,6 @@ def _runnable(line: str) -> str:
     if not words:
         raise ConfigError('A command is empty. Give two, such as "python train.py".')
     return f"{shlex.quote(sys.executable)} {line}" if words[0].endswith(".py") else line
-
-
-def _say(line: str) -> None:
-    progress.Remarks().relay([line])
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from dlprof.analysis.derived import refreshed
 from dlprof.cli import flags, gathering
-from dlprof.cli.checks import check_arguments
+from dlprof.config.checking import check_arguments
 from dlprof.config.what_if import WhatIf
 from dlprof.errors import ConfigError
 from dlprof.records.run import Run, find_runs, read_run

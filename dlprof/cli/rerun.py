@@ -103,9 +103,7 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
     """Without the groups that are chosen anew, which come from today's files."""
     config, links = run.header["config"], run.header.get("links") or {}
     if not run.origin.can_rerun:
-        source = "dlprof prove" if "proved" in run.header else "dlprof.profile()"
-        source = "dlprof fix" if "fixed" in run.header else source
-        source = "dlprof attach" if "attached" in run.header else source
+        source = run.origin.made_by
         raise ConfigError(f"{run.directory} came from {source}; call that again instead.")
     if run.origin.is_real_training:
         config = config | {"dataset": _borrowed(run, given)}

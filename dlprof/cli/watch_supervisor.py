@@ -31,6 +31,7 @@ from dlprof.records.parts import is_silent, now_of
 from dlprof.records.run import Run
 from dlprof.reports import render, tensorboard
 from dlprof.reports.feed import Feed
+from dlprof.reports.next_steps import typed
 from dlprof.supervisor.nodes.watched import WatchedNode
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.command import Command
@@ -107,7 +108,7 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
     if whole in directory.parents:
         if not run.select(schema.Loader, rank=0) and len(gathering.parts_of(whole)) > 1:
             return feed.relay(
-                [f"dlprof: this node's part is written. See: dlprof report {render.typed(whole)}"]
+                [f"dlprof: this node's part is written. See: dlprof report {typed(whole)}"]
             )
         run = _with_the_other_nodes(whole)
     render.write_run_files(run)
@@ -116,9 +117,9 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
 
 
 def _how_to_follow(whole: Path, written_in: Path) -> str:
-    charts = render.typed(written_in / tensorboard.FOLDER)
+    charts = typed(written_in / tensorboard.FOLDER)
     return (
-        f"dlprof: to follow this run from another shell: dlprof live {render.typed(whole)}\n"
+        f"dlprof: to follow this run from another shell: dlprof live {typed(whole)}\n"
         f"        or: tensorboard --logdir {charts}"
     )
 

@@ -48,7 +48,8 @@ class Multiview(Seeded):
         self.dlprof_resolutions = resolution if isinstance(resolution, list) else [resolution]
         self.dlprof_views = views
         with listed_once(self.root):
-            scenes = [type(self.root)(file).parent for file in find_files(self.root, (CAMERAS,))]
+            ending_so = [type(self.root)(file) for file in find_files(self.root, (CAMERAS,))]
+            scenes = [file.parent for file in ending_so if file.name.lower() == CAMERAS]
             self.sequences = [_Scene(scene, self.root) for scene in scenes]
         anchors = [(scene, n) for scene in self.sequences for n in range(len(scene.images))]
         self._anchors = anchors * (SAMPLE_PASSES if root is None else 1)

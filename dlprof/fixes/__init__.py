@@ -47,9 +47,13 @@ FIXES: dict[str, type[Fix]] = {
 }
 
 
+def options_of(fix: Fix) -> dict[str, object]:
+    return {key: value for key, value in asdict(fix).items() if value is not None}
+
+
 def spelled(fix: Fix) -> Any:
     """As in `fixes.yaml` and in a config: its name, or that with its options."""
-    options = {key: value for key, value in asdict(fix).items() if value is not None}
+    options = options_of(fix)
     return {fix.name: options} if options else fix.name
 
 

@@ -37,4 +37,5 @@ class Workers(Fix):
     def settings(self) -> dict[str, Any]:
         if not self.num_workers:
             return {"num_workers": 0, "persistent_workers": False, "timeout": 0}
-        return {"num_workers": self.num_workers, "prefetch_factor": self.prefetch_factor or 2}
+        ahead = {"prefetch_factor": self.prefetch_factor} if self.prefetch_factor else {}
+        return {"num_workers": self.num_workers} | ahead

@@ -81,7 +81,7 @@ class Crew:
         self._sample()
 
     def _is_wanted(self) -> bool:
-        return self._board[shared.SAMPLING] == self._settings.loader + 1 and not self._is_closed
+        return shared.is_sampling(self._board, self._settings.loader) and not self._is_closed
 
     def _begin_if_wanted(self) -> None:
         if self._is_wanted():

@@ -9,7 +9,7 @@ import numpy as np
 
 from dlprof.probes.guard import quietly
 from dlprof.probes.holdings import made_at
-from dlprof.probes.search import children, fields, reachable
+from dlprof.probes.search import children, fields, first_items, reachable
 from dlprof.records import schema
 
 MIN_ITEMS = 1000
@@ -62,8 +62,7 @@ def _size(value: Any, depth: int) -> float:
         )
         is_shared = value is None or (type(value) is int and 0 <= value <= 256)
         return 0 if is_shared else min(sys.getsizeof(value), 4096) + inner
-    contents = value.values() if isinstance(value, dict) else value
-    items = list(islice(contents, ITEMS_WEIGHED if depth else 0))
+    items = first_items(value, ITEMS_WEIGHED if depth else 0)
     distinct = {id(item): item for item in items}.values()
     each = sum(_size(item, depth - 1) for item in distinct) / max(1, len(items))
     is_one_object_repeated = len(distinct) == 1 and len(value) > 1

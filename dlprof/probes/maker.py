@@ -1,7 +1,6 @@
 """The probe in a thread that makes batches: a worker, or the main thread with 0 workers."""
 
 import functools
-import heapq
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,26 +9,25 @@ from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from dlprof.probes import tracebacks
 from dlprof.probes.collector import watch_collector
-from dlprof.probes.fingerprints import Fingerprinter
-from dlprof.probes.generators import Generators
 from dlprof.probes.gil import switch_interval
 from dlprof.probes.guard import failed, quietly, safely
+from dlprof.probes.identity import Identity
 from dlprof.probes.inspector import Inspector
 from dlprof.probes.lines import LineSampler, Starting
+from dlprof.probes.passes import Pass
 from dlprof.probes.readers import watch_readers
 from dlprof.probes.requests import watch_requests
+from dlprof.probes.sample_times import SampleTimes
 from dlprof.probes.settings import Settings
-from dlprof.probes.sources import layers, locator
 from dlprof.probes.stages import current
 from dlprof.probes.stalls import LATE_NS, StallWatch
 from dlprof.probes.timing import BatchTimer
 from dlprof.probes.tracer import Tracer
 from dlprof.probes.transforms import Steps
-from dlprof.records import schema
 from dlprof.system.procfs import ThreadCounter
 from dlprof.wire import shared
 from dlprof.wire.journal import Journal, unique_name
@@ -38,12 +36,7 @@ from dlprof.wire.shared import BATCH, COLLATE, DOING, IDLE, INDEX, LABEL_BYTES, 
 
 # Samples quicker than this are not timed one by one: the clock would be much of their cost.
 TINY_SAMPLE_NS = 30_000
-SLOWEST_KEPT = 5
-# The first samples of this many passes are fingerprinted.
-FINGERPRINTED_PASSES = 3
 TRACED_BATCHES = 3
-# The times of this many samples are told, in lots, to show how uneven they are.
-TIMES_TOLD, TIMES_A_LOT = 1024, 32
 
 _watching_libraries = threading.Lock()
 
@@ -66,25 +59,6 @@ def uncollated(sample: Any) -> Any:
     return sample
 
 
-def _innermost(dataset: Any) -> Any:
-    """Inside torch's wrappers."""
-    own = (each for each in layers(dataset) if not type(each).__module__.startswith("torch."))
-    return next(own, dataset)
-
-
-class Pass:
-    """One run through a dataset. It alone holds the user's objects, and goes with its iterator."""
-
-    def __init__(self, dataset: Any, collate: Any) -> None:
-        self.dataset, self.collate = dataset, collate
-        self.is_stream = isinstance(dataset, IterableDataset)
-        self.locate = locator(dataset)
-        self.batches = self.streamed = 0
-        self.steps: Steps | None = None
-        self.fingerprinter: Fingerprinter | None = None
-        self.nth = 0
-
-
 class Maker:
     """Shows which sample is being read, times stages, and reports slow samples and errors.
 
@@ -104,14 +78,12 @@ class Maker:
         self._inspector = Inspector(self._journal, settings.loader, worker)
         self.starting: Starting | None = None
         self._stalls: StallWatch | None = None
-        self._times: list[int] = []
-        self._times_told = self._times_before = self._burst_batches = 0
-        self._slowest = [0] * SLOWEST_KEPT
-        self._batches = self._samples = self._passes = 0
+        self._times = SampleTimes(self._journal, settings.loader, worker, self._slot)
+        self._identity = Identity(self._journal, settings.loader, worker)
+        self._batches = self._samples = self._burst_batches = 0
         self._is_tiny = self._is_timed = self._is_sampled = False
         self._making = 0
         self._collated = NONE
-        self._generators: Generators | None = None
         self._pass: Any = None  # only while a batch is being made
         self.turn = threading.Lock()  # for threads that share an iterator
 
@@ -145,7 +117,8 @@ class Maker:
 
     def each(self, indices: Sequence[Any]) -> Iterator[Any]:
         """Yield the indices. The caller reads one sample between each and the next."""
-        shown, timer, fingerprinter = self._slot.page, self._timer, self._pass.fingerprinter
+        shown, fingerprinter = self._slot.page, self._pass.fingerprinter
+        timer, times = self._timer, self._times
         if timer.hears_calls:
             timer.calls.switch_off()
         pages = safely(self._pages, indices) or [b""] * len(indices)
@@ -162,10 +135,11 @@ class Maker:
                 took = perf_counter_ns() - began
                 if timer.hears_calls:
                     timer.end_sample()
-                if took > self._slowest[0] or took > LATE_NS:
-                    self._report_slow(took, index)
+                is_slow = took > times.slowest[0] or took > LATE_NS
+                if is_slow and self._settings.probes and not self._is_sampling():
+                    times.report_slow(took, index, is_first=not self._samples)
                 self._samples += 1
-                self._times.append(took)
+                times.of_batch.append(took)
                 if fingerprinter:
                     fingerprinter.files.append(current.file)
             except Exception as error:
@@ -256,28 +230,25 @@ class Maker:
         self._making = perf_counter_ns()
         if self._stalls:
             self._stalls.begin(self._making)
-        if has_probes and self._board[shared.SAMPLING] == self._settings.loader + 1:
+        if has_probes and self._is_sampling():
             self._join_burst()
         elif has_probes and self._timer.is_due:
             self._is_timed = True
             self._timer.start(self._pass.steps)
 
     def _begin_first_batch(self) -> None:
-        self._inspector.before_first_batch([self._pass.dataset, self._pass.collate])
-        dataset, boundaries = _innermost(self._pass.dataset), [Maker.make.__code__]
+        self._inspector.before_first_batch(self._pass.roots)
+        dataset, boundaries = self._pass.own_dataset, [Maker.make.__code__]
         self._stalls = StallWatch(self._settings, self._worker, self._slot, boundaries, dataset)
         if self._worker == 0 and not self.starting:
             self.starting = Starting(self._settings, "start", boundaries)
 
     def _look_around(self, current_pass: Pass) -> None:
         """Before a pass, and again after the very first batch, which imports and builds things."""
-        roots = [current_pass.dataset, current_pass.collate]
         if not current_pass.batches:
-            current_pass.nth = self._passes = self._passes + 1
-            if self._passes <= FINGERPRINTED_PASSES:
-                current_pass.fingerprinter = Fingerprinter(current_pass.locate)
+            self._identity.begin_pass(current_pass)
         if not current_pass.batches or self._batches == 1:
-            current_pass.steps = quietly(Steps, roots)
+            current_pass.steps = quietly(Steps, current_pass.roots)
             if _watching_libraries.acquire(blocking=False):  # else another thread is at it
                 try:
                     watch_readers(self._undo)
@@ -287,7 +258,7 @@ class Maker:
                     _watching_libraries.release()
         # A stream's first batch may draw on a generator that its workers share by design.
         if self._batches == int(current_pass.is_stream) and get_worker_info():
-            self._generators = quietly(Generators, roots)  # only processes get copies
+            self._identity.find_generators(current_pass)  # only processes get copies
 
     def _end_batch(self, batch: Any, index: Any) -> Receipt:
         made, current_pass = perf_counter_ns(), self._pass
@@ -301,13 +272,14 @@ class Maker:
             self._stalls.end(took)
         if self._is_timed:
             self._timer.report(batch, abs(self._collated))
-        if current_pass.fingerprinter or self._generators:
-            self._report_identity(index)
+        if current_pass.fingerprinter or self._identity.generators:
+            self._identity.report(current_pass, index)
         if self._tracer:
             samples = abs(self._collated)
             self._journal.send(self._tracer.report(self._settings.loader, samples))
-        if self._times:
-            self._report_times()
+        if self._times.of_batch:
+            is_usual = self._batches > 1 and not self._tracer
+            self._times.end_batch(is_wanted=is_usual and self._settings.probes)
         if self._settings.probes:
             self._inspector.after_batch(current_pass.dataset, current_pass.collate)
         return receipt
@@ -318,9 +290,9 @@ class Maker:
         if not self._batches:
             return
         nth = self._burst_batches = self._burst_batches + 1
-        cells, dataset = self._cells, _innermost(self._pass.dataset)
+        cells, dataset = self._cells, self._pass.own_dataset
         if nth == 1 and self._worker == 0:
-            self._inspector.locate_transforms([self._pass.dataset, self._pass.collate])
+            self._inspector.locate_transforms(self._pass.roots)
             self._making = perf_counter_ns()
         if nth % 2 == 0 and nth <= 2 * TRACED_BATCHES:
             self._tracer = Tracer(dataset, functools.partial(cells.__getitem__, TICKS), self._io)
@@ -338,57 +310,7 @@ class Maker:
         self._sampler.follow_this_thread()
 
     def _is_sampling(self) -> bool:
-        return bool(self._board[shared.SAMPLING] == self._settings.loader + 1)
-
-    def _report_identity(self, index: Any) -> None:
-        """A generator or a sample of an unknown make only goes unchecked."""
-        fingerprinter: Fingerprinter | None = self._pass.fingerprinter
-        generators = self._generators
-        self._pass.fingerprinter = self._generators = None
-        loader, worker = self._settings.loader, self._worker
-        if generators and (used := quietly(generators.used)) is not None:
-            self._journal.send(
-                {"event": "generators", "loader": loader, "worker": worker, "used": used}
-            )
-        if fingerprinter and (checksums := quietly(fingerprinter.checksums, index)):
-            nth = self._pass.nth
-            self._journal.send(
-                {
-                    "event": "fingerprints",
-                    "loader": loader,
-                    "worker": worker,
-                    "nth": nth,
-                    **checksums,
-                }
-            )
-            self._pass.fingerprinter = fingerprinter if fingerprinter.room else None
-
-    def _report_slow(self, took: int, index: Any) -> None:
-        if not self._settings.probes or self._is_sampling():
-            return
-        heapq.heappushpop(self._slowest, took)
-        activity = self._slot.read()
-        sample = schema.SampleTime(
-            worker=self._worker,
-            index=index if type(index) is int else activity.index,
-            file=current.file or activity.file,
-            duration_s=took / 1e9,
-            first_in_worker=not self._samples,
-        )
-        self._journal.send(
-            {"event": "slow_sample", "loader": self._settings.loader, "sample": sample}
-        )
-
-    def _report_times(self) -> None:
-        is_usual = self._batches > 1 and not self._tracer
-        if not (is_usual and self._settings.probes and self._times_told < TIMES_TOLD):
-            del self._times[self._times_before :]
-        if len(self._times) >= TIMES_A_LOT:
-            times, self._times = self._times, []
-            self._times_told += len(times)
-            loader = self._settings.loader
-            self._journal.send({"event": "sample_times", "loader": loader, "took": times})
-        self._times_before = len(self._times)
+        return shared.is_sampling(self._board, self._settings.loader)
 
     def _report_fault(self, error: BaseException) -> None:
         if current.file and self._cells[DOING] == SAMPLE and self._settings.probes:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dlprof.probes.guard import quietly
-from dlprof.probes.search import fields
+from dlprof.probes.search import fields, first_items
 from dlprof.probes.sources import layers
 from dlprof.records import schema
 
@@ -52,7 +52,7 @@ def _estimate(value: Any, depth: int) -> float:
         head = value[:256]
         return float(np.sum(head.memory_usage(deep=True))) * len(value) / max(1, len(head))
     if isinstance(value, list | tuple | set | dict | np.ndarray):
-        items = list(islice(value.values() if isinstance(value, dict) else value, ITEMS_WEIGHED))
+        items = first_items(value, ITEMS_WEIGHED)
         return (
             sum(_estimate(item, depth - 1) + 2 for item in items) * len(value) / (len(items) or 1)
         )

@@ -1,8 +1,10 @@
 """Finds the line of a stack that its user can change, and names what that line calls."""
 
+import inspect
 import itertools
 import linecache
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -18,6 +20,8 @@ from dlprof.records import schema
 from dlprof.wire import events
 
 OURS, LIBRARY, DATASET_PACKAGE, USER = range(4)
+RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+WAITING_NATIVELY = re.compile(r"\.(get|put|acquire)$")
 
 # nn.Module's way to forward(), and the usual insides of decorators.
 GO_BETWEENS = ("_wrapped_call_impl", "_call_impl", "wrapper", "decorate_context")

@@ -5,6 +5,8 @@ import re
 import types
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 STEP_LISTS = ("transforms", "transform", "_transforms", "augmentations", "augs", "ops", "steps")
@@ -72,6 +74,32 @@ def fields(item: Any) -> dict[str, Any]:
     except (AttributeError, TypeError):
         return {}
     return found if type(found) is dict else {}
+
+
+def slots(item: Any) -> dict[str, Any]:
+    """The attributes that `fields` misses."""
+    found = {}
+    for base in type(item).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is types.MemberDescriptorType:
+                with suppress(AttributeError):  # it is not set
+                    found[name] = slot.__get__(item)
+    return found
+
+
+def first_items(collection: Any, count: int) -> list[Any]:
+    """Without a subclass's own methods, which may load data or draw random numbers."""
+    kind = type(collection)
+    if issubclass(kind, dict):
+        return list(islice(dict.values(collection), count))
+    base: Any = next((each for each in (list, tuple, set) if issubclass(kind, each)), None)
+    return list(islice(base.__iter__(collection) if base else collection, count))
+
+
+def pipeline_stages(item: Any) -> list[Any]:
+    """WebDataset's. Anything else of that name may be the data itself, and is not iterated."""
+    stages = fields(item).get("pipeline")
+    return stages if type(stages) is list else []
 
 
 def step_list(item: Any) -> str | None:

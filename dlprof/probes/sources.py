@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from dlprof.probes.guard import is_from_signal_handler, quietly
-from dlprof.probes.search import fields, is_a
+from dlprof.probes.search import fields, is_a, pipeline_stages
 
 Locator = Callable[[Any], str | None]
 
@@ -71,7 +71,7 @@ def shard_count(stream: Any) -> int | None:
     for layer in layers(stream):
         if any(kind.__module__ == "datasets.iterable_dataset" for kind in type(layer).__mro__):
             return int(layer.num_shards)
-        for stage in fields(layer).get("pipeline", ()):
+        for stage in pipeline_stages(layer):
             if is_a(stage, "SimpleShardList"):
                 return len(stage.urls)
     return None

@@ -10,8 +10,6 @@ import torch
 
 from dlprof.probes.search import fields
 
-# Up to this many equal tensors are the fields of a batch, such as ids, mask and labels.
-MAX_FIELDS = 4
 MIN_SIDE = 16  # of a picture
 WIDE = ("float32", "float64")
 
@@ -93,71 +91,3 @@ def pictures(batch: Any) -> Pictures:
             frames, pixels = frames + own // (height * width), pixels + own
             float_bytes += leaf.nbytes * (channels == 3 and str(leaf.dtype).endswith(WIDE))
     return Pictures(frames, pixels, float_bytes)
-
-
-def count_indices(index: Any) -> int:
-    """The samples that one item of a sampler stands for. A tuple is one compound index."""
-    if isinstance(index, list | range) or getattr(index, "ndim", 0) > 0:
-        return len(index)
-    if isinstance(index, slice) and index.stop is not None:
-        return len(range(index.start or 0, index.stop, index.step or 1))
-    return 1
-
-
-def count_samples(batch: Any, expected: int | None = None) -> int:
-    """The samples in a batch that came with no indices, judged by its structure.
-
-    Fields that share a leading dimension are a batch of that size. A scalar beside them, or a
-    lone image, is a single sample. Any other list holds a sample per item.
-    """
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        return 1 if batch.ndim == 0 or (_is_image(batch) and len(batch) != expected) else len(batch)
-    parts = [part for _, part in members(batch) or ()]
-    if isinstance(batch, list | tuple) and parts and _holds_samples(parts, expected):
-        return len(parts)
-    sized = [(part, size) for part in parts if (size := _leading(part, expected)) is not None]
-    sizes = [size for _, size in sized]
-    if len(sizes) == 1 and len(parts) > 1 and sizes[0] != expected:
-        return sizes[0] if getattr(sized[0][0], "ndim", 0) >= 4 else 1  # images beside a note
-    agreed = max(sizes, key=sizes.count, default=1)
-    return agreed if len(sizes) == 1 or sizes.count(agreed) > 1 else 1
-
-
-def _holds_samples(parts: list[Any], expected: int | None) -> bool:
-    """Whether a list has an item for each sample, not for each field or view."""
-    first = parts[0]
-    if len({(type(p), getattr(p, "dtype", None), getattr(p, "ndim", None)) for p in parts}) > 1:
-        return False
-    if expected not in (None, len(parts)) and _leading(first, expected) == expected:
-        return False
-    if not isinstance(first, torch.Tensor | np.ndarray):
-        return not _are_columns(parts)
-    are_ragged = first.ndim == 0 or (len(parts) > 2 and len(set(map(len, parts))) > 1)
-    return (
-        are_ragged
-        or len(parts) == expected
-        or len(parts) > MAX_FIELDS
-        or (len(parts) > 2 and _is_image(first))
-    )
-
-
-def _is_image(array: Any) -> bool:
-    shape = array.shape
-    return len(shape) == 3 and (
-        (shape[0] in (1, 3) and min(shape[1:]) > 4) or (shape[2] == 3 and min(shape[:2]) > 32)
-    )
-
-
-def _leading(field: Any, expected: int | None) -> int | None:
-    if isinstance(field, torch.Tensor | np.ndarray):
-        return len(field) if field.ndim else None
-    return count_samples(field, expected) if members(field) else None
-
-
-def _are_columns(parts: list[Any]) -> bool:
-    """Equally long lists that each hold one type, as `zip(*samples)` makes them."""
-    return (
-        isinstance(parts[0], list | tuple)
-        and len(parts) <= 3
-        and all(len(p) == len(parts[0]) and len(set(map(type, p))) == 1 for p in parts)
-    )

@@ -15,6 +15,7 @@ from dlprof.probes.ownership import is_owned, this_process
 from dlprof.probes.places import (
     COMPREHENSIONS,
     USER,
+    WAITING_NATIVELY,
     CallPath,
     Place,
     Places,
@@ -33,7 +34,6 @@ WAITING_MODULES = re.compile(
     r"threading|queue|selectors|asyncio\.\w+|concurrent\.futures\._base"
     r"|multiprocessing\.(connection|queues|synchronize|popen_\w+)"
 )
-WAITING_NATIVELY = re.compile(r"\.(get|put|acquire)$")
 POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 # These are the hand-over's, and make no samples.
 CARRIERS = re.compile(r"QueueFeederThread|_pin_memory_loop|\(_serve\)")

@@ -16,10 +16,9 @@ from typing import Any
 
 from dlprof.probes.digests import Digest, digest, storage_behind, together
 from dlprof.probes.guard import failed, quietly
-from dlprof.probes.places import INLINE, LIBRARY, OURS, Places, frame_at, name_of
+from dlprof.probes.places import INLINE, LIBRARY, OURS, RESUMABLE, Places, frame_at, name_of
 from dlprof.probes.search import fields
 from dlprof.probes.source import resizes_in_place
-from dlprof.probes.transforms import RESUMABLE
 from dlprof.system.procfs import ThreadCounter
 from dlprof.wire import events
 

@@ -11,10 +11,10 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
+from dlprof.probes.places import RESUMABLE
 from dlprof.probes.search import fields, is_a, is_step, reachable, step_list
 from dlprof.probes.sources import layers
 
-RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # This many transforms are looked into before a batch is timed, and any more when they are called.
 SEARCHED_AT_ONCE = 64
 # A stream's later stages need what these functions give, so they cannot be bypassed.
@@ -107,7 +107,7 @@ def find_steps(roots: list[Any]) -> Iterator[Step]:
         if name := step_list(holder):
             yield from _named(holder, [(name, *each) for each in enumerate(attributes[name])])
         elif is_a(holder, "Sequential") and is_transform:
-            members = attributes["_modules"].items()
+            members = attributes.get("_modules", {}).items()  # only torch's has them
             yield from _named(holder, [("_modules", key, member) for key, member in members])
         elif is_a(holder, "FilterFunction"):  # a stage of WebDataset's
             given = [("args", *each) for each in enumerate(attributes.get("args", ()))]

@@ -7,8 +7,9 @@ from functools import cache
 from importlib import import_module
 from typing import TypeVar
 
-from dlprof.analysis.views import views
+from dlprof.analysis.views import measured_views
 from dlprof.records import schema
+from dlprof.records.origin import FIX
 from dlprof.records.run import Run
 from dlprof.reports import sections, sweep, words
 from dlprof.reports.blocks import Block, Chart
@@ -72,7 +73,7 @@ def of_sweep(runs: list[Run], best: Run | None) -> list[Chapter]:
 
 
 def _loaders(run: Run, layout: Layout, prefix: str = "") -> Iterator[Chapter]:
-    measured = [view for view in views(run) if view.result["batches"]]
+    measured = measured_views(run)
     for nth, view in enumerate(measured):
         # A watched script's other loaders share its processes, and matter less.
         is_minor = nth > 0 and layout == "full" and run.origin.is_real_training
@@ -97,7 +98,7 @@ def _without_charts(blocks: Iterable[Block]) -> Iterable[Block]:
 
 
 def layout_of(run: Run) -> Layout:
-    if "fixed" in run.header:
+    if run.origin is FIX:
         return "fix"
     if run.select(schema.Rung):
         return "ladder"

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console, RenderableType
 
 from dlprof import units
-from dlprof.analysis.views import stage_name, view_of, views
+from dlprof.analysis.views import measured_views, stage_name, view_of
 from dlprof.records import schema
+from dlprof.records.origin import FIX, PROOF
 from dlprof.records.run import Run
 from dlprof.reports import contents, terminal, words
 from dlprof.reports.blocks import (
@@ -46,8 +47,8 @@ Offer = tuple[str, Sequence[Block]]  # a section, and one way to show it
 
 def is_enough_for(run: Run) -> bool:
     """A proof or a ladder has a report of its own. Who asks for epochs or test sets wants those."""
-    measured = [view for view in views(run) if view.result["batches"]]
-    if not measured or contents.layout_of(run) != "full" or "proved" in run.header:
+    measured = measured_views(run)
+    if not measured or contents.layout_of(run) != "full" or run.origin in (PROOF, FIX):
         return False
     asks_for_more = len(measured) > 1 or measured[0].config("measure").get("epochs")
     return run.origin.is_real_training or not asks_for_more
@@ -78,8 +79,8 @@ def _essentials(run: Run, blocks: dict[str, list[Block]]) -> Iterator[Offer]:
     yield _notes(blocks, 0)
     if any(each["extrapolated"] for each in run.select(schema.Prediction)):  # it was asked for
         yield WHAT_IF, blocks[WHAT_IF]
-    if count := len(run.select(schema.Unchecked)):
-        said = f"{units.count(count, 'check')} could not be made. The full report says why."
+    if run.select(schema.Unchecked):
+        said = "Some checks could not be made. The full report says which, and why."
         yield "Not checked", [Sentence(said, "soft")]
 
 

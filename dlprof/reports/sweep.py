@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from dlprof import units
@@ -58,3 +59,7 @@ def overlaps(run: Run, winner: Run) -> bool:
     ours, theirs = (each.summary["samples_per_s_ci95"] for each in (run, winner))
     is_alike = run.summary["status"] == "ok" and run.summary["steady"] == winner.summary["steady"]
     return bool(is_alike and ours and theirs and ours[1] >= theirs[0])
+
+
+def is_sweep(directory: Path, runs: list[Run]) -> bool:
+    return [run.directory for run in runs] != [directory]

@@ -56,10 +56,6 @@ def lost_share(run: Run) -> str:
     return units.percent(run.summary["wait_share"])
 
 
-def listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
 def settings(values: Json) -> str:
     return " ".join(f"{key}={units.setting(value)}" for key, value in values.items())
 

@@ -155,7 +155,7 @@ class Shelf:
                     os.close(descriptor)
 
 
-def open_shelf(key: str, about: str, limit: int | None = None) -> Shelf:
+def open_shelf(key: str, about: str) -> Shelf:
     """`key` is 32 hexadecimal digits. Raises OSError unless the place can be kept private."""
     root = samples_folder() / f"samples-{VERSION}"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -165,7 +165,7 @@ def open_shelf(key: str, about: str, limit: int | None = None) -> Shelf:
     (folder := root / key).mkdir(mode=0o700, exist_ok=True)
     with suppress(OSError), drafted(folder / ABOUT) as draft:  # a full disk can still be read
         draft.write_text(json.dumps({"version": VERSION, "about": about}))
-    return Shelf(folder, limit_bytes() if limit is None else limit)
+    return Shelf(folder, limit_bytes())
 
 
 def limit_bytes() -> int:

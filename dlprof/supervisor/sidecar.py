@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dlprof.config.measure import Measure
 from dlprof.records.progress import Display
-from dlprof.supervisor.nodes.local import ObservedNode
+from dlprof.supervisor.nodes.observed import ObservedNode
 from dlprof.supervisor.nodes.rank import Rank
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.provenance.environment import environment

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 
 
@@ -20,3 +21,8 @@ def loopback_variables() -> dict[str, str]:
     if sys.platform == "win32":
         return {}
     return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def signal_name(number: int) -> str:
+    """Most real-time signals have none."""
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")

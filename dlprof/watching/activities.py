@@ -9,7 +9,15 @@ from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
-from dlprof.probes.places import USER, Place, Places, called_at, name_of, native_callee
+from dlprof.probes.places import (
+    USER,
+    WAITING_NATIVELY,
+    Place,
+    Places,
+    called_at,
+    name_of,
+    native_callee,
+)
 from dlprof.records import schema
 
 Doing = schema.LoopActivity | Literal["model", "saving"]
@@ -30,7 +38,6 @@ COPYING = re.compile(r"to_device|transfer_batch|_prepare_inputs?$|\.(to|cuda|pin
 SAVING = re.compile(r"(^|[._])save($|_(file|model|pretrained|state|checkpoint|ckpt))")
 BLOCKING = re.compile(r"^(threading\..*(wait|join|acquire|lock)|selectors\..*select)$")
 FETCHING = re.compile(r"\s*(for .* in |[\w, ]+= *next\()")
-BLOCKING_NATIVELY = re.compile(r"\.(get|put|acquire)$")
 
 
 class Sighting(NamedTuple):
@@ -108,7 +115,7 @@ def doing_natively(code: CodeType, instruction: int) -> Doing | None:
     call, name = called_at(code, instruction) or "", native_callee(code, instruction) or ""
     if _replaces_a_batch(code, instruction):
         return "freeing"
-    if BLOCKING_NATIVELY.search(name):
+    if WAITING_NATIVELY.search(name):
         return "waiting"
     if COPYING.search(name):
         return None if "cpu" in call.removeprefix(name) else "copy"

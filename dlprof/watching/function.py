@@ -21,7 +21,7 @@ from dlprof.probes.guard import safely
 from dlprof.probes.hooks import for_good
 from dlprof.probes.in_place import intercept
 from dlprof.probes.ownership import is_a_loaders_own
-from dlprof.probes.places import is_library
+from dlprof.probes.places import RESUMABLE, is_library
 from dlprof.watching.hooks import seen
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 SEARCH_S = 600.0
 USUAL_NAME = re.compile(r"\b((?:get|next|fetch|sample)_(?:next_|train_|random_)?batch)\(")
 HAS_A_LOADER = re.compile(r"\bDataLoader\(")
-NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class _ThisThread(threading.local):
@@ -67,7 +66,7 @@ def attach_to_usual_names() -> None:
 
     def is_it(frame: FrameType) -> bool:
         code = frame.f_code
-        is_plain = not (is_library(code.co_filename) or code.co_flags & NOT_PLAIN)
+        is_plain = not (is_library(code.co_filename) or code.co_flags & RESUMABLE)
         return is_plain and not is_a_loaders_own() and _function_of(frame) is not None
 
     def take(frame: FrameType) -> Any:
@@ -128,7 +127,7 @@ def _function_of(frame: FrameType) -> FunctionType | None:
 def _take_over(frame: FrameType, name: str, is_guessed: bool) -> Any:
     """Step into the function, which stays the same object, and time this first call."""
     code = frame.f_code
-    if code.co_flags & NOT_PLAIN:
+    if code.co_flags & RESUMABLE:
         raise RuntimeError(f"--fetch needs a function that returns a batch, and {name} yields")
     if (function := _function_of(frame)) is None:
         raise RuntimeError(f"--fetch needs a module's function or a method, and {name} is neither")

@@ -18,11 +18,11 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from dlprof.capture.adapters import adapter_for
 from dlprof.errors import ConfigError
+from dlprof.probes.counting import count_samples
 from dlprof.probes.guard import failed, hide_hooks, safely
 from dlprof.probes.hooks import for_good, hook
 from dlprof.probes.search import fields
 from dlprof.probes.side_table import SideTable
-from dlprof.probes.structure import count_samples
 
 MEMORY_EVERY_S = 1.0
 

@@ -16,6 +16,7 @@ from dlprof.capture.adapters.function import BatchFunction
 from dlprof.capture.describe import harmless_length, shuffles
 from dlprof.probes.hooks import definer
 from dlprof.probes.places import is_installed, is_library
+from dlprof.probes.search import fields, pipeline_stages
 from dlprof.probes.side_table import SideTable
 from dlprof.records import schema
 from dlprof.watching import origins
@@ -166,7 +167,5 @@ def _wraps(value: Any, loader: Any) -> bool:
     """As accelerate's prepared loaders and WebDataset's do."""
     if "Loader" not in type(value).__name__:
         return False
-    fields = getattr(value, "__dict__", {})
-    return any(
-        inner is loader for inner in (fields.get("base_dataloader"), *fields.get("pipeline", ()))
-    )
+    inner = (fields(value).get("base_dataloader"), *pipeline_stages(value))
+    return any(each is loader for each in inner)

@@ -16,8 +16,7 @@ from types import CodeType, FrameType
 from dlprof.probes.collector import without_collecting
 from dlprof.probes.guard import quietly
 from dlprof.probes.ownership import is_a_loaders_own
-from dlprof.probes.places import is_library, stack_of
-from dlprof.probes.transforms import RESUMABLE
+from dlprof.probes.places import RESUMABLE, is_library, stack_of
 from dlprof.watching.activities import STEP_WORDS, Activities
 from dlprof.watching.hooks import seen
 from dlprof.watching.set_up import set_up

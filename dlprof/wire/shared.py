@@ -97,3 +97,8 @@ class Slot:
 
     def _get(self, field: slice, size: int) -> str:
         return self.page[field.start : field.start + size].decode(errors="replace")
+
+
+def is_sampling(board: memoryview, loader: int) -> bool:
+    """Whether the supervisor has asked for that loader's burst."""
+    return bool(board[SAMPLING] == loader + 1)

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from hypothesis import given
@@ -134,3 +136,9 @@ def test_sample_and_overview_work_on_a_stream(cli):
     assert done.code == 0, done.stderr
     assert done.one("overview", 0)["fields"][0]["shape"] == [4]
     assert done.one("latency", 1)["mean_s"] > 0
+
+
+def test_a_spare_copy_of_the_cameras_is_no_second_scene(scenes, tmp_path):
+    shutil.copytree(next(scenes.root.rglob("cameras.json")).parent, scene := tmp_path / "scene")
+    shutil.copy(scene / "cameras.json", scene / "old_cameras.json")
+    assert len(build_dataset("dataset=multiview", f"dataset.root={tmp_path}").sequences) == 1

@@ -111,9 +111,17 @@ class Store:
         return value + self.offset
 
 
-class Shifting(Dataset):
+class SlottedStore:
+    __slots__ = ("offset",)
+    __getitem__ = Store.__getitem__
+
     def __init__(self):
-        self.epoch, self.order, self.store = 0, list(range(100)), Store()
+        self.offset = 0
+
+
+class Shifting(Dataset):
+    def __init__(self, store=Store):
+        self.epoch, self.order, self.store = 0, list(range(100)), store()
 
     def __len__(self):
         return 2
@@ -122,8 +130,9 @@ class Shifting(Dataset):
         return self.store[self.epoch], self.order[70], get_worker_info().seed
 
 
-def test_kept_workers_start_again_when_the_dataset_changes(tmp_path):
-    loader = DataLoader(Shifting(), num_workers=1, collate_fn=list)
+@pytest.mark.parametrize("store", [Store, SlottedStore])
+def test_kept_workers_start_again_when_the_dataset_changes(store, tmp_path):
+    loader = DataLoader(Shifting(store), num_workers=1, collate_fn=list)
     dlprof.apply(loader, write_plan(tmp_path / "fixes.yaml", loader, "keep_workers"))
     first = list(loader)
     assert list(loader) == first  # by their seed, the same workers

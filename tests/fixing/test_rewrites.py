@@ -374,3 +374,9 @@ def test_fixes_reach_spawned_workers(pictures):
 def test_the_manual_describes_every_fix():
     manual = (traps.Path(traps.__file__).parents[2] / "docs" / "fix.md").read_text()
     assert set(FIXES) <= set(re.findall(r"^\| `(\w+)`", manual, re.MULTILINE))
+
+
+@pytest.mark.parametrize(("own", "ahead"), [({"num_workers": 1, "prefetch_factor": 8}, 8), ({}, 2)])
+def test_other_workers_keep_the_loaders_own_prefetch(own, ahead):
+    twin = fixed(DataLoader(range(4), **own), {"workers": {"num_workers": 2}})
+    assert (twin.num_workers, twin.prefetch_factor) == (2, ahead)

@@ -14,6 +14,7 @@ import pytest
 from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from dlprof.analysis.conclusion import completed
 from dlprof.analysis.derived import refreshed
 from dlprof.analysis.steady import estimate
 from dlprof.analysis.thinning import thinned
@@ -87,6 +88,24 @@ def test_parts_merge_on_one_clock_and_the_slow_and_missing_nodes_are_named(watch
     assert (
         cli("report", str(tmp_path)).code == cli("compare", str(tmp_path), str(tmp_path)).code == 0
     )
+
+
+def test_a_late_nodes_start_is_on_the_common_clock_too(stored, tmp_path, cli):
+    job = support.records(stored / "schema1" / "long_job")
+    part(job, tmp_path, 0)
+    part(job, tmp_path, 1, late_s=2)
+    cli("report", str(tmp_path))
+    starts = [each["started_s"] for each in read_run(tmp_path).select("totals", rank=0)]
+    later = [each["started_s"] - 2 for each in read_run(tmp_path).select("totals", rank=1)]
+    assert starts and later == pytest.approx(starts)
+
+
+def test_wrong_data_counts_as_unchecked_until_a_run_has_ended(stored, tmp_path):
+    records = support.records(stored / "schema1" / "watch")
+    end = next(nth for nth, each in enumerate(records) if each["kind"] == "steps")
+    so_far = [*records[:end], *(each for each in records[end:] if each["kind"] in PROBED)]
+    run = refreshed(completed(read_run(write_records(tmp_path, so_far))), predicts=False)
+    assert any("duplicate_samples" in each["codes"] for each in run.select("unchecked"))
 
 
 def test_an_earlier_attempt_that_was_killed_and_slower_takes_nothing_away(watched, tmp_path, cli):

@@ -4,18 +4,25 @@ import gc
 import itertools
 import multiprocessing
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import dlprof
 from dlprof.probes.census import Census
+from dlprof.probes.heaps import largest_collection
 from dlprof.probes.holdings import holdings, names_in_making
 from dlprof.probes.kept import KeptBatches
+from dlprof.probes.passes import Pass
+from dlprof.probes.pickles import pickle_record
+from dlprof.probes.sources import shard_count
 from dlprof.probes.stale import Snapshot
 from dlprof.probes.stored_samples import StoredSamples
+from dlprof.probes.transforms import find_steps
+from dlprof.watching import naming
 
 
 class Records:
@@ -170,3 +177,40 @@ def test_batches_count_as_kept_unless_they_are_freed_or_the_datasets_own(batches
         if not kept.countdown and (record := kept.look(batch)):
             found.add(record["batch_bytes"])
     assert found == kept_bytes
+
+
+class Untouchable(list):
+    def __iter__(self):
+        raise AssertionError("it would load its data, or draw random numbers")
+
+
+class OwnLoader(IterableDataset):
+    def __init__(self):
+        self.pipeline, self.files = iter(range(8)), ["a.jpg"]
+        self.asked = 0
+
+    def __iter__(self):
+        return self.pipeline
+
+    def __len__(self):
+        self.asked += 1
+        return 8
+
+
+def test_looking_at_a_dataset_runs_none_of_its_code():
+    stream = OwnLoader()
+    assert shard_count(stream) is None and not naming._wraps(stream, object())
+    assert Pass(stream, None).locate is None
+    assert (stream.asked, next(stream.pipeline)) == (0, 0)
+    lazy = SimpleNamespace(records=Untouchable(map(str, range(10_000))))
+    assert largest_collection(lazy)["bytes"] > 10_000
+    assert "records" in str(pickle_record(lazy, 100_000, 0.0))
+
+
+def test_another_librarys_sequential_does_not_hide_the_other_transforms():
+    class Sequential:
+        def __call__(self, sample):
+            return sample
+
+    dataset = SimpleNamespace(augment=Sequential(), transforms=[abs, round])
+    assert len(list(find_steps([dataset]))) >= 2

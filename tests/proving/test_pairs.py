@@ -83,6 +83,11 @@ def test_the_budget_that_an_undecided_asks_for_usually_settles_it():
     assert seconds["faster"] > 0.7 * len(wanted) > 30
 
 
+def test_a_tighter_margin_asks_for_more_pairs():
+    pairs = [(Turn(100), Turn(rate)) for rate in (90, 111, 95, 105)]
+    assert answer(pairs, True, margin=0.02).pairs_needed() > answer(pairs, True).pairs_needed()
+
+
 def test_on_recorded_noise_it_is_seldom_wrong_and_catches_a_tenth_more_work():
     noise = replays.recorded_noise()
     same = replays.outcomes(noise, 1, pairs=12, tries=1000)

@@ -86,6 +86,7 @@ def test_a_planted_change_gets_its_sameness(name, check, photos):
         ("noisy", "cached", "different", "its values differ"),
         ("noisy lazy", "workers", "equivalent", ""),
         ("subsets", "workers", "equivalent", ""),
+        ("subsets arrays", "workers", "equivalent", ""),
         ("subsets", "once", "different", "chooses other samples"),
         ("subsets", "larger", "different", "4 samples, and B's 16"),
         ("unshuffled", "in_order", "equivalent", ""),

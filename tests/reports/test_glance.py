@@ -78,3 +78,10 @@ def test_a_run_of_whole_epochs_gets_the_full_report(stored):
     assert glance.is_enough_for(run)
     run.header["config"]["measure"]["epochs"] = 10
     assert not glance.is_enough_for(run)
+
+
+def test_a_folder_of_runs_may_hold_one_without_a_timeline(stored, cli, tmp_path):
+    for nth, name in enumerate(["proof", "run"]):
+        shutil.copytree(stored / "schema1" / name, tmp_path / "runs" / str(nth))
+    done = cli("report", str(tmp_path / "runs"))
+    assert done.code == 0 and "not written" not in done.stderr

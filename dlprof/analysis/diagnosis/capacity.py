@@ -269,7 +269,7 @@ def _more_workers(case: Case) -> tuple[int, float] | None:
         or not case.loader["type"]
     ):
         return None
-    free = max(1.0, case.cores - (case.cores_of_others or 0.0))
+    free = case.free_cores
     setting = replace(model.measured, cores=free)
     best = model.fewest_workers(setting, max(16, REACH * case.workers))
     speedup = best.samples_per_s / model.predict(setting).samples_per_s
@@ -280,9 +280,9 @@ def _more_workers(case: Case) -> tuple[int, float] | None:
 def _larger_crew(case: Case) -> tuple[int, float] | None:
     """The model does not know such a loader, so its work is taken to divide evenly."""
     crew = measured(case.one(schema.Crew))
-    if case.sample_s * case.batch_size < WORTH_A_WORKER_S or is_gil_bound(case):
+    if case.make_s < WORTH_A_WORKER_S or is_gil_bound(case):
         return None
-    free = max(1.0, case.cores - (case.cores_of_others or 0.0))
+    free = case.free_cores
     busy = max(case.result["busy_cores"] or 0.0, case.crew_cores * case.local_ranks, 0.01)
     most = min(case.headroom, free / busy)
     if case.works_in_the_loop:

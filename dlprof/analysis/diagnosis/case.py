@@ -170,6 +170,15 @@ class Case(View):
         costs = costs_of(self)
         return Model(costs) if costs else None
 
+    @property
+    def make_s(self) -> float:
+        """The time to make a batch."""
+        return self.sample_s * self.batch_size
+
+    @property
+    def free_cores(self) -> float:
+        return max(1.0, self.cores - (self.cores_of_others or 0.0))
+
     def without(self, share: float) -> float:
         """The speed-up if this share of the time to make a batch were gone."""
         if not self.workers or self.works_in_the_loop:
@@ -181,7 +190,8 @@ class Case(View):
             return speedup
         # Workers with time to spare are waited for partly to hand over, however quick they get.
         # The quickest waits show what that takes when the worker is idle.
-        receive_s = min(self.receive_s, self.result["wait_p5_s"] or self.receive_s)
+        receive_s = self.handover["receive_s"] or 0.0
+        receive_s = min(receive_s, self.result["wait_p5_s"] or receive_s)
         unready = max(0.0, self.waiting - receive_s / self.batch_s)
         return min(speedup, 1 / (1 - unready))
 
@@ -189,8 +199,7 @@ class Case(View):
         """The same up to the next limit, such as the hand-over or the cores."""
         speedup = self.without(share)
         if self.workers and (model := self.model):
-            cheaper = Model(model.costs.without(min(0.99, share))).unscaled_rate(model.measured)
-            speedup = min(speedup, cheaper / model.unscaled_rate(model.measured))
+            speedup = min(speedup, model.gain(model.costs.without(min(0.99, share))))
         return min(speedup, self.headroom)
 
     def with_cheaper_handover(self, share: float) -> float:

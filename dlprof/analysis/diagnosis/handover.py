@@ -8,7 +8,6 @@ from dlprof.analysis.diagnosis.capacity import GENERAL
 from dlprof.analysis.diagnosis.case import FAST, WORTH_A_WARNING, Case, Finding
 from dlprof.analysis.diagnosis.spots import saying
 from dlprof.analysis.diagnosis.work import LARGE, MANY_STORAGES, matching_share
-from dlprof.analysis.model.predict import Model
 from dlprof.records import measured, schema
 
 UNUSED_BYTES = 1 << 20
@@ -64,7 +63,7 @@ def view_handover(case: Case) -> Finding | None:
         default=None,
     )
     send_s = measured(case.handover["send_s"])
-    share = unused / size * send_s / (send_s + case.sample_s * case.batch_size)
+    share = unused / size * send_s / (send_s + case.make_s)
     return case.slowdown(
         case.with_cheaper_handover(share),
         f"A batch has {units.size(size - unused)} of data, but {units.size(size)} is sent, since a "
@@ -90,8 +89,7 @@ def slow_pinning(case: Case) -> Finding | None:
         return None
     speedup = case.with_cheaper_handover(share if case.workers else share / case.waiting)
     if model := case.model:
-        unpinned = Model(replace(model.costs, pin_s=0.0)).unscaled_rate(model.measured)
-        speedup = min(speedup, unpinned / model.unscaled_rate(model.measured))
+        speedup = min(speedup, model.gain(replace(model.costs, pin_s=0.0)))
     return case.slowdown(
         speedup,
         f"Pinning takes {units.seconds(pin_s)} for each batch of "
@@ -109,7 +107,7 @@ def wide_dtype(case: Case) -> Finding | None:
     size = measured(case.handover["batch_bytes"])
     if wide < max(WIDE_BYTES, MOSTLY_IMAGES * size) or not case.batch_s:
         return None
-    make_s = case.sample_s * case.batch_size
+    make_s = case.make_s
     send_s = case.handover["send_s"] or 0.0  # nothing is sent without worker processes
     in_making = min(1.0, case.stage_share("collate") + matching_share(case, WIDENING))
     share = (in_making * make_s + send_s) / (make_s + send_s)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from dlprof import units
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, place
 from dlprof.analysis.diagnosis.spots import at
-from dlprof.analysis.model.predict import Model
 from dlprof.records import measured, schema
 
 NOTICEABLE = 0.08
@@ -48,6 +47,5 @@ def _speedup(case: Case, saved_s: float) -> float:
     if not (model := case.model):
         return most
     quicker = replace(model.measured, step_s=max(0.0, model.measured.step_s - saved_s))
-    relieved = Model(replace(model.costs, consumer_cpu_s=model.costs.handling_s))
-    gain = relieved.unscaled_rate(quicker) / model.unscaled_rate(model.measured)
+    gain = model.gain(replace(model.costs, consumer_cpu_s=model.costs.handling_s), quicker)
     return max(1.0, min(most, gain))

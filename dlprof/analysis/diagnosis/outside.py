@@ -1,9 +1,8 @@
 """The verdict on a job that was only seen from outside."""
 
 from dlprof import units
+from dlprof.analysis.loss import MOST_LOST
 from dlprof.records import schema
-
-MOST_LOST = 0.999
 
 
 def verdict_from_outside(seen: schema.Outside) -> schema.Verdict:

@@ -7,6 +7,7 @@ from dlprof.records import schema
 
 # Growth shows only in a run at least this long.
 GROWTH_S = 2.5
+AT_THE_END = ("duplicate_samples", "repeated_randomness", "same_order")
 NEED_PROC = (
     "copy_on_access",
     "memory_growth",
@@ -64,12 +65,17 @@ def unchecked(case: Case, abstained: list[str]) -> Iterator[schema.Unchecked]:
         yield gap(NEED_PROC, "this system has no /proc to read them from", "run it on Linux")
         abstained = [code for code in abstained if code not in NEED_PROC]
     # A loader of an unknown make may turn out to have a DataLoader inside.
-    untold = case.loader.get("cannot_tell", []) if case.one(schema.Handover) else list(UNTOLD)
-    untold = [topic for topic in untold if topic == "schedule" or not case.one(schema.Handover)]
+    untold = list(UNTOLD)
+    if case.one(schema.Handover):
+        untold = [topic for topic in case.loader.get("cannot_tell", []) if topic == "schedule"]
     if hidden := [code for topic in untold for code in UNTOLD[topic][1]]:
         what = " or ".join(", ".join(UNTOLD[topic][0] for topic in untold).rsplit(", ", 1))
         yield gap(hidden, f"this loader does not show {what}", "")
         abstained = [code for code in abstained if code not in hidden]
+    is_unfinished = case.result["stop_reason"] == "unfinished" and not case.one(schema.Fingerprint)
+    if is_unfinished and (late := [code for code in AT_THE_END if code not in hidden]):
+        yield gap(late, "these are checked only when a run ends", "let it end")
+        hidden += late
     if abstained:
         yield gap(abstained, "a figure that they need is missing from this run", "measure again")
     if (

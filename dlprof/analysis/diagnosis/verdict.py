@@ -7,7 +7,7 @@ from dlprof import units
 from dlprof.analysis.diagnosis.case import Case
 from dlprof.analysis.diagnosis.growth import MUCH_BYTES
 from dlprof.analysis.drift import drift
-from dlprof.analysis.loss import loss_of
+from dlprof.analysis.loss import MOST_LOST, loss_of
 from dlprof.analysis.views import View
 from dlprof.analysis.wall_time import busy_s, evaluations, lost_in_steps_s
 from dlprof.records import group, schema
@@ -27,7 +27,7 @@ class Gain:
 
 def gain_of(case: Case, others: Sequence[View], ceiling: schema.Ceiling | None) -> Gain:
     training_s = busy_s(case)
-    lost = min(0.999, case.loss.total + lost_in_steps_s(case, others) / (training_s or 1))
+    lost = min(MOST_LOST, case.loss.total + lost_in_steps_s(case, others) / (training_s or 1))
     if not (case.batch_s and case.has_step):
         return Gain(lost, None, None)
     training = (ceiling["headroom"] if ceiling else None) or 1 / (1 - lost)
@@ -70,8 +70,9 @@ def _doubt(case: Case) -> str | None:
         return f"An alarm was raised during the run ({alarm['code']}), though not at its end."
     if _most_growth(case) >= MUCH_BYTES:
         return "A worker has grown by over a gigabyte."
-    if drift(case):
-        return "It has slowed down in the course of the run."
+    if slowing := drift(case):
+        subject = "It has" if slowing.batch else "Its workers have"
+        return f"{subject} slowed down in the course of the run."
     if not case.result["steady"]:
         return "The rate was not steady, so a longer run may show more."
     return None

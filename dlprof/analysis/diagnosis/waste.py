@@ -50,7 +50,7 @@ def repeated_work(case: Case) -> Finding | None:
     outermost = [each for each in repeated if not any(_holds(other, each) for other in repeated)]
     spots = [(case.paths.of(each), each) for each in outermost]
     share = min(1.0, sum(spot.share for spot, _ in spots))
-    if share < REPEATING or share * case.sample_s * case.batch_size < NOTICEABLE_S:
+    if share < REPEATING or share * case.make_s < NOTICEABLE_S:
         return None
     spot, line = max(spots, key=lambda each: each[0].share)
     call = line["call"] or spot.line["calls"]
@@ -115,11 +115,7 @@ def _unused_bytes(case: Case) -> Finding | None:
 
     share = sum(path["share"] for path in case.paths.all if is_wasteful(path))
     spot = case.paths.costliest(is_wasteful)
-    if (
-        not (spot and used)
-        or share < LARGE
-        or share * case.sample_s * case.batch_size < NOTICEABLE_S
-    ):
+    if not (spot and used) or share < LARGE or share * case.make_s < NOTICEABLE_S:
         return None
     along = [taken[key] for key in wasteful if lines_of(spot.path)[: len(key)] == key]
     verb, amount = max(along, key=lambda each: each[1])

@@ -63,7 +63,7 @@ def hot_spot(case: Case) -> Finding | None:
     cost = _hottest(case)
     if cost is None or cost.share < MOST or case.without(cost.share) < WORTH_A_WARNING:
         return None
-    if cost.share * case.sample_s * case.batch_size < NOTICEABLE_S:
+    if cost.share * case.make_s < NOTICEABLE_S:
         return None
     time = units.seconds(cost.share * case.sample_s)
     # With workers in the run queue, the user has already tried more, and should hear that first.
@@ -124,7 +124,7 @@ def spot_of_stage(case: Case, stage: schema.Stage) -> Spot | None:
 
 def slow_collate(case: Case) -> Finding | None:
     share = case.stage_share("collate")
-    seconds = share * case.sample_s * case.batch_size
+    seconds = share * case.make_s
     copying = measured(case.handover["batch_bytes"]) / COPY_BYTES_PER_S
     own_time = seconds * (1 - case.queued_share)
     if share < LARGE or own_time < max(SHORTEST_COLLATE_S, SLOW_COPY * copying):
@@ -252,7 +252,7 @@ def decodes(case: Case) -> float:
 
 def gc_pauses(case: Case) -> Finding | None:
     share = measured(case.effort["gc_share"])
-    if share < COLLECTING or share * case.sample_s * case.batch_size < NOTICEABLE_S:
+    if share < COLLECTING or share * case.make_s < NOTICEABLE_S:
         return None
     return case.slowdown(
         case.without(share),

@@ -58,6 +58,11 @@ class Model:
         """In batches a second, for comparing with a model of other costs."""
         return self._flow(setting).batches_per_s
 
+    def gain(self, costs: Costs, setting: Setting | None = None) -> float:
+        """The speed-up with other costs, and perhaps another setting."""
+        rate = Model(costs).unscaled_rate(setting or self.measured)
+        return rate / self.unscaled_rate(self.measured)
+
     def fewest_workers(self, setting: Setting, most: int) -> Prediction:
         """The smallest count that is about as fast as any up to `most`."""
         counts = [count for count in WORKER_COUNTS if count <= most]

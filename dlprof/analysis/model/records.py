@@ -123,7 +123,7 @@ def _scenario(model: Model, best: Prediction, has_limit: bool) -> schema.WhatIf:
         needs.append(f"{units.size(best.peak_memory_bytes)} of memory")
     if reads and reads >= 1 << 20:
         needs.append(f"{units.size(reads)}/s from storage")
-    listed = " and ".join(filter(None, [", ".join(needs[:-1]), needs[-1]]))
+    listed = units.listed(needs)
     outcome = f"That gives {units.number(best.samples_per_s)} samples/s"
     if setting.step_s and best.wait_share > WAITING:
         outcome += f", and training still waits {units.percent(best.wait_share)} of the time. "

@@ -58,9 +58,9 @@ def judged(a: Recorded, b: Recorded, compared: Compared) -> Judgement:
     mean = fmean(look.mean_error or 0.0 for look in looks)
     largest = max(look.largest_error or 0.0 for look in looks)
     message = (
-        f"{worst.mismatch.piece.field} differs by {_error(mean)} grey levels on average, and by "
-        f"{_error(largest)} at most, in {units.count(len(looks), 'image')} whose values were "
-        "compared. Everything else is exact."
+        f"{worst.mismatch.piece.field} differs by {units.error(mean)} grey levels on average, "
+        f"and by {units.error(largest)} at most, in {units.count(len(looks), 'image')} whose "
+        "values were compared. Everything else is exact."
     )
     difference = _described(a, worst, message) | {"mean_error": mean, "largest_error": largest}
     return Judgement("close", compared.samples, None, difference, _example(a, b, worst))
@@ -87,10 +87,6 @@ def _described(a: Recorded, look: _Look, message: str) -> schema.BatchDifference
         "largest_error": look.largest_error,
         "is_in_grey_levels": look.scale is not None,
     }
-
-
-def _error(value: float) -> str:
-    return units.brief(value) if value >= 1 else units.number(value)
 
 
 def _values(

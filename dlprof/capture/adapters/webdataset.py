@@ -4,7 +4,7 @@ from typing import Any
 
 from dlprof.capture.adapters.base import LoaderSettings
 from dlprof.capture.adapters.dataloader import DataLoader
-from dlprof.probes.search import fields, is_a
+from dlprof.probes.search import fields, is_a, pipeline_stages
 from dlprof.records import schema
 
 
@@ -26,22 +26,17 @@ class WebLoader(DataLoader):
         return [] if self.passes_batches_on(loader) else ["schedule"]
 
     def data_loader(self, loader: Any) -> Any:
-        first = next(iter(_stages(loader)), None)
+        first = next(iter(pipeline_stages(loader)), None)
         return first if is_a(first, "DataLoader") else None
 
     def passes_batches_on(self, loader: Any) -> bool:
-        return len(_stages(loader)) == 1
-
-
-def _stages(pipeline: Any) -> list[Any]:
-    stages = fields(pipeline).get("pipeline")
-    return stages if type(stages) is list else []
+        return len(pipeline_stages(loader)) == 1
 
 
 def _sizes(pipeline: Any) -> list[int | None]:
     """Of its batching stages."""
     return [
         next(iter(own["args"]), own["kw"].get("batchsize"))
-        for own in map(fields, _stages(pipeline))
+        for own in map(fields, pipeline_stages(pipeline))
         if getattr(own.get("f"), "__name__", None) == "_batched"
     ]

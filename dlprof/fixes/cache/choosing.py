@@ -5,12 +5,9 @@ It runs in a fork that is thrown away.
 
 import io
 import re
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,12 +20,14 @@ from dlprof.fixes.cache import (
     DOWNLOADS,
     Cache,
     SmallCopies,
+    clients,
     codec,
     objects,
     running,
     small_copy,
 )
 from dlprof.fixes.cache.cut import Cut, replaced_steps
+from dlprof.fixes.cache.native_opens import only_known_opens
 from dlprof.fixes.cache.reader import Maker, making_entries
 from dlprof.fixes.runtime import files, pending, state
 from dlprof.fixes.runtime.twin import plain_read
@@ -45,7 +44,6 @@ WORTH_THE_DISK, AS_GOOD, MOST_CUTS = 1.15, 1.15, 3
 # The smallest random crop takes about a third of an image's side.
 SIDES_PER_CROP = 3
 KNOWS_THE_EPOCH = re.compile(r"_*((set|cur|current)_)?epoch(_(idx|index|id|num))?$")
-COPYING_A_DESCRIPTOR = ("dup", "fromfile")
 NATIVE = "it opens a file in native code, where a change to that file cannot be seen"
 OUT_OF_TURN = "its random transforms give other results if they run after the rest of the sample"
 VARYING = "its samples differ from one reading to the next"
@@ -106,7 +104,7 @@ class _Experiment:
         self.steady = [len(each.steps) for each in self._lists]  # those before the first draw
         self.shortest_side: int | None = None
         files.listen()
-        objects.listen()
+        clients.listen()
         objects.active = objects.Objects(Shelf(Path(tempfile.gettempdir())))
         requests.listeners.append(self._fetched.append)
         with replaced_steps(self._lists, self._observing), files.noting() as self._sources:
@@ -250,42 +248,7 @@ def _epoch_in(dataset: Any) -> str | None:
 
 def _repeats_unless_native(maker: Maker, indices: list[Any], entries: list[bytes]) -> bool:
     try:
-        with _only_known_opens():
+        with only_known_opens():
             return [each.entry for each in maker.made(indices)] == entries
     except Exception:
         return False
-
-
-@contextmanager
-def _only_known_opens() -> Iterator[None]:
-    """Meanwhile this process can open nothing, except at the moments when `files.py` sees it."""
-    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
-    is_on, is_announced, is_open, copying = True, False, True, 0
-
-    def allow(is_allowed: bool) -> None:
-        nonlocal is_open
-        if is_allowed != is_open:
-            resource.setrlimit(resource.RLIMIT_NOFILE, usual if is_allowed else (0, usual[1]))
-            is_open = is_allowed
-
-    def audit(event: str, _args: Any) -> None:
-        nonlocal is_announced
-        if is_on and event in (*files.OPENING, "mmap.__new__"):
-            allow(is_announced := True)
-
-    def profile(_frame: Any, event: str, called: Any) -> None:
-        nonlocal is_announced, copying
-        if event.startswith("c_") and getattr(called, "__name__", "") in COPYING_A_DESCRIPTOR:
-            copying += 1 if event == "c_call" else -1
-        if event in ("c_return", "c_exception"):
-            is_announced = False
-        allow(is_announced or copying > 0 or files.is_unnoted())
-
-    sys.addaudithook(audit)
-    sys.setprofile(profile)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-        is_on = False
-        allow(True)

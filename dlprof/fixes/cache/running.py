@@ -14,7 +14,7 @@ import xxhash
 
 from dlprof.errors import ConfigError
 from dlprof.fixes.base import Fix, Read, start_method
-from dlprof.fixes.cache import DOWNLOADS, REFILL_VARIABLE, Cache, objects
+from dlprof.fixes.cache import DOWNLOADS, REFILL_VARIABLE, Cache, clients, objects
 from dlprof.fixes.cache.cut import left_out
 from dlprof.fixes.cache.reader import Maker, SampleReader, making_entries
 from dlprof.fixes.overlap import Overlap
@@ -151,7 +151,7 @@ class Worker:
             return self._read(indices)
         if self._batches < 2:  # the first may import its libraries
             files.listen()
-            objects.listen()
+            clients.listen()
         self._batches += 1
         objects.active = self.remote
         try:

@@ -33,10 +33,11 @@ import xxhash
 from torch.utils.data import Dataset
 
 from dlprof.errors import first_line
-from dlprof.fixes.runtime.fingerprint import Checksum, TooLarge, source_of
+from dlprof.fixes.runtime.checksums import Checksum, TooLarge
+from dlprof.fixes.runtime.fingerprint import source_of
 from dlprof.probes.guard import is_from_signal_handler
 from dlprof.probes.places import is_installed, is_library
-from dlprof.probes.search import MAX_ITEMS, fields, is_a, step_list
+from dlprof.probes.search import MAX_ITEMS, fields, is_a, slots, step_list
 
 MOST_BYTES = 2 << 30
 HEAP_TYPE = 1 << 9  # a flag of every class that is written in Python
@@ -56,7 +57,11 @@ PASSING_FLAG = re.compile(
 )
 BY_ANY_NAME = re.compile(r"getattr\([^,]+, [^'\"]|vars\(|__dict__")
 MAIN_THREADS_OWN = re.compile(r"signal\.(signal|alarm|setitimer)\(")
-TORCHS_DRAWS = re.compile(r"rand\w*|normal|bernoulli|multinomial|poisson")
+TORCHS_DRAWS = (
+    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"),
+    *("bernoulli", "multinomial", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
+    *("dropout", "manual_seed", "seed", "get_rng_state", "set_rng_state"),
+)
 NEVER_READING = ("__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__del__")
 CACHED_FUNCTION = type(functools.lru_cache(print))
 
@@ -74,13 +79,7 @@ def has_only_attributes(kind: Any) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    slots = {
-        name: slot.__get__(value)
-        for base in type(value).__mro__
-        for name, slot in vars(base).items()
-        if "__slots__" in vars(base) and inspect.ismemberdescriptor(slot) and hasattr(value, name)
-    }
-    return _without_clients(fields(value) | slots)
+    return _without_clients(fields(value) | slots(value))
 
 
 def _without_clients(values: dict[str, Any]) -> dict[str, Any]:
@@ -341,7 +340,7 @@ def _is_a_native_draw(value: Any) -> bool:
     if kind is MethodType and type(value.__func__) is FunctionType:
         return False
     is_torchs = kind is BuiltinFunctionType and value.__module__ == "torch"
-    if is_torchs and TORCHS_DRAWS.fullmatch(value.__name__):
+    if is_torchs and value.__name__ in TORCHS_DRAWS:
         return True
     return kind in (MethodType, BuiltinFunctionType) and _is_a_global_generator(value.__self__)
 

@@ -10,7 +10,6 @@ import functools
 import hashlib
 import inspect
 import os
-import pickle
 import re
 import sys
 import textwrap
@@ -24,10 +23,11 @@ import torch
 
 from dlprof.capture.describe import harmless_length, shuffles
 from dlprof.fixes.plan import Fingerprint
+from dlprof.fixes.runtime.checksums import checksum
 from dlprof.probes.places import is_installed, is_library
-from dlprof.probes.search import MAX_ITEMS, TRANSFORM_NAME, fields, is_a
+from dlprof.probes.search import MAX_ITEMS, TRANSFORM_NAME, fields, is_a, slots
 
-MOST_OBJECTS, FEW_VALUES, MOST_STATE_BYTES = 5000, 16, 64 << 20
+MOST_OBJECTS, FEW_VALUES = 5000, 16
 SETTINGS = (bool, int, float, str, type(None), enum.Enum, torch.dtype, np.number)
 # These differ between the runs, ranks, epochs and machines of one pipeline.
 PASSING = re.compile(
@@ -190,7 +190,7 @@ class Pipeline:
 
     def _object(self, found: _Found) -> str | None:
         value, kind = found.value, type(found.value)
-        own = dict(fields(value))
+        own = fields(value) | ({} if is_installed(kind) else slots(value))
         is_a_dataset = found.path == "dataset" or is_a(value, "Dataset")
         if not (is_a_dataset or callable(value)):  # such as the script's arguments
             if is_installed(kind) and kind.__name__ not in ("Namespace", "SimpleNamespace"):
@@ -247,29 +247,3 @@ def source_of(code: CodeType) -> tuple[str, frozenset[str]]:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
-
-
-def checksum(value: Any) -> bytes | None:
-    """None if it is too large, or cannot be pickled."""
-    file = Checksum(hashlib.sha256(), MOST_STATE_BYTES)
-    with suppress(Exception):
-        pickle.Pickler(file, protocol=5).dump(value)
-        return bytes(file.sum.digest())
-    return None
-
-
-class TooLarge(Exception):
-    pass
-
-
-class Checksum:
-    """A file for pickle to write to, which keeps only a running `sum`."""
-
-    def __init__(self, empty_sum: Any, most_bytes: int) -> None:
-        self.sum, self._room = empty_sum, most_bytes
-
-    def write(self, data: Any) -> None:
-        self._room -= memoryview(data).nbytes
-        if self._room < 0:
-            raise TooLarge
-        self.sum.update(data.raw() if type(data) is pickle.PickleBuffer else data)

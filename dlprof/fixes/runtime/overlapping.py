@@ -18,7 +18,7 @@ import torch
 
 from dlprof.fixes.base import Fix, Read, listed
 from dlprof.fixes.runtime import files
-from dlprof.fixes.runtime.describing import Part
+from dlprof.fixes.runtime.describing import TORCHS_DRAWS, Part
 from dlprof.fixes.runtime.saying import say_from_workers
 from dlprof.fixes.runtime.state import changed, parts_of
 from dlprof.probes.generators import Marker
@@ -27,11 +27,6 @@ from dlprof.probes.hooks import for_good, hook
 # An earlier sample may need a lock that a waiting one holds, so that one gives up in the end. It
 # has drawn nothing yet, and is made anew in its turn.
 PATIENCE_S = 30.0
-TORCHS_DRAWS = (
-    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"),
-    *("bernoulli", "multinomial", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
-    *("dropout", "manual_seed", "seed", "get_rng_state", "set_rng_state"),
-)
 TENSORS_DRAWS = (
     *("uniform_", "normal_", "random_", "bernoulli", "bernoulli_", "multinomial", "exponential_"),
     *("geometric_", "cauchy_", "log_normal_"),

@@ -36,6 +36,8 @@ def with_settings(loader: Any, fixes: Sequence[Fix]) -> Any:
     vars(twin).update(dlprof_fixes=tuple(fixes))
     for fix in fixes:
         vars(twin).update(fix.settings())
+    if twin.num_workers and not twin.prefetch_factor:  # it had no workers
+        vars(twin).update(prefetch_factor=2)
     return twin
 
 

@@ -18,9 +18,10 @@ from dlprof.probes.callbacks import advancing, readings
 from dlprof.probes.calls import Switch
 from dlprof.probes.calls.silent import LineTracer, has_silent
 from dlprof.probes.guard import HOOK_FOLDERS, failed
+from dlprof.probes.places import RESUMABLE
 from dlprof.probes.source import resizes_in_place
 from dlprof.probes.stages import MARKED, TRANSFORM, Moment, Stage, Stopwatch, current, stage
-from dlprof.probes.transforms import RESUMABLE, Step, Steps
+from dlprof.probes.transforms import Step, Steps
 
 # A function or a marked stage is looked into this often, to see whether it leads to a transform.
 PATIENCE = 4

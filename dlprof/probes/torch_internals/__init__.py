@@ -10,7 +10,6 @@ from dlprof.probes.torch_internals.originals import (
     RELIED_ON,
     hook,
     incompatibility,
-    is_torchs_iterator,
 )
 from dlprof.probes.torch_internals.tap import (
     Tap,
@@ -26,7 +25,6 @@ __all__ = [
     "has_thread_workers",
     "hook",
     "incompatibility",
-    "is_torchs_iterator",
     "own_workers",
     "route",
     "route_subclass",

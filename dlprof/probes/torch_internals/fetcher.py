@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from dlprof.probes.counting import count_indices, count_samples
 from dlprof.probes.guard import hide_hooks, quietly, safely
-from dlprof.probes.maker import Maker, Pass, Receipt
+from dlprof.probes.maker import Maker, Receipt
+from dlprof.probes.passes import Pass
 from dlprof.probes.sources import reads_batches
-from dlprof.probes.structure import count_indices, count_samples
 from dlprof.probes.torch_internals.originals import hook
 from dlprof.wire.rows import NONE
 

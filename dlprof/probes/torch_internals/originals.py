@@ -42,10 +42,6 @@ def incompatibility() -> str | None:
     return None
 
 
-def is_torchs_iterator(iterator: Any) -> bool:
-    return issubclass(type(iterator), torch_data.dataloader._BaseDataLoaderIter)
-
-
 def is_worker_loop(target: Any) -> bool:
     """torch's own, or a library's copy of it."""
     if target is torch_data._utils.worker._worker_loop:

@@ -88,7 +88,7 @@ class SamplerClock:
             self._lines.follow_this_thread()
 
     def _is_in_burst(self) -> bool:
-        return bool(self._board[shared.SAMPLING] == self._settings.loader + 1)
+        return shared.is_sampling(self._board, self._settings.loader)
 
     def _count(self, began: int, now: int) -> None:
         if self._is_sampled:

@@ -18,7 +18,8 @@ from dlprof.probes import hooks
 from dlprof.probes.guard import hide_hooks, safely
 from dlprof.probes.hooks import patched
 from dlprof.probes.importable import is_importable
-from dlprof.probes.maker import Maker, Pass, Receipt
+from dlprof.probes.maker import Maker, Receipt
+from dlprof.probes.passes import Pass
 from dlprof.probes.pickles import pickle_record
 from dlprof.probes.places import is_installed
 from dlprof.probes.settings import Settings

@@ -18,9 +18,11 @@ SIDE_BY_SIDE = 6
 def latencies(runs: list[Run]) -> Iterator[Block]:
     sampled = [run for run in runs if run.select(schema.Latency)]
     if sampled and len(sampled) <= SIDE_BY_SIDE:
-        yield from side_by_side(
-            {" ".join(map(units.setting, run.swept.values())): next(views(run)) for run in sampled}
-        )
+        titles = [" ".join(map(units.setting, run.swept.values())) for run in sampled]
+        if len(set(titles)) < len(titles):  # separate runs, in one folder
+            titles = [units.short_path(str(run.directory)) for run in sampled]
+        first_views = [next(views(run)) for run in sampled]
+        yield from side_by_side(dict(zip(titles, first_views, strict=True)))
 
 
 SECTION = SweepSection("One sample", 10, latencies, is_wide=True)

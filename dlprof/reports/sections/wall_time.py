@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dlprof import units
 from dlprof.records import schema
 from dlprof.records.run import Run
-from dlprof.reports import words
 from dlprof.reports.blocks import Bar, Block, Facts
 from dlprof.reports.section import RunSection
 
@@ -44,7 +43,7 @@ def _against_steady(whole: schema.WallTime, outside: dict[str, float], run: Run)
     if share > APART:
         causes = [name for name in outside if outside[name] >= APART / 4 * whole["total_s"]]
         causes.sort(key=lambda name: -outside[name])
-        said += f" {units.percent(share)} of the time went to {words.listed(causes)}."
+        said += f" {units.percent(share)} of the time went to {units.listed(causes)}."
     training = whole["training_samples_per_s"]
     if training and abs(training / steady - 1) > APART:
         said += f" Counting all of its batches, training ran at {units.number(training)}."

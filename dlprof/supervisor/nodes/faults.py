@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from dlprof.errors import NO_DESCRIPTORS
+from dlprof.system.machine import signal_name
 from dlprof.wire import events
 from dlprof.wire.shared import Activity
 from dlprof.wire.stacks import DUMP_SIGNAL, stack_file
@@ -130,7 +131,7 @@ def no_room(scratch: Path) -> str:
 def died(member: Member, code: int, scratch: Path, output: Iterable[str] = ()) -> str:
     if code >= 0:
         return _joined(f"{member} exited with status {code}{member.doing}.", *output)
-    name = signal.Signals(-code).name if -code in signal.valid_signals() else f"signal {-code}"
+    name = signal_name(-code)
     return _joined(
         f"{member} was killed by {name} ({signal.strsignal(-code)}){member.doing}.",
         _stack(scratch, member.pid),

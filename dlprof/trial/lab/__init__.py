@@ -20,6 +20,7 @@ import torch
 from dlprof import units
 from dlprof.fixes import parsed
 from dlprof.fixes.runtime.twin import refusals
+from dlprof.system.machine import signal_name
 from dlprof.trial.build import Trial
 from dlprof.trial.lab import listing, recording, survey, timing
 from dlprof.wire import lab
@@ -89,7 +90,7 @@ def _answer(question: lab.Question, loader: Any, file: Path, beat: Any) -> NoRet
 
 def _ending(pid: int) -> str:
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    return signal.Signals(-code).name if code < 0 else f"exit status {code}"
+    return signal_name(-code) if code < 0 else f"exit status {code}"
 
 
 def _end(child: psutil.Process) -> None:

@@ -17,7 +17,8 @@ import torch
 
 from dlprof import units
 from dlprof.fixes.base import Specimen
-from dlprof.fixes.runtime.fingerprint import SETTINGS, Pipeline, checksum
+from dlprof.fixes.runtime.checksums import checksum
+from dlprof.fixes.runtime.fingerprint import SETTINGS, Pipeline
 from dlprof.probes.generators import Generators
 from dlprof.probes.places import is_library
 from dlprof.probes.search import fields

@@ -20,7 +20,8 @@ def loaders() -> dict[str, Any]:
     others = ((naming.suggested_name(each), each) for each in origins.constructed())
     named = [*script.borrowed_loaders.items(), *others]
     for nth, (name, loader) in enumerate(named):
-        inner = adapter_for(loader).data_loader(loader) or loader
+        inner = adapter_for(loader).data_loader(loader)
+        inner = loader if inner is None else inner  # `or` would ask a stream for its length
         is_wanted = nth < len(script.borrowed_loaders) or naming.NOT_TRAINING.search(name)
         is_new = all(inner.dataset is not each.dataset for each in found.values())
         if is_wanted and is_new:

@@ -13,7 +13,7 @@ import numpy as np
 
 from dlprof.fixes.base import Fix, Read, has_indices
 from dlprof.fixes.runtime.twin import twin_of
-from dlprof.probes.structure import count_samples
+from dlprof.probes.counting import count_samples
 from dlprof.watching.recording.draws import generators_of, reseed
 from dlprof.watching.recording.pieces import pieces_of
 from dlprof.wire.recordings import value_file

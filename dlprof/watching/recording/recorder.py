@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import repeat, starmap
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -150,7 +151,7 @@ class Take:
         iterator._sampler_iter = iter(iterator._index_sampler)
         sampled: list[list[int]] = []
         count = 0
-        for item in iter(own_next, object()):  # until StopIteration
+        for item in starmap(own_next, repeat(())):  # iter() would compare arrays with a sentinel
             self._read_ahead.append(item)
             if (indices := _plain(item)) is None or count >= MOST_INDICES:
                 return

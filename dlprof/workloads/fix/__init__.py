@@ -22,7 +22,12 @@ from dlprof.workloads.fix.remedy import Usage
 from dlprof.workloads.fix.search import LoaderSearch, allowed, over_epochs
 from dlprof.workloads.fix.trials import Step, Trials, caching_in
 from dlprof.workloads.prove import Prove, Proven, Terms
-from dlprof.workloads.prove.commands import OWN_PYTHONPATH, PATIENCE_S, Commands, Ended
+from dlprof.workloads.prove.commands import (
+    PATIENCE_S,
+    Commands,
+    Ended,
+    nothing_seen,
+)
 
 # The script is watched for the first of these, and again for the next while it has no rate.
 WATCHING_S = (4.0, 16.0, 64.0)
@@ -106,9 +111,7 @@ class _Attempt:
             policy = Policy(Measure(), ranks=None, drives_loaders=False, stop_after_s=seconds)
             run = self._commands.watch("A", policy)
             if not (watched := list(views(run))):
-                notes = " ".join(note["message"] for note in run.select(schema.Note, loader=None))
-                error = f"{notes or 'No batch was seen.'} {OWN_PYTHONPATH}."
-                raise Ended(Outcome("failed", error, is_config=True))
+                raise nothing_seen(run)
             is_cut_short = watched[0].result["stop_reason"] == "stop_after"
             rated = [each for each in watched if each.result["samples_per_s"]]
             fewest = FEWEST_BATCHES if seconds == WATCHING_S[0] else 0
@@ -189,7 +192,7 @@ class _Attempt:
         if not own.kept:
             return self._elsewhere()
         if own.cache and proof["speedup"] and proof["speedup_ci95"]:
-            later = own.cache["cache"]["later_speedup"] or 1.0
+            later = own.cache["cache"]["later_speedup"] or own.cache["speedup"] or 1.0
             if over_epochs(proof["speedup"], later, self._options.epochs) > 1 + MARGIN:
                 return remedy.with_a_cache(proof, self._usage)
         if proof["outcome"] == "faster":

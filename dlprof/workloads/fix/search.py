@@ -1,13 +1,13 @@
 """Tries fixes on one loader, each on top of those that were kept before it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 from dlprof import units
 from dlprof.analysis.pairs import MARGIN
 from dlprof.analysis.sameness.recorded import Judgement
 from dlprof.analysis.views import View
-from dlprof.fixes import FIXES, parsed
+from dlprof.fixes import FIXES, options_of, parsed
 from dlprof.fixes.base import Fix, Suggestion
 from dlprof.fixes.cache import Cache
 from dlprof.fixes.keep_workers import KeepWorkers
@@ -18,9 +18,9 @@ from dlprof.fixes.workers import Workers
 from dlprof.records import schema
 from dlprof.workloads.fix.lab import Problem
 from dlprof.workloads.fix.trials import Gain, Trials
-from dlprof.workloads.fix.tuning import best_workers
+from dlprof.workloads.fix.tuning import best_workers, cores_of_a_rank
+from dlprof.workloads.prove.sameness import LEVELS
 
-LEVELS = ("identical", "equivalent", "close")
 # A fix for memory is kept if the workers hold this much less, and it costs under MARGIN.
 SAVED_SHARE, SAVED_BYTES = 0.2, 16 << 20
 
@@ -66,30 +66,39 @@ class LoaderSearch:
         self.trials.cached_shares = {name: each.share for name, each in suggested.items()}
         for suggestion in self._in_turn(suggested):
             self._try(suggestion)
-        if self.cache:
-            self._time_epochs(self.cache)
+        if self.cache and (objection := self._time_epochs(self.cache)):
+            self.drop([fix for fix in self.kept if isinstance(fix, Cache)], objection)
 
     @property
     def cache(self) -> schema.Fix | None:
         """The record of the cache that is kept."""
         return next((each for each in self.records if each["kept"] and "cache" in each), None)
 
-    def _time_epochs(self, record: schema.Fix) -> None:
-        """With all the fixes, against the loader as it was written."""
-        first = self.trials.gain([], self.kept, is_first=True).speedup
-        later = self.trials.gain([], self.kept).speedup
+    def _time_epochs(self, record: schema.Fix) -> str | None:
+        """With all the fixes, against the loader as written. Returns why the cache should go."""
+        try:
+            first = self.trials.gain([], self.kept, is_first=True).speedup
+            later = self.trials.gain([], self.kept).speedup
+        except Problem as problem:
+            return str(problem)
         overall = over_epochs(first, later, self.epochs)
         record["cache"] |= {"first_speedup": first, "later_speedup": later, "run_speedup": overall}
         if overall < 1 + MARGIN:
-            caches = [fix for fix in self.kept if isinstance(fix, Cache)]
-            self.drop([*caches], f"it does not pay within {units.count(self.epochs, 'epoch')}")
+            return f"it does not pay within {units.count(self.epochs, 'epoch')}"
+        return None
 
     def drop(self, fixes: list[Fix], reason: str) -> None:
         """Those that need workers go with the workers."""
-        self.kept = [fix for fix in self.kept if fix not in fixes]
+        before, self.kept = self.kept, [fix for fix in self.kept if fix not in fixes]
         self.kept = [fix for fix in self.kept if self._workers() or not fix.needs_workers]
+        self._mark_as_dropped([fix for fix in before if fix not in self.kept], reason)
+        if self.kept != before and (cache := self.cache):  # its epochs were timed with those
+            cache["cache"] |= {"first_speedup": None, "later_speedup": None, "run_speedup": None}
+
+    def _mark_as_dropped(self, fixes: list[Fix], reason: str) -> None:
+        names = {fix.name for fix in fixes}
         for record in self.records:
-            if record["kept"] and all(fix.name != record["name"] for fix in self.kept):
+            if record["kept"] and record["name"] in names:
                 record.update({"kept": False, "reason": reason})
 
     def _in_turn(self, suggested: dict[str, Suggestion]) -> Iterator[Suggestion]:
@@ -140,7 +149,7 @@ class LoaderSearch:
         if fix.needs_workers and not self._workers():  # it may be what makes them pay
             if self.state or fix.moves_samples or self.trials.loader["batches"] is None:
                 return
-            added.insert(0, Workers(max(1, int(self.view.cores / self.view.local_ranks))))
+            added.insert(0, Workers(cores_of_a_rank(self.view)))
         replaced = {each.name for each in added}
         if isinstance(fix, Cache):  # a loader has only one
             replaced.add(Cache.name)
@@ -156,15 +165,14 @@ class LoaderSearch:
         except Problem as problem:
             record["reason"] = str(problem)
         if record["kept"]:
-            self.drop(
-                [each for each in self.kept if each not in fixes], f"{record['title']} replaced it"
-            )
+            gone = [each for each in self.kept if each not in fixes]
+            self._mark_as_dropped(gone, f"{record['title']} replaced it")
             self.kept = sorted(fixes, key=lambda each: list(FIXES).index(each.name))
             for workers in added[:-1]:
                 assert isinstance(workers, Workers)
                 own = self._record(workers.suggestion(self.trials.loader["num_workers"]))
                 self._note(own | {"kept": True, "sameness": record["sameness"]})
-        self._note(record | {"options": _options(fix)})
+        self._note(record | {"options": options_of(fix)})
 
     def _measured(self, record: schema.Fix, fix: Fix, fixes: list[Fix]) -> schema.Fix:
         gain = self.trials.gain(self.kept, fixes)
@@ -190,7 +198,7 @@ class LoaderSearch:
             "loader": loader["name"],
             "name": suggestion.fix.name,
             "title": suggestion.title,
-            "options": _options(suggestion.fix),
+            "options": options_of(suggestion.fix),
             "sameness": None,
             "samples_compared": 0,
             "mean_error": None,
@@ -218,10 +226,6 @@ class LoaderSearch:
         self.records.append(record)
         gain = f"{units.times(record['speedup'])}, " if record["speedup"] else ""
         self.tell(f"  {record['title']}: {gain}{'kept' if record['kept'] else record['reason']}")
-
-
-def _options(fix: Fix) -> dict[str, object]:
-    return {key: value for key, value in asdict(fix).items() if value is not None}
 
 
 def _pays(fix: Fix, gain: Gain) -> bool:

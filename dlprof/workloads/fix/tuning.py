@@ -41,7 +41,7 @@ class _QuickBench(Bench):
         )
         self._trials, self._kept, self._has_time = trials, kept, has_time
         self._view = view if is_its_own and not kept else None
-        self.share = max(1, math.floor(view.cores / view.local_ranks))  # of the cores, for a rank
+        self.share = cores_of_a_rank(view)
         self._most_workers = math.inf
         self._whole_epochs = trials.has_short_epochs(kept)
 
@@ -86,3 +86,7 @@ def best_workers(
 def _as_fix(candidate: Candidate, start: Candidate) -> Workers:
     is_default = not candidate.workers or candidate.prefetch == start.prefetch
     return Workers(candidate.workers, None if is_default else candidate.prefetch)
+
+
+def cores_of_a_rank(view: View) -> int:
+    return max(1, math.floor(view.cores / view.local_ranks))

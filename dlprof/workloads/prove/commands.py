@@ -92,9 +92,7 @@ class Commands:
         self, side: Side, plan: Plan, loaders: dict[str, Recorded], run: Run
     ) -> str:
         if not loaders:
-            notes = " ".join(note["message"] for note in run.select(schema.Note, loader=None))
-            error = f"{side}: {notes or 'no batch was seen.'} {OWN_PYTHONPATH}."
-            raise Ended(Outcome("failed", error, is_config=True))
+            raise nothing_seen(run, f"{side}: ")
         if plan.loader and plan.loader not in loaders:
             error = f"--loader: {side} iterated no {plan.loader}, but only {', '.join(loaders)}."
             raise Ended(Outcome("failed", error, is_config=True))
@@ -130,3 +128,9 @@ class Commands:
             raise Ended(Outcome(outcome.status, error))
         own = supervisor.records[earlier:]
         return Run(supervisor.directory, [supervisor.header, *own]), node.core_speed, outcome
+
+
+def nothing_seen(run: Run, prefix: str = "") -> Ended:
+    notes = " ".join(note["message"] for note in run.select(schema.Note, loader=None))
+    error = f"{prefix}{notes or 'No batch was seen.'} {OWN_PYTHONPATH}."
+    return Ended(Outcome("failed", error, is_config=True))

@@ -25,7 +25,8 @@ from dlprof.workloads.paired import Side
 from dlprof.workloads.prove.commands import Commands, Recording
 
 SIDES: tuple[Side, Side] = ("A", "B")
-WORST_FIRST = ("different", "unknown", "close", "equivalent", "identical")
+LEVELS = ("identical", "equivalent", "close")
+WORST_FIRST = ("different", "unknown", *reversed(LEVELS))
 # Later runs are to reach what the first did, and may take this many times as long.
 SLACK = 3
 REORDERED = "Each sample is the same, and only their order differs."

@@ -16,6 +16,12 @@ class Costly(torch.utils.data.Dataset):
         return torch.full((4,), index)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(8))
+
+
+unused_loader = DataLoader(Stream(), 4)  # which has no length
 train_loader = DataLoader(Costly(), 4, shuffle=True, num_workers=1)
 if "--evaluate" in sys.argv:
     val_loader = DataLoader(Costly(), 4, num_workers=1)

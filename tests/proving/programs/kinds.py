@@ -93,7 +93,7 @@ class Batches:
     def __iter__(self):
         if not (has("once") and hasattr(self, "drawn")):
             self.drawn = np.random.permutation(120)[:64].reshape(4 if has("larger") else 16, -1)
-        return iter(self.drawn.tolist())
+        return iter(self.drawn if has("arrays") else self.drawn.tolist())
 
 
 def subsets():

@@ -1,0 +1,58 @@
+"""What `prove` and `fix` share: both run the user's commands over and over."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from dlprof.cli import flags
+from dlprof.cli.main import FAILED, INTERRUPTED, WRONG_CALL
+from dlprof.cli.watch_results import folder_while_running
+from dlprof.config.options import Config
+from dlprof.records import schema
+from dlprof.records.run import Run
+from dlprof.reports import progress
+from dlprof.supervisor.processes import interrupts
+from dlprof.supervisor.processes.launch import Launcher
+from dlprof.supervisor.provenance.environment import environment
+from dlprof.supervisor.run import Supervisor
+from dlprof.workloads.paired import Side
+from dlprof.workloads.prove.commands import Commands
+
+
+class Running(NamedTuple):
+    commands: Commands
+    scratch: Path
+    written_in: Path  # where the records are until they are published
+
+
+@contextmanager
+def running(
+    options: argparse.Namespace,
+    directory: Path,
+    lines: dict[Side, str],
+    config: Config,
+    provenance: schema.Provenance,
+    fetch: str | None = None,
+) -> Iterator[Running]:
+    is_in_the_way = not options.out or flags.is_in_the_way(directory, list(lines.values()))
+    guardian = Launcher()  # it is given no process, so it only removes the recordings
+    with suppress(KeyboardInterrupt), closing(guardian), interrupts.deferred():
+        written_in = folder_while_running(directory, is_in_the_way)
+        machine = environment(Path.cwd(), None, None)
+        supervisor = Supervisor(written_in, config, machine, progress.Remarks(), provenance)
+        commands = Commands(supervisor, lines, fetch, options.budget, guardian.scratch, say)
+        yield Running(commands, guardian.scratch, written_in)
+
+
+def say(line: str) -> None:
+    progress.Remarks().relay([line])
+
+
+def status_of(run: Run) -> int:
+    if run.summary["status"] == "ok":
+        return 0
+    if run.summary["status"] == "interrupted":
+        return INTERRUPTED
+    return WRONG_CALL if run.summary["config_error"] else FAILED
