@@ -34,7 +34,7 @@ def fix(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("dlprof.workloads.prove.measuring_time_s", lambda _: 0.2)
     real_time, real_tuner = speed.Race._time, search.best_workers
 
-    def call(*arguments, paying, workers=None, on_the_script=2.0):
+    def call(*arguments, paying, workers=None, on_the_script=2.0, filling=None):
         def gain(self, before, after, is_first=False):
             self.timing(after, False, is_first)
             added = {each.name for each in after} - {each.name for each in before}
@@ -43,7 +43,9 @@ def fix(cli, tmp_path, monkeypatch):
 
         def time(self, side, pair):
             real_time(self, side, pair)
-            return Turn(on_the_script if side == "B" else 1.0)
+            is_filling = "cache" in self._commands.variables["B"][plan.VARIABLE]
+            fixed = filling if filling and is_filling else on_the_script
+            return Turn(fixed if side == "B" else 1.0)
 
         def tune(*arguments):
             if workers:
@@ -200,6 +202,15 @@ def test_a_cache_is_reported_with_its_size_and_leaves_nothing_behind(
     assert cache["cache"]["epochs"] == 20 and cache["cache"]["size_bytes"] == 64 * 4096
     assert "over 20 epochs" in text and "The first epoch, which fills the cache: 0.90x" in text
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.slow
+def test_a_cache_that_costs_the_script_too_much_goes_and_the_rest_stays(fix, monkeypatch):
+    monkeypatch.setattr(fixing, "MARGIN", 0)
+    script = "--", "warm", PROGRAMS / "costly.py", "--epochs=2"
+    done = fix(*script, paying=["workers", "cache"], workers=2, filling=0.3)
+    assert planned(done) == ["workers"] and done.one("remedy")["speedup"] == pytest.approx(2)
+    assert "filling it cost more" in by_name(done)["cache"]["reason"]
 
 
 @pytest.mark.slow

@@ -17,11 +17,11 @@ def searched(monkeypatch):
     """Every fix doubles the rate, and the tuner wants 5."""
     monkeypatch.setattr(search, "best_workers", lambda *_: Workers(5))
 
-    def run(fix, size_bytes=0, workers=0, hangs_when_first=False):
+    def run(fix, size_bytes=0, workers=0, hangs_when_first=False, filling=2.0):
         def gain(before, after, is_first=False):
             if is_first and hangs_when_first:
                 raise Problem("it hung")
-            return Gain(2.0, 0, 0)
+            return Gain(filling if is_first and before else 2.0, 0, 0)
 
         suggestion = {"fix": spelled(parsed([fix])[0]), "title": "it", "about": "loader"}
         suggestion |= {"by_hand": None, "size_bytes": size_bytes}
@@ -58,3 +58,10 @@ def test_a_caches_gains_are_withdrawn_with_the_fixes_that_they_were_timed_with(s
     assert found.cache["cache"]["later_speedup"] == 2
     found.drop([Workers(5)], "the batches were different")
     assert found.cache["cache"]["later_speedup"] is None
+
+
+@pytest.mark.parametrize(("filling", "is_kept"), [(0.1, False), (0.5, True)])
+def test_a_cache_must_repay_its_first_epoch_by_itself(searched, filling, is_kept):
+    found = searched("cache", size_bytes=1, workers=1, filling=filling)
+    assert bool(found.caches) == is_kept and Workers(5) in found.kept
+    assert is_kept or "does not pay within 10 epochs" in found.records[-1]["reason"]

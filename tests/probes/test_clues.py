@@ -204,7 +204,7 @@ def test_looking_at_a_dataset_runs_none_of_its_code():
     assert (stream.asked, next(stream.pipeline)) == (0, 0)
     lazy = SimpleNamespace(records=Untouchable(map(str, range(10_000))))
     assert largest_collection(lazy)["bytes"] > 10_000
-    assert "records" in str(pickle_record(lazy, 100_000, 0.0))
+    assert "SimpleNamespace.records" in pickle_record(lazy, 1 << 20, 0.0)["attributes"]
 
 
 def test_another_librarys_sequential_does_not_hide_the_other_transforms():

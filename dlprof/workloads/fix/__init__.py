@@ -19,7 +19,7 @@ from dlprof.wire.recordings import Plan
 from dlprof.workloads.fix import remedy
 from dlprof.workloads.fix.lab import Lab, Problem
 from dlprof.workloads.fix.remedy import Usage
-from dlprof.workloads.fix.search import LoaderSearch, allowed, over_epochs
+from dlprof.workloads.fix.search import LoaderSearch, allowed
 from dlprof.workloads.fix.trials import Step, Trials, caching_in
 from dlprof.workloads.prove import Prove, Proven, Terms
 from dlprof.workloads.prove.commands import (
@@ -191,14 +191,13 @@ class _Attempt:
         own = self.searches[0]
         if not own.kept:
             return self._elsewhere()
-        if own.cache and proof["speedup"] and proof["speedup_ci95"]:
-            later = own.cache["cache"]["later_speedup"] or own.cache["speedup"] or 1.0
-            if over_epochs(proof["speedup"], later, self._options.epochs) > 1 + MARGIN:
-                return remedy.with_a_cache(proof, self._usage)
+        gain = own.over_the_run(proof["speedup"]) if proof["speedup"] else 0
+        if own.cache and proof["speedup_ci95"] and gain > 1 + MARGIN:
+            return remedy.with_a_cache(proof, self._usage)
         if proof["outcome"] == "faster":
             return remedy.confirmed(proof, self._usage)
         saves_memory = any(fix.saves_memory for fix in own.kept)
-        is_likely = proof["outcome"] == "undecided" and (proof["speedup"] or 0) > 1
+        is_likely = proof["outcome"] == "undecided" and gain > 1
         if is_likely or (saves_memory and proof["outcome"] != "slower"):
             speed = (
                 "the budget ran out before its gain was clear" if is_likely else "it is no faster"
@@ -208,6 +207,9 @@ class _Attempt:
         why = "the script itself was no faster with them"
         if proof["outcome"] == "undecided":
             why = "the budget ran out before the script itself showed a gain. Raise --budget"
+        if own.caches and own.kept != own.caches:
+            own.drop(own.caches, "on the script itself, filling it cost more than it saves")
+            return self._confirm(training)
         own.drop(own.kept, why)
         return self._elsewhere() if self.entries else self._by_hand(f"No rewrite is kept: {why}.")
 

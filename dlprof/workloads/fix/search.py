@@ -67,7 +67,11 @@ class LoaderSearch:
         for suggestion in self._in_turn(suggested):
             self._try(suggestion)
         if self.cache and (objection := self._time_epochs(self.cache)):
-            self.drop([fix for fix in self.kept if isinstance(fix, Cache)], objection)
+            self.drop(self.caches, objection)
+
+    @property
+    def caches(self) -> list[Fix]:
+        return [fix for fix in self.kept if isinstance(fix, Cache)]
 
     @property
     def cache(self) -> schema.Fix | None:
@@ -83,9 +87,18 @@ class LoaderSearch:
             return str(problem)
         overall = over_epochs(first, later, self.epochs)
         record["cache"] |= {"first_speedup": first, "later_speedup": later, "run_speedup": overall}
-        if overall < 1 + MARGIN:
-            return f"it does not pay within {units.count(self.epochs, 'epoch')}"
-        return None
+        return self._does_not_pay if overall < 1 + MARGIN else None
+
+    @property
+    def _does_not_pay(self) -> str:
+        return f"filling it does not pay within {units.count(self.epochs, 'epoch')}"
+
+    def over_the_run(self, first: float) -> float:
+        """The gain of all epochs, given that of the first."""
+        if not self.cache:
+            return first
+        later = self.cache["cache"]["later_speedup"] or self.cache["speedup"] or 1.0
+        return over_epochs(first, later, self.epochs)
 
     def drop(self, fixes: list[Fix], reason: str) -> None:
         """Those that need workers go with the workers."""
@@ -181,6 +194,10 @@ class LoaderSearch:
             record["saved_bytes"] = gain.saved_bytes
         if not _pays(fix, gain):
             return record | {"reason": "it saves too little" if fix.saves_memory else "no gain"}
+        if isinstance(fix, Cache):  # against what is kept, whose gains would hide its cost
+            first = self.trials.gain(self.kept, fixes, is_first=True).speedup
+            if over_epochs(first, gain.speedup, self.epochs) < 1 + MARGIN:
+                return record | {"reason": self._does_not_pay}
         # With no other fix but the workers, so that the verdict is its own.
         before: list[Fix] = (
             [] if isinstance(fix, Workers) else [e for e in self.kept if isinstance(e, Workers)]
