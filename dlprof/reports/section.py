@@ -38,7 +38,7 @@ class RunSection(Section):
     terminal: tuple[Layout, ...] = SINGLE_RUNS
     is_wide: bool = False
     is_conclusion: bool = False
-    jobs: Literal["best", "each"] = "best"  # of a sweep
+    jobs: Literal["best", "each", "none"] = "best"  # of a sweep
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def fix(cli, tmp_path, monkeypatch):
         def time(self, side, pair):
             real_time(self, side, pair)
             is_filling = "cache" in self._commands.variables["B"][plan.VARIABLE]
-            fixed = filling if filling and is_filling else on_the_script
+            fixed = filling[pair % len(filling)] if filling and is_filling else on_the_script
             return Turn(fixed if side == "B" else 1.0)
 
         def tune(*arguments):
@@ -200,7 +200,7 @@ def test_a_cache_is_reported_with_its_size_and_leaves_nothing_behind(
     cache, text = by_name(done)["cache"], unwrapped(done.stdout)
     assert planned(done) == ["cache"] and cache["sameness"] == "identical"
     assert cache["cache"]["epochs"] == 20 and cache["cache"]["size_bytes"] == 64 * 4096
-    assert "over 20 epochs" in text and "The first epoch, which fills the cache: 0.90x" in text
+    assert "1.9x faster over 20 epochs. The first epoch, which fills the cache: 0.90x" in text
     assert not (tmp_path / "cache").exists()
 
 
@@ -208,9 +208,16 @@ def test_a_cache_is_reported_with_its_size_and_leaves_nothing_behind(
 def test_a_cache_that_costs_the_script_too_much_goes_and_the_rest_stays(fix, monkeypatch):
     monkeypatch.setattr(fixing, "MARGIN", 0)
     script = "--", "warm", PROGRAMS / "costly.py", "--epochs=2"
-    done = fix(*script, paying=["workers", "cache"], workers=2, filling=0.3)
+    done = fix(*script, paying=["workers", "cache"], workers=2, filling=[0.3])
     assert planned(done) == ["workers"] and done.one("remedy")["speedup"] == pytest.approx(2)
     assert "filling it cost more" in by_name(done)["cache"]["reason"]
+
+
+@pytest.mark.slow
+def test_a_cache_is_not_confirmed_by_runs_that_disagree(fix, monkeypatch):
+    monkeypatch.setattr(fixing, "FIRST_EPOCH_PAIRS", 2)
+    done = fix("--", "warm", PROGRAMS / "costly.py", paying=["cache"], filling=[0.5, 2.0])
+    assert planned(done) == ["cache"] and not done.one("remedy")["confirmed"]
 
 
 @pytest.mark.slow

@@ -68,6 +68,16 @@ def test_the_page_draws_what_the_run_has(name, charts, opened, stored):
         assert page.locator("h3", has_text="The ladder").count() == (name == "ladder")
 
 
+def test_a_sweeps_page_has_each_note_once(opened, stored):
+    with opened(stored / "schema1/sweep") as page:
+        expect(page.get_by_text("The rate drifted")).to_have_count(1)
+
+
+def test_nothing_is_called_lost_where_there_is_no_step(opened, stored):
+    with opened(stored / "schema1/ladder") as page:
+        expect(page.locator(".figures .card", has_text="lost to data")).not_to_contain_text("%")
+
+
 def test_the_page_has_a_findings_path_and_a_flame_graph(opened, stored):
     with opened(stored / "faulty/repeated_work") as page:
         panel = page.locator("section", has=page.locator("h3", has_text="Flame graph")).first

@@ -32,7 +32,7 @@ def figures(run: Run) -> Iterator[Block]:
                 bounds if result["steady"] else "not a steady rate",
             ),
             Figure(
-                words.lost_share(run),
+                words.lost_share(run) if step_s else units.UNKNOWN,
                 "lost to data",
                 f"a step takes {units.seconds(step_s)}" if step_s else "there is no step",
             ),

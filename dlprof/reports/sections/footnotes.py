@@ -56,6 +56,7 @@ def _notes(runs: list[Run], winner: Run | None) -> Iterator[tuple[str, Cell]]:
         remarks: list[schema.Finding | schema.Note] = []
         remarks += [each for each in found if each["severity"] == "critical"]
         remarks += [note for view in views(run) for note in view.select(schema.Note)]
+        remarks += run.select(schema.Note, loader=None)
         for remark in remarks:
             by_code.setdefault(remark["code"], {})[run.directory.name] = remark
     for by_job in by_code.values():

@@ -85,15 +85,16 @@ def _memory(view: View) -> list[tuple[str, str]]:
         return []
     is_estimate = any(each.get("is_estimate") for each in view.select(schema.Usage))
     peak = f"peak {'about ' if is_estimate else ''}{units.size(result['peak_memory_bytes'])}"
-    shared = f"shared memory up to {units.size(result['peak_shm_bytes'])}"
+    shm = result["peak_shm_bytes"]
+    shared = f", shared memory up to {units.size(shm)}" if shm else ""
     if not result["memory_before_bytes"]:
-        return [("Memory", f"{peak} in the whole command, {shared}")]
+        return [("Memory", f"{peak} in the whole command{shared}")]
     increase = units.size(result["memory_increase_bytes"])
     before = units.size(result["memory_before_bytes"])
     started = units.size(result["memory_started_bytes"])
     return [
         ("Memory", f"{peak}, {increase} more than before the loader"),
-        ("", f"before {before}, started {started}, {shared}"),
+        ("", f"before {before}, started {started}{shared}"),
     ]
 
 

@@ -30,4 +30,5 @@ def _subject(note: schema.Note) -> str:
     return note["code"] if note["code"] in ABOUT_THE_MACHINE else note["message"]
 
 
-SECTION = RunSection("Notes", 130, notes, is_conclusion=True)
+# A sweep's footnotes have those of all its jobs.
+SECTION = RunSection("Notes", 130, notes, is_conclusion=True, jobs="none")

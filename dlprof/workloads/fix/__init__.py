@@ -192,16 +192,15 @@ class _Attempt:
         if not own.kept:
             return self._elsewhere()
         gain = own.over_the_run(proof["speedup"]) if proof["speedup"] else 0
-        if own.cache and proof["speedup_ci95"] and gain > 1 + MARGIN:
-            return remedy.with_a_cache(proof, self._usage)
+        least = own.over_the_run(proof["speedup_ci95"][0]) if proof["speedup_ci95"] else 0
+        if own.cache and gain > 1 + MARGIN and least > 1:
+            return remedy.with_a_cache(proof, gain, self._options.epochs, self._usage)
         if proof["outcome"] == "faster":
             return remedy.confirmed(proof, self._usage)
         saves_memory = any(fix.saves_memory for fix in own.kept)
-        is_likely = proof["outcome"] == "undecided" and gain > 1
+        is_likely = (proof["outcome"] == "undecided" or bool(own.cache)) and gain > 1
         if is_likely or (saves_memory and proof["outcome"] != "slower"):
-            speed = (
-                "the budget ran out before its gain was clear" if is_likely else "it is no faster"
-            )
+            speed = "too few runs were timed to show a gain" if is_likely else "it is no faster"
             why = f"on the script, the batches are {proof['sameness']}, but {speed}"
             return remedy.unconfirmed(why, self._usage)
         why = "the script itself was no faster with them"

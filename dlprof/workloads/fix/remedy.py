@@ -62,11 +62,12 @@ def confirmed(proof: schema.Proof, usage: Usage) -> schema.Remedy:
     }
 
 
-def with_a_cache(proof: schema.Proof, usage: Usage) -> schema.Remedy:
-    """A proof's runs are too short to reach a second epoch."""
+def with_a_cache(proof: schema.Proof, gain: float, epochs: int, usage: Usage) -> schema.Remedy:
+    """A proof's runs are too short to reach a second epoch. `gain` is that of all `epochs`."""
     remedy = confirmed(proof, usage)
+    overall = f"About {units.times(gain)} faster over {units.count(epochs, 'epoch')}."
     first = remedy["message"].replace("Together", "The first epoch, which fills the cache:", 1)
-    return remedy | {"message": f"{first} Later epochs were timed on the loader alone."}
+    return remedy | {"message": f"{overall} {first} Later epochs were timed on the loader alone."}
 
 
 def elsewhere(loaders: str, usage: Usage) -> schema.Remedy:
