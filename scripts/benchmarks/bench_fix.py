@@ -96,10 +96,9 @@ def with_best_workers(command, counts):
 
 def measure(name, case):
     script, out = [case.script, data(case.data), *case.flags], folder()
-    took_s = execute(
-        [sys.executable, "-m", "dlprof", "fix", "--out", out, "--allow", case.allow, *script],
-        SCRIPTS,
-    )
+    # One epoch rules out the cache, which a clock of a few seconds cannot judge.
+    options = ["--out", out, "--allow", case.allow, "--epochs", "1"]
+    took_s = execute([sys.executable, "-m", "dlprof", "fix", *options, *script], SCRIPTS)
     run = read_run(out)
     (remedy,) = run.select(schema.Remedy)
     if not (out / "fixes.yaml").exists():
