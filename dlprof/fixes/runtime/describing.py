@@ -3,7 +3,6 @@ or can change unseen, it says so."""
 
 import argparse
 import ctypes
-import dis
 import functools
 import inspect
 import io
@@ -11,14 +10,10 @@ import json
 import mmap
 import os
 import pickle
-import random
 import re
 import sys
-import threading
-from collections.abc import Iterator
 from contextlib import suppress
 from types import (
-    BuiltinFunctionType,
     CodeType,
     FunctionType,
     MethodType,
@@ -33,34 +28,34 @@ import xxhash
 from torch.utils.data import Dataset
 
 from dlprof.errors import first_line
+from dlprof.fixes.runtime.attributes import (
+    attributes_of,
+    has_only_attributes,
+    is_a_client,
+    without_clients,
+)
 from dlprof.fixes.runtime.checksums import Checksum, TooLarge
+from dlprof.fixes.runtime.code_reading import (
+    BY_ANY_NAME,
+    MAIN_THREADS_OWN,
+    UNREPEATABLE,
+    is_users,
+    names_in,
+    operands,
+    users_imports,
+    without_lines,
+)
+from dlprof.fixes.runtime.draws import is_a_global_generator, is_a_native_draw
 from dlprof.fixes.runtime.fingerprint import source_of
 from dlprof.probes.guard import is_from_signal_handler
 from dlprof.probes.places import is_installed, is_library
-from dlprof.probes.search import MAX_ITEMS, fields, is_a, slots, step_list
+from dlprof.probes.search import MAX_ITEMS, is_a, step_list
 
 MOST_BYTES = 2 << 30
 HEAP_TYPE = 1 << 9  # a flag of every class that is written in Python
-# They hold no data, and may be used by several threads. What they fetch is watched instead.
-CLIENTS = re.compile(
-    r"(botocore\.(client|session)|boto3\.session|requests\.sessions|urllib3\.poolmanager|httpx2?"
-    r"|obstore\._?store|fsspec\.asyn|google\.cloud\.storage|azure\.storage\.blob)(\.|$)"
-)
-UNREPEATABLE = re.compile(
-    r"\b(time\(\)|time_ns|now\(|today\(|urandom|uuid[14]|secrets\.|SystemRandom|get_worker_info"
-    r"|(default_rng|RandomState|Random|seed)\((None)?\)|initial_seed|get_rank|globals\(|eval\(\w"
-    r"|set_?(rng_)?state\(|fork_rng)"
-)
 # Flags of a script that differ between its ranks and runs. They count only if the code names them.
 PASSING_FLAG = re.compile(
     r"rank|gpu|device|epoch|step|seed|lr|resume|out|save|log|port|url|name", re.I
-)
-BY_ANY_NAME = re.compile(r"getattr\([^,]+, [^'\"]|vars\(|__dict__")
-MAIN_THREADS_OWN = re.compile(r"signal\.(signal|alarm|setitimer)\(")
-TORCHS_DRAWS = (
-    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"),
-    *("bernoulli", "multinomial", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
-    *("dropout", "manual_seed", "seed", "get_rng_state", "set_rng_state"),
 )
 NEVER_READING = ("__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__del__")
 CACHED_FUNCTION = type(functools.lru_cache(print))
@@ -72,33 +67,6 @@ class Part(NamedTuple):
     unsteady: str | None = None  # it can change while the checksum stays
     unshareable: str | None = None  # what else would go wrong in threads
     catches: bool = False  # its code has an `except`
-
-
-def has_only_attributes(kind: Any) -> bool:
-    return kind.__new__ is object.__new__
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    return _without_clients(fields(value) | slots(value))
-
-
-def _without_clients(values: dict[str, Any]) -> dict[str, Any]:
-    """A client is often None, or absent, until a worker makes it."""
-    return {name: value for name, value in values.items() if not _is_idle(value)}
-
-
-def _is_idle(value: Any) -> bool:
-    kind: Any = type(value)
-    if kind is dict:  # of clients, by process
-        return len(value) <= MAX_ITEMS and all(map(_is_a_client, map(type, value.values())))
-    if kind is threading.local:
-        return not _without_clients(vars(value))
-    return value is None or _is_a_client(kind)
-
-
-@functools.lru_cache(1024)
-def _is_a_client(kind: Any) -> bool:
-    return any(CLIENTS.match(str(base.__module__)) for base in kind.__mro__)
 
 
 class _Unreadable(Exception):
@@ -166,7 +134,7 @@ class Describer:
     def _held(self, values: dict[str, Any]) -> list[tuple[str, Any]]:
         return [
             (name, self._apart.get(id(value)) or self._shortened(value))
-            for name, value in _without_clients(values).items()
+            for name, value in without_clients(values).items()
         ]
 
     def _shortened(self, value: Any) -> Any:
@@ -184,9 +152,9 @@ class Describer:
         if id(value) in self._seen:
             return ("again", self._seen[id(value)][0])
         self._seen[id(value)] = len(self._seen), value
-        if _is_a_client(kind) or _is_a_global_generator(value):
+        if is_a_client(kind) or is_a_global_generator(value):
             return (kind.__name__,)
-        if _is_a_native_draw(value):
+        if is_a_native_draw(value):
             self._unshareable = (
                 f"{value.__name__}() is imported by its name, so its draws cannot be kept in order"
             )
@@ -200,14 +168,14 @@ class Describer:
         if kind.__module__ == "tokenizers" and kind.__name__ == "Tokenizer":
             return (value.get_vocab_size() if self._is_brief else _without_call_settings(value),)
         if kind is CodeType:
-            return _without_lines(value)
+            return without_lines(value)
         if kind is MethodType:
             return value.__func__, value.__self__
         if kind in (staticmethod, classmethod, property, functools.cached_property):
             return tuple(getattr(value, name, None) for name in ("__func__", "fget", "func"))
         if issubclass(kind, type):
             return self._class(value)
-        if issubclass(kind, ModuleType) and not _is_users(value):
+        if issubclass(kind, ModuleType) and not is_users(value):
             return (_stamp(value.__name__),)
         if kind in (ModuleType, argparse.Namespace, SimpleNamespace):
             if all(value is not each for each in self._reached):
@@ -244,19 +212,11 @@ class Describer:
             self._unshareable = f"{function.__name__}() uses signals, which only one thread can"
         if found := UNREPEATABLE.search(source):
             self._unsteady = f"{function.__name__}(), which uses {re.split('[(.]', found[0])[0]}"
-        self._names.update(names := sorted(set(_names_in(code))))
+        self._names.update(names := sorted(set(names_in(code))))
         scope = function.__globals__
-        used = {name: scope[name] for name in _operands(code, "LOAD_GLOBAL") if name in scope}
-        package = function.__globals__.get("__package__")
-        imported = [
-            f"{e}.{name}".strip(".")
-            for name in _operands(code, "IMPORT_NAME")
-            for e in ("", package or "")
-        ]
-        imported += [f"{module}.{name}" for module in imported for name in names]
-        modules = list(filter(_is_users, map(sys.modules.get, imported)))
+        used = {name: scope[name] for name in operands(code, "LOAD_GLOBAL") if name in scope}
         variables = [(name, os.environ[name]) for name in names if name in os.environ]
-        return code, given, self._held(used), modules, variables
+        return code, given, self._held(used), users_imports(function, names), variables
 
     def _remembered(self, function: Any) -> Any:
         """What an `lru_cache` holds, which may come from a file that no sample opens any more."""
@@ -311,15 +271,6 @@ def _in_words(error: Exception) -> str:
     return str(error) if is_ours else f"something that cannot be read ({first_line(error)[:80]})"
 
 
-def _is_a_global_generator(value: Any) -> bool:
-    return any(value is e for e in (random._inst, np.random.mtrand._rand, torch.default_generator))
-
-
-def _is_users(module: Any) -> bool:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return type(module) is ModuleType and type(file) is str and not is_library(file)
-
-
 @functools.lru_cache(1024)
 def _is_a_librarys(kind: Any) -> bool:
     module = sys.modules.get(kind.__module__)
@@ -335,40 +286,6 @@ def _stamp(module: str | None) -> tuple[str | None, int]:
     return module, 0
 
 
-def _is_a_native_draw(value: Any) -> bool:
-    kind = type(value)
-    if kind is MethodType and type(value.__func__) is FunctionType:
-        return False
-    is_torchs = kind is BuiltinFunctionType and value.__module__ == "torch"
-    if is_torchs and value.__name__ in TORCHS_DRAWS:
-        return True
-    return kind in (MethodType, BuiltinFunctionType) and _is_a_global_generator(value.__self__)
-
-
 def _without_call_settings(tokenizer: Any) -> Any:
     """Each call sets those anew."""
     return json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None}
-
-
-def _without_lines(code: CodeType) -> tuple[Any, ...]:
-    """The code that runs, and not its file, which may have been edited since."""
-    constants = [sorted(map(repr, e)) if type(e) is frozenset else e for e in code.co_consts]
-    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
-    counts = code.co_argcount, code.co_kwonlyargcount, code.co_flags
-    return code.co_code, constants, names, counts, getattr(code, "co_exceptiontable", None)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _names_in(constant)
-        elif type(constant) is str and constant.isidentifier():
-            yield constant
-
-
-@functools.cache
-def _operands(code: CodeType, operation: str) -> list[str]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname == operation]
-    inner = (each for each in code.co_consts if type(each) is CodeType)
-    return own + [name for each in inner for name in _operands(each, operation)]

@@ -18,7 +18,8 @@ import torch
 
 from dlprof.fixes.base import Fix, Read, listed
 from dlprof.fixes.runtime import files
-from dlprof.fixes.runtime.describing import TORCHS_DRAWS, Part
+from dlprof.fixes.runtime.describing import Part
+from dlprof.fixes.runtime.draws import TENSORS_DRAWS, TORCHS_DRAWS
 from dlprof.fixes.runtime.saying import say_from_workers
 from dlprof.fixes.runtime.state import changed, parts_of
 from dlprof.probes.generators import Marker
@@ -27,10 +28,6 @@ from dlprof.probes.hooks import for_good, hook
 # An earlier sample may need a lock that a waiting one holds, so that one gives up in the end. It
 # has drawn nothing yet, and is made anew in its turn.
 PATIENCE_S = 30.0
-TENSORS_DRAWS = (
-    *("uniform_", "normal_", "random_", "bernoulli", "bernoulli_", "multinomial", "exponential_"),
-    *("geometric_", "cauchy_", "log_normal_"),
-)
 
 
 @dataclass

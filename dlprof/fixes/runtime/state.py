@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
-from dlprof.fixes.runtime.describing import Describer, Part, attributes_of, has_only_attributes
+from dlprof.fixes.runtime.attributes import attributes_of, has_only_attributes
+from dlprof.fixes.runtime.describing import Describer, Part
 from dlprof.probes.places import is_library
 from dlprof.probes.search import children, fields, reachable, step_list
 

@@ -1,0 +1,60 @@
+"""What a function's code shows without being run: its names, its imports and its hazards."""
+
+import dis
+import functools
+import re
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from dlprof.probes.places import is_library
+
+UNREPEATABLE = re.compile(
+    r"\b(time\(\)|time_ns|now\(|today\(|urandom|uuid[14]|secrets\.|SystemRandom|get_worker_info"
+    r"|(default_rng|RandomState|Random|seed)\((None)?\)|initial_seed|get_rank|globals\(|eval\(\w"
+    r"|set_?(rng_)?state\(|fork_rng)"
+)
+BY_ANY_NAME = re.compile(r"getattr\([^,]+, [^'\"]|vars\(|__dict__")
+MAIN_THREADS_OWN = re.compile(r"signal\.(signal|alarm|setitimer)\(")
+
+
+def without_lines(code: CodeType) -> tuple[Any, ...]:
+    """The code that runs, and not its file, which may have been edited since."""
+    constants = [sorted(map(repr, e)) if type(e) is frozenset else e for e in code.co_consts]
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    counts = code.co_argcount, code.co_kwonlyargcount, code.co_flags
+    return code.co_code, constants, names, counts, getattr(code, "co_exceptiontable", None)
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from names_in(constant)
+        elif type(constant) is str and constant.isidentifier():
+            yield constant
+
+
+@functools.cache
+def operands(code: CodeType, operation: str) -> list[str]:
+    own = [each.argval for each in dis.get_instructions(code) if each.opname == operation]
+    inner = (each for each in code.co_consts if type(each) is CodeType)
+    return own + [name for each in inner for name in operands(each, operation)]
+
+
+def is_users(module: Any) -> bool:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return type(module) is ModuleType and type(file) is str and not is_library(file)
+
+
+def users_imports(function: FunctionType, names: list[str]) -> list[Any]:
+    """The user's modules that it imports in its body. Any of `names` may be a submodule."""
+    package = function.__globals__.get("__package__") or ""
+    imported = [
+        f"{parent}.{name}".strip(".")
+        for name in operands(function.__code__, "IMPORT_NAME")
+        for parent in ("", package)
+    ]
+    imported += [f"{module}.{name}" for module in imported for name in names]
+    return list(filter(is_users, map(sys.modules.get, imported)))
