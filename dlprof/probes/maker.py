@@ -267,7 +267,8 @@ class Maker:
         self._batches += 1
         current_pass.batches += 1
         self._is_tiny = took < TINY_SAMPLE_NS * self._collated and not current_pass.locate
-        self._timer.count(self._making, made)
+        if self._settings.probes:
+            self._timer.count(self._making, made)
         if self._stalls:
             self._stalls.end(took)
         if self._is_timed:

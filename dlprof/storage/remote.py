@@ -12,8 +12,6 @@ from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-import numpy as np
-
 from dlprof.storage.remote_errors import CutOff, MissingObject, changed, explained
 from dlprof.storage.remote_forks import fork_safe_obstore
 from dlprof.storage.remote_stores import CredentialsError, is_unsigned, store_for
@@ -145,6 +143,8 @@ class RemotePath:
 
     def read_into(self, buffer: memoryview, start: int) -> None:
         """Fill the buffer with the object's bytes from `start` on, in one request."""
+        import numpy as np  # here, since even --help imports this module
+
         version, target = self.stat(), np.frombuffer(buffer, np.uint8)
         options: dict[str, Any] = {"range": (start, start + len(target))}
         if version.etag and not version.etag.startswith("W/"):  # a weak one never matches

@@ -148,6 +148,14 @@ def test_the_supervising_layers_do_not_import_torch():
     )
 
 
+def test_help_imports_no_numerical_library():
+    command = [sys.executable, "-X", "importtime", "-m", "dlprof", "--help"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "hydra" in imported
+    assert not imported & {"numpy", "pandas", "torch"}
+
+
 def test_the_config_and_profile_share_their_defaults():
     with initialize_config_dir(str(CONF), version_base="1.3"):
         assert Measure(**compose("config").measure) == Measure()
