@@ -7,6 +7,7 @@ dataset:
   args: []
   loader: null     # the name of another of its loaders; null: the first that it trains on
   directory: null  # where it runs; null: here
+  as_a_rank: null  # whether it finds RANK set, as under torchrun; null: if its file names that
 
 # The script's settings are the defaults. So is its start method, unless mp_context names one.
 loader:

@@ -31,4 +31,5 @@ def borrowing(loader: schema.Loader, directory: str) -> Config:
         "args": script["args"],
         "loader": re.sub(r" \(thread \d+\)$", "", loader["loader"]),
         "directory": directory if os.path.isdir(directory) else None,
+        "as_a_rank": script.get("as_a_rank"),
     }

@@ -26,6 +26,7 @@ def dataset(
     module: str | None = None,
     loader: str | None = None,
     directory: PathText | None = None,
+    as_a_rank: bool | None = None,
 ) -> Any:
     """The arguments have done their work by now, in starting the script."""
     return borrowed_parts["dataset"]

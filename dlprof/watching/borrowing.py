@@ -93,7 +93,7 @@ def borrow(
     os.chdir(Path(options.get("directory") or ".").expanduser())
     file = _file_of(options)
     os.environ.update(TRACKERS_OFF)
-    run_as_one_rank(file, scratch, is_distributed)
+    run_as_one_rank(file, scratch, is_distributed or options.get("as_a_rank"))
     sys.argv = [str(file), *map(str, options.get("args") or [])]
     try:
         if options.get("module"):

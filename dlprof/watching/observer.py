@@ -63,7 +63,12 @@ class Shared:
 def _script() -> schema.Script:
     main = sys.modules["__main__"]
     module = getattr(getattr(main, "__spec__", None), "name", None)
-    return {"path": getattr(main, "__file__", None), "module": module, "args": sys.argv[1:]}
+    return {
+        "path": getattr(main, "__file__", None),
+        "module": module,
+        "args": sys.argv[1:],
+        "as_a_rank": "RANK" in os.environ or "LOCAL_RANK" in os.environ,
+    }
 
 
 class Observer:

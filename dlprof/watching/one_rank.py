@@ -18,7 +18,8 @@ READS_ITS_RANK = re.compile(r"""["'](LOCAL_)?RANK["']""")
 LIGHTNING = ("lightning.fabric", "lightning_fabric")
 
 
-def run_as_one_rank(file: Path, scratch: Path, is_distributed: bool) -> None:
+def run_as_one_rank(file: Path, scratch: Path, is_distributed: bool | None) -> None:
+    """Where it is not known whether the script `is_distributed`, its source decides."""
     join = distributed.init_process_group
 
     def join_once(backend: str | None = None, *_args: Any, **_kwargs: Any) -> None:
@@ -36,7 +37,9 @@ def run_as_one_rank(file: Path, scratch: Path, is_distributed: bool) -> None:
     distributed.init_process_group = join_once
     torch.multiprocessing.spawn = torch.multiprocessing.start_processes = run_here
     sys.meta_path.insert(0, _LightningFinder())
-    if is_distributed or READS_ITS_RANK.search(file.read_text(errors="replace")):
+    if is_distributed is None:
+        is_distributed = bool(READS_ITS_RANK.search(file.read_text(errors="replace")))
+    if is_distributed:
         _set_defaults(AS_A_RANK)
 
 

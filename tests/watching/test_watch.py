@@ -239,6 +239,23 @@ def test_the_script_of_several_ranks_is_asked_for_its_settings_as_one_of_them(cl
     assert [each["batch_size"] for each in done.records("loader")] == [2, 2]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "variables", "size"), [("'RANK'", {}, 16), ("'rank'.upper()", {"RANK": "0"}, 2)]
+)
+def test_a_borrowed_script_is_a_rank_only_if_the_watched_one_was(
+    cli, tmp_path, name, variables, size
+):
+    (tmp_path / "t.py").write_text(
+        "import os, torch\n"
+        f"loader = torch.utils.data.DataLoader(range(64), 2 if {name} in os.environ else 16)\n"
+        "list(loader)"
+    )
+    watched = watch(tmp_path / "watched", tmp_path / "t.py", **variables)
+    again = cli("rerun", str(watched.out), "measure.epochs=1", f"hydra.run.dir={tmp_path}/out")
+    assert [each.one("loader")["batch_size"] for each in (watched, again)] == [size, size]
+
+
 def test_a_rerun_has_as_many_ranks_as_were_watched(stored, tmp_path):
     run = read_run(stored / "schema1/watch")
     second = run.select("loader", loader=run.summary["loader"])[0] | {"rank": 1}

@@ -109,6 +109,7 @@ class Script(TypedDict):
     path: str | None
     module: str | None
     args: list[str]
+    as_a_rank: NotRequired[bool]  # it had RANK or LOCAL_RANK in its environment
 
 
 class Description(TypedDict):
