@@ -32,6 +32,8 @@ def _from_buffer(ticket: buffers.Ticket, shape: torch.Size, table: Any, arrival:
 
 def expanded(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor:
     pixels, table = pixels.contiguous(), np.asarray(table)
+    if arrival.device == "cuda":
+        return _expanded_on_cuda(pixels, torch.from_numpy(table))
     if arrival.device:
         return _expanded_on(arrival.device, pixels, torch.from_numpy(table))
     if arrival.is_pinned:
@@ -59,8 +61,25 @@ def _for_pairs(table: bytes) -> np.ndarray:
 
 def _expanded_on(device: str, pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     """By table here too, since a GPU rounds its divisions differently."""
-    if device == "cuda":
-        pixels, table = pixels.pin_memory(), table.pin_memory()
     pixels, table = (each.to(device, non_blocking=device == "cuda") for each in (pixels, table))
     starts = 256 * torch.arange(len(table), dtype=torch.int32, device=device).view(-1, 1, 1)
     return table.flatten().index_select(0, (pixels + starts).flatten()).view(pixels.shape)
+
+
+def _expanded_on_cuda(pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """The script takes these for host tensors, so it may read them on any stream, unannounced.
+
+    A stream of our own has its own memory, which is used again only once the GPU has done with it.
+    """
+    pixels, table = pixels.pin_memory(), table.pin_memory()
+    stream = _own_stream(torch.cuda.current_device())
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        floats = _expanded_on("cuda", pixels, table)
+    stream.synchronize()
+    return floats
+
+
+@functools.cache
+def _own_stream(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index)
