@@ -14,11 +14,11 @@ import support
 
 
 class Scripted(Bench):
-    """The model comes from a recorded pipeline that waits for storage. `truth` gives a
-    candidate's rate as a multiple of that run's, or its error."""
+    """The model comes from a recorded pipeline, by default one that waits for storage. `truth`
+    gives a candidate's rate as a multiple of that run's, or its error."""
 
-    def __init__(self, stored, truth, trials=100):
-        self.view = next(views(read_run(stored / "faulty/io_bound")))
+    def __init__(self, stored, truth, trials=100, recorded="io_bound"):
+        self.view = next(views(read_run(stored / "faulty" / recorded)))
         config = support.config(
             "mp_context=fork", f"loader.num_workers={self.view.loader['num_workers']}"
         )
@@ -56,6 +56,12 @@ def test_without_a_gain_it_says_to_keep_the_settings(stored):
     found = Scripted(stored, scaling(most=2)).tune()
     assert (found["overrides"], found["confirmed"]) == ([], False)
     assert found["message"].startswith("Keep the settings that you have")
+
+
+@pytest.mark.parametrize(("recorded", "is_tried"), [("wide_dtype", True), ("hot_spot", False)])
+def test_no_workers_are_measured_where_the_hand_over_is_costly(recorded, is_tried, stored):
+    bench = Scripted(stored, lambda c, _: 1 if c.workers else 2, recorded=recorded)
+    assert (bench.tune()["overrides"] == ["loader.num_workers=0"]) == is_tried
 
 
 def test_a_lucky_winner_is_not_recommended(stored):

@@ -19,8 +19,9 @@ MAX_STEPS = 6
 MOST_WORKERS, WORKERS_A_CORE = 32, 2
 # The share of the machine's memory, and of its shared memory, that a candidate may fill.
 ROOM = 0.8
-# The model is least sure of a loader without workers, so that is tried if it looks this close.
-WORTH_TRYING = 1.4
+# The model is least sure of a loader without workers, so that is tried if it looks this close,
+# or if the hand-over, whose whole cost the probes cannot see, takes this share of a batch's making.
+WORTH_TRYING, COSTLY_HANDOVER = 1.4, 0.3
 
 
 class Search:
@@ -141,7 +142,10 @@ class Search:
         if not (guide and 0 in self._limits().workers):
             return
         is_waiting = best and guide.prediction(best.candidate).wait_share > 4 * EQUAL
-        if not best or (is_waiting and guide.epoch_s(alone) < WORTH_TRYING * best.epoch_s):
+        looks_close = best and guide.epoch_s(alone) < WORTH_TRYING * best.epoch_s
+        costs = guide.model.costs
+        is_unsure = costs.sharing_s + costs.handling_s > COSTLY_HANDOVER * costs.make_s
+        if not best or (is_waiting and (looks_close or is_unsure)):
             self._try(alone)
 
     def _limits(self) -> Limits:
