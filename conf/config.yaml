@@ -15,6 +15,8 @@ seed: 0
 ranks: 1           # processes that each iterate a loader; under torchrun, its world size
 test_datasets: {}  # further datasets by name; each may have a batch_size
 fixes: []          # such as [uint8_images,jpeg_rows], or the path of a fixes.yaml
+writable: []       # folders and files that a borrowed script may really change
+in_place: false    # true: it may change any, where its writes are otherwise thrown away
 
 measure:
   precision: 0.03          # stop once the 95% interval's half-width is this share of the rate

@@ -4,6 +4,7 @@
 are still processes with sessions of their own, and run the same module as a cold one would.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -19,6 +20,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
+from dlprof.sandbox import kernel, overlay
 from dlprof.supervisor.processes import launch
 from dlprof.supervisor.processes.launch import start_in_session as start_cold
 
@@ -53,15 +55,16 @@ class Forked:
         return self.returncode
 
 
-def start_warm(command, output, directory, environment):
+def start_warm(command, output, directory, environment, rules):
     """Of the commands that go to a shell, only one that starts with `warm SCRIPT` is forked."""
     is_for_a_shell = command[1] == "-c"
     if is_for_a_shell and not command[2].startswith("warm "):
-        return start_cold(command, output, directory, environment)
+        return start_cold(command, output, directory, environment, rules)
     request = {
         "argv": shlex.split(command[2])[1:] if is_for_a_shell else command[2:],
         "directory": str(directory),
         "environment": environment,
+        "rules": rules,
         "cores": list(os.sched_getaffinity(0)),
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE),
     }
@@ -85,7 +88,11 @@ def server():
         listener.bind(os.environ[SOCKET])
         listener.listen()  # requests wait here while the server imports
         command = [sys.executable, __file__, "--serve", str(listener.fileno())]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
+        # The overlay does nothing until a fork starts it.
+        variables = os.environ | {"LD_PRELOAD": str(overlay.build_library())}
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=variables
+        ):
             listener.close()
             yield
 
@@ -134,6 +141,9 @@ def become_trial(request, output):
     os.environ.clear()
     os.environ.update(request["environment"])
     tempfile.tempdir = None
+    if request["rules"]:
+        kernel.confine(kernel.Rules(*request["rules"]))
+        ctypes.CDLL(None).dlprof_start_overlay(os.environb[b"LD_PRELOAD"].split(b":")[0])
     if threads := os.environ.get("OMP_NUM_THREADS"):
         sys.modules["torch"].set_num_threads(int(threads))
     sys.path[0], sys.argv = os.getcwd(), request["argv"]

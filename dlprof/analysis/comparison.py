@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Final, Literal, NamedTuple, TypedDict
 
-from dlprof.analysis.differences import differences, environment_differences
+from dlprof.analysis.differences import config_differences, environment_differences
 from dlprof.analysis.interval import half_width, ratio_of_means
 from dlprof.analysis.pairs import outcome_of
 from dlprof.analysis.views import View, stage_name, view_of
@@ -136,7 +136,7 @@ def _pair(a: Run, b: Run) -> Pair:
             "a": [n for n in before if n not in after],
             "b": [n for n in after if n not in before],
         },
-        "config": differences(a.header["config"], b.header["config"]),
+        "config": config_differences(a.header["config"], b.header["config"]),
         "watched": a.origin.is_real_training and b.origin.is_real_training,
     }
 

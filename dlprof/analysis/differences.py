@@ -16,6 +16,12 @@ def differences(before: Config, after: Config) -> list[schema.Difference]:
     ]
 
 
+def config_differences(before: Config, after: Config) -> list[schema.Difference]:
+    """A run that was stored without one of these keys is not listed as having another value."""
+    defaults: Config = {"writable": [], "in_place": False}
+    return differences(defaults | before, defaults | after)
+
+
 def environment_differences(
     before: schema.Environment, after: schema.Environment
 ) -> list[schema.Difference]:

@@ -14,7 +14,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dlprof.cli import config_files
+from dlprof.cli import config_files, protection
 from dlprof.cli.arguments import normalise, refuse_foreign_flags
 from dlprof.cli.flags import FULL
 from dlprof.cli.launch import Launch
@@ -91,7 +91,7 @@ def main(arguments: list[str], recorded: dict[str, schema.Provenance] | None = N
 
 def _launch(arguments: list[str], launch: Launch) -> int:
     launch.is_full = FULL in arguments
-    arguments = [each for each in arguments if each != FULL]
+    arguments = protection.flags_as_keys([each for each in arguments if each != FULL])
     refuse_foreign_flags(arguments, CONF)
     CheckJobs.launch = launch
     config_files.install()

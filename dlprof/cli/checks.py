@@ -9,7 +9,7 @@ from hydra.utils import get_object
 
 from dlprof.config.checking import Import, check_arguments, check_value
 from dlprof.config.measure import Measure
-from dlprof.config.options import DOTTED_PATH, Config, Count, Positive, Target
+from dlprof.config.options import DOTTED_PATH, Config, Count, Positive, Rule, Target
 from dlprof.config.script import FROM_SCRIPT
 from dlprof.config.what_if import WhatIf
 from dlprof.errors import ConfigError
@@ -18,6 +18,13 @@ from dlprof.supervisor import torchrun
 
 MISSING = "???"
 MAX_LOCAL_RANKS = 64
+Paths = Annotated[
+    Any,
+    Rule(
+        "a list of paths, such as [data/cache]",
+        lambda v: isinstance(v, list) and all(isinstance(each, str) for each in v),
+    ),
+]
 # The packaged config's own choices, which are known to import.
 KNOWN_GOOD = {
     "torchvision.transforms.ToTensor",
@@ -35,6 +42,8 @@ def check(config: Config) -> list[Import]:
     check_value("seed", Count, config["seed"])
     check_arguments("measure", Measure, _section(config, "measure"))
     check_arguments("what_if", WhatIf, _section(config, "what_if"))
+    check_value("writable", Paths, config.get("writable", []))
+    check_value("in_place", bool, config.get("in_place", False))
     _check_ranks(config)
     _check_fixes(config.get("fixes") or [])
     method = _section(config, "mp_context").get("method")

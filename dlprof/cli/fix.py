@@ -12,7 +12,7 @@ from dlprof import units
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.loss import loss_of
 from dlprof.analysis.views import views
-from dlprof.cli import flags
+from dlprof.cli import flags, protection
 from dlprof.cli.trying import running, say, status_of
 from dlprof.cli.watch_results import publish
 from dlprof.config import recipe
@@ -34,17 +34,18 @@ USAGE = """dlprof fix [OPTIONS] train.py ARGS...
        dlprof fix [OPTIONS] -m MODULE ARGS...
        dlprof fix [OPTIONS] -- COMMAND...      (torchrun, accelerate, a console script)
        dlprof fix [OPTIONS] RUN_DIR            (of dlprof watch, or of dataset=...)"""
-VALUED_OPTIONS = ("--out", "--budget", "--allow", "--on-device", "--epochs")
+VALUED_OPTIONS = ("--out", "--budget", "--allow", "--on-device", "--epochs", "--writable")
 EPOCHS = re.compile(r"(?:^|[-_. ])(?<!warmup.)epochs[= ](\d+)\b")
 WARNING = (
-    "The script will really run, about a dozen times, and is cut short (budget: {}). Whatever it "
-    "writes, such as checkpoints and logs, is written. Experiment trackers are switched off."
+    "The script will run about a dozen times, cut short, with experiment trackers switched off "
+    "(budget: {})."
 )
 
 
 def main(arguments: list[str]) -> int:
     options, command = flags.with_command(_parser(), arguments, VALUED_OPTIONS)
     directory, here = flags.results_folder(options.out), os.getcwd()
+    options.protection = protection.from_flags(options)  # before the folder may change
     if command[0] == sys.executable and Path(command[1], STATS_FILE).is_file():
         if command[2:]:
             raise ConfigError(f"Options come before the run's folder: {shlex.join(command[2:])}")
@@ -120,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="dlprof fix",
         usage=USAGE,
         description="Try rewrites of a script's loaders, keep those that are faster on the same "
-        "data, and confirm them on the script itself. Your files are never edited.",
+        "data, and confirm them on the script itself. What it writes meanwhile is thrown away.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -145,4 +146,5 @@ def _parser() -> argparse.ArgumentParser:
         help="how many the training will have, which decides whether a cache pays (default: the "
         "script's own --epochs, or else 10)",
     )
+    protection.add_flags(parser)
     return parser

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from dlprof import units
-from dlprof.cli import flags
+from dlprof.cli import flags, protection
 from dlprof.cli.main import FAILED
 from dlprof.cli.trying import running, say, status_of
 from dlprof.cli.watch_results import publish
@@ -20,15 +20,15 @@ from dlprof.workloads.paired import Side
 from dlprof.workloads.prove import Prove
 
 WARNING = (
-    "Both commands will really run, several times each, and are cut short (budget: {}). "
-    "Whatever they write, such as checkpoints and logs, is written. Experiment trackers are "
-    "switched off."
+    "Each command will run several times, cut short, with experiment trackers switched off "
+    "(budget: {})."
 )
 
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     lines: dict[Side, str] = {"A": _runnable(options.a), "B": _runnable(options.b)}
+    options.protection = protection.from_flags(options)
     run = _prove(options, lines)
     found = next(iter(run.select(schema.Proof)), None)
     if options.json or options.markdown:
@@ -99,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dlprof prove",
         description="Say whether command B trains faster than command A, and on the same data. "
-        "Both really run, several times, with their side effects.",
+        "Both run several times, and what they write is thrown away.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -124,6 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--loader", metavar="NAME", help="the training loader, if dlprof picks another")
     add("--fetch", metavar="NAME", help="the function that returns a batch, if there is no loader")
     add("--no-samples", action="store_true", help="keep your images and values out of the results")
+    protection.add_flags(parser)
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print JSON")
     formats.add_argument("--markdown", action="store_true", help="print Markdown")

@@ -13,7 +13,7 @@ from dlprof.analysis.conclusion import completed
 from dlprof.analysis.differences import environment_differences
 from dlprof.analysis.loss import true_steps
 from dlprof.analysis.views import View, view_of
-from dlprof.cli import app
+from dlprof.cli import app, protection
 from dlprof.cli.flags import FULL
 from dlprof.config import recipe
 from dlprof.config.options import Config
@@ -23,6 +23,7 @@ from dlprof.records import Json, schema
 from dlprof.records.run import Run, find_runs, read_run
 from dlprof.reports import words
 from dlprof.reports.console import console, text
+from dlprof.sandbox import Protection
 from dlprof.supervisor.provenance.code import add_code
 from dlprof.supervisor.provenance.environment import environment
 
@@ -43,6 +44,8 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("directory", metavar="DIR", type=Path, help="the folder of a run or sweep")
     parser.add_argument("overrides", nargs=argparse.REMAINDER, help="KEY=VALUE changes, and -m")
+    protection.add_flags(parser)
+    arguments = protection.flags_as_keys(arguments)
     options = parser.parse_args([word for word in arguments if word not in (*SWEEP_FLAGS, FULL)])
     given = {
         word.partition("=")[0].lstrip("+~"): word.partition("=")[2] for word in options.overrides
@@ -109,6 +112,7 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
         config = config | {"dataset": _borrowed(run, given)}
         config["ranks"] = len(run.select(schema.Loader, loader=_loader_name(run, given))) or 1
     is_kept = {key: not (key in recipe.GROUPS and key in given) for key in config}
+    is_kept |= dict.fromkeys(Protection().as_config(), False)  # leave to write is given anew
     if "loader" in given and is_from_script(config["dataset"]):
         own = {
             key.removeprefix("loader."): link

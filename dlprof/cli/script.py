@@ -11,11 +11,13 @@ from pathlib import Path
 
 from hydra.utils import get_object
 
-from dlprof.cli import checks
+from dlprof.cli import checks, protection
 from dlprof.config.options import Config
 from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.errors import ConfigError
 from dlprof.reports.console import console, text
+from dlprof.reports.progress import Remarks
+from dlprof.sandbox import Protection
 from dlprof.supervisor.nodes.local import LocalNode
 from dlprof.supervisor.nodes.node import POLL_S
 from dlprof.supervisor.processes.awake import Clock
@@ -24,13 +26,15 @@ from dlprof.wire import events
 
 OUTPUT_LINES_SHOWN = 15
 
+_agree_once = functools.cache(protection.agree_on)  # for all the jobs of a sweep
+
 
 def with_scripts_settings(config: Config) -> Config:
     if not is_from_script(config["dataset"]):
         return config
-    own = _ask_script(
-        json.dumps({key: config[key] for key in ("dataset", "measure")}), config["ranks"] > 1
-    )
+    allowed = _agree_once(protection.checked(Protection.of(config))).as_config()
+    request = {key: config[key] for key in ("dataset", "measure")} | allowed
+    own = _ask_script(json.dumps(request), config["ranks"] > 1)
     given = {key: value for key, value in config["loader"].items() if value != FROM_SCRIPT}
     is_ours = given["_target_"].startswith("dlprof.")
     accepted = inspect.signature(get_object(given["_target_"])).parameters if is_ours else {}
@@ -38,10 +42,14 @@ def with_scripts_settings(config: Config) -> Config:
     if "prefetch_factor" in defaults:  # a script with no workers has none to go by
         defaults["prefetch_factor"] = defaults["prefetch_factor"] or 2
     method = config["mp_context"].get("method") or own["method"]
-    filled = config | {
-        "loader": defaults | given,
-        "mp_context": config["mp_context"] | {"method": method},
-    }
+    filled = (
+        config
+        | allowed
+        | {
+            "loader": defaults | given,
+            "mp_context": config["mp_context"] | {"method": method},
+        }
+    )
     _refuse_the_futile(given, filled, own)
     checks.check(filled)  # another kind of loader may not take the script's values
     return filled
@@ -90,7 +98,11 @@ def _ask_script(request: str, is_distributed: bool) -> Config:
     try:
         while not (ends := [event for event in heard if event["event"] == "end"]):
             time.sleep(POLL_S)
-            heard += [event for event in node.poll() if event["event"] != "pulse"]
+            for event in node.poll():
+                if event["event"] == "remark":
+                    Remarks().remark(event["message"])
+                elif event["event"] != "pulse":
+                    heard.append(event)
     finally:
         node.close()
     if ends[0]["status"] != "ok":

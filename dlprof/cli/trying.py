@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dlprof.cli import flags
+from dlprof.cli import flags, protection
 from dlprof.cli.main import FAILED, INTERRUPTED, WRONG_CALL
 from dlprof.cli.watch_results import folder_while_running
 from dlprof.config.options import Config
@@ -36,6 +36,7 @@ def running(
     provenance: schema.Provenance,
     fetch: str | None = None,
 ) -> Iterator[Running]:
+    config = config | protection.agree_on(options.protection).as_config()
     is_in_the_way = not options.out or flags.is_in_the_way(directory, list(lines.values()))
     guardian = Launcher()  # it is given no process, so it only removes the recordings
     with suppress(KeyboardInterrupt), closing(guardian), interrupts.deferred():

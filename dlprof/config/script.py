@@ -9,6 +9,8 @@ from dlprof.records import schema
 TARGET = "dlprof.datasets.script.dataset"
 # The value of a loader key that is to be the script's own.
 FROM_SCRIPT = "script"
+# The phase of a trial until the script iterates its loader.
+SETTING_UP = "running the script's set-up"
 
 
 def is_from_script(dataset: Config) -> bool:

@@ -1,5 +1,8 @@
-"""The variables that keep experiment trackers from logging a run that is no real training."""
+"""The variables of a run that is no real training."""
 
+# It names the trial's scratch folder, and so marks every process of that trial.
+TRIAL_VARIABLE = "DLPROF_TRIAL"
+# These keep experiment trackers from logging it.
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",

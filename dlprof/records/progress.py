@@ -39,5 +39,8 @@ class Display:
     def relay(self, lines: list[str]) -> None:
         """Pass on what a trial printed."""
 
+    def remark(self, message: str) -> None:
+        """Tell the user something, unless an earlier trial has already said it."""
+
     def close(self) -> None:
         """The run is over."""

@@ -39,6 +39,12 @@ class Remarks(Display):
 
     def __init__(self) -> None:
         self._console = console(sys.stderr)
+        self._said: set[str] = set()
+
+    def remark(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.relay([message])
 
     def relay(self, lines: list[str]) -> None:
         with suppress(OSError):  # the terminal has closed; the records still matter

@@ -126,6 +126,8 @@ class Follower:
                 self._ends[event["rank"]] = event
             elif event["event"] == "output":
                 self._display.relay(event["lines"])
+            elif event["event"] == "remark":
+                self._display.remark(event["message"])
             elif event["event"] == "reading":
                 self._keep_reading(event)
             elif event["event"] == "record":

@@ -43,7 +43,7 @@ class Supervisor:
         cluster: Cluster | None = None,
     ) -> None:
         self.directory, self.config = directory, config
-        self._display, self._cluster = display, cluster or Cluster()
+        self.display, self._cluster = display, cluster or Cluster()
         self._foretold: set[str] = set()
         self._numbers = itertools.count()
         provenance = provenance or {}
@@ -80,7 +80,7 @@ class Supervisor:
             if finding["code"] not in self._foretold:
                 self._foretold.add(finding["code"])
                 self.write({**finding, "kind": "forecast", "trial": trial})
-                self._display.relay([f"dlprof: {finding['message']} Fix: {finding['fix']}"])
+                self.display.relay([f"dlprof: {finding['message']} Fix: {finding['fix']}"])
 
     def trial(
         self, label: str, task: Config, overrides: dict[str, Any] | None = None, repeat: int = 0
@@ -126,7 +126,7 @@ class Supervisor:
             self.write(labelled(record, trial=number))
 
         shown = f"{label}, repeat {repeat + 1}" if repeat else label
-        outcome = Follower(shown, policy, self.header, write, self._display, clock).follow(nodes)
+        outcome = Follower(shown, policy, self.header, write, self.display, clock).follow(nodes)
         self.write(
             {
                 "kind": "trial",
@@ -161,9 +161,9 @@ class Supervisor:
             folder = Path(tempfile.mkdtemp(prefix="dlprof-rescued-"))
             (folder / STATS_FILE).write_bytes(b"".join(map(as_line, self.records)))
         except OSError:
-            self._display.relay([f"{problem} Make room, and run it again."])
+            self.display.relay([f"{problem} Make room, and run it again."])
         else:
-            self._display.relay([f"{problem} All records were saved in {folder} instead."])
+            self.display.relay([f"{problem} All records were saved in {folder} instead."])
 
 
 def _now() -> str:

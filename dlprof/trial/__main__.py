@@ -12,7 +12,7 @@ from typing import NoReturn
 from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
 from dlprof.config.options import Config
-from dlprof.config.script import is_from_script
+from dlprof.config.script import SETTING_UP, is_from_script
 from dlprof.wire.stacks import offer_stacks
 
 
@@ -52,6 +52,7 @@ def _run(session: Session, spec: Config) -> None:
     def work_inside_script() -> NoReturn:
         """Nothing may return into the script, which would train, or save a checkpoint."""
         try:
+            session.announce("taking the script's loader")
             work()
         except BaseException as error:
             _fail(session, error)
@@ -61,7 +62,7 @@ def _run(session: Session, spec: Config) -> None:
         return work()
     from dlprof.watching.borrowing import borrow
 
-    session.announce("running the script's set-up")
+    session.announce(SETTING_UP)
     is_distributed = spec.get("is_distributed", session.ranks > 1)
     borrow(
         trial.config["dataset"],

@@ -4,14 +4,16 @@ import atexit
 import json
 import os
 import threading
+import time
 from pathlib import Path
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import distributed
 
 from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
+from dlprof.config.trackers import TRIAL_VARIABLE
 from dlprof.probes import guard
 from dlprof.watching import recording
 from dlprof.watching.naming import Names
@@ -35,6 +37,7 @@ class Process:
         self.pid = os.getpid()
         scratch = Path(os.environ["DLPROF_WATCH"], str(self.pid))
         scratch.mkdir()
+        self._is_a_trial = os.environ.get(TRIAL_VARIABLE) == os.environ["DLPROF_WATCH"]
         shared.open_board(scratch, create=True)
         session = Session(scratch, Measure())
         session.say_hello()
@@ -88,6 +91,16 @@ class Process:
             self._observers[label] = Observer(self._shared, label)
         return self._observers[label]
 
+    def stop(self) -> NoReturn:
+        """End a real run gently. Hold a trial until it is killed, so that no clean-up runs."""
+        if not self._is_a_trial:
+            raise SystemExit(0)
+        guard.safely(self._leave)
+        with self.lock:
+            self._shared.session.journal.send({"event": "held"})
+        while True:
+            time.sleep(60)
+
     def _leave(self) -> None:
         if self.pid == os.getpid():
             with self.lock:
@@ -134,18 +147,20 @@ class Epoch:
             self.observer.begun()
 
     def asking(self) -> int | None:
-        """The moment, unless the iterator has run out. For --stop-after, it ends the script."""
+        """The moment, unless the iterator has run out. It stops a script whose time is up."""
         if self.is_over:
             return None
         if self.take:
+            if self.take.has_enough():
+                Process.current().stop()
             self.take.asking()
         self.crew = self.observer.meter.crew
         with Process.lock:
             asked = self.observer.asking(self.identity)
-            if self.observer.board[shared.STOPPED]:
-                self.observer.end_epoch(is_complete=False)
-                raise SystemExit(0)
-        return asked
+            if not self.observer.board[shared.STOPPED]:
+                return asked
+            self.observer.end_epoch(is_complete=False)
+        Process.current().stop()
 
     def got(self, batch: Any, asked: int) -> None:
         arrived, identity = perf_counter_ns(), self.observer.meter.identify(batch)

@@ -48,6 +48,7 @@ class Scout:
         self._in_steps: set[CodeType] = set()  # on the stack while the model ran
         self._stepping_since: float | None = None
         self._samples = 0
+        self._has_trained = False
 
     def run(self) -> None:
         file = Path(os.environ["DLPROF_WATCH"], f"{os.getpid()}{scouting.SUFFIX}")
@@ -72,6 +73,7 @@ class Scout:
         likely = sorted(self._repeated() - self._in_steps, key=rank, reverse=True)[:NAMED]
         return {
             "stepping_s": time.monotonic() - (self._stepping_since or time.monotonic()),
+            "has_trained": self._has_trained,
             "functions": {self._names[code]: self._seen[code] / self._samples for code in likely},
         }
 
@@ -88,6 +90,7 @@ class Scout:
         set_up.see([] if is_importing else frames, PERIOD_S)
         if is_importing:
             return
+        self._has_trained |= any(frame.f_code.co_name == "backward" for frame in frames)
         callable_here: set[CodeType] = set()
         for nth, (frame, caller) in enumerate(pairwise(frames)):
             code = frame.f_code

@@ -11,7 +11,7 @@ from typing_extensions import NotRequired, TypedDict, TypeIs
 from dlprof.records import Json, Record, schema
 
 # Raise it with any change here. Two machines of one job may have different releases.
-VERSION = 5
+VERSION = 6
 
 
 class Stamped(TypedDict, total=False):
@@ -386,6 +386,19 @@ class Output(Stamped):
     lines: list[str]
 
 
+class Remark(Stamped):
+    """Something that dlprof tells the user at once."""
+
+    event: Literal["remark"]
+    message: str
+
+
+class Held(Stamped):
+    """A script in a trial has reached the cut, and waits there to be killed."""
+
+    event: Literal["held"]
+
+
 class Reading(Stamped):
     event: Literal["reading"]
     name: str | None  # of its loader; None where it is the whole command's
@@ -426,9 +439,9 @@ FromProbe = (
 )
 Event = (
     FromLoop | FromProbe
-    | Hello | Phase | Ready | Leaving | ReadMemory | Write | ScriptSettings | Done
+    | Hello | Phase | Ready | Leaving | ReadMemory | Write | ScriptSettings | Done | Held
     | Error | Fault | Unsendable | ProbeFailed
-    | Output | Reading | Stall | Pulse | End
+    | Output | Remark | Reading | Stall | Pulse | End
 )
 # fmt: on
 

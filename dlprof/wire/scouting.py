@@ -12,6 +12,7 @@ FEW_BATCHES = 20
 
 class Scouted(TypedDict):
     stepping_s: float
+    has_trained: bool  # a backward pass was seen, so this is no set-up
     functions: dict[str, float]  # the likeliest first, each with its share of the time
 
 

@@ -32,7 +32,7 @@ def test_other_data_fails_and_is_shown(prove, cli):
     done = prove("", "bgr")
     proof, text = done.one("proof"), unwrapped(done.stdout)
     assert (done.code, proof["sameness"], proof["outcome"]) == (1, "different", "undecided")
-    assert "will really run" in done.stderr
+    assert "goes to a private copy" in done.stderr
     assert {"field": "batch['image']", "shape_a": [3, 64, 64], "sample": 0}.items() <= proof[
         "difference"
     ].items()

@@ -1,18 +1,21 @@
-"""A watched command that the supervisor starts itself, out of sight, and may give up on."""
+"""A trial run of the user's command: protected, out of sight, and ended as a whole at the cut."""
 
 import shutil
 from pathlib import Path
 
 from dlprof import units
-from dlprof.supervisor.nodes.watched import WatchedNode
+from dlprof.sandbox import Protection
+from dlprof.supervisor.nodes.set_up import SetUp, last_lines
+from dlprof.supervisor.nodes.watched import STOP_GRACE_S, WatchedNode
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.command import Child
 from dlprof.supervisor.processes.launch import Launcher, watching_variables
 from dlprof.supervisor.resources.core_speed import CoreSpeed
-from dlprof.wire import events, recordings
+from dlprof.wire import events, recordings, scouting
 
 OUTPUT_FILE = "output.txt"
-OUTPUT_LINES_SHOWN, OUTPUT_BYTES_READ = 15, 8192
+# A rank may be waiting for one that is held at the cut, and so never get there itself.
+STRAGGLER_S = 2.0
 
 
 class LaunchedNode(WatchedNode):
@@ -20,13 +23,14 @@ class LaunchedNode(WatchedNode):
         self,
         command: str,
         variables: dict[str, str],
+        protection: Protection,
         clock: Clock,
         fetch: str | None,
         patience_s: float,
         recording: Path | None = None,
     ) -> None:
-        """`command` is for the shell. It has hung if it gives no batch for `patience_s`."""
-        self._launcher = Launcher()
+        """`command` is for the shell. It has hung if it shows no sign of life for `patience_s`."""
+        self._launcher = Launcher(protection=protection)
         scratch = self._launcher.scratch
         variables = variables | watching_variables(str(scratch), fetch)
         variables[recordings.VARIABLE] = str(recording or "")
@@ -35,21 +39,26 @@ class LaunchedNode(WatchedNode):
             process = self._launcher.start(shell, output, Path.cwd(), variables)
         super().__init__(Child(process), scratch, clock, fetch)
         self.core_speed = CoreSpeed()
-        self._recording, self._patience_s = recording, patience_s
-        self._progress = 0, 0.0  # the batches so far, and when the latest came
+        self._set_up = SetUp(self._tree, scratch / OUTPUT_FILE, self._launcher.overlay)
+        self._patience_s = patience_s
+        # Each rank's recording is needed whole, and ranks need not keep step.
+        self._straggler_s = STOP_GRACE_S if recording else STRAGGLER_S
+        self._last_batch_s = 0.0
+        self._held: set[int] = set()  # the processes that have reached the cut
 
     def poll(self) -> list[events.Event]:
+        batches = self._batches
         heard, now_s = super().poll(), self._awake.now_s()
-        if self._is_recording_full():
-            self._insist_on_stopping(now_s)
         if self._batches:
             self.core_speed.read(self._clock.now_s())
-        if self._batches != self._progress[0]:
-            self._progress = self._batches, now_s
-        if now_s > self._progress[1] + self._patience_s and not self.was_stopped:
-            error = f"It gave no batch for {units.duration(self._patience_s)}.{self._last_words()}"
-            heard.append({"event": "end", "rank": 0, "status": "hung", "error": error})
-        return heard
+        if self._batches != batches:
+            self._last_batch_s = now_s
+            heard += [] if batches else self._set_up.advice(now_s)
+        if any(event["event"] == "end" for event in heard):
+            return heard
+        if self.was_stopped:
+            return [*heard, self._end()] if self._is_ready_to_end(now_s) else heard
+        return heard + self._look_for_a_hang(now_s)
 
     def close(self) -> list[events.Event]:
         try:
@@ -57,20 +66,50 @@ class LaunchedNode(WatchedNode):
         finally:
             self._launcher.close()
 
-    def _is_recording_full(self) -> bool:
-        return self._recording is not None and (self._recording / recordings.FULL_FILE).exists()
+    def _note(self, event: events.Event) -> None:
+        super()._note(event)
+        if event["event"] == "held":
+            self._held.add(event["pid"])
+            self._stop(self._awake.now_s())
+
+    def _insist_on_stopping(self, now_s: float) -> list[events.Remark]:
+        """No signal is sent, since a handler would take it for the end of training."""
+        return []
+
+    def _is_ready_to_end(self, now_s: float) -> bool:
+        assert self._stopped_at_s is not None
+        self._tree.refresh()
+        waited_s = now_s - max(self._stopped_at_s, self._last_batch_s)
+        running = self._ranks.keys() & self._tree.processes.keys()
+        are_all_held = running <= self._held and len(self._ranks) >= self._world_size
+        if not (are_all_held or waited_s > (self._straggler_s if self._held else STOP_GRACE_S)):
+            return False
+        is_saving = self._saves.in_progress(self._tree.processes.values(), now_s, self._held)
+        return not is_saving or waited_s > self._patience_s
+
+    def _look_for_a_hang(self, now_s: float) -> list[events.Event]:
+        if now_s > self._last_batch_s + 1:  # never while batches are being timed
+            self._set_up.look(now_s)
+        is_training = self._batches >= scouting.FEW_BATCHES
+        alive_s = self._set_up.moved_data_s if is_training else self._set_up.worked_s
+        if now_s > self._last_batch_s + self._patience_s:
+            patience = units.duration(self._patience_s)
+            if now_s > alive_s + self._patience_s:
+                return [self._hung(f"It gave no batch, and no sign of work, for {patience}.")]
+            scouted = None if is_training else scouting.longest_running(self._scratch)
+            if scouted and scouted["has_trained"]:
+                return [self._hung(f"It trains, but gave no batch in {patience}. {self._hint()}.")]
+        return [] if self._batches else [*self._set_up.progress(now_s)]
+
+    def _hung(self, reason: str) -> events.End:
+        return {"event": "end", "rank": 0, "status": "hung", "error": self._with_last_words(reason)}
 
     def _end(self) -> events.End:
-        if self._is_recording_full():  # a rank that is a batch behind may fail as its peers go
-            self._insist_on_stopping(self._awake.now_s())
         end = super()._end()
         if end["status"] == "ok":
             return end
-        error = f"It exited with status {self._exit_status()}.{self._last_words()}"
+        error = self._with_last_words(f"It exited with status {self._exit_status()}.")
         return end | {"status": "failed", "error": error}
 
-    def _last_words(self) -> str:
-        with (self._scratch / OUTPUT_FILE).open("rb") as output:
-            output.seek(max(0, output.seek(0, 2) - OUTPUT_BYTES_READ))
-            lines = output.read().decode(errors="replace").splitlines()
-        return "".join(f"\n{line}" for line in lines[-OUTPUT_LINES_SHOWN:])
+    def _with_last_words(self, reason: str) -> str:
+        return self._launcher.explain("\n".join([reason, *last_lines(self._scratch / OUTPUT_FILE)]))

@@ -8,9 +8,12 @@ from pathlib import Path
 
 from dlprof.config.measure import Measure
 from dlprof.config.options import Config
+from dlprof.config.script import SETTING_UP, is_from_script
+from dlprof.sandbox import Protection
 from dlprof.supervisor.bindings import Binding
 from dlprof.supervisor.nodes.observed import ObservedNode
 from dlprof.supervisor.nodes.rank import Rank
+from dlprof.supervisor.nodes.set_up import SetUp
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.launch import Launcher, python_module
 from dlprof.system.machine import loopback_variables
@@ -29,8 +32,9 @@ class LocalNode(ObservedNode):
         clock: Clock,
         bindings: Mapping[int, Binding] | None = None,
     ) -> None:
-        self._launcher = Launcher()
         config, ranks = spec["config"], {}
+        is_scripts = is_from_script(config.get("dataset") or {})
+        self._launcher = Launcher(protection=Protection.of(config) if is_scripts else None)
         store_file = None if "group" in spec else self._launcher.scratch / "store"
         for nth, number in enumerate(numbers):
             binding = (bindings or {}).get(number)
@@ -50,6 +54,28 @@ class LocalNode(ObservedNode):
                 rank.process = self._launcher.start(command, output, directory, variables)
             ranks[rank.process.pid] = rank
         super().__init__(ranks, clock, name)
+        self._set_up = SetUp(self._tree, rank.output, self._launcher.overlay)
+        self._was_setting_up = False
+
+    def poll(self) -> list[events.Event]:
+        heard = super().poll()
+        for event in heard:
+            if event["event"] == "end" and event["error"]:
+                event["error"] = self._launcher.explain(event["error"])
+        return [*self._follow_set_up(), *heard]
+
+    def _follow_set_up(self) -> list[events.Remark]:
+        """A borrowed script is alive for as long as its set-up works."""
+        now_s = self._awake.now_s()
+        watchdogs = [r.watchdog for r in self._ranks.values() if r.watchdog.phase == SETTING_UP]
+        has_ended = self._was_setting_up and not watchdogs
+        self._was_setting_up = bool(watchdogs)
+        if not watchdogs:
+            return self._set_up.advice(now_s) if has_ended else []
+        self._set_up.look(now_s)
+        for watchdog in watchdogs:
+            watchdog.excuse(self._set_up.worked_s)
+        return self._set_up.progress(now_s)
 
     def close(self) -> list[events.Event]:
         try:

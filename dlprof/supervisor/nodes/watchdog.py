@@ -51,9 +51,9 @@ class Watchdog:
                 self._batches += len(event["rows"])
         self._progress_s = now_s
 
-    def excuse(self, now_s: float) -> None:
-        """The silence until now was not this rank's own."""
-        self._progress_s = now_s
+    def excuse(self, until_s: float) -> None:
+        """Do not count the silence until then, when the rank was waiting or working."""
+        self._progress_s = max(self._progress_s, until_s)
 
     def see_activities(self, activities: dict[str, Activity], now_s: float) -> None:
         earlier, self._activities = self._activities, {}

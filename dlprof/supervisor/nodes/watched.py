@@ -15,6 +15,7 @@ from dlprof.config.measure import Measure
 from dlprof.records import labelled, schema
 from dlprof.supervisor.nodes import faults
 from dlprof.supervisor.nodes.rank import Rank
+from dlprof.supervisor.nodes.saves import Saves
 from dlprof.supervisor.processes.awake import AwakeClock, Clock
 from dlprof.supervisor.processes.command import Child, Command
 from dlprof.supervisor.resources.tree import ProcessTree
@@ -22,7 +23,8 @@ from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.supervisor.resources.vitals import Role
 from dlprof.wire import events, scouting
 
-# Told to stop, a command gets this long to exit, and as long again once it is terminated.
+# Told to stop, a command gets this long to exit, and as long again once it is terminated. The
+# time begins anew while it saves a file.
 STOP_GRACE_S = 20.0
 # A sample that takes this long is told of at once; less will do if the command ends meanwhile.
 STALL_S, FINAL_STALL_S = 60.0, 5.0
@@ -35,6 +37,7 @@ NO_LOADER = (
 )
 NO_LOADER_YET = "dlprof: no loader has appeared in {} of steps, so nothing is being measured. {}."
 PROBE_FAILED = "A probe failed, so batches or stages may be missing here. Training went on: {}"
+SAVING = "dlprof: waiting for the script to finish writing {}."
 USE_FETCH = "If a function makes its batches, name it with --fetch"
 
 
@@ -54,6 +57,9 @@ class WatchedNode:
         self._has_told_of_stall = self._has_told_of_no_loader = False
         self._next_look_s = 0.0
         self._stopped_at_s: float | None = None
+        self._saves = Saves(scratch)
+        self._saving_s = 0.0  # when it was last seen to save
+        self._has_told_of_saving = False
 
     @property
     def was_stopped(self) -> bool:
@@ -68,6 +74,10 @@ class WatchedNode:
             self._note(event)
         if self._batches:
             heard += self._read_usage(None if had_batches else "started")
+        if self._batches and not had_batches:
+            self._saves.note_logs(self._tree.processes.values())
+        if self.was_stopped and not has_ended:
+            heard += self._insist_on_stopping(now_s)
         for rank in self._ranks.values():
             rank.forget_dead(set(self._tree.processes))
         if now_s >= self._next_look_s:
@@ -81,7 +91,7 @@ class WatchedNode:
         for each in orders:
             by_number[each["rank"]].tell(each)
         if any(each["stopped"] for each in orders):
-            self._insist_on_stopping(self._awake.now_s())
+            self._stop(self._awake.now_s())
 
     def close(self) -> list[events.Event]:
         last: list[events.Event] = [*self._read_usage("end")]
@@ -94,7 +104,7 @@ class WatchedNode:
         return last
 
     def _admit_newcomers(self) -> None:
-        for file in self._scratch.glob("*/member.json"):
+        for file in self._scratch.glob("[0-9]*/member.json"):
             if (pid := int(file.parent.name)) not in self._ranks:
                 member = json.loads(file.read_text())
                 taken = {rank.number for rank in self._ranks.values()}
@@ -162,14 +172,24 @@ class WatchedNode:
         likely = f"If one of these makes its batches, watch it again with {' or '.join(flags)}"
         return f"{missed}. {likely}" if missed else likely
 
-    def _insist_on_stopping(self, now_s: float) -> None:
+    def _stop(self, now_s: float) -> None:
         if self._stopped_at_s is None:
             self._stopped_at_s = now_s
-        overdue_s = now_s - self._stopped_at_s
+
+    def _insist_on_stopping(self, now_s: float) -> list[events.Remark]:
+        assert self._stopped_at_s is not None
+        self._tree.refresh()
+        if file := self._saves.in_progress(self._tree.processes.values(), now_s):
+            self._saving_s = now_s
+        overdue_s = now_s - max(self._stopped_at_s, self._saving_s)
         if overdue_s > STOP_GRACE_S:
             for process in list(self._tree.processes.values()):
                 with suppress(psutil.Error):
                     (process.kill if overdue_s > 2 * STOP_GRACE_S else process.terminate)()
+        if not file or self._has_told_of_saving or now_s < self._stopped_at_s + STOP_GRACE_S:
+            return []
+        self._has_told_of_saving = True
+        return [{"event": "remark", "message": SAVING.format(file)}]
 
     def _pulse(self, now_s: float) -> events.Pulse:
         silences = (rank.watchdog.silence(now_s) for rank in self._ranks.values())

@@ -5,27 +5,37 @@ processes from standard input, and acts when that closes: because the supervisor
 """
 
 import os
-import shutil
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from dlprof.config.trackers import TRIAL_VARIABLE
+
 GRACE_S = 2.0
+SHM = Path("/dev/shm")
 # These remove semaphores and shared memory once the processes that used them have gone.
 JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
 
-def members(leaders: set[int]) -> list[psutil.Process]:
-    """Everything in the leaders' sessions, and whatever those started in sessions of their own."""
-    processes = list(psutil.process_iter(["ppid"]))
-    pids = {process.pid for process in processes if _session(process.pid) in leaders}
-    while children := {p.pid for p in processes if p.info["ppid"] in pids} - pids:
-        pids |= children
-    return [process for process in processes if process.pid in pids]
+def members(leaders: set[int], scratch: Path) -> list[psutil.Process]:
+    """Return the trial's processes, parents first, including those that have left its sessions."""
+    processes = {each.pid: each for each in psutil.process_iter(["ppid", "environ"])}
+    parents = {pid: each.info["ppid"] for pid, each in processes.items()}
+    pids = {
+        pid
+        for pid, each in processes.items()
+        if _session(pid) in leaders
+        or (each.info["environ"] or {}).get(TRIAL_VARIABLE) == str(scratch)
+    }
+    ordered = [pid for pid in pids if parents[pid] not in pids]
+    for pid in ordered:
+        ordered += [child for child, parent in parents.items() if parent == pid]
+    return [processes[pid] for pid in ordered]
 
 
 def _session(pid: int) -> int | None:
@@ -53,32 +63,46 @@ def _outlasting(processes: list[psutil.Process]) -> list[psutil.Process]:
     return running
 
 
-def _signal(processes: list[psutil.Process], action: str) -> list[psutil.Process]:
+def _signal(processes: Iterable[psutil.Process], action: str) -> None:
     for process in processes:
         with suppress(psutil.Error):
             getattr(process, action)()
-    return processes
 
 
-def end(leaders: set[int]) -> None:
-    found = members(leaders)
-    workers = [process for process in found if not _is_janitor(process)]
-    _outlasting(_signal(_outlasting(_signal(workers, "terminate")), "kill"))
-    # A process may have started another while it was being ended.
-    late = [process for process in members(leaders) if not _is_janitor(process)]
-    _signal(late, "kill")
-    _outlasting(_signal(_outlasting(found), "kill"))
-    for process in found + late:
-        for segment in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
-            segment.unlink(missing_ok=True)
+def end(leaders: set[int], scratch: Path) -> None:
+    """Stop every process before killing any, so that none can react to another's death."""
+    found: list[psutil.Process] = []
+    stopped: list[psutil.Process] = []
+    while late := [each for each in members(leaders, scratch) if each not in found]:
+        workers = [each for each in late if not _is_janitor(each)]
+        _signal(workers, "suspend")
+        found, stopped = found + late, stopped + workers
+    _signal(reversed(stopped), "kill")  # the kernel wakes a stopped group whose parent has died
+    _signal(_outlasting(found), "kill")
+    _outlasting(found)
+    left = [SHM / note.name for note in scratch.glob("shm/*")]  # as the overlay noted them
+    for path in left + [path for each in found for path in SHM.glob(f"torch_{each.pid}_*")]:
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    """Remove a file or a folder, even one that a script has made read-only. Follow no link."""
+    with suppress(OSError):
+        if path.is_symlink() or not path.is_dir():
+            return path.unlink()
+        path.chmod(0o700)
+        for child in path.iterdir():
+            _remove(child)
+        path.rmdir()
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process at once
+    scratch = Path(sys.argv[1])
     try:
-        end({int(line) for line in sys.stdin})
+        end({int(line) for line in sys.stdin}, scratch)
     finally:
-        shutil.rmtree(sys.argv[1], ignore_errors=True)
+        _remove(scratch)
 
 
 if __name__ == "__main__":

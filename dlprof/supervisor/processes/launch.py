@@ -4,10 +4,14 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import IO
 
+from dlprof.config.trackers import TRIAL_VARIABLE
 from dlprof.errors import ConfigError
+from dlprof.sandbox import Protection, Sandbox, explain_refusal, kernel
+from dlprof.sandbox.overlay import Overlay
 
 HOME = Path(__file__).parents[3]
 SITE = Path(__file__).parents[2] / "watching" / "site"
@@ -37,7 +41,11 @@ def site_variables() -> dict[str, str]:
 
 
 def start_in_session(
-    command: list[str], output: IO[bytes], directory: Path, environment: dict[str, str]
+    command: list[str],
+    output: IO[bytes],
+    directory: Path,
+    environment: dict[str, str],
+    rules: kernel.Rules | None,
 ) -> subprocess.Popen[bytes]:
     """In one of its own: Ctrl-C reaches only the supervisor, which then stops the process."""
     return subprocess.Popen(
@@ -47,12 +55,22 @@ def start_in_session(
         stderr=output,
         cwd=directory,
         env=environment,
+        preexec_fn=partial(kernel.confine, rules) if rules else None,
         start_new_session=True,
     )
 
 
 class Launcher:
-    def __init__(self, parent: Path | None = None, prefix: str = "dlprof-") -> None:
+    def __init__(
+        self,
+        parent: Path | None = None,
+        prefix: str = "dlprof-",
+        protection: Protection | None = None,
+    ) -> None:
+        """With `protection`, the processes run the user's script, and cannot change their files."""
+        protection = None if protection and protection.in_place else protection
+        if protection and {" ", ":"} & set(tempfile.gettempdir()):
+            parent = Path("/tmp")  # LD_PRELOAD cannot name a path with those
         try:
             self.scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
         except OSError as error:
@@ -66,11 +84,23 @@ class Launcher:
             start_new_session=True,
             bufsize=0,
         )
+        self._sandbox = Sandbox(self.scratch, protection) if protection else None
+
+    @property
+    def overlay(self) -> Overlay | None:
+        return self._sandbox.overlay if self._sandbox else None
+
+    def explain(self, error: str) -> str:
+        """Add the way out to an error that the sandbox may have caused."""
+        return explain_refusal(error) if self._sandbox else error
 
     def start(
         self, command: list[str], output: IO[bytes], directory: Path, variables: dict[str, str]
     ) -> subprocess.Popen[bytes]:
-        process = start_in_session(command, output, directory, child_environment() | variables)
+        environment = child_environment() | variables | {TRIAL_VARIABLE: str(self.scratch)}
+        environment |= self._sandbox.variables if self._sandbox else {}
+        rules = self._sandbox.rules if self._sandbox else None
+        process = start_in_session(command, output, directory, environment, rules)
         self._processes.append(process)
         assert self._guardian.stdin is not None
         self._guardian.stdin.write(b"%d\n" % process.pid)

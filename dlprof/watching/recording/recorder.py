@@ -65,15 +65,14 @@ class Recorder:
             self._file.write(json.dumps(line).encode() + b"\n")
             self._file.flush()
 
-    def stop_if_full(self, loader: _Loader) -> None:
+    def has_enough(self, loader: _Loader) -> bool:
         if loader.is_awaited:
             self._patient_until = time.monotonic() + plan().patience_s
         has_given_up = loader.batches and time.monotonic() > self._patient_until
         if loader.is_full() if loader.is_awaited else has_given_up:
             self.is_full = True
             (self.folder / FULL_FILE).write_text(json.dumps(loader.is_awaited and loader.name))
-        if self.is_full:
-            raise SystemExit(0)
+        return self.is_full
 
 
 def _claim_file(folder: Path, rank: int) -> tuple[int, BinaryIO]:
@@ -97,8 +96,10 @@ class Take:
         self.has_one_worker = loader.name in plan().with_one_worker
         self._align("iter")
 
+    def has_enough(self) -> bool:
+        return self._recorder.has_enough(self._loader)
+
     def asking(self) -> None:
-        self._recorder.stop_if_full(self._loader)
         self._align(self._batches)
 
     def got(self, batch: Any, samples: int) -> None:

@@ -131,9 +131,9 @@ class _Attempt:
         commands, facts = self._commands, training.loader
         dataset = borrowing(facts, str(Path.cwd()))
         slowest_s = facts["time_s"] + (training.result["first_batch_s"] or 0)
-        limit_s = commands.patience_s = max(PATIENCE_S, STALL_BATCHES * slowest_s)
+        commands.patience_s = max(PATIENCE_S, STALL_BATCHES * slowest_s)
         with closing(
-            Lab(dataset, training.result["ranks"] > 1, self._scratch / "lab", limit_s)
+            Lab(dataset, training.result["ranks"] > 1, self._scratch / "lab", commands)
         ) as held:
             for nth, loader in enumerate(held.loaders()[:MOST_LOADERS]):
                 problem = loader["obstacle"]

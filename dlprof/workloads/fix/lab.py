@@ -16,7 +16,7 @@ from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.trial import Outcome
 from dlprof.wire import lab
-from dlprof.workloads.prove.commands import Ended
+from dlprof.workloads.prove.commands import Commands, Ended
 
 POLL_S, NODE_POLL_S = 0.02, 0.5
 FOR_EVER_S = 1e9
@@ -27,14 +27,17 @@ class Problem(Exception):
 
 
 class Lab:
-    def __init__(self, dataset: Config, is_distributed: bool, folder: Path, limit_s: float) -> None:
-        """`dataset` borrows the script, whose set-up may take `limit_s`."""
+    def __init__(
+        self, dataset: Config, is_distributed: bool, folder: Path, commands: Commands
+    ) -> None:
+        """`dataset` borrows the script, which is protected and awaited as the `commands` are."""
         folder.mkdir()
         self.folder, self._numbers = folder, itertools.count(1)
-        self._deadline = time.monotonic() + limit_s
+        self._display, self._patience_s = commands.supervisor.display, commands.patience_s
         measure = {"stall_seconds": FOR_EVER_S, "startup_seconds": FOR_EVER_S}
+        config = {"dataset": dataset, "measure": measure, "ranks": 1}
         spec = {
-            "config": {"dataset": dataset, "measure": measure, "ranks": 1},
+            "config": config | commands.protection.as_config(),
             "task": {"_target_": "dlprof.trial.lab.serve", "folder": str(folder)},
             "is_distributed": is_distributed,
         }
@@ -43,7 +46,7 @@ class Lab:
 
     def loaders(self) -> list[lab.Listed]:
         listed: list[lab.Listed] = self._answer(0)
-        self._deadline = FOR_EVER_S
+        self._patience_s = FOR_EVER_S
         return listed
 
     def ask(
@@ -83,8 +86,11 @@ class Lab:
         return answer["value"]
 
     def _require_alive(self) -> None:
-        errors = [event["error"] for event in self._node.poll() if event["event"] == "end"]
-        if errors or time.monotonic() > self._deadline:
-            cause = errors[0] if errors else "its set-up did not end"
-            error = f"The script's loader could not be borrowed, to try fixes on: {cause}"
-            raise Ended(Outcome("failed", error))
+        for event in self._node.poll():
+            if event["event"] == "remark":
+                self._display.remark(event["message"])
+            is_idle = event["event"] == "pulse" and event["silence_s"] > self._patience_s
+            if event["event"] == "end" or is_idle:
+                cause = event["error"] if event["event"] == "end" else "its set-up hung"
+                error = f"The script's loader could not be borrowed, to try fixes on: {cause}"
+                raise Ended(Outcome("failed", error))

@@ -11,6 +11,7 @@ from dlprof.analysis.sameness.recorded import Recorded
 from dlprof.config.trackers import TRACKERS_OFF
 from dlprof.records import schema
 from dlprof.records.run import Run, summary_of
+from dlprof.sandbox import Protection
 from dlprof.supervisor.nodes.launched import LaunchedNode
 from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.processes.awake import Clock
@@ -20,7 +21,7 @@ from dlprof.supervisor.trial import Outcome, Policy
 from dlprof.wire.recordings import FULL_FILE, Plan, read_tapes
 from dlprof.workloads.paired import Side
 
-# A command has hung if it gives no batch for the whole budget, or for this long if that is more.
+# A command has hung if it is idle for the whole budget, or for this long if that is more.
 PATIENCE_S = 120.0
 OWN_PYTHONPATH = "If the command sets PYTHONPATH, add to it: PYTHONPATH=$PYTHONPATH:DIR"
 
@@ -54,6 +55,7 @@ class Commands:
         self.supervisor, self.tell = supervisor, tell
         self.budget_s, self._began = budget_s, time.monotonic()
         self._lines, self._fetch, self._scratch = lines, fetch, scratch
+        self.protection = Protection.of(supervisor.config).also_writable(scratch)
         self.patience_s = max(PATIENCE_S, budget_s)
         self._recordings = itertools.count()
         self.variables: dict[Side, dict[str, str]] = {"A": {}, "B": {}}  # of its environment
@@ -121,7 +123,9 @@ class Commands:
         earlier, variables = len(supervisor.records), TRACKERS_OFF | variables
         variables |= self.variables[side]
         line = self._lines[side]
-        node = LaunchedNode(line, variables, clock, self._fetch, self.patience_s, recording)
+        node = LaunchedNode(
+            line, variables, self.protection, clock, self._fetch, self.patience_s, recording
+        )
         outcome = supervisor.follow(label, [node], policy, clock, pair)
         if outcome.status != "ok":
             error = outcome.error and f"{side} ({line}) did not run through. {outcome.error}"
