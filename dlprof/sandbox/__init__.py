@@ -18,8 +18,8 @@ from dlprof.sandbox import kernel
 from dlprof.sandbox.overlay import BuildError, Overlay
 from dlprof.storage import folders, store
 
-# CUDA names its threads in /proc.
-SYSTEM = ("/dev", "/proc")
+# CUDA names its threads in /proc. A rule of its own shortens the check of each tensor in /dev/shm.
+SYSTEM = ("/dev", "/dev/shm", "/proc")
 REFUSED = re.compile(r"permission denied|bad system call", re.IGNORECASE)
 NAMED_PATH = re.compile(r"""['"‘]([^'"’]+)['"’]|([^\s:]*/[^\s:]*):""")  # noqa: RUF001
 

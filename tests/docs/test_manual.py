@@ -18,7 +18,7 @@ import walkthrough
 from support import TESTS
 
 ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_MORE = re.compile(r"launcher=slurm|sweeper=optuna")
 SMALLER = {
     "device=cuda": "device=cpu",

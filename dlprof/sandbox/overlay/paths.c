@@ -12,6 +12,7 @@ static const char *writable;
 static size_t writable_bytes, names_bytes;
 static unsigned char *names;  // NULL while the overlay is off
 static bool is_cwd_private;
+static unsigned folder_changes;  // of the working directory
 
 static int look_at(const char *path, struct stat *status, int flags) {
   return syscall(SYS_newfstatat, AT_FDCWD, path, status, flags);
@@ -55,9 +56,14 @@ __attribute__((constructor)) static void start(void) {
 }
 
 // FNV-1a.
+#define EMPTY_HASH 0xcbf29ce484222325
+static uint64_t with_letter(uint64_t hash, unsigned char letter) {
+  return (hash ^ letter) * 0x100000001b3;
+}
+
 static uint64_t hash_of(const char *text, size_t length) {
-  uint64_t hash = 0xcbf29ce484222325;
-  while (length--) hash = (hash ^ (unsigned char)*text++) * 0x100000001b3;
+  uint64_t hash = EMPTY_HASH;
+  while (length--) hash = with_letter(hash, *text++);
   return hash;
 }
 
@@ -83,19 +89,33 @@ void add_name(const Entry *entry) {
   set_bit(bit_of(hash, 0));
 }
 
+// Returns the inode of the folder that `path` begins with, or 0. Every sample asks for the same
+// one if a folder of the data has the name of a private one, such as `train`.
+static ino_t folder_before(const char *path, size_t length) {
+  static __thread struct {
+    uint64_t key;
+    ino_t inode;
+  } last;
+  uint64_t key = hash_of(path, length) ^ (uint64_t)folder_changes << 40;
+  if (last.inode && last.key == key) return last.inode;
+  char parent[PATH_MAX];
+  struct stat status;
+  if (length + 2 > PATH_MAX) return 0;
+  strcpy(mempcpy(parent, path, length), ".");
+  last.key = key;
+  return last.inode = look_at(parent, &status, 0) ? 0 : status.st_ino;
+}
+
 // Every read asks this, so it makes no system call unless one of the path's names has been added.
 bool may_be_shadowed(int dir, const char *path) {
   if (!names || !path || !*path) return false;
   if (*path != '/' && (dir != AT_FDCWD || is_cwd_private)) return true;
   for (const char *name = path, *end; *name; name = end + (*end == '/')) {
-    end = strchrnul(name, '/');
-    uint64_t hash = hash_of(name, end - name);
-    if (end == name || !has_bit(bit_of(hash, 0))) continue;
-    char parent[PATH_MAX];
-    struct stat status;
-    if (name - path + 2 > PATH_MAX) return false;
-    strcpy(mempcpy(parent, path, name - path), ".");
-    if (look_at(parent, &status, 0) || has_bit(bit_of(hash, status.st_ino))) return true;
+    uint64_t hash = EMPTY_HASH;
+    for (end = name; *end && *end != '/'; end++) hash = with_letter(hash, *end);
+    if (!has_bit(bit_of(hash, 0))) continue;
+    ino_t parent = folder_before(path, name - path);
+    if (!parent || has_bit(bit_of(hash, parent))) return true;
   }
   return false;
 }
@@ -146,6 +166,7 @@ bool strip_copy_prefix(char *path) {
 
 void note_working_directory(void) {
   char path[PATH_MAX];
+  folder_changes++;
   is_cwd_private = syscall(SYS_getcwd, path, PATH_MAX) > 0 && strip_copy_prefix(path);
 }
 
