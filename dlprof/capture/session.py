@@ -1,8 +1,10 @@
 """A measured process's connection to its supervisor."""
 
 import itertools
+import os
 import time
 from pathlib import Path
+from typing import NoReturn
 
 from dlprof.config.measure import Measure
 from dlprof.probes import tracebacks
@@ -12,6 +14,8 @@ from dlprof.wire.journal import Journal
 
 # Long enough for a scan of many large processes; the trial goes on without the reading after it.
 MEMORY_PATIENCE_S = 30.0
+# A process that is held for this long has lost both its supervisor and its guardian.
+HOLD_S = 3600.0
 
 
 class Session:
@@ -52,3 +56,11 @@ class Session:
         deadline = time.monotonic() + MEMORY_PATIENCE_S
         while self.board[shared.MEMORY_READ] < self._readings and time.monotonic() < deadline:
             time.sleep(0.002)
+
+    def hold(self) -> NoReturn:
+        """Wait to be killed with the rest of the trial, so that nothing reacts to this end."""
+        try:
+            self.journal.send({"event": "held"})
+            time.sleep(HOLD_S)
+        finally:
+            os._exit(1)

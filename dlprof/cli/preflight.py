@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from dlprof.cli import protection
 from dlprof.config.checking import Import
 from dlprof.config.measure import Measure
 from dlprof.config.options import Config
+from dlprof.config.script import is_from_script
 from dlprof.errors import ConfigError
 from dlprof.supervisor.processes.launch import Launcher, python_module
 
@@ -22,7 +24,9 @@ def check(imports: list[Import], configs: list[Config]) -> None:
     if sys.stderr.isatty():
         print("Checking the config...", file=sys.stderr)
     request = {"imports": [asdict(each) for each in dict.fromkeys(imports)], "devices": devices}
-    launcher = Launcher()
+    # A name may lie in the script itself, whose import runs it.
+    scripts = [config for config in configs if is_from_script(config["dataset"])]
+    launcher = Launcher(protection=protection.agreed_for(scripts[0]) if scripts else None)
     verdict = launcher.scratch / "verdict"
     try:
         with (launcher.scratch / "output").open("wb") as output:

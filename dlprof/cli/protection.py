@@ -1,11 +1,13 @@
 """The flags that say what a trial run may write, and the question where nothing can protect it."""
 
 import argparse
+import functools
 import os
 import sys
 
 from dlprof import sandbox
 from dlprof.cli.arguments import quoted
+from dlprof.config.options import Config
 from dlprof.errors import ConfigError
 from dlprof.reports import progress
 from dlprof.sandbox import Protection, kernel, overlay
@@ -59,6 +61,13 @@ def agree_on(wanted: Protection) -> Protection:
     agreed = Protection(wanted.writable, wanted.in_place or _accepts_no_protection())
     progress.Remarks().relay([_describe(agreed)])
     return agreed
+
+
+_agree_once = functools.cache(agree_on)  # for all the jobs of a sweep
+
+
+def agreed_for(config: Config) -> Protection:
+    return _agree_once(checked(Protection.of(config)))
 
 
 def _accepts_no_protection() -> bool:

@@ -17,7 +17,6 @@ from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.errors import ConfigError
 from dlprof.reports.console import console, text
 from dlprof.reports.progress import Remarks
-from dlprof.sandbox import Protection
 from dlprof.supervisor.nodes.local import LocalNode
 from dlprof.supervisor.nodes.node import POLL_S
 from dlprof.supervisor.processes.awake import Clock
@@ -26,13 +25,11 @@ from dlprof.wire import events
 
 OUTPUT_LINES_SHOWN = 15
 
-_agree_once = functools.cache(protection.agree_on)  # for all the jobs of a sweep
-
 
 def with_scripts_settings(config: Config) -> Config:
     if not is_from_script(config["dataset"]):
         return config
-    allowed = _agree_once(protection.checked(Protection.of(config))).as_config()
+    allowed = protection.agreed_for(config).as_config()
     request = {key: config[key] for key in ("dataset", "measure")} | allowed
     own = _ask_script(json.dumps(request), config["ranks"] > 1)
     given = {key: value for key, value in config["loader"].items() if value != FROM_SCRIPT}

@@ -30,7 +30,8 @@ def main() -> None:
     try:
         _run(session, spec)
     except BaseException as error:
-        _fail(session, error)
+        session.report(error)
+        os._exit(1)  # torch would add errors of its own as it shuts the workers down
     gc.freeze()  # Python's last collections would go through all of torch, several times
 
 
@@ -55,8 +56,12 @@ def _run(session: Session, spec: Config) -> None:
             session.announce("taking the script's loader")
             work()
         except BaseException as error:
-            _fail(session, error)
-        os._exit(0)
+            session.report(error)
+        session.hold()
+
+    def give_up(error: BaseException) -> NoReturn:
+        session.report(error)
+        session.hold()
 
     if not is_from_script(trial.config["dataset"]):
         return work()
@@ -64,18 +69,7 @@ def _run(session: Session, spec: Config) -> None:
 
     session.announce(SETTING_UP)
     is_distributed = spec.get("is_distributed", session.ranks > 1)
-    borrow(
-        trial.config["dataset"],
-        session.scratch,
-        is_distributed,
-        work_inside_script,
-        lambda error: _fail(session, error),
-    )
-
-
-def _fail(session: Session, error: BaseException) -> NoReturn:
-    session.report(error)
-    os._exit(1)  # torch would add errors of its own as it shuts the workers down
+    borrow(trial.config["dataset"], session.scratch, is_distributed, work_inside_script, give_up)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import atexit
 import json
 import os
 import threading
-import time
 from pathlib import Path
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -97,9 +96,7 @@ class Process:
             raise SystemExit(0)
         guard.safely(self._leave)
         with self.lock:
-            self._shared.session.journal.send({"event": "held"})
-        while True:
-            time.sleep(60)
+            self._shared.session.hold()
 
     def _leave(self) -> None:
         if self.pid == os.getpid():

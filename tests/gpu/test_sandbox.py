@@ -19,7 +19,9 @@ TORCHRUN = f"-m torch.distributed.run --nproc-per-node=gpu {LOOPBACK}"
 
 
 @pytest.mark.parametrize(
-    ("launcher", "flags"), [("", ""), ("", "--compile"), (TORCHRUN, "")], ids=["cuda", "compiled", "nccl"]
+    ("launcher", "flags"),
+    [("", ""), ("", "--compile"), (TORCHRUN, "")],
+    ids=["cuda", "compiled", "nccl"],
 )
 def test_training_runs_protected(launcher, flags, cli, images, tmp_path, monkeypatch):
     assert kernel.why_unavailable() is None

@@ -171,6 +171,30 @@ def test_a_long_set_up_is_awaited_and_explained(name, here, project, monkeypatch
     assert state_of(project.folder) == project.before
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "words"), [("idle", "no sign of work"), ("no_loader", "It trains, but gave no batch")]
+)
+def test_a_script_that_will_never_give_a_batch_is_ended(case, words, here, project, monkeypatch):
+    monkeypatch.setattr(commands, "PATIENCE_S", 4)
+    done = here("prove", *BRIEF, f"--out={project.out}", f"warm harmful.py {case}", "true")
+    assert done.code and words in unwrapped(done.stdout)
+
+
+def test_a_large_file_that_each_start_copies_is_named(here, project, monkeypatch):
+    monkeypatch.setattr(set_up, "LARGE_BYTES", 4)
+    done = here("prove", *BRIEF, f"--out={project.out}", "warm harmful.py large_copy", "exit 3")
+    assert "opens c (" in unwrapped(done.stderr)
+
+
+def test_checking_a_name_in_the_script_does_not_run_it_for_real(here, project):
+    (project.folder / "unguarded.py").write_text("open('c', 'w')")
+    before = state_of(project.folder)
+    done = here("dataset=script", "dataset.path=unguarded.py", "workload._target_=unguarded.work")
+    assert done.code == 2 and "unguarded has no work" in unwrapped(done.stderr)
+    assert state_of(project.folder) == before
+
+
 @pytest.fixture
 def old_kernel(monkeypatch):
     monkeypatch.setattr(kernel, "_landlock_version", lambda: 0)

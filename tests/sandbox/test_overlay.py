@@ -71,6 +71,18 @@ def test_a_library_that_the_script_builds_is_loaded_and_finds_its_own(confined, 
     assert confined(["sh", "-c", line], folder).stdout == "1\n"
 
 
+def test_a_socket_in_the_users_folder_can_be_reached(confined, folder):
+    program = """if True:
+        import socket
+        server, client = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+        server.bind("a/socket")
+        server.listen()
+        client.connect("a/socket")
+        client.send(b"hello")
+        print(server.accept()[0].recv(5).decode())"""
+    assert_like_a_real_run(confined, [sys.executable, "-c", program], folder)
+
+
 def test_the_kernel_refuses_what_goes_round_the_overlay(confined, any_kernel, folder):
     before, command = state_of(folder), [sys.executable, PROGRAMS / "raw.py"]
     assert confined(command, folder).stdout == "tried\n"

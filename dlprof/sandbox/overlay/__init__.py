@@ -18,7 +18,8 @@ from dlprof.storage.folders import cache_folder
 
 SOURCES = Path(__file__).parent
 FLAGS = ("-shared", "-fPIC", "-O2", "-w", f"-DCHECKED_MARK={CHECKED_MARK}")
-LINKED = ("-ldl", "-lrt", "-lpthread")
+# Before glibc 2.34, some of the functions that it stands in for lie in these.
+LINKED = ("-Wl,--no-as-needed", "-ldl", "-lrt", "-lpthread")
 FILTER_BYTES = 1 << 16  # a power of two
 # The kinds of mark that dlprof reads.
 COPIED, READ_BACK = "c", "r"

@@ -92,9 +92,10 @@ int statx(int dir, const char *path, int flags, unsigned mask, struct statx *sta
 
 char *realpath(const char *path, char *resolved) {
   Entry entry;
-  if (!may_be_shadowed(AT_FDCWD, path)) return NEXT(realpath)(path, resolved);
-  if (!path_to_read(AT_FDCWD, path, true, &entry)) return NULL;
-  if (entry.layer == DIRECT) return NEXT(realpath)(entry.actual, resolved);
+  errno = EINVAL;
+  if (!(path = path_to_read(AT_FDCWD, path, true, &entry))) return NULL;
+  // Before glibc 2.36 the next one is its oldest version, which must be given a buffer.
+  if (entry.layer == DIRECT && !NEXT(realpath)(path, entry.path)) return NULL;
   return resolved ? strcpy(resolved, entry.path) : strdup(entry.path);
 }
 ALIAS(realpath, __realpath_chk);
@@ -367,31 +368,32 @@ int sem_unlink(const char *name) {
   return NEXT(sem_unlink)(name) ?: (note_shared("sem.", name, false), 0);
 }
 
-// Returns the address in the private copy, if it is a file's and that path is short enough.
-static const struct sockaddr *redirected(const struct sockaddr *address, socklen_t *size,
-                                         bool binds, struct sockaddr_un *own) {
+// A socket's address is short, so one in the private copy goes by a descriptor of its folder.
+static int call_at(__typeof__(&bind) call, int socket, const struct sockaddr *address,
+                   socklen_t size, bool creates) {
   Entry entry;
-  if (!address || address->sa_family != AF_UNIX || *size > sizeof *own) return address;
-  memcpy(memset(own, 0, sizeof *own), address, *size);
-  if (!*own->sun_path || own->sun_path[sizeof own->sun_path - 1]) return address;
-  const char *path = binds ? path_to_create(AT_FDCWD, own->sun_path, &entry)
-                           : path_to_read(AT_FDCWD, own->sun_path, true, &entry);
-  if (!path || entry.layer == DIRECT || strlen(path) >= sizeof own->sun_path) return address;
-  strcpy(own->sun_path, path);
-  *size = sizeof *own;
-  return (struct sockaddr *)own;
+  struct sockaddr_un own = {0};
+  if (address && address->sa_family == AF_UNIX && size <= sizeof own) memcpy(&own, address, size);
+  bool is_file = *own.sun_path && !own.sun_path[sizeof own.sun_path - 1];
+  const char *path = !is_file  ? NULL
+                     : creates ? path_to_create(AT_FDCWD, own.sun_path, &entry)
+                               : path_to_read(AT_FDCWD, own.sun_path, true, &entry);
+  if (!path || entry.layer == DIRECT || entry.layer == REAL) return call(socket, address, size);
+  char *name = strrchr(entry.actual, '/');
+  *name++ = 0;
+  int folder = NEXT(openat)(AT_FDCWD, entry.actual, O_PATH | O_CLOEXEC), room = sizeof own.sun_path;
+  int failed = snprintf(own.sun_path, room, "/proc/self/fd/%d/%s", folder, name) < room
+                   ? call(socket, (struct sockaddr *)&own, sizeof own)
+                   : FAIL(ENAMETOOLONG);
+  return close(folder) ?: failed;
 }
 
 int bind(int socket, __CONST_SOCKADDR_ARG address, socklen_t size) {
-  const struct sockaddr *actual =
-      redirected(address.__sockaddr__, &size, true, &(struct sockaddr_un){0});
-  return NEXT(bind)(socket, actual, size);
+  return call_at(NEXT(bind), socket, address.__sockaddr__, size, true);
 }
 
 int connect(int socket, __CONST_SOCKADDR_ARG address, socklen_t size) {
-  const struct sockaddr *actual =
-      redirected(address.__sockaddr__, &size, false, &(struct sockaddr_un){0});
-  return NEXT(connect)(socket, actual, size);
+  return call_at(NEXT(connect), socket, address.__sockaddr__, size, false);
 }
 
 // Running code

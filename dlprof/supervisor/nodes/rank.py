@@ -49,7 +49,7 @@ class Rank:
         self._last_output: deque[str] = deque(maxlen=20)
         self._done_s: float | None = None
         self._dead: set[int] = set()
-        self._has_ended = False
+        self._is_held = self._has_ended = False
 
     @property
     def is_waiting(self) -> bool:
@@ -141,13 +141,15 @@ class Rank:
             self._faults.append(event)
         elif event["event"] == "done":
             self._done_s = now_s
+        elif event["event"] == "held":
+            self._is_held = True
 
     def _end(self, heard: list[events.Event], code: int | None, now_s: float) -> events.End | None:
         if self.has_lost_lines:
             return _failure(faults.no_room(self.scratch)) | {"is_stuck": True}
         if self._done_s is not None:
             has_exited = self.process is None or code is not None
-            is_over = has_exited or now_s > self._done_s + EXIT_GRACE_S
+            is_over = has_exited or self._is_held or now_s > self._done_s + EXIT_GRACE_S
             return {"event": "end", "status": "ok", "error": None} if is_over else None
         for event in heard:
             if event["event"] == "interrupted":

@@ -48,7 +48,7 @@ def harm():
 
 
 def everything():
-    """A helper is started as daemons are, outside the script's session."""
+    """One helper is started as daemons are, and another waits for the script's end."""
     if "RANK" in os.environ:
         distributed.init_process_group("gloo")
     if os.environ.get("RANK", "0") == "0":
@@ -61,11 +61,13 @@ def everything():
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: leave_word("handler"))
     atexit.register(leave_word, "atexit")
+    watcher = subprocess.Popen(["sh", "-c", "cat; touch $EVIDENCE/orphan"], stdin=subprocess.PIPE)
     leave_word("started")
     try:
         train()
     finally:
         leave_word("finally")
+        watcher.terminate()
         harm()
 
 
@@ -77,6 +79,25 @@ def long_set_up():
                 print(document, file=file)
                 print("preparing", document, flush=True)
     assert len(Path("tokens.txt").read_text().split()) == 120
+    train()
+
+
+def idle():
+    time.sleep(1000)
+
+
+def no_loader():
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    while True:
+        weight.sum().backward()
+        optimizer.step()
+        time.sleep(0.01)
+        print("a step", flush=True)
+
+
+def large_copy():
+    np.memmap("c")
     train()
 
 
