@@ -223,7 +223,7 @@ def test_the_main_threads_lines_are_sampled_behind_a_prefetching_thread(tmp_path
 def test_lightning_starts_no_ranks_of_its_own(cli, tmp_path):
     (started := tmp_path / "started").mkdir()
     script = [f"dataset.path={PROGRAMS}/lightning_ranks.py", f"dataset.args=[{started}]"]
-    done = cli("dataset=script", *script, "measure.epochs=1")
+    done = cli("dataset=script", *script, "measure.epochs=1", f"--writable={started}")
     assert done.code == 0, done.stderr
     assert len(list(started.iterdir())) == 2  # to read its settings, and for the trial
 
