@@ -9,7 +9,7 @@ from dlprof.probes.stages import stage
 if TYPE_CHECKING:
     from dlprof.adapters import register_adapter
     from dlprof.capture.adapters import Adapter
-    from dlprof.fixes.runtime.applying import apply
+    from dlprof.fixes.applying import apply
     from dlprof.notebook import Profile, ProfileError, profile
     from dlprof.records.tables import Tables, load
     from dlprof.tensorfiles.parallel import load_tensors
@@ -37,7 +37,7 @@ __all__ = [
 _HOMES = {
     "Adapter": "dlprof.capture.adapters",
     "register_adapter": "dlprof.adapters",
-    "apply": "dlprof.fixes.runtime.applying",
+    "apply": "dlprof.fixes.applying",
     "Monitor": "dlprof.watching.monitor",
     "monitor": "dlprof.watching.monitor",
     "Profile": "dlprof.notebook",

@@ -159,7 +159,7 @@ def run_watched(script):
             import_module("dlprof.watching.recording.seeds").attach(module)
     import_module("dlprof.watching.loaders").attach()
     if "DLPROF_FIXES" in os.environ:
-        import_module("dlprof.fixes.runtime.applying").attach()
+        import_module("dlprof.fixes.applying").attach()
     runpy.run_path(script, run_name="__main__")
 
 

@@ -62,7 +62,9 @@ def gain_with_bounds(factor: float, ends: Sequence[float], word: str = "") -> st
 
 
 def _data_clause(judgement: Judgement) -> str:
-    compared = f"({units.count(judgement.samples, 'sample')} compared)"
+    is_short = judgement.sameness != "different" and not judgement.has_a_second_epoch
+    reach = ", and none of a second epoch" if is_short else ""
+    compared = f"({units.count(judgement.samples, 'sample')} compared{reach})"
     if judgement.sameness == "unknown":
         return "whether its data is the same is unknown"
     if judgement.sameness == "close":
@@ -131,11 +133,7 @@ def remarks_on_data(pairs: list[tuple[Recorded, Recorded]], seen: list[str]) -> 
     """`seen` names the loaders of both sides, the training's first."""
     a, b = pairs[0]
     samplers = a.facts["sampler"], b.facts["sampler"]
-    if a.facts["shuffles"] and not b.facts["shuffles"] and not b.facts["is_stream"]:
-        yield "A shuffles its samples, and B does not."
-    elif _repeats_its_start(b) and _repeats_its_start(a) is False:
-        yield "B's epochs all begin with the same batch, and A's do not."
-    elif all(samplers) and samplers[0] != samplers[1]:
+    if all(samplers) and samplers[0] != samplers[1]:
         yield f"B has another sampler ({samplers[1]}), which may group the samples differently."
     names = [x.name if x.name == y.name else f"{x.name} (in B, {y.name})" for x, y in pairs]
     has_later_epochs = all(len(t.epochs) > 1 for side in (a, b) for t in side.tapes.values())
@@ -149,10 +147,3 @@ def remarks_on_data(pairs: list[tuple[Recorded, Recorded]], seen: list[str]) -> 
         yield f"Not compared, as only one side reached it: {', '.join(alone)}."
     elif not (has_later_epochs or names[1:]):
         yield "Later epochs, and any validation loader, were not reached, and so not compared."
-
-
-def _repeats_its_start(recorded: Recorded) -> bool | None:
-    first, *later = (
-        epoch.batches[0].pieces for epoch in next(iter(recorded.tapes.values())).epochs
-    )
-    return all(each == first for each in later) if later else None

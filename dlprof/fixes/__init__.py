@@ -1,6 +1,7 @@
 """Rewrites of a loader, one file each. Importing them does not import torch.
 
-`plan.py` is the format of `fixes.yaml`, and `runtime/` has what runs in the training's processes.
+`plan.py` is the format of `fixes.yaml`, and `applying.py` gives a plan to a script's loaders.
+`runtime/` has what the fixes run in the training's processes, and `guards/` what checks them there.
 """
 
 from dataclasses import MISSING, asdict, fields

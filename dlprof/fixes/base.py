@@ -50,6 +50,9 @@ class Fix:
     needs_indices: ClassVar[bool] = False
     # It changes which copy of the dataset makes a sample, so that must have no state.
     moves_samples: ClassVar[bool] = False
+    defers_images: ClassVar[bool] = (
+        False  # the user's code meanwhile gets a subclass in their place
+    )
     saves_memory: ClassVar[bool] = False  # and not time
     # The `reading` of a fix with a greater depth goes around that of the others.
     depth: ClassVar[int] = 0

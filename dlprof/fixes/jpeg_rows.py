@@ -12,6 +12,7 @@ class JpegRows(Fix):
     depends_on = ("dataset", "transforms", "libraries")
     needs_workers = False
     needs_indices = True
+    defers_images = True
 
     @classmethod
     def suggest(cls, specimen: Specimen) -> Suggestion | None:

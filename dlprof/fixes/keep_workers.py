@@ -1,4 +1,7 @@
-"""Workers outlive an epoch, for as long as the dataset stays as they saw it."""
+"""Workers outlive an epoch, for as long as the dataset stays as they saw it.
+
+At each epoch they are seeded as new ones would be (`guards/feed.py`).
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +16,6 @@ DataLoader(..., persistent_workers=True)
 @dataclass(frozen=True)
 class KeepWorkers(Fix):
     name = "keep_workers"
-    sameness = "equivalent"
     needs_indices = True
     moves_samples = True
 

@@ -12,6 +12,8 @@ from dlprof.fixes.base import Fix
 
 FILE, VERSION = "fixes.yaml", 1
 VARIABLE = "DLPROF_FIXES"  # has the plan itself, so that a run outlives a change to its file
+STRICT_VARIABLE = "DLPROF_STRICT"
+UNREACHED_VARIABLE = "DLPROF_UNREACHED"  # names a file, which the plan's first loader removes
 # The parts of a fingerprint, and what it means if one differs.
 CHANGES = {
     "shuffles": "its shuffling",
@@ -20,7 +22,7 @@ CHANGES = {
     "collate": "its collate_fn",
     "samples": "its number of samples",
     "settings": "its own worker settings",
-    "cores": "the number of cores",
+    "cores": "the cores for each rank",
     "libraries": "the version of torchvision or Pillow",
 }
 Fingerprint = dict[str, Any]

@@ -22,6 +22,7 @@ class ReducedJpeg(Fix):
     depends_on = ("dataset", "transforms", "libraries", "samples")
     needs_workers = False
     needs_indices = True
+    defers_images = True
 
     @classmethod
     def suggest(cls, specimen: Specimen) -> Suggestion | None:

@@ -21,6 +21,7 @@ class Uint8Images(Fix):
     name = "uint8_images"
     depends_on = (*Fix.depends_on, "libraries")
     needs_indices = True
+    defers_images = True
 
     device: Device = None  # where the images are to arrive
 
@@ -46,4 +47,14 @@ class Uint8Images(Fix):
 
         from dlprof.fixes.runtime.pending import Deferring
 
-        return Deferring(self.device, loader.pin_memory and torch.cuda.is_available())
+        device = _models_gpu() if self.device == "cuda" else self.device
+        return Deferring(device, loader.pin_memory and torch.cuda.is_available())
+
+
+def _models_gpu() -> str:
+    """Return the GPU on which this process holds the most, which need not be the current one."""
+    import torch
+
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    held = {f"cuda:{each}": torch.cuda.memory_allocated(each) for each in gpus}
+    return max(held, key=held.__getitem__) if any(held.values()) else "cuda"

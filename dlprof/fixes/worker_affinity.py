@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlprof.fixes.base import Fix, Specimen, Suggestion
+from dlprof.system.cgroups import cpu_quota
+from dlprof.system.machine import allowed_cpus
 
 VARIABLE = "DLPROF_CORES"
 BY_HAND = """\
@@ -29,6 +31,12 @@ class WorkerAffinity(Fix):
 
     def start_worker(self, dataset: Any) -> None:
         os.sched_setaffinity(0, map(int, os.environ[VARIABLE].split()))
+
+
+def usable_cores() -> float:
+    """Return how many the command was started on, within the quota of its container."""
+    cores = len(os.environ.get(VARIABLE, "").split() or allowed_cpus())
+    return min(cores, cpu_quota() or cores)
 
 
 def starting_cores() -> dict[str, str]:

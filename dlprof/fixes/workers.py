@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from dlprof.config.options import Count, Rule
 from dlprof.fixes.base import Fix, Suggestion
 
+TO_THE_MAIN_PROCESS = "without workers, the dataset and the loop would see each other's changes"
 Factor = Annotated[Any, Rule("a whole number, 1 or more", lambda v: type(v) is int and v > 0)]
 
 

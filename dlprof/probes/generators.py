@@ -3,8 +3,8 @@
 import pickle
 import random
 import zlib
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -55,23 +55,66 @@ class Marker:
     """Marks the state of the global generators and of those near some roots, to return to it."""
 
     def __init__(self, roots: list[Any]) -> None:
-        owned = (generator for _, generator, _ in generators_near(roots))
-        self._generators = [random, np.random, torch.default_generator, *owned]
+        self._generators: list[Any] = [
+            random,
+            np.random,
+            torch.default_generator,
+            *generators_of(roots),
+        ]
 
     def mark(self) -> list[Any]:
-        return list(map(_rewinder, self._generators))
+        return list(map(state_of, self._generators))
 
     def rewind(self, mark: list[Any]) -> None:
-        for rewind in mark:
-            rewind()
+        for generator, state in zip(self._generators, mark, strict=False):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            elif isinstance(generator, torch.Generator):
+                generator.set_state(torch.from_numpy(state))
+            else:
+                (getattr(generator, "setstate", None) or generator.set_state)(state)
+
+    @contextmanager
+    def rewound_to(self, mark: list[Any]) -> Iterator[None]:
+        """Afterwards they are as they were before."""
+        before = self.mark()
+        self.rewind(mark)
+        try:
+            yield
+        finally:
+            self.rewind(before)
 
     def has_moved(self, mark: list[Any]) -> bool:
-        return _as_bytes(mark) != _as_bytes(self.mark())
+        return pickle.dumps(mark) != pickle.dumps(self.mark())
 
 
-def _as_bytes(mark: list[Any]) -> bytes:
-    states = (each.args[-1] for each in mark)
-    return pickle.dumps([each.numpy() if torch.is_tensor(each) else each for each in states])
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    return (getattr(generator, "getstate", None) or generator.get_state)()
+
+
+def reseed(seed: int, others: Iterable[Any] = ()) -> None:
+    """Give the global generators this seed, and some others."""
+    for generator in (random, np.random, torch.default_generator, *others):
+        reseed_one(generator, seed)
+
+
+def reseed_one(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif seed >> 32 and not hasattr(generator, "getstate"):  # NumPy's old kind takes 32-bit words
+        generator.seed(divmod(seed, 1 << 32))
+    else:
+        generator.seed(seed)
+
+
+def generators_of(roots: list[Any]) -> list[Any]:
+    return [generator for _, generator, _ in generators_near(roots)]
 
 
 def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any, type]]:
@@ -83,15 +126,6 @@ def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any, type]]:
             if issubclass(type(child), kinds) and type(child) is not random.SystemRandom:
                 owner = "" if type(holder) is FunctionType else f"{type(holder).__name__}."
                 yield f"{owner}{name or 'generator'}", child, type(holder)
-
-
-def _rewinder(generator: Any) -> Callable[[], object]:
-    """Calling it puts the generator back in the state that it has now."""
-    if isinstance(generator, np.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if hasattr(generator, "getstate"):
-        return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
 
 
 def _read(generator: Any) -> tuple[int, int]:

@@ -97,13 +97,14 @@ def _with_fixes(loader: Any, chosen: Any) -> Any:
     """They are listed, or the path of a plan."""
     if not chosen:
         return loader
-    from dlprof.fixes.runtime import applying, fingerprint, twin
+    from dlprof.fixes import applying
+    from dlprof.fixes.guards.iterator import History
+    from dlprof.fixes.runtime import twin
 
     if reason := twin.obstacle(loader):
         raise ConfigError(f"fixes: none can be applied, because {reason}.")
     if isinstance(chosen, str):
-        now = fingerprint.Pipeline(loader).fingerprint()
-        return twin.twin_of(loader, applying.fitting(loader, plan.read(chosen), now))
+        return twin.twin_of(loader, applying.select_fixes(loader, plan.read(chosen), History()))
     for name, reason in twin.refusals(loader, parsed(chosen)).items():
         raise ConfigError(f"fixes: {name} cannot be applied, because {reason}. Leave it out.")
     return twin.twin_of(loader, parsed(chosen))

@@ -138,7 +138,7 @@ def _queued(iterator: Any) -> int | None:
 def _memory_of(iterator: Any) -> dict[str, float]:
     """Counters only, since a scan would hold up the training. They have shared pages in each."""
     found = {"main_rss_bytes": float(psutil.Process().memory_info().rss)}
-    workers: list[multiprocessing.Process] = fields(iterator).get("_workers", [])
+    workers: list[multiprocessing.Process] = getattr(iterator, "_workers", [])
     for worker in workers:
         with suppress(psutil.Error, ValueError, AttributeError):
             if size := psutil.Process(worker.pid).memory_info().rss:

@@ -71,7 +71,8 @@ class Process:
             observer.thread, observer.is_starting = threading.current_thread(), True
         try:
             announcement = observer.follow(loader)
-            take = self._recorder.begin_epoch(observer.name) if self._recorder else None
+            length = announcement["facts"]["length"] if announcement else None
+            take = self._recorder.begin_epoch(observer.name, length) if self._recorder else None
             with self.lock:
                 observer.begin_epoch(began, announcement)
                 return Epoch(observer, earlier.identity if earlier else object(), take)

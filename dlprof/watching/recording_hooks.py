@@ -13,12 +13,14 @@ Method = Callable[[Any], Any]
 
 def attach() -> None:
     """Before the probes' own hooks, so that these are nearer to the dataset."""
-    hooks: dict[str, Any] = {"dataloader._BaseDataLoaderIter._next_index": _index_hook}
+    hooks: dict[str, Any] = {
+        "dataloader._BaseDataLoaderIter._next_index": _index_hook,
+        "_utils.fetch._MapDatasetFetcher.fetch": draws.fetch_hook,
+        "_utils.fetch._IterableDatasetFetcher.fetch": draws.fetch_hook,
+    }
     if plan().is_aligned:
         hooks |= {
             "DataLoader._get_iterator": _one_worker_hook,
-            "_utils.fetch._MapDatasetFetcher.fetch": draws.fetch_hook,
-            "_utils.fetch._IterableDatasetFetcher.fetch": draws.fetch_hook,
             "_utils.fetch._IterableDatasetFetcher.__init__": draws.stream_hook,
         }
     for path, wrap in hooks.items():

@@ -43,8 +43,7 @@ class Suggested(TypedDict):
 
 class Survey(TypedDict):
     suggestions: list[Suggested]
-    state: str | None  # why the workers must stay as they are
-    apart: str | None  # why the dataset must not move into the main process
+    risk: str | None  # why other workers could change the data
 
 
 class Timing(TypedDict):

@@ -26,6 +26,7 @@ class Plan:
     epochs: int = 3
     loader: str | None = None  # the training loader, if it is known
     patience_s: float = 600.0  # for that to appear, after any other has
+    second_epoch_s: float = 0.0  # that it may go on for, unrecorded, to see that begin
     seed: int = 0
     # Reseed for each batch, or each sample, so that no draw depends on the worker that makes it.
     is_aligned: bool = False
@@ -67,6 +68,7 @@ class Epoch:
     indices: list[Indices | None] = field(default_factory=list)  # None for any other kind
     sampled: list[list[int]] | None = None  # all its sampler's batches, if they are not too many
     has_ended: bool = False
+    is_partial: bool = False  # its later batches were not recorded
 
 
 @dataclass
@@ -106,6 +108,15 @@ def read_draws(folder: Path) -> dict[str, str]:
     return dict(map(json.loads, lines))
 
 
+def read_starts(folder: Path) -> dict[str, set[int]]:
+    """For each worker's epoch, the states in which it found the generators that it drew from."""
+    starts: dict[str, set[int]] = {}
+    for file in sorted(folder.glob("*.starts")):
+        for name, state in map(json.loads, _whole_lines(file)):
+            starts.setdefault(name, set()).add(state)
+    return starts
+
+
 def _whole_lines(file: Path) -> list[bytes]:
     return file.read_bytes().split(b"\n")[:-1]
 
@@ -119,6 +130,8 @@ def _add(line: dict[str, Any], epoch: Epoch) -> None:
         epoch.indices.append(line["indices"])
     elif "sampled" in line:
         epoch.sampled = line["sampled"]
+    elif "is_partial" in line:
+        epoch.is_partial = True
     else:
         epoch.has_ended = True
 
@@ -127,5 +140,5 @@ def _without_peeks(epochs: list[Epoch]) -> list[Epoch]:
     real = (nth for nth, each in enumerate(epochs) if each.has_ended or len(each.batches) > PEEK)
     epochs = epochs[next(real, 0) :]
     for epoch in epochs[:-1]:  # a loop that counts its batches never lets the loader run out
-        epoch.has_ended = True
+        epoch.has_ended = not epoch.is_partial
     return epochs

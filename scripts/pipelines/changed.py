@@ -19,7 +19,7 @@ SAMENESS = {
     "more work": ("", "more_work", "identical"),
     "more workers, no augmentation": ("plain", "workers", "identical"),
     "more workers": ("", "workers", "equivalent"),
-    "more workers, own generator": ("own_generator", "workers", "equivalent"),
+    "more workers, own generator": ("own_generator", "workers", "different"),
     "persistent workers": ("small", "persistent", "equivalent"),
     "another order": ("", "order", "equivalent"),
     "another order, last batch dropped in both": ("drop_last", "order", "equivalent"),

@@ -1,7 +1,12 @@
 import pytest
 from PIL import Image
+from torch.utils.data import DataLoader
 
+import dlprof
 from dlprof.datasets.sample_data import photograph
+from dlprof.fixes import applying, parsed, plan
+from dlprof.fixes.runtime import saying
+from dlprof.fixes.runtime.fingerprint import Pipeline
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +17,26 @@ def pictures(tmp_path_factory):
         pixels = photograph(*((200, 150), (131, 177))[number % 2], seed=number)
         Image.fromarray(pixels).save(root / str(number % 2) / f"{number:02}.jpg", quality=90)
     return root
+
+
+@pytest.fixture
+def unhooked(monkeypatch):
+    """What `dlprof.apply` sets up in this process lasts for one test."""
+    monkeypatch.setattr(DataLoader, "__iter__", DataLoader.__iter__)
+    monkeypatch.setattr(applying, "_found", set())
+    monkeypatch.setattr(saying, "_said", set())
+    monkeypatch.setattr(saying, "_given_up", {})
+    for name, value in vars(saying.Ledger()).items():
+        monkeypatch.setattr(saying.ledger, name, value)
+
+
+@pytest.fixture
+def applied(unhooked, tmp_path):
+    """Gives a loader some fixes, as if they had been proven on it."""
+
+    def apply(loader, *fixes):
+        entry = plan.Entry("loader", parsed(list(fixes)), Pipeline(loader).fingerprint())
+        (file := tmp_path / plan.FILE).write_text(plan.as_text([entry], ""))
+        return dlprof.apply(loader, file)
+
+    return apply

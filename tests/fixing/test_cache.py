@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import v2
@@ -30,15 +30,26 @@ from dlprof.fixes import parsed
 from dlprof.fixes.cache import checks, choosing, codec
 from dlprof.fixes.runtime import files, saying
 from dlprof.fixes.runtime.twin import refusals, twin_of
+from dlprof.probes.pieces import pieces_of
 from dlprof.storage import store
 from dlprof.trial.lab.survey import survey
-from dlprof.watching.recording.pieces import pieces_of
 
 import traps
 from support import Tally, unwrapped
 from traps import MEAN, STD
 
-made = Tally()
+
+class InWorkers(Tally):
+    """It leaves out the forks in which a worker checks for native opens."""
+
+    parent = os.getpid()
+
+    def add(self):
+        if self.parent in (os.getpid(), os.getppid()):
+            super().add()
+
+
+made = InWorkers()
 GAIN = 1
 
 
@@ -231,13 +242,38 @@ def test_a_dataset_that_reads_its_epoch_is_fresh_and_soon_uncached(shelves, capf
 
 
 def test_what_nothing_watches_is_caught_by_a_check(shelves, capfd, monkeypatch):
-    dataset = Numbers(lambda index: index + np.hidden)  # a library's globals are not watched
-    monkeypatch.setattr(np, "hidden", 0, raising=False)
+    dataset = Numbers(lambda index: index + time.hidden)  # Python's own modules are not watched
+    monkeypatch.setattr(time, "hidden", 0, raising=False)
     remade(dataset)
-    np.hidden = 1
+    time.hidden = 1
     assert remade(dataset) >= 8
     assert "the cache is now off" in capfd.readouterr().err
     assert remade(dataset) == 8 and "dlprof cache clear" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_rare_sample_that_opens_a_file_in_native_code_is_never_kept(tmp_path, unchecked):
+    name = str(tmp_path / "teacher")
+    dataset = Numbers(lambda index: torch.from_file(name, size=1).item() if index == 6 else 0.0)
+    for label, count in ((1, 8), (2, 1), (3, 1)):
+        np.float32([label]).tofile(name)
+        assert remade(dataset) == count
+
+
+@pytest.mark.slow
+def test_a_librarys_setting_is_part_of_what_a_sample_depends_on(folder, monkeypatch, unchecked):
+    os.truncate((files := sorted(folder.rglob("*.jpg")))[6], 2000)
+
+    def decoded(index):
+        try:
+            return Image.open(files[index]).convert("L").getpixel((0, 0))
+        except OSError:
+            return -1
+
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    assert [remade(Numbers(decoded)) for _ in range(2)] == [8, 0]
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
+    assert remade(Numbers(decoded)) >= 8
 
 
 AUGMENTED = {
@@ -526,7 +562,7 @@ def test_spawned_workers_share_it(pictures, shelves):
 
 def flaky(index):
     try:
-        if index == 5 and np.is_down:
+        if index == 5 and time.is_down:
             raise OSError(5, "Input/output error")
         return index
     except OSError:
@@ -535,9 +571,9 @@ def flaky(index):
 
 @pytest.mark.slow
 def test_a_stand_in_for_a_passing_error_is_not_kept(monkeypatch, unchecked):
-    monkeypatch.setattr(np, "is_down", True, raising=False)
+    monkeypatch.setattr(time, "is_down", True, raising=False)
     remade(Numbers(flaky))
-    np.is_down = False
+    time.is_down = False
     assert remade(Numbers(flaky)) == 1
 
 

@@ -121,18 +121,19 @@ def test_rewrites_that_crash_hang_or_change_the_data_are_rejected(fix, pictures,
 
 
 @pytest.mark.slow
-def test_workers_that_miss_what_the_loop_does_are_dropped_on_the_script(fix, pictures):
+def test_a_loop_that_steers_its_dataset_gets_the_same_batches_with_workers(fix, pictures):
     arguments = "--", "warm", traps.__file__, "steered_unseen", pictures
-    done = fix(*arguments, paying=["workers", "uint8_images", "jpeg_rows"], workers=1)
-    assert planned(done) == ["jpeg_rows"] and done.one("proof")["sameness"] == "identical"
-    assert "the batches were different" in by_name(done)["workers"]["reason"]
+    done = fix(*arguments, paying=["workers", "jpeg_rows"], workers=1)
+    assert planned(done) == ["workers", "jpeg_rows"]
+    assert done.one("proof")["sameness"] == "equivalent"
 
 
 @pytest.mark.slow
 def test_a_gain_that_the_script_does_not_show_is_not_kept(fix, pictures):
     arguments = "--", "warm", traps.__file__, "stateful", pictures
     done = fix(*arguments, paying=["workers", "jpeg_rows"], workers=1, on_the_script=1.0)
-    assert "dataset.seen changes" in by_name(done)["workers"]["reason"]
+    assert "seen changes" in by_name(done)["workers"]["risk"]
+    assert "advice" in done.stdout and "First rule out this risk" in unwrapped(done.stdout)
     assert "no faster" in done.one("remedy")["message"] and not (done.out / plan.FILE).exists()
 
 

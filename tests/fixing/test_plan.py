@@ -1,5 +1,6 @@
 """`fixes.yaml`, and what `apply` does once the pipeline has moved on."""
 
+import os
 import runpy
 import subprocess
 import sys
@@ -7,12 +8,14 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset
 
 import dlprof
 from dlprof.fixes import parsed, plan
-from dlprof.fixes.runtime import saying
+from dlprof.fixes.applying import select_fixes
+from dlprof.fixes.guards.iterator import History
 from dlprof.fixes.runtime.fingerprint import Pipeline
+from dlprof.fixes.workers import Workers
 
 import support
 
@@ -59,10 +62,7 @@ def write_plan(file, loader, *fixes):
     return file
 
 
-@pytest.fixture(autouse=True)
-def unhooked(monkeypatch):
-    monkeypatch.setattr(DataLoader, "__iter__", DataLoader.__iter__)
-    monkeypatch.setattr(saying, "_said", set())
+pytestmark = pytest.mark.usefixtures("unhooked")
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,7 @@ def unhooked(monkeypatch):
         ("args.root, 0", "args.root, 7", None),
         ("    return x + OFFSET", "    # a remark\n\n    return (x + OFFSET)", None),
         ("(), 2,", "(), 4,", None),
+        ("OFFSET = 1", "OFFSET = value = transform = 1", None),
         ("scale=2", "scale=3", "dataset"),
         ("OFFSET = 1", "OFFSET = 2", "dataset"),
         ("x + OFFSET", "x - OFFSET", "dataset"),
@@ -127,7 +128,7 @@ class Shifting(Dataset):
         return 2
 
     def __getitem__(self, index):
-        return self.store[self.epoch], self.order[70], get_worker_info().seed
+        return self.store[self.epoch], self.order[70], os.getpid()
 
 
 @pytest.mark.parametrize("store", [Store, SlottedStore])
@@ -135,7 +136,7 @@ def test_kept_workers_start_again_when_the_dataset_changes(store, tmp_path):
     loader = DataLoader(Shifting(store), num_workers=1, collate_fn=list)
     dlprof.apply(loader, write_plan(tmp_path / "fixes.yaml", loader, "keep_workers"))
     first = list(loader)
-    assert list(loader) == first  # by their seed, the same workers
+    assert list(loader) == first  # from the same workers
     loader.dataset.epoch = 1
     assert list(loader)[1][0][:2] == (1, 70)
     loader.dataset.order[70] = -1
@@ -196,3 +197,48 @@ def test_apply_runs_the_command_with_its_own_output_and_status(ranks, tmp_path):
     assert done.stdout.count(expected) == (ranks or 1)
     assert done.returncode == (0 if ranks else 3)
     assert done.stderr.count("loader runs with workers.") == 1
+    assert done.stderr.count("loader ran with workers. 0 cache hits, 0 samples audited.") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old", "new", "flags", "code", "words"),
+    [
+        ("", "", ["--strict"], 0, "ran with workers"),
+        ("OFFSET = 1", "OFFSET = 2", ["--strict"], 1, "--strict ends the script"),
+        ("in loader]", "in []]", ["--strict"], 1, "no fix ran"),
+        ("in loader]", "in []]", [], 0, "no fix ran"),
+    ],
+)
+def test_apply_tells_when_fixes_did_not_run(old, new, flags, code, words, tmp_path):
+    file = write_plan(tmp_path / "fixes.yaml", loader_of(tmp_path), WORKERS)
+    (script := tmp_path / "train.py").write_text(SCRIPT.replace("(3)", "(0)").replace(old, new))
+    command = [sys.executable, "-m", "dlprof", "apply", *flags, file, script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == code and words in done.stderr
+
+
+def test_a_stored_plan_that_counted_a_namesake_still_applies(tmp_path):
+    loader = loader_of(tmp_path, SCRIPT.replace("OFFSET = 1", "OFFSET = scale = 1"))
+    stored = Pipeline(loader, takes_namesakes=True).fingerprint()
+    assert stored != Pipeline(loader).fingerprint()
+    (file := tmp_path / plan.FILE).write_text(
+        plan.as_text([plan.Entry("loader", parsed([WORKERS]), stored)], "")
+    )
+    assert next(iter(dlprof.apply(loader, file)))[1].all()
+
+
+@pytest.mark.parametrize(
+    ("workers", "proven", "cores", "ranks", "fits"),
+    [(32, 64, 1, 8, False), (2, 16, 16, 8, True), (3, 16, 16, 8, False), (3, 2, 2, 1, True)],
+)
+def test_workers_go_by_the_cores_of_a_rank(
+    workers, proven, cores, ranks, fits, tmp_path, monkeypatch
+):
+    loader = loader_of(tmp_path)
+    monkeypatch.setenv("DLPROF_CORES", " ".join(map(str, range(cores))))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    monkeypatch.setattr("dlprof.fixes.worker_affinity.cpu_quota", lambda: None)
+    proven_on = Pipeline(loader).fingerprint() | {"cores": proven}
+    entry = plan.Entry("loader", [Workers(workers)], proven_on)
+    assert bool(select_fixes(loader, [entry], History())) == fits

@@ -1,6 +1,7 @@
 """Datasets that read from a bucket: their waits overlap, their objects are cached, and the report
 says what they wait for."""
 
+import inspect
 import io
 import itertools
 import os
@@ -24,7 +25,7 @@ from torchvision import transforms
 import dlprof
 from dlprof.fixes import overlap, parsed, plan
 from dlprof.fixes.cache import checks, choosing, objects
-from dlprof.fixes.runtime import applying, overlapping, saying
+from dlprof.fixes.runtime import overlapping, saying
 from dlprof.fixes.runtime.fingerprint import Pipeline
 from dlprof.fixes.runtime.twin import twin_of
 from dlprof.trial.lab.survey import survey
@@ -142,6 +143,21 @@ class Downloading(Seeking):
         return torch.tensor(int(self.path.read_text()))
 
 
+class RarelyDownloading(Seeking):
+    def __getitem__(self, index):
+        if index < 8:
+            return torch.tensor(index)
+        with open(self.path, "w") as file:
+            print(index, file=file)
+        time.sleep(0.002)
+        return torch.tensor(int(self.path.read_text()))
+
+
+def test_threads_take_turns_when_a_rare_sample_writes(tmp_path, capfd):
+    assert epoch(RarelyDownloading(tmp_path / "scratch"), "overlap").tolist() == list(range(12))
+    assert "without overlap: it writes files" in capfd.readouterr().err
+
+
 class Alarmed(Waiting):
     def __getitem__(self, index):
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
@@ -234,17 +250,18 @@ CACHES = {"samples": {"cache": {"steps": [1]}}, "downloads": {"cache": {"keeps":
 @pytest.mark.parametrize("keeps", CACHES)
 @pytest.mark.parametrize("library", ["boto3", "obstore", "s3fs"])
 def test_objects_are_cached_until_their_etags_change(
-    library, keeps, bucket, s3_server, tmp_path, request
+    library, keeps, bucket, s3_server, tmp_path, request, monkeypatch
 ):
     import boto3
 
+    monkeypatch.setattr("dlprof.fixes.guards.iterator.FIRST_AUDIT", 10**9)  # it would fetch too
     dataset = Bucket(bucket, library, is_dimming=keeps == "downloads")
     loader = DataLoader(dataset, 4, **PERSISTENT)
     entry = plan.Entry("loader", parsed(["overlap", CACHES[keeps]]), Pipeline(loader).fingerprint())
     (file := tmp_path / plan.FILE).write_text(plan.as_text([entry], ""))
     plain = DataLoader(Bucket(bucket, library, dataset.is_dimming), 4, **PERSISTENT)
     dlprof.apply(loader, file)
-    request.addfinalizer(lambda: end_workers(plain, applying._running[id(loader)].twin))
+    request.addfinalizer(lambda: end_workers(plain, loader))
 
     def requests_of_an_epoch():
         torch.manual_seed(0)
@@ -267,6 +284,33 @@ def test_objects_are_cached_until_their_etags_change(
 def test_the_download_is_kept_where_nothing_later_can_be(bucket):
     found = suggestion(Bucket(bucket, "boto3", is_dimming=True), "cache")
     assert found["fix"] == CACHES["downloads"] and not found["refusal"]
+
+
+class Unhooked(Bucket):
+    def with_obstore(self, key):
+        import obstore
+        from obstore.store import S3Store
+
+        self.client = self.client or S3Store(self.bucket, client_options={"allow_http": True})
+        if self.get:
+            return bytes(self.get(self.client, key).bytes())
+        return bytes(obstore.open_reader(self.client, key).read())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_by_name", [False, True])
+def test_what_obstore_fetches_unseen_is_never_kept(is_by_name, bucket, s3_server):
+    import boto3
+    from obstore import get
+
+    dataset = Unhooked(bucket, "obstore")
+    dataset.get = inspect.unwrap(get) if is_by_name else None
+    assert suggestion(dataset, "cache")["refusal"]
+    before = epoch(dataset, CACHES["samples"])
+    other = (s3_server.folder / bucket / "0" / "0.jpg").read_bytes()
+    boto3.client("s3").put_object(Bucket=bucket, Key="1/5.jpg", Body=other)
+    after = epoch(dataset, CACHES["samples"])
+    assert after.equal(epoch(dataset)) and not after.equal(before)
 
 
 class OverHttp(Waiting):

@@ -24,8 +24,8 @@ from dlprof.fixes.runtime import arrival, buffers, packing, pending
 from dlprof.fixes.runtime.lazy_jpeg import Deferral, deferred
 from dlprof.fixes.runtime.packing import Packed
 from dlprof.fixes.runtime.twin import refusals, twin_of
+from dlprof.probes.pieces import pieces_of
 from dlprof.trial.lab.survey import survey
-from dlprof.watching.recording.pieces import pieces_of
 
 import traps
 from traps import MEAN, STD
@@ -44,7 +44,7 @@ def contents(batches):
 
 def suggested(loader):
     found = survey(loader, [], lambda: None)
-    return [each["fix"] for each in found["suggestions"]], found["state"]
+    return [each["fix"] for each in found["suggestions"]], found["risk"]
 
 
 @pytest.mark.parametrize("case", traps.CASES)
@@ -62,11 +62,11 @@ def test_no_trap_changes_a_batch_even_if_every_exact_fix_is_forced(case, picture
         ("plain", True, None),
         ("subclassed_transform", False, None),
         ("collate_reads_floats", False, None),
-        ("stateful", True, "dataset.seen changes"),
+        ("stateful", True, "seen changes"),
         ("own_generator", True, "repeat the draws of OwnGenerator.generator"),
         ("counts_in_an_array", True, "dataset.visits changes"),
         ("seeds_itself", True, "seeds a global generator"),
-        ("steered_by_the_loop", True, "may change its level mid-epoch"),
+        ("steered_by_the_loop", True, None),
     ],
 )
 def test_the_survey_tells_what_fits(case, is_suggested, state, pictures):
@@ -85,13 +85,13 @@ class Views(Dataset):
         return self.rows[index]
 
 
-def test_a_dataset_that_the_loop_could_change_stays_in_its_workers():
-    def apart(**options):
-        return survey(DataLoader(Views(), 4, num_workers=1, **options), [], lambda: None)["apart"]
+def test_a_dataset_that_the_loop_could_change_stays_where_it_is():
+    def risk(**options):
+        return suggested(DataLoader(Views(), 4, **options))[1]
 
-    assert "share their memory" in apart(collate_fn=list)
-    assert "worker_init_fn" in apart(worker_init_fn=str)
-    assert apart() is None
+    assert "share their memory" in risk(collate_fn=list)
+    assert "worker_init_fn" in risk(worker_init_fn=str)
+    assert risk() is None
 
 
 def test_workers_are_not_kept_if_they_load_something_anew():
@@ -369,6 +369,15 @@ def test_workers_get_their_threads_and_cores_after_the_users_own_start(monkeypat
 def test_fixes_reach_spawned_workers(pictures):
     loader = DataLoader(traps.Photos(pictures), 4, num_workers=1, multiprocessing_context="spawn")
     assert contents(fixed(loader, *EXACT[1:])) == contents(loader)
+
+
+@pytest.mark.parametrize(("held", "device"), [([0, 0], "cuda"), ([512, 10**9], "cuda:1")])
+def test_images_go_to_the_gpu_that_has_the_model(held, device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", held.__getitem__)
+    (fix,) = parsed([{"uint8_images": {"device": "cuda"}}])
+    assert fix.for_epoch(DataLoader([])).device == device
 
 
 def test_the_manual_describes_every_fix():

@@ -17,7 +17,7 @@ def searched(monkeypatch):
     """Every fix doubles the rate, and the tuner wants 5."""
     monkeypatch.setattr(search, "best_workers", lambda *_: Workers(5))
 
-    def run(fix, size_bytes=0, workers=0, hangs_when_first=False, filling=2.0):
+    def run(fix, size_bytes=0, workers=0, hangs_when_first=False, filling=2.0, risk=None):
         def gain(before, after, is_first=False):
             if is_first and hangs_when_first:
                 raise Problem("it hung")
@@ -27,7 +27,7 @@ def searched(monkeypatch):
         suggestion |= {"by_hand": None, "size_bytes": size_bytes}
         trials = SimpleNamespace(
             loader={"name": "loader", "num_workers": workers, "batches": 9, "places": {}},
-            survey=lambda: {"state": None, "suggestions": [suggestion]},
+            survey=lambda: {"risk": risk, "suggestions": [suggestion]},
             timing=lambda *_, **__: None,
             gain=gain,
             sameness=lambda *_: Judgement("identical", 64),
@@ -46,6 +46,13 @@ def searched(monkeypatch):
 
 def test_a_fix_that_needs_workers_outlasts_a_change_of_their_number(searched):
     assert {each.name for each in searched("overlap").kept} == {"overlap", "workers"}
+
+
+def test_workers_with_a_risk_are_timed_and_only_advised(searched):
+    found = searched("jpeg_rows", risk="it holds an open file")
+    advice = found.records[0]
+    assert (advice["speedup"], advice["risk"]) == (2, "it holds an open file")
+    assert [each.name for each in found.kept] == ["jpeg_rows"]
 
 
 def test_a_cache_that_hangs_in_its_first_epoch_goes_and_the_rest_stays(searched):

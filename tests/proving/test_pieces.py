@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.tv_tensors import BoundingBoxes
 
-from dlprof.watching.recording.pieces import pieces_of
+from dlprof.probes.pieces import pieces_of
 
 Named = namedtuple("Named", "x y")
 

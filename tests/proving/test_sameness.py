@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from dlprof.analysis.proof import proof_record
 from dlprof.analysis.sameness import pools
 from dlprof.analysis.sameness.positions import in_order
 from dlprof.records.progress import Display
@@ -27,6 +28,7 @@ SAID = {
     "swapped channels": "B has swapped channels",
     "one wrong label in 50": "batch['target']['label']",
     "one damaged image in 50": "batch['image']",
+    "more workers, own generator": "B repeats its random draws",
     "a dropped flip": "B has a mirror image",
     "a dropped faint noise": "a random step was dropped",
     "a dropped last batch": "5,001 batches in A, and 5,000 in B",
@@ -46,9 +48,9 @@ def check(tmp_path):
     supervisor = Supervisor(tmp_path, {}, environment(tmp_path, None, None), Display())
     with closing(Launcher()) as guardian:
 
-        def checked(a, b, samples=500, fetch=None):
+        def checked(a, b, samples=500, fetch=None, **plan):
             commands = Commands(supervisor, {"A": a, "B": b}, fetch, 600, guardian.scratch, print)
-            return SamenessCheck(commands, Plan(samples, seconds=1e9))
+            return SamenessCheck(commands, Plan(samples, seconds=1e9, **plan))
 
         yield checked
 
@@ -89,7 +91,9 @@ def test_a_planted_change_gets_its_sameness(name, check, photos):
         ("subsets arrays", "workers", "equivalent", ""),
         ("subsets", "once", "different", "chooses other samples"),
         ("subsets", "larger", "different", "4 samples, and B's 16"),
-        ("unshuffled", "in_order", "equivalent", ""),
+        ("unshuffled", "in_order", "different", "A shuffles its samples, and B does not"),
+        ("noisy", "workers reseeded", "different", "B repeats its random draws"),
+        ("reshuffled", "once", "different", "all begin with the same samples"),
         ("padded_stream", "workers", "unknown", "on their batch"),
     ],
 )
@@ -97,6 +101,21 @@ def test_scripts_of_other_shapes(kind, change, truth, words, check):
     judgement = check(f"warm {KINDS} {kind}", f"warm {KINDS} {kind} {change}").judgement()
     assert judgement.sameness == truth, said(judgement)
     assert words in said(judgement)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "reach_s", "words"),
+    [
+        ("persistent", 1e9, "are different"),
+        ("", 1e9, "identical (72 samples compared)"),
+        ("persistent", 1e-9, "identical (40 samples compared, and none of a second epoch)"),
+    ],
+)
+def test_a_second_epoch_is_reached_or_the_headline_says_so(change, reach_s, words, check):
+    a = f"warm {KINDS} curriculum long"
+    judgement = check(a, f"{a} {change}", samples=40, second_epoch_s=reach_s).judgement()
+    assert words in proof_record(None, judgement, None)["message"]
 
 
 @pytest.mark.slow

@@ -44,8 +44,7 @@ def pool_of(recorded: Recorded, epoch: int = 0) -> list[Sample]:
 def matched(a: Recorded, b: Recorded, fields: Collection[str] | None = None) -> int:
     """How many samples each side has of the other's, or 0 if any is lacking. Short of a whole
     epoch, that is the first half of each, since the later ones may be still to come."""
-    whole = list(takewhile(lambda epoch: _is_whole(a, b, epoch), _begun(a, b)))
-    if whole:
+    if whole := whole_epochs(a, b):
         are_alike = all(_contents(a, e, fields) == _contents(b, e, fields) for e in whole)
         return sum(s.batch.samples for s in a.spots() if s.epoch in whole) if are_alike else 0
     ours, theirs = ([each.content(fields) for each in pool_of(side)] for side in (a, b))
@@ -53,6 +52,10 @@ def matched(a: Recorded, b: Recorded, fields: Collection[str] | None = None) -> 
     is_within = Counter(ours[:half]) <= Counter(theirs) and Counter(theirs[:half]) <= Counter(ours)
     samples = min(sum(s.batch.samples for s in side.spots() if not s.epoch) for side in (a, b))
     return samples // 2 if is_within else 0
+
+
+def whole_epochs(a: Recorded, b: Recorded) -> list[int]:
+    return list(takewhile(lambda epoch: _is_whole(a, b, epoch), _begun(a, b)))
 
 
 def are_permuted(a: Recorded, b: Recorded) -> bool:

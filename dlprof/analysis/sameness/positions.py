@@ -45,6 +45,7 @@ class Compared:
     samples: int
     mismatches: list[Mismatch]
     opaque: Piece | None  # the first that could not be compared
+    has_a_second_epoch: bool = False
 
 
 def in_order(a: Recorded, b: Recorded) -> Compared:
@@ -56,6 +57,7 @@ def in_order(a: Recorded, b: Recorded) -> Compared:
         samples=sum(spot.batch.samples for spot, _ in pairs),
         mismatches=[mismatch for pair in pairs for mismatch in _mismatches(*pair)],
         opaque=next((piece for piece in pieces if piece.checksum is None), None),
+        has_a_second_epoch=any(spot.epoch for spot, _ in pairs),
     )
 
 

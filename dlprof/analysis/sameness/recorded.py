@@ -61,3 +61,4 @@ class Judgement:
     reason: str | None = None
     difference: schema.BatchDifference | None = None
     example: Example | None = None
+    has_a_second_epoch: bool = False  # among what was compared

@@ -28,6 +28,7 @@ Counts = Annotated[
 class Cache(Fix):
     name = "cache"
     needs_indices = True
+    defers_images = True
 
     keeps: Keeps = SAMPLES
     steps: Counts = None  # how many transforms of each list are kept. Without it, all are

@@ -2,7 +2,7 @@
 
 import time
 
-from dlprof.fixes.runtime.saying import say
+from dlprof.fixes.runtime.saying import give_up, say
 from dlprof.storage.store import Shelf
 
 # A worker checks its first hit, and then one in this many, within this share of its time.
@@ -26,7 +26,6 @@ class SpotChecks:
         if not is_same:
             self.has_failed = True
             self._shelf.turn_off(reason := f"{what} was not what the cache held for it")
-            say(
-                f"the cache is now off for a loader: {reason}, though nothing that it watches had "
-                "changed. Earlier hits may have been stale too."
-            )
+            why = f"{reason}, though nothing that it watches had changed"
+            say(f"WARNING: the cache is now off: {why}. Earlier hits may have been stale too.")
+            give_up("cache", reason)

@@ -27,7 +27,7 @@ from dlprof.fixes.cache import (
     small_copy,
 )
 from dlprof.fixes.cache.cut import Cut, replaced_steps
-from dlprof.fixes.cache.native_opens import only_known_opens
+from dlprof.fixes.cache.native_opens import NATIVE
 from dlprof.fixes.cache.reader import Maker, making_entries
 from dlprof.fixes.runtime import files, pending, state
 from dlprof.fixes.runtime.twin import plain_read
@@ -44,7 +44,6 @@ WORTH_THE_DISK, AS_GOOD, MOST_CUTS = 1.15, 1.15, 3
 # The smallest random crop takes about a third of an image's side.
 SIDES_PER_CROP = 3
 KNOWS_THE_EPOCH = re.compile(r"_*((set|cur|current)_)?epoch(_(idx|index|id|num))?$")
-NATIVE = "it opens a file in native code, where a change to that file cannot be seen"
 OUT_OF_TURN = "its random transforms give other results if they run after the rest of the sample"
 VARYING = "its samples differ from one reading to the next"
 BY_HAND = """\
@@ -159,12 +158,12 @@ class _Experiment:
         reason = reads_in_batches(dataset) or _epoch_in(dataset)
         if reason := reason or running.obstacle(before, after):
             raise codec.Unstorable(reason)
-        maker = Maker(making_entries(self._plain), dataset, cache, after)
+        maker = Maker(making_entries(self._plain), dataset, cache)
         made = maker.made(indices)
         if doubt := next((each.sources.doubt for each in made if each.sources.doubt), None):
             raise codec.Unstorable(doubt)
         entries = [each.entry for each in made]
-        if not self._sources.objects and not _repeats_unless_native(maker, indices, entries):
+        if not maker.opens_only_known_files(indices[0], made[0].sources):
             is_steady = [each.entry for each in maker.made(indices)] == entries
             raise codec.Unstorable(NATIVE if is_steady else VARYING)
         if cache.sameness == "identical" and not _ends_as_usual(
@@ -244,11 +243,3 @@ def _epoch_in(dataset: Any) -> str | None:
         if named:
             return f"{type(layer).__name__} knows the epoch, so no sample may come twice"
     return None
-
-
-def _repeats_unless_native(maker: Maker, indices: list[Any], entries: list[bytes]) -> bool:
-    try:
-        with only_known_opens():
-            return [each.entry for each in maker.made(indices)] == entries
-    except Exception:
-        return False

@@ -17,6 +17,7 @@ from dlprof.probes.hooks import for_good, hook
 LARGEST_BYTES = 256 << 20
 # With any other, such as a version or a key to decrypt with, a request is left alone.
 PLAIN_PARAMETERS = {"Bucket", "Key", "Range", "IfMatch", "RequestPayer"}
+OBSTORES_KNOWN = ("get", "parse_scheme")
 
 
 def listen() -> None:
@@ -27,6 +28,18 @@ def listen() -> None:
         hook(module.AioBaseClient, "_make_api_call", _s3fs, for_good)
     if module := sys.modules.get("obstore"):
         hook(module, "get", _obstore, for_good)
+        for name, value in list(vars(module).items()):
+            is_a_request = callable(value) and name.islower() and name not in OBSTORES_KNOWN
+            if is_a_request and name[0] != "_":
+                hook(module, name, _doubted, for_good)
+
+
+def _doubted(own: Callable[..., Any]) -> Callable[..., Any]:
+    def request(*args: Any, **kwargs: Any) -> Any:
+        files.doubt(files.NETWORK)
+        return own(*args, **kwargs)
+
+    return request
 
 
 def _origin(*parts: Any) -> str:
@@ -34,7 +47,7 @@ def _origin(*parts: Any) -> str:
 
 
 def _is_to_be_kept(remote: Objects, size: int) -> bool:
-    return remote.keeps_bytes and size <= LARGEST_BYTES
+    return (remote.keeps_bytes or remote.memory is not None) and size <= LARGEST_BYTES
 
 
 def _s3_wanted(client: Any, operation: str, given: dict[str, Any]) -> Wanted | None:

@@ -1,18 +1,77 @@
-"""Makes native code fail if it opens a file, since the cache would not see that file change."""
+"""Finds the samples that open a file in native code, where the cache would not see it change.
 
+A sample that runs any code for the first time is made again in a fork, where such an open fails.
+"""
+
+import os
 import resource
+import select
+import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from dlprof.fixes.runtime import files
 
 COPYING_A_DESCRIPTOR = ("dup", "fromfile")
+PATIENCE_S = 60.0
+NATIVE = "it opens a file in native code, where a change to that file cannot be seen"
+
+
+class Paths:
+    """The code that is known to open files only where that is seen."""
+
+    def __init__(self) -> None:
+        self._cleared: set[object] = set()
+        self._suspects: list[set[object]] = []
+
+    def is_accounted_for(self, path: set[object], check: Callable[[], bool]) -> bool:
+        """`check` is called for a sample whose `path` has something new."""
+        if not (new := path - self._cleared):
+            return True
+        if any(each - self._cleared <= new for each in self._suspects):
+            return False
+        if is_cleared := check():
+            self._cleared |= new
+            self._suspects = [each for each in self._suspects if each - self._cleared]
+        else:
+            self._suspects.append(new)
+        return is_cleared
+
+
+def opens_only_known_files(make: Callable[[], object]) -> bool:
+    """Whether `make` gives the same result when it cannot open anything unseen."""
+    answer, answering = os.pipe()
+    with files.unnoted():
+        pid = os.fork()
+    if not pid:
+        try:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # native code would complain
+            _revive_fsspec()
+            usual = make()
+            with _only_known_opens():
+                is_same = make() == usual
+            os.write(answering, b"1" * is_same)
+        finally:
+            os._exit(0)
+    os.close(answering)
+    try:
+        return bool(select.select([answer], [], [], PATIENCE_S)[0] and os.read(answer, 1))
+    finally:
+        os.close(answer)
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def _revive_fsspec() -> None:
+    """Its filesystems refuse to work in a fork, which lacks the thread of their event loop."""
+    if module := sys.modules.get("fsspec.asyn"):
+        module.AsyncFileSystem.loop = module.get_loop()
 
 
 @contextmanager
-def only_known_opens() -> Iterator[None]:
+def _only_known_opens() -> Iterator[None]:
     """Meanwhile this process can open nothing, except at the moments when `files.py` sees it."""
     usual = resource.getrlimit(resource.RLIMIT_NOFILE)
     is_on, is_announced, is_open, copying = True, False, True, 0

@@ -8,7 +8,7 @@ import io
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,8 +17,7 @@ import xxhash
 
 from dlprof.fixes.cache import codec
 from dlprof.fixes.cache.checks import SpotChecks
-from dlprof.fixes.runtime import files
-from dlprof.fixes.runtime.saying import say_from_workers
+from dlprof.fixes.runtime import files, saying
 from dlprof.storage.store import Shelf
 
 PATIENCE_S = 2.0  # for a listing. Until it has come, its objects are fetched as usual
@@ -45,9 +44,19 @@ class Objects:
     def __init__(self, shelf: Shelf) -> None:
         self.shelf, self._began = shelf, time.time_ns()
         self.keeps_bytes = self.serves = False
+        self.memory: dict[Wanted, Any] | None = None  # of answers, while a sample is checked
         self._checks = SpotChecks(shelf)
         self._listers: dict[str, Lister] = {}
         self._listings: dict[tuple[str, str], _Listing] = {}
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Meanwhile, each object is fetched only once."""
+        self.memory = {}
+        try:
+            yield
+        finally:
+            self.memory = None
 
     def can_list(self, origin: str) -> bool:
         """Only once the dataset has used that bucket, and so shown its client."""
@@ -83,7 +92,7 @@ class Objects:
                     self.shelf.put(name, codec.dumps((began, marks)))
             listing.marks = marks
         except Exception as error:
-            say_from_workers(
+            saying.say_from_workers(
                 f"the cache serves no objects from a folder that cannot be listed "
                 f"({type(error).__name__}), since it cannot tell whether they have changed."
             )
@@ -94,9 +103,12 @@ class Objects:
         """The stored answer, if the object is as it was, and it is not this one's turn to be
         checked."""
         self._listers[wanted.origin] = lister
+        if self.memory is not None:
+            return self.memory.get(wanted)
         if self.serves and (entry := self._entry(wanted)):
             etag, answer = entry
             if self.is_current(wanted.origin, wanted.key, etag) and not self._checks.is_due(1):
+                saying.ledger.unreported_hits += 1
                 return answer
         return None
 
@@ -106,6 +118,9 @@ class Objects:
             sources.objects.append((wanted.origin, wanted.key, etag or ""))
             sources.doubt = sources.doubt if etag else files.NETWORK
         if not (etag and answer):
+            return
+        if self.memory is not None:
+            self.memory[wanted] = answer
             return
         before = self._entry(wanted) if self.serves else None
         if before and before[0] == etag:

@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 from dlprof.fixes.base import Read, listed
-from dlprof.fixes.cache import Cache, codec, objects
+from dlprof.fixes.cache import Cache, codec, native_opens, objects
 from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.cache.cut import Abandoned, Cut, Draft, drafting
-from dlprof.fixes.runtime import files, pending
-from dlprof.fixes.runtime.describing import Part
+from dlprof.fixes.runtime import files, library_settings, pending, saying
 from dlprof.fixes.runtime.state import innermost
 from dlprof.probes.generators import Marker
 from dlprof.storage.store import CHECKSUM_BYTES
@@ -29,7 +29,6 @@ class Wanted(NamedTuple):
 
     index: Any
     shortest_side: int | None
-    hears_errors: bool
 
 
 class Made(NamedTuple):
@@ -41,6 +40,7 @@ class _Hit(NamedTuple):
     entry: io.BytesIO  # at its start, after the sources
     files: Any
     objects: Any
+    settings: tuple[str, int]  # the names of libraries' globals, and their checksum
 
 
 def making_entries(read: Read) -> Read:
@@ -55,7 +55,7 @@ def making_entries(read: Read) -> Read:
     def make(wanted: Wanted) -> Made:
         token = drafting.set(draft := Draft(wanted.shortest_side))
         try:
-            with files.noting(wanted.hears_errors) as sources:
+            with files.noting(traces=True) as sources:
                 entry = draft.finished(read([wanted.index])[0])
         except (Exception, Abandoned):
             if draft.obstacle:
@@ -69,19 +69,34 @@ def making_entries(read: Read) -> Read:
 
 
 class Maker:
-    def __init__(self, read: Read, dataset: Any, cache: Cache, parts: dict[str, Part]) -> None:
-        self._hears_errors = any(each.catches for each in parts.values())
+    def __init__(self, read: Read, dataset: Any, cache: Cache) -> None:
         self._read, self._shortest_side = read, getattr(cache, "shortest_side", None)
         self.cut, self.generators = Cut(innermost(dataset), cache.steps or []), Marker([dataset])
 
     def made(self, indices: list[Any]) -> list[Made]:
         mark = self.generators.mark()
         with self.cut.made(), pending.deferring():
-            wanted = [Wanted(each, self._shortest_side, self._hears_errors) for each in indices]
+            wanted = [Wanted(each, self._shortest_side) for each in indices]
             made: list[Made] = self._read(wanted)
         if self.generators.has_moved(mark):
             raise codec.Unstorable(DRAWS)
         return made
+
+    def opens_only_known_files(self, index: Any, sources: files.Sources) -> bool:
+        """Its `read` must use no threads. A fork cannot share a connection, so it is given what
+        the sample fetches."""
+        assert objects.active
+        with objects.active.remembering():
+            if sources.objects:
+                self.made([index])
+            return native_opens.opens_only_known_files(lambda: self.made([index])[0].entry)
+
+
+def _with_other_settings(hits: dict[int, _Hit]) -> list[int]:
+    now = {
+        names: library_settings.checksum(names) for names, _ in {h.settings for h in hits.values()}
+    }
+    return [nth for nth, hit in hits.items() if now[hit.settings[0]] != hit.settings[1]]
 
 
 @dataclass
@@ -89,6 +104,7 @@ class SampleReader:
     read: Read
     dataset: Any
     maker: Maker
+    plain_maker: Maker  # without the other fixes
     remote: objects.Objects
     serves: bool
     may_store: Callable[[], bool]
@@ -99,12 +115,14 @@ class SampleReader:
     def __post_init__(self) -> None:
         self._shelf = self.remote.shelf
         self._checks, self._full_until = SpotChecks(self._shelf), 0.0
+        self._paths, self._is_set_up = native_opens.Paths(), False
 
     def __call__(self, indices: Any) -> Any:
         """Whatever goes wrong, the batch is then read as it would have been without a cache."""
-        mark = self.maker.generators.mark()
+        mark, outer = self.maker.generators.mark(), files.being_noted()
         try:
-            entries = self._entries(listed(indices))
+            with files.unnoted():
+                entries = self._entries(listed(indices), outer or files.Sources())
             if not self._checks.has_failed:
                 return [
                     self.maker.cut.finish(entries[nth]) if nth in entries else self.read([each])[0]
@@ -116,8 +134,9 @@ class SampleReader:
         self.maker.generators.rewind(mark)
         return self.read(indices)
 
-    def _entries(self, indices: list[Any]) -> dict[int, io.BytesIO]:
-        """By their places in the batch. Those that there is no room for are not worth making."""
+    def _entries(self, indices: list[Any], sources: files.Sources) -> dict[int, io.BytesIO]:
+        """By their places in the batch. Those that there is no room for are not worth making.
+        What they were made from is added to `sources`."""
         names = list(map(self._name, indices))
         hits = self._hits(indices, names) if self.serves else {}
         if hits and self._checks.is_due(len(hits)):
@@ -126,11 +145,15 @@ class SampleReader:
                 del hits[nth]
         entries = {nth: hit.entry for nth, hit in hits.items()}
         self.served += len(hits)
+        saying.ledger.unreported_hits += len(hits)
+        for hit in hits.values():
+            sources.add(files.Sources(hit.files, hit.objects))
         missing = [nth for nth in range(len(indices)) if nth not in hits]
         if missing and (self.is_overlapped or time.monotonic() > self._full_until):
             made = self.maker.made([indices[nth] for nth in missing])
             for nth, each in zip(missing, made, strict=True):
-                self._store(names[nth], each)
+                self._store(names[nth], indices[nth], each)
+                sources.add(each.sources)
                 entries[nth] = io.BytesIO(each.entry)
         return entries
 
@@ -153,19 +176,30 @@ class SampleReader:
                 if not self.remote.can_list(origin):
                     self.maker.made([indices[nth]])
                 self.remote.listing(origin, key)  # all are started first, so that they overlap
-        return {nth: hit for nth, hit in found.items() if self._is_current(hit)}
+        current = {nth: hit for nth, hit in found.items() if self._is_current(hit)}
+        if (stale := _with_other_settings(current)) and not self._is_set_up:
+            self._is_set_up = True  # a library may set itself up at its first use
+            self.maker.made([indices[stale[0]]])
+            stale = _with_other_settings(current)
+        return {nth: hit for nth, hit in current.items() if nth not in stale}
 
     def _is_current(self, hit: _Hit) -> bool:
         are_same = (self.remote.is_current(*each) for each in hit.objects)
         return files.are_current(hit.files) and all(are_same)
 
-    def _store(self, name: bytes, made: Made) -> None:
+    def _store(self, name: bytes, index: Any, made: Made) -> None:
         sources = made.sources
         self.obstacle = sources.doubt
-        if not sources.doubt and sources.is_settled and self.may_store():
-            data = codec.dumps((sources.files, sources.objects)) + made.entry
-            if not self._shelf.put(name, data):
-                self._full_until = time.monotonic() + FULL_S
+        if sources.doubt or not sources.is_settled or not self.may_store():
+            return
+        check = partial(self.plain_maker.opens_only_known_files, index, sources)
+        if not self._paths.is_accounted_for(sources.path, check):
+            self.obstacle = native_opens.NATIVE
+            return
+        names = library_settings.read_by(sources.calls.values())
+        head = sources.files, sources.objects, (names, library_settings.checksum(names))
+        if not self._shelf.put(name, codec.dumps(head) + made.entry):
+            self._full_until = time.monotonic() + FULL_S
 
     def _is_confirmed(self, index: Any, hit: _Hit) -> bool:
         began = time.monotonic()

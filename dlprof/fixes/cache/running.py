@@ -20,7 +20,8 @@ from dlprof.fixes.cache.reader import Maker, SampleReader, making_entries
 from dlprof.fixes.overlap import Overlap
 from dlprof.fixes.runtime import files, state
 from dlprof.fixes.runtime.describing import Part
-from dlprof.fixes.runtime.saying import say, say_from_workers
+from dlprof.fixes.runtime.saying import give_up
+from dlprof.fixes.runtime.twin import plain_read
 from dlprof.probes.search import reachable
 from dlprof.probes.side_table import SideTable
 from dlprof.storage.store import Shelf, open_shelf
@@ -66,7 +67,7 @@ def for_epoch(cache: Cache, loader: Any) -> Fix:
         _hold(shelf)
     except (ConfigError, OSError) as error:
         why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
-        say(f"a loader runs without its cache: {why.rstrip('.')}.")
+        give_up(cache.name, why.rstrip("."))
         return Fix()
     is_overlapped = any(isinstance(fix, Overlap) for fix in loader.dlprof_fixes)
     return Caching(cache, shelf, untouched, is_overlapped)
@@ -79,18 +80,13 @@ def _key(cache: Cache, loader: Any) -> str:
     method = start_method(loader)
     if method != "fork" and any(torch.is_tensor(each) for each, _ in reachable([loader.dataset])):
         raise ConfigError(f"with {method}, workers share its tensors, which may change unseen")
-    owner = loader.dlprof_original()
+    owner = loader if loader.dlprof_original() is None else loader.dlprof_original()
     past = _past.get(id(owner)) or _Past(parts, 0)
     names = state.changed(past.parts, parts)
     _past.put(owner, past := _Past(parts, past.changes + 1 if names else 0))
     if past.changes >= MOST_CHANGES:
         raise ConfigError(f"{names[0]} changes at every epoch, so no sample comes twice")
-    libraries = (
-        sys.version,
-        sys.modules["dlprof"].__version__,
-        state.installed_packages(),
-        torch.get_default_dtype(),
-    )
+    libraries = sys.version, sys.modules["dlprof"].__version__, state.installed_packages()
     inexact = sorted(fix.name for fix in loader.dlprof_fixes if fix.sameness == "close")
     return repr((cache, method, libraries, inexact, sorted(parts.items())))
 
@@ -138,9 +134,16 @@ class Worker:
         if cache.keeps == DOWNLOADS:
             self.remote.keeps_bytes, self.remote.serves = True, serves
         else:
-            maker, may_store = Maker(read, dataset, cache, caching.untouched), self._is_unchanged
+            makers = [Maker(e, dataset, cache) for e in (read, making_entries(plain_read(dataset)))]
             self.samples = SampleReader(
-                read, dataset, maker, self.remote, serves, may_store, caching.is_overlapped
+                read,
+                dataset,
+                makers[0],
+                makers[1],
+                self.remote,
+                serves,
+                self._is_unchanged,
+                caching.is_overlapped,
             )
         self.obstacle: str | None = None
         self._failures = self._batches = 0
@@ -181,4 +184,4 @@ class Worker:
     def _give_up(self, reason: str | None) -> None:
         if reason:
             self.obstacle = reason
-            say_from_workers(f"a loader runs without its cache: {reason}.")
+            give_up(self._caching.cache.name, reason)

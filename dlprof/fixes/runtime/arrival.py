@@ -32,8 +32,9 @@ def _from_buffer(ticket: buffers.Ticket, shape: torch.Size, table: Any, arrival:
 
 def expanded(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor:
     pixels, table = pixels.contiguous(), np.asarray(table)
-    if arrival.device == "cuda":
-        return _expanded_on_cuda(pixels, torch.from_numpy(table))
+    if arrival.device and arrival.device.startswith("cuda"):
+        with torch.cuda.device(arrival.device):
+            return _expanded_on_cuda(pixels, torch.from_numpy(table))
     if arrival.device:
         return _expanded_on(arrival.device, pixels, torch.from_numpy(table))
     if arrival.is_pinned:

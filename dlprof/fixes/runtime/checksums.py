@@ -1,20 +1,7 @@
 """Checksums of pickles, which are never held whole."""
 
-import hashlib
 import pickle
-from contextlib import suppress
 from typing import Any
-
-MOST_STATE_BYTES = 64 << 20
-
-
-def checksum(value: Any) -> bytes | None:
-    """None if it is too large, or cannot be pickled."""
-    file = Checksum(hashlib.sha256(), MOST_STATE_BYTES)
-    with suppress(Exception):
-        pickle.Pickler(file, protocol=5).dump(value)
-        return bytes(file.sum.digest())
-    return None
 
 
 class TooLarge(Exception):

@@ -14,6 +14,7 @@ import re
 import sys
 from contextlib import suppress
 from types import (
+    BuiltinFunctionType,
     CodeType,
     FunctionType,
     MethodType,
@@ -39,6 +40,7 @@ from dlprof.fixes.runtime.code_reading import (
     BY_ANY_NAME,
     MAIN_THREADS_OWN,
     UNREPEATABLE,
+    WRITES_FILES,
     is_users,
     names_in,
     operands,
@@ -66,7 +68,6 @@ class Part(NamedTuple):
     unreadable: str | None = None  # such as an open file, which threads must not share either
     unsteady: str | None = None  # it can change while the checksum stays
     unshareable: str | None = None  # what else would go wrong in threads
-    catches: bool = False  # its code has an `except`
 
 
 class _Unreadable(Exception):
@@ -92,7 +93,6 @@ class Describer:
             part.unreadable or whole.unreadable,
             part.unsteady or whole.unsteady,
             part.unshareable or whole.unshareable,
-            part.catches or whole.catches,
         )
 
     def _named_in(self, space: Any) -> Any:
@@ -114,7 +114,6 @@ class Describer:
         self._reached = spaces
         self._unsteady: str | None = None
         self._unshareable: str | None = None
-        self._catches = False
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, each: Any) -> Any:
@@ -129,7 +128,7 @@ class Describer:
             if is_from_signal_handler(error):
                 raise
             return Part(unreadable=_in_words(error))
-        return Part(file.sum.digest(), None, self._unsteady, self._unshareable, self._catches)
+        return Part(file.sum.digest(), None, self._unsteady, self._unshareable)
 
     def _held(self, values: dict[str, Any]) -> list[tuple[str, Any]]:
         return [
@@ -158,6 +157,9 @@ class Describer:
             self._unshareable = (
                 f"{value.__name__}() is imported by its name, so its draws cannot be kept in order"
             )
+            return (value.__name__,)
+        if _is_obstores(value):
+            self._unsteady = f"obstore's {value.__name__}(), imported by its name"
             return (value.__name__,)
         if kind is FunctionType:
             return self._function(value)
@@ -189,7 +191,7 @@ class Describer:
         if issubclass(kind, io.IOBase):
             raise _Unreadable("an open file")
         is_of_the_pipeline = issubclass(kind, Dataset) or callable(value) or step_list(value)
-        if has_only_attributes(kind) and (is_of_the_pipeline or not _is_a_librarys(kind)):
+        if has_only_attributes(kind) and (is_of_the_pipeline or not is_a_librarys(kind)):
             return kind, self._held(attributes_of(value))
         return NotImplemented
 
@@ -207,9 +209,12 @@ class Describer:
             return _stamp(function.__globals__.get("__name__")), code, given
         source = source_of(code)[0]
         self._takes_any_name |= bool(BY_ANY_NAME.search(source))
-        self._catches |= "except" in source or "suppress(" in source
         if MAIN_THREADS_OWN.search(source):
             self._unshareable = f"{function.__name__}() uses signals, which only one thread can"
+        if WRITES_FILES.search(source):
+            self._unshareable = (
+                f"{function.__name__}() writes files, and threads may choose one name"
+            )
         if found := UNREPEATABLE.search(source):
             self._unsteady = f"{function.__name__}(), which uses {re.split('[(.]', found[0])[0]}"
         self._names.update(names := sorted(set(names_in(code))))
@@ -228,7 +233,7 @@ class Describer:
         return [function.cache_info().currsize]
 
     def _class(self, kind: type) -> Any:
-        if _is_a_librarys(kind):
+        if is_a_librarys(kind):
             return _stamp(kind.__module__), kind.__qualname__
         is_a_dataset = issubclass(kind, Dataset) or kind in self._datasets
         members = {
@@ -262,6 +267,10 @@ class Describer:
         return form, xxhash.xxh3_128_digest(np.ascontiguousarray(value).reshape(-1).view("u1").data)
 
 
+def describe(value: Any) -> Part:
+    return Describer({}, False, object).part(value, [])
+
+
 def _in_words(error: Exception) -> str:
     if found := re.search(r"cannot pickle '(.*?)'", str(error)):
         return f"a {found[1]}"
@@ -271,8 +280,17 @@ def _in_words(error: Exception) -> str:
     return str(error) if is_ours else f"something that cannot be read ({first_line(error)[:80]})"
 
 
+def _is_obstores(value: Any) -> bool:
+    """Such a function goes round the hooks in its module, which see what is fetched."""
+    if type(value) is not BuiltinFunctionType or not (
+        native := sys.modules.get("obstore._obstore")
+    ):
+        return False
+    return vars(native).get(value.__name__) is value
+
+
 @functools.lru_cache(1024)
-def _is_a_librarys(kind: Any) -> bool:
+def is_a_librarys(kind: Any) -> bool:
     module = sys.modules.get(kind.__module__)
     is_native = not kind.__flags__ & HEAP_TYPE or kind.__module__ in sys.builtin_module_names
     return is_installed(kind) or is_native or (module is None and "." in kind.__module__)

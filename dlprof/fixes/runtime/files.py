@@ -1,5 +1,6 @@
 """Notes what a worker reads from outside its process while it makes a sample."""
 
+import gc
 import os
 import pathlib
 import stat
@@ -10,10 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from dlprof.probes import requests
+from dlprof.probes.guard import HOOK_FOLDERS, PACKAGE
 from dlprof.probes.hooks import for_good, hook
 from dlprof.probes.places import is_library
 
@@ -39,7 +41,10 @@ LASTING = (
     FileNotFoundError,
     ImportError,
 )
+OURS = (str(PACKAGE / "fixes"), *HOOK_FOLDERS)
 VARIABLE = "\0"  # no path has it, so it marks the name of an environment variable
+# A sample's steps are single instructions up to this many, and then lines, which cost less.
+FINE_STEPS = 2000
 OPENING = ("open", "os.listdir", "os.scandir")
 # These open their file where Python does not see it.
 NATIVE_READERS = (
@@ -62,6 +67,21 @@ class Sources:
     doubt: str | None = None  # why these may not be all
     is_settled: bool = True  # else it may be made differently next time, as after a passing error
     writes: bool = False
+    # Only if it is traced: each function that ran, with its globals, and the steps of the user's.
+    calls: dict[int, tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)
+    steps: set[tuple[int, int]] = field(default_factory=set)
+    events: int = 0
+
+    @property
+    def path(self) -> set[object]:
+        return {*self.calls, *self.steps}
+
+    def add(self, other: "Sources") -> None:
+        self.files |= other.files
+        self.objects += other.objects
+        self.calls |= other.calls
+        self.writes |= other.writes
+        self.doubt = self.doubt or other.doubt
 
 
 class _Unnoted:
@@ -73,33 +93,49 @@ _current: ContextVar[Sources | _Unnoted | None] = ContextVar("sources", default=
 _stat = os.stat
 _strays = [0]  # reads by threads that make no sample, but may be helping one
 _is_listening = False
+before_a_write: list[Callable[[], object]] = []
 
 
 @contextmanager
-def noting(hears_errors: bool = False) -> Iterator[Sources]:
-    """To hear of errors that the dataset catches slows its Python down, by tracing it."""
+def noting(traces: bool = False) -> Iterator[Sources]:
+    """Tracing shows the code that runs and the errors that it catches, and slows Python down."""
     sources, strays, outer, tracer = Sources(), _strays[0], being_noted(), sys.gettrace()
     token = _current.set(sources)
-    if hears_errors:
+    if pauses_collector := traces and gc.isenabled():  # whose callbacks are no part of a sample
+        gc.disable()
+    if traces:
         sys.settrace(_trace)
     try:
         yield sources
     finally:
-        if hears_errors:
+        if traces:
             sys.settrace(tracer)
+        if pauses_collector:
+            gc.enable()
         _current.reset(token)
         if _strays[0] != strays:
             sources.doubt = "it reads in threads of its own"
         if outer:
-            outer.writes |= sources.writes
+            outer.add(sources)
 
 
 def _trace(frame: FrameType, event: str, detail: Any) -> Any:
+    if type(sources := _current.get()) is not Sources:
+        return None
+    code = frame.f_code
     if event == "call":
-        frame.f_trace_lines = False
-        return None if is_library(frame.f_code.co_filename) else _trace
-    if event == "exception" and not issubclass(detail[0], LASTING) and (sources := being_noted()):
-        sources.is_settled = False
+        if code.co_filename.startswith(OURS):
+            return None
+        sources.calls[id(code)] = code, frame.f_globals
+        if is_library(code.co_filename):
+            return None
+        frame.f_trace_opcodes = sources.events < FINE_STEPS
+    elif event == "exception":
+        sources.is_settled &= issubclass(detail[0], LASTING)
+    else:
+        sources.steps.add((id(code), frame.f_lasti))
+        sources.events += 1
+        frame.f_trace_opcodes = sources.events < FINE_STEPS
     return _trace
 
 
@@ -122,7 +158,12 @@ def being_noted() -> Sources | None:
 
 
 def are_current(files: dict[tuple[str, bool], Stamp]) -> bool:
-    return all(_stamp(path, is_read) == stamp for (path, is_read), stamp in files.items())
+    return first_changed(files) is None
+
+
+def first_changed(files: dict[tuple[str, bool], Stamp]) -> str | None:
+    changed = (path for (path, is_read), stamp in files.items() if _stamp(path, is_read) != stamp)
+    return next((path.replace(VARIABLE, "$") for path in changed), None)
 
 
 def listen() -> None:
@@ -183,14 +224,21 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in OPENING:
         if event == "open" and args[2] & WRITING and not isinstance(args[0], int):
             doubt("it writes files")
-            if (sources := being_noted()) and "__pycache__" not in os.fsdecode(args[0]):
-                sources.writes = True
+            if "__pycache__" not in os.fsdecode(args[0]):
+                _note_a_write()
         else:
             _note("." if args[0] is None else args[0], is_read=True)
     elif event in DOUBTS:
         doubt(DOUBTS[event])
-        if DOUBTS[event] == PROGRAM and (sources := being_noted()):
-            sources.writes = True  # for all that is known
+        if DOUBTS[event] == PROGRAM:
+            _note_a_write()  # for all that is known
+
+
+def _note_a_write() -> None:
+    if sources := being_noted():
+        for listener in before_a_write:
+            listener()
+        sources.writes = True
 
 
 def _looking(own: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""What a loader's samples depend on: its code, the settings that this code can see, and its state.
+"""What a loader's samples depend on: its code, and the settings that this code can see.
 
 Comments, line numbers, paths and flags that the pipeline never reads are no part of a fingerprint,
 so that a plan survives an unrelated edit, and a move to another machine.
@@ -23,7 +23,8 @@ import torch
 
 from dlprof.capture.describe import harmless_length, shuffles
 from dlprof.fixes.plan import Fingerprint
-from dlprof.fixes.runtime.checksums import checksum
+from dlprof.fixes.runtime.code_reading import operands
+from dlprof.fixes.worker_affinity import usable_cores
 from dlprof.probes.places import is_installed, is_library
 from dlprof.probes.search import MAX_ITEMS, TRANSFORM_NAME, fields, is_a, slots
 
@@ -48,12 +49,10 @@ class _Found(NamedTuple):
 class Pipeline:
     """Reads the objects and functions that a loader reaches, and runs none of their code."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, loader: Any, takes_namesakes: bool = False) -> None:
+        """A stored plan may count a global that only shares its name with an attribute."""
+        self._loader, self._takes_namesakes = loader, takes_namesakes
         self._lines: dict[str, list[str]] = {"dataset": [], "transforms": [], "collate": []}
-        self.values: dict[str, Any] = {}  # every setting, and the length of every collection
-        self.data: dict[str, Any] = {}  # arrays and long collections
-        self._opaque: list[Any] = []  # other libraries' objects
         self._mentioned = {
             "__getitem__",
             "__getattr__",
@@ -87,7 +86,7 @@ class Pipeline:
             "collate": digests["collate"],
             "samples": harmless_length(loader.dataset) or 0,
             "settings": f"{loader.num_workers} workers, prefetch {loader.prefetch_factor or 0}",
-            "cores": os.cpu_count() or 0,
+            "cores": _cores_of_this_rank(),
             "libraries": ", ".join(
                 f"{name} {'.'.join(version.split('.')[:2])}"
                 for name, version in versions.items()
@@ -95,20 +94,10 @@ class Pipeline:
             ),
         }
 
-    def state(self) -> object:
-        """Equal only while nothing has changed. With too much data to tell, it never is."""
-        if self._queue:
-            return object()
-        texts = [*self._mentioned, *(each for each in self.values.values() if type(each) is str)]
-        files = {text: os.stat(text).st_mtime_ns for text in sorted(texts) if os.path.isfile(text)}
-        found = self._lines, self.values, self.data, self._opaque, files, dict(os.environ)
-        return checksum(found) or object()
-
     def _visit(self, found: _Found) -> None:
         part, path, value, _ = found
         kind, lines = type(value), self._lines[part]
         if issubclass(kind, SETTINGS):
-            self.values[path] = value
             is_a_path = kind is str and (value.startswith(("/", ".", "~")) or "://" in value)
             if found.counts and not is_a_path and not PASSING.search(path.rpartition(".")[2]):
                 lines.append(f"{path}={value}")
@@ -121,7 +110,6 @@ class Pipeline:
         """It also queues what the value leads to."""
         value, kind = found.value, type(found.value)
         if issubclass(kind, np.ndarray | torch.Tensor):
-            self.data[found.path] = value
             if not found.counts:
                 return None
             is_a_setting = found.part == "transforms" and np.prod(value.shape) <= FEW_VALUES
@@ -152,11 +140,10 @@ class Pipeline:
 
     def _collection(self, found: _Found) -> None:
         items = found.value
-        self.values[f"len({found.path})"] = len(items)
         is_of_datasets = type(items) is list and items and is_a(items[0], "Dataset")
         if isinstance(items, set | deque) or (len(items) > MAX_ITEMS and not is_of_datasets):
-            self.data[found.path] = items
-        elif isinstance(items, dict):
+            return
+        if isinstance(items, dict):
             settings = {str(k): v for k, v in items.items() if isinstance(v, SETTINGS)}
             self._follow(found, {str(k): v for k, v in items.items()}, counts=False)
             self._if_mentioned(found, settings)
@@ -167,13 +154,12 @@ class Pipeline:
 
     def _function(self, found: _Found) -> str:
         function = inspect.unwrap(found.value)
-        if type(found.value) is not FunctionType:  # a cache
-            self.values[f"len({found.path})"] = found.value.cache_info().currsize
         if type(function) is not FunctionType or is_library(function.__code__.co_filename):
             return str(getattr(function, "__name__", ""))
         source, names = source_of(function.__code__)
         self._mentioned |= names
-        used = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+        read = names if self._takes_namesakes else set(operands(function.__code__, "LOAD_GLOBAL"))
+        used = {name: function.__globals__[name] for name in read & function.__globals__.keys()}
         used |= {
             name: sys.modules[name]
             for name in names & sys.modules.keys() - used.keys()
@@ -193,8 +179,6 @@ class Pipeline:
         own = fields(value) | ({} if is_installed(kind) else slots(value))
         is_a_dataset = found.path == "dataset" or is_a(value, "Dataset")
         if not (is_a_dataset or callable(value)):  # such as the script's arguments
-            if is_installed(kind) and kind.__name__ not in ("Namespace", "SimpleNamespace"):
-                self._opaque.append(value)
             self._if_mentioned(found, _own_members(kind) | own)
             return None
         is_private = {name: is_installed(kind) and name.startswith("_") for name in own}
@@ -209,6 +193,18 @@ class Pipeline:
     def _if_mentioned(self, holder: _Found, values: dict[str, Any]) -> None:
         for name, value in list(values.items()):
             self._unmentioned.append((name.rpartition(".")[2], _inside(holder, name, value, True)))
+
+
+def _cores_of_this_rank() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    ranks = torch.distributed.get_world_size() if is_distributed else 1
+    if (local := os.environ.get("LOCAL_WORLD_SIZE", "")).isdigit():
+        ranks = int(local)
+    elif ranks > 1:
+        ranks = min(ranks, torch.cuda.device_count() or ranks)
+        if int(os.environ.get("SLURM_NTASKS", 1)) > 1:  # each task may have been given its own
+            return max(1, int(min(usable_cores(), (os.cpu_count() or 1) / ranks)))
+    return max(1, int(usable_cores() / max(1, ranks)))
 
 
 def _inside(holder: _Found, name: str, value: Any, counts: bool) -> _Found:

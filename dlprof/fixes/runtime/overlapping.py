@@ -1,7 +1,7 @@
 """Makes a batch's samples in threads, with the random draws that they would get one by one.
 
-A thread runs freely until it first draws from a global generator. There it waits until all the
-samples before its own are done.
+A thread runs freely until it first draws from a global generator, or writes a file. There it waits
+until all the samples before its own are done.
 """
 
 import contextvars
@@ -20,7 +20,7 @@ from dlprof.fixes.base import Fix, Read, listed
 from dlprof.fixes.runtime import files
 from dlprof.fixes.runtime.describing import Part
 from dlprof.fixes.runtime.draws import TENSORS_DRAWS, TORCHS_DRAWS
-from dlprof.fixes.runtime.saying import say_from_workers
+from dlprof.fixes.runtime.saying import give_up
 from dlprof.fixes.runtime.state import changed, parts_of
 from dlprof.probes.generators import Marker
 from dlprof.probes.hooks import for_good, hook
@@ -28,6 +28,7 @@ from dlprof.probes.hooks import for_good, hook
 # An earlier sample may need a lock that a waiting one holds, so that one gives up in the end. It
 # has drawn nothing yet, and is made anew in its turn.
 PATIENCE_S = 30.0
+WRITES = "it writes files or runs programs, and threads may choose the same name"
 
 
 @dataclass
@@ -56,13 +57,20 @@ class Overlapping(Fix):
 
         def read_overlapped(indices: Any) -> Any:
             nonlocal is_safe
-            if is_safe is not None:
-                return _in_threads(pool, read, indices) if is_safe else read(indices)
+            if is_safe is False:
+                return read(indices)
+            if is_safe:
+                with files.noting() as sources:
+                    samples = _in_threads(pool, read, indices)
+                if sources.writes:
+                    is_safe = False
+                    give_up("overlap", WRITES)
+                return samples
 
             def after_the_first(sources: files.Sources) -> bool:
                 nonlocal is_safe
                 if reason := obstacle(self.untouched, parts_of(dataset, is_brief=True), sources):
-                    say_from_workers(f"a loader runs without overlap: {reason}.")
+                    give_up("overlap", reason)
                 else:
                     _prepare(self.threads)
                 return (is_safe := not reason)
@@ -81,7 +89,7 @@ def obstacle(before: dict[str, Part], after: dict[str, Part], sources: files.Sou
         if part.unshareable:
             return part.unshareable
     if sources.writes:
-        return "it writes files or runs programs, and threads may choose the same name"
+        return WRITES
     if names := changed(before, after):
         return f"{names[0]} changes as samples are read, so threads cannot share it"
     return None
@@ -165,6 +173,7 @@ def _gated(draw: Callable[..., Any]) -> Callable[..., Any]:
 
 def _prepare(threads: int) -> None:
     """Only ever in a worker, whose libraries are ours to change."""
+    files.before_a_write[:] = [_gated(bool)]
     pythons, numpys = random._inst, np.random.mtrand._rand
     for module, generator in ((random, pythons), (np.random, numpys)):
         for name, value in list(vars(module).items()):

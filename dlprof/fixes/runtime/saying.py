@@ -1,10 +1,41 @@
 """What the fixes have to tell the user of a running script."""
 
 import contextlib
+import multiprocessing.util
 import os
 import sys
 
+from dlprof import units
+from dlprof.fixes.plan import STRICT_VARIABLE
+
 _said: set[str] = set()
+_given_up: dict[str, str] = {}  # since the last report, with the reasons
+
+
+class Ledger:
+    """What the fixes have done in this process, for one line at its end."""
+
+    def __init__(self) -> None:
+        self.fixes: dict[str, dict[str, None]] = {}  # that ran, by their loader
+        self.cache_hits = self.audited = 0
+        self.unreported_hits = 0  # in the process that makes the batches
+
+    def note_fixes(self, loader: str, names: list[str]) -> None:
+        if not self.fixes and is_first_rank():  # unlike atexit, this also runs in a forked rank
+            multiprocessing.util.Finalize(None, self._say_summary, exitpriority=0)
+        self.fixes.setdefault(loader, {}).update(dict.fromkeys(names))
+
+    def _say_summary(self) -> None:
+        if self.fixes:
+            say(self.summary())
+
+    def summary(self) -> str:
+        ran = (f"{name} ran with {', '.join(own) or 'no fix'}" for name, own in self.fixes.items())
+        counts = units.count(self.cache_hits, "cache hit"), units.count(self.audited, "sample")
+        return f"{'; '.join(ran)}. {counts[0]}, {counts[1]} audited."
+
+
+ledger = Ledger()
 
 
 def say(line: str) -> None:
@@ -21,3 +52,37 @@ def say_from_workers(line: str) -> None:
 
     if not getattr(get_worker_info(), "id", 0):
         say(line)
+
+
+def drop(line: str) -> None:
+    """Say that a loader runs without a fix, or end the script under `--strict`."""
+    fail_if_strict(line)
+    say(line)
+
+
+def fail_if_strict(line: str) -> None:
+    if os.environ.get(STRICT_VARIABLE):
+        say(f"--strict ends the script here. Without that flag, {line}")
+        raise SystemExit(1)
+
+
+def give_up(fix: str, reason: str) -> None:
+    """For a running fix that stops working. The guard hears of it with the next batch."""
+    _given_up[fix] = reason
+    say_from_workers(f"a loader runs without {fix}: {reason}.")
+
+
+def take_news() -> tuple[dict[str, str], int]:
+    """Return the fixes that have given up, and the cache's hits, since the last call."""
+    news = dict(_given_up), ledger.unreported_hits
+    _given_up.clear()
+    ledger.unreported_hits = 0
+    return news
+
+
+def is_first_rank() -> bool:
+    from torch import distributed
+
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank() == 0
+    return os.environ.get("RANK", "0") == "0"

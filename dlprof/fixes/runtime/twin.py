@@ -32,8 +32,8 @@ def obstacle(loader: Any) -> str | None:
 
 def with_settings(loader: Any, fixes: Sequence[Fix]) -> Any:
     twin = object.__new__(DataLoader)
-    vars(twin).update(vars(loader), _iterator=None, dlprof_original=weakref.ref(loader))
-    vars(twin).update(dlprof_fixes=tuple(fixes))
+    vars(twin).update(vars(loader), _iterator=None, dlprof_fixes=tuple(fixes))
+    vars(twin).setdefault("dlprof_original", weakref.ref(loader))
     for fix in fixes:
         vars(twin).update(fix.settings())
     if twin.num_workers and not twin.prefetch_factor:  # it had no workers
@@ -70,6 +70,9 @@ class _StartWorker:
         for fix in self.fixes:
             fix.start_worker(info.dataset)
 
+    def without_the_users(self) -> "_StartWorker":
+        return _StartWorker(None, self.fixes)
+
 
 @dataclass(frozen=True)
 class _Collate:
@@ -97,16 +100,20 @@ class _Reader:
     def __getitems__(self, indices: Any) -> Any:
         return self.read(indices)
 
+    def __getitem__(self, index: Any) -> Any:
+        """Without automatic batching."""
+        return self.read([index])[0]
 
-def plain_read(dataset: Any) -> Read:
-    read: Read | None = getattr(dataset, "__getitems__", None)
+
+def plain_read(dataset: Any, is_batched: bool = True) -> Read:
+    read: Read | None = getattr(dataset, "__getitems__", None) if is_batched else None
     return read or (lambda indices: [dataset[index] for index in indices])
 
 
 def _fetcher_hook(torchs_create: Callable[..., Any]) -> Callable[..., Any]:
     def create(kind: int, dataset: Any, is_batched: bool, collate: Any, *rest: Any) -> Any:
-        if type(collate) is _Collate and is_batched and kind == _DatasetKind.Map:
-            read = plain = plain_read(dataset)
+        if type(collate) is _Collate and kind == _DatasetKind.Map:
+            read = plain = plain_read(dataset, is_batched)
             for fix in collate.fixes:
                 read = fix.reading_one(read, dataset)
             for fix in sorted(collate.fixes, key=lambda fix: fix.depth):

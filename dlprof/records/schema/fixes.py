@@ -20,7 +20,8 @@ class Cached(TypedDict):
 class Fix(TypedDict):
     """A rewrite that [`dlprof fix`](fix.md) tried. `speedup` is its gain on top of those kept
     before it, and `reason` says why it was not kept. `is_offered` if `--allow` alone kept it out.
-    `by_hand` is the same change in plain PyTorch, to make at `location`. A `cache` has the size of
+    `by_hand` is the same change in plain PyTorch, to make at `location`. One with a `risk` to the
+    data is only advice. A `cache` has the size of
     all samples, the `share` that fits, and the gain of all the loader's fixes in the first epoch,
     in later ones, and over `epochs`."""
 
@@ -40,6 +41,7 @@ class Fix(TypedDict):
     reason: str | None
     location: str | None
     by_hand: str | None
+    risk: NotRequired[str]
     cache: NotRequired[Cached]
 
 

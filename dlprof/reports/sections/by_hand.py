@@ -13,10 +13,12 @@ def by_hand(run: Run) -> Iterator[Block]:
     told: set[tuple[str | None, str]] = set()
     for fix in run.select(schema.Fix):
         location, code = fix["location"], fix["by_hand"]
-        if code and (fix["kept"] or fix["is_offered"]) and (location, code) not in told:
+        is_useful = fix["kept"] or fix["is_offered"] or "risk" in fix
+        if code and is_useful and (location, code) not in told:
             told.add((location, code))
             place = f"{units.short_path(location)}: " if location else ""
-            yield Code(code, f"{place}{fix['title']}")
+            risk = f". First rule out this risk: {fix['risk']}" if "risk" in fix else ""
+            yield Code(code, f"{place}{fix['title']}{risk}")
 
 
 SECTION = RunSection("The same in plain PyTorch", 181, by_hand, ("fix",))

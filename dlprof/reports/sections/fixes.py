@@ -12,7 +12,9 @@ from dlprof.reports.section import RunSection
 
 def fixes(run: Run) -> Iterator[Block]:
     for loader, own in group(run.select(schema.Fix), lambda each: each["loader"]).items():
-        own = sorted(own, key=lambda each: (not each["kept"], not each["is_offered"]))
+        own = sorted(
+            own, key=lambda each: (not each["kept"], not each["is_offered"], "risk" not in each)
+        )
         rows: list[list[Cell]] = [
             [_fate(each), each["title"], _gain(each), _data(each)] for each in own
         ]
@@ -40,6 +42,8 @@ def _fate(fix: schema.Fix) -> Span:
         return Span("kept", "good")
     if fix["is_offered"]:
         return Span("offered", "caution")
+    if "risk" in fix:
+        return Span("advice", "caution")
     return Span("skipped" if (fix["reason"] or "").startswith("not tried") else "rejected")
 
 
@@ -48,6 +52,8 @@ def _gain(fix: schema.Fix) -> str:
 
 
 def _data(fix: schema.Fix) -> str:
+    if "risk" in fix:
+        return f"could change: {fix['risk']}"
     if not (fix["kept"] or fix["is_offered"]):
         return fix["reason"] or ""
     said = str(fix["sameness"])

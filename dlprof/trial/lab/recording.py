@@ -14,8 +14,8 @@ import numpy as np
 from dlprof.fixes.base import Fix, Read, has_indices
 from dlprof.fixes.runtime.twin import twin_of
 from dlprof.probes.counting import count_samples
-from dlprof.watching.recording.draws import generators_of, reseed
-from dlprof.watching.recording.pieces import pieces_of
+from dlprof.probes.generators import generators_of, reseed
+from dlprof.probes.pieces import pieces_of
 from dlprof.wire.recordings import value_file
 
 SAMPLES, SECONDS, FEWEST_BATCHES, MOST_BATCHES = 256, 1.0, 2, 256

@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
-from dlprof.fixes import FIXES, spelled
+from dlprof.fixes import FIXES, parsed, spelled
+from dlprof.fixes.applying import ASKS_FOR_TYPES
 from dlprof.fixes.base import Fix, Specimen, Suggestion, has_indices, start_method
 from dlprof.fixes.cache import Cache
+from dlprof.fixes.guards import moves
+from dlprof.fixes.guards.snapshot import Snapshot
 from dlprof.fixes.keep_workers import KeepWorkers
 from dlprof.fixes.runtime.describing import Part
 from dlprof.fixes.runtime.state import parts_of
 from dlprof.fixes.runtime.twin import plain_read, with_settings
+from dlprof.fixes.workers import Workers
 from dlprof.probes.guard import quietly
 from dlprof.trial.lab import hazards
 from dlprof.wire import lab
@@ -28,19 +32,31 @@ def survey(loader: Any, _fixes: list[Fix], beat: Callable[[], None]) -> lab.Surv
     twin.num_workers = min(1, loader.num_workers)
     if batches:  # or its worker would go on to survey the next
         vars(twin)["batch_sampler"] = batches[:1]
+    snapshot = moves.snapshot_of(loader.dataset, loader.collate_fn) if batches else None
+    risk = _risk_of_workers(loader)
     twin.collate_fn = _Surveyor(
         loader.dataset,
         loader.collate_fn,
         batches,
         bool(loader.num_workers and loader.worker_init_fn),
-        hazards.snapshot(loader.dataset, loader.collate_fn),
+        snapshot if start_method(loader) == "fork" or not loader.num_workers else None,
         parts_of(loader.dataset) if batches else {},
         beat if start_method(loader) == "fork" else _no_beat,
     )
     found: lab.Survey = next(iter(twin))
-    if not loader.num_workers:
-        found["state"] = found["state"] or hazards.steering(loader.dataset)
+    found["risk"] = risk or found["risk"]
+    if snapshot and snapshot.asks_for_types:
+        for each in found["suggestions"]:
+            if parsed([each["fix"]])[0].defers_images:
+                each["refusal"] = ASKS_FOR_TYPES.format(snapshot.asks_for_types)
     return found
+
+
+def _risk_of_workers(loader: Any) -> str | None:
+    if isinstance(loader.dataset, IterableDataset):
+        return None
+    more = with_settings(loader, [Workers(loader.num_workers + 1)])
+    return moves.why_not(loader, more, moves.snapshot_of(loader.dataset, loader.collate_fn))
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,7 @@ class _Surveyor:
     collate: Callable[[Any], Any]
     batches: list[Any]
     has_worker_init: bool
-    untouched: dict[str, Any]  # a snapshot from before the first sample
+    untouched: Snapshot | None  # from before the first sample
     parts: dict[str, Part]  # and its state then
     beat: Callable[[], None]
 
@@ -65,16 +81,15 @@ class _Surveyor:
         )
         # The cache's experiment leaves hooks and counters behind, so it comes last.
         kinds = sorted(FIXES.values(), key=lambda kind: issubclass(kind, Cache))
-        if hazards.snapshot(dataset, self.collate) != self.untouched:
+        first_change = self.untouched.change() if self.untouched else None
+        if first_change:
             kinds.remove(KeepWorkers)  # what it loads in each epoch may have changed
-        state = hazards.changing_state(specimen, self.has_worker_init) if read else None
-        apart = hazards.reaching_the_loop(specimen) if read else None
-        if apart == hazards.SEEDS and not get_worker_info():
-            state = state or apart
+        risk = hazards.changing_state(specimen, few, self.has_worker_init) if few else None
+        if few and not get_worker_info():
+            risk = risk or (first_change and f"{first_change} changes as samples are read")
+            risk = risk or hazards.reaching_the_loop(specimen)
         found = (quietly(kind.suggest, specimen) for kind in kinds)
-        suggestions = list(map(_as_sent, filter(None, found)))
-        apart = "it has a worker_init_fn" if self.has_worker_init else apart
-        return {"suggestions": suggestions, "state": state, "apart": apart}
+        return {"suggestions": list(map(_as_sent, filter(None, found))), "risk": risk}
 
 
 def _as_sent(suggestion: Suggestion) -> lab.Suggested:

@@ -13,8 +13,8 @@ import psutil
 
 from dlprof.fixes.base import Fix
 from dlprof.fixes.runtime.twin import twin_of
+from dlprof.probes.generators import reseed
 from dlprof.storage.store import LIMIT_VARIABLE
-from dlprof.watching.recording.draws import reseed
 from dlprof.wire import lab
 
 FEWEST_CACHED = 4  # batches

@@ -1,37 +1,27 @@
-"""Gives each sample a random state of its own, whichever worker makes it, and when."""
+"""Gives each sample a random state of its own, whichever worker makes it, or else notes the
+states that the script gives its workers."""
 
 import itertools
 import json
 import os
+import pickle
 import random
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from dlprof.probes.generators import generators_near
+from dlprof.probes.generators import Marker, generators_of, reseed
 from dlprof.watching.recording import FOLDER, plan
 from dlprof.watching.recording.seeds import seed_for
+from dlprof.wire.journal import unique_name
+
+WATCHED_BATCHES = 8
 
 Fetch = Callable[[Any, Any], Any]
-
-
-def generators_of(roots: list[Any]) -> list[Any]:
-    return [generator for _, generator, _ in generators_near(roots)]
-
-
-def reseed(seed: int, others: Iterable[Any] = ()) -> None:
-    generators: list[Any] = [random, np.random, torch.default_generator, *others]
-    for generator in generators:
-        if isinstance(generator, torch.Generator):
-            generator.manual_seed(seed)
-        elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(seed).state
-        else:
-            generator.seed(seed)
 
 
 class OfEpoch(list[Any]):
@@ -108,10 +98,37 @@ class _Indices(list[Any]):
 def fetch_hook(torchs_fetch: Fetch) -> Fetch:
     def fetch(self: Any, possibly_batched_index: Any) -> Any:
         if not hasattr(self, "_dlprof_draws"):
-            self._dlprof_draws = _Draws(self)
+            self._dlprof_draws = (_Draws if plan().is_aligned else _Starts)(self)
         return self._dlprof_draws.fetch(partial(torchs_fetch, self), possibly_batched_index)
 
     return fetch
+
+
+class _Starts:
+    """Of one fetcher, which lasts for one worker's epoch."""
+
+    def __init__(self, fetcher: Any) -> None:
+        self._marker, self._name = Marker([fetcher.dataset, fetcher.collate_fn]), unique_name()
+        # A stream's first batch may draw on a generator that its workers share by design.
+        self._batches = -hasattr(fetcher, "dataset_iter")
+        self._unused: dict[int, int] = {}
+
+    def fetch(self, fetch: Callable[[Any], Any], index: Any) -> Any:
+        self._batches += 1
+        if self._batches == 1:
+            self._unused = dict(enumerate(self._states()))
+        if not 1 <= self._batches <= WATCHED_BATCHES:
+            return fetch(index)
+        before, batch = self._states(), fetch(index)
+        for nth, state in enumerate(self._states()):
+            if state != before[nth] and nth in self._unused:
+                assert FOLDER
+                with (FOLDER / f"{os.getpid()}.starts").open("a") as file:
+                    print(json.dumps([self._name, self._unused.pop(nth)]), file=file)
+        return batch
+
+    def _states(self) -> list[int]:
+        return [zlib.crc32(pickle.dumps(each)) for each in self._marker.mark()]
 
 
 def stream_hook(torchs_init: Callable[..., None]) -> Callable[..., None]:

@@ -15,10 +15,11 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
+from dlprof.probes.generators import generators_of, reseed
+from dlprof.probes.pieces import pieces_of
 from dlprof.watching.naming import NOT_TRAINING
 from dlprof.watching.recording import plan
-from dlprof.watching.recording.draws import OfEpoch, generators_of, reseed
-from dlprof.watching.recording.pieces import pieces_of
+from dlprof.watching.recording.draws import OfEpoch
 from dlprof.watching.recording.seeds import seed_for
 from dlprof.wire.recordings import FULL_FILE, PEEK, Indices, Piece, value_file
 
@@ -38,10 +39,25 @@ class _Loader:
     deadline: float = math.inf
     real_epochs: int = 0  # that were more than a peek
     samplers_read: int = 0
+    length: int | None = None  # in batches
+    began: float = math.inf  # with its first batch
+    first_batches: int = 0  # of its first epoch, recorded or not
+    later_batches: int = 0
 
     def is_full(self) -> bool:
         has_enough = self.samples >= plan().samples or time.monotonic() > self.deadline
         return (has_enough and self.batches >= FEWEST_BATCHES) or self.ended_epochs >= plan().epochs
+
+    def seeks_a_second_epoch(self) -> bool:
+        """It gives up as soon as the first is seen to take too long."""
+        is_wanted = plan().second_epoch_s and self.ended_epochs < plan().epochs
+        if not is_wanted or self.later_batches >= FEWEST_BATCHES:
+            return False
+        stretch = max(1, (self.length or 0) / max(1, self.first_batches))
+        took_s = time.monotonic() - self.began
+        return bool(self.ended_epochs or self.later_batches) or (
+            took_s * stretch < plan().second_epoch_s
+        )
 
 
 class Recorder:
@@ -54,10 +70,10 @@ class Recorder:
         self._lock = threading.Lock()
         self._patient_until = time.monotonic() + plan().patience_s
 
-    def begin_epoch(self, name: str) -> "Take":
+    def begin_epoch(self, name: str, length: int | None) -> "Take":
         is_training = torch.is_grad_enabled() and not NOT_TRAINING.search(name)
         is_awaited = name == plan().loader if plan().loader else is_training
-        loader = self._loaders.setdefault(name, _Loader(name, is_awaited))
+        loader = self._loaders.setdefault(name, _Loader(name, is_awaited, length=length))
         return Take(self, loader, next(self._epochs))
 
     def write(self, line: dict[str, Any]) -> None:
@@ -69,7 +85,8 @@ class Recorder:
         if loader.is_awaited:
             self._patient_until = time.monotonic() + plan().patience_s
         has_given_up = loader.batches and time.monotonic() > self._patient_until
-        if loader.is_full() if loader.is_awaited else has_given_up:
+        is_done = loader.is_full() and not loader.seeks_a_second_epoch()
+        if is_done if loader.is_awaited else has_given_up:
             self.is_full = True
             (self.folder / FULL_FILE).write_text(json.dumps(loader.is_awaited and loader.name))
         return self.is_full
@@ -107,7 +124,13 @@ class Take:
         self._batches += 1
         if self._batches > PEEK:
             loader.real_epochs = self._epoch + 1
-        if not loader.is_awaited and loader.is_full():
+        loader.began = min(loader.began, time.monotonic())
+        loader.first_batches += not self._epoch
+        loader.later_batches += bool(self._epoch)
+        is_later_start = loader.is_awaited and self._epoch and self._recorded == self._batches - 1
+        if loader.is_full() and not is_later_start:
+            if self._recorded == self._batches - 1:
+                self._write(is_partial=True)
             return
         try:
             pieces = list(self._pieces(batch, samples))

@@ -10,7 +10,7 @@ import sys
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 PACKAGE = os.path.dirname(os.path.dirname(HERE))
-FIXES = "dlprof.fixes.runtime.applying"
+FIXES = "dlprof.fixes.applying"
 
 # The modules of the classes that the adapters name.
 LIBRARIES = (

@@ -101,8 +101,10 @@ class _Attempt:
         if reason:
             return self._by_hand(f"No rewrite fits: {reason}")
         if not self.entries:
-            is_offered = any(e["is_offered"] for search in self.searches for e in search.records)
-            return self._by_hand(f"No {'allowed ' if is_offered else ''}rewrite makes it faster.")
+            tried = [each for search in self.searches for each in search.records]
+            kind = "safe " if any("risk" in each for each in tried) else ""
+            kind = "allowed " if any(each["is_offered"] for each in tried) else kind
+            return self._by_hand(f"No {kind}rewrite makes it faster.")
         return self._confirm(training)
 
     def _watch(self) -> tuple[list[View], schema.Verdict]:

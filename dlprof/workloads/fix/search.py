@@ -14,7 +14,7 @@ from dlprof.fixes.keep_workers import KeepWorkers
 from dlprof.fixes.overlap import Overlap
 from dlprof.fixes.plan import Entry
 from dlprof.fixes.uint8_images import Uint8Images
-from dlprof.fixes.workers import Workers
+from dlprof.fixes.workers import TO_THE_MAIN_PROCESS, Workers
 from dlprof.records import schema
 from dlprof.workloads.fix.lab import Problem
 from dlprof.workloads.fix.trials import Gain, Trials
@@ -46,17 +46,18 @@ class LoaderSearch:
     tell: Callable[[str], None]
     kept: list[Fix] = field(default_factory=list)
     records: list[schema.Fix] = field(default_factory=list)
-    state: str | None = None  # which rules out other workers
+    risk: str | None = None  # for which other workers are only advice
 
     @property
     def entry(self) -> Entry:
         loader = self.trials.loader
-        return Entry(loader["name"], self.kept, loader["fingerprint"])
+        proven_on = loader["fingerprint"] | {"cores": cores_of_a_rank(self.view)}
+        return Entry(loader["name"], self.kept, proven_on)
 
     def run(self) -> None:
         """What has been kept stands, however this ends."""
         survey = self.trials.survey()
-        self.state = survey["state"]
+        self.risk = survey["risk"]
         self.trials.timing([], whole_epochs=False)  # which tells how long an epoch is
         suggested = {
             fix.name: Suggestion(**{**each, "fix": fix})  # type: ignore[arg-type]
@@ -139,8 +140,8 @@ class LoaderSearch:
 
     def _tuned(self) -> Iterator[Suggestion]:
         loader = self.trials.loader
-        if self.state or loader["batches"] is None:
-            reason = self.state or "a stream's samples depend on its workers"
+        if loader["batches"] is None:
+            reason = "a stream's samples depend on its workers"
             untried = Suggestion(Workers(loader["num_workers"]), "other workers", "loader", None)
             self._note(self._record(untried) | {"reason": f"not tried: {reason}"})
         elif self.has_time():
@@ -160,7 +161,7 @@ class LoaderSearch:
             fix = replace(fix, device=self.device)
         added = [fix]
         if fix.needs_workers and not self._workers():  # it may be what makes them pay
-            if self.state or fix.moves_samples or self.trials.loader["batches"] is None:
+            if self.risk or fix.moves_samples or self.trials.loader["batches"] is None:
                 return
             added.insert(0, Workers(cores_of_a_rank(self.view)))
         replaced = {each.name for each in added}
@@ -169,12 +170,15 @@ class LoaderSearch:
         fixes = [each for each in self.kept if each.name not in replaced] + added
         if isinstance(fix, Workers) and not fix.num_workers:
             fixes = [each for each in fixes if not each.needs_workers]
-        if fix.moves_samples and self.state:
-            return self._note(record | {"reason": f"not tried: {self.state}"})
+        risk = TO_THE_MAIN_PROCESS if fix == Workers(0) else fix.moves_samples and self.risk
+        if risk and not isinstance(fix, Workers):
+            return self._note(record | {"reason": f"not tried: {risk}"})
         if not self.has_time():
             return self._note(record | {"reason": "not tried: the budget ran out"})
         try:
-            record = self._measured(record, fix, fixes)
+            record = (
+                self._advice(record, fixes, risk) if risk else self._measured(record, fix, fixes)
+            )
         except Problem as problem:
             record["reason"] = str(problem)
         if record["kept"]:
@@ -186,6 +190,13 @@ class LoaderSearch:
                 own = self._record(workers.suggestion(self.trials.loader["num_workers"]))
                 self._note(own | {"kept": True, "sameness": record["sameness"]})
         self._note(record | {"options": options_of(fix)})
+
+    def _advice(self, record: schema.Fix, fixes: list[Fix], risk: str) -> schema.Fix:
+        """It is timed, and left to the user."""
+        speedup = self.trials.gain(self.kept, fixes).speedup
+        if speedup <= 1 + MARGIN:
+            return record | {"speedup": speedup, "reason": "no gain"}
+        return record | {"speedup": speedup, "reason": f"only advice: {risk}", "risk": risk}
 
     def _measured(self, record: schema.Fix, fix: Fix, fixes: list[Fix]) -> schema.Fix:
         gain = self.trials.gain(self.kept, fixes)
@@ -203,10 +214,7 @@ class LoaderSearch:
             [] if isinstance(fix, Workers) else [e for e in self.kept if isinstance(e, Workers)]
         )
         after = [each for each in fixes if each is fix or isinstance(each, Workers)]
-        judgement = self.trials.sameness(before, after)
-        if isinstance(fix, KeepWorkers) and judgement.sameness == "identical":
-            judgement = replace(judgement, sameness="equivalent")  # from the second epoch on
-        return _judged(record, judgement, self.allow)
+        return _judged(record, self.trials.sameness(before, after), self.allow)
 
     def _record(self, suggestion: Suggestion) -> schema.Fix:
         loader = self.trials.loader

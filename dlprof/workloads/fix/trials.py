@@ -14,7 +14,6 @@ from dlprof.analysis.sameness.recorded import Judgement, Recorded
 from dlprof.fixes.base import Fix
 from dlprof.fixes.cache import REFILL_VARIABLE, Cache
 from dlprof.fixes.uint8_images import Uint8Images
-from dlprof.fixes.workers import Workers
 from dlprof.storage.folders import SAMPLES_VARIABLE
 from dlprof.wire.lab import Listed, Survey, Timing
 from dlprof.wire.recordings import read_tapes
@@ -53,12 +52,10 @@ class Trials:
     def __post_init__(self) -> None:
         self._originals: dict[object, Recorded] = {}  # by their fixes, and whether they are aligned
         self._batches: int | None = None
-        self._apart: str | None = None
         self._batch_s: dict[str, float] = {}  # by the fixes that it was timed with
 
     def survey(self) -> Survey:
         found: Survey = self.lab.ask("survey", self.loader["name"], [], self.patience_s)
-        self._apart = found["apart"] if self.loader["num_workers"] else None
         return found
 
     def has_short_epochs(self, fixes: list[Fix]) -> bool:
@@ -67,8 +64,6 @@ class Trials:
 
     def timing(self, fixes: list[Fix], whole_epochs: bool, is_first: bool = False) -> Timing:
         """With a cache it is that of a later epoch, unless the first is asked for."""
-        if self._apart and Workers(0) in fixes:
-            raise Problem(self._apart)
         cache = None if is_first else next((e for e in fixes if isinstance(e, Cache)), None)
         timing: Timing = self._ask(
             "time",

@@ -18,6 +18,8 @@ from dlprof.workloads.prove.speed import LONGEST_S, NARROWING_S, Race, measuring
 # Unless a number is asked for, so many samples are compared, or as many as come in this time.
 SAMPLES, RECORDING_S, RECORDING_SHARE = 2000, 10.0, 1 / 40  # the last, of the budget
 FOR_EVER_S = 1e9
+# A first epoch that takes no longer than this is run to its end, so that the second is compared.
+SECOND_EPOCH_S, SECOND_EPOCH_SHARE = 20.0, 1 / 20
 
 
 class Proven(NamedTuple):
@@ -78,7 +80,8 @@ class Prove:
 
     def _plan(self, budget_s: float) -> Plan:
         seconds = FOR_EVER_S if self.samples else max(RECORDING_S, RECORDING_SHARE * budget_s)
-        return Plan(self.samples or SAMPLES, seconds, loader=self.loader)
+        reach_s = max(SECOND_EPOCH_S, SECOND_EPOCH_SHARE * budget_s)
+        return Plan(self.samples or SAMPLES, seconds, loader=self.loader, second_epoch_s=reach_s)
 
 
 def _so_far(answer: Answer) -> str:

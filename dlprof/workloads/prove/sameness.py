@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dlprof.analysis.sameness import pools, values
+from dlprof.analysis.sameness import pools, values, variety
 from dlprof.analysis.sameness.positions import (
     Compared,
     has_read_samplers,
@@ -51,8 +51,12 @@ class SamenessCheck:
         first = commands.record("A", plan)
         samples = max(_samples(first.training, rank) for rank in first.training.tapes)
         # With one more, a run that has these still sees its epoch end.
+        has_a_second_epoch = all(len(tape.epochs) > 1 for tape in first.training.tapes.values())
         self.plan = replace(
-            plan, samples=min(plan.samples, samples + 1), seconds=SLACK * plan.seconds
+            plan,
+            samples=min(plan.samples, samples + 1),
+            seconds=SLACK * plan.seconds,
+            second_epoch_s=SLACK * plan.second_epoch_s * has_a_second_epoch,
         )
         self._again = commands.record("A", replace(self.plan, loader=first.training.name))
         self.seeded: dict[Side, Recording] = {"A": first, "B": commands.record("B", self.plan)}
@@ -71,7 +75,8 @@ class SamenessCheck:
         """That of the worst loader, with the samples of all."""
         found = list(self._until_different())
         worst = min(found, key=lambda each: WORST_FIRST.index(each.sameness))
-        return replace(worst, samples=sum(each.samples for each in found))
+        samples = sum(each.samples for each in found)
+        return replace(worst, samples=samples, has_a_second_epoch=found[0].has_a_second_epoch)
 
     def _until_different(self) -> Iterator[Judgement]:
         for a, b in self.loaders():
@@ -215,6 +220,9 @@ class _Loader:
             if message := other_extent(a, b) or pools.repetition(a, b):
                 return self._different(message, in_order(a, b).samples)
             if samples := pools.matched(a, b):
+                is_past = compared.has_a_second_epoch and not compared.mismatches
+                is_past |= len(pools.whole_epochs(a, b)) > 1
+                compared = replace(compared, has_a_second_epoch=is_past)
                 return self._same(Judgement("equivalent", samples, reason), compared)
             if a.has_a_whole_epoch and b.has_a_whole_epoch:
                 break
@@ -245,7 +253,9 @@ class _Loader:
     def _same(self, judgement: Judgement, compared: Compared) -> Judgement:
         if piece := compared.opaque:
             raise _Unknown(OPAQUE.format(field=piece.field, loader=self._a.name, type=piece.type))
-        return judgement
+        if judgement.sameness != "identical" and (message := variety.loss(self._a, self._b)):
+            return self._different(message, compared.samples)
+        return replace(judgement, has_a_second_epoch=compared.has_a_second_epoch)
 
     def _different(self, message: str, samples: int) -> Judgement:
         return Judgement("different", samples, difference=unlocated(self._a.name, message))

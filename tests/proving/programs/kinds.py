@@ -84,7 +84,26 @@ cache = {}
 
 
 def noisy():
-    consume(DataLoader(Noisy(rows), 8, num_workers=WORKERS))
+    init = np.random.seed if has("reseeded") else None
+    consume(DataLoader(Noisy(rows), 8, num_workers=WORKERS, worker_init_fn=init))
+
+
+class Curriculum(TensorDataset):
+    epoch = 0
+
+    def __getitem__(self, index):
+        return rows[index] + self.epoch
+
+
+def curriculum():
+    loader = DataLoader(Curriculum(rows), 8, num_workers=1, persistent_workers=has("persistent"))
+    for loader.dataset.epoch in range(2):
+        consume(loader, 1)
+
+
+def reshuffled():
+    order = torch.randperm(len(rows)).tolist() if has("once") else None
+    consume(DataLoader(TensorDataset(rows, labels), 8, shuffle=not order, sampler=order))
 
 
 class Batches:

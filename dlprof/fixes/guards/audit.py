@@ -1,0 +1,62 @@
+"""Makes a sample again from the unfixed dataset, with the same random state, and compares."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from dlprof.fixes.base import Collated, Read
+from dlprof.fixes.runtime.twin import plain_read
+from dlprof.probes.generators import Marker
+from dlprof.probes.pieces import pieces_of
+from dlprof.wire.recordings import Piece
+
+# With fixes that are only close, a field of this size may be an image, and only its form counts.
+IMAGE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Audit:
+    """One sample, as the fixes gave it."""
+
+    index: Any
+    random_states: list[Any]
+    pieces: list[Piece]
+    is_collated: bool
+    is_batched: bool
+    is_exact: bool
+
+    @classmethod
+    def of(
+        cls,
+        read: Read,
+        dataset: Any,
+        index: Any,
+        states: list[Any],
+        is_batched: bool,
+        is_exact: bool,
+    ) -> "Audit":
+        with Marker([dataset]).rewound_to(states):
+            samples = read([index])
+        is_collated = type(samples) is Collated
+        found = _pieces(samples.batch if is_collated else samples, is_exact)
+        return cls(index, states, found, is_collated, is_batched, is_exact)
+
+    def passes(self, dataset: Any) -> bool | None:
+        """Return None where the dataset does not repeat itself, so that nothing can be told."""
+        first = self._plain(dataset)
+        return first == self.pieces or (False if first == self._plain(dataset) else None)
+
+    def _plain(self, dataset: Any) -> list[Piece]:
+        with Marker([dataset]).rewound_to(self.random_states):
+            samples = plain_read(dataset, self.is_batched)([self.index])
+        return _pieces(default_collate(samples) if self.is_collated else samples, self.is_exact)
+
+
+def _pieces(samples: Any, is_exact: bool) -> list[Piece]:
+    samples = copy.deepcopy(samples)  # which has the pixels of images that were put off
+    return [
+        piece if is_exact or piece.bytes < IMAGE_BYTES else piece._replace(checksum=None)
+        for piece, _ in pieces_of(samples, 1)
+    ]

@@ -1,0 +1,161 @@
+"""One of torch's iterators with a set of fixes, and the checks of what it delivers."""
+
+import ctypes
+import multiprocessing
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from itertools import chain, count
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from dlprof.fixes.base import Fix
+from dlprof.fixes.guards import moves, reports
+from dlprof.fixes.guards.reports import Report, Reported, Reporting
+from dlprof.fixes.guards.snapshot import Snapshot
+from dlprof.fixes.runtime import files, library_settings
+from dlprof.fixes.runtime.twin import twin_of, with_settings
+from dlprof.probes.search import fields
+
+
+class Order:
+    """Stands in for a sampler, and remembers the batches that were drawn but not yet used."""
+
+    def __init__(self, sampler: Any, earlier: "Order | None") -> None:
+        """It goes on where `earlier` stands."""
+        vars(self).update(fields(sampler))  # for the probes, which describe it
+        self.dlprof_sampler = sampler
+        self.unused: dict[int, Any] = {}  # by torch's numbers for them
+        self.leftover = None if earlier is None else chain(earlier.unused.values(), earlier.rest)
+
+    def __len__(self) -> int:
+        return len(self.dlprof_sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.unused.clear()
+        self.rest: Iterator[Any] = iter(self.leftover or self.dlprof_sampler)
+        return map(self.unused.setdefault, count(), self.rest)
+
+
+class Feed:
+    def __init__(
+        self, loader: Any, fixes: list[Fix], snapshot: Snapshot, earlier: "Feed | None" = None
+    ) -> None:
+        """With `earlier`, it makes those batches of the epoch that the loop has not had yet."""
+        self.fixes, self.snapshot = fixes, snapshot
+        self.user: Callable[[], Any] = lambda: None  # the iterator that the script has
+        self.batches, self.is_resumed = 0, False
+        settled = with_settings(loader, fixes)
+        self.is_moved = moves.is_a_move(loader, settled)
+        self.is_from_main = self.is_moved and not loader.num_workers
+        self.is_kept = settled.persistent_workers and not loader.persistent_workers
+        self._settings: dict[str, int] = {}  # checksums of libraries' globals, by their names
+        self._surroundings = self._read_surroundings() if self.is_kept else None
+        self._reporting = self._make_reporting(loader, settled) if fixes else None
+        twin = twin_of(loader, [*fixes, self._reporting]) if self._reporting else settled
+        self._order: Order = Order(loader._index_sampler, earlier._order if earlier else None)
+        vars(twin)["batch_sampler" if loader._auto_collation else "sampler"] = self._order
+        if self.is_from_main:
+            twin.worker_init_fn = twin.worker_init_fn.without_the_users()
+        if earlier:  # the script's own generators have given this epoch its seed already
+            twin.generator = moves.generator_apart(earlier.inner._base_seed)
+        self._share_states()
+        self.inner: Any = DataLoader._get_iterator(twin)
+
+    def _make_reporting(self, loader: Any, settled: Any) -> Reporting:
+        share: Any = multiprocessing.RawArray if settled.num_workers else lambda _, size: [0] * size
+        return Reporting(
+            collate=loader.collate_fn,
+            worker_init=None if self.is_from_main else loader.worker_init_fn,
+            cells=share(ctypes.c_uint64, reports.CELLS),
+            snapshot=self.snapshot,
+            is_batched=loader._auto_collation,
+            is_exact=all(fix.sameness != "close" for fix in self.fixes),
+            is_moved=self.is_moved,
+            is_from_main=self.is_from_main,
+            is_kept=self.is_kept,
+        )
+
+    def _share_states(self) -> None:
+        """Two loaders that begin from the same states, as in zip(), must not draw alike."""
+        if self._reporting and self.is_from_main:
+            self._place: int = min(
+                set(range(len(_starting) + 1)) - {each._place for each in _starting}
+            )
+            self._reporting.cells[reports.MAIN_STATES] = moves.global_states(self._place)
+            _starting.add(self)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.inner._shutdown and (self.user() is None or not self._order.unused)
+
+    def is_current(self) -> bool:
+        """Whether its kept workers have all that new ones would."""
+        has_changed = self.snapshot.change() or self._changed_setting()
+        return not has_changed and self._surroundings == self._read_surroundings()
+
+    def _read_surroundings(self) -> object:
+        records = [each.checksum(None) or object() for each in self.snapshot.collections]
+        return records, dict(os.environ), os.getcwd(), library_settings.native()
+
+    def begin_epoch(self, loader: Any) -> None:
+        """Kept workers get the order and the seeds that new ones would."""
+        self._order.leftover, self.batches = None, 0
+        if self._reporting and self.is_kept:
+            self.is_resumed = True
+            self._share_states()
+            iter(self._order)
+            seed = torch.empty((), dtype=torch.int64, device="cpu").random_(
+                generator=loader.generator
+            )
+            self._reporting.cells[reports.BASE_SEED] = self.inner._base_seed = seed.item()
+        self.inner._reset(loader)
+
+    def fetch(self, is_audit_due: bool) -> tuple[Any, Report | None]:
+        if self._reporting and is_audit_due:
+            self._reporting.cells[reports.AUDIT_IS_DUE] = True
+        batch = self.inner._next_data()
+        if type(batch) is Reported:
+            return batch.batch, batch.report
+        return batch, self._reporting.report() if self._reporting else None
+
+    def change(self, report: Report) -> str | None:
+        """Return what the script has changed of this batch's sources since the workers began."""
+        if report.settings:
+            self._settings.setdefault(report.settings, library_settings.checksum(report.settings))
+        if not self.is_from_main:
+            return None
+        for collection in self.snapshot.collections:
+            if read := report.records.get(collection.label):
+                keys, checksum = read
+                if self.snapshot.change() or not checksum or checksum != collection.checksum(keys):
+                    return collection.label
+        file = files.first_changed(report.stamps)
+        return self.snapshot.change() or self._changed_setting() or file
+
+    def _changed_setting(self) -> str | None:
+        are_same = all(library_settings.checksum(k) == was for k, was in self._settings.items())
+        return None if are_same else "a library's setting"
+
+    def accept_settings(self) -> None:
+        """Reading a sample in this process may have set a library up."""
+        self._settings = {names: library_settings.checksum(names) for names in self._settings}
+
+    def mark_as_used(self, report: Report | None) -> None:
+        """The loop is given the batch that was just fetched, or its error."""
+        awaited = getattr(self.inner, "_task_info", ())
+        unused = self._order.unused
+        unused.pop(next((number for number in unused if number not in awaited), -1), None)
+        self.batches += 1
+        if report and self.is_from_main:
+            moves.advance(report.used_generators)
+            _starting.discard(self)
+
+    def close(self) -> None:
+        if self.inner._num_workers:
+            self.inner._shutdown_workers()
+
+
+_starting: "weakref.WeakSet[Feed]" = weakref.WeakSet()  # those that have not given a batch yet

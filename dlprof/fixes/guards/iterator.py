@@ -1,0 +1,195 @@
+"""The iterator that a script gets from a loader with fixes. It checks each batch first.
+
+The way back is always the same: the batch is thrown away, and the script's own loader makes it
+and the rest of the epoch, in the order that was drawn.
+"""
+
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from dlprof.errors import first_line
+from dlprof.fixes.base import Fix
+from dlprof.fixes.guards import moves
+from dlprof.fixes.guards.feed import Feed
+from dlprof.fixes.guards.reports import Report
+from dlprof.fixes.guards.snapshot import Snapshot
+from dlprof.fixes.runtime import saying
+from dlprof.fixes.runtime.saying import ledger
+from dlprof.probes.guard import is_from_signal_handler, quietly
+
+# After a change, so many batches are made in the main process before workers start anew. Workers
+# are given up if they last for fewer than that, so many times in a row.
+RESTING_BATCHES, MOST_SHORT_STARTS = 16, 3
+# An audit comes after the first batches, and then takes this share of the time at most.
+FIRST_AUDIT, AUDIT_SHARE, AUDIT_EVERY_S = 2, 0.002, 1.0
+CHANGED = (
+    "the script changed {} in mid-epoch, so {} makes its next batches in the main process, as it "
+    "would have."
+)
+WRONG = (
+    "WARNING: an audit found that sample {} of {} is not what the script's own loader makes. It "
+    "now runs without any fix. Earlier batches may have been wrong too, so please report this."
+)
+
+
+@dataclass
+class History:
+    """What is known of one of the script's loaders. It must not hold that loader."""
+
+    name: str = "a loader"
+    fixes: list[Fix] = field(default_factory=list)  # that it has now
+    dropped: set[str] = field(default_factory=set)  # the names of fixes
+    snapshot: Snapshot | None = None
+    kept: list[Feed] = field(default_factory=list)
+    batches: int = 0
+    short_starts: int = 0
+    audit_at: float = 0.0
+
+    def snapshot_of(self, loader: Any) -> Snapshot:
+        earlier = self.snapshot if self.snapshot and not self.snapshot.change() else None
+        self.snapshot = moves.snapshot_of(loader.dataset, loader.collate_fn, earlier)
+        return self.snapshot
+
+    def drop(self, fixes: list[Fix], reason: str) -> None:
+        self.dropped |= (names := {fix.name for fix in fixes})
+        saying.drop(f"{self.name} runs without {', '.join(sorted(names))}: {reason}.")
+
+
+class GuardedIterator(_BaseDataLoaderIter):
+    """Anything else that is asked of it goes to torch's iterator inside."""
+
+    def __init__(
+        self, loader: Any, fixes: list[Fix], history: History, select: Callable[[], list[Fix]]
+    ) -> None:
+        """`select` gives the fixes that fit the loader at that moment."""
+        self._loader, self._history, self._select = loader, history, select
+        self._num_yielded = 0
+        self._resting: int | None = None  # the batches until workers start anew
+        self._feed = self._kept_feed(fixes) or self._new_feed(fixes, None)
+        self._feed.user = weakref.ref(self)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_feed").inner, name)
+
+    def _kept_feed(self, fixes: list[Fix]) -> Feed | None:
+        kept = self._history.kept
+        for feed in [each for each in kept if each.is_idle]:
+            if feed.fixes == fixes and feed.is_current():
+                feed.begin_epoch(self._loader)
+                ledger.note_fixes(self._history.name, [fix.name for fix in fixes])
+                return feed
+            kept.remove(feed)
+        return None
+
+    def _new_feed(self, fixes: list[Fix], earlier: Feed | None) -> Feed:
+        assert self._history.snapshot
+        feed = Feed(self._loader, fixes, self._history.snapshot, earlier)
+        feed.user = weakref.ref(self)
+        if feed.is_kept:
+            self._history.kept.append(feed)
+        given_up = self._heed(saying.take_news()[0])
+        running = [f.name for f in fixes if "persistent_workers" not in f.settings()]
+        ledger.note_fixes(self._history.name, [each for each in running if each not in given_up])
+        return feed
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """For the script's own persistent workers."""
+        self._num_yielded = 0
+        self._feed.begin_epoch(self._loader)
+
+    def _next_data(self) -> Any:
+        if self._feed.user() is not self:  # it had run out, and its workers serve another now
+            raise StopIteration
+        while True:
+            if self._resting == 0:
+                self._switch(self._select())
+            batch, report = self._fetch()
+            if report is not _REFUSED and (report is None or self._accepts(report)):
+                break
+        self._feed.mark_as_used(report)
+        self._history.batches += 1
+        if self._resting:
+            self._resting -= 1
+        return batch
+
+    def _fetch(self) -> tuple[Any, Any]:
+        history, feed = self._history, self._feed
+        is_due = history.batches >= FIRST_AUDIT and time.monotonic() > history.audit_at
+        if is_due:
+            history.audit_at = time.monotonic() + AUDIT_EVERY_S
+        try:
+            return feed.fetch(is_due)
+        except StopIteration:
+            raise
+        except Exception as error:
+            if not feed.is_from_main or is_from_signal_handler(error):
+                feed.mark_as_used(None)
+                raise
+            reason = f"a worker failed ({first_line(error).rstrip('.')})"
+        self._drop_moves(reason)  # if the error is the script's own, it will come again
+        return None, _REFUSED
+
+    def _accepts(self, report: Report) -> bool:
+        """If not, it has switched to a feed that makes the batch again."""
+        history, feed = self._history, self._feed
+        self._heed(report.dropped)
+        if report.impurity and (feed.is_moved or feed.is_resumed):
+            self._drop_moves(report.impurity)
+            return False
+        if report.impurity and feed in history.kept:  # in this epoch they are as good as new
+            history.kept.remove(feed)
+            history.drop([fix for fix in feed.fixes if fix.moves_samples], report.impurity)
+        if changed := feed.change(report):
+            self._rest(changed)
+            return False
+        if report.audit_s is not None and not self._passes_audit(report, report.audit_s):
+            history.dropped |= {fix.name for fix in feed.fixes}
+            saying.drop(WRONG.format(report.audited, history.name))
+            self._switch([])
+            return False
+        ledger.cache_hits += report.cache_hits
+        return True
+
+    def _passes_audit(self, report: Report, took_s: float) -> bool:
+        began, verdict = time.monotonic(), report.audit_passed
+        if report.audit:
+            verdict = quietly(report.audit.passes, self._loader.dataset)
+            self._feed.accept_settings()
+        took_s += time.monotonic() - began
+        self._history.audit_at = max(self._history.audit_at, began + took_s / AUDIT_SHARE)
+        ledger.audited += verdict is not None
+        return verdict is not False
+
+    def _heed(self, dropped: dict[str, str]) -> dict[str, str]:
+        """These fixes have given up by themselves, and have said so."""
+        for name, reason in dropped.items():
+            saying.fail_if_strict(f"{self._history.name} runs without {name}: {reason}.")
+        return dropped
+
+    def _drop_moves(self, reason: str) -> None:
+        self._history.drop([fix for fix in self._feed.fixes if fix.moves_samples], reason)
+        self._switch(self._select())
+
+    def _rest(self, changed: str) -> None:
+        history = self._history
+        history.short_starts = (history.short_starts + 1) * (self._feed.batches < RESTING_BATCHES)
+        if history.short_starts >= MOST_SHORT_STARTS:
+            return self._drop_moves(f"the script keeps changing {changed} in mid-epoch")
+        saying.say(CHANGED.format(changed, history.name))
+        self._switch([])
+        self._resting = RESTING_BATCHES
+
+    def _switch(self, fixes: list[Fix]) -> None:
+        earlier, self._resting = self._feed, None
+        earlier.close()
+        if earlier in self._history.kept:
+            self._history.kept.remove(earlier)
+        self._feed = self._new_feed(fixes, earlier)
+
+
+_REFUSED: Any = object()

@@ -1,0 +1,119 @@
+"""Whether a loader's samples may be made by other workers, and the seeds that those then get."""
+
+import copy
+import pickle
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import BatchSampler
+
+from dlprof.fixes.guards.snapshot import Snapshot
+from dlprof.fixes.workers import TO_THE_MAIN_PROCESS
+from dlprof.probes.generators import generators_of, reseed_one, state_of
+
+GLOBAL_GENERATORS: tuple[Any, ...] = (random, np.random, torch.default_generator)
+# Their order is settled when an epoch begins, and they keep no position that a script could save.
+SAFE_SAMPLERS = {
+    "builtins": ("range", "tuple"),
+    "torch": (
+        *("BatchSampler", "SequentialSampler", "RandomSampler", "SubsetRandomSampler"),
+        *("WeightedRandomSampler", "DistributedSampler"),
+    ),
+    "accelerate": ("BatchSamplerShard", "SeedableRandomSampler", "SkipBatchSampler"),
+    "lightning": ("UnrepeatedDistributedSampler",),
+    "pytorch_lightning": ("UnrepeatedDistributedSampler",),
+    "transformers": ("LengthGroupedSampler", "DistributedLengthGroupedSampler"),
+}
+# They only seed the global generators, so a loader that had no workers can do without them.
+SEEDING_FUNCTIONS = (
+    "transformers.trainer_utils.seed_worker",
+    "lightning.fabric.utilities.seed.pl_worker_init_function",
+    "lightning_fabric.utilities.seed.pl_worker_init_function",
+)
+
+
+def snapshot_of(
+    dataset: Any, collate: Any, earlier: Snapshot | None = None, apart: Sequence[Any] = ()
+) -> Snapshot:
+    return Snapshot({"dataset": dataset, "collate_fn": collate}, earlier, apart)
+
+
+def is_a_move(loader: Any, fixed: Any) -> bool:
+    return bool(fixed.num_workers != loader.num_workers)
+
+
+def why_not(loader: Any, fixed: Any, snapshot: Snapshot) -> str | None:
+    """Return why the guards cannot vouch for the workers of `fixed`, or None."""
+    if loader.num_workers and not fixed.num_workers:
+        return TO_THE_MAIN_PROCESS
+    reads_further = is_a_move(loader, fixed) or fixed.prefetch_factor != loader.prefetch_factor
+    if reads_further and (name := _unknown_sampler(loader._index_sampler)):
+        return f"workers run ahead in its sampler, {name}, which may keep a position"
+    init = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
+    name = f"{getattr(init, '__module__', '')}.{getattr(init, '__name__', '')}"
+    if init and not loader.num_workers and name not in SEEDING_FUNCTIONS:
+        return "its worker_init_fn has never run, and may make the workers repeat their draws"
+    return snapshot.obstacle and f"{snapshot.obstacle}, where a change could go unseen"
+
+
+def _unknown_sampler(sampler: Any) -> str | None:
+    kind = type(sampler)
+    if kind.__name__ not in SAFE_SAMPLERS.get(kind.__module__.partition(".")[0], ()):
+        return kind.__name__
+    inner = getattr(sampler, "sampler" if kind is BatchSampler else "batch_sampler", None)
+    return None if inner is None else _unknown_sampler(inner)
+
+
+def global_states(place: object = None) -> list[int]:
+    """Return a checksum of each global generator, and of `place`. It draws nothing."""
+    return [_mixed(_state_of(each), place) for each in GLOBAL_GENERATORS]
+
+
+def generator_apart(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(_mixed(seed, "apart"))
+
+
+def seed_as_new(base_seed: int) -> None:
+    """Seed a kept worker as torch seeds a new one."""
+    worker: Any = torch.utils.data._utils.worker
+    worker._worker_info = info = copy.copy(worker._worker_info)
+    object.__setattr__(info, "seed", seed := base_seed + info.id)
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(worker._generate_state(base_seed, info.id))
+
+
+def seed_apart(states: list[int], place: object) -> None:
+    """Seed each global generator from one of these states and from `place`, such as a worker.
+
+    So two processes draw alike only if they would have before: ranks that were seeded alike
+    still do, and no others.
+    """
+    for generator, state in zip(GLOBAL_GENERATORS, states, strict=True):
+        reseed_one(generator, _mixed(state, place))
+
+
+def seed_owned_apart(roots: list[Any], place: object) -> None:
+    for generator in {id(each): each for each in generators_of(roots)}.values():
+        if generator not in GLOBAL_GENERATORS:
+            reseed_one(generator, _mixed(_state_of(generator), place))
+
+
+def advance(used: list[bool]) -> None:
+    """Move on the generators that a worker has drawn from, as making its batch here would have."""
+    draws: Any = random.random, np.random.random, lambda: torch.rand((), device="cpu")
+    for draw, is_used in zip(draws, used, strict=True):
+        if is_used:
+            draw()
+
+
+def _mixed(state: int, place: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr((state, place)).encode())
+
+
+def _state_of(generator: Any) -> int:
+    return xxhash.xxh3_64_intdigest(pickle.dumps(state_of(generator)))

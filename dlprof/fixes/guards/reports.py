@@ -1,0 +1,202 @@
+"""What is seen where a batch is made. It travels with the batch, for `feed.py` to check."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from dlprof.fixes.base import Fix, Read, listed
+from dlprof.fixes.guards import moves
+from dlprof.fixes.guards.audit import Audit
+from dlprof.fixes.guards.records import Keys, Reads, noting_reads
+from dlprof.fixes.guards.snapshot import Snapshot
+from dlprof.fixes.runtime import files, library_settings, saying
+from dlprof.probes.generators import Marker, generators_of
+from dlprof.probes.guard import quietly
+
+# The cells that the main process shares with its workers. The last three are generators' states.
+AUDIT_IS_DUE, BASE_SEED, MAIN_STATES, CELLS = 0, 1, slice(2, 5), 5
+WRITES = "reading it writes files or runs programs, and workers may choose the same name"
+
+
+@dataclass
+class Report:
+    dropped: dict[str, str]  # why a fix has given up, by its name
+    cache_hits: int
+    impurity: str | None = None  # what reading has changed
+    used_generators: list[bool] = field(default_factory=list)
+    stamps: dict[tuple[str, bool], files.Stamp] = field(default_factory=dict)
+    records: dict[str, tuple[Keys, bytes | None]] = field(default_factory=dict)  # by their label
+    settings: str | None = None  # the names of the libraries' globals that were read
+    audited: Any = None  # the index of a sample
+    audit: Audit | None = None  # for the main process to finish
+    audit_passed: bool | None = None
+    audit_s: float | None = None
+
+
+@dataclass
+class Reported:
+    """A batch on its way to the guard. The report is no field, so the probes do not weigh it."""
+
+    batch: Any
+
+    def carrying(self, report: Report) -> "Reported":
+        self.report = report
+        return self
+
+    def pin_memory(self) -> "Reported":
+        self.batch = torch.utils.data._utils.pin_memory.pin_memory(self.batch)
+        return self
+
+
+@dataclass(frozen=True)
+class Reporting(Fix):
+    """It goes around all the other fixes."""
+
+    depth = 9
+
+    collate: Callable[[Any], Any]
+    worker_init: Callable[[int], None] | None
+    cells: Any
+    snapshot: Snapshot | None  # of the main process, which only a forked worker can use
+    is_batched: bool
+    is_exact: bool
+    is_moved: bool  # to another number of workers
+    is_from_main: bool  # and the script has none
+    is_kept: bool  # from one epoch to the next, as the script's own are not
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"snapshot": None}
+
+    def reading(self, read: Read, dataset: Any) -> Read:
+        is_first = "reporter" not in vars(self)
+        if is_first or self.is_kept:
+            self._seed(dataset, is_first)
+        reporter: _Reporter = vars(self).setdefault("reporter", _Reporter(self, dataset))
+        reporter.read_with_fixes = read
+        return reporter.read
+
+    def _seed(self, dataset: Any, is_first: bool) -> None:
+        worker = getattr(get_worker_info(), "id", 0)
+        if not is_first:
+            moves.seed_as_new(self.cells[BASE_SEED])
+            if self.worker_init:
+                self.worker_init(worker)
+        if self.is_from_main:
+            moves.seed_apart(self.cells[MAIN_STATES], worker)
+        elif self.is_moved:
+            if self.worker_init:
+                moves.seed_apart(moves.global_states(), worker)
+            moves.seed_owned_apart([dataset, self.collate], worker)
+
+    def report(self) -> Report:
+        """Return that of the batch which has just been collated."""
+        reporter: _Reporter = vars(self)["reporter"]
+        return reporter.finish()
+
+    def sending(self, batch: Any) -> Any:
+        return Reported(batch).carrying(self.report())
+
+
+class _Reporter:
+    read_with_fixes: Read
+
+    def __init__(self, options: Reporting, dataset: Any) -> None:
+        self._options, self._dataset, self._snapshot = options, dataset, options.snapshot
+        self._checks_each = options.is_moved or options.is_kept
+        # Only a worker that the script has too may open a file at first, or use its own generator.
+        self._is_strict = options.is_from_main or options.is_kept
+        self._impurity: str | None = None
+        self._batches = 0
+        self._may_audit = True
+
+    def read(self, indices: Any) -> Any:
+        self._batches += 1
+        cells = self._options.cells
+        self._is_audited = self._may_audit and bool(cells[AUDIT_IS_DUE])
+        if not (self._is_audited or self._checks_each):
+            return self.read_with_fixes(indices)
+        began = time.perf_counter()
+        if self._is_audited:
+            cells[AUDIT_IS_DUE] = False
+        if self._batches == 1 or not self._checks_each:
+            self._take_snapshot()
+        self._index = listed(indices)[:1] if self._is_audited else []
+        self._states, self._global_states = self._generators.mark(), moves.global_states()
+        self._audit_s = time.perf_counter() - began
+        try:
+            return self._read_noting(indices)
+        except Exception:
+            if not self._reads:
+                raise
+        self._generators.rewind(self._states)  # a collection's stand-in may be to blame
+        samples = self.read_with_fixes(indices)
+        self._impurity = f"the use of {self._reads[0].collection.label} cannot be followed"
+        return samples
+
+    def _read_noting(self, indices: Any) -> Any:
+        assert self._snapshot
+        if get_worker_info():
+            files.listen()
+        traces = self._is_strict and self._batches == 1
+        with noting_reads(self._snapshot.collections) as reads, files.noting(traces) as sources:
+            self._reads: list[Reads] = reads
+            self._sources = sources
+            return self.read_with_fixes(indices)
+
+    def finish(self) -> Report:
+        report = Report(*saying.take_news())
+        if not (self._is_audited or self._checks_each):
+            return report
+        assert self._snapshot
+        if self._snapshot.change() and self._batches == 1 and not self._is_strict:
+            self._take_snapshot()
+            self._index = []
+        self._impurity = self._impurity or self._find_impurity(self._snapshot)
+        if self._checks_each:
+            report.impurity = self._impurity
+        if self._sources.calls:
+            report.settings = library_settings.read_by(self._sources.calls.values())
+        if self._options.is_from_main:
+            self._note_what_was_read(report)
+        self._may_audit = not (self._impurity or self._snapshot.obstacle)
+        if self._index and self._may_audit:
+            self._may_audit = bool(quietly(self._audit, report))
+        return report
+
+    def _take_snapshot(self) -> None:
+        collate = self._options.collate
+        apart = [] if self._is_strict else generators_of([self._dataset, collate])
+        self._snapshot = moves.snapshot_of(self._dataset, collate, self._snapshot, apart)
+        self._generators = Marker([self._dataset])
+
+    def _find_impurity(self, snapshot: Snapshot) -> str | None:
+        changed = (each.collection.label for each in self._reads if not each.are_unchanged())
+        if name := snapshot.change() or next(changed, None):
+            return f"{name} changes as samples are read"
+        return WRITES if self._sources.writes else snapshot.obstacle if self._is_strict else None
+
+    def _note_what_was_read(self, report: Report) -> None:
+        states = zip(self._global_states, moves.global_states(), strict=True)
+        report.used_generators = [before != now for before, now in states]
+        report.stamps = self._sources.files
+        for reads in self._reads:
+            if (keys := reads.keys) != []:
+                report.records[reads.collection.label] = keys, reads.collection.checksum(keys)
+
+    def _audit(self, report: Report) -> bool:
+        """Return whether the dataset can be audited again."""
+        began, options, (index,) = time.perf_counter(), self._options, self._index
+        form = options.is_batched, options.is_exact
+        audit = Audit.of(self.read_with_fixes, self._dataset, index, self._states, *form)
+        # A connection that the main process opened would be shared by its later workers.
+        if options.is_from_main and not (self._sources.doubt or self._sources.objects):
+            report.audit = audit
+        else:
+            report.audit_passed = audit.passes(self._dataset)
+        report.dropped |= saying.take_news()[0]
+        report.audited, report.audit_s = index, self._audit_s + time.perf_counter() - began
+        return bool(report.audit) or report.audit_passed is not None

@@ -1,0 +1,418 @@
+"""Tells whether anything that a dataset reaches has changed, quickly enough for every batch.
+
+Small objects are compared by what they refer to, and large ones by their memory (`memory.py`).
+The records of a long list are compared when a batch reads them (`records.py`).
+"""
+
+import builtins
+import datetime
+import decimal
+import enum
+import gc
+import inspect
+import io
+import logging
+import mmap
+import operator
+import os
+import re
+import socket
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, compress
+from pathlib import PurePath
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from dlprof.fixes.guards.memory import Contents
+from dlprof.fixes.guards.records import LongCollection
+from dlprof.fixes.runtime.attributes import is_a_client, without_clients
+from dlprof.fixes.runtime.code_reading import (
+    ASKS_FOR_A_TYPE,
+    BY_ANY_NAME,
+    is_users,
+    names_in,
+    operands,
+    users_imports,
+)
+from dlprof.fixes.runtime.describing import (
+    CACHED_FUNCTION,
+    NEVER_READING,
+    describe,
+    is_a_librarys,
+)
+from dlprof.fixes.runtime.draws import is_a_global_generator
+from dlprof.fixes.runtime.fingerprint import source_of
+from dlprof.probes.places import is_library
+from dlprof.probes.search import MAX_ITEMS, fields, is_a
+
+MOST_OBJECTS, MOST_BYTES = 20_000, 2 << 30
+SCALARS = (str, bytes, int, float, bool, type(None))
+CONSTANTS = (
+    *(*SCALARS, complex, range, slice, enum.Enum, PurePath, re.Pattern, decimal.Decimal, CodeType),
+    *(datetime.date, datetime.timedelta, np.generic, np.dtype, np.ufunc, torch.dtype, torch.device),
+)
+# What they hold does not reach a sample.
+BYSTANDERS = (logging.Logger, type(threading.Lock()), type(threading.RLock()), weakref.ref)
+# The garbage collector sees all of their state.
+TRANSPARENT = (tuple, list, dict, set, frozenset, deque, partial, SimpleNamespace)
+REFERENCES = (MethodType, CellType, MappingProxyType, staticmethod, classmethod, property)
+
+View = Callable[[], list[Any]]
+
+
+class Snapshot:
+    """Runs none of the user's code. `obstacle` says why a change might go unseen, if one might."""
+
+    def __init__(
+        self, roots: dict[str, Any], earlier: "Snapshot | None", apart: Sequence[Any]
+    ) -> None:
+        """Large objects that `earlier` has are still compared with what they were then. Those
+        that are `apart` may change."""
+        self.obstacle: str | None = None
+        self.asks_for_types: str | None = None  # a function that could tell a deferred image
+        self.collections: list[LongCollection] = []
+        self._earlier = earlier._large if earlier else {}
+        self._large: dict[int, tuple[str, Contents, bool]] = {}  # with whether items can change
+        self._objects: list[Any] = []
+        self._views: list[View] = []
+        self._labels: dict[int, str] = {}  # of both, by their ids
+        self._names: set[str] = set()  # that the user's code mentions
+        self._modules: list[tuple[str, ModuleType, set[str]]] = []
+        self._takes_any_name = False
+        self._change: str | None = None
+        self._walk(roots, apart)
+        self._earlier = {}
+        self._remember()
+        _snapshots.add(self)
+
+    def change(self) -> str | None:
+        """Return the name of something that has changed, or None."""
+        if not self._change and not _are_same(self._flat(), self._flat_before):
+            self._change = self._changed_object()
+        return self._change or self._changed_memory()
+
+    def _changed_memory(self) -> str | None:
+        changed = (label for label, contents, _ in self._large.values() if contents.has_changed())
+        self._change = self._change or next(changed, None)
+        return self._change
+
+    def _flat(self) -> list[Any]:
+        viewed = chain.from_iterable(view() for view in self._views)
+        return [*gc.get_referents(*self._objects), *viewed]
+
+    def _remember(self) -> None:
+        self._flat_before = self._flat()
+        self._before = list(map(_contents, self._objects)) + [view() for view in self._views]
+
+    def _changed_object(self) -> str | None:
+        """An equal number in another's place is no change, and neither is a new network client."""
+        now = list(map(_contents, self._objects)) + [view() for view in self._views]
+        for owner, old, new in zip(self._objects + self._views, self._before, now, strict=True):
+            label = self._labels[id(owner)]
+            if isinstance(old, dict):
+                old, new = without_clients(old), without_clients(new)
+                for key in old | new:
+                    if not _are_same([old.get(key)], [new.get(key)]):
+                        return f"{label}.{key}"
+            elif not _are_same(old, new):
+                return label
+        self._remember()
+        return None
+
+    def _walk(self, roots: dict[str, Any], apart: Sequence[Any]) -> None:
+        self._queue: deque[tuple[str, Any, Any]] = deque((*root, None) for root in roots.items())
+        seen = {id(each): each for each in apart}
+        while self._queue and len(seen) < MOST_OBJECTS:
+            label, value, holder = self._queue.popleft()
+            if is_a(value, "Records") and "_original" in fields(value):  # of `shared_records`
+                value = value._original
+            if id(value) not in seen and not _is_constant(value):
+                seen[id(value)] = value
+                self._visit(label, value)
+            for collection in self.collections:
+                if collection.original is value:
+                    collection.holders.append(holder)
+            if not self._queue:
+                self._follow_named_attributes()
+        if self._queue or sum(each.size for _, each, _ in self._large.values()) > MOST_BYTES:
+            self._refuse("the dataset", "more than can be checked at every batch")
+
+    def _visit(self, label: str, value: Any) -> None:
+        kind: Any = type(value)
+        if kind is FunctionType:
+            self._function(label, value)
+        elif kind is CACHED_FUNCTION:
+            if not is_library(inspect.getfile(inspect.unwrap(value))):
+                self._watch(label, lambda: [value.cache_info().currsize, value.__wrapped__])
+        elif kind is BuiltinFunctionType or "cython_function" in kind.__name__:
+            self._follow(label, [getattr(value, "__self__", None)])
+        elif issubclass(kind, ModuleType):
+            self._modules.append((value.__name__, value, set()))
+        elif issubclass(kind, type):
+            self._class(value)
+        elif issubclass(kind, np.ndarray | torch.Tensor):
+            self._array(label, value)
+        elif is_a_client(kind):
+            if _has_a_socket(value):
+                self._refuse(label, "an open connection")
+        elif issubclass(kind, io.IOBase | mmap.mmap) and kind not in (io.BytesIO, io.StringIO):
+            if value not in (sys.stdout, sys.stderr) and not value.closed:
+                self._refuse(label, "an open file")
+        elif kind.__module__.startswith("multiprocessing."):
+            self._refuse(label, "a value that processes share")
+        elif view := _library_view(value):
+            self._watch(label, view)
+        elif issubclass(kind, list | tuple | dict) and _is_long(value):
+            self._long(label, value)
+        elif _is_transparent(kind):
+            self._object(label, value)
+        else:
+            self._opaque(label, value)
+
+    def _object(self, label: str, value: Any) -> None:
+        own = fields(value)  # asking for it gives the object a dict
+        if issubclass(type(value), dict):
+            self._queue += [(f"{label}.{k}", v, (value, k)) for k, v in dict.items(value)]
+        else:
+            self._follow(label, [each for each in gc.get_referents(value) if each is not own])
+        self._follow(label, [own, type(value)] if type(value).__dictoffset__ else [type(value)])
+        if is_a(value, "Dataset"):
+            self._watch_files(own.values())
+        if type(value) not in (tuple, frozenset, MethodType):
+            self._objects.append(value)
+            self._labels[id(value)] = label
+
+    def _opaque(self, label: str, value: Any) -> None:
+        part = describe(value)
+        if reason := part.unreadable or part.unsteady:
+            self._refuse(label, reason)
+        else:
+            self._watch(label, lambda: [describe(value).checksum])
+
+    def _function(self, label: str, function: FunctionType) -> None:
+        given = function.__closure__, function.__defaults__, function.__kwdefaults__
+        code, scope = function.__code__, function.__globals__
+        if is_library(code.co_filename):
+            self._follow(label, [function.__closure__] if "<" in function.__qualname__ else [])
+            return
+        source = source_of(code)[0]
+        self._takes_any_name |= bool(BY_ANY_NAME.search(source))
+        if ASKS_FOR_A_TYPE.search(source):
+            self.asks_for_types = f"{function.__name__}()"
+        self._names.update(names := list(names_in(code)))
+        self._follow(label, [*given, *users_imports(function, names)])
+        self._watch(label, lambda: [function.__code__])
+        self._watch_names("the global ", scope, set(operands(code, "LOAD_GLOBAL")))
+        self._watch_files(code.co_consts)
+
+    def _class(self, kind: Any) -> None:
+        if not is_a_librarys(kind):
+            is_a_dataset = issubclass(kind, Dataset) or hasattr(kind, "__getitem__")
+            names = {
+                name
+                for name, value in vars(kind).items()
+                if type(value) is FunctionType or not name.startswith(("__", "_abc"))
+                if not (is_a_dataset and name in NEVER_READING)
+                if not inspect.ismemberdescriptor(value) and type(value).__name__ != "_tuplegetter"
+            }
+            self._watch_names(f"{kind.__name__}.", vars(kind), names)
+            self._follow(kind.__name__, list(kind.__bases__))
+
+    def _array(self, label: str, array: Any) -> None:
+        base = array
+        while isinstance(base, np.ndarray) and base.base is not None:
+            base = base.base
+        is_a_tensor = isinstance(array, torch.Tensor)
+        if isinstance(array, np.memmap) and not array.flags.writeable:
+            self._watch_files([array.filename])
+        elif is_a_tensor and not (array.is_cpu and array.layout is torch.strided):
+            self._refuse(label, "a tensor that is sparse, or on a device")
+        elif isinstance(base, mmap.mmap) or (isinstance(base, torch.Tensor) and base.is_shared()):
+            self._refuse(label, "mapped or shared memory")
+        elif not is_a_tensor and array.dtype.hasobject:
+            self._long(label, array)
+        elif array.nbytes > MOST_BYTES:
+            self._refuse(label, "more than can be checked at every batch")
+        else:
+            self._large[id(array)] = self._earlier.get(id(array)) or (label, Contents(array), False)
+
+    def _long(self, label: str, collection: Any) -> None:
+        if not (known := self._earlier.get(id(collection))):
+            items = _items_of(collection)
+            memory = np.empty(0) if isinstance(collection, tuple) else collection
+            known = label, Contents(memory, (collection, items)), not _are_constant(items)
+        self._large[id(collection)] = known
+        if known[2]:
+            self.collections.append(LongCollection(label, collection))
+
+    def _follow_named_attributes(self) -> None:
+        """Of a library's module, only plain settings count."""
+        for name, module, followed in self._modules:
+            own, is_its_own = vars(module), is_users(module)
+            takes_all = is_its_own and self._takes_any_name
+            names = {each for each in own if each[:2] != "__"} if takes_all else self._names
+            new = {each for each in names & own.keys() if is_its_own or type(own[each]) in SCALARS}
+            self._watch_names(f"{name}.", own, new - followed)
+            followed |= new
+
+    def _watch_names(self, prefix: str, space: Any, names: set[str]) -> None:
+        for name in sorted(names):
+            if name in space or not hasattr(builtins, name):
+                self._views.append(view := partial(_named, space, name))
+                self._labels[id(view)] = prefix + name
+                holder = (space, name) if type(space) is dict else None
+                self._queue.append((prefix + name, space.get(name), holder))
+
+    def _watch_files(self, values: Any) -> None:
+        """Native code may open them unseen."""
+        for path in values:
+            if isinstance(path, str | PurePath) and os.path.isfile(path):
+                self._watch(f"the file {path}", partial(_stamp, path))
+
+    def _watch(self, label: str, view: View) -> None:
+        self._views.append(view)
+        self._labels[id(view)] = label
+        self._follow(label, view())
+
+    def _follow(self, label: str, values: list[Any]) -> None:
+        self._queue += [(label, each, None) for each in values]
+
+    def _refuse(self, label: str, what: str) -> None:
+        self.obstacle = self.obstacle or f"{label} holds {what}"
+
+
+_snapshots: "weakref.WeakSet[Snapshot]" = weakref.WeakSet()
+
+
+def _before_a_fork() -> None:
+    for snapshot in list(_snapshots):
+        snapshot._changed_memory()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_a_fork)
+
+
+def _named(space: Any, name: str) -> list[Any]:
+    return [space.get(name)]
+
+
+def _stamp(path: Any) -> list[Any]:
+    with suppress(OSError):
+        found = os.stat(path)
+        return [found.st_mtime_ns, found.st_size, found.st_ino]
+    return []
+
+
+def _contents(value: Any) -> Any:
+    return dict(dict.items(value)) if isinstance(value, dict) else gc.get_referents(value)
+
+
+def _are_same(ours: list[Any], theirs: list[Any]) -> bool:
+    if len(ours) != len(theirs):
+        return False
+    others = compress(zip(ours, theirs, strict=True), map(operator.is_not, ours, theirs))
+    return all(type(a) is type(b) and type(a) in SCALARS and a == b for a, b in others)
+
+
+def _is_constant(value: Any) -> bool:
+    kind = type(value)
+    return (
+        issubclass(kind, CONSTANTS + BYSTANDERS)
+        or is_a_global_generator(value)
+        or (kind.__module__.startswith(("pyarrow", "torch._ops", "typing")))
+    )
+
+
+def _are_constant(items: list[Any]) -> bool:
+    while items:
+        kinds = set(map(type, items))
+        if not all(issubclass(kind, CONSTANTS) or _is_a_plain_tuple(kind) for kind in kinds):
+            return False
+        if kinds != {tuple}:
+            is_nested = any(issubclass(kind, tuple) for kind in kinds)
+            items = [each for each in items if isinstance(each, tuple)] if is_nested else []
+        items = list(chain.from_iterable(items))
+    return True
+
+
+def _is_a_plain_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and not kind.__dictoffset__
+
+
+def _is_long(collection: Any) -> bool:
+    """A long list of datasets or of transforms is walked like a short one."""
+    if type(collection).__module__ not in ("builtins", "collections"):
+        return len(gc.get_referents(collection)) > MAX_ITEMS and not fields(collection)
+    first = next(iter(collection), None)
+    return len(collection) > MAX_ITEMS and not (is_a(first, "Dataset") or callable(first))
+
+
+def _items_of(collection: Any) -> list[Any]:
+    if isinstance(collection, np.ndarray):
+        return list(collection.ravel().tolist())
+    if isinstance(collection, dict):
+        return list(dict.values(collection))
+    return list((list if isinstance(collection, list) else tuple).__iter__(collection))
+
+
+def _is_transparent(kind: Any) -> bool:
+    """Whether it has no native state: it is written in Python, on a base that hides nothing."""
+    if kind in REFERENCES or issubclass(kind, TRANSPARENT):
+        return True
+    slots = sum(inspect.ismemberdescriptor(e) for base in kind.__mro__ for e in vars(base).values())
+    room = (
+        object.__basicsize__ + (slots + 2) * tuple.__itemsize__
+    )  # with a dict and weak references
+    return bool(kind.__new__ is object.__new__ or "__dict__" in dir(kind)) and (
+        kind.__basicsize__ <= room
+    )
+
+
+def _library_view(value: Any) -> View | None:
+    """For objects whose insides change as they are read, while their data does not."""
+    kind = type(value)
+    if kind.__module__.startswith("pandas"):
+        if is_a(value, "NDFrame"):
+            return lambda: [*(block.values for block in value._mgr.blocks), *value._mgr.axes]
+        if is_a(value, "ExtensionArray"):
+            names = ("_ndarray", "_pa_array", "_data", "_mask")
+            return lambda: [getattr(value, name, None) for name in names]
+        return list  # an index, which cannot change
+    if kind.__module__ == "tokenizers" and kind.__name__ == "Tokenizer":
+        return lambda: [value.get_vocab_size()]
+    if kind is threading.local:
+        return lambda: list(without_clients(vars(value)).values())
+    return None
+
+
+def _has_a_socket(client: Any) -> bool:
+    """Forked workers would share it, and read each other's answers."""
+    level, seen = [client], set[int]()
+    for _ in range(16):
+        new = {id(each): each for each in level if id(each) not in seen}
+        level, seen = list(new.values()), seen | new.keys()
+        if any(issubclass(type(each), socket.socket) and each.fileno() >= 0 for each in level):
+            return True
+        shared = (ModuleType, type, FunctionType, *BYSTANDERS)
+        level = gc.get_referents(*(each for each in level if not issubclass(type(each), shared)))
+    return False
