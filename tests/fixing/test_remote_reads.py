@@ -277,7 +277,7 @@ def test_objects_are_cached_until_their_etags_change(
     assert requests_of_an_epoch() == usual
     other = (s3_server.folder / bucket / "0" / "0.jpg").read_bytes()
     boto3.client("s3").put_object(Bucket=bucket, Key="1/5.jpg", Body=other)
-    assert requests_of_an_epoch() == usual + each
+    assert requests_of_an_epoch() == usual + each * (2 if keeps == "samples" else 1)  # and a check
 
 
 @pytest.mark.slow

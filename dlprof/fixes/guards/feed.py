@@ -51,7 +51,7 @@ class Feed:
         self.is_moved = moves.is_a_move(loader, settled)
         self.is_from_main = self.is_moved and not loader.num_workers
         self.is_kept = settled.persistent_workers and not loader.persistent_workers
-        self._settings: dict[str, int] = {}  # checksums of libraries' globals, by their names
+        self._settings: dict[str, library_settings.Settings] = {}  # by their names
         self._surroundings = self._read_surroundings() if self.is_kept else None
         self._reporting = self._make_reporting(loader, settled) if fixes else None
         twin = twin_of(loader, [*fixes, self._reporting]) if self._reporting else settled
@@ -85,6 +85,7 @@ class Feed:
                 set(range(len(_starting) + 1)) - {each._place for each in _starting}
             )
             self._reporting.cells[reports.MAIN_STATES] = moves.global_states(self._place)
+            self._advanced: set[int] = set()
             _starting.add(self)
 
     @property
@@ -116,7 +117,12 @@ class Feed:
     def fetch(self, is_audit_due: bool) -> tuple[Any, Report | None]:
         if self._reporting and is_audit_due:
             self._reporting.cells[reports.AUDIT_IS_DUE] = True
-        batch = self.inner._next_data()
+        # A worker that was woken now would take the core from the checks.
+        vars(self.inner).update({"_try_put_index": bool} if self.is_from_main else {})
+        try:
+            batch = self.inner._next_data()
+        finally:
+            vars(self.inner).pop("_try_put_index", None)
         if type(batch) is Reported:
             return batch.batch, batch.report
         return batch, self._reporting.report() if self._reporting else None
@@ -124,24 +130,25 @@ class Feed:
     def change(self, report: Report) -> str | None:
         """Return what the script has changed of this batch's sources since the workers began."""
         if report.settings:
-            self._settings.setdefault(report.settings, library_settings.checksum(report.settings))
+            self._settings.setdefault(report.settings, library_settings.Settings(report.settings))
         if not self.is_from_main:
             return None
-        for collection in self.snapshot.collections:
-            if read := report.records.get(collection.label):
-                keys, checksum = read
-                if self.snapshot.change() or not checksum or checksum != collection.checksum(keys):
-                    return collection.label
-        file = files.first_changed(report.stamps)
-        return self.snapshot.change() or self._changed_setting() or file
+        if changed := self.snapshot.change(skips_items=True) or self._changed_setting():
+            return changed
+        if len(report.records) != len(self.snapshot.collections):
+            return "the dataset"
+        for own, (keys, checksum) in zip(self.snapshot.collections, report.records, strict=True):
+            if keys != [] and not (checksum and checksum == own.checksum(keys)):
+                return own.label
+        return files.first_changed(report.stamps)
 
     def _changed_setting(self) -> str | None:
-        are_same = all(library_settings.checksum(k) == was for k, was in self._settings.items())
-        return None if are_same else "a library's setting"
+        has_changed = any(each.have_changed() for each in self._settings.values())
+        return "a library's setting" if has_changed else None
 
     def accept_settings(self) -> None:
         """Reading a sample in this process may have set a library up."""
-        self._settings = {names: library_settings.checksum(names) for names in self._settings}
+        self._settings = {names: library_settings.Settings(names) for names in self._settings}
 
     def mark_as_used(self, report: Report | None) -> None:
         """The loop is given the batch that was just fetched, or its error."""
@@ -150,8 +157,10 @@ class Feed:
         unused.pop(next((number for number in unused if number not in awaited), -1), None)
         self.batches += 1
         if report and self.is_from_main:
-            moves.advance(report.used_generators)
+            moves.advance(report.used_generators - self._advanced)
+            self._advanced |= report.used_generators
             _starting.discard(self)
+            self.inner._try_put_index()
 
     def close(self) -> None:
         if self.inner._num_workers:

@@ -23,16 +23,29 @@ MAY_BE_WRITTEN = np.uint64(1 << 56 | 1 << 61 | 1 << 62)
 class Contents:
     """The memory of one object as it is now. Look at it before each fork, which hides changes."""
 
-    def __init__(self, owner: Any, items: Any = None) -> None:
-        """`items` are those of a collection. While they live, no new one gets their address."""
-        self._owner, self._items = owner, items
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        # While the old items live, no new one gets the address of one of them.
+        self._items = _copy_of(owner)
         self._place = self._start, self.size, _ = _place_of(owner)
         self._first_page = self._start // mmap.PAGESIZE
         self._pages = -(-(self._start + self.size) // mmap.PAGESIZE) - self._first_page
         self._checksums = list(map(self._checksum, range(-(-self._pages // CHUNK_PAGES))))
 
-    def has_changed(self) -> bool:
-        return _place_of(self._owner) != self._place or any(
+    def items(self) -> list[Any]:
+        return list(self._items.values() if type(self._items) is dict else self._items)
+
+    def has_moved(self) -> bool:
+        """Whether it has another address, length or layout."""
+        return _place_of(self._owner) != self._place
+
+    def has_changed(self, keys: list[Any] | None = None) -> bool:
+        """With `keys`, only those items of a list, a tuple or a dict are compared."""
+        if keys is not None:
+            now, then = self._owner, self._items
+            is_lost = self.has_moved() or (type(then) is dict and not then.keys() >= set(keys))
+            return is_lost or any(now[key] is not then[key] for key in keys)
+        return self.has_moved() or any(
             self._checksum(chunk) != self._checksums[chunk] for chunk in self._suspects()
         )
 
@@ -52,8 +65,21 @@ class Contents:
         return xxhash.xxh3_64_intdigest(ctypes.string_at(start, end - start))
 
 
+def _copy_of(owner: Any) -> Any:
+    """Return a collection's items in a plain one, without running a subclass's code."""
+    if isinstance(owner, dict):
+        return dict(dict.items(owner))
+    if isinstance(owner, list | tuple):
+        return list.copy(owner) if isinstance(owner, list) else tuple(tuple.__iter__(owner))
+    return (
+        owner.ravel().tolist() if isinstance(owner, np.ndarray) and owner.dtype.hasobject else None
+    )
+
+
 def _place_of(owner: Any) -> tuple[int, int, object]:
     """Return the address and size of its contents, and how they are laid out."""
+    if isinstance(owner, tuple):  # which cannot change
+        return 0, 0, None
     if isinstance(owner, torch.Tensor):
         start, size, shape = owner.data_ptr(), owner.element_size(), tuple(owner.shape)
         strides, form = tuple(size * each for each in owner.stride()), owner.dtype

@@ -103,12 +103,11 @@ def seed_owned_apart(roots: list[Any], place: object) -> None:
             reseed_one(generator, _mixed(_state_of(generator), place))
 
 
-def advance(used: list[bool]) -> None:
-    """Move on the generators that a worker has drawn from, as making its batch here would have."""
+def advance(used: set[int]) -> None:
+    """Move on the generators that workers have drawn from, so that the next epoch is another."""
     draws: Any = random.random, np.random.random, lambda: torch.rand((), device="cpu")
-    for draw, is_used in zip(draws, used, strict=True):
-        if is_used:
-            draw()
+    for nth in used:
+        draws[nth]()
 
 
 def _mixed(state: int, place: object) -> int:

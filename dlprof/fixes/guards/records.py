@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from dlprof.fixes.guards.memory import Contents
 from dlprof.fixes.runtime.describing import describe
 
 Keys = list[Any] | None  # None for all of them
@@ -16,15 +17,20 @@ USES = (
 
 @dataclass
 class LongCollection:
-    """One whose items can be changed in place."""
-
     label: str
     original: Any
+    contents: Contents  # of its table
+    is_constant: bool  # its items can only be replaced, and not changed in place
     holders: list[Any] = field(default_factory=list)  # each a dict and a key, or None
 
     def checksum(self, keys: Keys) -> bytes | None:
-        """Return None if those items cannot be read, or can change unseen."""
-        part = describe(self.original if keys is None else [self.original[key] for key in keys])
+        """Return None if those items are missing, cannot be read, or can change unseen."""
+        if isinstance(self.original, dict) and not all(key in self.original for key in keys or ()):
+            return None
+        if self.is_constant:
+            return None if self.contents.has_changed(keys) else b"as it was"
+        items = self.original if keys is None else [self.original[key] for key in keys]
+        part = describe(items)
         return None if part.unreadable or part.unsteady else part.checksum
 
 
@@ -47,6 +53,8 @@ class Reads:
         return all(known and known == self._checksum(key) for key, known in self._before.items())
 
     def _checksum(self, key: Any) -> bytes | None:
+        if self.collection.is_constant:  # a snapshot sees any change of these
+            return b"constant"
         return self.collection.checksum(None if key is ... else [key])
 
 
@@ -66,18 +74,20 @@ class _Noting:
         return len(self._held)
 
     def __contains__(self, key: Any) -> bool:
-        return key in (self._held if isinstance(self._held, dict) else self._whole())
+        is_a_key = isinstance(self._held, dict) and key in self._held
+        self._reads.note(key if is_a_key else ...)
+        return is_a_key or key in self._held
 
     def __getitem__(self, key: Any) -> Any:
-        item = self._held[key]
         if isinstance(self._held, dict):
-            self._reads.note(key)
-        else:
-            self._reads.note(... if isinstance(key, slice) else int(key))
+            self._reads.note(key if key in self._held else ...)
+            return self._held[key]
+        item = self._held[key]
+        self._reads.note(... if isinstance(key, slice) else int(key))
         return item
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self._held else default
+        return self._held[key] if key in self else default
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._whole(), name)
@@ -101,7 +111,7 @@ def noting_reads(collections: list[LongCollection]) -> Iterator[list[Reads]]:
     found, replaced = list(map(Reads, collections)), []
     for reads in found:
         holders = reads.collection.holders
-        if None in holders or not isinstance(reads.collection.original, list | tuple | dict):
+        if None in holders or type(reads.collection.original) not in (list, tuple, dict):
             reads.note()
             continue
         for space, name in holders:

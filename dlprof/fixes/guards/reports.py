@@ -27,9 +27,9 @@ class Report:
     dropped: dict[str, str]  # why a fix has given up, by its name
     cache_hits: int
     impurity: str | None = None  # what reading has changed
-    used_generators: list[bool] = field(default_factory=list)
+    used_generators: set[int] = field(default_factory=set)  # by their places
     stamps: dict[tuple[str, bool], files.Stamp] = field(default_factory=dict)
-    records: dict[str, tuple[Keys, bytes | None]] = field(default_factory=dict)  # by their label
+    records: list[tuple[Keys, bytes | None]] = field(default_factory=list)  # of each collection
     settings: str | None = None  # the names of the libraries' globals that were read
     audited: Any = None  # the index of a sample
     audit: Audit | None = None  # for the main process to finish
@@ -142,7 +142,9 @@ class _Reporter:
         if get_worker_info():
             files.listen()
         traces = self._is_strict and self._batches == 1
-        with noting_reads(self._snapshot.collections) as reads, files.noting(traces) as sources:
+        is_from_main = self._options.is_from_main
+        wanted = [e for e in self._snapshot.collections if is_from_main or not e.is_constant]
+        with noting_reads(wanted) as reads, files.noting(traces) as sources:
             self._reads: list[Reads] = reads
             self._sources = sources
             return self.read_with_fixes(indices)
@@ -181,11 +183,9 @@ class _Reporter:
 
     def _note_what_was_read(self, report: Report) -> None:
         states = zip(self._global_states, moves.global_states(), strict=True)
-        report.used_generators = [before != now for before, now in states]
+        report.used_generators = {nth for nth, (old, new) in enumerate(states) if old != new}
         report.stamps = self._sources.files
-        for reads in self._reads:
-            if (keys := reads.keys) != []:
-                report.records[reads.collection.label] = keys, reads.collection.checksum(keys)
+        report.records = [(each.keys, each.collection.checksum(each.keys)) for each in self._reads]
 
     def _audit(self, report: Report) -> bool:
         """Return whether the dataset can be audited again."""

@@ -91,7 +91,8 @@ class Snapshot:
         self.asks_for_types: str | None = None  # a function that could tell a deferred image
         self.collections: list[LongCollection] = []
         self._earlier = earlier._large if earlier else {}
-        self._large: dict[int, tuple[str, Contents, bool]] = {}  # with whether items can change
+        # With whether the items of a collection are constants. An array of numbers has None.
+        self._large: dict[int, tuple[str, Contents, bool | None]] = {}
         self._objects: list[Any] = []
         self._views: list[View] = []
         self._labels: dict[int, str] = {}  # of both, by their ids
@@ -104,15 +105,18 @@ class Snapshot:
         self._remember()
         _snapshots.add(self)
 
-    def change(self) -> str | None:
-        """Return the name of something that has changed, or None."""
+    def change(self, skips_items: bool = False) -> str | None:
+        """Return the name of something that has changed, or None. With `skips_items`, the caller
+        compares those of the `collections` itself."""
         if not self._change and not _are_same(self._flat(), self._flat_before):
             self._change = self._changed_object()
-        return self._change or self._changed_memory()
+        return self._change or self._changed_memory(skips_items)
 
-    def _changed_memory(self) -> str | None:
-        changed = (label for label, contents, _ in self._large.values() if contents.has_changed())
-        self._change = self._change or next(changed, None)
+    def _changed_memory(self, skips_items: bool = False) -> str | None:
+        for label, contents, is_constant in self._large.values():
+            is_brief = skips_items and is_constant is not None
+            if contents.has_moved() if is_brief else contents.has_changed():
+                self._change = self._change or label
         return self._change
 
     def _flat(self) -> list[Any]:
@@ -253,16 +257,14 @@ class Snapshot:
         elif array.nbytes > MOST_BYTES:
             self._refuse(label, "more than can be checked at every batch")
         else:
-            self._large[id(array)] = self._earlier.get(id(array)) or (label, Contents(array), False)
+            self._large[id(array)] = self._earlier.get(id(array)) or (label, Contents(array), None)
 
     def _long(self, label: str, collection: Any) -> None:
         if not (known := self._earlier.get(id(collection))):
-            items = _items_of(collection)
-            memory = np.empty(0) if isinstance(collection, tuple) else collection
-            known = label, Contents(memory, (collection, items)), not _are_constant(items)
+            contents = Contents(collection)
+            known = label, contents, _are_constant(contents.items())
         self._large[id(collection)] = known
-        if known[2]:
-            self.collections.append(LongCollection(label, collection))
+        self.collections.append(LongCollection(label, collection, known[1], bool(known[2])))
 
     def _follow_named_attributes(self) -> None:
         """Of a library's module, only plain settings count."""
@@ -365,14 +367,6 @@ def _is_long(collection: Any) -> bool:
         return len(gc.get_referents(collection)) > MAX_ITEMS and not fields(collection)
     first = next(iter(collection), None)
     return len(collection) > MAX_ITEMS and not (is_a(first, "Dataset") or callable(first))
-
-
-def _items_of(collection: Any) -> list[Any]:
-    if isinstance(collection, np.ndarray):
-        return list(collection.ravel().tolist())
-    if isinstance(collection, dict):
-        return list(dict.values(collection))
-    return list((list if isinstance(collection, list) else tuple).__iter__(collection))
 
 
 def _is_transparent(kind: Any) -> bool:

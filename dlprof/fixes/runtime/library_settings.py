@@ -1,5 +1,6 @@
 """The global settings of libraries, such as Pillow's LOAD_TRUNCATED_IMAGES, that a sample reads."""
 
+import copy
 import enum
 import functools
 import sys
@@ -12,7 +13,7 @@ import xxhash
 
 from dlprof.fixes.runtime.code_reading import is_users, operands
 
-PLAIN = (bool, int, float, str, type(None), enum.Enum, torch.dtype)
+PLAIN = (bool, int, float, str, type(None), enum.Enum)
 FEW_ITEMS = 16
 # torch's loaders keep the worker's own details in globals.
 NO_SETTINGS = ("dlprof", "torch.utils.data")
@@ -25,11 +26,27 @@ def read_by(calls: Iterable[tuple[CodeType, dict[str, Any]]]) -> str:
 
 
 def checksum(names: str) -> int:
-    values = [
-        _spelled(getattr(sys.modules.get(module), "__dict__", {}).get(name, ...))
-        for module, _, name in (each.partition(":") for each in names.split())
-    ]
+    values = [_spelled(space.get(name, ...)) for space, name in _places(names)]
     return xxhash.xxh3_64_intdigest(repr((values, native())).encode(errors="replace"))
+
+
+class Settings:
+    """Some settings as they are now. Comparing them is quicker than a checksum."""
+
+    def __init__(self, names: str) -> None:
+        self._places = _places(names)
+        self._values = [copy.copy(each) if _spelled(each) else each for each in self._read()]
+
+    def have_changed(self) -> bool:
+        return self._read() != self._values
+
+    def _read(self) -> list[Any]:
+        return [space.get(name) for space, name in self._places] + native()
+
+
+def _places(names: str) -> list[tuple[dict[str, Any], str]]:
+    parts = (each.partition(":") for each in names.split())
+    return [(getattr(sys.modules.get(module), "__dict__", {}), name) for module, _, name in parts]
 
 
 def native() -> list[Any]:
@@ -55,7 +72,7 @@ def _settings_of(module: Any, names: Any, depth: int = 3) -> Iterator[str]:
         return
     for name in vars(module).keys() & set(names):
         value = vars(module)[name]
-        if _spelled(value) is not None:
+        if _spelled(value) is not None and not name.startswith("__"):
             yield f"{package}:{name}"
         elif getattr(value, "__package__", None) if type(value) is ModuleType else None:
             yield from _settings_of(value, names, depth - 1)
