@@ -91,7 +91,10 @@ def _to_iterate(loader: Any) -> Any:
         return running
     if history is None:
         _histories.put(loader, history := History())
-    if not (fixes := select_fixes(loader, entries, history)):
+    fixes = select_fixes(loader, entries, history)
+    if history.name:
+        saying.ledger.note_fixes(history.name, [])
+    if not fixes:
         history.kept.clear()
         return loader
     if isinstance(loader.dataset, IterableDataset):  # its fixes cannot change a sample
@@ -130,7 +133,6 @@ def select_fixes(loader: Any, entries: list[Entry], history: History) -> list[Fi
         fixes = [fix for fix in fixes if fix.name not in refused]
     if fixes and saying.is_first_rank():
         saying.say(f"{entry.name} runs with {_names(fixes)}.")
-    saying.ledger.note_fixes(entry.name, [])
     history.fixes = fixes
     return fixes
 

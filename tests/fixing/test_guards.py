@@ -18,6 +18,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -25,6 +26,8 @@ from torch.utils.data import (
     DistributedSampler,
     RandomSampler,
     Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
     get_worker_info,
 )
 from torchvision import datasets
@@ -319,7 +322,7 @@ class Holding(Dataset):
         (lambda _: torch.zeros(1).share_memory_(), {}, "shared memory"),
         (lambda _: np.empty(3 << 30, np.uint8), {}, "more than can be checked"),
         (lambda _: None, {"worker_init_fn": fixed_seed}, "worker_init_fn has never run"),
-        (lambda _: None, {"sampler": list(range(16))}, "its sampler, list"),
+        (lambda _: None, {"sampler": Positioned()}, "its sampler, Positioned"),
     ],
 )
 def test_what_cannot_be_guarded_gets_no_workers(make, options, words, applied, capfd, request):
@@ -328,7 +331,8 @@ def test_what_cannot_be_guarded_gets_no_workers(make, options, words, applied, c
         return handle
 
     loader = applied(DataLoader(Holding(make(stack)), 4, **options), workers(2))
-    assert iter(loader)._num_workers == 0
+    next(batches := iter(loader))
+    assert batches._num_workers == 0
     assert words in capfd.readouterr().err
 
 
@@ -370,6 +374,67 @@ def test_a_rare_sample_sends_the_dataset_back(make, read, words, applied, capfd,
     assert words in capfd.readouterr().err
 
 
+def test_a_batch_that_cannot_be_sent_is_made_in_the_main_process(applied, capfd):
+    loader = DataLoader(Holding(None), 4, collate_fn=lambda samples: lambda: samples)
+    assert [batch()[0] for batch in applied(loader, workers(2))] == [0, 4, 8, 12]
+    assert "cannot leave its worker" in capfd.readouterr().err and not ledger.fixes["loader"]
+
+
+@pytest.mark.parametrize("make", [lambda: [[0] for _ in range(99)], lambda: torch.zeros(16, 1)])
+def test_what_the_loop_does_to_a_part_of_the_dataset_is_not_lost(make, applied):
+    loader = DataLoader(Holding(make(), lambda held, index: held[index]), 4, collate_fn=list)
+    for samples in applied(loader, workers(2)):
+        samples[1][0] += 1
+    assert loader.dataset.held[5][0] == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "step", "change"),
+    [
+        (lambda data: DistributedSampler(data, 1, 0), 0, lambda own: own.sampler.set_epoch(2)),
+        (
+            lambda _: WeightedRandomSampler([1] * 16, 16),
+            0,
+            lambda own: own.sampler.weights[4:].zero_(),
+        ),
+        (
+            lambda _: SubsetRandomSampler(list(range(16))),
+            2,
+            lambda own: own.sampler.indices.reverse(),
+        ),
+        (RandomSampler, 2, lambda own: setattr(own, "batch_size", 5)),
+    ],
+)
+def test_a_change_to_the_sampler_counts_as_it_would_have(make, step, change, applied):
+    def batches(prepare):
+        torch.manual_seed(0)
+        loader = DataLoader(data := Holding(None), 2, sampler=make(data), in_order=False)
+        epoch = iter(prepare(loader))
+        first = list(islice(epoch, step))
+        change(loader.batch_sampler)
+        return [each.tolist() for each in (*first, *epoch, *loader)]
+
+    assert batches(lambda loader: applied(loader, workers(2))) == batches(lambda loader: loader)
+    assert ledger.fixes["loader"]
+
+
+@pytest.mark.slow
+def test_a_tokenizers_settings_are_watched_and_its_scratch_is_not(applied, capfd):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import DataCollatorWithPadding, PreTrainedTokenizerFast
+
+    native = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
+    native.pre_tokenizer = pre_tokenizers.Whitespace()
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=native, pad_token="a")
+    texts = Holding(wrapped, lambda held, n: held("b " * n, truncation=True, max_length=9))
+    list(applied(DataLoader(texts, 4, collate_fn=DataCollatorWithPadding(wrapped)), workers(2)))
+    assert "without" not in capfd.readouterr().err
+    loader = DataLoader(Holding(native, lambda held, _: len(held.encode("b b b"))))
+    assert next(batches := iter(applied(loader, workers(2)))) == 3
+    native.enable_truncation(2)
+    assert next(batches) == 2
+
+
 def test_an_error_of_the_dataset_is_raised_where_it_was(applied):
     batches = iter(applied(DataLoader(Holding(0, lambda _, index: 1 // (index - 1))), workers(2)))
     assert next(batches) == -1
@@ -390,6 +455,7 @@ def test_ordinary_holdings_keep_their_workers(applied, capfd, tmp_path):
         ([(tmp_path / str(n), n) for n in range(100)], lambda held, i: len(str(held[i][0]))),
         ([torch.ones(n) for n in range(100)], lambda held, index: held[index].sum()),
         ({n: {"id": n} for n in range(100)}, lambda held, index: held.get(index)["id"]),
+        (OmegaConf.create({"a": {"b": 2, "c": "${a.b}"}}), lambda held, index: held.a.c * index),
         (re.compile("a"), lambda held, index: len(held.findall("a" * index))),
     ):
         loader = DataLoader(Holding(held, read), 2)

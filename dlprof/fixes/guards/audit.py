@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate
 
 from dlprof.fixes.base import Collated, Read
@@ -45,8 +46,15 @@ class Audit:
 
     def passes(self, dataset: Any) -> bool | None:
         """Return None where the dataset does not repeat itself, so that nothing can be told."""
-        first = self._plain(dataset)
-        return first == self.pieces or (False if first == self._plain(dataset) else None)
+        if self._plain(dataset) == self.pieces:
+            return True
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # as in a worker: sums are rounded by how they are shared out
+        try:
+            first = self._plain(dataset)
+            return first == self.pieces or (False if first == self._plain(dataset) else None)
+        finally:
+            torch.set_num_threads(threads)
 
     def _plain(self, dataset: Any) -> list[Piece]:
         with Marker([dataset]).rewound_to(self.random_states):

@@ -4,8 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from itertools import chain, count
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,30 +12,11 @@ from torch.utils.data import DataLoader
 
 from dlprof.fixes.base import Fix
 from dlprof.fixes.guards import moves, reports
+from dlprof.fixes.guards.order import Order
 from dlprof.fixes.guards.reports import Report, Reported, Reporting
 from dlprof.fixes.guards.snapshot import Snapshot
 from dlprof.fixes.runtime import files, library_settings
 from dlprof.fixes.runtime.twin import twin_of, with_settings
-from dlprof.probes.search import fields
-
-
-class Order:
-    """Stands in for a sampler, and remembers the batches that were drawn but not yet used."""
-
-    def __init__(self, sampler: Any, earlier: "Order | None") -> None:
-        """It goes on where `earlier` stands."""
-        vars(self).update(fields(sampler))  # for the probes, which describe it
-        self.dlprof_sampler = sampler
-        self.unused: dict[int, Any] = {}  # by torch's numbers for them
-        self.leftover = None if earlier is None else chain(earlier.unused.values(), earlier.rest)
-
-    def __len__(self) -> int:
-        return len(self.dlprof_sampler)
-
-    def __iter__(self) -> Iterator[Any]:
-        self.unused.clear()
-        self.rest: Iterator[Any] = iter(self.leftover or self.dlprof_sampler)
-        return map(self.unused.setdefault, count(), self.rest)
 
 
 class Feed:
@@ -47,6 +27,7 @@ class Feed:
         self.fixes, self.snapshot = fixes, snapshot
         self.user: Callable[[], Any] = lambda: None  # the iterator that the script has
         self.batches, self.is_resumed = 0, False
+        self.given_up: set[str] = set()  # the names of fixes
         settled = with_settings(loader, fixes)
         self.is_moved = moves.is_a_move(loader, settled)
         self.is_from_main = self.is_moved and not loader.num_workers
@@ -55,14 +36,17 @@ class Feed:
         self._surroundings = self._read_surroundings() if self.is_kept else None
         self._reporting = self._make_reporting(loader, settled) if fixes else None
         twin = twin_of(loader, [*fixes, self._reporting]) if self._reporting else settled
-        self._order: Order = Order(loader._index_sampler, earlier._order if earlier else None)
-        vars(twin)["batch_sampler" if loader._auto_collation else "sampler"] = self._order
+        self.order: Order = Order(loader._index_sampler)
+        self.order.follow(earlier.order if earlier else None)
+        vars(twin)["batch_sampler" if loader._auto_collation else "sampler"] = self.order
         if self.is_from_main:
             twin.worker_init_fn = twin.worker_init_fn.without_the_users()
+            twin.in_order = True
         if earlier:  # the script's own generators have given this epoch its seed already
             twin.generator = moves.generator_apart(earlier.inner._base_seed)
         self._share_states()
         self.inner: Any = DataLoader._get_iterator(twin)
+        _from_main.update([self] * self.is_from_main)
 
     def _make_reporting(self, loader: Any, settled: Any) -> Reporting:
         share: Any = multiprocessing.RawArray if settled.num_workers else lambda _, size: [0] * size
@@ -81,38 +65,51 @@ class Feed:
     def _share_states(self) -> None:
         """Two loaders that begin from the same states, as in zip(), must not draw alike."""
         if self._reporting and self.is_from_main:
-            self._place: int = min(
-                set(range(len(_starting) + 1)) - {each._place for each in _starting}
-            )
+            _from_main.discard(self)
+            taken = {each._place for each in _from_main if not each.is_idle}
+            self._place: int = min(set(range(len(taken) + 1)) - taken)
             self._reporting.cells[reports.MAIN_STATES] = moves.global_states(self._place)
             self._advanced: set[int] = set()
-            _starting.add(self)
+
+    @property
+    def running(self) -> list[str]:
+        """The names of the fixes at work. Workers count as kept from their second epoch."""
+        fixes = [
+            f for f in self.fixes if self.is_resumed or not f.settings().get("persistent_workers")
+        ]
+        return [fix.name for fix in fixes if fix.name not in self.given_up]
 
     @property
     def is_idle(self) -> bool:
-        return not self.inner._shutdown and (self.user() is None or not self._order.unused)
+        return self.user() is None or not self.order.unused or bool(self.inner._shutdown)
 
     def is_current(self) -> bool:
         """Whether its kept workers have all that new ones would."""
         has_changed = self.snapshot.change() or self._changed_setting()
-        return not has_changed and self._surroundings == self._read_surroundings()
+        return (
+            not (has_changed or self.inner._shutdown)
+            and self._surroundings == self._read_surroundings()
+        )
 
     def _read_surroundings(self) -> object:
         records = [each.checksum(None) or object() for each in self.snapshot.collections]
         return records, dict(os.environ), os.getcwd(), library_settings.native()
 
-    def begin_epoch(self, loader: Any) -> None:
+    def begin_epoch(self, loader: Any, earlier: "Feed | None" = None) -> None:
         """Kept workers get the order and the seeds that new ones would."""
-        self._order.leftover, self.batches = None, 0
+        self.order.follow(earlier.order if earlier else None)
+        self.batches = 0
         if self._reporting and self.is_kept:
             self.is_resumed = True
             self._share_states()
-            iter(self._order)
-            seed = torch.empty((), dtype=torch.int64, device="cpu").random_(
-                generator=loader.generator
+            iter(self.order)
+            source = (
+                moves.generator_apart(earlier.inner._base_seed) if earlier else loader.generator
             )
+            seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source)
             self._reporting.cells[reports.BASE_SEED] = self.inner._base_seed = seed.item()
         self.inner._reset(loader)
+        _from_main.update([self] * self.is_from_main)
 
     def fetch(self, is_audit_due: bool) -> tuple[Any, Report | None]:
         if self._reporting and is_audit_due:
@@ -125,7 +122,7 @@ class Feed:
             vars(self.inner).pop("_try_put_index", None)
         if type(batch) is Reported:
             return batch.batch, batch.report
-        return batch, self._reporting.report() if self._reporting else None
+        return batch, self._reporting.report(batch) if self._reporting else None
 
     def change(self, report: Report) -> str | None:
         """Return what the script has changed of this batch's sources since the workers began."""
@@ -153,13 +150,12 @@ class Feed:
     def mark_as_used(self, report: Report | None) -> None:
         """The loop is given the batch that was just fetched, or its error."""
         awaited = getattr(self.inner, "_task_info", ())
-        unused = self._order.unused
+        unused = self.order.unused
         unused.pop(next((number for number in unused if number not in awaited), -1), None)
         self.batches += 1
         if report and self.is_from_main:
             moves.advance(report.used_generators - self._advanced)
             self._advanced |= report.used_generators
-            _starting.discard(self)
             self.inner._try_put_index()
 
     def close(self) -> None:
@@ -167,4 +163,4 @@ class Feed:
             self.inner._shutdown_workers()
 
 
-_starting: "weakref.WeakSet[Feed]" = weakref.WeakSet()  # those that have not given a batch yet
+_from_main: "weakref.WeakSet[Feed]" = weakref.WeakSet()

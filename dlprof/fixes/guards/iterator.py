@@ -16,10 +16,12 @@ from dlprof.errors import first_line
 from dlprof.fixes.base import Fix
 from dlprof.fixes.guards import moves
 from dlprof.fixes.guards.feed import Feed
+from dlprof.fixes.guards.order import Rehearsal
 from dlprof.fixes.guards.reports import Report
-from dlprof.fixes.guards.snapshot import Snapshot
+from dlprof.fixes.guards.snapshot import UNREADABLE, Snapshot, or_else
 from dlprof.fixes.runtime import saying
 from dlprof.fixes.runtime.saying import ledger
+from dlprof.fixes.runtime.twin import with_settings
 from dlprof.probes.guard import is_from_signal_handler, quietly
 
 # After a change, so many batches are made in the main process before workers start anew. Workers
@@ -41,7 +43,7 @@ WRONG = (
 class History:
     """What is known of one of the script's loaders. It must not hold that loader."""
 
-    name: str = "a loader"
+    name: str = ""  # in the plan
     fixes: list[Fix] = field(default_factory=list)  # that it has now
     dropped: set[str] = field(default_factory=set)  # the names of fixes
     snapshot: Snapshot | None = None
@@ -70,31 +72,43 @@ class GuardedIterator(_BaseDataLoaderIter):
         self._loader, self._history, self._select = loader, history, select
         self._num_yielded = 0
         self._resting: int | None = None  # the batches until workers start anew
-        self._feed = self._kept_feed(fixes) or self._new_feed(fixes, None)
-        self._feed.user = weakref.ref(self)
+        self._rehearsal: Rehearsal | None = None
+        if loader.num_workers or not with_settings(loader, fixes).num_workers:
+            self._feed = self._start(fixes, None)
+            return
+        # Without workers, torch reads nothing until the first next(), and Lightning counts on that.
+        self._feed, self._resting = self._start([], None), 0
+        self._rehearsal = Rehearsal(self._feed.order)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_feed").inner, name)
 
-    def _kept_feed(self, fixes: list[Fix]) -> Feed | None:
+    def _start(self, fixes: list[Fix], earlier: Feed | None) -> Feed:
+        feed = (fixes and self._kept_feed(fixes, earlier)) or self._new_feed(fixes, earlier)
+        feed.user = weakref.ref(self)
+        return feed
+
+    def _kept_feed(self, fixes: list[Fix], earlier: Feed | None) -> Feed | None:
         kept = self._history.kept
         for feed in [each for each in kept if each.is_idle]:
-            if feed.fixes == fixes and feed.is_current():
-                feed.begin_epoch(self._loader)
-                ledger.note_fixes(self._history.name, [fix.name for fix in fixes])
+            if feed.fixes == fixes and quietly(feed.is_current):
+                feed.begin_epoch(self._loader, earlier)
                 return feed
             kept.remove(feed)
         return None
 
     def _new_feed(self, fixes: list[Fix], earlier: Feed | None) -> Feed:
         assert self._history.snapshot
-        feed = Feed(self._loader, fixes, self._history.snapshot, earlier)
-        feed.user = weakref.ref(self)
+        try:
+            feed = Feed(self._loader, fixes, self._history.snapshot, earlier)
+        except Exception as error:
+            if not fixes or is_from_signal_handler(error):
+                raise
+            self._history.drop(fixes, f"they failed to start ({first_line(error).rstrip('.')})")
+            return self._new_feed([], earlier)
         if feed.is_kept:
             self._history.kept.append(feed)
-        given_up = self._heed(saying.take_news()[0])
-        running = [f.name for f in fixes if "persistent_workers" not in f.settings()]
-        ledger.note_fixes(self._history.name, [each for each in running if each not in given_up])
+        self._heed(feed, saying.take_news()[0])
         return feed
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
@@ -105,12 +119,18 @@ class GuardedIterator(_BaseDataLoaderIter):
     def _next_data(self) -> Any:
         if self._feed.user() is not self:  # it had run out, and its workers serve another now
             raise StopIteration
+        if self._resting == 0:
+            self._switch(self._select())
+        if self._rehearsal and not self._rehearsal.confirm(self._feed.order):
+            saying.say(CHANGED.format("its sampler", self._history.name))
+            self._rehearsal = None
+            self._switch([])
         while True:
-            if self._resting == 0:
-                self._switch(self._select())
             batch, report = self._fetch()
             if report is not _REFUSED and (report is None or self._accepts(report)):
                 break
+        if not self._feed.batches:
+            ledger.note_fixes(self._history.name, self._feed.running)
         self._feed.mark_as_used(report)
         self._history.batches += 1
         if self._resting:
@@ -137,14 +157,14 @@ class GuardedIterator(_BaseDataLoaderIter):
     def _accepts(self, report: Report) -> bool:
         """If not, it has switched to a feed that makes the batch again."""
         history, feed = self._history, self._feed
-        self._heed(report.dropped)
+        self._heed(feed, report.dropped)
         if report.impurity and (feed.is_moved or feed.is_resumed):
             self._drop_moves(report.impurity)
             return False
         if report.impurity and feed in history.kept:  # in this epoch they are as good as new
             history.kept.remove(feed)
             history.drop([fix for fix in feed.fixes if fix.moves_samples], report.impurity)
-        if changed := feed.change(report):
+        if changed := or_else(UNREADABLE, feed.change, report):
             self._rest(changed)
             return False
         if report.audit_s is not None and not self._passes_audit(report, report.audit_s):
@@ -165,11 +185,11 @@ class GuardedIterator(_BaseDataLoaderIter):
         ledger.audited += verdict is not None
         return verdict is not False
 
-    def _heed(self, dropped: dict[str, str]) -> dict[str, str]:
+    def _heed(self, feed: Feed, dropped: dict[str, str]) -> None:
         """These fixes have given up by themselves, and have said so."""
         for name, reason in dropped.items():
+            feed.given_up.add(name)
             saying.fail_if_strict(f"{self._history.name} runs without {name}: {reason}.")
-        return dropped
 
     def _drop_moves(self, reason: str) -> None:
         self._history.drop([fix for fix in self._feed.fixes if fix.moves_samples], reason)
@@ -189,7 +209,7 @@ class GuardedIterator(_BaseDataLoaderIter):
         earlier.close()
         if earlier in self._history.kept:
             self._history.kept.remove(earlier)
-        self._feed = self._new_feed(fixes, earlier)
+        self._feed = self._start(fixes, earlier)
 
 
 _REFUSED: Any = object()

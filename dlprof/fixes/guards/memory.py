@@ -35,6 +35,9 @@ class Contents:
     def items(self) -> list[Any]:
         return list(self._items.values() if type(self._items) is dict else self._items)
 
+    def holds(self, address: int) -> bool:
+        return address == id(self._owner) or 0 <= address - self._start < self.size
+
     def has_moved(self) -> bool:
         """Whether it has another address, length or layout."""
         return _place_of(self._owner) != self._place

@@ -16,9 +16,9 @@ from dlprof.fixes.workers import TO_THE_MAIN_PROCESS
 from dlprof.probes.generators import generators_of, reseed_one, state_of
 
 GLOBAL_GENERATORS: tuple[Any, ...] = (random, np.random, torch.default_generator)
-# Their order is settled when an epoch begins, and they keep no position that a script could save.
+# They draw only when an epoch begins, and keep no position that a script could save.
 SAFE_SAMPLERS = {
-    "builtins": ("range", "tuple"),
+    "builtins": ("range", "tuple", "list"),
     "torch": (
         *("BatchSampler", "SequentialSampler", "RandomSampler", "SubsetRandomSampler"),
         *("WeightedRandomSampler", "DistributedSampler"),

@@ -45,6 +45,15 @@ class Reads:
     def keys(self) -> Keys:
         return None if ... in self._before else list(self._before)
 
+    def items(self) -> list[Any]:
+        """Return those that were read, unless they are constants."""
+        collection, keys = self.collection, self.keys
+        if collection.is_constant:
+            return []
+        return (
+            collection.contents.items() if keys is None else [collection.original[k] for k in keys]
+        )
+
     def note(self, key: Any = ...) -> None:
         if key not in self._before and ... not in self._before:
             self._before[key] = self._checksum(key)

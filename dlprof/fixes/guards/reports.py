@@ -1,18 +1,22 @@
 """What is seen where a batch is made. It travels with the batch, for `feed.py` to check."""
 
+import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
+from dlprof.errors import first_line
 from dlprof.fixes.base import Fix, Read, listed
 from dlprof.fixes.guards import moves
+from dlprof.fixes.guards.aliases import SHARES, shares_with_dataset
 from dlprof.fixes.guards.audit import Audit
 from dlprof.fixes.guards.records import Keys, Reads, noting_reads
-from dlprof.fixes.guards.snapshot import Snapshot
+from dlprof.fixes.guards.snapshot import UNREADABLE, Snapshot, or_else
 from dlprof.fixes.runtime import files, library_settings, saying
 from dlprof.probes.generators import Marker, generators_of
 from dlprof.probes.guard import quietly
@@ -43,13 +47,27 @@ class Reported:
 
     batch: Any
 
-    def carrying(self, report: Report) -> "Reported":
-        self.report = report
+    def carrying(self, report: Report, was_never_sent: bool = False) -> "Reported":
+        self.report, self.was_never_sent = report, was_never_sent
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A queue swallows the error of a batch that cannot be sent, and the loop hangs."""
+        if not self.was_never_sent:
+            return Reported, (self.batch,), {"report": self.report}
+        try:
+            return _received, (bytes(ForkingPickler.dumps(self.batch)), self.report)
+        except Exception as error:
+            self.report.impurity = f"a batch cannot leave its worker ({first_line(error)})"
+            return Reported, (None,), {"report": self.report}
 
     def pin_memory(self) -> "Reported":
         self.batch = torch.utils.data._utils.pin_memory.pin_memory(self.batch)
         return self
+
+
+def _received(pickled: bytes, report: Report) -> Reported:
+    return Reported(pickle.loads(pickled)).carrying(report)
 
 
 @dataclass(frozen=True)
@@ -92,13 +110,13 @@ class Reporting(Fix):
                 moves.seed_apart(moves.global_states(), worker)
             moves.seed_owned_apart([dataset, self.collate], worker)
 
-    def report(self) -> Report:
+    def report(self, batch: Any) -> Report:
         """Return that of the batch which has just been collated."""
         reporter: _Reporter = vars(self)["reporter"]
-        return reporter.finish()
+        return reporter.finish(batch)
 
     def sending(self, batch: Any) -> Any:
-        return Reported(batch).carrying(self.report())
+        return Reported(batch).carrying(self.report(batch), self.is_from_main)
 
 
 class _Reporter:
@@ -149,7 +167,7 @@ class _Reporter:
             self._sources = sources
             return self.read_with_fixes(indices)
 
-    def finish(self) -> Report:
+    def finish(self, batch: Any) -> Report:
         report = Report(*saying.take_news())
         if not (self._is_audited or self._checks_each):
             return report
@@ -157,7 +175,7 @@ class _Reporter:
         if self._snapshot.change() and self._batches == 1 and not self._is_strict:
             self._take_snapshot()
             self._index = []
-        self._impurity = self._impurity or self._find_impurity(self._snapshot)
+        self._impurity = self._impurity or or_else(UNREADABLE, self._find_impurity, batch)
         if self._checks_each:
             report.impurity = self._impurity
         if self._sources.calls:
@@ -175,10 +193,14 @@ class _Reporter:
         self._snapshot = moves.snapshot_of(self._dataset, collate, self._snapshot, apart)
         self._generators = Marker([self._dataset])
 
-    def _find_impurity(self, snapshot: Snapshot) -> str | None:
+    def _find_impurity(self, batch: Any) -> str | None:
+        snapshot = self._snapshot
+        assert snapshot
         changed = (each.collection.label for each in self._reads if not each.are_unchanged())
         if name := snapshot.change() or next(changed, None):
             return f"{name} changes as samples are read"
+        if self._options.is_from_main and shares_with_dataset(batch, snapshot, self._reads):
+            return SHARES
         return WRITES if self._sources.writes else snapshot.obstacle if self._is_strict else None
 
     def _note_what_was_read(self, report: Report) -> None:

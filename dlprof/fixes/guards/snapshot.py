@@ -61,6 +61,7 @@ from dlprof.fixes.runtime.describing import (
 )
 from dlprof.fixes.runtime.draws import is_a_global_generator
 from dlprof.fixes.runtime.fingerprint import source_of
+from dlprof.probes.guard import quietly
 from dlprof.probes.places import is_library
 from dlprof.probes.search import MAX_ITEMS, fields, is_a
 
@@ -76,7 +77,15 @@ BYSTANDERS = (logging.Logger, type(threading.Lock()), type(threading.RLock()), w
 TRANSPARENT = (tuple, list, dict, set, frozenset, deque, partial, SimpleNamespace)
 REFERENCES = (MethodType, CellType, MappingProxyType, staticmethod, classmethod, property)
 
+UNREADABLE = "something that cannot be read"
+
 View = Callable[[], list[Any]]
+
+
+def or_else(failure: Any, look: Callable[..., Any], *args: Any) -> Any:
+    """Return `failure` if a look at the user's objects fails, so that a guard can fail closed."""
+    found = quietly(lambda: [look(*args)])
+    return found[0] if found else failure
 
 
 class Snapshot:
@@ -98,6 +107,7 @@ class Snapshot:
         self._labels: dict[int, str] = {}  # of both, by their ids
         self._names: set[str] = set()  # that the user's code mentions
         self._modules: list[tuple[str, ModuleType, set[str]]] = []
+        self._trainers: list[tuple[str, Any]] = []  # which Lightning gives to every data module
         self._takes_any_name = False
         self._change: str | None = None
         self._walk(roots, apart)
@@ -108,9 +118,9 @@ class Snapshot:
     def change(self, skips_items: bool = False) -> str | None:
         """Return the name of something that has changed, or None. With `skips_items`, the caller
         compares those of the `collections` itself."""
-        if not self._change and not _are_same(self._flat(), self._flat_before):
-            self._change = self._changed_object()
-        return self._change or self._changed_memory(skips_items)
+        self._change = self._change or or_else(UNREADABLE, self._changed_object)
+        self._change = self._change or or_else(UNREADABLE, self._changed_memory, skips_items)
+        return self._change
 
     def _changed_memory(self, skips_items: bool = False) -> str | None:
         for label, contents, is_constant in self._large.values():
@@ -118,6 +128,10 @@ class Snapshot:
             if contents.has_moved() if is_brief else contents.has_changed():
                 self._change = self._change or label
         return self._change
+
+    def holds(self, address: int) -> bool:
+        """Whether that is the id of one of its objects, or lies in one of its arrays."""
+        return address in self._labels or any(e.holds(address) for _, e, _ in self._large.values())
 
     def _flat(self) -> list[Any]:
         viewed = chain.from_iterable(view() for view in self._views)
@@ -129,6 +143,8 @@ class Snapshot:
 
     def _changed_object(self) -> str | None:
         """An equal number in another's place is no change, and neither is a new network client."""
+        if _are_same(self._flat(), self._flat_before):
+            return None
         now = list(map(_contents, self._objects)) + [view() for view in self._views]
         for owner, old, new in zip(self._objects + self._views, self._before, now, strict=True):
             label = self._labels[id(owner)]
@@ -151,7 +167,8 @@ class Snapshot:
                 value = value._original
             if id(value) not in seen and not _is_constant(value):
                 seen[id(value)] = value
-                self._visit(label, value)
+                if or_else(True, self._visit, label, value):
+                    self._refuse(label, UNREADABLE)
             for collection in self.collections:
                 if collection.original is value:
                     collection.holders.append(holder)
@@ -183,6 +200,8 @@ class Snapshot:
                 self._refuse(label, "an open file")
         elif kind.__module__.startswith("multiprocessing."):
             self._refuse(label, "a value that processes share")
+        elif is_a(value, "Trainer") and is_a_librarys(kind):
+            self._trainers.append((label, value))
         elif view := _library_view(value):
             self._watch(label, view)
         elif issubclass(kind, list | tuple | dict) and _is_long(value):
@@ -268,6 +287,8 @@ class Snapshot:
 
     def _follow_named_attributes(self) -> None:
         """Of a library's module, only plain settings count."""
+        while self._trainers and ("trainer" in self._names or self._takes_any_name):
+            self._object(*self._trainers.pop())
         for name, module, followed in self._modules:
             own, is_its_own = vars(module), is_users(module)
             takes_all = is_its_own and self._takes_any_name
@@ -392,8 +413,17 @@ def _library_view(value: Any) -> View | None:
             names = ("_ndarray", "_pa_array", "_data", "_mask")
             return lambda: [getattr(value, name, None) for name in names]
         return list  # an index, which cannot change
+    if kind.__module__.startswith("omegaconf"):
+        return lambda: [fields(value).get(name) for name in ("_content", "_val", "_parent")]
     if kind.__module__ == "tokenizers" and kind.__name__ == "Tokenizer":
-        return lambda: [value.get_vocab_size()]
+        parts = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor")
+        return lambda: [value.get_vocab_size(), *(repr(getattr(value, each)) for each in parts)]
+    if is_a(value, "PreTrainedTokenizerBase"):  # each call sets up the native one inside it anew
+        passing = ("_tokenizer", "deprecation_warnings", "cache", "_in_target_context_manager")
+        return lambda: (
+            [each for name, each in vars(value).items() if name not in passing]
+            + ([value._tokenizer.get_vocab_size()] if "_tokenizer" in vars(value) else [])
+        )
     if kind is threading.local:
         return lambda: list(without_clients(vars(value)).values())
     return None

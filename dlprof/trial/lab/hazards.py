@@ -11,12 +11,12 @@ import torch
 
 from dlprof.fixes.base import Specimen
 from dlprof.fixes.guards import moves
+from dlprof.fixes.guards.aliases import SHARES, shares_with_dataset
 from dlprof.fixes.guards.records import noting_reads
 from dlprof.fixes.guards.reports import WRITES
 from dlprof.fixes.runtime import files
 from dlprof.fixes.runtime.twin import plain_read
 from dlprof.probes.generators import Generators, generators_of, reseed
-from dlprof.probes.structure import leaves
 
 
 def changing_state(specimen: Specimen, indices: list[Any], is_reseeded: bool) -> str | None:
@@ -35,23 +35,14 @@ def changing_state(specimen: Specimen, indices: list[Any], is_reseeded: bool) ->
     return WRITES if sources.writes else None
 
 
-def reaching_the_loop(specimen: Specimen) -> str | None:
-    """How the dataset and the training loop would affect each other in one process."""
-    assert specimen.read
-    batches, draws = [], []
+def reaching_the_loop(specimen: Specimen, indices: list[Any]) -> str | None:
+    """How the dataset and the training loop affect each other in one process."""
+    snapshot, draws = moves.snapshot_of(specimen.dataset, specimen.collate), []
     for seed in (1, 2):
         reseed(seed)
-        batches.append(specimen.collate(specimen.read()))
+        with noting_reads(snapshot.collections) as reads:
+            batch = specimen.collate(plain_read(specimen.dataset)(indices))
         draws.append((random.random(), np.random.random(), torch.rand(()).item()))
     if any(first == second for first, second in zip(*draws, strict=True)):
         return "the dataset seeds a global generator"
-    if _addresses(batches[0]) & _addresses(batches[1]):
-        return "its batches share their memory with the dataset"
-    return None
-
-
-def _addresses(batch: Any) -> set[int]:
-    parts = list(leaves(batch))
-    tensors = (each for each in parts if type(each) is torch.Tensor and not each.is_sparse)
-    arrays = (each for each in parts if isinstance(each, np.ndarray) and each.size)
-    return {each.data_ptr() for each in tensors if each.numel()} | {a.ctypes.data for a in arrays}
+    return SHARES if shares_with_dataset(batch, snapshot, reads) else None

@@ -87,7 +87,7 @@ class _Surveyor:
         risk = hazards.changing_state(specimen, few, self.has_worker_init) if few else None
         if few and not get_worker_info():
             risk = risk or (first_change and f"{first_change} changes as samples are read")
-            risk = risk or hazards.reaching_the_loop(specimen)
+            risk = risk or hazards.reaching_the_loop(specimen, few)
         found = (quietly(kind.suggest, specimen) for kind in kinds)
         return {"suggestions": list(map(_as_sent, filter(None, found))), "risk": risk}
 

@@ -1,0 +1,79 @@
+"""The order of an epoch's batches, which outlasts a change of workers."""
+
+import copy
+from collections.abc import Iterator
+from itertools import chain, count, islice, tee
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlprof.probes.generators import Marker
+from dlprof.probes.search import fields
+
+
+class Order:
+    """Stands in for a sampler, and remembers the batches that were drawn but not yet used."""
+
+    def __init__(self, sampler: Any) -> None:
+        vars(self).update(fields(sampler))  # for the probes, which describe it
+        self.dlprof_sampler = sampler
+        self.unused: dict[int, Any] = {}  # by torch's numbers for them
+        self._leftover: Iterator[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.dlprof_sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.unused = {}
+        self.rest: Iterator[Any] = iter(self._leftover or self.dlprof_sampler)
+        return map(self.unused.setdefault, count(), self.rest)
+
+    def follow(self, earlier: "Order | None") -> None:
+        """From its next start, go on where `earlier` stands, or else begin an epoch."""
+        self._leftover = None if earlier is None else chain(earlier.unused.values(), earlier.rest)
+
+
+class Rehearsal:
+    """Lets workers run ahead in a copy of a sampler. The script's own is read as it would have
+    been, one batch at a time, so it keeps its position and shows any change."""
+
+    def __init__(self, order: Order) -> None:
+        """`order` has been begun, and has given nothing yet."""
+        self._own = order.rest
+        order.rest, self._planned = tee(self._rehearse(order.dlprof_sampler))
+
+    def _rehearse(self, sampler: Any) -> Iterator[Any]:
+        """The samplers that may be rehearsed make all their global draws at their start."""
+        generators = Marker([])
+        with generators.rewound_to(generators.mark()):
+            ahead = iter(_copy_of(sampler))
+            first = list(islice(ahead, 1))
+        self._own = chain(list(islice(self._own, 1)), self._own)
+        yield from chain(first, ahead)
+
+    def confirm(self, order: Order) -> bool:
+        """Whether the next batch is as planned. If not, `order` is left with the true ones."""
+        planned = list(islice(self._planned, 1))
+        wanted = list(islice(self._own, 1))
+        if len(planned) == len(wanted) and all(map(_are_equal, planned, wanted)):
+            return True
+        order.unused, order.rest = {}, chain(wanted, self._own)
+        return False
+
+
+def _copy_of(sampler: Any) -> Any:
+    """It shares the dataset and any list of indices."""
+    own = fields(twin := copy.copy(sampler))
+    for name, value in own.items():
+        if isinstance(value, torch.Generator):
+            own[name] = torch.Generator(value.device).set_state(value.get_state())
+        elif name in ("sampler", "batch_sampler"):
+            own[name] = _copy_of(value)
+    return twin
+
+
+def _are_equal(ours: Any, theirs: Any) -> bool:
+    if type(ours) is list and type(theirs) is list and all(type(each) is int for each in ours):
+        return ours == theirs
+    return ours is theirs or np.array_equal(ours, theirs)
