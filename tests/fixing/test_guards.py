@@ -505,6 +505,19 @@ def test_images_are_not_put_off_for_code_that_asks_for_their_type(applied, capfd
     assert "without uint8_images: <lambda>() asks for" in capfd.readouterr().err
 
 
+def test_kept_workers_do_not_miss_what_their_init_function_reads(applied):
+    def init(_worker):
+        random.seed(epoch)
+
+    dataset = Holding(None, lambda *_: random.random())
+    loader = DataLoader(dataset, 16, num_workers=1, worker_init_fn=init)
+    epoch, draws = 0, []
+    applied(loader, "keep_workers")
+    for epoch in range(3):  # noqa: B007
+        draws += next(iter(loader)).tolist()
+    assert len(set(draws)) == 48
+
+
 def test_workers_are_kept_while_the_script_holds_an_iterator_that_has_run_out(applied):
     loader = DataLoader(Holding(None, lambda *_: get_worker_info().id), 8, num_workers=1)
     first = iter(applied(loader, "keep_workers"))

@@ -33,7 +33,7 @@ class Feed:
         self.is_from_main = self.is_moved and not loader.num_workers
         self.is_kept = settled.persistent_workers and not loader.persistent_workers
         self._settings: dict[str, library_settings.Settings] = {}  # by their names
-        self._surroundings = self._read_surroundings() if self.is_kept else None
+        self._surroundings = self._read_surroundings(loader) if self.is_kept else None
         self._reporting = self._make_reporting(loader, settled) if fixes else None
         twin = twin_of(loader, [*fixes, self._reporting]) if self._reporting else settled
         self.order: Order = Order(loader._index_sampler)
@@ -83,17 +83,17 @@ class Feed:
     def is_idle(self) -> bool:
         return self.user() is None or not self.order.unused or bool(self.inner._shutdown)
 
-    def is_current(self) -> bool:
+    def is_current(self, loader: Any) -> bool:
         """Whether its kept workers have all that new ones would."""
         has_changed = self.snapshot.change() or self._changed_setting()
-        return (
-            not (has_changed or self.inner._shutdown)
-            and self._surroundings == self._read_surroundings()
-        )
+        return not (
+            has_changed or self.inner._shutdown
+        ) and self._surroundings == self._read_surroundings(loader)
 
-    def _read_surroundings(self) -> object:
+    def _read_surroundings(self, loader: Any) -> object:
         records = [each.checksum(None) or object() for each in self.snapshot.collections]
-        return records, dict(os.environ), os.getcwd(), library_settings.native()
+        parts = loader.collate_fn, loader.worker_init_fn, loader.num_workers
+        return parts, records, dict(os.environ), os.getcwd(), library_settings.native()
 
     def begin_epoch(self, loader: Any, earlier: "Feed | None" = None) -> None:
         """Kept workers get the order and the seeds that new ones would."""

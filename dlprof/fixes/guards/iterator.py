@@ -14,7 +14,6 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from dlprof.errors import first_line
 from dlprof.fixes.base import Fix
-from dlprof.fixes.guards import moves
 from dlprof.fixes.guards.feed import Feed
 from dlprof.fixes.guards.order import Rehearsal
 from dlprof.fixes.guards.reports import Report
@@ -54,7 +53,8 @@ class History:
 
     def snapshot_of(self, loader: Any) -> Snapshot:
         earlier = self.snapshot if self.snapshot and not self.snapshot.change() else None
-        self.snapshot = moves.snapshot_of(loader.dataset, loader.collate_fn, earlier)
+        parts = ("dataset", "collate_fn", "worker_init_fn")
+        self.snapshot = Snapshot({name: getattr(loader, name) for name in parts}, earlier, ())
         return self.snapshot
 
     def drop(self, fixes: list[Fix], reason: str) -> None:
@@ -91,7 +91,7 @@ class GuardedIterator(_BaseDataLoaderIter):
     def _kept_feed(self, fixes: list[Fix], earlier: Feed | None) -> Feed | None:
         kept = self._history.kept
         for feed in [each for each in kept if each.is_idle]:
-            if feed.fixes == fixes and quietly(feed.is_current):
+            if feed.fixes == fixes and quietly(feed.is_current, self._loader):
                 feed.begin_epoch(self._loader, earlier)
                 return feed
             kept.remove(feed)
