@@ -130,6 +130,8 @@ def select_fixes(loader: Any, entries: list[Entry], history: History) -> list[Fi
     for find in (partial(_unsafe, history=history), refusals):
         for name, reason in (refused := find(loader, fixes)).items():
             drop(f"{entry.name} runs without {name}: {reason}.")
+            if not changed and not history.dropped:
+                plan.note_drop(entry.name, [fix for fix in fixes if fix.name == name], reason)
         fixes = [fix for fix in fixes if fix.name not in refused]
     if fixes and saying.is_first_rank():
         saying.say(f"{entry.name} runs with {_names(fixes)}.")

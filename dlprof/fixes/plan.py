@@ -14,6 +14,7 @@ FILE, VERSION = "fixes.yaml", 1
 VARIABLE = "DLPROF_FIXES"  # has the plan itself, so that a run outlives a change to its file
 STRICT_VARIABLE = "DLPROF_STRICT"
 UNREACHED_VARIABLE = "DLPROF_UNREACHED"  # names a file, which the plan's first loader removes
+DROPS_VARIABLE = "DLPROF_DROPS"  # names a file, in which `fix` hears what the guards drop
 # The parts of a fingerprint, and what it means if one differs.
 CHANGES = {
     "shuffles": "its shuffling",
@@ -56,6 +57,19 @@ def as_variables(entries: list[Entry]) -> dict[str, str]:
 
 def from_environment() -> list[Entry]:
     return _entries(json.loads(os.environ[VARIABLE]))
+
+
+def note_drop(loader: str, fixes: list[Fix], reason: str) -> None:
+    if name := os.environ.get(DROPS_VARIABLE):
+        with open(name, "a", encoding="utf-8") as file:
+            print(json.dumps([loader, [fix.name for fix in fixes], reason]), file=file)
+
+
+def take_drops(file: Path) -> list[tuple[str, list[str], str]]:
+    """Return what was noted there: each a loader, the names of fixes, and the reason."""
+    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    file.unlink(missing_ok=True)
+    return list(map(json.loads, lines))
 
 
 def read(path: str | os.PathLike[str]) -> list[Entry]:

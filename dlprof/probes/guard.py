@@ -34,6 +34,11 @@ def report_to(scratch: Path) -> None:
     _scratch = scratch
 
 
+def is_the_probes(path: str) -> bool:
+    """Whether a file is one through which they report."""
+    return _scratch is not None and path.startswith(f"{_scratch}{os.sep}")
+
+
 def safely(
     probe: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Result | None:

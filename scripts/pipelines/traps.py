@@ -103,6 +103,17 @@ class SteeredUnseen(Photos):
         return super().__getitem__(index)[0], self.depth
 
 
+class Relabelled(Photos):
+    """The loop changes its labels."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.labels = np.zeros(len(self))
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0], self.labels[index]
+
+
 class ReusesItsBuffer(Photos):
     buffer = torch.empty(3, 32, 32, dtype=torch.uint8)
 
@@ -178,6 +189,10 @@ def steer(_batch, dataset):
     dataset.level += 1
 
 
+def relabel(_batch, dataset):
+    dataset.labels += 1
+
+
 def steer_unseen(_batch, dataset):
     vars(dataset)["depth"] = dataset.depth + 1
 
@@ -198,6 +213,7 @@ CASES = {
     "own_generator": (OwnGenerator, {"num_workers": 0}, None),
     "steered_by_the_loop": (Steered, {"num_workers": 0}, steer),
     "steered_unseen": (SteeredUnseen, {"num_workers": 0}, steer_unseen),
+    "relabelled": (Relabelled, {"num_workers": 0}, relabel),
     "counts_in_an_array": (CountsInAnArray, {"num_workers": 0}, None),
     "seeds_itself": (SeedsItself, {"num_workers": 0}, None),
     "two_images": (TwoImages, {}, None),

@@ -103,7 +103,10 @@ def test_the_walk_through_ends_with_a_fixed_training(fix, tmp_path, monkeypatch)
         done = subprocess.run([*python, *words, *fewer], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert words[0] != "watch" or "dlprof report --full runs/watch" in done.stderr
-    assert "uint8_images" in done.stderr and "epoch 2" in done.stdout
+    assert "ran with workers, uint8_images" in done.stderr and "epoch 2" in done.stdout
+    watched = [sys.executable, "-m", "dlprof", "watch", "--", *python, *words]
+    said = subprocess.run(watched, capture_output=True, text=True, check=True).stderr
+    assert "ran with workers, uint8_images" in said and "without" not in said  # for the probes
 
 
 @pytest.mark.slow
@@ -121,11 +124,20 @@ def test_rewrites_that_crash_hang_or_change_the_data_are_rejected(fix, pictures,
 
 
 @pytest.mark.slow
-def test_a_loop_that_steers_its_dataset_gets_the_same_batches_with_workers(fix, pictures):
+def test_workers_that_the_guards_drop_on_the_script_are_not_kept(fix, pictures, monkeypatch):
+    monkeypatch.setattr(fixing, "SAMPLES", 48)
+    monkeypatch.setattr(fixing, "RECORDING_S", 1e6)
+    arguments = "--", "warm", traps.__file__, "relabelled", pictures
+    done = fix(*arguments, paying=["workers", "uint8_images", "jpeg_rows"], workers=1)
+    assert planned(done) == ["jpeg_rows"] and done.one("proof")["sameness"] == "identical"
+    assert "keeps changing dataset.labels" in by_name(done)["workers"]["reason"]
+
+
+@pytest.mark.slow
+def test_a_proof_follows_a_loader_that_goes_back_to_the_main_process(fix, pictures):
     arguments = "--", "warm", traps.__file__, "steered_unseen", pictures
-    done = fix(*arguments, paying=["workers", "jpeg_rows"], workers=1)
-    assert planned(done) == ["workers", "jpeg_rows"]
-    assert done.one("proof")["sameness"] == "equivalent"
+    done = fix(*arguments, paying=["workers"], workers=1)
+    assert planned(done) == ["workers"] and done.one("proof")["sameness"] == "equivalent"
 
 
 @pytest.mark.slow

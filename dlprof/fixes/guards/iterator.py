@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from dlprof.errors import first_line
+from dlprof.fixes import plan
 from dlprof.fixes.base import Fix
 from dlprof.fixes.guards.feed import Feed
 from dlprof.fixes.guards.order import Rehearsal
@@ -59,6 +60,7 @@ class History:
 
     def drop(self, fixes: list[Fix], reason: str) -> None:
         self.dropped |= (names := {fix.name for fix in fixes})
+        plan.note_drop(self.name, fixes, reason)
         saying.drop(f"{self.name} runs without {', '.join(sorted(names))}: {reason}.")
 
 
@@ -169,6 +171,7 @@ class GuardedIterator(_BaseDataLoaderIter):
             return False
         if report.audit_s is not None and not self._passes_audit(report, report.audit_s):
             history.dropped |= {fix.name for fix in feed.fixes}
+            plan.note_drop(history.name, feed.fixes, "a sample failed its audit")
             saying.drop(WRONG.format(report.audited, history.name))
             self._switch([])
             return False

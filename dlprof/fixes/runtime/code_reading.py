@@ -16,9 +16,9 @@ UNREPEATABLE = re.compile(
     r"|set_?(rng_)?state\(|fork_rng)"
 )
 BY_ANY_NAME = re.compile(r"getattr\([^,]+, [^'\"]|vars\(|__dict__")
-# A call of type() is harmless if it is only for a name, or is compared with a type of no image.
+# A call of type() is harmless if it is only to show a name, or is compared with a type of no image.
 ASKS_FOR_A_TYPE = re.compile(
-    r"to_dlpack|(?<![\w.])type\((?!self\b)(?![\w.\[\]]+\)(\.__name__|"
+    r"to_dlpack|(?<![\w.])type\((?!self\b)(?![\w.\[\]]+\)(\.__name__(?! (==|!=|in|not) )|"
     r" (is|is not|==|!=|in|not in) [(\[]?(int|float|bool|str|bytes|list|tuple|dict|slice|np\.)))"
 )
 WRITES_FILES = re.compile(r"\.(save|savez\w*|imwrite|imsave|tofile|to_csv|save_file|write_\w+)\(")

@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from dlprof.probes import requests
-from dlprof.probes.guard import HOOK_FOLDERS, PACKAGE
+from dlprof.probes.guard import HOOK_FOLDERS, PACKAGE, is_the_probes
 from dlprof.probes.hooks import for_good, hook
 from dlprof.probes.places import is_library
 
@@ -200,12 +200,13 @@ def _note(path: Any, is_read: bool) -> None:
     """Before it is read, so that a change in between shows."""
     if not isinstance(path, str | bytes | os.PathLike) or (sources := _current.get()) is UNNOTED:
         return
-    path = os.fsdecode(path)
+    if is_the_probes(path := os.fsdecode(path)):
+        return
     is_data = not path.startswith(NOT_DATA) or path.startswith("/dev/shm/")
     if type(sources) is not Sources:
         _strays[0] += is_read and is_data
         return
-    stamp = sources.files.setdefault((path, is_read), _stamp(path, is_read))
+    stamp = sources.files.setdefault((path, is_read), _stamp(path, is_read)) if is_data else None
     is_a_stream = stamp and not (stat.S_ISREG(stamp[-1]) or stat.S_ISDIR(stamp[-1]))
     if is_read and (is_a_stream or not is_data):
         sources.doubt = f"it reads {path}, which is no ordinary file"
@@ -223,9 +224,10 @@ def doubt(reason: str) -> None:
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in OPENING:
         if event == "open" and args[2] & WRITING and not isinstance(args[0], int):
-            doubt("it writes files")
-            if "__pycache__" not in os.fsdecode(args[0]):
-                _note_a_write()
+            if not is_the_probes(path := os.fsdecode(args[0])):
+                doubt("it writes files")
+                if "__pycache__" not in path:
+                    _note_a_write()
         else:
             _note("." if args[0] is None else args[0], is_read=True)
     elif event in DOUBTS:

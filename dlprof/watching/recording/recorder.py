@@ -5,6 +5,7 @@ import json
 import math
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ import torch
 
 from dlprof.probes.generators import generators_of, reseed
 from dlprof.probes.pieces import pieces_of
+from dlprof.probes.search import fields
 from dlprof.watching.naming import NOT_TRAINING
 from dlprof.watching.recording import plan
 from dlprof.watching.recording.draws import OfEpoch
@@ -105,8 +107,10 @@ class Take:
 
     def __init__(self, recorder: Recorder, loader: _Loader, number: int) -> None:
         self._recorder, self._loader, self._number = recorder, loader, number
-        self._batches = self._recorded = self._iterator = 0
-        self._order = iter(plan().orders.get(loader.name, {}).get(str(recorder.rank), ()))
+        self._batches = self._recorded = 0
+        self._iterator: weakref.ref[Any] | None = None
+        self._order = plan().orders.get(loader.name, {}).get(str(recorder.rank), [])
+        self._position = self._written = 0  # in that order
         self._read_ahead: deque[Any] = deque()
         self._epoch = loader.real_epochs
         self._is_sampler_due = plan().is_aligned and loader.samplers_read <= plan().epochs
@@ -149,18 +153,24 @@ class Take:
         self._loader.real_epochs = self._epoch + 1
 
     def takes_indices_of(self, iterator: Any) -> bool:
-        """Only the first of torch's iterators in a loader is its own. A dataset may have more."""
-        self._iterator = self._iterator or id(iterator)
-        return self._iterator == id(iterator)
+        """Only the first of torch's iterators in a loader is its own. A dataset may have more.
+        Under `apply`, another may take over, and draws again what the loop has not had."""
+        is_fixed = "dlprof_sampler" in fields(iterator._index_sampler)
+        if self._iterator is None or (is_fixed and self._iterator() is not iterator):
+            self._iterator, self._position = weakref.ref(iterator), self._batches
+            self._read_ahead.clear()
+        return self._iterator() is iterator
 
     def next_indices(self, iterator: Any, own_next: Callable[[], Any]) -> Any:
         """In place of the sampler's next item, the one that the plan has at that position."""
         if self._is_sampler_due:
             self._read_sampler(iterator, own_next)
         own = self._read_ahead.popleft() if self._read_ahead else own_next()
-        planned = next(self._order, None)
+        planned = self._order[self._position] if self._position < len(self._order) else None
+        self._position += 1
         chosen = own if planned is None or _plain(own) is None else planned
-        if not self._loader.is_full():
+        if self._position > self._written and not self._loader.is_full():
+            self._written = self._position
             self._write(indices=_plain(chosen))
         if plan().is_aligned and type(chosen) is list:
             chosen = OfEpoch(chosen)

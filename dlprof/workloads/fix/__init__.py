@@ -178,6 +178,9 @@ class _Attempt:
     def _confirm(self, training: View) -> schema.Remedy:
         """The loop is now in it. Where that changes the data, other workers are the suspects."""
         proven = self._prove(training)
+        if reason := self._heed_the_guards():
+            why = f"No rewrite is kept: {reason}."
+            return self._confirm(training) if self.entries else self._by_hand(why)
         if doubt := self._doubt(proven):
             had_suspects = any(fix.moves_samples for e in self.entries for fix in e.fixes)
             for search in self.searches:
@@ -214,6 +217,15 @@ class _Attempt:
         own.drop(own.kept, why)
         return self._elsewhere() if self.entries else self._by_hand(f"No rewrite is kept: {why}.")
 
+    def _heed_the_guards(self) -> str | None:
+        """Drop the fixes that they dropped on the script, and return why."""
+        why = None
+        for name, fixes, reason in plan.take_drops(self._scratch / "drops"):
+            for search in (each for each in self.searches if each.entry.name == name):
+                if dropped := [fix for fix in search.kept if fix.name in fixes]:
+                    search.drop(dropped, why := f"on the script itself, {reason}")
+        return why
+
     def _elsewhere(self) -> schema.Remedy:
         names = " and ".join(each.name for each in self.entries if each.fixes)
         return remedy.elsewhere(names, self._usage)
@@ -223,6 +235,7 @@ class _Attempt:
         commands.tell("Confirming on the script: A is as written, and B has the fixes.")
         commands.variables["B"] = plan.as_variables(self.entries)
         commands.variables["B"] |= caching_in(self._scratch / "cache", refills=True)
+        commands.variables["B"][plan.DROPS_VARIABLE] = str(self._scratch / "drops")
         terms = Terms(
             Plan(SAMPLES, RECORDING_S, loader=training.loader["loader"]),
             NARROWING_SHARE * commands.budget_s,

@@ -16,14 +16,14 @@ traps = import_module("traps")
 class Touchy(traps.Photos):
     def __getitem__(self, index):
         image = self.image(index)
-        is_lazy = type(image).__name__ != "Image"
+        is_lazy = hasattr(image, "_source")
         pixels = self.transform(image)
         is_timed = torch.utils.data.get_worker_info().num_workers > 1  # the survey has one
         if is_timed and is_lazy and image._source.deferral.may_reduce:
             time.sleep(1000)
         if is_timed and is_lazy:
             os.abort()
-        return pixels, int(type(pixels) is torch.Tensor)
+        return pixels, len(vars(pixels))
 
 
 train_loader = DataLoader(Touchy(sys.argv[1]), 4, shuffle=True, num_workers=2)
