@@ -85,10 +85,9 @@ class Feed:
 
     def is_current(self, loader: Any) -> bool:
         """Whether its kept workers have all that new ones would."""
-        has_changed = self.snapshot.change() or self._changed_setting()
-        return not (
-            has_changed or self.inner._shutdown
-        ) and self._surroundings == self._read_surroundings(loader)
+        if self.inner._shutdown or self.snapshot.change() or self._changed_setting():
+            return False
+        return self._surroundings == self._read_surroundings(loader)
 
     def _read_surroundings(self, loader: Any) -> object:
         records = [each.checksum(None) or object() for each in self.snapshot.collections]
@@ -103,9 +102,9 @@ class Feed:
             self.is_resumed = True
             self._share_states()
             iter(self.order)
-            source = (
-                moves.generator_apart(earlier.inner._base_seed) if earlier else loader.generator
-            )
+            source = loader.generator
+            if earlier:
+                source = moves.generator_apart(earlier.inner._base_seed)
             seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source)
             self._reporting.cells[reports.BASE_SEED] = self.inner._base_seed = seed.item()
         self.inner._reset(loader)

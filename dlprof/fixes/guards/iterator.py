@@ -37,6 +37,7 @@ WRONG = (
     "WARNING: an audit found that sample {} of {} is not what the script's own loader makes. It "
     "now runs without any fix. Earlier batches may have been wrong too, so please report this."
 )
+_REFUSED: Any = object()  # in the place of the report of a batch that failed in a worker
 
 
 @dataclass
@@ -213,6 +214,3 @@ class GuardedIterator(_BaseDataLoaderIter):
         if earlier in self._history.kept:
             self._history.kept.remove(earlier)
         self._feed = self._start(fixes, earlier)
-
-
-_REFUSED: Any = object()

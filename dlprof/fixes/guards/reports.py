@@ -128,6 +128,7 @@ class _Reporter:
         # Only a worker that the script has too may open a file at first, or use its own generator.
         self._is_strict = options.is_from_main or options.is_kept
         self._impurity: str | None = None
+        self._reads: list[Reads] = []
         self._batches = 0
         self._may_audit = True
 
@@ -163,8 +164,7 @@ class _Reporter:
         is_from_main = self._options.is_from_main
         wanted = [e for e in self._snapshot.collections if is_from_main or not e.is_constant]
         with noting_reads(wanted) as reads, files.noting(traces) as sources:
-            self._reads: list[Reads] = reads
-            self._sources = sources
+            self._reads, self._sources = reads, sources
             return self.read_with_fixes(indices)
 
     def finish(self, batch: Any) -> Report:

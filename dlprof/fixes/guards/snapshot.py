@@ -5,20 +5,13 @@ The records of a long list are compared when a batch reads them (`records.py`).
 """
 
 import builtins
-import datetime
-import decimal
-import enum
 import gc
 import inspect
 import io
-import logging
 import mmap
 import operator
 import os
-import re
-import socket
 import sys
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -28,13 +21,9 @@ from itertools import chain, compress
 from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
-    CellType,
-    CodeType,
     FunctionType,
-    MappingProxyType,
     MethodType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any
 
@@ -42,6 +31,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from dlprof.fixes.guards import kinds
+from dlprof.fixes.guards.kinds import SCALARS, View
 from dlprof.fixes.guards.memory import Contents
 from dlprof.fixes.guards.records import LongCollection
 from dlprof.fixes.runtime.attributes import is_a_client, without_clients
@@ -59,27 +50,13 @@ from dlprof.fixes.runtime.describing import (
     describe,
     is_a_librarys,
 )
-from dlprof.fixes.runtime.draws import is_a_global_generator
 from dlprof.fixes.runtime.fingerprint import source_of
 from dlprof.probes.guard import quietly
 from dlprof.probes.places import is_library
-from dlprof.probes.search import MAX_ITEMS, fields, is_a
+from dlprof.probes.search import fields, is_a
 
 MOST_OBJECTS, MOST_BYTES = 20_000, 2 << 30
-SCALARS = (str, bytes, int, float, bool, type(None))
-CONSTANTS = (
-    *(*SCALARS, complex, range, slice, enum.Enum, PurePath, re.Pattern, decimal.Decimal, CodeType),
-    *(datetime.date, datetime.timedelta, np.generic, np.dtype, np.ufunc, torch.dtype, torch.device),
-)
-# What they hold does not reach a sample.
-BYSTANDERS = (logging.Logger, type(threading.Lock()), type(threading.RLock()), weakref.ref)
-# The garbage collector sees all of their state.
-TRANSPARENT = (tuple, list, dict, set, frozenset, deque, partial, SimpleNamespace)
-REFERENCES = (MethodType, CellType, MappingProxyType, staticmethod, classmethod, property)
-
 UNREADABLE = "something that cannot be read"
-
-View = Callable[[], list[Any]]
 
 
 def or_else(failure: Any, look: Callable[..., Any], *args: Any) -> Any:
@@ -165,7 +142,7 @@ class Snapshot:
             label, value, holder = self._queue.popleft()
             if is_a(value, "Records") and "_original" in fields(value):  # of `shared_records`
                 value = value._original
-            if id(value) not in seen and not _is_constant(value):
+            if id(value) not in seen and not kinds.is_constant(value):
                 seen[id(value)] = value
                 if or_else(True, self._visit, label, value):
                     self._refuse(label, UNREADABLE)
@@ -193,7 +170,7 @@ class Snapshot:
         elif issubclass(kind, np.ndarray | torch.Tensor):
             self._array(label, value)
         elif is_a_client(kind):
-            if _has_a_socket(value):
+            if kinds.has_a_socket(value):
                 self._refuse(label, "an open connection")
         elif issubclass(kind, io.IOBase | mmap.mmap) and kind not in (io.BytesIO, io.StringIO):
             if value not in (sys.stdout, sys.stderr) and not value.closed:
@@ -202,11 +179,11 @@ class Snapshot:
             self._refuse(label, "a value that processes share")
         elif is_a(value, "Trainer") and is_a_librarys(kind):
             self._trainers.append((label, value))
-        elif view := _library_view(value):
+        elif view := kinds.library_view(value):
             self._watch(label, view)
-        elif issubclass(kind, list | tuple | dict) and _is_long(value):
+        elif issubclass(kind, list | tuple | dict) and kinds.is_long(value):
             self._long(label, value)
-        elif _is_transparent(kind):
+        elif kinds.is_transparent(kind):
             self._object(label, value)
         else:
             self._opaque(label, value)
@@ -277,11 +254,12 @@ class Snapshot:
             self._refuse(label, "more than can be checked at every batch")
         else:
             self._large[id(array)] = self._earlier.get(id(array)) or (label, Contents(array), None)
+            self._follow(label, list(fields(array).values()))  # such as a mask
 
     def _long(self, label: str, collection: Any) -> None:
         if not (known := self._earlier.get(id(collection))):
             contents = Contents(collection)
-            known = label, contents, _are_constant(contents.items())
+            known = label, contents, kinds.are_constant(contents.items())
         self._large[id(collection)] = known
         self.collections.append(LongCollection(label, collection, known[1], bool(known[2])))
 
@@ -355,88 +333,3 @@ def _are_same(ours: list[Any], theirs: list[Any]) -> bool:
         return False
     others = compress(zip(ours, theirs, strict=True), map(operator.is_not, ours, theirs))
     return all(type(a) is type(b) and type(a) in SCALARS and a == b for a, b in others)
-
-
-def _is_constant(value: Any) -> bool:
-    kind = type(value)
-    return (
-        issubclass(kind, CONSTANTS + BYSTANDERS)
-        or is_a_global_generator(value)
-        or (kind.__module__.startswith(("pyarrow", "torch._ops", "typing")))
-    )
-
-
-def _are_constant(items: list[Any]) -> bool:
-    while items:
-        kinds = set(map(type, items))
-        if not all(issubclass(kind, CONSTANTS) or _is_a_plain_tuple(kind) for kind in kinds):
-            return False
-        if kinds != {tuple}:
-            is_nested = any(issubclass(kind, tuple) for kind in kinds)
-            items = [each for each in items if isinstance(each, tuple)] if is_nested else []
-        items = list(chain.from_iterable(items))
-    return True
-
-
-def _is_a_plain_tuple(kind: type) -> bool:
-    return issubclass(kind, tuple) and not kind.__dictoffset__
-
-
-def _is_long(collection: Any) -> bool:
-    """A long list of datasets or of transforms is walked like a short one."""
-    if type(collection).__module__ not in ("builtins", "collections"):
-        return len(gc.get_referents(collection)) > MAX_ITEMS and not fields(collection)
-    first = next(iter(collection), None)
-    return len(collection) > MAX_ITEMS and not (is_a(first, "Dataset") or callable(first))
-
-
-def _is_transparent(kind: Any) -> bool:
-    """Whether it has no native state: it is written in Python, on a base that hides nothing."""
-    if kind in REFERENCES or issubclass(kind, TRANSPARENT):
-        return True
-    slots = sum(inspect.ismemberdescriptor(e) for base in kind.__mro__ for e in vars(base).values())
-    room = (
-        object.__basicsize__ + (slots + 2) * tuple.__itemsize__
-    )  # with a dict and weak references
-    return bool(kind.__new__ is object.__new__ or "__dict__" in dir(kind)) and (
-        kind.__basicsize__ <= room
-    )
-
-
-def _library_view(value: Any) -> View | None:
-    """For objects whose insides change as they are read, while their data does not."""
-    kind = type(value)
-    if kind.__module__.startswith("pandas"):
-        if is_a(value, "NDFrame"):
-            return lambda: [*(block.values for block in value._mgr.blocks), *value._mgr.axes]
-        if is_a(value, "ExtensionArray"):
-            names = ("_ndarray", "_pa_array", "_data", "_mask")
-            return lambda: [getattr(value, name, None) for name in names]
-        return list  # an index, which cannot change
-    if kind.__module__.startswith("omegaconf"):
-        return lambda: [fields(value).get(name) for name in ("_content", "_val", "_parent")]
-    if kind.__module__ == "tokenizers" and kind.__name__ == "Tokenizer":
-        parts = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor")
-        return lambda: [value.get_vocab_size(), *(repr(getattr(value, each)) for each in parts)]
-    if is_a(value, "PreTrainedTokenizerBase"):  # each call sets up the native one inside it anew
-        passing = ("_tokenizer", "deprecation_warnings", "cache", "_in_target_context_manager")
-        return lambda: (
-            [each for name, each in vars(value).items() if name not in passing]
-            + ([value._tokenizer.get_vocab_size()] if "_tokenizer" in vars(value) else [])
-        )
-    if kind is threading.local:
-        return lambda: list(without_clients(vars(value)).values())
-    return None
-
-
-def _has_a_socket(client: Any) -> bool:
-    """Forked workers would share it, and read each other's answers."""
-    level, seen = [client], set[int]()
-    for _ in range(16):
-        new = {id(each): each for each in level if id(each) not in seen}
-        level, seen = list(new.values()), seen | new.keys()
-        if any(issubclass(type(each), socket.socket) and each.fileno() >= 0 for each in level):
-            return True
-        shared = (ModuleType, type, FunctionType, *BYSTANDERS)
-        level = gc.get_referents(*(each for each in level if not issubclass(type(each), shared)))
-    return False
