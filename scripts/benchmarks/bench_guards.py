@@ -20,7 +20,7 @@ from dlprof.fixes.workers import Workers
 from harness import finish, folder, verdict
 
 FILES, IMAGES, BATCH, STEP_S = 1_000_000, 1000, 32, 0.02
-PAIRS, T_95, WARM_UP, STEPS = 8, 2.36, 20, 250
+PAIRS, T_95, WARM_UP, STEPS = 30, 2.05, 20, 250
 TARGET = 0.02
 
 
