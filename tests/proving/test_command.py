@@ -19,7 +19,10 @@ BRIEF = ("--budget", "1s", "--stop-after", "0.3s", "--samples", "60")
 
 
 @pytest.fixture
-def prove(cli, tmp_path, photos):
+def prove(cli, tmp_path, photos, monkeypatch):
+    for name in ("SECOND_EPOCH_S", "SECOND_EPOCH_SHARE"):  # or a quick machine would reach one
+        monkeypatch.setattr(f"dlprof.workloads.prove.{name}", 0)
+
     def call(both, only_b, *options, python="warm"):
         a = f"{python} {changed.__file__} {photos} {both}"
         return cli("prove", "--out", str(tmp_path / "out"), *BRIEF, *options, a, f"{a} {only_b}")

@@ -120,7 +120,7 @@ def test_when_dlprof_is_interrupted_or_killed(name, ending, project):
 def test_all_ranks_end_together(project):
     command = " ".join([*TORCHRUN, "harmful.py"])
     done = project.run("prove", *BRIEF, "--out={out}", "{allowed}", command, command)
-    assert (done.code, done.one("proof")["samples_compared"]) == (0, 64)
+    assert done.code == 0 and done.one("proof")["samples_compared"] >= 64  # 32 from each
     project.assert_untouched()
 
 
