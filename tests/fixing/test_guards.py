@@ -1,7 +1,9 @@
 """With a plan, the loop gets what the script's own loader would have given it."""
 
 import argparse
+import ctypes
 import functools
+import http.server
 import multiprocessing
 import os
 import random
@@ -9,12 +11,17 @@ import re
 import socket
 import subprocess
 import sys
+import threading
+import urllib.request
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+import soundfile
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -372,6 +379,81 @@ def test_a_rare_sample_sends_the_dataset_back(make, read, words, applied, capfd,
     for _ in range(2):
         assert torch.cat(list(loader)).equal(torch.cat(list(plain)))
     assert words in capfd.readouterr().err
+
+
+def read_unknown(folder, index):
+    return torch.from_file(f"{folder}/{index}.bin", size=1, dtype=torch.uint8).item()
+
+
+def read_in_a_thread(folder, index):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(Path(f"{folder}/{index}.bin").read_bytes).result()[0]
+
+
+def read_hdf5(folder, index):
+    with h5py.File(f"{folder}/{index}.h5", "r", locking=False) as file:
+        return int(file["label"][()])
+
+
+def read_sound(folder, index):
+    return int(soundfile.read(f"{folder}/{index}.wav", dtype="int16")[0][0])
+
+
+def write_labels(folder, label):
+    for index in range(16):
+        (folder / f"{index}.bin").write_bytes(bytes([label]))
+        soundfile.write(folder / f"{index}.wav", np.int16([label]), 8000)
+        with h5py.File(folder / f"{index}.h5", "w", locking=False) as file:
+            file["label"] = label
+
+
+@pytest.mark.parametrize(
+    ("read", "words"),
+    [
+        (read_unknown, "runs without workers: it opens a file in native code"),
+        (read_in_a_thread, "runs without workers: it reads in threads"),
+        (read_hdf5, "runs with workers"),
+        (read_sound, "runs with workers"),
+        (None, "runs without workers: it reads over a network"),
+    ],
+)
+def test_the_next_batch_shows_data_that_python_did_not_open(
+    read, words, applied, capfd, tmp_path, request, monkeypatch
+):
+    monkeypatch.setattr(iterator, "FIRST_AUDIT", 10**9)
+    (folder := tmp_path / "data").mkdir()
+    write_labels(folder, 0)
+    address = str(folder)
+    if not read:
+        handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+        server = http.server.HTTPServer(("127.0.0.1", 0), handler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        request.addfinalizer(lambda: (server.shutdown(), server.server_close()))
+        address, read = f"http://127.0.0.1:{server.server_port}", read_http
+    batches = iter(applied(DataLoader(Holding(address, read), 2), workers(2)))
+    assert next(batches).tolist() == next(batches).tolist() == [0, 0]
+    write_labels(folder, 1)
+    assert torch.cat(list(batches)).tolist() == [1] * 12
+    assert words in capfd.readouterr().err
+
+
+def read_http(address, index):
+    with urllib.request.urlopen(f"{address}/{index}.bin") as answer:
+        return answer.read()[0]
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_an_audit_moves_no_generator_that_native_code_keeps(count, applied):
+    def draws(*fixes):
+        ctypes.CDLL(None).srand(0)
+        loader = DataLoader(Holding(None, draw_natively), 1, num_workers=count)
+        return torch.cat(list(applied(loader, *fixes) if fixes else loader)).tolist()
+
+    assert draws() == draws("uint8_images")
+
+
+def draw_natively(_held, _index, rand=ctypes.CDLL(None).rand):  # noqa: B008
+    return rand()
 
 
 def test_a_batch_that_cannot_be_sent_is_made_in_the_main_process(applied, capfd):

@@ -27,9 +27,9 @@ from dlprof.fixes.cache import (
     small_copy,
 )
 from dlprof.fixes.cache.cut import Cut, replaced_steps
-from dlprof.fixes.cache.native_opens import NATIVE
 from dlprof.fixes.cache.reader import Maker, making_entries
 from dlprof.fixes.runtime import files, pending, state
+from dlprof.fixes.runtime.native_opens import NATIVE
 from dlprof.fixes.runtime.twin import plain_read
 from dlprof.probes import requests
 from dlprof.probes.generators import Marker

@@ -12,10 +12,10 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from dlprof.fixes.base import Read, listed
-from dlprof.fixes.cache import Cache, codec, native_opens, objects
+from dlprof.fixes.cache import Cache, codec, objects
 from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.cache.cut import Abandoned, Cut, Draft, drafting
-from dlprof.fixes.runtime import files, library_settings, pending, saying
+from dlprof.fixes.runtime import files, library_settings, native_opens, pending, saying
 from dlprof.fixes.runtime.state import innermost
 from dlprof.probes.generators import Marker
 from dlprof.storage.store import CHECKSUM_BYTES
@@ -89,7 +89,8 @@ class Maker:
         with objects.active.remembering():
             if sources.objects:
                 self.made([index])
-            return native_opens.opens_only_known_files(lambda: self.made([index])[0].entry)
+            found = native_opens.try_in_fork(lambda: self.made([index])[0].entry)
+        return found.repeats and not found.opens_unseen
 
 
 def _with_other_settings(hits: dict[int, _Hit]) -> list[int]:

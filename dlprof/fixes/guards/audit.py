@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from dlprof.fixes.base import Collated, Read
+from dlprof.fixes.runtime import native_opens
 from dlprof.fixes.runtime.twin import plain_read
 from dlprof.probes.generators import Marker
 from dlprof.probes.pieces import pieces_of
@@ -60,6 +61,20 @@ class Audit:
         with Marker([dataset]).rewound_to(self.random_states):
             samples = plain_read(dataset, self.is_batched)([self.index])
         return _pieces(default_collate(samples) if self.is_collated else samples, self.is_exact)
+
+
+def try_in_fork(
+    dataset: Any, indices: list[Any], states: list[Any], is_batched: bool
+) -> native_opens.ForkResult:
+    """Find whether these samples repeat themselves, and whether they open files unseen."""
+    generators = Marker([dataset])
+
+    def make() -> list[Piece]:
+        torch.set_num_threads(1)  # a fork has none of the pool's threads
+        generators.rewind(states)
+        return _pieces(plain_read(dataset, is_batched)(indices), is_exact=True)
+
+    return native_opens.try_in_fork(make)
 
 
 def _pieces(samples: Any, is_exact: bool) -> list[Piece]:

@@ -21,7 +21,12 @@ from dlprof.fixes.runtime.twin import twin_of, with_settings
 
 class Feed:
     def __init__(
-        self, loader: Any, fixes: list[Fix], snapshot: Snapshot, earlier: "Feed | None" = None
+        self,
+        loader: Any,
+        fixes: list[Fix],
+        snapshot: Snapshot,
+        earlier: "Feed | None",
+        is_first: bool,
     ) -> None:
         """With `earlier`, it makes those batches of the epoch that the loop has not had yet."""
         self.fixes, self.snapshot = fixes, snapshot
@@ -34,7 +39,7 @@ class Feed:
         self.is_kept = settled.persistent_workers and not loader.persistent_workers
         self._settings: dict[str, library_settings.Settings] = {}  # by their names
         self._surroundings = self._read_surroundings(loader) if self.is_kept else None
-        self._reporting = self._make_reporting(loader, settled) if fixes else None
+        self._reporting = self._make_reporting(loader, settled, is_first) if fixes else None
         twin = twin_of(loader, [*fixes, self._reporting]) if self._reporting else settled
         self.order: Order = Order(loader._index_sampler)
         self.order.follow(earlier.order if earlier else None)
@@ -48,7 +53,7 @@ class Feed:
         self.inner: Any = DataLoader._get_iterator(twin)
         _from_main.update([self] * self.is_from_main)
 
-    def _make_reporting(self, loader: Any, settled: Any) -> Reporting:
+    def _make_reporting(self, loader: Any, settled: Any, is_first: bool) -> Reporting:
         share: Any = multiprocessing.RawArray if settled.num_workers else lambda _, size: [0] * size
         return Reporting(
             collate=loader.collate_fn,
@@ -60,6 +65,7 @@ class Feed:
             is_moved=self.is_moved,
             is_from_main=self.is_from_main,
             is_kept=self.is_kept,
+            is_first=is_first,
         )
 
     def _share_states(self) -> None:

@@ -103,7 +103,8 @@ class GuardedIterator(_BaseDataLoaderIter):
     def _new_feed(self, fixes: list[Fix], earlier: Feed | None) -> Feed:
         assert self._history.snapshot
         try:
-            feed = Feed(self._loader, fixes, self._history.snapshot, earlier)
+            is_first = not self._history.batches
+            feed = Feed(self._loader, fixes, self._history.snapshot, earlier, is_first)
         except Exception as error:
             if not fixes or is_from_signal_handler(error):
                 raise

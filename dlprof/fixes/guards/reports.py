@@ -14,15 +14,17 @@ from dlprof.errors import first_line
 from dlprof.fixes.base import Fix, Read, listed
 from dlprof.fixes.guards import moves
 from dlprof.fixes.guards.aliases import SHARES, shares_with_dataset
-from dlprof.fixes.guards.audit import Audit
+from dlprof.fixes.guards.audit import Audit, try_in_fork
 from dlprof.fixes.guards.records import Keys, Reads, noting_reads
 from dlprof.fixes.guards.snapshot import UNREADABLE, Snapshot, or_else
-from dlprof.fixes.runtime import files, library_settings, saying
+from dlprof.fixes.runtime import files, library_settings, native_opens, saying
 from dlprof.probes.generators import Marker, generators_of
 from dlprof.probes.guard import quietly
 
 # The cells that the main process shares with its workers. The last three are generators' states.
 AUDIT_IS_DUE, BASE_SEED, MAIN_STATES, CELLS = 0, 1, slice(2, 5), 5
+FIRST_SAMPLES = 4  # of each worker, which are checked for native opens
+REMOTE = "it reads over a network, where a change in mid-epoch cannot be seen"
 WRITES = "reading it writes files or runs programs, and workers may choose the same name"
 
 
@@ -85,6 +87,7 @@ class Reporting(Fix):
     is_moved: bool  # to another number of workers
     is_from_main: bool  # and the script has none
     is_kept: bool  # from one epoch to the next, as the script's own are not
+    is_first: bool  # the loader has given no batch yet
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"snapshot": None}
@@ -130,7 +133,7 @@ class _Reporter:
         self._impurity: str | None = None
         self._reads: list[Reads] = []
         self._batches = 0
-        self._may_audit = True
+        self._may_audit, self._was_audited = True, False
 
     def read(self, indices: Any) -> Any:
         self._batches += 1
@@ -143,7 +146,8 @@ class _Reporter:
             cells[AUDIT_IS_DUE] = False
         if self._batches == 1 or not self._checks_each:
             self._take_snapshot()
-        self._index = listed(indices)[:1] if self._is_audited else []
+        self._indices = listed(indices)
+        self._index = self._indices[:1] if self._is_audited else []
         self._states, self._global_states = self._generators.mark(), moves.global_states()
         self._audit_s = time.perf_counter() - began
         try:
@@ -201,7 +205,24 @@ class _Reporter:
             return f"{name} changes as samples are read"
         if self._options.is_from_main and shares_with_dataset(batch, snapshot, self._reads):
             return SHARES
-        return WRITES if self._sources.writes else snapshot.obstacle if self._is_strict else None
+        if self._sources.writes:
+            return WRITES
+        obstacle = snapshot.obstacle if self._is_strict else None
+        return obstacle or (self._find_unseen_source() if self._options.is_from_main else None)
+
+    def _find_unseen_source(self) -> str | None:
+        """Return why the loop could change what this batch was read from without being seen."""
+        if self._sources.is_remote or self._sources.objects:
+            return REMOTE
+        if self._sources.uses_threads:
+            return files.THREADS
+        is_first = self._options.is_first and self._batches == 1
+        if is_first and self._try_in_fork(self._indices[:FIRST_SAMPLES]).opens_unseen:
+            return native_opens.NATIVE
+        return None
+
+    def _try_in_fork(self, indices: list[Any]) -> native_opens.ForkResult:
+        return try_in_fork(self._dataset, indices, self._states, self._options.is_batched)
 
     def _note_what_was_read(self, report: Report) -> None:
         states = zip(self._global_states, moves.global_states(), strict=True)
@@ -212,10 +233,19 @@ class _Reporter:
     def _audit(self, report: Report) -> bool:
         """Return whether the dataset can be audited again."""
         began, options, (index,) = time.perf_counter(), self._options, self._index
+        # A fork cannot share a connection, and lacks a library's threads.
+        is_local = not (self._sources.doubt or self._sources.objects)
+        if is_local and (options.is_from_main or not self._was_audited):
+            found = self._try_in_fork([index])
+            if found.opens_unseen and options.is_from_main:
+                report.impurity = native_opens.NATIVE
+            if report.impurity or not found.repeats:  # a second read would move a hidden generator
+                return False
+        self._was_audited = True
         form = options.is_batched, options.is_exact
         audit = Audit.of(self.read_with_fixes, self._dataset, index, self._states, *form)
         # A connection that the main process opened would be shared by its later workers.
-        if options.is_from_main and not (self._sources.doubt or self._sources.objects):
+        if options.is_from_main and is_local:
             report.audit = audit
         else:
             report.audit_passed = audit.passes(self._dataset)

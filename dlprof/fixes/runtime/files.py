@@ -8,7 +8,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -24,6 +24,7 @@ SETTLED_NS = 2_000_000_000
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 NOT_DATA = ("/proc/", "/sys/", "/dev/")
 NETWORK = "it reads over a network, and not as objects whose ETags can be listed"
+THREADS = "it reads in threads of its own"
 PROGRAM = "it runs another program"
 DOUBTS = {
     "socket.connect": NETWORK,
@@ -51,7 +52,12 @@ NATIVE_READERS = (
     ("cv2", "imread"),
     ("torchvision.io.image", "read_file"),
     ("torchvision.io", "read_file"),
-    ("soundfile", "read"),
+    ("soundfile", "SoundFile.__init__"),
+    ("h5py", "File.__init__"),
+    ("av", "open"),
+    ("decord", "VideoReader.__init__"),
+    ("torchcodec.decoders", "VideoDecoder.__init__"),
+    ("torchcodec.decoders", "AudioDecoder.__init__"),
     ("safetensors.torch", "load_file"),
     ("safetensors.numpy", "load_file"),
 )
@@ -67,6 +73,8 @@ class Sources:
     doubt: str | None = None  # why these may not be all
     is_settled: bool = True  # else it may be made differently next time, as after a passing error
     writes: bool = False
+    is_remote: bool = False
+    uses_threads: bool = False
     # Only if it is traced: each function that ran, with its globals, and the steps of the user's.
     calls: dict[int, tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)
     steps: set[tuple[int, int]] = field(default_factory=set)
@@ -81,6 +89,8 @@ class Sources:
         self.objects += other.objects
         self.calls |= other.calls
         self.writes |= other.writes
+        self.is_remote |= other.is_remote
+        self.uses_threads |= other.uses_threads
         self.doubt = self.doubt or other.doubt
 
 
@@ -114,7 +124,7 @@ def noting(traces: bool = False) -> Iterator[Sources]:
             gc.enable()
         _current.reset(token)
         if _strays[0] != strays:
-            sources.doubt = "it reads in threads of its own"
+            sources.doubt, sources.uses_threads = THREADS, True
         if outer:
             outer.add(sources)
 
@@ -177,9 +187,11 @@ def listen() -> None:
             hook(owner, name, _looking, for_good)
         hook(type(os.environ), "__getitem__", _looking_up, for_good)
     requests.watch_requests(for_good)
-    for module, name in NATIVE_READERS:
-        if hasattr(sys.modules.get(module), name):
-            hook(sys.modules[module], name, _reading, for_good)
+    for module, dotted in NATIVE_READERS:
+        kind, _, name = dotted.rpartition(".")
+        holder = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
+        if holder and hasattr(holder, name):
+            hook(holder, name, _reading, for_good)
 
 
 def _stamp(path: str, is_read: bool) -> Stamp:
@@ -217,6 +229,7 @@ def _note(path: Any, is_read: bool) -> None:
 def doubt(reason: str) -> None:
     if type(sources := _current.get()) is Sources:
         sources.doubt = reason
+        sources.is_remote |= reason == NETWORK
     elif sources is None and reason == NETWORK:
         _strays[0] += 1
 
@@ -263,10 +276,11 @@ def _looking_up(own: Callable[..., Any]) -> Callable[..., Any]:
 
 def _reading(own: Callable[..., Any]) -> Callable[..., Any]:
     def read(*args: Any, **kwargs: Any) -> Any:
-        if not (args and isinstance(args[0], str | os.PathLike)):
-            return own(*args, **kwargs)
-        _note(args[0], is_read=True)
-        with unnoted():
+        given = (*args[:2], *kwargs.values())[:2]  # the first may be `self`
+        path = next((each for each in given if isinstance(each, str | os.PathLike)), None)
+        _note(path, is_read=True)
+        # What is no file may be an address, or a pattern of names.
+        with unnoted() if path and os.path.isfile(path) else nullcontext():
             return own(*args, **kwargs)
 
     return read

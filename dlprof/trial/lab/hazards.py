@@ -12,11 +12,12 @@ import torch
 from dlprof.fixes.base import Specimen
 from dlprof.fixes.guards import moves
 from dlprof.fixes.guards.aliases import SHARES, shares_with_dataset
+from dlprof.fixes.guards.audit import try_in_fork
 from dlprof.fixes.guards.records import noting_reads
-from dlprof.fixes.guards.reports import WRITES
-from dlprof.fixes.runtime import files
+from dlprof.fixes.guards.reports import FIRST_SAMPLES, REMOTE, WRITES
+from dlprof.fixes.runtime import files, native_opens
 from dlprof.fixes.runtime.twin import plain_read
-from dlprof.probes.generators import Generators, generators_of, reseed
+from dlprof.probes.generators import Generators, Marker, generators_of, reseed
 
 
 def changing_state(specimen: Specimen, indices: list[Any], is_reseeded: bool) -> str | None:
@@ -40,9 +41,15 @@ def reaching_the_loop(specimen: Specimen, indices: list[Any]) -> str | None:
     snapshot, draws = moves.snapshot_of(specimen.dataset, specimen.collate), []
     for seed in (1, 2):
         reseed(seed)
-        with noting_reads(snapshot.collections) as reads:
+        with noting_reads(snapshot.collections) as reads, files.noting() as sources:
             batch = specimen.collate(plain_read(specimen.dataset)(indices))
         draws.append((random.random(), np.random.random(), torch.rand(()).item()))
     if any(first == second for first, second in zip(*draws, strict=True)):
         return "the dataset seeds a global generator"
-    return SHARES if shares_with_dataset(batch, snapshot, reads) else None
+    if shares_with_dataset(batch, snapshot, reads):
+        return SHARES
+    if sources.is_remote or sources.uses_threads:
+        return REMOTE if sources.is_remote else files.THREADS
+    states = Marker([specimen.dataset]).mark()
+    found = try_in_fork(specimen.dataset, indices[:FIRST_SAMPLES], states, is_batched=True)
+    return native_opens.NATIVE if found.opens_unseen else None

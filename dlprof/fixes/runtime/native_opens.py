@@ -1,6 +1,6 @@
-"""Finds the samples that open a file in native code, where the cache would not see it change.
+"""Finds the samples that open a file in native code, where no guard would see it change.
 
-A sample that runs any code for the first time is made again in a fork, where such an open fails.
+The sample is made again in a fork, where such an open fails.
 """
 
 import os
@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlprof.fixes.runtime import files
 
@@ -40,8 +40,13 @@ class Paths:
         return is_cleared
 
 
-def opens_only_known_files(make: Callable[[], object]) -> bool:
-    """Whether `make` gives the same result when it cannot open anything unseen."""
+class ForkResult(NamedTuple):
+    repeats: bool  # it gives the same result each time
+    opens_unseen: bool
+
+
+def try_in_fork(make: Callable[[], object]) -> ForkResult:
+    """Call `make` in a fork, so that it moves no generator here. A failure counts against it."""
     answer, answering = os.pipe()
     with files.unnoted():
         pid = os.fork()
@@ -49,19 +54,29 @@ def opens_only_known_files(make: Callable[[], object]) -> bool:
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # native code would complain
             _revive_fsspec()
-            usual = make()
-            with _only_known_opens():
-                is_same = make() == usual
-            os.write(answering, b"1" * is_same)
+            os.write(answering, bytes(_try_here(make)))
         finally:
             os._exit(0)
     os.close(answering)
     try:
-        return bool(select.select([answer], [], [], PATIENCE_S)[0] and os.read(answer, 1))
+        found = select.select([answer], [], [], PATIENCE_S)[0] and os.read(answer, 2)
+        return ForkResult(*map(bool, found or (False, True)))
     finally:
         os.close(answer)
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
+
+
+def _try_here(make: Callable[[], object]) -> ForkResult:
+    usual = make()
+    try:
+        with _only_known_opens():
+            if make() == usual:
+                return ForkResult(repeats=True, opens_unseen=False)
+    except Exception:
+        return ForkResult(repeats=make() == usual, opens_unseen=True)
+    repeats = make() == usual
+    return ForkResult(repeats, opens_unseen=repeats)
 
 
 def _revive_fsspec() -> None:
