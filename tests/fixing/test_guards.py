@@ -1,7 +1,6 @@
 """With a plan, the loop gets what the script's own loader would have given it."""
 
 import argparse
-import ctypes
 import functools
 import http.server
 import multiprocessing
@@ -11,6 +10,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import urllib.request
 from collections import Counter
@@ -442,18 +442,16 @@ def read_http(address, index):
         return answer.read()[0]
 
 
-@pytest.mark.parametrize("count", [0, 1])
-def test_an_audit_moves_no_generator_that_native_code_keeps(count, applied):
+def test_an_audit_moves_no_generator_that_a_library_keeps(applied):
     def draws(*fixes):
-        ctypes.CDLL(None).srand(0)
-        loader = DataLoader(Holding(None, draw_natively), 1, num_workers=count)
-        return torch.cat(list(applied(loader, *fixes) if fixes else loader)).tolist()
+        dataset = Holding(None, lambda *_: tempfile.mktemp())
+        loader = DataLoader(dataset, 1, num_workers=1, worker_init_fn=seed)
+        return list(applied(loader, *fixes) if fixes else loader)
 
-    assert draws() == draws("uint8_images")
+    def seed(_):
+        tempfile._get_candidate_names().rng.seed(0)
 
-
-def draw_natively(_held, _index, rand=ctypes.CDLL(None).rand):  # noqa: B008
-    return rand()
+    assert draws() == draws("gc_freeze")
 
 
 def test_a_batch_that_cannot_be_sent_is_made_in_the_main_process(applied, capfd):
