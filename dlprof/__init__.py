@@ -1,9 +1,10 @@
 """A profiler for PyTorch data loading. Importing it does not import torch."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dlprof.errors import ConfigError, DataError
+from dlprof.errors import NOT_ON_WINDOWS, ConfigError, DataError
 from dlprof.probes.stages import stage
 
 if TYPE_CHECKING:
@@ -52,4 +53,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'dlprof' has no attribute {name!r}")
+    if sys.platform == "win32" and name not in ("load", "Tables"):
+        raise ConfigError(NOT_ON_WINDOWS)
     return getattr(import_module(_HOMES[name]), name)

@@ -6,6 +6,8 @@ from difflib import get_close_matches
 # How torch and the system say that a process has no descriptor left.
 NO_DESCRIPTORS = "Too many open files|received 0 items of ancdata"
 
+NOT_ON_WINDOWS = "dlprof needs Linux or macOS. On Windows, run it under WSL."
+
 
 class ConfigError(ValueError):
     """A wrong call or config. The message names the thing, the value and the way out."""

@@ -21,7 +21,7 @@ from dlprof.config.checking import check_arguments
 from dlprof.config.measure import Measure
 from dlprof.device import DeviceChoice
 from dlprof.probes.sources import hook
-from dlprof.probes.torch_internals import own_workers
+from dlprof.probes.torch_internals.internals import persistent_workers_set_aside
 from dlprof.records import schema
 from dlprof.records.folder import require_free
 from dlprof.records.run import Run, read_run
@@ -181,7 +181,7 @@ def _supervised(
             raise ProfileError("dlprof's supervisor did not start; its error is above")
         threading.Thread(target=_stop_without, args=[sidecar, session], daemon=True).start()
         try:
-            with lending_stacks(scratch), own_workers(loader):
+            with lending_stacks(scratch), persistent_workers_set_aside(loader):
                 session.say_hello()
                 loop.measure(session, "loader", lambda: loader, loop.Consumer(consume, device.name))
             session.journal.send({"event": "done"})

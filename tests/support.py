@@ -174,3 +174,8 @@ class Tally:
     def take(self):
         self.add()
         return len(os.read(self._reading, 1 << 16)) - 1
+
+
+def profile(*findings):
+    """What `fix` would know of a loader in which it has found these."""
+    return {"findings": findings, "hot_lines": [], "traced_lines": [], "epochs": 10, "device": None}

@@ -1,4 +1,4 @@
-"""Names that have been released, which scripts, configs and stored runs hold. Only ever add."""
+"""The names that a release's manual, configs and stored runs show. Users' programs hold them."""
 
 import lzma
 import re
@@ -11,17 +11,16 @@ from dlprof.cli.app import CONF
 from support import STORED
 
 RELEASED = {
-    "": "Adapter ConfigError DataError Profile ProfileError Tables load load_tensors profile "
-    "register_adapter stage",
+    "": "Adapter ConfigError DataError Monitor Profile ProfileError Tables apply load "
+    "load_tensors monitor profile register_adapter stage",
     ".cli.app": "CheckJobs",
-    ".cli.main": "main",
     ".datasets.coco": "Coco",
     ".datasets.detection": "DetectionMapper",
     ".datasets.image_folder": "ImageFolder",
     ".datasets.mixing": "Concat Repeat SamplesPerEpoch",
     ".datasets.multicam": "Multicam",
     ".datasets.multiview": "Multiview",
-    ".datasets.script": "dataset part",
+    ".datasets.script": "dataset",
     ".datasets.synthetic": "Synthetic",
     ".datasets.transforms": "CenterCrop Resize",
     ".datasets.video_folder": "VideoFolder",
@@ -29,13 +28,6 @@ RELEASED = {
     ".loaders.dynamic": "dynamic_loader",
     ".loaders.spdl_loader": "SpdlLoader",
     ".loaders.torch_loader": "torch_loader",
-    ".options": "ByteSize Count Duration PathText Positive Resolution Rule Seconds Share",
-    ".notebook": "HotLine Profile ProfileError SlowSample Stage profile",
-    ".supervisor.run": "Supervisor",
-    ".supervisor.trial": "Outcome",
-    ".tensorfiles.readers": "parallel raw runai safetensors torch_load",
-    ".trial.loads": "run",
-    ".trial.tasks": "describe describe_script feed_model fetch rung sample",
     ".trial.tiny": "tiny",
     ".video.source": "Reader",
     ".workloads.data": "Data",

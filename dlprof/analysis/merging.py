@@ -55,7 +55,7 @@ def merged(directory: Path, given: Iterable[Part], count: int) -> Run:
     for part in given:
         parts.append(part)
         together = [each for each in parts if _are_of_one_attempt(each, part)]
-        slowest = slowest_first([each.record for each in together])[0]
+        slowest = slowest_part_first([each.record for each in together])[0]
         for each in together if count > FEW_NODES else ():
             if each.record is not slowest and each.probed:
                 each.records = [e for e in each.records if e["kind"] not in DETAIL]
@@ -76,7 +76,7 @@ def merged(directory: Path, given: Iterable[Part], count: int) -> Run:
     return _concluded(directory, records, parts)
 
 
-def slowest_first(parts: list[schema.Part]) -> list[schema.Part]:
+def slowest_part_first(parts: list[schema.Part]) -> list[schema.Part]:
     return sorted(parts, key=lambda each: (-(each["make_mean_s"] or 0), -(each["wait_share"] or 0)))
 
 
@@ -196,7 +196,7 @@ def _concluded(directory: Path, records: list[Record], parts: list[Part]) -> Run
     status, error = worst.summary["status"], worst.summary["error"]
     error = error and f"Node {worst.record['node']}: {error}"
     by_name = {each.record["node"]: each for each in parts}
-    order = [by_name[each["node"]] for each in slowest_first([each.record for each in parts])]
+    order = [by_name[each["node"]] for each in slowest_part_first([each.record for each in parts])]
     probed = next((each.probed for each in order if each.probed), [])
     header, stalls = select(records, schema.Header)[0], select(records, schema.LongWaits)
     records = [each for each in records if each["kind"] != "long_waits"]

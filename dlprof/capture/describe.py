@@ -11,11 +11,12 @@ from dlprof.capture.adapters import adapter_for
 from dlprof.capture.adapters.function import BatchFunction
 from dlprof.probes.guard import quietly
 from dlprof.probes.heaps import largest_collection
-from dlprof.probes.places import frame_at, is_library
+from dlprof.probes.places import frame_at
 from dlprof.probes.search import fields
 from dlprof.probes.source import lines_of, matching, methods
 from dlprof.probes.sources import hook, layers, reads_batches, shard_count
 from dlprof.records import schema
+from dlprof.system.code_owners import is_library
 from dlprof.system.machine import default_start_method
 from dlprof.wire import events
 

@@ -18,7 +18,8 @@ from dlprof.probes.kept import KeptBatches
 from dlprof.probes.maker import Receipt
 from dlprof.probes.settings import Settings
 from dlprof.probes.sources import hook
-from dlprof.probes.torch_internals import Tap, incompatibility
+from dlprof.probes.torch_internals.hooks import incompatibility
+from dlprof.probes.torch_internals.tap import Tap
 from dlprof.records import schema
 from dlprof.wire import events
 from dlprof.wire.rows import FORMAT, NONE

@@ -1,1 +1,8 @@
 """The command line: the Hydra app and the verbs."""
+
+import sys
+
+from dlprof.errors import NOT_ON_WINDOWS
+
+if sys.platform == "win32":
+    sys.exit(NOT_ON_WINDOWS)

@@ -22,11 +22,11 @@ from dlprof.errors import ConfigError
 from dlprof.records import schema
 from dlprof.records.folder import discard
 from dlprof.supervisor import torchrun
+from dlprof.system.code_owners import PACKAGE
 
 if TYPE_CHECKING:
     from dlprof.records.run import Run
 
-PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
 

@@ -11,7 +11,7 @@ from dlprof.errors import ConfigError
 from dlprof.fixes import plan
 from dlprof.fixes.worker_affinity import starting_cores
 from dlprof.supervisor.processes.launch import site_variables
-from dlprof.supervisor.processes.stand_in import stand_in_for
+from dlprof.supervisor.processes.stand_in import StandIn
 
 USAGE = """dlprof apply [--strict] FIXES train.py ARGS...
        dlprof apply [--strict] FIXES -m MODULE ARGS...
@@ -58,7 +58,7 @@ def _run(command: list[str], variables: dict[str, str]) -> tuple[int, bool]:
     os.close(descriptor)
     environment, mark = os.environ | variables | {plan.UNREACHED_VARIABLE: name}, Path(name)
     try:
-        return stand_in_for(command, environment).wait(), not mark.exists()
+        return StandIn(command, environment).wait(), not mark.exists()
     except OSError as error:
         raise ConfigError(f"Cannot run {command[0]}: {error.strerror}.") from None
     finally:

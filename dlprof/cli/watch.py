@@ -16,12 +16,12 @@ from typing import Any
 from dlprof.cli import flags, nodes
 from dlprof.errors import ConfigError
 from dlprof.supervisor.processes.launch import (
-    HOME,
     child_environment,
     python_module,
     watching_variables,
 )
-from dlprof.supervisor.processes.stand_in import stand_in_for
+from dlprof.supervisor.processes.stand_in import StandIn
+from dlprof.system.code_owners import PACKAGE
 
 USAGE = """dlprof watch [OPTIONS] train.py ARGS...
        dlprof watch [OPTIONS] -m MODULE ARGS...
@@ -56,7 +56,7 @@ def main(arguments: list[str]) -> int:
         raise ConfigError(ready["refusal"])
     variables = watching_variables(ready["scratch"], options.fetch) if ready else {}
     try:
-        origin, stand_in = time.perf_counter_ns(), stand_in_for(command, os.environ | variables)
+        origin, stand_in = time.perf_counter_ns(), StandIn(command, os.environ | variables)
     except OSError as error:
         supervisor.communicate()
         raise ConfigError(f"Cannot run {command[0]}: {error.strerror}.") from None
@@ -78,7 +78,7 @@ def _start_supervisor() -> "subprocess.Popen[bytes]":
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL if sys.__stderr__ is None else None,
-        cwd=HOME,  # the script's own folder may have a module of any name
+        cwd=PACKAGE.parent,  # the script's own folder may have a module of any name
         env=child_environment(),
         start_new_session=True,
         bufsize=0,

@@ -1,6 +1,5 @@
-"""`dataset.pipeline=fast`: the standard pipeline's pictures, for a fraction of the work."""
+"""`dataset.pipeline=fast`: the fixes `reduced_jpeg` and `uint8_images`, inside the dataset."""
 
-import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,74 +7,41 @@ from typing import Any
 import torch
 from PIL import Image
 
-from dlprof.datasets.images import as_rgb
-from dlprof.datasets.transforms import CenterCrop, Resize
 from dlprof.errors import ConfigError
-from dlprof.fixes.runtime.pixels import cropped, resized
+from dlprof.fixes.runtime import arrival, pending
+from dlprof.fixes.runtime.lazy_jpeg import deferred
 
 
-@dataclass(frozen=True)
-class DecodeCrop:
-    """Decodes a JPEG at 1/2, 1/4 or 1/8 size where that leaves enough pixels, and keeps only
-    the part that the centre crop would."""
-
-    resize: Resize
-    crop: CenterCrop
-
-    def __call__(self, data: bytes) -> torch.Tensor:
-        image = Image.open(io.BytesIO(data))
-        size = self.resize.size_for(*image.size)
-        drafted = image.draft("RGB", size)
-        width, height = drafted[1][2:] if drafted else image.size
-        left, top, right, bottom = self.crop.box_for(*size)
-        across, down = width / size[0], height / size[1]
-        (left, right), (top, bottom) = _span(left, right, across), _span(top, bottom, down)
-        image.load()
-        return cropped(as_rgb(image), (left, top, right, bottom))
-
-
-def _span(start: int, end: int, scale: float) -> tuple[int, int]:
-    """In source pixels: at least one, and none beyond the edge."""
-    last = max(1, round(end * scale))
-    return min(round(start * scale), last - 1), last
-
-
-@dataclass(frozen=True)
-class ResizeUint8:
-    size: tuple[int, int] | None
-
-    def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
-        return (resized(pixels, self.size) if self.size else pixels)[:3]
+def read_reduced(load: Callable[[int], Image.Image], index: int) -> torch.Tensor:
+    """Return the bytes of the image that `load` makes, with its JPEG decoded at a reduced size."""
+    (image,) = deferred(lambda _: [pending.bytes_of(load(index))], None, may_reduce=True)([index])
+    return image  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
 class NormaliseOnDevice:
-    """ToTensor and Normalize, for a whole batch that has been moved as uint8."""
+    """Does ToTensor and Normalize to a whole batch that has been moved as bytes."""
 
-    scale: torch.Tensor
-    shift: torch.Tensor
+    table: torch.Tensor  # the float for each byte of each channel
+
+    @classmethod
+    def of(cls, transforms: list[Any]) -> "NormaliseOnDevice":
+        names = [type(transform).__name__ for transform in transforms]
+        if names[-2:] != ["ToTensor", "Normalize"]:
+            raise ConfigError(
+                "dataset.pipeline=fast needs dataset.transforms to end with ToTensor and "
+                f"Normalize. They are: {', '.join(names)}."
+            )
+        every_byte = Image.frombytes("L", (256, 1), bytes(range(256))).convert("RGB")
+        return cls(transforms[-1](transforms[-2](every_byte))[:, 0])
 
     def __call__(self, batch: Any) -> Any:
         images, *rest = batch
-        return [self._normalised(images), *rest]
+        return [self._floats_of(images), *rest]
 
-    def _normalised(self, images: Any) -> Any:
+    def _floats_of(self, images: Any) -> Any:
         if isinstance(images, list):
-            return [self._normalised(image) for image in images]
-        scale, shift = (x.to(images.device, non_blocking=True) for x in (self.scale, self.shift))
-        return images.float().mul_(scale).add_(shift)
-
-
-def split_transforms(transforms: list[Any]) -> tuple[DecodeCrop, list[Any], Callable[[Any], Any]]:
-    """What the decoder, the worker and the device each do of the configured transforms."""
-    names = [type(transform).__name__ for transform in transforms]
-    begins_well = [*map(type, transforms[:2])] == [Resize, CenterCrop]
-    if not begins_well or names[-2:] != ["ToTensor", "Normalize"]:
-        raise ConfigError(
-            "dataset.pipeline=fast needs dataset.transforms to begin with dlprof's Resize and "
-            f"CenterCrop, and to end with ToTensor and Normalize. They are: {', '.join(names)}."
-        )
-    resize, crop, *between, _, normalize = transforms
-    mean, std = (torch.tensor(x).view(-1, 1, 1) for x in (normalize.mean, normalize.std))
-    on_device = NormaliseOnDevice(1 / (255 * std), -mean / std)
-    return DecodeCrop(resize, crop), [ResizeUint8(crop.size), *between], on_device
+            return list(map(self._floats_of, images))
+        if images.is_cpu:
+            return arrival.expanded(images, self.table, arrival.Arrival())
+        return arrival.expanded_on(str(images.device), images, self.table)

@@ -56,7 +56,7 @@ def root_folder(root: str) -> Location:
 
 
 def _remote_folder(folder: RemotePath) -> RemotePath:
-    if next(folder.urls_below(), None):
+    if folder.urls_below(1):
         return folder
     if folder.is_file():
         raise DataError(f"{folder} is a file; give the folder that holds the data")

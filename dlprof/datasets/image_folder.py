@@ -9,7 +9,7 @@ from PIL import Image
 
 from dlprof.config.options import Config, PathText, Positive, Resolution, Target
 from dlprof.datasets.files import labelled_files, left_out, require_files, root_folder
-from dlprof.datasets.images import SUFFIXES, decode, read_image
+from dlprof.datasets.images import SUFFIXES, read_image
 from dlprof.datasets.sample_data import cached, photograph
 from dlprof.storage.locations import Location
 
@@ -41,11 +41,14 @@ class ImageFolder:
             sample for _ in range(copies - 1) for sample in pickle.loads(pickle.dumps(samples))
         ]
         self.transforms = transforms
-        self._decode: Any = decode
-        if pipeline == "fast":
-            from dlprof.datasets.fast_images import split_transforms
+        self._is_fast = pipeline == "fast"
+        if self._is_fast:
+            from dlprof.datasets.fast_images import NormaliseOnDevice
 
-            self._decode, self.transforms, self.dlprof_on_device = split_transforms(transforms)
+            self.dlprof_on_device, self.transforms = (
+                NormaliseOnDevice.of(transforms),
+                transforms[:-2],
+            )
         if resolution == "native":
             self.dlprof_collate = unstacked
 
@@ -64,11 +67,17 @@ class ImageFolder:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
-        file, label = self.samples[index]
-        image = read_image(file, self._decode)
+        if self._is_fast:
+            from dlprof.datasets.fast_images import read_reduced
+
+            return read_reduced(self._load, index), self.samples[index][1]
+        return self._load(index), self.samples[index][1]
+
+    def _load(self, index: int) -> Any:
+        image = read_image(self.samples[index][0])
         for transform in self.transforms:
             image = transform(image)
-        return image, label
+        return image
 
     def __repr__(self) -> str:
         return f"ImageFolder({str(self.root)!r}, {len(self):,} images, {len(self.classes)} classes)"

@@ -8,7 +8,7 @@ from dataclasses import MISSING, asdict, fields
 from typing import Any, get_type_hints
 
 from dlprof.errors import ConfigError, suggest
-from dlprof.fixes.base import Fix
+from dlprof.fixes.base import Candidate, Fix
 from dlprof.fixes.cache import Cache, SmallCopies
 from dlprof.fixes.gc_freeze import GcFreeze
 from dlprof.fixes.jpeg_rows import JpegRows
@@ -46,6 +46,11 @@ FIXES: dict[str, type[Fix]] = {
         ReducedJpeg,
     )
 }
+
+
+def prerequisite(fix: Fix, workers: int, cores: int) -> Candidate | None:
+    """Return what a loader with that many workers needs before `fix` can work, if anything."""
+    return Workers(cores).as_candidate(before=0) if fix.needs_workers and not workers else None
 
 
 def options_of(fix: Fix) -> dict[str, object]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from dlprof.capture.adapters import adapter_for
 from dlprof.errors import ConfigError
@@ -19,10 +19,12 @@ from dlprof.fixes.plan import CHANGES, Entry, Fingerprint
 from dlprof.fixes.runtime import saying
 from dlprof.fixes.runtime.fingerprint import Pipeline
 from dlprof.fixes.runtime.twin import obstacle, refusals, twin_of, with_settings
-from dlprof.probes.guard import hide_hooks, is_from_signal_handler, safely
-from dlprof.probes.hooks import for_good, hook
-from dlprof.probes.search import fields
+from dlprof.probes.guard import is_from_signal_handler
+from dlprof.probes.hooks import Call, for_good
+from dlprof.probes.proxies import is_copy
 from dlprof.probes.side_table import SideTable
+from dlprof.probes.torch_internals import hooks, internals
+from dlprof.probes.torch_internals.hooks import Layer
 
 CODE = ("dataset", "transforms", "collate")
 ASKS_FOR_TYPES = "{} asks for a value's exact type, and could tell an image that is put off"
@@ -36,7 +38,7 @@ _found: set[str] = set()  # the names of the entries whose loaders have been see
 def attach() -> None:
     """For `dlprof apply`, once torch has been imported."""
     _for_all[:] = plan.from_environment()
-    hook(DataLoader, "__iter__", _iter_hook, for_good)
+    hooks.ITER.subscribe(Layer.FIXES, _iterate_with_fixes, for_good)
 
 
 def apply(loader: Any, fixes: str | os.PathLike[str]) -> Any:
@@ -54,40 +56,33 @@ def apply(loader: Any, fixes: str | os.PathLike[str]) -> Any:
     except TypeError:  # such as a list
         held = lambda: dataset  # noqa: E731
     _by_dataset[id(dataset)] = held, entries
-    hook(DataLoader, "__iter__", _iter_hook, for_good)
+    hooks.ITER.subscribe(Layer.FIXES, _iterate_with_fixes, for_good)
     return loader
 
 
-def _iter_hook(torchs_iter: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def iterate(self: Any) -> Any:
-        try:
-            chosen = _to_iterate(self)
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            saying.drop(f"a loader runs without its fixes, which failed: {error!r}")
-            chosen = self
-        try:
-            iterator = torchs_iter(chosen)
-        except BaseException as error:
-            safely(hide_hooks, error)
+def _iterate_with_fixes(proceed: Call, loader: Any) -> Any:
+    try:
+        chosen = _to_iterate(loader)
+    except Exception as error:
+        if is_from_signal_handler(error):
             raise
-        if chosen is not self and self.persistent_workers:  # the script may drop it, to restart
-            vars(self)["_iterator"] = iterator
-        return iterator
-
-    return iterate
+        saying.drop(f"a loader runs without its fixes, which failed: {error!r}")
+        chosen = loader
+    iterator = proceed(chosen)
+    if chosen is not loader and loader.persistent_workers:  # the script may drop it, to restart
+        internals.set_persistent_iterator(loader, iterator)
+    return iterator
 
 
 def _to_iterate(loader: Any) -> Any:
     held, own = _by_dataset.get(id(loader.dataset), (None, []))
     entries = own if held and held() is loader.dataset else _for_all
-    if not entries or get_worker_info() or "dlprof_original" in fields(loader):
+    if not entries or get_worker_info() or is_copy(loader):
         return loader
     history = _histories.get(id(loader))
-    if loader.persistent_workers and loader._iterator is not None:  # these ignore any change
+    if (iterator := internals.persistent_iterator(loader)) is not None:  # it ignores any change
         running = with_settings(loader, history.fixes) if history else loader
-        vars(running)["_iterator"] = loader._iterator
+        internals.set_persistent_iterator(running, iterator)
         return running
     if history is None:
         _histories.put(loader, history := History())
@@ -102,7 +97,7 @@ def _to_iterate(loader: Any) -> Any:
         return twin_of(loader, fixes)
     plain, fixed = with_settings(loader, []), with_settings(loader, fixes)
     select = partial(select_fixes, plain, entries, history)
-    vars(fixed)["_get_iterator"] = partial(GuardedIterator, plain, fixes, history, select)
+    internals.set_iterator_factory(fixed, partial(GuardedIterator, plain, fixes, history, select))
     return fixed
 
 
@@ -143,7 +138,7 @@ def _entry_for(loader: Any, entries: list[Entry]) -> tuple[Entry | None, list[st
     """Return the entry that is most like the loader, and the parts in which they differ."""
     seen = [Pipeline(loader).fingerprint()]
     if not any(_is_as_proven(each, seen[0]) for each in entries):
-        seen.append(Pipeline(loader, takes_namesakes=True).fingerprint())
+        seen.append(Pipeline(loader, is_first_form=True).fingerprint())
 
     def changes(entry: Entry) -> list[str]:
         parts = [part for part in CHANGES if all(entry.proven_on[part] != e[part] for e in seen)]

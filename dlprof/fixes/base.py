@@ -1,69 +1,138 @@
-"""What a fix is."""
+"""What a fix is. It finds its own candidates in a loader, and installs itself there."""
 
-from collections.abc import Callable
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from enum import IntEnum, auto
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+from typing_extensions import TypedDict
 
 from dlprof.records import schema
 
-# Gives the samples at some indices.
+# Returns the samples at some indices. Each of a stream's indices is None.
 Read = Callable[[Any], Any]
-# Whose line the user would change.
+# The part of the user's code that a fix is about, whose line the report shows.
 About = Literal["loader", "dataset", "collate", "decoding", "resizing", "normalising"]
 
 
-class Specimen(NamedTuple):
-    """A loader's parts, in the process that makes its batches."""
+class Phase(IntEnum):
+    """Where a fix takes part in reading. The `read` of a later phase goes around an earlier one."""
+
+    CALL = auto()  # how the dataset is called
+    SAMPLE = auto()  # how a sample is made
+    BATCH = auto()  # which of a batch's samples have to be made
+    SEND = auto()  # the form in which a batch leaves its worker
+
+
+class Profile(TypedDict):
+    """What watching the script has shown of a loader, and what the user has said of the run."""
+
+    findings: list[str]  # their codes
+    hot_lines: list[schema.HotLine]
+    traced_lines: list[schema.TracedLine]  # with their calls
+    epochs: int
+    device: str | None  # on which batches may arrive
+
+
+class FixContext(NamedTuple):
+    """A loader's parts, in a process that makes its batches and is then thrown away."""
 
     dataset: Any
     collate: Callable[[Any], Any]
-    # The same few samples at each call. It is None for a stream, and without automatic batching.
+    # Returns the same few samples at each call. A stream has none, nor has an unbatched loader.
     read: Callable[[], Any] | None
     batch: Any
     indices: list[Any]  # of those samples
     batch_size: int
-    untouched: dict[str, Any]  # the dataset's state, before any sample was read
-    beat: Callable[[], None]  # tells that a long look has not hung
+    profile: Profile
+    checksums: dict[str, Any]  # of the dataset's parts, before any sample was read
+    first_change: str | None  # what the first batch has changed in the dataset
+    beat: Callable[[], None]  # says that a long experiment has not hung
 
 
-class Suggestion(NamedTuple):
+class Candidate(NamedTuple):
+    """A fix with its options chosen, and how to tell the user about it."""
+
     fix: "Fix"
     title: str
     about: About
     by_hand: str | None  # the same change in plain PyTorch
     refusal: str | None = None  # why it is not to be tried
+    risk: str | None = None  # why it can only be advice
     size_bytes: int | None = None  # on disk, for all samples
-    share: float = 1.0  # of those, that there is room for
+    share: float = 1.0  # of the samples, that there is room for
+
+
+class SearchState(Protocol):
+    """What a fix may ask the search when its turn has come."""
+
+    @property
+    def own_workers(self) -> int:
+        """The number that the script gives the loader."""
+
+    @property
+    def is_stream(self) -> bool: ...
+
+    @property
+    def restarts_often(self) -> bool:
+        """Whether the loader, with the fixes kept so far, starts new workers every few seconds."""
+
+    def tune(self, make: Callable[[int, int | None], "Fix"]) -> "Fix | None":
+        """Return the fastest `make(num_workers, prefetch_factor)`, unless the script's are."""
+
+
+@dataclass(frozen=True)
+class LoaderHooks:
+    """An installed fix. Spawned workers get it by pickle, so it cannot hold a closure."""
+
+    # Gets a worker's dataset, after the user's `worker_init_fn`.
+    start_worker: Callable[[Any], object] | None = None
+    # Each gets a `Read` and the dataset at the start of an epoch, and returns a `Read`.
+    # `read_one` goes inside every fix's `read`, where samples are made one at a time.
+    read_one: Callable[[Read, Any], Read] | None = None
+    read: Callable[[Read, Any], Read] | None = None
+    reads_whole_batches: bool = False
+    # Returns what a worker pickles in a batch's place.
+    send: Callable[[Any], Any] | None = None
+
+
+class Refusal(NamedTuple):
+    reason: str
 
 
 @dataclass(frozen=True)
 class Fix:
-    """A subclass's fields are its options. It overrides the steps that it takes part in."""
+    """A way to make a loader faster. A subclass's fields are its options, which a plan stores."""
 
     name: ClassVar[str]
+    phase: ClassVar[Phase] = Phase.SAMPLE
+    group: ClassVar[str | None] = None  # fixes of one group exclude each other
+    warms_up: ClassVar[bool] = False  # its first epoch is timed apart from later ones
     sameness: ClassVar[schema.Sameness] = "identical"  # at best; each use is checked
-    # The parts of a pipeline's fingerprint that its proof rests on.
+    # The parts of a loader's fingerprint that its proof rests on.
     depends_on: ClassVar[tuple[str, ...]] = ("dataset", "transforms", "collate")
-    # It is tried only after one of these findings, if there are any.
-    findings: ClassVar[tuple[str, ...]] = ()
     needs_workers: ClassVar[bool] = True
-    needs_indices: ClassVar[bool] = False
+    waits_for_workers: ClassVar[bool] = False  # it is tried late on a loader that has none yet
+    needs_indices: ClassVar[bool] = False  # else it also works on streams
     # It changes which copy of the dataset makes a sample, so that must have no state.
     moves_samples: ClassVar[bool] = False
-    defers_images: ClassVar[bool] = (
-        False  # the user's code meanwhile gets a subclass in their place
-    )
+    # The user's code meanwhile gets a subclass in the place of an image.
+    defers_images: ClassVar[bool] = False
     saves_memory: ClassVar[bool] = False  # and not time
-    # The `reading` of a fix with a greater depth goes around that of the others.
-    depth: ClassVar[int] = 0
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
-        """None where it has nothing to work on."""
-        return None
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
+        """Yield the forms of this fix that have something to work on."""
+        yield from ()
+
+    @classmethod
+    def choose(cls, found: list[Candidate], search: SearchState) -> Iterable[Candidate]:
+        """Return the candidates to try, given the fixes that have been kept so far."""
+        return found
 
     def refusal(self, loader: Any) -> str | None:
-        """Why it cannot be applied to this DataLoader."""
+        """Return why it cannot be applied to this DataLoader, or None."""
         if self.needs_workers and not loader.num_workers:
             return "it needs workers"
         if self.needs_indices and not has_indices(loader):
@@ -71,27 +140,20 @@ class Fix:
         return None
 
     def settings(self) -> dict[str, Any]:
-        """DataLoader's attributes that it changes."""
+        """Return the attributes of DataLoader that it changes."""
         return {}
 
-    def for_epoch(self, loader: Any) -> "Fix":
-        """In the main process, before the workers start. The result is what they are given."""
+    def install(self, loader: Any, fixes: Sequence["Fix"]) -> LoaderHooks | Refusal:
+        """Prepare for an epoch, in the main process. `fixes` are all that the loader has."""
+        return LoaderHooks()
+
+    def without_gpu(self, stand_in: str) -> "Fix":
+        """Return the form of it that a fork can run, with the `stand_in` device for a GPU."""
         return self
 
-    def start_worker(self, dataset: Any) -> None:
-        """After the user's `worker_init_fn`."""
-
-    def reading_one(self, read: Read, dataset: Any) -> Read:
-        """It goes inside every `reading`."""
-        return read
-
-    def reading(self, read: Read, dataset: Any) -> Read:
-        """At the start of each epoch, also in a worker that is kept."""
-        return read
-
-    def sending(self, batch: Any) -> Any:
-        """What a worker pickles in the batch's place."""
-        return batch
+    @property
+    def sets_workers(self) -> bool:
+        return "num_workers" in self.settings()
 
 
 class Collated(list[Any]):
@@ -106,21 +168,19 @@ def has_indices(loader: Any) -> bool:
     return loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
 
 
-def reads_in_batches(dataset: Any) -> str | None:
-    """As a reason against taking its samples one at a time."""
+def why_not_one_by_one(dataset: Any) -> str | None:
+    """Return why this dataset cannot be read one sample at a time, or None."""
     from dlprof.probes.sources import reads_batches
 
     return "the dataset reads a batch at a time" if reads_batches(dataset) else None
 
 
 def start_method(loader: Any) -> str:
-    """Of its workers. Asking does not settle it."""
-    import multiprocessing
-
+    """Return how the loader's workers would be started, without settling that for the process."""
     method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
     return method or multiprocessing.get_all_start_methods()[0]
 
 
 def listed(indices: Any) -> list[Any]:
-    """Without iterating them, which tells the probes and a proof that a sample begins."""
+    """Copy a batch's indices. To iterate them would tell the probes that a sample begins."""
     return list.copy(indices) if isinstance(indices, list) else list(indices)

@@ -1,9 +1,11 @@
 """A JPEG is decoded only down to the last row that is cropped, and never copied whole."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from dlprof.fixes.base import Fix, Read, Specimen, Suggestion
+from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks
 
 
 @dataclass(frozen=True)
@@ -15,17 +17,16 @@ class JpegRows(Fix):
     defers_images = True
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.runtime.lazy_jpeg import Deferral
 
-        if not specimen.read:
-            return None
-        with Deferral(may_reduce=False) as deferral:
-            specimen.read()
-        title = "decode only down to the crop"
-        return Suggestion(cls(), title, "decoding", None) if deferral.crops else None
+        if context.read:
+            with Deferral(may_reduce=False) as deferral:
+                context.read()
+            if deferral.crops:
+                yield Candidate(cls(), "decode only down to the crop", "decoding", None)
 
-    def reading(self, read: Read, dataset: Any) -> Read:
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
         from dlprof.fixes.runtime.lazy_jpeg import deferred
 
-        return deferred(read, dataset, may_reduce=False)
+        return LoaderHooks(read=partial(deferred, may_reduce=False))

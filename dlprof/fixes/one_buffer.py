@@ -3,10 +3,11 @@
 torch sends each tensor's whole storage, as a shared-memory file of its own.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dlprof.fixes.base import Fix, Specimen, Suggestion
+from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, Phase
 
 FOR_MANY = """\
 # In collate_fn, join each field, and split it again in the loop:
@@ -18,21 +19,22 @@ FOR_VIEWS = "return view.clone()  # a view takes its whole storage along"
 @dataclass(frozen=True)
 class OneBuffer(Fix):
     name = "one_buffer"
+    phase = Phase.SEND
+    waits_for_workers = True
     depends_on = ("dataset", "collate")
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.runtime.packing import is_a_small_part, taken_apart
 
-        tensors = taken_apart(specimen.batch).packed
+        tensors = taken_apart(context.batch).packed
         if any(map(is_a_small_part, tensors)):
-            return Suggestion(cls(), "cut views loose from their storage", "dataset", FOR_VIEWS)
-        if len(tensors) > 1:
+            yield Candidate(cls(), "cut views loose from their storage", "dataset", FOR_VIEWS)
+        elif len(tensors) > 1:
             title = f"send {len(tensors):,} tensors in one buffer"
-            return Suggestion(cls(), title, "collate", FOR_MANY)
-        return None
+            yield Candidate(cls(), title, "collate", FOR_MANY)
 
-    def sending(self, batch: Any) -> Any:
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
         from dlprof.fixes.runtime.packing import Packed
 
-        return Packed(batch)
+        return LoaderHooks(send=Packed)

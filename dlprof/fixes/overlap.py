@@ -2,11 +2,13 @@
 
 import threading
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from dlprof.config.options import Positive
-from dlprof.fixes.base import Fix, Specimen, Suggestion, reads_in_batches
+from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, Phase, why_not_one_by_one
 from dlprof.system.procfs import thread_queued
 
 MOST_THREADS = 64
@@ -25,47 +27,50 @@ ESCAPING = (
 @dataclass(frozen=True)
 class Overlap(Fix):
     name = "overlap"
+    phase = Phase.CALL
     depends_on = ("dataset", "transforms")
     needs_indices = True
 
     threads: Positive = 32
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
-        from dlprof.fixes.runtime import files, overlapping, state
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
+        from dlprof.fixes.guards.snapshot import Snapshot
+        from dlprof.fixes.runtime import files, overlapping
 
-        threads = min(MOST_THREADS, specimen.batch_size)
-        if not (specimen.read and threads > 1 and _waits(specimen)):
-            return None
+        threads = min(MOST_THREADS, context.batch_size)
+        if not (context.read and threads > 1 and _waits(context)):
+            return
         files.listen()
+        snapshot = Snapshot({"dataset": context.dataset})
         with files.noting() as sources:
-            specimen.read()
-        refusal = reads_in_batches(specimen.dataset) or overlapping.obstacle(
-            specimen.untouched, state.parts_of(specimen.dataset), sources
-        )
-        if not refusal and overlapping.escaping_draws(specimen.read):
+            context.read()
+        change = snapshot.change() or context.first_change
+        refusal = why_not_one_by_one(context.dataset)
+        refusal = refusal or overlapping.obstacle(context.dataset, change, sources)
+        if not refusal and overlapping.escaping_draws(context.read):
             refusal = ESCAPING
         title = f"overlap reads in {threads} threads"
-        return Suggestion(cls(threads), title, "dataset", BY_HAND.format(threads), refusal)
+        yield Candidate(cls(threads), title, "dataset", BY_HAND.format(threads), refusal)
 
     def refusal(self, loader: Any) -> str | None:
-        return super().refusal(loader) or reads_in_batches(loader.dataset)
+        return super().refusal(loader) or why_not_one_by_one(loader.dataset)
 
-    def for_epoch(self, loader: Any) -> Fix:
-        from dlprof.fixes.runtime import overlapping, state
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
+        from dlprof.fixes.guards.snapshot import Snapshot
+        from dlprof.fixes.runtime.overlapping import read_overlapped
 
-        return overlapping.Overlapping(self.threads, state.parts_of(loader.dataset, is_brief=True))
+        snapshot = Snapshot({"dataset": loader.dataset})
+        return LoaderHooks(read=partial(read_overlapped, self.threads, snapshot))
 
 
-def _waits(specimen: Specimen) -> bool:
+def _waits(context: FixContext) -> bool:
     """With samples that no page cache holds yet, since a filesystem can be far away too."""
-    dataset, count = specimen.dataset, len(specimen.indices)
-    are_numbered = all(type(each) is int for each in specimen.indices)
-    unread = [
-        (each + len(dataset) // 2) % len(dataset) for each in specimen.indices if are_numbered
-    ]
+    dataset, count = context.dataset, len(context.indices)
+    are_numbered = all(type(each) is int for each in context.indices)
+    unread = [(each + len(dataset) // 2) % len(dataset) for each in context.indices if are_numbered]
     began, occupied = time.perf_counter(), _occupied_s()
-    for index in unread or specimen.indices:
+    for index in unread or context.indices:
         dataset[index]
     took_s = time.perf_counter() - began
     return took_s - (_occupied_s() - occupied) > max(count * WAITING_S, WAITING_SHARE * took_s)

@@ -1,11 +1,13 @@
 """A JPEG that is about to shrink is decoded at 1/2, 1/4 or 1/8 size, or else resized by torch's
 vectorised kernel. It keeps its full size for the user's code, so boxes and masks stay in step."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median_high
 from typing import Any
 
-from dlprof.fixes.base import Fix, Read, Specimen, Suggestion
+from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks
 
 FOR_LARGE = """\
 image = Image.open(path)
@@ -25,20 +27,19 @@ class ReducedJpeg(Fix):
     defers_images = True
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.runtime.lazy_jpeg import Deferral
 
-        if not specimen.read:
-            return None
+        if not context.read:
+            return
         with Deferral(may_reduce=True) as deferral:
-            specimen.read()
-        if not deferral.scales:
-            return None
-        if (scale := median_high(deferral.scales)) == 1:
-            return Suggestion(cls(), "resize with torch's kernel", "resizing", FOR_SMALL)
-        return Suggestion(cls(), f"decode at 1/{scale} size", "decoding", FOR_LARGE)
+            context.read()
+        if deferral.scales and (scale := median_high(deferral.scales)) > 1:
+            yield Candidate(cls(), f"decode at 1/{scale} size", "decoding", FOR_LARGE)
+        elif deferral.scales:
+            yield Candidate(cls(), "resize with torch's kernel", "resizing", FOR_SMALL)
 
-    def reading(self, read: Read, dataset: Any) -> Read:
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
         from dlprof.fixes.runtime.lazy_jpeg import deferred
 
-        return deferred(read, dataset, may_reduce=True)
+        return LoaderHooks(read=partial(deferred, may_reduce=True))

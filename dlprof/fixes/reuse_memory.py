@@ -6,16 +6,18 @@ glibc gives large blocks back to the kernel at once, and each page then faults a
 import ctypes
 import mmap
 import platform
+import resource
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dlprof.fixes.base import Fix, Specimen, Suggestion
+from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 KEPT_BYTES, LARGEST_BLOCK = 256 << 20, 32 << 20  # glibc allows no larger one
 # It is worth a try if a few samples fault in this much.
 FAULTED_BYTES = 16 << 20
-BY_HAND = f"""\
+MALLOC_BY_HAND = f"""\
 # Start the script with these in its environment:
 MALLOC_TRIM_THRESHOLD_={KEPT_BYTES} MALLOC_MMAP_THRESHOLD_={LARGEST_BLOCK}"""
 
@@ -26,22 +28,22 @@ class ReuseMemory(Fix):
     depends_on = ()
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
-        import resource
-
-        if not specimen.read:
-            return None
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        specimen.read()
-        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-        if faults * mmap.PAGESIZE < FAULTED_BYTES:
-            return None
-        return Suggestion(cls(), "reuse freed memory in workers", "loader", BY_HAND)
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
+        if context.read:
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            context.read()
+            faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+            if faults * mmap.PAGESIZE >= FAULTED_BYTES:
+                yield Candidate(cls(), "reuse freed memory in workers", "loader", MALLOC_BY_HAND)
 
     def refusal(self, loader: Any) -> str | None:
         return super().refusal(loader) if platform.libc_ver()[0] == "glibc" else "it needs glibc"
 
-    def start_worker(self, dataset: Any) -> None:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
-        libc.mallopt(M_MMAP_THRESHOLD, LARGEST_BLOCK)
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
+        return LoaderHooks(start_worker=_keep_freed_memory)
+
+
+def _keep_freed_memory(_dataset: Any) -> None:
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
+    libc.mallopt(M_MMAP_THRESHOLD, LARGEST_BLOCK)

@@ -7,12 +7,13 @@ import gc
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from dlprof.fixes.base import Fix, Specimen, Suggestion, start_method
+from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, start_method
 from dlprof.probes.search import fields
 
 LONG, LOOKED_AT = 50_000, 100
@@ -59,35 +60,32 @@ class SharedRecords(Fix):
     saves_memory = True
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
-        lists = {id(records): records for _, _, records in _long_lists(specimen.dataset)}
-        if not (lists and specimen.read):
-            return None
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
+        lists = {id(records): records for _, _, records in _long_lists(context.dataset)}
+        if not (lists and context.read):
+            return
         before = pickle.dumps(list(lists.values()))
-        specimen.read()
-        if pickle.dumps(list(lists.values())) != before:  # such a change would be lost
-            return None
-        count = max(map(len, lists.values()))
-        return Suggestion(cls(), f"share {count:,} records between workers", "dataset", BY_HAND)
+        context.read()
+        if pickle.dumps(list(lists.values())) == before:  # a change would be lost
+            count = max(map(len, lists.values()))
+            yield Candidate(cls(), f"share {count:,} records between workers", "dataset", BY_HAND)
 
     def refusal(self, loader: Any) -> str | None:
         if start_method(loader) != "fork":
             return "it needs forked workers"
         return super().refusal(loader)
 
-    def for_epoch(self, loader: Any) -> Fix:
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
         lists = {id(records): records for _, _, records in _long_lists(loader.dataset)}
-        return _Sharing({key: Records(records) for key, records in lists.items()})
+        shared = {key: Records(records) for key, records in lists.items()}
+        return LoaderHooks(start_worker=partial(_share, shared))
 
 
-@dataclass(frozen=True)
-class _Sharing(Fix):
-    shared: dict[int, Records]  # by the list's id, which a forked worker has too
-
-    def start_worker(self, dataset: Any) -> None:
-        gc.freeze()  # a collection writes to every object
-        for owner, name, records in list(_long_lists(dataset)):
-            fields(owner)[name] = self.shared.get(id(records), records)
+def _share(shared: dict[int, Records], dataset: Any) -> None:
+    """Replace each long list. It is found by its id, which a forked worker has too."""
+    gc.freeze()  # a collection writes to every object
+    for owner, name, records in list(_long_lists(dataset)):
+        fields(owner)[name] = shared.get(id(records), records)
 
 
 def _long_lists(dataset: Any) -> Iterator[tuple[Any, str, list[Any]]]:

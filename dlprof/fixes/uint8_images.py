@@ -1,13 +1,15 @@
 """Images leave the workers as bytes, and get their trailing ToTensor and Normalize as a batch."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any
 
 from dlprof.config.options import Rule
-from dlprof.fixes.base import Fix, Specimen, Suggestion
+from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, Phase
 
-BY_HAND = """\
+FOR_BYTES = """\
 # End the transforms with PILToTensor(), in place of {}. In the loop:
 images = images.to(device).float().div(255)  # and then normalize(images), if you had that"""
 Device = Annotated[
@@ -19,6 +21,7 @@ Device = Annotated[
 @dataclass(frozen=True)
 class Uint8Images(Fix):
     name = "uint8_images"
+    phase = Phase.SEND
     depends_on = (*Fix.depends_on, "libraries")
     needs_indices = True
     defers_images = True
@@ -26,29 +29,34 @@ class Uint8Images(Fix):
     device: Device = None  # where the images are to arrive
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.runtime import pending
         from dlprof.fixes.runtime.packing import taken_apart
 
-        if not specimen.read:
-            return None
+        if not context.read:
+            return
         with pending.deferring():
-            tensors = taken_apart(specimen.collate(specimen.read())).tensors
-        if (waiting := next(filter(pending.is_waiting, tensors), None)) is None:
-            return None
-        by_hand = BY_HAND.format(" and ".join(waiting.table.steps))
-        return Suggestion(cls(), "send images as uint8", "normalising", by_hand)
+            tensors = taken_apart(context.collate(context.read())).tensors
+        if (waiting := next(filter(pending.is_waiting, tensors), None)) is not None:
+            by_hand = FOR_BYTES.format(" and ".join(waiting.table.steps))
+            fix = cls(context.profile["device"])
+            yield Candidate(fix, "send images as uint8", "normalising", by_hand)
 
     def settings(self) -> dict[str, Any]:
         return {"pin_memory": False} if self.device else {}  # torch would pin what has arrived
 
-    def for_epoch(self, loader: Any) -> Fix:
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
         import torch
 
-        from dlprof.fixes.runtime.pending import Deferring
+        from dlprof.fixes.runtime.arrival import Arrival
+        from dlprof.fixes.runtime.pending import read_deferring
 
         device = _models_gpu() if self.device == "cuda" else self.device
-        return Deferring(device, loader.pin_memory and torch.cuda.is_available())
+        arrival = Arrival(device, loader.pin_memory and torch.cuda.is_available())
+        return LoaderHooks(read=partial(read_deferring, arrival))
+
+    def without_gpu(self, stand_in: str) -> Fix:
+        return replace(self, device=stand_in) if self.device else self
 
 
 def _models_gpu() -> str:

@@ -3,10 +3,11 @@
 import ast
 import inspect
 import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dlprof.fixes.base import Collated, Fix, Read, Specimen, Suggestion
+from dlprof.fixes.base import Candidate, Collated, Fix, FixContext, LoaderHooks, Read
 
 BY_HAND = """\
 batches = BatchSampler(RandomSampler(dataset), batch_size, drop_last)  # or your own sampler
@@ -24,29 +25,32 @@ class WholeBatch(Fix):
     needs_indices = True
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
-        if _takes_lists(specimen.dataset, specimen.collate):
-            return Suggestion(cls(), "index a whole batch at once", "loader", BY_HAND)
-        return None
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
+        if _takes_lists(context.dataset, context.collate):
+            yield Candidate(cls(), "index a whole batch at once", "loader", BY_HAND)
 
     def refusal(self, loader: Any) -> str | None:
         if not _takes_lists(loader.dataset, loader.collate_fn):
             return "it needs the default collate_fn, and a __getitem__ that only indexes arrays"
         return super().refusal(loader)
 
-    def reading(self, read: Read, dataset: Any) -> Read:
-        from torch.utils.data import Subset, default_convert
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
+        return LoaderHooks(read=_read_at_once, reads_whole_batches=True)
 
-        def read_at_once(indices: Any) -> Collated:
-            rows = Collated(indices)
-            source, chosen = dataset, list(rows)
-            while type(source) is Subset:
-                chosen = [source.indices[each] for each in chosen]
-                source = source.dataset
-            rows.batch = _as_if_stacked(default_convert(source[list(map(int, chosen))]), set())
-            return rows
 
-        return read_at_once
+def _read_at_once(_read: Read, dataset: Any) -> Read:
+    from torch.utils.data import Subset, default_convert
+
+    def read(indices: Any) -> Collated:
+        rows = Collated(indices)
+        source, chosen = dataset, list(rows)
+        while type(source) is Subset:
+            chosen = [source.indices[each] for each in chosen]
+            source = source.dataset
+        rows.batch = _as_if_stacked(default_convert(source[list(map(int, chosen))]), set())
+        return rows
+
+    return read
 
 
 def _as_if_stacked(batch: Any, addresses: set[int]) -> Any:

@@ -1,15 +1,16 @@
 """Workers may use every core that the command was started on."""
 
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dlprof.fixes.base import Fix, Specimen, Suggestion
+from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks
 from dlprof.system.cgroups import cpu_quota
 from dlprof.system.machine import allowed_cpus
 
-VARIABLE = "DLPROF_CORES"
-BY_HAND = """\
+CORES_VARIABLE = "DLPROF_CORES"
+AFFINITY_BY_HAND = """\
 CORES = os.sched_getaffinity(0)  # before any other import
 DataLoader(..., worker_init_fn=lambda worker: os.sched_setaffinity(0, CORES))"""
 
@@ -18,24 +19,29 @@ DataLoader(..., worker_init_fn=lambda worker: os.sched_setaffinity(0, CORES))"""
 class WorkerAffinity(Fix):
     name = "worker_affinity"
     depends_on = ()
-    findings = ("narrow_affinity",)
+    waits_for_workers = True
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
-        return Suggestion(cls(), "let workers use all cores", "loader", BY_HAND)
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
+        if "narrow_affinity" in context.profile["findings"]:
+            yield Candidate(cls(), "let workers use all cores", "loader", AFFINITY_BY_HAND)
 
     def refusal(self, loader: Any) -> str | None:
-        if VARIABLE not in os.environ:
+        if CORES_VARIABLE not in os.environ:
             return "it needs the dlprof apply command, on Linux"
         return super().refusal(loader)
 
-    def start_worker(self, dataset: Any) -> None:
-        os.sched_setaffinity(0, map(int, os.environ[VARIABLE].split()))
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
+        return LoaderHooks(start_worker=_use_all_cores)
+
+
+def _use_all_cores(_dataset: Any) -> None:
+    os.sched_setaffinity(0, map(int, os.environ[CORES_VARIABLE].split()))
 
 
 def usable_cores() -> float:
     """Return how many the command was started on, within the quota of its container."""
-    cores = len(os.environ.get(VARIABLE, "").split() or allowed_cpus())
+    cores = len(os.environ.get(CORES_VARIABLE, "").split() or allowed_cpus())
     return min(cores, cpu_quota() or cores)
 
 
@@ -43,4 +49,4 @@ def starting_cores() -> dict[str, str]:
     """For the environment of a command, whose own code may narrow them."""
     if not hasattr(os, "sched_getaffinity"):
         return {}
-    return {VARIABLE: " ".join(map(str, os.sched_getaffinity(0)))}
+    return {CORES_VARIABLE: " ".join(map(str, os.sched_getaffinity(0)))}

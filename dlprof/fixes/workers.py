@@ -1,11 +1,13 @@
 """The number of workers, and how far ahead they work. The tuner finds the values."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from dlprof.config.options import Count, Rule
-from dlprof.fixes.base import Fix, Suggestion
+from dlprof.fixes.base import Candidate, Fix, SearchState
 
+OF_A_STREAM = "a stream's samples depend on its workers"
 TO_THE_MAIN_PROCESS = "without workers, the dataset and the loop would see each other's changes"
 Factor = Annotated[Any, Rule("a whole number, 1 or more", lambda v: type(v) is int and v > 0)]
 
@@ -21,19 +23,27 @@ class Workers(Fix):
     num_workers: Count
     prefetch_factor: Factor = None
 
-    def suggestion(self, before: int) -> Suggestion:
+    @classmethod
+    def choose(cls, found: list[Candidate], search: SearchState) -> Iterable[Candidate]:
+        if search.is_stream:
+            yield Candidate(cls(search.own_workers), "other workers", "loader", None, OF_A_STREAM)
+        elif isinstance(best := search.tune(cls), Workers):
+            yield best.as_candidate(search.own_workers)
+
+    def as_candidate(self, before: int) -> Candidate:
         words = [f"workers {before} -> {self.num_workers}"] if before != self.num_workers else []
         arguments = f"num_workers={self.num_workers}"
         if self.prefetch_factor:
             words.append(f"prefetch {self.prefetch_factor}")
             arguments += f", prefetch_factor={self.prefetch_factor}"
-        return Suggestion(self, ", ".join(words), "loader", f"DataLoader(..., {arguments})")
+        by_hand = f"DataLoader(..., {arguments})"
+        risk = None if self.num_workers else TO_THE_MAIN_PROCESS
+        return Candidate(self, ", ".join(words), "loader", by_hand, risk=risk)
 
     def refusal(self, loader: Any) -> str | None:
         from torch.utils.data import IterableDataset
 
-        is_stream = isinstance(loader.dataset, IterableDataset)
-        return "a stream's samples depend on its workers" if is_stream else None
+        return OF_A_STREAM if isinstance(loader.dataset, IterableDataset) else None
 
     def settings(self) -> dict[str, Any]:
         if not self.num_workers:

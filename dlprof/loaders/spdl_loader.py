@@ -11,6 +11,7 @@ from typing import Any
 from dlprof.config import targets
 from dlprof.config.options import Callback, Config, Count, Positive
 from dlprof.errors import ConfigError, missing_extra
+from dlprof.probes.torch_internals.internals import pin
 
 
 class SpdlLoader:
@@ -111,6 +112,6 @@ class SpdlLoader:
         except BaseException as error:  # SPDL would log it and skip the batch
             return error, None
         if self.pin_memory and receipt:
-            batch = self.dlprof_tap.pin(batch)
+            batch = pin(batch)
             receipt.pin = perf_counter_ns() - receipt.made
         return batch, receipt

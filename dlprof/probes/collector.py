@@ -45,8 +45,7 @@ class _Collector:
 
 
 collector = _Collector()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=collector.forget)
+os.register_at_fork(after_in_child=collector.forget)
 
 
 def watch_collector(undo: ExitStack) -> None:

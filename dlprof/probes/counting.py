@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from dlprof.probes.structure import members
+from dlprof.shapes import image_layout
 
 # Up to this many equal tensors are the fields of a batch, such as ids, mask and labels.
 MAX_FIELDS = 4
@@ -58,10 +59,11 @@ def _holds_samples(parts: list[Any], expected: int | None) -> bool:
 
 
 def _is_image(array: Any) -> bool:
-    shape = array.shape
-    return len(shape) == 3 and (
-        (shape[0] in (1, 3) and min(shape[1:]) > 4) or (shape[2] == 3 and min(shape[:2]) > 32)
-    )
+    """Return whether it is one image, and not a batch, of keypoints for example."""
+    layout = image_layout(array.shape, least_side=5) if array.ndim == 3 else None
+    if layout and layout.channel_axis == -1:
+        return layout.channels == 3 and min(layout.height, layout.width) > 32
+    return bool(layout and layout.channel_axis)
 
 
 def _leading(field: Any, expected: int | None) -> int | None:

@@ -13,7 +13,7 @@ import torch
 
 from dlprof.probes.search import fields, is_a
 
-ITEMS, DEPTH, ELEMENTS = 24, 3, 4093
+ITEMS, DEPTH, ELEMENTS, FEW_ELEMENTS = 24, 3, 4093, 251
 SCALARS = (NoneType, bool, int, float, np.generic, PurePath, np.dtype, torch.dtype)
 CONSTANTS = (type, FunctionType, BuiltinFunctionType, ModuleType, Enum)
 CONTAINERS = (list, tuple, set, frozenset, dict)
@@ -53,16 +53,27 @@ def storage_behind(value: Any) -> int:
     return size if size > 2 * value.nbytes else 0
 
 
-def spread_of(array: Any) -> Any:
+def excerpt(leaf: Any) -> bytes:
+    """Return a few bytes from all over one leaf of a sample, by which to know it again."""
+    if isinstance(leaf, torch.Tensor) or type(leaf) is np.ndarray:
+        plain = leaf.as_subclass(torch.Tensor) if isinstance(leaf, torch.Tensor) else leaf
+        some = spread_of(plain, FEW_ELEMENTS)
+        return b"" if some is None else bytes(some.tobytes())
+    if isinstance(leaf, str | bytes):
+        leaf = leaf[:: len(leaf) // FEW_ELEMENTS | 1]
+    return repr(leaf).encode() if isinstance(leaf, str | bytes | int | float | np.number) else b""
+
+
+def spread_of(array: Any, elements: int = ELEMENTS) -> Any:
     """A NumPy copy of some elements from all over it, or None if it is not to be looked at."""
     if type(array) is np.ndarray:
         if array.dtype.hasobject or not array.size or _is_mapped(array):
             return None
-        return array.flat[:: array.size // ELEMENTS | 1]
+        return array.flat[:: array.size // elements | 1]
     if not (array.is_cpu and array.layout is torch.strided and array.numel()):
         return None
     # From a copy, since a tensor that NumPy has viewed can never be resized again.
-    spread = torch.arange(0, array.numel(), array.numel() // ELEMENTS | 1, device="cpu")
+    spread = torch.arange(0, array.numel(), array.numel() // elements | 1, device="cpu")
     some = array.detach().take(spread)
     return (some.abs() if some.is_complex() else some).double().numpy()
 

@@ -6,14 +6,13 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 
+from dlprof.probes.digests import excerpt
 from dlprof.probes.structure import leaves
 from dlprof.records import schema
 
 SAMPLES = 64
 LEAVES = 64
-ELEMENTS = 251
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff")
 
 
@@ -47,19 +46,4 @@ class Fingerprinter:
         file = file or (opened if (opened or "").lower().endswith(IMAGE_SUFFIXES) else None)
         if file:
             return zlib.crc32(f"{file} {index}".encode(errors="replace"))
-        return zlib.crc32(b"|".join(map(_essence, islice(leaves(sample), LEAVES))))
-
-
-def _essence(leaf: Any) -> bytes:
-    if isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout is torch.strided:
-        # From a copy, since a tensor that NumPy has viewed can never be resized again.
-        plain = leaf.as_subclass(torch.Tensor).detach()
-        some = plain.reshape(-1)[:: plain.numel() // ELEMENTS | 1].clone()
-        return (some.view(torch.int16) if some.dtype is torch.bfloat16 else some).numpy().tobytes()
-    if isinstance(leaf, np.ndarray):
-        # A memory map stays unread, and an odd step does not fall in with the rows.
-        is_plain = type(leaf) is np.ndarray and not leaf.dtype.hasobject
-        return leaf.flat[:: leaf.size // ELEMENTS | 1].tobytes() if is_plain else b""
-    if isinstance(leaf, str | bytes):
-        return repr(leaf[:: len(leaf) // ELEMENTS | 1]).encode()
-    return repr(leaf).encode() if isinstance(leaf, int | float | np.number) else b""
+        return zlib.crc32(b"|".join(map(excerpt, islice(leaves(sample), LEAVES))))

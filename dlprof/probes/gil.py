@@ -1,10 +1,8 @@
 """How soon threads must give up the GIL, and how much of the time it is taken."""
 
 import os
-import random
 import sys
 import threading
-import time
 
 from dlprof.system.procfs import ThreadCounter
 
@@ -12,7 +10,6 @@ SWITCH_INTERVAL_S = 5e-5
 ROUNDING_S = 5e-7  # Python cuts an interval down to whole microseconds
 # Threads that compete for the GIL would spend much of their time on switching as often as that.
 CONTENDED, CONTENDED_INTERVAL_S = 0.5, 5e-4
-NAP_S = 0.001
 # A thread that finds the GIL and a core free wakes sooner than this after its time.
 LATE_S = 0.0003
 
@@ -23,53 +20,58 @@ class _SwitchInterval:
     def __init__(self) -> None:
         self._usual: float | None = None
         self._short = 0.0  # as Python rounds it
-        self._threads: set[int] = set()
+        self._users: set[object] = set()
         self._lock = threading.RLock()
 
-    def shorten(self, seconds: float = SWITCH_INTERVAL_S) -> None:
+    def shorten(self, seconds: float = SWITCH_INTERVAL_S, user: object = None) -> None:
+        """Shorten it until `user`, or else this thread, and all others have restored it."""
         with self._lock:
-            self._threads.add(threading.get_ident())
+            self._users.add(user or threading.get_ident())
             if self._usual is None:
                 self._usual = sys.getswitchinterval()
                 sys.setswitchinterval(seconds)
                 self._short = sys.getswitchinterval()
 
-    def restore(self) -> None:
+    def restore(self, user: object = None) -> None:
         with self._lock:
-            self._threads.discard(threading.get_ident())
-            if self._usual is not None and not self._threads:
+            self._users.discard(user or threading.get_ident())
+            if self._usual is not None and not self._users:
                 usual, self._usual = self._usual, None
                 if sys.getswitchinterval() == self._short:  # else it is the script's
                     sys.setswitchinterval(usual + ROUNDING_S)
 
     def after_fork(self) -> None:
-        self._threads, self._lock = set(), threading.RLock()
+        self._users, self._lock = set(), threading.RLock()
         self.restore()
 
 
 switch_interval = _SwitchInterval()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=switch_interval.after_fork)
+os.register_at_fork(after_in_child=switch_interval.after_fork)
 
 
 def interval_for(gil_share: float) -> float:
     return CONTENDED_INTERVAL_S if gil_share > CONTENDED else SWITCH_INTERVAL_S
 
 
-def held_share(seconds: float) -> float:
-    """A thread that wakes late, and did not wait for a core, has waited for the GIL."""
-    jitter, schedule = random.Random(), ThreadCounter("schedstat")
-    naps = held = 0
-    deadline, queued_s = time.perf_counter() + seconds, _queued_s(schedule)
-    while (began := time.perf_counter()) < deadline:
-        time.sleep(nap := NAP_S * jitter.uniform(0.5, 1.5))
-        late_s, before = time.perf_counter() - began - nap, queued_s
-        queued_s = _queued_s(schedule)
-        naps += 1
-        held += late_s - (queued_s - before) > LATE_S
-    return held / max(1, naps)
+class GilMeter:
+    """Estimates how much of the time the GIL is held, from the sampler's naps.
 
+    A thread that wakes late, and did not wait for a core, has waited for the GIL.
+    """
 
-def _queued_s(schedule: ThreadCounter) -> float:
-    counters = schedule.read()
-    return int(counters[1]) / 1e9 if counters else 0.0
+    def __init__(self) -> None:
+        self._schedule = ThreadCounter("schedstat")
+        self._queued_s, self._naps, self._held = self._read_queued_s(), 0, 0
+
+    @property
+    def share(self) -> float:
+        return self._held / max(1, self._naps)
+
+    def add_nap(self, late_s: float) -> None:
+        before, self._queued_s = self._queued_s, self._read_queued_s()
+        self._naps += 1
+        self._held += late_s - (self._queued_s - before) > LATE_S
+
+    def _read_queued_s(self) -> float:
+        counters = self._schedule.read()
+        return int(counters[1]) / 1e9 if counters else 0.0

@@ -15,13 +15,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
+from dlprof.system.code_owners import INSTRUMENT
 from dlprof.wire.journal import Journal
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-PACKAGE = Path(__file__).parents[1]
-HOOK_FOLDERS = (str(PACKAGE / "probes"), str(PACKAGE / "watching"))
 FAILURES_TOLD = 10
 
 _told: set[str] = set()
@@ -75,11 +74,24 @@ def failed(error: Exception) -> None:
                 Journal(_scratch).send({"event": "probe_failed", "cause": cause})
 
 
+def hides_frames(hook: Callable[..., Result]) -> Callable[..., Result]:
+    """Wrap a hook, so that an error which passes through it has none of our frames."""
+
+    def hidden(*args: Any, **kwargs: Any) -> Result:
+        try:
+            return hook(*args, **kwargs)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+
+    return hidden
+
+
 def hide_hooks(error: BaseException) -> None:
     """Take our frames out of the traceback of an error that is passing through them."""
     entry, kept = error.__traceback__, []
     while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith(HOOK_FOLDERS):
+        if not entry.tb_frame.f_code.co_filename.startswith(INSTRUMENT):
             kept.append(entry)
         entry = entry.tb_next
     for outer, inner in zip(kept, [*kept[1:], None], strict=False):
@@ -99,7 +111,7 @@ def is_from_signal_handler(error: Exception) -> bool:
 
 
 def _was_given(frame: FrameType, caller: FrameType) -> bool:
-    if frame.f_code.co_filename.startswith(HOOK_FOLDERS):  # some of ours walk the stack
+    if frame.f_code.co_filename.startswith(INSTRUMENT):  # some of ours walk the stack
         return False
     values = list(frame.f_locals.values())
     values += [item for value in values if type(value) is tuple for item in value[-1:]]  # *args

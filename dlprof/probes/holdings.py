@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from dlprof.probes.places import is_installed, is_library
 from dlprof.probes.search import children, fields, reachable
 from dlprof.probes.source import assignments
 from dlprof.records import schema
+from dlprof.system.code_owners import is_installed, is_library
 
 WAYS_IN = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 

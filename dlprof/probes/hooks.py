@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from dlprof.probes.guard import safely
+from dlprof.probes.guard import hides_frames, safely
 
+Call = Callable[..., Any]
 Wrap = Callable[[Any], Any]
 
 for_good = ExitStack()  # it is never undone
@@ -20,6 +21,11 @@ def hook(owner: Any, name: str, wrap: Wrap, undo: ExitStack) -> None:
         hooked.dlprof_hooks = (*there, wrap)
         undo.callback(setattr, owner, name, function)
         setattr(owner, name, hooked)
+
+
+def around(subscriber: Call) -> Wrap:
+    """Turn `subscriber(proceed, *arguments)` into what `hook` takes."""
+    return lambda proceed: hides_frames(functools.partial(subscriber, proceed))
 
 
 def definer(kind: type, name: str) -> type | None:

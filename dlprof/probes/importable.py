@@ -3,9 +3,7 @@
 import os
 import sys
 
-from dlprof.probes.guard import PACKAGE
-
-SITE = PACKAGE / "watching" / "site"
+from dlprof.system.code_owners import PACKAGE, SITE
 
 
 def is_importable() -> bool:

@@ -1,14 +1,12 @@
 """Steps into a function without replacing it, so that it still is, and pickles as, itself."""
 
 import inspect
-from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from dlprof.probes.guard import hide_hooks, safely
-
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+from dlprof.probes.hooks import Wrap
 
 HOOK = "_dlprof_hook"
 # New code must have as many free variables as the function has cells.

@@ -8,11 +8,11 @@ from torch.utils.data import get_worker_info
 from dlprof.probes.census import Census
 from dlprof.probes.guard import quietly
 from dlprof.probes.offsets import Offsets
-from dlprof.probes.places import is_installed
 from dlprof.probes.source import only_mention
 from dlprof.probes.stored_samples import StoredSamples
 from dlprof.probes.transforms import find_steps
 from dlprof.records import schema
+from dlprof.system.code_owners import is_installed
 from dlprof.wire.journal import Journal
 
 # A buffer may serve a worker's first samples without moving the file's position.

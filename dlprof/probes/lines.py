@@ -5,20 +5,17 @@ threads share the GIL. So it runs only in a burst that the supervisor leaves out
 without that interval in a start that has turned out to be slow.
 """
 
-import _thread
-import random
 import threading
 import time
 from collections.abc import Callable, Collection
 from types import CodeType
 from typing import Any
 
-from dlprof.probes.guard import safely
 from dlprof.probes.places import describe, describe_paths
+from dlprof.probes.sampler import StackSample, Subscriber, stack_sampler
 from dlprof.probes.settings import Settings
 from dlprof.probes.threads import Charges, Lookout
 from dlprof.records import schema
-from dlprof.wire import events
 from dlprof.wire.journal import Journal
 
 PERIOD_S = 0.001
@@ -27,9 +24,11 @@ REPORT_EVERY_S = 0.1
 SLOW_START_S, START_PERIOD_S, LONGEST_START_S = 0.25, 0.02, 600.0
 
 
-class LineSampler:
-    """Samples one thread, whenever `is_busy()`, for as long as `is_wanted()`. While that waits for
-    other threads, they share its time."""
+class LineSampler(Subscriber):
+    """Samples one thread whenever `is_busy()`, for as long as `is_wanted()`.
+
+    While that thread waits for others, they share its time.
+    """
 
     period_s, delay_s = PERIOD_S, 0.0
 
@@ -42,54 +41,51 @@ class LineSampler:
         is_busy: Callable[[], bool],
         work: schema.Work = "making",
     ) -> None:
-        self._thread_id, self._work = 0, work
-        self._loader, self._scratch = settings.loader, settings.scratch
+        self._thread_id, self._work, self._loader = 0, work, settings.loader
         self._is_wanted, self._is_busy = is_wanted, is_busy
         self._lookout = Lookout(settings, boundaries, dataset)
-        self._is_alive = False
+        self._journal = Journal(settings.scratch)
+        self._own, self._helped, self._unreported_s = Charges(), Charges(), 0.0
+        self._begins = time.monotonic() + self.delay_s
 
     def follow_this_thread(self) -> None:
         self._thread_id = threading.get_ident()
-        if not self._is_alive:
-            self._is_alive = True
-            # Not as a threading.Thread: a script may count those, or join them all.
-            _thread.start_new_thread(safely, (self._run,))
+        stack_sampler.subscribe(self)
 
-    def is_alive(self) -> bool:
-        return self._is_alive
+    def interval_s(self) -> float | None:
+        return self.period_s if self._is_wanted() else None
 
-    def _run(self) -> None:
-        journal = Journal(self._scratch)
-        try:
-            time.sleep(self.delay_s)
-            while self._is_wanted():
-                journal.send(self._sample_for(REPORT_EVERY_S))
-        finally:
-            self._is_alive = False
+    def on_sample(self, sample: StackSample) -> None:
+        if time.monotonic() < self._begins:
+            return
+        look = self._lookout.look(sample, self._thread_id, is_prefetched=False)
+        if look.fetcher and self._is_busy():
+            # Weighted, since a call that holds the GIL delays the sample.
+            for helper in look.helpers:
+                self._helped.add(helper, sample.seconds, 1 / len(look.helpers))
+            if not look.helpers:
+                self._own.add(look.fetcher, sample.seconds)
+        self._unreported_s += sample.seconds
+        if self._unreported_s >= REPORT_EVERY_S:
+            self._report()
 
-    def _sample_for(self, seconds: float) -> events.Lines:
-        jitter = random.Random()  # its own stream; the dataset's must not move
-        own, helped = Charges(), Charges()
-        start = last = time.perf_counter()
-        while time.perf_counter() < start + seconds and self._is_wanted():
-            time.sleep(self.period_s * jitter.uniform(0.5, 1.5))
-            look = self._lookout.look(self._thread_id, is_prefetched=False)
-            now = time.perf_counter()
-            if look.fetcher and self._is_busy():
-                # Weighted, since a call that holds the GIL delays the sample.
-                for helper in look.helpers:
-                    helped.add(helper, now - last, 1 / len(look.helpers))
-                if not look.helpers:
-                    own.add(look.fetcher, now - last)
-            last = now
-        return {
-            "event": "lines",
-            "loader": self._loader,
-            "work": self._work,
-            "lines": describe(own.places) + describe(helped.places),
-            "paths": describe_paths(own.paths) + describe_paths(helped.paths),
-            "helped": helped.stages,
-        }
+    def on_end(self) -> None:
+        if self._unreported_s:
+            self._report()
+
+    def _report(self) -> None:
+        own, helped = self._own, self._helped
+        self._own, self._helped, self._unreported_s = Charges(), Charges(), 0.0
+        self._journal.send(
+            {
+                "event": "lines",
+                "loader": self._loader,
+                "work": self._work,
+                "lines": describe(own.places) + describe(helped.places),
+                "paths": describe_paths(own.paths) + describe_paths(helped.paths),
+                "helped": helped.stages,
+            }
+        )
 
 
 class Starting(LineSampler):

@@ -25,6 +25,7 @@ from dlprof.probes.sample_times import SampleTimes
 from dlprof.probes.settings import Settings
 from dlprof.probes.stages import current
 from dlprof.probes.stalls import LATE_NS, StallWatch
+from dlprof.probes.threads import batch_makers
 from dlprof.probes.timing import BatchTimer
 from dlprof.probes.tracer import Tracer
 from dlprof.probes.transforms import Steps
@@ -321,3 +322,6 @@ class Maker:
         raised = tracebacks.describe(error)
         self._journal.send({"event": "fault", "worker": self._worker, "activity": doing, **raised})
         self._inspector.after_batch(self._pass.dataset, self._pass.collate)
+
+
+batch_makers.add(id(Maker.make.__code__))

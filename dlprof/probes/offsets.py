@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from dlprof.probes.guard import quietly
 from dlprof.probes.holdings import holdings, made_at, names_in_making
-from dlprof.probes.places import is_installed
 from dlprof.probes.search import fields
 from dlprof.probes.source import only_mention
 from dlprof.records import schema
+from dlprof.system.code_owners import is_installed
 
 BUFFERED = (io.BufferedReader, io.BufferedRandom)
 # Another worker may move it between the two readings.

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from dlprof.probes.guard import hide_hooks, safely
-from dlprof.probes.hooks import hook
+from dlprof.probes.guard import safely
+from dlprof.probes.hooks import Call, around, hook
 from dlprof.probes.settings import Settings
 from dlprof.probes.side_table import SideTable
 
@@ -44,8 +44,8 @@ def is_a_loaders_own() -> bool:
     owner = present_owner()
     if this_process.is_worker or (owner is not None and not owner.is_a_function):
         return True
-    worker = sys.modules.get("torch.utils.data._utils.worker")
-    return bool(worker and worker.get_worker_info() and multiprocessing.parent_process())
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return bool(worker_info and worker_info() and multiprocessing.parent_process())
 
 
 def is_owned(thread: threading.Thread, settings: Settings) -> bool:
@@ -58,16 +58,10 @@ def hook_starts(undo: ExitStack) -> None:
     hook(BaseProcess, "start", _start, undo)
 
 
-def _start(own_start: Callable[..., None]) -> Any:
-    def start(self: Any, *args: Any, **kwargs: Any) -> None:
-        safely(_adopt, self)
-        try:
-            return own_start(self, *args, **kwargs)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-
-    return start
+@around
+def _start(proceed: Call, newcomer: Any, /, *args: Any, **kwargs: Any) -> None:
+    safely(_adopt, newcomer)
+    proceed(newcomer, *args, **kwargs)
 
 
 def _adopt(newcomer: Any) -> None:

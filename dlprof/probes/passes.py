@@ -5,6 +5,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from dlprof.probes.fingerprints import Fingerprinter
+from dlprof.probes.proxies import DatasetProxy
 from dlprof.probes.sources import layers, locator
 from dlprof.probes.transforms import Steps
 
@@ -14,7 +15,8 @@ class Pass:
 
     def __init__(self, dataset: Any, collate: Any) -> None:
         self.dataset, self.collate = dataset, collate
-        self.is_stream = isinstance(dataset, IterableDataset)
+        unproxied = dataset.dataset if type(dataset) is DatasetProxy else dataset
+        self.is_stream = isinstance(unproxied, IterableDataset)
         self.locate = None if self.is_stream else locator(dataset)  # which asks for the length
         self.batches = self.streamed = 0
         self.steps: Steps | None = None

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from dlprof.probes.guard import quietly
+from dlprof.probes.heaps import DEPTH, ITEMS_WEIGHED
 from dlprof.probes.search import fields, first_items
 from dlprof.probes.sources import layers
 from dlprof.records import schema
 
 WORTH_A_LOOK = 1 << 20
-ITEMS_WEIGHED = 8
-DEPTH = 4
 ATTRIBUTES_KEPT = 5
 
 

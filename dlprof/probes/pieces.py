@@ -14,10 +14,11 @@ import numpy as np
 import torch
 
 from dlprof.probes.search import is_a
+from dlprof.probes.structure import members
 from dlprof.wire.recordings import Piece
 
 MAX_DEPTH = 16
-SCALARS = (bool, int, float, complex, str)
+NUMBERS_AND_TEXT = (bool, int, float, complex, str)
 # Their text says all about them.
 SPELLED_OUT = (
     type(None),
@@ -102,7 +103,7 @@ def _as_leaf(value: Any, is_in_a_sample: bool) -> Leaf | None:
         return Leaf("bytes", np.frombuffer(bytes(value), np.uint8))
     if isinstance(value, SPELLED_OUT):
         return Leaf(type(value).__name__, np.array(str(value)))
-    if isinstance(value, SCALARS):
+    if isinstance(value, NUMBERS_AND_TEXT):
         return Leaf(type(value).__name__, _plain_array(value))
     if isinstance(value, NAMED):
         return Leaf("name", np.array(value.__qualname__))
@@ -132,23 +133,27 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray | None:
 
 
 def _parts(value: Any) -> dict[str, Any] | None:
-    """By how each is reached in Python. None for an object that does not show its contents."""
-    if isinstance(value, Mapping) or (hasattr(value, "columns") and hasattr(value, "items")):
-        return {f"[{key!r}]": part for key, part in value.items()}
-    if hasattr(type(value), "to_pydict"):  # Arrow's tables
-        return _parts(value.to_pydict())
-    if isinstance(value, torch.Tensor):
-        return _parts(value.unbind())
-    if isinstance(value, set | frozenset):
-        return _parts(sorted(value, key=repr))
+    """Return a container's parts, by how Python reaches each, or None if it hides them."""
     if np.ma.isMaskedArray(value):
         return {".data": value.filled(0), ".mask": np.ma.getmaskarray(value)}
-    if isinstance(value, list | tuple | np.ndarray):
-        items = value.reshape(1) if getattr(value, "ndim", 1) == 0 else value  # type: ignore[union-attr]
-        return {f"[{nth}]": part for nth, part in enumerate(items)}
-    if hasattr(type(value), "__array__"):
-        return {"": np.asarray(value)}
-    return _attributes(value)
+    if (plain := _as_plain_container(value)) is not None:
+        return {f"[{key!r}]": part for key, part in members(plain) or ()}
+    return {"": np.asarray(value)} if hasattr(type(value), "__array__") else _attributes(value)
+
+
+def _as_plain_container(value: Any) -> dict[Any, Any] | list[Any] | None:
+    """Read a container as the loop would, through its own methods. A lazy one is loaded."""
+    if isinstance(value, Mapping) or (hasattr(value, "columns") and hasattr(value, "items")):
+        return dict(value.items())
+    if hasattr(type(value), "to_pydict"):  # Arrow's tables
+        return dict(value.to_pydict())
+    if isinstance(value, torch.Tensor):
+        return list(value.unbind())
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, np.ndarray):
+        return list(np.atleast_1d(value))
+    return list(value) if isinstance(value, list | tuple) else None
 
 
 def _attributes(value: Any) -> dict[str, Any] | None:

@@ -3,11 +3,8 @@
 import inspect
 import itertools
 import linecache
-import os
 import re
-import site
 import sys
-import sysconfig
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
@@ -15,8 +12,8 @@ from types import CodeType, FrameType
 from typing import Any, cast
 
 from dlprof.probes.collector import without_collecting
-from dlprof.probes.guard import PACKAGE
 from dlprof.records import schema
+from dlprof.system.code_owners import DATASETS, Owner, is_library, is_plumbing, owner_of
 from dlprof.wire import events
 
 OURS, LIBRARY, DATASET_PACKAGE, USER = range(4)
@@ -29,7 +26,6 @@ GO_BETWEENS = ("_wrapped_call_impl", "_call_impl", "wrapper", "decorate_context"
 COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
 INLINE = (*COMPREHENSIONS, "<genexpr>")  # a call path gives their time to the line around them
 CLOUDPICKLED = "<dynamic-code>"  # the file of a function that came to a worker by value
-LIBRARIES = (f"{PACKAGE}{os.sep}", sysconfig.get_path("stdlib"), "<frozen")
 
 Place = tuple[CodeType, int, int, str | None]  # code, line, instruction, Python callee
 CallPath = tuple[tuple[Place, ...], str | None]  # outermost first, and the innermost function
@@ -75,7 +71,6 @@ class Places:
         self._package = _package_of(type(dataset))
         self._origins: dict[str, int] = {}
         self._renamed: dict[CodeType, CodeType] = {}
-        self._libraries = _library_folders()
 
     def without_ours(self, frames: list[FrameType]) -> list[FrameType]:
         return [frame for frame in frames if self.origin(frame) != OURS]
@@ -117,14 +112,12 @@ class Places:
         return self._renamed[code] if code.co_filename == CLOUDPICKLED else code
 
     def _classify(self, file: str) -> int:
-        path = Path(file)
-        if self._package and path.is_relative_to(self._package):
+        if self._package and Path(file).is_relative_to(self._package):
             return DATASET_PACKAGE
-        if path.is_relative_to(PACKAGE) or path.parts[-2:] == ("_utils", "fetch.py"):
+        if owner_of(file) is Owner.DLPROF or is_plumbing(file):
             return OURS
         is_generated = file.startswith(("<string>", "<__array"))
-        is_elsewhere = any(map(path.is_relative_to, self._libraries))
-        return LIBRARY if is_library(file) or is_generated or is_elsewhere else USER
+        return LIBRARY if is_library(file) or is_generated else USER
 
 
 def _is_inlined_later(frame: FrameType) -> bool:
@@ -138,28 +131,13 @@ def _file_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__file__", file)) if file == CLOUDPICKLED else file
 
 
-def is_library(file: str) -> bool:
-    """Whether a file is anybody's but the user's."""
-    return file.startswith(LIBRARIES) or "site-packages" in file or "dist-packages" in file
-
-
-def is_installed(kind: type) -> bool:
-    """Whether a class is a library's, and not one of the user's own."""
-    return is_library(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
-
-
-def _library_folders() -> list[Path]:
-    torch = getattr(sys.modules.get("torch"), "__path__", [])
-    return list(map(Path, [*torch, sysconfig.get_path("stdlib"), site.getusersitepackages()]))
-
-
 def _package_of(kind: type) -> Path | None:
     """Where the dataset's class lives, if that is an installed package or dlprof itself."""
     name = kind.__module__.partition(".")[0]
     if name == "dlprof":
-        return PACKAGE / "datasets"
+        return DATASETS
     file = getattr(sys.modules.get(name), "__file__", None)
-    if file is None or not {"site-packages", "dist-packages"} & set(Path(file).parts):
+    if file is None or not is_library(file) or name in sys.stdlib_module_names:
         return None
     return Path(file).parent if Path(file).stem == "__init__" else Path(file)
 

@@ -9,8 +9,9 @@ from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FunctionType
 
-from dlprof.probes.places import frame_at, is_installed, is_library, stack_of
+from dlprof.probes.places import frame_at, stack_of
 from dlprof.records import schema
+from dlprof.system.code_owners import is_installed, is_library
 
 # Looking through a large code base's text would hold a worker up.
 MAX_FILES = 200

@@ -10,7 +10,8 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from dlprof.probes.guard import is_from_signal_handler, quietly
-from dlprof.probes.search import fields, is_a, pipeline_stages
+from dlprof.probes.proxies import DatasetProxy
+from dlprof.probes.search import is_a, pipeline_stages
 
 Locator = Callable[[Any], str | None]
 
@@ -63,7 +64,7 @@ def reads_batches(dataset: Any) -> bool:
 def _passes_indices_on(dataset: Any) -> bool:
     """As a Subset does, and what reads a dataset for dlprof's fixes."""
     is_a_subset = getattr(type(dataset), "__getitems__", None) is Subset.__getitems__
-    return is_a_subset or bool(fields(dataset).get("dlprof_reads_one_by_one"))
+    return is_a_subset or (type(dataset) is DatasetProxy and dataset.reads_one_by_one)
 
 
 def shard_count(stream: Any) -> int | None:

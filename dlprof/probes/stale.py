@@ -11,10 +11,10 @@ import numpy as np
 
 from dlprof.probes.digests import digest
 from dlprof.probes.holdings import WAYS_IN
-from dlprof.probes.places import is_installed
 from dlprof.probes.search import fields, is_a, reachable
 from dlprof.probes.source import assignments, lines_of, methods, only_mention
 from dlprof.records import schema
+from dlprof.system.code_owners import is_installed
 
 FILLED = re.compile(r"\.(\w+)(?:\[.*\]\s*[-+*/]?=[^=]|\.(?:append|extend|insert|pop|clear)\()")
 SCALARS = (bool, int, float, str, type(None))

@@ -12,10 +12,10 @@ from torch.utils.data import Dataset
 
 from dlprof.probes.digests import spread_of
 from dlprof.probes.holdings import Holding, holdings
-from dlprof.probes.places import is_installed
 from dlprof.probes.source import lines_of, matching, methods
 from dlprof.probes.structure import leaves
 from dlprof.records import schema
+from dlprof.system.code_owners import is_installed
 
 FOLLOWED, STORES, LEAVES = 12, 6, 6
 # A smaller array may be a tally that is meant to change.

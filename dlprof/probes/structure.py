@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dlprof.probes.search import fields
+from dlprof.shapes import image_layout
 
 MIN_SIDE = 16  # of a picture
 WIDE = ("float32", "float64")
@@ -80,14 +81,9 @@ def pictures(batch: Any) -> Pictures:
     """What looks like images or video frames, with their channels first or last."""
     frames = pixels = float_bytes = 0
     for leaf in leaves(batch):
-        if not isinstance(leaf, torch.Tensor | np.ndarray) or leaf.ndim < 2:
-            continue
-        shape = tuple(leaf.shape)
-        is_last = len(shape) > 2 and shape[-1] in (1, 3, 4)
-        height, width = shape[-3:-1] if is_last else shape[-2:]
-        channels = shape[-1] if is_last else 3 if 3 in shape[-4:-2] else 1
-        if min(height, width) >= MIN_SIDE:
-            own = math.prod(shape) // channels
-            frames, pixels = frames + own // (height * width), pixels + own
-            float_bytes += leaf.nbytes * (channels == 3 and str(leaf.dtype).endswith(WIDE))
+        is_an_array = isinstance(leaf, torch.Tensor | np.ndarray)
+        if is_an_array and (layout := image_layout(leaf.shape, MIN_SIDE)):
+            own = math.prod(leaf.shape) // layout.channels
+            frames, pixels = frames + own // (layout.height * layout.width), pixels + own
+            float_bytes += leaf.nbytes * (layout.channels == 3 and str(leaf.dtype).endswith(WIDE))
     return Pictures(frames, pixels, float_bytes)

@@ -1,7 +1,6 @@
 """Looks at the threads that work for a loader: which are at work, where, and in what stage."""
 
 import re
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -9,8 +8,6 @@ from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from dlprof.probes.collector import without_collecting
-from dlprof.probes.guard import PACKAGE
 from dlprof.probes.ownership import is_owned, this_process
 from dlprof.probes.places import (
     COMPREHENSIONS,
@@ -24,6 +21,7 @@ from dlprof.probes.places import (
     stack_of,
     still_stack,
 )
+from dlprof.probes.sampler import StackSample
 from dlprof.probes.settings import Settings
 from dlprof.probes.stages import OTHER
 from dlprof.system.procfs import thread_cpu
@@ -38,7 +36,8 @@ POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 # These are the hand-over's, and make no samples.
 CARRIERS = re.compile(r"QueueFeederThread|_pin_memory_loop|\(_serve\)")
 TRANSFORM = re.compile(r"(?:transforms|augment\w*)\..*?(\w+)\.(?:__call__|forward)$")
-MAKER = str(PACKAGE / "probes" / "maker.py")
+# The ids of the code under which a worker's own probe samples a batch.
+batch_makers: set[int] = set()
 CONTAINERS = ("Compose", "Transform", "MapTransform", "BasicTransform")
 
 
@@ -92,19 +91,18 @@ class Lookout:
         their own are, whoever started them."""
         self._settings, self._names = settings, names
         self._boundaries = set(map(id, boundaries))  # a code object is slow to hash
-        self._skips_makers = all(code.co_filename != MAKER for code in boundaries)
+        self._skips_makers = self._boundaries.isdisjoint(batch_makers)
         self._places = Places(dataset)
         self._cpu: dict[int | None, int | None] = {}  # by native id, at the last look
 
-    def look(self, fetcher_id: int | None, is_prefetched: bool) -> Look:
+    def look(self, sample: StackSample, fetcher_id: int | None, is_prefetched: bool) -> Look:
         """Helpers that work ahead count at all times, and others only while they are waited for.
 
         A thread may move on meanwhile. To drop such looks would give the time of running Python to
-        the next sleep. No frame outlives this call.
+        the next sleep.
         """
-        frames = without_collecting(sys._current_frames)
+        frames = sample.frames
         stack = still_stack(frames.get(fetcher_id))
-        frames.pop(threading.get_ident(), None)  # it would make a cycle that keeps them all
         threads, before = threading.enumerate(), self._cpu
         self._cpu = {each.native_id: thread_cpu(each.native_id) for each in threads}
         fetcher, others = None, []
@@ -133,7 +131,7 @@ class Lookout:
     def _inside(self, stack: list[FrameType]) -> list[FrameType]:
         """Nothing, where a maker further in has that work to sample."""
         inside = list(takewhile(lambda frame: id(frame.f_code) not in self._boundaries, stack))
-        is_taken = self._skips_makers and any(f.f_code.co_filename == MAKER for f in inside)
+        is_taken = self._skips_makers and any(id(f.f_code) in batch_makers for f in inside)
         return [] if is_taken else inside
 
     def _at_work(self, threads: list[threading.Thread], frames: Any, before: Any) -> list[Sighting]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from operator import attrgetter
 from typing import TypeVar
 
 from dlprof.analysis.views import measured_views
@@ -113,6 +114,8 @@ def _sections(subject: type[Subject]) -> list[Subject]:
 
 @cache
 def all_sections() -> list[Section]:
+    """Return every section that a module in `sections/` declares, in their order."""
     names = (module.name for module in pkgutil.iter_modules(sections.__path__))
-    found = [import_module(f"{sections.__name__}.{name}").SECTION for name in names]
-    return sorted(found, key=lambda section: section.order)
+    modules = (import_module(f"{sections.__name__}.{name}") for name in names)
+    found = (each for module in modules for each in vars(module).values())
+    return sorted((each for each in found if isinstance(each, Section)), key=attrgetter("order"))

@@ -34,16 +34,16 @@ def all_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
     is_sweep, first, here = sweep.is_sweep(directory, runs), runs[0], typed(directory)
     if (directory / page.FILE).exists():
         yield "Report", typed(directory / page.FILE)
-    yield "Results", typed(directory / spreadsheet.FILE) if is_sweep else here
+    yield "Results", typed(directory / spreadsheet.CSV_FILE) if is_sweep else here
     if is_sweep:
         yield "Details", f"dlprof report {typed((sweep.best(runs) or first).directory)}"
-    elif (directory / trace.FILE).exists():
-        yield "Timeline", f"open {trace.FILE} from there at https://ui.perfetto.dev"
+    elif (directory / trace.TRACE_FILE).exists():
+        yield "Timeline", f"open {trace.TRACE_FILE} from there at https://ui.perfetto.dev"
     if (directory / TORCH_TRACE_FILE).exists():
         yield "Model", f"{TORCH_TRACE_FILE} there has torch.profiler's trace of the last steps"
     if any((directory / tensorboard.FOLDER).glob("*")):
         yield "Charts", f"tensorboard --logdir {typed(directory / tensorboard.FOLDER)}"
-    if (directory / tuning.FILE).exists():
+    if (directory / tuning.TUNED_FILE).exists():
         yield "What if", f"dlprof report {here} what_if.cores=64 what_if.ranks=8"
         if any(each["overrides"] for each in first.select(schema.Recommendation)):
             yield "Tuned", f"dlprof --config-dir {here} experiment=tuned"

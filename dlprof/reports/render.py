@@ -43,7 +43,7 @@ def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None
             tensorboard.gather(directory, logged)
     with saying_if_unwritable():
         if sweep.is_sweep(directory, runs):
-            _require_ours(directory / spreadsheet.FILE, spreadsheet.MARK)
+            _require_ours(directory / spreadsheet.CSV_FILE, spreadsheet.MARK)
             spreadsheet.write_csv(directory, runs)
     with saying_if_unwritable():
         _require_ours(directory / page.FILE, page.MARK)

@@ -10,7 +10,7 @@ from dlprof.records.files import drafted
 from dlprof.records.run import Run
 from dlprof.reports import sweep
 
-FILE = "results.csv"
+CSV_FILE = "results.csv"
 MARK = "samples_per_s_ci95_low"  # a column by which the file is known again
 RESULT_KEYS: Final = (
     "images_per_s",
@@ -34,7 +34,7 @@ def write_csv(directory: Path, runs: list[Run]) -> None:
     rates = ("samples_per_s", MARK, "samples_per_s_ci95_high")
     headers = ["job", *keys, "status", "best", *rates, *RESULT_KEYS, "error", "sample_data"]
     with (
-        drafted(directory / FILE) as draft,
+        drafted(directory / CSV_FILE) as draft,
         draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
         writer = csv.writer(file)

@@ -10,7 +10,7 @@ from dlprof.records import Json, schema
 from dlprof.records.files import drafted
 from dlprof.records.run import Run
 
-FILE = "trace.json.gz"
+TRACE_FILE = "trace.json.gz"
 MAX_BATCHES = 20_000
 CONSUMER = 0
 
@@ -19,7 +19,7 @@ def write_trace(run: Run) -> None:
     batches = run.select(schema.Batch)[:MAX_BATCHES]
     if batches:
         trace = json.dumps({"displayTimeUnit": "ms", "traceEvents": list(_events(run, batches))})
-        with drafted(run.directory / FILE) as draft:
+        with drafted(run.directory / TRACE_FILE) as draft:
             draft.write_bytes(gzip.compress(trace.encode(), compresslevel=3))
 
 

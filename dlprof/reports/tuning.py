@@ -7,7 +7,7 @@ from dlprof.records import schema
 from dlprof.records.files import drafted
 from dlprof.records.run import Run
 
-FILE = "tuned.yaml"
+TUNED_FILE = "tuned.yaml"
 
 
 def write_experiment(run: Run) -> None:
@@ -26,5 +26,5 @@ def write_experiment(run: Run) -> None:
         content = recipe.as_yaml(tuned, [{f"override /{group}": None} for group in recipe.GROUPS])
         (run.directory / "experiment").mkdir(exist_ok=True)
         for folder in (run.directory, run.directory / "experiment"):
-            with drafted(folder / FILE) as draft:
+            with drafted(folder / TUNED_FILE) as draft:
                 draft.write_text(content, encoding="utf-8")

@@ -1,6 +1,5 @@
 """Where dlprof keeps things between runs."""
 
-import getpass
 import os
 import tempfile
 from pathlib import Path
@@ -34,7 +33,7 @@ def nearest_existing(path: Path) -> Path:
 
 
 def _own_folder_in(folder: str) -> Path:
-    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    user = os.getuid()
     return Path(folder, f"dlprof-cache-{user}")
 
 

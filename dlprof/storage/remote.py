@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from importlib import import_module
+from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from dlprof.storage.remote_errors import CutOff, MissingObject, changed, explained
-from dlprof.storage.remote_forks import fork_safe_obstore
+from dlprof.storage.remote_forks import forwarded, obstore_for_a_request
 from dlprof.storage.remote_stores import CredentialsError, is_unsigned, store_for
 
 T = TypeVar("T")
@@ -47,7 +49,9 @@ class RemotePath:
         return self.url
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        fork_safe_obstore()  # probes watch only what a spawned worker has imported by its start
+        import_module(
+            "obstore"
+        )  # probes watch only what a spawned worker has imported by its start
         self.__dict__.update(state)
 
     def __truediv__(self, name: str) -> "RemotePath":
@@ -80,7 +84,7 @@ class RemotePath:
         return self / ".."
 
     def stat(self) -> Version:
-        return self.version or _version(self._ask(lambda obstore, *place: obstore.head(*place)))
+        return self.version or self._head()
 
     def pinned(self) -> "RemotePath":
         """The object as it is now. Reading a range of a later version is an error."""
@@ -100,8 +104,9 @@ class RemotePath:
 
     def is_dir(self) -> bool:
         # An object is asked for first, since one may be allowed to read it but not to list.
-        return not self.is_file() and next(self.urls_below(), None) is not None
+        return not self.is_file() and bool(self.urls_below(1))
 
+    @forwarded
     def iterdir(self) -> list["RemotePath"]:
         """The objects directly in this folder. Sub-folders are no objects, and are left out."""
         found = self._ask(lambda obstore, *place: obstore.list_with_delimiter(*place))
@@ -112,13 +117,23 @@ class RemotePath:
         folder, _, names = pattern.rpartition("/")
         return [file for file in (self / folder).iterdir() if fnmatchcase(file.name, names)]
 
-    def urls_below(self) -> Iterator[str]:
-        """Of every object in this folder and its sub-folders, a page at a time."""
+    def urls_below(self, most: int | None = None) -> list[str]:
+        """Return those of the objects in this folder and its sub-folders."""
         if (listing := self._listing) is not None:
             after_slash = chr(ord("/") + 1)
             start, end = (bisect_left(listing, self.url + mark) for mark in ("/", after_slash))
-            yield from listing[start:end]
-            return
+            return listing[start:end][:most]
+        return self._list(most)
+
+    @forwarded
+    def _head(self) -> Version:
+        return _version(self._ask(lambda obstore, *place: obstore.head(*place)))
+
+    @forwarded
+    def _list(self, most: int | None) -> list[str]:
+        return list(islice(self._list_by_pages(), most))
+
+    def _list_by_pages(self) -> Iterator[str]:
         pages, last_key = None, None
 
         def next_page(obstore: Any, store: Any, key: str) -> Any:
@@ -138,6 +153,7 @@ class RemotePath:
         except MissingObject:  # how some servers say that a folder is empty
             return
 
+    @forwarded
     def read_bytes(self) -> bytes:
         return bytes(self._ask(lambda obstore, store, key: obstore.get(store, key).bytes()))
 
@@ -187,7 +203,7 @@ class RemotePath:
 
     def _ask(self, request: Callable[[Any, Any, str], T]) -> T:
         """`request` gets obstore, the store and the key."""
-        obstore, (bucket, key) = fork_safe_obstore(), self._parts
+        obstore, (bucket, key) = obstore_for_a_request(), self._parts
         key = unquote(key) if bucket.startswith("http") else key
         for _ in range(ATTEMPTS_WHEN_CUT_OFF):
             try:

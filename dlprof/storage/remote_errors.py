@@ -30,7 +30,7 @@ def changed(url: str) -> RemoteError:
 
 
 def explained(url: str, error: Exception, is_unsigned: bool = False) -> RemoteError:
-    text, kind = str(error), type(error).__name__  # each copy of obstore has classes of its own
+    text, kind = str(error), type(error).__name__
     status = _found(r"status code: (\d{3})", text)
     code = _found(r"<Code>([A-Za-z]+)</Code>", text)
     answer = " ".join(filter(None, [status, code])) or kind

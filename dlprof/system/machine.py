@@ -17,9 +17,7 @@ def default_start_method() -> str:
 
 
 def loopback_variables() -> dict[str, str]:
-    """They keep ranks of one machine off its network. Windows has no name for that interface."""
-    if sys.platform == "win32":
-        return {}
+    """Return the variables that keep the ranks of one machine off its network."""
     return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 

@@ -60,9 +60,7 @@ def address_of(mapping: mmap.mmap) -> int:
 
 def _may_inspect(path: Path) -> bool:
     """To anyone else, mincore answers that every page is cached."""
-    return os.access(path, os.W_OK) or (
-        hasattr(os, "geteuid") and path.stat().st_uid == os.geteuid()
-    )
+    return os.access(path, os.W_OK) or (path.stat().st_uid == os.geteuid())
 
 
 def _ask_mincore(fd: int, starts: range, pages: int) -> list[int]:

@@ -3,7 +3,6 @@
 import errno
 import mmap
 import os
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -35,13 +34,11 @@ class Piece(NamedTuple):
 def allocate(size: int) -> memoryview:
     """Untouched memory, aligned to and backed by huge pages where the system has them. Filling
     ordinary pages costs a fault for every 4 KiB, which takes longer than the copy itself."""
-    private = (
-        {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS} if hasattr(mmap, "MAP_PRIVATE") else {}
-    )
+    private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     size = -(-max(1, size) // BLOCK) * BLOCK
     if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return memoryview(mmap.mmap(-1, size, **private))
-    memory = mmap.mmap(-1, size + HUGE_PAGE, **private)
+        return memoryview(mmap.mmap(-1, size, private))
+    memory = mmap.mmap(-1, size + HUGE_PAGE, private)
     start = -pagecache.address_of(memory) % HUGE_PAGE
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE, start, size // HUGE_PAGE * HUGE_PAGE)
@@ -65,7 +62,6 @@ class File:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._plain = path.open("rb", buffering=0)
-        self._seeking = threading.Lock()
         self._direct: int | None = None
         self._is_direct = False
         cached = pagecache.cached_share(path)
@@ -99,11 +95,7 @@ class File:
                 if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
                     raise
                 self._is_direct = False
-        if hasattr(os, "preadv"):
-            return os.preadv(self._plain.fileno(), [buffer[target:end]], source)
-        with self._seeking:
-            self._plain.seek(source)
-            return self._plain.readinto(buffer[target:end]) or 0
+        return os.preadv(self._plain.fileno(), [buffer[target:end]], source)
 
 
 class RemoteFile:

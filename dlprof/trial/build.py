@@ -21,6 +21,7 @@ from dlprof.config.script import is_from_script
 from dlprof.datasets import preparation
 from dlprof.errors import ConfigError
 from dlprof.fixes import parsed, plan
+from dlprof.storage.remote_forks import requests_in_a_helper
 
 
 @dataclass
@@ -69,12 +70,14 @@ class Pipeline:
         self.dataset_build_s: float | None = None
         if self._dataset_parameter:  # otherwise the loader brings its own data
             if preparation.may_bring_its_own_data(loader):
-                preparation.prepare(dataset)
+                with requests_in_a_helper():
+                    preparation.prepare(dataset)
             trial.seed(by_rank=False)  # ranks must agree on a random split
             trial.use_start_method()
             make = targets.factory(dataset)  # imports modules, which is not building
             began = time.perf_counter()
-            self.dataset = _usable(make(), dataset["_target_"])
+            with requests_in_a_helper():
+                self.dataset = _usable(make(), dataset["_target_"])
             if not is_from_script(dataset):  # whose set-up is no part of the figures
                 self.dataset_build_s = time.perf_counter() - began
 

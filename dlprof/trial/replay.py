@@ -10,7 +10,7 @@ from dlprof.capture.session import Session
 from dlprof.errors import ConfigError
 from dlprof.probes.maker import Receipt
 from dlprof.probes.structure import weigh
-from dlprof.probes.torch_internals import incompatibility
+from dlprof.probes.torch_internals.hooks import incompatibility
 from dlprof.wire.rows import NONE
 
 MAX_BATCHES = 8

@@ -26,7 +26,9 @@ from dlprof.config.options import Config
 from dlprof.config.trackers import TRACKERS_OFF
 from dlprof.datasets import script
 from dlprof.errors import ConfigError
-from dlprof.probes.hooks import for_good, hook, on_every_subclass
+from dlprof.probes.hooks import on_every_subclass
+from dlprof.probes.torch_internals import hooks
+from dlprof.probes.torch_internals.hooks import Layer
 from dlprof.watching import naming, origins, subclasses
 from dlprof.watching.one_rank import run_as_one_rank
 
@@ -78,7 +80,7 @@ def borrow(
 
     def hook_class(kind: type) -> None:
         if "__iter__" in vars(kind):
-            hook(kind, "__iter__", lambda own: lambda loader: on_iter(own, loader), for_good)
+            hooks.ITER.in_class(kind).subscribe(Layer.BORROWING, on_iter)
 
     def give_up(when: str) -> NoReturn:
         what = f"a loader named {wanted}" if wanted else "a training DataLoader"

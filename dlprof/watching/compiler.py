@@ -2,7 +2,7 @@
 
 from torch._dynamo import trace_rules
 
-from dlprof.probes.guard import PACKAGE
+from dlprof.system.code_owners import PACKAGE
 
 # Not `stages.py`: a script may use `dlprof.stage` in code that it compiles.
 HOOKS = ("capture", "probes", "watching", "wire", "trial")

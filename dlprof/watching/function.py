@@ -21,7 +21,8 @@ from dlprof.probes.guard import safely
 from dlprof.probes.hooks import for_good
 from dlprof.probes.in_place import intercept
 from dlprof.probes.ownership import is_a_loaders_own
-from dlprof.probes.places import RESUMABLE, is_library
+from dlprof.probes.places import RESUMABLE
+from dlprof.system.code_owners import is_library
 from dlprof.watching.hooks import seen
 
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ def _search(
 def _is_named(frame: FrameType, name: str) -> bool:
     """Such as `get_batch`, `data.get_batch` or `Loader.next`. A bare name is not a library's."""
     if "." not in name:
-        return "-packages" not in frame.f_code.co_filename
+        return not is_library(frame.f_code.co_filename)
     owner = name.split(".")[-2]
     owners = [
         frame.f_globals.get("__name__", "").rpartition(".")[2],

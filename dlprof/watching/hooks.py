@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 from dlprof.capture.adapters import Adapter
 from dlprof.probes import ownership
-from dlprof.probes.guard import failed, hide_hooks, safely
-from dlprof.probes.hooks import definer
+from dlprof.probes.guard import failed, safely
+from dlprof.probes.hooks import Call, around, definer
 from dlprof.probes.ownership import is_a_loaders_own
-from dlprof.probes.places import is_installed
-from dlprof.probes.search import fields, is_a
+from dlprof.probes.search import is_a
 from dlprof.probes.side_table import SideTable
+from dlprof.probes.torch_internals import internals
+from dlprof.system.code_owners import is_installed
 from dlprof.watching.methods import hook_method, plain_method
 from dlprof.watching.relay import relayed
 
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from dlprof.watching.process import Epoch
 
 Iterate = Callable[[Any], Any]
-Method = Callable[..., Any]
 
 
 class _Inside(threading.local):
@@ -44,58 +44,39 @@ inside, seen = _Inside(), _Seen()
 epochs: "SideTable[Epoch]" = SideTable()  # by iterator
 
 
-def iter_hook(own_iter: Method, adapter: Adapter | None = None) -> Method:
-    """Without an adapter, for a DataLoader."""
-
-    def iterate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        outer, owner, epoch = inside.epoch, ownership.this_thread.owner, None
-        is_wanted = not outer and safely(_is_a_loader, adapter)
-        is_late = adapter is not None and adapter.is_its_iterator
-        if is_wanted and not is_late and (epoch := safely(_begin, self, adapter)):
-            inside.epoch, ownership.this_thread.owner = epoch, epoch.owner
-        try:
-            iterator = own_iter(self, *args, **kwargs)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-        finally:
-            inside.epoch, ownership.this_thread.owner = outer, owner
-        if outer:
-            safely(_note_inner, iterator)
-        elif is_wanted and is_late:
-            epoch = safely(_begin, iterator, adapter)
-        followed = safely(_follow, iterator, epoch, adapter is not None) if epoch else None
-        return iterator if followed is None else followed
-
-    return iterate
+def watch_iter(adapter: Adapter | None, proceed: Call, loader: Any, /, *a: Any, **k: Any) -> Any:
+    """Begin an epoch in a method that returns an iterator. A DataLoader needs no adapter."""
+    outer, owner, epoch = inside.epoch, ownership.this_thread.owner, None
+    is_wanted = not outer and safely(_is_a_loader, adapter)
+    is_late = adapter is not None and adapter.is_its_iterator
+    if is_wanted and not is_late and (epoch := safely(_begin, loader, adapter)):
+        inside.epoch, ownership.this_thread.owner = epoch, epoch.owner
+    try:
+        iterator = proceed(loader, *a, **k)
+    finally:
+        inside.epoch, ownership.this_thread.owner = outer, owner
+    if outer:
+        safely(_note_inner, iterator)
+    elif is_wanted and is_late:
+        epoch = safely(_begin, iterator, adapter)
+    followed = safely(_follow, iterator, epoch, adapter is not None) if epoch else None
+    return iterator if followed is None else followed
 
 
-def batch_hook(own_fetch: Method, adapter: Adapter) -> Method:
-    """For a method that returns a batch, of an object that may never be iterated."""
-
-    def fetch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if inside.epoch is None and (epoch := safely(_epoch_of, self, adapter)):
-                return timed_next(lambda own: own_fetch(own, *args, **kwargs), self, epoch)
-            return own_fetch(self, *args, **kwargs)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-
-    return fetch
+def watch_batch(adapter: Adapter, proceed: Call, loader: Any, /, *a: Any, **k: Any) -> Any:
+    """Time a method that returns a batch, of an object that may never be iterated."""
+    if inside.epoch is None and (epoch := safely(_epoch_of, loader, adapter)):
+        return timed_next(lambda own: proceed(own, *a, **k), loader, epoch)
+    return proceed(loader, *a, **k)
 
 
-def next_hook(own_next: Iterate) -> Iterate:
-    def next_batch(self: Any) -> Any:
-        try:
-            if inside.epoch is None and (epoch := epochs.get(id(self))):
-                return timed_next(own_next, self, epoch)
-            return own_next(self)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
+def watch_next(proceed: Call, iterator: Any) -> Any:
+    if inside.epoch is None and (epoch := epochs.get(id(iterator))):
+        return timed_next(proceed, iterator, epoch)
+    return proceed(iterator)
 
-    return next_batch
+
+_watching_next = around(watch_next)
 
 
 def timed_next(advance: Iterate, iterator: Any, epoch: "Epoch") -> Any:
@@ -141,8 +122,7 @@ def _begin(loader: Any, adapter: Adapter | None) -> "Epoch | None":
     seen.a_loader, inside.iterator = True, None
     from dlprof.watching.process import Process  # and so torch
 
-    own = fields(loader)
-    earlier = epochs.get(id(own.get("_iterator"))) if own.get("persistent_workers") else None
+    earlier = epochs.get(id(internals.persistent_iterator(loader)))
     return Process.current().begin_epoch(loader, earlier=earlier)
 
 
@@ -159,7 +139,7 @@ def _epoch_of(fetcher: Any, adapter: Adapter) -> "Epoch | None":
 
 
 def _note_inner(iterator: Any) -> None:
-    if is_a(iterator, "_BaseDataLoaderIter"):
+    if internals.is_torch_iterator(iterator):
         inside.iterator = weakref.ref(iterator)
 
 
@@ -172,10 +152,10 @@ def _follow(iterator: Any, epoch: "Epoch", is_adapted: bool) -> Any:
     if kind is GeneratorType or (is_adapted and not plain_method(kind, "__next__")):
         followed = iterator = relayed(iterator, functools.partial(_fetch, epoch))
     elif is_adapted or (is_installed(kind) and inside.iterator is None):
-        is_hooked = is_a(iterator, "_BaseDataLoaderIter") or is_a(iterator, "BaseNode")
+        is_hooked = internals.is_torch_iterator(iterator) or is_a(iterator, "BaseNode")
         if not is_hooked:
-            hook_method(kind, "__next__", next_hook)
-    elif not is_a(iterator, "_BaseDataLoaderIter"):  # only the one of torch's in it can be followed
+            hook_method(kind, "__next__", _watching_next)
+    elif not internals.is_torch_iterator(iterator):  # only the one of torch's in it can be followed
         followed = inside.iterator and inside.iterator()
         if followed is None:
             return iterator

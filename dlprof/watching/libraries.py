@@ -5,10 +5,10 @@ import functools
 from dlprof.capture.adapters import OF_LIBRARIES, Adapter
 from dlprof.capture.adapters.base import loaded
 from dlprof.probes import ownership
-from dlprof.probes.hooks import for_good
-from dlprof.probes.places import is_installed
+from dlprof.probes.hooks import around, for_good
+from dlprof.system.code_owners import is_installed
 from dlprof.watching import origins
-from dlprof.watching.hooks import batch_hook, iter_hook
+from dlprof.watching.hooks import watch_batch, watch_iter
 from dlprof.watching.methods import hook_method, on_family, plain_method
 
 
@@ -26,12 +26,12 @@ def attach_adapter(adapter: Adapter) -> None:
 
 
 def _watch(adapter: Adapter, base: type) -> None:
-    hooks = dict.fromkeys(adapter.iter_methods, functools.partial(iter_hook, adapter=adapter))
+    hooks = dict.fromkeys(adapter.iter_methods, around(functools.partial(watch_iter, adapter)))
     if any(plain_method(base, name) for name in adapter.batch_methods):
         if "__next__" in adapter.batch_methods:  # it is its own iterator
             hooks.clear()
         hooks |= dict.fromkeys(
-            adapter.batch_methods, functools.partial(batch_hook, adapter=adapter)
+            adapter.batch_methods, around(functools.partial(watch_batch, adapter))
         )
 
     def hook_class(kind: type) -> None:

@@ -1,65 +1,63 @@
-"""Watches every DataLoader that a script iterates, through hooks in torch's own classes."""
+"""Watches every DataLoader that a script iterates."""
 
+import functools
 import os
-from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from dlprof.probes import ownership, torch_internals
-from dlprof.probes.guard import hide_hooks, safely
-from dlprof.probes.hooks import for_good, hook, on_every_subclass
-from dlprof.probes.places import is_installed
+from dlprof.probes import ownership
+from dlprof.probes.guard import safely
+from dlprof.probes.hooks import Call, around, for_good, on_every_subclass
+from dlprof.probes.torch_internals import hooks
+from dlprof.probes.torch_internals.hooks import Layer
+from dlprof.probes.torch_internals.tap import Tap, route, route_subclass
+from dlprof.system.code_owners import is_installed
 from dlprof.watching import function, origins, recording, scout
-from dlprof.watching.hooks import epochs, inside, iter_hook, next_hook
+from dlprof.watching.hooks import epochs, inside, watch_iter, watch_next
 from dlprof.watching.methods import hook_method
 from dlprof.watching.process import Process  # noqa: F401 (so that no first iter() pays for it)
 
+_watch_iter = functools.partial(watch_iter, None)
+
 
 def attach() -> None:
+    """Start watching, once torch has been imported."""
     ownership.hook_starts(for_good)
-    torch_internals.hook("dataloader._BaseDataLoaderIter.__next__", next_hook, for_good)
-    if not torch_internals.incompatibility():
+    hooks.NEXT.subscribe(Layer.WATCHING, watch_next)
+    if not hooks.incompatibility():
         if recording.FOLDER:
             from dlprof.watching import recording_hooks
 
             recording_hooks.attach()
-        torch_internals.route(_current_tap, for_good)
-        stop = "dataloader._MultiProcessingDataLoaderIter._shutdown_workers"
-        torch_internals.hook(stop, _stopping_hook, for_good)
+        route(_current_tap, for_good)
+        hooks.STOP_WORKERS.subscribe(Layer.WATCHING, _time_stopping)
     origins.note_constructions(DataLoader)
-    on_every_subclass(DataLoader, _hook_class)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=epochs.clear)
+    on_every_subclass(DataLoader, _watch_class)
+    os.register_at_fork(after_in_child=epochs.clear)
     safely(function.attach_to_usual_names)
     scout.start()
 
 
-def _hook_class(kind: type) -> None:
-    """A script's own __iter__ may go straight to _get_iterator, and never to DataLoader's."""
-    if is_installed(kind) or kind is DataLoader:
-        if not torch_internals.incompatibility():
-            torch_internals.route_subclass(kind, for_good)
-        for name in {"__iter__", "_get_iterator"} & vars(kind).keys():
-            hook(kind, name, iter_hook, for_good)
+def _watch_class(kind: type) -> None:
+    if is_installed(kind):
+        if not hooks.incompatibility():
+            route_subclass(kind, for_good)
+        # A script's own __iter__ may create an iterator without calling DataLoader's.
+        for hook in (hooks.ITER, hooks.CREATE_ITERATOR):
+            if hook.is_defined_by(kind):
+                hook.in_class(kind).subscribe(Layer.WATCHING, _watch_iter)
     elif recording.FOLDER and "__iter__" in vars(kind):  # what it does to a batch must be seen
-        hook_method(kind, "__iter__", iter_hook)
+        hook_method(kind, "__iter__", around(_watch_iter))
 
 
-def _current_tap() -> torch_internals.Tap | None:
+def _current_tap() -> Tap | None:
     return inside.epoch.observer.meter.tap if inside.epoch else None
 
 
-def _stopping_hook(torchs_stop: Callable[[Any], None]) -> Callable[[Any], None]:
-    def stop_workers(self: Any) -> None:
-        began = perf_counter_ns()
-        try:
-            torchs_stop(self)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-        if epoch := epochs.get(id(self)):
-            safely(epoch.stopped_workers, began)
-
-    return stop_workers
+def _time_stopping(proceed: Call, iterator: Any) -> None:
+    began = perf_counter_ns()
+    proceed(iterator)
+    if epoch := epochs.get(id(iterator)):
+        safely(epoch.stopped_workers, began)

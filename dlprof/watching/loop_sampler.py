@@ -4,19 +4,15 @@ It leaves the switch interval alone, so the script cannot tell, and a stretch of
 only once it has lasted that long.
 """
 
-import _thread
-import random
 import sys
 import threading
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType
 
-from dlprof.probes.collector import without_collecting
-from dlprof.probes.guard import safely
 from dlprof.probes.places import Place, describe, stack_of
+from dlprof.probes.sampler import StackSample, Subscriber, stack_sampler
 from dlprof.records import schema
 from dlprof.watching.activities import Activities, Doing, Sighting, doing_natively
 from dlprof.watching.pauses import Pauses
@@ -57,7 +53,7 @@ class _Report:
     )
 
 
-class LoopSampler:
+class LoopSampler(Subscriber):
     """Samples the main thread. Where a side thread fetches, that is the one that may be waiting."""
 
     def __init__(self, loop: Loop, scratch: Path, loader: int) -> None:
@@ -65,8 +61,8 @@ class LoopSampler:
         self._journal = Journal(scratch)
         self._activities: Activities | None = None
         self._left_s = BUDGET_S
-        self._is_alive = False
-        self._report = _Report(0)
+        self._report, self._sampled_step = _Report(0), 0
+        self._previous: Sighting | None = None
         self._step: list[tuple[Place, Doing | None, float]] = []  # samples of the present one
         self._after_model: set[Place] = set()
 
@@ -78,60 +74,50 @@ class LoopSampler:
             return
         loop.thread, loop.is_in_main_thread = threading.get_ident(), is_in_main_thread
         loop.is_on_gpu = is_on_gpu
-        if not self._is_alive:
-            self._is_alive = True
+        if not self.is_subscribed:
             self._activities = self._activities or Activities(_running_code())
-            # Not as a threading.Thread: a script may count those, or join them all.
-            _thread.start_new_thread(safely, (self._run,))
+            self._report, self._sampled_step = _Report(loop.batches), loop.batches
+            self._previous = None
+            stack_sampler.subscribe(self)
 
-    def _run(self) -> None:
-        """After a fault it counts as alive, so that it is not started again."""
-        loop, jitter = self._loop, random.Random()  # its own stream; the script's must not move
-        self._report, step = _Report(loop.batches), loop.batches
-        last, previous = time.perf_counter(), None
-        while loop.is_open and self._left_s > 0:
-            nap = self._period_s() * jitter.uniform(0.5, 1.5)
-            time.sleep(nap)
-            batches, main, fetcher = self._look()
-            now = time.perf_counter()
-            seconds, late_s, last = now - last, now - last - nap, now
-            # A sample that had to wait for the GIL or a core is let in as the thread leaves its
-            # work, unless it waited so long that Python forced a switch.
-            if previous and LATE_S < late_s < sys.getswitchinterval():
-                self._step.append((previous.place, _doing(previous), late_s))
-                own_s = nap
-            else:
-                own_s = seconds
-            if batches != step:
-                self._end_step(batches)
-                step = batches
-            previous = main
-            if main:
-                self._step.append((main.place, _doing(main), own_s))
-                loop.pauses.saves_checkpoints |= main.doing == "saving"
-            if fetcher and _doing(fetcher) == "waiting":
-                self._report.blocked_s += own_s
-            self._report.seconds += seconds
-            self._left_s -= seconds
-        self._end_step(loop.batches, is_last=True)
-        self._is_alive = False
-
-    def _period_s(self) -> float:
+    def interval_s(self) -> float | None:
+        if not self._loop.is_open or self._left_s <= 0:
+            return None
         sampled_s = BUDGET_S - self._left_s
         is_quick = sampled_s < QUICK_STEP_S * (self._loop.batches - FIRST_BATCHES)
         return max(QUICK_PERIOD_S if is_quick else PERIOD_S, sampled_s * WIDENING)
 
-    def _look(self) -> tuple[int, Sighting | None, Sighting | None]:
-        """No frame outlives this call, so the script's objects are freed when they would be."""
+    def on_sample(self, sample: StackSample) -> None:
+        batches, main, fetcher = self._look(sample)
+        previous, self._previous, own_s = self._previous, main, sample.seconds
+        # A sample that had to wait for the GIL or a core is let in as the thread leaves its
+        # work, unless it waited so long that Python forced a switch.
+        if previous and LATE_S < sample.late_s < sys.getswitchinterval():
+            self._step.append((previous.place, _doing(previous), sample.late_s))
+            own_s -= sample.late_s
+        if batches != self._sampled_step:
+            self._end_step(batches)
+            self._sampled_step = batches
+        if main:
+            self._step.append((main.place, _doing(main), own_s))
+            self._loop.pauses.saves_checkpoints |= main.doing == "saving"
+        if fetcher and _doing(fetcher) == "waiting":
+            self._report.blocked_s += own_s
+        self._report.seconds += sample.seconds
+        self._left_s -= sample.seconds
+
+    def on_end(self) -> None:
+        self._end_step(self._loop.batches, is_last=True)
+
+    def _look(self, sample: StackSample) -> tuple[int, Sighting | None, Sighting | None]:
+        """Return the number of the step, and what the main and the fetching thread are doing."""
         loop, activities = self._loop, self._activities
         assert activities is not None
         batches, is_stepping = loop.batches, loop.is_stepping
-        frames = without_collecting(sys._current_frames)
-        frames.pop(threading.get_ident(), None)  # it would make a cycle that keeps them all
-        main = stack_of(frames.get(threading.main_thread().ident))
+        main = stack_of(sample.frames.get(threading.main_thread().ident))
         if loop.is_in_main_thread:
             return batches, activities.see(main) if is_stepping else None, None
-        fetcher = stack_of(frames.get(loop.thread)) if is_stepping else []
+        fetcher = stack_of(sample.frames.get(loop.thread)) if is_stepping else []
         return batches, activities.see(main), activities.see(fetcher)
 
     def _end_step(self, batches: int, is_last: bool = False) -> None:

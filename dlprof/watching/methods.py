@@ -5,7 +5,7 @@ from types import FunctionType
 
 from dlprof.probes.hooks import Wrap, definer, family, for_good, hook, on_every_subclass
 from dlprof.probes.in_place import intercept, is_intercepted
-from dlprof.probes.places import is_installed
+from dlprof.system.code_owners import is_installed
 
 
 def plain_method(kind: type, name: str) -> FunctionType | None:

@@ -3,7 +3,6 @@
 Nothing is wrapped. Hooks in torch's classes time the iterators, whoever makes them.
 """
 
-import multiprocessing
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,16 +12,15 @@ from time import perf_counter
 from typing import Any
 
 import psutil
-from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from dlprof.capture.adapters import adapter_for
 from dlprof.errors import ConfigError
 from dlprof.probes.counting import count_samples
-from dlprof.probes.guard import failed, hide_hooks, safely
-from dlprof.probes.hooks import for_good, hook
-from dlprof.probes.search import fields
+from dlprof.probes.guard import safely
+from dlprof.probes.hooks import Call
 from dlprof.probes.side_table import SideTable
+from dlprof.probes.torch_internals import hooks, internals
+from dlprof.probes.torch_internals.hooks import Layer
 
 MEMORY_EVERY_S = 1.0
 
@@ -101,10 +99,10 @@ class Monitor:
         if self._arrived:
             sums.stepping_s += now - self._arrived
         self._asked, self._arrived = now, 0.0
-        if self._loader is not None and iterator._num_workers:
+        if self._loader is not None and internals.workers_of(iterator):
             if self._iterator() is not iterator:
                 self._iterator = weakref.ref(iterator)
-            if (queued := _queued(iterator)) is not None:
+            if (queued := internals.queued_batches(iterator)) is not None:
                 sums.queued, sums.queue_looks = sums.queued + queued, sums.queue_looks + 1
 
     def _got(self, batch: Any, asked: float) -> None:
@@ -126,20 +124,10 @@ def _samples_in(batch: Any, expected: int | None) -> int:
     return expected if expected and is_usual else count_samples(batch, expected)
 
 
-def _queued(iterator: Any) -> int | None:
-    """Those that wait in the queue, and those that came out of turn."""
-    try:
-        early = len(iterator._task_info) - iterator._tasks_outstanding
-        return int(iterator._data_queue.qsize() + max(0, early))
-    except (NotImplementedError, AttributeError):  # macOS has no such count
-        return None
-
-
 def _memory_of(iterator: Any) -> dict[str, float]:
     """Counters only, since a scan would hold up the training. They have shared pages in each."""
     found = {"main_rss_bytes": float(psutil.Process().memory_info().rss)}
-    workers: list[multiprocessing.Process] = getattr(iterator, "_workers", [])
-    for worker in workers:
+    for worker in internals.workers_of(iterator):
         with suppress(psutil.Error, ValueError, AttributeError):
             if size := psutil.Process(worker.pid).memory_info().rss:
                 found["worker_rss_bytes"] = max(size, found.get("worker_rss_bytes", 0))
@@ -149,8 +137,7 @@ def _memory_of(iterator: Any) -> dict[str, float]:
 # By the id of their dataset, which a framework's copy of a loader has too.
 _monitors: dict[int, list[tuple[Callable[[], Any], "weakref.ref[Monitor]"]]] = {}
 _by_iterator: SideTable["weakref.ref[Monitor] | None"] = SideTable()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_monitors.clear)
+os.register_at_fork(after_in_child=_monitors.clear)
 
 
 def monitor(loader: Any, prefix: str = "data/") -> Monitor:
@@ -163,8 +150,8 @@ def monitor(loader: Any, prefix: str = "data/") -> Monitor:
         for key in [key for key, own in _monitors.items() if not any(m() for _, m in own)]:
             del _monitors[key]
         _monitors.setdefault(id(dataset), []).append((_held(dataset), weakref.ref(created)))
-        hook(DataLoader, "__iter__", _iter_hook, for_good)
-        hook(_BaseDataLoaderIter, "__next__", _next_hook, for_good)
+        hooks.ITER.subscribe(Layer.MONITOR, _time_iter)
+        hooks.NEXT.subscribe(Layer.MONITOR, _time_next)
     return created
 
 
@@ -179,9 +166,8 @@ def _monitor_of(dataset: Any, loader: Any = None) -> Monitor | None:
     """Another loader of the same dataset counts only if the given one is never iterated."""
     listed = reversed(_monitors.get(id(dataset), ()))
     found: list[Monitor] = [each for held, own in listed if held() is dataset and (each := own())]
-    original = fields(loader).get("dlprof_original", lambda: loader)()  # of one that has fixes
     for each in found:
-        if loader is not None and each._loader and each._loader() is original:
+        if loader is not None and each._loader and each._loader() is loader:
             each._is_iterated = True
             return each
     return next((each for each in found if not each._is_iterated), None)
@@ -199,7 +185,8 @@ def _asking(iterator: Any) -> Monitor | None:
     if id(iterator) in _by_iterator:
         found = held() if (held := _by_iterator[id(iterator)]) else None
     else:  # it may be older than its monitor, as under Lightning
-        found = _monitor_of(iterator._dataset) if id(iterator._dataset) in _monitors else None
+        dataset = internals.dataset_of(iterator)
+        found = _monitor_of(dataset) if id(dataset) in _monitors else None
         if found:
             _by_iterator.put(iterator, weakref.ref(found))
     if found:
@@ -207,36 +194,19 @@ def _asking(iterator: Any) -> Monitor | None:
     return found
 
 
-def _iter_hook(torchs_iter: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def iterate(self: Any) -> Any:
-        began = perf_counter()
-        try:
-            iterator = torchs_iter(self)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-        safely(_begun, self, iterator, began)
-        return iterator
-
-    return iterate
+def _time_iter(proceed: Call, loader: Any) -> Any:
+    began = perf_counter()
+    iterator = proceed(loader)
+    safely(_begun, loader, iterator, began)
+    return iterator
 
 
-def _next_hook(torchs_next: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def next_batch(self: Any) -> Any:
-        found = safely(_asking, self)
-        try:
-            batch = torchs_next(self)
-        except BaseException as error:
-            if found:
-                found._asked = 0.0
-            safely(hide_hooks, error)
-            raise
-        if found:
-            asked, found._asked = found._asked, 0.0
-            try:
-                found._got(batch, asked)
-            except Exception as error:
-                failed(error)
-        return batch
-
-    return next_batch
+def _time_next(proceed: Call, iterator: Any) -> Any:
+    if not (found := safely(_asking, iterator)):
+        return proceed(iterator)
+    try:
+        batch = proceed(iterator)
+    finally:
+        asked, found._asked = found._asked, 0.0
+    safely(found._got, batch, asked)
+    return batch

@@ -15,10 +15,10 @@ from dlprof.capture.adapters import adapter_for
 from dlprof.capture.adapters.function import BatchFunction
 from dlprof.capture.describe import harmless_length, shuffles
 from dlprof.probes.hooks import definer
-from dlprof.probes.places import is_installed, is_library
 from dlprof.probes.search import fields, pipeline_stages
 from dlprof.probes.side_table import SideTable
 from dlprof.records import schema
+from dlprof.system.code_owners import is_installed, is_library
 from dlprof.watching import origins
 
 NOT_TRAINING = re.compile(r"(^|[\W_])(val|eval|test|predict)", re.IGNORECASE)

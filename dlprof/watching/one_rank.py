@@ -25,7 +25,7 @@ def run_as_one_rank(file: Path, scratch: Path, is_distributed: bool | None) -> N
     def join_once(backend: str | None = None, *_args: Any, **_kwargs: Any) -> None:
         if not distributed.is_initialized():
             _set_defaults(loopback_variables())
-            is_missing = backend == "nccl" and not distributed.is_nccl_available()
+            is_missing = backend == "nccl" and not distributed.is_nccl_available()  # as on a Mac
             store = distributed.FileStore(str(scratch / "own store"), 1)
             join("gloo" if is_missing else backend, store=store, rank=0, world_size=1)
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from dlprof.probes.guard import hide_hooks, quietly, safely
+from dlprof.probes.guard import quietly
+from dlprof.probes.hooks import Call, around
 from dlprof.probes.ownership import is_a_loaders_own
-from dlprof.probes.places import is_installed, is_library
 from dlprof.probes.search import fields
 from dlprof.probes.side_table import SideTable
+from dlprof.system.code_owners import is_installed, is_library
 from dlprof.watching.methods import hook_method, on_family
 
 ASSIGNMENT = re.compile(r"\s*(?:self\.)?(\w+)\s*(?::[^=]+)?=[^=]")
@@ -52,16 +53,10 @@ def note_transforms(module: type) -> None:
     hook_method(module, "__init__", noting)
 
 
-def _noting(construct: Callable[..., None]) -> Callable[..., None]:
-    def noting(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        try:
-            construct(self, *args, **kwargs)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-        quietly(_note, self)
-
-    return noting
+@around
+def _noting(construct: Call, built: Any, /, *args: Any, **kwargs: Any) -> None:
+    construct(built, *args, **kwargs)
+    quietly(_note, built)
 
 
 def _note(loader: Any) -> None:

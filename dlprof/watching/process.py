@@ -107,8 +107,7 @@ class Process:
                 self._shared.deliver_the_rest()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=Process.forget)
+os.register_at_fork(after_in_child=Process.forget)
 
 
 def _recorder(rank: int | None) -> "Recorder | None":

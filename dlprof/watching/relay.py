@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from types import GeneratorType
 from typing import Any
 
-from dlprof.probes.guard import hide_hooks, safely
+from dlprof.probes.guard import hide_hooks, hides_frames, safely
 
 Fetch = Callable[[Callable[[Any], Any], Any], Any]
 
@@ -27,12 +27,9 @@ class _Relay:
     def __iter__(self) -> Any:
         return self
 
+    @hides_frames
     def __next__(self, advance: Callable[[Any], Any] = next) -> Any:
-        try:
-            return self._fetch(advance, self._batches)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
+        return self._fetch(advance, self._batches)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._batches, name)

@@ -1,11 +1,9 @@
 """Until a loader appears, looks for the function that the script gets its batches from."""
 
-import _thread
 import inspect
 import json
 import os
 import re
-import sys
 import threading
 import time
 from collections import Counter
@@ -13,10 +11,12 @@ from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FrameType
 
-from dlprof.probes.collector import without_collecting
 from dlprof.probes.guard import quietly
 from dlprof.probes.ownership import is_a_loaders_own
-from dlprof.probes.places import RESUMABLE, is_library, stack_of
+from dlprof.probes.places import RESUMABLE, stack_of
+from dlprof.probes.sampler import StackSample, Subscriber, stack_sampler
+from dlprof.records.files import drafted
+from dlprof.system.code_owners import is_library
 from dlprof.watching.activities import STEP_WORDS, Activities
 from dlprof.watching.hooks import seen
 from dlprof.watching.set_up import set_up
@@ -32,11 +32,10 @@ NAMED = 3
 
 
 def start() -> None:
-    """Not as a threading.Thread: a script may count those, or join them all."""
-    _thread.start_new_thread(quietly, (Scout().run,))
+    stack_sampler.subscribe(Scout())
 
 
-class Scout:
+class Scout(Subscriber):
     def __init__(self) -> None:
         self._activities = Activities(())
         self._names: dict[CodeType, str] = {}
@@ -49,21 +48,26 @@ class Scout:
         self._stepping_since: float | None = None
         self._samples = 0
         self._has_trained = False
+        self._calls, self._unreported_s, self._end = 0, 0.0, time.monotonic() + LONGEST_S
 
-    def run(self) -> None:
+    def interval_s(self) -> float | None:
+        has_a_loader = seen.a_loader or seen.calls >= scouting.FEW_BATCHES or is_a_loaders_own()
+        end = min(self._end, (self._stepping_since or self._end) + STEPS_S)
+        return None if has_a_loader or time.monotonic() > end else PERIOD_S
+
+    def on_sample(self, sample: StackSample) -> None:
+        if seen.calls > self._calls:
+            self._calls, self._stepping_since = seen.calls, None
+        quietly(self.see, stack_of(sample.frames.get(threading.main_thread().ident)))
+        self._unreported_s += sample.seconds
+        if self._stepping_since and self._unreported_s >= REPORT_EVERY_S:
+            self._unreported_s = 0.0
+            quietly(self._write_report)
+
+    def _write_report(self) -> None:
         file = Path(os.environ["DLPROF_WATCH"], f"{os.getpid()}{scouting.SUFFIX}")
-        end, calls = time.monotonic() + LONGEST_S, 0
-        while (now := time.monotonic()) < min(end, (self._stepping_since or end) + STEPS_S):
-            while time.monotonic() < now + REPORT_EVERY_S:
-                time.sleep(PERIOD_S)
-                if seen.a_loader or seen.calls >= scouting.FEW_BATCHES or is_a_loaders_own():
-                    return
-                if seen.calls > calls:
-                    calls, self._stepping_since = seen.calls, None
-                self._look()
-            if self._stepping_since:
-                (draft := file.with_suffix(".draft")).write_text(json.dumps(self.report()))
-                os.replace(draft, file)
+        with drafted(file) as draft:
+            draft.write_text(json.dumps(self.report()))
 
     def report(self) -> scouting.Scouted:
         def rank(code: CodeType) -> tuple[bool, int, int]:
@@ -79,11 +83,6 @@ class Scout:
 
     def _repeated(self) -> set[CodeType]:
         return {code for code, times in self._entered.items() if times >= RETURNS}
-
-    def _look(self) -> None:
-        """No frame outlives this call, so the script's objects are freed when they would be."""
-        main = threading.main_thread().ident
-        self.see(stack_of(without_collecting(sys._current_frames).get(main)))
 
     def see(self, frames: list[FrameType]) -> None:
         is_importing = any(frame.f_code.co_name == "_find_and_load" for frame in frames)

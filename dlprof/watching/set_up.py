@@ -24,7 +24,7 @@ class SetUp:
         if last and (own := self._places.without_ours(frames)) and len(self._paths) < MAX_PATHS:
             places, inside = self._places.path(own)
             # Native code that held the GIL is seen after its end, so only its caller is known.
-            if self._last - last > period_s + 2 * sys.getswitchinterval() and len(places) > 1:
+            if self._last - last > 1.5 * period_s + 2 * sys.getswitchinterval() and len(places) > 1:
                 places, inside = places[:-1], None
             self._paths[places, inside] += self._last - last
 

@@ -56,7 +56,7 @@ class Journal:
             return
         try:
             if self._file is None or self._room <= 0:
-                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
                 path = self._scratch / f"{self._name}-{self._parts}.journal"
                 self._parts += 1
                 self._file = Descriptor(path, flags)
@@ -104,7 +104,6 @@ class JournalReader:
             lines, newline, _unfinished = file.read().rpartition(b"\n")
         self._offsets[entry.name] = offset = offset + len(lines) + len(newline)
         if offset >= PART_BYTES:
-            with contextlib.suppress(PermissionError):  # Windows, while the writer has it open
-                os.unlink(entry.path)
+            os.unlink(entry.path)
         pieces = EVENT_LINE.split(lines + newline)
         return [json.loads(p) if p.startswith(b"{") else p for p in pieces if p]

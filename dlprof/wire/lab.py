@@ -31,18 +31,20 @@ class Listed(TypedDict):
     places: dict[str, str]  # file and line, by what is done there
 
 
-class Suggested(TypedDict):
+class SentCandidate(TypedDict):
     fix: Any
     title: str
     about: str
     by_hand: str | None
     refusal: str | None
+    risk: str | None
     size_bytes: int | None
     share: float
 
 
 class Survey(TypedDict):
-    suggestions: list[Suggested]
+    candidates: list[SentCandidate]
+    failures: dict[str, str]  # the errors of fixes that could not look for theirs, by name
     risk: str | None  # why other workers could change the data
 
 

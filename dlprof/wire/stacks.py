@@ -8,9 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 # A real-time signal where there is one: training frameworks claim SIGUSR1 and SIGUSR2.
-DUMP_SIGNAL: int | None = (
-    signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
-)
+DUMP_SIGNAL: int = signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 
 
 def stack_file(scratch: Path, pid: int) -> Path:
@@ -25,13 +23,11 @@ def _open_stack_file(scratch: Path) -> int:
 def lending_stacks(scratch: Path) -> Iterator[None]:
     """For a process that is not dlprof's own: stacks on request only, and only meanwhile."""
     fd = _open_stack_file(scratch)
-    if DUMP_SIGNAL is not None:
-        faulthandler.register(DUMP_SIGNAL, fd)
+    faulthandler.register(DUMP_SIGNAL, fd)
     try:
         yield
     finally:
-        if DUMP_SIGNAL is not None:
-            faulthandler.unregister(DUMP_SIGNAL)
+        faulthandler.unregister(DUMP_SIGNAL)
         os.close(fd)
 
 
@@ -43,5 +39,4 @@ def offer_stacks(scratch: Path) -> None:
         return
     faulthandler.disable()  # a forked worker inherits "enabled" without the handlers
     faulthandler.enable(fd)
-    if DUMP_SIGNAL is not None:
-        faulthandler.register(DUMP_SIGNAL, fd)
+    faulthandler.register(DUMP_SIGNAL, fd)

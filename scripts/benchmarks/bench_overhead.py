@@ -16,7 +16,7 @@ from dlprof.capture.meter import Meter
 from dlprof.capture.session import Session
 from dlprof.config.measure import Measure
 from dlprof.device import DeviceChoice
-from dlprof.probes.torch_internals import incompatibility
+from dlprof.probes.torch_internals.hooks import incompatibility
 from dlprof.trial.loop import time_batches
 from dlprof.wire.shared import open_board
 

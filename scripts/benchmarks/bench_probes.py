@@ -19,8 +19,11 @@ from dlprof.analysis.interval import mean_interval
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
 from dlprof.config import targets
-from dlprof.probes import maker, stages, timing, torch_internals
+from dlprof.datasets.images import read_image
+from dlprof.probes import maker, stages, timing
 from dlprof.probes.readers import READERS
+from dlprof.probes.torch_internals.hooks import incompatibility
+from dlprof.probes.torch_internals.tap import Tap
 from dlprof.wire.shared import open_board
 
 import harness
@@ -76,8 +79,8 @@ def hot_lines():
 def tap():
     (scratch := folder()).mkdir()
     open_board(scratch, create=True)
-    assert torch_internals.incompatibility() is None
-    return torch_internals.Tap(maker.Settings(scratch, 0, probes=True), lambda *_: None)
+    assert incompatibility() is None
+    return Tap(maker.Settings(scratch, 0, probes=True), lambda *_: None)
 
 
 def cpu_seconds(loader, batches):
@@ -183,7 +186,14 @@ def costs():
 
     # The same stages around no work: the difference is then large enough to resolve.
     images, hollow = image_pipeline(), image_pipeline()
-    hollow._decode, hollow.transforms = len, [abs] * len(images.transforms)
+
+    def load_nothing(index):
+        size = read_image(hollow.samples[index][0], len)
+        for transform in hollow.transforms:
+            size = transform(size)
+        return size
+
+    hollow._load, hollow.transforms = load_nothing, [abs] * len(images.transforms)
     added = added_cpu(DataLoader(hollow, 32), 100)
     share = added / cpu_seconds(DataLoader(images, 32), 20)
     verdict(

@@ -1,6 +1,7 @@
+from contextlib import ExitStack
+
 import pytest
 from PIL import Image
-from torch.utils.data import DataLoader
 
 import dlprof
 from dlprof.datasets.sample_data import photograph
@@ -22,12 +23,14 @@ def pictures(tmp_path_factory):
 @pytest.fixture
 def unhooked(monkeypatch):
     """What `dlprof.apply` sets up in this process lasts for one test."""
-    monkeypatch.setattr(DataLoader, "__iter__", DataLoader.__iter__)
+    monkeypatch.setattr(applying, "for_good", undo := ExitStack())
     monkeypatch.setattr(applying, "_found", set())
     monkeypatch.setattr(saying, "_said", set())
     monkeypatch.setattr(saying, "_given_up", {})
     for name, value in vars(saying.Ledger()).items():
         monkeypatch.setattr(saying.ledger, name, value)
+    with undo:
+        yield
 
 
 @pytest.fixture

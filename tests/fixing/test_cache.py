@@ -35,7 +35,7 @@ from dlprof.storage import store
 from dlprof.trial.lab.survey import survey
 
 import traps
-from support import Tally, unwrapped
+from support import Tally, profile, unwrapped
 from traps import MEAN, STD
 
 
@@ -341,7 +341,9 @@ def test_a_rare_draw_is_never_stored(unchecked):
 
 
 def suggestion(dataset, name="cache", workers=1):
-    found = survey(DataLoader(dataset, 4, num_workers=workers), [], lambda: None)["suggestions"]
+    found = survey(DataLoader(dataset, 4, num_workers=workers), [], lambda: None, profile())[
+        "candidates"
+    ]
     return next(each for each in found if name in str(each["fix"]))
 
 

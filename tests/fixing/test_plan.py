@@ -220,7 +220,7 @@ def test_apply_tells_when_fixes_did_not_run(old, new, flags, code, words, tmp_pa
 
 def test_a_stored_plan_that_counted_a_namesake_still_applies(tmp_path):
     loader = loader_of(tmp_path, SCRIPT.replace("OFFSET = 1", "OFFSET = scale = 1"))
-    stored = Pipeline(loader, takes_namesakes=True).fingerprint()
+    stored = Pipeline(loader, is_first_form=True).fingerprint()
     assert stored != Pipeline(loader).fingerprint()
     (file := tmp_path / plan.FILE).write_text(
         plan.as_text([plan.Entry("loader", parsed([WORKERS]), stored)], "")

@@ -33,6 +33,7 @@ from dlprof.trial.lab.survey import survey
 import s3
 import support
 import traps
+from support import profile
 
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 _buckets = itertools.count()
@@ -56,7 +57,7 @@ def epoch(dataset, *fixes):
 
 
 def suggestion(dataset, name):
-    found = survey(DataLoader(dataset, 4, num_workers=1), [], lambda: None)["suggestions"]
+    found = survey(DataLoader(dataset, 4, num_workers=1), [], lambda: None, profile())["candidates"]
     return next(each for each in found if name in str(each["fix"]))
 
 

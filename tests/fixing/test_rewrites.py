@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import re
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,7 @@ from torchvision.transforms import v2
 import dlprof
 from dlprof.datasets.sample_data import photograph
 from dlprof.fixes import FIXES, parsed, shared_records
+from dlprof.fixes.base import Candidate, Fix, LoaderHooks
 from dlprof.fixes.runtime import arrival, buffers, packing, pending
 from dlprof.fixes.runtime.lazy_jpeg import Deferral, deferred
 from dlprof.fixes.runtime.packing import Packed
@@ -28,6 +30,7 @@ from dlprof.probes.pieces import pieces_of
 from dlprof.trial.lab.survey import survey
 
 import traps
+from support import profile
 from traps import MEAN, STD
 
 EXACT = ["whole_batch", "one_buffer", "gc_freeze", "reuse_memory", "uint8_images", "jpeg_rows"]
@@ -43,8 +46,9 @@ def contents(batches):
 
 
 def suggested(loader):
-    found = survey(loader, [], lambda: None)
-    return [each["fix"] for each in found["suggestions"]], found["risk"]
+    found = survey(loader, [], lambda: None, profile())
+    assert not found["failures"]
+    return [each["fix"] for each in found["candidates"]], found["risk"]
 
 
 @pytest.mark.parametrize("case", traps.CASES)
@@ -377,7 +381,7 @@ def test_images_go_to_the_gpu_that_has_the_model(held, device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "memory_allocated", held.__getitem__)
     (fix,) = parsed([{"uint8_images": {"device": "cuda"}}])
-    assert fix.for_epoch(DataLoader([])).device == device
+    assert fix.install(DataLoader([]), [fix]).read.args[0].device == device
 
 
 def test_the_manual_describes_every_fix():
@@ -389,3 +393,42 @@ def test_the_manual_describes_every_fix():
 def test_other_workers_keep_the_loaders_own_prefetch(own, ahead):
     twin = fixed(DataLoader(range(4), **own), {"workers": {"num_workers": 2}})
     assert (twin.num_workers, twin.prefetch_factor) == (2, ahead)
+
+
+@dataclass(frozen=True)
+class Doubling(Fix):
+    """All that a new fix needs, besides its line in the registry."""
+
+    name = "doubling"
+    needs_workers = False
+
+    @classmethod
+    def candidates(cls, context):
+        if context.profile["hot_lines"]:
+            raise KeyError("a fault of the fix's")
+        yield Candidate(cls(), f"double {context.batch.tolist()}", "dataset", None)
+
+    def install(self, loader, fixes):
+        return LoaderHooks(read=lambda read, _: lambda indices: [2 * x for x in read(indices)])
+
+
+class Counting(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(5))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("dataset", [range(5), Counting()])
+def test_a_new_fix_is_found_and_installed_on_a_stream_too(dataset, workers, monkeypatch):
+    monkeypatch.setitem(FIXES, "doubling", Doubling)
+    loader = DataLoader(dataset, 2, num_workers=workers)
+    assert "doubling" in suggested(loader)[0]
+    assert torch.cat(list(fixed(loader, "doubling"))).tolist() == [0, 2, 4, 6, 8]
+
+
+def test_a_fix_that_fails_to_look_is_named_and_the_others_go_on(monkeypatch):
+    monkeypatch.setitem(FIXES, "doubling", Doubling)
+    seen = profile("gc_pauses") | {"hot_lines": [{}]}
+    found = survey(DataLoader(range(5), 2), [], lambda: None, seen)
+    assert "KeyError" in found["failures"]["doubling"]
+    assert "gc_freeze" in [each["fix"] for each in found["candidates"]]

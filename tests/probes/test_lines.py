@@ -7,6 +7,7 @@ import pytest
 
 from dlprof.probes import threads
 from dlprof.probes.collector import without_collecting
+from dlprof.probes.sampler import StackSample
 from dlprof.probes.settings import Settings
 
 from support import wait_for
@@ -38,7 +39,7 @@ def main():
     gc.callbacks.append(lambda phase, info: time.sleep(0))
     gc.set_threshold(1)
     sampler.follow_this_thread()
-    while sampler.is_alive():
+    while sampler.is_subscribed:
         start_threads()
     print(any(reports), gc.isenabled())
 
@@ -87,7 +88,7 @@ def test_a_thread_that_moves_on_during_a_look_is_seen_where_it_was(
     thread.start()
     wait_for(lambda: reached)
     lookout = threads.Lookout(Settings(tmp_path, 0, probes=True), [fetch.__code__])
-    look = lookout.look(thread.ident, is_prefetched)
+    look = lookout.look(StackSample(0, 0), thread.ident, is_prefetched)
     allowed.clear()
     thread.join()
     code, line, *_ = look.fetcher.place

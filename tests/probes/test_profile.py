@@ -15,8 +15,9 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 import dlprof
-from dlprof.probes import torch_internals
 from dlprof.probes.settings import Settings
+from dlprof.probes.torch_internals import hooks
+from dlprof.probes.torch_internals.tap import Tap
 
 import pipelines
 
@@ -252,7 +253,7 @@ def test_an_array_can_still_be_resized_in_place():
 
 
 def test_a_broken_connection_waits_for_the_exit_code_of_its_worker(tmp_path):
-    tap = torch_internals.Tap(Settings(tmp_path, 0, probes=False), None)
+    tap = Tap(Settings(tmp_path, 0, probes=False), None)
     tap._workers = [
         worker := multiprocessing.Process(target=lambda: (time.sleep(0.1), os._exit(7)))
     ]
@@ -261,7 +262,7 @@ def test_a_broken_connection_waits_for_the_exit_code_of_its_worker(tmp_path):
 
 
 def test_on_an_unknown_torch_it_says_so_and_measures_from_outside(monkeypatch):
-    monkeypatch.setitem(torch_internals.RELIED_ON, "_utils.worker._renamed_loop", ())
+    monkeypatch.setattr(hooks, "HOOKS", [hooks.Hook("_utils.worker._renamed_loop")])
     result = dlprof.profile(DataLoader(PAIRS, 8, num_workers=1), epochs=1)
     assert (result.samples, result.stages) == (50, [])
     assert "cannot look inside" in " ".join(result.tables.note.message)

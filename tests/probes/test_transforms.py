@@ -17,10 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader
 
-from dlprof.probes import torch_internals
 from dlprof.probes.maker import Settings
 from dlprof.probes.slowdown import Slowed
 from dlprof.probes.stages import Timing
+from dlprof.probes.torch_internals.tap import Tap
 from dlprof.wire.journal import JournalReader
 from dlprof.wire.shared import open_board
 
@@ -133,7 +133,7 @@ class Data:
 def first_batchs_stages(folder):
     open_board(folder, create=True)
     stages = []
-    with torch_internals.Tap(Settings(folder, 0, probes=True), lambda *_: None).attached():
+    with Tap(Settings(folder, 0, probes=True), lambda *_: None).attached():
         yield stages
     events = [event for _, entries in JournalReader(folder).read() for event in entries]
     first = next(event for event in events if event["event"] == "stages")

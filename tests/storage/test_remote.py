@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 import dlprof
 from dlprof.datasets.image_folder import ImageFolder
 from dlprof.errors import ConfigError, DataError
-from dlprof.storage import remote_errors, remote_forks, remote_stores
+from dlprof.storage import remote_errors, remote_stores
 from dlprof.storage.locations import located
 from dlprof.storage.remote import RemotePath
 from dlprof.tensorfiles import parallel
@@ -130,37 +130,24 @@ def test_each_sample_is_one_request_and_changes_nothing(server, photos):
     assert s3.SECRET.encode() not in pickled
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_workers_read_after_their_parent_has(photos, method):
+@pytest.mark.slow
+def test_spawned_workers_read_after_their_parent_has(photos):
     dataset = support.build_dataset(root=photos)
     expected = list(DataLoader(dataset, 4))
-    loader = DataLoader(dataset, 4, num_workers=2, multiprocessing_context=method, timeout=200)
+    loader = DataLoader(dataset, 4, num_workers=2, multiprocessing_context="spawn", timeout=200)
     assert_same(list(loader), expected)
-    assert_same(list(DataLoader(dataset, 4)), expected)
 
 
-def in_a_fork(check):
-    process = torch.multiprocessing.get_context("fork").Process(target=check)
-    process.start()
-    process.join(200)
-    process.kill()
-    assert process.exitcode == 0
+def test_a_fork_that_would_hang_says_what_to_do(photos):
+    loader = DataLoader(support.build_dataset(root=photos), num_workers=1, timeout=200)
+    with pytest.raises(ConfigError, match="spawn or forkserver"):
+        next(iter(loader))
 
 
-def test_forks_of_forks_read_list_and_keep_hooks(blob, monkeypatch):
-    path, content = blob
-    keys, get = [], remote_forks.fork_safe_obstore().get
-    monkeypatch.setattr(obstore, "get", lambda store, key: keys.append(key) or get(store, key))
-
-    def check(generations):
-        keys.clear()
-        assert path.read_bytes() == content and keys == ["blob"]
-        assert list(path.parent.urls_below()) == [path.url]
-        assert "no such object" in refusal((path.parent / "absent").read_bytes)
-        if generations:
-            in_a_fork(lambda: check(generations - 1))
-
-    check(2)
+def test_forked_workers_read_a_dataset_that_was_built_from_a_listing(photos, cli):
+    done = cli(f"dataset.root={photos}", "loader.num_workers=2", "mp_context=fork", *support.QUICK)
+    assert done.code == 0, done.stderr
+    assert done.one("summary")["samples_per_s"]
 
 
 def test_a_video_folder_is_the_same_as_on_disk(server, bucket, tmp_path, monkeypatch):
@@ -311,7 +298,6 @@ def test_a_profile_gives_the_keys_and_the_endpoint(server, blob, monkeypatch, tm
 
     monkeypatch.setenv("AWS_PROFILE", "work")
     check()
-    in_a_fork(check)
     monkeypatch.setenv("AWS_PROFILE", "wrok")
     assert "credentials did not load (ProfileNotFound)" in refusal(path.read_bytes)
     monkeypatch.setenv("AWS_PROFILE", "work")

@@ -1,17 +1,11 @@
 """An imitation of other systems, which shows that dlprof's own fallbacks work and no more."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
-from torch import distributed
-
-from dlprof.supervisor.nodes import local
-from dlprof.system import machine
-from dlprof.watching.one_rank import run_as_one_rank
 
 from support import QUICK, run, unwrapped
 
@@ -49,19 +43,8 @@ def test_checkpoints_load_and_nothing_is_passed_off_as_cold(elsewhere, tmp_path)
     assert "cold" in done.stdout
 
 
-def test_windows_is_not_asked_for_what_only_linux_has(monkeypatch, tmp_path):
-    joined = []
-    monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
-    for name in ("spawn", "start_processes"):
-        monkeypatch.setattr(torch.multiprocessing, name, None)
-    monkeypatch.delattr(distributed, "HashStore")
-    monkeypatch.setattr(distributed, "is_nccl_available", lambda: False)
-    monkeypatch.setattr(
-        distributed, "init_process_group", lambda backend, **_: joined.append(backend)
-    )
-    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="win32"))
-    run_as_one_rank(Path(__file__), tmp_path, is_distributed=False)
-    distributed.init_process_group("nccl")
-    assert joined == ["gloo"]
-    assert "GLOO_SOCKET_IFNAME" not in os.environ | local._variables(0, range(2), 2)
+@pytest.mark.parametrize("use", ["import dlprof.cli.main", "dlprof.profile"])
+def test_windows_is_sent_to_wsl(use):
+    script = f"import sys, dlprof; sys.platform = 'win32'\nwith dlprof.stage('a'): print(1)\n{use}"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "1\n") and "WSL" in done.stderr

@@ -16,7 +16,7 @@ from dlprof.analysis.spelling import spelled
 from dlprof.capture.adapters import OF_LIBRARIES
 from dlprof.records.run import read_run
 from dlprof.reports.sections import recommendation
-from dlprof.supervisor.processes.launch import SITE
+from dlprof.system.code_owners import SITE
 from dlprof.watching.naming import suggested_name
 
 from support import QUICK, TESTS, finish, unwrapped

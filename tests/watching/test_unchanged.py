@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dlprof.supervisor.processes.launch import SITE
+from dlprof.system.code_owners import SITE
 
 from support import records
 

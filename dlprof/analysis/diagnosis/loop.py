@@ -7,7 +7,7 @@ from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, place
 from dlprof.analysis.diagnosis.spots import at
 from dlprof.records import measured, schema
 
-NOTICEABLE = 0.08
+NOTICEABLE_IN_LOOP = 0.08
 DOINGS = {
     "data_work": "works on the data",
     "freeing": "frees its batches",
@@ -24,7 +24,7 @@ FIXES = {
 def work_in_loop(case: Case) -> Finding | None:
     share, lines = case.loss.in_loop, case.select(schema.LoopLine)
     line = next((each for each in lines if each["activity"] in FIXES), None)
-    if share < NOTICEABLE or line is None:
+    if share < NOTICEABLE_IN_LOOP or line is None:
         return None
     seconds = share * measured(case.batch_s)
     what = DOINGS[line["activity"]]

@@ -8,7 +8,7 @@ from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
 from dlprof.analysis.diagnosis.spots import Paths, Spot, where_built
 from dlprof.records import schema
 
-NOTICEABLE, NOTICEABLE_S = 0.1, 0.0005
+NOTICEABLE_IN_SAMPLER, NOTICEABLE_S = 0.1, 0.0005
 SLOW_START_S, LARGE_START_BYTES = 2.0, 512 << 20
 SYMPTOMS = (*GENERAL, "tiny_samples", "head_of_line", "worker_restart", "slow_start")
 
@@ -22,7 +22,9 @@ def slow_sampler(case: Case) -> Finding | None:
 
 def _each_batch(case: Case, sampler: schema.Sampler) -> Finding | None:
     drawing_s = sampler["batch_s"]
-    if not (drawing_s and case.batch_s) or drawing_s < max(NOTICEABLE_S, NOTICEABLE * case.batch_s):
+    if not (drawing_s and case.batch_s) or drawing_s < max(
+        NOTICEABLE_S, NOTICEABLE_IN_SAMPLER * case.batch_s
+    ):
         return None
     share = min(drawing_s / case.batch_s, case.waiting)
     speedup = 1 / (1 - share)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dlprof import units
+from dlprof.shapes import image_layout
 
 NOT_AN_IMAGE = re.compile(r"mask|label|seg|depth|box|target|flow|point", re.IGNORECASE)
-CHANNELS, SMALLEST_SIDE = (1, 3, 4), 8
+SMALLEST_SIDE = 8
 # A mask has few values. These are the least that a grey and a colour image have.
 GREY_VALUES, COLOUR_VALUES = 64, 16
 # Resampling leaves errors that are fine-grained and cancel out. This is the most that any one image
@@ -27,12 +28,10 @@ def as_frames(values: np.ndarray, kind: str) -> np.ndarray | None:
         return None
     if values.ndim == 2 and kind.startswith("PIL"):
         values = values[None]
-    axes = [axis for axis in (-3, -1, -4) if values.ndim >= max(3, -axis)]
-    if (axis := next((each for each in axes if values.shape[each] in CHANNELS), None)) is None:
+    layout = image_layout(values.shape, SMALLEST_SIDE, is_one_sample=True)
+    if not (layout and layout.channel_axis and values.size):
         return None
-    values = np.moveaxis(values, axis, -3)
-    if min(values.shape[-2:]) < SMALLEST_SIDE or not values.size:
-        return None
+    values = np.moveaxis(values, layout.channel_axis, -3)
     return values.reshape(-1, *values.shape[-3:])
 
 

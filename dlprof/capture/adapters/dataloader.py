@@ -3,7 +3,9 @@
 from typing import Any
 
 from dlprof.capture.adapters.base import Adapter, LoaderSettings
+from dlprof.probes.proxies import original_of
 from dlprof.probes.search import fields
+from dlprof.probes.torch_internals.internals import has_thread_workers
 from dlprof.records import schema
 
 
@@ -23,9 +25,7 @@ class DataLoader(Adapter):
         return True
 
     def known_as(self, loader: Any) -> Any:
-        """One that has fixes stands in for the user's."""
-        original = fields(loader).get("dlprof_original")
-        return super().known_as(loader) if original is None or original() is None else original()
+        return original_of(super().known_as(loader))
 
 
 class ThreadedDataLoader(Adapter):
@@ -36,8 +36,6 @@ class ThreadedDataLoader(Adapter):
     def matches(self, loader: Any) -> bool:
         if not super().matches(loader):
             return False
-        from dlprof.probes.torch_internals import has_thread_workers
-
         return has_thread_workers(loader) or bool(loader.num_workers and _is_litdatas(loader))
 
     def settings(self, loader: Any) -> LoaderSettings:

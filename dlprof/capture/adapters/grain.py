@@ -21,7 +21,7 @@ class Grain(Adapter):
     def settings(self, loader: Any) -> LoaderSettings:
         size, processes = None, 0
         threads, ahead = (DEFAULT_THREADS, DEFAULT_BUFFER) if is_a(loader, "MapDataset") else (0, 0)
-        for own in map(fields, _chain(loader)):
+        for own in map(fields, _grain_steps(loader)):
             size = size or own.get("_batch_size")
             if shards := _shards(own):
                 processes = len(shards)
@@ -46,7 +46,7 @@ class Grain(Adapter):
         return {"num_workers": workers, "processes": processes}
 
 
-def _chain(loader: Any) -> Iterator[Any]:
+def _grain_steps(loader: Any) -> Iterator[Any]:
     """From the last step to the first, along one of its sources."""
     dataset = fields(loader).get("_dataset") if is_a(loader, "DataLoader") else loader
     while dataset is not None:

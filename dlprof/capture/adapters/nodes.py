@@ -14,7 +14,7 @@ class Nodes(Adapter):
 
     def settings(self, loader: Any) -> LoaderSettings:
         size, ahead = None, 0
-        for node in _chain(loader):
+        for node in _nodes_of(loader):
             own = fields(node)
             ahead += batches_of(own.get("prefetch_factor") or 2 * own.get("num_workers", 0), size)
             if size is None and is_a(node, "Batcher"):
@@ -39,7 +39,7 @@ class Nodes(Adapter):
         return loader if mapper is None else mapper
 
 
-def _chain(loader: Any) -> Iterator[Any]:
+def _nodes_of(loader: Any) -> Iterator[Any]:
     """From the last node to the first."""
     node = fields(loader).get("root", loader)
     while is_a(node, "BaseNode"):
@@ -51,5 +51,5 @@ def _chain(loader: Any) -> Iterator[Any]:
 
 
 def _widest_mapper(loader: Any) -> Any:
-    mappers = (node for node in _chain(loader) if fields(node).get("num_workers"))
+    mappers = (node for node in _nodes_of(loader) if fields(node).get("num_workers"))
     return max(mappers, key=lambda node: fields(node)["num_workers"], default=None)

@@ -3,12 +3,20 @@
 `choosing.py` finds that part, and `running.py` keeps and serves it.
 """
 
-import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from dlprof.config.options import Positive, Rule
-from dlprof.fixes.base import Fix, Specimen, Suggestion, reads_in_batches
+from dlprof.fixes.base import (
+    Candidate,
+    Fix,
+    FixContext,
+    LoaderHooks,
+    Phase,
+    Refusal,
+    why_not_one_by_one,
+)
 
 SAMPLES, DOWNLOADS = "samples", "downloads"
 # Where this is set, nothing is served, so that a run is like a first epoch.
@@ -27,6 +35,9 @@ Counts = Annotated[
 @dataclass(frozen=True)
 class Cache(Fix):
     name = "cache"
+    phase = Phase.BATCH
+    group = "cache"
+    warms_up = True
     needs_indices = True
     defers_images = True
 
@@ -34,20 +45,19 @@ class Cache(Fix):
     steps: Counts = None  # how many transforms of each list are kept. Without it, all are
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.cache import choosing
 
-        return choosing.best(specimen) if specimen.read else None
+        if context.read and context.profile["epochs"] > 1 and (found := choosing.best(context)):
+            yield found
 
     def refusal(self, loader: Any) -> str | None:
-        if os.name != "posix":
-            return "it needs Linux or macOS"
-        return super().refusal(loader) or reads_in_batches(loader.dataset)
+        return super().refusal(loader) or why_not_one_by_one(loader.dataset)
 
-    def for_epoch(self, loader: Any) -> Fix:
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Refusal:
         from dlprof.fixes.cache import running
 
-        return running.for_epoch(self, loader)
+        return running.install(self, loader, fixes)
 
 
 @dataclass(frozen=True)
@@ -61,14 +71,17 @@ class SmallCopies(Cache):
     shortest_side: Positive = 672
 
     @classmethod
-    def suggest(cls, specimen: Specimen) -> Suggestion | None:
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.cache import choosing
 
-        return choosing.small_copies(specimen) if specimen.read else None
+        if (
+            context.read
+            and context.profile["epochs"] > 1
+            and (found := choosing.small_copies(context))
+        ):
+            yield found
 
     def refusal(self, loader: Any) -> str | None:
         if self.keeps != SAMPLES or self.steps is None:
             return "it needs steps, to say where the random crop comes"
-        if sum(isinstance(each, Cache) for each in loader.dlprof_fixes) > 1:
-            return "the loader has a cache already"
         return super().refusal(loader)

@@ -15,7 +15,7 @@ import psutil
 from PIL import Image
 
 from dlprof import units
-from dlprof.fixes.base import Specimen, Suggestion, reads_in_batches
+from dlprof.fixes.base import Candidate, FixContext, why_not_one_by_one
 from dlprof.fixes.cache import (
     DOWNLOADS,
     Cache,
@@ -60,8 +60,8 @@ class _Option(NamedTuple):
     hit_s: float
 
 
-def best(specimen: Specimen) -> Suggestion | None:
-    experiment = _Experiment(specimen)
+def best(context: FixContext) -> Candidate | None:
+    experiment = _Experiment(context)
     if experiment.sample_s < CHEAP_S:
         return None
     options, reasons = experiment.downloads(), []
@@ -71,16 +71,16 @@ def best(specimen: Specimen) -> Suggestion | None:
         except codec.Unstorable as reason:
             reasons.append(str(reason))
     if not options:
-        return Suggestion(Cache(), "cache samples", "dataset", None, reasons[-1])
+        return Candidate(Cache(), "cache samples", "dataset", None, reasons[-1])
     fastest_s = min(map(experiment.mean_s, options))
     good = [each for each in options if experiment.mean_s(each) <= AS_GOOD * fastest_s]
     chosen = min(good, key=lambda each: each.entry_bytes)
     by_hand = None if chosen.cache.keeps == DOWNLOADS else BY_HAND
-    return experiment.suggestion(chosen, by_hand)
+    return experiment.candidate(chosen, by_hand)
 
 
-def small_copies(specimen: Specimen) -> Suggestion | None:
-    experiment = _Experiment(specimen)
+def small_copies(context: FixContext) -> Candidate | None:
+    experiment = _Experiment(context)
     if not (side := experiment.shortest_side):
         return None
     cache = SmallCopies(steps=experiment.steady, shortest_side=side)
@@ -88,17 +88,17 @@ def small_copies(specimen: Specimen) -> Suggestion | None:
     try:
         option = experiment.tried(cache)._replace(title=title)
     except codec.Unstorable as reason:
-        return Suggestion(cache, title, "dataset", None, str(reason))
-    return experiment.suggestion(option, BY_HAND_SMALL.format(side))
+        return Candidate(cache, title, "dataset", None, str(reason))
+    return experiment.candidate(option, BY_HAND_SMALL.format(side))
 
 
 class _Experiment:
-    def __init__(self, specimen: Specimen) -> None:
-        self._specimen, self._dataset = specimen, specimen.dataset
-        self._inner = state.innermost(specimen.dataset)
+    def __init__(self, context: FixContext) -> None:
+        self._context, self._dataset = context, context.dataset
+        self._inner = state.innermost(context.dataset)
         self._lists = state.step_lists(self._inner)
-        self._plain = plain_read(specimen.dataset)
-        self._limit_bytes, self._length = limit_bytes(), len(specimen.dataset)
+        self._plain = plain_read(context.dataset)
+        self._limit_bytes, self._length = limit_bytes(), len(context.dataset)
         self._fetched: list[requests.Request] = []
         self.steady = [len(each.steps) for each in self._lists]  # those before the first draw
         self.shortest_side: int | None = None
@@ -107,13 +107,13 @@ class _Experiment:
         objects.active = objects.Objects(Shelf(Path(tempfile.gettempdir())))
         requests.listeners.append(self._fetched.append)
         with replaced_steps(self._lists, self._observing), files.noting() as self._sources:
-            self._plain(specimen.indices)
+            self._plain(context.indices)
         requests.listeners.remove(self._fetched.append)
         cpu_s = time.process_time()
-        self.sample_s = self._each_s(lambda: self._plain(specimen.indices))
-        self._cpu_s = (time.process_time() - cpu_s) / len(specimen.indices)
-        self._parts = state.parts_of(specimen.dataset)
-        changed = state.changed(specimen.untouched, self._parts)
+        self.sample_s = self._each_s(lambda: self._plain(context.indices))
+        self._cpu_s = (time.process_time() - cpu_s) / len(context.indices)
+        self._parts = state.parts_of(context.dataset)
+        changed = state.changed(context.checksums, self._parts)
         for nth_list, each in enumerate(self._lists):
             for nth in range(len(each.steps)):
                 part = self._parts[name := state.step_name(nth_list, nth)]
@@ -145,20 +145,20 @@ class _Experiment:
     def downloads(self) -> list[_Option]:
         if not self._sources.objects:
             return []
-        size = sum(each.size for each in self._fetched) / len(self._specimen.indices)
+        size = sum(each.size for each in self._fetched) / len(self._context.indices)
         return [_Option(Cache(DOWNLOADS), "cache downloaded objects", size, self._cpu_s)]
 
     def tried(self, cache: Cache) -> _Option:
         """Raises Unstorable, with the reason."""
-        dataset, indices = self._dataset, self._specimen.indices
+        dataset, indices = self._dataset, self._context.indices
         before, after = (
             running.before_the_cut(each, dataset, cache)
-            for each in (self._specimen.untouched, self._parts)
+            for each in (self._context.checksums, self._parts)
         )
-        reason = reads_in_batches(dataset) or _epoch_in(dataset)
+        reason = why_not_one_by_one(dataset) or _epoch_in(dataset)
         if reason := reason or running.obstacle(before, after):
             raise codec.Unstorable(reason)
-        maker = Maker(making_entries(self._plain), dataset, cache)
+        maker = Maker(making_entries(self._plain, dataset), dataset, cache)
         made = maker.made(indices)
         if doubt := next((each.sources.doubt for each in made if each.sources.doubt), None):
             raise codec.Unstorable(doubt)
@@ -194,18 +194,18 @@ class _Experiment:
         hit_s = option.hit_s + ENTRY_S + option.entry_bytes / rate
         return share * hit_s + (1 - share) * self.sample_s
 
-    def suggestion(self, option: _Option, by_hand: str | None) -> Suggestion:
+    def candidate(self, option: _Option, by_hand: str | None) -> Candidate:
         size, refusal = self._size_bytes(option), None
         if self.sample_s < WORTH_THE_DISK * self.mean_s(option):
             refusal = f"it would save little, for {units.size(size)}"
         share = self._share(option)
-        return Suggestion(option.cache, option.title, "dataset", by_hand, refusal, size, share)
+        return Candidate(option.cache, option.title, "dataset", by_hand, refusal, None, size, share)
 
     def _each_s(self, work: Callable[[], object]) -> float:
         began = time.perf_counter()
         work()
-        self._specimen.beat()
-        return (time.perf_counter() - began) / len(self._specimen.indices)
+        self._context.beat()
+        return (time.perf_counter() - began) / len(self._context.indices)
 
 
 def _finish(cut: Cut, entries: list[bytes]) -> None:

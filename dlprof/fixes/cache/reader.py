@@ -43,7 +43,7 @@ class _Hit(NamedTuple):
     settings: tuple[str, int]  # the names of libraries' globals, and their checksum
 
 
-def making_entries(read: Read) -> Read:
+def making_entries(read: Read, _dataset: Any) -> Read:
     """It goes inside all other fixes, where one sample is made at a time."""
 
     def read_or_make(indices: Any) -> Any:

@@ -6,22 +6,24 @@ each file and object that it was made from is as it was (`files.py`, `objects.py
 
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import xxhash
 
 from dlprof.errors import ConfigError
-from dlprof.fixes.base import Fix, Read, start_method
+from dlprof.fixes.base import Fix, LoaderHooks, Phase, Read, Refusal, start_method
 from dlprof.fixes.cache import DOWNLOADS, REFILL_VARIABLE, Cache, clients, objects
 from dlprof.fixes.cache.cut import left_out
 from dlprof.fixes.cache.reader import Maker, SampleReader, making_entries
-from dlprof.fixes.overlap import Overlap
+from dlprof.fixes.guards.snapshot import Snapshot
 from dlprof.fixes.runtime import files, state
 from dlprof.fixes.runtime.describing import Part
 from dlprof.fixes.runtime.saying import give_up
 from dlprof.fixes.runtime.twin import plain_read
+from dlprof.probes.proxies import original_of
 from dlprof.probes.search import reachable
 from dlprof.probes.side_table import SideTable
 from dlprof.storage.store import Shelf, open_shelf
@@ -55,39 +57,48 @@ def before_the_cut(parts: dict[str, Part], dataset: Any, cache: Cache) -> dict[s
     return {name: part for name, part in parts.items() if name not in later}
 
 
-def for_epoch(cache: Cache, loader: Any) -> Fix:
+def install(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Refusal:
+    """Open the shelf for the dataset as it is now."""
     try:
-        dataset, key, untouched = loader.dataset, DOWNLOADS, {}
+        dataset, key, checksums, snapshot = loader.dataset, DOWNLOADS, {}, None
         if cache.keeps != DOWNLOADS:
-            key = _key(cache, loader)
-            untouched = before_the_cut(state.parts_of(dataset, is_brief=True), dataset, cache)
+            key, snapshot = _key(cache, loader, fixes), _snapshot_of(dataset, cache, None)
+            checksums = before_the_cut(state.parts_of(dataset, is_brief=True), dataset, cache)
         shelf = open_shelf(xxhash.xxh3_128_hexdigest(key.encode()), _about(cache, dataset))
         if shelf.off:
             raise ConfigError(f"{shelf.off}. To try again, run dlprof cache clear")
         _hold(shelf)
     except (ConfigError, OSError) as error:
         why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
-        give_up(cache.name, why.rstrip("."))
-        return Fix()
-    is_overlapped = any(isinstance(fix, Overlap) for fix in loader.dlprof_fixes)
-    return Caching(cache, shelf, untouched, is_overlapped)
+        return Refusal(why.rstrip("."))
+    is_overlapped = any(fix.phase is Phase.CALL for fix in fixes)
+    caching = Caching(cache, shelf, checksums, snapshot, is_overlapped)
+    return LoaderHooks(read_one=making_entries, read=partial(Worker, caching))
 
 
-def _key(cache: Cache, loader: Any) -> str:
+def _snapshot_of(dataset: Any, cache: Cache, earlier: Snapshot | None) -> Snapshot:
+    """Return one of all that an entry depends on. The transforms after the cut may change."""
+    dataset = state.innermost(dataset)
+    lists = zip(state.step_lists(dataset), cache.steps or [], strict=False)
+    later = [step for each, kept in lists for step in each.steps[kept:]]
+    return Snapshot({"dataset": dataset}, earlier, later)
+
+
+def _key(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> str:
     parts = before_the_cut(state.parts_of(loader.dataset), loader.dataset, cache)
     if reason := obstacle(parts, parts):
         raise ConfigError(reason)
     method = start_method(loader)
     if method != "fork" and any(torch.is_tensor(each) for each, _ in reachable([loader.dataset])):
         raise ConfigError(f"with {method}, workers share its tensors, which may change unseen")
-    owner = loader if loader.dlprof_original() is None else loader.dlprof_original()
+    owner = original_of(loader)
     past = _past.get(id(owner)) or _Past(parts, 0)
     names = state.changed(past.parts, parts)
     _past.put(owner, past := _Past(parts, past.changes + 1 if names else 0))
     if past.changes >= MOST_CHANGES:
         raise ConfigError(f"{names[0]} changes at every epoch, so no sample comes twice")
     libraries = sys.version, sys.modules["dlprof"].__version__, state.installed_packages()
-    inexact = sorted(fix.name for fix in loader.dlprof_fixes if fix.sameness == "close")
+    inexact = sorted(fix.name for fix in fixes if fix.sameness == "close")
     return repr((cache, method, libraries, inexact, sorted(parts.items())))
 
 
@@ -107,20 +118,14 @@ def _hold(shelf: Shelf) -> None:
         os.close(_held.pop(next(iter(_held))))
 
 
-@dataclass(frozen=True)
-class Caching(Fix):
-    depth = 1
+class Caching(NamedTuple):
+    """What the main process tells its workers."""
 
     cache: Cache
     shelf: Shelf
-    untouched: dict[str, Part]  # the dataset, as the main process has it
+    checksums: dict[str, Part]  # of the dataset that the shelf's key was made from
+    snapshot: Snapshot | None  # which spares a forked worker a reading of the large objects
     is_overlapped: bool
-
-    def reading_one(self, read: Read, dataset: Any) -> Read:
-        return making_entries(read)
-
-    def reading(self, read: Read, dataset: Any) -> Read:
-        return Worker(self, read, dataset)
 
 
 class Worker:
@@ -134,7 +139,9 @@ class Worker:
         if cache.keeps == DOWNLOADS:
             self.remote.keeps_bytes, self.remote.serves = True, serves
         else:
-            makers = [Maker(e, dataset, cache) for e in (read, making_entries(plain_read(dataset)))]
+            self._snapshot = _snapshot_of(dataset, cache, caching.snapshot)
+            plain = making_entries(plain_read(dataset), dataset)
+            makers = [Maker(each, dataset, cache) for each in (read, plain)]
             self.samples = SampleReader(
                 read,
                 dataset,
@@ -147,7 +154,7 @@ class Worker:
             )
         self.obstacle: str | None = None
         self._failures = self._batches = 0
-        self._looked = -1  # at the dataset, in this batch
+        self._looked = -1  # the batch in which the dataset was last compared
 
     def __call__(self, indices: Any) -> Any:
         if self.obstacle or self._caching.shelf.off:
@@ -160,7 +167,7 @@ class Worker:
         try:
             if not self.samples:
                 return self._read(indices)
-            if self._batches == 1 and not self._is_unchanged(is_before_reading=True):
+            if self._batches == 1 and not self._fits_the_key():
                 return self._read(indices)
             served, samples = self.samples.served, self.samples(indices)
         finally:
@@ -171,14 +178,17 @@ class Worker:
             self._give_up(self.samples.obstacle)
         return samples
 
-    def _is_unchanged(self, is_before_reading: bool = False) -> bool:
-        """It looks after batches 1, 2, 4, 8 and so on."""
-        is_due = self._batches.bit_count() == 1 and self._looked != self._batches
-        if is_due and not self.obstacle:
-            self._looked = -1 if is_before_reading else self._batches
-            now = state.parts_of(self._dataset, is_brief=True)
-            now = before_the_cut(now, self._dataset, self._caching.cache)
-            self._give_up(obstacle(self._caching.untouched, now))
+    def _fits_the_key(self) -> bool:
+        """Return whether this worker's dataset begins as the main process has it."""
+        own = state.parts_of(self._dataset, is_brief=True)
+        own = before_the_cut(own, self._dataset, self._caching.cache)
+        self._give_up(obstacle(self._caching.checksums, own))
+        return not self.obstacle
+
+    def _is_unchanged(self) -> bool:
+        if self._looked != self._batches and not self.obstacle:
+            self._looked, change = self._batches, self._snapshot.change()
+            self._give_up(change and f"{change} changes as samples are read")
         return not self.obstacle
 
     def _give_up(self, reason: str | None) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from dlprof.fixes.base import Fix
 from dlprof.fixes.guards import moves, reports
@@ -17,6 +16,8 @@ from dlprof.fixes.guards.reports import Report, Reported, Reporting
 from dlprof.fixes.guards.snapshot import Snapshot
 from dlprof.fixes.runtime import files, library_settings
 from dlprof.fixes.runtime.twin import twin_of, with_settings
+from dlprof.probes.torch_internals import internals
+from dlprof.probes.torch_internals.iterators import DrivenIterator
 
 
 class Feed:
@@ -40,17 +41,17 @@ class Feed:
         self._settings: dict[str, library_settings.Settings] = {}  # by their names
         self._surroundings = self._read_surroundings(loader) if self.is_kept else None
         self._reporting = self._make_reporting(loader, settled, is_first) if fixes else None
-        twin = twin_of(loader, [*fixes, self._reporting]) if self._reporting else settled
-        self.order: Order = Order(loader._index_sampler)
+        twin = twin_of(loader, fixes, self._reporting.hooks) if self._reporting else settled
+        self.order: Order = Order(internals.index_sampler(loader))
         self.order.follow(earlier.order if earlier else None)
-        vars(twin)["batch_sampler" if loader._auto_collation else "sampler"] = self.order
+        vars(twin)["batch_sampler" if internals.is_batched(loader) else "sampler"] = self.order
         if self.is_from_main:
             twin.worker_init_fn = twin.worker_init_fn.without_the_users()
             twin.in_order = True
         if earlier:  # the script's own generators have given this epoch its seed already
-            twin.generator = moves.generator_apart(earlier.inner._base_seed)
+            twin.generator = moves.generator_apart(earlier.iterator.base_seed)
         self._share_states()
-        self.inner: Any = DataLoader._get_iterator(twin)
+        self.iterator: DrivenIterator = DrivenIterator(twin)
         _from_main.update([self] * self.is_from_main)
 
     def _make_reporting(self, loader: Any, settled: Any, is_first: bool) -> Reporting:
@@ -60,7 +61,7 @@ class Feed:
             worker_init=None if self.is_from_main else loader.worker_init_fn,
             cells=share(ctypes.c_uint64, reports.CELLS),
             snapshot=self.snapshot,
-            is_batched=loader._auto_collation,
+            is_batched=internals.is_batched(loader),
             is_exact=all(fix.sameness != "close" for fix in self.fixes),
             is_moved=self.is_moved,
             is_from_main=self.is_from_main,
@@ -87,11 +88,11 @@ class Feed:
 
     @property
     def is_idle(self) -> bool:
-        return self.user() is None or not self.order.unused or bool(self.inner._shutdown)
+        return self.user() is None or not self.order.unused or self.iterator.is_stopped
 
     def is_current(self, loader: Any) -> bool:
         """Whether its kept workers have all that new ones would."""
-        if self.inner._shutdown or self.snapshot.change() or self._changed_setting():
+        if self.iterator.is_stopped or self.snapshot.change() or self._changed_setting():
             return False
         return self._surroundings == self._read_surroundings(loader)
 
@@ -103,28 +104,24 @@ class Feed:
     def begin_epoch(self, loader: Any, earlier: "Feed | None" = None) -> None:
         """Kept workers get the order and the seeds that new ones would."""
         self.order.follow(earlier.order if earlier else None)
-        self.batches = 0
+        self.batches, seed = 0, self.iterator.base_seed
         if self._reporting and self.is_kept:
             self.is_resumed = True
             self._share_states()
             iter(self.order)
             source = loader.generator
             if earlier:
-                source = moves.generator_apart(earlier.inner._base_seed)
-            seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source)
-            self._reporting.cells[reports.BASE_SEED] = self.inner._base_seed = seed.item()
-        self.inner._reset(loader)
+                source = moves.generator_apart(earlier.iterator.base_seed)
+            seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source))
+            self._reporting.cells[reports.BASE_SEED] = seed
+        self.iterator.begin_epoch(loader, seed)
         _from_main.update([self] * self.is_from_main)
 
     def fetch(self, is_audit_due: bool) -> tuple[Any, Report | None]:
         if self._reporting and is_audit_due:
             self._reporting.cells[reports.AUDIT_IS_DUE] = True
         # A worker that was woken now would take the core from the checks.
-        vars(self.inner).update({"_try_put_index": bool} if self.is_from_main else {})
-        try:
-            batch = self.inner._next_data()
-        finally:
-            vars(self.inner).pop("_try_put_index", None)
+        batch = self.iterator.next_batch(refills=not self.is_from_main)
         if type(batch) is Reported:
             return batch.batch, batch.report
         return batch, self._reporting.report(batch) if self._reporting else None
@@ -154,18 +151,14 @@ class Feed:
 
     def mark_as_used(self, report: Report | None) -> None:
         """The loop is given the batch that was just fetched, or its error."""
-        awaited = getattr(self.inner, "_task_info", ())
+        awaited = self.iterator.awaited_tasks
         unused = self.order.unused
         unused.pop(next((number for number in unused if number not in awaited), -1), None)
         self.batches += 1
         if report and self.is_from_main:
             moves.advance(report.used_generators - self._advanced)
             self._advanced |= report.used_generators
-            self.inner._try_put_index()
-
-    def close(self) -> None:
-        if self.inner._num_workers:
-            self.inner._shutdown_workers()
+            self.iterator.refill()
 
 
 _from_main: "weakref.WeakSet[Feed]" = weakref.WeakSet()

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data.dataloader import _BaseDataLoaderIter
-
 from dlprof.errors import first_line
 from dlprof.fixes import plan
 from dlprof.fixes.base import Fix
@@ -23,6 +21,7 @@ from dlprof.fixes.runtime import saying
 from dlprof.fixes.runtime.saying import ledger
 from dlprof.fixes.runtime.twin import with_settings
 from dlprof.probes.guard import is_from_signal_handler, quietly
+from dlprof.probes.torch_internals.iterators import DrivenIterator, IteratorProxy
 
 # After a change, so many batches are made in the main process before workers start anew. Workers
 # are given up if they last for fewer than that, so many times in a row.
@@ -56,7 +55,7 @@ class History:
     def snapshot_of(self, loader: Any) -> Snapshot:
         earlier = self.snapshot if self.snapshot and not self.snapshot.change() else None
         parts = ("dataset", "collate_fn", "worker_init_fn")
-        self.snapshot = Snapshot({name: getattr(loader, name) for name in parts}, earlier, ())
+        self.snapshot = Snapshot({name: getattr(loader, name) for name in parts}, earlier)
         return self.snapshot
 
     def drop(self, fixes: list[Fix], reason: str) -> None:
@@ -65,15 +64,15 @@ class History:
         saying.drop(f"{self.name} runs without {', '.join(sorted(names))}: {reason}.")
 
 
-class GuardedIterator(_BaseDataLoaderIter):
-    """Anything else that is asked of it goes to torch's iterator inside."""
+class GuardedIterator(IteratorProxy):
+    """Gives the loop each batch once it has passed the guards."""
 
     def __init__(
         self, loader: Any, fixes: list[Fix], history: History, select: Callable[[], list[Fix]]
     ) -> None:
         """`select` gives the fixes that fit the loader at that moment."""
         self._loader, self._history, self._select = loader, history, select
-        self._num_yielded = 0
+        super().__init__()
         self._resting: int | None = None  # the batches until workers start anew
         self._rehearsal: Rehearsal | None = None
         if loader.num_workers or not with_settings(loader, fixes).num_workers:
@@ -83,8 +82,9 @@ class GuardedIterator(_BaseDataLoaderIter):
         self._feed, self._resting = self._start([], None), 0
         self._rehearsal = Rehearsal(self._feed.order)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_feed").inner, name)
+    def current(self) -> DrivenIterator:
+        feed: Feed = object.__getattribute__(self, "_feed")
+        return feed.iterator
 
     def _start(self, fixes: list[Fix], earlier: Feed | None) -> Feed:
         feed = (fixes and self._kept_feed(fixes, earlier)) or self._new_feed(fixes, earlier)
@@ -115,12 +115,10 @@ class GuardedIterator(_BaseDataLoaderIter):
         self._heed(feed, saying.take_news()[0])
         return feed
 
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """For the script's own persistent workers."""
-        self._num_yielded = 0
+    def begin_epoch(self) -> None:
         self._feed.begin_epoch(self._loader)
 
-    def _next_data(self) -> Any:
+    def next_batch(self) -> Any:
         if self._feed.user() is not self:  # it had run out, and its workers serve another now
             raise StopIteration
         if self._resting == 0:
@@ -211,7 +209,7 @@ class GuardedIterator(_BaseDataLoaderIter):
 
     def _switch(self, fixes: list[Fix]) -> None:
         earlier, self._resting = self._feed, None
-        earlier.close()
+        earlier.iterator.stop_workers()
         if earlier in self._history.kept:
             self._history.kept.remove(earlier)
         self._feed = self._start(fixes, earlier)

@@ -1,6 +1,5 @@
 """Whether a loader's samples may be made by other workers, and the seeds that those then get."""
 
-import copy
 import pickle
 import random
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from torch.utils.data import BatchSampler
 from dlprof.fixes.guards.snapshot import Snapshot
 from dlprof.fixes.workers import TO_THE_MAIN_PROCESS
 from dlprof.probes.generators import generators_of, reseed_one, state_of
+from dlprof.probes.torch_internals import internals
 
 GLOBAL_GENERATORS: tuple[Any, ...] = (random, np.random, torch.default_generator)
 # They draw only when an epoch begins, and keep no position that a script could save.
@@ -51,7 +51,7 @@ def why_not(loader: Any, fixed: Any, snapshot: Snapshot) -> str | None:
     if loader.num_workers and not fixed.num_workers:
         return TO_THE_MAIN_PROCESS
     reads_further = is_a_move(loader, fixed) or fixed.prefetch_factor != loader.prefetch_factor
-    if reads_further and (name := _unknown_sampler(loader._index_sampler)):
+    if reads_further and (name := _unknown_sampler(internals.index_sampler(loader))):
         return f"workers run ahead in its sampler, {name}, which may keep a position"
     init = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
     name = f"{getattr(init, '__module__', '')}.{getattr(init, '__name__', '')}"
@@ -75,16 +75,6 @@ def global_states(place: object = None) -> list[int]:
 
 def generator_apart(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(_mixed(seed, "apart"))
-
-
-def seed_as_new(base_seed: int) -> None:
-    """Seed a kept worker as torch seeds a new one."""
-    worker: Any = torch.utils.data._utils.worker
-    worker._worker_info = info = copy.copy(worker._worker_info)
-    object.__setattr__(info, "seed", seed := base_seed + info.id)
-    random.seed(seed)
-    torch.manual_seed(seed)
-    np.random.seed(worker._generate_state(base_seed, info.id))
 
 
 def seed_apart(states: list[int], place: object) -> None:

@@ -9,24 +9,24 @@ import numpy as np
 import torch
 
 from dlprof.probes.generators import Marker
+from dlprof.probes.proxies import SamplerProxy
 from dlprof.probes.search import fields
 
 
-class Order:
+class Order(SamplerProxy):
     """Stands in for a sampler, and remembers the batches that were drawn but not yet used."""
 
     def __init__(self, sampler: Any) -> None:
-        vars(self).update(fields(sampler))  # for the probes, which describe it
-        self.dlprof_sampler = sampler
+        super().__init__(sampler, fields(sampler))
         self.unused: dict[int, Any] = {}  # by torch's numbers for them
         self._leftover: Iterator[Any] | None = None
 
     def __len__(self) -> int:
-        return len(self.dlprof_sampler)
+        return len(self.proxied)
 
     def __iter__(self) -> Iterator[Any]:
         self.unused = {}
-        self.rest: Iterator[Any] = iter(self._leftover or self.dlprof_sampler)
+        self.rest: Iterator[Any] = iter(self._leftover or self.proxied)
         return map(self.unused.setdefault, count(), self.rest)
 
     def follow(self, earlier: "Order | None") -> None:
@@ -41,7 +41,7 @@ class Rehearsal:
     def __init__(self, order: Order) -> None:
         """`order` has been begun, and has given nothing yet."""
         self._own = order.rest
-        order.rest, self._planned = tee(self._rehearse(order.dlprof_sampler))
+        order.rest, self._planned = tee(self._rehearse(order.proxied))
 
     def _rehearse(self, sampler: Any) -> Iterator[Any]:
         """The samplers that may be rehearsed make all their global draws at their start."""

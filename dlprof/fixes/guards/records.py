@@ -106,6 +106,11 @@ class _Noting:
         return self._held
 
 
+def held_by(value: Any) -> Any:
+    """Return the collection that `value` stands in for, or else `value`."""
+    return value._held if type(value) is _Noting else value
+
+
 def _passed_on(name: str) -> Any:
     return lambda self, *args: getattr(self._whole(), name)(*args)
 

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import torch
 from torch.utils.data import get_worker_info
 
 from dlprof.errors import first_line
-from dlprof.fixes.base import Fix, Read, listed
+from dlprof.fixes.base import LoaderHooks, Read, listed
 from dlprof.fixes.guards import moves
 from dlprof.fixes.guards.aliases import SHARES, shares_with_dataset
 from dlprof.fixes.guards.audit import Audit, try_in_fork
@@ -20,6 +19,7 @@ from dlprof.fixes.guards.snapshot import UNREADABLE, Snapshot, or_else
 from dlprof.fixes.runtime import files, library_settings, native_opens, saying
 from dlprof.probes.generators import Marker, generators_of
 from dlprof.probes.guard import quietly
+from dlprof.probes.torch_internals import internals
 
 # The cells that the main process shares with its workers. The last three are generators' states.
 AUDIT_IS_DUE, BASE_SEED, MAIN_STATES, CELLS = 0, 1, slice(2, 5), 5
@@ -64,7 +64,7 @@ class Reported:
             return Reported, (None,), {"report": self.report}
 
     def pin_memory(self) -> "Reported":
-        self.batch = torch.utils.data._utils.pin_memory.pin_memory(self.batch)
+        self.batch = internals.pin(self.batch)
         return self
 
 
@@ -72,11 +72,9 @@ def _received(pickled: bytes, report: Report) -> Reported:
     return Reported(pickle.loads(pickled)).carrying(report)
 
 
-@dataclass(frozen=True)
-class Reporting(Fix):
-    """It goes around all the other fixes."""
-
-    depth = 9
+@dataclass
+class Reporting:
+    """Makes a report of each batch. Its hooks go around those of all the fixes."""
 
     collate: Callable[[Any], Any]
     worker_init: Callable[[int], None] | None
@@ -88,22 +86,23 @@ class Reporting(Fix):
     is_from_main: bool  # and the script has none
     is_kept: bool  # from one epoch to the next, as the script's own are not
     is_first: bool  # the loader has given no batch yet
+    reporter: "_Reporter | None" = None  # in the process that makes the batches
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"snapshot": None}
+    @property
+    def hooks(self) -> LoaderHooks:
+        return LoaderHooks(read=self._read, send=self._send)
 
-    def reading(self, read: Read, dataset: Any) -> Read:
-        is_first = "reporter" not in vars(self)
-        if is_first or self.is_kept:
-            self._seed(dataset, is_first)
-        reporter: _Reporter = vars(self).setdefault("reporter", _Reporter(self, dataset))
-        reporter.read_with_fixes = read
-        return reporter.read
+    def _read(self, read: Read, dataset: Any) -> Read:
+        if self.reporter is None or self.is_kept:
+            self._seed(dataset, is_first=self.reporter is None)
+        self.reporter = self.reporter or _Reporter(self, dataset)
+        self.reporter.read_with_fixes = read
+        return self.reporter.read
 
     def _seed(self, dataset: Any, is_first: bool) -> None:
         worker = getattr(get_worker_info(), "id", 0)
         if not is_first:
-            moves.seed_as_new(self.cells[BASE_SEED])
+            internals.seed_as_a_new_worker(self.cells[BASE_SEED])
             if self.worker_init:
                 self.worker_init(worker)
         if self.is_from_main:
@@ -115,10 +114,10 @@ class Reporting(Fix):
 
     def report(self, batch: Any) -> Report:
         """Return that of the batch which has just been collated."""
-        reporter: _Reporter = vars(self)["reporter"]
-        return reporter.finish(batch)
+        assert self.reporter
+        return self.reporter.finish(batch)
 
-    def sending(self, batch: Any) -> Any:
+    def _send(self, batch: Any) -> Any:
         return Reported(batch).carrying(self.report(batch), self.is_from_main)
 
 

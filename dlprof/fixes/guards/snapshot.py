@@ -34,8 +34,8 @@ from torch.utils.data import Dataset
 from dlprof.fixes.guards import kinds
 from dlprof.fixes.guards.kinds import SCALARS, View
 from dlprof.fixes.guards.memory import Contents
-from dlprof.fixes.guards.records import LongCollection
-from dlprof.fixes.runtime.attributes import is_a_client, without_clients
+from dlprof.fixes.guards.records import LongCollection, held_by
+from dlprof.fixes.runtime.attributes import base_of, is_a_client, members_of, without_clients
 from dlprof.fixes.runtime.code_reading import (
     ASKS_FOR_A_TYPE,
     BY_ANY_NAME,
@@ -46,14 +46,13 @@ from dlprof.fixes.runtime.code_reading import (
 )
 from dlprof.fixes.runtime.describing import (
     CACHED_FUNCTION,
-    NEVER_READING,
     describe,
     is_a_librarys,
 )
 from dlprof.fixes.runtime.fingerprint import source_of
 from dlprof.probes.guard import quietly
-from dlprof.probes.places import is_library
 from dlprof.probes.search import fields, is_a
+from dlprof.system.code_owners import is_library
 
 MOST_OBJECTS, MOST_BYTES = 20_000, 2 << 30
 UNREADABLE = "something that cannot be read"
@@ -69,7 +68,7 @@ class Snapshot:
     """Runs none of the user's code. `obstacle` says why a change might go unseen, if one might."""
 
     def __init__(
-        self, roots: dict[str, Any], earlier: "Snapshot | None", apart: Sequence[Any]
+        self, roots: dict[str, Any], earlier: "Snapshot | None" = None, apart: Sequence[Any] = ()
     ) -> None:
         """Large objects that `earlier` has are still compared with what they were then. Those
         that are `apart` may change."""
@@ -91,6 +90,10 @@ class Snapshot:
         self._earlier = {}
         self._remember()
         _snapshots.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Reach a spawned worker as None, since its objects are other ones."""
+        return _no_snapshot, ()
 
     def change(self, skips_items: bool = False) -> str | None:
         """Return the name of something that has changed, or None. With `skips_items`, the caller
@@ -227,20 +230,11 @@ class Snapshot:
     def _class(self, kind: Any) -> None:
         if not is_a_librarys(kind):
             is_a_dataset = issubclass(kind, Dataset) or hasattr(kind, "__getitem__")
-            names = {
-                name
-                for name, value in vars(kind).items()
-                if type(value) is FunctionType or not name.startswith(("__", "_abc"))
-                if not (is_a_dataset and name in NEVER_READING)
-                if not inspect.ismemberdescriptor(value) and type(value).__name__ != "_tuplegetter"
-            }
-            self._watch_names(f"{kind.__name__}.", vars(kind), names)
+            self._watch_names(f"{kind.__name__}.", vars(kind), set(members_of(kind, is_a_dataset)))
             self._follow(kind.__name__, list(kind.__bases__))
 
     def _array(self, label: str, array: Any) -> None:
-        base = array
-        while isinstance(base, np.ndarray) and base.base is not None:
-            base = base.base
+        base = base_of(array)
         is_a_tensor = isinstance(array, torch.Tensor)
         if isinstance(array, np.memmap) and not array.flags.writeable:
             self._watch_files([array.filename])
@@ -309,8 +303,11 @@ def _before_a_fork() -> None:
         snapshot._changed_memory()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_a_fork)
+os.register_at_fork(before=_before_a_fork)
+
+
+def _no_snapshot() -> None:
+    return None
 
 
 def _named(space: Any, name: str) -> list[Any]:
@@ -332,4 +329,7 @@ def _are_same(ours: list[Any], theirs: list[Any]) -> bool:
     if len(ours) != len(theirs):
         return False
     others = compress(zip(ours, theirs, strict=True), map(operator.is_not, ours, theirs))
-    return all(type(a) is type(b) and type(a) in SCALARS and a == b for a, b in others)
+    return all(
+        held_by(a) is held_by(b) or (type(a) is type(b) and type(a) in SCALARS and a == b)
+        for a, b in others
+    )

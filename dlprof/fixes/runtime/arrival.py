@@ -36,7 +36,7 @@ def expanded(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor
         with torch.cuda.device(arrival.device):
             return _expanded_on_cuda(pixels, torch.from_numpy(table))
     if arrival.device:
-        return _expanded_on(arrival.device, pixels, torch.from_numpy(table))
+        return expanded_on(arrival.device, pixels, torch.from_numpy(table))
     if arrival.is_pinned:
         floats = torch.empty(pixels.shape, dtype=torch.from_numpy(table).dtype, pin_memory=True)
         target = floats.numpy()
@@ -60,7 +60,7 @@ def _for_pairs(table: bytes) -> np.ndarray:
     return np.ascontiguousarray(pairs).view("u8").reshape(len(values), -1)
 
 
-def _expanded_on(device: str, pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+def expanded_on(device: str, pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     """By table here too, since a GPU rounds its divisions differently."""
     pixels, table = (each.to(device, non_blocking=device == "cuda") for each in (pixels, table))
     starts = 256 * torch.arange(len(table), dtype=torch.int32, device=device).view(-1, 1, 1)
@@ -76,7 +76,7 @@ def _expanded_on_cuda(pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor
     stream = _own_stream(torch.cuda.current_device())
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        floats = _expanded_on("cuda", pixels, table)
+        floats = expanded_on("cuda", pixels, table)
     stream.synchronize()
     return floats
 

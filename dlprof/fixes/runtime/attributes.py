@@ -1,9 +1,12 @@
 """The attributes of an object that count as its state. Network clients do not."""
 
 import functools
+import inspect
 import re
 import threading
 from typing import Any
+
+import numpy as np
 
 from dlprof.probes.search import MAX_ITEMS, fields, slots
 
@@ -12,6 +15,7 @@ CLIENTS = re.compile(
     r"(botocore\.(client|session)|boto3\.session|requests\.sessions|urllib3\.poolmanager|httpx2?"
     r"|obstore\._?store|fsspec\.asyn|google\.cloud\.storage|azure\.storage\.blob)(\.|$)"
 )
+NEVER_READING = ("__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__del__")
 
 
 def has_only_attributes(kind: Any) -> bool:
@@ -20,6 +24,24 @@ def has_only_attributes(kind: Any) -> bool:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     return without_clients(fields(value) | slots(value))
+
+
+def members_of(kind: type, is_a_dataset: bool) -> dict[str, Any]:
+    """Return the methods and class attributes that a sample may depend on."""
+    return {
+        name: value
+        for name, value in sorted(vars(kind).items())
+        if inspect.isfunction(value) or not name.startswith(("__", "_abc"))
+        if not (is_a_dataset and name in NEVER_READING)
+        if not (inspect.ismemberdescriptor(value) or type(value).__name__ == "_tuplegetter")
+    }
+
+
+def base_of(array: Any) -> Any:
+    """Return the object whose memory an array is a view of."""
+    while isinstance(array, np.ndarray) and array.base is not None:
+        array = array.base
+    return array
 
 
 def without_clients(values: dict[str, Any]) -> dict[str, Any]:

@@ -29,9 +29,8 @@ class Ticket(NamedTuple):
 
 _own: dict[int, torch.Tensor] = {}  # in a worker, by slot
 _workers: dict[int, dict[int, torch.Tensor]] = {}  # in the main process, by their ids
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_own.clear)
-    os.register_at_fork(after_in_child=_workers.clear)
+os.register_at_fork(after_in_child=_own.clear)
+os.register_at_fork(after_in_child=_workers.clear)
 
 
 def lend(size: int) -> tuple[Ticket, np.ndarray]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from dlprof.probes.places import is_library
+from dlprof.system.code_owners import is_library
 
 UNREPEATABLE = re.compile(
     r"\b(time\(\)|time_ns|now\(|today\(|urandom|uuid[14]|secrets\.|SystemRandom|get_worker_info"

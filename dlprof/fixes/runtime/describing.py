@@ -31,8 +31,10 @@ from torch.utils.data import Dataset
 from dlprof.errors import first_line
 from dlprof.fixes.runtime.attributes import (
     attributes_of,
+    base_of,
     has_only_attributes,
     is_a_client,
+    members_of,
     without_clients,
 )
 from dlprof.fixes.runtime.checksums import Checksum, TooLarge
@@ -50,8 +52,8 @@ from dlprof.fixes.runtime.code_reading import (
 from dlprof.fixes.runtime.draws import is_a_global_generator, is_a_native_draw
 from dlprof.fixes.runtime.fingerprint import source_of
 from dlprof.probes.guard import is_from_signal_handler
-from dlprof.probes.places import is_installed, is_library
 from dlprof.probes.search import MAX_ITEMS, is_a, step_list
+from dlprof.system.code_owners import is_installed, is_library
 
 MOST_BYTES = 2 << 30
 HEAP_TYPE = 1 << 9  # a flag of every class that is written in Python
@@ -59,7 +61,6 @@ HEAP_TYPE = 1 << 9  # a flag of every class that is written in Python
 PASSING_FLAG = re.compile(
     r"rank|gpu|device|epoch|step|seed|lr|resume|out|save|log|port|url|name", re.I
 )
-NEVER_READING = ("__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__del__")
 CACHED_FUNCTION = type(functools.lru_cache(print))
 
 
@@ -236,19 +237,10 @@ class Describer:
         if is_a_librarys(kind):
             return _stamp(kind.__module__), kind.__qualname__
         is_a_dataset = issubclass(kind, Dataset) or kind in self._datasets
-        members = {
-            name: value
-            for name, value in sorted(vars(kind).items())
-            if type(value) is FunctionType or not name.startswith(("__", "_abc"))
-            if not (is_a_dataset and name in NEVER_READING)
-            if not (inspect.ismemberdescriptor(value) or type(value).__name__ == "_tuplegetter")
-        }
-        return kind.__qualname__, kind.__bases__, self._held(members)
+        return kind.__qualname__, kind.__bases__, self._held(members_of(kind, is_a_dataset))
 
     def _array(self, value: Any) -> Any:
-        base = value
-        while isinstance(base, np.ndarray) and base.base is not None:
-            base = base.base
+        base = base_of(value)
         is_a_tensor = isinstance(base, torch.Tensor)
         if isinstance(base, mmap.mmap | memoryview | ctypes.Array):
             self._unsteady = "mapped or shared memory"

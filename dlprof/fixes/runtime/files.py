@@ -5,6 +5,7 @@ import os
 import pathlib
 import stat
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,9 +16,14 @@ from types import CodeType, FrameType
 from typing import Any
 
 from dlprof.probes import requests
-from dlprof.probes.guard import HOOK_FOLDERS, PACKAGE, is_the_probes
+from dlprof.probes.guard import is_the_probes
 from dlprof.probes.hooks import for_good, hook
-from dlprof.probes.places import is_library
+from dlprof.probes.sampler import stack_sampler
+from dlprof.system.code_owners import (
+    Owner,
+    owner_of,
+    scan_import_path,
+)
 
 # A file that is written again within one tick of its clock keeps its time. Some tick this slowly.
 SETTLED_NS = 2_000_000_000
@@ -42,7 +48,6 @@ LASTING = (
     FileNotFoundError,
     ImportError,
 )
-OURS = (str(PACKAGE / "fixes"), *HOOK_FOLDERS)
 VARIABLE = "\0"  # no path has it, so it marks the name of an environment variable
 # A sample's steps are single instructions up to this many, and then lines, which cost less.
 FINE_STEPS = 2000
@@ -134,10 +139,9 @@ def _trace(frame: FrameType, event: str, detail: Any) -> Any:
         return None
     code = frame.f_code
     if event == "call":
-        if code.co_filename.startswith(OURS):
-            return None
-        sources.calls[id(code)] = code, frame.f_globals
-        if is_library(code.co_filename):
+        if (owner := owner_of(code.co_filename)) is not Owner.DLPROF:
+            sources.calls[id(code)] = code, frame.f_globals
+        if owner is not Owner.USER:
             return None
         frame.f_trace_opcodes = sources.events < FINE_STEPS
     elif event == "exception":
@@ -186,6 +190,8 @@ def listen() -> None:
         for owner, name in ((os, "stat"), (os, "lstat"), (os, "access"), (pathlib.Path, "stat")):
             hook(owner, name, _looking, for_good)
         hook(type(os.environ), "__getitem__", _looking_up, for_good)
+    with unnoted():
+        scan_import_path()
     requests.watch_requests(for_good)
     for module, dotted in NATIVE_READERS:
         kind, _, name = dotted.rpartition(".")
@@ -212,7 +218,7 @@ def _note(path: Any, is_read: bool) -> None:
     """Before it is read, so that a change in between shows."""
     if not isinstance(path, str | bytes | os.PathLike) or (sources := _current.get()) is UNNOTED:
         return
-    if is_the_probes(path := os.fsdecode(path)):
+    if is_the_probes(path := os.fsdecode(path)) or threading.get_ident() == stack_sampler.thread:
         return
     is_data = not path.startswith(NOT_DATA) or path.startswith("/dev/shm/")
     if type(sources) is not Sources:

@@ -25,8 +25,8 @@ from dlprof.capture.describe import harmless_length, shuffles
 from dlprof.fixes.plan import Fingerprint
 from dlprof.fixes.runtime.code_reading import operands
 from dlprof.fixes.worker_affinity import usable_cores
-from dlprof.probes.places import is_installed, is_library
 from dlprof.probes.search import MAX_ITEMS, TRANSFORM_NAME, fields, is_a, slots
+from dlprof.system.code_owners import INSTALLED, Owner, is_library, owner_of
 
 MOST_OBJECTS, FEW_VALUES = 5000, 16
 SETTINGS = (bool, int, float, str, type(None), enum.Enum, torch.dtype, np.number)
@@ -49,9 +49,10 @@ class _Found(NamedTuple):
 class Pipeline:
     """Reads the objects and functions that a loader reaches, and runs none of their code."""
 
-    def __init__(self, loader: Any, takes_namesakes: bool = False) -> None:
-        """A stored plan may count a global that only shares its name with an attribute."""
-        self._loader, self._takes_namesakes = loader, takes_namesakes
+    def __init__(self, loader: Any, is_first_form: bool = False) -> None:
+        """Stored plans may have the first form of fingerprint. That also counts libraries outside
+        site-packages, and globals that only share their name with an attribute."""
+        self._loader, self._is_first_form = loader, is_first_form
         self._lines: dict[str, list[str]] = {"dataset": [], "transforms": [], "collate": []}
         self._mentioned = {
             "__getitem__",
@@ -129,10 +130,10 @@ class Pipeline:
         elif kind is BuiltinFunctionType:
             return str(value.__name__)
         elif kind is ModuleType:
-            if not is_library(getattr(value, "__file__", None) or "site-packages"):
+            if (file := getattr(value, "__file__", None)) and self._counts(file):
                 self._if_mentioned(found, vars(value))
         elif issubclass(kind, type):
-            self._follow(found, _own_members(value))
+            self._follow(found, self._own_members(value))
             return str(value.__name__)
         else:
             return self._object(found)
@@ -154,11 +155,11 @@ class Pipeline:
 
     def _function(self, found: _Found) -> str:
         function = inspect.unwrap(found.value)
-        if type(function) is not FunctionType or is_library(function.__code__.co_filename):
+        if type(function) is not FunctionType or not self._counts(function.__code__.co_filename):
             return str(getattr(function, "__name__", ""))
         source, names = source_of(function.__code__)
         self._mentioned |= names
-        read = names if self._takes_namesakes else set(operands(function.__code__, "LOAD_GLOBAL"))
+        read = names if self._is_first_form else set(operands(function.__code__, "LOAD_GLOBAL"))
         used = {name: function.__globals__[name] for name in read & function.__globals__.keys()}
         used |= {
             name: sys.modules[name]
@@ -176,16 +177,34 @@ class Pipeline:
 
     def _object(self, found: _Found) -> str | None:
         value, kind = found.value, type(found.value)
-        own = fields(value) | ({} if is_installed(kind) else slots(value))
+        own = fields(value) | (slots(value) if self._counts(_file_of(kind)) else {})
         is_a_dataset = found.path == "dataset" or is_a(value, "Dataset")
         if not (is_a_dataset or callable(value)):  # such as the script's arguments
-            self._if_mentioned(found, _own_members(kind) | own)
+            self._if_mentioned(found, self._own_members(kind) | own)
             return None
-        is_private = {name: is_installed(kind) and name.startswith("_") for name in own}
+        is_private = {name: not self._counts(_file_of(kind)) and name[:1] == "_" for name in own}
         self._follow(found, {k: v for k, v in own.items() if not is_private[k]})
         self._follow(found, {k: v for k, v in own.items() if is_private[k]}, counts=False)
-        self._follow(found, _own_members(kind))
+        self._follow(found, self._own_members(kind))
         return kind.__name__
+
+    def _counts(self, file: str) -> bool:
+        """Return whether the code in `file` is part of the fingerprint."""
+        if self._is_first_form and owner_of(file) is Owner.LIBRARY:
+            return not INSTALLED.search(file)
+        return not is_library(file)
+
+    def _own_members(self, kind: type) -> dict[str, Any]:
+        """Return the methods and class attributes that the user wrote, as `Class.name`."""
+        members = {}
+        for base in kind.__mro__:
+            if not self._counts(_file_of(base)) or base.__module__ in sys.builtin_module_names:
+                continue
+            for name, value in sorted(vars(base).items()):
+                is_pythons = name.startswith(("__", "_abc")) and type(value) is not FunctionType
+                if not is_pythons and name not in NEVER_READING:
+                    members[f"{base.__name__}.{name}"] = value
+        return members
 
     def _follow(self, holder: _Found, values: dict[str, Any], counts: bool = True) -> None:
         self._queue += [_inside(holder, name, value, counts) for name, value in values.items()]
@@ -213,17 +232,8 @@ def _inside(holder: _Found, name: str, value: Any, counts: bool) -> _Found:
     return _Found(part, f"{holder.path}.{name}", value, counts)
 
 
-def _own_members(kind: type) -> dict[str, Any]:
-    """The methods and class attributes that the user wrote, as `Class.name`."""
-    members = {}
-    for base in kind.__mro__:
-        if is_installed(base) or base.__module__ in sys.builtin_module_names:
-            continue
-        for name, value in sorted(vars(base).items()):
-            is_pythons = name.startswith(("__", "_abc")) and type(value) is not FunctionType
-            if not is_pythons and name not in NEVER_READING:
-                members[f"{base.__name__}.{name}"] = value
-    return members
+def _file_of(kind: type) -> str:
+    return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from dlprof.fixes.runtime import pixels
 from dlprof.fixes.runtime.pixels import Box
 from dlprof.probes.generators import Marker
 from dlprof.probes.hooks import for_good, hook
+from dlprof.probes.stages import stage
 
 END_OF_IMAGE, BASELINE_FRAME, SCAN = b"\xff\xd9", 0xC0, 0xDA
 # A row's colours are interpolated from the next, so this much more is decoded.
@@ -108,7 +109,8 @@ class _Source(NamedTuple):
             data, height = b"".join((whole[:at], rows.to_bytes(2, "big"), whole[at + 2 :])), rows
         size = -(-width // scale), -(-height // scale)
         try:
-            return pixels.decoded(size, data, "jpeg", (*self.modes, scale, 0))
+            with stage("decode"):
+                return pixels.decoded(size, data, "jpeg", (*self.modes, scale, 0))
         except (OSError, ValueError) as error:
             self.deferral.has_failed = True
             raise OSError(f"broken JPEG: {error}") from None

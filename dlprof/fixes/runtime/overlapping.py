@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlprof.fixes.base import Fix, Read, listed
+from dlprof.fixes.base import Read, listed
+from dlprof.fixes.guards.snapshot import Snapshot
 from dlprof.fixes.runtime import files
-from dlprof.fixes.runtime.describing import Part
 from dlprof.fixes.runtime.draws import TENSORS_DRAWS, TORCHS_DRAWS
 from dlprof.fixes.runtime.saying import give_up
-from dlprof.fixes.runtime.state import changed, parts_of
+from dlprof.fixes.runtime.state import parts_of
 from dlprof.probes.generators import Marker
 from dlprof.probes.hooks import for_good, hook
 
@@ -44,55 +44,49 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-@dataclass(frozen=True)
-class Overlapping(Fix):
-    depth = -1
+def read_overlapped(threads: int, earlier: Snapshot | None, read: Read, dataset: Any) -> Read:
+    """Return a `Read` that uses threads for as long as that is seen to be safe."""
+    pool = ThreadPoolExecutor(threads, "dlprof overlap")
+    snapshot = Snapshot({"dataset": dataset}, earlier)
+    is_safe: bool | None = None
 
-    threads: int
-    untouched: dict[str, Part]  # the dataset, as the main process has it
+    def judge(sources: files.Sources) -> bool:
+        nonlocal is_safe
+        is_first, change = is_safe is None, snapshot.change()
+        if reason := obstacle(dataset, change, sources) if is_first else _harm(change, sources):
+            give_up("overlap", reason)
+        elif is_first:
+            _prepare(threads)
+        return (is_safe := not reason)
 
-    def reading(self, read: Read, dataset: Any) -> Read:
-        pool = ThreadPoolExecutor(self.threads, "dlprof overlap")
-        is_safe: bool | None = None
-
-        def read_overlapped(indices: Any) -> Any:
-            nonlocal is_safe
-            if is_safe is False:
-                return read(indices)
-            if is_safe:
-                with files.noting() as sources:
-                    samples = _in_threads(pool, read, indices)
-                if sources.writes:
-                    is_safe = False
-                    give_up("overlap", WRITES)
-                return samples
-
-            def after_the_first(sources: files.Sources) -> bool:
-                nonlocal is_safe
-                if reason := obstacle(self.untouched, parts_of(dataset, is_brief=True), sources):
-                    give_up("overlap", reason)
-                else:
-                    _prepare(self.threads)
-                return (is_safe := not reason)
-
+    def overlapped(indices: Any) -> Any:
+        if is_safe is None:
             files.listen()
-            return _in_threads(pool, read, indices, after_the_first)
+            return _in_threads(pool, read, indices, judge)
+        if not is_safe:
+            return read(indices)
+        with files.noting() as sources:
+            samples = _in_threads(pool, read, indices)
+        judge(sources)
+        return samples
 
-        return read_overlapped
+    return overlapped
 
 
-def obstacle(before: dict[str, Part], after: dict[str, Part], sources: files.Sources) -> str | None:
-    """Why threads must not share a dataset that was `before`, and has now been read."""
-    for name, part in after.items():
+def obstacle(dataset: Any, change: str | None, sources: files.Sources) -> str | None:
+    """Return why threads must not share a dataset whose reading has made that `change`, or None."""
+    for name, part in parts_of(dataset, is_brief=True).items():
         if part.unreadable:
             return f"{name} holds {part.unreadable}, which threads cannot share"
         if part.unshareable:
             return part.unshareable
+    return _harm(change, sources)
+
+
+def _harm(change: str | None, sources: files.Sources) -> str | None:
     if sources.writes:
         return WRITES
-    if names := changed(before, after):
-        return f"{names[0]} changes as samples are read, so threads cannot share it"
-    return None
+    return change and f"{change} changes as samples are read, so threads cannot share it"
 
 
 def escaping_draws(read: Callable[[], Any]) -> bool:

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, TypeGuard
 
@@ -19,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from dlprof.fixes.base import Fix, Read
+from dlprof.fixes.base import Read
 from dlprof.fixes.runtime.arrival import Arrival, expanded, reduced
 from dlprof.probes.hooks import for_good, hook
 
@@ -49,15 +48,8 @@ _kinds: set[type] = set()
 _tables: dict[Any, Table | None] = {}
 
 
-@dataclass(frozen=True)
-class Deferring(Fix):
-    depth = 2
-
-    device: str | None
-    is_pinned: bool
-
-    def reading(self, read: Read, dataset: Any) -> Read:
-        return deferring(Arrival(self.device, self.is_pinned))(read)
+def read_deferring(arrival: Arrival, read: Read, _dataset: Any) -> Read:
+    return deferring(arrival)(read)
 
 
 @contextmanager
@@ -102,7 +94,7 @@ def _step_hook(own: Callable[..., Any]) -> Callable[..., Any]:
             return own(self, *inputs, **named)
         (image,) = inputs
         if not is_waiting(image):
-            return Pending(_bytes_of(image), table, arrival)
+            return Pending(bytes_of(image), table, arrival)
         if table.is_in_place:
             image.table = table
             return image
@@ -158,7 +150,7 @@ def _table(run: Callable[..., Any], step: Any, image: Any) -> Table | None:
     )
 
 
-def _bytes_of(image: Any) -> torch.Tensor:
+def bytes_of(image: Any) -> torch.Tensor:
     """A copy, as channels x height x width."""
     if isinstance(image, Image.Image):
         bands = bytearray().join(image.tobytes("raw", band) for band in image.getbands())

@@ -12,8 +12,8 @@ from torch.utils.data import Subset
 
 from dlprof.fixes.runtime.attributes import attributes_of, has_only_attributes
 from dlprof.fixes.runtime.describing import Describer, Part
-from dlprof.probes.places import is_library
 from dlprof.probes.search import children, fields, reachable, step_list
+from dlprof.system.code_owners import holds_libraries
 
 CODE = "the dataset's code, or a global that it uses"
 
@@ -79,7 +79,7 @@ def changed(before: dict[str, Part], after: dict[str, Part]) -> list[str]:
 def installed_packages() -> list[tuple[str, int]]:
     """Installing anything may change what a library computes."""
     found = []
-    for folder in filter(is_library, sys.path):
+    for folder in filter(holds_libraries, sys.path):
         with suppress(OSError), os.scandir(folder) as entries:
             found += [(e.name, e.stat().st_mtime_ns) for e in entries if e.name.endswith("-info")]
     return sorted(set(found))

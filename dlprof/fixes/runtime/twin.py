@@ -1,29 +1,27 @@
-"""A DataLoader with fixes, to iterate in place of the user's. Theirs is left as it is."""
+"""Makes a copy of a DataLoader that has fixes. The user's own loader is left as it is."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _DatasetKind, get_worker_info
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, get_worker_info
 
-from dlprof.fixes.base import Collated, Fix, Read
-from dlprof.fixes.whole_batch import WholeBatch
-from dlprof.probes.hooks import definer, for_good, hook
-from dlprof.probes.torch_internals import has_thread_workers
-
-# A twin is a plain DataLoader, so a subclass must not have its own of these.
-TORCHS_OWN = ("_get_iterator", "_index_sampler", "_auto_collation")
+from dlprof.fixes.base import Collated, Fix, LoaderHooks, Read, Refusal
+from dlprof.fixes.runtime import saying
+from dlprof.probes.hooks import Call
+from dlprof.probes.proxies import DatasetProxy, note_copy
+from dlprof.probes.torch_internals import hooks, internals
+from dlprof.probes.torch_internals.hooks import Layer
 
 
 def obstacle(loader: Any) -> str | None:
-    """Why no fix can be applied to it."""
+    """Return why no fix can be applied to `loader`, or None."""
     kind = type(loader)
     if not issubclass(kind, DataLoader):
         return f"{kind.__name__} is no torch DataLoader"
-    if any(definer(kind, name) is not DataLoader for name in TORCHS_OWN):
+    if not internals.iterates_as_torch_does(kind):  # the copy is a plain DataLoader
         return f"{kind.__name__} makes its iterators in a way of its own"
-    if has_thread_workers(loader):
+    if internals.has_thread_workers(loader):
         return "its workers are threads"
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
         return "its dataset is a DataPipe"
@@ -31,100 +29,104 @@ def obstacle(loader: Any) -> str | None:
 
 
 def with_settings(loader: Any, fixes: Sequence[Fix]) -> Any:
-    twin = object.__new__(DataLoader)
-    vars(twin).update(vars(loader), _iterator=None, dlprof_fixes=tuple(fixes))
-    vars(twin).setdefault("dlprof_original", weakref.ref(loader))
+    """Return a copy of `loader` that has the fixes' settings, and none of their hooks."""
+    copy = object.__new__(DataLoader)
+    vars(copy).update(vars(loader))
+    internals.set_persistent_iterator(copy, None)
+    note_copy(copy, loader)
     for fix in fixes:
-        vars(twin).update(fix.settings())
-    if twin.num_workers and not twin.prefetch_factor:  # it had no workers
-        vars(twin).update(prefetch_factor=2)
-    return twin
+        vars(copy).update(fix.settings())
+    if copy.num_workers and not copy.prefetch_factor:  # it had no workers
+        vars(copy).update(prefetch_factor=2)
+    return copy
 
 
 def refusals(loader: Any, fixes: Sequence[Fix]) -> dict[str, str]:
-    """By name, why some of the fixes cannot be applied."""
+    """Return, by name, why some of the fixes cannot be applied to `loader`."""
     if reason := obstacle(loader):
         return {fix.name: reason for fix in fixes}
     settled = with_settings(loader, [fix for fix in fixes if not fix.needs_workers])
-    vars(settled).update(dlprof_fixes=tuple(fixes))
-    return {fix.name: reason for fix in fixes if (reason := fix.refusal(settled))}
+    reasons = {}
+    for nth, fix in enumerate(fixes):
+        if fix.group and any(fix.group == earlier.group for earlier in fixes[:nth]):
+            reasons[fix.name] = f"the loader has a {fix.group} already"
+        elif reason := fix.refusal(settled):
+            reasons[fix.name] = reason
+    return reasons
 
 
-def twin_of(loader: Any, fixes: Sequence[Fix]) -> Any:
-    twin = with_settings(loader, fixes)
-    fixes = [fix.for_epoch(twin) for fix in fixes]
-    twin.collate_fn = _Collate(loader.collate_fn, fixes, bool(twin.num_workers))
-    twin.worker_init_fn = _StartWorker(loader.worker_init_fn, fixes)
-    return twin
+def twin_of(loader: Any, fixes: Sequence[Fix], *outermost: LoaderHooks) -> Any:
+    """Return a copy of `loader` with the fixes installed, and any further hooks around them."""
+    copy, installed = with_settings(loader, fixes), []
+    for fix in sorted(fixes, key=lambda fix: fix.phase):
+        if isinstance(result := fix.install(copy, fixes), Refusal):
+            saying.give_up(fix.name, result.reason)
+        else:
+            installed.append(result)
+    installed += outermost
+    copy.collate_fn = _Collate(loader.collate_fn, installed, bool(copy.num_workers))
+    copy.worker_init_fn = _StartWorker(loader.worker_init_fn, installed)
+    return copy
+
+
+def plain_read(dataset: Any, is_batched: bool = True) -> Read:
+    """Return the `Read` that torch itself would use for a map-style dataset."""
+    read: Read | None = getattr(dataset, "__getitems__", None) if is_batched else None
+    return read or (lambda indices: [dataset[index] for index in indices])
 
 
 @dataclass(frozen=True)
 class _StartWorker:
     users: Callable[[int], None] | None
-    fixes: Sequence[Fix]
+    installed: Sequence[LoaderHooks]
 
     def __call__(self, worker: int) -> None:
         if self.users is not None:
             self.users(worker)
         info: Any = get_worker_info()
-        for fix in self.fixes:
-            fix.start_worker(info.dataset)
+        for each in self.installed:
+            if each.start_worker:
+                each.start_worker(info.dataset)
 
     def without_the_users(self) -> "_StartWorker":
-        return _StartWorker(None, self.fixes)
+        return _StartWorker(None, self.installed)
 
 
 @dataclass(frozen=True)
 class _Collate:
-    """It also carries the fixes to where the fetcher is made."""
+    """Collates a batch for sending. It also carries the hooks to where the fetcher is made."""
 
     users: Callable[[Any], Any]
-    fixes: Sequence[Fix]
+    installed: Sequence[LoaderHooks]
     is_in_a_worker: bool
 
     def __call__(self, samples: Any) -> Any:
         batch = samples.batch if type(samples) is Collated else self.users(samples)
-        for fix in self.fixes if self.is_in_a_worker else ():
-            batch = fix.sending(batch)
+        for each in self.installed if self.is_in_a_worker else ():
+            batch = each.send(batch) if each.send else batch
         return batch
 
 
-@dataclass(frozen=True)
-class _Reader:
-    """Only torch's fetcher sees it. `get_worker_info().dataset` is still the user's."""
-
-    dataset: Any
-    read: Read
-    dlprof_reads_one_by_one: bool  # for the probes
-
-    def __getitems__(self, indices: Any) -> Any:
-        return self.read(indices)
-
-    def __getitem__(self, index: Any) -> Any:
-        """Without automatic batching."""
-        return self.read([index])[0]
+def _read_stream(dataset: Any) -> Read:
+    samples = iter(dataset)
+    return lambda indices: [next(samples) for _ in indices]
 
 
-def plain_read(dataset: Any, is_batched: bool = True) -> Read:
-    read: Read | None = getattr(dataset, "__getitems__", None) if is_batched else None
-    return read or (lambda indices: [dataset[index] for index in indices])
-
-
-def _fetcher_hook(torchs_create: Callable[..., Any]) -> Callable[..., Any]:
-    def create(kind: int, dataset: Any, is_batched: bool, collate: Any, *rest: Any) -> Any:
-        if type(collate) is _Collate and kind == _DatasetKind.Map:
-            read = plain = plain_read(dataset, is_batched)
-            for fix in collate.fixes:
-                read = fix.reading_one(read, dataset)
-            for fix in sorted(collate.fixes, key=lambda fix: fix.depth):
-                read = fix.reading(read, dataset)
-            if read is not plain:
-                is_one_by_one = not any(isinstance(fix, WholeBatch) for fix in collate.fixes)
-                dataset = _Reader(dataset, read, is_one_by_one)
-        return torchs_create(kind, dataset, is_batched, collate, *rest)
-
-    return create
+def _create_fetcher(
+    proceed: Call, kind: int, dataset: Any, is_batched: bool, collate: Any, *rest: Any
+) -> Any:
+    """Give the fetcher of a loader with fixes a dataset that reads through them."""
+    installed = collate.installed if type(collate) is _Collate else ()
+    wraps = [each.read_one for each in installed] + [each.read for each in installed]
+    if any(wraps):
+        is_stream = internals.is_stream_kind(kind)
+        read = _read_stream(dataset) if is_stream else plain_read(dataset, is_batched)
+        for wrap in filter(None, wraps):
+            read = wrap(read, dataset)
+        is_one_by_one = not any(each.reads_whole_batches for each in installed)
+        dataset = DatasetProxy(dataset, read, is_one_by_one)
+    return proceed(kind, dataset, is_batched, collate, *rest)
 
 
 # At import, since that is how it gets into a spawned worker.
-hook(_DatasetKind, "create_fetcher", _fetcher_hook, for_good)
+hooks.CREATE_FETCHER.subscribe(Layer.FIXES, _create_fetcher)

@@ -94,8 +94,7 @@ def _callback(method: str) -> Any:
 
 
 _tool = _Tool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_tool.renew_lock)
+os.register_at_fork(after_in_child=_tool.renew_lock)
 
 
 class MonitoringTimer:

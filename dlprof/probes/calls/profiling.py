@@ -17,11 +17,12 @@ from typing import Any
 from dlprof.probes.callbacks import advancing, readings
 from dlprof.probes.calls import Switch
 from dlprof.probes.calls.silent import LineTracer, has_silent
-from dlprof.probes.guard import HOOK_FOLDERS, failed
+from dlprof.probes.guard import failed
 from dlprof.probes.places import RESUMABLE
 from dlprof.probes.source import resizes_in_place
 from dlprof.probes.stages import MARKED, TRANSFORM, Moment, Stage, Stopwatch, current, stage
 from dlprof.probes.transforms import Step, Steps
+from dlprof.system.code_owners import INSTRUMENT
 
 # A function or a marked stage is looked into this often, to see whether it leads to a transform.
 PATIENCE = 4
@@ -29,7 +30,7 @@ PATIENT_EVENTS = 2_000  # and only once, in a batch that has already had this ma
 LONGEST_HEARING_NS = 100_000  # of one call; any more was a wait for the core
 # Never looked into: torch.compile would try to compile the profile function, and imports are long.
 COMPILER = os.path.join("torch", "_dynamo")
-CLOSED_FILES = (COMPILER, "<frozen importlib", *HOOK_FOLDERS)
+CLOSED_FILES = (COMPILER, "<frozen importlib", *INSTRUMENT)
 
 # What is done about a call of some code. One that is on trial has no ruling yet.
 FOLLOW, SKIP, MARK = range(3)

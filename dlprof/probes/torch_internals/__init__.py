@@ -1,31 +1,6 @@
-"""Everything that relies on the private parts of torch's DataLoader.
+"""The only package that names private parts of torch's DataLoader.
 
-Hooks in torch's own classes leave the user's loader, dataset and iterator as they are. A `Tap`
-follows the iterators that one measured loader creates. It has a `Maker` run each fetch, in the
-workers too, and each batch's `Receipt` comes along on the task's number, so that the batch itself
-is never wrapped or copied.
+`hooks.py` has the hooks that everything else subscribes to, and `internals.py` reads and sets
+private state. The other modules put the probes into a loader's workers: each batch's `BatchInfo`
+travels on the number of its task, so the batch itself is never wrapped or copied.
 """
-
-from dlprof.probes.torch_internals.originals import (
-    RELIED_ON,
-    hook,
-    incompatibility,
-)
-from dlprof.probes.torch_internals.tap import (
-    Tap,
-    has_thread_workers,
-    own_workers,
-    route,
-    route_subclass,
-)
-
-__all__ = [
-    "RELIED_ON",
-    "Tap",
-    "has_thread_workers",
-    "hook",
-    "incompatibility",
-    "own_workers",
-    "route",
-    "route_subclass",
-]

@@ -8,11 +8,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from dlprof.probes.counting import count_indices, count_samples
-from dlprof.probes.guard import hide_hooks, quietly, safely
+from dlprof.probes.guard import quietly, safely
 from dlprof.probes.maker import Maker, Receipt
 from dlprof.probes.passes import Pass
 from dlprof.probes.sources import reads_batches
-from dlprof.probes.torch_internals.originals import hook
+from dlprof.probes.torch_internals import hooks
+from dlprof.probes.torch_internals.hooks import Layer
 from dlprof.wire.rows import NONE
 
 Fetch = Callable[[Any, Any], Any]
@@ -100,22 +101,16 @@ class FetchProbe:
 
 
 def hook_fetchers(undo: ExitStack) -> None:
-    hook("_utils.fetch._MapDatasetFetcher.fetch", _fetch, undo)
-    hook("_utils.fetch._IterableDatasetFetcher.fetch", _fetch, undo)
+    for hook in (hooks.FETCH_BY_INDEX, hooks.FETCH_FROM_STREAM):
+        hook.subscribe(Layer.PROBES, _fetch, undo)
 
 
-def _fetch(torchs_fetch: Fetch) -> Fetch:
-    def fetch(self: Any, possibly_batched_index: Any) -> Any:
-        probe, was_inside = self.__dict__.get("_dlprof_probe"), this_thread.is_inside
-        try:
-            if probe is None:
-                return torchs_fetch(self, possibly_batched_index)
-            this_thread.is_inside = True
-            return probe.fetch(torchs_fetch, self, possibly_batched_index)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-        finally:
-            this_thread.is_inside = was_inside
-
-    return fetch
+def _fetch(proceed: Fetch, fetcher: Any, possibly_batched_index: Any) -> Any:
+    probe, was_inside = fetcher.__dict__.get("_dlprof_probe"), this_thread.is_inside
+    if probe is None:
+        return proceed(fetcher, possibly_batched_index)
+    this_thread.is_inside = True
+    try:
+        return probe.fetch(proceed, fetcher, possibly_batched_index)
+    finally:
+        this_thread.is_inside = was_inside

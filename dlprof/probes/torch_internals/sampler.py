@@ -1,22 +1,25 @@
 """What the main process does for each pass: it runs the sampler, and wakes persistent workers."""
 
+import functools
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from dlprof.probes.gil import switch_interval
-from dlprof.probes.guard import failed, hide_hooks, quietly, safely
+from dlprof.probes.guard import failed, quietly, safely
+from dlprof.probes.hooks import Call
 from dlprof.probes.lines import LineSampler, Starting
-from dlprof.probes.places import is_installed
 from dlprof.probes.search import fields
 from dlprof.probes.settings import Settings
 from dlprof.probes.side_table import SideTable
 from dlprof.probes.source import running_line
 from dlprof.probes.stale import Snapshot
+from dlprof.probes.torch_internals import hooks
 from dlprof.probes.torch_internals.creating import creating
-from dlprof.probes.torch_internals.originals import hook
+from dlprof.probes.torch_internals.hooks import Layer
 from dlprof.records import schema
+from dlprof.system.code_owners import is_installed
 from dlprof.system.procfs import own_anonymous_bytes
 from dlprof.wire import shared
 from dlprof.wire.journal import Journal
@@ -127,8 +130,8 @@ clocks: SideTable[SamplerClock] = SideTable()  # by iterator
 
 
 def hook_samplers(undo: ExitStack) -> None:
-    hook("dataloader._BaseDataLoaderIter._reset", _reset, undo)
-    hook("dataloader._BaseDataLoaderIter._next_index", _next_index, undo)
+    hooks.RESET_ITERATOR.subscribe(Layer.PROBES, _reset, undo)
+    hooks.NEXT_INDICES.subscribe(Layer.PROBES, _next_indices, undo)
 
 
 def _samplers(loader: Any) -> tuple[Any, ...]:
@@ -141,18 +144,10 @@ def _is_written_by_user(kind: type) -> bool:
     return kind.__module__ != "builtins" and not is_installed(kind)
 
 
-def _reset(torchs_reset: Callable[..., None]) -> Any:
-    def reset(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        clock = safely(_clock_for_pass, self, loader)
-        try:
-            if clock is None:
-                return torchs_reset(self, loader, *args, **kwargs)
-            clock.run_start(lambda: torchs_reset(self, loader, *args, **kwargs), loader)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-
-    return reset
+def _reset(proceed: Call, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    reset = functools.partial(proceed, iterator, loader, *args, **kwargs)
+    clock = safely(_clock_for_pass, iterator, loader)
+    clock.run_start(reset, loader) if clock else reset()
 
 
 def _clock_for_pass(iterator: Any, loader: Any) -> SamplerClock | None:
@@ -166,13 +161,6 @@ def _clock_for_pass(iterator: Any, loader: Any) -> SamplerClock | None:
     return clock
 
 
-def _next_index(torchs_next: Callable[[Any], Any]) -> Any:
-    def next_index(self: Any) -> Any:
-        clock = clocks.get(id(self))
-        try:
-            return clock.run_next(torchs_next, self) if clock else torchs_next(self)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-
-    return next_index
+def _next_indices(proceed: Call, iterator: Any) -> Any:
+    clock = clocks.get(id(iterator))
+    return clock.run_next(proceed, iterator) if clock else proceed(iterator)

@@ -14,22 +14,17 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from dlprof.probes import hooks
-from dlprof.probes.guard import hide_hooks, safely
-from dlprof.probes.hooks import patched
+from dlprof.probes.guard import safely
+from dlprof.probes.hooks import Call, around, definer, hook
 from dlprof.probes.importable import is_importable
 from dlprof.probes.maker import Maker, Receipt
 from dlprof.probes.passes import Pass
 from dlprof.probes.pickles import pickle_record
-from dlprof.probes.places import is_installed
 from dlprof.probes.settings import Settings
+from dlprof.probes.torch_internals import hooks, internals
 from dlprof.probes.torch_internals.creating import creating
 from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
-from dlprof.probes.torch_internals.originals import (
-    hook,
-    is_worker_loop,
-    torch_data,
-)
+from dlprof.probes.torch_internals.hooks import Layer
 from dlprof.probes.torch_internals.sampler import SamplerClock, clocks, hook_samplers
 from dlprof.probes.torch_internals.tickets import (
     follow_deliveries,
@@ -38,25 +33,11 @@ from dlprof.probes.torch_internals.tickets import (
 )
 from dlprof.probes.torch_internals.worker import work
 from dlprof.records import schema
+from dlprof.system.code_owners import is_installed
 
 Route = Callable[[], "Tap | None"]
 
 _routes: list[Route] = []  # the last one counts
-
-
-@contextmanager
-def own_workers(loader: Any) -> Iterator[None]:
-    """Set a loader's persistent workers aside, so that probed ones take their place meanwhile."""
-    with ExitStack() as undo:
-        if isinstance(loader, DataLoader) and "_iterator" in vars(loader):
-            undo.enter_context(patched(loader, "_iterator", None))
-        yield
-
-
-def has_thread_workers(loader: Any) -> bool:
-    """As MONAI's can. They share this process's classes, so no maker can be put in them."""
-    kind = getattr(loader.multiprocessing_context, "Process", None)
-    return bool(loader.num_workers) and isinstance(kind, type) and not issubclass(kind, BaseProcess)
 
 
 def route(current_tap: Route, undo: ExitStack) -> None:
@@ -66,90 +47,76 @@ def route(current_tap: Route, undo: ExitStack) -> None:
     hook_fetchers(undo)
     hook_pinning_thread(undo)
     hook_samplers(undo)
-    hook("process.BaseProcess.start", _start_process, undo, multiprocessing)
-    hook("reduction.dump", _dump, undo, multiprocessing)
-    hook("DataLoader._get_iterator", _get_iterator, undo)
-    hook("DataLoader.__iter__", _iter, undo)
+    hook(BaseProcess, "start", _start_process, undo)
+    hook(multiprocessing.reduction, "dump", _dump, undo)
+    hooks.CREATE_ITERATOR.subscribe(Layer.PROBES, _create_iterator, undo)
+    hooks.ITER.subscribe(Layer.PROBES, _iter, undo)
 
 
 def route_subclass(kind: type, undo: ExitStack) -> None:
-    """For a loader that makes its iterators in a way of its own. A user's class is left alone,
-    and is tapped in DataLoader's __iter__."""
+    """Probe a library's loader that makes its own iterators. A user's class is left alone."""
     for base in kind.__mro__:
-        if "_get_iterator" in vars(base) and is_installed(base):
-            hooks.hook(base, "_get_iterator", _get_iterator, undo)
+        if hooks.CREATE_ITERATOR.is_defined_by(base) and is_installed(base):
+            hooks.CREATE_ITERATOR.in_class(base).subscribe(Layer.PROBES, _create_iterator, undo)
 
 
-def _get_iterator(torchs_get: Callable[[Any], Any]) -> Any:
-    def get_iterator(self: Any) -> Any:
-        tap = None if this_thread.is_inside else safely(_tap_for, self)
-        before = this_thread.is_inside, creating.settings, creating.loader, creating.clock
-        if self is not creating.loader:  # else a subclass has called this
-            creating.settings, creating.loader = tap.settings if tap else None, self
-            creating.clock = tap.clock if tap else None
-        this_thread.is_inside = True
-        try:
-            # Without workers, torch starts the sampler here and nowhere else.
-            if tap and tap.clock and vars(self).get("num_workers") == 0:
-                iterator = tap.clock.run_start(functools.partial(torchs_get, self), self)
-            else:
-                iterator = torchs_get(self)
-        finally:
-            this_thread.is_inside, creating.settings, creating.loader, creating.clock = before
-        if tap:
-            safely(tap.follow, self, iterator)
-        return iterator
-
-    return get_iterator
+def _create_iterator(proceed: Call, loader: Any) -> Any:
+    tap = None if this_thread.is_inside else safely(_tap_for, loader)
+    before = this_thread.is_inside, creating.settings, creating.loader, creating.clock
+    if loader is not creating.loader:  # else a subclass has called this
+        creating.settings, creating.loader = tap.settings if tap else None, loader
+        creating.clock = tap.clock if tap else None
+    this_thread.is_inside = True
+    try:
+        # Without workers, torch starts the sampler here and nowhere else.
+        if tap and tap.clock and vars(loader).get("num_workers") == 0:
+            iterator = tap.clock.run_start(functools.partial(proceed, loader), loader)
+        else:
+            iterator = proceed(loader)
+    finally:
+        this_thread.is_inside, creating.settings, creating.loader, creating.clock = before
+    if tap:
+        safely(tap.follow, loader, iterator)
+    return iterator
 
 
-def _iter(torchs_iter: Callable[[Any], Any]) -> Any:
-    tapped_iter = _get_iterator(torchs_iter)
-
-    def iterate(self: Any) -> Any:
-        return (tapped_iter if safely(_makes_its_own, self) else torchs_iter)(self)
-
-    return iterate
+def _iter(proceed: Call, loader: Any) -> Any:
+    """Probe a loader whose class, the user's, makes its iterators without torch's method."""
+    return _create_iterator(proceed, loader) if safely(_makes_its_own, loader) else proceed(loader)
 
 
 def _makes_its_own(loader: Any) -> bool:
-    maker = hooks.definer(type(loader), "_get_iterator") or DataLoader
-    return not is_installed(maker) and getattr(loader, "_iterator", None) is None
+    creator = definer(type(loader), "_get_iterator") or DataLoader
+    return not is_installed(creator) and getattr(loader, "_iterator", None) is None
 
 
 def _tap_for(loader: Any) -> "Tap | None":
     tap = _routes[-1]() if _routes else None
-    return tap if tap and tap.pid == os.getpid() and not has_thread_workers(loader) else None
+    return (
+        tap if tap and tap.pid == os.getpid() and not internals.has_thread_workers(loader) else None
+    )
 
 
-def _start_process(start: Callable[[Any], None]) -> Any:
-    def start_with_probes(self: Any) -> None:
-        if creating.settings:
-            safely(_probe_worker, self, creating.settings)
-        try:
-            start(self)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
-
-    return start_with_probes
+@around
+def _start_process(proceed: Call, process: Any) -> None:
+    if creating.settings:
+        safely(_probe_worker, process, creating.settings)
+    proceed(process)
 
 
 def _probe_worker(process: Any, settings: Settings) -> None:
     """Only a loop like torch's is understood, and a fresh Python must find the probes."""
     is_forked = (process._start_method or multiprocessing.get_start_method()) == "fork"
-    if is_worker_loop(process._target) and (is_forked or is_importable()):
+    if hooks.is_worker_loop(process._target) and (is_forked or is_importable()):
         process._target = functools.partial(work, settings, process._target)
 
 
-def _dump(dump: Callable[..., None]) -> Any:
-    def weighed(obj: Any, file: Any, *args: Any, **kwargs: Any) -> None:
-        began = time.perf_counter()
-        dump(obj, file, *args, **kwargs)
-        if creating.settings and type(file) is io.BytesIO:
-            creating.pickled = file.tell(), time.perf_counter() - began
-
-    return weighed
+@around
+def _dump(proceed: Call, obj: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+    began = time.perf_counter()
+    proceed(obj, file, *args, **kwargs)
+    if creating.settings and type(file) is io.BytesIO:
+        creating.pickled = file.tell(), time.perf_counter() - began
 
 
 class Tap:
@@ -203,10 +170,6 @@ class Tap:
             return maker.collate(collate, samples, len(indices))
 
         return functools.partial(maker.make, Pass(dataset, collate), fetch)
-
-    @staticmethod
-    def pin(batch: Any) -> Any:
-        return torch_data._utils.pin_memory.pin_memory(batch)
 
     def follow(self, loader: Any, iterator: Any) -> None:
         pickled, creating.pickled = creating.pickled, None

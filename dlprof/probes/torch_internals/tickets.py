@@ -1,18 +1,18 @@
 """How a receipt travels from a worker, through the pinning thread, to the consumer."""
 
 from collections import deque
-from collections.abc import Callable
 from contextlib import ExitStack
 from time import perf_counter_ns
 from types import SimpleNamespace
 from typing import Any
 
-from dlprof.probes import hooks
 from dlprof.probes.guard import safely
+from dlprof.probes.hooks import Call
 from dlprof.probes.maker import Receipt
-from dlprof.probes.places import is_installed
 from dlprof.probes.side_table import SideTable
-from dlprof.probes.torch_internals.originals import hook
+from dlprof.probes.torch_internals import hooks
+from dlprof.probes.torch_internals.hooks import Layer
+from dlprof.system.code_owners import is_installed
 from dlprof.wire.rows import NONE
 
 
@@ -71,34 +71,34 @@ deliveries: SideTable[Delivery] = SideTable()  # by iterator
 
 
 def hook_pinning_in_process(undo: ExitStack) -> None:
-    hook("dataloader._SingleProcessDataLoaderIter._next_data", _next_in_process, undo)
+    hooks.NEXT_WITHOUT_WORKERS.subscribe(Layer.PROBES, _next_without_workers, undo)
+
+
+def hook_pinning_thread(undo: ExitStack) -> None:
+    hooks.PIN_LOOP.subscribe(Layer.PROBES, _pin_loop, undo)
 
 
 def follow_deliveries(iterator: Any, receipts: deque[Receipt], undo: ExitStack) -> bool:
-    """False unless it takes its workers' batches as torch's does. A user's class is left alone, and
-    is followed as far as it calls the library's."""
+    """Follow an iterator's batches, and return False unless it receives them as torch's does.
+
+    A user's class is left alone, and is followed as far as it calls the library's.
+    """
+    subscribers = {hooks.NEXT_FROM_WORKERS: _next_from_workers, hooks.RECEIVE: _receive}
     kinds = [kind for kind in type(iterator).__mro__ if is_installed(kind)]
-    owners = {name: next((k for k in kinds if name in vars(k)), None) for name in DELIVERY_HOOKS}
-    if None in owners.values() or not {"_rcvd_idx", "_in_order"} <= vars(iterator).keys():
+    owners = {hook: list(filter(hook.is_defined_by, kinds)) for hook in subscribers}
+    if not (all(owners.values()) and {"_rcvd_idx", "_in_order"} <= vars(iterator).keys()):
         return False
-    for name, owner in owners.items():
-        hooks.hook(owner, name, DELIVERY_HOOKS[name], undo)
+    for hook, subscriber in subscribers.items():
+        hook.in_class(owners[hook][0]).subscribe(Layer.PROBES, subscriber, undo)
     deliveries.put(iterator, Delivery(receipts))
     return True
 
 
-def hook_pinning_thread(undo: ExitStack) -> None:
-    hook("_utils.pin_memory._pin_memory_loop", _pin_loop, undo)
-
-
-def _next_in_process(torchs_next: Callable[[Any], Any]) -> Any:
-    def next_data(self: Any) -> Any:
-        batch = torchs_next(self)
-        if self._pin_memory:
-            safely(_stamp_pinned, self)
-        return batch
-
-    return next_data
+def _next_without_workers(proceed: Call, iterator: Any) -> Any:
+    batch = proceed(iterator)
+    if iterator._pin_memory:
+        safely(_stamp_pinned, iterator)
+    return batch
 
 
 def _stamp_pinned(iterator: Any) -> None:
@@ -108,44 +108,32 @@ def _stamp_pinned(iterator: Any) -> None:
         receipt.pin = perf_counter_ns() - receipt.made
 
 
-def _next_from_worker(torchs_next: Callable[[Any], Any]) -> Any:
-    def next_data(self: Any) -> Any:
-        batch = torchs_next(self)
-        if delivery := deliveries.get(id(self)):
-            safely(delivery.delivered, self)
-        return batch
-
-    return next_data
+def _next_from_workers(proceed: Call, iterator: Any) -> Any:
+    batch = proceed(iterator)
+    if delivery := deliveries.get(id(iterator)):
+        safely(delivery.delivered, iterator)
+    return batch
 
 
-def _get_data(torchs_get: Callable[[Any], Any]) -> Any:
-    def get_data(self: Any) -> Any:
-        message = torchs_get(self)
-        if delivery := deliveries.get(id(self)):
-            safely(delivery.received, message[0])
+def _receive(proceed: Call, iterator: Any) -> Any:
+    message = proceed(iterator)
+    if delivery := deliveries.get(id(iterator)):
+        safely(delivery.received, message[0])
+    return message
+
+
+def _pin_loop(proceed: Call, in_queue: Any, out_queue: Any, *args: Any, **kwargs: Any) -> None:
+    """Run the pinning thread, with its two queues watched."""
+
+    def get(*args: Any, **kwargs: Any) -> Any:
+        message = in_queue.get(*args, **kwargs)
+        if type(message[0]) is Ticket:
+            safely(message[0].stamp_received)
         return message
 
-    return get_data
+    def put(message: Any, *args: Any, **kwargs: Any) -> None:
+        if type(message[0]) is Ticket:
+            safely(message[0].stamp_pinned)
+        out_queue.put(message, *args, **kwargs)
 
-
-DELIVERY_HOOKS = {"_next_data": _next_from_worker, "_get_data": _get_data}
-
-
-def _pin_loop(torchs_loop: Callable[..., None]) -> Any:
-    """The pinning thread, with its two queues watched."""
-
-    def loop(in_queue: Any, out_queue: Any, *args: Any, **kwargs: Any) -> None:
-        def get(*args: Any, **kwargs: Any) -> Any:
-            message = in_queue.get(*args, **kwargs)
-            if type(message[0]) is Ticket:
-                safely(message[0].stamp_received)
-            return message
-
-        def put(message: Any, *args: Any, **kwargs: Any) -> None:
-            if type(message[0]) is Ticket:
-                safely(message[0].stamp_pinned)
-            out_queue.put(message, *args, **kwargs)
-
-        torchs_loop(SimpleNamespace(get=get), SimpleNamespace(put=put), *args, **kwargs)
-
-    return loop
+    proceed(SimpleNamespace(get=get), SimpleNamespace(put=put), *args, **kwargs)

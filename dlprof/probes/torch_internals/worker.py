@@ -1,6 +1,5 @@
 """What a tapped worker process runs."""
 
-import functools
 import inspect
 import multiprocessing.queues
 import os
@@ -16,14 +15,16 @@ from torch.utils.data import get_worker_info
 from dlprof.probes import guard, tracebacks
 from dlprof.probes.collector import postpone_full_collection
 from dlprof.probes.guard import hide_hooks, safely
+from dlprof.probes.hooks import Call
 from dlprof.probes.lines import Starting
 from dlprof.probes.maker import Maker, Receipt
 from dlprof.probes.ownership import this_process
-from dlprof.probes.search import fields
+from dlprof.probes.proxies import DatasetProxy
 from dlprof.probes.settings import Settings
 from dlprof.probes.stages import current
+from dlprof.probes.torch_internals import hooks
 from dlprof.probes.torch_internals.fetcher import FetchProbe, hook_fetchers, this_thread
-from dlprof.probes.torch_internals.originals import torch_data
+from dlprof.probes.torch_internals.hooks import Layer
 from dlprof.probes.torch_internals.tickets import Ticket, ticket_for
 from dlprof.system.procfs import anonymous_bytes
 from dlprof.wire.journal import Journal
@@ -60,8 +61,7 @@ class _Worker:
         current.stopwatch, this_thread.is_inside = None, True
         guard.report_to(settings.scratch)
         hook_fetchers(ExitStack())
-        kinds = torch_data._DatasetKind
-        kinds.create_fetcher = functools.partial(self._create_fetcher, kinds.create_fetcher)
+        hooks.CREATE_FETCHER.subscribe(Layer.PROBES, self._create_fetcher)
         _watch_sending(settings, self.number)
 
     def _init(self, worker_id: int) -> None:
@@ -92,18 +92,14 @@ class _Worker:
             {"event": "fault", "worker": self.number, "activity": "starting", **raised}
         )
 
-    def _create_fetcher(self, torchs_create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            fetcher = torchs_create(*args, **kwargs)
-        except BaseException as error:
-            safely(hide_hooks, error)
-            raise
+    def _create_fetcher(self, proceed: Call, *args: Any, **kwargs: Any) -> Any:
+        fetcher = proceed(*args, **kwargs)
         safely(self._follow, fetcher)
         return fetcher
 
     def _follow(self, fetcher: Any) -> None:
-        own = fields(fetcher.dataset)
-        dataset = own["dataset"] if "dlprof_reads_one_by_one" in own else fetcher.dataset  # a fix's
+        dataset = fetcher.dataset
+        dataset = dataset.dataset if type(dataset) is DatasetProxy else dataset
         if dataset is getattr(get_worker_info(), "dataset", None):  # else it is nested
             self._maker = self._maker or Maker(self._settings, self.number, ExitStack())
             self._maker.starting, self._starting = self._starting, None

@@ -1,1 +1,1 @@
-"""Each module here has a `SECTION`, and that alone puts it in every output."""
+"""A `Section` that a module here declares appears in every output, with nothing else to do."""

@@ -13,17 +13,17 @@ from dlprof.reports.blocks import (
 )
 from dlprof.reports.section import LoaderSection
 
-SHOWN: Final = ("mean_s", "p1_s", "p5_s", "p50_s", "p95_s", "p99_s")
+SHOWN_TIMES: Final = ("mean_s", "p1_s", "p5_s", "p50_s", "p95_s", "p99_s")
 
 
 def batch_times(view: View) -> Iterator[Block]:
     spreads = {name: distribution(view.result, name) for name in TIMES}
     rows = [
-        [name, *(units.seconds(spread[key]) for key in SHOWN)]
+        [name, *(units.seconds(spread[key]) for key in SHOWN_TIMES)]
         for name, spread in spreads.items()
         if spread["mean_s"] is not None
     ]
-    yield Table(["Per batch", *map(words.statistic, SHOWN)], rows)
+    yield Table(["Per batch", *map(words.statistic, SHOWN_TIMES)], rows)
 
 
 SECTION = LoaderSection("Time per batch", 30, batch_times, terminal=("full", "minor"))

@@ -11,7 +11,7 @@ from dlprof.reports.blocks import Block, Chart
 from dlprof.reports.charts import COLOURS, GREY, axis, figure, label
 from dlprof.reports.section import LoaderSection
 
-LEAST_SHARE, ROW_PIXELS = 0.003, 26
+LEAST_FLAME_SHARE, ROW_PIXELS = 0.003, 26
 WORKS: dict[schema.Work, str] = {
     "making": "Making batches",
     "sampler": "The sampler, for each batch",
@@ -78,7 +78,7 @@ def _boxes(stacks: list[tuple[list[_Call], float]], depth: int, left: float) -> 
     by_call = group((each for each in stacks if len(each[0]) > depth), lambda each: each[0][depth])
     shares = {call: sum(share for _, share in own) for call, own in by_call.items()}
     for call in sorted(shares, key=shares.__getitem__, reverse=True):
-        if shares[call] >= LEAST_SHARE:
+        if shares[call] >= LEAST_FLAME_SHARE:
             yield _Box(call, depth, left, shares[call])
             yield from _boxes(by_call[call], depth + 1, left)
             left += shares[call]

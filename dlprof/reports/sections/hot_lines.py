@@ -13,15 +13,15 @@ from dlprof.reports.blocks import (
 )
 from dlprof.reports.section import LoaderSection
 
-SHOWN, LEAST_SHARE = 8, 0.01
-FIRST, NOTABLE_SHARE = 5, 0.03
+SHOWN_LINES, LEAST_LINE_SHARE = 8, 0.01
+FIRST_LINES, NOTABLE_SHARE = 5, 0.03
 
 
 def hot_lines(view: View) -> Iterator[Block]:
     if not (lines := view.select(schema.HotLine)):
         return
-    shown = [line for line in lines[:SHOWN] if line["share"] >= LEAST_SHARE] or lines[:1]
-    notable = [line for line in lines[:FIRST] if line["share"] >= NOTABLE_SHARE]
+    shown = [line for line in lines[:SHOWN_LINES] if line["share"] >= LEAST_LINE_SHARE] or lines[:1]
+    notable = [line for line in lines[:FIRST_LINES] if line["share"] >= NOTABLE_SHARE]
     rows: list[list[Cell]] = [
         [words.described(line), units.percent(line["share"])] for line in shown
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dlprof import units
-from dlprof.analysis.merging import slowest_first, spans
+from dlprof.analysis.merging import slowest_part_first, spans
 from dlprof.records import schema
 from dlprof.records.run import Run
 from dlprof.reports.blocks import Block, Cell, Sentence, Table
@@ -13,7 +13,7 @@ SLOWER, FIRST = 1.15, 6
 
 
 def nodes(run: Run) -> Iterator[Block]:
-    if not (parts := slowest_first(run.select(schema.Part))):
+    if not (parts := slowest_part_first(run.select(schema.Part))):
         return
     rows: list[list[Cell]] = [
         [

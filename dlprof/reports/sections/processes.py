@@ -27,16 +27,16 @@ def processes(view: View) -> Iterator[Block]:
     """With several ranks, the nodes' totals stand in for the table."""
     readings = view.select(schema.Memory)
     if drawn := [each for each in readings if not each["rank"] and each["role"] != "helper"]:
-        yield _chart(drawn, view.select(schema.Usage))
+        yield _process_chart(drawn, view.select(schema.Usage))
     if readings and view.result["ranks"] == 1:
-        yield _table(readings, view.select(schema.Worker) if view.workers else [])
+        yield _process_table(readings, view.select(schema.Worker) if view.workers else [])
 
 
 def _name(reading: schema.Memory) -> str:
     return reading["role"] + ("" if reading["worker"] is None else f" {reading['worker']}")
 
 
-def _chart(readings: list[schema.Memory], usage: list[schema.Usage]) -> Chart:
+def _process_chart(readings: list[schema.Memory], usage: list[schema.Usage]) -> Chart:
     has_pss = bool(readings[0]["pss_bytes"])
     traces: list[Json] = [
         {
@@ -61,7 +61,7 @@ def _chart(readings: list[schema.Memory], usage: list[schema.Usage]) -> Chart:
     return Chart(figure(traces, axis("seconds"), amounts("MiB")), caption, "Memory per process")
 
 
-def _table(readings: list[schema.Memory], workers: list[schema.Worker]) -> Table:
+def _process_table(readings: list[schema.Memory], workers: list[schema.Worker]) -> Table:
     """Workers that were restarted share a row."""
     busy: dict[int | None, float] = {each["worker"]: each["busy_share"] for each in workers}
     rows = []

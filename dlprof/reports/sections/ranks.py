@@ -30,12 +30,12 @@ NODES_SHOWN = 2
 def ranks(view: View) -> Iterator[Block]:
     if found := view.select(schema.Rank):
         ordered = slowest_first(found)
-        yield _chart(found, ordered[0]["rank"])
-        yield _table(ordered)
+        yield _rank_chart(found, ordered[0]["rank"])
+        yield _rank_table(ordered)
         yield _nodes(view.select(schema.Node), ordered[0]["node"])
 
 
-def _chart(found: list[schema.Rank], slowest: int) -> Chart:
+def _rank_chart(found: list[schema.Rank], slowest: int) -> Chart:
     """Ranks that share gradients have one rate, so it is their waiting that tells them apart."""
     trace = {
         "type": "bar",
@@ -52,7 +52,7 @@ def _chart(found: list[schema.Rank], slowest: int) -> Chart:
     )
 
 
-def _table(ordered: list[schema.Rank]) -> Table:
+def _rank_table(ordered: list[schema.Rank]) -> Table:
     roles = {0: "slowest"}
     shown = list(range(len(ordered)))
     if len(ordered) > ALL_SHOWN_UP_TO:

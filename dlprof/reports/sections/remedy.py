@@ -10,7 +10,7 @@ from dlprof.reports.section import RunSection
 ADVICE = ("Cause", "Change")
 
 
-def answer(run: Run) -> Iterator[Block]:
+def remedy_answer(run: Run) -> Iterator[Block]:
     for remedy in run.select(schema.Remedy):
         steps = remedy["next_steps"]
         yield Lead(remedy["message"], is_good=remedy["confirmed"] or not steps)
@@ -19,4 +19,4 @@ def answer(run: Run) -> Iterator[Block]:
         yield from (Code(line, f"{label}:") for label, line in steps.items() if label not in ADVICE)
 
 
-SECTION = RunSection("Answer", 184, answer, ("fix",), is_conclusion=True)
+SECTION = RunSection("Answer", 184, remedy_answer, ("fix",), is_conclusion=True)

@@ -11,14 +11,14 @@ from dlprof.reports.blocks import (
 )
 from dlprof.reports.section import LoaderSection
 
-SHOWN, FIRST = 8, 5
+SHOWN_SAMPLES, FIRST_SAMPLES = 8, 5
 
 
 def slow_samples(view: View) -> Iterator[Block]:
-    if samples := view.select(schema.SlowSample)[:SHOWN]:
+    if samples := view.select(schema.SlowSample)[:SHOWN_SAMPLES]:
         has_files = any(each["file"] for each in samples)
         headers = ["Slowest samples", "time", "file" if has_files else ""]
-        yield Table(headers, list(map(_row, samples)), left=(0, 2), first=FIRST)
+        yield Table(headers, list(map(_row, samples)), left=(0, 2), first=FIRST_SAMPLES)
 
 
 def _row(sample: schema.SlowSample) -> list[str]:

@@ -9,11 +9,13 @@ from dlprof.records import schema
 from dlprof.reports.blocks import Block, Cell, Sentence, Span, Table
 from dlprof.reports.section import LoaderSection
 
-SHOWN, FIRST, FRAMES = 20, 3, 3
+SHOWN_STALLS, FIRST, FRAMES = 20, 3, 3
 
 
 def stalls(view: View) -> Iterator[Block]:
-    worst = sorted(view.select(schema.LongWait), key=lambda each: -each["duration_s"])[:SHOWN]
+    worst = sorted(view.select(schema.LongWait), key=lambda each: -each["duration_s"])[
+        :SHOWN_STALLS
+    ]
     if not worst:
         return
     if together := view.one(schema.LongWaits):

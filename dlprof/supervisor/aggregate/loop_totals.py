@@ -5,7 +5,7 @@ from collections import defaultdict
 from dlprof.records import schema
 from dlprof.wire import events
 
-LINES_KEPT = 20
+LOOP_LINES_KEPT = 20
 
 
 class LoopTotals:
@@ -40,7 +40,7 @@ class LoopTotals:
             }
         ]
         hottest = sorted(self._lines.items(), key=lambda item: -sum(item[1].values()))
-        for (activity, file, line, function, source), callees in hottest[:LINES_KEPT]:
+        for (activity, file, line, function, source), callees in hottest[:LOOP_LINES_KEPT]:
             found.append(
                 {
                     "kind": "loop_line",

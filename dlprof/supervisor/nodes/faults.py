@@ -13,12 +13,12 @@ from pathlib import Path
 import psutil
 
 from dlprof.errors import NO_DESCRIPTORS
+from dlprof.system.code_owners import is_plumbing
 from dlprof.system.machine import signal_name
 from dlprof.wire import events
 from dlprof.wire.shared import Activity
 from dlprof.wire.stacks import DUMP_SIGNAL, stack_file
 
-PACKAGE = str(Path(__file__).parents[2])
 LOOKS, LOOKING_S = 8, 0.3
 STACK_PATIENCE_S = 5.0
 SHM_ADVICE = (
@@ -173,8 +173,6 @@ def _spinning(pids: list[int]) -> dict[int, bool]:
 
 
 def _ask_for_stacks(pids: list[int], scratch: Path) -> None:
-    if DUMP_SIGNAL is None:
-        return
     for pid in pids:
         with suppress(OSError):
             os.kill(pid, DUMP_SIGNAL)
@@ -192,12 +190,12 @@ def _stack(scratch: Path, pid: int) -> str:
     except OSError:
         return ""
     threads = text.partition("\nExtension modules:")[0].strip().split("\n\n")
-    helpers = (" in _feed\n", " in _serve\n", "probes/lines.py", "probes/stalls.py")
+    helpers = (" in _feed\n", " in _serve\n", " in _serve_subscriber\n")
     lines = "\n".join(t for t in threads if not any(name in t for name in helpers)).splitlines()
-    plumbing = re.compile(rf"{re.escape(PACKAGE)}(?!.datasets)|<frozen runpy>|_utils.fetch\.py")
     kept = []
     for line in lines:
-        if not plumbing.search(line):
+        file = line.partition('File "')[2].partition('"')[0]
+        if not (is_plumbing(file) or file == "<frozen runpy>"):
             kept.append(line)
         if "in _worker_loop" in line:  # what lies beneath is the parent's stack at the fork
             break

@@ -40,7 +40,7 @@ def members(leaders: set[int], scratch: Path) -> list[psutil.Process]:
 
 def _session(pid: int) -> int | None:
     with suppress(OSError):
-        return os.getsid(pid) if hasattr(os, "getsid") else pid
+        return os.getsid(pid)
     return None
 
 

@@ -12,9 +12,7 @@ from dlprof.config.trackers import TRIAL_VARIABLE
 from dlprof.errors import ConfigError
 from dlprof.sandbox import Protection, Sandbox, explain_refusal, kernel
 from dlprof.sandbox.overlay import Overlay
-
-HOME = Path(__file__).parents[3]
-SITE = Path(__file__).parents[2] / "watching" / "site"
+from dlprof.system.code_owners import INSTALLED, PACKAGE, SITE
 
 
 def python_module(module: str, *args: str | Path) -> list[str]:
@@ -24,8 +22,8 @@ def python_module(module: str, *args: str | Path) -> list[str]:
 def child_environment() -> dict[str, str]:
     """This process's environment, in which a child finds this same dlprof."""
     environment = dict(os.environ)
-    if HOME.name not in ("site-packages", "dist-packages"):
-        paths = filter(None, [environment.get("PYTHONPATH"), str(HOME)])
+    if not INSTALLED.search(f"{PACKAGE.parent}/"):
+        paths = filter(None, [environment.get("PYTHONPATH"), str(PACKAGE.parent)])
         environment["PYTHONPATH"] = os.pathsep.join(paths)
     return environment
 

@@ -10,6 +10,7 @@ its exit status, and the shell, the container or the job would be over before th
 
 import math
 import os
+import resource
 import select
 import signal
 import subprocess
@@ -27,10 +28,10 @@ ANSWER_PATIENCE_S = 5.0
 SAME_SIGNAL_S = 0.05
 # A signal this soon after the command's end was still meant for the command.
 LATE_SIGNAL_S = 1.0
-ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-STOPPING = ("SIGTSTP", "SIGTTIN", "SIGTTOU")
-WARNING = ("SIGUSR1", "SIGUSR2", "SIGXCPU")  # how schedulers announce pre-emption
-NEVER_PASSED = ("SIGKILL", "SIGSTOP", "SIGCHLD", "SIGPIPE")
+ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+WARNING = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}  # how schedulers announce pre-emption
+NEVER_PASSED = {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE}
 
 # It writes the number of each signal, and answers a question with a zero. When its input closes,
 # this process was killed outright, which was meant for the command. Its arguments are the
@@ -52,24 +53,13 @@ if command := os.read(0, 16):
 """
 
 
-def _numbers(*names: str) -> set[int]:
-    return {getattr(signal, name) for name in names if hasattr(signal, name)}
-
-
 def catchable_signals() -> set[int]:
-    return set(map(int, signal.valid_signals())) - _numbers(*NEVER_PASSED)
-
-
-def stand_in_for(command: list[str], environment: dict[str, str]) -> "StandIn":
-    """Starts the command. It raises OSError if that cannot be done."""
-    return (StandIn if os.name == "nt" else _PosixStandIn)(command, environment)
+    return set(map(int, signal.valid_signals())) - NEVER_PASSED
 
 
 def exit_as(code: int) -> NoReturn:
     """A negative code is a signal. A shell ends its loop only if a command really died of it."""
-    if code < 0 and sys.platform != "win32":
-        import resource
-
+    if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the command's dump
         with suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-code, signal.SIG_DFL)
@@ -77,28 +67,6 @@ def exit_as(code: int) -> NoReturn:
         signal.raise_signal(-code)
         code = 128 - code  # the first process of a container cannot signal itself
     sys.exit(code)
-
-
-class StandIn:
-    """For Windows, whose console gives Ctrl-C to every process, and which has no other signal."""
-
-    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
-        self.was_signalled = False
-        self.process = subprocess.Popen(command, env=environment, close_fds=False)
-
-    def wait(self) -> int:
-        """For the command's return code."""
-        while True:
-            try:
-                return self.process.wait()
-            except KeyboardInterrupt:
-                self.was_signalled = True
-
-    def last_words(self, pipe: IO[bytes]) -> bytes:
-        """Waits for a pipe to close, unless somebody asks this process to end meanwhile."""
-        with suppress(KeyboardInterrupt):
-            return pipe.read()
-        return b""
 
 
 class _SignalWitness:
@@ -147,7 +115,9 @@ class _SignalWitness:
                 return
 
 
-class _PosixStandIn(StandIn):
+class StandIn:
+    """Starts a command, and passes on its signals and its exit status. It may raise OSError."""
+
     def __init__(self, command: list[str], environment: dict[str, str]) -> None:
         self.was_signalled = False
         self._pending: deque[tuple[float, int]] = deque()
@@ -175,6 +145,7 @@ class _PosixStandIn(StandIn):
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     def wait(self) -> int:
+        """Return the command's return code, once it has ended."""
         try:
             while (code := self._poll()) is None:
                 self._relay()
@@ -185,6 +156,7 @@ class _PosixStandIn(StandIn):
             self._witness.dismiss()
 
     def last_words(self, pipe: IO[bytes]) -> bytes:
+        """Read a pipe until it closes, unless this process is asked to end meanwhile."""
         words, ended = b"", monotonic()
         try:
             while True:
@@ -193,7 +165,7 @@ class _PosixStandIn(StandIn):
                         return words
                     words += more
                 else:
-                    is_ending = _numbers(*ENDING) & set(os.read(self._signals, 256))
+                    is_ending = ENDING & set(os.read(self._signals, 256))
                     if is_ending and monotonic() > ended + LATE_SIGNAL_S:
                         return words
         finally:
@@ -242,7 +214,7 @@ class _PosixStandIn(StandIn):
                 os.tcsetpgrp(terminal.fileno(), self.process.pid)
                 os.killpg(self.process.pid, signal.SIGCONT)
                 return
-        if stop_signal in _numbers(*STOPPING):
+        if stop_signal in STOPPING:
             self._stop_signal = stop_signal
 
     def _relay(self) -> None:
@@ -261,8 +233,8 @@ class _PosixStandIn(StandIn):
         if self._witness.pipe in ready:
             self._witness.listen()
         for number in os.read(self._signals, 256) if self._signals in ready else b"":
-            self.was_signalled |= number in _numbers(*ENDING, *WARNING)
-            if number in _numbers(*STOPPING, "SIGCONT"):
+            self.was_signalled |= number in (ENDING | WARNING)
+            if number in STOPPING | {signal.SIGCONT}:
                 self._stop_signal = None if number == signal.SIGCONT else number
             if number != signal.SIGCHLD:
                 self._pending.append((monotonic(), number))

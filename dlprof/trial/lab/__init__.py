@@ -20,6 +20,7 @@ import torch
 from dlprof import units
 from dlprof.fixes import parsed
 from dlprof.fixes.runtime.twin import refusals
+from dlprof.probes.torch_internals import internals
 from dlprof.system.machine import signal_name
 from dlprof.trial.build import Trial
 from dlprof.trial.lab import listing, recording, survey, timing
@@ -58,9 +59,8 @@ def _from_a_fork(question: lab.Question, loader: Any, file: Path) -> dict[str, A
             if child.status() == psutil.STATUS_ZOMBIE:
                 return {"problem": f"it crashed ({_ending(pid)})"}
             if time.monotonic() > latest[0] + question["patience_s"]:
-                return {
-                    "problem": f"it hung: no batch for {units.duration(question['patience_s'])}"
-                }
+                problem = f"it hung: no batch for {units.duration(question['patience_s'])}"
+                return {"problem": problem, "is_hang": True}
             time.sleep(POLL_S)
         return dict(answer)
     finally:
@@ -71,7 +71,8 @@ def _answer(question: lab.Question, loader: Any, file: Path, beat: Any) -> NoRet
     """It then waits to be ended with its workers, which is quicker than shutting those down."""
     try:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        vars(loader).update(pin_memory=False, _iterator=None)  # nor does CUDA
+        vars(loader).update(pin_memory=False)  # nor does CUDA
+        internals.set_persistent_iterator(loader, None)
         os.environ.update(question["variables"])
         fixes = parsed(question["fixes"])
         if refused := refusals(loader, fixes):

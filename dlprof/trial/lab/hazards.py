@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlprof.fixes.base import Specimen
+from dlprof.fixes.base import FixContext
 from dlprof.fixes.guards import moves
 from dlprof.fixes.guards.aliases import SHARES, shares_with_dataset
 from dlprof.fixes.guards.audit import try_in_fork
@@ -20,14 +20,14 @@ from dlprof.fixes.runtime.twin import plain_read
 from dlprof.probes.generators import Generators, Marker, generators_of, reseed
 
 
-def changing_state(specimen: Specimen, indices: list[Any], is_reseeded: bool) -> str | None:
+def changing_state(context: FixContext, indices: list[Any], is_reseeded: bool) -> str | None:
     """The first batch has been made, so what is only opened once is no change."""
-    parts = specimen.dataset, specimen.collate
+    parts = context.dataset, context.collate
     snapshot = moves.snapshot_of(*parts, apart=generators_of(list(parts)))
     generators = Generators(list(parts))
     files.listen()
     with noting_reads(snapshot.collections) as reads, files.noting() as sources:
-        specimen.collate(plain_read(specimen.dataset)(indices))
+        context.collate(plain_read(context.dataset)(indices))
     changed = (each.collection.label for each in reads if not each.are_unchanged())
     if name := snapshot.change() or next(changed, None):
         return f"{name} changes as samples are read"
@@ -36,13 +36,13 @@ def changing_state(specimen: Specimen, indices: list[Any], is_reseeded: bool) ->
     return WRITES if sources.writes else None
 
 
-def reaching_the_loop(specimen: Specimen, indices: list[Any]) -> str | None:
+def reaching_the_loop(context: FixContext, indices: list[Any]) -> str | None:
     """How the dataset and the training loop affect each other in one process."""
-    snapshot, draws = moves.snapshot_of(specimen.dataset, specimen.collate), []
+    snapshot, draws = moves.snapshot_of(context.dataset, context.collate), []
     for seed in (1, 2):
         reseed(seed)
         with noting_reads(snapshot.collections) as reads, files.noting() as sources:
-            batch = specimen.collate(plain_read(specimen.dataset)(indices))
+            batch = context.collate(plain_read(context.dataset)(indices))
         draws.append((random.random(), np.random.random(), torch.rand(()).item()))
     if any(first == second for first, second in zip(*draws, strict=True)):
         return "the dataset seeds a global generator"
@@ -50,6 +50,6 @@ def reaching_the_loop(specimen: Specimen, indices: list[Any]) -> str | None:
         return SHARES
     if sources.is_remote or sources.uses_threads:
         return REMOTE if sources.is_remote else files.THREADS
-    states = Marker([specimen.dataset]).mark()
-    found = try_in_fork(specimen.dataset, indices[:FIRST_SAMPLES], states, is_batched=True)
+    states = Marker([context.dataset]).mark()
+    found = try_in_fork(context.dataset, indices[:FIRST_SAMPLES], states, is_batched=True)
     return native_opens.NATIVE if found.opens_unseen else None

@@ -8,8 +8,8 @@ from dlprof.datasets import script
 from dlprof.fixes.runtime.fingerprint import Pipeline
 from dlprof.fixes.runtime.twin import obstacle
 from dlprof.probes.guard import quietly
-from dlprof.probes.places import is_library
 from dlprof.probes.search import reachable
+from dlprof.system.code_owners import is_library
 from dlprof.watching import naming, origins
 from dlprof.wire import lab
 

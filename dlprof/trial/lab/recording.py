@@ -4,14 +4,14 @@ import json
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
-from dlprof.fixes.base import Fix, Read, has_indices
+from dlprof.fixes.base import Fix, LoaderHooks, Read, has_indices
 from dlprof.fixes.runtime.twin import twin_of
 from dlprof.probes.counting import count_samples
 from dlprof.probes.generators import generators_of, reseed
@@ -22,18 +22,14 @@ SAMPLES, SECONDS, FEWEST_BATCHES, MOST_BATCHES = 256, 1.0, 2, 256
 KEPT_BYTES = 64 << 20
 
 
-@dataclass(frozen=True)
-class _Aligned(Fix):
-    """A batch's draws depend on its indices, and not on the worker that makes it."""
+def _read_aligned(read: Read, dataset: Any) -> Read:
+    """Make a batch's draws depend on its indices, and not on the worker that makes it."""
 
-    depth = 2
+    def read_reseeded(indices: Any) -> Any:
+        reseed(zlib.crc32(repr(indices).encode()), generators_of([dataset]))
+        return read(indices)
 
-    def reading(self, read: Read, dataset: Any) -> Read:
-        def read_reseeded(indices: Any) -> Any:
-            reseed(zlib.crc32(repr(indices).encode()), generators_of([dataset]))
-            return read(indices)
-
-        return read_reseeded
+    return read_reseeded
 
 
 def record(
@@ -48,7 +44,8 @@ def record(
 ) -> int:
     """Returns how many batches there were. Without that number, it goes by time and samples."""
     reseed(0)
-    twin = twin_of(loader, [*fixes, _Aligned()] if is_aligned else fixes)
+    is_aligned = is_aligned and not isinstance(loader.dataset, IterableDataset)
+    twin = twin_of(loader, fixes, LoaderHooks(read=_read_aligned if is_aligned else None))
     if is_aligned and has_indices(loader):  # a sampler may draw as it goes
         vars(twin)["batch_sampler"] = list(islice(loader.batch_sampler, MOST_BATCHES))
     size = getattr(loader.batch_sampler, "batch_size", None)

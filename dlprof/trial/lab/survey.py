@@ -7,25 +7,25 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from dlprof.errors import first_line
 from dlprof.fixes import FIXES, parsed, spelled
 from dlprof.fixes.applying import ASKS_FOR_TYPES
-from dlprof.fixes.base import Fix, Specimen, Suggestion, has_indices, start_method
-from dlprof.fixes.cache import Cache
+from dlprof.fixes.base import Candidate, Fix, FixContext, Profile, has_indices, start_method
 from dlprof.fixes.guards import moves
 from dlprof.fixes.guards.snapshot import Snapshot
-from dlprof.fixes.keep_workers import KeepWorkers
 from dlprof.fixes.runtime.describing import Part
 from dlprof.fixes.runtime.state import parts_of
 from dlprof.fixes.runtime.twin import plain_read, with_settings
 from dlprof.fixes.workers import Workers
-from dlprof.probes.guard import quietly
 from dlprof.trial.lab import hazards
 from dlprof.wire import lab
 
 FEW_SAMPLES = 4
 
 
-def survey(loader: Any, _fixes: list[Fix], beat: Callable[[], None]) -> lab.Survey:
+def survey(
+    loader: Any, _fixes: list[Fix], beat: Callable[[], None], profile: Profile
+) -> lab.Survey:
     """In a worker if it has any, since its `worker_init_fn` may be what opens the data."""
     twin = with_settings(loader, [])
     batches = list(islice(loader.batch_sampler, 2)) if has_indices(loader) else []
@@ -38,15 +38,16 @@ def survey(loader: Any, _fixes: list[Fix], beat: Callable[[], None]) -> lab.Surv
         loader.dataset,
         loader.collate_fn,
         batches,
+        profile,
         bool(loader.num_workers and loader.worker_init_fn),
-        snapshot if start_method(loader) == "fork" or not loader.num_workers else None,
+        snapshot,
         parts_of(loader.dataset) if batches else {},
         beat if start_method(loader) == "fork" else _no_beat,
     )
     found: lab.Survey = next(iter(twin))
     found["risk"] = risk or found["risk"]
     if snapshot and snapshot.asks_for_types:
-        for each in found["suggestions"]:
+        for each in found["candidates"]:
             if parsed([each["fix"]])[0].defers_images:
                 each["refusal"] = ASKS_FOR_TYPES.format(snapshot.asks_for_types)
     return found
@@ -66,6 +67,7 @@ class _Surveyor:
     dataset: Any
     collate: Callable[[Any], Any]
     batches: list[Any]
+    profile: Profile
     has_worker_init: bool
     untouched: Snapshot | None  # from before the first sample
     parts: dict[str, Part]  # and its state then
@@ -76,24 +78,25 @@ class _Surveyor:
         few = list(islice(self.batches[-1], FEW_SAMPLES)) if self.batches else None
         read = (lambda: plain_read(dataset)(few)) if few else None
         batch, size = self.collate(samples), len(list(self.batches[0])) if self.batches else 1
-        specimen = Specimen(
-            dataset, self.collate, read, batch, few or [], size, self.parts, self.beat
-        )
-        # The cache's experiment leaves hooks and counters behind, so it comes last.
-        kinds = sorted(FIXES.values(), key=lambda kind: issubclass(kind, Cache))
         first_change = self.untouched.change() if self.untouched else None
-        if first_change:
-            kinds.remove(KeepWorkers)  # what it loads in each epoch may have changed
-        risk = hazards.changing_state(specimen, few, self.has_worker_init) if few else None
+        parts = dataset, self.collate, read, batch, few or [], size
+        context = FixContext(*parts, self.profile, self.parts, first_change, self.beat)
+        risk = hazards.changing_state(context, few, self.has_worker_init) if few else None
         if few and not get_worker_info():
             risk = risk or (first_change and f"{first_change} changes as samples are read")
-            risk = risk or hazards.reaching_the_loop(specimen, few)
-        found = (quietly(kind.suggest, specimen) for kind in kinds)
-        return {"suggestions": list(map(_as_sent, filter(None, found))), "risk": risk}
+            risk = risk or hazards.reaching_the_loop(context, few)
+        found: lab.Survey = {"candidates": [], "failures": {}, "risk": risk}
+        # An experiment with a warm-up leaves hooks and counters behind, so those come last.
+        for kind in sorted(FIXES.values(), key=lambda kind: kind.warms_up):
+            try:
+                found["candidates"] += map(_as_sent, kind.candidates(context))
+            except Exception as error:
+                found["failures"][kind.name] = f"{type(error).__name__}: {first_line(error)}"
+        return found
 
 
-def _as_sent(suggestion: Suggestion) -> lab.Suggested:
-    return {**suggestion._asdict(), "fix": spelled(suggestion.fix)}  # type: ignore[typeddict-item]
+def _as_sent(candidate: Candidate) -> lab.SentCandidate:
+    return {**candidate._asdict(), "fix": spelled(candidate.fix)}  # type: ignore[typeddict-item]
 
 
 def _no_beat() -> None:

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 
 from dlprof.probes.generators import Marker, generators_of, reseed
+from dlprof.probes.hooks import Call
+from dlprof.probes.torch_internals import internals
 from dlprof.watching.recording import FOLDER, plan
 from dlprof.watching.recording.seeds import seed_for
 from dlprof.wire.journal import unique_name
 
 WATCHED_BATCHES = 8
-
-Fetch = Callable[[Any, Any], Any]
 
 
 class OfEpoch(list[Any]):
@@ -36,7 +36,7 @@ class _Draws:
     def __init__(self, fetcher: Any) -> None:
         self._roots = [fetcher.dataset, fetcher.collate_fn]
         self._generators = generators_of(self._roots)
-        self._is_stream, self._positions = hasattr(fetcher, "dataset_iter"), itertools.count()
+        self._is_stream, self._positions = internals.fetches_a_stream(fetcher), itertools.count()
         self._epoch = self._seed = self._progress = self._batches = 0
 
     def fetch(self, fetch: Callable[[Any], Any], index: Any) -> Any:
@@ -95,13 +95,10 @@ class _Indices(list[Any]):
         return self._each(self._indices)
 
 
-def fetch_hook(torchs_fetch: Fetch) -> Fetch:
-    def fetch(self: Any, possibly_batched_index: Any) -> Any:
-        if not hasattr(self, "_dlprof_draws"):
-            self._dlprof_draws = (_Draws if plan().is_aligned else _Starts)(self)
-        return self._dlprof_draws.fetch(partial(torchs_fetch, self), possibly_batched_index)
-
-    return fetch
+def fetch(proceed: Call, fetcher: Any, possibly_batched_index: Any) -> Any:
+    if not hasattr(fetcher, "_dlprof_draws"):
+        fetcher._dlprof_draws = (_Draws if plan().is_aligned else _Starts)(fetcher)
+    return fetcher._dlprof_draws.fetch(partial(proceed, fetcher), possibly_batched_index)
 
 
 class _Starts:
@@ -110,7 +107,7 @@ class _Starts:
     def __init__(self, fetcher: Any) -> None:
         self._marker, self._name = Marker([fetcher.dataset, fetcher.collate_fn]), unique_name()
         # A stream's first batch may draw on a generator that its workers share by design.
-        self._batches = -hasattr(fetcher, "dataset_iter")
+        self._batches = -internals.fetches_a_stream(fetcher)
         self._unused: dict[int, int] = {}
 
     def fetch(self, fetch: Callable[[Any], Any], index: Any) -> Any:
@@ -131,11 +128,7 @@ class _Starts:
         return [zlib.crc32(pickle.dumps(each)) for each in self._marker.mark()]
 
 
-def stream_hook(torchs_init: Callable[..., None]) -> Callable[..., None]:
-    """A stream may shuffle in its __iter__, which the fetcher calls as it is made."""
-
-    def init(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
-        reseed(seed_for("stream"), generators_of([dataset]))
-        torchs_init(self, dataset, *args, **kwargs)
-
-    return init
+def seed_stream(proceed: Call, fetcher: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
+    """Seed before a stream's __iter__ is called, since it may shuffle there."""
+    reseed(seed_for("stream"), generators_of([dataset]))
+    proceed(fetcher, dataset, *args, **kwargs)

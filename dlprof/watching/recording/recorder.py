@@ -18,7 +18,8 @@ import torch
 
 from dlprof.probes.generators import generators_of, reseed
 from dlprof.probes.pieces import pieces_of
-from dlprof.probes.search import fields
+from dlprof.probes.proxies import SamplerProxy
+from dlprof.probes.torch_internals import internals
 from dlprof.watching.naming import NOT_TRAINING
 from dlprof.watching.recording import plan
 from dlprof.watching.recording.draws import OfEpoch
@@ -155,7 +156,7 @@ class Take:
     def takes_indices_of(self, iterator: Any) -> bool:
         """Only the first of torch's iterators in a loader is its own. A dataset may have more.
         Under `apply`, another may take over, and draws again what the loop has not had."""
-        is_fixed = "dlprof_sampler" in fields(iterator._index_sampler)
+        is_fixed = isinstance(internals.index_sampler(iterator), SamplerProxy)
         if self._iterator is None or (is_fixed and self._iterator() is not iterator):
             self._iterator, self._position = weakref.ref(iterator), self._batches
             self._read_ahead.clear()
@@ -181,8 +182,8 @@ class Take:
         """From a fresh start, since torch begins a sampler once without workers, and twice with."""
         self._is_sampler_due = False
         self._loader.samplers_read += 1
-        self._align("sampler", generators_of([iterator._index_sampler]))
-        iterator._sampler_iter = iter(iterator._index_sampler)
+        self._align("sampler", generators_of([internals.index_sampler(iterator)]))
+        internals.restart_sampler(iterator)
         sampled: list[list[int]] = []
         count = 0
         for item in starmap(own_next, repeat(())):  # iter() would compare arrays with a sentinel

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing_extensions import TypedDict
 
 from dlprof.records import group, ratio, schema
+from dlprof.system.code_owners import TORCHS_FETCHER, is_library
 from dlprof.workloads.attach.spy import Frame, Thread
 
 LOADERS = re.compile(
@@ -17,8 +18,6 @@ LOADERS = re.compile(
     r"|grain/_src/.*|webdataset/pipeline|datasets/iterable_dataset)\.py$"
 )
 FETCHING = re.compile(r"__(next|iter)__$|get_item$")
-FETCHER = "/torch/utils/data/_utils/fetch.py"
-INSTALLED = re.compile(r"(site|dist)-packages|/lib/python3|^<|/dlprof/(probes|watching|fixes)/")
 HOT_LINES_KEPT = 20
 SIDE_THREAD = "its batches are fetched in a side thread, whose wait is not the training's"
 NO_LOADER = "no loader that dlprof knows was at work meanwhile"
@@ -113,18 +112,18 @@ def _is_started(thread: Thread) -> bool:
 
 
 def _runs_a_script(thread: Thread) -> bool:
-    return any(not INSTALLED.search(each.file) for stack in thread.stacks for each in stack)
+    return any(_is_users(each) for stack in thread.stacks for each in stack)
 
 
 def _making(stack: list[Frame]) -> list[Frame]:
     """The frames inside torch's fetcher."""
-    inside = [nth for nth, each in enumerate(stack) if each.file.endswith(FETCHER)]
+    inside = [nth for nth, each in enumerate(stack) if each.file.endswith(TORCHS_FETCHER)]
     return (stack[inside[-1] + 1 :] or stack[-1:]) if inside else []
 
 
 def _place(frames: list[Frame]) -> tuple[Frame, str | None]:
     """The innermost line of the user's, or else the dataset's own, and what that was calling."""
-    own = [nth for nth, each in enumerate(frames) if not INSTALLED.search(each.file)]
+    own = [nth for nth, each in enumerate(frames) if _is_users(each)]
     at = own[-1] if own else 0
     called = [each for each in frames[at + 1 :] if "call_impl" not in each.function]
     return frames[at], f"{Path(called[0].file).stem}.{called[0].function}" if called else None
@@ -136,3 +135,7 @@ def _interval(share: float, looks: int) -> schema.Interval:
     middle, scale = share + z * z / (2 * looks), 1 + z * z / looks
     half = z * math.sqrt(share * (1 - share) / looks + z * z / (4 * looks**2))
     return max(0.0, (middle - half) / scale), min(1.0, (middle + half) / scale)
+
+
+def _is_users(frame: Frame) -> bool:
+    return not (is_library(frame.file) or frame.file.startswith("<"))

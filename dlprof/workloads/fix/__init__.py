@@ -12,6 +12,7 @@ from dlprof.analysis.views import View, views
 from dlprof.config.measure import Measure
 from dlprof.config.script import borrowing, why_not_borrowed
 from dlprof.fixes import plan
+from dlprof.fixes.base import Profile
 from dlprof.records import schema, select
 from dlprof.supervisor.trial import Outcome, Policy
 from dlprof.wire.lab import Listed
@@ -164,16 +165,15 @@ class _Attempt:
         end_s = commands.spent_s + commands.budget_s * (
             OTHERS_SHARE if self.searches else TRAINING_SHARE
         )
-        return LoaderSearch(
-            trials,
-            view,
-            {each["code"] for each in self._findings},
-            self._options.allow,
-            self._options.device,
-            self._options.epochs,
-            lambda: commands.spent_s < end_s,
-            commands.tell,
-        )
+        profile: Profile = {
+            "findings": [each["code"] for each in self._findings],
+            "hot_lines": own.select(schema.HotLine) if own else [],
+            "traced_lines": own.select(schema.TracedLine) if own else [],
+            "epochs": self._options.epochs,
+            "device": self._options.device,
+        }
+        allow, has_time = self._options.allow, lambda: commands.spent_s < end_s
+        return LoaderSearch(trials, view, profile, allow, has_time, commands.tell)
 
     def _confirm(self, training: View) -> schema.Remedy:
         """The loop is now in it. Where that changes the data, other workers are the suspects."""

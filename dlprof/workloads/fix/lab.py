@@ -26,6 +26,10 @@ class Problem(Exception):
     """Why a question has no answer, as in "it crashed"."""
 
 
+class Hang(Problem):
+    """The fork gave no batch for too long."""
+
+
 class Lab:
     def __init__(
         self, dataset: Config, is_distributed: bool, folder: Path, commands: Commands
@@ -82,7 +86,7 @@ class Lab:
                 self._require_alive()
             time.sleep(POLL_S)
         if "problem" in answer:
-            raise Problem(answer["problem"])
+            raise (Hang if answer.get("is_hang") else Problem)(answer["problem"])
         return answer["value"]
 
     def _require_alive(self) -> None:

@@ -1,24 +1,19 @@
-"""Tries fixes on one loader, each on top of those that were kept before it."""
+"""Tries fixes on one loader, each on top of those kept before it. It knows no fix by name."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from dlprof import units
 from dlprof.analysis.pairs import MARGIN
 from dlprof.analysis.sameness.recorded import Judgement
 from dlprof.analysis.views import View
-from dlprof.fixes import FIXES, options_of, parsed
-from dlprof.fixes.base import Fix, Suggestion
-from dlprof.fixes.cache import Cache
-from dlprof.fixes.keep_workers import KeepWorkers
-from dlprof.fixes.overlap import Overlap
+from dlprof.fixes import FIXES, options_of, parsed, prerequisite
+from dlprof.fixes.base import Candidate, Fix, Profile
 from dlprof.fixes.plan import Entry
-from dlprof.fixes.uint8_images import Uint8Images
-from dlprof.fixes.workers import TO_THE_MAIN_PROCESS, Workers
 from dlprof.records import schema
 from dlprof.workloads.fix.lab import Problem
 from dlprof.workloads.fix.trials import Gain, Trials
-from dlprof.workloads.fix.tuning import best_workers, cores_of_a_rank
+from dlprof.workloads.fix.tuning import MakeFix, best_workers, cores_of_a_rank
 from dlprof.workloads.prove.sameness import LEVELS
 
 # A fix for memory is kept if the workers hold this much less, and it costs under MARGIN.
@@ -38,10 +33,8 @@ def over_epochs(first: float, later: float, epochs: int) -> float:
 class LoaderSearch:
     trials: Trials
     view: View  # as watched: of this loader, or else of the training's
-    codes: set[str]  # of the findings
+    profile: Profile
     allow: str
-    device: str | None
-    epochs: int
     has_time: Callable[[], bool]
     tell: Callable[[str], None]
     kept: list[Fix] = field(default_factory=list)
@@ -54,25 +47,45 @@ class LoaderSearch:
         proven_on = loader["fingerprint"] | {"cores": cores_of_a_rank(self.view)}
         return Entry(loader["name"], self.kept, proven_on)
 
+    @property
+    def own_workers(self) -> int:
+        return self.trials.loader["num_workers"]
+
+    @property
+    def is_stream(self) -> bool:
+        return self.trials.loader["batches"] is None
+
+    @property
+    def restarts_often(self) -> bool:
+        return self.trials.has_short_epochs(self.kept) and not self.trials.loader["is_persistent"]
+
+    def tune(self, make: MakeFix) -> Fix | None:
+        if not self.has_time():
+            return None
+        is_its_own = self.view.loader["loader"] == self.trials.loader["name"]
+        return best_workers(self.trials, self.kept, self.view, is_its_own, self.has_time, make)
+
     def run(self) -> None:
-        """What has been kept stands, however this ends."""
-        survey = self.trials.survey()
+        """Try every candidate. What has been kept stands, however this ends."""
+        survey = self.trials.survey(self.profile)
         self.risk = survey["risk"]
+        for name, error in survey["failures"].items():
+            reason = f"not tried: looking for it failed ({error}). Please report this"
+            self._note(self._blank_record(name, name) | {"reason": reason})
         self.trials.timing([], whole_epochs=False)  # which tells how long an epoch is
-        suggested = {
-            fix.name: Suggestion(**{**each, "fix": fix})  # type: ignore[arg-type]
-            for each in survey["suggestions"]
-            for fix in parsed([each["fix"]])
-        }
-        self.trials.cached_shares = {name: each.share for name, each in suggested.items()}
-        for suggestion in self._in_turn(suggested):
-            self._try(suggestion)
+        found = [
+            Candidate(**{**each, "fix": parsed([each["fix"]])[0]})  # type: ignore[arg-type]
+            for each in survey["candidates"]
+        ]
+        self.trials.cached_shares = {each.fix.name: each.share for each in found}
+        for candidate in self._in_turn(found):
+            self._try(candidate)
         if self.cache and (objection := self._time_epochs(self.cache)):
             self.drop(self.caches, objection)
 
     @property
     def caches(self) -> list[Fix]:
-        return [fix for fix in self.kept if isinstance(fix, Cache)]
+        return [fix for fix in self.kept if fix.warms_up]
 
     @property
     def cache(self) -> schema.Fix | None:
@@ -86,25 +99,25 @@ class LoaderSearch:
             later = self.trials.gain([], self.kept).speedup
         except Problem as problem:
             return str(problem)
-        overall = over_epochs(first, later, self.epochs)
+        overall = over_epochs(first, later, self.profile["epochs"])
         record["cache"] |= {"first_speedup": first, "later_speedup": later, "run_speedup": overall}
         return self._does_not_pay if overall < 1 + MARGIN else None
 
     @property
     def _does_not_pay(self) -> str:
-        return f"filling it does not pay within {units.count(self.epochs, 'epoch')}"
+        return f"filling it does not pay within {units.count(self.profile['epochs'], 'epoch')}"
 
     def over_the_run(self, first: float) -> float:
         """The gain of all epochs, given that of the first."""
         if not self.cache:
             return first
         later = self.cache["cache"]["later_speedup"] or self.cache["speedup"] or 1.0
-        return over_epochs(first, later, self.epochs)
+        return over_epochs(first, later, self.profile["epochs"])
 
     def drop(self, fixes: list[Fix], reason: str) -> None:
         """Those that need workers go with the workers."""
         before, self.kept = self.kept, [fix for fix in self.kept if fix not in fixes]
-        self.kept = [fix for fix in self.kept if self._workers() or not fix.needs_workers]
+        self.kept = [fix for fix in self.kept if self._workers or not fix.needs_workers]
         self._mark_as_dropped([fix for fix in before if fix not in self.kept], reason)
         if self.kept != before and (cache := self.cache):  # its epochs were timed with those
             cache["cache"] |= {"first_speedup": None, "later_speedup": None, "run_speedup": None}
@@ -115,63 +128,36 @@ class LoaderSearch:
             if record["kept"] and record["name"] in names:
                 record.update({"kept": False, "reason": reason})
 
-    def _in_turn(self, suggested: dict[str, Suggestion]) -> Iterator[Suggestion]:
-        waiting: list[Suggestion] = []  # for workers
-        for name, kind in FIXES.items():
-            if kind is Workers:
-                yield from self._tuned()
-                yield from waiting
-            elif name in suggested and self._is_worth_trying(kind):
-                comes_after_workers = list(FIXES).index(name) > list(FIXES).index(Workers.name)
-                may_wait = kind is not Overlap and not comes_after_workers
-                if kind.needs_workers and not self._workers() and may_wait:
-                    waiting.append(suggested[name])
-                else:
-                    yield suggested[name]
+    def _in_turn(self, found: list[Candidate]) -> Iterator[Candidate]:
+        """Yield each kind's choice in the registry's order, apart from those that wait."""
+        waiting: list[Candidate] = []
+        for kind in FIXES.values():
+            chosen = kind.choose([each for each in found if type(each.fix) is kind], self)
+            if kind.waits_for_workers:
+                waiting += chosen
+            else:
+                yield from chosen
+            while waiting and self._workers:
+                yield waiting.pop(0)
+        yield from waiting
 
-    def _is_worth_trying(self, kind: type[Fix]) -> bool:
-        if kind is KeepWorkers:
-            return (
-                self.trials.has_short_epochs(self.kept) and not self.trials.loader["is_persistent"]
-            )
-        if issubclass(kind, Cache):
-            return self.epochs > 1
-        return not kind.findings or bool(self.codes & set(kind.findings))
-
-    def _tuned(self) -> Iterator[Suggestion]:
-        loader = self.trials.loader
-        if loader["batches"] is None:
-            reason = "a stream's samples depend on its workers"
-            untried = Suggestion(Workers(loader["num_workers"]), "other workers", "loader", None)
-            self._note(self._record(untried) | {"reason": f"not tried: {reason}"})
-        elif self.has_time():
-            is_its_own = self.view.loader["loader"] == loader["name"]
-            if best := best_workers(self.trials, self.kept, self.view, is_its_own, self.has_time):
-                yield best.suggestion(loader["num_workers"])
-
+    @property
     def _workers(self) -> int:
-        chosen = (fix.num_workers for fix in self.kept if isinstance(fix, Workers))
-        return next(chosen, self.trials.loader["num_workers"])
+        """Their number, with the fixes that have been kept."""
+        chosen = (fix.settings()["num_workers"] for fix in self.kept if fix.sets_workers)
+        return int(next(chosen, self.own_workers))
 
-    def _try(self, suggestion: Suggestion) -> None:
-        fix, record = suggestion.fix, self._record(suggestion)
-        if suggestion.refusal:
-            return self._note(record | {"reason": f"not tried: {suggestion.refusal}"})
-        if isinstance(fix, Uint8Images):
-            fix = replace(fix, device=self.device)
-        added = [fix]
-        if fix.needs_workers and not self._workers():  # it may be what makes them pay
-            if self.risk or fix.moves_samples or self.trials.loader["batches"] is None:
-                return
-            added.insert(0, Workers(cores_of_a_rank(self.view)))
-        replaced = {each.name for each in added}
-        if isinstance(fix, Cache):  # a loader has only one
-            replaced.add(Cache.name)
-        fixes = [each for each in self.kept if each.name not in replaced] + added
-        if isinstance(fix, Workers) and not fix.num_workers:
-            fixes = [each for each in fixes if not each.needs_workers]
-        risk = TO_THE_MAIN_PROCESS if fix == Workers(0) else fix.moves_samples and self.risk
-        if risk and not isinstance(fix, Workers):
+    def _try(self, candidate: Candidate) -> None:
+        fix, record = candidate.fix, self._record(candidate)
+        if candidate.refusal:
+            return self._note(record | {"reason": f"not tried: {candidate.refusal}"})
+        # A fix that needs workers may be what makes them pay.
+        needed = prerequisite(fix, self._workers, cores_of_a_rank(self.view))
+        if needed and (self.risk or fix.moves_samples or self.is_stream):
+            return
+        fixes = _combined(self.kept, [needed.fix, fix] if needed else [fix])
+        risk = candidate.risk or (self.risk if fix.moves_samples else None)
+        if risk and not fix.sets_workers:
             return self._note(record | {"reason": f"not tried: {risk}"})
         if not self.has_time():
             return self._note(record | {"reason": "not tried: the budget ran out"})
@@ -185,11 +171,9 @@ class LoaderSearch:
             gone = [each for each in self.kept if each not in fixes]
             self._mark_as_dropped(gone, f"{record['title']} replaced it")
             self.kept = sorted(fixes, key=lambda each: list(FIXES).index(each.name))
-            for workers in added[:-1]:
-                assert isinstance(workers, Workers)
-                own = self._record(workers.suggestion(self.trials.loader["num_workers"]))
-                self._note(own | {"kept": True, "sameness": record["sameness"]})
-        self._note(record | {"options": options_of(fix)})
+            if needed:
+                self._note(self._record(needed) | {"kept": True, "sameness": record["sameness"]})
+        self._note(record)
 
     def _advice(self, record: schema.Fix, fixes: list[Fix], risk: str) -> schema.Fix:
         """It is timed, and left to the user."""
@@ -205,25 +189,37 @@ class LoaderSearch:
             record["saved_bytes"] = gain.saved_bytes
         if not _pays(fix, gain):
             return record | {"reason": "it saves too little" if fix.saves_memory else "no gain"}
-        if isinstance(fix, Cache):  # against what is kept, whose gains would hide its cost
+        if fix.warms_up:  # against what is kept, whose gains would hide its cost
             first = self.trials.gain(self.kept, fixes, is_first=True).speedup
-            if over_epochs(first, gain.speedup, self.epochs) < 1 + MARGIN:
+            if over_epochs(first, gain.speedup, self.profile["epochs"]) < 1 + MARGIN:
                 return record | {"reason": self._does_not_pay}
         # With no other fix but the workers, so that the verdict is its own.
-        before: list[Fix] = (
-            [] if isinstance(fix, Workers) else [e for e in self.kept if isinstance(e, Workers)]
-        )
-        after = [each for each in fixes if each is fix or isinstance(each, Workers)]
+        before = [each for each in self.kept if each.sets_workers and not fix.sets_workers]
+        after = [each for each in fixes if each is fix or each.sets_workers]
         return _judged(record, self.trials.sameness(before, after), self.allow)
 
-    def _record(self, suggestion: Suggestion) -> schema.Fix:
-        loader = self.trials.loader
-        record: schema.Fix = {
+    def _record(self, candidate: Candidate) -> schema.Fix:
+        record = self._blank_record(candidate.fix.name, candidate.title)
+        record["options"], record["by_hand"] = options_of(candidate.fix), candidate.by_hand
+        record["location"] = self.trials.loader["places"].get(candidate.about)
+        if candidate.size_bytes:
+            record["cache"] = {
+                "size_bytes": candidate.size_bytes,
+                "share": candidate.share,
+                "epochs": self.profile["epochs"],
+                "first_speedup": None,
+                "later_speedup": None,
+                "run_speedup": None,
+            }
+        return record
+
+    def _blank_record(self, name: str, title: str) -> schema.Fix:
+        return {
             "kind": "fix",
-            "loader": loader["name"],
-            "name": suggestion.fix.name,
-            "title": suggestion.title,
-            "options": options_of(suggestion.fix),
+            "loader": self.trials.loader["name"],
+            "name": name,
+            "title": title,
+            "options": {},
             "sameness": None,
             "samples_compared": 0,
             "mean_error": None,
@@ -233,24 +229,22 @@ class LoaderSearch:
             "kept": False,
             "is_offered": False,
             "reason": None,
-            "location": loader["places"].get(suggestion.about),
-            "by_hand": suggestion.by_hand,
+            "location": None,
+            "by_hand": None,
         }
-        if suggestion.size_bytes:
-            record["cache"] = {
-                "size_bytes": suggestion.size_bytes,
-                "share": suggestion.share,
-                "epochs": self.epochs,
-                "first_speedup": None,
-                "later_speedup": None,
-                "run_speedup": None,
-            }
-        return record
 
     def _note(self, record: schema.Fix) -> None:
         self.records.append(record)
         gain = f"{units.times(record['speedup'])}, " if record["speedup"] else ""
         self.tell(f"  {record['title']}: {gain}{'kept' if record['kept'] else record['reason']}")
+
+
+def _combined(kept: list[Fix], added: list[Fix]) -> list[Fix]:
+    """Return the added fixes, after those of the kept ones that can go with them."""
+    taken = {each.group or each.name for each in added}
+    fixes = [each for each in kept if (each.group or each.name) not in taken] + added
+    has_no_workers = any(each.settings().get("num_workers") == 0 for each in added)
+    return [each for each in fixes if not (has_no_workers and each.needs_workers)]
 
 
 def _pays(fix: Fix, gain: Gain) -> bool:

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,9 +11,8 @@ from dlprof.analysis.pairs import MARGIN, Turn
 from dlprof.analysis.sameness import values
 from dlprof.analysis.sameness.positions import Compared, in_order
 from dlprof.analysis.sameness.recorded import Judgement, Recorded
-from dlprof.fixes.base import Fix
-from dlprof.fixes.cache import REFILL_VARIABLE, Cache
-from dlprof.fixes.uint8_images import Uint8Images
+from dlprof.fixes.base import Fix, Profile
+from dlprof.fixes.cache import REFILL_VARIABLE
 from dlprof.storage.folders import SAMPLES_VARIABLE
 from dlprof.wire.lab import Listed, Survey, Timing
 from dlprof.wire.recordings import read_tapes
@@ -54,8 +53,8 @@ class Trials:
         self._batches: int | None = None
         self._batch_s: dict[str, float] = {}  # by the fixes that it was timed with
 
-    def survey(self) -> Survey:
-        found: Survey = self.lab.ask("survey", self.loader["name"], [], self.patience_s)
+    def survey(self, profile: Profile) -> Survey:
+        found: Survey = self._ask("survey", [], {}, profile=profile)
         return found
 
     def has_short_epochs(self, fixes: list[Fix]) -> bool:
@@ -64,10 +63,10 @@ class Trials:
 
     def timing(self, fixes: list[Fix], whole_epochs: bool, is_first: bool = False) -> Timing:
         """With a cache it is that of a later epoch, unless the first is asked for."""
-        cache = None if is_first else next((e for e in fixes if isinstance(e, Cache)), None)
+        cache = None if is_first else next((e for e in fixes if e.warms_up), None)
         timing: Timing = self._ask(
             "time",
-            _without_a_gpu(fixes, "meta"),
+            [fix.without_gpu("meta") for fix in fixes],
             caching_in(self.lab.folder / ("later" if cache else "first"), refills=not cache),
             seconds=TIMED_S,
             step_s=self.step.seconds,
@@ -128,7 +127,7 @@ class Trials:
         if (key := (*before, is_aligned)) not in self._originals:
             self._originals[key] = self._record(before, is_aligned, keeps_values=True)
         may_differ = any(fix.sameness == "close" for fix in after)
-        if any(isinstance(fix, Cache) for fix in after):  # so that it is hits that are compared
+        if any(fix.warms_up for fix in after):  # so that it is hits that are compared
             self._record(after, is_aligned, keeps_values=False)
         original, fixed = self._originals[key], self._record(after, is_aligned, may_differ)
         return original, fixed, in_order(original, fixed)
@@ -137,7 +136,7 @@ class Trials:
         name, folder = self.loader["name"], Path(tempfile.mkdtemp(dir=self.lab.folder))
         count = self._ask(
             "record",
-            _without_a_gpu(fixes, "cpu"),
+            [fix.without_gpu("cpu") for fix in fixes],
             caching_in(self.lab.folder / "recorded", refills=False),
             folder=str(folder),
             name=name,
@@ -158,11 +157,3 @@ class Trials:
 def caching_in(folder: Path, refills: bool) -> dict[str, str]:
     """Variables that keep a try's samples out of the user's cache."""
     return {SAMPLES_VARIABLE: str(folder)} | ({REFILL_VARIABLE: "1"} if refills else {})
-
-
-def _without_a_gpu(fixes: list[Fix], stand_in: str) -> list[Fix]:
-    """A fork cannot use one. It is tried when the fixes are confirmed on the script."""
-    return [
-        replace(fix, device=stand_in) if isinstance(fix, Uint8Images) and fix.device else fix
-        for fix in fixes
-    ]

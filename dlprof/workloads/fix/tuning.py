@@ -7,8 +7,7 @@ from dlprof.analysis.tuning.candidates import Candidate, Observation, epoch_of
 from dlprof.analysis.views import View
 from dlprof.config.script import TARGET
 from dlprof.fixes.base import Fix
-from dlprof.fixes.workers import Workers
-from dlprof.workloads.fix.lab import Problem
+from dlprof.workloads.fix.lab import Hang, Problem
 from dlprof.workloads.fix.trials import Trials
 from dlprof.workloads.tune.bench import Bench
 from dlprof.workloads.tune.search import Search
@@ -16,6 +15,8 @@ from dlprof.workloads.tune.search import Search
 EPOCHS = 10
 # Once this share of the cores is busy, a gain from more workers would only be noise.
 BUSY = 0.85
+
+MakeFix = Callable[[int, int | None], Fix]  # from the number of workers and their prefetch factor
 
 
 class _QuickBench(Bench):
@@ -26,6 +27,7 @@ class _QuickBench(Bench):
         view: View,
         is_its_own: bool,
         has_time: Callable[[], bool],
+        make: MakeFix,
     ) -> None:
         """The watched `view` gives the model, if it is of this loader as it now is."""
         self.config = {
@@ -39,7 +41,7 @@ class _QuickBench(Bench):
         self.start = Candidate(
             loader["num_workers"], loader["prefetch_factor"] or 2, None, None, "fork"
         )
-        self._trials, self._kept, self._has_time = trials, kept, has_time
+        self._trials, self._kept, self._has_time, self._make = trials, kept, has_time, make
         self._view = view if is_its_own and not kept else None
         self.share = cores_of_a_rank(view)
         self._most_workers = math.inf
@@ -48,10 +50,14 @@ class _QuickBench(Bench):
     def has_time_for(self, trials: int) -> bool:
         return self._has_time()
 
+    def as_fix(self, candidate: Candidate) -> Fix:
+        is_default = not candidate.workers or candidate.prefetch == self.start.prefetch
+        return self._make(candidate.workers, None if is_default else candidate.prefetch)
+
     def try_out(
         self, candidate: Candidate, probes: bool, expected_s: float | None = None
     ) -> tuple[Observation, View | None]:
-        fixes = [*self._kept, _as_fix(candidate, self.start)]
+        fixes = [*self._kept, self.as_fix(candidate)]
         fixes = [fix for fix in fixes if candidate.workers or not fix.needs_workers]
         try:
             if candidate.workers > self._most_workers:
@@ -63,16 +69,21 @@ class _QuickBench(Bench):
             rate = timing["batches_per_s"] * self.first.batch_size
             observation = Observation(candidate, None, False, rate, self.epoch.samples / rate)
         except Problem as problem:
-            observation = Observation(candidate, str(problem), "hung" in str(problem))
+            observation = Observation(candidate, str(problem), isinstance(problem, Hang))
         self.seen.append(observation)
         return observation, self._view if candidate == self.start else None
 
 
 def best_workers(
-    trials: Trials, kept: list[Fix], view: View, is_its_own: bool, has_time: Callable[[], bool]
-) -> Workers | None:
-    """None if they are best as they are."""
-    bench = _QuickBench(trials, kept, view, is_its_own, has_time)
+    trials: Trials,
+    kept: list[Fix],
+    view: View,
+    is_its_own: bool,
+    has_time: Callable[[], bool],
+    make: MakeFix,
+) -> Fix | None:
+    """Return the fix for the fastest workers, or None if they are best as they are."""
+    bench = _QuickBench(trials, kept, view, is_its_own, has_time, make)
     search = Search(bench, {})
     search.run()
     # Without a model, the tuner only goes up from the start, and while that helps.
@@ -80,12 +91,7 @@ def best_workers(
         if has_time() and all(each.candidate.workers != count for each in bench.seen):
             bench.try_out(Candidate(count, bench.start.prefetch, None, None, "fork"), False)
     best = search.best()
-    return _as_fix(best.candidate, bench.start) if best and best.candidate != bench.start else None
-
-
-def _as_fix(candidate: Candidate, start: Candidate) -> Workers:
-    is_default = not candidate.workers or candidate.prefetch == start.prefetch
-    return Workers(candidate.workers, None if is_default else candidate.prefetch)
+    return bench.as_fix(best.candidate) if best and best.candidate != bench.start else None
 
 
 def cores_of_a_rank(view: View) -> int:

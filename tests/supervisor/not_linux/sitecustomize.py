@@ -1,4 +1,4 @@
-"""Takes from a Python on Linux what macOS and Windows lack: PSS, affinities, posix_fadvise,
+"""Takes from a Python on Linux what macOS lacks: PSS, affinities, posix_fadvise,
 O_DIRECT, fork, and /proc and /sys (only for dlprof, since psutil needs them here)."""
 
 import collections
@@ -34,6 +34,6 @@ sys.addaudithook(refuse)
 os.path.isdir = lambda path, isdir=os.path.isdir: not is_hidden(path) and isdir(path)
 psutil.Process.memory_full_info = memory_without_pss
 del psutil.Process.rlimit, psutil.Process.cpu_affinity
-del os.posix_fadvise, os.sched_getaffinity, os.O_DIRECT, os.preadv
+del os.posix_fadvise, os.sched_getaffinity, os.O_DIRECT
 multiprocessing.get_all_start_methods = lambda: ["spawn"]
 multiprocessing.context._default_context._default_context = multiprocessing.get_context("spawn")

@@ -41,14 +41,15 @@ GUARDS = (
     "ProfilingTimer._hear",
     "LineTracer.__call__",
     "Tracer.__call__",
-    "_reset.<locals>.reset",
+    "_reset",
     "_Listener.__call__",
     "_Collector.forget",
-    "_get_data.<locals>.get_data",
+    "_receive",
     "_callback.<locals>.callback",
     "Process.forget",
     "_Relay.__iter__",  # it returns itself
-    "_stopping_hook.<locals>.stop_workers",
+    "_time_stopping",
+    "StackSampler.forget",
     "_SwitchInterval.after_fork",
     "_Tool.renew_lock",
     "Lender.find_spec",  # it compares a name, and hands on
