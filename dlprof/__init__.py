@@ -5,16 +5,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dlprof.errors import NOT_ON_WINDOWS, ConfigError, DataError
-from dlprof.probes.stages import stage
+from dlprof.instrument.core.stages import stage
 
 if TYPE_CHECKING:
     from dlprof.adapters import register_adapter
-    from dlprof.capture.adapters import Adapter
-    from dlprof.fixes.applying import apply
+    from dlprof.fixes.apply import apply
+    from dlprof.instrument.loaders.base import Adapter
+    from dlprof.instrument.script.monitor import Monitor, monitor
     from dlprof.notebook import Profile, ProfileError, profile
     from dlprof.records.tables import Tables, load
     from dlprof.tensorfiles.parallel import load_tensors
-    from dlprof.watching.monitor import Monitor, monitor
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,11 +36,11 @@ __all__ = [
 
 # Every worker imports this package, so whatever is heavy loads on first use.
 _HOMES = {
-    "Adapter": "dlprof.capture.adapters",
+    "Adapter": "dlprof.instrument.loaders.base",
     "register_adapter": "dlprof.adapters",
-    "apply": "dlprof.fixes.applying",
-    "Monitor": "dlprof.watching.monitor",
-    "monitor": "dlprof.watching.monitor",
+    "apply": "dlprof.fixes.apply",
+    "Monitor": "dlprof.instrument.script.monitor",
+    "monitor": "dlprof.instrument.script.monitor",
     "Profile": "dlprof.notebook",
     "ProfileError": "dlprof.notebook",
     "profile": "dlprof.notebook",

@@ -3,8 +3,9 @@
 import os
 from typing import TypeVar
 
-from dlprof.capture.adapters import ADAPTERS, Adapter
-from dlprof.watching import libraries
+from dlprof.instrument.loaders.adapters import ADAPTERS
+from dlprof.instrument.loaders.base import Adapter
+from dlprof.instrument.script import libraries
 
 Kind = TypeVar("Kind", bound=type[Adapter])
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from dlprof.capture.devices import Device
+    from dlprof.instrument.loaders.devices import Device
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,6 @@ class DeviceChoice:
     cudnn_benchmark: bool = False
 
     def open(self, index: int = 0) -> "Device":
-        from dlprof.capture.devices import open_device
+        from dlprof.instrument.loaders.devices import open_device
 
         return open_device(**asdict(self), index=index)

@@ -15,22 +15,22 @@ from typing import Any, TypeVar
 
 from rich.console import Console
 
-from dlprof.capture.adapters.function import Calls
-from dlprof.capture.session import Session
 from dlprof.config.checking import check_arguments
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.device import DeviceChoice
-from dlprof.probes.sources import hook
-from dlprof.probes.torch_internals.internals import persistent_workers_set_aside
+from dlprof.instrument.core.session import Session
+from dlprof.instrument.dataloader.internals import persistent_workers_set_aside
+from dlprof.instrument.loaders.base import Calls
+from dlprof.instrument.objects.datasets import hook
 from dlprof.records import schema
-from dlprof.records.folder import require_free
 from dlprof.records.run import Run, read_run
 from dlprof.records.tables import Tables
+from dlprof.records.writer import require_free
 from dlprof.reports import contents, render, terminal
 from dlprof.supervisor.processes.launch import child_environment, python_module
-from dlprof.trial import loop, steps
+from dlprof.trial import emulation, loop
 from dlprof.wire import shared
-from dlprof.wire.stacks import lending_stacks
+from dlprof.wire.side_files import lending_stacks
 from dlprof.workloads.data import Data
 
 Typed = TypeVar("Typed", "Stage", "HotLine", "SlowSample", "Profile")
@@ -164,7 +164,7 @@ def _supervised(
     """The supervisor is a process of its own here too, so that it never holds this one's GIL."""
     device = DeviceChoice(kind).open()  # type: ignore[arg-type]
     finish = hook(getattr(loader, "dataset", None), "on_device")
-    consume = device.consumer(steps.pause(device, step_time), finish)
+    consume = device.consumer(emulation.pause(device, step_time), finish)
     config = {"measure": asdict(measure), "workload": {"step_time": step_time}}
     spec = {"config": config, "pid": os.getpid(), "directory": str(directory)}
     (scratch / "spec.json").write_text(json.dumps(spec), encoding="utf-8")

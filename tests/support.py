@@ -18,7 +18,7 @@ from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
 from dlprof.config import targets
 from dlprof.records import KIND_NAMES, schema
-from dlprof.records.keys import filled_in
+from dlprof.records.run import filled_in
 
 import warm
 

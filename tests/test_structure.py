@@ -5,7 +5,6 @@ import importlib
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -32,7 +31,7 @@ def test_only_one_package_names_the_private_parts_of_a_dataloader():
         for file, text in SOURCES.items()
         if any(map(TORCHS_PRIVATE_NAMES.fullmatch, words_in(re.sub(r"self\._", "self.own_", text))))
     }
-    assert naming == {"torch_internals"}
+    assert naming == {"dataloader"}
 
 
 def test_only_one_thread_samples_stacks():
@@ -60,9 +59,7 @@ def test_every_module_that_a_string_names_exists():
 
 def test_the_folders_that_are_known_by_name_exist():
     assert (code_owners.SITE / "sitecustomize.py").is_file()
-    assert all(
-        folder.is_dir() for folder in (*map(Path, code_owners.INSTRUMENT), code_owners.DATASETS)
-    )
+    assert code_owners.INSTRUMENT.is_dir() and code_owners.DATASETS.is_dir()
 
 
 @pytest.fixture
@@ -91,6 +88,18 @@ def test_a_library_is_known_wherever_it_is_installed(name, owner, installed):
     assert owner_of(str(installed / name)) is owner
 
 
-def test_importing_dlprof_imports_no_torch():
-    script = "import sys, dlprof; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+@pytest.mark.parametrize(
+    ("first", "module"),
+    [
+        ("sys", "dlprof"),
+        ("sys", "dlprof.instrument.script.recording.seeds"),
+        ("torch", "dlprof.instrument.script.loaders"),
+    ],
+)
+def test_what_enters_a_script_needs_no_library_that_it_may_lack(first, module):
+    script = (
+        f"import sys, {first}; before = set(sys.modules); import {module};"
+        "new = {name.partition('.')[0] for name in set(sys.modules) - before};"
+        "print(*new - {*sys.stdlib_module_names, 'torch', 'numpy'})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "dlprof\n"

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from dlprof.datasets.footage import write_video
+from dlprof.datasets.sample_videos import write_video
 
 BITS = 8
 FRAMES = 40

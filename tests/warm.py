@@ -156,10 +156,10 @@ def run_watched(script):
     """What sitecustomize does as each module is imported, which here they already are."""
     if os.environ["DLPROF_RECORD"]:
         for module in ("random", "numpy.random", "torch"):
-            import_module("dlprof.watching.recording.seeds").attach(module)
-    import_module("dlprof.watching.loaders").attach()
+            import_module("dlprof.instrument.script.recording.seeds").attach(module)
+    import_module("dlprof.instrument.script.loaders").attach()
     if "DLPROF_FIXES" in os.environ:
-        import_module("dlprof.fixes.applying").attach()
+        import_module("dlprof.fixes.apply").attach()
     runpy.run_path(script, run_name="__main__")
 
 

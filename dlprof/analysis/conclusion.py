@@ -2,9 +2,9 @@
 
 from typing import Final
 
-from dlprof.analysis import ranks, workers
+from dlprof.analysis import ranks
 from dlprof.analysis.notes import notes
-from dlprof.analysis.result import FAULTS, result
+from dlprof.analysis.result import FAULTS, of_a_crew, result, with_receiving, worker_records
 from dlprof.analysis.views import View, is_about
 from dlprof.records import Record, group, labelled, schema, select
 from dlprof.records.run import Run, summary_of
@@ -18,13 +18,12 @@ def conclusion(
     """`records` are those of one trial and loader, and `probed` are what its probes saw."""
     outcome = result(records, stop_reason)
     found: list[Record] = [
-        workers.with_receiving(each, records) if each["kind"] == "handover" else each
-        for each in probed
+        with_receiving(each, records) if each["kind"] == "handover" else each for each in probed
     ]
     if select(probed, schema.Handover):
-        found += workers.worker_records(records)
+        found += worker_records(records)
     elif crews := select(probed, schema.Crew):
-        found += workers.of_a_crew(crews[0], select(records, schema.Loader)[0], outcome)
+        found += of_a_crew(crews[0], select(records, schema.Loader)[0], outcome)
     if outcome["ranks"] > 1:
         each_rank = list(ranks.rank_records(records))
         outcome["slowest_rank"] = ranks.slowest_first(each_rank)[0]["rank"]

@@ -6,13 +6,12 @@ from dataclasses import replace
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.diagnosis import diagnose
 from dlprof.analysis.diagnosis.case import HANDOVER_ALONE
-from dlprof.analysis.diagnosis.outside import verdict_from_outside
+from dlprof.analysis.diagnosis.verdict import verdict_from_outside
 from dlprof.analysis.model.records import predictions
-from dlprof.analysis.tuning.candidates import KEYS
-from dlprof.analysis.tuning.guide import SHORTFALL
+from dlprof.analysis.tuning import KEYS, SHORTFALL
 from dlprof.analysis.views import views
 from dlprof.analysis.wall_time import wall_time
-from dlprof.config.what_if import WhatIf
+from dlprof.config.sections import WhatIf
 from dlprof.records import Record, schema, select
 from dlprof.records.run import Run
 

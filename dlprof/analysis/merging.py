@@ -10,7 +10,7 @@ from typing import Any, get_args
 from dlprof import units
 from dlprof.analysis import derived
 from dlprof.analysis.conclusion import UNFINISHED, conclusion, headline_of, trial_record
-from dlprof.analysis.thinning import thinned
+from dlprof.analysis.steady import thinned
 from dlprof.analysis.views import is_about
 from dlprof.errors import ConfigError
 from dlprof.records import KIND_NAMES, Record, group, labelled, ratio, schema, select, total

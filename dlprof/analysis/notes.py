@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dlprof import units
 from dlprof.analysis.interval import half_width, rate_interval
 from dlprof.analysis.result import rank_estimates
-from dlprof.analysis.stopping import MIN_BLOCKS
+from dlprof.analysis.steady import MIN_BLOCKS
 from dlprof.analysis.views import View
 from dlprof.records import by_label, schema
 

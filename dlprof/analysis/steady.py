@@ -1,12 +1,15 @@
-"""Finds the steady state among one rank's windows, and the rate in it."""
+"""Finds the steady state among a rank's windows, its rate, and when it has been measured enough."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
+from typing import Any, cast
 
-from dlprof.analysis.interval import Interval, rate_interval
-from dlprof.records import group, schema
+from dlprof.analysis.interval import Interval, half_width, rate_interval
+from dlprof.analysis.times import TIMES, histogram_of
+from dlprof.config.sections import Measure
+from dlprof.records import group, schema, total
 
 # Fewer windows than this say too little about a trend to be called steady.
 MIN_WINDOWS = 3
@@ -103,3 +106,121 @@ def total_rate(estimates: list[Estimate]) -> tuple[float | None, Interval | None
     if len(intervals) < len(estimates):
         return sum(rates), None
     return sum(rates), (sum(low for low, _ in intervals), sum(high for _, high in intervals))
+
+
+# A handful of blocks can agree closely and still have missed every stall.
+MIN_BLOCKS = 20
+# Without measure.max_seconds, a window lasts this long; or longer, to gather MIN_BLOCKS.
+BRIEF_S = 4.0
+LONGEST_S = 20.0
+# An interval wider than this is too vague to act on. The window then runs on to LONGEST_S, since
+# stopping as soon as it narrowed would favour the stretches that were lucky.
+VAGUE = 0.15
+# Ramps, restarts and a draining backlog may stretch a run to this many times max_seconds.
+PATIENCE = 2.0
+# Whole epochs to time for a dataset that has no steady state: the first, and two to compare.
+SMALL_EPOCHS = 3
+# One of a pair of runs needs no interval of its own, and so fewer blocks.
+TURN_BLOCKS = 8
+# It sees two epochs to their end if one takes no longer than this, since restarts then matter.
+SHORT_EPOCH_S = 5.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    reason: str | None
+    remaining_s: float | None = None
+    activity: str = "measuring"  # with what it waits for, which is why an ETA can stand still
+
+
+def decide(ranks: list[Estimate], running_s: float, epochs: int, measure: Measure) -> Decision:
+    """`running_s` counts from the first batch, and `epochs` are the complete ones."""
+    bases = {rank.basis for rank in ranks}
+    if "nothing" in bases:
+        return Decision(None, activity="warming up")
+    brief, longest = _time_limits(measure)
+    shortest = min(measure.min_seconds, longest)
+    if "epochs" in bases:
+        is_enough = epochs >= SMALL_EPOCHS and running_s >= shortest
+        return Decision("too_small" if is_enough or running_s >= longest else None)
+    seconds = min(rank.seconds for rank in ranks)
+    blocks = min(len(rank.blocks) for rank in ranks)
+    remaining, activity = PATIENCE * longest - running_s, "waiting for a steady state"
+    if bases == {"steady"}:
+        needed = max(shortest, seconds * MIN_BLOCKS / blocks)
+        is_slow = needed > brief and blocks < MIN_BLOCKS
+        activity = f"measuring round {blocks} of {MIN_BLOCKS}" if is_slow else "measuring"
+        if seconds >= shortest and blocks >= MIN_BLOCKS:
+            width = half_width(*total_rate(ranks)) or 0.0
+            if width <= measure.precision:
+                return Decision("precise")
+            is_extended = width > VAGUE or seconds > 1.25 * max(brief, needed)
+            needed = longest if is_extended else brief
+            activity = "measuring for longer, as the rate varies" if needed > brief else "measuring"
+        remaining = min(remaining, min(needed, longest) - seconds)
+    reason = "max_seconds" if remaining <= 0 and blocks >= 2 else None
+    return Decision(reason, max(0.0, remaining), activity)
+
+
+def decide_turn(
+    ranks: list[Estimate], epochs: int, epoch_s: float | None, measure: Measure
+) -> Decision:
+    """For one of a pair of runs. Start-up does not count, however long it takes."""
+    seconds = min(rank.seconds for rank in ranks)
+    blocks = min(len(rank.blocks) for rank in ranks)
+    if blocks >= 2 and seconds >= _time_limits(measure)[1]:
+        return Decision("max_seconds")
+    is_settled = all(rank.basis in ("steady", "epochs") for rank in ranks) and blocks >= TURN_BLOCKS
+    awaits_epochs = epoch_s is not None and epoch_s <= SHORT_EPOCH_S and epochs < 2
+    has_a_rate = (is_settled and not awaits_epochs) or epochs >= SMALL_EPOCHS
+    # Short epochs are mostly ramp and tail, and it is their whole time that is compared.
+    seconds = max(seconds, (epochs - 1) * (epoch_s or 0.0))
+    return Decision("turn_over" if has_a_rate and seconds >= measure.min_seconds else None)
+
+
+def _time_limits(measure: Measure) -> tuple[float, float]:
+    """The longest steady window once there are blocks enough, and while there are not."""
+    if measure.max_seconds:
+        return measure.max_seconds, measure.max_seconds
+    # Halving an interval takes four times as long.
+    brief = BRIEF_S * max(1.0, Measure.precision / measure.precision) ** 2
+    return max(brief, measure.min_seconds), max(brief, measure.min_seconds, LONGEST_S)
+
+
+SUMMED = (
+    *("duration_s", "batches", "samples", "images", "wait_s", "transfer_s", "step_s", "make_s"),
+    *("receive_s", "pin_s", "ready_s", "lag_s"),
+)
+
+
+def thinned(windows: list[schema.Window], most: int) -> list[schema.Window]:
+    found = estimate(windows, [])
+    if len(windows) <= most or found.basis != "steady":
+        return windows
+    steady = cast(list[schema.Window], found.blocks)
+    stride, chosen = -(-len(steady) // most), set(map(id, steady))
+    joined = [_joined(steady[at : at + stride], "body") for at in range(0, len(steady), stride)]
+    others = group((each for each in windows if id(each) not in chosen), lambda e: e["phase"])
+    joined += [_joined(own, "ramp" if phase == "body" else phase) for phase, own in others.items()]
+    return sorted(joined, key=lambda each: each["time_s"])
+
+
+def _joined(windows: list[schema.Window], phase: schema.Phase) -> schema.Window:
+    """Without leads, since it is known by now which windows are steady."""
+    loose: list[Any] = windows
+    joined = loose[0] | {key: total(each[key] for each in loose) for key in SUMMED}
+    idle = [each["idle_s"] for each in windows]
+    busy = [each["worker_busy_s"] for each in windows]
+    histograms = {name: histogram_of(windows, name) for name in TIMES}
+    joined |= {
+        "phase": phase,
+        "idle_s": None if None in idle else total(idle),
+        "lead_start_s": None,
+        "lead_end_s": None,
+        "worker_busy_s": [
+            sum(own[worker] for own in busy if worker < len(own))
+            for worker in range(max(map(len, busy)))
+        ],
+        "histograms": {name: each.stored() for name, each in histograms.items() if each.count},
+    }
+    return cast(schema.Window, joined)

@@ -14,13 +14,13 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dlprof.cli import config_files, protection
-from dlprof.cli.arguments import normalise, refuse_foreign_flags
+from dlprof.cli import protection
+from dlprof.cli.arguments import install_yaml_reader, normalise, refuse_foreign_flags
 from dlprof.cli.flags import FULL
 from dlprof.cli.launch import Launch
 from dlprof.errors import ConfigError
 from dlprof.records import schema
-from dlprof.records.folder import discard
+from dlprof.records.writer import discard
 from dlprof.supervisor import torchrun
 from dlprof.system.code_owners import PACKAGE
 
@@ -94,7 +94,7 @@ def _launch(arguments: list[str], launch: Launch) -> int:
     arguments = protection.flags_as_keys([each for each in arguments if each != FULL])
     refuse_foreign_flags(arguments, CONF)
     CheckJobs.launch = launch
-    config_files.install()
+    install_yaml_reader()
 
     def job(config: DictConfig) -> float:
         from dlprof.cli.job import run_job

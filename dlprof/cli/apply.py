@@ -9,7 +9,7 @@ from pathlib import Path
 from dlprof.cli import flags
 from dlprof.errors import ConfigError
 from dlprof.fixes import plan
-from dlprof.fixes.worker_affinity import starting_cores
+from dlprof.fixes.settings import starting_cores
 from dlprof.supervisor.processes.launch import site_variables
 from dlprof.supervisor.processes.stand_in import StandIn
 

@@ -1,5 +1,6 @@
-"""Smooths over the places where Hydra's command line trips people up."""
+"""Smooths over the places where Hydra's command line and YAML reading trip people up."""
 
+import io
 import os
 import re
 import shlex
@@ -9,15 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from yaml import YAMLError
 
 from dlprof.cli.main import VERBS
 from dlprof.config.options import PATH_KEY
 from dlprof.config.recipe import GROUPS
-from dlprof.errors import ConfigError
+from dlprof.errors import ConfigError, DataError
 from dlprof.storage.locations import is_url
+from dlprof.system.text import read_text
 
 FLAGS_WITH_VALUES = (
     "--cfg",
@@ -123,3 +131,36 @@ def keys_of(node: Any, prefix: str = "") -> Iterator[str]:
 def quoted(key: str, value: str) -> str:
     escaped = re.sub(r'(\\*)("|$)', lambda m: m[1] * 2 + ('\\"' if m[2] else ""), value)
     return f'{key}="{escaped}"'
+
+
+# Lets Hydra read YAML files as Windows saves them.
+#
+# Its own reader fails on UTF-16, and silently misses `# @package` after a byte order mark or `---`.
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """It has Hydra's name for it, without which a launcher's jobs refuse it."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        if not file.is_file():
+            return super().load_config(config_path)
+        try:
+            text = read_text(file)
+            config = OmegaConf.load(io.StringIO(text))
+        except DataError as error:
+            raise ConfigError(f"{error}.") from None
+        except (YAMLError, OSError) as error:
+            problem = " ".join(str(error).replace('in "<file>", ', "at ").split())
+            raise ConfigError(f"{file} is not a valid config: {problem}") from None
+        return ConfigResult(
+            config=config,
+            path=f"{self.scheme()}://{self.path}",
+            provider=self.provider,
+            header=self._get_header_dict(text.lstrip().removeprefix("---")),
+        )
+
+
+def install_yaml_reader() -> None:
+    Plugins.instance()  # first, since it registers Hydra's own
+    SourcesRegistry.instance().types[FileConfigSource.scheme()] = FileConfigSource

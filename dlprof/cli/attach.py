@@ -14,11 +14,11 @@ from dlprof.records import Record, schema
 from dlprof.records.run import Run
 from dlprof.reports import progress, render
 from dlprof.supervisor.processes import interrupts
-from dlprof.supervisor.provenance.environment import environment
+from dlprof.supervisor.provenance import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 from dlprof.workloads.attach import observe, spy
-from dlprof.workloads.attach.pace import pace_here
+from dlprof.workloads.attach.spy import pace_here
 
 
 def main(arguments: list[str]) -> int:

@@ -1,20 +1,27 @@
-"""Checks a config against the annotations of dlprof's own targets, without importing torch."""
+"""Checks a config before it runs: here, and in a process of its own for what needs torch."""
 
+import json
 import multiprocessing
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 from hydra.utils import get_object
 
+from dlprof.cli import protection
 from dlprof.config.checking import Import, check_arguments, check_value
-from dlprof.config.measure import Measure
 from dlprof.config.options import DOTTED_PATH, Config, Count, Positive, Rule, Target
-from dlprof.config.script import FROM_SCRIPT
-from dlprof.config.what_if import WhatIf
+from dlprof.config.script import FROM_SCRIPT, is_from_script
+from dlprof.config.sections import Measure, WhatIf
 from dlprof.errors import ConfigError
 from dlprof.fixes import parsed, plan
 from dlprof.supervisor import torchrun
+from dlprof.supervisor.processes.launch import Launcher, python_module
 
 MISSING = "???"
 MAX_LOCAL_RANKS = 64
@@ -129,3 +136,27 @@ def _check_target(key: str, node: Any) -> Iterator[Import]:
     except ImportError:
         raise ConfigError(f"{key}._target_: dlprof has no {path}.") from None
     yield from check_arguments(key, target, options)
+
+
+def check_imports(imports: list[Import], configs: list[Config]) -> None:
+    """A crash or hang is left for the trial, which explains those better."""
+    devices = sorted({config["device"].get("kind") for config in configs} & {"cuda", "mps"})
+    if not imports and not devices:
+        return
+    if sys.stderr.isatty():
+        print("Checking the config...", file=sys.stderr)
+    request = {"imports": [asdict(each) for each in dict.fromkeys(imports)], "devices": devices}
+    # A name may lie in the script itself, whose import runs it.
+    scripts = [config for config in configs if is_from_script(config["dataset"])]
+    launcher = Launcher(protection=protection.agreed_for(scripts[0]) if scripts else None)
+    verdict = launcher.scratch / "verdict"
+    try:
+        with (launcher.scratch / "output").open("wb") as output:
+            command = python_module("dlprof.trial.preflight", json.dumps(request), verdict)
+            process = launcher.start(command, output, Path.cwd(), {})
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(Measure(**configs[0]["measure"]).startup_limit)
+        if verdict.exists():
+            raise ConfigError(json.loads(verdict.read_text()))
+    finally:
+        launcher.close()

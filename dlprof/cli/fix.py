@@ -13,16 +13,15 @@ from dlprof.analysis.conclusion import completed
 from dlprof.analysis.loss import loss_of
 from dlprof.analysis.views import views
 from dlprof.cli import flags, protection
+from dlprof.cli.results import publish
 from dlprof.cli.trying import running, say, status_of
-from dlprof.cli.watch_results import publish
 from dlprof.config import recipe
 from dlprof.config.script import is_from_script
 from dlprof.errors import ConfigError
 from dlprof.fixes import plan
 from dlprof.records import STATS_FILE, schema
-from dlprof.records.files import drafted
-from dlprof.records.origin import CONFIG, WATCH
-from dlprof.records.run import Run, read_run
+from dlprof.records.run import CONFIG, WATCH, Run, read_run
+from dlprof.records.writer import drafted
 from dlprof.reports import render
 from dlprof.supervisor.processes.launch import python_module
 from dlprof.workloads.fix import Fixing

@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from dlprof.errors import ConfigError
-from dlprof.records.folder import require_free
+from dlprof.records.writer import require_free
 
 OUTPUTS = "outputs"
 FULL = "--full"

@@ -25,8 +25,7 @@ from dlprof.reports import progress, render, sweep
 from dlprof.storage.remote import RemotePath
 from dlprof.supervisor.cluster import Cluster
 from dlprof.supervisor.processes import interrupts
-from dlprof.supervisor.provenance.code import add_code
-from dlprof.supervisor.provenance.environment import environment
+from dlprof.supervisor.provenance import add_code, environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 
 from dlprof.analysis.derived import refreshed
-from dlprof.cli import gathering
+from dlprof.cli.results import merged_run, parts_of, present_folder, so_far
 from dlprof.errors import ConfigError
 from dlprof.records import STATS_FILE, schema
 from dlprof.records.parts import NODES, Now, now_of
@@ -50,15 +50,15 @@ def _meant_for(directory: Path) -> Path:
 
 
 def _read(directory: Path) -> tuple[Run, list[Now]]:
-    if folders := gathering.parts_of(directory):
-        run = gathering.merged_run(directory, folders)
+    if folders := parts_of(directory):
+        run = merged_run(directory, folders)
         nows = (now_of(Path(each["folder"])) for each in run.select(schema.Part))
         return run, list(filter(None, nows))
-    folder = gathering.present_folder(directory)
+    folder = present_folder(directory)
     if not (folder / STATS_FILE).is_file():
         raise ConfigError(f"{directory} has no run. Give the folder that dlprof watch has printed.")
     now = now_of(folder)
-    return refreshed(gathering.so_far(folder), predicts=False), [now] if now else []
+    return refreshed(so_far(folder), predicts=False), [now] if now else []
 
 
 def _follow(directory: Path, screen: Console) -> None:

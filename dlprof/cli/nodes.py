@@ -8,8 +8,8 @@ from pathlib import Path
 
 from dlprof.cli import flags
 from dlprof.records import STATS_FILE
-from dlprof.records.folder import occupied
 from dlprof.records.parts import NODES
+from dlprof.records.writer import occupied
 
 NODE_COUNT = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](?!1\b(?!:[2-9]|:1\d))\d")
 OWN_NUMBER = re.compile(r"--(?:node|machine)[-_]rank[= ]\S+")

@@ -16,12 +16,12 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 
-from dlprof.cli import checks, preflight
+from dlprof.cli import checks
 from dlprof.cli.script import with_scripts_settings
 from dlprof.config import recipe
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
-from dlprof.records.folder import require_free
+from dlprof.records.writer import require_free
 from dlprof.supervisor import torchrun
 
 MAX_JOBS = 10_000
@@ -120,10 +120,10 @@ def approve(jobs: Jobs, directory: Path, is_sweep: bool) -> Callable[[], None] |
     if not jobs.run_here:  # a cluster's nodes may have devices and packages that this machine lacks
         return None
     may_wait = not is_sweep and all(each.key.startswith(MET_FIRST) for each in imports)
-    preflight.check([] if may_wait else imports, jobs.configs)
+    checks.check_imports([] if may_wait else imports, jobs.configs)
     for config in jobs.configs:
         with_scripts_settings(config)
-    return partial(preflight.check, imports, jobs.configs) if may_wait and imports else None
+    return partial(checks.check_imports, imports, jobs.configs) if may_wait and imports else None
 
 
 def _variants(config: Config) -> list[Config]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from dlprof import units
 from dlprof.cli import flags, protection
 from dlprof.cli.main import FAILED
+from dlprof.cli.results import publish
 from dlprof.cli.trying import running, say, status_of
-from dlprof.cli.watch_results import publish
 from dlprof.errors import ConfigError
 from dlprof.records import schema
 from dlprof.records.run import Run

@@ -8,9 +8,9 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from dlprof.analysis.derived import refreshed
-from dlprof.cli import flags, gathering
+from dlprof.cli import flags, results
 from dlprof.config.checking import check_arguments
-from dlprof.config.what_if import WhatIf
+from dlprof.config.sections import WhatIf
 from dlprof.errors import ConfigError
 from dlprof.records.run import Run, find_runs, read_run
 from dlprof.reports.render import render, saying_if_unwritable, write_run_files
@@ -34,14 +34,14 @@ def main(arguments: list[str]) -> int:
     flags.add_full(parser)
     options = parser.parse_intermixed_args(arguments)
     what_if, directory = _what_if(options.what_if), options.directory.expanduser()
-    if parts := gathering.parts_of(directory):
-        run = refreshed(gathering.merged_run(directory, parts), what_if)
+    if parts := results.parts_of(directory):
+        run = refreshed(results.merged_run(directory, parts), what_if)
         with saying_if_unwritable():
-            gathering.store(run)
+            results.store(run)
         write_run_files(run)
         render(directory, [run], what_if, options.full)
         return 0
-    folders = find_runs(directory := gathering.present_folder(directory))
+    folders = find_runs(directory := results.present_folder(directory))
     directory = directory if directory.is_dir() else directory.parent
     if folders == [directory]:
         runs = [_rebuilt(directory, what_if, predicts=True)]

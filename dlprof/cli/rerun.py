@@ -9,8 +9,8 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
+from dlprof.analysis.comparison import environment_differences
 from dlprof.analysis.conclusion import completed
-from dlprof.analysis.differences import environment_differences
 from dlprof.analysis.loss import true_steps
 from dlprof.analysis.views import View, view_of
 from dlprof.cli import app, protection
@@ -24,8 +24,7 @@ from dlprof.records.run import Run, find_runs, read_run
 from dlprof.reports import words
 from dlprof.reports.console import console, text
 from dlprof.sandbox import Protection
-from dlprof.supervisor.provenance.code import add_code
-from dlprof.supervisor.provenance.environment import environment
+from dlprof.supervisor.provenance import add_code, environment
 
 SWEEP_FLAGS = ("-m", "--multirun")
 WITH_STEPS = ("data", "tune")

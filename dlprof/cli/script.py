@@ -17,8 +17,8 @@ from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.errors import ConfigError
 from dlprof.reports.console import console, text
 from dlprof.reports.progress import Remarks
+from dlprof.supervisor.nodes import POLL_S
 from dlprof.supervisor.nodes.local import LocalNode
-from dlprof.supervisor.nodes.node import POLL_S
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.system.machine import default_start_method
 from dlprof.wire import events

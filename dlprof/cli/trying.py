@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from dlprof.cli import flags, protection
 from dlprof.cli.main import FAILED, INTERRUPTED, WRONG_CALL
-from dlprof.cli.watch_results import folder_while_running
+from dlprof.cli.results import folder_while_running
 from dlprof.config.options import Config
 from dlprof.records import schema
 from dlprof.records.run import Run
 from dlprof.reports import progress
 from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.processes.launch import Launcher
-from dlprof.supervisor.provenance.environment import environment
+from dlprof.supervisor.provenance import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.workloads.paired import Side
 from dlprof.workloads.prove.commands import Commands

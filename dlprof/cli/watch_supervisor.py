@@ -19,10 +19,10 @@ from hydra import compose, initialize_config_dir
 from omegaconf import DictConfig
 
 from dlprof.analysis.conclusion import completed
-from dlprof.cli import gathering, nodes
+from dlprof.cli import nodes, results
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
-from dlprof.cli.watch_results import folder_while_running, publish
+from dlprof.cli.results import folder_while_running, publish
 from dlprof.config import recipe
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
@@ -37,8 +37,7 @@ from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.command import Command
 from dlprof.supervisor.processes.launch import Launcher
 from dlprof.supervisor.processes.stand_in import catchable_signals
-from dlprof.supervisor.provenance.code import add_code
-from dlprof.supervisor.provenance.environment import environment
+from dlprof.supervisor.provenance import add_code, environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Policy
 
@@ -106,7 +105,7 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
         os.chdir(request["working_directory"])
     run = completed(Run(directory, supervisor.records))
     if whole in directory.parents:
-        if not run.select(schema.Loader, rank=0) and len(gathering.parts_of(whole)) > 1:
+        if not run.select(schema.Loader, rank=0) and len(results.parts_of(whole)) > 1:
             return feed.relay(
                 [f"dlprof: this node's part is written. See: dlprof report {typed(whole)}"]
             )
@@ -127,11 +126,11 @@ def _how_to_follow(whole: Path, written_in: Path) -> str:
 def _with_the_other_nodes(whole: Path) -> Run:
     """They end at about the same time. One that has not by now has been lost, or can be added."""
     deadline = time.monotonic() + OTHERS_PATIENCE_S
-    while any(map(_is_going, gathering.parts_of(whole))) and time.monotonic() < deadline:
+    while any(map(_is_going, results.parts_of(whole))) and time.monotonic() < deadline:
         time.sleep(0.2)
-    run = gathering.merged_run(whole, gathering.parts_of(whole))
+    run = results.merged_run(whole, results.parts_of(whole))
     with render.saying_if_unwritable():
-        gathering.store(run)
+        results.store(run)
     return run
 
 

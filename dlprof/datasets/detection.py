@@ -8,7 +8,7 @@ from PIL import Image
 from dlprof.config.options import Positive, Resolution, Rule, parse_resolution
 from dlprof.datasets.images import read_image
 from dlprof.errors import DataError
-from dlprof.probes.stages import stage
+from dlprof.instrument.core.stages import stage
 
 EdgeRange = Annotated[
     Any,

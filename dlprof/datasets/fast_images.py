@@ -8,13 +8,14 @@ import torch
 from PIL import Image
 
 from dlprof.errors import ConfigError
-from dlprof.fixes.runtime import arrival, pending
-from dlprof.fixes.runtime.lazy_jpeg import deferred
+from dlprof.fixes.handover import buffers
+from dlprof.fixes.images.deferred import bytes_of
+from dlprof.fixes.images.lazy_jpeg import deferred
 
 
 def read_reduced(load: Callable[[int], Image.Image], index: int) -> torch.Tensor:
     """Return the bytes of the image that `load` makes, with its JPEG decoded at a reduced size."""
-    (image,) = deferred(lambda _: [pending.bytes_of(load(index))], None, may_reduce=True)([index])
+    (image,) = deferred(lambda _: [bytes_of(load(index))], None, may_reduce=True)([index])
     return image  # type: ignore[no-any-return]
 
 
@@ -43,5 +44,5 @@ class NormaliseOnDevice:
         if isinstance(images, list):
             return list(map(self._floats_of, images))
         if images.is_cpu:
-            return arrival.expanded(images, self.table, arrival.Arrival())
-        return arrival.expanded_on(str(images.device), images, self.table)
+            return buffers.expanded(images, self.table, buffers.Arrival())
+        return buffers.expanded_on(str(images.device), images, self.table)

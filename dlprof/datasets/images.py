@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image, UnidentifiedImageError
 
 from dlprof.errors import ConfigError, DataError
-from dlprof.probes.stages import stage
+from dlprof.instrument.core.stages import stage
 from dlprof.storage.locations import is_url
 from dlprof.storage.remote import RemotePath
 

@@ -30,7 +30,7 @@ class _Mix:
                 dataset.set_epoch(epoch)
 
     def dlprof_file(self, index: Any) -> str | None:
-        from dlprof.probes.sources import locator
+        from dlprof.instrument.objects.datasets import locator
 
         dataset, inner = self._resolve(index)
         locate = locator(dataset)

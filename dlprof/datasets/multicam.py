@@ -24,7 +24,7 @@ from dlprof.datasets.files import root_folder
 from dlprof.datasets.randomness import Seeded
 from dlprof.datasets.sample_data import cached
 from dlprof.errors import ConfigError, DataError
-from dlprof.probes.stages import stage
+from dlprof.instrument.core.stages import stage
 from dlprof.storage.locations import Location, is_url, read_table
 from dlprof.storage.remote import RemotePath, listed_once
 from dlprof.video.source import Decoder, ResizeMode, VideoSource, require_decoder

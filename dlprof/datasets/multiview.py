@@ -15,8 +15,8 @@ from dlprof.datasets.images import SUFFIXES, read_image
 from dlprof.datasets.randomness import Seeded
 from dlprof.datasets.sample_data import cached, photograph
 from dlprof.errors import ConfigError, DataError
-from dlprof.loaders.views import describe_views
-from dlprof.probes.stages import stage
+from dlprof.instrument.core.stages import stage
+from dlprof.loaders.dynamic import describe_views
 from dlprof.storage.locations import Location, is_url, read_json
 from dlprof.storage.remote import listed_once
 

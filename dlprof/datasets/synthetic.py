@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from dlprof.config.options import Config, Positive, Resolution, Seconds, parse_resolution
 from dlprof.errors import ConfigError
-from dlprof.probes.stages import stage
-from dlprof.system.pacing import Pacer
+from dlprof.instrument.core.stages import stage
+from dlprof.system.machine import Pacer
 
 CLASSES = 10
 

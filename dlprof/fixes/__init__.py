@@ -1,7 +1,7 @@
-"""Rewrites of a loader, one file each. Importing them does not import torch.
+"""The registry of fixes. Importing it does not import torch.
 
-`plan.py` is the format of `fixes.yaml`, and `applying.py` gives a plan to a script's loaders.
-`runtime/` has what the fixes run in the training's processes, and `guards/` what checks them there.
+`plan.py` is the format of `fixes.yaml`, and `apply.py` gives a plan to a script's loaders.
+`guards/` checks their batches, and `state/` tells whether a dataset has changed.
 """
 
 from dataclasses import MISSING, asdict, fields
@@ -10,19 +10,19 @@ from typing import Any, get_type_hints
 from dlprof.errors import ConfigError, suggest
 from dlprof.fixes.base import Candidate, Fix
 from dlprof.fixes.cache import Cache, SmallCopies
-from dlprof.fixes.gc_freeze import GcFreeze
-from dlprof.fixes.jpeg_rows import JpegRows
-from dlprof.fixes.keep_workers import KeepWorkers
-from dlprof.fixes.one_buffer import OneBuffer
+from dlprof.fixes.handover import OneBuffer
+from dlprof.fixes.images import JpegRows, ReducedJpeg, Uint8Images
 from dlprof.fixes.overlap import Overlap
-from dlprof.fixes.reduced_jpeg import ReducedJpeg
-from dlprof.fixes.reuse_memory import ReuseMemory
+from dlprof.fixes.settings import (
+    GcFreeze,
+    KeepWorkers,
+    ReuseMemory,
+    WorkerAffinity,
+    Workers,
+    WorkerThreads,
+)
 from dlprof.fixes.shared_records import SharedRecords
-from dlprof.fixes.uint8_images import Uint8Images
 from dlprof.fixes.whole_batch import WholeBatch
-from dlprof.fixes.worker_affinity import WorkerAffinity
-from dlprof.fixes.worker_threads import WorkerThreads
-from dlprof.fixes.workers import Workers
 
 # In the order in which they are tried. Those before the workers change how many are needed, and
 # an inexact one is only worth what the exact ones leave.

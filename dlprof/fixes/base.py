@@ -170,7 +170,7 @@ def has_indices(loader: Any) -> bool:
 
 def why_not_one_by_one(dataset: Any) -> str | None:
     """Return why this dataset cannot be read one sample at a time, or None."""
-    from dlprof.probes.sources import reads_batches
+    from dlprof.instrument.objects.datasets import reads_batches
 
     return "the dataset reads a batch at a time" if reads_batches(dataset) else None
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, start_method
-from dlprof.probes.search import fields
+from dlprof.instrument.objects.walk import fields
 
 LONG, LOOKED_AT = 50_000, 100
 BY_HAND = """\

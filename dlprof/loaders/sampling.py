@@ -7,10 +7,10 @@ from typing import Any
 from torch import distributed
 from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from dlprof.capture.describe import length
 from dlprof.config import targets
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
+from dlprof.instrument.loaders.describe import length
 
 DATASET_PARAMETERS = ("dataset", "data_source", "data")
 

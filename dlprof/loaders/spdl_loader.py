@@ -11,7 +11,7 @@ from typing import Any
 from dlprof.config import targets
 from dlprof.config.options import Callback, Config, Count, Positive
 from dlprof.errors import ConfigError, missing_extra
-from dlprof.probes.torch_internals.internals import pin
+from dlprof.instrument.dataloader.internals import pin
 
 
 class SpdlLoader:
@@ -36,8 +36,8 @@ class SpdlLoader:
         import torch
         from torch.utils.data import BatchSampler, IterableDataset, default_collate
 
+        from dlprof.instrument.objects.datasets import hook
         from dlprof.loaders.sampling import index_options
-        from dlprof.probes.sources import hook
 
         if isinstance(dataset, IterableDataset):
             raise ConfigError(

@@ -69,7 +69,7 @@ def worker_loader(dataset: Any, collate: Callback, worker_init: Callback, **opti
     """A DataLoader without the options that torch would refuse or ignore for this job."""
     import torch
 
-    from dlprof.probes.sources import hook
+    from dlprof.instrument.objects.datasets import hook
 
     idle = [] if options["num_workers"] else ["prefetch_factor", "persistent_workers", "timeout"]
     idle += [] if torch.cuda.is_available() else ["pin_memory"]

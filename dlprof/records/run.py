@@ -1,15 +1,17 @@
-"""Reads stored runs and sweeps."""
+"""Reads stored runs and sweeps, and tells how each came about."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from types import NoneType
+from typing import Any, NoReturn, cast, get_args, get_type_hints
 
 from typing_extensions import Unpack
 
 from dlprof.errors import ConfigError
 from dlprof.records import (
+    KIND_NAMES,
     SCHEMA,
     STATS_FILE,
     Json,
@@ -21,8 +23,74 @@ from dlprof.records import (
     schema,
     select,
 )
-from dlprof.records.keys import filled_in
-from dlprof.records.origin import Origin, origin_of
+
+
+def _required(kind: Any) -> dict[str, bool]:
+    """Whether each may be null."""
+    hints = get_type_hints(kind)
+    return {key: NoneType in get_args(hints[key]) for key in hints if key in kind.__required_keys__}
+
+
+_REQUIRED = {name: _required(kind) for kind, name in KIND_NAMES.items()}
+
+
+class _Damaged(dict[str, Any]):
+    """A record that lacks a key which cannot be null. It is of use until that key is needed."""
+
+    place = ""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise ConfigError(
+            f"{self.place}: this {self['kind']} record lacks {key}, so the file is damaged. "
+            "Restore the line, or remove it."
+        )
+
+
+def filled_in(record: Json, place: str = "") -> Json:
+    """A measurement that is missing becomes null. `place` is the record's file and line."""
+    required = _REQUIRED.get(record["kind"], {})
+    if record["kind"] == "interim":
+        record["records"] = [filled_in(inner, place) for inner in record.get("records", ())]
+    if required.keys() <= record.keys():
+        return record
+    filled = record | {key: None for key in required if required[key] and key not in record}
+    if required.keys() <= filled.keys():
+        return filled
+    damaged = _Damaged(filled)
+    damaged.place = place
+    return damaged
+
+
+@dataclass(frozen=True)
+class Origin:
+    # The user's own loop took the batches, so its loaders share their processes and their time.
+    is_real_training: bool
+    # How the user spells a key of `measure`. None where there is none to set.
+    measure_prefix: str | None
+    can_rerun: bool
+    has_timeline: bool = True
+    made_by: str = ""  # what to call again, where it cannot be rerun
+
+
+CONFIG = Origin(is_real_training=False, measure_prefix="measure.", can_rerun=True)
+WATCH = Origin(is_real_training=True, measure_prefix=None, can_rerun=True)
+PROFILE = replace(CONFIG, measure_prefix="", can_rerun=False, made_by="dlprof.profile()")
+PROOF = replace(WATCH, can_rerun=False, has_timeline=False, made_by="dlprof prove")
+FIX = replace(PROOF, made_by="dlprof fix")
+ATTACH = replace(PROOF, made_by="dlprof attach")
+
+
+def origin_of(header: schema.Header) -> Origin:
+    if "fixed" in header:
+        return FIX
+    if "proved" in header:
+        return PROOF
+    if "attached" in header:
+        return ATTACH
+    if "watched" in header:
+        return WATCH
+    return CONFIG if "dataset" in header["config"] else PROFILE
+
 
 DETAIL = {"window", "batch", "span", "memory", "usage", "process", "interim", "fingerprint"}
 

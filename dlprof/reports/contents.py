@@ -10,11 +10,18 @@ from typing import TypeVar
 
 from dlprof.analysis.views import measured_views
 from dlprof.records import schema
-from dlprof.records.origin import FIX
-from dlprof.records.run import Run
+from dlprof.records.run import FIX, Run
 from dlprof.reports import sections, sweep, words
-from dlprof.reports.blocks import Block, Chart
-from dlprof.reports.section import LOADERS, Layout, LoaderSection, RunSection, Section, SweepSection
+from dlprof.reports.blocks import (
+    LOADERS,
+    Block,
+    Chart,
+    Layout,
+    LoaderSection,
+    RunSection,
+    Section,
+    SweepSection,
+)
 
 Subject = TypeVar("Subject", LoaderSection, RunSection, SweepSection)
 # A browser takes long over each chart, so a sweep's further jobs have only their text.

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from dlprof.records import Json, Record, labelled
-from dlprof.records.files import drafted
 from dlprof.records.parts import NOW_FILE, NOW_VERSION, Now
 from dlprof.records.progress import Counts, Progress
+from dlprof.records.writer import drafted
 from dlprof.reports import tensorboard
 from dlprof.reports.progress import Remarks
 

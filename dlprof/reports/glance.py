@@ -7,8 +7,7 @@ from rich.console import Console, RenderableType
 from dlprof import units
 from dlprof.analysis.views import measured_views, stage_name, view_of
 from dlprof.records import schema
-from dlprof.records.origin import FIX, PROOF
-from dlprof.records.run import Run
+from dlprof.records.run import FIX, PROOF, Run
 from dlprof.reports import contents, terminal, words
 from dlprof.reports.blocks import (
     Bar,

@@ -10,14 +10,7 @@ from dlprof.analysis.pairs import MARGIN
 from dlprof.config.script import why_not_borrowed
 from dlprof.records import TORCH_TRACE_FILE, schema
 from dlprof.records.run import Run
-from dlprof.reports import (
-    page,
-    spreadsheet,
-    sweep,
-    tensorboard,
-    trace,
-    tuning,
-)
+from dlprof.reports import page, sweep, tensorboard, trace
 
 
 def best_step(directory: Path, run: Run) -> Iterator[tuple[str, str]]:
@@ -34,7 +27,7 @@ def all_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
     is_sweep, first, here = sweep.is_sweep(directory, runs), runs[0], typed(directory)
     if (directory / page.FILE).exists():
         yield "Report", typed(directory / page.FILE)
-    yield "Results", typed(directory / spreadsheet.CSV_FILE) if is_sweep else here
+    yield "Results", typed(directory / sweep.CSV_FILE) if is_sweep else here
     if is_sweep:
         yield "Details", f"dlprof report {typed((sweep.best(runs) or first).directory)}"
     elif (directory / trace.TRACE_FILE).exists():
@@ -43,7 +36,7 @@ def all_steps(directory: Path, runs: list[Run]) -> Iterator[tuple[str, str]]:
         yield "Model", f"{TORCH_TRACE_FILE} there has torch.profiler's trace of the last steps"
     if any((directory / tensorboard.FOLDER).glob("*")):
         yield "Charts", f"tensorboard --logdir {typed(directory / tensorboard.FOLDER)}"
-    if (directory / tuning.TUNED_FILE).exists():
+    if (directory / sweep.TUNED_FILE).exists():
         yield "What if", f"dlprof report {here} what_if.cores=64 what_if.ranks=8"
         if any(each["overrides"] for each in first.select(schema.Recommendation)):
             yield "Tuned", f"dlprof --config-dir {here} experiment=tuned"

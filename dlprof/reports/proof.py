@@ -11,8 +11,8 @@ from dlprof import units
 from dlprof.analysis.sameness.recorded import Example
 from dlprof.errors import first_line
 from dlprof.records import Json, schema
-from dlprof.records.files import drafted
 from dlprof.records.run import Run
+from dlprof.records.writer import drafted
 from dlprof.reports import comparison, words
 from dlprof.reports.blocks import Block, Facts, Pictures, Sentence, Table
 

@@ -6,19 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dlprof.config.what_if import WhatIf
+from dlprof.config.sections import WhatIf
 from dlprof.records.run import Run
-from dlprof.reports import (
-    contents,
-    glance,
-    page,
-    spreadsheet,
-    sweep,
-    tensorboard,
-    terminal,
-    trace,
-    tuning,
-)
+from dlprof.reports import contents, glance, page, sweep, tensorboard, terminal, trace
 from dlprof.reports.console import console, show, text
 from dlprof.reports.next_steps import all_steps, best_step
 
@@ -29,7 +19,7 @@ def write_run_files(run: Run) -> None:
     if not run.origin.has_timeline:
         return
     with saying_if_unwritable():
-        tuning.write_experiment(run)
+        sweep.write_experiment(run)
         tensorboard.write_logs(run)
         trace.write_trace(run)
 
@@ -43,8 +33,8 @@ def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None
             tensorboard.gather(directory, logged)
     with saying_if_unwritable():
         if sweep.is_sweep(directory, runs):
-            _require_ours(directory / spreadsheet.CSV_FILE, spreadsheet.MARK)
-            spreadsheet.write_csv(directory, runs)
+            _require_ours(directory / sweep.CSV_FILE, sweep.MARK)
+            sweep.write_csv(directory, runs)
     with saying_if_unwritable():
         _require_ours(directory / page.FILE, page.MARK)
         page.write_page(directory, runs, sweep.is_sweep(directory, runs), what_if)

@@ -1,13 +1,20 @@
-"""What the reports on a sweep share: the names of its jobs, and the best of them."""
+"""What the reports on a sweep share, and its files `results.csv` and `tuned.yaml`."""
 
+import csv
 import sys
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
+
+from omegaconf import OmegaConf
 
 from dlprof import units
+from dlprof.config import recipe
+from dlprof.errors import first_line
+from dlprof.records import schema
 from dlprof.records.run import Run
+from dlprof.records.writer import drafted
 from dlprof.reports import words
 from dlprof.reports.console import console, text
 
@@ -63,3 +70,72 @@ def overlaps(run: Run, winner: Run) -> bool:
 
 def is_sweep(directory: Path, runs: list[Run]) -> bool:
     return [run.directory for run in runs] != [directory]
+
+
+CSV_FILE = "results.csv"
+MARK = "samples_per_s_ci95_low"  # a column by which the file is known again
+RESULT_KEYS: Final = (
+    "images_per_s",
+    "steady",
+    "stop_reason",
+    "samples",
+    "batches",
+    "wait_share",
+    "dataset_build_s",
+    "iter_s",
+    "first_batch_s",
+    "peak_pss_bytes",
+    "peak_shm_bytes",
+    "peak_memory_bytes",
+    "memory_increase_bytes",
+)
+
+
+def write_csv(directory: Path, runs: list[Run]) -> None:
+    keys, winner = swept_keys(runs), best(runs)
+    rates = ("samples_per_s", MARK, "samples_per_s_ci95_high")
+    headers = ["job", *keys, "status", "best", *rates, *RESULT_KEYS, "error", "sample_data"]
+    with (
+        drafted(directory / CSV_FILE) as draft,
+        draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(map(_cell, headers))
+        for run in runs:
+            summary, result = run.summary, run.result
+            row: list[Any] = [run.directory.name, *(run.swept.get(key, "") for key in keys)]
+            row += [summary["status"], run is winner, summary["samples_per_s"]]
+            row += summary["samples_per_s_ci95"] or [None, None]
+            row += [result[key] if result else None for key in RESULT_KEYS]
+            row.append(first_line(summary["error"]))
+            row.append(any(loader["sample_data"] for loader in run.select(schema.Loader)))
+            writer.writerow(map(_cell, row))
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
+    return f"'{value}" if is_formula else value
+
+
+TUNED_FILE = "tuned.yaml"
+
+
+def write_experiment(run: Run) -> None:
+    """Whole, so that it does not depend on the groups' defaults. The copy is where Hydra looks."""
+    for record in run.select(schema.Recommendation):
+        config = run.header["config"]
+        step_time = config["workload"]["step_time"]
+        if (size := record["changes"].get("loader.batch_size")) and not isinstance(step_time, list):
+            step_time *= size / config["loader"]["batch_size"]
+        workload = {"_target_": "dlprof.workloads.data.Data", "step_time": step_time}
+        tuned = recipe.editable(
+            config, run.header["links"], record["changes"] | {"workload": workload}
+        )
+        for key in recipe.withheld_keys(tuned):
+            OmegaConf.update(tuned, key, "???")
+        content = recipe.as_yaml(tuned, [{f"override /{group}": None} for group in recipe.GROUPS])
+        (run.directory / "experiment").mkdir(exist_ok=True)
+        for folder in (run.directory, run.directory / "experiment"):
+            with drafted(folder / TUNED_FILE) as draft:
+                draft.write_text(content, encoding="utf-8")

@@ -25,9 +25,9 @@ from dlprof.analysis.views import stage_name
 from dlprof.config.options import flattened
 from dlprof.errors import first_line
 from dlprof.records import Record, by_label, ratio, schema, select
-from dlprof.records.files import drafted
 from dlprof.records.histogram import Histogram
 from dlprof.records.run import Run
+from dlprof.records.writer import drafted
 from dlprof.reports import sweep, words
 
 FOLDER = "tensorboard"

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlprof.records import Json, schema
-from dlprof.records.files import drafted
 from dlprof.records.run import Run
+from dlprof.records.writer import drafted
 
 TRACE_FILE = "trace.json.gz"
 MAX_BATCHES = 20_000

@@ -14,9 +14,16 @@ from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from dlprof.storage.remote_errors import CutOff, MissingObject, changed, explained
 from dlprof.storage.remote_forks import forwarded, obstore_for_a_request
-from dlprof.storage.remote_stores import CredentialsError, is_unsigned, store_for
+from dlprof.storage.remote_stores import (
+    CredentialsError,
+    CutOff,
+    MissingObject,
+    changed,
+    explained,
+    is_unsigned,
+    store_for,
+)
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ import xxhash
 
 from dlprof.config.options import parse_bytes
 from dlprof.errors import ConfigError
-from dlprof.records.files import drafted
+from dlprof.records.writer import drafted
 from dlprof.storage.folders import nearest_existing, samples_folder
 
 VERSION = 1  # a release that writes another leaves these folders alone, until they are cleared

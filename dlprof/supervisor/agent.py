@@ -9,9 +9,9 @@ from dlprof.datasets.preparation import prepare_data
 from dlprof.errors import ConfigError
 from dlprof.supervisor import torchrun
 from dlprof.supervisor.cluster import node_name
-from dlprof.supervisor.nodes.link import Link
+from dlprof.supervisor.nodes import POLL_S
 from dlprof.supervisor.nodes.local import LocalNode
-from dlprof.supervisor.nodes.node import POLL_S
+from dlprof.supervisor.nodes.remote import Link
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.wire import events
 

@@ -13,10 +13,9 @@ from pathlib import Path
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
 from dlprof.supervisor import torchrun
-from dlprof.supervisor.nodes.link import Introduction, Link
+from dlprof.supervisor.nodes import Node
 from dlprof.supervisor.nodes.local import LocalNode
-from dlprof.supervisor.nodes.node import Node
-from dlprof.supervisor.nodes.remote import RemoteNode
+from dlprof.supervisor.nodes.remote import Introduction, Link, RemoteNode
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.wire import events
 

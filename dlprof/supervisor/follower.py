@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from dlprof.analysis.stopping import Decision
+from dlprof.analysis.steady import Decision
 from dlprof.errors import first_line
 from dlprof.records import Record, labelled, schema
 from dlprof.records.progress import Display, Progress
 from dlprof.supervisor.aggregate.measurement import Measurement
-from dlprof.supervisor.nodes.node import POLL_S, Node
+from dlprof.supervisor.nodes import POLL_S, Node
 from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.processes.awake import AwakeClock, Clock
 from dlprof.supervisor.trial import Outcome, Policy

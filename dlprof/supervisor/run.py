@@ -17,8 +17,8 @@ from dlprof.analysis.derived import derive
 from dlprof.analysis.diagnosis import forecasts
 from dlprof.analysis.result import over_repeats
 from dlprof.config import recipe
-from dlprof.config.measure import Measure
 from dlprof.config.options import Config
+from dlprof.config.sections import Measure
 from dlprof.records import SCHEMA, STATS_FILE, Json, Record, labelled, schema
 from dlprof.records.progress import Display
 from dlprof.records.run import Run, summary_of
@@ -26,7 +26,7 @@ from dlprof.records.secrets import Secrets, is_secret_name
 from dlprof.records.writer import Writer, as_line
 from dlprof.supervisor.cluster import Cluster
 from dlprof.supervisor.follower import Follower
-from dlprof.supervisor.nodes.node import Node
+from dlprof.supervisor.nodes import Node
 from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.trial import Outcome, Policy

@@ -9,12 +9,12 @@ import sys
 import threading
 from pathlib import Path
 
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.records.progress import Display
 from dlprof.supervisor.nodes.observed import ObservedNode
 from dlprof.supervisor.nodes.rank import Rank
 from dlprof.supervisor.processes.awake import Clock
-from dlprof.supervisor.provenance.environment import environment
+from dlprof.supervisor.provenance import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Policy
 

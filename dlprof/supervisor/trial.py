@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.records import schema
 
 

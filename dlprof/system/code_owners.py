@@ -9,9 +9,8 @@ from enum import Enum, auto
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
-# The code that stands between a script and its loader.
-INSTRUMENT = (str(PACKAGE / "probes"), str(PACKAGE / "watching"))
-SITE = PACKAGE / "watching" / "site"  # has the sitecustomize.py that attaches to a script
+INSTRUMENT = PACKAGE / "instrument"
+SITE = INSTRUMENT / "script" / "site"  # has the sitecustomize.py that attaches to a script
 DATASETS = PACKAGE / "datasets"
 INSTALLED = re.compile(r"/((site|dist)-packages|lib(64)?/python3[.\d]*t?|[^/]+\.egg)/|^<frozen")
 TORCHS_FETCHER = "/torch/utils/data/_utils/fetch.py"

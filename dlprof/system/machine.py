@@ -1,9 +1,59 @@
-"""Small facts about this machine, which both the supervisor and the trials need."""
+"""Facts about this machine: its cores, its container's limits, and how exactly it sleeps."""
 
 import multiprocessing
 import os
 import signal
 import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+
+def cgroup_values(controller: str, name: str, root: Path = Path("/")) -> Iterator[list[str]]:
+    """The words of a cgroup file, for this process's group and each one above it."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                for level in [Path(group), *Path(group).parents]:
+                    with suppress(OSError):
+                        folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
+                        yield (folder / name).read_text().split()
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """In cores."""
+    quotas = cgroup_values("cpu", "cpu.cfs_quota_us", root)
+    periods = cgroup_values("cpu", "cpu.cfs_period_us", root)
+    version_1 = [quota + period for quota, period in zip(quotas, periods, strict=False)]
+    limits = [*cgroup_values("cpu", "cpu.max", root), *version_1]
+    return min((int(q) / int(period) for q, period in limits if q.isdigit()), default=None)
+
+
+def throttling(root: Path = Path("/")) -> tuple[int, int] | tuple[None, None]:
+    """Running totals of the periods in which the quota was used up, and of all periods."""
+    levels = [
+        dict(zip(words[::2], words[1::2], strict=False))
+        for words in cgroup_values("cpu", "cpu.stat", root)
+    ]
+    counts = [
+        (int(each["nr_throttled"]), int(each["nr_periods"]))
+        for each in levels
+        if "nr_periods" in each
+    ]
+    return max(counts) if counts else (None, None)
+
+
+def memory_limit() -> int | None:
+    limits = [
+        *cgroup_values("memory", "memory.max"),
+        *cgroup_values("memory", "memory.limit_in_bytes"),
+    ]
+    sizes = (int(limit) for (limit,) in limits if limit.isdigit())
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min((size for size in sizes if size < installed), default=None)
 
 
 def allowed_cpus() -> set[int]:
@@ -24,3 +74,23 @@ def loopback_variables() -> dict[str, str]:
 def signal_name(number: int) -> str:
     """Most real-time signals have none."""
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+class _Overshoot(threading.local):
+    seconds = 0.0
+
+
+class Pacer:
+    """Sleeps so that the average is exact: each sleep is cut by how late the last one woke."""
+
+    def __init__(self) -> None:
+        self._late = _Overshoot()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Pacer, ()
+
+    def sleep_until(self, deadline: float, nominal: float) -> None:
+        deadline -= self._late.seconds
+        time.sleep(max(0.0, deadline - time.perf_counter()))
+        # A long delay is a real stall, not the timer's slack, and is not made up for.
+        self._late.seconds = min(time.perf_counter() - deadline, nominal / 2)

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from dlprof.errors import DataError, first_line
-from dlprof.probes.structure import members
+from dlprof.instrument.objects.batches import members
 from dlprof.storage.locations import Location
-from dlprof.tensorfiles.header import read_header
+from dlprof.tensorfiles.checkpoints import read_header
 
 PAGE = 4096
 CHUNK_BYTES = 1 << 24

@@ -10,10 +10,8 @@ import torch
 from dlprof.errors import DataError
 from dlprof.storage.locations import Location, located
 from dlprof.storage.remote import RemotePath
-from dlprof.tensorfiles.checkpoints import checkpoint_files
-from dlprof.tensorfiles.header import Entry, read_header
-from dlprof.tensorfiles.reading import Piece, allocate, in_threads
-from dlprof.tensorfiles.staging import copy_staged
+from dlprof.tensorfiles.checkpoints import Entry, checkpoint_files, read_header
+from dlprof.tensorfiles.reading import Piece, allocate, copy_staged, in_threads
 
 # Where a tensor is moved to, if its place in the file does not suit its type.
 ALIGNMENT = 64

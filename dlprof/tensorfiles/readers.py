@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 
-from dlprof.capture.devices import Device
+from dlprof.instrument.loaders.devices import Device
 from dlprof.storage.locations import located
 from dlprof.storage.remote import RemotePath
 from dlprof.tensorfiles.parallel import filling, load_tensors
-from dlprof.tensorfiles.reading import Piece
-from dlprof.tensorfiles.staging import copy_staged
+from dlprof.tensorfiles.reading import Piece, copy_staged
 
 
 def torch_load(path: str, device: str, pin_memory: bool = False, mmap: bool = False) -> Any:

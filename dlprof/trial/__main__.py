@@ -9,11 +9,11 @@ import warnings
 from pathlib import Path
 from typing import NoReturn
 
-from dlprof.capture.session import Session
-from dlprof.config.measure import Measure
 from dlprof.config.options import Config
 from dlprof.config.script import SETTING_UP, is_from_script
-from dlprof.wire.stacks import offer_stacks
+from dlprof.config.sections import Measure
+from dlprof.instrument.core.session import Session
+from dlprof.wire.side_files import offer_stacks
 
 
 def main() -> None:
@@ -65,7 +65,7 @@ def _run(session: Session, spec: Config) -> None:
 
     if not is_from_script(trial.config["dataset"]):
         return work()
-    from dlprof.watching.borrowing import borrow
+    from dlprof.trial.borrowing import borrow
 
     session.announce(SETTING_UP)
     is_distributed = spec.get("is_distributed", session.ranks > 1)

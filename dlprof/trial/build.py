@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from dlprof.capture.describe import length
-from dlprof.capture.devices import Device
-from dlprof.capture.session import Session
 from dlprof.config import targets
 from dlprof.config.options import Config
 from dlprof.config.script import is_from_script
 from dlprof.datasets import preparation
 from dlprof.errors import ConfigError
 from dlprof.fixes import parsed, plan
+from dlprof.instrument.core.session import Session
+from dlprof.instrument.loaders.describe import length
+from dlprof.instrument.loaders.devices import Device
 from dlprof.storage.remote_forks import requests_in_a_helper
 
 
@@ -100,17 +100,18 @@ def _with_fixes(loader: Any, chosen: Any) -> Any:
     """They are listed, or the path of a plan."""
     if not chosen:
         return loader
-    from dlprof.fixes import applying
+    from dlprof.fixes import apply, fixed_loader
     from dlprof.fixes.guards.iterator import History
-    from dlprof.fixes.runtime import twin
 
-    if reason := twin.obstacle(loader):
+    if reason := fixed_loader.obstacle(loader):
         raise ConfigError(f"fixes: none can be applied, because {reason}.")
     if isinstance(chosen, str):
-        return twin.twin_of(loader, applying.select_fixes(loader, plan.read(chosen), History()))
-    for name, reason in twin.refusals(loader, parsed(chosen)).items():
+        return fixed_loader.twin_of(
+            loader, apply.select_fixes(loader, plan.read(chosen), History())
+        )
+    for name, reason in fixed_loader.refusals(loader, parsed(chosen)).items():
         raise ConfigError(f"fixes: {name} cannot be applied, because {reason}. Leave it out.")
-    return twin.twin_of(loader, parsed(chosen))
+    return fixed_loader.twin_of(loader, parsed(chosen))
 
 
 class _Stream(IterableDataset[Any]):

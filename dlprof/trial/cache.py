@@ -4,10 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dlprof.capture.meter import Meter
-from dlprof.capture.session import Session
-from dlprof.probes.search import fields
-from dlprof.probes.sources import files_of, layers
+from dlprof.instrument.core.session import Session
+from dlprof.instrument.loaders.meter import Meter
+from dlprof.instrument.objects.datasets import files_of, layers
+from dlprof.instrument.objects.walk import fields
 from dlprof.records import schema
 from dlprof.storage.remote import RemotePath
 from dlprof.system import pagecache

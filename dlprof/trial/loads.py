@@ -19,7 +19,7 @@ from dlprof import units
 from dlprof.config import targets
 from dlprof.config.options import Config
 from dlprof.errors import DataError
-from dlprof.probes import tracebacks
+from dlprof.instrument.core import session
 from dlprof.records import ratio, schema
 from dlprof.storage.locations import Location, located
 from dlprof.system import pagecache
@@ -172,7 +172,7 @@ class _Contest:
         try:
             measured, loaded = self._timed(reader, files, size)
         except Exception as error:
-            cause = tracebacks.describe(error)["cause"]
+            cause = session.describe(error)["cause"]
             return record | {"error": f"{reader.name} cannot read {files[0]}: {cause}"}
         for file, result, truth in zip(files, loaded, expected, strict=True):
             if wrong := contents.difference(contents.digests(result), truth):

@@ -8,15 +8,15 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from dlprof.capture.describe import length as size_of
-from dlprof.capture.describe import pipeline_shape
-from dlprof.capture.devices import Consume
-from dlprof.capture.meter import Meter
-from dlprof.capture.session import Session
-from dlprof.config.measure import EPOCHS_WITH_MEMORY
+from dlprof.config.sections import EPOCHS_WITH_MEMORY
 from dlprof.errors import ConfigError
-from dlprof.probes.collector import postpone_full_collection
-from dlprof.probes.sources import layers
+from dlprof.instrument.core.collector import postpone_full_collection
+from dlprof.instrument.core.session import Session
+from dlprof.instrument.loaders.describe import length as size_of
+from dlprof.instrument.loaders.describe import pipeline_shape
+from dlprof.instrument.loaders.devices import Consume
+from dlprof.instrument.loaders.meter import Meter
+from dlprof.instrument.objects.datasets import layers
 from dlprof.records import schema
 from dlprof.trial.cache import prepare_cache
 from dlprof.trial.pace import EpochOver, Lockstep, Pace, gather

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from dlprof.capture.describe import length
-from dlprof.capture.devices import Consume
 from dlprof.config import targets
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
-from dlprof.probes.sources import layers
+from dlprof.instrument.loaders.describe import length
+from dlprof.instrument.loaders.devices import Consume
+from dlprof.instrument.objects.datasets import layers
 from dlprof.trial.build import Trial
 from dlprof.trial.pace import waiting_for_ranks
 

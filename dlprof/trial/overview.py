@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset
 
-from dlprof.capture.describe import length
 from dlprof.datasets import images
-from dlprof.probes.sources import files_of, hook, layers
-from dlprof.probes.structure import members, weigh
+from dlprof.instrument.loaders.describe import length
+from dlprof.instrument.objects.batches import members, weigh
+from dlprof.instrument.objects.datasets import files_of, hook, layers
 from dlprof.records import schema
 from dlprof.video import SUFFIXES as VIDEO_SUFFIXES
 from dlprof.video.containers import is_truncated

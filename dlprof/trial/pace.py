@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from dlprof.capture.devices import Consume
-from dlprof.capture.session import Session
+from dlprof.instrument.core.session import Session
+from dlprof.instrument.loaders.devices import Consume
 from dlprof.wire.shared import STOPPED, WAITING
 
 

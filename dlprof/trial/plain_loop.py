@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from dlprof.records.run import read_run
-from dlprof.trial import steps
+from dlprof.trial import emulation
 from dlprof.trial.build import Pipeline, Trial
 
 
@@ -19,7 +19,7 @@ def main(directory: str, step_s: str) -> None:
     session: Any = SimpleNamespace(rank=0, ranks=1, announce=lambda _: None)
     trial = Trial(session, config, 0)
     train = Pipeline(trial, config["dataset"], config["loader"]).loader()
-    consume = trial.device.consumer(steps.pause(trial.device, float(step_s)))
+    consume = trial.device.consumer(emulation.pause(trial.device, float(step_s)))
     for _ in itertools.count():
         for batch in train:
             consume(batch)

@@ -10,7 +10,7 @@ from typing import Any
 
 from dlprof.device import DeviceChoice
 from dlprof.errors import ConfigError, suggest
-from dlprof.probes import tracebacks
+from dlprof.instrument.core import session
 
 # Keys that stand beside a target's own arguments, by the section that has them.
 OWN_KEYS = {"model": ("loss", "optimizer", "checkpoint"), "workload.readers": ("name", "format")}
@@ -28,7 +28,7 @@ def find(key: str, path: str) -> Any:
             found = import_module(name)
         except BaseException as error:
             if not (isinstance(error, ModuleNotFoundError) and error.name == name):
-                fault = tracebacks.describe(error)
+                fault = session.describe(error)
                 raise ConfigError(
                     f"{key}: importing {name} failed: {fault['cause']}\n{fault['traceback']}"
                 ) from None

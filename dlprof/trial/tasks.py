@@ -6,18 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from dlprof.capture.devices import Device, Step
 from dlprof.config.options import Config
 from dlprof.datasets import script
-from dlprof.probes.maker import uncollated
-from dlprof.probes.sources import hook
-from dlprof.probes.transforms import bypass_transforms
+from dlprof.instrument.loaders.devices import Device, Step
+from dlprof.instrument.objects.datasets import hook
+from dlprof.instrument.objects.transforms import bypass_transforms
+from dlprof.instrument.worker.probe import uncollated
 from dlprof.records import labelled
-from dlprof.trial import overview, steps
+from dlprof.trial import emulation, overview
 from dlprof.trial.build import Pipeline, Trial
+from dlprof.trial.emulation import Replay
 from dlprof.trial.loop import Consumer, measure
 from dlprof.trial.model import Model, trace
-from dlprof.trial.replay import Replay
 
 MAIN_LOADER = "train"
 REPLAYED_LOADER = "cached"
@@ -34,7 +34,7 @@ DISCARD = Consumer(Device("cpu", False, ()).consumer(None))
 
 
 def fetch(trial: Trial, step_time: float | list[float]) -> None:
-    step = steps.pause(trial.device, step_time)
+    step = emulation.pause(trial.device, step_time)
     _measure_with_step(trial, MAIN_LOADER, _main_pipeline(trial), step)
     _measure_test_datasets(trial, step)
 

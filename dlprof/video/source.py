@@ -15,7 +15,7 @@ from hydra.utils import get_object
 
 from dlprof.config.options import DottedPath, Rule
 from dlprof.errors import DataError, first_line, missing_extra
-from dlprof.probes.stages import stage
+from dlprof.instrument.core.stages import stage
 from dlprof.storage.locations import is_url
 from dlprof.storage.remote import RemotePath
 from dlprof.video.containers import is_truncated

@@ -1,9 +1,4 @@
-"""Journals carry what measured processes report to their supervisor.
-
-Each writer appends lines to a file of its own: a JSON object for an event, a row of numbers for a
-batch. A write never waits for the reader, needs no lock, works under every start method, and
-outlives a crash of the writer.
-"""
+"""Journals carry a measured process's rows and events to its supervisor."""
 
 import contextlib
 import errno
@@ -16,6 +11,42 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
 from dlprof.system.descriptor import Descriptor
+
+# The row of whole numbers that the timing loop writes for each batch.
+#
+# Moments are `perf_counter_ns` readings, which all processes of a machine share. Durations are
+# nanoseconds. A value that is not known is NONE.
+
+
+NONE = -1
+
+(
+    LOADER,  # which of the trial's loaders
+    ASKED,  # moment: the consumer asked for the batch
+    ARRIVED,  # moment: it had it
+    DONE,  # moment: it had finished with it
+    TRANSFER,
+    STEP,  # on the device's clock where IDLE is known
+    SAMPLES,
+    WORKER,
+    MAKING,  # moment: the worker began the batch
+    MADE,  # moment: the worker finished it
+    RECEIVE,  # unpickling in the main process
+    PIN,
+    IMAGES,  # 0 unless the batch was described
+    IDLE,  # of the device, during the fetch
+    LAG,  # how far the device was behind the host when the batch arrived
+) = COLUMNS = range(15)
+
+FORMAT = b" ".join([b"%d"] * len(COLUMNS)) + b"\n"
+
+
+# Journals carry what measured processes report to their supervisor.
+#
+# Each writer appends lines to a file of its own: a JSON object for an event, a row of numbers for a
+# batch. A write never waits for the reader, needs no lock, works under every start method, and
+# outlives a crash of the writer.
+
 
 if TYPE_CHECKING:  # a watched script imports this module, and should pay for no other
     from dlprof.wire.events import Event

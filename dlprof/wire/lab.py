@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-from dlprof.records.files import drafted
+from dlprof.records.writer import drafted
 
 
 class Question(TypedDict):

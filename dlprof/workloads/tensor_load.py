@@ -17,10 +17,10 @@ from dlprof.records import known, schema, select
 from dlprof.storage.locations import Location, is_url, located
 from dlprof.storage.remote import RemotePath
 from dlprof.supervisor.processes.launch import Launcher
-from dlprof.supervisor.provenance.environment import filesystem
+from dlprof.supervisor.provenance import filesystem
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
-from dlprof.system.cgroups import memory_limit
+from dlprof.system.machine import memory_limit
 from dlprof.tensorfiles import NO_CACHE
 from dlprof.tensorfiles.checkpoints import (
     Format,

@@ -8,8 +8,8 @@ from statistics import median
 from PIL import Image
 
 from dlprof.analysis.diagnosis import RULES
-from dlprof.datasets.footage import footage, write_video
 from dlprof.datasets.sample_data import photograph
+from dlprof.datasets.sample_videos import footage, write_video
 from dlprof.records.run import read_runs
 
 from harness import PIPELINES, command, finish, folder, show, verdict

@@ -144,7 +144,7 @@ def cost_of_apply():
 
     from dlprof import apply
     from dlprof.fixes import parsed, plan
-    from dlprof.fixes.runtime.fingerprint import Pipeline
+    from dlprof.fixes.state.fingerprint import Pipeline
 
     def step_s(loader):
         times = []

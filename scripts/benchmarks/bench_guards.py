@@ -13,9 +13,9 @@ from torchvision import datasets, transforms
 
 import dlprof
 from dlprof.fixes import plan
-from dlprof.fixes.runtime.fingerprint import Pipeline
-from dlprof.fixes.runtime.saying import ledger
-from dlprof.fixes.workers import Workers
+from dlprof.fixes.notices import ledger
+from dlprof.fixes.settings import Workers
+from dlprof.fixes.state.fingerprint import Pipeline
 
 from harness import finish, folder, verdict
 

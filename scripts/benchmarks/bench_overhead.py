@@ -12,11 +12,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from dlprof import units
-from dlprof.capture.meter import Meter
-from dlprof.capture.session import Session
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.device import DeviceChoice
-from dlprof.probes.torch_internals.hooks import incompatibility
+from dlprof.instrument.core.session import Session
+from dlprof.instrument.dataloader.hooks import incompatibility
+from dlprof.instrument.loaders.meter import Meter
 from dlprof.trial.loop import time_batches
 from dlprof.wire.shared import open_board
 

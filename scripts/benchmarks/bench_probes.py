@@ -20,10 +20,11 @@ from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
 from dlprof.config import targets
 from dlprof.datasets.images import read_image
-from dlprof.probes import maker, stages, timing
-from dlprof.probes.readers import READERS
-from dlprof.probes.torch_internals.hooks import incompatibility
-from dlprof.probes.torch_internals.tap import Tap
+from dlprof.instrument.core import stages
+from dlprof.instrument.dataloader.hooks import incompatibility
+from dlprof.instrument.dataloader.probe import Tap
+from dlprof.instrument.worker import probe, timing
+from dlprof.instrument.worker.readers import READERS
 from dlprof.wire.shared import open_board
 
 import harness
@@ -80,7 +81,7 @@ def tap():
     (scratch := folder()).mkdir()
     open_board(scratch, create=True)
     assert incompatibility() is None
-    return Tap(maker.Settings(scratch, 0, probes=True), lambda *_: None)
+    return Tap(probe.Settings(scratch, 0, probes=True), lambda *_: None)
 
 
 def cpu_seconds(loader, batches):

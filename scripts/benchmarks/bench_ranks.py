@@ -7,10 +7,9 @@ import numpy as np
 from rich.console import Console
 
 from dlprof import units
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.records import by_label
-from dlprof.records.keys import filled_in
-from dlprof.records.run import Run, summary_of
+from dlprof.records.run import Run, filled_in, summary_of
 from dlprof.reports import contents, terminal
 from dlprof.supervisor.aggregate.measurement import Measurement
 from dlprof.supervisor.trial import Policy

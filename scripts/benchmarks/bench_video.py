@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from dlprof import units
-from dlprof.datasets.footage import FPS, footage, write_video
+from dlprof.datasets.sample_videos import FPS, footage, write_video
 from dlprof.video.source import installed_decoders
 
 from harness import dlprof, finish, folder, show, verdict

@@ -5,11 +5,11 @@ from collections import deque
 
 import numpy as np
 
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.records import select
 from dlprof.supervisor.aggregate.measurement import Measurement
 from dlprof.supervisor.trial import Policy
-from dlprof.wire.rows import NONE
+from dlprof.wire.journal import NONE
 
 HEADER = {
     "config": {"measure": {"precision": 0.03}},

@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from dlprof.analysis.model.costs import costs_of
-from dlprof.analysis.model.predict import Model
-from dlprof.analysis.model.queueing import flow
+from dlprof.analysis.model.predict import Model, flow
 from dlprof.analysis.views import views
 from dlprof.records.run import read_run
 

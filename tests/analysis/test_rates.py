@@ -4,11 +4,10 @@ from hypothesis import strategies as st
 
 from dlprof.analysis.interval import mean_interval, rate_interval, student_t
 from dlprof.analysis.result import over_repeats
-from dlprof.analysis.steady import Estimate, estimate
-from dlprof.analysis.stopping import decide
-from dlprof.config.measure import Measure
+from dlprof.analysis.steady import Estimate, decide, estimate
+from dlprof.config.sections import Measure
 from dlprof.records import select
-from dlprof.records.keys import filled_in
+from dlprof.records.run import filled_in
 from dlprof.supervisor.aggregate.measurement import BURST_S
 from dlprof.supervisor.aggregate.probe_totals import ProbeTotals
 

@@ -14,7 +14,7 @@ from dlprof.cli import checks
 from dlprof.cli.app import CONF
 from dlprof.cli.arguments import quoted
 from dlprof.cli.plan import resolved
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 
 from support import TESTS
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from dlprof.records.run import read_run
-from dlprof.supervisor.provenance.code import add_code
+from dlprof.supervisor.provenance import add_code
 
 from support import records, unwrapped, write_records
 

@@ -8,8 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader
 
 from dlprof.datasets.mixing import Concat, Repeat, SamplesPerEpoch
-from dlprof.loaders.dynamic import dynamic_loader
-from dlprof.loaders.views import DynamicBatches
+from dlprof.loaders.dynamic import DynamicBatches, dynamic_loader
 
 from support import QUICK, build_dataset, custom
 

@@ -5,9 +5,9 @@ from PIL import Image
 
 import dlprof
 from dlprof.datasets.sample_data import photograph
-from dlprof.fixes import applying, parsed, plan
-from dlprof.fixes.runtime import saying
-from dlprof.fixes.runtime.fingerprint import Pipeline
+from dlprof.fixes import apply as applying
+from dlprof.fixes import notices, parsed, plan
+from dlprof.fixes.state.fingerprint import Pipeline
 
 
 @pytest.fixture(scope="session")
@@ -25,10 +25,10 @@ def unhooked(monkeypatch):
     """What `dlprof.apply` sets up in this process lasts for one test."""
     monkeypatch.setattr(applying, "for_good", undo := ExitStack())
     monkeypatch.setattr(applying, "_found", set())
-    monkeypatch.setattr(saying, "_said", set())
-    monkeypatch.setattr(saying, "_given_up", {})
-    for name, value in vars(saying.Ledger()).items():
-        monkeypatch.setattr(saying.ledger, name, value)
+    monkeypatch.setattr(notices, "_said", set())
+    monkeypatch.setattr(notices, "_given_up", {})
+    for name, value in vars(notices.Ledger()).items():
+        monkeypatch.setattr(notices.ledger, name, value)
     with undo:
         yield
 

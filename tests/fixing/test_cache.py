@@ -26,11 +26,11 @@ from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import v2
 
 from dlprof.datasets.sample_data import photograph
-from dlprof.fixes import parsed
+from dlprof.fixes import notices, parsed
 from dlprof.fixes.cache import checks, choosing, codec
-from dlprof.fixes.runtime import files, saying
-from dlprof.fixes.runtime.twin import refusals, twin_of
-from dlprof.probes.pieces import pieces_of
+from dlprof.fixes.fixed_loader import refusals, twin_of
+from dlprof.fixes.state import files
+from dlprof.instrument.objects.pieces import pieces_of
 from dlprof.storage import store
 from dlprof.trial.lab.survey import survey
 
@@ -57,7 +57,7 @@ GAIN = 1
 def shelves(tmp_path, monkeypatch):
     monkeypatch.setenv("DLPROF_SAMPLE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(files, "SETTLED_NS", 0)
-    monkeypatch.setattr(saying, "_said", set())
+    monkeypatch.setattr(notices, "_said", set())
     return tmp_path / "cache"
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from dlprof.analysis.pairs import Turn
 from dlprof.fixes import plan
-from dlprof.fixes.workers import Workers
+from dlprof.fixes.settings import Workers
 from dlprof.supervisor.processes import interrupts
 from dlprof.workloads import fix as fixing
 from dlprof.workloads.fix import search, trials

@@ -41,10 +41,10 @@ from torchvision import datasets
 
 import dlprof
 from dlprof.fixes.guards import iterator
-from dlprof.fixes.guards.snapshot import Snapshot
-from dlprof.fixes.runtime.saying import ledger
-from dlprof.probes.generators import reseed
-from dlprof.probes.pieces import pieces_of
+from dlprof.fixes.notices import ledger
+from dlprof.fixes.state.snapshot import Snapshot
+from dlprof.instrument.objects.generators import reseed
+from dlprof.instrument.objects.pieces import pieces_of
 
 import traps
 from support import Tally

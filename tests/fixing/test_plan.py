@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, Dataset
 
 import dlprof
 from dlprof.fixes import parsed, plan
-from dlprof.fixes.applying import select_fixes
+from dlprof.fixes.apply import select_fixes
 from dlprof.fixes.guards.iterator import History
-from dlprof.fixes.runtime.fingerprint import Pipeline
-from dlprof.fixes.workers import Workers
+from dlprof.fixes.settings import Workers
+from dlprof.fixes.state.fingerprint import Pipeline
 
 import support
 
@@ -238,7 +238,7 @@ def test_workers_go_by_the_cores_of_a_rank(
     loader = loader_of(tmp_path)
     monkeypatch.setenv("DLPROF_CORES", " ".join(map(str, range(cores))))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    monkeypatch.setattr("dlprof.fixes.worker_affinity.cpu_quota", lambda: None)
+    monkeypatch.setattr("dlprof.fixes.settings.cpu_quota", lambda: None)
     proven_on = Pipeline(loader).fingerprint() | {"cores": proven}
     entry = plan.Entry("loader", [Workers(workers)], proven_on)
     assert bool(select_fixes(loader, [entry], History())) == fits

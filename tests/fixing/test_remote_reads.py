@@ -23,11 +23,11 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 import dlprof
-from dlprof.fixes import overlap, parsed, plan
-from dlprof.fixes.cache import checks, choosing, objects
-from dlprof.fixes.runtime import overlapping, saying
-from dlprof.fixes.runtime.fingerprint import Pipeline
-from dlprof.fixes.runtime.twin import twin_of
+from dlprof.fixes import notices, overlap, parsed, plan
+from dlprof.fixes.cache import checks, choosing, remote
+from dlprof.fixes.fixed_loader import twin_of
+from dlprof.fixes.overlap import threads
+from dlprof.fixes.state.fingerprint import Pipeline
 from dlprof.trial.lab.survey import survey
 
 import s3
@@ -42,9 +42,9 @@ _buckets = itertools.count()
 @pytest.fixture(autouse=True)
 def settings(tmp_path, monkeypatch):
     monkeypatch.setenv("DLPROF_SAMPLE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(saying, "_said", set())
+    monkeypatch.setattr(notices, "_said", set())
     monkeypatch.setattr(overlap, "_waits", lambda _: True)
-    monkeypatch.setattr(objects, "PATIENCE_S", 60)
+    monkeypatch.setattr(remote, "PATIENCE_S", 60)
     monkeypatch.setattr(checks.SpotChecks, "is_due", lambda *_: False)
     for name, value in {"CHEAP_S": 0, "WORTH_THE_DISK": 0}.items():
         monkeypatch.setattr(choosing, name, value)
@@ -167,7 +167,7 @@ class Alarmed(Waiting):
 
 @pytest.mark.slow
 def test_a_sample_that_tires_of_waiting_is_made_in_its_turn(monkeypatch):
-    monkeypatch.setattr(overlapping, "PATIENCE_S", 0)
+    monkeypatch.setattr(threads, "PATIENCE_S", 0)
     assert epoch(Waiting(), "overlap").equal(epoch(Waiting()))
 
 

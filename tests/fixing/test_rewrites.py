@@ -22,11 +22,12 @@ import dlprof
 from dlprof.datasets.sample_data import photograph
 from dlprof.fixes import FIXES, parsed, shared_records
 from dlprof.fixes.base import Candidate, Fix, LoaderHooks
-from dlprof.fixes.runtime import arrival, buffers, packing, pending
-from dlprof.fixes.runtime.lazy_jpeg import Deferral, deferred
-from dlprof.fixes.runtime.packing import Packed
-from dlprof.fixes.runtime.twin import refusals, twin_of
-from dlprof.probes.pieces import pieces_of
+from dlprof.fixes.fixed_loader import refusals, twin_of
+from dlprof.fixes.handover import buffers, packing
+from dlprof.fixes.handover.packing import Packed
+from dlprof.fixes.images import deferred as pending
+from dlprof.fixes.images.lazy_jpeg import Deferral, deferred
+from dlprof.instrument.objects.pieces import pieces_of
 from dlprof.trial.lab.survey import survey
 
 import traps
@@ -143,7 +144,7 @@ def test_images_travel_as_bytes_and_arrive_exact(tail, pictures):
 @pytest.mark.parametrize("fix", ["uint8_images", "one_buffer"])
 def test_a_kept_batch_survives_the_reuse_of_its_buffer(fix, pictures, monkeypatch):
     monkeypatch.setattr(packing, "PIPE_BYTES", 1)
-    monkeypatch.setattr(arrival, "LARGE_BYTES", 1)
+    monkeypatch.setattr(buffers, "LARGE_BYTES", 1)
     loader = DataLoader(traps.Photos(pictures), 1, num_workers=1)
     torch.manual_seed(0)
     kept = list(fixed(loader, fix))

@@ -7,7 +7,7 @@ import pytest
 
 from dlprof.analysis.sameness.recorded import Judgement
 from dlprof.fixes import parsed, spelled
-from dlprof.fixes.workers import Workers
+from dlprof.fixes.settings import Workers
 from dlprof.workloads.fix import search
 from dlprof.workloads.fix.lab import Problem
 from dlprof.workloads.fix.trials import Gain, Step, Trials

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import dlprof
-from dlprof.fixes.runtime.saying import ledger
+from dlprof.fixes.notices import ledger
 
 from support import STORED
 
@@ -25,7 +25,7 @@ def as_when_written(unhooked, monkeypatch):
     monkeypatch.setattr(torchvision, "__version__", "0.29.1")
     monkeypatch.setattr(PIL, "__version__", "13.0.0")
     monkeypatch.setenv("DLPROF_CORES", "0 1")
-    monkeypatch.setattr("dlprof.fixes.worker_affinity.cpu_quota", lambda: None)
+    monkeypatch.setattr("dlprof.fixes.settings.cpu_quota", lambda: None)
 
 
 @pytest.mark.parametrize(

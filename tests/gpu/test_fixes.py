@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from dlprof.fixes import parsed, plan
-from dlprof.fixes.runtime.twin import twin_of
+from dlprof.fixes.fixed_loader import twin_of
 
 import traps
 from support import records

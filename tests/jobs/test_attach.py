@@ -12,8 +12,7 @@ from dlprof.supervisor.resources import memory, usage
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.vitals import Role
 from dlprof.workloads.attach import spy
-from dlprof.workloads.attach.pace import pace_for
-from dlprof.workloads.attach.spy import Frame, Thread
+from dlprof.workloads.attach.spy import Frame, Thread, pace_for
 from dlprof.workloads.attach.stacks import Tally
 
 from support import TESTS, unwrapped

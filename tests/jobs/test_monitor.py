@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import dlprof
-from dlprof.watching import monitor as monitoring
+from dlprof.instrument.script import monitor as monitoring
 
 from support import TESTS
 

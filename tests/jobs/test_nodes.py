@@ -16,8 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dlprof.analysis.conclusion import completed
 from dlprof.analysis.derived import refreshed
-from dlprof.analysis.steady import estimate
-from dlprof.analysis.thinning import thinned
+from dlprof.analysis.steady import estimate, thinned
 from dlprof.cli import nodes
 from dlprof.records.parts import now_of
 from dlprof.records.run import Run, read_run

@@ -8,7 +8,7 @@ import pytest
 from dlprof.analysis.drift import drift
 from dlprof.supervisor.aggregate.long_waits import LongWaits
 from dlprof.supervisor.aggregate.trend import MOST_PERIODS, Trend
-from dlprof.wire import rows as column
+from dlprof.wire import journal as column
 
 from support import TESTS, unwrapped
 from watched_runs import watch

@@ -12,17 +12,15 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import dlprof
-from dlprof.probes.census import Census
-from dlprof.probes.heaps import largest_collection
-from dlprof.probes.holdings import holdings, names_in_making
-from dlprof.probes.kept import KeptBatches
-from dlprof.probes.passes import Pass
-from dlprof.probes.pickles import pickle_record
-from dlprof.probes.sources import shard_count
-from dlprof.probes.stale import Snapshot
-from dlprof.probes.stored_samples import StoredSamples
-from dlprof.probes.transforms import find_steps
-from dlprof.watching import naming
+from dlprof.instrument.loaders.meter import KeptBatches
+from dlprof.instrument.objects.datasets import shard_count
+from dlprof.instrument.objects.holdings import holdings, largest_collection, names_in_making
+from dlprof.instrument.objects.pickles import pickle_record
+from dlprof.instrument.objects.stale import Snapshot
+from dlprof.instrument.objects.transforms import find_steps
+from dlprof.instrument.script import naming
+from dlprof.instrument.worker.epochs import Pass
+from dlprof.instrument.worker.inspection import Census, StoredSamples
 
 
 class Records:

@@ -7,8 +7,8 @@ from itertools import permutations
 import pytest
 import torch
 
-from dlprof.probes.sampler import Subscriber, stack_sampler
-from dlprof.probes.torch_internals.hooks import Hook, Layer
+from dlprof.instrument.dataloader.hooks import Hook, Layer
+from dlprof.instrument.sampling.sampler import Subscriber, stack_sampler
 
 from support import wait_for
 

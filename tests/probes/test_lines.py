@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from dlprof.probes import threads
-from dlprof.probes.collector import without_collecting
-from dlprof.probes.sampler import StackSample
-from dlprof.probes.settings import Settings
+from dlprof.instrument.core.collector import without_collecting
+from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.sampling import threads
+from dlprof.instrument.sampling.sampler import StackSample
 
 from support import wait_for
 
@@ -16,8 +16,8 @@ from support import wait_for
 CROWDED = """
 import gc, pathlib, sys, threading, time
 import torch
-from dlprof.probes.lines import LineSampler
-from dlprof.probes.settings import Settings
+from dlprof.instrument.sampling.lines import LineSampler
+from dlprof.instrument.core.ownership import Settings
 from dlprof.wire.journal import Journal
 
 def start_threads(depth=5):

@@ -15,9 +15,9 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 import dlprof
-from dlprof.probes.settings import Settings
-from dlprof.probes.torch_internals import hooks
-from dlprof.probes.torch_internals.tap import Tap
+from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.dataloader import hooks
+from dlprof.instrument.dataloader.probe import Tap
 
 import pipelines
 

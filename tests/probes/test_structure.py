@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from torch import zeros
 
-from dlprof.probes.counting import count_indices, count_samples
-from dlprof.probes.structure import weigh
+from dlprof.instrument.objects.batches import count_indices, count_samples, weigh
 from dlprof.system.procfs import ThreadCounter
 from dlprof.wire.journal import Journal
 

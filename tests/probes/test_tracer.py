@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from dlprof.probes import tracer
-from dlprof.probes.digests import digest
-from dlprof.probes.places import frame_at
+from dlprof.instrument.core.source import frame_at
+from dlprof.instrument.objects.digests import digest
+from dlprof.instrument.worker import tracer
 from dlprof.supervisor.aggregate.code_totals import PathTotals
 from dlprof.system.procfs import ThreadCounter
 

@@ -17,10 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader
 
-from dlprof.probes.maker import Settings
-from dlprof.probes.slowdown import Slowed
-from dlprof.probes.stages import Timing
-from dlprof.probes.torch_internals.tap import Tap
+from dlprof.instrument.core.stages import Timing
+from dlprof.instrument.dataloader.probe import Tap
+from dlprof.instrument.worker.probe import Settings
+from dlprof.instrument.worker.timing import Slowed
 from dlprof.wire.journal import JournalReader
 from dlprof.wire.shared import open_board
 

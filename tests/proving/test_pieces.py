@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.tv_tensors import BoundingBoxes
 
-from dlprof.probes.pieces import pieces_of
+from dlprof.instrument.objects.pieces import pieces_of
 
 Named = namedtuple("Named", "x y")
 

@@ -10,7 +10,7 @@ from dlprof.analysis.sameness import pools
 from dlprof.analysis.sameness.positions import in_order
 from dlprof.records.progress import Display
 from dlprof.supervisor.processes.launch import Launcher
-from dlprof.supervisor.provenance.environment import environment
+from dlprof.supervisor.provenance import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.wire.recordings import Plan
 from dlprof.workloads.prove.commands import Commands

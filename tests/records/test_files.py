@@ -14,8 +14,7 @@ from dlprof.errors import ConfigError
 from dlprof.records.run import Run, read_runs, summary_of
 from dlprof.records.writer import Writer
 from dlprof.reports.console import text
-from dlprof.reports.spreadsheet import write_csv
-from dlprof.reports.sweep import best
+from dlprof.reports.sweep import best, write_csv
 from dlprof.wire import journal
 
 HEADER = '{"kind": "run", "schema": 1}\n'

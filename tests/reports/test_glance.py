@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from dlprof.analysis.derived import refreshed
-from dlprof.config.what_if import WhatIf
+from dlprof.config.sections import WhatIf
 from dlprof.records.run import read_run
 from dlprof.reports import console, glance
 

@@ -41,7 +41,7 @@ def test_the_page_has_all_that_the_terminal_has(name, stored, cli, tmp_path):
 
 NEW_SECTION = """
 from dlprof.reports.blocks import Facts
-from dlprof.reports.section import LoaderSection
+from dlprof.reports.blocks import LoaderSection
 
 SECTION = LoaderSection("Threads", 77, lambda view: [Facts([("Torch", "<b>7 threads")])])
 """

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from dlprof.sandbox import kernel
-from dlprof.supervisor.nodes import set_up
+from dlprof.supervisor.nodes import watchdog
 from dlprof.workloads.prove import commands
 
 import support
@@ -156,7 +156,7 @@ def here(cli, project, monkeypatch):
 @pytest.mark.parametrize("name", ["prove", "dataset=script"])
 def test_a_long_set_up_is_awaited_and_explained(name, here, project, monkeypatch):
     for constant in ("FIRST_REMARK_S", "REMARK_EVERY_S", "LONG_S"):
-        monkeypatch.setattr(set_up, constant, 3)
+        monkeypatch.setattr(watchdog, constant, 3)
     monkeypatch.setattr(commands, "PATIENCE_S", 8)
     if name == "prove":
         line = "warm harmful.py long_set_up"
@@ -182,7 +182,7 @@ def test_a_script_that_will_never_give_a_batch_is_ended(case, words, here, proje
 
 
 def test_a_large_file_that_each_start_copies_is_named(here, project, monkeypatch):
-    monkeypatch.setattr(set_up, "LARGE_BYTES", 4)
+    monkeypatch.setattr(watchdog, "LARGE_BYTES", 4)
     done = here("prove", *BRIEF, f"--out={project.out}", "warm harmful.py large_copy", "exit 3")
     assert "opens c (" in unwrapped(done.stderr)
 

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 import dlprof
 from dlprof.datasets.image_folder import ImageFolder
 from dlprof.errors import ConfigError, DataError
-from dlprof.storage import remote_errors, remote_stores
+from dlprof.storage import remote_stores
 from dlprof.storage.locations import located
 from dlprof.storage.remote import RemotePath
 from dlprof.tensorfiles import parallel
@@ -265,7 +265,7 @@ def test_denied_access(blob, monkeypatch, variable):
 def test_an_answer_is_never_quoted():
     answer = f"<Code>AccessDenied</Code><AWSAccessKeyId>{s3.KEY}</AWSAccessKeyId>"
     error = OSError(f"GET http://host/a?sig=SIGNED - status code: 403 Forbidden: {answer}")
-    message = str(remote_errors.explained("s3://bucket/a", error))
+    message = str(remote_stores.explained("s3://bucket/a", error))
     assert "403 AccessDenied" in message and s3.KEY not in message and "SIGNED" not in message
 
 

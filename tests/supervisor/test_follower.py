@@ -5,16 +5,16 @@ import socket
 import numpy as np
 import pytest
 
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.records import select
 from dlprof.records.progress import Display
 from dlprof.supervisor.follower import Follower
-from dlprof.supervisor.nodes.link import Link
 from dlprof.supervisor.nodes.rank import Rank
-from dlprof.supervisor.nodes.remote import RemoteNode
+from dlprof.supervisor.nodes.remote import Link, RemoteNode
 from dlprof.supervisor.processes.awake import AwakeClock
 from dlprof.supervisor.trial import Policy
-from dlprof.wire import rows, shared
+from dlprof.wire import journal as rows
+from dlprof.wire import shared
 from dlprof.wire.journal import Journal
 
 from simulation import FACTS, HEADER, epoch_rows

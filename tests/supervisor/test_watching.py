@@ -6,15 +6,15 @@ import sys
 import numpy as np
 import pytest
 
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
+from dlprof.supervisor import provenance
 from dlprof.supervisor.aggregate.windows import Windows
 from dlprof.supervisor.nodes import faults
 from dlprof.supervisor.nodes.watchdog import Watchdog
-from dlprof.supervisor.provenance import environment
 from dlprof.supervisor.resources import memory
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.usage import UsageMonitor
-from dlprof.system import cgroups
+from dlprof.system import machine
 from dlprof.wire.shared import SAMPLE, Activity
 
 MIB = 2**20
@@ -123,12 +123,12 @@ def test_the_cpu_quota_is_the_tightest_above_the_process(tmp_path, membership, f
     for name, text in (files | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cgroups.cpu_quota(tmp_path) == cores
+    assert machine.cpu_quota(tmp_path) == cores
 
 
 def test_git_state_is_that_of_the_working_directory(tmp_path):
     def state():
-        return environment.environment(tmp_path, None, 0)["git"]
+        return provenance.environment(tmp_path, None, 0)["git"]
 
     assert state() is None
     (tmp_path / "file").write_text("one")

@@ -15,7 +15,7 @@ import dlprof
 from dlprof.errors import DataError
 from dlprof.system import pagecache
 from dlprof.tensorfiles import contents, parallel
-from dlprof.tensorfiles.header import DTYPES, read_header
+from dlprof.tensorfiles.checkpoints import DTYPES, read_header
 
 KINDS = [kind for kind, (name, _) in DTYPES.items() if hasattr(torch, name)]
 SPECS = st.lists(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from dlprof.capture.devices import Cuda, Device, Mps
+from dlprof.instrument.loaders.devices import Cuda, Device, Mps
 from dlprof.trial.build import Pipeline, Trial
 
 from support import config

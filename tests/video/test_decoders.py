@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from dlprof.datasets.footage import footage, write_video
+from dlprof.datasets.sample_videos import footage, write_video
 from dlprof.datasets.video_folder import VideoFolder
 from dlprof.errors import ConfigError, DataError
 from dlprof.video.facts import video_facts

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
-from dlprof.probes.places import stack_of
-from dlprof.watching.activities import Activities, doing_natively
+from dlprof.instrument.core.source import stack_of
+from dlprof.instrument.script.loop_sampler import Activities, doing_natively
 
 from support import wait_for
 

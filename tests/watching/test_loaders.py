@@ -12,12 +12,12 @@ import torch
 from torch.utils.data import DataLoader
 
 import dlprof
-from dlprof.analysis.spelling import spelled
-from dlprof.capture.adapters import OF_LIBRARIES
+from dlprof.analysis.views import spelled
+from dlprof.instrument.loaders.adapters import OF_LIBRARIES
+from dlprof.instrument.script.naming import suggested_name
 from dlprof.records.run import read_run
-from dlprof.reports.sections import recommendation
+from dlprof.reports.sections import workloads
 from dlprof.system.code_owners import SITE
-from dlprof.watching.naming import suggested_name
 
 from support import QUICK, TESTS, finish, unwrapped
 from watched_runs import PROGRAMS, samples, start, watch
@@ -82,7 +82,7 @@ def test_a_librarys_loader_gives_the_same_batches_and_is_seen_into(libraries, na
 
 def test_no_library_is_imported_for_its_adapter():
     program = (
-        "import runpy, sys, dlprof.watching.libraries, dlprof.watching.loaders;"
+        "import runpy, sys, dlprof.instrument.script.libraries, dlprof.instrument.script.loaders;"
         f"print(*runpy.run_path({str(SITE / 'sitecustomize.py')!r})['LIBRARIES']);"
         "print(*sys.modules)"
     )
@@ -248,7 +248,7 @@ def test_tune_pastes_the_subclass(stored):
     config["loader"]["subclass"] = {"name": "subclass"}
     for loader in run.select("loader"):
         loader["type"] = "torchdata.StatefulDataLoader"
-    blocks = recommendation.recommendation(run)
+    blocks = workloads.recommendation(run)
     assert "'StatefulDataLoader(..., " in repr(list(blocks))
 
 

@@ -8,14 +8,13 @@ import pytest
 from dlprof.analysis.derived import refreshed
 from dlprof.analysis.loss import true_steps
 from dlprof.analysis.views import views
-from dlprof.config.measure import Measure
-from dlprof.records.keys import filled_in
-from dlprof.records.run import Run, read_run, summary_of
+from dlprof.config.sections import Measure
+from dlprof.instrument.script import loop_sampler, observer, outbox, process
+from dlprof.records.run import Run, filled_in, read_run, summary_of
 from dlprof.reports import contents
 from dlprof.supervisor.aggregate.measurement import Measurement
 from dlprof.supervisor.nodes.rank import Rank
 from dlprof.supervisor.trial import Policy
-from dlprof.watching import device_clock, loop_sampler, observer, outbox, process
 from dlprof.wire import journal
 
 from gpus import Imitation, Unseen
@@ -183,7 +182,7 @@ def test_batches_that_the_device_never_reached_are_counted_and_left_out_of_the_r
 
 def unseen_device(gpu, monkeypatch):
     gpu.reserved = [0]
-    monkeypatch.setattr(device_clock.torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(outbox.torch.backends.mps, "is_available", lambda: True)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import dlprof
+from dlprof.analysis.diagnosis.capacity import idle_workers
 from dlprof.analysis.diagnosis.case import Case
-from dlprof.analysis.diagnosis.parallel import idle_workers
 from dlprof.analysis.views import views
 from dlprof.cli import rerun
 from dlprof.records.run import read_run

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dlprof.analysis.tuning.candidates import Epoch, Observation
+from dlprof.analysis.tuning import Epoch, Observation
 from dlprof.analysis.views import views
 from dlprof.records.run import read_run
 from dlprof.workloads.tune.bench import Bench

@@ -8,23 +8,17 @@ from dlprof import units
 from dlprof.analysis.diagnosis import (
     capacity,
     data,
-    growth,
     handover,
-    hangs,
-    late_start,
-    loop,
-    parallel,
+    main_process,
     ranks,
     resources,
-    sampler,
     startup,
     waste,
     work,
 )
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, Rule
 from dlprof.analysis.diagnosis.spots import where_built
-from dlprof.analysis.diagnosis.unchecked import unchecked
-from dlprof.analysis.diagnosis.verdict import gain_of, verdict
+from dlprof.analysis.diagnosis.verdict import gain_of, unchecked, verdict
 from dlprof.analysis.views import View
 from dlprof.analysis.wall_time import busy_s, runs_within_steps
 from dlprof.records import Record, Unmeasured, highest, schema
@@ -33,16 +27,16 @@ from dlprof.records.run import Run
 SEVERITIES = get_args(schema.Severity)
 
 FORECASTS: tuple[Rule, ...] = (
-    hangs.worker_hang,
+    main_process.worker_hang,
     resources.shm_shortage,
-    growth.kept_batches,
-    growth.descriptor_growth,
-    growth.memory_growth,
+    resources.kept_batches,
+    resources.descriptor_growth,
+    resources.memory_growth,
 )
 # These look at processes, which a watched script's loaders share.
 PER_COMMAND: tuple[Rule, ...] = (
-    growth.descriptor_growth,
-    growth.memory_growth,
+    resources.descriptor_growth,
+    resources.memory_growth,
     resources.copy_on_access,
 )
 # Of two findings that cost the same, the earlier comes first.
@@ -56,14 +50,14 @@ RULES: tuple[Rule, ...] = (
     data.same_order,
     ranks.uneven_ranks,
     resources.copy_on_access,
-    sampler.slow_sampler,
+    main_process.slow_sampler,
     startup.large_pickle,
-    late_start.slow_start,
+    startup.slow_start,
     startup.worker_restart,
     ranks.rank_straggler,
-    loop.work_in_loop,
-    parallel.idle_workers,
-    parallel.gil_bound,
+    main_process.work_in_loop,
+    capacity.idle_workers,
+    capacity.gil_bound,
     capacity.narrow_affinity,
     waste.repeated_work,
     work.gc_pauses,

@@ -10,8 +10,7 @@ from dlprof.analysis.diagnosis.spots import WAYS_IN, Paths, Spot
 from dlprof.analysis.loss import SHORTEST_STEP_S, Loss, loss_of
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import Model
-from dlprof.analysis.spelling import spelled, with_place
-from dlprof.analysis.views import View
+from dlprof.analysis.views import View, spelled, with_place
 from dlprof.records import Json, measured, schema
 
 # A fix is worth a warning once it can make the training this much faster.

@@ -8,7 +8,7 @@ from dlprof.analysis.loss import SHORTEST_STEP_S, loss_of
 from dlprof.analysis.model.costs import Setting, costs_of
 from dlprof.analysis.model.predict import WORKER_COUNTS, Model, Prediction
 from dlprof.analysis.views import View
-from dlprof.config.what_if import WhatIf
+from dlprof.config.sections import WhatIf
 from dlprof.records import schema
 
 PREFETCH_FACTORS = (1, 2, 4, 8)

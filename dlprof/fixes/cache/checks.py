@@ -2,7 +2,7 @@
 
 import time
 
-from dlprof.fixes.runtime.saying import give_up, say
+from dlprof.fixes.notices import give_up, say
 from dlprof.storage.store import Shelf
 
 # A worker checks its first hit, and then one in this many, within this share of its time.

@@ -16,25 +16,17 @@ from PIL import Image
 
 from dlprof import units
 from dlprof.fixes.base import Candidate, FixContext, why_not_one_by_one
-from dlprof.fixes.cache import (
-    DOWNLOADS,
-    Cache,
-    SmallCopies,
-    clients,
-    codec,
-    objects,
-    running,
-    small_copy,
-)
+from dlprof.fixes.cache import DOWNLOADS, Cache, SmallCopies, codec, remote, running
 from dlprof.fixes.cache.cut import Cut, replaced_steps
 from dlprof.fixes.cache.reader import Maker, making_entries
-from dlprof.fixes.runtime import files, pending, state
-from dlprof.fixes.runtime.native_opens import NATIVE
-from dlprof.fixes.runtime.twin import plain_read
-from dlprof.probes import requests
-from dlprof.probes.generators import Marker
-from dlprof.probes.search import fields
-from dlprof.probes.sources import layers
+from dlprof.fixes.fixed_loader import plain_read
+from dlprof.fixes.images import deferred
+from dlprof.fixes.state import checksums, files
+from dlprof.fixes.state.native_opens import NATIVE
+from dlprof.instrument.objects.datasets import layers
+from dlprof.instrument.objects.generators import Marker
+from dlprof.instrument.objects.walk import fields
+from dlprof.instrument.worker import requests
 from dlprof.storage.store import BLOCK, Shelf, limit_bytes
 
 # A sample that is quicker than this to make is no quicker to read from a disk.
@@ -95,16 +87,16 @@ def small_copies(context: FixContext) -> Candidate | None:
 class _Experiment:
     def __init__(self, context: FixContext) -> None:
         self._context, self._dataset = context, context.dataset
-        self._inner = state.innermost(context.dataset)
-        self._lists = state.step_lists(self._inner)
+        self._inner = checksums.innermost(context.dataset)
+        self._lists = checksums.step_lists(self._inner)
         self._plain = plain_read(context.dataset)
         self._limit_bytes, self._length = limit_bytes(), len(context.dataset)
         self._fetched: list[requests.Request] = []
         self.steady = [len(each.steps) for each in self._lists]  # those before the first draw
         self.shortest_side: int | None = None
         files.listen()
-        clients.listen()
-        objects.active = objects.Objects(Shelf(Path(tempfile.gettempdir())))
+        remote.listen()
+        remote.active = remote.Objects(Shelf(Path(tempfile.gettempdir())))
         requests.listeners.append(self._fetched.append)
         with replaced_steps(self._lists, self._observing), files.noting() as self._sources:
             self._plain(context.indices)
@@ -112,11 +104,11 @@ class _Experiment:
         cpu_s = time.process_time()
         self.sample_s = self._each_s(lambda: self._plain(context.indices))
         self._cpu_s = (time.process_time() - cpu_s) / len(context.indices)
-        self._parts = state.parts_of(context.dataset)
-        changed = state.changed(context.checksums, self._parts)
+        self._parts = checksums.parts_of(context.dataset)
+        changed = checksums.changed(context.checksums, self._parts)
         for nth_list, each in enumerate(self._lists):
             for nth in range(len(each.steps)):
-                part = self._parts[name := state.step_name(nth_list, nth)]
+                part = self._parts[name := checksums.step_name(nth_list, nth)]
                 if name in changed or part.unreadable or part.unsteady:
                     self.steady[nth_list] = min(self.steady[nth_list], nth)
 
@@ -209,7 +201,7 @@ class _Experiment:
 
 
 def _finish(cut: Cut, entries: list[bytes]) -> None:
-    with pending.deferring():
+    with deferred.deferring():
         for entry in entries:
             cut.finish(io.BytesIO(entry))
 
@@ -231,7 +223,7 @@ def _enough_for(given: tuple[Any, ...], result: Any) -> int | None:
     if not (isinstance(image, Image.Image) and isinstance(crop, Image.Image)):
         return None
     side = SIDES_PER_CROP * max(crop.size)
-    return side if small_copy.factor_for(image, side) > 1 else None
+    return side if codec.factor_for(image, side) > 1 else None
 
 
 def _epoch_in(dataset: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""Samples as bytes. Reading them back calls only the builders below, whatever the bytes say."""
+"""Encodes samples as bytes. Decoding calls only the builders here, whatever the bytes say."""
 
 import dataclasses
 import datetime
@@ -17,8 +17,50 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dlprof.fixes.cache import small_copy
-from dlprof.fixes.runtime import pending
+from dlprof.fixes.images import deferred
+from dlprof.fixes.images.lazy_jpeg import SMOOTH, Box, LazyImage
+
+# An image that has its full size for the transforms, and a smaller copy's pixels. So the random
+# draws, boxes and masks are computed as before.
+
+
+def factor_for(image: Image.Image, shortest_side: int) -> int:
+    """Only photographs are shrunk. A mask must keep its exact values."""
+    return min(image.size) // shortest_side if image.mode == "RGB" else 1
+
+
+def standing_for(copy: Image.Image, size: tuple[int, int], factor: int) -> Image.Image:
+    return _small((copy, factor), (0, 0, *size), copy.info)
+
+
+def _small(source: Any, box: Box, info: Any) -> Image.Image:
+    image: Any = Image.new("RGB", (0, 0))
+    image._size, image.info = (box[2] - box[0], box[3] - box[1]), info.copy()
+    image.__class__, image._source, image._box = _Small, source, box
+    return image  # type: ignore[no-any-return]
+
+
+class _Small(LazyImage):
+    _source: Any  # the copy, and how many times smaller it is
+
+    def decode(self) -> None:
+        self.im = self.resize(self.size, Image.Resampling.BILINEAR).im
+
+    def resize(self, size: Any, resample: Any = None, *args: Any, **kwargs: Any) -> Image.Image:
+        smoothing = Image.Resampling.BICUBIC if resample is None else resample
+        if smoothing not in SMOOTH or args or kwargs:
+            self.decode()
+            return self.resize(size, smoothing, *args, **kwargs)
+        copy, factor = self._source
+        resized: Image.Image = copy.resize(size, smoothing, [edge / factor for edge in self._box])
+        return resized
+
+    def _is_current(self) -> bool:
+        return True
+
+    def _part(self, box: Box) -> Image.Image:
+        return _small(self._source, box, self.info)
+
 
 BUILDERS: dict[str, Callable[..., Any]] = {}
 
@@ -87,12 +129,12 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if issubclass(kind, Later):
             return _later, (value.dlprof_place,)
-        if pending.is_waiting(value):
+        if deferred.is_waiting(value):
             table = value.table
             floats = _text(table.values.dtype), table.values.numpy().tobytes(), len(table.values)
             form = _named(table.kind), table.steps, table.is_in_place
             return _pending, (value.pixels, floats, form)
-        if kind is pending.Pending:
+        if kind is deferred.Pending:
             value, kind = value.floats, type(value.floats)
         is_dense = kind is np.ndarray or (kind is torch.Tensor and value.layout is torch.strided)
         if is_dense and 0 not in value.shape:
@@ -156,7 +198,7 @@ def _of_image(image: Image.Image, shortest_side: int | None) -> Any:
     if getattr(image, "n_frames", 1) > 1:
         raise Unstorable("an image of several frames")
     image.load()
-    if shortest_side and (factor := small_copy.factor_for(image, shortest_side)) > 1:
+    if shortest_side and (factor := factor_for(image, shortest_side)) > 1:
         return _small_copy, (image.reduce(factor), image.size, factor)
     palette = image.palette and (image.palette.mode, image.getpalette(image.palette.mode))
     origin = {"format": image.format, "filename": getattr(image, "filename", "")}
@@ -227,15 +269,15 @@ def _special_tensor(plain: torch.Tensor, name: tuple[str, str], state: dict[str,
 
 @_builder
 def _pending(pixels: torch.Tensor, floats: tuple[Any, ...], form: tuple[Any, ...]) -> Any:
-    return pending.revived(pixels, _table(floats, form))
+    return deferred.revived(pixels, _table(floats, form))
 
 
-@functools.lru_cache(pending.MOST_TABLES)
-def _table(floats: tuple[Any, ...], form: tuple[Any, ...]) -> pending.Table:
+@functools.lru_cache(deferred.MOST_TABLES)
+def _table(floats: tuple[Any, ...], form: tuple[Any, ...]) -> deferred.Table:
     """Images are stacked as bytes only if their table is one object."""
     (dtype, data, channels), (kind, *rest) = floats, form
     values = torch.frombuffer(bytearray(data), dtype=_dtype(dtype)).view(channels, -1)
-    return pending.Table(values, _class(kind, torch.Tensor), *rest)
+    return deferred.Table(values, _class(kind, torch.Tensor), *rest)
 
 
 @_builder
@@ -261,7 +303,7 @@ def _image(mode: str, size: Any, data: bytes, palette: Any, info: Any, origin: A
 
 @_builder
 def _small_copy(image: Image.Image, size: tuple[int, int], factor: int) -> Image.Image:
-    return small_copy.standing_for(image, size, factor)
+    return standing_for(image, size, factor)
 
 
 @_builder

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlprof.fixes.cache import codec
-from dlprof.fixes.runtime.state import StepList, step_lists, step_name
-from dlprof.probes.search import fields
+from dlprof.fixes.state.checksums import StepList, step_lists, step_name
+from dlprof.instrument.objects.walk import fields
 
 USED = "the dataset goes on to use what its random transforms return"
 USES = (

@@ -11,13 +11,15 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
+from dlprof.fixes import notices
 from dlprof.fixes.base import Read, listed
-from dlprof.fixes.cache import Cache, codec, objects
+from dlprof.fixes.cache import Cache, codec, remote
 from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.cache.cut import Abandoned, Cut, Draft, drafting
-from dlprof.fixes.runtime import files, library_settings, native_opens, pending, saying
-from dlprof.fixes.runtime.state import innermost
-from dlprof.probes.generators import Marker
+from dlprof.fixes.images import deferred
+from dlprof.fixes.state import files, library_settings, native_opens
+from dlprof.fixes.state.checksums import innermost
+from dlprof.instrument.objects.generators import Marker
 from dlprof.storage.store import CHECKSUM_BYTES
 
 FULL_S = 10.0  # until it is tried again whether there is room
@@ -75,7 +77,7 @@ class Maker:
 
     def made(self, indices: list[Any]) -> list[Made]:
         mark = self.generators.mark()
-        with self.cut.made(), pending.deferring():
+        with self.cut.made(), deferred.deferring():
             wanted = [Wanted(each, self._shortest_side) for each in indices]
             made: list[Made] = self._read(wanted)
         if self.generators.has_moved(mark):
@@ -85,8 +87,8 @@ class Maker:
     def opens_only_known_files(self, index: Any, sources: files.Sources) -> bool:
         """Its `read` must use no threads. A fork cannot share a connection, so it is given what
         the sample fetches."""
-        assert objects.active
-        with objects.active.remembering():
+        assert remote.active
+        with remote.active.remembering():
             if sources.objects:
                 self.made([index])
             found = native_opens.try_in_fork(lambda: self.made([index])[0].entry)
@@ -106,7 +108,7 @@ class SampleReader:
     dataset: Any
     maker: Maker
     plain_maker: Maker  # without the other fixes
-    remote: objects.Objects
+    remote: remote.Objects
     serves: bool
     may_store: Callable[[], bool]
     is_overlapped: bool
@@ -146,7 +148,7 @@ class SampleReader:
                 del hits[nth]
         entries = {nth: hit.entry for nth, hit in hits.items()}
         self.served += len(hits)
-        saying.ledger.unreported_hits += len(hits)
+        notices.ledger.unreported_hits += len(hits)
         for hit in hits.values():
             sources.add(files.Sources(hit.files, hit.objects))
         missing = [nth for nth in range(len(indices)) if nth not in hits]

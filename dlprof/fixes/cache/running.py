@@ -1,6 +1,6 @@
 """The sample cache, as it runs: the main process picks a shelf at each epoch, and workers use it.
 
-An entry is served only if the dataset's code and state are those of its shelf (`state.py`), and
+An entry is served only if the dataset's code and state are those of its shelf (`checksums.py`), and
 each file and object that it was made from is as it was (`files.py`, `objects.py`).
 """
 
@@ -15,17 +15,24 @@ import xxhash
 
 from dlprof.errors import ConfigError
 from dlprof.fixes.base import Fix, LoaderHooks, Phase, Read, Refusal, start_method
-from dlprof.fixes.cache import DOWNLOADS, REFILL_VARIABLE, Cache, clients, objects
+from dlprof.fixes.cache import DOWNLOADS, REFILL_VARIABLE, Cache, remote
 from dlprof.fixes.cache.cut import left_out
 from dlprof.fixes.cache.reader import Maker, SampleReader, making_entries
-from dlprof.fixes.guards.snapshot import Snapshot
-from dlprof.fixes.runtime import files, state
-from dlprof.fixes.runtime.describing import Part
-from dlprof.fixes.runtime.saying import give_up
-from dlprof.fixes.runtime.twin import plain_read
-from dlprof.probes.proxies import original_of
-from dlprof.probes.search import reachable
-from dlprof.probes.side_table import SideTable
+from dlprof.fixes.fixed_loader import plain_read
+from dlprof.fixes.notices import give_up
+from dlprof.fixes.state import files
+from dlprof.fixes.state.checksums import (
+    Part,
+    changed,
+    innermost,
+    installed_packages,
+    parts_of,
+    step_lists,
+)
+from dlprof.fixes.state.snapshot import Snapshot
+from dlprof.instrument.core.proxies import original_of
+from dlprof.instrument.core.side_table import SideTable
+from dlprof.instrument.objects.walk import reachable
 from dlprof.storage.store import Shelf, open_shelf
 
 MOST_HELD = 16
@@ -47,13 +54,13 @@ def obstacle(before: dict[str, Part], after: dict[str, Part]) -> str | None:
     for name, part in after.items():
         if part.unreadable or part.unsteady:
             return f"{name} has {part.unreadable or part.unsteady}, which may change unseen"
-    if names := state.changed(before, after):
+    if names := changed(before, after):
         return f"{names[0]} changes as samples are read"
     return None
 
 
 def before_the_cut(parts: dict[str, Part], dataset: Any, cache: Cache) -> dict[str, Part]:
-    later = left_out(state.innermost(dataset), cache.steps or [])
+    later = left_out(innermost(dataset), cache.steps or [])
     return {name: part for name, part in parts.items() if name not in later}
 
 
@@ -63,7 +70,7 @@ def install(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Re
         dataset, key, checksums, snapshot = loader.dataset, DOWNLOADS, {}, None
         if cache.keeps != DOWNLOADS:
             key, snapshot = _key(cache, loader, fixes), _snapshot_of(dataset, cache, None)
-            checksums = before_the_cut(state.parts_of(dataset, is_brief=True), dataset, cache)
+            checksums = before_the_cut(parts_of(dataset, is_brief=True), dataset, cache)
         shelf = open_shelf(xxhash.xxh3_128_hexdigest(key.encode()), _about(cache, dataset))
         if shelf.off:
             raise ConfigError(f"{shelf.off}. To try again, run dlprof cache clear")
@@ -78,14 +85,14 @@ def install(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Re
 
 def _snapshot_of(dataset: Any, cache: Cache, earlier: Snapshot | None) -> Snapshot:
     """Return one of all that an entry depends on. The transforms after the cut may change."""
-    dataset = state.innermost(dataset)
-    lists = zip(state.step_lists(dataset), cache.steps or [], strict=False)
+    dataset = innermost(dataset)
+    lists = zip(step_lists(dataset), cache.steps or [], strict=False)
     later = [step for each, kept in lists for step in each.steps[kept:]]
     return Snapshot({"dataset": dataset}, earlier, later)
 
 
 def _key(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> str:
-    parts = before_the_cut(state.parts_of(loader.dataset), loader.dataset, cache)
+    parts = before_the_cut(parts_of(loader.dataset), loader.dataset, cache)
     if reason := obstacle(parts, parts):
         raise ConfigError(reason)
     method = start_method(loader)
@@ -93,11 +100,11 @@ def _key(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> str:
         raise ConfigError(f"with {method}, workers share its tensors, which may change unseen")
     owner = original_of(loader)
     past = _past.get(id(owner)) or _Past(parts, 0)
-    names = state.changed(past.parts, parts)
+    names = changed(past.parts, parts)
     _past.put(owner, past := _Past(parts, past.changes + 1 if names else 0))
     if past.changes >= MOST_CHANGES:
         raise ConfigError(f"{names[0]} changes at every epoch, so no sample comes twice")
-    libraries = sys.version, sys.modules["dlprof"].__version__, state.installed_packages()
+    libraries = sys.version, sys.modules["dlprof"].__version__, installed_packages()
     inexact = sorted(fix.name for fix in fixes if fix.sameness == "close")
     return repr((cache, method, libraries, inexact, sorted(parts.items())))
 
@@ -106,7 +113,7 @@ def _about(cache: Cache, dataset: Any) -> str:
     if cache.keeps == DOWNLOADS:
         return "downloaded objects"
     script = os.path.basename(sys.argv[0]) if sys.argv else ""
-    return f"{type(state.innermost(dataset)).__name__} of {script or 'python'}"
+    return f"{type(innermost(dataset)).__name__} of {script or 'python'}"
 
 
 def _hold(shelf: Shelf) -> None:
@@ -134,7 +141,7 @@ class Worker:
     def __init__(self, caching: Caching, read: Read, dataset: Any) -> None:
         self._caching, self._read, self._dataset = caching, read, dataset
         cache, shelf, serves = caching.cache, caching.shelf, REFILL_VARIABLE not in os.environ
-        self.remote = objects.Objects(shelf)
+        self.remote = remote.Objects(shelf)
         self.samples: SampleReader | None = None
         if cache.keeps == DOWNLOADS:
             self.remote.keeps_bytes, self.remote.serves = True, serves
@@ -161,9 +168,9 @@ class Worker:
             return self._read(indices)
         if self._batches < 2:  # the first may import its libraries
             files.listen()
-            clients.listen()
+            remote.listen()
         self._batches += 1
-        objects.active = self.remote
+        remote.active = self.remote
         try:
             if not self.samples:
                 return self._read(indices)
@@ -171,7 +178,7 @@ class Worker:
                 return self._read(indices)
             served, samples = self.samples.served, self.samples(indices)
         finally:
-            objects.active = None
+            remote.active = None
         has_failed = self.samples.obstacle and self.samples.served == served
         self._failures = self._failures + 1 if has_failed else 0
         if self._failures >= MOST_FAILURES:
@@ -180,7 +187,7 @@ class Worker:
 
     def _fits_the_key(self) -> bool:
         """Return whether this worker's dataset begins as the main process has it."""
-        own = state.parts_of(self._dataset, is_brief=True)
+        own = parts_of(self._dataset, is_brief=True)
         own = before_the_cut(own, self._dataset, self._caching.cache)
         self._give_up(obstacle(self._caching.checksums, own))
         return not self.obstacle

@@ -8,10 +8,10 @@ import torch
 from torch.utils.data import default_collate
 
 from dlprof.fixes.base import Collated, Read
-from dlprof.fixes.runtime import native_opens
-from dlprof.fixes.runtime.twin import plain_read
-from dlprof.probes.generators import Marker
-from dlprof.probes.pieces import pieces_of
+from dlprof.fixes.fixed_loader import plain_read
+from dlprof.fixes.state import native_opens
+from dlprof.instrument.objects.generators import Marker
+from dlprof.instrument.objects.pieces import pieces_of
 from dlprof.wire.recordings import Piece
 
 # With fixes that are only close, a field of this size may be an image, and only its form counts.

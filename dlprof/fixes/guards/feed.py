@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from dlprof.fixes.base import Fix
+from dlprof.fixes.fixed_loader import twin_of, with_settings
 from dlprof.fixes.guards import moves, reports
 from dlprof.fixes.guards.order import Order
 from dlprof.fixes.guards.reports import Report, Reported, Reporting
-from dlprof.fixes.guards.snapshot import Snapshot
-from dlprof.fixes.runtime import files, library_settings
-from dlprof.fixes.runtime.twin import twin_of, with_settings
-from dlprof.probes.torch_internals import internals
-from dlprof.probes.torch_internals.iterators import DrivenIterator
+from dlprof.fixes.state import files, library_settings
+from dlprof.fixes.state.snapshot import Snapshot
+from dlprof.instrument.dataloader import internals
+from dlprof.instrument.dataloader.iterators import DrivenIterator
 
 
 class Feed:

@@ -11,17 +11,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlprof.errors import first_line
-from dlprof.fixes import plan
+from dlprof.fixes import notices, plan
 from dlprof.fixes.base import Fix
+from dlprof.fixes.fixed_loader import with_settings
 from dlprof.fixes.guards.feed import Feed
 from dlprof.fixes.guards.order import Rehearsal
 from dlprof.fixes.guards.reports import Report
-from dlprof.fixes.guards.snapshot import UNREADABLE, Snapshot, or_else
-from dlprof.fixes.runtime import saying
-from dlprof.fixes.runtime.saying import ledger
-from dlprof.fixes.runtime.twin import with_settings
-from dlprof.probes.guard import is_from_signal_handler, quietly
-from dlprof.probes.torch_internals.iterators import DrivenIterator, IteratorProxy
+from dlprof.fixes.notices import ledger
+from dlprof.fixes.state.snapshot import UNREADABLE, Snapshot, or_else
+from dlprof.instrument.core.guard import is_from_signal_handler, quietly
+from dlprof.instrument.dataloader.iterators import DrivenIterator, IteratorProxy
 
 # After a change, so many batches are made in the main process before workers start anew. Workers
 # are given up if they last for fewer than that, so many times in a row.
@@ -61,7 +60,7 @@ class History:
     def drop(self, fixes: list[Fix], reason: str) -> None:
         self.dropped |= (names := {fix.name for fix in fixes})
         plan.note_drop(self.name, fixes, reason)
-        saying.drop(f"{self.name} runs without {', '.join(sorted(names))}: {reason}.")
+        notices.drop(f"{self.name} runs without {', '.join(sorted(names))}: {reason}.")
 
 
 class GuardedIterator(IteratorProxy):
@@ -112,7 +111,7 @@ class GuardedIterator(IteratorProxy):
             return self._new_feed([], earlier)
         if feed.is_kept:
             self._history.kept.append(feed)
-        self._heed(feed, saying.take_news()[0])
+        self._heed(feed, notices.take_news()[0])
         return feed
 
     def begin_epoch(self) -> None:
@@ -124,7 +123,7 @@ class GuardedIterator(IteratorProxy):
         if self._resting == 0:
             self._switch(self._select())
         if self._rehearsal and not self._rehearsal.confirm(self._feed.order):
-            saying.say(CHANGED.format("its sampler", self._history.name))
+            notices.say(CHANGED.format("its sampler", self._history.name))
             self._rehearsal = None
             self._switch([])
         while True:
@@ -172,7 +171,7 @@ class GuardedIterator(IteratorProxy):
         if report.audit_s is not None and not self._passes_audit(report, report.audit_s):
             history.dropped |= {fix.name for fix in feed.fixes}
             plan.note_drop(history.name, feed.fixes, "a sample failed its audit")
-            saying.drop(WRONG.format(report.audited, history.name))
+            notices.drop(WRONG.format(report.audited, history.name))
             self._switch([])
             return False
         ledger.cache_hits += report.cache_hits
@@ -192,7 +191,7 @@ class GuardedIterator(IteratorProxy):
         """These fixes have given up by themselves, and have said so."""
         for name, reason in dropped.items():
             feed.given_up.add(name)
-            saying.fail_if_strict(f"{self._history.name} runs without {name}: {reason}.")
+            notices.fail_if_strict(f"{self._history.name} runs without {name}: {reason}.")
 
     def _drop_moves(self, reason: str) -> None:
         self._history.drop([fix for fix in self._feed.fixes if fix.moves_samples], reason)
@@ -203,7 +202,7 @@ class GuardedIterator(IteratorProxy):
         history.short_starts = (history.short_starts + 1) * (self._feed.batches < RESTING_BATCHES)
         if history.short_starts >= MOST_SHORT_STARTS:
             return self._drop_moves(f"the script keeps changing {changed} in mid-epoch")
-        saying.say(CHANGED.format(changed, history.name))
+        notices.say(CHANGED.format(changed, history.name))
         self._switch([])
         self._resting = RESTING_BATCHES
 

@@ -10,10 +10,10 @@ import torch
 import xxhash
 from torch.utils.data import BatchSampler
 
-from dlprof.fixes.guards.snapshot import Snapshot
-from dlprof.fixes.workers import TO_THE_MAIN_PROCESS
-from dlprof.probes.generators import generators_of, reseed_one, state_of
-from dlprof.probes.torch_internals import internals
+from dlprof.fixes.settings import TO_THE_MAIN_PROCESS
+from dlprof.fixes.state.snapshot import Snapshot
+from dlprof.instrument.dataloader import internals
+from dlprof.instrument.objects.generators import generators_of, reseed_one, state_of
 
 GLOBAL_GENERATORS: tuple[Any, ...] = (random, np.random, torch.default_generator)
 # They draw only when an epoch begins, and keep no position that a script could save.

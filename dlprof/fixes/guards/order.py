@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlprof.probes.generators import Marker
-from dlprof.probes.proxies import SamplerProxy
-from dlprof.probes.search import fields
+from dlprof.instrument.core.proxies import SamplerProxy
+from dlprof.instrument.objects.generators import Marker
+from dlprof.instrument.objects.walk import fields
 
 
 class Order(SamplerProxy):

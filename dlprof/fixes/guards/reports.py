@@ -1,25 +1,52 @@
-"""What is seen where a batch is made. It travels with the batch, for `feed.py` to check."""
+"""Collects what is seen where a batch is made, and sends it along for `feed.py` to check."""
 
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import get_worker_info
 
 from dlprof.errors import first_line
+from dlprof.fixes import notices
 from dlprof.fixes.base import LoaderHooks, Read, listed
 from dlprof.fixes.guards import moves
-from dlprof.fixes.guards.aliases import SHARES, shares_with_dataset
 from dlprof.fixes.guards.audit import Audit, try_in_fork
-from dlprof.fixes.guards.records import Keys, Reads, noting_reads
-from dlprof.fixes.guards.snapshot import UNREADABLE, Snapshot, or_else
-from dlprof.fixes.runtime import files, library_settings, native_opens, saying
-from dlprof.probes.generators import Marker, generators_of
-from dlprof.probes.guard import quietly
-from dlprof.probes.torch_internals import internals
+from dlprof.fixes.state import files, library_settings, native_opens
+from dlprof.fixes.state.large_values import Keys, Reads, noting_reads
+from dlprof.fixes.state.snapshot import UNREADABLE, Snapshot, or_else
+from dlprof.instrument.core.guard import quietly
+from dlprof.instrument.dataloader import internals
+from dlprof.instrument.objects.batches import members
+from dlprof.instrument.objects.generators import Marker, generators_of
+
+SHARES = "its batches share their memory with the dataset"
+
+
+def shares_with_dataset(batch: Any, snapshot: Snapshot, reads: list[Reads]) -> bool:
+    """`reads` are the records that the batch was made from."""
+    records = {address for each in reads for item in each.items() for address in _addresses(item)}
+    return any(each in records or snapshot.holds(each) for each in _addresses(batch))
+
+
+def _addresses(value: Any) -> Iterator[int]:
+    """Yield where each part that can be changed lies. For an array, that is its first item."""
+    if isinstance(value, torch.Tensor):
+        if type(value).__name__ != "Pending" and value.layout is torch.strided and value.numel():
+            yield value.data_ptr()
+    elif isinstance(value, np.ndarray):
+        if value.size and value.flags.writeable:
+            yield value.__array_interface__["data"][0]
+    elif not isinstance(value, str | bytes | int | float):
+        if isinstance(value, list | dict | set):
+            yield id(value)
+        for _, part in members(value) or ():
+            yield from _addresses(part)
+
 
 # The cells that the main process shares with its workers. The last three are generators' states.
 AUDIT_IS_DUE, BASE_SEED, MAIN_STATES, CELLS = 0, 1, slice(2, 5), 5
@@ -171,7 +198,7 @@ class _Reporter:
             return self.read_with_fixes(indices)
 
     def finish(self, batch: Any) -> Report:
-        report = Report(*saying.take_news())
+        report = Report(*notices.take_news())
         if not (self._is_audited or self._checks_each):
             return report
         assert self._snapshot
@@ -248,6 +275,6 @@ class _Reporter:
             report.audit = audit
         else:
             report.audit_passed = audit.passes(self._dataset)
-        report.dropped |= saying.take_news()[0]
+        report.dropped |= notices.take_news()[0]
         report.audited, report.audit_s = index, self._audit_s + time.perf_counter() - began
         return bool(report.audit) or report.audit_passed is not None

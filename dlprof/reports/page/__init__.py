@@ -12,9 +12,9 @@ import jinja2
 from dlprof import __version__, units
 from dlprof.analysis.derived import refreshed
 from dlprof.config.options import flattened
-from dlprof.config.what_if import WhatIf
-from dlprof.records.files import drafted
+from dlprof.config.sections import WhatIf
 from dlprof.records.run import Run, read_run
+from dlprof.records.writer import drafted
 from dlprof.reports import contents, sweep, words
 from dlprof.reports.blocks import Block, Chart, Failure, Figures, Findings, Lead, spans
 from dlprof.reports.console import printable

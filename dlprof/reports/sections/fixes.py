@@ -1,4 +1,4 @@
-"""The rewrites that `dlprof fix` tried."""
+"""The sections of `dlprof fix`: its answer, the fixes tried, and each one in plain PyTorch."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,21 @@ from dlprof import units
 from dlprof.records import group, schema
 from dlprof.records.run import Run
 from dlprof.records.schema.fixes import Cached
-from dlprof.reports.blocks import Block, Cell, Sentence, Span, Table
-from dlprof.reports.section import RunSection
+from dlprof.reports.blocks import Block, Cell, Code, Facts, Lead, RunSection, Sentence, Span, Table
+
+ADVICE = ("Cause", "Change")
+
+
+def remedy_answer(run: Run) -> Iterator[Block]:
+    for remedy in run.select(schema.Remedy):
+        steps = remedy["next_steps"]
+        yield Lead(remedy["message"], is_good=remedy["confirmed"] or not steps)
+        if advice := [(label, steps[label]) for label in ADVICE if label in steps]:
+            yield Facts(advice)
+        yield from (Code(line, f"{label}:") for label, line in steps.items() if label not in ADVICE)
+
+
+REMEDY = RunSection("Answer", 184, remedy_answer, ("fix",), is_conclusion=True)
 
 
 def fixes(run: Run) -> Iterator[Block]:
@@ -65,4 +78,19 @@ def _data(fix: schema.Fix) -> str:
     return f"{said}. Add --allow {fix['sameness']}" if fix["is_offered"] else said
 
 
-SECTION = RunSection("Rewrites", 182, fixes, ("fix",), is_conclusion=True)
+FIXES_TRIED = RunSection("Rewrites", 182, fixes, ("fix",), is_conclusion=True)
+
+
+def by_hand(run: Run) -> Iterator[Block]:
+    told: set[tuple[str | None, str]] = set()
+    for fix in run.select(schema.Fix):
+        location, code = fix["location"], fix["by_hand"]
+        is_useful = fix["kept"] or fix["is_offered"] or "risk" in fix
+        if code and is_useful and (location, code) not in told:
+            told.add((location, code))
+            place = f"{units.short_path(location)}: " if location else ""
+            risk = f". First rule out this risk: {fix['risk']}" if "risk" in fix else ""
+            yield Code(code, f"{place}{fix['title']}{risk}")
+
+
+BY_HAND = RunSection("The same in plain PyTorch", 181, by_hand, ("fix",))

@@ -12,7 +12,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from dlprof.records.files import drafted
+from dlprof.records.writer import drafted
 from dlprof.sandbox.kernel import CHECKED_MARK
 from dlprof.storage.folders import cache_folder
 

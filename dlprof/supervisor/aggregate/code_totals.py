@@ -1,11 +1,11 @@
-"""Adds up what the probes tie to the user's code: call paths, traced lines and the sampler."""
+"""Adds up the stack samples and traced lines of workers, helper threads and the training loop."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from dlprof.records import highest, known, ratio, schema
+from dlprof.records import highest, known, ratio, schema, total
 from dlprof.wire import events
 
 PATHS_KEPT, LINES_KEPT, MAX_ENTRIES = 48, 48, 5000
@@ -194,3 +194,137 @@ class SamplerTotals:
                 "batch_s": ratio(self._drawing / 1e9, self._batches),
                 "frame": next((self._frames[key] for key, _ in self._lines.most_common(1)), None),
             }
+
+
+# The times are divided by the samples that were delivered meanwhile, so a burst needs this many.
+ENOUGH_S, ENOUGH_BATCHES = 1.5, 12
+
+
+@dataclass
+class SampledStage:
+    wall_s: float = 0.0
+    cpu_s: float | None = None
+
+    def add(self, wall_s: float, cpu_s: float | None) -> None:
+        self.wall_s += wall_s
+        self.cpu_s = self.cpu_s if cpu_s is None else (self.cpu_s or 0.0) + cpu_s
+
+
+class CrewTotals:
+    def __init__(self) -> None:
+        self.is_expected = False
+        self.stages: dict[str, SampledStage] = defaultdict(SampledStage)
+        self.samples = 0
+        self._batches: Counter[int] = Counter()  # by rank
+        self._seconds = self._fetching_s = self._own_s = self._gc_s = self._gil_s = 0.0
+        self._queued_s: float | None = None
+        self._threads_busy_s: dict[int, float] = defaultdict(float)
+        self._processes_busy_s: dict[int, float] = defaultdict(float)
+
+    @property
+    def has_enough(self) -> bool:
+        ranks = max(1, len(self._batches))
+        return self._seconds >= ENOUGH_S * ranks and self._batches.total() >= ENOUGH_BATCHES * ranks
+
+    def add(self, event: events.Sampled) -> None:
+        for name, wall_s, cpu_s in event["stages"]:
+            self.stages[name].add(wall_s, cpu_s)
+        self._gc_s += event["gc_s"]
+        if event["queued_s"] is not None:
+            self._queued_s = (self._queued_s or 0.0) + event["queued_s"]
+        if event["worker"] is not None:
+            self._processes_busy_s[event["worker"]] += sum(event["busy_s"][:1])
+            return
+        self.samples += event["samples"]
+        self._batches[event["rank"]] += event["batches"]
+        self._seconds += event["seconds"]
+        self._fetching_s += event["fetching_s"]
+        self._own_s += event["own_s"]
+        self._gil_s += event["gil_share"] * event["seconds"]
+        for nth, seconds in enumerate(event["busy_s"]):
+            self._threads_busy_s[nth] += seconds
+
+    def record(self) -> schema.Crew:
+        busy_s = self._processes_busy_s or self._threads_busy_s
+        return {
+            "kind": "crew",
+            "sampled_s": self._seconds,
+            "fetching_s": self._fetching_s / self.samples,
+            "own_s": self._own_s / self.samples,
+            "busy_s": [busy_s.get(n, 0) / self.samples for n in range(max(busy_s, default=-1) + 1)],
+            "gil_share": self._gil_s / self._seconds,
+            "cores": ratio(total(each.cpu_s for each in self.stages.values()), self._seconds),
+        }
+
+    def effort(self) -> schema.Effort:
+        wall_s = sum(stage.wall_s for stage in self.stages.values())
+        cpu_s = total(stage.cpu_s for stage in self.stages.values())
+        return {
+            "kind": "effort",
+            "cpu_share": ratio(cpu_s, wall_s),
+            "all_threads_cpu_share": ratio(cpu_s, wall_s),
+            "queued_share": ratio(self._queued_s, wall_s),
+            "gc_share": ratio(self._gc_s, wall_s),
+            "batch_cpu_s": ratio(cpu_s, self._batches.total()),
+            "read_bytes": None,
+            "storage_bytes": None,
+            "decoded_pixels": None,
+            "kept_pixels": None,
+            "kept_frames": None,
+        }
+
+
+LOOP_LINES_KEPT = 20
+
+
+class LoopTotals:
+    def __init__(self) -> None:
+        self._seconds = self._blocked_s = 0.0
+        self._batches = 0
+        # Seconds by activity, file, line, function and source, and then by what was called there.
+        self._lines: dict[
+            tuple[schema.LoopActivity, str, int, str, str], dict[str | None, float]
+        ] = defaultdict(lambda: defaultdict(float))
+
+    def add(self, event: events.LoopLines) -> None:
+        self._seconds += event["seconds"]
+        self._batches += event["batches"]
+        self._blocked_s += event["blocked_s"]
+        for activity, lines in event["lines"].items():
+            for file, line, function, source, callee, seconds in lines:
+                self._lines[activity, file, line, function, source][callee] += seconds
+
+    def records(self) -> list[schema.Probed]:
+        if not self._batches or self._seconds <= 0:
+            return []
+        found: list[schema.Probed] = [
+            {
+                "kind": "loop",
+                "sampled_s": self._seconds,
+                "batch_s": self._seconds / self._batches,
+                "data_work_s": self._per_batch("data_work") + self._per_batch("freeing"),
+                "copy_s": self._per_batch("copy"),
+                "waiting_s": self._per_batch("waiting"),
+                "blocked_s": self._blocked_s / self._batches,
+            }
+        ]
+        hottest = sorted(self._lines.items(), key=lambda item: -sum(item[1].values()))
+        for (activity, file, line, function, source), callees in hottest[:LOOP_LINES_KEPT]:
+            found.append(
+                {
+                    "kind": "loop_line",
+                    "activity": activity,
+                    "file": file,
+                    "line": line,
+                    "function": function,
+                    "source": source,
+                    "calls": max(callees, key=lambda callee: callees[callee]),
+                    "mean_s": sum(callees.values()) / self._batches,
+                    "share": min(1.0, sum(callees.values()) / self._seconds),
+                }
+            )
+        return found
+
+    def _per_batch(self, activity: schema.LoopActivity) -> float:
+        own = (callees for place, callees in self._lines.items() if place[0] == activity)
+        return sum(sum(callees.values()) for callees in own) / self._batches

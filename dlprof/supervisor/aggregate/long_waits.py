@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlprof.analysis.recurrence import Moment, recurrence
+from dlprof.analysis.drift import Moment, recurrence
 from dlprof.records import schema
 from dlprof.supervisor.aggregate.windows import Rows, lost
 from dlprof.wire import events
-from dlprof.wire import rows as column
-from dlprof.wire.rows import NONE
+from dlprof.wire import journal as column
+from dlprof.wire.journal import NONE
 
 SHORTEST_NS = 500_000_000
 # A stall lasts this many times the usual time from one batch to the next. Workers deliver in

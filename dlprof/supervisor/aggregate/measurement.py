@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from dlprof.analysis.conclusion import conclusion
-from dlprof.analysis.stopping import Decision, decide, decide_turn
-from dlprof.config.measure import EPOCHS_WITH_MEMORY
+from dlprof.analysis.steady import Decision, decide, decide_turn
+from dlprof.config.sections import EPOCHS_WITH_MEMORY
 from dlprof.records import Record, labelled, schema, select, total
 from dlprof.records.progress import Counts
 from dlprof.supervisor.aggregate.long_waits import LongWaits

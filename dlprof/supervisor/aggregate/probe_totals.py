@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from dlprof.records import ratio, schema
-from dlprof.supervisor.aggregate.code_totals import PathTotals, SamplerTotals
-from dlprof.supervisor.aggregate.crew_totals import CrewTotals, SampledStage
-from dlprof.supervisor.aggregate.loop_totals import LoopTotals
+from dlprof.supervisor.aggregate.code_totals import (
+    CrewTotals,
+    LoopTotals,
+    PathTotals,
+    SampledStage,
+    SamplerTotals,
+)
 from dlprof.wire import events
 
 HOT_LINES_KEPT = 20

@@ -1,17 +1,48 @@
 """Turns what one rank reports about one loader into records."""
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dlprof.analysis.steady import Estimate, estimate, is_whole
 from dlprof.records import Record, ratio, schema
-from dlprof.supervisor.aggregate.shapes import Shapes
-from dlprof.supervisor.aggregate.sums import Sums
-from dlprof.supervisor.aggregate.windows import Rows, Windows
+from dlprof.supervisor.aggregate.windows import Rows, Sums, Windows
 from dlprof.wire import events
-from dlprof.wire import rows as column
-from dlprof.wire.rows import NONE
+from dlprof.wire import journal as column
+from dlprof.wire.journal import NONE
+
+MAX_SHAPES = 256
+
+
+class Shapes:
+    def __init__(self) -> None:
+        self._sums: dict[tuple[int, ...], Counter[str]] = {}
+
+    def add(self, description: schema.Views, row: list[int]) -> None:
+        key = (description["views"], *description["shape"])
+        if key in self._sums or len(self._sums) < MAX_SHAPES:
+            self._sums.setdefault(key, Counter()).update(
+                batches=1,
+                images=description["images"],
+                wait=row[column.ARRIVED] - row[column.ASKED],
+                transfer=max(0, row[column.TRANSFER]),
+                make=row[column.MADE] - row[column.MAKING] if row[column.MAKING] != NONE else 0,
+            )
+
+    def records(self) -> Iterator[schema.Shape]:
+        for (views, *shape), sums in sorted(self._sums.items()):
+            batches = sums["batches"]
+            yield {
+                "kind": "shape",
+                "views": views,
+                "shape": shape,
+                "batches": batches,
+                "images": sums["images"],
+                "make_s": ratio(sums["make"] / 1e9 or None, batches),
+                "wait_s": ratio(sums["wait"] / 1e9 or None, batches),
+                "transfer_s": ratio(sums["transfer"] / 1e9 or None, batches),
+            }
+
 
 # Batches that get records of their own, from the start of the run and of the next two epochs.
 DETAILED_BATCHES = 1000

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from dlprof.records import schema
 from dlprof.wire import events
-from dlprof.wire import rows as column
-from dlprof.wire.rows import NONE
+from dlprof.wire import journal as column
+from dlprof.wire.journal import NONE
 
 FIRST_WIDTH_S, MOST_PERIODS, FEWEST_PERIODS = 2.0, 64, 8
 STAGES_KEPT, MOST_STAGES = 12, 200

@@ -17,7 +17,7 @@ from dlprof.system.code_owners import is_plumbing
 from dlprof.system.machine import signal_name
 from dlprof.wire import events
 from dlprof.wire.shared import Activity
-from dlprof.wire.stacks import DUMP_SIGNAL, stack_file
+from dlprof.wire.side_files import DUMP_SIGNAL, stack_file
 
 LOOKS, LOOKING_S = 8, 0.3
 STACK_PATIENCE_S = 5.0

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from dlprof import units
 from dlprof.sandbox import Protection
-from dlprof.supervisor.nodes.set_up import SetUp, last_lines
+from dlprof.supervisor.nodes.watchdog import SetUp, last_lines
 from dlprof.supervisor.nodes.watched import STOP_GRACE_S, WatchedNode
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.command import Child
 from dlprof.supervisor.processes.launch import Launcher, watching_variables
 from dlprof.supervisor.resources.core_speed import CoreSpeed
-from dlprof.wire import events, recordings, scouting
+from dlprof.wire import events, recordings, side_files
 
 OUTPUT_FILE = "output.txt"
 # A rank may be waiting for one that is held at the cut, and so never get there itself.
@@ -90,13 +90,13 @@ class LaunchedNode(WatchedNode):
     def _look_for_a_hang(self, now_s: float) -> list[events.Event]:
         if now_s > self._last_batch_s + 1:  # never while batches are being timed
             self._set_up.look(now_s)
-        is_training = self._batches >= scouting.FEW_BATCHES
+        is_training = self._batches >= side_files.FEW_BATCHES
         alive_s = self._set_up.moved_data_s if is_training else self._set_up.worked_s
         if now_s > self._last_batch_s + self._patience_s:
             patience = units.duration(self._patience_s)
             if now_s > alive_s + self._patience_s:
                 return [self._hung(f"It gave no batch, and no sign of work, for {patience}.")]
-            scouted = None if is_training else scouting.longest_running(self._scratch)
+            scouted = None if is_training else side_files.longest_running(self._scratch)
             if scouted and scouted["has_trained"]:
                 return [self._hung(f"It trains, but gave no batch in {patience}. {self._hint()}.")]
         return [] if self._batches else [*self._set_up.progress(now_s)]

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from dlprof.config.measure import Measure
 from dlprof.config.options import Config
 from dlprof.config.script import SETTING_UP, is_from_script
+from dlprof.config.sections import Measure
 from dlprof.sandbox import Protection
-from dlprof.supervisor.bindings import Binding
 from dlprof.supervisor.nodes.observed import ObservedNode
 from dlprof.supervisor.nodes.rank import Rank
-from dlprof.supervisor.nodes.set_up import SetUp
+from dlprof.supervisor.nodes.watchdog import SetUp
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.launch import Launcher, python_module
+from dlprof.supervisor.torchrun import Binding
 from dlprof.system.machine import loopback_variables
 from dlprof.wire import events
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import psutil
 
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.records import schema
 from dlprof.supervisor.nodes import faults
 from dlprof.supervisor.nodes.watchdog import Watchdog
 from dlprof.supervisor.processes import guardian
 from dlprof.supervisor.resources.vitals import Role
 from dlprof.wire import events, shared
-from dlprof.wire import rows as column
+from dlprof.wire import journal as column
 from dlprof.wire.journal import JournalReader
 
 MOMENTS = [column.ASKED, column.ARRIVED, column.DONE, column.MAKING, column.MADE]

@@ -1,7 +1,16 @@
-"""Tells a hang from a slow start."""
+"""Tells a hang from a slow start or a long set-up."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from dlprof import units
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
+from dlprof.sandbox.overlay import COPIED, READ_BACK, Overlay
+from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.wire import events
 from dlprof.wire.shared import Activity
 
@@ -99,3 +108,104 @@ class Watchdog:
     @property
     def _is_opening(self) -> bool:
         return self._batches < OPENING_BATCHES or self._workers_awaited > 0
+
+
+LOOK_S = 1.0
+BUSY_CORES = 0.05  # dlprof's own threads in the script use less
+FIRST_REMARK_S, REMARK_EVERY_S = 20.0, 60.0
+LONG_S = 15.0
+PREPARED_BYTES, LARGE_BYTES = 1 << 20, 100 << 20
+LINES_SHOWN, BYTES_READ = 15, 8192
+PREPARES = (
+    "dlprof: the script's set-up writes {}. That is thrown away, so it is done again at every "
+    "start. If it prepares data, run the script once for real first, or add --writable with a "
+    "folder that holds only that data."
+)
+COPIES = (
+    "dlprof: the script opens {} ({}) for writing, or moves it, so each start copies it to TMPDIR "
+    "and reads it there. If it is data, open it for reading only, or add --writable."
+)
+
+
+class Work(NamedTuple):
+    """Running totals of a command's processes."""
+
+    printed_bytes: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
+    cpu_s: float = 0.0
+
+
+class SetUp:
+    """Looks at what a command does while it gives no batches."""
+
+    def __init__(self, tree: ProcessTree, output: Path, overlay: Overlay | None) -> None:
+        self._tree, self._output, self._overlay = tree, output, overlay
+        self._work, self._looked_s, self._next_remark_s = Work(), 0.0, FIRST_REMARK_S
+        self._doing: dict[str, None] = {}  # since the last remark
+        self.worked_s = 0.0  # when it last printed, read, wrote or computed
+        self.moved_data_s = 0.0  # the same without computing, which a wait for a GPU looks like
+
+    def look(self, now_s: float) -> None:
+        if now_s < self._looked_s + LOOK_S:
+            return
+        before, self._work = self._work, self._totals()
+        printed, read, written, cpu_s = (a - b for a, b in zip(self._work, before, strict=True))
+        signs = {"printing": printed, "reading": read > 0, "writing": written > max(printed, 0)}
+        if any(signs.values()):
+            self.moved_data_s = now_s
+        signs["computing"] = cpu_s > BUSY_CORES * (now_s - self._looked_s)
+        if any(signs.values()):
+            self.worked_s = now_s
+        self._doing |= dict.fromkeys(name for name, is_seen in signs.items() if is_seen)
+        self._looked_s = now_s
+
+    def progress(self, now_s: float) -> list[events.Remark]:
+        """Say now and then what the script is doing."""
+        if now_s < self._next_remark_s:
+            return []
+        doing = ", ".join(self._doing) or "idle"
+        self._doing, self._next_remark_s = {}, now_s + REMARK_EVERY_S
+        message = f"dlprof: no batch after {units.duration(now_s)}. The script is {doing}."
+        if printed := last_lines(self._output):
+            message += f" Its last line: {printed[-1][:100]}"
+        return [{"event": "remark", "message": message}]
+
+    def advice(self, now_s: float) -> list[events.Remark]:
+        """Say what the private copy costs at every start. Call it once the set-up is over."""
+        messages = self._costs(self._overlay, now_s) if self._overlay else ()
+        return [{"event": "remark", "message": message} for message in messages]
+
+    def _costs(self, overlay: Overlay, took_s: float) -> Iterator[str]:
+        sizes = {p: n for p, n in overlay.files().items() if "__pycache__" not in p.parts}
+        copied, read_back = overlay.marked(COPIED), overlay.marked(READ_BACK)
+        largest_first = sorted(sizes, key=lambda path: (-sizes[path], path))
+        for path in largest_first[:1]:
+            if path in copied and sizes[path] >= LARGE_BYTES:
+                yield COPIES.format(units.relative(path), units.size(sizes[path]))
+        made = [path for path in largest_first if path not in copied]
+        prepared = [path for path in made if path in read_back or sizes[path] >= PREPARED_BYTES]
+        if prepared and took_s >= LONG_S:
+            more = f" and {units.count(len(prepared) - 1, 'other file')}" if prepared[1:] else ""
+            yield PREPARES.format(units.relative(prepared[0]) + more)
+
+    def _totals(self) -> Work:
+        self._tree.refresh()
+        read, written = _transferred(self._tree.processes.values())
+        return Work(self._output.stat().st_size, read, written, self._tree.cpu_seconds())
+
+
+def _transferred(processes: Iterable[psutil.Process]) -> tuple[int, int]:
+    """Return the bytes read and written. A mapped file counts only when it is not in memory."""
+    read = written = 0
+    for process in processes:
+        with suppress(psutil.Error, AttributeError):  # only Linux has these counters
+            io = process.io_counters()
+            read, written = read + io.read_chars + io.read_bytes, written + io.write_chars
+    return read, written
+
+
+def last_lines(output: Path) -> list[str]:
+    with output.open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - BYTES_READ))
+        return file.read().decode(errors="replace").splitlines()[-LINES_SHOWN:]

@@ -1,27 +1,77 @@
-"""The processes of a command that somebody else wrote. Each that iterates a loader is a rank.
-The command is never judged hung, and is ended only when the follower says that its time is up."""
+"""Follows the processes of the user's command. Each that iterates a loader is a rank."""
 
 import json
+import os
 import platform
 import signal
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from dlprof import units
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.records import labelled, schema
 from dlprof.supervisor.nodes import faults
 from dlprof.supervisor.nodes.rank import Rank
-from dlprof.supervisor.nodes.saves import Saves
 from dlprof.supervisor.processes.awake import AwakeClock, Clock
 from dlprof.supervisor.processes.command import Child, Command
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.supervisor.resources.vitals import Role
-from dlprof.wire import events, scouting
+from dlprof.wire import events, side_files
+
+LOOK_S = 0.5
+GROWTH_BYTES = 1 << 16  # between two looks; a log grows by less
+
+
+class Saves:
+    def __init__(self, scratch: Path) -> None:
+        """Files in `scratch` are thrown away, so they do not count."""
+        self._scratch = scratch.resolve()
+        self._logs: set[str] = set()
+        self._sizes: dict[str, int] = {}
+        self._next_look_s = 0.0
+        self._file: str | None = None
+
+    def note_logs(self, processes: Iterable[psutil.Process]) -> None:
+        """Call it as training begins. What is open then is a log, and may never be closed."""
+        self._logs = {path for _, path in self._open_for_writing(processes)}
+
+    def in_progress(
+        self, processes: Iterable[psutil.Process], now_s: float, held: Collection[int] = ()
+    ) -> str | None:
+        """Return a file that is being saved. The `held` processes will never close theirs."""
+        if now_s >= self._next_look_s:
+            self._next_look_s, self._file = now_s + LOOK_S, None
+            before, self._sizes = self._sizes, {}
+            for pid, path in self._open_for_writing(processes):
+                with suppress(OSError):
+                    self._sizes[path] = os.stat(path).st_size
+                is_growing = self._sizes.get(path, 0) >= before.get(path, 0) + GROWTH_BYTES
+                if is_growing or not (path in self._logs or pid in held):
+                    self._file = path
+        return self._file
+
+    def _open_for_writing(self, processes: Iterable[psutil.Process]) -> list[tuple[int, str]]:
+        found = []
+        for process in processes:
+            with suppress(psutil.Error):
+                found += [
+                    (process.pid, file.path)
+                    for file in process.open_files()
+                    if getattr(file, "mode", "w") != "r"  # only Linux tells
+                    and file.fd not in (1, 2)
+                    and not file.path.startswith("/dev/shm/")
+                    and not Path(file.path).is_relative_to(self._scratch)
+                ]
+        return found
+
+
+# The processes of a command that somebody else wrote. Each that iterates a loader is a rank.
+# The command is never judged hung, and is ended only when the follower says that its time is up.
+
 
 # Told to stop, a command gets this long to exit, and as long again once it is terminated. The
 # time begins anew while it saves a file.
@@ -151,9 +201,9 @@ class WatchedNode:
         return [{"event": "stall", "record": stall}]
 
     def _look_for_a_function(self) -> list[events.Output]:
-        if self._batches >= scouting.FEW_BATCHES or self._has_told_of_no_loader:
+        if self._batches >= side_files.FEW_BATCHES or self._has_told_of_no_loader:
             return []
-        scouted = scouting.longest_running(self._scratch)
+        scouted = side_files.longest_running(self._scratch)
         if scouted is None or scouted["stepping_s"] < NO_LOADER_S:
             return []
         self._has_told_of_no_loader = True
@@ -161,7 +211,7 @@ class WatchedNode:
         return [{"event": "output", "lines": [message]}]
 
     def _hint(self) -> str:
-        scouted = scouting.longest_running(self._scratch)
+        scouted = side_files.longest_running(self._scratch)
         flags = [
             f"--fetch {name} ({units.percent(share)} of the time)"
             for name, share in (scouted["functions"] if scouted else {}).items()

@@ -7,12 +7,11 @@ import psutil
 
 from dlprof.records import highest, schema
 from dlprof.supervisor.resources import memory
-from dlprof.supervisor.resources.estimate import RollingScan
+from dlprof.supervisor.resources.memory import RollingScan
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.vitals import RoleOf, Vitals
 from dlprof.system import procfs
-from dlprof.system.cgroups import throttling
-from dlprof.system.machine import allowed_cpus
+from dlprof.system.machine import allowed_cpus, throttling
 
 # The share of one core that scans may take, and the same again for the glances between them.
 BUDGET = 0.015

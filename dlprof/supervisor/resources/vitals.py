@@ -56,7 +56,7 @@ class Vitals:
             return []
         with suppress(subprocess.SubprocessError, OSError, ValueError):
             done = subprocess.run(
-                python_module("dlprof.video.survey", *videos),
+                python_module("dlprof.video.facts", *videos),
                 capture_output=True,
                 timeout=SURVEY_PATIENCE_S,
                 env=child_environment(),

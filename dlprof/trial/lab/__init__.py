@@ -19,8 +19,8 @@ import torch
 
 from dlprof import units
 from dlprof.fixes import parsed
-from dlprof.fixes.runtime.twin import refusals
-from dlprof.probes.torch_internals import internals
+from dlprof.fixes.fixed_loader import refusals
+from dlprof.instrument.dataloader import internals
 from dlprof.system.machine import signal_name
 from dlprof.trial.build import Trial
 from dlprof.trial.lab import listing, recording, survey, timing

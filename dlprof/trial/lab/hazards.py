@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from dlprof.fixes.base import FixContext
+from dlprof.fixes.fixed_loader import plain_read
 from dlprof.fixes.guards import moves
-from dlprof.fixes.guards.aliases import SHARES, shares_with_dataset
 from dlprof.fixes.guards.audit import try_in_fork
-from dlprof.fixes.guards.records import noting_reads
-from dlprof.fixes.guards.reports import FIRST_SAMPLES, REMOTE, WRITES
-from dlprof.fixes.runtime import files, native_opens
-from dlprof.fixes.runtime.twin import plain_read
-from dlprof.probes.generators import Generators, Marker, generators_of, reseed
+from dlprof.fixes.guards.reports import FIRST_SAMPLES, REMOTE, SHARES, WRITES, shares_with_dataset
+from dlprof.fixes.state import files, native_opens
+from dlprof.fixes.state.large_values import noting_reads
+from dlprof.instrument.objects.generators import Generators, Marker, generators_of, reseed
 
 
 def changing_state(context: FixContext, indices: list[Any], is_reseeded: bool) -> str | None:

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from dlprof.capture.adapters import adapter_for
-from dlprof.capture.describe import entry_of, harmless_length
 from dlprof.datasets import script
-from dlprof.fixes.runtime.fingerprint import Pipeline
-from dlprof.fixes.runtime.twin import obstacle
-from dlprof.probes.guard import quietly
-from dlprof.probes.search import reachable
+from dlprof.fixes.fixed_loader import obstacle
+from dlprof.fixes.state.fingerprint import Pipeline
+from dlprof.instrument.core.guard import quietly
+from dlprof.instrument.loaders.adapters import adapter_for
+from dlprof.instrument.loaders.describe import entry_of, harmless_length
+from dlprof.instrument.objects.walk import reachable
+from dlprof.instrument.script import naming, origins
 from dlprof.system.code_owners import is_library
-from dlprof.watching import naming, origins
 from dlprof.wire import lab
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from dlprof.fixes.base import Fix, LoaderHooks, Read, has_indices
-from dlprof.fixes.runtime.twin import twin_of
-from dlprof.probes.counting import count_samples
-from dlprof.probes.generators import generators_of, reseed
-from dlprof.probes.pieces import pieces_of
+from dlprof.fixes.fixed_loader import twin_of
+from dlprof.instrument.objects.batches import count_samples
+from dlprof.instrument.objects.generators import generators_of, reseed
+from dlprof.instrument.objects.pieces import pieces_of
 from dlprof.wire.recordings import value_file
 
 SAMPLES, SECONDS, FEWEST_BATCHES, MOST_BATCHES = 256, 1.0, 2, 256

@@ -9,14 +9,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from dlprof.errors import first_line
 from dlprof.fixes import FIXES, parsed, spelled
-from dlprof.fixes.applying import ASKS_FOR_TYPES
+from dlprof.fixes.apply import ASKS_FOR_TYPES
 from dlprof.fixes.base import Candidate, Fix, FixContext, Profile, has_indices, start_method
+from dlprof.fixes.fixed_loader import plain_read, with_settings
 from dlprof.fixes.guards import moves
-from dlprof.fixes.guards.snapshot import Snapshot
-from dlprof.fixes.runtime.describing import Part
-from dlprof.fixes.runtime.state import parts_of
-from dlprof.fixes.runtime.twin import plain_read, with_settings
-from dlprof.fixes.workers import Workers
+from dlprof.fixes.settings import Workers
+from dlprof.fixes.state.checksums import Part, parts_of
+from dlprof.fixes.state.snapshot import Snapshot
 from dlprof.trial.lab import hazards
 from dlprof.wire import lab
 

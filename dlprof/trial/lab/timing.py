@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 
 from dlprof.fixes.base import Fix
-from dlprof.fixes.runtime.twin import twin_of
-from dlprof.probes.generators import reseed
+from dlprof.fixes.fixed_loader import twin_of
+from dlprof.instrument.objects.generators import reseed
 from dlprof.storage.store import LIMIT_VARIABLE
 from dlprof.wire import lab
 

@@ -12,7 +12,7 @@ from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.supervisor.resources.vitals import Role
 from dlprof.workloads.attach import spy
-from dlprof.workloads.attach.pace import Pace
+from dlprof.workloads.attach.spy import Pace
 from dlprof.workloads.attach.stacks import Tally
 
 POLL_S = 0.25

@@ -9,8 +9,8 @@ from dlprof.analysis.loss import loss_of
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.pairs import MARGIN
 from dlprof.analysis.views import View, views
-from dlprof.config.measure import Measure
 from dlprof.config.script import borrowing, why_not_borrowed
+from dlprof.config.sections import Measure
 from dlprof.fixes import plan
 from dlprof.fixes.base import Profile
 from dlprof.records import schema, select

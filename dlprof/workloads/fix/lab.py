@@ -10,7 +10,7 @@ from typing import Any, Literal
 from dlprof.config.options import Config
 from dlprof.fixes import spelled
 from dlprof.fixes.base import Fix
-from dlprof.fixes.worker_affinity import starting_cores
+from dlprof.fixes.settings import starting_cores
 from dlprof.supervisor.nodes.local import LocalNode
 from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.processes.awake import Clock

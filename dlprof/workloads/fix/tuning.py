@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from dlprof.analysis.tuning.candidates import Candidate, Observation, epoch_of
+from dlprof.analysis.tuning import Candidate, Observation, epoch_of
 from dlprof.analysis.views import View
 from dlprof.config.script import TARGET
 from dlprof.fixes.base import Fix

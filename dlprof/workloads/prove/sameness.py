@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dlprof.analysis.sameness import pools, values, variety
+from dlprof.analysis.sameness import pools, values
 from dlprof.analysis.sameness.positions import (
     Compared,
     has_read_samplers,
@@ -253,7 +253,7 @@ class _Loader:
     def _same(self, judgement: Judgement, compared: Compared) -> Judgement:
         if piece := compared.opaque:
             raise _Unknown(OPAQUE.format(field=piece.field, loader=self._a.name, type=piece.type))
-        if judgement.sameness != "identical" and (message := variety.loss(self._a, self._b)):
+        if judgement.sameness != "identical" and (message := pools.loss(self._a, self._b)):
             return self._different(message, compared.samples)
         return replace(judgement, has_a_second_epoch=compared.has_a_second_epoch)
 

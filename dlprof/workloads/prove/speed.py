@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from dlprof.analysis.pairs import MARGIN, Answer, Turn
-from dlprof.analysis.turns import epoch_rate, timed_span
+from dlprof.analysis.proof import epoch_rate, timed_span
 from dlprof.analysis.views import View, view_of
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.records import schema
 from dlprof.supervisor.trial import Outcome, Policy
 from dlprof.workloads.paired import Side, in_pairs

@@ -9,9 +9,9 @@ from dlprof.analysis.diagnosis import findings
 from dlprof.analysis.diagnosis.case import Case
 from dlprof.analysis.diagnosis.data import duplicate_samples
 from dlprof.analysis.result import tried
-from dlprof.analysis.tuning.candidates import Candidate, Epoch, Observation, epoch_of, observe
+from dlprof.analysis.tuning import Candidate, Epoch, Observation, epoch_of, observe
 from dlprof.analysis.views import View, view_of
-from dlprof.config.measure import Measure
+from dlprof.config.sections import Measure
 from dlprof.errors import ConfigError, first_line
 from dlprof.records.run import Run
 from dlprof.supervisor.run import Supervisor

@@ -4,8 +4,7 @@ from statistics import fmean
 
 from dlprof import units
 from dlprof.analysis.pairs import FIRST_LOOK, MARGIN, Turn
-from dlprof.analysis.tuning.candidates import Observation
-from dlprof.analysis.tuning.guide import EQUAL
+from dlprof.analysis.tuning import EQUAL, Observation
 from dlprof.records import schema
 from dlprof.workloads.paired import Side, in_pairs
 from dlprof.workloads.tune.bench import Bench, as_overrides

@@ -7,8 +7,14 @@ from typing import Any
 
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import Model
-from dlprof.analysis.tuning.candidates import Candidate, Observation
-from dlprof.analysis.tuning.guide import EQUAL, Guide, Limits, cheapest_of_the_best
+from dlprof.analysis.tuning import (
+    EQUAL,
+    Candidate,
+    Guide,
+    Limits,
+    Observation,
+    cheapest_of_the_best,
+)
 from dlprof.analysis.views import View
 from dlprof.config.options import flattened
 from dlprof.config.script import is_from_script

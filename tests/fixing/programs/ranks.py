@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import dlprof
 from dlprof.fixes import plan
-from dlprof.fixes.runtime.fingerprint import Pipeline
-from dlprof.fixes.workers import Workers
+from dlprof.fixes.settings import Workers
+from dlprof.fixes.state.fingerprint import Pipeline
 
 
 class Labelled(Dataset):

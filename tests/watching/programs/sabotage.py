@@ -18,7 +18,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
 import dlprof
-from dlprof.probes import calls, guard, in_place
+from dlprof.instrument.core import guard, hooks
+from dlprof.instrument.worker import calls
 from dlprof.wire import shared
 
 PACKAGE = os.path.dirname(dlprof.__file__)
@@ -223,7 +224,7 @@ def train_sabotaged(functions, spared_calls):
 
     calls_made = []
     for function in functions:
-        in_place.intercept(function, wrap, ExitStack())
+        hooks.intercept(function, wrap, ExitStack())
     return train()
 
 
@@ -233,7 +234,7 @@ def probes():
     for each in gc.get_objects():
         if type(each) is FunctionType and (file := each.__code__.co_filename).startswith(PACKAGE):
             name = getattr(each.__code__, "co_qualname", each.__qualname__)
-            is_guard = file in (guard.__file__, in_place.__file__) or name in GUARDS
+            is_guard = file in (guard.__file__, hooks.__file__) or name in GUARDS
             if not is_guard and (file, each.__code__.co_firstlineno) not in on_the_way:
                 found.setdefault((name, file), []).append(each)
     return found

@@ -1,1 +1,0 @@
-"""Chooses which loader settings to measure next, and judges them. It runs nothing itself."""

@@ -1,1 +1,0 @@
-"""What a trial and a watched script both need, to time a loader and tell the supervisor."""

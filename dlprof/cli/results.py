@@ -1,0 +1,151 @@
+"""Finds, moves and merges a watched run's records: going or ended, on one node or on many."""
+
+import gc
+import json
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import cast
+
+from dlprof.analysis.merging import Part, cut_down, merged
+from dlprof.errors import ConfigError
+from dlprof.records import STATS_FILE, Record
+from dlprof.records.parts import elsewhere, now_of, part_folders
+from dlprof.records.run import Run, read_run
+from dlprof.records.writer import as_line, drafted
+from dlprof.storage.folders import cache_folder
+from dlprof.system.machine import allowed_cpus
+
+# Keeps a watched run's results out of the command's way until that has ended.
+#
+# A script may create, list or clear the very folder that the results are meant for.
+
+
+def folder_while_running(directory: Path, is_in_the_way: bool) -> Path:
+    """Not a temporary folder if it can be helped: a job's is wiped when the job is killed."""
+    if not is_in_the_way:
+        return directory
+    with suppress(OSError):
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=f"watch-{directory.name}-", dir=cache_folder()))
+    return Path(tempfile.mkdtemp(prefix="dlprof-watch-"))
+
+
+def publish(records: list[Record], written_in: Path, directory: Path) -> Path:
+    """Returns where the records are now. They come from memory, as the file may have gone."""
+    content = b"".join(map(as_line, records))
+    try:
+        _write(content, directory)
+    except OSError as error:
+        with suppress(OSError):
+            if written_in == directory:
+                written_in = Path(tempfile.mkdtemp(prefix="dlprof-rescued-"))
+            _write(content, written_in)
+        with suppress(OSError):
+            print(
+                f"dlprof: the results could not go to {directory}: {error.strerror or error}. They "
+                f"are in {written_in} instead.",
+                file=sys.stderr,
+            )
+        return written_in
+    if written_in != directory:
+        shutil.rmtree(written_in, ignore_errors=True)
+    return directory
+
+
+def _write(content: bytes, directory: Path) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
+    file = directory / STATS_FILE
+    present = file.read_bytes() if file.exists() else b""
+    if not content.startswith(present):
+        raise FileExistsError(f"it has another {STATS_FILE} by now")
+    if present != content:
+        with drafted(file) as draft:
+            draft.write_bytes(content)
+
+
+MOST_PROCESSES, PARTS_A_PROCESS = 4, 8
+
+
+def parts_of(directory: Path) -> list[Path]:
+    return part_folders(directory, cache_folder())
+
+
+def present_folder(directory: Path) -> Path:
+    """Of a run that may be keeping out of its command's way."""
+    if (directory / STATS_FILE).exists():
+        return directory
+    return elsewhere(cache_folder()).get(directory.resolve(), directory)
+
+
+def so_far(folder: Path) -> Run:
+    """With what the probes have seen since the file's last word on that."""
+    run, now = read_run(folder), now_of(folder)
+    if now is None or run.summary["status"] != "unfinished":
+        return run
+    return Run(folder, [*run.records, *cast(list[Record], now["records"])])
+
+
+def merged_run(directory: Path, folders: list[Path]) -> Run:
+    problems: list[str] = []
+
+    def readable(found: Iterable[Part | str]) -> Iterator[Part]:
+        for each in found:
+            if isinstance(each, str):  # one node's loss is only its own
+                problems.append(each)
+            else:
+                yield each
+
+    read = partial(_part_in, count=len(folders))
+    processes = min(MOST_PROCESSES, len(allowed_cpus()), len(folders) // PARTS_A_PROCESS)
+    with _without_collecting(), ExitStack() as stack:
+        parts: Iterable[Part | str] = map(read, folders)
+        if processes > 1:
+            ignoring = signal.signal, (signal.SIGINT, signal.SIG_IGN)
+            pool = get_context("spawn").Pool(processes, *ignoring)
+            stack.callback(pool.join)
+            stack.callback(pool.close)  # under watch, they ignore the signal to end
+            parts = pool.imap(read, folders)
+        run = merged(directory, readable(parts), len(folders))
+    notes: list[Record] = [
+        {"kind": "note", "trial": 0, "code": "damaged_part", "message": f"Left out: {problem}"}
+        for problem in problems[:3]
+    ]
+    return Run(directory, [*run.records[:-1], *notes, run.records[-1]])
+
+
+def _part_in(folder: Path, count: int) -> Part | str:
+    try:
+        with _without_collecting():
+            return cut_down(so_far(folder), count)
+    except ConfigError as error:
+        return str(error)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Records have no cycles, and looking for some would take a third of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def store(run: Run) -> None:
+    """So that every other command can read it. Only an earlier merge is replaced."""
+    file = run.directory / STATS_FILE
+    with suppress(FileNotFoundError, ValueError), file.open("rb") as present:
+        if "merged" not in json.loads(present.readline()):
+            raise FileExistsError(f"{file} is another run's, so it stays")
+    run.directory.mkdir(parents=True, exist_ok=True)
+    with drafted(file) as draft, draft.open("wb") as new:
+        new.writelines(map(as_line, run.records))

@@ -1,0 +1,182 @@
+"""Gives a plan's fixes to the loaders that it was proven on, each time that one is iterated."""
+
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from dlprof.errors import ConfigError
+from dlprof.fixes import notices, plan
+from dlprof.fixes.base import Fix
+from dlprof.fixes.fixed_loader import obstacle, refusals, twin_of, with_settings
+from dlprof.fixes.guards import moves
+from dlprof.fixes.guards.iterator import GuardedIterator, History
+from dlprof.fixes.plan import CHANGES, Entry, Fingerprint
+from dlprof.fixes.state.fingerprint import Pipeline
+from dlprof.instrument.core.guard import is_from_signal_handler
+from dlprof.instrument.core.hooks import Call, for_good
+from dlprof.instrument.core.proxies import is_copy
+from dlprof.instrument.core.side_table import SideTable
+from dlprof.instrument.dataloader import hooks, internals
+from dlprof.instrument.dataloader.hooks import Layer
+from dlprof.instrument.loaders.adapters import adapter_for
+
+CODE = ("dataset", "transforms", "collate")
+ASKS_FOR_TYPES = "{} asks for a value's exact type, and could tell an image that is put off"
+
+_for_all: list[Entry] = []
+_by_dataset: dict[int, tuple[Callable[[], Any], list[Entry]]] = {}
+_histories: SideTable[History] = SideTable()  # by the user's loader
+_found: set[str] = set()  # the names of the entries whose loaders have been seen as they were
+
+
+def attach() -> None:
+    """For `dlprof apply`, once torch has been imported."""
+    _for_all[:] = plan.from_environment()
+    hooks.ITER.subscribe(Layer.FIXES, _iterate_with_fixes, for_good)
+
+
+def apply(loader: Any, fixes: str | os.PathLike[str]) -> Any:
+    """Returns the loader, whose epochs from now on have the fixes that `dlprof fix` proved for it.
+
+    Its attributes stay as they are, so a framework may build it again.
+    """
+    entries = plan.read(fixes)
+    inner = adapter_for(loader).data_loader(loader)
+    if reason := obstacle(loader if inner is None else inner):
+        raise ConfigError(f"dlprof.apply cannot fix this loader: {reason}.")
+    dataset = inner.dataset
+    try:
+        held: Callable[[], Any] = weakref.ref(dataset)
+    except TypeError:  # such as a list
+        held = lambda: dataset  # noqa: E731
+    _by_dataset[id(dataset)] = held, entries
+    hooks.ITER.subscribe(Layer.FIXES, _iterate_with_fixes, for_good)
+    return loader
+
+
+def _iterate_with_fixes(proceed: Call, loader: Any) -> Any:
+    try:
+        chosen = _to_iterate(loader)
+    except Exception as error:
+        if is_from_signal_handler(error):
+            raise
+        notices.drop(f"a loader runs without its fixes, which failed: {error!r}")
+        chosen = loader
+    iterator = proceed(chosen)
+    if chosen is not loader and loader.persistent_workers:  # the script may drop it, to restart
+        internals.set_persistent_iterator(loader, iterator)
+    return iterator
+
+
+def _to_iterate(loader: Any) -> Any:
+    held, own = _by_dataset.get(id(loader.dataset), (None, []))
+    entries = own if held and held() is loader.dataset else _for_all
+    if not entries or get_worker_info() or is_copy(loader):
+        return loader
+    history = _histories.get(id(loader))
+    if (iterator := internals.persistent_iterator(loader)) is not None:  # it ignores any change
+        running = with_settings(loader, history.fixes) if history else loader
+        internals.set_persistent_iterator(running, iterator)
+        return running
+    if history is None:
+        _histories.put(loader, history := History())
+    fixes = select_fixes(loader, entries, history)
+    if history.name:
+        notices.ledger.note_fixes(history.name, [])
+    if not fixes:
+        history.kept.clear()
+        return loader
+    if isinstance(loader.dataset, IterableDataset):  # its fixes cannot change a sample
+        notices.ledger.note_fixes(history.name, [fix.name for fix in fixes])
+        return twin_of(loader, fixes)
+    plain, fixed = with_settings(loader, []), with_settings(loader, fixes)
+    select = partial(select_fixes, plain, entries, history)
+    internals.set_iterator_factory(fixed, partial(GuardedIterator, plain, fixes, history, select))
+    return fixed
+
+
+def select_fixes(loader: Any, entries: list[Entry], history: History) -> list[Fix]:
+    """Return the plan's fixes that are still valid and safe for `loader`. Warn about the rest."""
+    entry, changed = _entry_for(loader, entries)
+    history.fixes = []
+    if entry is None:
+        notices.say(f"the plan has nothing for this loader of {type(loader.dataset).__name__}.")
+        return []
+    with suppress(KeyError, OSError):
+        os.unlink(os.environ[plan.UNREACHED_VARIABLE])
+    # One that is like a loader which has been found already, as for testing, is no loss.
+    is_another = entry.name in _found and not entry.proven_on["shuffles"] and not history.batches
+    history.name, drop = entry.name, notices.say if is_another and changed else notices.drop
+    _found.update([] if changed else [entry.name])
+    fixes = [fix for fix in entry.fixes if fix.name not in history.dropped]
+    if stale := [fix for fix in fixes if set(fix.depends_on) & set(changed)]:
+        parts = [CHANGES[p] for p in changed if any(p in fix.depends_on for fix in stale)]
+        drop(
+            f"this loader is not {entry.name} as it was proven. Changed: {'; '.join(parts)}. It "
+            f"runs without {_names(stale)}. Run dlprof fix again to get those back."
+        )
+    fixes = [fix for fix in fixes if fix not in stale]
+    for find in (partial(_unsafe, history=history), refusals):
+        for name, reason in (refused := find(loader, fixes)).items():
+            drop(f"{entry.name} runs without {name}: {reason}.")
+            if not changed and not history.dropped:
+                plan.note_drop(entry.name, [fix for fix in fixes if fix.name == name], reason)
+        fixes = [fix for fix in fixes if fix.name not in refused]
+    if fixes and notices.is_first_rank():
+        notices.say(f"{entry.name} runs with {_names(fixes)}.")
+    history.fixes = fixes
+    return fixes
+
+
+def _entry_for(loader: Any, entries: list[Entry]) -> tuple[Entry | None, list[str]]:
+    """Return the entry that is most like the loader, and the parts in which they differ."""
+    seen = [Pipeline(loader).fingerprint()]
+    if not any(_is_as_proven(each, seen[0]) for each in entries):
+        seen.append(Pipeline(loader, is_first_form=True).fingerprint())
+
+    def changes(entry: Entry) -> list[str]:
+        parts = [part for part in CHANGES if all(entry.proven_on[part] != e[part] for e in seen)]
+        return [part for part in parts if part != "cores" or not _has_cores(entry, loader, seen[0])]
+
+    def likeness(entry: Entry) -> tuple[bool, bool, int]:
+        changed = changes(entry)
+        return set(CODE).isdisjoint(changed), "shuffles" not in changed, -len(changed)
+
+    entry = max(entries, key=likeness)
+    return (entry, changes(entry)) if any(likeness(entry)[:2]) else (None, [])
+
+
+def _is_as_proven(entry: Entry, now: Fingerprint) -> bool:
+    return all(entry.proven_on[part] == now[part] for part in CODE)
+
+
+def _has_cores(entry: Entry, loader: Any, now: Fingerprint) -> bool:
+    """Whether the plan's workers suit a rank that has another number of cores than it had."""
+    workers, proven = with_settings(loader, entry.fixes).num_workers, entry.proven_on["cores"]
+    if type(proven) is int and now["cores"] > proven:
+        return bool(workers >= loader.num_workers)
+    return bool(workers <= now["cores"])
+
+
+def _unsafe(loader: Any, fixes: list[Fix], history: History) -> dict[str, str]:
+    """By name, why the guards could not vouch for some of the fixes."""
+    if not fixes or isinstance(loader.dataset, IterableDataset) or obstacle(loader):
+        return {}
+    snapshot, reasons = history.snapshot_of(loader), {}
+    for fix in fixes:
+        if fix.defers_images and snapshot.asks_for_types:
+            reasons[fix.name] = ASKS_FOR_TYPES.format(snapshot.asks_for_types)
+        elif fix.moves_samples and (
+            reason := moves.why_not(loader, with_settings(loader, [fix]), snapshot)
+        ):
+            reasons[fix.name] = reason
+    return reasons
+
+
+def _names(fixes: list[Fix]) -> str:
+    return ", ".join(fix.name for fix in fixes)

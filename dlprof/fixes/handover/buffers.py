@@ -1,0 +1,146 @@
+"""Carries bytes to the main process in shared memory that workers use again."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+
+# Shared memory that a worker uses again once the main process has copied from it.
+#
+# New shared memory costs ten times as much as a copy, since each of its pages has to fault. And to
+# get its descriptor, the main process has to wait for a thread of the busy worker.
+
+
+MOST_KEPT = 4
+HEADER = 64  # its first byte is 1 until the main process has read the rest
+ROOM_TO_GROW = 1.25
+
+
+class Ticket(NamedTuple):
+    """For the main process. It has the buffer only if that is new to it."""
+
+    worker: int
+    slot: int | None  # None for a buffer that is used once
+    buffer: torch.Tensor | None
+
+
+_own: dict[int, torch.Tensor] = {}  # in a worker, by slot
+_workers: dict[int, dict[int, torch.Tensor]] = {}  # in the main process, by their ids
+os.register_at_fork(after_in_child=_own.clear)
+os.register_at_fork(after_in_child=_workers.clear)
+
+
+def lend(size: int) -> tuple[Ticket, np.ndarray]:
+    """In a worker: that many bytes to fill."""
+    # Batches are pickled by their queue's thread. Anything else may be meant for another process.
+    slots = range(0 if threading.current_thread() is threading.main_thread() else MOST_KEPT)
+    slot = next((each for each in slots if each not in _own or not _own[each].numpy()[0]), None)
+    new = None
+    if slot is not None and slot in _own and len(_own[slot]) >= HEADER + size:
+        buffer = _own[slot]
+    else:
+        room = HEADER + round(size * (1 if slot is None else ROOM_TO_GROW))
+        buffer = new = torch.empty(room, dtype=torch.uint8).share_memory_()
+        if slot is not None:
+            _own[slot] = buffer
+    buffer.numpy()[0] = 1
+    return Ticket(os.getpid(), slot, new), buffer.numpy()[HEADER : HEADER + size]
+
+
+@contextmanager
+def borrowed(ticket: Ticket) -> Iterator[np.ndarray]:
+    """In the main process: the bytes and some more, of which nothing may be kept."""
+    worker, slot, buffer = ticket
+    if buffer is None:
+        assert slot is not None
+        buffer = _workers[worker][slot]
+    elif slot is not None:
+        for ended in [each for each in list(_workers) if not psutil.pid_exists(each)]:
+            _workers.pop(ended, None)
+        _workers.setdefault(worker, {})[slot] = buffer
+    yield buffer.numpy()[HEADER:]
+    buffer.numpy()[0] = 0
+
+
+LARGE_BYTES = 1 << 20
+
+
+class Arrival(NamedTuple):
+    device: str | None = None
+    is_pinned: bool = False
+
+
+def reduced(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> tuple[Any, ...]:
+    """For pickling."""
+    if pixels.nbytes < LARGE_BYTES:
+        return expanded, (pixels, table, arrival)
+    ticket, room = lend(pixels.nbytes)
+    room.reshape(pixels.shape)[...] = pixels.numpy()
+    return _from_buffer, (ticket, pixels.shape, table, arrival)
+
+
+def _from_buffer(ticket: Ticket, shape: torch.Size, table: Any, arrival: Arrival) -> Any:
+    with borrowed(ticket) as contents:
+        return expanded(torch.from_numpy(contents[: shape.numel()]).view(shape), table, arrival)
+
+
+def expanded(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor:
+    pixels, table = pixels.contiguous(), np.asarray(table)
+    if arrival.device and arrival.device.startswith("cuda"):
+        with torch.cuda.device(arrival.device):
+            return _expanded_on_cuda(pixels, torch.from_numpy(table))
+    if arrival.device:
+        return expanded_on(arrival.device, pixels, torch.from_numpy(table))
+    if arrival.is_pinned:
+        floats = torch.empty(pixels.shape, dtype=torch.from_numpy(table).dtype, pin_memory=True)
+        target = floats.numpy()
+    else:  # NumPy asks for huge pages, which makes this three times as fast
+        floats = torch.from_numpy(target := np.empty(pixels.shape, table.dtype))
+    planes = len(table), pixels.shape[-2] * pixels.shape[-1]
+    source, target = pixels.numpy().reshape(-1, *planes), target.reshape(-1, *planes)
+    if table.dtype == np.float32 and planes[1] % 2 == 0:
+        table, source, target = _for_pairs(table.tobytes()), source.view("<u2"), target.view("u8")
+    for channel, values in enumerate(table):
+        for plane, out in zip(source[:, channel], target[:, channel], strict=True):
+            values.take(plane, out=out, mode="wrap")
+    return floats
+
+
+@functools.lru_cache(8)
+def _for_pairs(table: bytes) -> np.ndarray:
+    """Looking up two pixels at once takes half the time."""
+    values = np.frombuffer(table, np.float32).reshape(-1, 256)
+    pairs = np.stack(np.broadcast_arrays(values[:, None, :], values[:, :, None]), axis=-1)
+    return np.ascontiguousarray(pairs).view("u8").reshape(len(values), -1)
+
+
+def expanded_on(device: str, pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """By table here too, since a GPU rounds its divisions differently."""
+    pixels, table = (each.to(device, non_blocking=device == "cuda") for each in (pixels, table))
+    starts = 256 * torch.arange(len(table), dtype=torch.int32, device=device).view(-1, 1, 1)
+    return table.flatten().index_select(0, (pixels + starts).flatten()).view(pixels.shape)
+
+
+def _expanded_on_cuda(pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """The script takes these for host tensors, so it may read them on any stream, unannounced.
+
+    A stream of our own has its own memory, which is used again only once the GPU has done with it.
+    """
+    pixels, table = pixels.pin_memory(), table.pin_memory()
+    stream = _own_stream(torch.cuda.current_device())
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        floats = expanded_on("cuda", pixels, table)
+    stream.synchronize()
+    return floats
+
+
+@functools.cache
+def _own_stream(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index)

@@ -1,1 +1,0 @@
-"""What fixes do inside the training's processes. These modules import torch."""

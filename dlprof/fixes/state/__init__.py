@@ -1,0 +1,1 @@
+"""Answers what a dataset's samples depend on, and whether any of that has changed."""

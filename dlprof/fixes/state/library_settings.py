@@ -1,0 +1,86 @@
+"""The global settings of libraries, such as Pillow's LOAD_TRUNCATED_IMAGES, that a sample reads."""
+
+import copy
+import enum
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+import xxhash
+
+from dlprof.fixes.state.code_reading import is_users, operands
+
+PLAIN = (bool, int, float, str, type(None), enum.Enum)
+FEW_ITEMS = 16
+# torch's loaders keep the worker's own details in globals.
+NO_SETTINGS = ("dlprof", "torch.utils.data")
+
+
+def read_by(calls: Iterable[tuple[CodeType, dict[str, Any]]]) -> str:
+    """Return the names of those that this code mentions. Each comes with its globals."""
+    names = {name for code, scope in calls for name in _mentioned(code, scope.get("__name__"))}
+    return " ".join(sorted(names))
+
+
+def checksum(names: str) -> int:
+    values = [_spelled(space.get(name, ...)) for space, name in _places(names)]
+    return xxhash.xxh3_64_intdigest(repr((values, native())).encode(errors="replace"))
+
+
+class Settings:
+    """Some settings as they are now. Comparing them is quicker than a checksum."""
+
+    def __init__(self, names: str) -> None:
+        self._places = _places(names)
+        self._values = [copy.copy(each) if _spelled(each) else each for each in self._read()]
+
+    def have_changed(self) -> bool:
+        return self._read() != self._values
+
+    def _read(self) -> list[Any]:
+        return [space.get(name) for space, name in self._places] + native()
+
+
+def _places(names: str) -> list[tuple[dict[str, Any], str]]:
+    parts = (each.partition(":") for each in names.split())
+    return [(getattr(sys.modules.get(module), "__dict__", {}), name) for module, _, name in parts]
+
+
+def native() -> list[Any]:
+    """Return those that are kept outside Python."""
+    opencv = getattr(sys.modules.get("cv2"), "useOptimized", None)
+    return [torch.get_default_dtype(), opencv is None or opencv()]
+
+
+@functools.lru_cache(4096)
+def _mentioned(code: CodeType, module: Any) -> list[str]:
+    own = getattr(sys.modules.get(module), "__dict__", {})
+    found = list(_settings_of(sys.modules.get(module), operands(code, "LOAD_GLOBAL")))
+    for name in (*operands(code, "LOAD_GLOBAL"), *operands(code, "IMPORT_NAME")):
+        found += _settings_of(own.get(name, sys.modules.get(name)), code.co_names)
+    return found
+
+
+def _settings_of(module: Any, names: Any, depth: int = 3) -> Iterator[str]:
+    if not (depth and issubclass(type(module), ModuleType)) or is_users(module):
+        return
+    package = module.__name__
+    if package.partition(".")[0] in sys.stdlib_module_names or package.startswith(NO_SETTINGS):
+        return
+    for name in vars(module).keys() & set(names):
+        value = vars(module)[name]
+        if _spelled(value) is not None and not name.startswith("__"):
+            yield f"{package}:{name}"
+        elif getattr(value, "__package__", None) if type(value) is ModuleType else None:
+            yield from _settings_of(value, names, depth - 1)
+
+
+def _spelled(value: Any) -> str | None:
+    """Return None unless it is a plain value, or a few of them."""
+    if type(value) in (dict, list, tuple) and len(value) <= FEW_ITEMS:
+        items = [*value, *value.values()] if type(value) is dict else value
+        return repr(value) if all(issubclass(type(each), PLAIN) for each in items) else None
+    return repr(value) if issubclass(type(value), PLAIN) else None

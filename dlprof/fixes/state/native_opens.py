@@ -1,0 +1,120 @@
+"""Finds the samples that open a file in native code, where no guard would see it change.
+
+The sample is made again in a fork, where such an open fails.
+"""
+
+import os
+import resource
+import select
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from dlprof.fixes.state import files
+
+COPYING_A_DESCRIPTOR = ("dup", "fromfile")
+PATIENCE_S = 60.0
+NATIVE = "it opens a file in native code, where a change to that file cannot be seen"
+
+
+class Paths:
+    """The code that is known to open files only where that is seen."""
+
+    def __init__(self) -> None:
+        self._cleared: set[object] = set()
+        self._suspects: list[set[object]] = []
+
+    def is_accounted_for(self, path: set[object], check: Callable[[], bool]) -> bool:
+        """`check` is called for a sample whose `path` has something new."""
+        if not (new := path - self._cleared):
+            return True
+        if any(each - self._cleared <= new for each in self._suspects):
+            return False
+        if is_cleared := check():
+            self._cleared |= new
+            self._suspects = [each for each in self._suspects if each - self._cleared]
+        else:
+            self._suspects.append(new)
+        return is_cleared
+
+
+class ForkResult(NamedTuple):
+    repeats: bool  # it gives the same result each time
+    opens_unseen: bool
+
+
+def try_in_fork(make: Callable[[], object]) -> ForkResult:
+    """Call `make` in a fork, so that it moves no generator here. A failure counts against it."""
+    answer, answering = os.pipe()
+    with files.unnoted():
+        pid = os.fork()
+    if not pid:
+        try:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # native code would complain
+            _revive_fsspec()
+            os.write(answering, bytes(_try_here(make)))
+        finally:
+            os._exit(0)
+    os.close(answering)
+    try:
+        found = select.select([answer], [], [], PATIENCE_S)[0] and os.read(answer, 2)
+        return ForkResult(*map(bool, found or (False, True)))
+    finally:
+        os.close(answer)
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def _try_here(make: Callable[[], object]) -> ForkResult:
+    usual = make()
+    try:
+        with _only_known_opens():
+            if make() == usual:
+                return ForkResult(repeats=True, opens_unseen=False)
+    except Exception:
+        return ForkResult(repeats=make() == usual, opens_unseen=True)
+    repeats = make() == usual
+    return ForkResult(repeats, opens_unseen=repeats)
+
+
+def _revive_fsspec() -> None:
+    """Its filesystems refuse to work in a fork, which lacks the thread of their event loop."""
+    if module := sys.modules.get("fsspec.asyn"):
+        module.AsyncFileSystem.loop = module.get_loop()
+
+
+@contextmanager
+def _only_known_opens() -> Iterator[None]:
+    """Meanwhile this process can open nothing, except at the moments when `files.py` sees it."""
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    is_on, is_announced, is_open, copying = True, False, True, 0
+
+    def allow(is_allowed: bool) -> None:
+        nonlocal is_open
+        if is_allowed != is_open:
+            resource.setrlimit(resource.RLIMIT_NOFILE, usual if is_allowed else (0, usual[1]))
+            is_open = is_allowed
+
+    def audit(event: str, _args: Any) -> None:
+        nonlocal is_announced
+        if is_on and event in (*files.OPENING, "mmap.__new__"):
+            allow(is_announced := True)
+
+    def profile(_frame: Any, event: str, called: Any) -> None:
+        nonlocal is_announced, copying
+        if event.startswith("c_") and getattr(called, "__name__", "") in COPYING_A_DESCRIPTOR:
+            copying += 1 if event == "c_call" else -1
+        if event in ("c_return", "c_exception"):
+            is_announced = False
+        allow(is_announced or copying > 0 or files.is_unnoted())
+
+    sys.addaudithook(audit)
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        is_on = False
+        allow(True)

@@ -1,0 +1,125 @@
+"""Keeps the probes' own faults away from the code that they observe.
+
+A hook has three parts: our work before, the user's call, and our work after. The first and the
+last go through `safely`, or catch their errors for `failed` where a call would cost too much.
+"""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+
+from dlprof.system.code_owners import INSTRUMENT
+from dlprof.wire.journal import Journal
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+FAILURES_TOLD = 10
+_OUR_FILES = f"{INSTRUMENT}{os.sep}"
+
+_told: set[str] = set()
+_scratch: Path | None = None
+
+
+def report_to(scratch: Path) -> None:
+    """From now on the supervisor hears of failures too, and says so in its report."""
+    global _scratch
+    _scratch = scratch
+
+
+def is_the_probes(path: str) -> bool:
+    """Whether a file is one through which they report."""
+    return _scratch is not None and path.startswith(f"{_scratch}{os.sep}")
+
+
+def safely(
+    probe: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Result | None:
+    """None if the probe fails."""
+    try:
+        return probe(*args, **kwargs)
+    except Exception as error:
+        failed(error)
+        return None
+
+
+def quietly(probe: Callable[..., Result], /, *args: Any) -> Result | None:
+    """For a look at the user's objects, which may be too odd for it. That is no fault."""
+    try:
+        return probe(*args)
+    except Exception as error:
+        if is_from_signal_handler(error):
+            raise
+        return None
+
+
+def failed(error: Exception) -> None:
+    if is_from_signal_handler(error):
+        try:
+            raise error
+        finally:
+            del error  # or it and this frame would keep each other, and the loader, alive
+    with suppress(Exception):
+        if (cause := repr(error)) not in _told and len(_told) < FAILURES_TOLD:
+            _told.add(cause)
+            with suppress(OSError):
+                _say(f"dlprof: a probe failed, and training goes on without it: {cause}\n")
+            if _scratch:
+                Journal(_scratch).send({"event": "probe_failed", "cause": cause})
+
+
+def hides_frames(hook: Callable[..., Result]) -> Callable[..., Result]:
+    """Wrap a hook, so that an error which passes through it has none of our frames."""
+
+    def hidden(*args: Any, **kwargs: Any) -> Result:
+        try:
+            return hook(*args, **kwargs)
+        except BaseException as error:
+            safely(hide_hooks, error)
+            raise
+
+    return hidden
+
+
+def hide_hooks(error: BaseException) -> None:
+    """Take our frames out of the traceback of an error that is passing through them."""
+    entry, kept = error.__traceback__, []
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_OUR_FILES):
+            kept.append(entry)
+        entry = entry.tb_next
+    for outer, inner in zip(kept, [*kept[1:], None], strict=False):
+        outer.tb_next = inner
+    error.__traceback__ = kept[0] if kept else None
+
+
+def is_from_signal_handler(error: Exception) -> bool:
+    """Handlers run wherever the main thread is, so the script's error can start in a probe. One
+    may have taken itself off by now, but it is still known by the frame that it was given."""
+    handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]
+    codes = [getattr(each, "__code__", None) for each in handlers]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        frame.f_code in codes or _was_given(frame, caller) for caller, frame in pairwise(frames)
+    )
+
+
+def _was_given(frame: FrameType, caller: FrameType) -> bool:
+    if frame.f_code.co_filename.startswith(_OUR_FILES):  # some of ours walk the stack
+        return False
+    values = list(frame.f_locals.values())
+    values += [item for value in values if type(value) is tuple for item in value[-1:]]  # *args
+    return any(value is caller for value in values)
+
+
+def _say(line: str) -> None:
+    """Not through sys.stderr: text that is stuck in its buffer would change the exit status."""
+    if sys.__stderr__ is not None:  # else descriptor 2 may be one of the script's files
+        os.write(2, line.encode(errors="replace"))

@@ -1,0 +1,125 @@
+"""Hooks a library's classes and functions, either by wrapping them or by editing them in place."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
+
+from dlprof.instrument.core.guard import hide_hooks, hides_frames, safely
+
+Call = Callable[..., Any]
+Wrap = Callable[[Any], Any]
+
+for_good = ExitStack()  # it is never undone
+
+
+def hook(owner: Any, name: str, wrap: Wrap, undo: ExitStack) -> None:
+    """Put `wrap(function)` in a function's place, unless such a hook is there already."""
+    function = getattr(owner, name)
+    if wrap not in (there := getattr(function, "dlprof_hooks", ())):
+        hooked: Any = functools.wraps(function)(wrap(function))
+        hooked.dlprof_hooks = (*there, wrap)
+        undo.callback(setattr, owner, name, function)
+        setattr(owner, name, hooked)
+
+
+def around(subscriber: Call) -> Wrap:
+    """Turn `subscriber(proceed, *arguments)` into what `hook` takes."""
+    return lambda proceed: hides_frames(functools.partial(subscriber, proceed))
+
+
+def definer(kind: type, name: str) -> type | None:
+    """The class from which this one has an attribute."""
+    return next((base for base in kind.__mro__ if name in vars(base)), None)
+
+
+def on_every_subclass(base: Any, action: Callable[[type], object]) -> None:
+    """For good: the class itself, its subclasses, and those that are yet to be defined."""
+    own = vars(base).get("__init_subclass__")
+
+    def on_subclass(kind: Any, **options: Any) -> None:
+        (own.__get__(None, kind) if own else super(base, kind).__init_subclass__)(**options)
+        safely(action, kind)
+
+    base.__init_subclass__ = classmethod(on_subclass)
+    for kind in family(base):
+        action(kind)
+
+
+def family(base: type) -> Iterator[type]:
+    kinds = [base]
+    while kinds:
+        yield (kind := kinds.pop())
+        kinds += type.__subclasses__(kind)
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+HOOK = "_dlprof_hook"
+# New code must have as many free variables as the function has cells.
+RELAY = """
+def enclosing({cells}):
+    def relay(*args, {hook}, **kwargs):
+        if False:
+            [{cells}]
+        if {hook}.copy.__defaults__ is not {hook}.function.__defaults__:  # scripts change np.load's
+            {hook}.copy.__defaults__ = {hook}.function.__defaults__
+        try:
+            return {hook}.call(*args, **kwargs)
+        except BaseException as error:
+            {hook}.hide(error)
+            raise
+    return relay.__code__
+"""
+
+
+class _Hook(SimpleNamespace):
+    def __reduce__(self) -> Any:
+        """cloudpickle and dill take a script's function by value, and get it without the probe."""
+        plain = {"call": self.copy, "copy": self.copy, "function": self.copy, "hide": id}
+        return SimpleNamespace, (), plain
+
+
+def _hide(error: BaseException) -> None:
+    safely(hide_hooks, error)
+
+
+def is_intercepted(function: FunctionType) -> bool:
+    return HOOK in (function.__kwdefaults__ or ())
+
+
+def intercept(function: FunctionType, wrap: Wrap, undo: ExitStack) -> None:
+    """Its calls go to `wrap(a copy of it)`, through whichever name they come."""
+    code, defaults, attributes = function.__code__, function.__kwdefaults__, dict(vars(function))
+    copy = FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    relay, signature = _relay_for(code), inspect.signature(function)
+    hook = _Hook(call=wrap(copy), copy=copy, function=function, hide=_hide)
+
+    def restore() -> None:
+        function.__code__, function.__kwdefaults__, function.__dict__ = code, defaults, attributes
+
+    undo.callback(restore)
+    # In this order, another thread can call it at any moment.
+    vars(function).update(__wrapped__=attributes.get("__wrapped__", copy), __signature__=signature)
+    function.__kwdefaults__ = copy.__kwdefaults__ = (defaults or {}) | {HOOK: hook}
+    function.__code__ = relay
+
+
+def _relay_for(code: CodeType) -> CodeType:
+    names: dict[str, Any] = {}
+    source = RELAY.format(cells=", ".join(code.co_freevars), hook=HOOK)
+    exec(compile(source, __file__, "exec"), names)
+    relay: CodeType = names["enclosing"](*code.co_freevars)
+    return relay.replace(co_name=code.co_name)

@@ -1,0 +1,193 @@
+"""Steps in where a DataLoader creates its iterator."""
+
+import functools
+import io
+import multiprocessing.connection
+import multiprocessing.reduction
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from dlprof.instrument.core.guard import safely
+from dlprof.instrument.core.hooks import Call, around, definer, hook
+from dlprof.instrument.core.importable import is_importable
+from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.dataloader import hooks, internals
+from dlprof.instrument.dataloader.batch_info import (
+    follow_deliveries,
+    hook_pinning_in_process,
+    hook_pinning_thread,
+)
+from dlprof.instrument.dataloader.hooks import Layer
+from dlprof.instrument.dataloader.main_process import SamplerClock, clocks, creating, hook_samplers
+from dlprof.instrument.dataloader.worker import FetchProbe, hook_fetchers, this_thread, work
+from dlprof.instrument.objects.pickles import pickle_record
+from dlprof.instrument.worker.epochs import Pass
+from dlprof.instrument.worker.probe import Maker, Receipt
+from dlprof.records import schema
+from dlprof.system.code_owners import is_installed
+
+Route = Callable[[], "Tap | None"]
+
+_routes: list[Route] = []  # the last one counts
+
+
+def route(current_tap: Route, undo: ExitStack) -> None:
+    """Until it is undone, each DataLoader that starts iterating goes to the tap of that moment."""
+    _routes.append(current_tap)
+    undo.callback(_routes.remove, current_tap)
+    hook_fetchers(undo)
+    hook_pinning_thread(undo)
+    hook_samplers(undo)
+    hook(BaseProcess, "start", _start_process, undo)
+    hook(multiprocessing.reduction, "dump", _dump, undo)
+    hooks.CREATE_ITERATOR.subscribe(Layer.PROBES, _create_iterator, undo)
+    hooks.ITER.subscribe(Layer.PROBES, _iter, undo)
+
+
+def route_subclass(kind: type, undo: ExitStack) -> None:
+    """Probe a library's loader that makes its own iterators. A user's class is left alone."""
+    for base in kind.__mro__:
+        if hooks.CREATE_ITERATOR.is_defined_by(base) and is_installed(base):
+            hooks.CREATE_ITERATOR.in_class(base).subscribe(Layer.PROBES, _create_iterator, undo)
+
+
+def _create_iterator(proceed: Call, loader: Any) -> Any:
+    tap = None if this_thread.is_inside else safely(_tap_for, loader)
+    before = this_thread.is_inside, creating.settings, creating.loader, creating.clock
+    if loader is not creating.loader:  # else a subclass has called this
+        creating.settings, creating.loader = tap.settings if tap else None, loader
+        creating.clock = tap.clock if tap else None
+    this_thread.is_inside = True
+    try:
+        # Without workers, torch starts the sampler here and nowhere else.
+        if tap and tap.clock and vars(loader).get("num_workers") == 0:
+            iterator = tap.clock.run_start(functools.partial(proceed, loader), loader)
+        else:
+            iterator = proceed(loader)
+    finally:
+        this_thread.is_inside, creating.settings, creating.loader, creating.clock = before
+    if tap:
+        safely(tap.follow, loader, iterator)
+    return iterator
+
+
+def _iter(proceed: Call, loader: Any) -> Any:
+    """Probe a loader whose class, the user's, makes its iterators without torch's method."""
+    return _create_iterator(proceed, loader) if safely(_makes_its_own, loader) else proceed(loader)
+
+
+def _makes_its_own(loader: Any) -> bool:
+    creator = definer(type(loader), "_get_iterator") or DataLoader
+    return not is_installed(creator) and getattr(loader, "_iterator", None) is None
+
+
+def _tap_for(loader: Any) -> "Tap | None":
+    tap = _routes[-1]() if _routes else None
+    return (
+        tap if tap and tap.pid == os.getpid() and not internals.has_thread_workers(loader) else None
+    )
+
+
+@around
+def _start_process(proceed: Call, process: Any) -> None:
+    if creating.settings:
+        safely(_probe_worker, process, creating.settings)
+    proceed(process)
+
+
+def _probe_worker(process: Any, settings: Settings) -> None:
+    """Only a loop like torch's is understood, and a fresh Python must find the probes."""
+    is_forked = (process._start_method or multiprocessing.get_start_method()) == "fork"
+    if hooks.is_worker_loop(process._target) and (is_forked or is_importable()):
+        process._target = functools.partial(work, settings, process._target)
+
+
+@around
+def _dump(proceed: Call, obj: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+    began = time.perf_counter()
+    proceed(obj, file, *args, **kwargs)
+    if creating.settings and type(file) is io.BytesIO:
+        creating.pickled = file.tell(), time.perf_counter() - began
+
+
+class Tap:
+    """Follows the DataLoaders that one measured loader iterates."""
+
+    def __init__(
+        self, settings: Settings, on_iterator: Callable[[Any, schema.Pickled | None], None]
+    ) -> None:
+        self.settings = settings
+        self.receipts: deque[Receipt] = deque(maxlen=64)  # of the batches just delivered
+        self._undo = ExitStack()
+        self._on_iterator = on_iterator
+        self._workers: list[Any] = []
+        self._maker: Maker | None = None  # for loaders with no workers
+        self.pid = os.getpid()
+        self.clock = SamplerClock(settings) if settings.probes else None
+
+    def expect(self, loader: Any) -> None:
+        """Before its first iter()."""
+        if _routes:
+            route_subclass(type(loader), self._undo)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Tap every DataLoader that starts iterating meanwhile."""
+        with self._undo:
+            route(lambda: self, self._undo)
+            yield
+
+    def exits(self, error: BaseException) -> dict[int, int]:
+        """The exit code of each worker that has ended badly, by process id."""
+        if self._workers and isinstance(error, ConnectionError | EOFError | FileNotFoundError):
+            # A dying worker's connection breaks a moment before its exit code is known.
+            with suppress(RuntimeError):  # torch's own notice of the same death
+                multiprocessing.connection.wait([each.sentinel for each in self._workers], 1.0)
+                time.sleep(0.05)
+        return {worker.pid: worker.exitcode for worker in self._workers if worker.exitcode}
+
+    def thread_fetcher(
+        self, worker: int, dataset: Any, collate: Any
+    ) -> Callable[[Any], tuple[Any, Receipt | None]]:
+        """For loaders with threads of their own: makes a batch from indices, as a worker would."""
+        maker = self._new_maker(worker)
+
+        def fetch(indices: Any) -> Any:
+            if getattr(dataset, "__getitems__", None):
+                maker.all_at_once(indices)
+                samples = dataset.__getitems__(indices)
+            else:
+                samples = [dataset[index] for index in maker.each_quickly(indices)]
+            return maker.collate(collate, samples, len(indices))
+
+        return functools.partial(maker.make, Pass(dataset, collate), fetch)
+
+    def follow(self, loader: Any, iterator: Any) -> None:
+        pickled, creating.pickled = creating.pickled, None
+        workers = vars(iterator).get("_workers", ())
+        self._workers = [each for each in workers if isinstance(each, BaseProcess)]
+        if self._workers:
+            if not follow_deliveries(iterator, self.receipts, self._undo):
+                return
+        elif "_dataset_fetcher" not in vars(iterator):
+            return
+        else:
+            self._maker = self._maker or self._new_maker(0)
+            FetchProbe(self._maker, iterator._dataset_fetcher, self.receipts)
+            if self.clock:
+                clocks.put(iterator, self.clock)
+            if iterator._pin_memory:
+                hook_pinning_in_process(self._undo)
+        self._on_iterator(loader, pickle_record(loader.dataset, *pickled) if pickled else None)
+
+    def _new_maker(self, worker: int) -> Maker:
+        maker = Maker(self.settings, worker, self._undo)
+        self._undo.callback(maker.close)
+        return maker

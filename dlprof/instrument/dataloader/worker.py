@@ -1,0 +1,243 @@
+"""Runs torch's own worker loop and fetcher under a worker probe."""
+
+import functools
+import inspect
+import multiprocessing.queues
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from time import perf_counter_ns
+from types import SimpleNamespace
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from dlprof.instrument.core import guard, session
+from dlprof.instrument.core.collector import postpone_full_collection
+from dlprof.instrument.core.guard import hide_hooks, quietly, safely
+from dlprof.instrument.core.hooks import Call
+from dlprof.instrument.core.ownership import Settings, this_process
+from dlprof.instrument.core.proxies import DatasetProxy
+from dlprof.instrument.core.stages import current
+from dlprof.instrument.dataloader import hooks
+from dlprof.instrument.dataloader.batch_info import Ticket, ticket_for
+from dlprof.instrument.dataloader.hooks import Layer
+from dlprof.instrument.objects.batches import count_indices, count_samples
+from dlprof.instrument.objects.datasets import reads_batches
+from dlprof.instrument.sampling.lines import Starting
+from dlprof.instrument.worker.epochs import Pass
+from dlprof.instrument.worker.probe import Maker, Receipt
+from dlprof.system.procfs import anonymous_bytes
+from dlprof.wire.journal import NONE, Journal
+from dlprof.wire.side_files import offer_stacks
+
+Fetch = Callable[[Any, Any], Any]
+
+
+class _ThisThread(threading.local):
+    is_inside = False  # a tapped loader, so that any other is its dataset's own business
+
+
+this_thread = _ThisThread()
+
+
+class _Indices(list[Any]):
+    """A batch's indices that tell the maker as each one is taken."""
+
+    maker: Maker
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.maker.each_quickly(self.copy())
+
+
+class FetchProbe:
+    """The fetcher keeps it, so that the user's objects live no longer than they would."""
+
+    def __init__(self, maker: Maker, fetcher: Any, receipts: deque[Receipt]) -> None:
+        self._maker, self._pass = maker, Pass(fetcher.dataset, fetcher.collate_fn)
+        self._takes_one_by_one = self._pass.is_stream or not reads_batches(fetcher.dataset)
+        self.receipts = receipts
+        fetcher._dlprof_probe = self
+
+    def fetch(self, torchs_fetch: Fetch, fetcher: Any, index: Any) -> Any:
+        maker = self._maker
+        if not maker.turn.acquire(False):
+            return torchs_fetch(fetcher, index)
+        collate = fetcher.collate_fn
+        try:
+            way = self._fetch_batched if fetcher.auto_collation else self._fetch_unbatched
+            fetch = functools.partial(way, torchs_fetch, fetcher, collate)
+            batch, receipt = maker.make(self._pass, fetch, index)
+            if receipt:
+                self.receipts.append(receipt)
+            return batch
+        finally:
+            fetcher.collate_fn = collate
+            maker.turn.release()
+
+    def _fetch_batched(self, torchs_fetch: Fetch, fetcher: Any, collate: Any, index: Any) -> Any:
+        maker, thread = self._maker, threading.get_ident()
+
+        def collate_under_maker(data: Any) -> Any:
+            if threading.get_ident() != thread:
+                return collate(data)
+            counted = data if self._takes_one_by_one else index
+            samples = len(counted) if type(counted) is list else quietly(len, counted)
+            return maker.collate(collate, data, NONE if samples is None else samples)
+
+        fetcher.collate_fn = collate_under_maker
+        if not self._takes_one_by_one:
+            safely(maker.all_at_once, index)
+            return torchs_fetch(fetcher, index)
+        if type(index) not in (list, tuple, range) and not hasattr(index, "ndim"):
+            return torchs_fetch(fetcher, index)  # a generator, say, must be read when torch would
+        indices = _Indices(index)
+        indices.maker = maker
+        return torchs_fetch(fetcher, indices)
+
+    def _fetch_unbatched(self, torchs_fetch: Fetch, fetcher: Any, collate: Any, index: Any) -> Any:
+        maker, thread = self._maker, threading.get_ident()
+        samples = safely(count_indices, index) or 1
+        reading = maker.each([index] if samples == 1 else [])
+        if samples == 1:
+            next(reading)
+        else:
+            safely(maker.all_at_once, index)
+
+        def convert_under_maker(data: Any) -> Any:
+            if threading.get_ident() != thread:
+                return collate(data)
+            next(reading, None)
+            counted = safely(count_samples, data) if self._pass.is_stream else samples
+            return maker.collate(collate, data, counted or 1)
+
+        fetcher.collate_fn = convert_under_maker
+        return torchs_fetch(fetcher, index)
+
+
+def hook_fetchers(undo: ExitStack) -> None:
+    for hook in (hooks.FETCH_BY_INDEX, hooks.FETCH_FROM_STREAM):
+        hook.subscribe(Layer.PROBES, _fetch, undo)
+
+
+def _fetch(proceed: Fetch, fetcher: Any, possibly_batched_index: Any) -> Any:
+    probe, was_inside = fetcher.__dict__.get("_dlprof_probe"), this_thread.is_inside
+    if probe is None:
+        return proceed(fetcher, possibly_batched_index)
+    this_thread.is_inside = True
+    try:
+        return probe.fetch(proceed, fetcher, possibly_batched_index)
+    finally:
+        this_thread.is_inside = was_inside
+
+
+def work(settings: Settings, loop: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """A worker process: its own loop, with a maker around its fetcher."""
+    this_process.is_worker = True
+    worker = safely(_Worker, settings, loop, args, kwargs)
+    if worker is None:
+        return loop(*args, **kwargs)
+    loop(*worker.call.args, **worker.call.kwargs)
+    safely(worker.journal.send, {"event": "leaving", "worker": worker.number})
+
+
+class _Worker:
+    def __init__(self, settings: Settings, loop: Any, args: Any, kwargs: Any) -> None:
+        self._settings, self._inherited = settings, anonymous_bytes(os.getpid())
+        self.call = inspect.signature(loop).bind(*args, **kwargs)
+        arguments = self.call.arguments
+        self.number = arguments["worker_id"]
+        self.journal = Journal(settings.scratch)
+        self._queue, self._users_init = arguments["data_queue"], arguments["init_fn"]
+        self._maker: Maker | None = None
+        self._starting: Starting | None = None
+        self._receipts: deque[Receipt] = deque(maxlen=1)  # of the batch that is to be sent
+        arguments["init_fn"] = self._init
+        arguments["data_queue"] = SimpleNamespace(
+            put=self._put,
+            close=self._queue.close,
+            cancel_join_thread=self._queue.cancel_join_thread,
+        )
+        current.stopwatch, this_thread.is_inside = None, True
+        guard.report_to(settings.scratch)
+        hook_fetchers(ExitStack())
+        hooks.CREATE_FETCHER.subscribe(Layer.PROBES, self._create_fetcher)
+        _watch_sending(settings, self.number)
+
+    def _init(self, worker_id: int) -> None:
+        safely(self._say_hello)
+        safely(self._watch_start)
+        try:
+            if self._users_init is not None:
+                self._users_init(worker_id)
+        except BaseException as error:
+            safely(self._report_fault, error)
+            safely(hide_hooks, error)
+            raise
+        safely(postpone_full_collection)
+        safely(self.journal.send, {"event": "ready", "worker": self.number})
+
+    def _say_hello(self) -> None:
+        offer_stacks(self._settings.scratch)  # only now, after torch has set its own handlers
+        self.journal.send({"event": "hello", "worker": self.number, "inherited": self._inherited})
+
+    def _watch_start(self) -> None:
+        if self.number == 0 and self._settings.probes:
+            boundaries = [each.__code__ for each in (Maker.make, self._init, self._create_fetcher)]
+            self._starting = Starting(self._settings, "start", boundaries)
+
+    def _report_fault(self, error: BaseException) -> None:
+        raised = session.describe(error)
+        self.journal.send(
+            {"event": "fault", "worker": self.number, "activity": "starting", **raised}
+        )
+
+    def _create_fetcher(self, proceed: Call, *args: Any, **kwargs: Any) -> Any:
+        fetcher = proceed(*args, **kwargs)
+        safely(self._follow, fetcher)
+        return fetcher
+
+    def _follow(self, fetcher: Any) -> None:
+        dataset = fetcher.dataset
+        dataset = dataset.dataset if type(dataset) is DatasetProxy else dataset
+        if dataset is getattr(get_worker_info(), "dataset", None):  # else it is nested
+            self._maker = self._maker or Maker(self._settings, self.number, ExitStack())
+            self._maker.starting, self._starting = self._starting, None
+            FetchProbe(self._maker, fetcher, self._receipts)
+
+    def _put(self, message: Any) -> None:
+        self._queue.put(safely(self._with_ticket, message) or message)
+
+    def _with_ticket(self, message: Any) -> Any:
+        if not self._receipts:
+            return message
+        receipt, (task, batch) = self._receipts.pop(), message
+        return ticket_for(task, receipt), batch
+
+
+def _watch_sending(settings: Settings, worker: int) -> None:
+    """Time the pickling in the queue's feeder thread, and report the errors that it swallows."""
+    queues: Any = multiprocessing.queues
+    pickler, journal = queues._ForkingPickler, Journal(settings.scratch)
+
+    def report_unsendable(error: Exception) -> None:
+        journal.send({"event": "unsendable", "worker": worker, **session.describe(error)})
+
+    def dumps(message: Any, *args: Any) -> Any:
+        if not (type(message) is tuple and message and type(message[0]) is Ticket):
+            return pickler.dumps(message, *args)
+        began = perf_counter_ns()
+        try:
+            pickled = pickler.dumps(message, *args)
+        except Exception as error:
+            safely(report_unsendable, error)
+            safely(hide_hooks, error)
+            raise
+        if message[0].receipt.is_timed:
+            took = perf_counter_ns() - began
+            safely(journal.send, {"event": "sent", "loader": settings.loader, "took": took})
+        return pickled
+
+    queues._ForkingPickler = SimpleNamespace(dumps=dumps, loads=pickler.loads)

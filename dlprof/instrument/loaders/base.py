@@ -1,0 +1,161 @@
+"""The `Adapter` interface, and the adapters for torch's DataLoader and for plain functions."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import repeat, starmap
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
+
+from dlprof.instrument.core.proxies import original_of
+from dlprof.instrument.dataloader.internals import has_thread_workers
+from dlprof.instrument.objects.walk import fields
+from dlprof.records import schema
+
+
+class LoaderSettings(TypedDict, total=False):
+    batch_size: int | None
+    num_workers: int | None
+    workers_are: Literal["threads", "processes"]
+    batches_ahead: int  # that it may have made before they are asked for
+    in_order: bool
+
+
+class Adapter:
+    """As it is, it fits any iterable. Its methods may look at a loader, and must not change it."""
+
+    # The loader's classes. A dotted name stands for one that may never be imported.
+    classes: Sequence[type | str] = ()
+    # The methods that return an iterator of batches, and those that return one batch.
+    iter_methods: Sequence[str] = ("__iter__",)
+    batch_methods: Sequence[str] = ()
+    # The iterator is the loader, as where it is given its batch size.
+    is_its_iterator = False
+    # Parts of the names of its threads, if they start before it is iterated.
+    thread_names: Sequence[str] = ()
+
+    def matches(self, loader: Any) -> bool:
+        return issubclass(type(loader), self.loaded_classes())
+
+    def settings(self, loader: Any) -> LoaderSettings:
+        """Those that are not attributes under DataLoader's names."""
+        return {}
+
+    def dataset(self, loader: Any) -> Any:
+        return getattr(loader, "dataset", None)
+
+    def count(self, batch: Any) -> int | None:
+        """Its samples. With None they are counted from its shape."""
+        return None
+
+    def spelling(self, loader: Any) -> dict[str, str] | None:
+        """How its user writes `num_workers`, and asks for worker `processes`, with {} for their
+        number. None if its arguments are DataLoader's."""
+        return {"num_workers": "num_workers={}", "processes": "a DataLoader with num_workers={}"}
+
+    def cannot_tell(self, loader: Any) -> list[schema.Untold]:
+        return ["samples", "handover", "schedule"]
+
+    def data_loader(self, loader: Any) -> Any:
+        """The torch DataLoader that makes its batches, if one does."""
+        return None
+
+    def passes_batches_on(self, loader: Any) -> bool:
+        """Whether each of its batches is one that the probes saw that DataLoader make."""
+        return False
+
+    def known_as(self, loader: Any) -> Any:
+        """The object whose variable gives it its name."""
+        inner = self.data_loader(loader)
+        return loader if inner is None else inner
+
+    def configured_by(self, loader: Any) -> Any:
+        """The object on whose line the workers are set."""
+        return self.known_as(loader)
+
+    def loaded_classes(self) -> tuple[type, ...]:
+        found = (each if isinstance(each, type) else loaded(each) for each in self.classes)
+        return tuple(each for each in found if isinstance(each, type))
+
+
+def loaded(name: str) -> Any:
+    module, _, attribute = name.rpartition(".")
+    return getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
+
+
+def batches_of(samples: int, batch_size: int | None) -> int:
+    return -(-samples // (batch_size or 1))
+
+
+@dataclass(frozen=True)
+class BatchFunction:
+    name: str
+    place: str  # the file and line of its definition
+
+
+@dataclass(frozen=True)
+class Calls(BatchFunction):
+    """An endless loader, for `dlprof.profile`."""
+
+    function: Callable[[], Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return starmap(self.function, repeat(()))
+
+
+class Function(Adapter):
+    classes = (BatchFunction,)
+
+    def settings(self, loader: Any) -> LoaderSettings:
+        return {"num_workers": 0}
+
+    def spelling(self, loader: Any) -> dict[str, str]:
+        return {
+            "processes": f"yield {loader.name}'s batches, still on the CPU, from an "
+            "IterableDataset under DataLoader(batch_size=None, num_workers={})"
+        }
+
+
+class DataLoader(Adapter):
+    classes = ("torch.utils.data.dataloader.DataLoader",)
+
+    def spelling(self, loader: Any) -> dict[str, str] | None:
+        return None
+
+    def cannot_tell(self, loader: Any) -> list[schema.Untold]:
+        return []
+
+    def data_loader(self, loader: Any) -> Any:
+        return loader
+
+    def passes_batches_on(self, loader: Any) -> bool:
+        return True
+
+    def known_as(self, loader: Any) -> Any:
+        return original_of(super().known_as(loader))
+
+
+class ThreadedDataLoader(Adapter):
+    """One whose workers are threads, as MONAI's and litdata's can be."""
+
+    classes = DataLoader.classes
+
+    def matches(self, loader: Any) -> bool:
+        if not super().matches(loader):
+            return False
+        return has_thread_workers(loader) or bool(loader.num_workers and _is_litdatas(loader))
+
+    def settings(self, loader: Any) -> LoaderSettings:
+        return {"workers_are": "threads"}
+
+    def spelling(self, loader: Any) -> dict[str, str]:
+        switch = 'backend="process"' if _is_litdatas(loader) else "use_thread_workers=False"
+        return {"num_workers": "num_workers={}", "processes": f"{switch} with num_workers={{}}"}
+
+    def data_loader(self, loader: Any) -> Any:
+        return loader
+
+
+def _is_litdatas(loader: Any) -> bool:
+    return fields(loader).get("_resolved_backend") == "thread"

@@ -1,0 +1,1 @@
+"""Reads the user's datasets, transforms and batches, without running their code."""

@@ -1,0 +1,146 @@
+"""The state of the random generators that a worker's dataset can draw from."""
+
+import pickle
+import random
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlprof.instrument.objects.holdings import made_at
+from dlprof.instrument.objects.walk import children, reachable
+from dlprof.records import schema
+
+MAX_GENERATORS = 16
+
+
+class Generators:
+    """Reading a state draws nothing."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        self._named: dict[str, Any] = {
+            "random": random,
+            "numpy.random": np.random,
+            "torch's global generator": torch.default_generator,
+        }
+        self._owners: dict[str, type] = {}
+        for name, generator, owner in generators_near(roots):
+            if len(self._named) < MAX_GENERATORS and generator not in self._named.values():
+                self._named[name], self._owners[name] = generator, owner
+        self._before = {name: _read(each)[0] for name, each in self._named.items()}
+
+    def used(self) -> list[schema.GeneratorState]:
+        """Those drawn from since: the state they began in, and the stream they are in now."""
+        now = {name: _read(each) for name, each in self._named.items()}
+        used: list[schema.GeneratorState] = [
+            {"name": name, "state": self._before[name], "stream": stream}
+            for name, (state, stream) in now.items()
+            if state != self._before[name]
+        ]
+        for each in used:
+            if frame := made_at(self._owners.get(each["name"]), each["name"].rpartition(".")[2]):
+                each["frame"] = frame
+        return used
+
+    def owned_and_used(self) -> list[str]:
+        """Workers reseed the global ones, and none of these."""
+        return [each["name"] for each in self.used() if each["name"] in self._owners]
+
+
+class Marker:
+    """Marks the state of the global generators and of those near some roots, to return to it."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        self._generators: list[Any] = [
+            random,
+            np.random,
+            torch.default_generator,
+            *generators_of(roots),
+        ]
+
+    def mark(self) -> list[Any]:
+        return list(map(state_of, self._generators))
+
+    def rewind(self, mark: list[Any]) -> None:
+        for generator, state in zip(self._generators, mark, strict=False):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            elif isinstance(generator, torch.Generator):
+                generator.set_state(torch.from_numpy(state))
+            else:
+                (getattr(generator, "setstate", None) or generator.set_state)(state)
+
+    @contextmanager
+    def rewound_to(self, mark: list[Any]) -> Iterator[None]:
+        """Afterwards they are as they were before."""
+        before = self.mark()
+        self.rewind(mark)
+        try:
+            yield
+        finally:
+            self.rewind(before)
+
+    def has_moved(self, mark: list[Any]) -> bool:
+        return pickle.dumps(mark) != pickle.dumps(self.mark())
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    return (getattr(generator, "getstate", None) or generator.get_state)()
+
+
+def reseed(seed: int, others: Iterable[Any] = ()) -> None:
+    """Give the global generators this seed, and some others."""
+    for generator in (random, np.random, torch.default_generator, *others):
+        reseed_one(generator, seed)
+
+
+def reseed_one(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif seed >> 32 and not hasattr(generator, "getstate"):  # NumPy's old kind takes 32-bit words
+        generator.seed(divmod(seed, 1 << 32))
+    else:
+        generator.seed(seed)
+
+
+def generators_of(roots: list[Any]) -> list[Any]:
+    return [generator for _, generator, _ in generators_near(roots)]
+
+
+def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any, type]]:
+    """With their names and their holders' classes, once for each holder."""
+    # Not at import: NumPy's import of `secrets` could run a script's own secrets.py.
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    for holder, _ in reachable(roots):
+        for name, child in children(holder):
+            if issubclass(type(child), kinds) and type(child) is not random.SystemRandom:
+                owner = "" if type(holder) is FunctionType else f"{type(holder).__name__}."
+                yield f"{owner}{name or 'generator'}", child, type(holder)
+
+
+def _read(generator: Any) -> tuple[int, int]:
+    """Checksums of the whole state, and of the part that a few draws leave but a reseed changes."""
+    if isinstance(generator, torch.Generator):
+        whole, stream = generator.get_state().numpy().tobytes(), generator.initial_seed()
+        return zlib.crc32(whole), _checksum(stream)
+    if hasattr(generator, "getstate"):
+        words = generator.getstate()[1]
+        return _checksum(words), _checksum(words[:-1])
+    is_new = isinstance(generator, np.random.Generator)
+    state = generator.bit_generator.state if is_new else generator.get_state(legacy=False)
+    parts = {name: np.asarray(part).tolist() for name, part in state["state"].items()}
+    return _checksum(parts), _checksum(parts.get("inc") or parts.get("key") or parts)
+
+
+def _checksum(value: Any) -> int:
+    return zlib.crc32(repr(value).encode())

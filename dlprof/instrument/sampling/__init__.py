@@ -1,0 +1,1 @@
+"""Samples stacks: one thread takes the samples, and subscribers add them up."""

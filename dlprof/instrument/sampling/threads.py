@@ -1,0 +1,216 @@
+"""Looks at the threads that work for a loader: which are at work, where, and in what stage."""
+
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from itertools import takewhile
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from dlprof.instrument.core.ownership import Settings, is_owned, this_process
+from dlprof.instrument.core.source import (
+    COMPREHENSIONS,
+    USER,
+    WAITING_NATIVELY,
+    CallPath,
+    Place,
+    Places,
+    name_of,
+    native_callee,
+    stack_of,
+    still_stack,
+)
+from dlprof.instrument.core.stages import OTHER
+from dlprof.instrument.sampling.sampler import StackSample
+from dlprof.system.procfs import thread_cpu
+from dlprof.wire import events
+
+# A thread whose innermost frame is in one of these waits for another.
+WAITING_MODULES = re.compile(
+    r"threading|queue|selectors|asyncio\.\w+|concurrent\.futures\._base"
+    r"|multiprocessing\.(connection|queues|synchronize|popen_\w+)"
+)
+POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+# These are the hand-over's, and make no samples.
+CARRIERS = re.compile(r"QueueFeederThread|_pin_memory_loop|\(_serve\)")
+TRANSFORM = re.compile(r"(?:transforms|augment\w*)\..*?(\w+)\.(?:__call__|forward)$")
+# The ids of the code under which a worker's own probe samples a batch.
+batch_makers: set[int] = set()
+CONTAINERS = ("Compose", "Transform", "MapTransform", "BasicTransform")
+
+
+class Sighting(NamedTuple):
+    thread: threading.Thread
+    place: Place
+    path: CallPath
+    stage: str
+    is_blocked: bool
+    is_in_users_code: bool
+    cpu_s: float | None  # that it has used since it was last looked at
+
+
+class Look(NamedTuple):
+    fetcher: Sighting | None  # while it is inside the boundary
+    helpers: list[Sighting]  # those at work
+
+
+class Charges:
+    """Sampled seconds, by place, by path, by stage and by thread."""
+
+    def __init__(self) -> None:
+        self.places: dict[Place, float] = defaultdict(float)
+        self.paths: dict[CallPath, float] = defaultdict(float)
+        self.threads: dict[threading.Thread, float] = defaultdict(float)
+        self._walls: dict[str, float] = defaultdict(float)
+        self._cpus: dict[str, float] = {}
+
+    def add(self, seen: Sighting, seconds: float, share: float = 1.0) -> None:
+        self.places[seen.place] += seconds * share
+        self.paths[seen.path] += seconds * share
+        self.threads[seen.thread] += seconds * share
+        self._walls[seen.stage] += seconds * share
+        if seen.cpu_s is not None:
+            self._cpus[seen.stage] = self._cpus.get(seen.stage, 0.0) + seen.cpu_s * share
+
+    @property
+    def stages(self) -> list[events.SampledStage]:
+        return [(name, wall, self._cpus.get(name)) for name, wall in self._walls.items()]
+
+
+class Lookout:
+    def __init__(
+        self,
+        settings: Settings,
+        boundaries: Collection[CodeType],
+        dataset: Any = None,
+        names: Sequence[str] = (),
+    ) -> None:
+        """Frames from a boundary outwards are not the loader's. Threads with one of the `names` in
+        their own are, whoever started them."""
+        self._settings, self._names = settings, names
+        self._boundaries = set(map(id, boundaries))  # a code object is slow to hash
+        self._skips_makers = self._boundaries.isdisjoint(batch_makers)
+        self._places = Places(dataset)
+        self._cpu: dict[int | None, int | None] = {}  # by native id, at the last look
+
+    def look(self, sample: StackSample, fetcher_id: int | None, is_prefetched: bool) -> Look:
+        """Helpers that work ahead count at all times, and others only while they are waited for.
+
+        A thread may move on meanwhile. To drop such looks would give the time of running Python to
+        the next sleep.
+        """
+        frames = sample.frames
+        stack = still_stack(frames.get(fetcher_id))
+        threads, before = threading.enumerate(), self._cpu
+        self._cpu = {each.native_id: thread_cpu(each.native_id) for each in threads}
+        fetcher, others = None, []
+        for thread in threads:
+            if thread.ident == fetcher_id:
+                inside = self._inside(stack)
+                if len(inside) < len(stack):
+                    fetcher = self._see(thread, inside, before, is_fetcher=True)
+            elif not CARRIERS.search(thread.name):
+                others.append(thread)
+        is_waited_for = fetcher is not None and fetcher.is_blocked
+        if not (is_prefetched or is_waited_for):
+            return Look(fetcher, [])
+        own = [thread for thread in others if self._is_own(thread)]
+        helpers = self._at_work(own, frames, before)
+        if is_waited_for and not helpers:  # a pool may be older than the loader
+            pooled = [t for t in others if t not in own and _is_pooled(frames.get(t.ident))]
+            helpers = self._at_work(pooled, frames, before)
+        return Look(fetcher, helpers)
+
+    def _is_own(self, thread: threading.Thread) -> bool:
+        if thread is threading.main_thread():
+            return this_process.is_worker
+        return is_owned(thread, self._settings) or any(name in thread.name for name in self._names)
+
+    def _inside(self, stack: list[FrameType]) -> list[FrameType]:
+        """Nothing, where a maker further in has that work to sample."""
+        inside = list(takewhile(lambda frame: id(frame.f_code) not in self._boundaries, stack))
+        is_taken = self._skips_makers and any(id(f.f_code) in batch_makers for f in inside)
+        return [] if is_taken else inside
+
+    def _at_work(self, threads: list[threading.Thread], frames: Any, before: Any) -> list[Sighting]:
+        found = []
+        for thread in threads:
+            if (leaf := frames.get(thread.ident)) and not _is_idle_pool(leaf):
+                stack = self._inside(stack_of(leaf))
+                if (seen := self._see(thread, stack, before)) and self._is_working(seen, stack):
+                    found.append(seen)
+        return found
+
+    def _is_working(self, seen: Sighting, stack: list[FrameType]) -> bool:
+        """A function that a library has called is at work even while it waits for something."""
+        if not seen.is_in_users_code:
+            return not (seen.is_blocked or _called_natively(stack[0]).endswith("sleep"))
+        target = next((f for f in reversed(stack) if _module(f) != "threading"), stack[0])
+        return not seen.is_blocked or self._places.origin(target) != USER
+
+    def _see(
+        self,
+        thread: threading.Thread,
+        stack: list[FrameType],
+        before: Any,
+        is_fetcher: bool = False,
+    ) -> Sighting | None:
+        if not (own := self._places.without_ours(stack)):
+            return None
+        now, then = self._cpu[thread.native_id], before.get(thread.native_id)
+        return Sighting(
+            thread,
+            self._places.place(_without_plumbing(own)),
+            self._places.path(_without_plumbing(own)),
+            self._stage(own[:-1] if is_fetcher else own),  # its outermost frame is the loader
+            _is_blocked(own[0]),
+            any(self._places.origin(frame) == USER for frame in own),
+            None if now is None else (now - (then or now)) / 1e9,
+        )
+
+    def _stage(self, frames: list[FrameType]) -> str:
+        """A library's transform, or else the function of the user's that a library called last."""
+        transform = function = None
+        for frame in frames:
+            if self._places.origin(frame) == USER:
+                function = function if frame.f_code.co_name in COMPREHENSIONS else frame.f_code
+            elif function:
+                break
+            elif (match := TRANSFORM.search(name_of(frame) or "")) and match[1] not in CONTAINERS:
+                transform = match[1]
+        return transform or (_plain_name(function) if function else OTHER)
+
+
+def _plain_name(code: CodeType) -> str:
+    name: str = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+    if name.endswith(">"):
+        return f"lambda, line {code.co_firstlineno}" if name.endswith("<lambda>") else OTHER
+    return name.removesuffix(".__call__").removesuffix(".forward")
+
+
+def _without_plumbing(frames: list[FrameType]) -> list[FrameType]:
+    """What a thread runs says more than how it was started."""
+    return [frame for frame in frames if _module(frame) not in ("threading", *POOLS)] or frames
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_idle_pool(leaf: FrameType) -> bool:
+    return _module(leaf) in POOLS and leaf.f_code.co_name != "run"
+
+
+def _is_pooled(leaf: FrameType | None) -> bool:
+    return any(_module(frame) in POOLS for frame in stack_of(leaf)[-5:])
+
+
+def _is_blocked(leaf: FrameType) -> bool:
+    return bool(
+        WAITING_MODULES.fullmatch(_module(leaf)) or WAITING_NATIVELY.search(_called_natively(leaf))
+    )
+
+
+def _called_natively(leaf: FrameType) -> str:
+    return native_callee(leaf.f_code, leaf.f_lasti) or ""

@@ -1,0 +1,1 @@
+"""Watches or records a user's unchanged script, from inside its processes."""

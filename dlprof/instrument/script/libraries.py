@@ -1,0 +1,47 @@
+"""Watches the loaders of other libraries, and those that a user has written an adapter for."""
+
+import functools
+
+from dlprof.instrument.core import ownership
+from dlprof.instrument.core.hooks import around, for_good
+from dlprof.instrument.loaders.adapters import OF_LIBRARIES
+from dlprof.instrument.loaders.base import Adapter, loaded
+from dlprof.instrument.script import origins
+from dlprof.instrument.script.hooks import watch_batch, watch_iter
+from dlprof.instrument.script.methods import hook_method, on_family, plain_method
+from dlprof.system.code_owners import is_installed
+
+
+def attach(module: str) -> None:
+    """Once that has been imported. It may be a script's own, of the same name."""
+    for adapter in OF_LIBRARIES:
+        for name in map(str, adapter.classes):
+            if name.rpartition(".")[0] == module and isinstance(kind := loaded(name), type):
+                _watch(adapter, kind)
+
+
+def attach_adapter(adapter: Adapter) -> None:
+    for kind in adapter.loaded_classes():
+        _watch(adapter, kind)
+
+
+def _watch(adapter: Adapter, base: type) -> None:
+    hooks = dict.fromkeys(adapter.iter_methods, around(functools.partial(watch_iter, adapter)))
+    if any(plain_method(base, name) for name in adapter.batch_methods):
+        if "__next__" in adapter.batch_methods:  # it is its own iterator
+            hooks.clear()
+        hooks |= dict.fromkeys(
+            adapter.batch_methods, around(functools.partial(watch_batch, adapter))
+        )
+
+    def hook_class(kind: type) -> None:
+        """A subclass of the user's is left alone, unless its adapter is theirs too."""
+        if is_installed(kind) or kind is base or adapter not in OF_LIBRARIES:
+            for name, wrap in hooks.items():
+                if name in vars(kind) or kind is base:
+                    hook_method(kind, name, wrap)
+
+    ownership.hook_starts(for_good)
+    if not adapter.is_its_iterator:
+        origins.note_constructions(base)
+    on_family(base, hook_class)

@@ -1,0 +1,43 @@
+"""Hooks the methods of a loader's class, which may be a library's or the user's own."""
+
+from collections.abc import Callable
+from types import FunctionType
+
+from dlprof.instrument.core.hooks import (
+    Wrap,
+    definer,
+    family,
+    for_good,
+    hook,
+    intercept,
+    is_intercepted,
+    on_every_subclass,
+)
+from dlprof.system.code_owners import is_installed
+
+
+def plain_method(kind: type, name: str) -> FunctionType | None:
+    """Not a static or a native one."""
+    owner = definer(kind, name)
+    method = vars(owner)[name] if owner else None
+    return method if type(method) is FunctionType else None
+
+
+def hook_method(kind: type, name: str, wrap: Wrap) -> None:
+    """cloudpickle takes a script's class by value, so such a class keeps its own functions."""
+    owner, method = definer(kind, name), plain_method(kind, name)
+    if owner is None or method is None:
+        return
+    if is_installed(owner):
+        hook(owner, name, wrap, for_good)
+    elif not is_intercepted(method):
+        intercept(method, wrap, for_good)
+
+
+def on_family(base: type, action: Callable[[type], object]) -> None:
+    """To hear of later subclasses, a class has to be added to, and the user's never is."""
+    if is_installed(base):
+        on_every_subclass(base, action)
+    else:
+        for kind in family(base):
+            action(kind)

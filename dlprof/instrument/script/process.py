@@ -1,0 +1,189 @@
+"""A watched process's link to its supervisor, and the observers of its loaders."""
+
+import atexit
+import json
+import os
+import threading
+from pathlib import Path
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torch import distributed
+
+from dlprof.config.sections import Measure
+from dlprof.config.trackers import TRIAL_VARIABLE
+from dlprof.instrument.core import guard
+from dlprof.instrument.core.session import Session
+from dlprof.instrument.script import recording
+from dlprof.instrument.script.naming import Names
+from dlprof.instrument.script.observer import Observer, Shared
+from dlprof.wire import shared
+
+if TYPE_CHECKING:
+    from dlprof.instrument.script.recording.recorder import Recorder, Take
+
+MAX_LOADERS = 64
+
+
+class Process:
+    """A forked child makes its own."""
+
+    _current: "Process | None" = None
+    # For the journal and all observers. None of the user's code is called while it is held.
+    lock = threading.RLock()
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        scratch = Path(os.environ["DLPROF_WATCH"], str(self.pid))
+        scratch.mkdir()
+        self._is_a_trial = os.environ.get(TRIAL_VARIABLE) == os.environ["DLPROF_WATCH"]
+        shared.open_board(scratch, create=True)
+        session = Session(scratch, Measure())
+        session.say_hello()
+        guard.report_to(scratch)
+        self._shared = Shared(session)
+        self._names = Names()
+        self._observers: dict[str, Observer] = {}
+        place = _place()
+        self._recorder = _recorder(place["rank"])
+        (scratch / "member.draft").write_text(json.dumps(place))
+        os.replace(scratch / "member.draft", scratch / "member.json")
+        atexit.register(guard.safely, self._leave)
+
+    @classmethod
+    def current(cls) -> "Process":
+        with cls.lock:
+            cls._current = cls._current or cls()
+            return cls._current
+
+    @classmethod
+    def forget(cls) -> None:
+        cls._current, cls.lock = None, threading.RLock()
+
+    def begin_epoch(
+        self, loader: Any, name: str | None = None, earlier: "Epoch | None" = None
+    ) -> "Epoch":
+        """`earlier` is the epoch of an iterator that is about to start again."""
+        name = name or self._names.of(loader)
+        began = perf_counter_ns()
+        with self.lock:
+            observer = earlier.observer if earlier else self._free_observer(name)
+            observer.thread, observer.is_starting = threading.current_thread(), True
+        try:
+            announcement = observer.follow(loader)
+            length = announcement["facts"]["length"] if announcement else None
+            take = self._recorder.begin_epoch(observer.name, length) if self._recorder else None
+            with self.lock:
+                observer.begin_epoch(began, announcement)
+                return Epoch(observer, earlier.identity if earlier else object(), take)
+        finally:
+            observer.is_starting = False
+
+    def _free_observer(self, name: str) -> Observer:
+        """Threads that iterate at the same time each have their own, as if of another loader."""
+        nth, label = 1, name
+        while label in self._observers and self._observers[label].is_taken:
+            nth += 1
+            label = f"{name} (thread {nth})"
+        if label not in self._observers:
+            if len(self._observers) >= MAX_LOADERS:
+                raise RuntimeError(f"only {MAX_LOADERS} different loaders are recorded")
+            self._observers[label] = Observer(self._shared, label)
+        return self._observers[label]
+
+    def stop(self) -> NoReturn:
+        """End a real run gently. Hold a trial until it is killed, so that no clean-up runs."""
+        if not self._is_a_trial:
+            raise SystemExit(0)
+        guard.safely(self._leave)
+        with self.lock:
+            self._shared.session.hold()
+
+    def _leave(self) -> None:
+        if self.pid == os.getpid():
+            with self.lock:
+                for observer in self._observers.values():
+                    observer.end_epoch(is_complete=False)
+                self._shared.deliver_the_rest()
+
+
+os.register_at_fork(after_in_child=Process.forget)
+
+
+def _recorder(rank: int | None) -> "Recorder | None":
+    if recording.FOLDER is None:
+        return None
+    from dlprof.instrument.script.recording.recorder import Recorder
+
+    return Recorder(recording.FOLDER, rank)
+
+
+def _place() -> dict[str, int | None]:
+    if distributed.is_available() and distributed.is_initialized():
+        return {"rank": distributed.get_rank(), "ranks": distributed.get_world_size()}
+    is_slurms = "RANK" not in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") if is_slurms else ("RANK", "WORLD_SIZE")
+    rank, ranks = (os.environ.get(name, "") for name in names)
+    return {
+        "rank": int(rank) if rank.isdigit() else None,
+        "ranks": int(ranks) if ranks.isdigit() else None,
+    }
+
+
+class Epoch:
+    """What the hooks call, for one iterator. It takes the lock that keeps threads apart."""
+
+    def __init__(self, observer: Observer, identity: object, take: "Take | None") -> None:
+        self.observer, self.take = observer, take
+        self.identity = observer.fetching_from = identity  # stands for the iterator
+        self.owner, self.crew = observer.meter.owner, observer.meter.crew
+        self.is_over = False
+
+    def begun(self) -> None:
+        with Process.lock:
+            self.observer.begun()
+
+    def asking(self) -> int | None:
+        """The moment, unless the iterator has run out. It stops a script whose time is up."""
+        if self.is_over:
+            return None
+        if self.take:
+            if self.take.has_enough():
+                Process.current().stop()
+            self.take.asking()
+        self.crew = self.observer.meter.crew
+        with Process.lock:
+            asked = self.observer.asking(self.identity)
+            if not self.observer.board[shared.STOPPED]:
+                return asked
+            self.observer.end_epoch(is_complete=False)
+        Process.current().stop()
+
+    def got(self, batch: Any, asked: int) -> None:
+        arrived, identity = perf_counter_ns(), self.observer.meter.identify(batch)
+        with Process.lock:
+            self.observer.got(identity, asked, arrived)
+        if self.take:
+            self.take.got(batch, identity[0].samples)
+
+    def rewound(self) -> int | None:
+        """An iterator that had run out has given a batch, as after Grain's set_state()."""
+        self.is_over = False
+        return self.asking()
+
+    def ran_out(self) -> None:
+        if not self.is_over:
+            self.is_over = True
+            with Process.lock:
+                self.observer.end_epoch(is_complete=True)
+            if self.take:
+                self.take.ran_out()
+
+    def stopped_workers(self, began: int) -> None:
+        self.observer.stopping += perf_counter_ns() - began
+
+    def dropped(self) -> None:
+        """The script has let go of the iterator. In a forked child, that is only a copy."""
+        with Process.lock:
+            if self.observer.is_fetching_from(self.identity):
+                self.observer.dropped()

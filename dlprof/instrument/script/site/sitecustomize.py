@@ -1,0 +1,98 @@
+"""`dlprof watch` and `apply` put this folder first on PYTHONPATH, so every Python that the command
+starts runs this. It attaches once torch, or a loader's library, is imported. It may meet any
+Python."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(HERE)))
+FIXES = "dlprof.fixes.apply"
+
+# The modules of the classes that the adapters name.
+LIBRARIES = (
+    "accelerate.data_loader",
+    "datasets.arrow_dataset",
+    "datasets.iterable_dataset",
+    "grain._src.python.data_loader",
+    "grain._src.python.dataset.dataset",
+    "spdl.dataloader._dataloader",
+    "spdl.pipeline._pipeline",
+    "torchdata.nodes.base_node",
+    "torchdata.nodes.loader",
+    "webdataset.pipeline",
+)
+
+
+class Lender:
+    """The script's environment need not have dlprof installed, and its spawned workers need it."""
+
+    lends_dlprof = True
+
+    def find_spec(self, name, path=None, target=None):
+        if name != "dlprof":
+            return None
+        return importlib.machinery.PathFinder.find_spec(name, [os.path.dirname(PACKAGE)])
+
+
+def attach(name, *args):
+    try:
+        importlib.import_module(name, "dlprof.instrument.script").attach(*args)
+    except Exception as error:
+        lack = "without its fixes" if name == FIXES else "unwatched"
+        line = f"dlprof: cannot attach, so this process runs {lack}: {error!r}\n"
+        if sys.__stderr__ is not None:
+            with contextlib.suppress(OSError):
+                os.write(2, line.encode(errors="replace"))
+
+
+class AfterImport:
+    """Attaches one of dlprof's modules once another has been imported."""
+
+    def __init__(self, awaited):
+        self.awaited, self.searching = awaited, set()
+
+    def find_spec(self, name, path=None, target=None):
+        if name not in self.awaited or name in self.searching:
+            return None
+        self.searching.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching.discard(name)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_attach(module):
+                execute(module)
+                if ours := self.awaited.pop(module.__name__, None):
+                    attach(*ours)
+
+            spec.loader.exec_module = execute_then_attach
+        return spec
+
+
+def run_the_users_own():
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", sys.path)
+    if spec is not None and spec.loader is not None:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
+if os.path.isdir(os.environ.get("DLPROF_WATCH", "")):  # on another machine it is not
+    awaited = {name: (".libraries", name) for name in LIBRARIES}
+    awaited.update({"torch": (".loaders",), "torch._dynamo": (".compiler",)})
+    sys.meta_path[:0] = [AfterImport(awaited), Lender()]
+    if os.environ.get("DLPROF_RECORD"):
+        attach(".recording.seeds", "random")
+        seeded = {name: (".recording.seeds", name) for name in ("numpy.random", "torch")}
+        sys.meta_path.insert(0, AfterImport(seeded))
+    if os.environ.get("DLPROF_FETCH"):
+        attach(".function", os.environ["DLPROF_FETCH"])
+if os.environ.get("DLPROF_FIXES"):  # last, so that watching sees the loaders with their fixes
+    sys.meta_path[:0] = [AfterImport({"torch": (FIXES,)}), Lender()]
+run_the_users_own()

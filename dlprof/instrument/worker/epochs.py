@@ -1,0 +1,119 @@
+"""Reports on a worker's epoch: its first samples, its random generators and its slowest samples."""
+
+import heapq
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from dlprof.instrument.core.guard import quietly
+from dlprof.instrument.core.proxies import DatasetProxy
+from dlprof.instrument.core.stages import current
+from dlprof.instrument.objects.datasets import layers, locator
+from dlprof.instrument.objects.digests import Fingerprinter
+from dlprof.instrument.objects.generators import Generators
+from dlprof.instrument.objects.transforms import Steps
+from dlprof.records import schema
+from dlprof.wire.journal import Journal
+from dlprof.wire.shared import Slot
+
+
+class Pass:
+    """One run through a dataset. It alone holds the user's objects, and goes with its iterator."""
+
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        self.dataset, self.collate = dataset, collate
+        unproxied = dataset.dataset if type(dataset) is DatasetProxy else dataset
+        self.is_stream = isinstance(unproxied, IterableDataset)
+        self.locate = None if self.is_stream else locator(dataset)  # which asks for the length
+        self.batches = self.streamed = 0
+        self.steps: Steps | None = None
+        self.fingerprinter: Fingerprinter | None = None
+        self.nth = 0
+
+    @property
+    def roots(self) -> list[Any]:
+        """Where a search of the user's objects starts."""
+        return [self.dataset, self.collate]
+
+    @property
+    def own_dataset(self) -> Any:
+        """Inside torch's wrappers."""
+        inner = layers(self.dataset)
+        own = (each for each in inner if not type(each).__module__.startswith("torch."))
+        return next(own, self.dataset)
+
+
+# The first samples of this many passes are fingerprinted.
+FINGERPRINTED_PASSES = 3
+
+
+class Identity:
+    def __init__(self, journal: Journal, loader: int, worker: int) -> None:
+        self._journal, self._loader, self._worker = journal, loader, worker
+        self._passes = 0
+        self.generators: Generators | None = None  # only for the batch that shows their use
+
+    def begin_pass(self, current_pass: Pass) -> None:
+        current_pass.nth = self._passes = self._passes + 1
+        if self._passes <= FINGERPRINTED_PASSES:
+            current_pass.fingerprinter = Fingerprinter(current_pass.locate)
+
+    def find_generators(self, current_pass: Pass) -> None:
+        self.generators = quietly(Generators, current_pass.roots)
+
+    def report(self, current_pass: Pass, index: Any) -> None:
+        """A generator or a sample of an unknown make only goes unchecked."""
+        fingerprinter, generators = current_pass.fingerprinter, self.generators
+        current_pass.fingerprinter = self.generators = None
+        loader, worker = self._loader, self._worker
+        if generators and (used := quietly(generators.used)) is not None:
+            self._journal.send(
+                {"event": "generators", "loader": loader, "worker": worker, "used": used}
+            )
+        if fingerprinter and (checksums := quietly(fingerprinter.checksums, index)):
+            self._journal.send(
+                {
+                    "event": "fingerprints",
+                    "loader": loader,
+                    "worker": worker,
+                    "nth": current_pass.nth,
+                    **checksums,
+                }
+            )
+            current_pass.fingerprinter = fingerprinter if fingerprinter.room else None
+
+
+SLOWEST_KEPT = 5
+# The times of this many samples are told, in lots.
+TIMES_TOLD, TIMES_A_LOT = 1024, 32
+
+
+class SampleTimes:
+    def __init__(self, journal: Journal, loader: int, worker: int, slot: Slot) -> None:
+        self._journal, self._loader, self._worker, self._slot = journal, loader, worker, slot
+        self.slowest = [0] * SLOWEST_KEPT  # a heap
+        self.of_batch: list[int] = []
+        self._lot: list[int] = []
+        self._told = 0
+
+    def report_slow(self, took: int, index: Any, is_first: bool) -> None:
+        heapq.heappushpop(self.slowest, took)
+        activity = self._slot.read()
+        sample = schema.SampleTime(
+            worker=self._worker,
+            index=index if type(index) is int else activity.index,
+            file=current.file or activity.file,
+            duration_s=took / 1e9,
+            first_in_worker=is_first,
+        )
+        self._journal.send({"event": "slow_sample", "loader": self._loader, "sample": sample})
+
+    def end_batch(self, is_wanted: bool) -> None:
+        times, self.of_batch = self.of_batch, []
+        if not is_wanted or self._told >= TIMES_TOLD:
+            return
+        self._lot += times
+        if len(self._lot) >= TIMES_A_LOT:
+            lot, self._lot = self._lot, []
+            self._told += len(lot)
+            self._journal.send({"event": "sample_times", "loader": self._loader, "took": lot})

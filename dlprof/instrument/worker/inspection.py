@@ -1,0 +1,303 @@
+"""Inspects a worker's dataset between batches, for faults that timing cannot show."""
+
+import gc
+import io
+import multiprocessing.synchronize
+import os
+import re
+import stat
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, get_worker_info
+
+from dlprof.instrument.core.guard import quietly
+from dlprof.instrument.core.source import frame_at, lines_of, matching, methods, only_mention
+from dlprof.instrument.objects.batches import leaves
+from dlprof.instrument.objects.digests import spread_of
+from dlprof.instrument.objects.holdings import Holding, holdings, made_at, names_in_making
+from dlprof.instrument.objects.transforms import find_steps
+from dlprof.instrument.objects.walk import fields
+from dlprof.records import schema
+from dlprof.system.code_owners import is_installed
+from dlprof.wire.journal import Journal
+
+# Each count is twice as far from the start as the one before.
+FIRST_S = 0.5
+LEAST_GROWTH = 4
+CONTAINERS = (list, dict, set, deque)
+CACHE = type(lru_cache(len))
+
+
+class Census:
+    def __init__(self) -> None:
+        self._began, self._after_s = perf_counter(), FIRST_S
+        self._counts: dict[str, int] = {}
+        self._lines: dict[str, schema.Frame | None] = {}
+
+    @property
+    def is_due(self) -> bool:
+        return perf_counter() - self._began > self._after_s
+
+    def take(self, roots: list[Any]) -> Iterator[schema.Clue]:
+        self._after_s = 2 * (perf_counter() - self._began)
+        before, self._counts = self._counts, {}
+        for holding in holdings(roots):
+            if (name := holding.name) in self._counts or (count := _items(holding.value)) is None:
+                continue
+            self._counts[name] = count
+            if count >= before.get(name, count) + LEAST_GROWTH:
+                if name not in self._lines:
+                    self._lines[name] = _filled_at(holding)
+                yield _clue("growing", name, str(count), self._lines[name])
+        if before and not gc.isenabled():
+            if "gc" not in self._lines:
+                self._lines["gc"] = only_mention(r"\bgc\.disable\(")
+            yield _clue("collector_off", "gc", "", self._lines["gc"])
+
+
+def _clue(remark: schema.Remark, name: str, detail: str, at: schema.Frame | None) -> schema.Clue:
+    return {"kind": "clue", "remark": remark, "name": name, "detail": detail, "frame": at}
+
+
+def _items(value: Any) -> int | None:
+    if type(value) is CACHE:
+        return int(value.cache_info().currsize)
+    base: Any = next((each for each in CONTAINERS if issubclass(type(value), each)), None)
+    return base.__len__(value) if base else None
+
+
+def _filled_at(holding: Holding) -> schema.Frame | None:
+    if type(holding.value) is CACHE:
+        if line := made_at(holding.owner, holding.attribute, like=r"None|\.cache\("):
+            return line
+        code = getattr(holding.value.__wrapped__, "__code__", None)
+        return frame_at(code, code.co_firstlineno) if code else None
+    adding = r"(\[.*\]\s*=[^=]|(\[.*\])?\.(append|add|extend|update|setdefault|insert)|\s*\+=)"
+    pattern = rf"\b{re.escape(holding.attribute)}{adding}"
+    own = matching(pattern, lines_of(methods(holding.owner).values())) if holding.owner else []
+    later = [line for line in own if line["function"] != "__init__"]
+    return later[0] if later else only_mention(pattern)
+
+
+BUFFERED = (io.BufferedReader, io.BufferedRandom)
+# Another worker may move it between the two readings.
+TRIES = 5
+
+
+class _Inherited(NamedTuple):
+    owner: type | None
+    attribute: str
+    name: str
+    file: str
+    position: int
+
+
+class Offsets:
+    """Made before a worker's first sample. It holds no file, so each is closed when it would be."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        self._files: dict[int, _Inherited] = {}
+        held = list(holdings(roots))
+        used = names_in_making(held, roots)
+        for each in held:
+            if issubclass(type(each.value), multiprocessing.synchronize.SemLock):
+                self._files = {}  # the workers may take turns with it
+                return
+            if each.owner is None and each.attribute not in used:
+                continue  # such as the training loop's log
+            # An archive, say, goes by the user's name for it, and not its own for its file.
+            inner = fields(each.value).values() if is_installed(type(each.value)) else ()
+            for descriptor in filter(None, map(_descriptor, (each.value, *inner))):
+                if descriptor not in self._files and (file := quietly(_parents_file, descriptor)):
+                    position = os.lseek(descriptor, 0, os.SEEK_CUR)
+                    found = _Inherited(each.owner, each.attribute, each.name, file, position)
+                    self._files[descriptor] = found
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    def moved(self) -> Iterator[schema.Clue]:
+        """Each is told once."""
+        for descriptor, each in list(self._files.items()):
+            if any(quietly(_has_moved_for_both, descriptor, each) for _ in range(TRIES)):
+                del self._files[descriptor]
+                opening = rf"^{re.escape(each.attribute)}\s*=.*\("
+                yield {
+                    "kind": "clue",
+                    "remark": "shared_offset",
+                    "name": each.name,
+                    "detail": each.file,
+                    "frame": made_at(each.owner, each.attribute) or only_mention(opening),
+                }
+
+
+def _descriptor(value: Any) -> int | None:
+    """Of a file that is open for reading, and is no log."""
+    value = quietly(getattr, value, "buffer") if type(value) is io.TextIOWrapper else value
+    value = quietly(getattr, value, "raw") if type(value) in BUFFERED else value
+    is_open = type(value) is io.FileIO and not value.closed
+    return value.fileno() if is_open and value.readable() and "a" not in value.mode else None
+
+
+def _parents_file(descriptor: int) -> str | None:
+    """Its path, if the parent has the same file open under that number."""
+    own, link = os.fstat(descriptor), f"/proc/{os.getppid()}/fd/{descriptor}"
+    is_same = stat.S_ISREG(own.st_mode) and os.path.samestat(own, os.stat(link))
+    return os.readlink(link) if is_same else None
+
+
+def _has_moved_for_both(descriptor: int, inherited: _Inherited) -> bool:
+    if _parents_file(descriptor) != inherited.file:
+        return False
+    parents = int(Path(f"/proc/{os.getppid()}/fdinfo/{descriptor}").read_text().split()[1])
+    return inherited.position != parents == os.lseek(descriptor, 0, os.SEEK_CUR)
+
+
+FOLLOWED, STORES, LEAVES = 12, 6, 6
+# A smaller array may be a tally that is meant to change.
+LEAST_ELEMENTS = 16
+# To fill a cache, or to clip its values, changes it only the first time.
+CHANGES, ROUNDING = 2, 1e-3
+
+Key = tuple[str, int, int]  # a store's name, an index, and the place of an array in that item
+
+
+class StoredSamples:
+    """Follows a maker's first few indices. It holds the user's objects only during a batch."""
+
+    def __init__(self) -> None:
+        self._is_new = True
+        self._followed: set[int] = set()  # until they come through unchanged
+        self._changes: Counter[Key] = Counter()
+        self._stores: list[Holding] = []
+        self._due: list[int] = []
+        self._before: dict[Key, Any] = {}
+
+    @property
+    def is_looking(self) -> bool:
+        return bool(self._due)
+
+    def before_batch(self, dataset: Any, indices: Any) -> None:
+        if type(indices) is not list:
+            return
+        if self._is_new:
+            self._is_new, self._followed = False, {i for i in indices[:FOLLOWED] if type(i) is int}
+        if self._followed:
+            self._due = [i for i in indices if type(i) is int and i in self._followed]
+        if self._due:
+            self._stores = list(islice(filter(self._is_a_store, holdings([dataset])), STORES))
+            self._before = dict(_elements(self._stores, self._due))
+
+    def after_batch(self) -> Iterator[schema.Clue]:
+        stores, due, self._stores, self._due = self._stores, self._due, [], []
+        now = dict(_elements(stores, due))
+        changed = [key for key, old in self._before.items() if _differ(old, now.get(key, old))]
+        self._changes.update(changed)
+        self._followed -= set(due) - {index for _, index, _ in changed}
+        if name := next((key[0] for key in changed if self._changes[key] >= CHANGES), None):
+            self._followed.clear()
+            frame = _taken_at(next(store for store in stores if store.name == name))
+            yield {"kind": "clue", "remark": "mutated", "name": name, "detail": "", "frame": frame}
+
+    def _is_a_store(self, holding: Holding) -> bool:
+        """A buffer that each sample overwrites has rows too, but no line takes one of them."""
+        if not (holding.owner and list(_arrays(holding.value, self._due[0]))):
+            return False
+        is_a_librarys = is_installed(holding.owner) and issubclass(holding.owner, Dataset)
+        return is_a_librarys or _taken_at(holding) is not None
+
+
+def _elements(stores: list[Holding], indices: list[int]) -> Iterator[tuple[Key, Any]]:
+    for store in stores:
+        for index in indices:
+            for nth, some in enumerate(_arrays(store.value, index)):
+                yield (store.name, index, nth), some
+
+
+def _differ(old: Any, new: Any) -> bool:
+    """By more than rounding, as from normalising it a second time."""
+    if old.shape != new.shape:
+        return False
+    with np.errstate(all="ignore"):
+        return bool(np.abs(new - old).max() > ROUNDING * np.abs(old).max())
+
+
+def _arrays(store: Any, index: int) -> Iterator[Any]:
+    """Some elements of each of those in one item."""
+    kind = type(store)
+    is_a_table = kind in (np.ndarray, torch.Tensor) and store.ndim > 1
+    if kind is dict:
+        item = store.get(index)
+    elif (is_a_table or kind in (list, tuple)) and 0 <= index < len(store):
+        item = store[index]
+    else:
+        return
+    for leaf in islice(leaves(item), LEAVES):
+        if type(leaf) in (np.ndarray, torch.Tensor) and np.prod(leaf.shape) >= LEAST_ELEMENTS:
+            some = spread_of(leaf)
+            if some is not None and some.dtype.kind in "biuf":
+                yield np.sort(some.astype(float))  # to shuffle a set of points does no harm
+
+
+def _taken_at(store: Holding) -> schema.Frame | None:
+    lines = lines_of(methods(store.owner).values()) if store.owner else ()
+    taking = matching(rf"\.{re.escape(store.attribute)}\[\w+\](?!\s*=[^=])", lines)
+    uncopied = (line for line in taking if not re.search(r"deepcopy|\]\.clone", line["source"]))
+    return next((line for line in uncopied if line["function"] != "__init__"), None)
+
+
+# A buffer may serve a worker's first samples without moving the file's position.
+OFFSET_CHECKS = 64
+MAX_TRANSFORMS = 32
+
+
+class Inspector:
+    """`roots` are the dataset and its collate_fn, which it never keeps."""
+
+    def __init__(self, journal: Journal, loader: int, worker: int) -> None:
+        self._journal, self._loader = journal, loader
+        self._census = Census() if worker == 0 else None
+        self._stored = StoredSamples()
+        self._offsets: Offsets | None = None
+        self._checks_left = OFFSET_CHECKS
+
+    def before_first_batch(self, roots: list[Any]) -> None:
+        if (worker := get_worker_info()) and worker.num_workers > 1:
+            self._offsets = quietly(Offsets, roots)
+
+    def before_batch(self, dataset: Any, index: Any) -> None:
+        quietly(self._stored.before_batch, dataset, index)
+
+    def after_batch(self, dataset: Any, collate: Any) -> None:
+        """Or after its fault, which a shared file may have caused."""
+        if self._stored.is_looking:
+            self._tell(self._stored.after_batch())
+        if self._offsets and self._checks_left:
+            self._checks_left -= 1
+            self._tell(self._offsets.moved())
+        if self._census and self._census.is_due:
+            self._tell(self._census.take([dataset, collate]))
+
+    def locate_transforms(self, roots: list[Any]) -> None:
+        self._tell(_transforms(roots))
+
+    def _tell(self, clues: Iterable[schema.Clue]) -> None:
+        found: list[schema.Clue] | None = quietly(list, clues)
+        if found:
+            self._journal.send({"event": "clues", "loader": self._loader, "all": found})
+
+
+def _transforms(roots: list[Any]) -> Iterator[schema.Clue]:
+    """A library's transform runs no line of the user's, so its line is the one that builds it."""
+    kinds = {type(step.transform) for step in find_steps(roots)}
+    for name in sorted(kind.__name__ for kind in kinds if is_installed(kind))[:MAX_TRANSFORMS]:
+        if line := only_mention(rf"\b{name}\("):
+            yield {"kind": "clue", "remark": "transform", "name": name, "detail": "", "frame": line}

@@ -1,1 +1,0 @@
-"""Looks inside the processes and threads that make batches."""

@@ -1,1 +1,0 @@
-"""The machine, software and code that a run was made with."""
