@@ -20,7 +20,7 @@ from dlprof.config.sections import Measure
 from dlprof.device import DeviceChoice
 from dlprof.instrument.core.session import Session
 from dlprof.instrument.dataloader.internals import persistent_workers_set_aside
-from dlprof.instrument.loaders.base import Calls
+from dlprof.instrument.loaders.base import FunctionCalls
 from dlprof.instrument.objects.datasets import hook
 from dlprof.records import schema
 from dlprof.records.run import Run, read_run
@@ -148,14 +148,14 @@ def profile(
     return _typed(Profile, {**run.summary, **lists, "_run": run})
 
 
-def _calls_of(function: Callable[[], Any], measure: Mapping[str, Any]) -> Calls:
+def _calls_of(function: Callable[[], Any], measure: Mapping[str, Any]) -> FunctionCalls:
     inner = function.func if isinstance(function, functools.partial) else function
     if inspect.isgeneratorfunction(inner):
         raise TypeError(f"{inner.__name__} yields its batches: call it, and profile the generator")
     if measure.get("epochs") and not measure.get("max_batches"):
         raise ValueError("a function has no epochs: add max_batches, or leave epochs out")
     name = getattr(inner, "__name__", "")
-    return Calls(name if name.isidentifier() else "the function", "", function)
+    return FunctionCalls(name if name.isidentifier() else "the function", "", function)
 
 
 def _supervised(

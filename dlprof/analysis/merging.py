@@ -39,7 +39,7 @@ WORST_FIRST: tuple[schema.Status, ...] = ("hung", "failed", "interrupted", UNFIN
 
 
 @dataclass
-class Part:
+class NodePart:
     header: schema.Header
     started: float  # by its wall clock
     record: schema.Part
@@ -49,9 +49,9 @@ class Part:
     probed: list[Any]
 
 
-def merged(directory: Path, given: Iterable[Part], count: int) -> Run:
+def merged(directory: Path, given: Iterable[NodePart], count: int) -> Run:
     """`count` is the number of parts, which come from `cut_down`."""
-    parts: list[Part] = []
+    parts: list[NodePart] = []
     for part in given:
         parts.append(part)
         together = [each for each in parts if _are_of_one_attempt(each, part)]
@@ -86,7 +86,7 @@ def spans(numbers: list[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def cut_down(run: Run, count: int) -> Part:
+def cut_down(run: Run, count: int) -> NodePart:
     loaders, windows = run.select(schema.Loader), run.select(schema.Window)
     ranks = sorted({each["rank"] for each in loaders})
     share = count * max(1, len(ranks))
@@ -120,7 +120,7 @@ def cut_down(run: Run, count: int) -> Part:
     }
     started = datetime.fromisoformat(run.header["started"]).timestamp()
     world_size = max((each.get("world_size", 0) for each in loaders), default=0)
-    return Part(run.header, started, record, run.summary, world_size, records, probed)
+    return NodePart(run.header, started, record, run.summary, world_size, records, probed)
 
 
 def _timed(records: list[Any]) -> Iterator[Any]:
@@ -133,16 +133,16 @@ def _is_kept(record: Any) -> bool:
     return record["kind"] not in CONCLUDED and record["kind"] not in PROBED
 
 
-def _are_of_one_attempt(first: Part, second: Part) -> bool:
+def _are_of_one_attempt(first: NodePart, second: NodePart) -> bool:
     ended = min(each.started + each.record["last_heard_s"] for each in (first, second))
     do_overlap = ended > max(first.started, second.started) - EARLIER_S
     are_apart = first is second or set(first.record["ranks"]).isdisjoint(second.record["ranks"])
     return do_overlap and are_apart and first.header.get("job") == second.header.get("job")
 
 
-def _latest_attempt(parts: list[Part]) -> tuple[list[Part], int]:
+def _latest_attempt(parts: list[NodePart]) -> tuple[list[NodePart], int]:
     """A job that was started again has written new parts beside its old ones."""
-    chosen: list[Part] = []
+    chosen: list[NodePart] = []
     for each in sorted(parts, key=lambda part: -part.started):
         taken = {rank for part in chosen for rank in part.record["ranks"]}
         is_latest = not chosen or _are_of_one_attempt(each, chosen[0])
@@ -151,7 +151,7 @@ def _latest_attempt(parts: list[Part]) -> tuple[list[Part], int]:
     return chosen, len(parts) - len(chosen)
 
 
-def _put_on_one_clock(parts: list[Part]) -> None:
+def _put_on_one_clock(parts: list[NodePart]) -> None:
     """It also tells apart the parts of one host, whose memory is each their own."""
     origin, hosts = min(each.started for each in parts), [each.record["node"] for each in parts]
     for nth, part in enumerate(parts):
@@ -168,7 +168,7 @@ def _put_on_one_clock(parts: list[Part]) -> None:
             record["node"] = name
 
 
-def _notes(parts: list[Part], earlier: int) -> Iterator[tuple[str, str]]:
+def _notes(parts: list[NodePart], earlier: int) -> Iterator[tuple[str, str]]:
     seen = {rank for each in parts for rank in each.record["ranks"]}
     if missing := sorted(set(range(max(each.world_size for each in parts))) - seen):
         per_node = max(len(each.record["ranks"]) for each in parts)
@@ -191,7 +191,7 @@ def _notes(parts: list[Part], earlier: int) -> Iterator[tuple[str, str]]:
         yield "earlier_parts", f"Left out: {units.count(earlier, 'part')} of an earlier attempt."
 
 
-def _concluded(directory: Path, records: list[Record], parts: list[Part]) -> Run:
+def _concluded(directory: Path, records: list[Record], parts: list[NodePart]) -> Run:
     worst = min(parts, key=lambda each: WORST_FIRST.index(each.record["status"]))
     status, error = worst.summary["status"], worst.summary["error"]
     error = error and f"Node {worst.record['node']}: {error}"

@@ -156,7 +156,7 @@ def remarks_on_data(pairs: list[tuple[Recorded, Recorded]], seen: list[str]) -> 
     if all(samplers) and samplers[0] != samplers[1]:
         yield f"B has another sampler ({samplers[1]}), which may group the samples differently."
     names = [x.name if x.name == y.name else f"{x.name} (in B, {y.name})" for x, y in pairs]
-    has_later_epochs = all(len(t.epochs) > 1 for side in (a, b) for t in side.tapes.values())
+    has_later_epochs = all(len(t.epochs) > 1 for side in (a, b) for t in side.recordings.values())
     reach = "in its first epochs" if has_later_epochs else "at the start of its first epoch"
     if a.has_a_whole_epoch and not has_later_epochs:
         reach = "in its first epoch"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dlprof.analysis.interval import half_width
-from dlprof.analysis.model.predict import WORKER_COUNTS, Model, Prediction
+from dlprof.analysis.model.predict import WORKER_COUNTS, LoaderModel, Prediction
 from dlprof.analysis.views import View
 from dlprof.records import measured, schema
 
@@ -43,7 +43,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Epoch:
+class EpochShape:
     """What one rank goes through, so many times."""
 
     samples: float
@@ -68,13 +68,13 @@ class Observation:
     memory_bytes: int | None = None
 
 
-def epoch_of(view: View, count: int) -> Epoch:
+def epoch_of(view: View, count: int) -> EpochShape:
     batches = view.epoch_batches or ENDLESS_BATCHES
     cut = view.config("measure").get("max_batches") or batches
-    return Epoch(view.batch_size * min(batches, cut), count)
+    return EpochShape(view.batch_size * min(batches, cut), count)
 
 
-def observe(candidate: Candidate, view: View, epoch: Epoch) -> Observation:
+def observe(candidate: Candidate, view: View, epoch: EpochShape) -> Observation:
     result = view.result
     rate = measured(result["samples_per_s"]) / result["ranks"]
     first_s, busy_share = measured(result["first_batch_s"]), 1 - measured(result["wait_share"])
@@ -107,7 +107,9 @@ class Limits:
 
 
 class Guide:
-    def __init__(self, model: Model, epoch: Epoch, limits: Limits, seen: list[Observation]) -> None:
+    def __init__(
+        self, model: LoaderModel, epoch: EpochShape, limits: Limits, seen: list[Observation]
+    ) -> None:
         """`seen` are those of the same data, and it may grow."""
         self.model, self._epoch, self._limits, self._seen = model, epoch, limits, seen
 

@@ -44,7 +44,7 @@ def _installed_decoders() -> str:
 OmegaConf.register_new_resolver("installed_decoders", _installed_decoders, replace=True)
 
 
-class Refusal(BaseException):
+class JobsRefused(BaseException):
     """Carries an error out of a callback, where Hydra would turn an Exception into a warning."""
 
 
@@ -65,7 +65,7 @@ class CheckJobs(Callback):
             directory = Path(config.hydra.sweep.dir if is_sweep else config.hydra.run.dir)
             self.launch.unchecked = plan.approve(jobs, directory, is_sweep)
         except Exception as error:
-            raise Refusal from error
+            raise JobsRefused from error
         self.launch.directory, self.launch.swept_keys = directory.absolute(), jobs.swept_keys
         self.launch.jobs = jobs.count
 
@@ -104,10 +104,10 @@ def _launch(arguments: list[str], launch: Launch) -> int:
     try:
         with _hydra_arguments(normalise(arguments)):
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
-    except (Refusal, HydraException, OmegaConfBaseException) as error:
+    except (JobsRefused, HydraException, OmegaConfBaseException) as error:
         from dlprof.cli.hydra_errors import explain
 
-        raise explain(error.__cause__ if isinstance(error, Refusal) else error) from None
+        raise explain(error.__cause__ if isinstance(error, JobsRefused) else error) from None
     except (KeyboardInterrupt, OSError):  # the jobs that ended are still worth showing
         _report(launch)
         raise

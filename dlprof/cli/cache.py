@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
         help="remove them. A running job only makes its anew",
     )
     action = parser.parse_args(arguments).action
-    kept = sorted(map(store.described, store.shelves(samples_folder())), key=lambda e: -e.used)
+    kept = sorted(map(store.described, store.cache_dirs(samples_folder())), key=lambda e: -e.used)
     if not kept:
         show(terminal.rendered([Sentence(f"No samples are cached in {samples_folder()}.")]))
     else:
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _listed(kept: list[store.Kept]) -> Iterator[Block]:
+def _listed(kept: list[store.CacheSummary]) -> Iterator[Block]:
     rows: list[list[Cell]] = [
         [
             each.about,
@@ -52,17 +52,17 @@ def _listed(kept: list[store.Kept]) -> Iterator[Block]:
     )
 
 
-def _cleared(kept: list[store.Kept]) -> Iterator[Block]:
+def _cleared(kept: list[store.CacheSummary]) -> Iterator[Block]:
     for each in kept:
         try:
-            each.shelf.remove()
+            each.cache_dir.remove()
         except OSError as error:
             raise ConfigError(
-                f"Cannot remove {each.shelf.folder}: {error.strerror}. Check that it is yours, and "
-                "try again."
+                f"Cannot remove {each.cache_dir.folder}: {error.strerror}. Check that it is "
+                "yours, and try again."
             ) from None
     yield Sentence(f"Removed {_size_of(kept)} of cached samples from {samples_folder()}.")
 
 
-def _size_of(kept: list[store.Kept]) -> str:
+def _size_of(kept: list[store.CacheSummary]) -> str:
     return units.size(sum(each.size_bytes for each in kept))

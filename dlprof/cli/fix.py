@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dlprof fix",
         usage=USAGE,
-        description="Try rewrites of a script's loaders, keep those that are faster on the same "
+        description="Try fixes on a script's loaders, keep those that are faster on the same "
         "data, and confirm them on the script itself. What it writes meanwhile is thrown away.",
         allow_abbrev=False,
     )

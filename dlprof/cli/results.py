@@ -13,7 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import cast
 
-from dlprof.analysis.merging import Part, cut_down, merged
+from dlprof.analysis.merging import NodePart, cut_down, merged
 from dlprof.errors import ConfigError
 from dlprof.records import STATS_FILE, Record
 from dlprof.records.parts import elsewhere, now_of, part_folders
@@ -95,7 +95,7 @@ def so_far(folder: Path) -> Run:
 def merged_run(directory: Path, folders: list[Path]) -> Run:
     problems: list[str] = []
 
-    def readable(found: Iterable[Part | str]) -> Iterator[Part]:
+    def readable(found: Iterable[NodePart | str]) -> Iterator[NodePart]:
         for each in found:
             if isinstance(each, str):  # one node's loss is only its own
                 problems.append(each)
@@ -105,7 +105,7 @@ def merged_run(directory: Path, folders: list[Path]) -> Run:
     read = partial(_part_in, count=len(folders))
     processes = min(MOST_PROCESSES, len(allowed_cpus()), len(folders) // PARTS_A_PROCESS)
     with _without_collecting(), ExitStack() as stack:
-        parts: Iterable[Part | str] = map(read, folders)
+        parts: Iterable[NodePart | str] = map(read, folders)
         if processes > 1:
             ignoring = signal.signal, (signal.SIGINT, signal.SIG_IGN)
             pool = get_context("spawn").Pool(processes, *ignoring)
@@ -120,7 +120,7 @@ def merged_run(directory: Path, folders: list[Path]) -> Run:
     return Run(directory, [*run.records[:-1], *notes, run.records[-1]])
 
 
-def _part_in(folder: Path, count: int) -> Part | str:
+def _part_in(folder: Path, count: int) -> NodePart | str:
     try:
         with _without_collecting():
             return cut_down(so_far(folder), count)

@@ -30,7 +30,7 @@ from dlprof.records import schema
 from dlprof.records.parts import is_silent, now_of
 from dlprof.records.run import Run
 from dlprof.reports import render, tensorboard
-from dlprof.reports.feed import Feed
+from dlprof.reports.feed import LiveFeed
 from dlprof.reports.next_steps import typed
 from dlprof.supervisor.nodes.watched import WatchedNode
 from dlprof.supervisor.processes.awake import Clock
@@ -84,7 +84,7 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
         command = Command(started["pid"], request["stand_in"])
         threading.Thread(target=_await_end, args=[command], daemon=True).start()
         written_in = folder_while_running(directory, request["is_in_the_way"])
-        feed = Feed(written_in, directory)
+        feed = LiveFeed(written_in, directory)
         supervisor = Supervisor(written_in, config, machine, feed, provenance)
         feed.as_stored = supervisor.as_stored
         feed.relay([_how_to_follow(whole, written_in), *nodes.advice(request["command"])])

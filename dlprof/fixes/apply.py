@@ -12,10 +12,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from dlprof.errors import ConfigError
 from dlprof.fixes import notices, plan
 from dlprof.fixes.base import Fix
-from dlprof.fixes.fixed_loader import obstacle, refusals, twin_of, with_settings
+from dlprof.fixes.fixed_loader import make_fixed_loader, obstacle, refusals, with_settings
 from dlprof.fixes.guards import moves
 from dlprof.fixes.guards.iterator import GuardedIterator, History
-from dlprof.fixes.plan import CHANGES, Entry, Fingerprint
+from dlprof.fixes.plan import CHANGES, Fingerprint, PlanEntry
 from dlprof.fixes.state.fingerprint import Pipeline
 from dlprof.instrument.core.guard import is_from_signal_handler
 from dlprof.instrument.core.hooks import Call, for_good
@@ -28,8 +28,8 @@ from dlprof.instrument.loaders.adapters import adapter_for
 CODE = ("dataset", "transforms", "collate")
 ASKS_FOR_TYPES = "{} asks for a value's exact type, and could tell an image that is put off"
 
-_for_all: list[Entry] = []
-_by_dataset: dict[int, tuple[Callable[[], Any], list[Entry]]] = {}
+_for_all: list[PlanEntry] = []
+_by_dataset: dict[int, tuple[Callable[[], Any], list[PlanEntry]]] = {}
 _histories: SideTable[History] = SideTable()  # by the user's loader
 _found: set[str] = set()  # the names of the entries whose loaders have been seen as they were
 
@@ -93,14 +93,14 @@ def _to_iterate(loader: Any) -> Any:
         return loader
     if isinstance(loader.dataset, IterableDataset):  # its fixes cannot change a sample
         notices.ledger.note_fixes(history.name, [fix.name for fix in fixes])
-        return twin_of(loader, fixes)
+        return make_fixed_loader(loader, fixes)
     plain, fixed = with_settings(loader, []), with_settings(loader, fixes)
     select = partial(select_fixes, plain, entries, history)
     internals.set_iterator_factory(fixed, partial(GuardedIterator, plain, fixes, history, select))
     return fixed
 
 
-def select_fixes(loader: Any, entries: list[Entry], history: History) -> list[Fix]:
+def select_fixes(loader: Any, entries: list[PlanEntry], history: History) -> list[Fix]:
     """Return the plan's fixes that are still valid and safe for `loader`. Warn about the rest."""
     entry, changed = _entry_for(loader, entries)
     history.fixes = []
@@ -133,17 +133,17 @@ def select_fixes(loader: Any, entries: list[Entry], history: History) -> list[Fi
     return fixes
 
 
-def _entry_for(loader: Any, entries: list[Entry]) -> tuple[Entry | None, list[str]]:
+def _entry_for(loader: Any, entries: list[PlanEntry]) -> tuple[PlanEntry | None, list[str]]:
     """Return the entry that is most like the loader, and the parts in which they differ."""
     seen = [Pipeline(loader).fingerprint()]
     if not any(_is_as_proven(each, seen[0]) for each in entries):
         seen.append(Pipeline(loader, is_first_form=True).fingerprint())
 
-    def changes(entry: Entry) -> list[str]:
+    def changes(entry: PlanEntry) -> list[str]:
         parts = [part for part in CHANGES if all(entry.proven_on[part] != e[part] for e in seen)]
         return [part for part in parts if part != "cores" or not _has_cores(entry, loader, seen[0])]
 
-    def likeness(entry: Entry) -> tuple[bool, bool, int]:
+    def likeness(entry: PlanEntry) -> tuple[bool, bool, int]:
         changed = changes(entry)
         return set(CODE).isdisjoint(changed), "shuffles" not in changed, -len(changed)
 
@@ -151,11 +151,11 @@ def _entry_for(loader: Any, entries: list[Entry]) -> tuple[Entry | None, list[st
     return (entry, changes(entry)) if any(likeness(entry)[:2]) else (None, [])
 
 
-def _is_as_proven(entry: Entry, now: Fingerprint) -> bool:
+def _is_as_proven(entry: PlanEntry, now: Fingerprint) -> bool:
     return all(entry.proven_on[part] == now[part] for part in CODE)
 
 
-def _has_cores(entry: Entry, loader: Any, now: Fingerprint) -> bool:
+def _has_cores(entry: PlanEntry, loader: Any, now: Fingerprint) -> bool:
     """Whether the plan's workers suit a rank that has another number of cores than it had."""
     workers, proven = with_settings(loader, entry.fixes).num_workers, entry.proven_on["cores"]
     if type(proven) is int and now["cores"] > proven:

@@ -25,7 +25,7 @@ class Phase(IntEnum):
     SEND = auto()  # the form in which a batch leaves its worker
 
 
-class Profile(TypedDict):
+class WatchedProfile(TypedDict):
     """What watching the script has shown of a loader, and what the user has said of the run."""
 
     findings: list[str]  # their codes
@@ -45,7 +45,7 @@ class FixContext(NamedTuple):
     batch: Any
     indices: list[Any]  # of those samples
     batch_size: int
-    profile: Profile
+    profile: WatchedProfile
     checksums: dict[str, Any]  # of the dataset's parts, before any sample was read
     first_change: str | None  # what the first batch has changed in the dataset
     beat: Callable[[], None]  # says that a long experiment has not hung

@@ -55,7 +55,7 @@ def refusals(loader: Any, fixes: Sequence[Fix]) -> dict[str, str]:
     return reasons
 
 
-def twin_of(loader: Any, fixes: Sequence[Fix], *outermost: LoaderHooks) -> Any:
+def make_fixed_loader(loader: Any, fixes: Sequence[Fix], *outermost: LoaderHooks) -> Any:
     """Return a copy of `loader` with the fixes installed, and any further hooks around them."""
     copy, installed = with_settings(loader, fixes), []
     for fix in sorted(fixes, key=lambda fix: fix.phase):

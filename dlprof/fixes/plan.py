@@ -30,13 +30,13 @@ Fingerprint = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Entry:
+class PlanEntry:
     name: str
     fixes: list[Fix]
     proven_on: Fingerprint
 
 
-def as_data(entries: list[Entry]) -> dict[str, Any]:
+def as_data(entries: list[PlanEntry]) -> dict[str, Any]:
     loaders = [
         {"name": each.name, "fixes": list(map(spelled, each.fixes)), "proven_on": each.proven_on}
         for each in entries
@@ -44,18 +44,18 @@ def as_data(entries: list[Entry]) -> dict[str, Any]:
     return {"version": VERSION, "loaders": loaders}
 
 
-def as_text(entries: list[Entry], comment: str) -> str:
+def as_text(entries: list[PlanEntry], comment: str) -> str:
     import yaml
 
     text = yaml.safe_dump(as_data(entries), sort_keys=False, allow_unicode=True, width=100)
     return "".join(f"# {line}\n" for line in comment.splitlines()) + text
 
 
-def as_variables(entries: list[Entry]) -> dict[str, str]:
+def as_variables(entries: list[PlanEntry]) -> dict[str, str]:
     return {VARIABLE: json.dumps(as_data(entries))}
 
 
-def from_environment() -> list[Entry]:
+def from_environment() -> list[PlanEntry]:
     return _entries(json.loads(os.environ[VARIABLE]))
 
 
@@ -72,7 +72,7 @@ def take_drops(file: Path) -> list[tuple[str, list[str], str]]:
     return list(map(json.loads, lines))
 
 
-def read(path: str | os.PathLike[str]) -> list[Entry]:
+def read(path: str | os.PathLike[str]) -> list[PlanEntry]:
     """A folder stands for the plan in it."""
     import yaml
 
@@ -92,7 +92,7 @@ def read(path: str | os.PathLike[str]) -> list[Entry]:
         ) from None
 
 
-def _entries(data: Any) -> list[Entry]:
+def _entries(data: Any) -> list[PlanEntry]:
     if not isinstance(data, dict) or type(data.get("version")) is not int:
         raise ConfigError("it has no version")
     if data["version"] != VERSION:
@@ -105,14 +105,16 @@ def _entries(data: Any) -> list[Entry]:
     return list(map(_entry, data["loaders"]))
 
 
-def _entry(data: Any) -> Entry:
+def _entry(data: Any) -> PlanEntry:
     _require_keys("a loader", data, ("name", "fixes", "proven_on"))
     name = str(data["name"])
     _require_keys(f"{name}'s proven_on", data["proven_on"], tuple(CHANGES))
     for part, value in data["proven_on"].items():
         if not isinstance(value, str | int):
             raise ConfigError(f"{name}'s proven_on has no value for {part}")
-    return Entry(name, parsed([] if data["fixes"] is None else data["fixes"]), data["proven_on"])
+    return PlanEntry(
+        name, parsed([] if data["fixes"] is None else data["fixes"]), data["proven_on"]
+    )
 
 
 def _require_keys(what: str, data: Any, keys: tuple[str, ...]) -> None:

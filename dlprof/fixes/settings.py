@@ -62,7 +62,7 @@ class Workers(Fix):
 
 # Workers outlive an epoch, for as long as the dataset stays as they saw it.
 #
-# At each epoch they are seeded as new ones would be (`guards/feed.py`).
+# At each epoch they are seeded as new ones would be (`guards/checked.py`).
 
 
 KEEPING_BY_HAND = """\

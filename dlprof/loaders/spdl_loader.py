@@ -16,7 +16,7 @@ from dlprof.instrument.dataloader.internals import pin
 
 class SpdlLoader:
     start_method = "threads"
-    dlprof_tap: Any = None  # set by the timing loop
+    dlprof_probe: Any = None  # set by the timing loop
 
     def __init__(
         self,
@@ -89,29 +89,31 @@ class SpdlLoader:
             .build(num_threads=1)
         )
         with pipeline.auto_stop():
-            for batch, receipt in pipeline:
+            for batch, batch_info in pipeline:
                 if isinstance(batch, BaseException):
                     raise batch
-                if receipt:
-                    self.dlprof_tap.receipts.append(receipt)
+                if batch_info:
+                    self.dlprof_probe.batch_infos.append(batch_info)
                 yield batch
 
     def _start_thread(self) -> None:
         import torch
 
         torch.set_num_threads(1)  # as in a worker process
-        dataset, collate, tap = self.dataset, self._collate, self.dlprof_tap
-        if tap is None:
+        dataset, collate, loader_probe = self.dataset, self._collate, self.dlprof_probe
+        if loader_probe is None:
             self._thread.fetcher = lambda indices: (collate([dataset[i] for i in indices]), None)
         else:
-            self._thread.fetcher = tap.thread_fetcher(next(self._numbers), dataset, collate)
+            self._thread.fetcher = loader_probe.thread_fetcher(
+                next(self._numbers), dataset, collate
+            )
 
     def _make(self, indices: Any) -> tuple[Any, Any]:
         try:
-            batch, receipt = self._thread.fetcher(indices)
+            batch, batch_info = self._thread.fetcher(indices)
         except BaseException as error:  # SPDL would log it and skip the batch
             return error, None
-        if self.pin_memory and receipt:
+        if self.pin_memory and batch_info:
             batch = pin(batch)
-            receipt.pin = perf_counter_ns() - receipt.made
-        return batch, receipt
+            batch_info.pin = perf_counter_ns() - batch_info.made
+        return batch, batch_info

@@ -29,7 +29,7 @@ JOBS_DRAWN = 12
 
 
 @dataclass(frozen=True)
-class Part:
+class FilledSection:
     """A section, filled in."""
 
     title: str
@@ -42,7 +42,7 @@ class Part:
 @dataclass(frozen=True)
 class Chapter:
     title: str
-    parts: list[Part]
+    parts: list[FilledSection]
     is_loader: bool = False
 
 
@@ -90,13 +90,17 @@ def _loaders(run: Run, layout: Layout, prefix: str = "") -> Iterator[Chapter]:
         yield Chapter(prefix + words.loader_title(view), parts, is_loader=layout != "sweep")
 
 
-def _parts(filled: Iterable[tuple[Subject, Iterable[Block]]], layout: Layout) -> list[Part]:
+def _parts(
+    filled: Iterable[tuple[Subject, Iterable[Block]]], layout: Layout
+) -> list[FilledSection]:
     parts = []
     for section, given in filled:
         if blocks := list(given):
             is_detail = layout not in section.terminal
             parts.append(
-                Part(section.title, blocks, is_detail, section.is_wide, section.is_conclusion)
+                FilledSection(
+                    section.title, blocks, is_detail, section.is_wide, section.is_conclusion
+                )
             )
     return parts
 

@@ -19,7 +19,7 @@ TICK_S, TICKS_KEPT = 2.0, 150
 WIDENING, WIDEST_S = 1 / 100, 60.0
 
 
-class Feed(Remarks):
+class LiveFeed(Remarks):
     def __init__(self, folder: Path, results: Path) -> None:
         super().__init__()
         self._folder, self._results = folder, results

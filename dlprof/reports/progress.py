@@ -19,7 +19,7 @@ NOTICEABLE_SILENCE_S = 10.0
 
 
 def display(title: str, log_every: int | None) -> Display:
-    return Bar(title, log_every) if sys.stderr.isatty() else Lines(title, log_every)
+    return LiveBar(title, log_every) if sys.stderr.isatty() else ProgressLines(title, log_every)
 
 
 def _facts(progress: Progress) -> list[str]:
@@ -51,7 +51,7 @@ class Remarks(Display):
             self._console.print(text("\n".join(lines)), soft_wrap=True)
 
 
-class Lines(Remarks):
+class ProgressLines(Remarks):
     def __init__(self, title: str, log_every: int | None) -> None:
         super().__init__()
         self._title, self._log_every = title, log_every
@@ -72,7 +72,7 @@ class Lines(Remarks):
             self.relay([f"{when}: {', '.join(facts)}"])
 
 
-class Bar(Lines):
+class LiveBar(ProgressLines):
     def __init__(self, title: str, log_every: int | None) -> None:
         super().__init__(title, log_every)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)

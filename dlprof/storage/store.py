@@ -30,11 +30,11 @@ BLOCK, CHECKSUM_BYTES = 4096, 16
 BLOCKS, ENTRIES = "blocks", "entries"
 ABOUT, OFF = "about.json", "off"
 RECOUNT_S = 1.0
-SHELF_NAME = re.compile(r"samples-\d+/[0-9a-f]{32}")
+DIR_NAME = re.compile(r"samples-\d+/[0-9a-f]{32}")
 
 
-class Kept(NamedTuple):
-    shelf: "Shelf"
+class CacheSummary(NamedTuple):
+    cache_dir: "CacheDir"
     about: str
     entries: int
     size_bytes: int
@@ -42,7 +42,7 @@ class Kept(NamedTuple):
     off: str | None  # why
 
 
-class Shelf:
+class CacheDir:
     def __init__(self, folder: Path, limit_bytes: int = 0) -> None:
         """The limit is for all shelves together."""
         self.folder, self._limit_bytes = folder, limit_bytes
@@ -136,8 +136,8 @@ class Shelf:
             threading.Thread(target=self.sweep, daemon=True).start()
         return has_room
 
-    def _others(self) -> list["Shelf"]:
-        return [each for each in shelves(self.folder.parents[1]) if each.folder != self.folder]
+    def _others(self) -> list["CacheDir"]:
+        return [each for each in cache_dirs(self.folder.parents[1]) if each.folder != self.folder]
 
     def sweep(self) -> None:
         """Removes the longest unused of the shelves that no job holds."""
@@ -145,17 +145,17 @@ class Shelf:
 
         for each in sorted(map(described, self._others()), key=lambda each: each.used):
             with suppress(OSError):
-                descriptor = os.open(each.shelf.folder, os.O_RDONLY)
+                descriptor = os.open(each.cache_dir.folder, os.O_RDONLY)
                 try:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    each.shelf.remove()
+                    each.cache_dir.remove()
                     self._has_swept = False
                     return
                 finally:
                     os.close(descriptor)
 
 
-def open_shelf(key: str, about: str) -> Shelf:
+def open_cache_dir(key: str, about: str) -> CacheDir:
     """`key` is 32 hexadecimal digits. Raises OSError unless the place can be kept private."""
     root = samples_folder() / f"samples-{VERSION}"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -165,7 +165,7 @@ def open_shelf(key: str, about: str) -> Shelf:
     (folder := root / key).mkdir(mode=0o700, exist_ok=True)
     with suppress(OSError), drafted(folder / ABOUT) as draft:  # a full disk can still be read
         draft.write_text(json.dumps({"version": VERSION, "about": about}))
-    return Shelf(folder, limit_bytes())
+    return CacheDir(folder, limit_bytes())
 
 
 def limit_bytes() -> int:
@@ -174,24 +174,31 @@ def limit_bytes() -> int:
             raise ConfigError(f"{LIMIT_VARIABLE} is {chosen!r}. Give a size, such as 50GB.")
         return limit
     folder = samples_folder()
-    taken = sum(each.size_bytes for each in shelves(folder))
+    taken = sum(each.size_bytes for each in cache_dirs(folder))
     return int(SHARE_OF_ROOM * (shutil.disk_usage(nearest_existing(folder)).free + taken))
 
 
-def shelves(folder: Path) -> Iterator[Shelf]:
+def cache_dirs(folder: Path) -> Iterator[CacheDir]:
     """Of every version. Nothing else in the folder is the sample cache's."""
     for each in sorted(folder.glob("samples-*/*")):
-        is_ours = SHELF_NAME.fullmatch(each.relative_to(folder).as_posix())
+        is_ours = DIR_NAME.fullmatch(each.relative_to(folder).as_posix())
         if is_ours and each.is_dir() and not each.is_symlink():
-            yield Shelf(each)
+            yield CacheDir(each)
 
 
-def described(shelf: Shelf) -> Kept:
+def described(cache_dir: CacheDir) -> CacheSummary:
     about, used = "(no description)", 0.0
     with suppress(OSError, ValueError, KeyError, TypeError):
-        used = (shelf.folder / ABOUT).stat().st_mtime
-        about = str(json.loads((shelf.folder / ABOUT).read_bytes())["about"])
-    return Kept(shelf, about, _size(f"{shelf.folder}/{ENTRIES}"), shelf.size_bytes, used, shelf.off)
+        used = (cache_dir.folder / ABOUT).stat().st_mtime
+        about = str(json.loads((cache_dir.folder / ABOUT).read_bytes())["about"])
+    return CacheSummary(
+        cache_dir,
+        about,
+        _size(f"{cache_dir.folder}/{ENTRIES}"),
+        cache_dir.size_bytes,
+        used,
+        cache_dir.off,
+    )
 
 
 def _checksum(key: str, data: bytes | memoryview) -> bytes:

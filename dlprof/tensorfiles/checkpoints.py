@@ -41,7 +41,7 @@ DTYPES = {
 }
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     start: int  # in the file
     end: int
     name: str
@@ -50,7 +50,7 @@ class Entry(NamedTuple):
     item_bytes: int
 
 
-def read_header(path: Location) -> list[Entry]:
+def read_header(path: Location) -> list[TensorEntry]:
     """The tensors in file order. They fill the rest of the file exactly, or this raises."""
     try:
         with path.open("rb") as file:
@@ -80,7 +80,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _entries(header: Any, data_start: int, size: int) -> list[Entry]:
+def _entries(header: Any, data_start: int, size: int) -> list[TensorEntry]:
     if not isinstance(header, dict):
         raise ValueError("its header is not a JSON object")
     header.pop("__metadata__", None)
@@ -97,7 +97,7 @@ def _entries(header: Any, data_start: int, size: int) -> list[Entry]:
     return entries
 
 
-def _entry(name: str, fields: Any, data_start: int) -> Entry:
+def _entry(name: str, fields: Any, data_start: int) -> TensorEntry:
     try:
         kind, shape, (start, end) = str(fields["dtype"]), fields["shape"], fields["data_offsets"]
         is_sound = type(shape) is list and all(
@@ -116,7 +116,9 @@ def _entry(name: str, fields: Any, data_start: int) -> Entry:
         )
     if bits == 4:  # torch packs two in an item
         shape = [*shape[:-1], shape[-1] // 2]
-    return Entry(data_start + start, data_start + end, name, dtype, tuple(shape), max(1, bits // 8))
+    return TensorEntry(
+        data_start + start, data_start + end, name, dtype, tuple(shape), max(1, bits // 8)
+    )
 
 
 Format = Literal["pt", "safetensors"]

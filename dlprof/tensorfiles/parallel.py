@@ -10,8 +10,8 @@ import torch
 from dlprof.errors import DataError
 from dlprof.storage.locations import Location, located
 from dlprof.storage.remote import RemotePath
-from dlprof.tensorfiles.checkpoints import Entry, checkpoint_files, read_header
-from dlprof.tensorfiles.reading import Piece, allocate, copy_staged, in_threads
+from dlprof.tensorfiles.checkpoints import TensorEntry, checkpoint_files, read_header
+from dlprof.tensorfiles.reading import ByteRange, allocate, copy_staged, in_threads
 
 # Where a tensor is moved to, if its place in the file does not suit its type.
 ALIGNMENT = 64
@@ -47,7 +47,7 @@ def _is_sharded(place: Location) -> bool:
     return place.suffix.lower() == ".json" or place.is_dir()
 
 
-def _require_loadable(headers: dict[Location, list[Entry]]) -> None:
+def _require_loadable(headers: dict[Location, list[TensorEntry]]) -> None:
     homes: dict[str, Location] = {}
     for file, entries in headers.items():
         for entry in entries:
@@ -62,7 +62,7 @@ def _require_loadable(headers: dict[Location, list[Entry]]) -> None:
 
 
 def _load(
-    path: Location, entries: list[Entry], device: torch.device, pin: bool
+    path: Location, entries: list[TensorEntry], device: torch.device, pin: bool
 ) -> dict[str, torch.Tensor]:
     if device.type != "cpu":
         return load_staged(path, entries, device, pin)
@@ -72,7 +72,7 @@ def _load(
 
 
 def load_staged(
-    path: Location, entries: list[Entry], device: torch.device, pin: bool
+    path: Location, entries: list[TensorEntry], device: torch.device, pin: bool
 ) -> dict[str, torch.Tensor]:
     """Each tensor is allocated on its own, so it is aligned, and is saved and freed alone."""
     tensors = {
@@ -85,7 +85,7 @@ def load_staged(
     return tensors
 
 
-def _layout(entries: list[Entry]) -> tuple[list[int], list[Piece]]:
+def _layout(entries: list[TensorEntry]) -> tuple[list[int], list[ByteRange]]:
     """Each tensor's offset in the buffer, and the runs of the file that fill it. The buffer is
     the file itself, with padding put in wherever a tensor would be misaligned."""
     offsets, starts, shift = [], [(0, 0)], 0
@@ -95,10 +95,10 @@ def _layout(entries: list[Entry]) -> tuple[list[int], list[Piece]]:
             starts.append((entry.start, entry.start + shift))
         offsets.append(entry.start + shift)
     ends = [source for source, _ in starts[1:]] + [entries[-1].end if entries else 0]
-    return offsets, [Piece(s, t, end - s) for (s, t), end in zip(starts, ends, strict=True)]
+    return offsets, [ByteRange(s, t, end - s) for (s, t), end in zip(starts, ends, strict=True)]
 
 
-def _view(memory: memoryview, offset: int, entry: Entry) -> torch.Tensor:
+def _view(memory: memoryview, offset: int, entry: TensorEntry) -> torch.Tensor:
     dtype, size = getattr(torch, entry.dtype), entry.end - entry.start
     if size == 0:
         return torch.empty(entry.shape, dtype=dtype, device="cpu")
@@ -108,7 +108,7 @@ def _view(memory: memoryview, offset: int, entry: Entry) -> torch.Tensor:
 
 
 @contextmanager
-def filling(path: Location, pieces: list[Piece]) -> Iterator[memoryview]:
+def filling(path: Location, pieces: list[ByteRange]) -> Iterator[memoryview]:
     """Memory that holds the pieces once the block has ended."""
     memory = allocate(pieces[-1].target + pieces[-1].size)
     with in_threads(path, pieces, lambda file, piece: file.read(piece, memory)):

@@ -8,7 +8,7 @@ from dlprof.instrument.loaders.devices import Device
 from dlprof.storage.locations import located
 from dlprof.storage.remote import RemotePath
 from dlprof.tensorfiles.parallel import filling, load_tensors
-from dlprof.tensorfiles.reading import Piece, copy_staged
+from dlprof.tensorfiles.reading import ByteRange, copy_staged
 
 
 def torch_load(path: str, device: str, pin_memory: bool = False, mmap: bool = False) -> Any:
@@ -49,7 +49,7 @@ def raw(path: str, device: str, pin_memory: bool = False) -> torch.Tensor:
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
         copy_staged(file, [(0, buffer)], pin_memory)
         return buffer
-    with filling(file, [Piece(0, 0, size)]) as memory:
+    with filling(file, [ByteRange(0, 0, size)]) as memory:
         return torch.frombuffer(memory, dtype=torch.uint8, count=size)
 
 

@@ -29,7 +29,7 @@ DISK_THREADS = 8
 REMOTE_THREADS = 16
 
 
-class Piece(NamedTuple):
+class ByteRange(NamedTuple):
     source: int  # offset in the file
     target: int  # offset in the buffer
     size: int
@@ -49,12 +49,12 @@ def allocate(size: int) -> memoryview:
     return memoryview(memory)[start : start + size]
 
 
-def chunks(pieces: list[Piece]) -> list[Piece]:
+def chunks(pieces: list[ByteRange]) -> list[ByteRange]:
     """Small files get small chunks, so that every thread has some."""
     whole = sum(piece.size for piece in pieces)
     most = min(CHUNK_BYTES, -(-whole // (MAX_THREADS * HUGE_PAGE)) * HUGE_PAGE) or 1
     return [
-        Piece(source + done, target + done, min(most, size - done))
+        ByteRange(source + done, target + done, min(most, size - done))
         for source, target, size in pieces
         for done in range(0, size, most)
     ]
@@ -75,7 +75,7 @@ class File:
                 self._direct, self._is_direct = os.open(path, os.O_RDONLY | os.O_DIRECT), True
         self.threads = min(MAX_THREADS, max(len(allowed_cpus()), DISK_THREADS * is_cold))
 
-    def read(self, piece: Piece, buffer: memoryview) -> None:
+    def read(self, piece: ByteRange, buffer: memoryview) -> None:
         """`buffer` is aligned, and it is a whole number of blocks long."""
         source, target, size = piece
         end = target + size
@@ -110,7 +110,7 @@ class RemoteFile:
     def __init__(self, path: RemotePath) -> None:
         self._path = path.pinned()
 
-    def read(self, piece: Piece, buffer: memoryview) -> None:
+    def read(self, piece: ByteRange, buffer: memoryview) -> None:
         self._path.read_into(buffer[piece.target : piece.target + piece.size], piece.source)
 
     def close(self) -> None:
@@ -119,7 +119,7 @@ class RemoteFile:
 
 @contextmanager
 def in_threads(
-    path: Location, pieces: list[Piece], work: Callable[[File | RemoteFile, Piece], None]
+    path: Location, pieces: list[ByteRange], work: Callable[[File | RemoteFile, ByteRange], None]
 ) -> Iterator[None]:
     """Do `work` on each chunk while the block runs, and wait for all of them at its end."""
     file = RemoteFile(path) if isinstance(path, RemotePath) else File(path)
@@ -155,7 +155,7 @@ def copy_staged(path: Location, targets: list[tuple[int, torch.Tensor]], pin: bo
             return pinned, torch.cuda.Event()
         return torch.frombuffer(allocate(CHUNK_BYTES), dtype=torch.uint8), None
 
-    def copy(file: File | RemoteFile, piece: Piece) -> None:
+    def copy(file: File | RemoteFile, piece: ByteRange) -> None:
         if not hasattr(own, "turns"):
             if stream and threading.get_ident() != caller:
                 # A new thread is on GPU 0, and would make a context there. It never goes back.
@@ -180,7 +180,7 @@ def copy_staged(path: Location, targets: list[tuple[int, torch.Tensor]], pin: bo
         if copied:
             copied.record(stream)
 
-    whole = Piece(starts[0], 0, last_start + len(last) - starts[0])
+    whole = ByteRange(starts[0], 0, last_start + len(last) - starts[0])
     with torch.cuda.device(last.device.index if stream else -1), in_threads(path, [whole], copy):
         pass
     if stream:

@@ -106,12 +106,12 @@ def _with_fixes(loader: Any, chosen: Any) -> Any:
     if reason := fixed_loader.obstacle(loader):
         raise ConfigError(f"fixes: none can be applied, because {reason}.")
     if isinstance(chosen, str):
-        return fixed_loader.twin_of(
+        return fixed_loader.make_fixed_loader(
             loader, apply.select_fixes(loader, plan.read(chosen), History())
         )
     for name, reason in fixed_loader.refusals(loader, parsed(chosen)).items():
         raise ConfigError(f"fixes: {name} cannot be applied, because {reason}. Leave it out.")
-    return fixed_loader.twin_of(loader, parsed(chosen))
+    return fixed_loader.make_fixed_loader(loader, parsed(chosen))
 
 
 class _Stream(IterableDataset[Any]):

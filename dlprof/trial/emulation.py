@@ -12,7 +12,7 @@ from dlprof.instrument.dataloader.hooks import incompatibility
 from dlprof.instrument.loaders.devices import Device, Step
 from dlprof.instrument.loaders.meter import Meter
 from dlprof.instrument.objects.batches import weigh
-from dlprof.instrument.worker.probe import Receipt
+from dlprof.instrument.worker.probe import BatchInfo
 from dlprof.system.machine import Pacer
 from dlprof.wire.journal import NONE
 
@@ -35,16 +35,16 @@ MAX_BYTES = 1 << 30
 
 
 class Replay:
-    dlprof_tap: Any = None  # set by the timing loop
+    dlprof_probe: Any = None  # set by the timing loop
 
     def __init__(self, session: Session, loader: Iterable[Any]) -> None:
         session.announce("caching batches")
         self._batches: list[tuple[Any, int]] = []
         meter, size = Meter(session), 0
         meter.follow(loader)
-        with nullcontext() if incompatibility() else meter.tap.attached():
+        with nullcontext() if incompatibility() else meter.loader_probe.attached():
             for batch in itertools.islice(loader, MAX_BATCHES):
-                self._batches.append((batch, meter.receipt(batch).samples))
+                self._batches.append((batch, meter.batch_info(batch).samples))
                 if (size := size + weigh(batch)[0]) > MAX_BYTES:
                     break
         if not self._batches:
@@ -52,5 +52,5 @@ class Replay:
 
     def __iter__(self) -> Iterator[Any]:
         for batch, samples in itertools.cycle(self._batches):
-            self.dlprof_tap.receipts.append(Receipt(samples, NONE, NONE, NONE))
+            self.dlprof_probe.batch_infos.append(BatchInfo(samples, NONE, NONE, NONE))
             yield batch

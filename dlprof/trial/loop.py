@@ -72,7 +72,7 @@ def measure(
             _Epochs(session, meter, name, loader, dataset, facts["length"], consumer).run()
         except BaseException as error:
             # Reported here, while the iterator still holds its workers as the error left them.
-            session.report(error, exits=meter.tap.exits(error))
+            session.report(error, exits=meter.loader_probe.exits(error))
             raise
 
 
@@ -133,7 +133,7 @@ class _Epochs:
     def _run_epoch(self, epoch: int) -> int:
         session, meter, pace = self.session, self.meter, self._pace
         self._iterator = iter(())  # an epoch that was cut short still has its workers
-        meter.tap.receipts.clear()
+        meter.loader_probe.batch_infos.clear()
         prepare_cache(session, meter, self.dataset, epoch)
         _set_epoch(self.loader, self.dataset, epoch)
         length = size_of(self.loader) if self.length is not None else None

@@ -326,10 +326,10 @@ class Kept(OfLoader):
     record: schema.Kept
 
 
-class HasCrew(OfLoader):
+class HasHelpers(OfLoader):
     """Not all of the loader's work is a maker's, so it has more to sample."""
 
-    event: Literal["has_crew"]
+    event: Literal["has_helpers"]
 
 
 class Sampled(OfLoader):
@@ -434,7 +434,7 @@ FromLoop = (
     | Period | BlindSpot | Finished
 )
 FromProbe = (
-    Stages | Sent | SlowSample | Lines | HasCrew | Sampled | LoopLines | Pickle | Generators
+    Stages | Sent | SlowSample | Lines | HasHelpers | Sampled | LoopLines | Pickle | Generators
     | Fingerprints | Traced | SampleTimes | SamplerStarted | Drawn | Clues | Kept | Late
 )
 Event = (

@@ -56,15 +56,15 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class RecordedBatch:
     number: int  # among all of its loader's
     samples: int
     pieces: dict[tuple[str, int | None], Piece]  # by field and sample
 
 
 @dataclass
-class Epoch:
-    batches: list[Batch] = field(default_factory=list)
+class RecordedEpoch:
+    batches: list[RecordedBatch] = field(default_factory=list)
     indices: list[Indices | None] = field(default_factory=list)  # None for any other kind
     sampled: list[list[int]] | None = None  # all its sampler's batches, if they are not too many
     has_ended: bool = False
@@ -72,10 +72,10 @@ class Epoch:
 
 
 @dataclass
-class Tape:
+class RankRecording:
     """One loader on one rank."""
 
-    epochs: list[Epoch] = field(default_factory=list)
+    epochs: list[RecordedEpoch] = field(default_factory=list)
 
 
 def value_file(loader: str, rank: int, batch: int, piece: Piece) -> str:
@@ -83,22 +83,22 @@ def value_file(loader: str, rank: int, batch: int, piece: Piece) -> str:
     return f"{hashlib.sha256(place.encode()).hexdigest()[:24]}.npy"
 
 
-def read_tapes(folder: Path) -> dict[str, dict[int, Tape]]:
+def read_recordings(folder: Path) -> dict[str, dict[int, RankRecording]]:
     """By loader, in the order of their first batches, and by rank."""
-    tapes: dict[str, dict[int, Tape]] = {}
+    recordings: dict[str, dict[int, RankRecording]] = {}
     for rank, file in sorted((int(file.stem), file) for file in folder.glob("*.jsonl")):
-        epochs: dict[int, Epoch] = {}
+        epochs: dict[int, RecordedEpoch] = {}
         for line in map(json.loads, _whole_lines(file)):
-            tape = tapes.setdefault(line["loader"], {}).setdefault(rank, Tape())
+            recording = recordings.setdefault(line["loader"], {}).setdefault(rank, RankRecording())
             if line["epoch"] not in epochs:
-                tape.epochs.append(epochs.setdefault(line["epoch"], Epoch()))
+                recording.epochs.append(epochs.setdefault(line["epoch"], RecordedEpoch()))
             _add(line, epochs[line["epoch"]])
-    for tape in (tape for ranks in tapes.values() for tape in ranks.values()):
-        tape.epochs = _without_peeks([epoch for epoch in tape.epochs if epoch.batches])
+    for recording in (recording for ranks in recordings.values() for recording in ranks.values()):
+        recording.epochs = _without_peeks([epoch for epoch in recording.epochs if epoch.batches])
     return {
-        name: {rank: tape for rank, tape in ranks.items() if tape.epochs}
-        for name, ranks in tapes.items()
-        if any(tape.epochs for tape in ranks.values())
+        name: {rank: recording for rank, recording in ranks.items() if recording.epochs}
+        for name, ranks in recordings.items()
+        if any(recording.epochs for recording in ranks.values())
     }
 
 
@@ -121,11 +121,11 @@ def _whole_lines(file: Path) -> list[bytes]:
     return file.read_bytes().split(b"\n")[:-1]
 
 
-def _add(line: dict[str, Any], epoch: Epoch) -> None:
+def _add(line: dict[str, Any], epoch: RecordedEpoch) -> None:
     if "pieces" in line:
         pieces = (Piece(*values) for values in line["pieces"])
         by_place = {(piece.field, piece.sample): piece for piece in pieces}
-        epoch.batches.append(Batch(line["number"], line["samples"], by_place))
+        epoch.batches.append(RecordedBatch(line["number"], line["samples"], by_place))
     elif "indices" in line:
         epoch.indices.append(line["indices"])
     elif "sampled" in line:
@@ -136,7 +136,7 @@ def _add(line: dict[str, Any], epoch: Epoch) -> None:
         epoch.has_ended = True
 
 
-def _without_peeks(epochs: list[Epoch]) -> list[Epoch]:
+def _without_peeks(epochs: list[RecordedEpoch]) -> list[RecordedEpoch]:
     real = (nth for nth, each in enumerate(epochs) if each.has_ended or len(each.batches) > PEEK)
     epochs = epochs[next(real, 0) :]
     for epoch in epochs[:-1]:  # a loop that counts its batches never lets the loader run out

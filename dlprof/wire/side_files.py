@@ -50,12 +50,12 @@ SUFFIX = ".scouted"
 FEW_BATCHES = 20
 
 
-class Scouted(TypedDict):
+class LikelyFetch(TypedDict):
     stepping_s: float
     has_trained: bool  # a backward pass was seen, so this is no set-up
     functions: dict[str, float]  # the likeliest first, each with its share of the time
 
 
-def longest_running(scratch: Path) -> Scouted | None:
-    found: list[Scouted] = [json.loads(file.read_text()) for file in scratch.glob(f"*{SUFFIX}")]
+def longest_running(scratch: Path) -> LikelyFetch | None:
+    found: list[LikelyFetch] = [json.loads(file.read_text()) for file in scratch.glob(f"*{SUFFIX}")]
     return max(found, key=lambda each: each["stepping_s"], default=None)

@@ -123,7 +123,7 @@ def microseconds(work, keys):
 def stores(root):
     """For entries of one 224 x 224 image."""
     value, keys = os.urandom(3 * 224 * 224), [b"%d" % number for number in range(3000)]
-    shelf, disk = store.open_shelf("0" * 32, "ours"), diskcache.Cache(f"{root}/diskcache")
+    cache_dir, disk = store.open_cache_dir("0" * 32, "ours"), diskcache.Cache(f"{root}/diskcache")
     database = lmdb.open(f"{root}/lmdb", map_size=1 << 32, sync=False)
 
     def lmdb_put(key, value):
@@ -135,7 +135,7 @@ def stores(root):
             return transaction.get(key)
 
     for name, put, get in (
-        ("ours, with its checksum", shelf.put, shelf.get),
+        ("ours, with its checksum", cache_dir.put, cache_dir.get),
         ("diskcache", disk.set, disk.get),
         ("LMDB", lmdb_put, lmdb_get),
     ):
@@ -146,14 +146,14 @@ def stores(root):
 
 
 def a_million():
-    shelf, process = store.open_shelf("1" * 32, "a million"), psutil.Process()
+    cache_dir, process = store.open_cache_dir("1" * 32, "a million"), psutil.Process()
     for number in range(1_000_000):
-        shelf.put(b"%d" % number, b"entry")
+        cache_dir.put(b"%d" % number, b"entry")
     before, began = process.memory_info().rss, time.perf_counter()
-    shelf = store.open_shelf("1" * 32, "a million")
-    assert shelf.get(b"999999") and store.described(shelf).entries == 1_000_000
+    cache_dir = store.open_cache_dir("1" * 32, "a million")
+    assert cache_dir.get(b"999999") and store.described(cache_dir).entries == 1_000_000
     took_s = time.perf_counter() - began
-    assert all(shelf.get(b"%d" % number) for number in range(0, 1_000_000, 5))
+    assert all(cache_dir.get(b"%d" % number) for number in range(0, 1_000_000, 5))
     grown = (process.memory_info().rss - before) / 2**20
     verdict(
         took_s < 1 and grown < 5,

@@ -155,7 +155,9 @@ def cost_of_apply():
 
     datasets = (torch.utils.data.TensorDataset(torch.rand(3200, 64)) for _ in range(2))
     plain, fixed = (torch.utils.data.DataLoader(each, 32, num_workers=1) for each in datasets)
-    entry = plan.Entry("loader", parsed(["gc_freeze", "jpeg_rows"]), Pipeline(fixed).fingerprint())
+    entry = plan.PlanEntry(
+        "loader", parsed(["gc_freeze", "jpeg_rows"]), Pipeline(fixed).fingerprint()
+    )
     (file := folder()).write_text(plan.as_text([entry], ""))
     apply(fixed, file)
     cost = median(step_s(fixed) / step_s(plain) for _ in range(15)) - 1

@@ -54,7 +54,7 @@ def main():
     torch.set_num_threads(1)
     dataset = million_files()
     fixed = DataLoader(dataset, BATCH, shuffle=True)
-    entry = plan.Entry("loader", [Workers(2)], Pipeline(fixed).fingerprint())
+    entry = plan.PlanEntry("loader", [Workers(2)], Pipeline(fixed).fingerprint())
     (file := folder().with_suffix(".yaml")).write_text(plan.as_text([entry], ""))
     dlprof.apply(fixed, file)
     by_hand = DataLoader(torch.utils.data.ConcatDataset([dataset]), BATCH, True, num_workers=2)

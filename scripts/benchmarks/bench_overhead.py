@@ -49,7 +49,7 @@ def loop_cost(make_loader):
             pass
 
     def measured():
-        with meter.tap.attached():
+        with meter.loader_probe.attached():
             time_batches(iter(make_loader()), consume, meter, session.board)
 
     return median(seconds_per_batch(measured) - seconds_per_batch(bare) for _ in range(9))

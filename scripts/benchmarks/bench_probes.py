@@ -5,7 +5,10 @@ import itertools
 import math
 import os
 import sys
+import threading
 import time
+import traceback
+from collections import Counter
 from contextlib import contextmanager
 from statistics import fmean, median
 
@@ -22,7 +25,8 @@ from dlprof.config import targets
 from dlprof.datasets.images import read_image
 from dlprof.instrument.core import stages
 from dlprof.instrument.dataloader.hooks import incompatibility
-from dlprof.instrument.dataloader.probe import Tap
+from dlprof.instrument.dataloader.probe import LoaderProbe
+from dlprof.instrument.sampling import gil
 from dlprof.instrument.worker import probe, timing
 from dlprof.instrument.worker.readers import READERS
 from dlprof.wire.shared import open_board
@@ -45,15 +49,42 @@ def stage_shares():
         )
 
 
-def python_heavy_shares():
-    """Where hearing of calls would distort the most. The dataset times itself with no probes on."""
-    for place in ("in a transform", "in a helper", "in __getitem__"):
-        dataset = known.PythonHeavy(place)
+def sampled_shares(dataset, seconds=3):
+    """The alternative to timing calls: a thread charges each millisecond to the running transform."""
+    names, charged = dataset.true_shares().keys(), Counter()
+    making, until = threading.get_ident(), time.perf_counter() + seconds
+
+    def sample():
+        last = time.perf_counter()
+        while last < until:
+            time.sleep(0.001)
+            stack = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[making])]
+            running = {frame.f_code.co_name.replace("__call__", "Short") for frame in stack}
+            before, last = last, time.perf_counter()
+            charged[next(iter(running & names), "other")] += last - before
+
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(gil.SWITCH_INTERVAL_S)
+    (sampler := threading.Thread(target=sample)).start()
+    while sampler.is_alive():
+        dataset[0]
+    sys.setswitchinterval(usual)
+    return {name: charged[name] / charged.total() for name in names}
+
+
+def hard_shares():
+    """Where each method distorts the most. The dataset times itself with no probes on."""
+    places = ("in a transform", "in a helper", "in __getitem__")
+    cases = {f"many small calls {place}": known.PythonHeavy(place) for place in places}
+    for case, dataset in (cases | {"a call that holds the GIL": known.HoldsTheGil()}).items():
         truth = dataset.true_shares()
         result = dlprof.profile(DataLoader(dataset, 8), max_seconds=3)
-        shares = {stage.name: stage.share for stage in result.stages}
-        worst = max(abs(shares[name] - share) for name, share in truth.items())
-        verdict(worst <= 0.08, f"stage shares, many small calls {place}: worst error {worst:.3f}")
+        timed, sampled = (
+            max(abs(shares[name] - share) for name, share in truth.items())
+            for shares in ({s.name: s.share for s in result.stages}, sampled_shares(dataset))
+        )
+        line = f"stage shares, {case}: worst error {timed:.3f}; by sampling stacks, {sampled:.3f}"
+        verdict(timed <= 0.08, line)
 
 
 class Truth(list):
@@ -77,11 +108,11 @@ def hot_lines():
         verdict(is_first and abs(top.share - share) <= 0.08, line)
 
 
-def tap():
+def loader_probe():
     (scratch := folder()).mkdir()
     open_board(scratch, create=True)
     assert incompatibility() is None
-    return Tap(probe.Settings(scratch, 0, probes=True), lambda *_: None)
+    return LoaderProbe(probe.Settings(scratch, 0, probes=True), lambda *_: None)
 
 
 def cpu_seconds(loader, batches):
@@ -103,7 +134,7 @@ def added_cpu(loader, batches):
     differences = []
     for _ in range(9):
         bare = cpu_seconds(loader, batches)
-        with tap().attached(), timing_every_batch():
+        with loader_probe().attached(), timing_every_batch():
             differences.append(cpu_seconds(loader, batches) - bare)
     return median(differences)
 
@@ -209,7 +240,7 @@ def paired_costs():
 
     for size in (8, 32):
         bare, unwatched = batches(size), library_readers()
-        with tap().attached():
+        with loader_probe().attached():
             observed = batches(size)
             next(bare), next(observed)  # the probes find the readers at the first batch
             switch = functools.partial(put_in_place, {False: unwatched, True: library_readers()})
@@ -227,7 +258,7 @@ def paired_costs():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     stage_shares()
-    python_heavy_shares()
+    hard_shares()
     hot_lines()
     costs()
     paired_costs()

@@ -10,7 +10,7 @@ from statistics import fmean, median
 
 from dlprof.analysis.interval import ratio_of_means
 from dlprof.analysis.model.costs import costs_of
-from dlprof.analysis.model.predict import Model
+from dlprof.analysis.model.predict import LoaderModel
 from dlprof.analysis.views import views
 
 from bench_diagnosis import make_data
@@ -102,7 +102,7 @@ def main(names):
     for name in names or CASES:
         (tuned,), tune_s = timed(dlprof, *keys(name), "workload=tune")
         rates, grid_s = timed(grid, name)
-        model = Model(costs_of(next(views(tuned))))
+        model = LoaderModel(costs_of(next(views(tuned))))
         own = {
             (workers, prefetch): model.predict(
                 replace(model.measured, workers=workers, prefetch=prefetch)

@@ -103,6 +103,24 @@ class PythonHeavy:
         return {"Short": short, "count_up" if len(self.transforms) > 1 else "other": 1 - short}
 
 
+WORDS = [str(number) for number in np.random.default_rng(0).random(1500)]
+
+
+def sort_words(_sample):
+    return sorted(WORDS)
+
+
+class HoldsTheGil(PythonHeavy):
+    """A transform that ends in a native call, during which no other thread can run."""
+
+    def __init__(self):
+        self.place, self.transforms = None, [sort_words, Short()]
+
+    def true_shares(self):
+        short = super().true_shares()["Short"]
+        return {"Short": short, "sort_words": 1 - short}
+
+
 class Planted:
     """One slow line of the chosen kind, among three lesser ones of other kinds."""
 

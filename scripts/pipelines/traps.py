@@ -1,4 +1,4 @@
-"""`traps.py CASE FOLDER`: scripts on which a careless rewrite would change the data."""
+"""`traps.py CASE FOLDER`: scripts on which a careless fix would change the data."""
 
 import random
 import sys

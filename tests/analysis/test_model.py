@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from dlprof.analysis.model.costs import costs_of
-from dlprof.analysis.model.predict import Model, flow
+from dlprof.analysis.model.predict import LoaderModel, flow
 from dlprof.analysis.views import views
 from dlprof.records.run import read_run
 
@@ -25,7 +25,7 @@ def test_a_slow_batch_holds_the_others_up_unless_the_order_or_the_queue_gives_wa
 
 
 def model_of(directory):
-    return Model(costs_of(next(views(read_run(directory)))))
+    return LoaderModel(costs_of(next(views(read_run(directory)))))
 
 
 def test_one_run_predicts_another_that_was_measured(stored):

@@ -38,7 +38,7 @@ def applied(unhooked, tmp_path):
     """Gives a loader some fixes, as if they had been proven on it."""
 
     def apply(loader, *fixes):
-        entry = plan.Entry("loader", parsed(list(fixes)), Pipeline(loader).fingerprint())
+        entry = plan.PlanEntry("loader", parsed(list(fixes)), Pipeline(loader).fingerprint())
         (file := tmp_path / plan.FILE).write_text(plan.as_text([entry], ""))
         return dlprof.apply(loader, file)
 

@@ -28,7 +28,7 @@ from torchvision.transforms import v2
 from dlprof.datasets.sample_data import photograph
 from dlprof.fixes import notices, parsed
 from dlprof.fixes.cache import checks, choosing, codec
-from dlprof.fixes.fixed_loader import refusals, twin_of
+from dlprof.fixes.fixed_loader import make_fixed_loader, refusals
 from dlprof.fixes.state import files
 from dlprof.instrument.objects.pieces import pieces_of
 from dlprof.storage import store
@@ -54,7 +54,7 @@ GAIN = 1
 
 
 @pytest.fixture(autouse=True)
-def shelves(tmp_path, monkeypatch):
+def cache_dirs(tmp_path, monkeypatch):
     monkeypatch.setenv("DLPROF_SAMPLE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(files, "SETTLED_NS", 0)
     monkeypatch.setattr(notices, "_said", set())
@@ -75,7 +75,7 @@ def folder(pictures, tmp_path):
 def epoch(dataset, *fixes, workers=1, **options):
     loader = DataLoader(dataset, 4, num_workers=workers, **options)
     torch.manual_seed(0)
-    batches = twin_of(loader, parsed(list(fixes))) if fixes else loader
+    batches = make_fixed_loader(loader, parsed(list(fixes))) if fixes else loader
     return [[piece for piece, _ in pieces_of(batch, 4)] for batch in batches]
 
 
@@ -110,13 +110,13 @@ class Photos(Dataset):
         return image, self.labels[index], self.weights[index]
 
 
-def test_a_second_epoch_makes_only_the_sample_that_it_checks(folder, shelves):
+def test_a_second_epoch_makes_only_the_sample_that_it_checks(folder, cache_dirs):
     assert [remade(Photos(folder)) for _ in range(2)] == [16, 1]
     assert remade(Photos(folder), "uint8_images", "cache", workers=2, shuffle=True) == 2
     assert remade(Subset(Photos(folder), [9, 3, 5, 1])) == 1
-    (kept,) = map(store.described, store.shelves(shelves))
+    (kept,) = map(store.described, store.cache_dirs(cache_dirs))
     assert kept.entries == 16 and kept.size_bytes == 16 * 2 * store.BLOCK  # as bytes, not floats
-    assert (shelves / "samples-1").stat().st_mode & 0o777 == 0o700
+    assert (cache_dirs / "samples-1").stat().st_mode & 0o777 == 0o700
 
 
 def in_place_of(file):
@@ -231,17 +231,17 @@ class ByEpoch(Numbers):
 
 
 @pytest.mark.slow
-def test_a_dataset_that_reads_its_epoch_is_fresh_and_soon_uncached(shelves, capfd, unchecked):
+def test_a_dataset_that_reads_its_epoch_is_fresh_and_soon_uncached(cache_dirs, capfd, unchecked):
     loader = DataLoader(ByEpoch(None), 8, num_workers=1)
     for number in range(4):
         loader.dataset.epoch = number
-        (batch,) = twin_of(loader, parsed(["cache"]))
+        (batch,) = make_fixed_loader(loader, parsed(["cache"]))
         assert batch[0] == number
-    assert len(list(store.shelves(shelves))) == 2
+    assert len(list(store.cache_dirs(cache_dirs))) == 2
     assert "dataset.epoch changes at every epoch" in capfd.readouterr().err
 
 
-def test_what_nothing_watches_is_caught_by_a_check(shelves, capfd, monkeypatch):
+def test_what_nothing_watches_is_caught_by_a_check(cache_dirs, capfd, monkeypatch):
     dataset = Numbers(lambda index: index + time.hidden)  # Python's own modules are not watched
     monkeypatch.setattr(time, "hidden", 0, raising=False)
     remade(dataset)
@@ -330,7 +330,7 @@ def test_no_trap_changes_a_batch_even_if_a_cache_is_forced(case, pictures, unche
 
     plain, loader = (traps.loader_of(case, pictures) for _ in range(2))
     fixes = [e for e in parsed([{"cache": {"steps": [0]}}]) if not refusals(loader, [e])]
-    assert contents(twin_of(loader, fixes)) == contents(plain)
+    assert contents(make_fixed_loader(loader, fixes)) == contents(plain)
 
 
 @pytest.mark.slow
@@ -420,7 +420,7 @@ def test_a_file_that_torchvision_opens_itself_is_watched(folder, any_gain, unche
 
 
 @pytest.mark.slow
-def test_small_copies_keep_the_draws_and_the_boxes(tmp_path, any_gain, shelves):
+def test_small_copies_keep_the_draws_and_the_boxes(tmp_path, any_gain, cache_dirs):
     for number in range(4):
         Image.fromarray(photograph(640, 480, number)).save(tmp_path / f"{number}.jpg")
     dataset = Detection(tmp_path, v2.Compose([v2.RandomResizedCrop(32), v2.ToImage()]))
@@ -429,20 +429,20 @@ def test_small_copies_keep_the_draws_and_the_boxes(tmp_path, any_gain, shelves):
     batches = []
     for fixes in ([], [found["fix"]], [found["fix"]]):
         torch.manual_seed(0)
-        batches += twin_of(DataLoader(dataset, 4, num_workers=1), parsed(fixes))
+        batches += make_fixed_loader(DataLoader(dataset, 4, num_workers=1), parsed(fixes))
     (image, target), (first, first_target), (later, _) = batches
     assert first.equal(later) and first_target["boxes"].equal(target["boxes"])
     assert 0 < (first.float() - image.float()).abs().mean() < 2
-    assert next(store.shelves(shelves)).size_bytes < 640 * 480 * 3
+    assert next(store.cache_dirs(cache_dirs)).size_bytes < 640 * 480 * 3
 
 
-def entries_in(shelves):
-    return sorted(shelves.glob("samples-1/*/??/*"))
+def entries_in(cache_dirs):
+    return sorted(cache_dirs.glob("samples-1/*/??/*"))
 
 
-def test_damage_costs_only_that_entry(folder, shelves, unchecked):
+def test_damage_costs_only_that_entry(folder, cache_dirs, unchecked):
     remade(Photos(folder))
-    cut, flipped, emptied, swapped, other, *_ = entries_in(shelves)
+    cut, flipped, emptied, swapped, other, *_ = entries_in(cache_dirs)
     os.truncate(cut, 100)
     in_place_of(flipped)
     emptied.write_bytes(b"")
@@ -451,25 +451,25 @@ def test_damage_costs_only_that_entry(folder, shelves, unchecked):
 
 
 @pytest.mark.slow
-def test_a_dataset_that_does_not_fit_is_cached_in_part(folder, shelves, monkeypatch, unchecked):
+def test_a_dataset_that_does_not_fit_is_cached_in_part(folder, cache_dirs, monkeypatch, unchecked):
     monkeypatch.setenv("DLPROF_CACHE_LIMIT", str(10 * 2 * store.BLOCK))
     assert [remade(Photos(folder)) for _ in range(2)] == [16, 6]
 
 
 @pytest.mark.slow
-def test_a_full_disk_costs_only_the_entries(folder, shelves):
+def test_a_full_disk_costs_only_the_entries(folder, cache_dirs):
     def fill_the_disk(_worker):
         def full(*_):
             raise OSError(28, "No space left on device")
 
-        store.Shelf._add = full
+        store.CacheDir._add = full
 
     assert remade(Photos(folder), worker_init_fn=fill_the_disk) == 16
-    assert not entries_in(shelves)
+    assert not entries_in(cache_dirs)
 
 
 def test_room_is_made_only_from_shelves_that_no_job_holds():
-    held, idle, new = (store.open_shelf(letter * 32, letter) for letter in "abc")
+    held, idle, new = (store.open_cache_dir(letter * 32, letter) for letter in "abc")
     descriptor = held.hold()
     for _ in range(2):
         new.sweep()
@@ -478,16 +478,16 @@ def test_room_is_made_only_from_shelves_that_no_job_holds():
 
 
 def test_writers_that_are_killed_at_random_leave_no_wrong_entry():
-    shelf, draws = store.open_shelf("a" * 32, "test"), random.Random(0)
+    cache_dir, draws = store.open_cache_dir("a" * 32, "test"), random.Random(0)
 
     def value(number):
         return bytes([number]) * 300_000
 
     def write():
         while True:
-            shelf.put(b"%d" % (number := random.randrange(8)), value(number))
+            cache_dir.put(b"%d" % (number := random.randrange(8)), value(number))
 
-    shelf.put(b"0", value(0))
+    cache_dir.put(b"0", value(0))
     for _ in range(8):
         writers = [multiprocessing.Process(target=write) for _ in range(2)]
         for each in writers:
@@ -496,7 +496,7 @@ def test_writers_that_are_killed_at_random_leave_no_wrong_entry():
         for each in writers:
             os.kill(each.pid, signal.SIGKILL)
             each.join()
-        found = {number: shelf.get(b"%d" % number) for number in range(8)}
+        found = {number: cache_dir.get(b"%d" % number) for number in range(8)}
         assert found[0] and all(e[:-16] == value(number) for number, e in found.items() if e)
 
 
@@ -530,18 +530,18 @@ def test_reading_an_entry_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_stored_shelf_of_version_1_opens(shelves, cli):
-    shutil.copytree(Path(__file__).parents[1] / "stored" / "cache1", shelves)
-    (shelf,) = store.shelves(shelves)
-    image, label = codec.load(io.BytesIO(shelf.get(b"0")))
+def test_a_stored_shelf_of_version_1_opens(cache_dirs, cli):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "cache1", cache_dirs)
+    (cache_dir,) = store.cache_dirs(cache_dirs)
+    image, label = codec.load(io.BytesIO(cache_dir.get(b"0")))
     assert image.tolist() == [[0, 1], [2, 3]] and label == "seven"
     assert "Stored of train.py" in cli("cache").stdout
 
 
-def test_the_command_lists_and_clears_only_what_is_cached(pictures, shelves, cli, monkeypatch):
+def test_the_command_lists_and_clears_only_what_is_cached(pictures, cache_dirs, cli, monkeypatch):
     assert "No samples are cached" in unwrapped(cli("cache").stdout)
     epoch(datasets.ImageFolder(pictures, centred()), "cache")
-    others = [shelves / "images-1" / "0.jpg", shelves / "samples-1" / "mine" / "notes"]
+    others = [cache_dirs / "images-1" / "0.jpg", cache_dirs / "samples-1" / "mine" / "notes"]
     for file in others:
         file.parent.mkdir()
         file.touch()
@@ -550,16 +550,16 @@ def test_the_command_lists_and_clears_only_what_is_cached(pictures, shelves, cli
     monkeypatch.setenv("DLPROF_CACHE_LIMIT", "lots")
     assert "Give a size" in cli("cache").stderr
     assert "Removed 128 KiB" in unwrapped(cli("cache", "clear").stdout)
-    assert not entries_in(shelves) and all(file.exists() for file in others)
+    assert not entries_in(cache_dirs) and all(file.exists() for file in others)
 
 
 @pytest.mark.slow
-def test_spawned_workers_share_it(pictures, shelves):
+def test_spawned_workers_share_it(pictures, cache_dirs):
     dataset = datasets.ImageFolder(pictures, centred())
     assert epoch(dataset, "cache", multiprocessing_context="spawn") == epoch(dataset)
-    times = [each.stat().st_ino for each in entries_in(shelves)]
+    times = [each.stat().st_ino for each in entries_in(cache_dirs)]
     assert epoch(dataset, "cache", multiprocessing_context="spawn") == epoch(dataset)
-    assert len(times) == 16 and [each.stat().st_ino for each in entries_in(shelves)] == times
+    assert len(times) == 16 and [each.stat().st_ino for each in entries_in(cache_dirs)] == times
 
 
 def flaky(index):

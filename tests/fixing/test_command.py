@@ -32,14 +32,14 @@ def fix(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(fixing, "FEWEST_BATCHES", 0)
     monkeypatch.setattr(speed, "SHORTEST_S", 0.2)
     monkeypatch.setattr("dlprof.workloads.prove.measuring_time_s", lambda _: 0.2)
-    real_time, real_tuner = speed.Race._time, search.best_workers
+    real_time, real_tuner = speed.SpeedComparison._time, search.best_workers
 
     def call(*arguments, paying, workers=None, on_the_script=2.0, filling=None):
         def gain(self, before, after, is_first=False):
             self.timing(after, False, is_first)
             added = {each.name for each in after} - {each.name for each in before}
             added = added - {"workers"} or added  # those that come with a fix earn it nothing
-            return trials.Gain(2.0 if added & set(paying) else 1.0, 0, 0)
+            return trials.FixGain(2.0 if added & set(paying) else 1.0, 0, 0)
 
         def time(self, side, pair):
             real_time(self, side, pair)
@@ -53,7 +53,7 @@ def fix(cli, tmp_path, monkeypatch):
             return workers and Workers(workers)
 
         monkeypatch.setattr(trials.Trials, "gain", gain)
-        monkeypatch.setattr(speed.Race, "_time", time)
+        monkeypatch.setattr(speed.SpeedComparison, "_time", time)
         monkeypatch.setattr(search, "best_workers", tune)
         return cli("fix", "--out", str(tmp_path / "out"), *map(str, arguments))
 
@@ -110,7 +110,7 @@ def test_the_walk_through_ends_with_a_fixed_training(fix, tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-def test_rewrites_that_crash_hang_or_change_the_data_are_rejected(fix, pictures, monkeypatch):
+def test_fixes_that_crash_hang_or_change_the_data_are_rejected(fix, pictures, monkeypatch):
     monkeypatch.setattr(fixing, "STALL_S", 10)
     paying = ["uint8_images", "jpeg_rows", "reduced_jpeg"]
     done = fix("--", "warm", PROGRAMS / "troubled.py", pictures, paying=paying)

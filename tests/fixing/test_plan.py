@@ -57,7 +57,7 @@ def loader_of(folder, text=SCRIPT):
 
 
 def write_plan(file, loader, *fixes):
-    entry = plan.Entry("loader", parsed(list(fixes)), Pipeline(loader).fingerprint())
+    entry = plan.PlanEntry("loader", parsed(list(fixes)), Pipeline(loader).fingerprint())
     file.write_text(plan.as_text([entry], "A plan."))
     return file
 
@@ -223,7 +223,7 @@ def test_a_stored_plan_that_counted_a_namesake_still_applies(tmp_path):
     stored = Pipeline(loader, is_first_form=True).fingerprint()
     assert stored != Pipeline(loader).fingerprint()
     (file := tmp_path / plan.FILE).write_text(
-        plan.as_text([plan.Entry("loader", parsed([WORKERS]), stored)], "")
+        plan.as_text([plan.PlanEntry("loader", parsed([WORKERS]), stored)], "")
     )
     assert next(iter(dlprof.apply(loader, file)))[1].all()
 
@@ -240,5 +240,5 @@ def test_workers_go_by_the_cores_of_a_rank(
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     monkeypatch.setattr("dlprof.fixes.settings.cpu_quota", lambda: None)
     proven_on = Pipeline(loader).fingerprint() | {"cores": proven}
-    entry = plan.Entry("loader", [Workers(workers)], proven_on)
+    entry = plan.PlanEntry("loader", [Workers(workers)], proven_on)
     assert bool(select_fixes(loader, [entry], History())) == fits

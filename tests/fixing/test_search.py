@@ -10,7 +10,7 @@ from dlprof.fixes import parsed, spelled
 from dlprof.fixes.settings import Workers
 from dlprof.workloads.fix import search
 from dlprof.workloads.fix.lab import Problem
-from dlprof.workloads.fix.trials import Gain, Step, Trials
+from dlprof.workloads.fix.trials import FixGain, Step, Trials
 
 from support import profile
 
@@ -24,7 +24,7 @@ def searched(monkeypatch):
         def gain(before, after, is_first=False):
             if is_first and hangs_when_first:
                 raise Problem("it hung")
-            return more.get("gain") or Gain(filling if is_first and before else 2.0, 0, 0)
+            return more.get("gain") or FixGain(filling if is_first and before else 2.0, 0, 0)
 
         suggestion = {"fix": spelled(parsed([fix])[0]), "title": "it", "about": "loader"}
         suggestion |= {"by_hand": None, "size_bytes": size_bytes}
@@ -91,13 +91,13 @@ def test_a_fixs_own_error_is_reported(searched):
 @pytest.mark.parametrize(
     ("fix", "gain", "is_kept"),
     [
-        ("jpeg_rows", Gain(1.06, 0, 0), True),
-        ("jpeg_rows", Gain(1.04, 0, 0), False),
-        ("jpeg_rows", Gain(1.0, 1 << 30, 1 << 31), False),
-        ("shared_records", Gain(0.97, 1 << 30, 1 << 31), True),
-        ("shared_records", Gain(0.9, 1 << 30, 1 << 31), False),
-        ("shared_records", Gain(1.0, 1 << 20, 1 << 21), False),
-        ("shared_records", Gain(1.0, 1 << 27, 1 << 31), False),
+        ("jpeg_rows", FixGain(1.06, 0, 0), True),
+        ("jpeg_rows", FixGain(1.04, 0, 0), False),
+        ("jpeg_rows", FixGain(1.0, 1 << 30, 1 << 31), False),
+        ("shared_records", FixGain(0.97, 1 << 30, 1 << 31), True),
+        ("shared_records", FixGain(0.9, 1 << 30, 1 << 31), False),
+        ("shared_records", FixGain(1.0, 1 << 20, 1 << 21), False),
+        ("shared_records", FixGain(1.0, 1 << 27, 1 << 31), False),
     ],
 )
 def test_a_fix_is_kept_for_5_percent_of_time_or_much_memory(searched, fix, gain, is_kept):
@@ -110,7 +110,7 @@ def test_a_fix_is_kept_for_5_percent_of_time_or_much_memory(searched, fix, gain,
 )
 def test_pairs_go_on_until_the_gain_is_clear(rates, speedup, pairs, monkeypatch):
     """The loader as written makes 100 batches a second."""
-    monkeypatch.setattr("dlprof.workloads.fix.trials.RACE_S", 1e9)
+    monkeypatch.setattr("dlprof.workloads.fix.trials.COMPARISON_S", 1e9)
     timed, rates = [], cycle(rates)
 
     def timing(fixes, *_):

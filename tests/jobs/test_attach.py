@@ -13,7 +13,7 @@ from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.vitals import Role
 from dlprof.workloads.attach import spy
 from dlprof.workloads.attach.spy import Frame, Thread, pace_for
-from dlprof.workloads.attach.stacks import Tally
+from dlprof.workloads.attach.stacks import StackTally
 
 from support import TESTS, unwrapped
 
@@ -38,7 +38,7 @@ def test_stacks_give_the_wait_and_the_lines_and_a_launcher_does_not_count():
         Thread(2, "MainThread", [[LOOP, NEXT]] * 30 + [[LOOP, STEP]] * 70),
         Thread(3, "MainThread", [[*MAKING, opening]] * 9 + [FORKED]),
     ]
-    tally = Tally(threads, Path("/job"), {3: 2, 2: 1})
+    tally = StackTally(threads, Path("/job"), {3: 2, 2: 1})
     found, (line,) = tally.figures(), tally.hot_lines(10)
     assert (found["wait_share"], found["worker_busy_share"], found["trainers"]) == (0.3, 0.9, 1)
     assert found["wait_share_ci95"] == pytest.approx((0.22, 0.40), abs=0.01)
@@ -48,13 +48,13 @@ def test_stacks_give_the_wait_and_the_lines_and_a_launcher_does_not_count():
 def test_a_rank_that_never_waits_counts_too():
     mains = [Thread(1, "MainThread", [[LOOP, NEXT]] * 10), Thread(2, "MainThread", [[LOOP]] * 10)]
     threads = [*mains, Thread(3, "MainThread", [FORKED]), Thread(4, "MainThread", [FORKED])]
-    assert Tally(threads, Path(), {3: 1, 4: 2}).figures()["wait_share"] == 0.5
+    assert StackTally(threads, Path(), {3: 1, 4: 2}).figures()["wait_share"] == 0.5
 
 
 def test_a_side_threads_wait_is_not_taken_for_the_trainings():
     started = Frame("/lib/python3.11/threading.py", 1, "_bootstrap")
     threads = [Thread(2, "MainThread", [[LOOP]]), Thread(2, "prefetch", [[started, NEXT]])]
-    found = Tally(threads, Path(), {}).figures()
+    found = StackTally(threads, Path(), {}).figures()
     assert found["wait_share"] is None and "side thread" in found["why_unknown"]
 
 

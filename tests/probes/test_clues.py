@@ -16,11 +16,11 @@ from dlprof.instrument.loaders.meter import KeptBatches
 from dlprof.instrument.objects.datasets import shard_count
 from dlprof.instrument.objects.holdings import holdings, largest_collection, names_in_making
 from dlprof.instrument.objects.pickles import pickle_record
-from dlprof.instrument.objects.stale import Snapshot
+from dlprof.instrument.objects.stale import ForkedState
 from dlprof.instrument.objects.transforms import find_steps
 from dlprof.instrument.script import naming
-from dlprof.instrument.worker.epochs import Pass
-from dlprof.instrument.worker.inspection import Census, StoredSamples
+from dlprof.instrument.worker.epochs import WorkerEpoch
+from dlprof.instrument.worker.inspection import GrowthCounter, StoredSamples
 
 
 class Records:
@@ -102,7 +102,7 @@ class Stream:
 
 
 def test_only_a_change_that_the_workers_would_read_is_stale():
-    snapshot = Snapshot([dataset := Stream()])
+    snapshot = ForkedState([dataset := Stream()])
     dataset.shown, dataset.shared[0] = 1, 1
     assert list(snapshot.changes([dataset])) == []
     dataset.set_epoch(1)
@@ -123,7 +123,7 @@ class Lazy:
 
 def test_a_sampler_and_a_cache_that_fills_itself_are_not_stale():
     dataset = Lazy()
-    snapshot = Snapshot([dataset], [dataset.sampler])
+    snapshot = ForkedState([dataset], [dataset.sampler])
     dataset.sampler.set_epoch(dataset[1])
     assert list(snapshot.changes([dataset])) == []
 
@@ -142,7 +142,7 @@ class Caching:
 
 
 def test_what_grows_is_named_with_its_line_and_a_collector_that_is_off():
-    dataset, census = Caching(), Census()
+    dataset, census = Caching(), GrowthCounter()
     assert list(census.take([dataset])) == []
     for index in range(100):
         dataset[index]
@@ -198,7 +198,7 @@ class OwnLoader(IterableDataset):
 def test_looking_at_a_dataset_runs_none_of_its_code():
     stream = OwnLoader()
     assert shard_count(stream) is None and not naming._wraps(stream, object())
-    assert Pass(stream, None).locate is None
+    assert WorkerEpoch(stream, None).locate is None
     assert (stream.asked, next(stream.pipeline)) == (0, 0)
     lazy = SimpleNamespace(records=Untouchable(map(str, range(10_000))))
     assert largest_collection(lazy)["bytes"] > 10_000

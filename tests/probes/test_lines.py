@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from dlprof.instrument.core.collector import without_collecting
-from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.sampling import threads
 from dlprof.instrument.sampling.sampler import StackSample
 
@@ -87,8 +87,8 @@ def test_a_thread_that_moves_on_during_a_look_is_seen_where_it_was(
     thread = threading.Thread(target=fetch, daemon=True)
     thread.start()
     wait_for(lambda: reached)
-    lookout = threads.Lookout(Settings(tmp_path, 0, probes=True), [fetch.__code__])
-    look = lookout.look(StackSample(0, 0), thread.ident, is_prefetched)
+    reader = threads.ThreadReader(ProbeSettings(tmp_path, 0, probes=True), [fetch.__code__])
+    look = reader.look(StackSample(0, 0), thread.ident, is_prefetched)
     allowed.clear()
     thread.join()
     code, line, *_ = look.fetcher.place

@@ -15,9 +15,9 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 import dlprof
-from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.dataloader import hooks
-from dlprof.instrument.dataloader.probe import Tap
+from dlprof.instrument.dataloader.probe import LoaderProbe
 
 import pipelines
 
@@ -253,12 +253,12 @@ def test_an_array_can_still_be_resized_in_place():
 
 
 def test_a_broken_connection_waits_for_the_exit_code_of_its_worker(tmp_path):
-    tap = Tap(Settings(tmp_path, 0, probes=False), None)
-    tap._workers = [
+    loader_probe = LoaderProbe(ProbeSettings(tmp_path, 0, probes=False), None)
+    loader_probe._workers = [
         worker := multiprocessing.Process(target=lambda: (time.sleep(0.1), os._exit(7)))
     ]
     worker.start()
-    assert tap.exits(ConnectionResetError()) == {worker.pid: 7}
+    assert loader_probe.exits(ConnectionResetError()) == {worker.pid: 7}
 
 
 def test_on_an_unknown_torch_it_says_so_and_measures_from_outside(monkeypatch):

@@ -17,10 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader
 
-from dlprof.instrument.core.stages import Timing
-from dlprof.instrument.dataloader.probe import Tap
+from dlprof.instrument.core.stages import StageTiming
+from dlprof.instrument.dataloader.probe import LoaderProbe
 from dlprof.instrument.worker.probe import Settings
-from dlprof.instrument.worker.timing import Slowed
+from dlprof.instrument.worker.timing import ProfiledStages
 from dlprof.wire.journal import JournalReader
 from dlprof.wire.shared import open_board
 
@@ -133,11 +133,11 @@ class Data:
 def first_batchs_stages(folder):
     open_board(folder, create=True)
     stages = []
-    with Tap(Settings(folder, 0, probes=True), lambda *_: None).attached():
+    with LoaderProbe(Settings(folder, 0, probes=True), lambda *_: None).attached():
         yield stages
     events = [event for _, entries in JournalReader(folder).read() for event in entries]
     first = next(event for event in events if event["event"] == "stages")
-    stages += [Timing(tuple(path), *amounts) for path, *amounts in first["stages"]]
+    stages += [StageTiming(tuple(path), *amounts) for path, *amounts in first["stages"]]
 
 
 def epoch(dataset):
@@ -228,11 +228,11 @@ def test_a_reader_that_the_dataset_holds_is_timed_and_put_back(tmp_path):
 
 
 def timings(**cpu):
-    return [Timing(tuple(path.split("_")), time, time, 1) for path, time in cpu.items()]
+    return [StageTiming(tuple(path.split("_")), time, time, 1) for path, time in cpu.items()]
 
 
 def test_what_a_profile_function_added_is_taken_out_of_the_code_that_it_slowed():
-    slowed = Slowed(timings(Crop=20, Crop_decode=50, other=300), {("Crop",)}, samples=1)
+    slowed = ProfiledStages(timings(Crop=20, Crop_decode=50, other=300), {("Crop",)}, samples=1)
     assert slowed.is_notable
     corrected = slowed.corrected(timings(decode=120, collate=8, other=100), samples=2)
     assert {each.path[-1]: each.cpu for each in corrected} == {
@@ -244,5 +244,5 @@ def test_what_a_profile_function_added_is_taken_out_of_the_code_that_it_slowed()
 
 
 def test_the_usual_difference_between_two_batches_corrects_nothing():
-    slowed = Slowed(timings(Crop=60, other=50), {("Crop",)}, samples=1)
+    slowed = ProfiledStages(timings(Crop=60, other=50), {("Crop",)}, samples=1)
     assert slowed.corrected(timings(other=100), samples=1) == slowed.stages

@@ -14,7 +14,7 @@ from dlprof.workloads.paired import in_pairs
 import replays
 
 
-def race(measure, most=12):
+def comparison(measure, most=12):
     return list(in_pairs(measure, lambda pairs: pairs < most))[-1]
 
 
@@ -32,7 +32,7 @@ def noisy(speedup, noise, chance):
     ],
 )
 def test_the_outcomes(speedup, noise, outcome, words):
-    found = race(noisy(speedup, noise, random.Random(1)))
+    found = comparison(noisy(speedup, noise, random.Random(1)))
     assert found.outcome == outcome
     assert found.interval[0] < speedup < found.interval[1]
     assert (found.pairs == 12) == (outcome == "undecided")
@@ -42,24 +42,24 @@ def test_the_outcomes(speedup, noise, outcome, words):
 @pytest.mark.parametrize("most", [4, 30])
 def test_looking_after_every_pair_keeps_the_confidence(most):
     chance = random.Random(0)
-    outcomes = Counter(race(noisy(1, 0.15, chance), most).outcome for _ in range(1500))
+    outcomes = Counter(comparison(noisy(1, 0.15, chance), most).outcome for _ in range(1500))
     assert 0.01 < (outcomes["faster"] + outcomes["slower"]) / 1500 <= 0.05
 
 
 def test_a_change_of_the_margin_is_seldom_called_level():
     chance = random.Random(0)
-    outcomes = Counter(race(noisy(1.051, 0.02, chance), 20).outcome for _ in range(500))
+    outcomes = Counter(comparison(noisy(1.051, 0.02, chance), 20).outcome for _ in range(500))
     assert outcomes["level"] / 500 <= 0.025
 
 
 def test_a_small_change_that_few_pairs_agree_on_does_not_end_them():
-    found = race(lambda side, _: Turn(104.5 if side == "B" else 100))
+    found = comparison(lambda side, _: Turn(104.5 if side == "B" else 100))
     assert (found.outcome, found.pairs) == ("faster", 12)
 
 
 def test_a_steady_drift_falls_on_both():
     runs = iter(range(100))
-    assert race(lambda *_: Turn(1.06 ** next(runs)), most=4).speedup == pytest.approx(1)
+    assert comparison(lambda *_: Turn(1.06 ** next(runs)), most=4).speedup == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("busy_b", "speedup"), [(1.0, 1.5), (2.0, 1.5 * 0.8)])
@@ -77,9 +77,11 @@ def test_restarts_count_only_if_every_run_has_shown_them():
 
 def test_the_budget_that_an_undecided_asks_for_usually_settles_it():
     chance = random.Random(0)
-    firsts = [race(noisy(1.1, 0.1, chance), 5) for _ in range(100)]
+    firsts = [comparison(noisy(1.1, 0.1, chance), 5) for _ in range(100)]
     wanted = [each.pairs_needed() for each in firsts if each.outcome == "undecided"]
-    seconds = Counter(race(noisy(1.1, 0.1, chance), min(pairs, 100)).outcome for pairs in wanted)
+    seconds = Counter(
+        comparison(noisy(1.1, 0.1, chance), min(pairs, 100)).outcome for pairs in wanted
+    )
     assert seconds["faster"] > 0.7 * len(wanted) > 30
 
 

@@ -32,7 +32,7 @@ class Script:
         monkeypatch.setattr(process.atexit, "register", lambda *_: None)
         monkeypatch.setattr(process.guard, "report_to", lambda _: None)
         monkeypatch.setenv("DLPROF_WATCH", str(folder))
-        self.process = process.Process()
+        self.process = process.WatchedProcess()
 
     def sleep(self, seconds):
         self.seconds += seconds + 1e-6

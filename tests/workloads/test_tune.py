@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dlprof.analysis.tuning import Epoch, Observation
+from dlprof.analysis.tuning import EpochShape, Observation
 from dlprof.analysis.views import views
 from dlprof.records.run import read_run
 from dlprof.workloads.tune.bench import Bench
@@ -32,7 +32,7 @@ class Scripted(Bench):
         self.labels.append(label)
         if isinstance(truth := self.truth(candidate, label), str):
             return Observation(candidate, truth, has_hung=truth == "hang"), None
-        self.first, self.epoch = self.view, Epoch(1e6, 10)
+        self.first, self.epoch = self.view, EpochShape(1e6, 10)
         rate = truth * self.view.result["samples_per_s"]
         return Observation(candidate, None, False, rate, 1e6 / rate, 0.01, 1 << 20), self.view
 

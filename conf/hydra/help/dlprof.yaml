@@ -6,7 +6,7 @@ template: |
   Start with: dlprof watch train.py
 
   Usage: dlprof watch train.py ARGS...   observe a real training run, unchanged
-         dlprof fix train.py ARGS...     find rewrites that speed it up, with proof
+         dlprof fix train.py ARGS...     find changes that speed it up, with proof
          dlprof apply FIXES train.py ... train with those, without the profiler
          dlprof [-m] [KEY=VALUE ...]     measure a loader; -m sweeps over comma lists
          dlprof live DIR                 follow a watched run from another shell

@@ -9,7 +9,7 @@ from dlprof import units
 from dlprof.analysis.diagnosis.spots import WAYS_IN, Paths, Spot
 from dlprof.analysis.loss import SHORTEST_STEP_S, Loss, loss_of
 from dlprof.analysis.model.costs import costs_of
-from dlprof.analysis.model.predict import Model
+from dlprof.analysis.model.predict import LoaderModel
 from dlprof.analysis.views import View, spelled, with_place
 from dlprof.records import Json, measured, schema
 
@@ -165,9 +165,9 @@ class Case(View):
         return sum(s["inclusive_share"] for s in self.select(schema.Stage) if s["name"] == name)
 
     @cached_property
-    def model(self) -> Model | None:
+    def model(self) -> LoaderModel | None:
         costs = costs_of(self)
-        return Model(costs) if costs else None
+        return LoaderModel(costs) if costs else None
 
     @property
     def make_s(self) -> float:

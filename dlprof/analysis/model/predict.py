@@ -105,7 +105,7 @@ class Prediction:
     read_bytes_per_s: float | None
 
 
-class Model:
+class LoaderModel:
     def __init__(self, costs: Costs) -> None:
         self.costs, self.measured = costs, costs.measured
         self._predictions: dict[Setting, Prediction] = {}
@@ -135,7 +135,7 @@ class Model:
 
     def gain(self, costs: Costs, setting: Setting | None = None) -> float:
         """The speed-up with other costs, and perhaps another setting."""
-        rate = Model(costs).unscaled_rate(setting or self.measured)
+        rate = LoaderModel(costs).unscaled_rate(setting or self.measured)
         return rate / self.unscaled_rate(self.measured)
 
     def fewest_workers(self, setting: Setting, most: int) -> Prediction:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from dlprof import units
 from dlprof.analysis.loss import SHORTEST_STEP_S, loss_of
 from dlprof.analysis.model.costs import Setting, costs_of
-from dlprof.analysis.model.predict import WORKER_COUNTS, Model, Prediction
+from dlprof.analysis.model.predict import WORKER_COUNTS, LoaderModel, Prediction
 from dlprof.analysis.views import View
 from dlprof.config.sections import WhatIf
 from dlprof.records import schema
@@ -32,7 +32,7 @@ def predictions(
     costs = costs_of(view) if view.loader["type"] and is_modelled else None
     if costs is None:
         return
-    model, here = Model(costs), costs.measured
+    model, here = LoaderModel(costs), costs.measured
     machines = view.result["ranks"] / here.ranks
     shards = view.loader.get("shards")
     for varied, setting in _variations(here, bool(view.loader["batch_size"])):
@@ -54,7 +54,7 @@ def predictions(
         yield _what_if(fed, _to_end_the_waiting(fed), has_limit)
 
 
-def _with_more_cores(view: View, model: Model) -> Prediction | None:
+def _with_more_cores(view: View, model: LoaderModel) -> Prediction | None:
     """Only where a real step waits, and this machine's cores cannot end that."""
     loss, here = loss_of(view), model.measured
     if loss.waiting < 2 * WAITING or loss.is_behind_a_thread or here.step_s < SHORTEST_STEP_S:
@@ -115,7 +115,7 @@ def _record(
     }
 
 
-def _scenario(model: Model, best: Prediction, has_limit: bool) -> schema.WhatIf:
+def _scenario(model: LoaderModel, best: Prediction, has_limit: bool) -> schema.WhatIf:
     setting, reads = best.setting, best.read_bytes_per_s
     step = f" at {units.seconds(setting.step_s)} a step" if setting.step_s else ""
     needs = [units.count(setting.workers, "worker") + " a rank"]

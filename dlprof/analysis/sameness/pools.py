@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from dlprof import units
 from dlprof.analysis.sameness.positions import Compared, Mismatch, in_order
-from dlprof.analysis.sameness.recorded import Recorded, Spot
+from dlprof.analysis.sameness.recorded import BatchPosition, Recorded
 from dlprof.records import group
-from dlprof.wire.recordings import Epoch, Piece, read_starts
+from dlprof.wire.recordings import Piece, RecordedEpoch, read_starts
 
 # A field tells samples apart if this share of its values occur once.
 IDENTIFYING = 0.9
@@ -20,8 +20,8 @@ FEWEST_MOVED = 3
 FEWER_DISTINCT = 0.75
 
 
-class Sample(NamedTuple):
-    spot: Spot
+class PooledSample(NamedTuple):
+    spot: BatchPosition
     pieces: dict[str, Piece]  # by field
 
     def content(self, fields: Collection[str] | None = None) -> tuple[object, ...]:
@@ -33,11 +33,11 @@ def _content(piece: Piece) -> tuple[object, ...]:
     return piece.type, tuple(piece.shape), piece.checksum
 
 
-def pool_of(recorded: Recorded, epoch: int = 0) -> list[Sample]:
+def pool_of(recorded: Recorded, epoch: int = 0) -> list[PooledSample]:
     """The ranks take turns. What belongs to a whole batch counts as one more sample."""
     spots = sorted((s for s in recorded.spots() if s.epoch == epoch), key=lambda s: s.position)
     return [
-        Sample(spot, {piece.field: piece for piece in pieces})
+        PooledSample(spot, {piece.field: piece for piece in pieces})
         for spot in spots
         for pieces in group(spot.batch.pieces.values(), lambda piece: piece.sample).values()
     ]
@@ -66,11 +66,17 @@ def are_permuted(a: Recorded, b: Recorded) -> bool:
 
 
 def _begun(a: Recorded, b: Recorded) -> range:
-    return range(min(len(tape.epochs) for side in (a, b) for tape in side.tapes.values()))
+    return range(
+        min(len(recording.epochs) for side in (a, b) for recording in side.recordings.values())
+    )
 
 
 def _is_whole(a: Recorded, b: Recorded, epoch: int) -> bool:
-    return all(tape.epochs[epoch].has_ended for side in (a, b) for tape in side.tapes.values())
+    return all(
+        recording.epochs[epoch].has_ended
+        for side in (a, b)
+        for recording in side.recordings.values()
+    )
 
 
 def _contents(side: Recorded, epoch: int, fields: Collection[str] | None) -> Counter[object]:
@@ -90,10 +96,10 @@ def repetition(a: Recorded, b: Recorded) -> str | None:
     )
 
 
-def twins(a: Recorded, b: Recorded) -> list[tuple[Sample, Sample]]:
+def twins(a: Recorded, b: Recorded) -> list[tuple[PooledSample, PooledSample]]:
     """Samples that share the value of the identifying field that pairs the most of them."""
     ours, theirs = pool_of(a), pool_of(b)
-    best: list[tuple[Sample, Sample]] = []
+    best: list[tuple[PooledSample, PooledSample]] = []
     for field in dict.fromkeys(name for sample in ours for name in sample.pieces):
         once_a, once_b = _by_unique_value(ours, field), _by_unique_value(theirs, field)
         pairs = [(sample, once_b[key]) for key, sample in once_a.items() if key in once_b]
@@ -101,17 +107,19 @@ def twins(a: Recorded, b: Recorded) -> list[tuple[Sample, Sample]]:
     return best
 
 
-def _by_unique_value(pool: list[Sample], field: str) -> dict[object, Sample]:
+def _by_unique_value(pool: list[PooledSample], field: str) -> dict[object, PooledSample]:
     having = [sample for sample in pool if field in sample.pieces]
     by_value = group(having, lambda sample: sample.pieces[field].checksum)
-    once: dict[object, Sample] = {key: own[0] for key, own in by_value.items() if len(own) == 1}
+    once: dict[object, PooledSample] = {
+        key: own[0] for key, own in by_value.items() if len(own) == 1
+    }
     return once if len(once) >= IDENTIFYING * len(having) else {}
 
 
 def is_reordered(a: Recorded, b: Recorded) -> bool:
     """Whether the first epoch's samples recur on the other side, but in other places."""
 
-    def place(sample: Sample) -> tuple[object, ...]:
+    def place(sample: PooledSample) -> tuple[object, ...]:
         return *sample.spot[:3], next(iter(sample.pieces.values())).sample
 
     if not (pairs := twins(a, b)):
@@ -175,7 +183,7 @@ def _other_shuffling(a: Recorded, b: Recorded) -> str | None:
 
 
 def _disorder(recorded: Recorded, default: float) -> float:
-    epoch = next(iter(recorded.tapes.values())).epochs[0]
+    epoch = next(iter(recorded.recordings.values())).epochs[0]
     batches = (each if isinstance(each, list) else [each] for each in epoch.indices)
     indices = [index for batch in batches for index in batch if index is not None]
     if len(set(indices)) < FEWEST_INDICES:
@@ -186,7 +194,7 @@ def _disorder(recorded: Recorded, default: float) -> float:
 
 def _fields_by_start(recorded: Recorded) -> tuple[set[str], set[str]]:
     """Return the fields whose first values come again in every epoch, and those that never do."""
-    first, *later = map(_start, next(iter(recorded.tapes.values())).epochs)
+    first, *later = map(_start, next(iter(recorded.recordings.values())).epochs)
     repeated, renewed = set(), set()
     for field, values in first.items():
         pairs = [list(zip(values, each.get(field, ()), strict=False)) for each in later]
@@ -199,7 +207,7 @@ def _fields_by_start(recorded: Recorded) -> tuple[set[str], set[str]]:
     return repeated, renewed
 
 
-def _start(epoch: Epoch) -> dict[str, list[object]]:
+def _start(epoch: RecordedEpoch) -> dict[str, list[object]]:
     fields: dict[str, list[object]] = {}
     for batch in epoch.batches[:FIRST_BATCHES]:
         for piece in batch.pieces.values():
@@ -209,7 +217,7 @@ def _start(epoch: Epoch) -> dict[str, list[object]]:
 
 def _repeated_draws(a: Recorded, b: Recorded) -> str | None:
     ours, theirs = (_share_repeated(read_starts(side.folder)) for side in (a, b))
-    epochs = [[len(tape.epochs) for tape in side.tapes.values()] for side in (a, b)]
+    epochs = [[len(recording.epochs) for recording in side.recordings.values()] for side in (a, b)]
     is_comparable = not ours or epochs[0] == epochs[1]
     if not (is_comparable and theirs > ours + REPEATS_TOLERANCE):
         return None

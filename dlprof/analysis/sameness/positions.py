@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from dlprof import units
-from dlprof.analysis.sameness.recorded import Recorded, Spot
+from dlprof.analysis.sameness.recorded import BatchPosition, Recorded
 from dlprof.records import schema
 from dlprof.wire.recordings import Piece
 
@@ -20,8 +20,8 @@ BATCHES_VARY, SIZES_VARY = 0.05, 0.4
 class Mismatch(NamedTuple):
     """A piece is None on the side that lacks it."""
 
-    spot_a: Spot
-    spot_b: Spot
+    spot_a: BatchPosition
+    spot_b: BatchPosition
     a: Piece | None
     b: Piece | None
 
@@ -61,7 +61,7 @@ def in_order(a: Recorded, b: Recorded) -> Compared:
     )
 
 
-def _mismatches(a: Spot, b: Spot) -> Iterator[Mismatch]:
+def _mismatches(a: BatchPosition, b: BatchPosition) -> Iterator[Mismatch]:
     for place in a.batch.pieces | b.batch.pieces:
         ours, theirs = a.batch.pieces.get(place), b.batch.pieces.get(place)
         if ours != theirs:
@@ -74,8 +74,8 @@ def _form(piece: Piece | None) -> tuple[str, list[int]] | None:
 
 def other_extent(a: Recorded, b: Recorded) -> str | None:
     """How B's epochs differ in size from A's, which no order and no random draw can explain."""
-    if len(a.tapes) != len(b.tapes):
-        return f"A has {units.count(len(a.tapes), 'rank')}, and B has {len(b.tapes)}."
+    if len(a.recordings) != len(b.recordings):
+        return f"A has {units.count(len(a.recordings), 'rank')}, and B has {len(b.recordings)}."
     sizes = a.facts["batch_size"], b.facts["batch_size"]
     if all(sizes) and sizes[0] != sizes[1]:
         return f"A's batch size is {sizes[0]}, and B's is {sizes[1]}."
@@ -121,13 +121,17 @@ class _EpochSize(NamedTuple):
 
 
 def _epoch_sizes(recorded: Recorded) -> Iterator[_EpochSize]:
-    for epochs in zip(*(tape.epochs for tape in recorded.tapes.values()), strict=False):
+    for epochs in zip(
+        *(recording.epochs for recording in recorded.recordings.values()), strict=False
+    ):
         samples = sum(batch.samples for epoch in epochs for batch in epoch.batches)
         yield _EpochSize(samples, all(epoch.has_ended for epoch in epochs))
 
 
 def has_read_samplers(a: Recorded, b: Recorded) -> bool:
-    return all(tape.epochs[0].sampled for side in (a, b) for tape in side.tapes.values())
+    return all(
+        recording.epochs[0].sampled for side in (a, b) for recording in side.recordings.values()
+    )
 
 
 def other_choice(a: Recorded, b: Recorded) -> str | None:
@@ -139,7 +143,7 @@ def other_choice(a: Recorded, b: Recorded) -> str | None:
         if not math.isclose(len(sides[0]), len(sides[1]), rel_tol=BATCHES_VARY):
             return f"Epoch {nth} has {len(sides[0]):,} batches in A, and {len(sides[1]):,} in B."
         apart = max((ours - theirs).total(), (theirs - ours).total())
-        if apart >= len(a.tapes) * (max(map(len, sides[0])) if has_last_batch_cut else 1):
+        if apart >= len(a.recordings) * (max(map(len, sides[0])) if has_last_batch_cut else 1):
             return (
                 f"B's sampler chooses other samples: in epoch {nth}, {apart:,} of "
                 f"{max(ours.total(), theirs.total()):,} are on one side only."
@@ -149,7 +153,9 @@ def other_choice(a: Recorded, b: Recorded) -> str | None:
 
 def _sampled(recorded: Recorded) -> Iterator[list[list[int]]]:
     """Each epoch's batches of indices, over all ranks."""
-    for epochs in zip(*(tape.epochs for tape in recorded.tapes.values()), strict=False):
+    for epochs in zip(
+        *(recording.epochs for recording in recorded.recordings.values()), strict=False
+    ):
         if not all(epoch.sampled for epoch in epochs):
             return
         yield [batch for epoch in epochs for batch in epoch.sampled or ()]

@@ -8,38 +8,38 @@ from typing import NamedTuple
 import numpy as np
 
 from dlprof.records import schema
-from dlprof.wire.recordings import Batch, Piece, Tape, value_file
+from dlprof.wire.recordings import Piece, RankRecording, RecordedBatch, value_file
 
 
-class Spot(NamedTuple):
+class BatchPosition(NamedTuple):
     """A batch, and where it came."""
 
     rank: int
     epoch: int
     position: int
-    batch: Batch
+    batch: RecordedBatch
 
 
 @dataclass(frozen=True)
 class Recorded:
     name: str
     facts: schema.Loader
-    tapes: dict[int, Tape]  # by rank
+    recordings: dict[int, RankRecording]  # by rank
     folder: Path
 
-    def spots(self) -> Iterator[Spot]:
-        for rank, tape in self.tapes.items():
-            for nth, epoch in enumerate(tape.epochs):
-                yield from (Spot(rank, nth, *each) for each in enumerate(epoch.batches))
+    def spots(self) -> Iterator[BatchPosition]:
+        for rank, recording in self.recordings.items():
+            for nth, epoch in enumerate(recording.epochs):
+                yield from (BatchPosition(rank, nth, *each) for each in enumerate(epoch.batches))
 
     @property
     def has_a_whole_epoch(self) -> bool:
-        return all(tape.epochs[0].has_ended for tape in self.tapes.values())
+        return all(recording.epochs[0].has_ended for recording in self.recordings.values())
 
-    def value_file(self, spot: Spot, piece: Piece) -> str:
+    def value_file(self, spot: BatchPosition, piece: Piece) -> str:
         return value_file(self.name, spot.rank, spot.batch.number, piece)
 
-    def values(self, spot: Spot, piece: Piece) -> np.ndarray | None:
+    def values(self, spot: BatchPosition, piece: Piece) -> np.ndarray | None:
         """Only if the run was asked to keep them."""
         file = self.folder / self.value_file(spot, piece)
         return np.load(file) if file.exists() else None

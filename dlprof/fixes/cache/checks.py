@@ -3,15 +3,15 @@
 import time
 
 from dlprof.fixes.notices import give_up, say
-from dlprof.storage.store import Shelf
+from dlprof.storage.store import CacheDir
 
 # A worker checks its first hit, and then one in this many, within this share of its time.
 ONE_IN, SHARE_OF_TIME = 100, 0.05
 
 
 class SpotChecks:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf, self._hits, self._due = shelf, ONE_IN, 0.0
+    def __init__(self, cache_dir: CacheDir) -> None:
+        self._cache_dir, self._hits, self._due = cache_dir, ONE_IN, 0.0
         self.has_failed = False
 
     def is_due(self, hits: int) -> bool:
@@ -25,7 +25,7 @@ class SpotChecks:
         self._due = time.monotonic() + took_s / SHARE_OF_TIME
         if not is_same:
             self.has_failed = True
-            self._shelf.turn_off(reason := f"{what} was not what the cache held for it")
+            self._cache_dir.turn_off(reason := f"{what} was not what the cache held for it")
             why = f"{reason}, though nothing that it watches had changed"
             say(f"WARNING: the cache is now off: {why}. Earlier hits may have been stale too.")
             give_up("cache", reason)

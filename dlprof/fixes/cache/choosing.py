@@ -18,7 +18,7 @@ from dlprof import units
 from dlprof.fixes.base import Candidate, FixContext, why_not_one_by_one
 from dlprof.fixes.cache import DOWNLOADS, Cache, SmallCopies, codec, remote, running
 from dlprof.fixes.cache.cut import Cut, replaced_steps
-from dlprof.fixes.cache.reader import Maker, making_entries
+from dlprof.fixes.cache.reader import SampleMaker, making_entries
 from dlprof.fixes.fixed_loader import plain_read
 from dlprof.fixes.images import deferred
 from dlprof.fixes.state import checksums, files
@@ -27,7 +27,7 @@ from dlprof.instrument.objects.datasets import layers
 from dlprof.instrument.objects.generators import Marker
 from dlprof.instrument.objects.walk import fields
 from dlprof.instrument.worker import requests
-from dlprof.storage.store import BLOCK, Shelf, limit_bytes
+from dlprof.storage.store import BLOCK, CacheDir, limit_bytes
 
 # A sample that is quicker than this to make is no quicker to read from a disk.
 CHEAP_S = 150e-6
@@ -96,7 +96,7 @@ class _Experiment:
         self.shortest_side: int | None = None
         files.listen()
         remote.listen()
-        remote.active = remote.Objects(Shelf(Path(tempfile.gettempdir())))
+        remote.active = remote.Objects(CacheDir(Path(tempfile.gettempdir())))
         requests.listeners.append(self._fetched.append)
         with replaced_steps(self._lists, self._observing), files.noting() as self._sources:
             self._plain(context.indices)
@@ -150,7 +150,7 @@ class _Experiment:
         reason = why_not_one_by_one(dataset) or _epoch_in(dataset)
         if reason := reason or running.obstacle(before, after):
             raise codec.Unstorable(reason)
-        maker = Maker(making_entries(self._plain, dataset), dataset, cache)
+        maker = SampleMaker(making_entries(self._plain, dataset), dataset, cache)
         made = maker.made(indices)
         if doubt := next((each.sources.doubt for each in made if each.sources.doubt), None):
             raise codec.Unstorable(doubt)
@@ -206,7 +206,9 @@ def _finish(cut: Cut, entries: list[bytes]) -> None:
             cut.finish(io.BytesIO(entry))
 
 
-def _ends_as_usual(maker: Maker, plain: Any, indices: list[Any], entries: list[bytes]) -> bool:
+def _ends_as_usual(
+    maker: SampleMaker, plain: Any, indices: list[Any], entries: list[bytes]
+) -> bool:
     """Under one random state. Samples that cannot be written are left to the later check."""
     mark = maker.generators.mark()
     finished = [maker.cut.finish(io.BytesIO(each)) for each in entries]

@@ -273,11 +273,11 @@ def _pending(pixels: torch.Tensor, floats: tuple[Any, ...], form: tuple[Any, ...
 
 
 @functools.lru_cache(deferred.MOST_TABLES)
-def _table(floats: tuple[Any, ...], form: tuple[Any, ...]) -> deferred.Table:
+def _table(floats: tuple[Any, ...], form: tuple[Any, ...]) -> deferred.LookupTable:
     """Images are stacked as bytes only if their table is one object."""
     (dtype, data, channels), (kind, *rest) = floats, form
     values = torch.frombuffer(bytearray(data), dtype=_dtype(dtype)).view(channels, -1)
-    return deferred.Table(values, _class(kind, torch.Tensor), *rest)
+    return deferred.LookupTable(values, _class(kind, torch.Tensor), *rest)
 
 
 @_builder

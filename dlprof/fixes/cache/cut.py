@@ -74,7 +74,7 @@ def _placeholder(call: int, part: int | None) -> _Placeholder:
 
 
 @dataclass(frozen=True)
-class _Noting:
+class _DeferredStep:
     step: tuple[int, int]  # its list, and its place in that
     dlprof_stands_for: Any
 
@@ -124,7 +124,7 @@ class Cut:
 
     def made(self) -> AbstractContextManager[None]:
         def replace(nth_list: int, nth: int, step: Any) -> Any:
-            return step if nth < self._kept[nth_list] else _Noting((nth_list, nth), step)
+            return step if nth < self._kept[nth_list] else _DeferredStep((nth_list, nth), step)
 
         return replaced_steps(self._lists, replace)
 

@@ -26,7 +26,7 @@ FULL_S = 10.0  # until it is tried again whether there is room
 DRAWS = "it draws random numbers outside its list of transforms"
 
 
-class Wanted(NamedTuple):
+class WantedSample(NamedTuple):
     """In an index's place, it asks for an entry and not a sample."""
 
     index: Any
@@ -50,11 +50,11 @@ def making_entries(read: Read, _dataset: Any) -> Read:
 
     def read_or_make(indices: Any) -> Any:
         wanted = listed(indices)
-        if not (wanted and type(wanted[0]) is Wanted):
+        if not (wanted and type(wanted[0]) is WantedSample):
             return read(indices)
         return list(map(make, wanted))
 
-    def make(wanted: Wanted) -> Made:
+    def make(wanted: WantedSample) -> Made:
         token = drafting.set(draft := Draft(wanted.shortest_side))
         try:
             with files.noting(traces=True) as sources:
@@ -70,7 +70,7 @@ def making_entries(read: Read, _dataset: Any) -> Read:
     return read_or_make
 
 
-class Maker:
+class SampleMaker:
     def __init__(self, read: Read, dataset: Any, cache: Cache) -> None:
         self._read, self._shortest_side = read, getattr(cache, "shortest_side", None)
         self.cut, self.generators = Cut(innermost(dataset), cache.steps or []), Marker([dataset])
@@ -78,7 +78,7 @@ class Maker:
     def made(self, indices: list[Any]) -> list[Made]:
         mark = self.generators.mark()
         with self.cut.made(), deferred.deferring():
-            wanted = [Wanted(each, self._shortest_side) for each in indices]
+            wanted = [WantedSample(each, self._shortest_side) for each in indices]
             made: list[Made] = self._read(wanted)
         if self.generators.has_moved(mark):
             raise codec.Unstorable(DRAWS)
@@ -106,8 +106,8 @@ def _with_other_settings(hits: dict[int, _Hit]) -> list[int]:
 class SampleReader:
     read: Read
     dataset: Any
-    maker: Maker
-    plain_maker: Maker  # without the other fixes
+    maker: SampleMaker
+    plain_maker: SampleMaker  # without the other fixes
     remote: remote.Objects
     serves: bool
     may_store: Callable[[], bool]
@@ -116,9 +116,9 @@ class SampleReader:
     obstacle: str | None = None  # why the latest sample that was made was not stored
 
     def __post_init__(self) -> None:
-        self._shelf = self.remote.shelf
-        self._checks, self._full_until = SpotChecks(self._shelf), 0.0
-        self._paths, self._is_set_up = native_opens.Paths(), False
+        self._cache_dir = self.remote.cache_dir
+        self._checks, self._full_until = SpotChecks(self._cache_dir), 0.0
+        self._paths, self._is_set_up = native_opens.ClearedPaths(), False
 
     def __call__(self, indices: Any) -> Any:
         """Whatever goes wrong, the batch is then read as it would have been without a cache."""
@@ -170,7 +170,7 @@ class SampleReader:
     def _hits(self, indices: list[Any], names: list[bytes]) -> dict[int, _Hit]:
         found = {}
         for nth, name in enumerate(names):
-            if data := self._shelf.get(name):
+            if data := self._cache_dir.get(name):
                 with suppress(Exception):  # such as an entry that was put there by hand
                     entry = io.BytesIO(data)
                     found[nth] = _Hit(entry, *codec.load(entry))
@@ -201,7 +201,7 @@ class SampleReader:
             return
         names = library_settings.read_by(sources.calls.values())
         head = sources.files, sources.objects, (names, library_settings.checksum(names))
-        if not self._shelf.put(name, codec.dumps(head) + made.entry):
+        if not self._cache_dir.put(name, codec.dumps(head) + made.entry):
             self._full_until = time.monotonic() + FULL_S
 
     def _is_confirmed(self, index: Any, hit: _Hit) -> bool:

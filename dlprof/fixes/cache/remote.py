@@ -19,7 +19,7 @@ from dlprof.fixes.cache import codec
 from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.state import files
 from dlprof.instrument.core.hooks import for_good, hook
-from dlprof.storage.store import Shelf
+from dlprof.storage.store import CacheDir
 
 # Objects that a dataset reads from a bucket: their ETags, and copies of their bytes.
 #
@@ -32,7 +32,7 @@ PATIENCE_S = 2.0  # for a listing. Until it has come, its objects are fetched as
 Lister = Callable[[str], Iterator[tuple[str, str]]]  # gives the keys and ETags in a folder
 
 
-class Wanted(NamedTuple):
+class WantedObject(NamedTuple):
     origin: str  # a checksum of the endpoint and the bucket
     key: str
     request: str
@@ -48,11 +48,11 @@ class _Listing:
 class Objects:
     """In one worker, for one epoch."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf, self._began = shelf, time.time_ns()
+    def __init__(self, cache_dir: CacheDir) -> None:
+        self.cache_dir, self._began = cache_dir, time.time_ns()
         self.keeps_bytes = self.serves = False
-        self.memory: dict[Wanted, Any] | None = None  # of answers, while a sample is checked
-        self._checks = SpotChecks(shelf)
+        self.memory: dict[WantedObject, Any] | None = None  # of answers, while a sample is checked
+        self._checks = SpotChecks(cache_dir)
         self._listers: dict[str, Lister] = {}
         self._listings: dict[tuple[str, str], _Listing] = {}
 
@@ -91,12 +91,12 @@ class Objects:
         name = f"listing {origin} {folder}".encode(errors="surrogatepass")
         try:
             with files.unnoted():
-                shared = self.shelf.get(name)  # by another worker or rank
+                shared = self.cache_dir.get(name)  # by another worker or rank
                 began, marks = codec.load(io.BytesIO(shared)) if shared else (0, None)
                 if not self._began <= began <= time.time_ns():
                     began, found = time.time_ns(), self._listers[origin](folder)
                     marks = np.sort(np.fromiter((_mark(*each) for each in found), np.uint64))
-                    self.shelf.put(name, codec.dumps((began, marks)))
+                    self.cache_dir.put(name, codec.dumps((began, marks)))
             listing.marks = marks
         except Exception as error:
             notices.say_from_workers(
@@ -106,7 +106,7 @@ class Objects:
         finally:
             listing.is_done.set()
 
-    def kept(self, wanted: Wanted, lister: Lister) -> Any:
+    def kept(self, wanted: WantedObject, lister: Lister) -> Any:
         """The stored answer, if the object is as it was, and it is not this one's turn to be
         checked."""
         self._listers[wanted.origin] = lister
@@ -119,7 +119,7 @@ class Objects:
                 return answer
         return None
 
-    def fetched(self, wanted: Wanted, etag: str | None, answer: Any) -> None:
+    def fetched(self, wanted: WantedObject, etag: str | None, answer: Any) -> None:
         """`answer` is None if it is not to be kept."""
         if sources := files.being_noted():
             sources.objects.append((wanted.origin, wanted.key, etag or ""))
@@ -134,11 +134,11 @@ class Objects:
             self._checks.judge(before[1][1] == answer[1], f"the object {wanted.key}", 0.0)
             return
         with files.unnoted(), suppress(codec.Unstorable):
-            self.shelf.put(repr(wanted).encode(), codec.dumps((etag, answer)))
+            self.cache_dir.put(repr(wanted).encode(), codec.dumps((etag, answer)))
 
-    def _entry(self, wanted: Wanted) -> Any:
+    def _entry(self, wanted: WantedObject) -> Any:
         with files.unnoted(), suppress(Exception):
-            return codec.load(io.BytesIO(self.shelf.get(repr(wanted).encode()) or b""))
+            return codec.load(io.BytesIO(self.cache_dir.get(repr(wanted).encode()) or b""))
         return None
 
 
@@ -185,12 +185,14 @@ def _is_to_be_kept(remote: Objects, size: int) -> bool:
     return (remote.keeps_bytes or remote.memory is not None) and size <= LARGEST_BYTES
 
 
-def _s3_wanted(client: Any, operation: str, given: dict[str, Any]) -> Wanted | None:
+def _s3_wanted(client: Any, operation: str, given: dict[str, Any]) -> WantedObject | None:
     is_a_read = operation in ("GetObject", "HeadObject") and "Key" in given
     if not (is_a_read and given.keys() <= PLAIN_PARAMETERS):
         return None
     request = repr((operation, given.get("Range"), given.get("IfMatch")))
-    return Wanted(_origin(client.meta.endpoint_url, given.get("Bucket")), given["Key"], request)
+    return WantedObject(
+        _origin(client.meta.endpoint_url, given.get("Bucket")), given["Key"], request
+    )
 
 
 def _s3_lister(page_of: Callable[..., Any], given: dict[str, Any]) -> Lister:
@@ -293,7 +295,7 @@ def _obstore(own: Callable[..., Any]) -> Callable[..., Any]:
             found = sys.modules["obstore"].list_with_delimiter(store, folder or None)
             return ((each["path"], each["e_tag"] or "") for each in found["objects"])
 
-        wanted = Wanted(_origin(repr(store), store.config.get("endpoint")), path, "get")
+        wanted = WantedObject(_origin(repr(store), store.config.get("endpoint")), path, "get")
         if not (kept := remote.kept(wanted, listed)):
             with files.unnoted():
                 result = own(store, path)

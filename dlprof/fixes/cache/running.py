@@ -17,12 +17,12 @@ from dlprof.errors import ConfigError
 from dlprof.fixes.base import Fix, LoaderHooks, Phase, Read, Refusal, start_method
 from dlprof.fixes.cache import DOWNLOADS, REFILL_VARIABLE, Cache, remote
 from dlprof.fixes.cache.cut import left_out
-from dlprof.fixes.cache.reader import Maker, SampleReader, making_entries
+from dlprof.fixes.cache.reader import SampleMaker, SampleReader, making_entries
 from dlprof.fixes.fixed_loader import plain_read
 from dlprof.fixes.notices import give_up
 from dlprof.fixes.state import files
 from dlprof.fixes.state.checksums import (
-    Part,
+    StatePart,
     changed,
     innermost,
     installed_packages,
@@ -33,7 +33,7 @@ from dlprof.fixes.state.snapshot import Snapshot
 from dlprof.instrument.core.proxies import original_of
 from dlprof.instrument.core.side_table import SideTable
 from dlprof.instrument.objects.walk import reachable
-from dlprof.storage.store import Shelf, open_shelf
+from dlprof.storage.store import CacheDir, open_cache_dir
 
 MOST_HELD = 16
 # The cache is given up after so many changes of state, or batches that it cannot store, in a row.
@@ -41,7 +41,7 @@ MOST_CHANGES, MOST_FAILURES = 2, 8
 
 
 class _Past(NamedTuple):
-    parts: dict[str, Part]
+    parts: dict[str, StatePart]
     changes: int
 
 
@@ -49,7 +49,7 @@ _held: dict[Any, int] = {}  # the descriptors that hold shelves, by their folder
 _past: SideTable[_Past] = SideTable()  # by the user's loader
 
 
-def obstacle(before: dict[str, Part], after: dict[str, Part]) -> str | None:
+def obstacle(before: dict[str, StatePart], after: dict[str, StatePart]) -> str | None:
     """Why a shelf cannot stand for a dataset that was `before`, and is `after` in a worker."""
     for name, part in after.items():
         if part.unreadable or part.unsteady:
@@ -59,7 +59,7 @@ def obstacle(before: dict[str, Part], after: dict[str, Part]) -> str | None:
     return None
 
 
-def before_the_cut(parts: dict[str, Part], dataset: Any, cache: Cache) -> dict[str, Part]:
+def before_the_cut(parts: dict[str, StatePart], dataset: Any, cache: Cache) -> dict[str, StatePart]:
     later = left_out(innermost(dataset), cache.steps or [])
     return {name: part for name, part in parts.items() if name not in later}
 
@@ -71,16 +71,16 @@ def install(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Re
         if cache.keeps != DOWNLOADS:
             key, snapshot = _key(cache, loader, fixes), _snapshot_of(dataset, cache, None)
             checksums = before_the_cut(parts_of(dataset, is_brief=True), dataset, cache)
-        shelf = open_shelf(xxhash.xxh3_128_hexdigest(key.encode()), _about(cache, dataset))
-        if shelf.off:
-            raise ConfigError(f"{shelf.off}. To try again, run dlprof cache clear")
-        _hold(shelf)
+        cache_dir = open_cache_dir(xxhash.xxh3_128_hexdigest(key.encode()), _about(cache, dataset))
+        if cache_dir.off:
+            raise ConfigError(f"{cache_dir.off}. To try again, run dlprof cache clear")
+        _hold(cache_dir)
     except (ConfigError, OSError) as error:
         why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
         return Refusal(why.rstrip("."))
     is_overlapped = any(fix.phase is Phase.CALL for fix in fixes)
-    caching = Caching(cache, shelf, checksums, snapshot, is_overlapped)
-    return LoaderHooks(read_one=making_entries, read=partial(Worker, caching))
+    caching = Caching(cache, cache_dir, checksums, snapshot, is_overlapped)
+    return LoaderHooks(read_one=making_entries, read=partial(CacheWorker, caching))
 
 
 def _snapshot_of(dataset: Any, cache: Cache, earlier: Snapshot | None) -> Snapshot:
@@ -116,9 +116,9 @@ def _about(cache: Cache, dataset: Any) -> str:
     return f"{type(innermost(dataset)).__name__} of {script or 'python'}"
 
 
-def _hold(shelf: Shelf) -> None:
-    before = _held.pop(shelf.folder, None)
-    _held[shelf.folder] = shelf.hold()
+def _hold(cache_dir: CacheDir) -> None:
+    before = _held.pop(cache_dir.folder, None)
+    _held[cache_dir.folder] = cache_dir.hold()
     if before is not None:
         os.close(before)
     if len(_held) > MOST_HELD:
@@ -129,26 +129,30 @@ class Caching(NamedTuple):
     """What the main process tells its workers."""
 
     cache: Cache
-    shelf: Shelf
-    checksums: dict[str, Part]  # of the dataset that the shelf's key was made from
+    cache_dir: CacheDir
+    checksums: dict[str, StatePart]  # of the dataset that the shelf's key was made from
     snapshot: Snapshot | None  # which spares a forked worker a reading of the large objects
     is_overlapped: bool
 
 
-class Worker:
+class CacheWorker:
     """Reads batches through the cache, for as long as that is safe and of use."""
 
     def __init__(self, caching: Caching, read: Read, dataset: Any) -> None:
         self._caching, self._read, self._dataset = caching, read, dataset
-        cache, shelf, serves = caching.cache, caching.shelf, REFILL_VARIABLE not in os.environ
-        self.remote = remote.Objects(shelf)
+        cache, cache_dir, serves = (
+            caching.cache,
+            caching.cache_dir,
+            REFILL_VARIABLE not in os.environ,
+        )
+        self.remote = remote.Objects(cache_dir)
         self.samples: SampleReader | None = None
         if cache.keeps == DOWNLOADS:
             self.remote.keeps_bytes, self.remote.serves = True, serves
         else:
             self._snapshot = _snapshot_of(dataset, cache, caching.snapshot)
             plain = making_entries(plain_read(dataset), dataset)
-            makers = [Maker(each, dataset, cache) for each in (read, plain)]
+            makers = [SampleMaker(each, dataset, cache) for each in (read, plain)]
             self.samples = SampleReader(
                 read,
                 dataset,
@@ -164,7 +168,7 @@ class Worker:
         self._looked = -1  # the batch in which the dataset was last compared
 
     def __call__(self, indices: Any) -> Any:
-        if self.obstacle or self._caching.shelf.off:
+        if self.obstacle or self._caching.cache_dir.off:
             return self._read(indices)
         if self._batches < 2:  # the first may import its libraries
             files.listen()

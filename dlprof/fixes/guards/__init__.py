@@ -2,5 +2,5 @@
 
 `moves.py` says whether a dataset may go to other workers. `snapshot.py` tells whether it has
 changed. Each batch comes with a report (`reports.py`), which `iterator.py` has checked
-(`feed.py`) before the loop gets the batch.
+(`checked.py`) before the loop gets the batch.
 """

@@ -14,7 +14,7 @@ from dlprof.errors import first_line
 from dlprof.fixes import notices, plan
 from dlprof.fixes.base import Fix
 from dlprof.fixes.fixed_loader import with_settings
-from dlprof.fixes.guards.feed import Feed
+from dlprof.fixes.guards.checked import CheckedIterator
 from dlprof.fixes.guards.order import Rehearsal
 from dlprof.fixes.guards.reports import Report
 from dlprof.fixes.notices import ledger
@@ -46,7 +46,7 @@ class History:
     fixes: list[Fix] = field(default_factory=list)  # that it has now
     dropped: set[str] = field(default_factory=set)  # the names of fixes
     snapshot: Snapshot | None = None
-    kept: list[Feed] = field(default_factory=list)
+    kept: list[CheckedIterator] = field(default_factory=list)
     batches: int = 0
     short_starts: int = 0
     audit_at: float = 0.0
@@ -75,54 +75,56 @@ class GuardedIterator(IteratorProxy):
         self._resting: int | None = None  # the batches until workers start anew
         self._rehearsal: Rehearsal | None = None
         if loader.num_workers or not with_settings(loader, fixes).num_workers:
-            self._feed = self._start(fixes, None)
+            self._checked = self._start(fixes, None)
             return
         # Without workers, torch reads nothing until the first next(), and Lightning counts on that.
-        self._feed, self._resting = self._start([], None), 0
-        self._rehearsal = Rehearsal(self._feed.order)
+        self._checked, self._resting = self._start([], None), 0
+        self._rehearsal = Rehearsal(self._checked.order)
 
     def current(self) -> DrivenIterator:
-        feed: Feed = object.__getattribute__(self, "_feed")
-        return feed.iterator
+        checked: CheckedIterator = object.__getattribute__(self, "_checked")
+        return checked.iterator
 
-    def _start(self, fixes: list[Fix], earlier: Feed | None) -> Feed:
-        feed = (fixes and self._kept_feed(fixes, earlier)) or self._new_feed(fixes, earlier)
-        feed.user = weakref.ref(self)
-        return feed
+    def _start(self, fixes: list[Fix], earlier: CheckedIterator | None) -> CheckedIterator:
+        checked = (fixes and self._kept(fixes, earlier)) or self._new_checked(fixes, earlier)
+        checked.user = weakref.ref(self)
+        return checked
 
-    def _kept_feed(self, fixes: list[Fix], earlier: Feed | None) -> Feed | None:
+    def _kept(self, fixes: list[Fix], earlier: CheckedIterator | None) -> CheckedIterator | None:
         kept = self._history.kept
-        for feed in [each for each in kept if each.is_idle]:
-            if feed.fixes == fixes and quietly(feed.is_current, self._loader):
-                feed.begin_epoch(self._loader, earlier)
-                return feed
-            kept.remove(feed)
+        for checked in [each for each in kept if each.is_idle]:
+            if checked.fixes == fixes and quietly(checked.is_current, self._loader):
+                checked.begin_epoch(self._loader, earlier)
+                return checked
+            kept.remove(checked)
         return None
 
-    def _new_feed(self, fixes: list[Fix], earlier: Feed | None) -> Feed:
+    def _new_checked(self, fixes: list[Fix], earlier: CheckedIterator | None) -> CheckedIterator:
         assert self._history.snapshot
         try:
             is_first = not self._history.batches
-            feed = Feed(self._loader, fixes, self._history.snapshot, earlier, is_first)
+            checked = CheckedIterator(
+                self._loader, fixes, self._history.snapshot, earlier, is_first
+            )
         except Exception as error:
             if not fixes or is_from_signal_handler(error):
                 raise
             self._history.drop(fixes, f"they failed to start ({first_line(error).rstrip('.')})")
-            return self._new_feed([], earlier)
-        if feed.is_kept:
-            self._history.kept.append(feed)
-        self._heed(feed, notices.take_news()[0])
-        return feed
+            return self._new_checked([], earlier)
+        if checked.is_kept:
+            self._history.kept.append(checked)
+        self._heed(checked, notices.take_news()[0])
+        return checked
 
     def begin_epoch(self) -> None:
-        self._feed.begin_epoch(self._loader)
+        self._checked.begin_epoch(self._loader)
 
     def next_batch(self) -> Any:
-        if self._feed.user() is not self:  # it had run out, and its workers serve another now
+        if self._checked.user() is not self:  # it had run out, and its workers serve another now
             raise StopIteration
         if self._resting == 0:
             self._switch(self._select())
-        if self._rehearsal and not self._rehearsal.confirm(self._feed.order):
+        if self._rehearsal and not self._rehearsal.confirm(self._checked.order):
             notices.say(CHANGED.format("its sampler", self._history.name))
             self._rehearsal = None
             self._switch([])
@@ -130,26 +132,26 @@ class GuardedIterator(IteratorProxy):
             batch, report = self._fetch()
             if report is not _REFUSED and (report is None or self._accepts(report)):
                 break
-        if not self._feed.batches:
-            ledger.note_fixes(self._history.name, self._feed.running)
-        self._feed.mark_as_used(report)
+        if not self._checked.batches:
+            ledger.note_fixes(self._history.name, self._checked.running)
+        self._checked.mark_as_used(report)
         self._history.batches += 1
         if self._resting:
             self._resting -= 1
         return batch
 
     def _fetch(self) -> tuple[Any, Any]:
-        history, feed = self._history, self._feed
+        history, checked = self._history, self._checked
         is_due = history.batches >= FIRST_AUDIT and time.monotonic() > history.audit_at
         if is_due:
             history.audit_at = time.monotonic() + AUDIT_EVERY_S
         try:
-            return feed.fetch(is_due)
+            return checked.fetch(is_due)
         except StopIteration:
             raise
         except Exception as error:
-            if not feed.is_from_main or is_from_signal_handler(error):
-                feed.mark_as_used(None)
+            if not checked.is_from_main or is_from_signal_handler(error):
+                checked.mark_as_used(None)
                 raise
             reason = f"a worker failed ({first_line(error).rstrip('.')})"
         self._drop_moves(reason)  # if the error is the script's own, it will come again
@@ -157,20 +159,20 @@ class GuardedIterator(IteratorProxy):
 
     def _accepts(self, report: Report) -> bool:
         """If not, it has switched to a feed that makes the batch again."""
-        history, feed = self._history, self._feed
-        self._heed(feed, report.dropped)
-        if report.impurity and (feed.is_moved or feed.is_resumed):
+        history, checked = self._history, self._checked
+        self._heed(checked, report.dropped)
+        if report.impurity and (checked.is_moved or checked.is_resumed):
             self._drop_moves(report.impurity)
             return False
-        if report.impurity and feed in history.kept:  # in this epoch they are as good as new
-            history.kept.remove(feed)
-            history.drop([fix for fix in feed.fixes if fix.moves_samples], report.impurity)
-        if changed := or_else(UNREADABLE, feed.change, report):
+        if report.impurity and checked in history.kept:  # in this epoch they are as good as new
+            history.kept.remove(checked)
+            history.drop([fix for fix in checked.fixes if fix.moves_samples], report.impurity)
+        if changed := or_else(UNREADABLE, checked.change, report):
             self._rest(changed)
             return False
         if report.audit_s is not None and not self._passes_audit(report, report.audit_s):
-            history.dropped |= {fix.name for fix in feed.fixes}
-            plan.note_drop(history.name, feed.fixes, "a sample failed its audit")
+            history.dropped |= {fix.name for fix in checked.fixes}
+            plan.note_drop(history.name, checked.fixes, "a sample failed its audit")
             notices.drop(WRONG.format(report.audited, history.name))
             self._switch([])
             return False
@@ -181,25 +183,27 @@ class GuardedIterator(IteratorProxy):
         began, verdict = time.monotonic(), report.audit_passed
         if report.audit:
             verdict = quietly(report.audit.passes, self._loader.dataset)
-            self._feed.accept_settings()
+            self._checked.accept_settings()
         took_s += time.monotonic() - began
         self._history.audit_at = max(self._history.audit_at, began + took_s / AUDIT_SHARE)
         ledger.audited += verdict is not None
         return verdict is not False
 
-    def _heed(self, feed: Feed, dropped: dict[str, str]) -> None:
+    def _heed(self, checked: CheckedIterator, dropped: dict[str, str]) -> None:
         """These fixes have given up by themselves, and have said so."""
         for name, reason in dropped.items():
-            feed.given_up.add(name)
+            checked.given_up.add(name)
             notices.fail_if_strict(f"{self._history.name} runs without {name}: {reason}.")
 
     def _drop_moves(self, reason: str) -> None:
-        self._history.drop([fix for fix in self._feed.fixes if fix.moves_samples], reason)
+        self._history.drop([fix for fix in self._checked.fixes if fix.moves_samples], reason)
         self._switch(self._select())
 
     def _rest(self, changed: str) -> None:
         history = self._history
-        history.short_starts = (history.short_starts + 1) * (self._feed.batches < RESTING_BATCHES)
+        history.short_starts = (history.short_starts + 1) * (
+            self._checked.batches < RESTING_BATCHES
+        )
         if history.short_starts >= MOST_SHORT_STARTS:
             return self._drop_moves(f"the script keeps changing {changed} in mid-epoch")
         notices.say(CHANGED.format(changed, history.name))
@@ -207,8 +211,8 @@ class GuardedIterator(IteratorProxy):
         self._resting = RESTING_BATCHES
 
     def _switch(self, fixes: list[Fix]) -> None:
-        earlier, self._resting = self._feed, None
+        earlier, self._resting = self._checked, None
         earlier.iterator.stop_workers()
         if earlier in self._history.kept:
             self._history.kept.remove(earlier)
-        self._feed = self._start(fixes, earlier)
+        self._checked = self._start(fixes, earlier)

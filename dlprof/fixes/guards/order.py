@@ -64,13 +64,13 @@ class Rehearsal:
 
 def _copy_of(sampler: Any) -> Any:
     """It shares the dataset and any list of indices."""
-    own = fields(twin := copy.copy(sampler))
+    own = fields(fixed := copy.copy(sampler))
     for name, value in own.items():
         if isinstance(value, torch.Generator):
             own[name] = torch.Generator(value.device).set_state(value.get_state())
         elif name in ("sampler", "batch_sampler"):
             own[name] = _copy_of(value)
-    return twin
+    return fixed
 
 
 def _are_equal(ours: Any, theirs: Any) -> bool:

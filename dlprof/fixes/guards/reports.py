@@ -1,4 +1,4 @@
-"""Collects what is seen where a batch is made, and sends it along for `feed.py` to check."""
+"""Collects what is seen where a batch is made, and sends it along for `checked.py` to check."""
 
 import pickle
 import time

@@ -22,7 +22,7 @@ HEADER = 64  # its first byte is 1 until the main process has read the rest
 ROOM_TO_GROW = 1.25
 
 
-class Ticket(NamedTuple):
+class BufferHandle(NamedTuple):
     """For the main process. It has the buffer only if that is new to it."""
 
     worker: int
@@ -36,7 +36,7 @@ os.register_at_fork(after_in_child=_own.clear)
 os.register_at_fork(after_in_child=_workers.clear)
 
 
-def lend(size: int) -> tuple[Ticket, np.ndarray]:
+def lend(size: int) -> tuple[BufferHandle, np.ndarray]:
     """In a worker: that many bytes to fill."""
     # Batches are pickled by their queue's thread. Anything else may be meant for another process.
     slots = range(0 if threading.current_thread() is threading.main_thread() else MOST_KEPT)
@@ -50,13 +50,13 @@ def lend(size: int) -> tuple[Ticket, np.ndarray]:
         if slot is not None:
             _own[slot] = buffer
     buffer.numpy()[0] = 1
-    return Ticket(os.getpid(), slot, new), buffer.numpy()[HEADER : HEADER + size]
+    return BufferHandle(os.getpid(), slot, new), buffer.numpy()[HEADER : HEADER + size]
 
 
 @contextmanager
-def borrowed(ticket: Ticket) -> Iterator[np.ndarray]:
+def borrowed(handle: BufferHandle) -> Iterator[np.ndarray]:
     """In the main process: the bytes and some more, of which nothing may be kept."""
-    worker, slot, buffer = ticket
+    worker, slot, buffer = handle
     if buffer is None:
         assert slot is not None
         buffer = _workers[worker][slot]
@@ -80,13 +80,13 @@ def reduced(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> tuple[
     """For pickling."""
     if pixels.nbytes < LARGE_BYTES:
         return expanded, (pixels, table, arrival)
-    ticket, room = lend(pixels.nbytes)
+    handle, room = lend(pixels.nbytes)
     room.reshape(pixels.shape)[...] = pixels.numpy()
-    return _from_buffer, (ticket, pixels.shape, table, arrival)
+    return _from_buffer, (handle, pixels.shape, table, arrival)
 
 
-def _from_buffer(ticket: Ticket, shape: torch.Size, table: Any, arrival: Arrival) -> Any:
-    with borrowed(ticket) as contents:
+def _from_buffer(handle: BufferHandle, shape: torch.Size, table: Any, arrival: Arrival) -> Any:
+    with borrowed(handle) as contents:
         return expanded(torch.from_numpy(contents[: shape.numel()]).view(shape), table, arrival)
 
 

@@ -67,7 +67,7 @@ class _Run(NamedTuple):
 
 
 def _unpacked(skeleton: bytes, carrier: Any, runs: list[_Run], tensors: list[Any]) -> Any:
-    is_lent = isinstance(carrier, buffers.Ticket)
+    is_lent = isinstance(carrier, buffers.BufferHandle)
     with buffers.borrowed(carrier) if is_lent else nullcontext(carrier) as buffer:
         for run in runs:
             copies = torch.ops.aten.split_with_sizes_copy(run.inside(buffer), run.counts)

@@ -35,7 +35,7 @@ QUESTIONS = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "__len_
 MOST_TABLES = 64
 
 
-class Table(NamedTuple):
+class LookupTable(NamedTuple):
     values: torch.Tensor  # channels x 256
     kind: type[torch.Tensor]  # that the steps give
     steps: tuple[str, ...]
@@ -45,7 +45,7 @@ class Table(NamedTuple):
 # While samples are being read, also in the threads that overlap them.
 _arrival: ContextVar[Arrival | None] = ContextVar("arrival", default=None)
 _kinds: set[type] = set()
-_tables: dict[Any, Table | None] = {}
+_tables: dict[Any, LookupTable | None] = {}
 
 
 def read_deferring(arrival: Arrival, read: Read, _dataset: Any) -> Read:
@@ -68,7 +68,7 @@ def deferring(arrival: Arrival | None = None) -> Iterator[None]:
         _arrival.reset(token)
 
 
-def revived(pixels: torch.Tensor, table: Table) -> torch.Tensor:
+def revived(pixels: torch.Tensor, table: LookupTable) -> torch.Tensor:
     """A stored image, as the transforms would now give it."""
     image = Pending(pixels, table, (arrival := _arrival.get()) or Arrival())
     return image if arrival else _floats_of(image)
@@ -103,7 +103,7 @@ def _step_hook(own: Callable[..., Any]) -> Callable[..., Any]:
     return step
 
 
-def _table_after(run: Callable[..., Any], step: Any, image: Any) -> Table | None:
+def _table_after(run: Callable[..., Any], step: Any, image: Any) -> LookupTable | None:
     """None unless the image is bytes, and the step makes floats of them."""
     form: Any
     if is_waiting(image):
@@ -123,7 +123,7 @@ def _table_after(run: Callable[..., Any], step: Any, image: Any) -> Table | None
     return _tables.get(key)
 
 
-def _table(run: Callable[..., Any], step: Any, image: Any) -> Table | None:
+def _table(run: Callable[..., Any], step: Any, image: Any) -> LookupTable | None:
     ramp, before = np.arange(256, dtype=np.uint8)[None], image.table if is_waiting(image) else None
     if before:
         given: Any = before.values[:, None].clone().as_subclass(before.kind)
@@ -145,7 +145,7 @@ def _table(run: Callable[..., Any], step: Any, image: Any) -> Table | None:
         return None
     values = result.as_subclass(torch.Tensor)[:, 0].contiguous()
     steps = *(before.steps if before else ()), type(step).__name__
-    return Table(
+    return LookupTable(
         values, type(result), steps, result.data_ptr() == given.data_ptr() if before else False
     )
 
@@ -163,12 +163,12 @@ class Pending(torch.Tensor):
     """It has no storage, so nothing can read it without coming through here."""
 
     pixels: torch.Tensor
-    table: Table
+    table: LookupTable
     arrival: Arrival
     floats: torch.Tensor | None
 
     @staticmethod
-    def __new__(cls: Any, pixels: torch.Tensor, table: Table, arrival: Arrival) -> "Pending":
+    def __new__(cls: Any, pixels: torch.Tensor, table: LookupTable, arrival: Arrival) -> "Pending":
         self: Any = torch.Tensor._make_wrapper_subclass(cls, pixels.shape, dtype=table.values.dtype)
         vars(self).update(pixels=pixels, table=table, arrival=arrival, floats=None)
         return self  # type: ignore[no-any-return]

@@ -85,7 +85,7 @@ PASSING_FLAG = re.compile(
 CACHED_FUNCTION = type(functools.lru_cache(print))
 
 
-class Part(NamedTuple):
+class StatePart(NamedTuple):
     checksum: bytes = b""
     unreadable: str | None = None  # such as an open file, which threads must not share either
     unsteady: str | None = None  # it can change while the checksum stays
@@ -104,13 +104,13 @@ class Describer:
         self._names: set[str] = set()  # that the user's code mentions
         self._takes_any_name = False
 
-    def with_named_values(self, part: Part, spaces: list[Any]) -> Part:
+    def with_named_values(self, part: StatePart, spaces: list[Any]) -> StatePart:
         """Once the code of all parts has been read."""
-        size, whole = None, Part()
+        size, whole = None, StatePart()
         while spaces and size != (len(spaces), len(self._names)):
             size = len(spaces), len(self._names)
             whole = self.part([self._named_in(each) for each in list(spaces)], spaces)
-        return Part(
+        return StatePart(
             part.checksum + whole.checksum,
             part.unreadable or whole.unreadable,
             part.unsteady or whole.unsteady,
@@ -129,7 +129,7 @@ class Describer:
             }
         )
 
-    def part(self, value: Any, spaces: list[Any]) -> Part:
+    def part(self, value: Any, spaces: list[Any]) -> StatePart:
         """The user's modules and flags that it reaches are left for later, in `spaces`."""
         file, reader = Checksum(xxhash.xxh3_128(), MOST_BYTES), self
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -149,8 +149,8 @@ class Describer:
         except Exception as error:
             if is_from_signal_handler(error):
                 raise
-            return Part(unreadable=_in_words(error))
-        return Part(file.sum.digest(), None, self._unsteady, self._unshareable)
+            return StatePart(unreadable=_in_words(error))
+        return StatePart(file.sum.digest(), None, self._unsteady, self._unshareable)
 
     def _held(self, values: dict[str, Any]) -> list[tuple[str, Any]]:
         return [
@@ -280,7 +280,7 @@ class Describer:
         return form, xxhash.xxh3_128_digest(np.ascontiguousarray(value).reshape(-1).view("u1").data)
 
 
-def describe(value: Any) -> Part:
+def describe(value: Any) -> StatePart:
     return Describer({}, False, object).part(value, [])
 
 
@@ -363,7 +363,7 @@ def step_name(nth_list: int, nth: int) -> str:
     return f"transform {nth + 1}" + (f" of list {nth_list + 1}" if nth_list else "")
 
 
-def parts_of(dataset: Any, is_brief: bool = False) -> dict[str, Part]:
+def parts_of(dataset: Any, is_brief: bool = False) -> dict[str, StatePart]:
     """Its code, each attribute and each transform. A brief look takes only the lengths of long
     collections, which is quick, and makes a forked worker copy nothing."""
     dataset = innermost(dataset)
@@ -384,7 +384,7 @@ def parts_of(dataset: Any, is_brief: bool = False) -> dict[str, Part]:
     return {name: describer.with_named_values(part, spaces[name]) for name, part in parts.items()}
 
 
-def changed(before: dict[str, Part], after: dict[str, Part]) -> list[str]:
+def changed(before: dict[str, StatePart], after: dict[str, StatePart]) -> list[str]:
     return [name for name in before | after if before.get(name) != after.get(name)]
 
 

@@ -30,7 +30,7 @@ def checksum(names: str) -> int:
     return xxhash.xxh3_64_intdigest(repr((values, native())).encode(errors="replace"))
 
 
-class Settings:
+class LibrarySettings:
     """Some settings as they are now. Comparing them is quicker than a checksum."""
 
     def __init__(self, names: str) -> None:

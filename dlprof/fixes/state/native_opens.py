@@ -19,7 +19,7 @@ PATIENCE_S = 60.0
 NATIVE = "it opens a file in native code, where a change to that file cannot be seen"
 
 
-class Paths:
+class ClearedPaths:
     """The code that is known to open files only where that is seen."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from dlprof.instrument.core.side_table import SideTable
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProbeSettings:
     """It pickles, so it reaches spawned workers."""
 
     scratch: Path
@@ -24,17 +24,17 @@ class Settings:
     probes: bool
 
 
-class Owner:
+class OwningLoader:
     """Stands for a loader."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ProbeSettings) -> None:
         self.settings = settings
         self.is_a_function = False  # which may well take its batches from a loader
         self.adopt_process: Callable[[Any], None] | None = None
 
 
 class _ThisThread(threading.local):
-    owner: Owner | None = None  # whose iter() or next() is running
+    owner: OwningLoader | None = None  # whose iter() or next() is running
 
 
 class _ThisProcess:
@@ -42,10 +42,10 @@ class _ThisProcess:
 
 
 this_thread, this_process = _ThisThread(), _ThisProcess()
-_owners: SideTable[Owner] = SideTable()  # by thread
+_owners: SideTable[OwningLoader] = SideTable()  # by thread
 
 
-def present_owner() -> Owner | None:
+def present_owner() -> OwningLoader | None:
     return this_thread.owner or _owners.get(id(threading.current_thread()))
 
 
@@ -58,7 +58,7 @@ def is_a_loaders_own() -> bool:
     return bool(worker_info and worker_info() and multiprocessing.parent_process())
 
 
-def is_owned(thread: threading.Thread, settings: Settings) -> bool:
+def is_owned(thread: threading.Thread, settings: ProbeSettings) -> bool:
     owner = _owners.get(id(thread))
     return this_process.is_worker or (owner is not None and owner.settings == settings)
 

@@ -23,7 +23,7 @@ Path = tuple[str, ...]
 Moment = tuple[int, int]  # by the wall clock, and by the thread's CPU clock
 
 
-class Timing(NamedTuple):
+class StageTiming(NamedTuple):
     """What one stage took in one batch."""
 
     path: Path
@@ -32,18 +32,20 @@ class Timing(NamedTuple):
     calls: float
 
 
-class Stage:
+class OpenStage:
     """One node of the stopwatch's tree. Its times leave out those of the stages inside it."""
 
     __slots__ = ("branches", "calls", "cpu", "kind", "name", "ours", "parent", "wall")
 
-    def __init__(self, parent: "Stage | None", name: str, kind: int) -> None:
+    def __init__(self, parent: "OpenStage | None", name: str, kind: int) -> None:
         self.parent, self.name, self.kind = parent, name, kind
-        self.branches: dict[str, Stage] = {}
+        self.branches: dict[str, OpenStage] = {}
         self.wall = self.cpu = self.calls = 0
         self.ours = 0  # the part of its time that went on hearing of calls
 
-    def walk(self, found: list[tuple[Path, "Stage"]], path: Path) -> list[tuple[Path, "Stage"]]:
+    def walk(
+        self, found: list[tuple[Path, "OpenStage"]], path: Path
+    ) -> list[tuple[Path, "OpenStage"]]:
         """Adds the stages inside it, each before its own."""
         for name, branch in self.branches.items():
             found.append((inner := (*path, name), branch))
@@ -53,9 +55,9 @@ class Stage:
 
 
 class MarkListener(Protocol):
-    def entered(self, marked: Stage) -> None: ...
+    def entered(self, marked: OpenStage) -> None: ...
 
-    def left(self, marked: Stage) -> None: ...
+    def left(self, marked: OpenStage) -> None: ...
 
 
 class Stopwatch:
@@ -64,31 +66,31 @@ class Stopwatch:
     __slots__ = ("_cpu", "_wall", "active", "listener", "pixels", "root")
 
     def __init__(self) -> None:
-        self.root = self.active = Stage(None, OTHER, BUILT_IN)
+        self.root = self.active = OpenStage(None, OTHER, BUILT_IN)
         self.pixels = 0  # decoded by the watched readers
         self.listener: MarkListener | None = None
         self._wall, self._cpu = perf_counter_ns(), thread_time_ns()
 
-    def enter(self, name: str, kind: int = BUILT_IN) -> Stage:
+    def enter(self, name: str, kind: int = BUILT_IN) -> OpenStage:
         branches = self.active.branches
         branch = branches.get(name)
         if branch is None:
             name = name if len(branches) < MAX_BRANCHES else OVERFLOW
-            branch = branches.setdefault(name, Stage(self.active, name, kind))
+            branch = branches.setdefault(name, OpenStage(self.active, name, kind))
         branch.calls += 1
         self.switch(branch)
         return branch
 
-    def leave(self, stage: Stage, at: Moment | None = None) -> None:
+    def leave(self, stage: OpenStage, at: Moment | None = None) -> None:
         """With any stage inside it that is still open, as one that raised may be."""
-        inner: Stage | None = self.active
+        inner: OpenStage | None = self.active
         while inner is not stage:
             if inner is None:
                 return
             inner = inner.parent
         self.switch(stage.parent or stage, at)
 
-    def leave_transforms(self) -> Stage:
+    def leave_transforms(self) -> OpenStage:
         """Returns the stage around them. The end of a transform that raised is not seen."""
         stage = self.active
         while stage.kind == TRANSFORM and stage.parent:
@@ -97,7 +99,7 @@ class Stopwatch:
             self.switch(stage)
         return stage
 
-    def switch(self, to: Stage, at: Moment | None = None) -> None:
+    def switch(self, to: OpenStage, at: Moment | None = None) -> None:
         if at:
             wall, cpu = at
         elif (wall := perf_counter_ns()) > self._wall + BRIEF_NS:
@@ -109,12 +111,14 @@ class Stopwatch:
         active.cpu += cpu - self._cpu
         self._wall, self._cpu, self.active = wall, cpu, to
 
-    def stop(self) -> list[Timing]:
+    def stop(self) -> list[StageTiming]:
         self.switch(self.root)
         stages = self.root.walk([], ())
         stages.append(((OTHER,), self.root))
         return [
-            Timing(path, max(0, each.wall - each.ours), max(0, each.cpu - each.ours), each.calls)
+            StageTiming(
+                path, max(0, each.wall - each.ours), max(0, each.cpu - each.ours), each.calls
+            )
             for path, each in stages
         ]
 

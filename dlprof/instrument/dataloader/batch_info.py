@@ -11,60 +11,60 @@ from dlprof.instrument.core.hooks import Call
 from dlprof.instrument.core.side_table import SideTable
 from dlprof.instrument.dataloader import hooks
 from dlprof.instrument.dataloader.hooks import Layer
-from dlprof.instrument.worker.probe import Receipt
+from dlprof.instrument.worker.probe import BatchInfo
 from dlprof.system.code_owners import is_installed
 from dlprof.wire.journal import NONE
 
 
-class Ticket(int):
+class BatchEnvelope(int):
     """A task's number that also carries its receipt. It is unpickled just before the batch."""
 
-    receipt: Receipt
+    batch_info: BatchInfo
     issued: int
 
     def __reduce__(self) -> Any:
-        r = self.receipt
+        r = self.batch_info
         return _arrive, (int(self), r.samples, r.worker, r.making, r.made)
 
     def stamp_received(self) -> None:
-        if self.receipt.receive == NONE:
-            self.receipt.receive = perf_counter_ns() - self.issued
+        if self.batch_info.receive == NONE:
+            self.batch_info.receive = perf_counter_ns() - self.issued
 
     def stamp_pinned(self) -> None:
-        self.receipt.pin = perf_counter_ns() - self.issued - self.receipt.receive
+        self.batch_info.pin = perf_counter_ns() - self.issued - self.batch_info.receive
 
 
-def ticket_for(task: int, receipt: Receipt) -> Ticket:
-    ticket = Ticket(task)
-    ticket.receipt, ticket.issued = receipt, perf_counter_ns()
-    return ticket
+def envelope_for(task: int, batch_info: BatchInfo) -> BatchEnvelope:
+    envelope = BatchEnvelope(task)
+    envelope.batch_info, envelope.issued = batch_info, perf_counter_ns()
+    return envelope
 
 
 def _arrive(task: int, *fields: Any) -> int:
-    ticket = safely(lambda: ticket_for(task, Receipt(*fields)))
-    return task if ticket is None else ticket
+    envelope = safely(lambda: envelope_for(task, BatchInfo(*fields)))
+    return task if envelope is None else envelope
 
 
 class Delivery:
     """Hands on the receipts of one iterator's workers, in the order of its batches."""
 
-    def __init__(self, receipts: deque[Receipt]) -> None:
-        self._receipts = receipts
-        self._waiting: dict[int, Receipt] = {}  # by task; their batches came before their turn
+    def __init__(self, batch_infos: deque[BatchInfo]) -> None:
+        self._batch_infos = batch_infos
+        self._waiting: dict[int, BatchInfo] = {}  # by task; their batches came before their turn
         self._latest = NONE
 
     def received(self, task: int) -> None:
         self._latest = task
-        if type(task) is Ticket:
+        if type(task) is BatchEnvelope:
             task.stamp_received()
-            self._waiting[int(task)] = task.receipt
+            self._waiting[int(task)] = task.batch_info
         elif type(task) is int:
             self._waiting.pop(task, None)  # one that an earlier epoch left
 
     def delivered(self, iterator: Any) -> None:
         task = iterator._rcvd_idx - 1 if iterator._in_order else self._latest
-        if receipt := self._waiting.pop(task, None):
-            self._receipts.append(receipt)
+        if batch_info := self._waiting.pop(task, None):
+            self._batch_infos.append(batch_info)
 
 
 deliveries: SideTable[Delivery] = SideTable()  # by iterator
@@ -78,7 +78,7 @@ def hook_pinning_thread(undo: ExitStack) -> None:
     hooks.PIN_LOOP.subscribe(Layer.PROBES, _pin_loop, undo)
 
 
-def follow_deliveries(iterator: Any, receipts: deque[Receipt], undo: ExitStack) -> bool:
+def follow_deliveries(iterator: Any, batch_infos: deque[BatchInfo], undo: ExitStack) -> bool:
     """Follow an iterator's batches, and return False unless it receives them as torch's does.
 
     A user's class is left alone, and is followed as far as it calls the library's.
@@ -90,7 +90,7 @@ def follow_deliveries(iterator: Any, receipts: deque[Receipt], undo: ExitStack) 
         return False
     for hook, subscriber in subscribers.items():
         hook.in_class(owners[hook][0]).subscribe(Layer.PROBES, subscriber, undo)
-    deliveries.put(iterator, Delivery(receipts))
+    deliveries.put(iterator, Delivery(batch_infos))
     return True
 
 
@@ -103,9 +103,9 @@ def _next_without_workers(proceed: Call, iterator: Any) -> Any:
 
 def _stamp_pinned(iterator: Any) -> None:
     probe = getattr(iterator._dataset_fetcher, "_dlprof_probe", None)
-    if probe and probe.receipts:
-        receipt = probe.receipts[-1]
-        receipt.pin = perf_counter_ns() - receipt.made
+    if probe and probe.batch_infos:
+        batch_info = probe.batch_infos[-1]
+        batch_info.pin = perf_counter_ns() - batch_info.made
 
 
 def _next_from_workers(proceed: Call, iterator: Any) -> Any:
@@ -127,12 +127,12 @@ def _pin_loop(proceed: Call, in_queue: Any, out_queue: Any, *args: Any, **kwargs
 
     def get(*args: Any, **kwargs: Any) -> Any:
         message = in_queue.get(*args, **kwargs)
-        if type(message[0]) is Ticket:
+        if type(message[0]) is BatchEnvelope:
             safely(message[0].stamp_received)
         return message
 
     def put(message: Any, *args: Any, **kwargs: Any) -> None:
-        if type(message[0]) is Ticket:
+        if type(message[0]) is BatchEnvelope:
             safely(message[0].stamp_pinned)
         out_queue.put(message, *args, **kwargs)
 

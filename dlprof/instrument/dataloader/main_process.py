@@ -9,15 +9,15 @@ from typing import Any
 
 from dlprof.instrument.core.guard import failed, quietly, safely
 from dlprof.instrument.core.hooks import Call
-from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.core.side_table import SideTable
 from dlprof.instrument.core.source import running_line
 from dlprof.instrument.dataloader import hooks
 from dlprof.instrument.dataloader.hooks import Layer
-from dlprof.instrument.objects.stale import Snapshot
+from dlprof.instrument.objects.stale import ForkedState
 from dlprof.instrument.objects.walk import fields
 from dlprof.instrument.sampling.gil import switch_interval
-from dlprof.instrument.sampling.lines import LineSampler, Starting
+from dlprof.instrument.sampling.lines import LineSampler, StartupSampler
 from dlprof.records import schema
 from dlprof.system.code_owners import is_installed
 from dlprof.system.procfs import own_anonymous_bytes
@@ -27,7 +27,7 @@ from dlprof.wire.journal import Journal
 
 class _Creating(threading.local):
     loader: Any = None
-    settings: Settings | None = None
+    settings: ProbeSettings | None = None
     clock: Any = None  # of its sampler
     pickled: tuple[int, float] | None = None  # the bytes and the seconds, for its last worker
 
@@ -43,20 +43,20 @@ SLOW_NS = 200_000
 class SamplerClock:
     """For all the iterators of one loader. Its methods with a `run` run the user's code."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ProbeSettings) -> None:
         self._settings, self._journal = settings, Journal(settings.scratch)
         self._board = shared.open_board(settings.scratch)
         self._lines: LineSampler | None = None
-        self._starting: Starting | None = None
-        self._snapshot: Snapshot | None = None
+        self._starting: StartupSampler | None = None
+        self._snapshot: ForkedState | None = None
         self._heap: int | None = None
         self._is_starting = self._is_users = self._is_sampled = False
-        self._passes = self._start_ns = self._batches = self._spent_ns = self._latest_ns = 0
+        self._epochs = self._start_ns = self._batches = self._spent_ns = self._latest_ns = 0
         self._report_at = 0
 
     def run_start(self, start: Callable[[], Any], loader: Any) -> Any:
         """`start` calls the sampler's __iter__, whose work may be put off until its first item."""
-        safely(self._begin_pass, loader)
+        safely(self._begin_epoch, loader)
         began = time.perf_counter_ns()
         try:
             return start()
@@ -78,19 +78,19 @@ class SamplerClock:
     def compare_with_workers(self, loader: Any, are_new: bool) -> None:
         roots = [loader.dataset, loader.collate_fn]
         if are_new:
-            self._snapshot = quietly(Snapshot, roots, _samplers(loader))
+            self._snapshot = quietly(ForkedState, roots, _samplers(loader))
         elif self._snapshot:
             found: list[schema.Clue] | None = quietly(list, self._snapshot.changes(roots))
             if found:
                 self._snapshot, loader = None, self._settings.loader
                 self._journal.send({"event": "clues", "loader": loader, "all": found})
 
-    def _begin_pass(self, loader: Any) -> None:
+    def _begin_epoch(self, loader: Any) -> None:
         self._is_starting, self._heap = True, own_anonymous_bytes()
-        self._passes += 1
+        self._epochs += 1
         self._is_users = any(_is_written_by_user(type(each)) for each in _samplers(loader))
-        if self._is_users and self._passes == 1:
-            self._starting = Starting(self._settings, "sampler_start", BOUNDARIES)
+        if self._is_users and self._epochs == 1:
+            self._starting = StartupSampler(self._settings, "sampler_start", BOUNDARIES)
 
     def _sample_lines(self) -> None:
         if self._is_users and self._is_in_burst():
@@ -157,11 +157,11 @@ def _is_written_by_user(kind: type) -> bool:
 
 def _reset(proceed: Call, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
     reset = functools.partial(proceed, iterator, loader, *args, **kwargs)
-    clock = safely(_clock_for_pass, iterator, loader)
+    clock = safely(_clock_for_epoch, iterator, loader)
     clock.run_start(reset, loader) if clock else reset()
 
 
-def _clock_for_pass(iterator: Any, loader: Any) -> SamplerClock | None:
+def _clock_for_epoch(iterator: Any, loader: Any) -> SamplerClock | None:
     known = clocks.get(id(iterator))
     clock: SamplerClock | None = known or creating.clock
     if clock is None:

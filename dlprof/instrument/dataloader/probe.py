@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from dlprof.instrument.core.guard import safely
 from dlprof.instrument.core.hooks import Call, around, definer, hook
 from dlprof.instrument.core.importable import is_importable
-from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.dataloader import hooks, internals
 from dlprof.instrument.dataloader.batch_info import (
     follow_deliveries,
@@ -28,20 +28,20 @@ from dlprof.instrument.dataloader.hooks import Layer
 from dlprof.instrument.dataloader.main_process import SamplerClock, clocks, creating, hook_samplers
 from dlprof.instrument.dataloader.worker import FetchProbe, hook_fetchers, this_thread, work
 from dlprof.instrument.objects.pickles import pickle_record
-from dlprof.instrument.worker.epochs import Pass
-from dlprof.instrument.worker.probe import Maker, Receipt
+from dlprof.instrument.worker.epochs import WorkerEpoch
+from dlprof.instrument.worker.probe import BatchInfo, WorkerProbe
 from dlprof.records import schema
 from dlprof.system.code_owners import is_installed
 
-Route = Callable[[], "Tap | None"]
+Route = Callable[[], "LoaderProbe | None"]
 
 _routes: list[Route] = []  # the last one counts
 
 
-def route(current_tap: Route, undo: ExitStack) -> None:
+def route(current_probe: Route, undo: ExitStack) -> None:
     """Until it is undone, each DataLoader that starts iterating goes to the tap of that moment."""
-    _routes.append(current_tap)
-    undo.callback(_routes.remove, current_tap)
+    _routes.append(current_probe)
+    undo.callback(_routes.remove, current_probe)
     hook_fetchers(undo)
     hook_pinning_thread(undo)
     hook_samplers(undo)
@@ -59,22 +59,22 @@ def route_subclass(kind: type, undo: ExitStack) -> None:
 
 
 def _create_iterator(proceed: Call, loader: Any) -> Any:
-    tap = None if this_thread.is_inside else safely(_tap_for, loader)
+    loader_probe = None if this_thread.is_inside else safely(_probe_for, loader)
     before = this_thread.is_inside, creating.settings, creating.loader, creating.clock
     if loader is not creating.loader:  # else a subclass has called this
-        creating.settings, creating.loader = tap.settings if tap else None, loader
-        creating.clock = tap.clock if tap else None
+        creating.settings, creating.loader = loader_probe.settings if loader_probe else None, loader
+        creating.clock = loader_probe.clock if loader_probe else None
     this_thread.is_inside = True
     try:
         # Without workers, torch starts the sampler here and nowhere else.
-        if tap and tap.clock and vars(loader).get("num_workers") == 0:
-            iterator = tap.clock.run_start(functools.partial(proceed, loader), loader)
+        if loader_probe and loader_probe.clock and vars(loader).get("num_workers") == 0:
+            iterator = loader_probe.clock.run_start(functools.partial(proceed, loader), loader)
         else:
             iterator = proceed(loader)
     finally:
         this_thread.is_inside, creating.settings, creating.loader, creating.clock = before
-    if tap:
-        safely(tap.follow, loader, iterator)
+    if loader_probe:
+        safely(loader_probe.follow, loader, iterator)
     return iterator
 
 
@@ -88,10 +88,14 @@ def _makes_its_own(loader: Any) -> bool:
     return not is_installed(creator) and getattr(loader, "_iterator", None) is None
 
 
-def _tap_for(loader: Any) -> "Tap | None":
-    tap = _routes[-1]() if _routes else None
+def _probe_for(loader: Any) -> "LoaderProbe | None":
+    loader_probe = _routes[-1]() if _routes else None
     return (
-        tap if tap and tap.pid == os.getpid() and not internals.has_thread_workers(loader) else None
+        loader_probe
+        if loader_probe
+        and loader_probe.pid == os.getpid()
+        and not internals.has_thread_workers(loader)
+        else None
     )
 
 
@@ -102,7 +106,7 @@ def _start_process(proceed: Call, process: Any) -> None:
     proceed(process)
 
 
-def _probe_worker(process: Any, settings: Settings) -> None:
+def _probe_worker(process: Any, settings: ProbeSettings) -> None:
     """Only a loop like torch's is understood, and a fresh Python must find the probes."""
     is_forked = (process._start_method or multiprocessing.get_start_method()) == "fork"
     if hooks.is_worker_loop(process._target) and (is_forked or is_importable()):
@@ -117,18 +121,18 @@ def _dump(proceed: Call, obj: Any, file: Any, *args: Any, **kwargs: Any) -> None
         creating.pickled = file.tell(), time.perf_counter() - began
 
 
-class Tap:
+class LoaderProbe:
     """Follows the DataLoaders that one measured loader iterates."""
 
     def __init__(
-        self, settings: Settings, on_iterator: Callable[[Any, schema.Pickled | None], None]
+        self, settings: ProbeSettings, on_iterator: Callable[[Any, schema.Pickled | None], None]
     ) -> None:
         self.settings = settings
-        self.receipts: deque[Receipt] = deque(maxlen=64)  # of the batches just delivered
+        self.batch_infos: deque[BatchInfo] = deque(maxlen=64)  # of the batches just delivered
         self._undo = ExitStack()
         self._on_iterator = on_iterator
         self._workers: list[Any] = []
-        self._maker: Maker | None = None  # for loaders with no workers
+        self._worker_probe: WorkerProbe | None = None  # for loaders with no workers
         self.pid = os.getpid()
         self.clock = SamplerClock(settings) if settings.probes else None
 
@@ -155,39 +159,39 @@ class Tap:
 
     def thread_fetcher(
         self, worker: int, dataset: Any, collate: Any
-    ) -> Callable[[Any], tuple[Any, Receipt | None]]:
+    ) -> Callable[[Any], tuple[Any, BatchInfo | None]]:
         """For loaders with threads of their own: makes a batch from indices, as a worker would."""
-        maker = self._new_maker(worker)
+        worker_probe = self._new_worker_probe(worker)
 
         def fetch(indices: Any) -> Any:
             if getattr(dataset, "__getitems__", None):
-                maker.all_at_once(indices)
+                worker_probe.all_at_once(indices)
                 samples = dataset.__getitems__(indices)
             else:
-                samples = [dataset[index] for index in maker.each_quickly(indices)]
-            return maker.collate(collate, samples, len(indices))
+                samples = [dataset[index] for index in worker_probe.each_quickly(indices)]
+            return worker_probe.collate(collate, samples, len(indices))
 
-        return functools.partial(maker.make, Pass(dataset, collate), fetch)
+        return functools.partial(worker_probe.make, WorkerEpoch(dataset, collate), fetch)
 
     def follow(self, loader: Any, iterator: Any) -> None:
         pickled, creating.pickled = creating.pickled, None
         workers = vars(iterator).get("_workers", ())
         self._workers = [each for each in workers if isinstance(each, BaseProcess)]
         if self._workers:
-            if not follow_deliveries(iterator, self.receipts, self._undo):
+            if not follow_deliveries(iterator, self.batch_infos, self._undo):
                 return
         elif "_dataset_fetcher" not in vars(iterator):
             return
         else:
-            self._maker = self._maker or self._new_maker(0)
-            FetchProbe(self._maker, iterator._dataset_fetcher, self.receipts)
+            self._worker_probe = self._worker_probe or self._new_worker_probe(0)
+            FetchProbe(self._worker_probe, iterator._dataset_fetcher, self.batch_infos)
             if self.clock:
                 clocks.put(iterator, self.clock)
             if iterator._pin_memory:
                 hook_pinning_in_process(self._undo)
         self._on_iterator(loader, pickle_record(loader.dataset, *pickled) if pickled else None)
 
-    def _new_maker(self, worker: int) -> Maker:
-        maker = Maker(self.settings, worker, self._undo)
-        self._undo.callback(maker.close)
-        return maker
+    def _new_worker_probe(self, worker: int) -> WorkerProbe:
+        worker_probe = WorkerProbe(self.settings, worker, self._undo)
+        self._undo.callback(worker_probe.close)
+        return worker_probe

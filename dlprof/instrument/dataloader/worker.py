@@ -18,17 +18,17 @@ from dlprof.instrument.core import guard, session
 from dlprof.instrument.core.collector import postpone_full_collection
 from dlprof.instrument.core.guard import hide_hooks, quietly, safely
 from dlprof.instrument.core.hooks import Call
-from dlprof.instrument.core.ownership import Settings, this_process
+from dlprof.instrument.core.ownership import ProbeSettings, this_process
 from dlprof.instrument.core.proxies import DatasetProxy
 from dlprof.instrument.core.stages import current
 from dlprof.instrument.dataloader import hooks
-from dlprof.instrument.dataloader.batch_info import Ticket, ticket_for
+from dlprof.instrument.dataloader.batch_info import BatchEnvelope, envelope_for
 from dlprof.instrument.dataloader.hooks import Layer
 from dlprof.instrument.objects.batches import count_indices, count_samples
 from dlprof.instrument.objects.datasets import reads_batches
-from dlprof.instrument.sampling.lines import Starting
-from dlprof.instrument.worker.epochs import Pass
-from dlprof.instrument.worker.probe import Maker, Receipt
+from dlprof.instrument.sampling.lines import StartupSampler
+from dlprof.instrument.worker.epochs import WorkerEpoch
+from dlprof.instrument.worker.probe import BatchInfo, WorkerProbe
 from dlprof.system.procfs import anonymous_bytes
 from dlprof.wire.journal import NONE, Journal
 from dlprof.wire.side_files import offer_stacks
@@ -46,74 +46,79 @@ this_thread = _ThisThread()
 class _Indices(list[Any]):
     """A batch's indices that tell the maker as each one is taken."""
 
-    maker: Maker
+    worker_probe: WorkerProbe
 
     def __iter__(self) -> Iterator[Any]:
-        return self.maker.each_quickly(self.copy())
+        return self.worker_probe.each_quickly(self.copy())
 
 
 class FetchProbe:
     """The fetcher keeps it, so that the user's objects live no longer than they would."""
 
-    def __init__(self, maker: Maker, fetcher: Any, receipts: deque[Receipt]) -> None:
-        self._maker, self._pass = maker, Pass(fetcher.dataset, fetcher.collate_fn)
-        self._takes_one_by_one = self._pass.is_stream or not reads_batches(fetcher.dataset)
-        self.receipts = receipts
+    def __init__(
+        self, worker_probe: WorkerProbe, fetcher: Any, batch_infos: deque[BatchInfo]
+    ) -> None:
+        self._worker_probe, self._epoch = (
+            worker_probe,
+            WorkerEpoch(fetcher.dataset, fetcher.collate_fn),
+        )
+        self._takes_one_by_one = self._epoch.is_stream or not reads_batches(fetcher.dataset)
+        self.batch_infos = batch_infos
         fetcher._dlprof_probe = self
 
     def fetch(self, torchs_fetch: Fetch, fetcher: Any, index: Any) -> Any:
-        maker = self._maker
-        if not maker.turn.acquire(False):
+        worker_probe = self._worker_probe
+        if not worker_probe.turn.acquire(False):
             return torchs_fetch(fetcher, index)
         collate = fetcher.collate_fn
         try:
             way = self._fetch_batched if fetcher.auto_collation else self._fetch_unbatched
             fetch = functools.partial(way, torchs_fetch, fetcher, collate)
-            batch, receipt = maker.make(self._pass, fetch, index)
-            if receipt:
-                self.receipts.append(receipt)
+            batch, batch_info = worker_probe.make(self._epoch, fetch, index)
+            if batch_info:
+                self.batch_infos.append(batch_info)
             return batch
         finally:
             fetcher.collate_fn = collate
-            maker.turn.release()
+            worker_probe.turn.release()
 
     def _fetch_batched(self, torchs_fetch: Fetch, fetcher: Any, collate: Any, index: Any) -> Any:
-        maker, thread = self._maker, threading.get_ident()
+        worker_probe, thread = self._worker_probe, threading.get_ident()
 
-        def collate_under_maker(data: Any) -> Any:
+        def collate_with_probe(data: Any) -> Any:
             if threading.get_ident() != thread:
                 return collate(data)
             counted = data if self._takes_one_by_one else index
             samples = len(counted) if type(counted) is list else quietly(len, counted)
-            return maker.collate(collate, data, NONE if samples is None else samples)
+            return worker_probe.collate(collate, data, NONE if samples is None else samples)
 
-        fetcher.collate_fn = collate_under_maker
+        fetcher.collate_fn = collate_with_probe
         if not self._takes_one_by_one:
-            safely(maker.all_at_once, index)
+            safely(worker_probe.all_at_once, index)
             return torchs_fetch(fetcher, index)
         if type(index) not in (list, tuple, range) and not hasattr(index, "ndim"):
             return torchs_fetch(fetcher, index)  # a generator, say, must be read when torch would
         indices = _Indices(index)
-        indices.maker = maker
+        indices.worker_probe = worker_probe
         return torchs_fetch(fetcher, indices)
 
     def _fetch_unbatched(self, torchs_fetch: Fetch, fetcher: Any, collate: Any, index: Any) -> Any:
-        maker, thread = self._maker, threading.get_ident()
+        worker_probe, thread = self._worker_probe, threading.get_ident()
         samples = safely(count_indices, index) or 1
-        reading = maker.each([index] if samples == 1 else [])
+        reading = worker_probe.each([index] if samples == 1 else [])
         if samples == 1:
             next(reading)
         else:
-            safely(maker.all_at_once, index)
+            safely(worker_probe.all_at_once, index)
 
-        def convert_under_maker(data: Any) -> Any:
+        def convert_with_probe(data: Any) -> Any:
             if threading.get_ident() != thread:
                 return collate(data)
             next(reading, None)
-            counted = safely(count_samples, data) if self._pass.is_stream else samples
-            return maker.collate(collate, data, counted or 1)
+            counted = safely(count_samples, data) if self._epoch.is_stream else samples
+            return worker_probe.collate(collate, data, counted or 1)
 
-        fetcher.collate_fn = convert_under_maker
+        fetcher.collate_fn = convert_with_probe
         return torchs_fetch(fetcher, index)
 
 
@@ -133,7 +138,7 @@ def _fetch(proceed: Fetch, fetcher: Any, possibly_batched_index: Any) -> Any:
         this_thread.is_inside = was_inside
 
 
-def work(settings: Settings, loop: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+def work(settings: ProbeSettings, loop: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     """A worker process: its own loop, with a maker around its fetcher."""
     this_process.is_worker = True
     worker = safely(_Worker, settings, loop, args, kwargs)
@@ -144,16 +149,16 @@ def work(settings: Settings, loop: Callable[..., None], /, *args: Any, **kwargs:
 
 
 class _Worker:
-    def __init__(self, settings: Settings, loop: Any, args: Any, kwargs: Any) -> None:
+    def __init__(self, settings: ProbeSettings, loop: Any, args: Any, kwargs: Any) -> None:
         self._settings, self._inherited = settings, anonymous_bytes(os.getpid())
         self.call = inspect.signature(loop).bind(*args, **kwargs)
         arguments = self.call.arguments
         self.number = arguments["worker_id"]
         self.journal = Journal(settings.scratch)
         self._queue, self._users_init = arguments["data_queue"], arguments["init_fn"]
-        self._maker: Maker | None = None
-        self._starting: Starting | None = None
-        self._receipts: deque[Receipt] = deque(maxlen=1)  # of the batch that is to be sent
+        self._worker_probe: WorkerProbe | None = None
+        self._starting: StartupSampler | None = None
+        self._batch_infos: deque[BatchInfo] = deque(maxlen=1)  # of the batch that is to be sent
         arguments["init_fn"] = self._init
         arguments["data_queue"] = SimpleNamespace(
             put=self._put,
@@ -185,8 +190,10 @@ class _Worker:
 
     def _watch_start(self) -> None:
         if self.number == 0 and self._settings.probes:
-            boundaries = [each.__code__ for each in (Maker.make, self._init, self._create_fetcher)]
-            self._starting = Starting(self._settings, "start", boundaries)
+            boundaries = [
+                each.__code__ for each in (WorkerProbe.make, self._init, self._create_fetcher)
+            ]
+            self._starting = StartupSampler(self._settings, "start", boundaries)
 
     def _report_fault(self, error: BaseException) -> None:
         raised = session.describe(error)
@@ -203,21 +210,23 @@ class _Worker:
         dataset = fetcher.dataset
         dataset = dataset.dataset if type(dataset) is DatasetProxy else dataset
         if dataset is getattr(get_worker_info(), "dataset", None):  # else it is nested
-            self._maker = self._maker or Maker(self._settings, self.number, ExitStack())
-            self._maker.starting, self._starting = self._starting, None
-            FetchProbe(self._maker, fetcher, self._receipts)
+            self._worker_probe = self._worker_probe or WorkerProbe(
+                self._settings, self.number, ExitStack()
+            )
+            self._worker_probe.starting, self._starting = self._starting, None
+            FetchProbe(self._worker_probe, fetcher, self._batch_infos)
 
     def _put(self, message: Any) -> None:
-        self._queue.put(safely(self._with_ticket, message) or message)
+        self._queue.put(safely(self._with_envelope, message) or message)
 
-    def _with_ticket(self, message: Any) -> Any:
-        if not self._receipts:
+    def _with_envelope(self, message: Any) -> Any:
+        if not self._batch_infos:
             return message
-        receipt, (task, batch) = self._receipts.pop(), message
-        return ticket_for(task, receipt), batch
+        batch_info, (task, batch) = self._batch_infos.pop(), message
+        return envelope_for(task, batch_info), batch
 
 
-def _watch_sending(settings: Settings, worker: int) -> None:
+def _watch_sending(settings: ProbeSettings, worker: int) -> None:
     """Time the pickling in the queue's feeder thread, and report the errors that it swallows."""
     queues: Any = multiprocessing.queues
     pickler, journal = queues._ForkingPickler, Journal(settings.scratch)
@@ -226,7 +235,7 @@ def _watch_sending(settings: Settings, worker: int) -> None:
         journal.send({"event": "unsendable", "worker": worker, **session.describe(error)})
 
     def dumps(message: Any, *args: Any) -> Any:
-        if not (type(message) is tuple and message and type(message[0]) is Ticket):
+        if not (type(message) is tuple and message and type(message[0]) is BatchEnvelope):
             return pickler.dumps(message, *args)
         began = perf_counter_ns()
         try:
@@ -235,7 +244,7 @@ def _watch_sending(settings: Settings, worker: int) -> None:
             safely(report_unsendable, error)
             safely(hide_hooks, error)
             raise
-        if message[0].receipt.is_timed:
+        if message[0].batch_info.is_timed:
             took = perf_counter_ns() - began
             safely(journal.send, {"event": "sent", "loader": settings.loader, "took": took})
         return pickled

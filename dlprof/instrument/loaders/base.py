@@ -95,7 +95,7 @@ class BatchFunction:
 
 
 @dataclass(frozen=True)
-class Calls(BatchFunction):
+class FunctionCalls(BatchFunction):
     """An endless loader, for `dlprof.profile`."""
 
     function: Callable[[], Any]

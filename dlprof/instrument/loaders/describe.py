@@ -59,7 +59,7 @@ def describe(loader: Any, dataset: Any = None, is_watched: bool = False) -> sche
         description["shards"] = shards
     if entry := quietly(entry_of, dataset):
         description["dataset_at"] = entry
-    if not hands_in_receipts(loader):
+    if not sends_batch_info(loader):
         if untold := adapter.cannot_tell(loader):
             description["cannot_tell"] = untold
         if (spelling := adapter.spelling(loader)) is not None:
@@ -71,9 +71,9 @@ def describe(loader: Any, dataset: Any = None, is_watched: bool = False) -> sche
     return description
 
 
-def hands_in_receipts(loader: Any) -> bool:
+def sends_batch_info(loader: Any) -> bool:
     """As `loader=spdl` does."""
-    return hasattr(type(loader), "dlprof_tap")
+    return hasattr(type(loader), "dlprof_probe")
 
 
 def pipeline_shape(loader: Any) -> events.PipelineShape:

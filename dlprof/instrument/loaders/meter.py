@@ -12,18 +12,18 @@ import torch
 
 from dlprof.instrument.core import ownership
 from dlprof.instrument.core.guard import quietly
-from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.core.session import Session
 from dlprof.instrument.core.source import frame_at, lines_of, matching, users_stack
 from dlprof.instrument.dataloader.hooks import incompatibility
-from dlprof.instrument.dataloader.probe import Tap
+from dlprof.instrument.dataloader.probe import LoaderProbe
 from dlprof.instrument.loaders.adapters import adapter_for
 from dlprof.instrument.loaders.base import Adapter
-from dlprof.instrument.loaders.describe import describe, hands_in_receipts, pipeline_shape
+from dlprof.instrument.loaders.describe import describe, pipeline_shape, sends_batch_info
 from dlprof.instrument.objects.batches import count_samples, leaves
 from dlprof.instrument.objects.datasets import hook
-from dlprof.instrument.sampling.helper_threads import Crew
-from dlprof.instrument.worker.probe import Receipt
+from dlprof.instrument.sampling.helper_threads import HelperSampler
+from dlprof.instrument.worker.probe import BatchInfo
 from dlprof.records import schema
 from dlprof.wire import events
 from dlprof.wire.journal import FORMAT, NONE
@@ -36,9 +36,9 @@ class Rebatcher:
         self._owed: dict[int, float] = defaultdict(float)
         self._sample_ns = 0.0
         self._receive_ns = 0.0
-        self.latest: Receipt | None = None
+        self.latest: BatchInfo | None = None
 
-    def take(self, inner: deque[Receipt]) -> None:
+    def take(self, inner: deque[BatchInfo]) -> None:
         taken = [inner.popleft() for _ in range(len(inner))]
         for each in taken:
             self._owed[each.worker] += each.made - each.making
@@ -47,12 +47,12 @@ class Rebatcher:
             self._receive_ns = sum(max(0, each.receive) for each in taken) / samples
             self.latest = taken[-1]
 
-    def receipt(self, samples: int, made: int) -> Receipt:
+    def batch_info(self, samples: int, made: int) -> BatchInfo:
         worker = max(self._owed, key=self._owed.__getitem__)
         self._owed[worker] -= (took := round(self._sample_ns * samples))
-        receipt = Receipt(samples, worker, made - took, made)
-        receipt.receive = round(self._receive_ns * samples) or receipt.receive
-        return receipt
+        batch_info = BatchInfo(samples, worker, made - took, made)
+        batch_info.receive = round(self._receive_ns * samples) or batch_info.receive
+        return batch_info
 
 
 # A batch is marked at this count, and then at each count half as large again.
@@ -121,16 +121,16 @@ def _keeper() -> schema.Frame | None:
     return found[0] if found else None
 
 
-Identity = tuple[Receipt, schema.Views | None]
+Identity = tuple[BatchInfo, schema.Views | None]
 
 
 class Meter:
     def __init__(self, session: Session) -> None:
         self.number = next(session.loader_numbers)
-        self._settings = Settings(session.scratch, self.number, session.measure.probes)
-        self.tap = Tap(self._settings, self._tapped)
-        self.owner = ownership.Owner(self._settings)
-        self.crew: Crew | None = None  # where the tap does not see all the work
+        self._settings = ProbeSettings(session.scratch, self.number, session.measure.probes)
+        self.loader_probe = LoaderProbe(self._settings, self._probed)
+        self.owner = ownership.OwningLoader(self._settings)
+        self.helpers: HelperSampler | None = None  # where the tap does not see all the work
         self._journal = session.journal
         self._fixed_count = session.measure.samples_per_batch
         self._adapter, self._rebatcher = Adapter(), Rebatcher()
@@ -144,29 +144,31 @@ class Meter:
         """For a process in which only this loader runs meanwhile."""
         with ExitStack() as undo:
             if not incompatibility():
-                undo.enter_context(self.tap.attached())
+                undo.enter_context(self.loader_probe.attached())
             ownership.hook_starts(undo)
             undo.callback(setattr, ownership.this_thread, "owner", ownership.this_thread.owner)
-            undo.callback(lambda: self.crew.close() if self.crew else None)
+            undo.callback(lambda: self.helpers.close() if self.helpers else None)
             ownership.this_thread.owner = self.owner
             yield
 
     def follow(self, loader: Any) -> None:
         """Before each iter()."""
         adapter = self._adapter = adapter_for(loader)
-        if hands_in_receipts(loader):
-            loader.dlprof_tap = self.tap
-        self._passes_batches_on = hands_in_receipts(loader) or adapter.passes_batches_on(loader)
+        if sends_batch_info(loader):
+            loader.dlprof_probe = self.loader_probe
+        self._passes_batches_on = sends_batch_info(loader) or adapter.passes_batches_on(loader)
         self._describe = hook(loader, "describe_batch")
         own, inner = adapter.settings(loader), adapter.data_loader(loader)
         size = own.get("batch_size", getattr(loader, "batch_size", None))
         self._batch_size = size if isinstance(size, int) else None
         if inner is not None:
-            self.tap.expect(inner)
+            self.loader_probe.expect(inner)
         if not self._passes_batches_on:
-            crew = self.crew = self.crew or Crew(self._settings, adapter.thread_names)
+            helpers = self.helpers = self.helpers or HelperSampler(
+                self._settings, adapter.thread_names
+            )
             if own.get("workers_are") == "processes" and (workers := own.get("num_workers")):
-                self.owner.adopt_process = functools.partial(crew.adopt_process, workers)
+                self.owner.adopt_process = functools.partial(helpers.adopt_process, workers)
 
     def facts(self, loader: Any, dataset: Any = None, is_watched: bool = False) -> schema.Followed:
         """Of the loader that is being followed."""
@@ -184,41 +186,41 @@ class Meter:
 
     def batches(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """The same, as a crew must see them fetched."""
-        return map(self.crew.fetch, repeat(next), repeat(iterator)) if self.crew else iterator
+        return map(self.helpers.fetch, repeat(next), repeat(iterator)) if self.helpers else iterator
 
     def send(self, event: events.FromLoop | events.FromProbe) -> None:
         event["loader"] = self.number
         self._journal.send(event)
 
-    def receipt(self, batch: Any) -> Receipt:
+    def batch_info(self, batch: Any) -> BatchInfo:
         """What is known of the batch that has just been delivered."""
-        receipts = self.tap.receipts
-        if receipts and self._passes_batches_on:
-            own = receipts.popleft()
+        batch_infos = self.loader_probe.batch_infos
+        if batch_infos and self._passes_batches_on:
+            own = batch_infos.popleft()
             if own.samples == NONE:  # its indices have no length
                 own.samples = count_samples(batch, self._batch_size)
             return own
-        if self.crew is None:  # a subclass whose iterator the tap does not understand
-            self.crew = Crew(self._settings)
-        self._rebatcher.take(receipts)
+        if self.helpers is None:  # a subclass whose iterator the tap does not understand
+            self.helpers = HelperSampler(self._settings)
+        self._rebatcher.take(batch_infos)
         inner = self._rebatcher.latest
         samples = self._adapter.count(batch)
         if samples is None:
             samples = count_samples(batch, self._batch_size or (inner.samples if inner else None))
-        if not self.crew.batches:
-            self.send({"event": "has_crew"})
-        self.crew.batches += 1
-        self.crew.samples += self._fixed_count or samples
+        if not self.helpers.batches:
+            self.send({"event": "has_helpers"})
+        self.helpers.batches += 1
+        self.helpers.samples += self._fixed_count or samples
         if inner is None:
-            return Receipt(samples, NONE, NONE, NONE)
-        return self._rebatcher.receipt(samples, inner.made)
+            return BatchInfo(samples, NONE, NONE, NONE)
+        return self._rebatcher.batch_info(samples, inner.made)
 
     def identify(self, batch: Any) -> Identity:
         """All that a row needs of the batch, so that the batch itself need not be kept."""
         self._kept.countdown -= 1
         if not self._kept.countdown and (kept := quietly(self._kept.look, batch)):
             self.send({"event": "kept", "record": kept})
-        return self.receipt(batch), self._describe and self._describe(batch)
+        return self.batch_info(batch), self._describe and self._describe(batch)
 
     def write(
         self,
@@ -240,7 +242,7 @@ class Meter:
             FORMAT % (*times, r.worker, r.making, r.made, r.receive, r.pin, images, idle, lag)
         )
 
-    def _tapped(self, inner: Any, pickled: schema.Pickled | None) -> None:
+    def _probed(self, inner: Any, pickled: schema.Pickled | None) -> None:
         self.send({"event": "pipeline", **pipeline_shape(inner)})
         if pickled:
             self.send({"event": "pickle", "pickled": pickled})

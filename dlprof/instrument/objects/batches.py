@@ -42,14 +42,14 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(part)
 
 
-class Weight(NamedTuple):
+class BatchWeight(NamedTuple):
     bytes: int  # that handing the batch over moves
     storages: int
     shared_bytes: int  # the part that goes through shared memory
     unused_bytes: int  # the part that is moved only because tensors are views of it
 
 
-def weigh(batch: Any) -> Weight:
+def weigh(batch: Any) -> BatchWeight:
     storages: dict[int, int] = {}
     unused: dict[int, int] = {}
     pickled = 0
@@ -68,16 +68,16 @@ def weigh(batch: Any) -> Weight:
         elif isinstance(leaf, int | float):
             pickled += 8
     shared = sum(storages.values())
-    return Weight(pickled + shared, len(storages), shared, sum(unused.values()))
+    return BatchWeight(pickled + shared, len(storages), shared, sum(unused.values()))
 
 
-class Pictures(NamedTuple):
+class ImageTotals(NamedTuple):
     frames: int
     pixels: int
     float_bytes: int  # of colour pictures that are float32 or float64
 
 
-def pictures(batch: Any) -> Pictures:
+def pictures(batch: Any) -> ImageTotals:
     """What looks like images or video frames, with their channels first or last."""
     frames = pixels = float_bytes = 0
     for leaf in leaves(batch):
@@ -86,7 +86,7 @@ def pictures(batch: Any) -> Pictures:
             own = math.prod(leaf.shape) // layout.channels
             frames, pixels = frames + own // (layout.height * layout.width), pixels + own
             float_bytes += leaf.nbytes * (layout.channels == 3 and str(leaf.dtype).endswith(WIDE))
-    return Pictures(frames, pixels, float_bytes)
+    return ImageTotals(frames, pixels, float_bytes)
 
 
 # Up to this many equal tensors are the fields of a batch, such as ids, mask and labels.

@@ -18,7 +18,7 @@ from dlprof.records import schema
 MAX_GENERATORS = 16
 
 
-class Generators:
+class RandomGenerators:
     """Reading a state draws nothing."""
 
     def __init__(self, roots: list[Any]) -> None:

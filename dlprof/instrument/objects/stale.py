@@ -22,7 +22,7 @@ SCALARS = (bool, int, float, str, type(None))
 Setting = tuple[int, type, str]  # an object's id, its class and an attribute
 
 
-class Snapshot:
+class ForkedState:
     """It holds none of the user's objects."""
 
     def __init__(self, roots: list[Any], samplers: Sequence[Any] = ()) -> None:

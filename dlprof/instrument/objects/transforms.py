@@ -23,7 +23,7 @@ NUMPYS_DISPATCHER = "_ArrayFunctionDispatcher"  # around np.sort and the like
 
 
 @dataclass(eq=False)
-class Step:
+class TransformStep:
     """One place of one transform."""
 
     name: str
@@ -38,20 +38,22 @@ class Step:
 
 
 @dataclass
-class Entry:
+class EntryPoint:
     """Code in which a call of some transforms begins."""
 
     code: CodeType
-    methods: dict[int, list[Step]] = field(default_factory=dict)  # by the id of their `self`
-    functions: list[Step] = field(default_factory=list)
+    methods: dict[int, list[TransformStep]] = field(
+        default_factory=dict
+    )  # by the id of their `self`
+    functions: list[TransformStep] = field(default_factory=list)
 
 
-class Steps:
+class TransformIndex:
     """The transforms near a dataset and other objects. They are looked at, and never changed."""
 
     def __init__(self, roots: list[Any]) -> None:
-        self.entries: dict[int, Entry] = {}  # by the id of the code
-        self.natives: dict[int, list[Step]] = {}  # by their id; a call of one has no frame
+        self.entries: dict[int, EntryPoint] = {}  # by the id of the code
+        self.natives: dict[int, list[TransformStep]] = {}  # by their id; a call of one has no frame
         self.callers: dict[int, CodeType] = {}  # the methods of whatever holds a native one
         self.attributes: set[str] = set()  # under which transforms are kept
         self.ways_in = {  # by which a dataset hands an index on to one inside it
@@ -69,7 +71,7 @@ class Steps:
     def __bool__(self) -> bool:
         return bool(self.entries or self.natives)
 
-    def begun_by(self, entry: Entry, frame: FrameType) -> Step | None:
+    def begun_by(self, entry: EntryPoint, frame: FrameType) -> TransformStep | None:
         """The transform whose call this new frame is, if it is one."""
         if entry.methods and (steps := entry.methods.get(id(_first_argument(frame)))):
             return self.in_turn(steps)
@@ -78,7 +80,7 @@ class Steps:
             steps = [step for step in steps if _fits(step.transform, frame)] or steps
         return self.in_turn(steps) if steps else None
 
-    def in_turn(self, places: list[Step]) -> Step:
+    def in_turn(self, places: list[TransformStep]) -> TransformStep:
         """A transform that is listed twice is two stages."""
         first = places[0]
         if len(places) == 1:
@@ -87,7 +89,7 @@ class Steps:
         turn = self._turns[id(first)] = self._turns.get(id(first), -1) + 1
         return places[turn % len(places)]
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: TransformStep) -> None:
         self.attributes.add(step.attribute)
         function, owner = _function_and_owner(step.transform)
         if function is None:
@@ -96,12 +98,12 @@ class Steps:
             return
         if function.__code__.co_flags & RESUMABLE:  # its work is done later, by whoever iterates
             return
-        entry = self.entries.setdefault(id(function.__code__), Entry(function.__code__))
+        entry = self.entries.setdefault(id(function.__code__), EntryPoint(function.__code__))
         places = entry.functions if owner is None else entry.methods.setdefault(id(owner), [])
         places.append(step)
 
 
-def find_steps(roots: list[Any]) -> Iterator[Step]:
+def find_steps(roots: list[Any]) -> Iterator[TransformStep]:
     for holder, is_transform in reachable(roots):
         attributes = fields(holder)
         if name := step_list(holder):
@@ -117,14 +119,16 @@ def find_steps(roots: list[Any]) -> Iterator[Step]:
             yield from _named(holder, [(name, None, attributes[name]) for name in lone])
 
 
-def _named(holder: Any, places: list[tuple[str, Any, Any]]) -> Iterator[Step]:
+def _named(holder: Any, places: list[tuple[str, Any, Any]]) -> Iterator[TransformStep]:
     times_named: Counter[str] = Counter()
     for attribute, key, transform in places:
         name = _name_of(transform)
         times_named[name] += 1
         if not hasattr(type(transform), "__getitem__") and type(transform) is not _Bypassed:
             nth = times_named[name]
-            yield Step(name if nth == 1 else f"{name} #{nth}", transform, holder, attribute, key)
+            yield TransformStep(
+                name if nth == 1 else f"{name} #{nth}", transform, holder, attribute, key
+            )
 
 
 def _is_lone_transform(holder: Any, name: str, value: Any) -> bool:

@@ -16,12 +16,12 @@ from dlprof.instrument.core import guard
 from dlprof.instrument.core.collector import collector, watch_collector
 from dlprof.instrument.core.guard import hide_hooks, safely
 from dlprof.instrument.core.importable import is_importable
-from dlprof.instrument.core.ownership import Settings, this_process
+from dlprof.instrument.core.ownership import ProbeSettings, this_process
 from dlprof.instrument.core.source import describe, describe_paths
 from dlprof.instrument.sampling.gil import GilMeter, interval_for, switch_interval
 from dlprof.instrument.sampling.lines import PERIOD_S, REPORT_EVERY_S
 from dlprof.instrument.sampling.sampler import StackSample, Subscriber, stack_sampler
-from dlprof.instrument.sampling.threads import Charges, Look, Lookout
+from dlprof.instrument.sampling.threads import LoaderSample, SampledTimes, ThreadReader
 from dlprof.system.procfs import anonymous_bytes, thread_queued
 from dlprof.wire import shared
 from dlprof.wire.journal import Journal
@@ -35,10 +35,12 @@ BUDGET = 0.1
 WORKERS_POLL_S = 0.02
 
 
-class Crew(Subscriber):
+class HelperSampler(Subscriber):
     """Samples the threads of the process that takes the batches, or of one `worker` process."""
 
-    def __init__(self, settings: Settings, names: Sequence[str] = (), worker: int | None = None):
+    def __init__(
+        self, settings: ProbeSettings, names: Sequence[str] = (), worker: int | None = None
+    ):
         self._settings, self._names, self._worker = settings, names, worker
         self._board = shared.open_board(settings.scratch)
         self._fetcher: int | None = None
@@ -47,7 +49,7 @@ class Crew(Subscriber):
         self.batches = self.samples = 0  # delivered
         self._undo, self._has_ended = ExitStack(), threading.Event()
         self._gil: GilMeter | None = None  # from the start of the burst
-        self._sums: _Sums | None = None  # once the GIL has been measured
+        self._sums: _HelperSums | None = None  # once the GIL has been measured
         self._burst_s = self._cost_s = 0.0
 
     def fetch(self, advance: Callable[[Any], Any], iterator: Any) -> Any:
@@ -107,22 +109,22 @@ class Crew(Subscriber):
             stack_sampler.subscribe(self)
 
     def _begin_sampling(self, gil_share: float) -> None:
-        boundary = _work if self._is_worker else Crew.fetch
-        self._lookout = Lookout(self._settings, [boundary.__code__], names=self._names)
+        boundary = _work if self._is_worker else HelperSampler.fetch
+        self._reader = ThreadReader(self._settings, [boundary.__code__], names=self._names)
         self._journal, self._gil_share = Journal(self._settings.scratch), gil_share
         watch_collector(self._undo)
         switch_interval.shorten(interval_for(gil_share), self)
-        self._sums = _Sums(self.batches, self.samples)
+        self._sums = _HelperSums(self.batches, self.samples)
 
-    def _look(self, sample: StackSample, sums: "_Sums") -> None:
+    def _look(self, sample: StackSample, sums: "_HelperSums") -> None:
         cpu_s = time.thread_time()
-        sums.add_look(self._lookout.look(sample, self._fetcher, is_prefetched=True), sample.seconds)
+        sums.add_look(self._reader.look(sample, self._fetcher, is_prefetched=True), sample.seconds)
         self._cost_s = time.thread_time() - cpu_s
         if sums.seconds >= REPORT_EVERY_S:
             self._report(sums)
 
-    def _report(self, sums: "_Sums") -> None:
-        self._sums = following = _Sums(self.batches, self.samples)
+    def _report(self, sums: "_HelperSums") -> None:
+        self._sums = following = _HelperSums(self.batches, self.samples)
         self._journal.send(
             {
                 "event": "sampled",
@@ -144,7 +146,7 @@ class Crew(Subscriber):
         )
 
 
-class _Sums(Charges):
+class _HelperSums(SampledTimes):
     """What has been sampled since the last report."""
 
     def __init__(self, batches_before: int, samples_before: int) -> None:
@@ -155,7 +157,7 @@ class _Sums(Charges):
         self.seconds = self.own_s = self.fetching_s = 0.0
         self.busy_s: dict[int, float] = defaultdict(float)  # with more than so many helpers at work
 
-    def add_look(self, look: Look, seconds: float) -> None:
+    def add_look(self, look: LoaderSample, seconds: float) -> None:
         self.seconds += seconds
         for nth, helper in enumerate(look.helpers):
             self.busy_s[nth] += seconds
@@ -177,7 +179,9 @@ class _Sums(Charges):
         return sum(map(min, (max(0, wait) / 1e9 for wait in waits), self.threads.values()))
 
 
-def _work(settings: Settings, number: int, target: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
+def _work(
+    settings: ProbeSettings, number: int, target: Callable[..., Any], /, *a: Any, **k: Any
+) -> Any:
     """Run a worker process."""
     this_process.is_worker = True
     safely(_report_for_work, settings, number)
@@ -188,9 +192,9 @@ def _work(settings: Settings, number: int, target: Callable[..., Any], /, *a: An
         raise
 
 
-def _report_for_work(settings: Settings, number: int) -> None:
+def _report_for_work(settings: ProbeSettings, number: int) -> None:
     guard.report_to(settings.scratch)
     inherited = anonymous_bytes(os.getpid())
     Journal(settings.scratch).send({"event": "hello", "worker": number, "inherited": inherited})
     if settings.probes:
-        stack_sampler.subscribe(Crew(settings, worker=number))
+        stack_sampler.subscribe(HelperSampler(settings, worker=number))

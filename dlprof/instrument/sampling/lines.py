@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection
 from types import CodeType
 from typing import Any
 
-from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.core.source import describe, describe_paths
 from dlprof.instrument.sampling.sampler import StackSample, Subscriber, stack_sampler
-from dlprof.instrument.sampling.threads import Charges, Lookout
+from dlprof.instrument.sampling.threads import SampledTimes, ThreadReader
 from dlprof.records import schema
 from dlprof.wire.journal import Journal
 from dlprof.wire.shared import Slot
@@ -37,7 +37,7 @@ class LineSampler(Subscriber):
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ProbeSettings,
         boundaries: Collection[CodeType],
         dataset: Any,
         is_wanted: Callable[[], bool],
@@ -46,9 +46,9 @@ class LineSampler(Subscriber):
     ) -> None:
         self._thread_id, self._work, self._loader = 0, work, settings.loader
         self._is_wanted, self._is_busy = is_wanted, is_busy
-        self._lookout = Lookout(settings, boundaries, dataset)
+        self._reader = ThreadReader(settings, boundaries, dataset)
         self._journal = Journal(settings.scratch)
-        self._own, self._helped, self._unreported_s = Charges(), Charges(), 0.0
+        self._own, self._helped, self._unreported_s = SampledTimes(), SampledTimes(), 0.0
         self._begins = time.monotonic() + self.delay_s
 
     def follow_this_thread(self) -> None:
@@ -61,7 +61,7 @@ class LineSampler(Subscriber):
     def on_sample(self, sample: StackSample) -> None:
         if time.monotonic() < self._begins:
             return
-        look = self._lookout.look(sample, self._thread_id, is_prefetched=False)
+        look = self._reader.look(sample, self._thread_id, is_prefetched=False)
         if look.fetcher and self._is_busy():
             # Weighted, since a call that holds the GIL delays the sample.
             for helper in look.helpers:
@@ -78,7 +78,7 @@ class LineSampler(Subscriber):
 
     def _report(self) -> None:
         own, helped = self._own, self._helped
-        self._own, self._helped, self._unreported_s = Charges(), Charges(), 0.0
+        self._own, self._helped, self._unreported_s = SampledTimes(), SampledTimes(), 0.0
         self._journal.send(
             {
                 "event": "lines",
@@ -91,13 +91,13 @@ class LineSampler(Subscriber):
         )
 
 
-class Starting(LineSampler):
+class StartupSampler(LineSampler):
     """Samples the thread that creates it, from a while after that until it `is_over`."""
 
     period_s, delay_s = START_PERIOD_S, SLOW_START_S
 
     def __init__(
-        self, settings: Settings, work: schema.Work, boundaries: Collection[CodeType]
+        self, settings: ProbeSettings, work: schema.Work, boundaries: Collection[CodeType]
     ) -> None:
         self.is_over, deadline = False, time.monotonic() + LONGEST_START_S
 
@@ -120,22 +120,22 @@ MEMORY = 16  # batches that the usual time is a mean of
 class StallWatch(Subscriber):
     def __init__(
         self,
-        settings: Settings,
+        settings: ProbeSettings,
         worker: int,
         slot: Slot,
         boundaries: Collection[CodeType],
         dataset: Any,
     ) -> None:
         self._settings, self._worker, self._slot = settings, worker, slot
-        self._lookout, self._journal = (
-            Lookout(settings, boundaries, dataset),
+        self._reader, self._journal = (
+            ThreadReader(settings, boundaries, dataset),
             Journal(settings.scratch),
         )
-        self._began = self._usual = self._maker = 0
+        self._began = self._usual = self._thread_id_of_batch = 0
         self._idle_naps = self._looks = self._seen = 0
 
     def begin(self, now: int) -> None:
-        self._began, self._maker, self._idle_naps = now, threading.get_ident(), 0
+        self._began, self._thread_id_of_batch, self._idle_naps = now, threading.get_ident(), 0
         if not self.is_subscribed:
             stack_sampler.subscribe(self)
 
@@ -156,7 +156,7 @@ class StallWatch(Subscriber):
 
     def _report(self, sample: StackSample, began: int) -> None:
         activity = self._slot.read()
-        look = self._lookout.look(sample, self._maker, is_prefetched=False)
+        look = self._reader.look(sample, self._thread_id_of_batch, is_prefetched=False)
         seen = next(iter(look.helpers), look.fetcher)
         if seen and activity.doing and began == self._began:
             ((frames, inside, _),) = describe_paths({seen.path: 0.0})

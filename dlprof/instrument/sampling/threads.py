@@ -8,7 +8,7 @@ from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from dlprof.instrument.core.ownership import Settings, is_owned, this_process
+from dlprof.instrument.core.ownership import ProbeSettings, is_owned, this_process
 from dlprof.instrument.core.source import (
     COMPREHENSIONS,
     USER,
@@ -36,11 +36,11 @@ POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 CARRIERS = re.compile(r"QueueFeederThread|_pin_memory_loop|\(_serve\)")
 TRANSFORM = re.compile(r"(?:transforms|augment\w*)\..*?(\w+)\.(?:__call__|forward)$")
 # The ids of the code under which a worker's own probe samples a batch.
-batch_makers: set[int] = set()
+probed_codes: set[int] = set()
 CONTAINERS = ("Compose", "Transform", "MapTransform", "BasicTransform")
 
 
-class Sighting(NamedTuple):
+class ThreadSample(NamedTuple):
     thread: threading.Thread
     place: Place
     path: CallPath
@@ -50,12 +50,12 @@ class Sighting(NamedTuple):
     cpu_s: float | None  # that it has used since it was last looked at
 
 
-class Look(NamedTuple):
-    fetcher: Sighting | None  # while it is inside the boundary
-    helpers: list[Sighting]  # those at work
+class LoaderSample(NamedTuple):
+    fetcher: ThreadSample | None  # while it is inside the boundary
+    helpers: list[ThreadSample]  # those at work
 
 
-class Charges:
+class SampledTimes:
     """Sampled seconds, by place, by path, by stage and by thread."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class Charges:
         self._walls: dict[str, float] = defaultdict(float)
         self._cpus: dict[str, float] = {}
 
-    def add(self, seen: Sighting, seconds: float, share: float = 1.0) -> None:
+    def add(self, seen: ThreadSample, seconds: float, share: float = 1.0) -> None:
         self.places[seen.place] += seconds * share
         self.paths[seen.path] += seconds * share
         self.threads[seen.thread] += seconds * share
@@ -78,10 +78,10 @@ class Charges:
         return [(name, wall, self._cpus.get(name)) for name, wall in self._walls.items()]
 
 
-class Lookout:
+class ThreadReader:
     def __init__(
         self,
-        settings: Settings,
+        settings: ProbeSettings,
         boundaries: Collection[CodeType],
         dataset: Any = None,
         names: Sequence[str] = (),
@@ -90,11 +90,13 @@ class Lookout:
         their own are, whoever started them."""
         self._settings, self._names = settings, names
         self._boundaries = set(map(id, boundaries))  # a code object is slow to hash
-        self._skips_makers = self._boundaries.isdisjoint(batch_makers)
+        self._skips_probed = self._boundaries.isdisjoint(probed_codes)
         self._places = Places(dataset)
         self._cpu: dict[int | None, int | None] = {}  # by native id, at the last look
 
-    def look(self, sample: StackSample, fetcher_id: int | None, is_prefetched: bool) -> Look:
+    def look(
+        self, sample: StackSample, fetcher_id: int | None, is_prefetched: bool
+    ) -> LoaderSample:
         """Helpers that work ahead count at all times, and others only while they are waited for.
 
         A thread may move on meanwhile. To drop such looks would give the time of running Python to
@@ -114,13 +116,13 @@ class Lookout:
                 others.append(thread)
         is_waited_for = fetcher is not None and fetcher.is_blocked
         if not (is_prefetched or is_waited_for):
-            return Look(fetcher, [])
+            return LoaderSample(fetcher, [])
         own = [thread for thread in others if self._is_own(thread)]
         helpers = self._at_work(own, frames, before)
         if is_waited_for and not helpers:  # a pool may be older than the loader
             pooled = [t for t in others if t not in own and _is_pooled(frames.get(t.ident))]
             helpers = self._at_work(pooled, frames, before)
-        return Look(fetcher, helpers)
+        return LoaderSample(fetcher, helpers)
 
     def _is_own(self, thread: threading.Thread) -> bool:
         if thread is threading.main_thread():
@@ -130,10 +132,12 @@ class Lookout:
     def _inside(self, stack: list[FrameType]) -> list[FrameType]:
         """Nothing, where a maker further in has that work to sample."""
         inside = list(takewhile(lambda frame: id(frame.f_code) not in self._boundaries, stack))
-        is_taken = self._skips_makers and any(id(f.f_code) in batch_makers for f in inside)
+        is_taken = self._skips_probed and any(id(f.f_code) in probed_codes for f in inside)
         return [] if is_taken else inside
 
-    def _at_work(self, threads: list[threading.Thread], frames: Any, before: Any) -> list[Sighting]:
+    def _at_work(
+        self, threads: list[threading.Thread], frames: Any, before: Any
+    ) -> list[ThreadSample]:
         found = []
         for thread in threads:
             if (leaf := frames.get(thread.ident)) and not _is_idle_pool(leaf):
@@ -142,7 +146,7 @@ class Lookout:
                     found.append(seen)
         return found
 
-    def _is_working(self, seen: Sighting, stack: list[FrameType]) -> bool:
+    def _is_working(self, seen: ThreadSample, stack: list[FrameType]) -> bool:
         """A function that a library has called is at work even while it waits for something."""
         if not seen.is_in_users_code:
             return not (seen.is_blocked or _called_natively(stack[0]).endswith("sleep"))
@@ -155,11 +159,11 @@ class Lookout:
         stack: list[FrameType],
         before: Any,
         is_fetcher: bool = False,
-    ) -> Sighting | None:
+    ) -> ThreadSample | None:
         if not (own := self._places.without_ours(stack)):
             return None
         now, then = self._cpu[thread.native_id], before.get(thread.native_id)
-        return Sighting(
+        return ThreadSample(
             thread,
             self._places.place(_without_plumbing(own)),
             self._places.path(_without_plumbing(own)),

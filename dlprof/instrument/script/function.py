@@ -25,7 +25,7 @@ from dlprof.instrument.script.hooks import seen
 from dlprof.system.code_owners import is_library
 
 if TYPE_CHECKING:
-    from dlprof.instrument.script.process import Epoch
+    from dlprof.instrument.script.process import WatchedEpoch
 
 # Looking for the function slows Python code down, so a mistyped name must not do so for ever.
 SEARCH_S = 600.0
@@ -35,7 +35,7 @@ HAS_A_LOADER = re.compile(r"\bDataLoader\(")
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        self.epochs: dict[tuple[Any, ...], Epoch] = {}
+        self.epochs: dict[tuple[Any, ...], WatchedEpoch] = {}
         self.is_inside = False
 
 
@@ -156,12 +156,12 @@ def _take_over(frame: FrameType, name: str, is_guessed: bool) -> Any:
 def _timed(function: Callable[..., Any], fetcher: _Fetcher) -> Callable[..., Any]:
     def timed(*args: Any, **kwargs: Any) -> Any:
         epoch = safely(_epoch_for, fetcher, [*args, *kwargs.values()])
-        if not (epoch and epoch.crew and (asked := safely(epoch.asking))):
+        if not (epoch and epoch.helpers and (asked := safely(epoch.asking))):
             return function(*args, **kwargs)
         owner = ownership.this_thread.owner
         _this_thread.is_inside, ownership.this_thread.owner = True, epoch.owner
         try:
-            batch = epoch.crew.fetch(lambda _: function(*args, **kwargs), None)
+            batch = epoch.helpers.fetch(lambda _: function(*args, **kwargs), None)
         finally:
             _this_thread.is_inside, ownership.this_thread.owner = False, owner
         safely(_got, fetcher, epoch, batch, asked)
@@ -170,26 +170,26 @@ def _timed(function: Callable[..., Any], fetcher: _Fetcher) -> Callable[..., Any
     return timed
 
 
-def _got(fetcher: _Fetcher, epoch: "Epoch", batch: Any, asked: int | None) -> None:
+def _got(fetcher: _Fetcher, epoch: "WatchedEpoch", batch: Any, asked: int | None) -> None:
     if asked and not (fetcher.is_guessed and seen.a_loader):
         seen.calls += 1
         epoch.got(batch, asked)
 
 
-def _epoch_for(fetcher: _Fetcher, arguments: list[Any]) -> "Epoch | None":
+def _epoch_for(fetcher: _Fetcher, arguments: list[Any]) -> "WatchedEpoch | None":
     """`get_batch("train")` and `get_batch("val")` are two loaders, each with one long epoch. A call
     on behalf of another, or of a loader, is no batch of the loop's."""
     is_nested = _this_thread.is_inside or ownership.present_owner() or is_a_loaders_own()
     if is_nested or (fetcher.is_guessed and seen.a_loader):
         return None
     from dlprof.instrument.script.naming import NOT_TRAINING, suggested_name  # and so torch
-    from dlprof.instrument.script.process import Process
+    from dlprof.instrument.script.process import WatchedProcess
 
     split = next(
         (a for a in arguments if type(a) is str and a.isidentifier() and len(a) < 12), None
     )
     receiver = arguments[0] if fetcher.is_method and arguments else None
-    process = Process.current()
+    process = WatchedProcess.current()
     is_evaluating = not (sys.modules["torch"].is_grad_enabled() or NOT_TRAINING.search(split or ""))
     key = process.pid, split, id(receiver), is_evaluating
     if key not in _this_thread.epochs:

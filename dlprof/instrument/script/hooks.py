@@ -75,13 +75,13 @@ def _delegating(relay: Any) -> Generator[Any, Any, Any]:
 
 
 if TYPE_CHECKING:
-    from dlprof.instrument.script.process import Epoch
+    from dlprof.instrument.script.process import WatchedEpoch
 
 Iterate = Callable[[Any], Any]
 
 
 class _Inside(threading.local):
-    epoch: "Epoch | None" = None  # of the loader whose iter() or next() is running
+    epoch: "WatchedEpoch | None" = None  # of the loader whose iter() or next() is running
     iterator: Any = None  # the latest of torch's that such an iter() made
 
 
@@ -91,7 +91,7 @@ class _Seen:
 
 
 inside, seen = _Inside(), _Seen()
-epochs: "SideTable[Epoch]" = SideTable()  # by iterator
+epochs: "SideTable[WatchedEpoch]" = SideTable()  # by iterator
 
 
 def watch_iter(adapter: Adapter | None, proceed: Call, loader: Any, /, *a: Any, **k: Any) -> Any:
@@ -129,7 +129,7 @@ def watch_next(proceed: Call, iterator: Any) -> Any:
 _watching_next = around(watch_next)
 
 
-def timed_next(advance: Iterate, iterator: Any, epoch: "Epoch") -> Any:
+def timed_next(advance: Iterate, iterator: Any, epoch: "WatchedEpoch") -> Any:
     asked, owner = None, ownership.this_thread.owner
     try:
         asked = epoch.asking()
@@ -137,7 +137,7 @@ def timed_next(advance: Iterate, iterator: Any, epoch: "Epoch") -> Any:
         failed(error)
     inside.epoch, ownership.this_thread.owner = epoch, epoch.owner
     try:
-        batch = epoch.crew.fetch(advance, iterator) if epoch.crew else advance(iterator)
+        batch = epoch.helpers.fetch(advance, iterator) if epoch.helpers else advance(iterator)
     except StopIteration:
         safely(epoch.ran_out)
         raise
@@ -166,17 +166,17 @@ def _is_a_loader(adapter: Adapter | None) -> bool:
     return not any(type(name) is str and name.startswith(f"{caller}.") for name in adapter.classes)
 
 
-def _begin(loader: Any, adapter: Adapter | None) -> "Epoch | None":
+def _begin(loader: Any, adapter: Adapter | None) -> "WatchedEpoch | None":
     if adapter and not adapter.matches(loader):
         return None
     seen.a_loader, inside.iterator = True, None
-    from dlprof.instrument.script.process import Process  # and so torch
+    from dlprof.instrument.script.process import WatchedProcess  # and so torch
 
     earlier = epochs.get(id(internals.persistent_iterator(loader)))
-    return Process.current().begin_epoch(loader, earlier=earlier)
+    return WatchedProcess.current().begin_epoch(loader, earlier=earlier)
 
 
-def _epoch_of(fetcher: Any, adapter: Adapter) -> "Epoch | None":
+def _epoch_of(fetcher: Any, adapter: Adapter) -> "WatchedEpoch | None":
     epoch = epochs.get(id(fetcher))
     if epoch and not epoch.is_over:
         return epoch
@@ -193,7 +193,7 @@ def _note_inner(iterator: Any) -> None:
         inside.iterator = weakref.ref(iterator)
 
 
-def _follow(iterator: Any, epoch: "Epoch", is_adapted: bool) -> Any:
+def _follow(iterator: Any, epoch: "WatchedEpoch", is_adapted: bool) -> Any:
     """Returns what the script gets."""
     epoch.begun()
     followed, kind = iterator, definer(type(iterator), "__next__")
@@ -216,5 +216,5 @@ def _follow(iterator: Any, epoch: "Epoch", is_adapted: bool) -> Any:
     return iterator
 
 
-def _fetch(epoch: "Epoch", advance: Iterate, iterator: Any) -> Any:
+def _fetch(epoch: "WatchedEpoch", advance: Iterate, iterator: Any) -> Any:
     return advance(iterator) if inside.epoch else timed_next(advance, iterator, epoch)

@@ -12,11 +12,11 @@ from dlprof.instrument.core.guard import safely
 from dlprof.instrument.core.hooks import Call, around, for_good, on_every_subclass
 from dlprof.instrument.dataloader import hooks
 from dlprof.instrument.dataloader.hooks import Layer
-from dlprof.instrument.dataloader.probe import Tap, route, route_subclass
-from dlprof.instrument.script import function, origins, recording, scout
+from dlprof.instrument.dataloader.probe import LoaderProbe, route, route_subclass
+from dlprof.instrument.script import fetch_finder, function, origins, recording
 from dlprof.instrument.script.hooks import epochs, inside, watch_iter, watch_next
 from dlprof.instrument.script.methods import hook_method
-from dlprof.instrument.script.process import Process  # noqa: F401 (so that no first iter() pays for it)
+from dlprof.instrument.script.process import WatchedProcess  # noqa: F401 (so that no first iter() pays for it)
 from dlprof.system.code_owners import is_installed
 
 _watch_iter = functools.partial(watch_iter, None)
@@ -31,13 +31,13 @@ def attach() -> None:
             from dlprof.instrument.script import recording_hooks
 
             recording_hooks.attach()
-        route(_current_tap, for_good)
+        route(_current_probe, for_good)
         hooks.STOP_WORKERS.subscribe(Layer.WATCHING, _time_stopping)
     origins.note_constructions(DataLoader)
     on_every_subclass(DataLoader, _watch_class)
     os.register_at_fork(after_in_child=epochs.clear)
     safely(function.attach_to_usual_names)
-    scout.start()
+    fetch_finder.start()
 
 
 def _watch_class(kind: type) -> None:
@@ -52,8 +52,8 @@ def _watch_class(kind: type) -> None:
         hook_method(kind, "__iter__", around(_watch_iter))
 
 
-def _current_tap() -> Tap | None:
-    return inside.epoch.observer.meter.tap if inside.epoch else None
+def _current_probe() -> LoaderProbe | None:
+    return inside.epoch.observer.meter.loader_probe if inside.epoch else None
 
 
 def _time_stopping(proceed: Call, iterator: Any) -> None:

@@ -53,7 +53,7 @@ BLOCKING = re.compile(r"^(threading\..*(wait|join|acquire|lock)|selectors\..*sel
 FETCHING = re.compile(r"\s*(for .* in |[\w, ]+= *next\()")
 
 
-class Sighting(NamedTuple):
+class LoopSample(NamedTuple):
     place: Place  # the innermost line of the user's
     doing: Doing | None
     leaf: tuple[CodeType, int]  # the innermost code, and its instruction
@@ -65,7 +65,7 @@ class Activities:
         self._places = Places(None)
         self._known: dict[CodeType, Clue | None] = dict.fromkeys(loop)
 
-    def see(self, frames: list[FrameType]) -> Sighting | None:
+    def see(self, frames: list[FrameType]) -> LoopSample | None:
         """The innermost frame comes first."""
         if not (frames := self._places.without_ours(frames)):
             return None
@@ -75,7 +75,7 @@ class Activities:
             if doing in ("data_work", "copy") and self._clue(frame) == doing:
                 callee = name_of(frame)  # in the end the outermost, which is what was asked for
         leaf = frames[0]
-        return Sighting((code, line, instruction, callee), doing, (leaf.f_code, leaf.f_lasti))
+        return LoopSample((code, line, instruction, callee), doing, (leaf.f_code, leaf.f_lasti))
 
     def _clue(self, frame: FrameType) -> Clue | None:
         if frame.f_code not in self._known:
@@ -196,7 +196,7 @@ class Pauses:
 MAX_PATHS, NOTICEABLE_S = 2000, 1.0
 
 
-class SetUp:
+class SetUpLines:
     def __init__(self) -> None:
         self._places: Places | None = None
         self._paths: dict[CallPath, float] = defaultdict(float)
@@ -227,7 +227,7 @@ class SetUp:
         }
 
 
-set_up = SetUp()
+set_up = SetUpLines()
 
 
 # Samples the lines of a script's training loop, between one fetch and the next.
@@ -249,7 +249,7 @@ LATE_S = 0.001
 
 
 @dataclass
-class Loop:
+class LoopState:
     """What an observer shows its sampler."""
 
     pauses: Pauses
@@ -274,13 +274,13 @@ class _Report:
 class LoopSampler(Subscriber):
     """Samples the main thread. Where a side thread fetches, that is the one that may be waiting."""
 
-    def __init__(self, loop: Loop, scratch: Path, loader: int) -> None:
+    def __init__(self, loop: LoopState, scratch: Path, loader: int) -> None:
         self._loop, self._loader = loop, loader
         self._journal = Journal(scratch)
         self._activities: Activities | None = None
         self._left_s = BUDGET_S
         self._report, self._sampled_step = _Report(0), 0
-        self._previous: Sighting | None = None
+        self._previous: LoopSample | None = None
         self._step: list[tuple[Place, Doing | None, float]] = []  # samples of the present one
         self._after_model: set[Place] = set()
 
@@ -327,7 +327,7 @@ class LoopSampler(Subscriber):
     def on_end(self) -> None:
         self._end_step(self._loop.batches, is_last=True)
 
-    def _look(self, sample: StackSample) -> tuple[int, Sighting | None, Sighting | None]:
+    def _look(self, sample: StackSample) -> tuple[int, LoopSample | None, LoopSample | None]:
         """Return the number of the step, and what the main and the fetching thread are doing."""
         loop, activities = self._loop, self._activities
         assert activities is not None
@@ -373,7 +373,7 @@ class LoopSampler(Subscriber):
         return doing
 
 
-def _doing(sighting: Sighting) -> Doing | None:
+def _doing(sighting: LoopSample) -> Doing | None:
     return sighting.doing or doing_natively(*sighting.leaf)
 
 

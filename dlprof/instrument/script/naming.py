@@ -120,7 +120,7 @@ def _role(loader: Any, kind: _Kind, earlier: list[_Kind]) -> str | None:
 
 def suggested_name(loader: Any) -> str:
     """The outermost variable that holds it; else what its construction suggests."""
-    origin, held = origins.origin_of(loader) or origins.Origin("", None), _holders(loader)
+    origin, held = origins.origin_of(loader) or origins.ConstructionSite("", None), _holders(loader)
     kind = type(getattr(loader, "dataset", loader)).__name__
     if origin.name in held or (origin.name and origins.ROLE.match(origin.name)):
         return str(origin.name)

@@ -11,7 +11,7 @@ from dlprof.instrument.core.session import Session
 from dlprof.instrument.loaders.describe import pipeline_shape
 from dlprof.instrument.loaders.meter import Identity, Meter
 from dlprof.instrument.script import naming
-from dlprof.instrument.script.loop_sampler import Loop, LoopSampler, set_up
+from dlprof.instrument.script.loop_sampler import LoopSampler, LoopState, set_up
 from dlprof.instrument.script.outbox import (
     DeviceClock,
     Fetched,
@@ -83,7 +83,7 @@ class Observer:
         self.meter = Meter(shared.session)
         self.board = shared.session.board
         self._outbox = Outbox(self.meter)
-        self._loop = Loop(self._outbox.pauses)
+        self._loop = LoopState(self._outbox.pauses)
         self._sampler = LoopSampler(self._loop, shared.session.scratch, self.meter.number)
         self._unfinished: Fetched | None = None
         self._epoch = self._batches = 0  # an iter() that fetched nothing is no epoch
@@ -136,7 +136,7 @@ class Observer:
         self._epoch += bool(self._batches)
         self._batches, self.stopping, self._epoch_mark = 0, 0, mark
         self.is_open = self._loop.is_open = True
-        self.meter.tap.receipts.clear()
+        self.meter.loader_probe.batch_infos.clear()
         self._outbox.pauses.begin_epoch()
         self._post({"event": "epoch", "epoch": self._epoch, "cut": None})
 

@@ -20,14 +20,14 @@ ASSIGNMENT = re.compile(r"\s*(?:self\.)?(\w+)\s*(?::[^=]+)?=[^=]")
 ROLE = re.compile(r"(?:get_)?((?:train|val|eval|test|predict)\w*?_?(?:data)?loader)$")
 
 
-class Origin(NamedTuple):
+class ConstructionSite(NamedTuple):
     place: str  # file and line of the user's code that led to its construction
     name: str | None  # that line's variable, or a function such as val_dataloader
     builder: str = ""  # the module that called its class
     is_by_trainer: bool = False
 
 
-_origins: SideTable[tuple[Origin, "weakref.ref[Any]"]] = SideTable()
+_origins: SideTable[tuple[ConstructionSite, "weakref.ref[Any]"]] = SideTable()
 
 
 def note_constructions(base: type) -> None:
@@ -74,7 +74,7 @@ def _is_torchs(loader: Any) -> bool:
     return issubclass(type(loader), sys.modules["torch"].utils.data.DataLoader)
 
 
-def origin_of(loader: Any) -> Origin | None:
+def origin_of(loader: Any) -> ConstructionSite | None:
     noted = _origins.get(id(loader))
     return noted[0] if noted else None
 
@@ -96,14 +96,14 @@ def _is_alike(first: Any, second: Any) -> bool:
     return is_same_data and one.get("num_workers") == other.get("num_workers")
 
 
-def here() -> Origin:
+def here() -> ConstructionSite:
     stack = [frame for frame in frames() if not _module(frame).startswith("dlprof.")]
     role = next((match[1] for f in stack if (match := ROLE.match(f.f_code.co_name))), None)
     users = [frame for frame in stack if not is_library(frame.f_code.co_filename)]
     outside = [frame for frame in users if frame.f_code.co_name != "__init__"]
     lines = [(f.f_code.co_filename, f.f_lineno) for f in outside or users] or [("", 0)]
     assigned = (ASSIGNMENT.match(linecache.getline(*line)) for line in lines[:2])
-    return Origin(
+    return ConstructionSite(
         "{}:{}".format(*_line_that_builds(users, lines[0])),
         role or next((match[1] for match in assigned if match), None),
         next((_module(frame) for frame in stack if frame.f_code.co_name != "__init__"), ""),

@@ -20,15 +20,15 @@ from dlprof.instrument.script.observer import Observer, Shared
 from dlprof.wire import shared
 
 if TYPE_CHECKING:
-    from dlprof.instrument.script.recording.recorder import Recorder, Take
+    from dlprof.instrument.script.recording.recorder import EpochRecorder, Recorder
 
 MAX_LOADERS = 64
 
 
-class Process:
+class WatchedProcess:
     """A forked child makes its own."""
 
-    _current: "Process | None" = None
+    _current: "WatchedProcess | None" = None
     # For the journal and all observers. None of the user's code is called while it is held.
     lock = threading.RLock()
 
@@ -51,7 +51,7 @@ class Process:
         atexit.register(guard.safely, self._leave)
 
     @classmethod
-    def current(cls) -> "Process":
+    def current(cls) -> "WatchedProcess":
         with cls.lock:
             cls._current = cls._current or cls()
             return cls._current
@@ -61,8 +61,8 @@ class Process:
         cls._current, cls.lock = None, threading.RLock()
 
     def begin_epoch(
-        self, loader: Any, name: str | None = None, earlier: "Epoch | None" = None
-    ) -> "Epoch":
+        self, loader: Any, name: str | None = None, earlier: "WatchedEpoch | None" = None
+    ) -> "WatchedEpoch":
         """`earlier` is the epoch of an iterator that is about to start again."""
         name = name or self._names.of(loader)
         began = perf_counter_ns()
@@ -75,7 +75,7 @@ class Process:
             take = self._recorder.begin_epoch(observer.name, length) if self._recorder else None
             with self.lock:
                 observer.begin_epoch(began, announcement)
-                return Epoch(observer, earlier.identity if earlier else object(), take)
+                return WatchedEpoch(observer, earlier.identity if earlier else object(), take)
         finally:
             observer.is_starting = False
 
@@ -107,7 +107,7 @@ class Process:
                 self._shared.deliver_the_rest()
 
 
-os.register_at_fork(after_in_child=Process.forget)
+os.register_at_fork(after_in_child=WatchedProcess.forget)
 
 
 def _recorder(rank: int | None) -> "Recorder | None":
@@ -130,17 +130,17 @@ def _place() -> dict[str, int | None]:
     }
 
 
-class Epoch:
+class WatchedEpoch:
     """What the hooks call, for one iterator. It takes the lock that keeps threads apart."""
 
-    def __init__(self, observer: Observer, identity: object, take: "Take | None") -> None:
+    def __init__(self, observer: Observer, identity: object, take: "EpochRecorder | None") -> None:
         self.observer, self.take = observer, take
         self.identity = observer.fetching_from = identity  # stands for the iterator
-        self.owner, self.crew = observer.meter.owner, observer.meter.crew
+        self.owner, self.helpers = observer.meter.owner, observer.meter.helpers
         self.is_over = False
 
     def begun(self) -> None:
-        with Process.lock:
+        with WatchedProcess.lock:
             self.observer.begun()
 
     def asking(self) -> int | None:
@@ -149,19 +149,19 @@ class Epoch:
             return None
         if self.take:
             if self.take.has_enough():
-                Process.current().stop()
+                WatchedProcess.current().stop()
             self.take.asking()
-        self.crew = self.observer.meter.crew
-        with Process.lock:
+        self.helpers = self.observer.meter.helpers
+        with WatchedProcess.lock:
             asked = self.observer.asking(self.identity)
             if not self.observer.board[shared.STOPPED]:
                 return asked
             self.observer.end_epoch(is_complete=False)
-        Process.current().stop()
+        WatchedProcess.current().stop()
 
     def got(self, batch: Any, asked: int) -> None:
         arrived, identity = perf_counter_ns(), self.observer.meter.identify(batch)
-        with Process.lock:
+        with WatchedProcess.lock:
             self.observer.got(identity, asked, arrived)
         if self.take:
             self.take.got(batch, identity[0].samples)
@@ -174,7 +174,7 @@ class Epoch:
     def ran_out(self) -> None:
         if not self.is_over:
             self.is_over = True
-            with Process.lock:
+            with WatchedProcess.lock:
                 self.observer.end_epoch(is_complete=True)
             if self.take:
                 self.take.ran_out()
@@ -184,6 +184,6 @@ class Epoch:
 
     def dropped(self) -> None:
         """The script has let go of the iterator. In a forked child, that is only a copy."""
-        with Process.lock:
+        with WatchedProcess.lock:
             if self.observer.is_fetching_from(self.identity):
                 self.observer.dropped()

@@ -10,14 +10,14 @@ from dlprof.instrument.core.proxies import DatasetProxy
 from dlprof.instrument.core.stages import current
 from dlprof.instrument.objects.datasets import layers, locator
 from dlprof.instrument.objects.digests import Fingerprinter
-from dlprof.instrument.objects.generators import Generators
-from dlprof.instrument.objects.transforms import Steps
+from dlprof.instrument.objects.generators import RandomGenerators
+from dlprof.instrument.objects.transforms import TransformIndex
 from dlprof.records import schema
 from dlprof.wire.journal import Journal
 from dlprof.wire.shared import Slot
 
 
-class Pass:
+class WorkerEpoch:
     """One run through a dataset. It alone holds the user's objects, and goes with its iterator."""
 
     def __init__(self, dataset: Any, collate: Any) -> None:
@@ -26,7 +26,7 @@ class Pass:
         self.is_stream = isinstance(unproxied, IterableDataset)
         self.locate = None if self.is_stream else locator(dataset)  # which asks for the length
         self.batches = self.streamed = 0
-        self.steps: Steps | None = None
+        self.steps: TransformIndex | None = None
         self.fingerprinter: Fingerprinter | None = None
         self.nth = 0
 
@@ -44,27 +44,27 @@ class Pass:
 
 
 # The first samples of this many passes are fingerprinted.
-FINGERPRINTED_PASSES = 3
+FINGERPRINTED_EPOCHS = 3
 
 
-class Identity:
+class RepeatProbe:
     def __init__(self, journal: Journal, loader: int, worker: int) -> None:
         self._journal, self._loader, self._worker = journal, loader, worker
-        self._passes = 0
-        self.generators: Generators | None = None  # only for the batch that shows their use
+        self._epochs = 0
+        self.generators: RandomGenerators | None = None  # only for the batch that shows their use
 
-    def begin_pass(self, current_pass: Pass) -> None:
-        current_pass.nth = self._passes = self._passes + 1
-        if self._passes <= FINGERPRINTED_PASSES:
-            current_pass.fingerprinter = Fingerprinter(current_pass.locate)
+    def begin_epoch(self, epoch: WorkerEpoch) -> None:
+        epoch.nth = self._epochs = self._epochs + 1
+        if self._epochs <= FINGERPRINTED_EPOCHS:
+            epoch.fingerprinter = Fingerprinter(epoch.locate)
 
-    def find_generators(self, current_pass: Pass) -> None:
-        self.generators = quietly(Generators, current_pass.roots)
+    def find_generators(self, epoch: WorkerEpoch) -> None:
+        self.generators = quietly(RandomGenerators, epoch.roots)
 
-    def report(self, current_pass: Pass, index: Any) -> None:
+    def report(self, epoch: WorkerEpoch, index: Any) -> None:
         """A generator or a sample of an unknown make only goes unchecked."""
-        fingerprinter, generators = current_pass.fingerprinter, self.generators
-        current_pass.fingerprinter = self.generators = None
+        fingerprinter, generators = epoch.fingerprinter, self.generators
+        epoch.fingerprinter = self.generators = None
         loader, worker = self._loader, self._worker
         if generators and (used := quietly(generators.used)) is not None:
             self._journal.send(
@@ -76,11 +76,11 @@ class Identity:
                     "event": "fingerprints",
                     "loader": loader,
                     "worker": worker,
-                    "nth": current_pass.nth,
+                    "nth": epoch.nth,
                     **checksums,
                 }
             )
-            current_pass.fingerprinter = fingerprinter if fingerprinter.room else None
+            epoch.fingerprinter = fingerprinter if fingerprinter.room else None
 
 
 SLOWEST_KEPT = 5
@@ -88,7 +88,7 @@ SLOWEST_KEPT = 5
 TIMES_TOLD, TIMES_A_LOT = 1024, 32
 
 
-class SampleTimes:
+class SampleTimer:
     def __init__(self, journal: Journal, loader: int, worker: int, slot: Slot) -> None:
         self._journal, self._loader, self._worker, self._slot = journal, loader, worker, slot
         self.slowest = [0] * SLOWEST_KEPT  # a heap

@@ -36,7 +36,7 @@ CONTAINERS = (list, dict, set, deque)
 CACHE = type(lru_cache(len))
 
 
-class Census:
+class GrowthCounter:
     def __init__(self) -> None:
         self._began, self._after_s = perf_counter(), FIRST_S
         self._counts: dict[str, int] = {}
@@ -100,7 +100,7 @@ class _Inherited(NamedTuple):
     position: int
 
 
-class Offsets:
+class SharedOffsets:
     """Made before a worker's first sample. It holds no file, so each is closed when it would be."""
 
     def __init__(self, roots: list[Any]) -> None:
@@ -264,14 +264,14 @@ class Inspector:
 
     def __init__(self, journal: Journal, loader: int, worker: int) -> None:
         self._journal, self._loader = journal, loader
-        self._census = Census() if worker == 0 else None
+        self._growth = GrowthCounter() if worker == 0 else None
         self._stored = StoredSamples()
-        self._offsets: Offsets | None = None
+        self._offsets: SharedOffsets | None = None
         self._checks_left = OFFSET_CHECKS
 
     def before_first_batch(self, roots: list[Any]) -> None:
         if (worker := get_worker_info()) and worker.num_workers > 1:
-            self._offsets = quietly(Offsets, roots)
+            self._offsets = quietly(SharedOffsets, roots)
 
     def before_batch(self, dataset: Any, index: Any) -> None:
         quietly(self._stored.before_batch, dataset, index)
@@ -283,8 +283,8 @@ class Inspector:
         if self._offsets and self._checks_left:
             self._checks_left -= 1
             self._tell(self._offsets.moved())
-        if self._census and self._census.is_due:
-            self._tell(self._census.take([dataset, collate]))
+        if self._growth and self._growth.is_due:
+            self._tell(self._growth.take([dataset, collate]))
 
     def locate_transforms(self, roots: list[Any]) -> None:
         self._tell(_transforms(roots))

@@ -14,13 +14,13 @@ from torch.utils.data import get_worker_info
 from dlprof.instrument.core import session
 from dlprof.instrument.core.collector import watch_collector
 from dlprof.instrument.core.guard import failed, quietly, safely
-from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.core.stages import current
-from dlprof.instrument.objects.transforms import Steps
+from dlprof.instrument.objects.transforms import TransformIndex
 from dlprof.instrument.sampling.gil import switch_interval
-from dlprof.instrument.sampling.lines import LATE_NS, LineSampler, StallWatch, Starting
-from dlprof.instrument.sampling.threads import batch_makers
-from dlprof.instrument.worker.epochs import Identity, Pass, SampleTimes
+from dlprof.instrument.sampling.lines import LATE_NS, LineSampler, StallWatch, StartupSampler
+from dlprof.instrument.sampling.threads import probed_codes
+from dlprof.instrument.worker.epochs import RepeatProbe, SampleTimer, WorkerEpoch
 from dlprof.instrument.worker.inspection import Inspector
 from dlprof.instrument.worker.readers import watch_readers
 from dlprof.instrument.worker.requests import watch_requests
@@ -39,7 +39,7 @@ _watching_libraries = threading.Lock()
 
 
 @dataclass(slots=True)
-class Receipt:
+class BatchInfo:
     """Travels with a batch to the consumer."""
 
     samples: int
@@ -56,13 +56,13 @@ def uncollated(sample: Any) -> Any:
     return sample
 
 
-class Maker:
+class WorkerProbe:
     """Shows which sample is being read, times stages, and reports slow samples and errors.
 
     `make`, `each`, `each_quickly` and `collate` run the user's code, and let no fault of ours out.
     """
 
-    def __init__(self, settings: Settings, worker: int, undo: ExitStack) -> None:
+    def __init__(self, settings: ProbeSettings, worker: int, undo: ExitStack) -> None:
         self._settings, self._worker, self._undo = settings, worker, undo
         self._journal = Journal(settings.scratch)
         self._board = shared.open_board(settings.scratch)
@@ -73,22 +73,22 @@ class Maker:
         self._tracer: Tracer | None = None  # only while a batch is being made
         self._io = ThreadCounter("io")
         self._inspector = Inspector(self._journal, settings.loader, worker)
-        self.starting: Starting | None = None
+        self.starting: StartupSampler | None = None
         self._stalls: StallWatch | None = None
-        self._times = SampleTimes(self._journal, settings.loader, worker, self._slot)
-        self._identity = Identity(self._journal, settings.loader, worker)
+        self._times = SampleTimer(self._journal, settings.loader, worker, self._slot)
+        self._identity = RepeatProbe(self._journal, settings.loader, worker)
         self._batches = self._samples = self._burst_batches = 0
         self._is_tiny = self._is_timed = self._is_sampled = False
         self._making = 0
         self._collated = NONE
-        self._pass: Any = None  # only while a batch is being made
+        self._epoch: Any = None  # only while a batch is being made
         self.turn = threading.Lock()  # for threads that share an iterator
 
     def make(
-        self, current_pass: Pass, fetch: Callable[[Any], Any], index: Any
-    ) -> tuple[Any, Receipt | None]:
+        self, epoch: WorkerEpoch, fetch: Callable[[Any], Any], index: Any
+    ) -> tuple[Any, BatchInfo | None]:
         """Run `fetch(index)`. Its receipt counts the samples that went through `collate`."""
-        self._pass, receipt = current_pass, None
+        self._epoch, batch_info = epoch, None
         try:
             try:
                 self._begin_batch(index)
@@ -101,20 +101,20 @@ class Maker:
             self._switch_off()
             if not isinstance(error, StopIteration):
                 safely(self._report_fault, error)
-            self._pass, self._tracer, self._cells[DOING] = None, None, IDLE
+            self._epoch, self._tracer, self._cells[DOING] = None, None, IDLE
             raise
         self._cells[DOING] = IDLE
         try:
-            receipt = self._end_batch(batch, index)
+            batch_info = self._end_batch(batch, index)
         except Exception as error:
             failed(error)
         finally:
-            self._pass = self._tracer = None
-        return batch, receipt
+            self._epoch = self._tracer = None
+        return batch, batch_info
 
     def each(self, indices: Sequence[Any]) -> Iterator[Any]:
         """Yield the indices. The caller reads one sample between each and the next."""
-        shown, fingerprinter = self._slot.page, self._pass.fingerprinter
+        shown, fingerprinter = self._slot.page, self._epoch.fingerprinter
         timer, times = self._timer, self._times
         if timer.hears_calls:
             timer.calls.switch_off()
@@ -144,13 +144,13 @@ class Maker:
 
     def _pages(self, indices: Sequence[Any]) -> list[bytes]:
         """Made all at once, since each sample's work drives this code out of the CPU's caches."""
-        pages, locate = [], self._pass.locate
+        pages, locate = [], self._epoch.locate
         for ticks, index in enumerate(indices, start=self._cells[TICKS] + 1):
             if index is None:  # a stream has no indices, so give the position in it
                 page = shared.sample_page(
-                    ticks, f"{self._pass.streamed} of this worker's stream", None
+                    ticks, f"{self._epoch.streamed} of this worker's stream", None
                 )
-                self._pass.streamed += 1
+                self._epoch.streamed += 1
             else:
                 page = shared.sample_page(ticks, index, locate(index) if locate else None)
             pages.append(page)
@@ -184,8 +184,8 @@ class Maker:
 
     def collate(self, collate: Callable[[Any], Any], data: Any, samples: int) -> Any:
         self._collated = samples
-        if self._pass.fingerprinter:
-            self._pass.fingerprinter.data = data
+        if self._epoch.fingerprinter:
+            self._epoch.fingerprinter.data = data
         if collate is uncollated:
             return data
         self._cells[DOING] = COLLATE
@@ -220,10 +220,10 @@ class Maker:
         self._cells[TICKS] += 1
         if has_probes and not self._batches:
             self._begin_first_batch()
-        if has_probes and self._pass.batches < 2:
-            self._look_around(self._pass)
+        if has_probes and self._epoch.batches < 2:
+            self._look_around(self._epoch)
         if has_probes:
-            self._inspector.before_batch(self._pass.dataset, index)
+            self._inspector.before_batch(self._epoch.dataset, index)
         self._making = perf_counter_ns()
         if self._stalls:
             self._stalls.begin(self._making)
@@ -231,21 +231,21 @@ class Maker:
             self._join_burst()
         elif has_probes and self._timer.is_due:
             self._is_timed = True
-            self._timer.start(self._pass.steps)
+            self._timer.start(self._epoch.steps)
 
     def _begin_first_batch(self) -> None:
-        self._inspector.before_first_batch(self._pass.roots)
-        dataset, boundaries = self._pass.own_dataset, [Maker.make.__code__]
+        self._inspector.before_first_batch(self._epoch.roots)
+        dataset, boundaries = self._epoch.own_dataset, [WorkerProbe.make.__code__]
         self._stalls = StallWatch(self._settings, self._worker, self._slot, boundaries, dataset)
         if self._worker == 0 and not self.starting:
-            self.starting = Starting(self._settings, "start", boundaries)
+            self.starting = StartupSampler(self._settings, "start", boundaries)
 
-    def _look_around(self, current_pass: Pass) -> None:
+    def _look_around(self, epoch: WorkerEpoch) -> None:
         """Before a pass, and again after the very first batch, which imports and builds things."""
-        if not current_pass.batches:
-            self._identity.begin_pass(current_pass)
-        if not current_pass.batches or self._batches == 1:
-            current_pass.steps = quietly(Steps, current_pass.roots)
+        if not epoch.batches:
+            self._identity.begin_epoch(epoch)
+        if not epoch.batches or self._batches == 1:
+            epoch.steps = quietly(TransformIndex, epoch.roots)
             if _watching_libraries.acquire(blocking=False):  # else another thread is at it
                 try:
                     watch_readers(self._undo)
@@ -254,24 +254,24 @@ class Maker:
                 finally:
                     _watching_libraries.release()
         # A stream's first batch may draw on a generator that its workers share by design.
-        if self._batches == int(current_pass.is_stream) and get_worker_info():
-            self._identity.find_generators(current_pass)  # only processes get copies
+        if self._batches == int(epoch.is_stream) and get_worker_info():
+            self._identity.find_generators(epoch)  # only processes get copies
 
-    def _end_batch(self, batch: Any, index: Any) -> Receipt:
-        made, current_pass = perf_counter_ns(), self._pass
+    def _end_batch(self, batch: Any, index: Any) -> BatchInfo:
+        made, epoch = perf_counter_ns(), self._epoch
         took = made - self._making
-        receipt = Receipt(self._collated, self._worker, self._making, made, self._is_timed)
+        batch_info = BatchInfo(self._collated, self._worker, self._making, made, self._is_timed)
         self._batches += 1
-        current_pass.batches += 1
-        self._is_tiny = took < TINY_SAMPLE_NS * self._collated and not current_pass.locate
+        epoch.batches += 1
+        self._is_tiny = took < TINY_SAMPLE_NS * self._collated and not epoch.locate
         if self._settings.probes:
             self._timer.count(self._making, made)
         if self._stalls:
             self._stalls.end(took)
         if self._is_timed:
             self._timer.report(batch, abs(self._collated))
-        if current_pass.fingerprinter or self._identity.generators:
-            self._identity.report(current_pass, index)
+        if epoch.fingerprinter or self._identity.generators:
+            self._identity.report(epoch, index)
         if self._tracer:
             samples = abs(self._collated)
             self._journal.send(self._tracer.report(self._settings.loader, samples))
@@ -279,8 +279,8 @@ class Maker:
             is_usual = self._batches > 1 and not self._tracer
             self._times.end_batch(is_wanted=is_usual and self._settings.probes)
         if self._settings.probes:
-            self._inspector.after_batch(current_pass.dataset, current_pass.collate)
-        return receipt
+            self._inspector.after_batch(epoch.dataset, epoch.collate)
+        return batch_info
 
     def _join_burst(self) -> None:
         """Its first batches are sampled and traced by turns, and the rest are sampled."""
@@ -288,9 +288,9 @@ class Maker:
         if not self._batches:
             return
         nth = self._burst_batches = self._burst_batches + 1
-        cells, dataset = self._cells, self._pass.own_dataset
+        cells, dataset = self._cells, self._epoch.own_dataset
         if nth == 1 and self._worker == 0:
-            self._inspector.locate_transforms(self._pass.roots)
+            self._inspector.locate_transforms(self._epoch.roots)
             self._making = perf_counter_ns()
         if nth % 2 == 0 and nth <= 2 * TRACED_BATCHES:
             self._tracer = Tracer(dataset, functools.partial(cells.__getitem__, TICKS), self._io)
@@ -300,7 +300,7 @@ class Maker:
         switch_interval.shorten()
         self._sampler = self._sampler or LineSampler(
             self._settings,
-            [Maker.make.__code__],
+            [WorkerProbe.make.__code__],
             dataset,
             is_wanted=self._is_sampling,
             is_busy=lambda: cells[DOING] != IDLE and self._is_sampled,
@@ -317,7 +317,7 @@ class Maker:
         doing = str(activity) if activity.doing else "making a batch"
         raised = session.describe(error)
         self._journal.send({"event": "fault", "worker": self._worker, "activity": doing, **raised})
-        self._inspector.after_batch(self._pass.dataset, self._pass.collate)
+        self._inspector.after_batch(self._epoch.dataset, self._epoch.collate)
 
 
-batch_makers.add(id(Maker.make.__code__))
+probed_codes.add(id(WorkerProbe.make.__code__))

@@ -10,9 +10,9 @@ from torch.utils.data import get_worker_info
 
 from dlprof.instrument.core.collector import collector
 from dlprof.instrument.core.guard import quietly
-from dlprof.instrument.core.stages import OTHER, Path, Stopwatch, Timing, current
+from dlprof.instrument.core.stages import OTHER, Path, StageTiming, Stopwatch, current
 from dlprof.instrument.objects.batches import pictures, weigh
-from dlprof.instrument.objects.transforms import Steps
+from dlprof.instrument.objects.transforms import TransformIndex
 from dlprof.instrument.worker.calls import call_timer
 from dlprof.instrument.worker.requests import Request, listeners
 from dlprof.system.procfs import ThreadCounter
@@ -51,7 +51,7 @@ def _totals(heard: deque[Request]) -> events.Amounts:
     }
 
 
-class Effort:
+class EffortMeter:
     """Some counters are read around a timed batch. Those of a `cycle` cover every batch since the
     last timed one, since a collection is rare, and sending goes on between batches."""
 
@@ -119,10 +119,10 @@ WORST_SLOWDOWN = 50
 
 
 @dataclass(frozen=True)
-class Slowed:
+class ProfiledStages:
     """The stages of some samples, of which those at `transforms` were found by their calls."""
 
-    stages: list[Timing]
+    stages: list[StageTiming]
     transforms: set[Path]
     samples: int
     events: int = 0
@@ -132,17 +132,17 @@ class Slowed:
         slowed = sum(each.cpu for each in self.stages if self._was_slowed(each.path))
         return slowed > NOTABLE_SHARE * sum(each.cpu for each in self.stages)
 
-    def scaled_to(self, samples: int) -> list[Timing]:
+    def scaled_to(self, samples: int) -> list[StageTiming]:
         factor = samples / self.samples
         return [
-            Timing(path, round(wall * factor), round(cpu * factor), calls * factor)
+            StageTiming(path, round(wall * factor), round(cpu * factor), calls * factor)
             for path, wall, cpu, calls in self.stages
         ]
 
-    def corrected(self, plain: list[Timing], samples: int) -> list[Timing]:
+    def corrected(self, plain: list[StageTiming], samples: int) -> list[StageTiming]:
         """`plain` is a batch of that many samples, in which transforms were no stages."""
         stages = self.scaled_to(samples)
-        parts_of: dict[Path, list[Timing]] = defaultdict(list)
+        parts_of: dict[Path, list[StageTiming]] = defaultdict(list)
         for each in stages:
             parts_of[self._without_transforms(each.path)].append(each)
         corrected = {each.path: each for each in stages}
@@ -154,7 +154,9 @@ class Slowed:
                 corrected[truth.path] = truth
         return list(corrected.values())
 
-    def _shrunk(self, parts: list[Timing], true_cpu: int, explained: int) -> dict[Path, Timing]:
+    def _shrunk(
+        self, parts: list[StageTiming], true_cpu: int, explained: int
+    ) -> dict[Path, StageTiming]:
         slowed = [each for each in parts if self._was_slowed(each.path) and each.cpu]
         excess = sum(each.cpu for each in parts) - true_cpu
         if excess <= USUAL_DIFFERENCE * true_cpu:
@@ -163,7 +165,9 @@ class Slowed:
             return {}
         share = min(excess / sum(each.cpu for each in slowed), 1 - 1 / WORST_SLOWDOWN)
         return {
-            path: Timing(path, max(0, wall - round(cpu * share)), round(cpu * (1 - share)), calls)
+            path: StageTiming(
+                path, max(0, wall - round(cpu * share)), round(cpu * (1 - share)), calls
+            )
             for path, wall, cpu, calls in slowed
         }
 
@@ -193,17 +197,19 @@ MOST_EVENTS = 10_000
 class BatchTimer:
     def __init__(self, journal: Journal, loader: int) -> None:
         self._journal, self._loader = journal, loader
-        self.effort = Effort()
+        self.effort = EffortMeter()
         self.calls = call_timer()
         self._credit = OPENING_CREDIT_NS
         self._batches = self._samples = 0
         self._stopwatch = Stopwatch()
-        self._part: Slowed | None = None  # the samples that were timed, if not all were
-        self._awaiting: Slowed | None = None  # an earlier batch, which the next one corrects
+        self._part: ProfiledStages | None = None  # the samples that were timed, if not all were
+        self._awaiting: ProfiledStages | None = (
+            None  # an earlier batch, which the next one corrects
+        )
         self.hears_calls = self._has_heard = False
         self.is_due = True  # the next batch is to be timed
 
-    def start(self, steps: Steps | None) -> None:
+    def start(self, steps: TransformIndex | None) -> None:
         self._samples, self._part = 0, None
         self.effort.start()
         stopwatch = self._stopwatch = current.stopwatch = Stopwatch()
@@ -270,7 +276,7 @@ class BatchTimer:
         # The first batch pays for imports and caches, so the second is always timed too.
         self.is_due = self._credit > 0 or self._batches < 2 or self._awaiting is not None
 
-    def _settled(self, measured: list[Timing], samples: int) -> list[Timing] | None:
+    def _settled(self, measured: list[StageTiming], samples: int) -> list[StageTiming] | None:
         """None for a batch that has to wait for the next."""
         earlier, self._awaiting = self._awaiting, None
         if earlier:
@@ -286,8 +292,8 @@ class BatchTimer:
                 return None
         return measured
 
-    def _slowed(self, stages: list[Timing], samples: int) -> Slowed:
-        return Slowed(stages, self._stopwatch.transforms(), samples, self.calls.events)
+    def _slowed(self, stages: list[StageTiming], samples: int) -> ProfiledStages:
+        return ProfiledStages(stages, self._stopwatch.transforms(), samples, self.calls.events)
 
 
 def _weights(batch: Any) -> events.Amounts:

@@ -205,7 +205,7 @@ class _Listener:
         raise NotImplementedError
 
 
-class _Call(_Listener):
+class _TracedCall(_Listener):
     """From a line of the user's straight into another function."""
 
     def __init__(self, caller: "_Function", frame: FrameType, name: str) -> None:
@@ -234,7 +234,7 @@ class _Function(_Listener):
     """One of the user's."""
 
     def __init__(
-        self, tracer: Tracer, frame: FrameType, caller: "_Function | None", call: _Call | None
+        self, tracer: Tracer, frame: FrameType, caller: "_Function | None", call: _TracedCall | None
     ) -> None:
         self.tracer, self._call = tracer, call
         self._above: Path = caller.path if caller else ()
@@ -245,11 +245,11 @@ class _Function(_Listener):
         self._before: dict[str, int] | None = None  # the variables' ids, during a close run
         self._began = self._read = 0
 
-    def begin_call(self, frame: FrameType) -> _Call | None:
+    def begin_call(self, frame: FrameType) -> _TracedCall | None:
         if self.is_calling or (name := name_of(frame)) is None:
             return None
         self.is_calling = self._has_called = True
-        return _Call(self, frame, name)
+        return _TracedCall(self, frame, name)
 
     def hear(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "exception":

@@ -18,7 +18,7 @@ class Cached(TypedDict):
 
 
 class Fix(TypedDict):
-    """A rewrite that [`dlprof fix`](fix.md) tried. `speedup` is its gain on top of those kept
+    """A fix that [`dlprof fix`](fix.md) tried. `speedup` is its gain on top of those kept
     before it, and `reason` says why it was not kept. `is_offered` if `--allow` alone kept it out.
     `by_hand` is the same change in plain PyTorch, to make at `location`. One with a `risk` to the
     data is only advice. A `cache` has the size of

@@ -18,7 +18,7 @@ from dlprof.records.writer import drafted
 from dlprof.reports import contents, sweep, words
 from dlprof.reports.blocks import Block, Chart, Failure, Figures, Findings, Lead, spans
 from dlprof.reports.console import printable
-from dlprof.reports.contents import Part
+from dlprof.reports.contents import FilledSection
 
 FILE = "report.html"
 MARK = "<title>dlprof"  # by which the file is known again
@@ -61,7 +61,7 @@ def write_page(directory: Path, runs: list[Run], is_sweep: bool, what_if: WhatIf
         draft.write_text(content, encoding="utf-8", errors="backslashreplace")
 
 
-def _cards(part: Part) -> Iterator[Card]:
+def _cards(part: FilledSection) -> Iterator[Card]:
     if part.is_conclusion:
         return
     own: list[Block] = []

@@ -78,7 +78,7 @@ def _data(fix: schema.Fix) -> str:
     return f"{said}. Add --allow {fix['sameness']}" if fix["is_offered"] else said
 
 
-FIXES_TRIED = RunSection("Rewrites", 182, fixes, ("fix",), is_conclusion=True)
+FIXES_TRIED = RunSection("Fixes", 182, fixes, ("fix",), is_conclusion=True)
 
 
 def by_hand(run: Run) -> Iterator[Block]:

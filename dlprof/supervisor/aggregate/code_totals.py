@@ -210,7 +210,7 @@ class SampledStage:
         self.cpu_s = self.cpu_s if cpu_s is None else (self.cpu_s or 0.0) + cpu_s
 
 
-class CrewTotals:
+class HelperTotals:
     def __init__(self) -> None:
         self.is_expected = False
         self.stages: dict[str, SampledStage] = defaultdict(SampledStage)

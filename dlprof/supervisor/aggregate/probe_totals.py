@@ -7,7 +7,7 @@ from typing import cast
 
 from dlprof.records import ratio, schema
 from dlprof.supervisor.aggregate.code_totals import (
-    CrewTotals,
+    HelperTotals,
     LoopTotals,
     PathTotals,
     SampledStage,
@@ -18,7 +18,7 @@ from dlprof.wire import events
 HOT_LINES_KEPT = 20
 SLOW_SAMPLES_KEPT = 10
 MAX_STAGES = 500
-PASSES_KEPT = 3
+EPOCHS_KEPT = 3
 MAX_CLUES = 64
 FEWEST_TIMES, MOST_TIMES = 50, 20_000
 OTHER = ("other",)
@@ -74,7 +74,7 @@ class ProbeTotals:
         # Seconds by file, line, function and source, and then by what was called there.
         self._lines: dict[tuple[str, int, str, str], dict[str | None, float]] = defaultdict(dict)
         # By rank and worker, and then by process and pass.
-        self._passes: dict[tuple[int, int], dict[tuple[int, int], schema.Fingerprint]] = {}
+        self._epochs: dict[tuple[int, int], dict[tuple[int, int], schema.Fingerprint]] = {}
         self._generators: dict[tuple[int, int], list[schema.GeneratorState]] = {}
         self._pickled: schema.Pickled | None = None
         self._loop, self._paths, self._sampler = LoopTotals(), PathTotals(), SamplerTotals()
@@ -82,8 +82,8 @@ class ProbeTotals:
         self._kept: schema.Kept | None = None
         self._sample_times: list[int] = []
         self._helped: dict[str, SampledStage] = defaultdict(SampledStage)
-        self.crew = CrewTotals()
-        self.sampled_s = self._makers_sampled_s = 0.0
+        self.crew = HelperTotals()
+        self.sampled_s = self._workers_sampled_s = 0.0
 
     def handle(self, event: events.FromProbe) -> None:
         match event["event"]:
@@ -97,7 +97,7 @@ class ProbeTotals:
             case "lines":
                 self._paths.add_paths(event["work"], event["paths"])
                 if event["work"] == "making":
-                    self._makers_sampled_s += self._add_lines(event)
+                    self._workers_sampled_s += self._add_lines(event)
                     for name, wall_s, cpu_s in event["helped"]:
                         self._helped[name].add(wall_s, cpu_s)
             case "traced":
@@ -115,7 +115,7 @@ class ProbeTotals:
                         self._clues[key] = clue
             case "kept":
                 self._kept = event["record"]
-            case "has_crew":
+            case "has_helpers":
                 self.crew.is_expected = True
             case "sampled":
                 self._add_lines(event)
@@ -142,16 +142,16 @@ class ProbeTotals:
         found += [*self._sampler.records(), *self._clues.values(), *filter(None, [self._kept])]
         if is_final:
             found += self._paths.records()
-        if has_crew := self.crew.samples and self.crew.stages:
+        if has_helpers := self.crew.samples and self.crew.stages:
             found.append(self.crew.record())
         if not self._timed.stages:
-            return [*found, self.crew.effort()] if has_crew else found
+            return [*found, self.crew.effort()] if has_helpers else found
         found += sorted(self._slowest.values(), key=lambda each: -each["duration_s"])
         found += [self._handover(), self._effort()]
         if self._pickled:
             found.append({"kind": "pickle", **self._pickled})
         if is_final:
-            found += [each for passes in self._passes.values() for each in passes.values()]
+            found += [each for passes in self._epochs.values() for each in passes.values()]
             for (rank, worker), used in self._generators.items():
                 for state in used:
                     found.append({"kind": "generator", "rank": rank, "worker": worker, **state})
@@ -180,12 +180,12 @@ class ProbeTotals:
             callees[None] = callees.get(None, 0.0) + sum(self._lines.pop(key).values())
 
     def _add_fingerprints(self, event: events.Fingerprints) -> None:
-        passes = self._passes.setdefault((event["rank"], event["worker"]), {})
+        passes = self._epochs.setdefault((event["rank"], event["worker"]), {})
         which = event["pid"], event["nth"]
         if which in passes:
             passes[which]["samples"] += event["samples"]
             passes[which]["indices"] += event["indices"]
-        elif len(passes) < PASSES_KEPT:
+        elif len(passes) < EPOCHS_KEPT:
             passes[which] = {
                 "kind": "fingerprint",
                 "rank": event["rank"],
@@ -211,7 +211,7 @@ class ProbeTotals:
             helped = {name: each for name, each in self._helped.items() if (name,) != OTHER}
             whole_s = sum(each.wall_s for each in stages.values())
             helped_s = sum(each.wall_s for each in helped.values())
-            scale = min(whole_s / (self._makers_sampled_s or 1), other.wall_s / (helped_s or 1))
+            scale = min(whole_s / (self._workers_sampled_s or 1), other.wall_s / (helped_s or 1))
             other.wall_s = max(0.0, other.wall_s - helped_s * scale)
             _add_sampled(stages, helped, scale)
         if self.crew.samples:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dlprof import units
 from dlprof.sandbox import Protection
-from dlprof.supervisor.nodes.watchdog import SetUp, last_lines
+from dlprof.supervisor.nodes.watchdog import SetUpWatchdog, last_lines
 from dlprof.supervisor.nodes.watched import STOP_GRACE_S, WatchedNode
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.command import Child
@@ -39,7 +39,7 @@ class LaunchedNode(WatchedNode):
             process = self._launcher.start(shell, output, Path.cwd(), variables)
         super().__init__(Child(process), scratch, clock, fetch)
         self.core_speed = CoreSpeed()
-        self._set_up = SetUp(self._tree, scratch / OUTPUT_FILE, self._launcher.overlay)
+        self._set_up = SetUpWatchdog(self._tree, scratch / OUTPUT_FILE, self._launcher.overlay)
         self._patience_s = patience_s
         # Each rank's recording is needed whole, and ranks need not keep step.
         self._straggler_s = STOP_GRACE_S if recording else STRAGGLER_S
@@ -96,8 +96,8 @@ class LaunchedNode(WatchedNode):
             patience = units.duration(self._patience_s)
             if now_s > alive_s + self._patience_s:
                 return [self._hung(f"It gave no batch, and no sign of work, for {patience}.")]
-            scouted = None if is_training else side_files.longest_running(self._scratch)
-            if scouted and scouted["has_trained"]:
+            likely_fetch = None if is_training else side_files.longest_running(self._scratch)
+            if likely_fetch and likely_fetch["has_trained"]:
                 return [self._hung(f"It trains, but gave no batch in {patience}. {self._hint()}.")]
         return [] if self._batches else [*self._set_up.progress(now_s)]
 

@@ -12,7 +12,7 @@ from dlprof.config.sections import Measure
 from dlprof.sandbox import Protection
 from dlprof.supervisor.nodes.observed import ObservedNode
 from dlprof.supervisor.nodes.rank import Rank
-from dlprof.supervisor.nodes.watchdog import SetUp
+from dlprof.supervisor.nodes.watchdog import SetUpWatchdog
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.launch import Launcher, python_module
 from dlprof.supervisor.torchrun import Binding
@@ -54,7 +54,7 @@ class LocalNode(ObservedNode):
                 rank.process = self._launcher.start(command, output, directory, variables)
             ranks[rank.process.pid] = rank
         super().__init__(ranks, clock, name)
-        self._set_up = SetUp(self._tree, rank.output, self._launcher.overlay)
+        self._set_up = SetUpWatchdog(self._tree, rank.output, self._launcher.overlay)
         self._was_setting_up = False
 
     def poll(self) -> list[events.Event]:

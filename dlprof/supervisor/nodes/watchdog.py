@@ -30,7 +30,7 @@ class Watchdog:
         self._progress_s = 0.0
         self._workers_awaited = 0
         self._workers_leaving: set[int] = set()
-        self._is_tapped = False
+        self._is_probed = False
         self._batches = 0
         self._activities: dict[str, tuple[Activity, float, bool]] = {}
 
@@ -51,7 +51,7 @@ class Watchdog:
                 self.phase = None
             case "pipeline":
                 self._workers_awaited += event["workers"]
-                self._is_tapped = True
+                self._is_probed = True
             case "ready":
                 self._workers_awaited -= 1
             case "leaving":
@@ -85,7 +85,7 @@ class Watchdog:
         """Why this is a hang, if it is one."""
         stall, silence = self._measure.stall_seconds, self.silence(now_s)
         # Where the workers cannot be seen, their start lasts until the first batch.
-        if self.phase or self._workers_awaited > 0 or not (self._is_tapped or self._batches):
+        if self.phase or self._workers_awaited > 0 or not (self._is_probed or self._batches):
             if silence <= self._measure.startup_limit:
                 return None
             return (
@@ -136,7 +136,7 @@ class Work(NamedTuple):
     cpu_s: float = 0.0
 
 
-class SetUp:
+class SetUpWatchdog:
     """Looks at what a command does while it gives no batches."""
 
     def __init__(self, tree: ProcessTree, output: Path, overlay: Overlay | None) -> None:

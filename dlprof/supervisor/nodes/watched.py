@@ -203,18 +203,18 @@ class WatchedNode:
     def _look_for_a_function(self) -> list[events.Output]:
         if self._batches >= side_files.FEW_BATCHES or self._has_told_of_no_loader:
             return []
-        scouted = side_files.longest_running(self._scratch)
-        if scouted is None or scouted["stepping_s"] < NO_LOADER_S:
+        likely_fetch = side_files.longest_running(self._scratch)
+        if likely_fetch is None or likely_fetch["stepping_s"] < NO_LOADER_S:
             return []
         self._has_told_of_no_loader = True
         message = NO_LOADER_YET.format(units.duration(NO_LOADER_S), self._hint())
         return [{"event": "output", "lines": [message]}]
 
     def _hint(self) -> str:
-        scouted = side_files.longest_running(self._scratch)
+        likely_fetch = side_files.longest_running(self._scratch)
         flags = [
             f"--fetch {name} ({units.percent(share)} of the time)"
-            for name, share in (scouted["functions"] if scouted else {}).items()
+            for name, share in (likely_fetch["functions"] if likely_fetch else {}).items()
         ]
         missed = f"No call of {self._fetch} was timed" if self._fetch else None
         if not flags:

@@ -16,14 +16,14 @@ from dlprof.fixes.guards.audit import try_in_fork
 from dlprof.fixes.guards.reports import FIRST_SAMPLES, REMOTE, SHARES, WRITES, shares_with_dataset
 from dlprof.fixes.state import files, native_opens
 from dlprof.fixes.state.large_values import noting_reads
-from dlprof.instrument.objects.generators import Generators, Marker, generators_of, reseed
+from dlprof.instrument.objects.generators import Marker, RandomGenerators, generators_of, reseed
 
 
 def changing_state(context: FixContext, indices: list[Any], is_reseeded: bool) -> str | None:
     """The first batch has been made, so what is only opened once is no change."""
     parts = context.dataset, context.collate
     snapshot = moves.snapshot_of(*parts, apart=generators_of(list(parts)))
-    generators = Generators(list(parts))
+    generators = RandomGenerators(list(parts))
     files.listen()
     with noting_reads(snapshot.collections) as reads, files.noting() as sources:
         context.collate(plain_read(context.dataset)(indices))

@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from dlprof.fixes.base import Fix, LoaderHooks, Read, has_indices
-from dlprof.fixes.fixed_loader import twin_of
+from dlprof.fixes.fixed_loader import make_fixed_loader
 from dlprof.instrument.objects.batches import count_samples
 from dlprof.instrument.objects.generators import generators_of, reseed
 from dlprof.instrument.objects.pieces import pieces_of
@@ -45,7 +45,7 @@ def record(
     """Returns how many batches there were. Without that number, it goes by time and samples."""
     reseed(0)
     is_aligned = is_aligned and not isinstance(loader.dataset, IterableDataset)
-    twin = twin_of(loader, fixes, LoaderHooks(read=_read_aligned if is_aligned else None))
+    twin = make_fixed_loader(loader, fixes, LoaderHooks(read=_read_aligned if is_aligned else None))
     if is_aligned and has_indices(loader):  # a sampler may draw as it goes
         vars(twin)["batch_sampler"] = list(islice(loader.batch_sampler, MOST_BATCHES))
     size = getattr(loader.batch_sampler, "batch_size", None)

@@ -10,11 +10,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from dlprof.errors import first_line
 from dlprof.fixes import FIXES, parsed, spelled
 from dlprof.fixes.apply import ASKS_FOR_TYPES
-from dlprof.fixes.base import Candidate, Fix, FixContext, Profile, has_indices, start_method
+from dlprof.fixes.base import Candidate, Fix, FixContext, WatchedProfile, has_indices, start_method
 from dlprof.fixes.fixed_loader import plain_read, with_settings
 from dlprof.fixes.guards import moves
 from dlprof.fixes.settings import Workers
-from dlprof.fixes.state.checksums import Part, parts_of
+from dlprof.fixes.state.checksums import StatePart, parts_of
 from dlprof.fixes.state.snapshot import Snapshot
 from dlprof.trial.lab import hazards
 from dlprof.wire import lab
@@ -23,7 +23,7 @@ FEW_SAMPLES = 4
 
 
 def survey(
-    loader: Any, _fixes: list[Fix], beat: Callable[[], None], profile: Profile
+    loader: Any, _fixes: list[Fix], beat: Callable[[], None], profile: WatchedProfile
 ) -> lab.Survey:
     """In a worker if it has any, since its `worker_init_fn` may be what opens the data."""
     twin = with_settings(loader, [])
@@ -66,10 +66,10 @@ class _Surveyor:
     dataset: Any
     collate: Callable[[Any], Any]
     batches: list[Any]
-    profile: Profile
+    profile: WatchedProfile
     has_worker_init: bool
     untouched: Snapshot | None  # from before the first sample
-    parts: dict[str, Part]  # and its state then
+    parts: dict[str, StatePart]  # and its state then
     beat: Callable[[], None]
 
     def __call__(self, samples: Any) -> lab.Survey:

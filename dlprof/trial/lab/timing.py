@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from dlprof.fixes.base import Fix
-from dlprof.fixes.fixed_loader import twin_of
+from dlprof.fixes.fixed_loader import make_fixed_loader
 from dlprof.instrument.objects.generators import reseed
 from dlprof.storage.store import LIMIT_VARIABLE
 from dlprof.wire import lab
@@ -34,7 +34,7 @@ def timed(
     """`busy_s` of a step need a core. Workers deliver in rounds, so whole rounds are timed, from
     the end of the first. With a `cached_share`, it is a later epoch that is timed."""
     batches = None if cached_share is None else _cached(loader, fixes, beat, cached_share)
-    twin, started = twin_of(loader, fixes), time.perf_counter()
+    twin, started = make_fixed_loader(loader, fixes), time.perf_counter()
     if batches:
         endless = cycle(batches)
         vars(twin)["batch_sampler"] = list(islice(endless, len(twin))) if whole_epochs else endless
@@ -59,7 +59,7 @@ def timed(
 def _cached(loader: Any, fixes: list[Fix], beat: Callable[[], None], share: float) -> list[Any]:
     """The same few batches each time. That share of each is now in the cache, which is full."""
     reseed(0)
-    twin = twin_of(loader, fixes)
+    twin = make_fixed_loader(loader, fixes)
     count = max(FEWEST_CACHED, twin.num_workers)
     batches = list(map(list, islice(loader.batch_sampler, count)))
     vars(twin)["batch_sampler"] = [each[: math.ceil(share * len(each))] for each in batches]

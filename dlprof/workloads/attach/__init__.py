@@ -12,13 +12,13 @@ from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.supervisor.resources.vitals import Role
 from dlprof.workloads.attach import spy
-from dlprof.workloads.attach.spy import Pace
-from dlprof.workloads.attach.stacks import Tally
+from dlprof.workloads.attach.spy import SamplingPace
+from dlprof.workloads.attach.stacks import StackTally
 
 POLL_S = 0.25
 
 
-def observe(job: psutil.Process, pace: Pace, scratch: Path) -> list[Record]:
+def observe(job: psutil.Process, pace: SamplingPace, scratch: Path) -> list[Record]:
     tree, folder = ProcessTree({job.pid: 0}), Path(job.cwd())
     tree.refresh()
     usage, readings = UsageMonitor(tree, lambda _: Role("helper")), []
@@ -36,7 +36,7 @@ def observe(job: psutil.Process, pace: Pace, scratch: Path) -> list[Record]:
                     parents[pid] = tree.processes[pid].ppid()
             time.sleep(POLL_S)
         took_s = time.monotonic() - began
-        tally = Tally(recording.threads(), folder, parents)
+        tally = StackTally(recording.threads(), folder, parents)
     for each in select(readings, schema.Memory):
         each["role"] = tally.role_of(each["pid"])
     totals = select(readings, schema.Usage)

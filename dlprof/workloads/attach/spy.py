@@ -28,21 +28,21 @@ SPARE_CORES, SETTLING_S = 0.5, 0.3
 READING_S, BUSY_READING_S = 0.25, 5.0
 
 
-class Pace(NamedTuple):
+class SamplingPace(NamedTuple):
     rate: int  # looks a second, at each process
     seconds: float
     reading_s: float  # between two readings of memory and CPU
 
 
-def pace_for(processes: int, cores: int, spare_cores: float, seconds: float | None) -> Pace:
+def pace_for(processes: int, cores: int, spare_cores: float, seconds: float | None) -> SamplingPace:
     is_busy = spare_cores < SPARE_CORES
     looks = min(LOOKS, LOOKS_A_BUSY_CORE * cores) if is_busy else LOOKS
     rate = min(MOST_LOOKS, max(FEWEST_LOOKS, looks // processes))
     seconds = seconds or min(LONGEST_S, max(SHORTEST_S, ENOUGH_LOOKS / rate))
-    return Pace(rate, seconds, min(seconds / 4, BUSY_READING_S if is_busy else READING_S))
+    return SamplingPace(rate, seconds, min(seconds / 4, BUSY_READING_S if is_busy else READING_S))
 
 
-def pace_here(job: psutil.Process, seconds: float | None) -> Pace:
+def pace_here(job: psutil.Process, seconds: float | None) -> SamplingPace:
     cpus, busy = allowed_cpus(), psutil.cpu_percent(SETTLING_S, percpu=True)
     spare = sum(1 - percent / 100 for cpu, percent in enumerate(busy) if cpu in cpus)
     return pace_for(1 + len(job.children(recursive=True)), len(cpus), spare, seconds)
@@ -77,7 +77,7 @@ def program() -> str:
 
 
 @dataclass
-class Recording:
+class SpyRecording:
     pid: int
     process: "subprocess.Popen[bytes]"
     file: Path
@@ -121,7 +121,7 @@ class Recording:
 
 
 @contextmanager
-def recording(pid: int, seconds: float, rate: int, scratch: Path) -> Iterator[Recording]:
+def recording(pid: int, seconds: float, rate: int, scratch: Path) -> Iterator[SpyRecording]:
     file, log = scratch / "stacks.json", scratch / "py-spy.log"
     command = [program(), "record", f"--pid={pid}", f"--duration={math.ceil(seconds)}"]
     command += [f"--rate={rate}", "--format=speedscope", f"--output={file}", "--full-filenames"]
@@ -131,7 +131,7 @@ def recording(pid: int, seconds: float, rate: int, scratch: Path) -> Iterator[Re
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
     try:
-        yield Recording(pid, process, file, log)
+        yield SpyRecording(pid, process, file, log)
     finally:
         process.kill()
         process.wait()

@@ -23,7 +23,7 @@ SIDE_THREAD = "its batches are fetched in a side thread, whose wait is not the t
 NO_LOADER = "no loader that dlprof knows was at work meanwhile"
 
 
-class Figures(TypedDict):
+class JobFigures(TypedDict):
     looks: int
     trainers: int
     workers: int
@@ -33,7 +33,7 @@ class Figures(TypedDict):
     worker_busy_share: float | None
 
 
-class Tally:
+class StackTally:
     def __init__(self, threads: list[Thread], folder: Path, parents: dict[int, int]) -> None:
         """`folder` is the job's, against which its files are named. `parents` are by process."""
         self._folder, self._threads = folder, threads
@@ -56,7 +56,7 @@ class Tally:
             return "worker"
         return "main" if any(each.pid == pid for each in self._trainers) else "helper"
 
-    def figures(self) -> Figures:
+    def figures(self) -> JobFigures:
         stacks = [stack for each in self._trainers for stack in each.stacks]
         working = [stack for own in self._workers.values() for stack in own]
         unknown = SIDE_THREAD if self._has_side_thread else None if stacks else NO_LOADER

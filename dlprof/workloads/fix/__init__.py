@@ -1,4 +1,4 @@
-"""`dlprof fix`: watches a script, tries rewrites on its loaders, and confirms them."""
+"""`dlprof fix`: watches a script, tries fixes on its loaders, and confirms them."""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from dlprof.analysis.views import View, views
 from dlprof.config.script import borrowing, why_not_borrowed
 from dlprof.config.sections import Measure
 from dlprof.fixes import plan
-from dlprof.fixes.base import Profile
+from dlprof.fixes.base import WatchedProfile
 from dlprof.records import schema, select
 from dlprof.supervisor.trial import Outcome, Policy
 from dlprof.wire.lab import Listed
@@ -85,7 +85,7 @@ class _Attempt:
         self.proof: schema.Proof | None = None
 
     @property
-    def entries(self) -> list[plan.Entry]:
+    def entries(self) -> list[plan.PlanEntry]:
         """A loader without fixes is listed too, so that it is not taken for a changed one."""
         entries = [search.entry for search in self.searches]
         return entries if any(each.fixes for each in entries) else []
@@ -100,12 +100,12 @@ class _Attempt:
         if is_fed and not self.entries:
             return remedy.nothing_to_gain(verdict)
         if reason:
-            return self._by_hand(f"No rewrite fits: {reason}")
+            return self._by_hand(f"No fix fits: {reason}")
         if not self.entries:
             tried = [each for search in self.searches for each in search.records]
             kind = "safe " if any("risk" in each for each in tried) else ""
             kind = "allowed " if any(each["is_offered"] for each in tried) else kind
-            return self._by_hand(f"No {kind}rewrite makes it faster.")
+            return self._by_hand(f"No {kind}fix makes it faster.")
         return self._confirm(training)
 
     def _watch(self) -> tuple[list[View], schema.Verdict]:
@@ -129,7 +129,7 @@ class _Attempt:
         return rated, select(derived, schema.Verdict)[0]
 
     def _search(self, training: View, watched: list[View], is_fed: bool) -> str | None:
-        """Returns what rules out all rewrites, if anything does. Evaluation may be waiting even
+        """Returns what rules out all fixes, if anything does. Evaluation may be waiting even
         where the training `is_fed`."""
         commands, facts = self._commands, training.loader
         dataset = borrowing(facts, str(Path.cwd()))
@@ -144,7 +144,7 @@ class _Attempt:
                     self.searches.append(self._search_of(held, loader, training, watched))
                     if is_fed and not nth:
                         continue
-                    commands.tell(f"Trying rewrites of {loader['name']}...")
+                    commands.tell(f"Trying fixes on {loader['name']}...")
                     try:
                         self.searches[-1].run()
                     except Problem as error:
@@ -165,7 +165,7 @@ class _Attempt:
         end_s = commands.spent_s + commands.budget_s * (
             OTHERS_SHARE if self.searches else TRAINING_SHARE
         )
-        profile: Profile = {
+        profile: WatchedProfile = {
             "findings": [each["code"] for each in self._findings],
             "hot_lines": own.select(schema.HotLine) if own else [],
             "traced_lines": own.select(schema.TracedLine) if own else [],
@@ -179,7 +179,7 @@ class _Attempt:
         """The loop is now in it. Where that changes the data, other workers are the suspects."""
         proven = self._prove(training)
         if reason := self._heed_the_guards():
-            why = f"No rewrite is kept: {reason}."
+            why = f"No fix is kept: {reason}."
             return self._confirm(training) if self.entries else self._by_hand(why)
         if doubt := self._doubt(proven):
             had_suspects = any(fix.moves_samples for e in self.entries for fix in e.fixes)
@@ -188,7 +188,7 @@ class _Attempt:
             if self.entries and (doubt := self._doubt(proven := self._prove(training))):
                 self._drop_all(doubt)
             if not self.entries:
-                return self._by_hand(f"No rewrite is kept: {doubt}")
+                return self._by_hand(f"No fix is kept: {doubt}")
         assert proven.proof
         proof = proven.proof
         if proven.outcome.status != "ok":
@@ -215,7 +215,7 @@ class _Attempt:
             own.drop(own.caches, "on the script itself, filling it cost more than it saves")
             return self._confirm(training)
         own.drop(own.kept, why)
-        return self._elsewhere() if self.entries else self._by_hand(f"No rewrite is kept: {why}.")
+        return self._elsewhere() if self.entries else self._by_hand(f"No fix is kept: {why}.")
 
     def _heed_the_guards(self) -> str | None:
         """Drop the fixes that they dropped on the script, and return why."""

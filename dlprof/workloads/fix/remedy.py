@@ -33,7 +33,7 @@ def nothing_to_gain(verdict: schema.Verdict) -> schema.Remedy:
 
 
 def by_hand(why: str, findings: list[schema.Finding], usage: Usage) -> schema.Remedy:
-    """Where no rewrite fits."""
+    """Where no fix fits."""
     steps = {}
     costly = [each for each in findings if each["speedup"]]
     if finding := next((each for each in costly if each["location"]), next(iter(costly), None)):

@@ -8,11 +8,11 @@ from dlprof.analysis.pairs import MARGIN
 from dlprof.analysis.sameness.recorded import Judgement
 from dlprof.analysis.views import View
 from dlprof.fixes import FIXES, options_of, parsed, prerequisite
-from dlprof.fixes.base import Candidate, Fix, Profile
-from dlprof.fixes.plan import Entry
+from dlprof.fixes.base import Candidate, Fix, WatchedProfile
+from dlprof.fixes.plan import PlanEntry
 from dlprof.records import schema
 from dlprof.workloads.fix.lab import Problem
-from dlprof.workloads.fix.trials import Gain, Trials
+from dlprof.workloads.fix.trials import FixGain, Trials
 from dlprof.workloads.fix.tuning import MakeFix, best_workers, cores_of_a_rank
 from dlprof.workloads.prove.sameness import LEVELS
 
@@ -33,7 +33,7 @@ def over_epochs(first: float, later: float, epochs: int) -> float:
 class LoaderSearch:
     trials: Trials
     view: View  # as watched: of this loader, or else of the training's
-    profile: Profile
+    profile: WatchedProfile
     allow: str
     has_time: Callable[[], bool]
     tell: Callable[[str], None]
@@ -42,10 +42,10 @@ class LoaderSearch:
     risk: str | None = None  # for which other workers are only advice
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> PlanEntry:
         loader = self.trials.loader
         proven_on = loader["fingerprint"] | {"cores": cores_of_a_rank(self.view)}
-        return Entry(loader["name"], self.kept, proven_on)
+        return PlanEntry(loader["name"], self.kept, proven_on)
 
     @property
     def own_workers(self) -> int:
@@ -247,7 +247,7 @@ def _combined(kept: list[Fix], added: list[Fix]) -> list[Fix]:
     return [each for each in fixes if not (has_no_workers and each.needs_workers)]
 
 
-def _pays(fix: Fix, gain: Gain) -> bool:
+def _pays(fix: Fix, gain: FixGain) -> bool:
     is_smaller = gain.saved_bytes >= max(SAVED_BYTES, SAVED_SHARE * gain.worker_bytes)
     is_no_slower = gain.speedup > 1 / (1 + MARGIN)
     return gain.speedup > 1 + MARGIN or (fix.saves_memory and is_smaller and is_no_slower)

@@ -11,11 +11,11 @@ from dlprof.analysis.pairs import MARGIN, Turn
 from dlprof.analysis.sameness import values
 from dlprof.analysis.sameness.positions import Compared, in_order
 from dlprof.analysis.sameness.recorded import Judgement, Recorded
-from dlprof.fixes.base import Fix, Profile
+from dlprof.fixes.base import Fix, WatchedProfile
 from dlprof.fixes.cache import REFILL_VARIABLE
 from dlprof.storage.folders import SAMPLES_VARIABLE
 from dlprof.wire.lab import Listed, Survey, Timing
-from dlprof.wire.recordings import read_tapes
+from dlprof.wire.recordings import read_recordings
 from dlprof.workloads.fix.lab import Lab, Problem
 from dlprof.workloads.paired import Side, in_pairs
 
@@ -23,7 +23,7 @@ TIMED_S = 0.6
 # An epoch that is shorter than this is timed whole, with the start of its workers.
 SHORT_EPOCH_S = 2.5
 # Pairs go on while the gain is near MARGIN: up to this many, and for about this long.
-MOST_PAIRS, RACE_S, CLEAR_GAIN = 5, 10.0, 1.2
+MOST_PAIRS, COMPARISON_S, CLEAR_GAIN = 5, 10.0, 1.2
 NOT_REPEATING = (
     "the loader does not repeat itself under one seed, so its batches cannot be compared"
 )
@@ -34,7 +34,7 @@ class Step(NamedTuple):
     busy_s: float  # of those, on a core
 
 
-class Gain(NamedTuple):
+class FixGain(NamedTuple):
     speedup: float
     saved_bytes: int
     worker_bytes: int  # before
@@ -53,7 +53,7 @@ class Trials:
         self._batches: int | None = None
         self._batch_s: dict[str, float] = {}  # by the fixes that it was timed with
 
-    def survey(self, profile: Profile) -> Survey:
+    def survey(self, profile: WatchedProfile) -> Survey:
         found: Survey = self._ask("survey", [], {}, profile=profile)
         return found
 
@@ -79,7 +79,7 @@ class Trials:
             self._batch_s[repr(fixes)] = 1 / timing["batches_per_s"]
         return timing
 
-    def gain(self, before: list[Fix], after: list[Fix], is_first: bool = False) -> Gain:
+    def gain(self, before: list[Fix], after: list[Fix], is_first: bool = False) -> FixGain:
         timings: dict[Side, list[Timing]] = {"A": [], "B": []}
         began, whole_epochs = time.monotonic(), self.has_short_epochs(before)
 
@@ -94,14 +94,14 @@ class Trials:
                 for a, b in zip(*timings.values(), strict=True)
             ]
             is_clear = min(ratios) > CLEAR_GAIN or max(ratios) < 1 + MARGIN / 2
-            has_time = (time.monotonic() - began) * (pairs + 1) / pairs < RACE_S
+            has_time = (time.monotonic() - began) * (pairs + 1) / pairs < COMPARISON_S
             if pairs == 1:
                 return has_time or not is_clear
             return has_time and pairs < MOST_PAIRS and not is_clear
 
         *_, answer = in_pairs(measure, may_go_on)
         held = [round(fmean(each["worker_bytes"] for each in own)) for own in timings.values()]
-        return Gain(answer.speedup, held[0] - held[1], held[0])
+        return FixGain(answer.speedup, held[0] - held[1], held[0])
 
     def sameness(self, before: list[Fix], after: list[Fix]) -> Judgement:
         moves_samples = any(fix.moves_samples for fix in after if fix not in before)
@@ -148,7 +148,7 @@ class Trials:
             raise Problem("it gave no batch")
         self._batches = self._batches or count
         facts: Any = {}  # which batch by batch needs none of
-        return Recorded(name, facts, read_tapes(folder)[name], folder)
+        return Recorded(name, facts, read_recordings(folder)[name], folder)
 
     def _ask(self, task: Any, fixes: list[Fix], variables: dict[str, str], **options: Any) -> Any:
         return self.lab.ask(task, self.loader["name"], fixes, self.patience_s, variables, **options)

@@ -13,7 +13,7 @@ from dlprof.supervisor.trial import Outcome
 from dlprof.wire.recordings import Plan
 from dlprof.workloads.prove.commands import Commands, Ended
 from dlprof.workloads.prove.sameness import SIDES, WORST_FIRST, SamenessCheck
-from dlprof.workloads.prove.speed import LONGEST_S, NARROWING_S, Race, measuring_time_s
+from dlprof.workloads.prove.speed import LONGEST_S, NARROWING_S, SpeedComparison, measuring_time_s
 
 # Unless a number is asked for, so many samples are compared, or as many as come in this time.
 SAMPLES, RECORDING_S, RECORDING_SHARE = 2000, 10.0, 1 / 40  # the last, of the budget
@@ -60,7 +60,7 @@ class Prove:
         commands.tell(f"Data: {judgement.sameness}. Timing A and B in turns...")
         training = {side: check.seeded[side].training for side in SIDES}
         start_up_s = max(each.facts["time_s"] for each in training.values())
-        race = Race(
+        comparison = SpeedComparison(
             commands,
             {side: each.name for side, each in training.items()},
             self.stop_after_s or measuring_time_s(start_up_s),
@@ -69,14 +69,16 @@ class Prove:
         )
         answer, outcome = None, Outcome()
         try:
-            for answer in race.answers(self.tolerance, terms.narrowing_s):
+            for answer in comparison.answers(self.tolerance, terms.narrowing_s):
                 spent = f"{round(commands.spent_s)} of {round(commands.budget_s)} s"
                 commands.tell(f"  pair {answer.pairs}, {spent}: {_so_far(answer)}")
                 if answer.pairs == terms.most_pairs:
                     break
         except Ended as ended:
             outcome = ended.outcome
-        return Proven(outcome, _record(answer, judgement, check, race, commands), judgement.example)
+        return Proven(
+            outcome, _record(answer, judgement, check, comparison, commands), judgement.example
+        )
 
     def _plan(self, budget_s: float) -> Plan:
         seconds = FOR_EVER_S if self.samples else max(RECORDING_S, RECORDING_SHARE * budget_s)
@@ -93,18 +95,18 @@ def _record(
     answer: Answer | None,
     judgement: Judgement,
     check: SamenessCheck,
-    race: Race,
+    comparison: SpeedComparison,
     commands: Commands,
 ) -> schema.Proof:
     seen = [name for side in SIDES for name in check.seeded[side].loaders]
     remarks = list(proof.remarks_on_data(check.loaders(), seen))
     if answer is None:
         return proof.proof_record(None, judgement, None) | {"remarks": remarks}
-    needed_s = commands.spent_s + (answer.pairs_needed() - answer.pairs) * race.pair_s
+    needed_s = commands.spent_s + (answer.pairs_needed() - answer.pairs) * comparison.pair_s
     record = proof.proof_record(
         answer, judgement, needed_s if answer.outcome == "undecided" else None
     )
-    views = [race.views[side][: answer.pairs] for side in SIDES]
+    views = [comparison.views[side][: answer.pairs] for side in SIDES]
     return record | {
         "figures": list(proof.figures(answer, *views)),
         "remarks": [*remarks, *proof.remarks_on_speed(answer, *views)],

@@ -18,7 +18,7 @@ from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.resources.core_speed import CoreSpeed
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome, Policy
-from dlprof.wire.recordings import FULL_FILE, Plan, read_tapes
+from dlprof.wire.recordings import FULL_FILE, Plan, read_recordings
 from dlprof.workloads.paired import Side
 
 # A command has hung if it is idle for the whole budget, or for this long if that is more.
@@ -83,8 +83,8 @@ class Commands:
         run, *_ = self._run(side, f"{side}, recorded", 0, policy, variables, folder)
         facts = {each["loader"]: each for each in reversed(run.select(schema.Loader))}
         loaders = {
-            name: Recorded(name, facts[name], tapes, folder)
-            for name, tapes in read_tapes(folder).items()
+            name: Recorded(name, facts[name], recordings, folder)
+            for name, recordings in read_recordings(folder).items()
             if name in facts
         }
         training = self._training_loader(side, plan, loaders, run)

@@ -49,9 +49,11 @@ class SamenessCheck:
         self._commands = commands
         self._told: set[str] = set()
         first = commands.record("A", plan)
-        samples = max(_samples(first.training, rank) for rank in first.training.tapes)
+        samples = max(_samples(first.training, rank) for rank in first.training.recordings)
         # With one more, a run that has these still sees its epoch end.
-        has_a_second_epoch = all(len(tape.epochs) > 1 for tape in first.training.tapes.values())
+        has_a_second_epoch = all(
+            len(recording.epochs) > 1 for recording in first.training.recordings.values()
+        )
         self.plan = replace(
             plan,
             samples=min(plan.samples, samples + 1),
@@ -273,7 +275,9 @@ def _are_indexed_alike(a: Recorded, b: Recorded) -> bool:
 
 def _order_of(recorded: Recorded) -> dict[str, list[Indices]]:
     """Each rank's first epoch, as far as it was seen. Empty unless its indices are integers."""
-    orders = {str(rank): tape.epochs[0].indices for rank, tape in recorded.tapes.items()}
+    orders = {
+        str(rank): recording.epochs[0].indices for rank, recording in recorded.recordings.items()
+    }
     if not all(order and None not in order for order in orders.values()):
         return {}
     return {rank: known(order) for rank, order in orders.items()}

@@ -19,7 +19,7 @@ SHORTEST_S, LONGEST_S = 2.0, 30.0
 VAGUE, NARROWING_S = 0.1, 110.0
 
 
-class Race:
+class SpeedComparison:
     def __init__(
         self,
         commands: Commands,

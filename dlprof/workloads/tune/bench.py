@@ -9,7 +9,7 @@ from dlprof.analysis.diagnosis import findings
 from dlprof.analysis.diagnosis.case import Case
 from dlprof.analysis.diagnosis.data import duplicate_samples
 from dlprof.analysis.result import tried
-from dlprof.analysis.tuning import Candidate, Epoch, Observation, epoch_of, observe
+from dlprof.analysis.tuning import Candidate, EpochShape, Observation, epoch_of, observe
 from dlprof.analysis.views import View, view_of
 from dlprof.config.sections import Measure
 from dlprof.errors import ConfigError, first_line
@@ -41,7 +41,7 @@ class Bench:
         self.max_memory, self.budget_s = max_memory, budget_s
         self.seen: list[Observation] = []
         self.headline = Outcome()  # of the first trial that ran to its end, or else the first
-        self.epoch = Epoch(0, epochs)
+        self.epoch = EpochShape(0, epochs)
         self.first: View | None = None
         self._supervisor, self._step_time = supervisor, step_time
         self._deadline = time.monotonic() + budget_s

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dlprof.analysis.model.costs import costs_of
-from dlprof.analysis.model.predict import Model
+from dlprof.analysis.model.predict import LoaderModel
 from dlprof.analysis.tuning import (
     EQUAL,
     Candidate,
@@ -83,7 +83,7 @@ class Search:
     def _learn(self, view: View, listed: Any) -> None:
         if costs := costs_of(view):
             self._guides[listed] = Guide(
-                Model(costs), self._bench.epoch, self._limits(), self._seen[listed]
+                LoaderModel(costs), self._bench.epoch, self._limits(), self._seen[listed]
             )
 
     def _choose_listed(self, like: Candidate) -> Candidate:

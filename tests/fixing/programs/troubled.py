@@ -1,4 +1,4 @@
-"""A script on which three rewrites each go wrong in a way of their own."""
+"""A script on which three fixes each go wrong in a way of their own."""
 
 import os
 import sys

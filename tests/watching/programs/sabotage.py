@@ -27,13 +27,13 @@ USUAL_INTERVAL_S = sys.getswitchinterval()
 # Hooks that only guard what they call, and the guard itself. The rest of the hooks are those that
 # are on the stack while the script's own code runs.
 GUARDS = (
-    "Maker.each",
-    "Maker.each_quickly",
-    "Maker._show_only",
-    "Maker._switch_off",
+    "WorkerProbe.each",
+    "WorkerProbe.each_quickly",
+    "WorkerProbe._show_only",
+    "WorkerProbe._switch_off",
     "_Indices.__iter__",
     "_arrive",
-    "Ticket.__reduce__",
+    "BatchEnvelope.__reduce__",
     "_Worker._put",
     "_Worker._create_fetcher",
     "stage.__init__",
@@ -47,7 +47,7 @@ GUARDS = (
     "_Collector.forget",
     "_receive",
     "_callback.<locals>.callback",
-    "Process.forget",
+    "WatchedProcess.forget",
     "_Relay.__iter__",  # it returns itself
     "_time_stopping",
     "StackSampler.forget",

@@ -54,7 +54,9 @@ class _Draws:
         is_list = isinstance(index, list)
         self._begin(list.copy(index) if is_list else index)
         batch_seed, self._progress = self._seed, 0
-        batch = fetch(_Indices(index, self._each) if is_list and plan().is_by_sample else index)
+        batch = fetch(
+            _SeededIndices(index, self._each) if is_list and plan().is_by_sample else index
+        )
         self._note_progress()
         assert FOLDER
         with (FOLDER / f"{os.getpid()}.draws").open("a") as file:
@@ -86,7 +88,7 @@ def _spelled(place: Any) -> Any:
     return place.tolist() if hasattr(place, "tolist") else place
 
 
-class _Indices(list[Any]):
+class _SeededIndices(list[Any]):
     def __init__(self, indices: list[Any], each: Callable[[list[Any]], Iterator[Any]]) -> None:
         super().__init__(list.copy(indices))
         self._indices, self._each = indices, each

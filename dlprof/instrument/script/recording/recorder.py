@@ -33,7 +33,7 @@ MOST_INDICES = 2_000_000
 
 
 @dataclass
-class _Loader:
+class _RecordedLoader:
     name: str
     is_awaited: bool
     samples: int = 0
@@ -68,23 +68,23 @@ class Recorder:
         self.folder, self.is_full = folder, False
         self.rank, self._file = _claim_file(folder, rank or 0)
         self.kept = set(plan().kept)
-        self._loaders: dict[str, _Loader] = {}
+        self._loaders: dict[str, _RecordedLoader] = {}
         self._epochs = itertools.count()
         self._lock = threading.Lock()
         self._patient_until = time.monotonic() + plan().patience_s
 
-    def begin_epoch(self, name: str, length: int | None) -> "Take":
+    def begin_epoch(self, name: str, length: int | None) -> "EpochRecorder":
         is_training = torch.is_grad_enabled() and not NOT_TRAINING.search(name)
         is_awaited = name == plan().loader if plan().loader else is_training
-        loader = self._loaders.setdefault(name, _Loader(name, is_awaited, length=length))
-        return Take(self, loader, next(self._epochs))
+        loader = self._loaders.setdefault(name, _RecordedLoader(name, is_awaited, length=length))
+        return EpochRecorder(self, loader, next(self._epochs))
 
     def write(self, line: dict[str, Any]) -> None:
         with self._lock:
             self._file.write(json.dumps(line).encode() + b"\n")
             self._file.flush()
 
-    def has_enough(self, loader: _Loader) -> bool:
+    def has_enough(self, loader: _RecordedLoader) -> bool:
         if loader.is_awaited:
             self._patient_until = time.monotonic() + plan().patience_s
         has_given_up = loader.batches and time.monotonic() > self._patient_until
@@ -103,10 +103,10 @@ def _claim_file(folder: Path, rank: int) -> tuple[int, BinaryIO]:
         return _claim_file(folder, rank + 1)
 
 
-class Take:
+class EpochRecorder:
     """One epoch of one loader."""
 
-    def __init__(self, recorder: Recorder, loader: _Loader, number: int) -> None:
+    def __init__(self, recorder: Recorder, loader: _RecordedLoader, number: int) -> None:
         self._recorder, self._loader, self._number = recorder, loader, number
         self._batches = self._recorded = 0
         self._iterator: weakref.ref[Any] | None = None

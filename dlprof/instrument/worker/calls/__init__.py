@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from dlprof.instrument.core.stages import Stopwatch
-from dlprof.instrument.objects.transforms import Steps
+from dlprof.instrument.objects.transforms import TransformIndex
 
 Switch = Callable[[], object]
 
@@ -19,7 +19,7 @@ class CallTimer(Protocol):
     switch_on: Switch
     switch_off: Switch
 
-    def start(self, stopwatch: Stopwatch, steps: Steps) -> bool:
+    def start(self, stopwatch: Stopwatch, steps: TransformIndex) -> bool:
         """Switches it on. False if a debugger or another profiler is in the way."""
 
     def settle(self) -> None:

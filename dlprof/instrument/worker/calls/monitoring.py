@@ -9,8 +9,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from dlprof.instrument.core.guard import failed
-from dlprof.instrument.core.stages import TRANSFORM, Stage, Stopwatch
-from dlprof.instrument.objects.transforms import Step, Steps
+from dlprof.instrument.core.stages import TRANSFORM, OpenStage, Stopwatch
+from dlprof.instrument.objects.transforms import TransformIndex, TransformStep
 from dlprof.instrument.worker.calls import Switch
 
 monitoring: Any = getattr(sys, "monitoring", None)
@@ -37,7 +37,7 @@ class _Tool:
     def renew_lock(self) -> None:
         self._lock = threading.RLock()
 
-    def watch(self, steps: Steps) -> bool:
+    def watch(self, steps: TransformIndex) -> bool:
         with self._lock:
             if self._number is None and not self._register():
                 return False
@@ -52,7 +52,7 @@ class _Tool:
                 self._users[key] += 1
             return True
 
-    def unwatch(self, steps: Steps) -> None:
+    def unwatch(self, steps: TransformIndex) -> None:
         with self._lock:
             for key, code in _code_of(steps).items():
                 self._users[key] -= 1
@@ -77,7 +77,7 @@ class _Tool:
         return True
 
 
-def _code_of(steps: Steps) -> dict[int, CodeType]:
+def _code_of(steps: TransformIndex) -> dict[int, CodeType]:
     return steps.callers | {key: entry.code for key, entry in steps.entries.items()}
 
 
@@ -106,9 +106,9 @@ class MonitoringTimer:
         self._steps: Any = None
         self.switch_on: Switch = partial(setattr, _this_thread, "timer", self)
         self.switch_off: Switch = partial(setattr, _this_thread, "timer", None)
-        self._inside: list[tuple[FrameType, Step, Stage]] = []
+        self._inside: list[tuple[FrameType, TransformStep, OpenStage]] = []
 
-    def start(self, stopwatch: Stopwatch, steps: Steps) -> bool:
+    def start(self, stopwatch: Stopwatch, steps: TransformIndex) -> bool:
         if not _tool.watch(steps):
             return False
         self._stopwatch, self._steps, self.events = stopwatch, steps, 0
@@ -143,7 +143,7 @@ class MonitoringTimer:
         if self._inside and self._inside[-1][1].transform is callee:
             self._stopwatch.leave(self._inside.pop()[2])
 
-    def _enter(self, frame: FrameType, step: Step) -> None:
+    def _enter(self, frame: FrameType, step: TransformStep) -> None:
         self._inside.append((frame, step, self._stopwatch.enter(step.name, TRANSFORM)))
 
     def _may_enter(self, frame: FrameType) -> bool:

@@ -19,12 +19,12 @@ from dlprof.instrument.core.stages import (
     MARKED,
     TRANSFORM,
     Moment,
-    Stage,
+    OpenStage,
     Stopwatch,
     current,
     stage,
 )
-from dlprof.instrument.objects.transforms import Step, Steps
+from dlprof.instrument.objects.transforms import TransformIndex, TransformStep
 from dlprof.instrument.objects.walk import fields
 from dlprof.instrument.worker.calls import Switch
 from dlprof.system.code_owners import INSTRUMENT
@@ -36,11 +36,11 @@ from dlprof.system.code_owners import INSTRUMENT
 CALL = re.compile(r"(self\.)?(\w+)\(")
 
 
-def has_silent(steps: Steps) -> bool:
+def has_silent(steps: TransformIndex) -> bool:
     return any(_is_silent(places[0]) for places in steps.natives.values())
 
 
-def _is_silent(step: Step) -> bool:
+def _is_silent(step: TransformStep) -> bool:
     return type(step.transform) is not BuiltinFunctionType
 
 
@@ -48,10 +48,13 @@ class LineTracer:
     """A trace function, for the lines of the methods that hold such transforms."""
 
     def __init__(
-        self, stopwatch: Stopwatch, steps: Steps, enter: Callable[[Step, FrameType], Stage]
+        self,
+        stopwatch: Stopwatch,
+        steps: TransformIndex,
+        enter: Callable[[TransformStep, FrameType], OpenStage],
     ) -> None:
         self._stopwatch, self._steps, self._enter = stopwatch, steps, enter
-        self._open: tuple[int, Stage] | None = None  # with the id of its frame
+        self._open: tuple[int, OpenStage] | None = None  # with the id of its frame
 
     def __call__(self, frame: FrameType, event: str, _argument: Any) -> Any:
         try:
@@ -66,7 +69,7 @@ class LineTracer:
             failed(error)
         return self
 
-    def _called_by(self, frame: FrameType) -> Step | None:
+    def _called_by(self, frame: FrameType) -> TransformStep | None:
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
         calls = CALL.findall(line)
         if len(calls) != 1 or "for " in line:  # a loop's variable is still that of the last turn
@@ -103,13 +106,13 @@ class ProfilingTimer:
         self.events = 0
         self._stopwatch: Any = None
         self._steps: Any = None
-        self._natives: dict[int, list[Step]] = {}
-        self._inside: list[tuple[object, Stage]] = []  # transforms whose end will be an event
+        self._natives: dict[int, list[TransformStep]] = {}
+        self._inside: list[tuple[object, OpenStage]] = []  # transforms whose end will be an event
         # Why it is off, if it is: until a frame ends, or for a marked stage.
         self._frame_end: weakref.ref[Any] | None = None  # dropping it cancels its callback
-        self._transform: Stage | None = None  # that the frame is the call of
+        self._transform: OpenStage | None = None  # that the frame is the call of
         self._is_marking = False
-        self._marked: Stage | None = None
+        self._marked: OpenStage | None = None
         self._ended_at: list[Moment] = []
         self._wire(None)
         self._batches = 0
@@ -119,7 +122,7 @@ class ProfilingTimer:
         self._looks: Counter[int | str] = Counter()
         self._has_doubts = False  # something on trial may be on the stack
 
-    def start(self, stopwatch: Stopwatch, steps: Steps) -> bool:
+    def start(self, stopwatch: Stopwatch, steps: TransformIndex) -> bool:
         if sys.getprofile() is not None or sys.gettrace() is not None:
             return False
         self._stopwatch, self._steps, self._natives = stopwatch, steps, steps.natives
@@ -145,7 +148,7 @@ class ProfilingTimer:
         if self._traces_lines:
             self._wire(None)
 
-    def entered(self, marked: Stage) -> None:
+    def entered(self, marked: OpenStage) -> None:
         if self._is_marking:
             self._is_marking = False
             if marked.name in self._leading_marks or self._has_patience_with(marked.name):
@@ -153,7 +156,7 @@ class ProfilingTimer:
             else:
                 self._marked = marked
 
-    def left(self, marked: Stage) -> None:
+    def left(self, marked: OpenStage) -> None:
         if self._marked is marked:
             self._marked = None
             self.switch_on()
@@ -226,7 +229,7 @@ class ProfilingTimer:
         frame.f_trace = lambda *_: None  # nothing calls it, unless a debugger is started
         self._frame_end = weakref.ref(frame.f_trace, afterwards)
 
-    def _enter(self, step: Step, caller: FrameType | None) -> Stage:
+    def _enter(self, step: TransformStep, caller: FrameType | None) -> OpenStage:
         if self._ended_at:  # a line was heard of first
             self._catch_up()
         if self._has_doubts:

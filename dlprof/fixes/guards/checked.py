@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dlprof.fixes.base import Fix
-from dlprof.fixes.fixed_loader import twin_of, with_settings
+from dlprof.fixes.fixed_loader import make_fixed_loader, with_settings
 from dlprof.fixes.guards import moves, reports
 from dlprof.fixes.guards.order import Order
 from dlprof.fixes.guards.reports import Report, Reported, Reporting
@@ -20,13 +20,13 @@ from dlprof.instrument.dataloader import internals
 from dlprof.instrument.dataloader.iterators import DrivenIterator
 
 
-class Feed:
+class CheckedIterator:
     def __init__(
         self,
         loader: Any,
         fixes: list[Fix],
         snapshot: Snapshot,
-        earlier: "Feed | None",
+        earlier: "CheckedIterator | None",
         is_first: bool,
     ) -> None:
         """With `earlier`, it makes those batches of the epoch that the loop has not had yet."""
@@ -38,20 +38,22 @@ class Feed:
         self.is_moved = moves.is_a_move(loader, settled)
         self.is_from_main = self.is_moved and not loader.num_workers
         self.is_kept = settled.persistent_workers and not loader.persistent_workers
-        self._settings: dict[str, library_settings.Settings] = {}  # by their names
+        self._settings: dict[str, library_settings.LibrarySettings] = {}  # by their names
         self._surroundings = self._read_surroundings(loader) if self.is_kept else None
         self._reporting = self._make_reporting(loader, settled, is_first) if fixes else None
-        twin = twin_of(loader, fixes, self._reporting.hooks) if self._reporting else settled
+        fixed = (
+            make_fixed_loader(loader, fixes, self._reporting.hooks) if self._reporting else settled
+        )
         self.order: Order = Order(internals.index_sampler(loader))
         self.order.follow(earlier.order if earlier else None)
-        vars(twin)["batch_sampler" if internals.is_batched(loader) else "sampler"] = self.order
+        vars(fixed)["batch_sampler" if internals.is_batched(loader) else "sampler"] = self.order
         if self.is_from_main:
-            twin.worker_init_fn = twin.worker_init_fn.without_the_users()
-            twin.in_order = True
+            fixed.worker_init_fn = fixed.worker_init_fn.without_the_users()
+            fixed.in_order = True
         if earlier:  # the script's own generators have given this epoch its seed already
-            twin.generator = moves.generator_apart(earlier.iterator.base_seed)
+            fixed.generator = moves.generator_apart(earlier.iterator.base_seed)
         self._share_states()
-        self.iterator: DrivenIterator = DrivenIterator(twin)
+        self.iterator: DrivenIterator = DrivenIterator(fixed)
         _from_main.update([self] * self.is_from_main)
 
     def _make_reporting(self, loader: Any, settled: Any, is_first: bool) -> Reporting:
@@ -101,7 +103,7 @@ class Feed:
         parts = loader.collate_fn, loader.worker_init_fn, loader.num_workers
         return parts, records, dict(os.environ), os.getcwd(), library_settings.native()
 
-    def begin_epoch(self, loader: Any, earlier: "Feed | None" = None) -> None:
+    def begin_epoch(self, loader: Any, earlier: "CheckedIterator | None" = None) -> None:
         """Kept workers get the order and the seeds that new ones would."""
         self.order.follow(earlier.order if earlier else None)
         self.batches, seed = 0, self.iterator.base_seed
@@ -129,7 +131,9 @@ class Feed:
     def change(self, report: Report) -> str | None:
         """Return what the script has changed of this batch's sources since the workers began."""
         if report.settings:
-            self._settings.setdefault(report.settings, library_settings.Settings(report.settings))
+            self._settings.setdefault(
+                report.settings, library_settings.LibrarySettings(report.settings)
+            )
         if not self.is_from_main:
             return None
         if changed := self.snapshot.change(skips_items=True) or self._changed_setting():
@@ -147,7 +151,9 @@ class Feed:
 
     def accept_settings(self) -> None:
         """Reading a sample in this process may have set a library up."""
-        self._settings = {names: library_settings.Settings(names) for names in self._settings}
+        self._settings = {
+            names: library_settings.LibrarySettings(names) for names in self._settings
+        }
 
     def mark_as_used(self, report: Report | None) -> None:
         """The loop is given the batch that was just fetched, or its error."""
@@ -161,4 +167,4 @@ class Feed:
             self.iterator.refill()
 
 
-_from_main: "weakref.WeakSet[Feed]" = weakref.WeakSet()
+_from_main: "weakref.WeakSet[CheckedIterator]" = weakref.WeakSet()

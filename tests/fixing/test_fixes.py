@@ -1,4 +1,4 @@
-"""Each rewrite, on real workers, against the loader as it was written."""
+"""Each fix, on real workers, against the loader as it was written."""
 
 import copy
 import gc
@@ -22,7 +22,7 @@ import dlprof
 from dlprof.datasets.sample_data import photograph
 from dlprof.fixes import FIXES, parsed, shared_records
 from dlprof.fixes.base import Candidate, Fix, LoaderHooks
-from dlprof.fixes.fixed_loader import refusals, twin_of
+from dlprof.fixes.fixed_loader import make_fixed_loader, refusals
 from dlprof.fixes.handover import buffers, packing
 from dlprof.fixes.handover.packing import Packed
 from dlprof.fixes.images import deferred as pending
@@ -38,7 +38,7 @@ EXACT = ["whole_batch", "one_buffer", "gc_freeze", "reuse_memory", "uint8_images
 
 
 def fixed(loader, *names):
-    return twin_of(loader, parsed(list(names)))
+    return make_fixed_loader(loader, parsed(list(names)))
 
 
 def contents(batches):
@@ -57,7 +57,7 @@ def test_no_trap_changes_a_batch_even_if_every_exact_fix_is_forced(case, picture
     plain, loader = (traps.loader_of(case, pictures) for _ in range(2))
     fixes = [each for each in parsed(EXACT) if each.name not in refusals(loader, [each])]
     assert "whole_batch" not in [each.name for each in fixes]
-    twin = twin_of(loader, fixes)
+    twin = make_fixed_loader(loader, fixes)
     assert contents(traps.batches(case, twin, 2)) == contents(traps.batches(case, plain, 2))
 
 

@@ -31,10 +31,10 @@ NAMED = 3
 
 
 def start() -> None:
-    stack_sampler.subscribe(Scout())
+    stack_sampler.subscribe(FetchFinder())
 
 
-class Scout(Subscriber):
+class FetchFinder(Subscriber):
     def __init__(self) -> None:
         self._activities = Activities(())
         self._names: dict[CodeType, str] = {}
@@ -68,7 +68,7 @@ class Scout(Subscriber):
         with drafted(file) as draft:
             draft.write_text(json.dumps(self.report()))
 
-    def report(self) -> side_files.Scouted:
+    def report(self) -> side_files.LikelyFetch:
         def rank(code: CodeType) -> tuple[bool, int, int]:
             """A function that returns a batch comes before the one that reads a sample for it."""
             return code in self._fetching, self._seen[code], -self._depths[code]
