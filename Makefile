@@ -27,7 +27,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(INSTALLED)
+bench: $(INSTALLED)-bench
 	$(BIN)/python scripts/bench.py $(ARGS)
 
 install: $(INSTALLED)
@@ -35,4 +35,8 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@
+
+$(INSTALLED)-bench: $(INSTALLED)
+	$(BIN)/python -m pip install --editable '.[bench]'
 	touch $@

@@ -78,6 +78,13 @@ def test_a_command_of_the_manual_works(command, project, monkeypatch):
     assert run(shlex.split(command)[1:]) == 0
 
 
+def test_the_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/]*\w(?:\.py|\.md|/))`", text)
+    assert len(paths) > 40
+    assert not [p for p in paths if not ((ROOT / p).exists() or (ROOT / "dlprof" / p).exists())]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
