@@ -25,8 +25,8 @@ SAMPLE_FILES, SAMPLE_RECORDS = 32, 2048
 
 
 class Serialized(Sequence[Record]):
-    """Records pickled into one tensor. Reading a Python object changes its reference count, and
-    so makes a forked worker copy its page; reading these bytes does not."""
+    """Records pickled into one tensor, whose pages forked workers can share. Reading a Python
+    object changes its reference count, so a worker copies its page; reading bytes does not."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         import torch
@@ -48,6 +48,8 @@ class Serialized(Sequence[Record]):
 
 
 class Coco:
+    """A COCO-format dataset. A sample is an image's record, passed through `mapper` if given."""
+
     dlprof_collate = list
 
     def __init__(
@@ -103,7 +105,7 @@ class Coco:
 def read_records(
     root: Location, file: Location, images: str | None
 ) -> tuple[list[str], list[Record]]:
-    """The class names, and a record for each image. Classes are numbered from 1."""
+    """Return the class names, and a record for each image. Classes are numbered from 1."""
     content = read_json(file)
     try:
         categories = sorted(content.get("categories", []), key=lambda category: category["id"])
@@ -165,7 +167,7 @@ def _annotation_file(root: Location, given: str | None) -> Location:
 
 
 def _image_folder(root: Location, annotations: Location, given: str | None, first: str) -> Location:
-    """COCO keeps the images of instances_val2017.json in val2017."""
+    """Find the folder that holds `first`. COCO pairs instances_val2017.json with val2017/."""
     split = annotations.stem.rpartition("_")[2]
     usual = [root, root / "images", root / split, root / "images" / split, annotations.parent]
     for folder in beside_or_below(root, given) if given else usual:

@@ -26,7 +26,7 @@ class DetectionMapper:
     def __init__(
         self, resolution: EdgeRange | Resolution, max_edge: Positive = 1333, flip: bool = True
     ) -> None:
-        """One number or a range is the short edge. Height x width is the exact size."""
+        """`resolution` is the short edge (a number or a range), or an exact height x width."""
         self._resolution, self._max_edge, self._flip = resolution, max_edge, flip
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:

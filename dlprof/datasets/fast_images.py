@@ -14,14 +14,14 @@ from dlprof.fixes.images.lazy_jpeg import deferred
 
 
 def read_reduced(load: Callable[[int], Image.Image], index: int) -> torch.Tensor:
-    """Return the bytes of the image that `load` makes, with its JPEG decoded at a reduced size."""
+    """Return the image from `load(index)` as uint8, with its JPEG decoded at a reduced size."""
     (image,) = deferred(lambda _: [bytes_of(load(index))], None, may_reduce=True)([index])
     return image  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
 class NormaliseOnDevice:
-    """Does ToTensor and Normalize to a whole batch that has been moved as bytes."""
+    """Applies ToTensor and Normalize to a whole uint8 batch, after its move to the device."""
 
     table: torch.Tensor  # the float for each byte of each channel
 

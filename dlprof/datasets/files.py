@@ -9,7 +9,7 @@ from dlprof.errors import ConfigError, DataError
 from dlprof.storage.locations import Location, located
 from dlprof.storage.remote import RemotePath
 
-# Formats that people have, and that the folder datasets may be unable to read.
+# Common formats that the folder datasets may be unable to read.
 UNREAD = {
     "image": (
         ".avif",
@@ -66,8 +66,8 @@ def _remote_folder(folder: RemotePath) -> RemotePath:
 def find_files(
     folder: Location, suffixes: tuple[str, ...], others: Counter[str] | None = None
 ) -> Iterator[str]:
-    """Every file below `folder` with one of the suffixes, in a fixed order, through symlinks.
-    `others` gets a count of the other suffixes."""
+    """Yield the files below `folder` that have one of `suffixes`, in a fixed order. Follow
+    symlinks, and count the other suffixes in `others`."""
     if isinstance(folder, RemotePath):  # in the order of a local walk, so that indices agree
         files: Iterable[str] = sorted(_objects(folder), key=lambda url: url.split("/"))
     else:
@@ -86,7 +86,7 @@ def _with_suffix(
 
 
 def left_out(others: Counter[str], medium: str) -> list[str]:
-    """A note on the files that hold an `image` or a `video`, but in a format that is not read."""
+    """Return a note on the files skipped for their format, if any. `medium` is image or video."""
     counts = [
         f"{count:,} {suffix}" for suffix, count in others.most_common() if suffix in UNREAD[medium]
     ]
@@ -147,7 +147,7 @@ def _unreadable(folder: str, error: OSError) -> ConfigError:
 def labelled_files(
     root: Location, suffixes: tuple[str, ...], others: Counter[str] | None = None
 ) -> tuple[list[str], list[tuple[str, int]]]:
-    """The classes, which are the top folders, and each file with the number of its class."""
+    """Return the class names (the top-level folders), and each file with its class number."""
     files, prefix = list(find_files(root, suffixes, others)), len(os.path.join(str(root), ""))
     folders = [file[prefix:].partition(os.sep)[0] * (os.sep in file[prefix:]) for file in files]
     numbers = {name: number for number, name in enumerate(sorted(set(folders)))}

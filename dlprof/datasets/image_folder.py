@@ -1,4 +1,4 @@
-"""`dataset=image_folder`."""
+"""`dataset=image_folder`: the images below a folder, labelled by their top-level sub-folder."""
 
 import pickle
 from collections import Counter
@@ -15,12 +15,12 @@ from dlprof.storage.locations import Location
 
 SAMPLE_IMAGES = 512
 SAMPLE_SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))
-# An epoch of sample data lists each file this often, to outlast the ramp of many workers.
+# An epoch of sample data lists each file this often, to outlast many workers' warm-up.
 SAMPLE_PASSES = 16
 
 
 class ImageFolder:
-    """Gives `(image, class number)`."""
+    """A dataset of `(image, class number)` pairs. `copies` repeats the file list in memory."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class ImageFolder:
         self.classes, samples = labelled_files(self.root, SUFFIXES, others)
         self.dlprof_notes = left_out(others, "image")
         samples *= SAMPLE_PASSES if root is None else 1
-        # Through pickle, since deepcopy would share the paths, and they are the memory.
+        # Copy through pickle: deepcopy would share the path strings, which take the memory.
         self.samples = samples + [
             sample for _ in range(copies - 1) for sample in pickle.loads(pickle.dumps(samples))
         ]
@@ -84,7 +84,7 @@ class ImageFolder:
 
 
 def unstacked(samples: list[tuple[Any, int]]) -> tuple[list[Any], Any]:
-    """Images of their own sizes cannot be stacked."""
+    """Collate the images into a list, since images of different sizes cannot be stacked."""
     import torch
 
     images, labels = zip(*samples, strict=True)

@@ -40,7 +40,7 @@ def decode(data: bytes) -> Image.Image:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "P":  # Pillow warns about a palette with transparency, unless it goes this way
+    if image.mode == "P":  # Pillow warns about a palette with transparency, except via RGBA
         image = image.convert("RGBA")
     return image if image.mode == "RGB" else image.convert("RGB")
 

@@ -1,4 +1,4 @@
-"""Datasets made of datasets. An index may be a tuple that starts with the sample's number."""
+"""Datasets that wrap others. An index may be a tuple that starts with the sample's number."""
 
 import itertools
 from bisect import bisect_right
@@ -50,6 +50,8 @@ class _Mix:
 
 
 class Concat(_Mix):
+    """Joins several datasets end to end."""
+
     def __init__(self, datasets: list[Target]) -> None:
         self.datasets = datasets
         self._starts = list(itertools.accumulate(map(len, datasets), initial=0))
@@ -68,6 +70,8 @@ class Concat(_Mix):
 
 
 class Repeat(_Mix):
+    """Repeats a dataset `times` times in each epoch."""
+
     def __init__(self, dataset: Target, times: Positive) -> None:
         self.datasets, self._times = [dataset], times
 
@@ -79,7 +83,7 @@ class Repeat(_Mix):
 
 
 class SamplesPerEpoch(_Mix):
-    """So many samples, from a new seeded permutation each epoch, which repeats if it runs out."""
+    """Draws `samples` samples an epoch from a new seeded permutation, repeated if too short."""
 
     def __init__(self, dataset: Target, samples: Positive, seed: Count = 0) -> None:
         self.datasets, self._samples = [dataset], samples

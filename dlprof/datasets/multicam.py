@@ -36,12 +36,14 @@ MISSING_FRAMES_ALLOWED = 2
 def random_views(
     cameras: list[str], context: int, target: int, generator: np.random.Generator
 ) -> tuple[list[str], list[str]]:
-    """The default view sampler: different cameras for context and target."""
+    """Choose distinct context and target cameras at random. This is the default view sampler."""
     chosen = generator.choice(cameras, context + target, replace=False).tolist()
     return chosen[:context], chosen[context:]
 
 
 class Multicam(Seeded):
+    """A dataset of snippets: the same consecutive frames from context and target cameras."""
+
     def __init__(
         self,
         root: PathText | None,
@@ -199,7 +201,7 @@ class Multicam(Seeded):
 
 
 def _read_masks(path: str, frames: list[int], size: tuple[int, ...]) -> Any:
-    """Touches only the masks that the frames use, and scales them by nearest neighbour."""
+    """Read only the masks that `frames` use, and scale them to `size` by nearest neighbour."""
     try:
         if is_url(path):
             masks = np.load(io.BytesIO(RemotePath(path).read_bytes()))

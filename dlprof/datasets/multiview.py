@@ -30,8 +30,8 @@ Index = int | tuple[int, int | str, int]
 
 
 class Multiview(Seeded):
-    """An index is `(sample, resolution, views)`; a plain number takes the first resolution and
-    the most views. A sample is a list with a dict for each view, the first being its own image."""
+    """A dataset indexed by `(sample, resolution, views)`, or by a number for the first resolution
+    and the most views. A sample is a list of a dict per view, starting with the indexed image."""
 
     dlprof_describe_batch = staticmethod(describe_views)
 
@@ -121,7 +121,7 @@ class _Scene:
             self.depths.append(depths[name])
 
     def view(self, number: int, height: int, width: int) -> dict[str, Any]:
-        """The centre of the picture, scaled to fill height x width."""
+        """Load one view, scaled and centre-cropped to fill height x width."""
         import torch
 
         image, depth = read_image(self.images[number]), read_image(self.depths[number], _metres)
@@ -163,7 +163,7 @@ def _metres(data: bytes) -> Image.Image:
 def _world_points(
     depths: NDArray[Any], intrinsics: NDArray[Any], pose: NDArray[Any]
 ) -> NDArray[Any]:
-    """By planes, not as one matrix product, which would start BLAS's threads in every worker."""
+    """Unproject a depth map one axis at a time: a matmul would start BLAS threads in workers."""
     rays = pose[:3, :3] @ np.linalg.inv(intrinsics)
     down, across = (np.arange(n, dtype=np.float32) + 0.5 for n in depths.shape)
     planes = [

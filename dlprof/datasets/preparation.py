@@ -12,7 +12,7 @@ from dlprof.storage.locations import Location, located
 
 
 def prepare_data(config: Config) -> Location | None:
-    """The place of the main dataset, if the config shows it."""
+    """Generate any sample data. Return the main dataset's location, if the config shows it."""
     for each in config["test_datasets"].values():
         prepare(each)
     if may_bring_its_own_data(config["loader"]) and not config["dataset"].get("root"):
@@ -23,11 +23,13 @@ def prepare_data(config: Config) -> Location | None:
 
 
 def may_bring_its_own_data(loader: Config) -> bool:
-    """Only a trial can tell whether a user's loader takes the dataset, so that prepares it."""
+    """Return whether the loader is the user's own. Only a trial can tell whether such a loader
+    takes the dataset, so the trial prepares that dataset."""
     return not str(loader["_target_"]).startswith("dlprof.")
 
 
 def prepare(node: Any) -> Location | None:
+    """Prepare each built-in dataset in a config node, and return the first data location."""
     if not isinstance(node, dict | list):
         return None
     if isinstance(node, dict) and str(node.get("_target_")).startswith("dlprof."):

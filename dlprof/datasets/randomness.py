@@ -4,7 +4,7 @@ import numpy as np
 
 
 class Seeded:
-    """A base for datasets. The epoch is in shared memory, so it reaches persistent workers."""
+    """A base for seeded datasets. The epoch is in shared memory, to reach persistent workers."""
 
     def __init__(self, seed: int) -> None:
         import torch

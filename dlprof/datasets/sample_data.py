@@ -17,7 +17,7 @@ COMPLETE = ".complete"
 
 
 def cached(name: str, generate: Callable[[Path], None]) -> Path:
-    """The folder `name`, filled by `generate`. Of two runs that start together, one waits."""
+    """Return the cache's folder `name`, which `generate` fills once. A concurrent run waits."""
     folder = cache_folder() / name
     if (folder / COMPLETE).exists():
         return folder
@@ -39,7 +39,7 @@ def cached(name: str, generate: Callable[[Path], None]) -> Path:
 
 
 def photograph(width: int, height: int, seed: int) -> NDArray[np.uint8]:
-    """Noise at several scales, which compresses and decodes about as a photograph does."""
+    """Return noise at several scales, which compresses and decodes much like a photograph."""
     random = np.random.default_rng(seed)
     pixels = np.full((height, width, 3), 128, np.float32)
     for scale, strength, channels in ((120, 45, 3), (24, 22, 3), (5, 16, 1), (1, 7, 1)):

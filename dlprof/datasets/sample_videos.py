@@ -24,7 +24,7 @@ def write_video(
     codec: str = "libx264",
     **container_options: str,
 ) -> None:
-    """With B-frames, as cameras and encoders make by default."""
+    """Encode `frames` to `path` with B-frames, as cameras and encoders do by default."""
     path.parent.mkdir(parents=True, exist_ok=True)
     x264 = (
         {"preset": "veryfast", "x264-params": "scenecut=0:b-adapt=0"} if codec == "libx264" else {}
@@ -40,7 +40,7 @@ def write_video(
 
 
 def footage(width: int, height: int, frames: int, seed: int) -> Iterator[NDArray[np.uint8]]:
-    """A camera that pans over a scene, while an object crosses it."""
+    """Yield the frames of a camera that pans over a scene while an object crosses it."""
     scene = photograph(width + frames, height + frames // 2, seed)
     thing = photograph(width // 4, height // 4, seed + 1)
     for number in range(frames):
@@ -90,7 +90,7 @@ def generate_multicam(folder: Path) -> None:
 
 
 def _write_copies(paths: list[Path], width: int, height: int, seed: int) -> None:
-    """Encoding takes seconds, and a decoder does not care that it has seen the picture before."""
+    """Encode one video and copy it: encoding takes seconds, and a copy costs as much to decode."""
     write_video(paths[0], footage(width, height, FRAMES, seed), KEYFRAME_SPACING)
     for path in paths[1:]:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +98,7 @@ def _write_copies(paths: list[Path], width: int, height: int, seed: int) -> None
 
 
 def _camera(number: int, width: int, height: int) -> dict[str, object]:
-    """One of a ring of cameras that look at the origin."""
+    """Return the calibration of one camera in a ring of cameras that face the origin."""
     cos, sin = np.cos(number * np.pi / 4), np.sin(number * np.pi / 4)
     return {
         "K": [width, 0, width / 2, 0, width, height / 2, 0, 0, 1],

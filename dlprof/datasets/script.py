@@ -8,7 +8,7 @@ from dlprof.errors import ConfigError
 
 # In a trial: the loader's parts by their config keys, once the script has iterated it.
 borrowed_parts: Config = {}
-# That loader by its name, and then any that the script iterated before it.
+# Loaders by name: that loader first, then any that the script iterated before it.
 borrowed_loaders: dict[str, Any] = {}
 
 Arguments = Annotated[
@@ -28,7 +28,7 @@ def dataset(
     directory: PathText | None = None,
     as_a_rank: bool | None = None,
 ) -> Any:
-    """The arguments have done their work by now, in starting the script."""
+    """Return the script's dataset. The arguments were already used to start the script."""
     return borrowed_parts["dataset"]
 
 

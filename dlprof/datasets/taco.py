@@ -25,11 +25,13 @@ COLUMNS = (
 )
 BLANKS = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 FRAMES_PER_MASK = 5
-NAMED = 3
+NAMED = 3  # how many skipped items a note names
 
 
 @dataclass(frozen=True)
 class Sequence:
+    """One recording in the index: its cameras, its length and where its files are."""
+
     name: str
     cameras: tuple[str, ...]
     frames: int
@@ -51,7 +53,7 @@ class Camera:
 
 
 class Omissions:
-    """What was left out, by reason, so that a run can say so."""
+    """Collects what was skipped, grouped by reason, for the run's notes."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -82,7 +84,7 @@ def find_index(root: Location, index: str | None) -> Location:
 def read_sequences(
     root: Location, index: Location, with_masks: bool, omitted: Omissions
 ) -> Iterator[Sequence]:
-    """Each row that has video, with the cameras whose files are all there."""
+    """Yield each usable row of the index, keeping only the cameras that have all their files."""
     for line, row in read_table(index, COLUMNS):
         name = row["sequence_id"]
         videos, calibration, masks = (
@@ -156,7 +158,7 @@ def _path(root: Location, cell: str) -> Location | None:
 
 
 def _frame_count(cell: str, where: str) -> int:
-    """198, 198.0 and 198,00 are 198, and 1,198 is 1198. 198.000 could be either, and is refused."""
+    """Parse 198, 198.0 or 198,00 as 198, and 1,198 as 1198. Refuse the ambiguous 198.000."""
     if match := re.fullmatch(r"\+?(\d+)([.,]0{1,2})?", cell):
         return int(match[1])
     if re.fullmatch(r"[1-9]\d{0,2}[,.\s'](?!000)\d{3}", cell):

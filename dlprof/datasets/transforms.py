@@ -6,7 +6,7 @@ from dlprof.config.options import Resolution, Scale, parse_resolution
 
 
 class Resize:
-    """Scale, keeping the aspect ratio, to cover `margin` times the resolution.
+    """Scales an image, keeping its aspect ratio, to cover `margin` times the resolution.
 
     For a resolution of 224 this is torchvision's `Resize(256)`.
     """
@@ -30,6 +30,8 @@ class Resize:
 
 
 class CenterCrop:
+    """Crops the centre of an image to the resolution. At `native` it does nothing."""
+
     def __init__(self, resolution: Resolution) -> None:
         self.size = parse_resolution(resolution)
 

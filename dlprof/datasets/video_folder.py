@@ -18,7 +18,7 @@ SAMPLE_CLIPS_PER_VIDEO = 128
 
 
 class VideoFolder(Seeded):
-    """Gives `(clip, class number)`. A clip is uint8: frames, height, width, 3."""
+    """A dataset of `(clip, class number)` pairs. A clip is uint8 (frames, height, width, 3)."""
 
     def __init__(
         self,

@@ -14,8 +14,8 @@ Index = tuple[int, Any, int]  # sample, resolution, views
 
 
 class DynamicBatches:
-    """Each batch draws a resolution and a view count, and holds as many samples as fit within
-    `max_images`. Every rank draws the same batches, and they take them in turn."""
+    """A batch sampler that draws a resolution and a view count for each batch, and fills it up to
+    `max_images` images. Every rank draws the same batches, and the ranks take turns."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class DynamicBatches:
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        """With a `batch_size`, every batch has that size, the first resolution and most views."""
+        """A `batch_size` fixes all batches at that size, the first resolution and most views."""
         self._samples, self._max_images, self._batch_size = samples, max_images, batch_size
         self._resolutions = resolutions[:1] if batch_size else resolutions
         self._views = (views[1], views[1]) if batch_size else views
@@ -67,7 +67,7 @@ class DynamicBatches:
 
 
 def describe_views(batch: Any) -> schema.Views | None:
-    """The view count, image count, shape and first name of a batch of this kind."""
+    """Return a multi-view batch's view count, image count, shape and first name, or None."""
     first = batch[0] if isinstance(batch, list | tuple) and batch else None
     if not isinstance(first, Mapping) or getattr(first.get("img"), "ndim", 0) != 4:
         return None

@@ -8,7 +8,7 @@ import numpy as np
 
 
 class EndlessSampler:
-    """One shuffle after another. Every rank draws the same, and takes its turn of the indices."""
+    """Yields endless shuffles. Every rank draws the same ones, and takes every nth index."""
 
     def __init__(self, length: int, seed: int = 0, rank: int = 0, ranks: int = 1) -> None:
         self._length, self._seed, self._rank, self._ranks = length, seed, rank, ranks
@@ -27,7 +27,7 @@ class EndlessSampler:
 
 
 class AspectGroups:
-    """Batches of only wide or only tall images, which need less padding."""
+    """A batch sampler that keeps wide and tall images apart, so that batches need less padding."""
 
     def __init__(self, sampler: Iterable[int], batch_size: int, is_wide: Any) -> None:
         self.sampler, self.batch_size, self._is_wide = sampler, batch_size, is_wide

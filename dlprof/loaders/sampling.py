@@ -16,7 +16,7 @@ DATASET_PARAMETERS = ("dataset", "data_source", "data")
 
 
 class Counting:
-    """0, 1, 2, ... for a map-style dataset that has no length."""
+    """An endless counting sampler, for a map-style dataset that has no length."""
 
     def __init__(self, start: int, step: int) -> None:
         self._start, self._step = start, step
@@ -35,7 +35,7 @@ def index_options(
     seed: int,
     generator: Any = None,
 ) -> Config:
-    """The DataLoader arguments that choose and group the samples."""
+    """Return the DataLoader arguments that choose the samples and group them into batches."""
     batching = {"batch_size": batch_size, "drop_last": drop_last}
     if isinstance(dataset, IterableDataset):
         if sampler or batch_sampler:
@@ -66,7 +66,7 @@ def index_options(
 
 
 def build_sampler(config: Config | str, dataset: Any, **offered: Any) -> Any:
-    """Call a sampler's target with whatever it asks for and the config does not give."""
+    """Build a sampler, passing the dataset and those of `offered` that it takes and lacks."""
     target = targets.factory(config)
     parameters = inspect.signature(target).parameters
     given = {k: v for k, v in offered.items() if k in parameters and k not in target.keywords}
@@ -76,7 +76,7 @@ def build_sampler(config: Config | str, dataset: Any, **offered: Any) -> Any:
 
 
 def place() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
+    """Return this process's rank and the number of ranks."""
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1

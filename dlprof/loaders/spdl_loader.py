@@ -15,6 +15,8 @@ from dlprof.instrument.dataloader.internals import pin
 
 
 class SpdlLoader:
+    """Loads a map-style dataset through an SPDL pipeline with `num_workers` threads."""
+
     start_method = "threads"
     dlprof_probe: Any = None  # set by the timing loop
 

@@ -1,4 +1,4 @@
-"""`loader=torch`."""
+"""`loader=torch`: builds PyTorch's DataLoader from a config."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -66,7 +66,7 @@ torch_loader.check = _check  # type: ignore[attr-defined]
 
 
 def worker_loader(dataset: Any, collate: Callback, worker_init: Callback, **options: Any) -> Any:
-    """A DataLoader without the options that torch would refuse or ignore for this job."""
+    """Build a DataLoader, dropping the options that torch would refuse or ignore in this job."""
     import torch
 
     from dlprof.instrument.objects.datasets import hook

@@ -1,1 +1,1 @@
-"""Where data lies when it is not in the user's own files: the sample cache, and object storage."""
+"""Cache folders, the sample cache on disk, and access to object storage."""

@@ -1,4 +1,4 @@
-"""Where dlprof keeps things between runs."""
+"""Chooses the folders in which dlprof keeps data between runs."""
 
 import os
 import tempfile
@@ -20,7 +20,7 @@ def cache_folder() -> Path:
 
 
 def samples_folder() -> Path:
-    """On a local disk, which a cluster's home folder is not."""
+    """Return the sample cache's folder. By default it avoids a home folder on a network."""
     if chosen := os.environ.get(SAMPLES_VARIABLE):
         return Path(chosen).expanduser().absolute()
     usual = cache_folder()

@@ -1,4 +1,4 @@
-"""A place that the user names: a local path, or a URL."""
+"""Parses the data locations that the user names: local paths and URLs."""
 
 import re
 from pathlib import Path
@@ -45,7 +45,7 @@ def located(place: str | Location) -> Location:
 
 
 def beside_or_below(root: Location, given: str) -> list[Location]:
-    """Where a name in the config may point: by itself, or inside the root."""
+    """Return the places that a path in the config may mean: as given, or relative to `root`."""
     return [located(given)] if is_url(given) else [located(given), root / given]
 
 

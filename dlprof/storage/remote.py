@@ -49,6 +49,8 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True, order=True)
 class RemotePath:
+    """The URL of an object or a folder in object storage or on a web server, read with obstore."""
+
     url: str  # with no slash at its end
     version: Version | None = field(default=None, compare=False, repr=False)
 
@@ -56,9 +58,8 @@ class RemotePath:
         return self.url
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        import_module(
-            "obstore"
-        )  # probes watch only what a spawned worker has imported by its start
+        # Probes instrument only the modules that a spawned worker has imported when it starts.
+        import_module("obstore")
         self.__dict__.update(state)
 
     def __truediv__(self, name: str) -> "RemotePath":
@@ -94,7 +95,7 @@ class RemotePath:
         return self.version or self._head()
 
     def pinned(self) -> "RemotePath":
-        """The object as it is now. Reading a range of a later version is an error."""
+        """Return a path tied to the current version. Reading a range of a later one raises."""
         return RemotePath(self.url, self.stat())
 
     def exists(self) -> bool:
@@ -115,17 +116,17 @@ class RemotePath:
 
     @forwarded
     def iterdir(self) -> list["RemotePath"]:
-        """The objects directly in this folder. Sub-folders are no objects, and are left out."""
+        """Return the objects directly in this folder, leaving out sub-folders."""
         found = self._ask(lambda obstore, *place: obstore.list_with_delimiter(*place))
         return list(map(RemotePath, self._urls(found["objects"])))
 
     def glob(self, pattern: str) -> list["RemotePath"]:
-        """Only the pattern's last part may have wildcards."""
+        """Return the objects that match `pattern`. Only its last part may have wildcards."""
         folder, _, names = pattern.rpartition("/")
         return [file for file in (self / folder).iterdir() if fnmatchcase(file.name, names)]
 
     def urls_below(self, most: int | None = None) -> list[str]:
-        """Return those of the objects in this folder and its sub-folders."""
+        """Return the URLs of up to `most` objects in this folder and its sub-folders."""
         if (listing := self._listing) is not None:
             after_slash = chr(ord("/") + 1)
             start, end = (bisect_left(listing, self.url + mark) for mark in ("/", after_slash))
@@ -187,7 +188,7 @@ class RemotePath:
             raise changed(self.url)
 
     def open(self, mode: str = "rb") -> BinaryIO:
-        """A seekable file that fetches only what is read."""
+        """Return a seekable file that fetches only what is read."""
         if mode != "rb":
             raise ValueError(f"{self} opens only as 'rb'")
         return io.BufferedReader(_Ranges(self.pinned()), BUFFER_BYTES)
@@ -209,7 +210,7 @@ class RemotePath:
         return [url for url in urls if url != self.url]  # the empty object that marks a folder
 
     def _ask(self, request: Callable[[Any, Any, str], T]) -> T:
-        """`request` gets obstore, the store and the key."""
+        """Return `request(obstore, store, key)`. Retry if it is cut off, and explain errors."""
         obstore, (bucket, key) = obstore_for_a_request(), self._parts
         key = unquote(key) if bucket.startswith("http") else key
         for _ in range(ATTEMPTS_WHEN_CUT_OFF):
@@ -221,13 +222,13 @@ class RemotePath:
                 failure = explained(self.url, error, is_unsigned(bucket))
             if not isinstance(failure, CutOff):
                 break
-        raise failure  # out here, so that no traceback has the original
+        raise failure  # outside `except`, so no traceback shows the original's secrets
 
 
 @contextmanager
 def listed_once(folder: object) -> Iterator[None]:
-    """Inside the block, one listing of a remote folder says which files it has, which spares a
-    request for each. A local folder needs nothing."""
+    """List a remote folder once, and answer `is_file` and `urls_below` from that listing inside the
+    block. This saves a request for each file. For a local folder, do nothing."""
     if not isinstance(folder, RemotePath):
         yield
         return

@@ -38,7 +38,7 @@ def obstore_for_a_request() -> Any:
 
 @contextmanager
 def requests_in_a_helper() -> Iterator[None]:
-    """Meanwhile, `forwarded` methods run in a fork, which is started when one is first called."""
+    """Inside the block, run `forwarded` methods in a helper process, forked at the first call."""
     with ExitStack() as stack:
 
         @functools.cache
@@ -52,7 +52,7 @@ def requests_in_a_helper() -> Iterator[None]:
 
 
 def forwarded(method: Method) -> Method:
-    """Mark a method that makes requests, and whose arguments and result can be pickled."""
+    """Mark a method to run in the helper process, if any. Its arguments and result must pickle."""
 
     @functools.wraps(method)
     def call(*args: Any) -> Any:

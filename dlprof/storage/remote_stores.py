@@ -23,12 +23,12 @@ IDENTITY = (
 )
 ROLE_VARIABLES = ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_")
 
-# Here and not in datasets, which so pickle plainly and carry no credential.
+# Kept here and not on datasets, so that datasets can be pickled and carry no credentials.
 _stores: dict[tuple[Any, ...], Any] = {}
 
 
 class CredentialsError(Exception):
-    """The message is the kind of failure only, since botocore's own can quote a secret."""
+    """AWS credentials did not load. It omits botocore's message, which can quote a secret."""
 
 
 def require_obstore(url: str) -> None:
@@ -47,7 +47,7 @@ def store_for(bucket_url: str) -> Any:
 
 
 def is_unsigned(bucket_url: str) -> bool:
-    """Whether the bucket is being read without credentials."""
+    """Return whether the bucket is being read without credentials."""
     settings = getattr(_stores.get(_key(bucket_url)), "config", {})
     return settings.get("skip_signature") == "true"
 
@@ -73,7 +73,7 @@ def _new_store(bucket_url: str) -> Any:
 
 
 def _s3_options() -> dict[str, Any]:
-    """obstore reads the AWS variables by itself, but none of the files in ~/.aws."""
+    """Return the S3 store's options. obstore reads the AWS variables itself, but not ~/.aws."""
     variable = os.environ.get
     options: dict[str, Any] = {
         "endpoint": variable("AWS_ENDPOINT_URL_S3")
@@ -125,10 +125,6 @@ def _asking_botocore(question: Callable[[], Any]) -> Any:
         raise CredentialsError(type(error).__name__) from None
 
 
-# Turns obstore's errors into one line each. Only known words are taken from them, since they
-# quote the server's answer, which can hold a key or a signature.
-
-
 S3_CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 CUT_OFF = re.compile(r"response body|body error|IncompleteBody|UnexpectedEof", re.IGNORECASE)
 NO_CONNECTION = re.compile(r"error sending request|timed out", re.IGNORECASE)
@@ -153,6 +149,8 @@ def changed(url: str) -> RemoteError:
 
 
 def explained(url: str, error: Exception, is_unsigned: bool = False) -> RemoteError:
+    """Turn an obstore error into a one-line error. Copy only known words from it, since it quotes
+    the server's answer, which can hold a key or a signature."""
     text, kind = str(error), type(error).__name__
     status = _found(r"status code: (\d{3})", text)
     code = _found(r"<Code>([A-Za-z]+)</Code>", text)

@@ -1,7 +1,7 @@
-"""The sample cache on disk: a shelf for each pipeline, and on it a file for each entry.
+"""The sample cache on disk: a cache directory for each pipeline, with a file for each entry.
 
 An entry is renamed into place and ends in a checksum, so writers need no lock, and a kill, a full
-disk or damage costs only that entry. Opening a shelf reads none of them.
+disk or damage costs only that entry. Opening a cache directory reads no entries.
 """
 
 import json
@@ -22,7 +22,7 @@ from dlprof.errors import ConfigError
 from dlprof.records.writer import drafted
 from dlprof.storage.folders import nearest_existing, samples_folder
 
-VERSION = 1  # a release that writes another leaves these folders alone, until they are cleared
+VERSION = 1  # each format version has its own folder, which stays until it is cleared
 LIMIT_VARIABLE = "DLPROF_CACHE_LIMIT"
 SHARE_OF_ROOM = 0.5
 BLOCK, CHECKSUM_BYTES = 4096, 16
@@ -38,18 +38,20 @@ class CacheSummary(NamedTuple):
     about: str
     entries: int
     size_bytes: int
-    used: float  # when
-    off: str | None  # why
+    used: float  # when it was last opened
+    off: str | None  # why it was turned off
 
 
 class CacheDir:
+    """One pipeline's cached entries, which several processes may read and write at once."""
+
     def __init__(self, folder: Path, limit_bytes: int = 0) -> None:
-        """The limit is for all shelves together."""
+        """`limit_bytes` applies to all cache directories together."""
         self.folder, self._limit_bytes = folder, limit_bytes
         self._others_bytes, self._counted, self._has_swept = 0, -RECOUNT_S, False
 
     def get(self, name: bytes) -> bytes | None:
-        """The entry, followed by its checksum."""
+        """Return the entry followed by its checksum, or None if it is missing or damaged."""
         key = self._key(name)
         try:
             with open(self._path(key), "rb", buffering=0) as file:
@@ -60,7 +62,7 @@ class CacheDir:
         return data if is_sound else None
 
     def put(self, name: bytes, data: bytes) -> bool:
-        """False if there is no room for it."""
+        """Store an entry. Return False if there is no room, or the write fails."""
         key = self._key(name)
         path = self._path(key)
         draft = f"{path}.{os.getpid()}-{threading.get_ident()}"
@@ -88,7 +90,7 @@ class CacheDir:
 
     @property
     def off(self) -> str | None:
-        """Why nothing on it may be used."""
+        """The reason why this directory's entries must not be used, or None."""
         with suppress(OSError):
             return (self.folder / OFF).read_text(errors="replace") or "it gave a wrong sample"
         return None
@@ -98,17 +100,17 @@ class CacheDir:
             (self.folder / OFF).write_text(reason, errors="replace")
 
     def hold(self) -> int:
-        """It is not swept away until this descriptor is closed."""
+        """Return a descriptor that protects this directory from `sweep` until it is closed."""
         import fcntl
 
         descriptor = os.open(self.folder, os.O_RDONLY)
-        with suppress(OSError):  # it is being swept away
+        with suppress(OSError):  # `sweep` is removing it
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return descriptor
 
     def remove(self) -> None:
-        """Its totals go last, so that it counts for as long as it takes room."""
-        aside = self.folder.with_name(os.urandom(16).hex())  # from any job that is writing to it
+        """Delete this directory. Its totals go last, so it is counted while it takes room."""
+        aside = self.folder.with_name(os.urandom(16).hex())  # out of reach of any writer
         self.folder.rename(aside)
         for each in aside.iterdir():
             if each.is_dir():
@@ -140,7 +142,7 @@ class CacheDir:
         return [each for each in cache_dirs(self.folder.parents[1]) if each.folder != self.folder]
 
     def sweep(self) -> None:
-        """Removes the longest unused of the shelves that no job holds."""
+        """Remove the least recently used of the other cache directories that no job holds."""
         import fcntl
 
         for each in sorted(map(described, self._others()), key=lambda each: each.used):
@@ -156,14 +158,14 @@ class CacheDir:
 
 
 def open_cache_dir(key: str, about: str) -> CacheDir:
-    """`key` is 32 hexadecimal digits. Raises OSError unless the place can be kept private."""
+    """Open or create directory `key` (32 hex digits). Raise OSError unless it can be private."""
     root = samples_folder() / f"samples-{VERSION}"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     if root.stat().st_uid != os.getuid():
         raise PermissionError(0, "it belongs to another user", str(root))
     root.chmod(0o700)
     (folder := root / key).mkdir(mode=0o700, exist_ok=True)
-    with suppress(OSError), drafted(folder / ABOUT) as draft:  # a full disk can still be read
+    with suppress(OSError), drafted(folder / ABOUT) as draft:  # a full disk still serves reads
         draft.write_text(json.dumps({"version": VERSION, "about": about}))
     return CacheDir(folder, limit_bytes())
 
@@ -179,7 +181,7 @@ def limit_bytes() -> int:
 
 
 def cache_dirs(folder: Path) -> Iterator[CacheDir]:
-    """Of every version. Nothing else in the folder is the sample cache's."""
+    """Yield the cache directories of every version, and nothing else that is in `folder`."""
     for each in sorted(folder.glob("samples-*/*")):
         is_ours = DIR_NAME.fullmatch(each.relative_to(folder).as_posix())
         if is_ours and each.is_dir() and not each.is_symlink():

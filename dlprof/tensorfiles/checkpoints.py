@@ -51,7 +51,7 @@ class TensorEntry(NamedTuple):
 
 
 def read_header(path: Location) -> list[TensorEntry]:
-    """The tensors in file order. They fill the rest of the file exactly, or this raises."""
+    """Return the tensor entries in file order. Raise unless they exactly fill the data section."""
     try:
         with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
@@ -142,7 +142,7 @@ ZIP, PICKLE = b"PK", b"\x80"  # how torch.save begins a file since torch 1.6, an
 
 
 def checkpoint_files(path: Location) -> dict[Format, list[Location]]:
-    """The shards by format, from a file, a shard index, or a folder that holds either."""
+    """Return the shards by format, given a file, a shard index, or a folder that holds either."""
     if path.is_dir():
         files = [shard for index in _visible(path, INDEX) for shard in _shards(index)]
         files = files or sorted({*_visible(path, *FORMATS)} - {*training_state(path)}, key=str)
@@ -161,23 +161,24 @@ def checkpoint_files(path: Location) -> dict[Format, list[Location]]:
 
 
 def is_loose(path: Location) -> bool:
-    """Whether it is a folder with no index, where nothing says which files belong together."""
+    """Return whether `path` is a folder with no index to say which files belong together."""
     return path.is_dir() and not _visible(path, INDEX)
 
 
 def training_state(folder: Location) -> list[Location]:
-    """The files that lie beside a model's weights, and are no part of them."""
+    """Return the training state files, such as the optimizer's, that lie beside the weights."""
     files = _visible(folder, *FORMATS)
     state = [file for file in files if TRAINING_STATE.match(file.name)]
     return state if len(state) < len(files) else []
 
 
 def size_of(files: Mapping[Any, list[Location]]) -> int:
-    """Of the checkpoint in its largest format."""
+    """Return the checkpoint's size in bytes, in its largest format."""
     return max(sum(file.stat().st_size for file in shards) for shards in files.values())
 
 
 def is_legacy(file: Location) -> bool:
+    """Return whether `file` has the format that torch.save used before torch 1.6."""
     return file.is_file() and _head(file).startswith(PICKLE)
 
 
@@ -208,7 +209,7 @@ def _visible(folder: Location, *endings: str) -> list[Location]:
 
 
 def _format_of(file: Location) -> Format:
-    """torch.save takes any name, so a file of another name is known by how it begins."""
+    """Detect the format by name, or else by the first bytes, since torch.save takes any name."""
     for ending, kind in FORMATS.items():
         if file.name.lower().endswith(ending):
             return kind

@@ -1,4 +1,4 @@
-"""What a reader returned: making it resident, and checking it against the file."""
+"""Pages in the tensors that a checkpoint reader returned, and checks them against the file."""
 
 import io
 import math
@@ -46,7 +46,7 @@ def touch(tensors: list[torch.Tensor]) -> None:
 
 
 def maps_file(tensors: list[torch.Tensor]) -> bool | None:
-    """Whether the tensors are only a view of the page cache. None where that cannot be seen."""
+    """Return whether any tensor is only a memory-mapped view of a file, or None if unknown."""
     with suppress(OSError):
         lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
         spans = [
@@ -64,7 +64,7 @@ def digests(loaded: Any) -> Digests:
 
 
 def file_digests(path: Location, kind: str) -> Digests:
-    """What a reader of this format must return. Only torch can say that for its own format."""
+    """Return the digests that a reader of this format must match. A pt file needs torch.load."""
     if kind == "pt":
         return digests(_load_safely(path))
     if kind == "bytes":
@@ -77,7 +77,7 @@ def file_digests(path: Location, kind: str) -> Digests:
 
 
 def size_of(found: Digests) -> int:
-    """Of the tensors' own elements. A type that torch has no name for counts as its widest."""
+    """Return the bytes in the tensors' elements. A dtype that torch lacks counts as its widest."""
     return sum(
         math.prod(shape) * getattr(torch, dtype, torch.complex128).itemsize
         for dtype, shape, _ in found.values()

@@ -20,7 +20,7 @@ BLOCK = {
 
 
 def model(size: int, count: int, seed: int) -> dict[str, torch.Tensor]:
-    """`count` tensors of `size` bytes in all. Random, so that no filesystem can compress them."""
+    """Return `count` tensors of `size` bytes in all. They are random, to defeat compression."""
     parts = [list(BLOCK.items())[nth % len(BLOCK)] for nth in range(count)]
     shares = np.cumsum([share for _, share in parts])
     floats = np.diff([0, *(shares * (size // 4) // shares[-1])])

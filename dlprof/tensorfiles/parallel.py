@@ -13,7 +13,7 @@ from dlprof.storage.remote import RemotePath
 from dlprof.tensorfiles.checkpoints import TensorEntry, checkpoint_files, read_header
 from dlprof.tensorfiles.reading import ByteRange, allocate, copy_staged, in_threads
 
-# Where a tensor is moved to, if its place in the file does not suit its type.
+# A tensor whose file offset is misaligned for its dtype is moved to a multiple of this.
 ALIGNMENT = 64
 
 
@@ -23,7 +23,7 @@ def load_tensors(
     """Load a safetensors file, or all the shards that an index or a folder names.
     `path` may be a URL, such as `s3://bucket/model.safetensors`.
 
-    They are ordinary, writable tensors that no longer depend on the file. On the CPU, a file's
+    The tensors are ordinary and writable, and no longer depend on the file. On the CPU, a file's
     tensors share one buffer, which is freed when the last of them is. For a CUDA device the bytes
     pass through small staging buffers, which are pinned unless `pin_memory` is false.
     """
@@ -74,7 +74,7 @@ def _load(
 def load_staged(
     path: Location, entries: list[TensorEntry], device: torch.device, pin: bool
 ) -> dict[str, torch.Tensor]:
-    """Each tensor is allocated on its own, so it is aligned, and is saved and freed alone."""
+    """Load via staging buffers. Each tensor has its own aligned memory, saved and freed alone."""
     tensors = {
         e.name: torch.empty(e.shape, dtype=getattr(torch, e.dtype), device=device) for e in entries
     }
@@ -86,8 +86,8 @@ def load_staged(
 
 
 def _layout(entries: list[TensorEntry]) -> tuple[list[int], list[ByteRange]]:
-    """Each tensor's offset in the buffer, and the runs of the file that fill it. The buffer is
-    the file itself, with padding put in wherever a tensor would be misaligned."""
+    """Return each tensor's offset in the buffer, and the file ranges that fill the buffer. The
+    buffer mirrors the file, with padding wherever a tensor would be misaligned."""
     offsets, starts, shift = [], [(0, 0)], 0
     for entry in entries:
         if entry.end > entry.start and (entry.start + shift) % entry.item_bytes:
@@ -109,7 +109,7 @@ def _view(memory: memoryview, offset: int, entry: TensorEntry) -> torch.Tensor:
 
 @contextmanager
 def filling(path: Location, pieces: list[ByteRange]) -> Iterator[memoryview]:
-    """Memory that holds the pieces once the block has ended."""
+    """Yield memory that threads fill with `pieces`. It is complete once the block ends."""
     memory = allocate(pieces[-1].target + pieces[-1].size)
     with in_threads(path, pieces, lambda file, piece: file.read(piece, memory)):
         yield memory

@@ -1,4 +1,4 @@
-"""The packaged checkpoint readers. Each takes a path and a device, and returns tensors."""
+"""The built-in checkpoint readers. Each takes a path and a device, and returns tensors."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ def parallel(path: str, device: str, pin_memory: bool = False) -> dict[str, torc
 
 
 def raw(path: str, device: str, pin_memory: bool = False) -> torch.Tensor:
-    """The file's bytes in fresh memory, with nothing parsed: what the storage can deliver."""
+    """Read the file's bytes into fresh memory, unparsed, to show what the storage can deliver."""
     file = located(path)
     file = file.pinned() if isinstance(file, RemotePath) else file
     size = file.stat().st_size

@@ -36,8 +36,8 @@ class ByteRange(NamedTuple):
 
 
 def allocate(size: int) -> memoryview:
-    """Untouched memory, aligned to and backed by huge pages where the system has them. Filling
-    ordinary pages costs a fault for every 4 KiB, which takes longer than the copy itself."""
+    """Return untouched memory, aligned to and backed by huge pages where the system has them.
+    Filling ordinary pages costs a fault for every 4 KiB, which takes longer than the copy."""
     private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     size = -(-max(1, size) // BLOCK) * BLOCK
     if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
@@ -50,7 +50,7 @@ def allocate(size: int) -> memoryview:
 
 
 def chunks(pieces: list[ByteRange]) -> list[ByteRange]:
-    """Small files get small chunks, so that every thread has some."""
+    """Split the ranges into chunks. A small file gets small ones, so that all threads get work."""
     whole = sum(piece.size for piece in pieces)
     most = min(CHUNK_BYTES, -(-whole // (MAX_THREADS * HUGE_PAGE)) * HUGE_PAGE) or 1
     return [
@@ -61,7 +61,7 @@ def chunks(pieces: list[ByteRange]) -> list[ByteRange]:
 
 
 class File:
-    """Bypasses the page cache when it does not hold the file, since filling it costs a copy."""
+    """Reads ranges of a local file. A cold one bypasses the page cache, which saves a copy."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -76,7 +76,7 @@ class File:
         self.threads = min(MAX_THREADS, max(len(allowed_cpus()), DISK_THREADS * is_cold))
 
     def read(self, piece: ByteRange, buffer: memoryview) -> None:
-        """`buffer` is aligned, and it is a whole number of blocks long."""
+        """Read `piece` into `buffer`, which must be aligned and a whole number of blocks long."""
         source, target, size = piece
         end = target + size
         while target < end:
@@ -103,7 +103,7 @@ class File:
 
 
 class RemoteFile:
-    """Every piece comes from the same version of the object."""
+    """Reads ranges of a remote object, all from the same version of it."""
 
     threads = REMOTE_THREADS
 
@@ -114,14 +114,14 @@ class RemoteFile:
         self._path.read_into(buffer[piece.target : piece.target + piece.size], piece.source)
 
     def close(self) -> None:
-        """Its connections belong to the store."""
+        """Do nothing, since the connections belong to the store."""
 
 
 @contextmanager
 def in_threads(
     path: Location, pieces: list[ByteRange], work: Callable[[File | RemoteFile, ByteRange], None]
 ) -> Iterator[None]:
-    """Do `work` on each chunk while the block runs, and wait for all of them at its end."""
+    """Run `work` on each chunk in threads while the block runs, and wait for them at its end."""
     file = RemoteFile(path) if isinstance(path, RemotePath) else File(path)
     parts = chunks(pieces)
     pool = ThreadPoolExecutor(file.threads, "dlprof read")
@@ -138,9 +138,9 @@ def in_threads(
 
 
 def copy_staged(path: Location, targets: list[tuple[int, torch.Tensor]], pin: bool) -> None:
-    """Each target is an offset in the file and a tensor of bytes, and they follow each other.
+    """Fill `targets`, pairs of a file offset and a uint8 tensor that are adjacent in the file.
 
-    A thread reads into one of its two buffers while the other is being copied.
+    Each thread reads into one of its two staging buffers while the other is being copied.
     """
     if not targets:
         return
@@ -158,7 +158,7 @@ def copy_staged(path: Location, targets: list[tuple[int, torch.Tensor]], pin: bo
     def copy(file: File | RemoteFile, piece: ByteRange) -> None:
         if not hasattr(own, "turns"):
             if stream and threading.get_ident() != caller:
-                # A new thread is on GPU 0, and would make a context there. It never goes back.
+                # A new thread starts on GPU 0. Leave it for good, or it makes a context there.
                 torch.cuda.set_device(last.device)
                 torch.cuda.set_stream(stream)
             own.turns = [staging(), staging()]
@@ -168,7 +168,7 @@ def copy_staged(path: Location, targets: list[tuple[int, torch.Tensor]], pin: bo
             copied.synchronize()
         file.read(piece._replace(target=0), memoryview(host.numpy().data))
         begin, end = piece.source, piece.source + piece.size
-        # A tensor made under inference mode can be written only under it, and that is by thread.
+        # A tensor made under inference mode can be written only under it, which is per thread.
         with torch.inference_mode(last.is_inference()):
             for start, target in targets[
                 bisect_right(starts, begin) - 1 : bisect_right(starts, end - 1)

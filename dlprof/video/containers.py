@@ -1,4 +1,4 @@
-"""Notices a video file that was cut off, from the sizes that its container declares."""
+"""Detects a truncated video file from the sizes that its container declares."""
 
 import os
 import struct
@@ -34,7 +34,7 @@ def _mp4_end(file: BinaryIO) -> int:
 
 
 def _matroska_end(head: bytes) -> int:
-    """The header element comes first, and then one segment that holds the rest."""
+    """Return the declared size of the header element plus the one segment, or 0 if unknown."""
     end = 0
     for _ in range(2):
         at = end + 4

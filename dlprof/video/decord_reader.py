@@ -1,4 +1,4 @@
-"""`dataset.decoder=decord`."""
+"""`dataset.decoder=decord`: reads video frames with decord."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ NO_REPEATS = 1e-9
 
 
 class DecordReader:
+    """A `Reader` that uses decord, and corrects its frame numbers for hidden leading frames."""
+
     def __init__(self, path: str, size: Size | None, threads: int) -> None:
         height, width = size or (-1, -1)
         self._reader = decord.VideoReader(
@@ -32,7 +34,7 @@ class DecordReader:
             [n + self._hidden * (n >= self._in_step_from) for n in frames]
         )
         self._reader.seek(0)  # or it would go on decoding, and keeping, the rest of the video
-        return clip.asnumpy() if hasattr(clip, "asnumpy") else clip  # the user may set a bridge
+        return clip.asnumpy() if hasattr(clip, "asnumpy") else clip  # decord.bridge may be set
 
     def close(self) -> None:
         del self._reader

@@ -1,4 +1,4 @@
-"""Finds what a video holds without decoding it. Run as a module, it prints that as JSON."""
+"""Reads a video's size, codec and frame index. As a script, prints decoding costs as JSON."""
 
 import json
 import sys
@@ -22,7 +22,7 @@ ANY_TAGS: dict[str, Any] = (
 
 @dataclass(frozen=True)
 class Index:
-    """Presentation times, in order."""
+    """The sorted presentation times of a video's frames and keyframes."""
 
     frames: NDArray[np.int64]
     keyframes: NDArray[np.int64]
@@ -38,7 +38,7 @@ class VideoFacts:
 
     @property
     def keyframe_spacing(self) -> float:
-        """The longest run of frames from one keyframe on, which is what a seek can cost."""
+        """The most frames from one keyframe to the next, which is the most a seek can cost."""
         starts = np.searchsorted(self.index.frames, self.index.keyframes)
         return float(np.diff([0, *starts, len(self.index.frames)]).max())
 
@@ -59,7 +59,7 @@ def read_index(container: "av.container.InputContainer") -> Index:
             continue
         if packet.is_keyframe:
             keyframes.append(time)
-        if not packet.is_discard:  # as before the start of a clip cut without re-encoding
+        if not packet.is_discard:  # a clip cut without re-encoding starts with hidden frames
             frames.append(time)
     return Index(np.sort(frames), np.sort(keyframes or frames[:1]))
 
@@ -81,6 +81,7 @@ FRAMES_TIMED = 30
 
 
 def survey(path: str) -> schema.Video:
+    """Measure a video's mean keyframe spacing, and the CPU time to decode and convert a frame."""
     with open_video(path) as container:
         stream = container.streams.video[0]
         packets = [p.is_keyframe for p in islice(container.demux(stream), PACKETS_READ) if p.size]
@@ -106,7 +107,7 @@ def survey(path: str) -> schema.Video:
 def main() -> None:
     found = []
     for path in sys.argv[1:]:
-        with suppress(Exception):  # a video that cannot be read has nothing to tell
+        with suppress(Exception):  # skip a video that cannot be read
             found.append(survey(path))
     print(json.dumps(found))
 

@@ -1,4 +1,4 @@
-"""`dataset.decoder=pyav`."""
+"""`dataset.decoder=pyav`: reads video frames with PyAV."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ SCALES_IN_THREADS = "threads" in (VideoReformatter.reformat.__doc__ or "")
 
 @functools.cache
 def _reformatter(_process: int, _thread: int, _threads: int) -> VideoReformatter:
-    """Shared by a worker's readers, since each new one leaves a little memory behind."""
+    """Return the scaler that a thread's readers share, since each new one leaks some memory."""
     return VideoReformatter()
 
 
@@ -38,7 +38,7 @@ class PyAvReader:
             self._stream = self._container.streams.video[0]
             context = self._stream.codec_context
             context.thread_count, context.thread_type = threads, "AUTO"
-            context.options = {}  # those for opening must not reach it
+            context.options = {}  # the decoder must not inherit open_video's skip_frame
             self._index = read_index(self._container)
         except BaseException:
             self._container.close()

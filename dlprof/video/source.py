@@ -1,4 +1,4 @@
-"""Frames by number from any video file, through the chosen decoder."""
+"""Reads frames by number from a video file or URL, with the chosen decoder."""
 
 import os
 import tempfile
@@ -40,15 +40,15 @@ ResizeMode = Literal["decoder", "after", "after_float"]
 
 
 class Reader(Protocol):
-    """One open video. A class of this shape can be named as `dataset.decoder`."""
+    """The interface of one open video. `dataset.decoder` can name any class that has it."""
 
     def __init__(self, path: str, size: Size | None, threads: int) -> None:
-        """Frames are to be scaled to `size`, if it is given. 0 threads means all cores."""
+        """Open `path`, to scale frames to `size` if it is given. 0 threads means all cores."""
 
     def __len__(self) -> int: ...
 
     def read(self, frames: list[int]) -> Any:
-        """RGB uint8 (frames, height, width, 3), for frame numbers that rise strictly."""
+        """Return RGB uint8 (frames, height, width, 3). Frame numbers are strictly increasing."""
 
     def close(self) -> None: ...
 
@@ -73,21 +73,23 @@ _open_readers: dict[tuple[int, int], _OpenReaders] = {}
 
 
 class VideoSource:
+    """Reads and resizes clips, keeping up to `cache` readers open in each thread."""
+
     def __init__(
         self, decoder: str, threads: int, resize: ResizeMode, size: Size | None, cache: int
     ) -> None:
         self.decoder = installed_decoders()[0] if decoder == "auto" else decoder
-        built_in = DECODERS.get(self.decoder)  # get_object would bury its reason for not loading
+        built_in = DECODERS.get(self.decoder)  # get_object would hide a built-in's import error
         self._reader_class = resolve_name(built_in[0]) if built_in else get_object(decoder)
         self._threads, self._resize, self._size, self._cache = threads, resize, size, cache
         self._identity = int.from_bytes(os.urandom(8), "big")
-        self.on_read: Callable[[str, float], None] | None = None  # hears each file's seconds
+        self.on_read: Callable[[str, float], None] | None = None  # gets the path and the seconds
 
     def read(self, path: str, choose: Callable[[int], Sequence[int]]) -> "Tensor":
-        """The frames that `choose` picks, given the video's length, in the order it gives."""
+        """Return the frames that `choose(length of the video)` picks, in the order it gives."""
         began = time.perf_counter()
         if is_url(path) and path not in self._readers:
-            # Decoders need a file. A reader that stays open keeps it after its name is gone.
+            # Decoders need a file. A reader that stays open can still read it once it is deleted.
             video = RemotePath(path)
             with tempfile.NamedTemporaryFile(prefix="dlprof-", suffix=video.suffix) as file:
                 with stage("read"):
@@ -101,7 +103,7 @@ class VideoSource:
         return clip
 
     def _read(self, path: str, file: str, choose: Callable[[int], Sequence[int]]) -> "Tensor":
-        """`path` names the video, and `file` is where its bytes are."""
+        """Read the clip from the local `file`. `path` is the video's name, which may be a URL."""
         import torch
 
         try:

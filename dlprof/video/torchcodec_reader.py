@@ -1,4 +1,4 @@
-"""`dataset.decoder=torchcodec`."""
+"""`dataset.decoder=torchcodec`: reads video frames with torchcodec."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ except (ImportError, RuntimeError, OSError) as error:
 
 
 class TorchcodecReader:
+    """A `Reader` that uses torchcodec's VideoDecoder."""
+
     def __init__(self, path: str, size: Size | None, threads: int) -> None:
         self._decoder = VideoDecoder(
             path,
