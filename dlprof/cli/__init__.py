@@ -1,4 +1,4 @@
-"""The command line: the Hydra app and the verbs."""
+"""The command line: the Hydra app and the subcommands, which are called verbs."""
 
 import sys
 

@@ -49,6 +49,8 @@ class JobsRefused(BaseException):
 
 
 class CheckJobs(Callback):
+    """A Hydra callback that checks every job's config before the first job starts."""
+
     launch: ClassVar[Launch]
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
@@ -116,7 +118,7 @@ def _launch(arguments: list[str], launch: Launch) -> int:
 
 @contextmanager
 def _hydra_arguments(arguments: list[str]) -> Iterator[None]:
-    """Hydra reads sys.argv, and hands over its errors only when asked to by a variable."""
+    """Set sys.argv for Hydra, and the variable that makes it raise its errors to the caller."""
     argv, sys.argv = sys.argv, ["dlprof", *arguments]
     was_set = "HYDRA_FULL_ERROR" in os.environ
     os.environ["HYDRA_FULL_ERROR"] = "1"
@@ -148,7 +150,7 @@ def _report(launch: Launch) -> int:
 
 
 def _explain_failure(check: Callable[[], None], run: "Run") -> None:
-    """A wrong name in the config is a wrong call, which leaves no results."""
+    """Run the deferred check if no loader was built. If the config is wrong, discard the run."""
     if run.summary["status"] == "failed" and not run.select(schema.Loader):
         try:
             check()

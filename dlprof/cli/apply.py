@@ -1,4 +1,4 @@
-"""`dlprof apply FIXES train.py`. This process only stands in for the command."""
+"""`dlprof apply FIXES train.py`: runs the command as a child process, with the fixes applied."""
 
 import argparse
 import os
@@ -24,7 +24,7 @@ UNREACHED = (
 
 
 def main(arguments: list[str]) -> int:
-    """Returns the command's own code, which is negative if a signal ended it."""
+    """Return the command's exit code, which is negative if a signal ended it."""
     parser = argparse.ArgumentParser(
         prog="dlprof apply",
         usage=USAGE,
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _run(command: list[str], variables: dict[str, str]) -> tuple[int, bool]:
-    """Return its code, and whether it reached a loader of the plan."""
+    """Run the command. Return its exit code, and whether it reached a loader of the plan."""
     try:
         descriptor, name = tempfile.mkstemp(prefix="dlprof-unreached-")
     except OSError as error:

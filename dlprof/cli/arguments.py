@@ -47,7 +47,7 @@ USUAL_FLAGS = {"out": "hydra.run.dir", "output": "hydra.run.dir", "data": "datas
 
 
 def normalise(arguments: list[str]) -> list[str]:
-    """Flags first, wherever they were typed, and paths quoted."""
+    """Quote paths, and group the flags together wherever they were typed, as Hydra needs."""
     flags, overrides = [], []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
         is_value = previous in FLAGS_WITH_VALUES and (
@@ -63,7 +63,7 @@ def normalise(arguments: list[str]) -> list[str]:
 
 
 def refuse_foreign_flags(arguments: list[str], conf: Path) -> None:
-    """Such as `--num-workers 4`. A mistyped verb comes first, since the flags may be its own."""
+    """Refuse flags such as `--num-workers 4`, after any mistyped verb that they may belong to."""
     if arguments and not arguments[0].startswith("-"):
         _parsable(arguments[0])
     hydras = get_args_parser()._option_string_actions
@@ -133,13 +133,12 @@ def quoted(key: str, value: str) -> str:
     return f'{key}="{escaped}"'
 
 
-# Lets Hydra read YAML files as Windows saves them.
-#
-# Its own reader fails on UTF-16, and silently misses `# @package` after a byte order mark or `---`.
-
-
 class FileConfigSource(file_config_source.FileConfigSource):
-    """It has Hydra's name for it, without which a launcher's jobs refuse it."""
+    """Lets Hydra read YAML files as Windows saves them.
+
+    Hydra's reader fails on UTF-16, and silently misses `# @package` after a byte order mark or
+    `---`. This class must keep the name of Hydra's, or a launcher's jobs refuse it.
+    """
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))

@@ -1,4 +1,4 @@
-"""`dlprof attach PID`."""
+"""`dlprof attach PID`: samples a job that is already running, from outside."""
 
 import argparse
 import tempfile

@@ -1,4 +1,4 @@
-"""`dlprof cache [clear]`."""
+"""`dlprof cache [clear]`: lists or removes the samples that the cache fix has stored."""
 
 import argparse
 import time

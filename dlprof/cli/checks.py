@@ -45,7 +45,7 @@ KNOWN_GOOD = {
 
 
 def check(config: Config) -> list[Import]:
-    """Raises for the first fault, and returns what is left to check."""
+    """Raise for the first fault in `config`. Return the imports that are left to check."""
     check_value("seed", Count, config["seed"])
     check_arguments("measure", Measure, _section(config, "measure"))
     check_arguments("what_if", WhatIf, _section(config, "what_if"))
@@ -139,14 +139,14 @@ def _check_target(key: str, node: Any) -> Iterator[Import]:
 
 
 def check_imports(imports: list[Import], configs: list[Config]) -> None:
-    """A crash or hang is left for the trial, which explains those better."""
+    """Check imports and devices in a subprocess. Leave a crash or hang for the trial to explain."""
     devices = sorted({config["device"].get("kind") for config in configs} & {"cuda", "mps"})
     if not imports and not devices:
         return
     if sys.stderr.isatty():
         print("Checking the config...", file=sys.stderr)
     request = {"imports": [asdict(each) for each in dict.fromkeys(imports)], "devices": devices}
-    # A name may lie in the script itself, whose import runs it.
+    # A target may be defined in the user's script, and importing it runs the script.
     scripts = [config for config in configs if is_from_script(config["dataset"])]
     launcher = Launcher(protection=protection.agreed_for(scripts[0]) if scripts else None)
     verdict = launcher.scratch / "verdict"

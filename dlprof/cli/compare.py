@@ -1,4 +1,4 @@
-"""`dlprof compare A B`."""
+"""`dlprof compare A B`: says whether two stored runs or sweeps differ beyond noise."""
 
 import argparse
 import json

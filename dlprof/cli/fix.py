@@ -1,4 +1,4 @@
-"""`dlprof fix train.py`."""
+"""`dlprof fix train.py`: tries fixes on a script's loaders, and saves those that help."""
 
 import argparse
 import os
@@ -44,7 +44,7 @@ WARNING = (
 def main(arguments: list[str]) -> int:
     options, command = flags.with_command(_parser(), arguments, VALUED_OPTIONS)
     directory, here = flags.results_folder(options.out), os.getcwd()
-    options.protection = protection.from_flags(options)  # before the folder may change
+    options.protection = protection.from_flags(options)  # before any chdir
     if command[0] == sys.executable and Path(command[1], STATS_FILE).is_file():
         if command[2:]:
             raise ConfigError(f"Options come before the run's folder: {shlex.join(command[2:])}")
@@ -87,7 +87,7 @@ def _usage(command: list[str], file: str) -> Usage:
 
 
 def _from_run(folder: Path, file: Path) -> tuple[list[str], Usage]:
-    """It goes to the folder that the run was started in."""
+    """Return a stored run's command and usage lines, and change to its working directory."""
     folder = folder.absolute()
     run, here = completed(read_run(folder)), os.getcwd()
     config = run.header["config"]

@@ -1,4 +1,4 @@
-"""The values of flags that several verbs have."""
+"""Parses the flags that several verbs share."""
 
 import argparse
 import os
@@ -28,7 +28,7 @@ def results_folder(out: Path | None) -> Path:
 
 
 def is_in_the_way(directory: Path, command: list[str]) -> bool:
-    """Whether the command might notice a folder that the user has chosen, or need its name."""
+    """Return whether creating the results folder now might disturb the user's command."""
     names = {name for word in command for name in re.split(r"[\s=/\\'\"]", word)}
     is_named = directory.name in (OUTPUTS, *names) and not directory.is_dir()
     return is_named or not directory.parent.is_dir()
@@ -37,7 +37,7 @@ def is_in_the_way(directory: Path, command: list[str]) -> bool:
 def with_command(
     parser: argparse.ArgumentParser, arguments: list[str], valued: tuple[str, ...]
 ) -> tuple[argparse.Namespace, list[str]]:
-    """The verb's own options, of which the `valued` take a value, and the command after them."""
+    """Split the verb's options from the command after them. Those in `valued` take a value."""
     own = 0
     while (
         own < len(arguments)

@@ -1,4 +1,4 @@
-"""Rewords Hydra's errors to name the key, the value and the way out."""
+"""Rewords Hydra's errors to name the key, the value and the remedy."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from dlprof.errors import ConfigError, first_line, suggest
 
 
 def explain(error: Any) -> BaseException:
-    """A ConfigError, unless the error is not about the config at all."""
+    """Return a ConfigError for `error`, or `error` itself if it is not about the config."""
     if not isinstance(error, HydraException | OmegaConfBaseException):
         return error  # type: ignore[no-any-return]
     text = str(error).strip()

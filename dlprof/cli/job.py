@@ -34,7 +34,7 @@ PLUMBING = re.compile(r"recorded=|~\w+$")
 
 
 def run_job(hydra_config: DictConfig, launch: Launch) -> float:
-    """Returns samples/s, which is what Hydra's sweepers optimise."""
+    """Run one job and return its samples/s, which is what Hydra's sweepers optimise."""
     hydra = HydraConfig.get()
     directory = Path(hydra.runtime.output_dir)
     os.chdir(hydra.runtime.cwd)  # relative paths and modules are the user's, whatever Hydra did

@@ -1,4 +1,4 @@
-"""What the Hydra app and its jobs share."""
+"""The state that the Hydra app shares with its jobs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Launch:
-    """What the check learns about a run or sweep before its first job starts."""
+    """The state of a run or sweep, mostly filled in by the checks before its first job."""
 
     directory: Path | None = None
     swept_keys: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""`dlprof live DIR`. It only reads, so the run never knows of it."""
+"""`dlprof live DIR`: follows a watched run. It only reads files, so the run never notices."""
 
 import argparse
 import sys
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _meant_for(directory: Path) -> Path:
-    """The records may move there at the run's end."""
+    """Return the run's final results folder, since its records may move there when it ends."""
     now = now_of(directory)
     results = Path(now["results"]) if now else directory
     return results.parents[1] if now and results.parent.name == NODES else results

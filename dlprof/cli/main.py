@@ -1,4 +1,4 @@
-"""Chooses between the verbs and the Hydra app, and turns their endings into an exit status."""
+"""Runs a verb or the Hydra app, and turns its result or error into an exit status."""
 
 import errno
 import os

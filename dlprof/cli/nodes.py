@@ -13,7 +13,7 @@ from dlprof.records.writer import occupied
 
 NODE_COUNT = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](?!1\b(?!:[2-9]|:1\d))\d")
 OWN_NUMBER = re.compile(r"--(?:node|machine)[-_]rank[= ]\S+")
-# Where a launcher has started `dlprof watch` itself: its number, and how many there are.
+# The variables for a task's number and the task count, if a launcher started `dlprof watch`.
 TASKS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("RANK", "WORLD_SIZE"),
@@ -35,13 +35,13 @@ def is_one_of_many(command: list[str]) -> bool:
 
 
 def job() -> str | None:
-    """It is the same on all nodes of one attempt, where a scheduler says so."""
+    """Return an ID that all nodes share in this attempt of a Slurm job, or None outside Slurm."""
     names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT")
     return ".".join(os.environ.get(name, "0") for name in names) if names[0] in os.environ else None
 
 
 def folders(out: Path | None, command: list[str]) -> tuple[Path, Path]:
-    """The run's, and this node's in it. Other parts there never stop this one's training."""
+    """Return the run's folder and this node's inside it. Other nodes' parts are no conflict."""
     same = hashlib.sha256(OWN_NUMBER.sub("", " ".join(command)).encode(errors="replace"))
     name = f"job-{os.environ.get('SLURM_JOB_ID') or same.hexdigest()[:8]}"
     directory = (out or Path(flags.OUTPUTS, name)).expanduser().absolute()

@@ -30,6 +30,8 @@ MET_FIRST = ("dataset.", "loader._target_")
 
 @dataclass(frozen=True)
 class Jobs:
+    """The resolved configs to check before a run or sweep starts."""
+
     configs: list[Config]
     swept_keys: list[str]
     count: int | None  # None where a sweeper chooses the jobs as it goes
@@ -49,7 +51,7 @@ def resolved(config: DictConfig) -> Config:
 
 
 def _without_hints(node: object) -> object:
-    """A dataset's `_batch_size_` has done its work once the loader's default is resolved."""
+    """Drop each `_batch_size_`, which only serves to resolve the loader's default batch size."""
     if isinstance(node, dict):
         return {key: _without_hints(value) for key, value in node.items() if key != "_batch_size_"}
     return [_without_hints(item) for item in node] if isinstance(node, list) else node
@@ -91,7 +93,7 @@ def _choices(override: Override) -> list[str]:
 
 
 def _count_choices(override: Override) -> int:
-    """A range is not listed, since it may have billions."""
+    """Count an override's values, without listing a range, which may have billions."""
     if isinstance(span := override.value(), RangeSweep):
         if not span.step:
             raise ConfigError(f"{override.input_line}: the step of a range cannot be 0.")
@@ -100,7 +102,7 @@ def _count_choices(override: Override) -> int:
 
 
 def _extremes(override: Override) -> list[str]:
-    """What can be checked of a key whose values a sweeper will choose."""
+    """Return the first and last values of a key for which a sweeper will choose the values."""
     if isinstance(span := override.value(), RangeSweep):
         last = span.start + span.step * (_count_choices(override) - 1)  # type: ignore[operator]
         values = [f"{override.get_key_element()}={end}" for end in (span.start, last)]
@@ -110,8 +112,10 @@ def _extremes(override: Override) -> list[str]:
 
 
 def approve(jobs: Jobs, directory: Path, is_sweep: bool) -> Callable[[], None] | None:
-    """Returns the check of the user's names, if that can wait. It imports torch, and a single run
-    meets a wrong dataset or loader at its start anyway."""
+    """Check every job. If the check of the user's imports can wait, return it to be run later.
+
+    That check imports torch, and a single run finds a wrong dataset or loader at its start anyway.
+    """
     imports = [name for config in jobs.configs for name in checks.check(config)]
     imports += [
         name for config in jobs.configs for each in _variants(config) for name in checks.check(each)
@@ -127,7 +131,7 @@ def approve(jobs: Jobs, directory: Path, is_sweep: bool) -> Callable[[], None] |
 
 
 def _variants(config: Config) -> list[Config]:
-    """The configs that one of dlprof's workloads may make of a job's."""
+    """Return the configs that a built-in workload may derive from a job's config."""
     target = config["workload"]["_target_"]
     variants = (
         getattr(get_object(target), "variants", None) if target.startswith("dlprof.") else None

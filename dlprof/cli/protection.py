@@ -1,4 +1,4 @@
-"""The flags that say what a trial run may write, and the question where nothing can protect it."""
+"""The flags that say what a trial run may write, and the prompt when no sandbox is available."""
 
 import argparse
 import functools
@@ -36,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def flags_as_keys(arguments: list[str]) -> list[str]:
-    """Return Hydra's arguments with these flags, which the messages name, spelled as keys."""
+    """Turn `--writable` and `--in-place`, which dlprof's messages suggest, into Hydra overrides."""
     parser = argparse.ArgumentParser(prog="dlprof", add_help=False, allow_abbrev=False)
     add_flags(parser)
     given, others = parser.parse_known_args(arguments)
@@ -49,7 +49,7 @@ def from_flags(options: argparse.Namespace) -> Protection:
 
 
 def checked(wanted: Protection) -> Protection:
-    """Return it with absolute paths, which must exist."""
+    """Return `wanted` with absolute paths. Refuse a path that does not exist."""
     writable = tuple(os.path.abspath(os.path.expanduser(each)) for each in wanted.writable)
     if missing := next((each for each in writable if not os.path.exists(each)), None):
         raise ConfigError(f"--writable: {missing} does not exist. Create it, or give its folder.")

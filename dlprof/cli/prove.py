@@ -1,4 +1,4 @@
-"""`dlprof prove "COMMAND A" "COMMAND B"`."""
+"""`dlprof prove "COMMAND A" "COMMAND B"`: says whether B is faster, and on the same data."""
 
 import argparse
 import json
@@ -85,7 +85,7 @@ def _gate(found: schema.Proof, tolerance: float | None) -> int:
 
 
 def _runnable(line: str) -> str:
-    """A bare script is run by this Python, as `dlprof watch` does."""
+    """Check a command line, and put this Python before a bare script, as `dlprof watch` does."""
     try:
         words = shlex.split(line)
     except ValueError as error:

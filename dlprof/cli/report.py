@@ -1,4 +1,4 @@
-"""`dlprof report DIR`."""
+"""`dlprof report DIR`: shows a stored run or sweep again, and rebuilds its report files."""
 
 import argparse
 import signal

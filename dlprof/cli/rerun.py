@@ -1,4 +1,4 @@
-"""`dlprof rerun DIR [OVERRIDES...]`."""
+"""`dlprof rerun DIR [OVERRIDES...]`: measures a stored run or sweep again."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ from dlprof.supervisor.provenance import add_code, environment
 
 SWEEP_FLAGS = ("-m", "--multirun")
 WITH_STEPS = ("data", "tune")
-# Today's config with a recorded one on top. A sweep's overrides are first tried on the default.
+# The current config with a recorded one on top. A sweep's overrides are first tried on the default.
 PRIMARY = {
     "defaults": ["config", {"recorded": "job0"}, "_self_"],
     "hydra": {"searchpath": [f"file://{app.CONF}"]},
@@ -85,7 +85,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _read(directory: Path) -> Run:
-    """A watched run is kept whole, since its true step is worked out from its details."""
+    """Read a run's outline, or all of a watched run, whose step times need its detailed records."""
     run = completed(read_run(directory))
     return run if run.origin.is_real_training else run.outline()
 
@@ -95,14 +95,14 @@ def _kept(run: Run, given: dict[str, str]) -> Json:
 
 
 def _distinct(runs: list[Run], given: dict[str, str]) -> list[Run]:
-    """Jobs that differed only in a key that is now given become one."""
+    """Keep one of each set of jobs that differ only in keys that are now overridden."""
     if not any(key in given for run in runs for key in run.swept):
         return runs
     return list({json.dumps(_kept(run, given)): run for run in runs}.values())
 
 
 def _config(run: Run, given: dict[str, str]) -> DictConfig:
-    """Without the groups that are chosen anew, which come from today's files."""
+    """Return the recorded config, less the overridden groups, which come from the current files."""
     config, links = run.header["config"], run.header.get("links") or {}
     if not run.origin.can_rerun:
         source = run.origin.made_by
@@ -111,7 +111,7 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
         config = config | {"dataset": _borrowed(run, given)}
         config["ranks"] = len(run.select(schema.Loader, loader=_loader_name(run, given))) or 1
     is_kept = {key: not (key in recipe.GROUPS and key in given) for key in config}
-    is_kept |= dict.fromkeys(Protection().as_config(), False)  # leave to write is given anew
+    is_kept |= dict.fromkeys(Protection().as_config(), False)  # write access is not inherited
     if "loader" in given and is_from_script(config["dataset"]):
         own = {
             key.removeprefix("loader."): link
@@ -145,7 +145,7 @@ def _loader_name(run: Run, given: dict[str, str]) -> str | None:
 
 
 def _steps(run: Run, given: dict[str, str]) -> list[str]:
-    """A watched script's steps, or the recorded step for another workload that has one."""
+    """Return an override that replays a watched script's steps, or keeps a run's `step_time`."""
     steps = run.header["config"]["workload"].get("step_time") if "workload" in given else None
     if run.origin.is_real_training:
         results = run.select(schema.Result, loader=_loader_name(run, given))
@@ -165,7 +165,10 @@ def _steps(run: Run, given: dict[str, str]) -> list[str]:
 
 
 def _per_inner_batch(view: View) -> list[float] | None:
-    """A rerun measures the DataLoader inside a loader that batches its samples anew."""
+    """Return the step times, scaled to the DataLoader's batches if a wrapper rebatches them.
+
+    A rerun measures only that inner DataLoader.
+    """
     steps, handover = true_steps(view), view.one(schema.Handover)
     if not (steps and handover and "batch_samples" in handover):
         return steps

@@ -1,4 +1,8 @@
-"""Finds, moves and merges a watched run's records: going or ended, on one node or on many."""
+"""Finds, moves and merges the records of a watched run, live or ended, on one node or many.
+
+A script may create, list or clear the very folder that the results are meant for, so they can be
+kept elsewhere until it has ended.
+"""
 
 import gc
 import json
@@ -22,13 +26,9 @@ from dlprof.records.writer import as_line, drafted
 from dlprof.storage.folders import cache_folder
 from dlprof.system.machine import allowed_cpus
 
-# Keeps a watched run's results out of the command's way until that has ended.
-#
-# A script may create, list or clear the very folder that the results are meant for.
-
 
 def folder_while_running(directory: Path, is_in_the_way: bool) -> Path:
-    """Not a temporary folder if it can be helped: a job's is wiped when the job is killed."""
+    """Return where to record for now. Avoid temporary folders: a killed job's are wiped."""
     if not is_in_the_way:
         return directory
     with suppress(OSError):
@@ -38,7 +38,7 @@ def folder_while_running(directory: Path, is_in_the_way: bool) -> Path:
 
 
 def publish(records: list[Record], written_in: Path, directory: Path) -> Path:
-    """Returns where the records are now. They come from memory, as the file may have gone."""
+    """Write the records from memory, as their file may be gone. Return the folder they are in."""
     content = b"".join(map(as_line, records))
     try:
         _write(content, directory)
@@ -78,14 +78,14 @@ def parts_of(directory: Path) -> list[Path]:
 
 
 def present_folder(directory: Path) -> Path:
-    """Of a run that may be keeping out of its command's way."""
+    """Return where the records meant for `directory` are now, which may be the cache directory."""
     if (directory / STATS_FILE).exists():
         return directory
     return elsewhere(cache_folder()).get(directory.resolve(), directory)
 
 
 def so_far(folder: Path) -> Run:
-    """With what the probes have seen since the file's last word on that."""
+    """Read a run. If it is unfinished, add the fresher records from its `now.json`."""
     run, now = read_run(folder), now_of(folder)
     if now is None or run.summary["status"] != "unfinished":
         return run
@@ -97,7 +97,7 @@ def merged_run(directory: Path, folders: list[Path]) -> Run:
 
     def readable(found: Iterable[NodePart | str]) -> Iterator[NodePart]:
         for each in found:
-            if isinstance(each, str):  # one node's loss is only its own
+            if isinstance(each, str):  # a damaged part must not lose the others
                 problems.append(each)
             else:
                 yield each
@@ -110,7 +110,7 @@ def merged_run(directory: Path, folders: list[Path]) -> Run:
             ignoring = signal.signal, (signal.SIGINT, signal.SIG_IGN)
             pool = get_context("spawn").Pool(processes, *ignoring)
             stack.callback(pool.join)
-            stack.callback(pool.close)  # under watch, they ignore the signal to end
+            stack.callback(pool.close)  # under watch, its processes ignore SIGTERM
             parts = pool.imap(read, folders)
         run = merged(directory, readable(parts), len(folders))
     notes: list[Record] = [
@@ -130,7 +130,7 @@ def _part_in(folder: Path, count: int) -> NodePart | str:
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """Records have no cycles, and looking for some would take a third of the time."""
+    """Turn off garbage collection, which would take a third of the time: records have no cycles."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -141,7 +141,7 @@ def _without_collecting() -> Iterator[None]:
 
 
 def store(run: Run) -> None:
-    """So that every other command can read it. Only an earlier merge is replaced."""
+    """Save a merged run for other commands to read. Overwrite only an earlier merge."""
     file = run.directory / STATS_FILE
     with suppress(FileNotFoundError, ValueError), file.open("rb") as present:
         if "merged" not in json.loads(present.readline()):

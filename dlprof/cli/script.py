@@ -81,7 +81,7 @@ def _refuse_the_futile(given: Config, config: Config, own: Config) -> None:
 
 @functools.cache
 def _ask_script(request: str, is_distributed: bool) -> Config:
-    """Run the script's set-up once, in a process of its own."""
+    """Run the script's set-up once, in its own process, and return its loader's settings."""
     config = json.loads(request) | {"ranks": 1}
     name = config["dataset"]["module"] or config["dataset"]["path"]
     print(f"Running {name} until it iterates its loader...", file=sys.stderr, flush=True)

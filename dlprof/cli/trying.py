@@ -1,4 +1,4 @@
-"""What `prove` and `fix` share: both run the user's commands over and over."""
+"""The set-up that `prove` and `fix` share, since both run the user's commands repeatedly."""
 
 import argparse
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def running(
 ) -> Iterator[Running]:
     config = config | protection.agree_on(options.protection).as_config()
     is_in_the_way = not options.out or flags.is_in_the_way(directory, list(lines.values()))
-    guardian = Launcher()  # it is given no process, so it only removes the recordings
+    guardian = Launcher()  # starts no process here; it only removes the recordings
     with suppress(KeyboardInterrupt), closing(guardian), interrupts.deferred():
         written_in = folder_while_running(directory, is_in_the_way)
         machine = environment(Path.cwd(), None, None)

@@ -1,6 +1,6 @@
 """`dlprof watch`: observes a real training run.
 
-This process only stands in for the command. Another one, the supervisor, does all the recording.
+This process only runs the command as its child. Another one, the supervisor, does the recording.
 """
 
 import argparse
@@ -30,7 +30,7 @@ VALUED_OPTIONS = ("--out", "--skip", "--stop-after", "--fetch")
 
 
 def main(arguments: list[str]) -> int:
-    """Returns the command's own code, which is negative if a signal ended it."""
+    """Return the command's exit code, which is negative if a signal ended it."""
     options, command = _parse(arguments)
     if nodes.is_one_of_many(command):
         whole, directory = nodes.folders(options.out, command)
@@ -68,8 +68,8 @@ def main(arguments: list[str]) -> int:
 
 
 def _start_supervisor() -> "subprocess.Popen[bytes]":
-    # A standard stream may be closed. A pipe must not take its number, and the command, which does
-    # not inherit what fills it here, finds it closed as well.
+    # A standard stream may be closed. Fill its descriptor, so that no pipe takes that number.
+    # The command does not inherit the filler, so it still finds the stream closed.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
@@ -78,7 +78,7 @@ def _start_supervisor() -> "subprocess.Popen[bytes]":
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL if sys.__stderr__ is None else None,
-        cwd=PACKAGE.parent,  # the script's own folder may have a module of any name
+        cwd=PACKAGE.parent,  # a module in the script's folder could shadow an import
         env=child_environment(),
         start_new_session=True,
         bufsize=0,
@@ -87,7 +87,7 @@ def _start_supervisor() -> "subprocess.Popen[bytes]":
 
 def _tell(supervisor: "subprocess.Popen[bytes]", **values: Any) -> None:
     assert supervisor.stdin
-    with suppress(OSError):  # it has failed, and has said so
+    with suppress(OSError):  # the supervisor has failed, and has said so
         supervisor.stdin.write(json.dumps(values).encode() + b"\n")
 
 

@@ -76,7 +76,7 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
     policy = Policy(
         ranks=None, drives_loaders=False, skip=request["skip"], stop_after_s=request["stop_after_s"]
     )
-    guardian = Launcher()  # it is given no process, so it only removes the scratch folder
+    guardian = Launcher()  # starts no process here; it only removes the scratch folder
     try:
         _answer(answers, scratch=str(guardian.scratch))
         if not (started := _receive()):
@@ -111,7 +111,7 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
             )
         run = _with_the_other_nodes(whole)
     render.write_run_files(run)
-    with suppress(OSError):  # nobody is reading; the files come first, and are all there
+    with suppress(OSError):  # the terminal may be gone; the files are written first
         render.render(run.directory, [run], is_full=request["is_full"])
 
 
@@ -124,7 +124,10 @@ def _how_to_follow(whole: Path, written_in: Path) -> str:
 
 
 def _with_the_other_nodes(whole: Path) -> Run:
-    """They end at about the same time. One that has not by now has been lost, or can be added."""
+    """Wait briefly for the other nodes to end, then merge and store all nodes' records.
+
+    A node that is still running by then is either lost, or can be added by `dlprof report`.
+    """
     deadline = time.monotonic() + OTHERS_PATIENCE_S
     while any(map(_is_going, results.parts_of(whole))) and time.monotonic() < deadline:
         time.sleep(0.2)
@@ -155,7 +158,7 @@ def _answer(answers: int, **values: Any) -> None:
 
 
 def _await_end(command: Command) -> None:
-    """Without a word of it, `dlprof watch` was killed outright, and the command with it."""
+    """Wait for the exit code. If none comes, `dlprof watch` and the command were both killed."""
     ending = _receive() or {"code": -9, "was_signalled": True}
     command.end(ending["code"], ending["was_signalled"])
 
@@ -167,7 +170,7 @@ def _script_defaults() -> DictConfig:
 
 
 def _script_config(command: list[str]) -> Config:
-    """As far as the command line shows it. Each `loader` record has the script that really ran."""
+    """Guess a config from the command line. Each `loader` record names the script that ran."""
     config = resolved(_script_defaults())
     at = next((n for n, word in enumerate(command) if word.endswith(".py")), None)
     if command[:2] == [sys.executable, "-m"]:

@@ -1,4 +1,7 @@
-"""A section of a report returns blocks, which say what to show. Each output decides how."""
+"""The blocks that say what a report shows, and the sections that return them.
+
+Each output (terminal, HTML page) decides how to show a block.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,7 +41,7 @@ class Sentence:
 
 @dataclass(frozen=True)
 class Code:
-    """To be copied, so it is never wrapped."""
+    """Text that the user will copy, so it is never wrapped."""
 
     text: str
     caption: str
@@ -64,7 +67,7 @@ class Table:
     left: Sequence[int] = (0,)  # the columns of text; the others are numbers
     title: str = ""
     tones: Mapping[int, Tone] = field(default_factory=dict)  # of whole rows
-    # Where room is short: only the `first` rows, and at `most` so many, without the middle ones.
+    # The terminal shows only the `first` rows, and drops middle rows to show at `most` this many.
     first: int | None = None
     most: int | None = None
 
@@ -74,7 +77,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Chart:
-    """For outputs that can draw. One without a title belongs with its section's other blocks."""
+    """A Plotly figure, for the page only. An untitled one stays with its section's other blocks."""
 
     figure: Json
     caption: str = ""
@@ -83,13 +86,13 @@ class Chart:
 
 @dataclass(frozen=True)
 class Bar:
-    """The parts of a whole, in seconds. Colours go by position, so empty parts are given too."""
+    """A stacked bar of seconds. Colours go by position, so empty parts must be included."""
 
     parts: Mapping[str, float]
 
     @property
     def shown(self) -> list[tuple[int, str, float, float]]:
-        """The position, name, seconds and share of each part that is large enough to see."""
+        """Return the position, name, seconds and share of each part that is large enough to see."""
         whole = sum(self.parts.values())
         listed = enumerate(self.parts.items())
         return [(n, name, s, s / whole) for n, (name, s) in listed if s >= whole / 500]
@@ -97,7 +100,7 @@ class Bar:
 
 @dataclass(frozen=True)
 class Pictures:
-    """Side by side, for outputs that can draw."""
+    """Images side by side, for the page only."""
 
     pngs: Mapping[str, bytes]  # by caption
 
@@ -127,7 +130,7 @@ class Finding(NamedTuple):
 @dataclass(frozen=True)
 class Findings:
     findings: Sequence[Finding]
-    first: int = 6  # where room is short, the others are only named
+    first: int = 6  # the terminal gives only the codes of the others
 
     def shortened(self, first: int) -> "Findings":
         return Findings([each._replace(path=()) for each in self.findings], first)
@@ -157,12 +160,8 @@ Block = (
 )
 
 
-# What a module in `sections/` declares: its subject, its place, and a function that gives its
-# blocks. A section that gives none is left out.
-
-
-# The page has every section. The terminal picks, by what was run: `minor` is a watched script's
-# further loader, and `full` is any run that is none of the others.
+# The page has every section. The terminal picks by the kind of run: `minor` is for a watched
+# script's loaders after the main one, and `full` is for any run that has no other layout.
 Layout = Literal["full", "minor", "ladder", "tuning", "sample", "fix", "sweep"]
 SINGLE_RUNS: Final = ("full", "minor", "ladder", "tuning", "sample")
 EVERYWHERE: Final = (*SINGLE_RUNS, "sweep")
@@ -172,29 +171,37 @@ LOADERS = 100
 
 @dataclass(frozen=True)
 class Section:
+    """A part of a report, declared in `sections/`. It is left out if it has no blocks."""
+
     title: str
     order: int
 
 
 @dataclass(frozen=True)
 class LoaderSection(Section):
+    """A section that is repeated for each measured loader."""
+
     blocks: Callable[[View], Iterable[Block]]
     terminal: tuple[Layout, ...] = ("full",)
     is_wide: bool = False
-    is_conclusion: bool = False  # which a page has at its top
+    is_conclusion: bool = False  # shown at the top of the page
 
 
 @dataclass(frozen=True)
 class RunSection(Section):
+    """A section about a whole run."""
+
     blocks: Callable[[Run], Iterable[Block]]
     terminal: tuple[Layout, ...] = SINGLE_RUNS
     is_wide: bool = False
     is_conclusion: bool = False
-    jobs: Literal["best", "each", "none"] = "best"  # of a sweep
+    jobs: Literal["best", "each", "none"] = "best"  # which jobs of a sweep show it
 
 
 @dataclass(frozen=True)
 class SweepSection(Section):
+    """A section about all the jobs of a sweep."""
+
     blocks: Callable[[list[Run]], Iterable[Block]]
     terminal: tuple[Layout, ...] = ("sweep",)
     is_wide: bool = False

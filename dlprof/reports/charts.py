@@ -1,4 +1,4 @@
-"""Charts, as Plotly's JSON, in which users' text is escaped."""
+"""Builds charts as Plotly JSON, with users' text escaped."""
 
 import html
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from dlprof.records import Json, schema
 from dlprof.reports.console import printable
 
-# Told apart with any colour vision.
+# Safe for colour-blind readers.
 COLOURS = ("#2563c9", "#e08a1e", "#1f9d7a", "#c2519a", "#6fb5e6", "#c9452c", "#8a7be0", "#a89b2d")
 GREY, GRID, INK = "#a3acba", "#e8ebf0", "#273142"
 MIB = 1 << 20
@@ -15,7 +15,7 @@ LABEL_LENGTH = 44
 
 
 def label(value: object) -> str:
-    """Plotly reads tags in any text that it draws."""
+    """Shorten and escape a label, since Plotly reads HTML tags in any text that it draws."""
     text = printable(value)
     text = text if len(text) <= LABEL_LENGTH else f"{text[: LABEL_LENGTH - 15]}…{text[-14:]}"
     return html.escape(text, quote=False)
@@ -31,7 +31,7 @@ def amounts(title: str, **options: Any) -> Json:
 
 
 def named(names: Sequence[object], title: str = "", **options: Any) -> Json:
-    """An axis whose positions are 0, 1, 2 and so on, so names may repeat or look like dates."""
+    """Return an axis with `names` at 0, 1, 2 and so on, so they may repeat or look like dates."""
     stride = 1 + len(names) // 40
     ticks = {
         "tickvals": list(range(len(names)))[::stride],
@@ -63,7 +63,7 @@ def figure(traces: Iterable[Json], x: Json, y: Json, height: int = 300, **layout
 def bars(
     names: Sequence[object], series: Mapping[str, Sequence[float | None]], unit: str, **trace: Any
 ) -> Json:
-    """Lying bars, the first on top. Several series are stacked."""
+    """Return a horizontal bar chart, with the first name on top. Several series are stacked."""
     positions, texts = list(range(len(names))), [label(name) for name in names]
     has_legend = len(series) > 1
     traces = (
@@ -79,7 +79,7 @@ def bars(
 
 
 def errors(results: Sequence[schema.Rate]) -> Json:
-    """The 95% intervals of some rates."""
+    """Return error bars for the 95% intervals of the rates."""
     rates = [each["samples_per_s"] or 0 for each in results]
     ends = [
         each["samples_per_s_ci95"] or [rate, rate]

@@ -1,4 +1,4 @@
-"""A comparison, as blocks and as Markdown."""
+"""Renders the result of `dlprof compare` as blocks or Markdown."""
 
 from collections.abc import Callable, Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""The terminal, on which users' text is only ever text."""
+"""Prints to the terminal, never treating users' text as markup or control codes."""
 
 import re
 import sys
@@ -27,7 +27,7 @@ def show(renderable: RenderableType) -> None:
 
 
 def printable(value: object) -> str:
-    """Control characters are spelled out, so that nothing can move the cursor or set a colour."""
+    """Escape control characters, so that text cannot move the cursor or set a colour."""
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 

@@ -30,17 +30,19 @@ JOBS_DRAWN = 12
 
 @dataclass(frozen=True)
 class FilledSection:
-    """A section, filled in."""
+    """A section's blocks for one report, and how to lay them out."""
 
     title: str
     blocks: list[Block]
-    is_detail: bool  # which the terminal leaves to the page
+    is_detail: bool  # shown on the page, but not in the terminal
     is_wide: bool
     is_conclusion: bool
 
 
 @dataclass(frozen=True)
 class Chapter:
+    """A group of sections about one loader, one job or the whole run."""
+
     title: str
     parts: list[FilledSection]
     is_loader: bool = False
@@ -54,7 +56,7 @@ def of_run(run: Run) -> list[Chapter]:
 
 
 def of_headline(run: Run) -> dict[str, list[Block]]:
-    """The blocks of the run and of its headline loader alone, by their section's title."""
+    """Return the blocks of the run and of its main loader only, by section title."""
     chapters = of_run(run)
     headline = next((each for each in chapters if each.is_loader), None)
     own = (each for each in chapters if each is headline or not each.is_loader)
@@ -62,7 +64,7 @@ def of_headline(run: Run) -> dict[str, list[Block]]:
 
 
 def of_sweep(runs: list[Run], best: Run | None) -> list[Chapter]:
-    """The jobs may be outlines. The more there is of the best, the more is shown."""
+    """Return a sweep's chapters. Any run may be an outline, but a whole `best` shows more."""
     chapters = []
     for nth, run in enumerate(runs):
         own = (each for each in _sections(RunSection) if each.jobs == "each")

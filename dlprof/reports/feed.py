@@ -1,4 +1,4 @@
-"""What a watched run shows as it goes: `now.json` for `dlprof live`, and TensorBoard scalars."""
+"""Publishes a watched run's progress: `now.json` for `dlprof live`, and TensorBoard scalars."""
 
 import json
 import time
@@ -15,11 +15,13 @@ from dlprof.reports import tensorboard
 from dlprof.reports.progress import Remarks
 
 TICK_S, TICKS_KEPT = 2.0, 150
-# Scalars are a tick apart at first, and then this share of the run so far, up to a minute.
+# The gap between scalars starts at one tick, and grows as this share of the run, up to a minute.
 WIDENING, WIDEST_S = 1 / 100, 60.0
 
 
 class LiveFeed(Remarks):
+    """A display that writes progress to files in `folder`, and prints only messages."""
+
     def __init__(self, folder: Path, results: Path) -> None:
         super().__init__()
         self._folder, self._results = folder, results

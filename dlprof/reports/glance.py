@@ -1,4 +1,4 @@
-"""Renders a run on one screen: what matters most, for as long as there is room."""
+"""Renders a run on one screen, adding sections by importance while there is room."""
 
 from collections.abc import Iterator, Sequence
 
@@ -41,11 +41,15 @@ ORDER = (
     "Notes",
     "Not checked",
 )
-Offer = tuple[str, Sequence[Block]]  # a section, and one way to show it
+Offer = tuple[str, Sequence[Block]]  # a section's title, and one way to show it
 
 
 def is_enough_for(run: Run) -> bool:
-    """A proof or a ladder has a report of its own. Who asks for epochs or test sets wants those."""
+    """Return whether one screen can report this run.
+
+    Proofs and ladders have their own reports. Users who ask for epochs or test sets want them
+    shown.
+    """
     measured = measured_views(run)
     if not measured or contents.layout_of(run) != "full" or run.origin in (PROOF, FIX):
         return False
@@ -70,7 +74,7 @@ def _rendered(shown: dict[str, Sequence[Block]]) -> RenderableType:
 
 
 def _essentials(run: Run, blocks: dict[str, list[Block]]) -> Iterator[Offer]:
-    """These are shown even if they do not fit."""
+    """Yield the sections that are shown even if they do not fit."""
     yield "Failure", blocks.get("Failure", [])
     yield "Verdict", [each for each in blocks.get("Diagnosis", []) if isinstance(each, Lead)]
     yield "Result", list(_result(run, blocks))
@@ -84,7 +88,7 @@ def _essentials(run: Run, blocks: dict[str, list[Block]]) -> Iterator[Offer]:
 
 
 def _extras(blocks: dict[str, list[Block]]) -> Iterator[Offer]:
-    """The most useful comes first. A later offer for a section replaces an earlier one."""
+    """Yield optional sections, the most useful first. A repeated title replaces the earlier one."""
 
     def only(title: str, *kinds: type[Block]) -> Offer:
         own = (each for each in blocks.get(title, []) if isinstance(each, kinds))

@@ -1,4 +1,4 @@
-"""Renders a report as one screen, with the latest rates on top."""
+"""Renders the screen of `dlprof live`: the latest rates, then as much of the report as fits."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ NO_BATCH_S = 10.0
 
 
 def screen(run: Run, nows: Sequence[Now], console: Console) -> RenderableType:
-    """`nows` are those of the nodes that are still going."""
+    """Render the screen. `nows` holds the latest status of each node that is still running."""
     width, top = console.width, [_title(run, nows), *_rates(run, nows, console.width)]
     top += [text(line, terminal.STYLES["alarm"]) for line in _alarms(run, nows)]
     room = console.height - 1 - len(console.render_lines(Group(*top), pad=False))
@@ -64,7 +64,7 @@ def _shortened(block: Block) -> Iterator[Block]:
 
 
 def _fitted(console: Console, blocks: Iterator[Block], width: int, room: int) -> RenderableType:
-    """A block that does not fit is left out, and a smaller one after it may still."""
+    """Render the blocks that fit in `room` lines. A small one may follow one that was skipped."""
     lines: list[list[Segment]] = []
     for block in blocks:
         own = console.render_lines(terminal.rendered([block]), console.options.update_width(width))
@@ -102,7 +102,7 @@ def _rates(run: Run, nows: Sequence[Now], width: int) -> Iterator[Text]:
 
 
 def _evenly(windows: list[schema.Window], count: int) -> list[float]:
-    """The rate in equal stretches of time, since windows widen."""
+    """Spread the samples over at most `count` equal spans of time, since windows widen."""
     whole_s, count = sum(each["duration_s"] for each in windows), min(count, len(windows))
     samples, passed_s = [0.0] * count, 0.0
     for window in sorted(windows, key=lambda each: each["time_s"]):

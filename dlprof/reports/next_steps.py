@@ -14,7 +14,7 @@ from dlprof.reports import page, sweep, tensorboard, trace
 
 
 def best_step(directory: Path, run: Run) -> Iterator[tuple[str, str]]:
-    """The one command that is worth running next, and where the rest of the report is."""
+    """Yield the one command that is worth running next, and where to find the full report."""
     steps = dict(all_steps(directory, [run]))
     if command := steps.get("Fix") or steps.get("Tune"):
         yield "Next", command

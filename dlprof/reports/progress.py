@@ -14,7 +14,7 @@ from dlprof.reports.console import console, text
 
 LINE_EVERY_S = 5.0
 REDRAW_S = 0.25
-# A silence this long is worth telling the person who is waiting.
+# A silence this long is shown to the user.
 NOTICEABLE_SILENCE_S = 10.0
 
 
@@ -35,7 +35,7 @@ def _facts(progress: Progress) -> list[str]:
 
 
 class Remarks(Display):
-    """Shows no progress, for a terminal that belongs to a watched script."""
+    """Prints messages but no progress, for a terminal that belongs to a watched script."""
 
     def __init__(self) -> None:
         self._console = console(sys.stderr)
@@ -52,6 +52,8 @@ class Remarks(Display):
 
 
 class ProgressLines(Remarks):
+    """Prints a progress line every `log_every` batches, or else every few seconds."""
+
     def __init__(self, title: str, log_every: int | None) -> None:
         super().__init__()
         self._title, self._log_every = title, log_every
@@ -73,6 +75,8 @@ class ProgressLines(Remarks):
 
 
 class LiveBar(ProgressLines):
+    """Redraws a progress bar in place."""
+
     def __init__(self, title: str, log_every: int | None) -> None:
         super().__init__(title, log_every)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)

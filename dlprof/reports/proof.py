@@ -1,4 +1,4 @@
-"""A proof, as blocks, as Markdown and as data."""
+"""Renders the result of `dlprof prove` as blocks, Markdown or JSON."""
 
 import math
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ def speed_facts(proof: schema.Proof) -> Iterator[tuple[str, str]]:
 
 
 def table(proof: schema.Proof) -> Table:
-    """One pair has shown no noise, and so has no intervals."""
+    """Return the table of A against B. One pair of runs shows no noise, so it gets no intervals."""
     whole = comparison.table(proof["figures"])
     if proof["pairs"] > 1:
         return whole
@@ -105,21 +105,21 @@ def example_blocks(run: Run) -> Iterator[Block]:
 
 
 def _stored_pictures(run: Run, example: schema.Example) -> Iterator[tuple[str, bytes]]:
-    """Only under dlprof's own names. One that was deleted is left out."""
+    """Yield each caption and PNG. Read only dlprof's own file names, and skip deleted files."""
     for caption, name in zip(example["pictures"], PICTURE_FILES, strict=False):
         with suppress(OSError):
             yield caption, (run.directory / name).read_bytes()
 
 
 def as_data(run: Run) -> Json:
-    """It has no values of the user's data."""
+    """Return the proof as JSON, without any values from the user's data."""
     found = next(iter(run.select(schema.Proof)), None)
     ending = {"status": run.summary["status"], "error": run.summary["error"]}
     return {**(found or {}), **ending, "commands": run.header["proved"]}
 
 
 def as_markdown(run: Run) -> str:
-    """It has no values of the user's data."""
+    """Return the proof as Markdown, without any values from the user's data."""
     lines, facts = [], commands(run)
     for proof in run.select(schema.Proof):
         lines += [f"**{words.markdown(proof['message'])}**", ""]

@@ -25,7 +25,7 @@ def write_run_files(run: Run) -> None:
 
 
 def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> None:
-    """Those that need all the runs. A sweep's runs may be outlines."""
+    """Write the files that need all the runs. A sweep's runs may be `Run.outline` copies."""
     logged = [run for run in runs if run.origin.has_timeline]
     with saying_if_unwritable():
         tensorboard.write_hparams(logged)
@@ -61,7 +61,7 @@ def render(
 
 
 def _require_ours(path: Path, mark: str) -> None:
-    """Any folder with runs in it can be reported on, and it may have such a file of its own."""
+    """Refuse to overwrite a file that lacks `mark`: the user may have one of the same name."""
     head = ""
     with suppress(FileNotFoundError), path.open(errors="replace") as file:
         head = file.read(HEAD_CHARACTERS)
@@ -71,7 +71,7 @@ def _require_ours(path: Path, mark: str) -> None:
 
 @contextmanager
 def saying_if_unwritable() -> Iterator[None]:
-    """The terminal report still matters when the folder is read-only or the disk is full."""
+    """Warn of an OSError and go on, so that a read-only or full disk still gets a report."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What the reports on a sweep share, and its files `results.csv` and `tuned.yaml`."""
+"""Names and ranks a sweep's jobs, and writes `results.csv` and `tuned.yaml`."""
 
 import csv
 import sys
@@ -24,7 +24,7 @@ def job_title(number: int, jobs: int | None, swept: dict[str, Any]) -> str:
 
 
 def announce(title: str, run: Run) -> None:
-    """One line as a job ends, and its whole error if it has one."""
+    """Print one line for a job that has ended, and its whole error if it has one."""
     summary, screen = run.summary, console(sys.stderr)
     ending = f"{rate(run)} samples/s" if run.rate else summary["status"]
     with suppress(OSError):
@@ -38,7 +38,7 @@ def rate(run: Run) -> str:
 
 
 def best(runs: list[Run]) -> Run | None:
-    """A rate that is not steady competes only where none is."""
+    """Return the fastest job. Any steady rate beats one that is not steady."""
     rated = [run for run in runs if run.rate]
     return max(rated, key=lambda run: (run.summary["steady"], run.rate), default=None)
 
@@ -55,7 +55,7 @@ def swept_keys(runs: list[Run]) -> list[str]:
 
 
 def short_names(keys: list[str]) -> list[str]:
-    """`loader.num_workers` is `num_workers`, unless another key ends alike."""
+    """Shorten `loader.num_workers` to `num_workers`, unless another key ends the same way."""
     endings = Counter(key.rpartition(".")[2] for key in keys)
     return [
         key if endings[end := key.rpartition(".")[2]] > 1 or end[0] == "_" else end for key in keys
@@ -73,7 +73,7 @@ def is_sweep(directory: Path, runs: list[Run]) -> bool:
 
 
 CSV_FILE = "results.csv"
-MARK = "samples_per_s_ci95_low"  # a column by which the file is known again
+MARK = "samples_per_s_ci95_low"  # a column that identifies the file as dlprof's
 RESULT_KEYS: Final = (
     "images_per_s",
     "steady",
@@ -113,7 +113,7 @@ def write_csv(directory: Path, runs: list[Run]) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quote text that starts like a formula, which a spreadsheet would run."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
     return f"'{value}" if is_formula else value
 
@@ -122,7 +122,10 @@ TUNED_FILE = "tuned.yaml"
 
 
 def write_experiment(run: Run) -> None:
-    """Whole, so that it does not depend on the groups' defaults. The copy is where Hydra looks."""
+    """Write the recommended config as `tuned.yaml`, and copy it to where Hydra looks.
+
+    The config is complete, so that it does not depend on the config groups' defaults.
+    """
     for record in run.select(schema.Recommendation):
         config = run.header["config"]
         step_time = config["workload"]["step_time"]

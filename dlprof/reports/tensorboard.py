@@ -1,4 +1,4 @@
-"""TensorBoard logs, written without importing torch."""
+"""Writes TensorBoard logs without importing torch."""
 
 import math
 import re
@@ -58,7 +58,7 @@ Point = tuple[Any, int, float]  # a summary, its step, and seconds into the run
 
 
 class LiveLog:
-    """Scalars that are appended as a run goes."""
+    """Appends scalars to an event file while a run is in progress."""
 
     def __init__(self, directory: Path) -> None:
         self._file = directory / FOLDER / f"events.out.tfevents.{int(time.time())}.running"
@@ -83,7 +83,7 @@ def write_logs(run: Run) -> None:
 
 
 def write_hparams(runs: list[Run]) -> None:
-    """The HParams tab shows only runs that agree on their keys and on each key's type."""
+    """Log the same keys and types for every run, or the HParams tab would hide some."""
     keys = dict.fromkeys([*(key for run in runs for key in run.swept), *ALWAYS_COMPARED])
     columns = {key: [_setting(run, key) for run in runs] for key in keys}
     for key, values in columns.items():
@@ -103,7 +103,7 @@ def write_hparams(runs: list[Run]) -> None:
 
 
 def gather(directory: Path, runs: list[Run]) -> None:
-    """A sweep's own folder, in which each job's logs are named by its swept values."""
+    """Copy each job's logs into the sweep's folder, named by the job's swept values."""
     _remove_gathered(directory / FOLDER)
     for run in runs:
         name = re.sub(r"[^\w=,.+-]+", "_", sweep.short_title(run))[:NAME_LENGTH]
@@ -113,7 +113,7 @@ def gather(directory: Path, runs: list[Run]) -> None:
 
 
 def _remove_gathered(folder: Path) -> None:
-    """Only dlprof's own files: a folder that holds some runs may also hold a training's logs."""
+    """Remove only dlprof's event files, since the folder may also hold a training's logs."""
     for name in ("measurements", "hparams"):
         for file in list(folder.glob(f"*/events.out.tfevents.*.{name}")):
             file.unlink()
@@ -202,7 +202,7 @@ def _points(run: Run) -> Iterator[Point]:
 
 
 def _window_points(prefix: str, windows: list[schema.Window]) -> Iterator[Point]:
-    """The step is the count of batches."""
+    """Yield rates and batch times, with the count of batches as TensorBoard's step."""
     windows = sorted(windows, key=lambda window: window["time_s"])
     batches, stride = 0, max(1, len(windows) // HISTOGRAM_STEPS)
     for nth, window in enumerate(windows):
@@ -220,7 +220,7 @@ def _window_points(prefix: str, windows: list[schema.Window]) -> Iterator[Point]
 
 
 def _loader_points(prefix: str, records: list[Record]) -> Iterator[Point]:
-    """The step is the number for epochs, and seconds for memory."""
+    """Yield a loader's other scalars. Epochs are plotted by number, and memory by seconds."""
     for epoch in select(records, schema.Epoch, rank=0):
         for key in EPOCH_KEYS if epoch["complete"] else ():
             yield from _scalar(f"{prefix}/epoch/{key}", epoch[key], epoch["epoch"], epoch["time_s"])

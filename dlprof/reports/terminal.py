@@ -44,7 +44,7 @@ STYLES: dict[Tone, str] = {
     "bar": "cyan",
 }
 BAR_WIDTH = 72
-# Told apart without colour too.
+# Each part has its own glyph, so that the bar can be read without colour.
 BAR_PARTS = (
     ("░", "dim"),
     ("█", "red"),
@@ -67,7 +67,7 @@ def report(chapters: Iterable[Chapter]) -> RenderableType:
 
 
 def rendered(blocks: Iterable[Block]) -> RenderableType:
-    """With an empty line before each."""
+    """Render the blocks, with an empty line before each."""
     shown = [each for each in map(_block, blocks) if each is not None]
     return Group(*(line for each in shown for line in ("", each)))
 

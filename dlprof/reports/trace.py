@@ -1,4 +1,4 @@
-"""trace.json.gz for Perfetto: a track per worker and one for the consumer, linked by arrows."""
+"""Writes a Perfetto trace: a track per worker and one for the consumer, linked by arrows."""
 
 import gzip
 import itertools

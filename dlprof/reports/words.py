@@ -13,7 +13,7 @@ from dlprof.reports.console import CONTROL
 
 
 def rate(result: schema.Rate, is_steady: bool | None) -> str:
-    """Such as `452 ±2.4%`. A rate that is not steady starts with `~`."""
+    """Format a rate, such as `452 ±2.4%`. One that is not steady starts with `~`."""
     value = result["samples_per_s"]
     width = half_width(value, result["samples_per_s_ci95"])
     mark = "~" if value and not is_steady else ""
@@ -30,7 +30,7 @@ def short_type(name: str | None) -> str:
 
 
 def weight(finding: schema.Finding, run: Run) -> str:
-    """Such as `warning, up to 2.6x faster if fixed`."""
+    """Say how much a finding matters, such as `warning, up to 2.6x faster if fixed`."""
     parts: list[str] = [finding["severity"]]
     if finding["speedup"] and finding["speedup"] >= 1.05:
         parts.append(f"up to {units.times(finding['speedup'])} faster if fixed")
@@ -49,7 +49,7 @@ def described(line: schema.Line) -> list[Span]:
 
 
 def lost_share(run: Run) -> str:
-    """The verdict's share, or the host's wait in a run that has none."""
+    """Format the share of time lost to data: the verdict's, or without one the host's wait."""
     for verdict in run.select(schema.Verdict):
         most = units.percent(verdict["wait_share"])
         return f"0 to {most}" if verdict["basis"] == "bounds" else most
@@ -70,7 +70,7 @@ def difference(change: schema.Difference) -> str:
 
 
 def markdown(value: str) -> str:
-    """Text that Markdown shows as it is, on one line."""
+    """Escape text so that Markdown shows it literally, on one line."""
     plain = " ".join(CONTROL.sub(" ", value).split())
     return re.sub(
         r"[&<>\\`*\[\]|~#$@]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", plain

@@ -21,7 +21,7 @@ from dlprof.reports.console import printable
 from dlprof.reports.contents import FilledSection
 
 FILE = "report.html"
-MARK = "<title>dlprof"  # by which the file is known again
+MARK = "<title>dlprof"  # identifies the file as dlprof's
 # The order of the conclusions, below the leads. Any other block comes last.
 TOP = (Findings, Failure, Figures)
 
@@ -34,7 +34,7 @@ class Card:
 
 
 def write_page(directory: Path, runs: list[Run], is_sweep: bool, what_if: WhatIf | None) -> None:
-    """A sweep's page also has all there is on its best job."""
+    """Write the page of a run or sweep. A sweep's page also reports on its best job in full."""
     best = sweep.best(runs) or runs[0]
     run = refreshed(read_run(best.directory), what_if) if best.is_outline else best
     chapters = contents.of_sweep(runs, run) if is_sweep else contents.of_run(run)
@@ -98,7 +98,7 @@ def _template() -> jinja2.Template:
 
 
 def _plotly_source() -> str:
-    """Read from its package, which takes longer to import than the page does to make."""
+    """Read plotly.min.js without importing plotly, which takes longer than making the page."""
     spec = find_spec("plotly")
     assert spec and spec.origin
     return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")

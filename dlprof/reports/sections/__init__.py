@@ -1,1 +1,1 @@
-"""A `Section` that a module here declares appears in every output, with nothing else to do."""
+"""Report sections. Each `Section` that a module here declares is found automatically."""

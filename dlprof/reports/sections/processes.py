@@ -1,4 +1,4 @@
-"""The sections on who makes the batches: workers, ranks and nodes."""
+"""The sections on the processes that make batches: workers, ranks and nodes."""
 
 from collections.abc import Iterator
 
@@ -36,7 +36,7 @@ PROCESSES_DRAWN = 33
 
 
 def processes(view: View) -> Iterator[Block]:
-    """With several ranks, the nodes' totals stand in for the table."""
+    """Yield each process's memory. With several ranks, node totals replace the table."""
     readings = view.select(schema.Memory)
     if drawn := [each for each in readings if not each["rank"] and each["role"] != "helper"]:
         yield _process_chart(drawn, view.select(schema.Usage))
@@ -74,7 +74,7 @@ def _process_chart(readings: list[schema.Memory], usage: list[schema.Usage]) -> 
 
 
 def _process_table(readings: list[schema.Memory], workers: list[schema.Worker]) -> Table:
-    """Workers that were restarted share a row."""
+    """Tabulate each process's memory. A worker shares its row with its restarts."""
     busy: dict[int | None, float] = {each["worker"]: each["busy_share"] for each in workers}
     rows = []
     for _, own in sorted(group(readings, _order).items()):
@@ -93,7 +93,7 @@ def _process_table(readings: list[schema.Memory], workers: list[schema.Worker]) 
 
 
 def _order(reading: schema.Memory) -> tuple[bool, str, int]:
-    """The main process, the workers by number, and then each helper."""
+    """Sort the main process first, then the workers by number, then the helper processes."""
     is_helper = reading["role"] == "helper"
     return is_helper, reading["role"], reading["pid"] if is_helper else reading["worker"] or 0
 
@@ -195,7 +195,7 @@ def ranks(view: View) -> Iterator[Block]:
 
 
 def _rank_chart(found: list[schema.Rank], slowest: int) -> Chart:
-    """Ranks that share gradients have one rate, so it is their waiting that tells them apart."""
+    """Chart each rank's waiting, since ranks that share gradients all have the same rate."""
     trace = {
         "type": "bar",
         "x": [each["rank"] for each in found],

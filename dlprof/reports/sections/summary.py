@@ -206,7 +206,7 @@ FAILURE = RunSection(
 
 
 def notes(run: Run) -> Iterator[Block]:
-    """Each appears once, and names its loaders if the run has several."""
+    """Yield each note once, with its loaders' names if the run has several loaders."""
     measured = measured_views(run)
     own = [note for view in measured for note in view.select(schema.Note)]
     messages = []
@@ -224,7 +224,7 @@ def _subject(note: schema.Note) -> str:
     return note["code"] if note["code"] in ABOUT_THE_MACHINE else note["message"]
 
 
-# A sweep's footnotes have those of all its jobs.
+# In a sweep, the footnotes show the notes of all jobs instead.
 NOTES = RunSection("Notes", 130, notes, is_conclusion=True, jobs="none")
 
 
@@ -287,7 +287,7 @@ def _processes(readings: list[schema.Memory]) -> Table:
 OUTSIDE = RunSection("From outside", 30, outside, is_wide=True)
 
 
-# Rates that differ by more than this are given a reason.
+# The report explains rates that differ by more than this share.
 APART = 0.03
 
 

@@ -227,7 +227,7 @@ def _legend(runs: list[Run], winner: Run | None) -> Iterator[tuple[str, Cell]]:
 
 
 def _notes(runs: list[Run], winner: Run | None) -> Iterator[tuple[str, Cell]]:
-    """Each kind once, with the other jobs that have it."""
+    """Yield each kind of note or critical finding once, and list the other jobs that have it."""
     by_code: dict[str, dict[str, schema.Finding | schema.Note]] = {}
     for run in runs:
         found = [] if run is winner else run.select(schema.Finding)

@@ -1,4 +1,4 @@
-"""The sections on when batches came: their spread, start-up, epochs, drift and stalls."""
+"""The sections on when batches arrived: their spread, start-up, epochs, drift and stalls."""
 
 from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
@@ -63,7 +63,7 @@ def throughput(view: View) -> Iterator[Block]:
                 "marker": {"color": colour, "size": 5},
             }
         )
-    # A batch that was waiting arrives at once, and would flatten the rest.
+    # Cap the axis: a prefetched batch arrives at once, and its rate would flatten the rest.
     top = 1.2 * max(traces[0]["y"] or traces[1]["y"])
     whose = " on rank 0" if view.result["ranks"] > 1 else ""
     yield Chart(

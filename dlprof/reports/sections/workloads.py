@@ -41,7 +41,7 @@ NO_SHARE = " " * 6
 
 
 def side_by_side(seen: dict[str, View]) -> Iterator[Block]:
-    """The views, by their titles, each have a `latency` record."""
+    """Yield tables with a column per view, keyed by title. Each view needs a `latency` record."""
     records = [view.select(schema.Latency)[0] for view in seen.values()]
     rows = [[words.statistic(key), *(units.seconds(r[key]) for r in records)] for key in STATISTICS]
     rows.append(["samples", *(f"{r['samples']:,}" for r in records)])
@@ -290,7 +290,7 @@ def loads(run: Run) -> Iterator[Block]:
 
 
 def _winners(cells: list[Loads]) -> Iterator[Lead]:
-    """The fastest reader of the largest checkpoint, for each state of the cache."""
+    """Name the fastest reader of the largest checkpoint, for each state of the page cache."""
     size = max(cell.size_bytes for cell in cells)
     largest = group((cell for cell in cells if cell.size_bytes == size), lambda cell: cell.cache)
     winners = [
@@ -303,7 +303,7 @@ def _winners(cells: list[Loads]) -> Iterator[Lead]:
 
 
 def _fastest(cells: list[Loads]) -> Loads | None:
-    """Of the readers that give tensors with memory of their own."""
+    """Return the fastest of the readers whose tensors own their memory."""
     copying = (cell for cell in cells if not cell.maps_page_cache and cell.reader != CEILING)
     return max(copying, key=lambda cell: cell.bytes_per_s, default=None)
 
