@@ -1,4 +1,4 @@
-"""`dlprof.register_adapter`: makes a loader of one's own known."""
+"""`dlprof.register_adapter`: adds support for a user's own kind of loader."""
 
 import os
 from typing import TypeVar
@@ -11,7 +11,7 @@ Kind = TypeVar("Kind", bound=type[Adapter])
 
 
 def register_adapter(kind: Kind) -> Kind:
-    """A decorator for a subclass of `Adapter`. Loaders are hooked only under `dlprof watch`."""
+    """Register the decorated `Adapter` subclass. Its loaders are hooked only by `dlprof watch`."""
     if not (isinstance(kind, type) and issubclass(kind, Adapter)):
         raise TypeError(f"register_adapter() needs a subclass of dlprof.Adapter, not {kind!r}")
     adapter = kind()

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DeviceChoice:
+    """The device that batches are moved to, and how they are moved."""
+
     kind: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     non_blocking: bool = True
     skip_keys: list[str] | tuple[()] = ()

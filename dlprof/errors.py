@@ -10,7 +10,7 @@ NOT_ON_WINDOWS = "dlprof needs Linux or macOS. On Windows, run it under WSL."
 
 
 class ConfigError(ValueError):
-    """A wrong call or config. The message names the thing, the value and the way out."""
+    """A wrong call or config. The message names the setting, its value and what to do."""
 
 
 class DataError(RuntimeError):
@@ -18,12 +18,12 @@ class DataError(RuntimeError):
 
 
 def first_line(error: object) -> str:
-    """Of an exception or a run's error, where it names the cause."""
+    """Return the first line of an exception or a run's error, which names the cause."""
     return "" if error is None else str(error).strip().partition("\n")[0]
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or lists them all."""
+    """Return a sentence that offers the choice closest to `word`, or lists them all."""
     choices = sorted(choices)
     close = get_close_matches(word, choices, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."

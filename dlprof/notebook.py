@@ -69,7 +69,10 @@ class SlowSample:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """The `result` record's main keys, and what the probes saw. It prints as a report."""
+    """What `profile` measured: the `result` record's main keys, and the probes' measurements.
+
+    It prints as a report.
+    """
 
     samples: int
     batches: int
@@ -87,7 +90,7 @@ class Profile:
 
     @property
     def tables(self) -> Tables:
-        """Every record, as `dlprof.load` gives them."""
+        """Return all records as tables, as `dlprof.load` does."""
         return Tables([self._run])
 
     def __repr__(self) -> str:
@@ -116,7 +119,7 @@ def profile(
 
     `step_time` is seconds of emulated compute per batch, `device` is where batches are moved,
     and `out` is a folder to keep the run in. Other keywords are the `measure` keys of the
-    config, such as `max_seconds` or `epochs`. An error of the loader's is raised as it is.
+    config, such as `max_seconds` or `epochs`. The loader's exceptions propagate unchanged.
     """
     if inspect.isroutine(loader) or isinstance(loader, functools.partial):
         loader = _calls_of(loader, measure)
@@ -161,7 +164,7 @@ def _calls_of(function: Callable[[], Any], measure: Mapping[str, Any]) -> Functi
 def _supervised(
     loader: Any, scratch: Path, directory: Path, measure: Measure, step_time: float, kind: str
 ) -> None:
-    """The supervisor is a process of its own here too, so that it never holds this one's GIL."""
+    """Measure `loader` here, with the supervisor in another process so it never holds our GIL."""
     device = DeviceChoice(kind).open()  # type: ignore[arg-type]
     finish = hook(getattr(loader, "dataset", None), "on_device")
     consume = device.consumer(emulation.pause(device, step_time), finish)
@@ -194,7 +197,7 @@ def _supervised(
 
 
 def _stop_without(sidecar: "subprocess.Popen[bytes]", session: Session) -> None:
-    """Nobody else would ever stop the loop."""
+    """Stop the timing loop when the supervisor exits, since nothing else would."""
     sidecar.wait()
     session.board[shared.STOPPED] = session.board[shared.MEMORY_READ] = 1 << 30
     session.board[shared.SAMPLING] = 0

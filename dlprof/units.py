@@ -1,4 +1,4 @@
-"""The one way that numbers are written for people. What was not measured is a dash."""
+"""Formats numbers, times and paths for people. A value that was not measured is a dash."""
 
 import math
 import os
@@ -8,7 +8,7 @@ UNKNOWN = "-"
 
 
 def number(value: float | None) -> str:
-    """Three significant digits, but never fewer than the whole part has."""
+    """Format with three significant digits, or more if the whole part is longer."""
     if value is None:
         return UNKNOWN
     if value == 0:
@@ -18,12 +18,12 @@ def number(value: float | None) -> str:
 
 
 def brief(value: float) -> str:
-    """For a mean or a rough count inside a sentence: 0.9, 2, 37."""
+    """Format a mean or a rough count for use in a sentence: 0.9, 2, 37."""
     return f"{value:,.{1 if abs(value) < 9.95 else 0}f}".removesuffix(".0")
 
 
 def error(value: float) -> str:
-    """In grey levels, where a hundredth is as good as nothing."""
+    """Format a pixel error in grey levels, where less than a hundredth is negligible."""
     return "under 0.01" if value < 0.01 else f"{value:.2f}" if value < 0.095 else brief(value)
 
 
@@ -72,7 +72,7 @@ def count(value: float, noun: str, plural: str | None = None) -> str:
 
 
 def setting(value: object) -> str:
-    """A config value as it is typed."""
+    """Format a config value as a user would type it."""
     return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
 
 
@@ -81,7 +81,7 @@ def times(factor: float) -> str:
 
 
 def duration(value: float) -> str:
-    """For long times that are only roughly known."""
+    """Format a long time that is only roughly known."""
     for unit, scale in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if value >= 2 * scale:
             return f"{value / scale:,.0f} {unit}"
@@ -89,7 +89,7 @@ def duration(value: float) -> str:
 
 
 def clock(value: float) -> str:
-    """A moment of a run, from its start."""
+    """Format the seconds since a run's start as H:MM:SS."""
     minutes, whole_seconds = divmod(round(value), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{whole_seconds:02}"
 
@@ -99,11 +99,11 @@ def listed(names: list[str]) -> str:
 
 
 def relative(path: object, folder: str | None = None) -> str:
-    """To that folder, or else the working directory, if it lies inside."""
+    """Return `path` relative to `folder` (default: the working directory) if it is inside."""
     return str(path).removeprefix(os.path.join(folder or os.getcwd(), ""))
 
 
 def short_path(path: str) -> str:
-    """Relative to the working directory where it lies inside, and else its last parts."""
+    """Return at most three last parts of `path`, below the working directory or site-packages."""
     parts = relative(path).rpartition("site-packages" + os.sep)[2].split(os.sep)
     return os.sep.join(parts if len(parts) <= 3 else ["...", *parts[-3:]])

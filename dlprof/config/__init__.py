@@ -1,1 +1,1 @@
-"""The types of config values, and what is done with a resolved config."""
+"""The types of config values, and tools that check, edit and instantiate a resolved config."""

@@ -14,7 +14,7 @@ PLAIN_TYPES = {bool: "true or false", str: "text", int: "a whole number", type(N
 
 @dataclass(frozen=True)
 class Import:
-    """A name that only a process with torch can check."""
+    """A dotted path in the config that can only be checked in a process that imports torch."""
 
     key: str
     path: str
@@ -22,6 +22,7 @@ class Import:
 
 
 def check_arguments(key: str, target: Any, options: Config) -> list[Import]:
+    """Check `options` against `target`'s signature. Return the imports still to be checked."""
     parameters = inspect.signature(target).parameters
     imports = []
     for name, value in options.items():
@@ -45,7 +46,7 @@ def check_arguments(key: str, target: Any, options: Config) -> list[Import]:
 
 
 def check_value(key: str, hint: Any, value: Any) -> Any:
-    """The alternative of `hint` that the value fits."""
+    """Return the alternative of `hint` that `value` fits, or raise `ConfigError`."""
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     alternatives = typing.get_args(hint) if is_union else (hint,)
     for alternative in alternatives:

@@ -26,7 +26,7 @@ def _is_dotted(value: Any) -> bool:
 
 
 def parse_resolution(value: int | str) -> tuple[int, int] | None:
-    """Height and width, or None for `native`."""
+    """Return the height and width, or None for `native`."""
     if value == "native":
         return None
     height, _, width = str(value).lower().partition("x")
@@ -76,7 +76,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) ?(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
 def parse_bytes(value: int | float | str) -> int:
-    """KB and KiB are both 1024 bytes. Anything that is not a size is 0."""
+    """Return a size in bytes, or 0 if it is not a size. KB and KiB are both 1024 bytes."""
     match = _SIZE.fullmatch(str(value).strip())
     return round(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())) if match else 0
 
@@ -87,7 +87,7 @@ ByteSize = Annotated[
 
 
 def flattened(config: Config, prefix: str = "") -> Config:
-    """By dotted key. Lists stay whole."""
+    """Return the config's values by dotted key. Lists stay whole."""
     flat: Config = {}
     for key, value in config.items():
         is_branch = isinstance(value, dict) and value

@@ -20,6 +20,7 @@ VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 
 def links_of(composed: DictConfig) -> dict[str, str]:
+    """Return a config's links by dotted key, and its references to secret environment variables."""
     raw: Any = OmegaConf.to_container(composed, resolve=False)
     raw.pop("hydra", None)
     is_script = is_from_script(raw.get("dataset") or {})
@@ -54,7 +55,7 @@ def editable(config: Config, links: dict[str, str], changes: Config | None = Non
 
 
 def changed(config: Config, links: dict[str, str], changes: Config) -> Config:
-    """Resolved again, so that what is linked to a changed key follows it."""
+    """Return `config` with `changes`, resolved again so that linked keys follow their source."""
     if not changes:
         return config
     inner = {key: link for key, link in links.items() if INNER_LINK.fullmatch(link)}
@@ -71,13 +72,13 @@ def withheld_keys(config: DictConfig) -> list[str]:
 
 
 def as_yaml(config: DictConfig, defaults: list[Any] | None = None) -> str:
-    """For the top level of the config, whichever group it is loaded from."""
+    """Return YAML that Hydra merges at the config's top level, whichever group loads it."""
     head = OmegaConf.to_yaml({"defaults": defaults}) if defaults else ""
     return f"# @package _global_\n{head}{OmegaConf.to_yaml(config)}"
 
 
 def _literal(node: Any) -> Any:
-    """A resolved value must not be taken for an interpolation again."""
+    """Escape `${` in resolved values, so that they are not taken for interpolations again."""
     if isinstance(node, dict):
         return {key: _literal(value) for key, value in node.items()}
     if isinstance(node, list | tuple):

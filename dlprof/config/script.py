@@ -1,4 +1,4 @@
-"""How a config says that its dataset and its loader's settings are a training script's."""
+"""The config of a run that borrows its dataset and loader settings from a training script."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from dlprof.config.options import Config
 from dlprof.records import schema
 
 TARGET = "dlprof.datasets.script.dataset"
-# The value of a loader key that is to be the script's own.
+# A loader key with this value keeps the script's setting.
 FROM_SCRIPT = "script"
 # The phase of a trial until the script iterates its loader.
 SETTING_UP = "running the script's set-up"
@@ -24,7 +24,7 @@ def why_not_borrowed(loader: schema.Loader) -> str | None:
 
 
 def borrowing(loader: schema.Loader, directory: str) -> Config:
-    """The `dataset` that borrows a watched loader."""
+    """Return the `dataset` config that borrows a watched loader from its script."""
     script = loader["script"]
     return {
         "_target_": TARGET,

@@ -7,12 +7,14 @@ from typing import Literal
 from dlprof.config.options import Config, Duration, Positive, Seconds, Share
 from dlprof.errors import ConfigError
 
-# In a run of so many epochs, the memory is read at the end of each, up to this one.
+# With `measure.epochs`, memory is read at the end of each epoch, for at most this many.
 EPOCHS_WITH_MEMORY = 200
 
 
 @dataclass(frozen=True)
 class Measure:
+    """The `measure` section: how long, how often and how precisely a loader is measured."""
+
     precision: Share = 0.03
     min_seconds: Seconds = 3.0
     max_seconds: Duration | None = None
@@ -28,7 +30,7 @@ class Measure:
 
     @property
     def startup_limit(self) -> float:
-        """How long importing, building the dataset or starting the workers may take."""
+        """Return the seconds allowed for importing, building the dataset or starting workers."""
         return self.startup_seconds or max(60.0, 10 * self.stall_seconds)
 
     @staticmethod
@@ -45,6 +47,8 @@ class Measure:
 
 @dataclass(frozen=True)
 class WhatIf:
+    """The `what_if` section: another machine or step time to predict the loader for."""
+
     cores: Positive | None = None
     ranks: Positive | None = None
     step_time: Seconds | None = None

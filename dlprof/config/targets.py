@@ -11,12 +11,12 @@ from dlprof.config.options import Config
 
 
 def create(config: Config) -> Any:
-    """Plain containers go to the target: OmegaConf's are up to 200 times slower to read."""
+    """Instantiate `config` with plain containers: OmegaConf's are up to 200 times slower."""
     return instantiate(config, _convert_=config.get("_convert_", "all"))
 
 
 def factory(config: Config | str) -> "partial[Any]":
-    """The target with its configured arguments, still to be called.
+    """Return the target with its configured arguments bound, but not yet called.
 
     Datasets reach loaders and samplers this way, since `instantiate` would copy or convert them.
     """
@@ -27,7 +27,7 @@ def factory(config: Config | str) -> "partial[Any]":
 
 
 def function(config: Config | str | None) -> Callable[..., Any] | None:
-    """A dotted path names a function; a `_target_` builds a callable object."""
+    """Return the function that a dotted path names, or the callable that a `_target_` builds."""
     if config is None:
         return None
     found: Callable[..., Any] = get_object(config) if isinstance(config, str) else create(config)
@@ -35,7 +35,7 @@ def function(config: Config | str | None) -> Callable[..., Any] | None:
 
 
 def open_parameter(target: "partial[Any]", *names: str) -> str | None:
-    """The name of the first argument, if the config leaves that for the caller to give."""
+    """Return the first parameter's name, if it is unconfigured, and required or in `names`."""
     first = next(iter(inspect.signature(target).parameters.values()), None)
     if first is None or first.name in target.keywords or first.kind is first.VAR_KEYWORD:
         return None

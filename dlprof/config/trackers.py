@@ -1,8 +1,8 @@
-"""The variables of a run that is no real training."""
+"""Environment variables for runs that are not real training."""
 
-# It names the trial's scratch folder, and so marks every process of that trial.
+# Holds the trial's scratch folder, and so marks every process of that trial.
 TRIAL_VARIABLE = "DLPROF_TRIAL"
-# These keep experiment trackers from logging it.
+# These keep experiment trackers from logging the run.
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",

@@ -1,4 +1,4 @@
-"""The records of a run: their shape, and how they are written, read and picked from."""
+"""The records of a run: their types, and how they are written, read and selected."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Literal, TypeVar, cast, get_args
@@ -23,7 +23,7 @@ KIND_NAMES: dict[Any, str] = {
 
 
 class Unmeasured(Exception):
-    """A figure that is needed is null. A rule that meets one abstains."""
+    """Raised when a needed figure is null. A diagnosis rule that raises it is skipped."""
 
 
 class Labels(TypedDict, total=False):
@@ -34,32 +34,32 @@ class Labels(TypedDict, total=False):
 
 
 def name_of(kind: type[Kind]) -> str:
-    """Code without types may give the name itself, which also serves for a kind of its own."""
+    """Return a record type's `kind`. Untyped code may pass a name, even an undeclared one."""
     return kind if isinstance(kind, str) else KIND_NAMES[kind]
 
 
 def select(records: Iterable[Record], kind: type[Kind], **labels: Unpack[Labels]) -> list[Kind]:
-    """The records of one kind that have all the given labels."""
+    """Return the records of one kind that have all the given labels."""
     name = name_of(kind)
     found = [record for record in records if record["kind"] == name]
     return cast(list[Kind], [r for r in found if has_labels(r, **labels)] if labels else found)
 
 
 def has_labels(record: Mapping[str, object], **labels: Unpack[Labels]) -> bool:
-    """A label that the record lacks is None."""
+    """Return whether `record` has all the given labels. A missing label counts as None."""
     return all(record.get(key) == value for key, value in labels.items())
 
 
 def by_label(
     records: Iterable[Record], label: Literal["kind", "trial", "loader", "rank"]
 ) -> dict[Any, list[Record]]:
-    """Those that lack it are under None."""
+    """Group records by the value of `label`. Those without it are under None."""
     loose: Iterable[Any] = records
     return group(loose, lambda record: record.get(label))
 
 
 def labelled(record: Kind, **labels: Unpack[Labels]) -> Kind:
-    """With those of the labels that it does not have yet."""
+    """Return a copy of `record` with `labels` added. Labels that it already has are kept."""
     return cast(Kind, {"kind": record["kind"], **labels, **record})
 
 
@@ -71,7 +71,7 @@ def group(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[I
 
 
 def measured(value: Item | None) -> Item:
-    """For a figure that nothing can stand in for."""
+    """Return `value`, or raise `Unmeasured` if it is None."""
     if value is None:
         raise Unmeasured
     return value
@@ -82,7 +82,7 @@ def known(values: Iterable[Item | None]) -> list[Item]:
 
 
 def total(values: Iterable[Number | None]) -> Number | None:
-    """The sum of those that were measured, or None when none was."""
+    """Return the sum of the values that are not None, or None if there are none."""
     measured = known(values)
     return sum(measured) if measured else None
 

@@ -13,7 +13,7 @@ GROWTH = 1.02
 
 
 class Histogram:
-    """Bin `b` counts the durations nearest to `GROWTH ** b` nanoseconds."""
+    """Counts durations. Bin `b` holds those nearest to `GROWTH ** b` nanoseconds."""
 
     def __init__(self, stored: Iterable[StoredHistogram] = ()) -> None:
         bins: list[int] = []
@@ -40,7 +40,7 @@ class Histogram:
         return {"bins": bins, "counts": [self._counts[b] for b in bins]}
 
     def buckets(self) -> list[tuple[float, int]]:
-        """Seconds and count, shortest first."""
+        """Return each bin's duration in seconds and its count, shortest first."""
         return [(1e-9 * GROWTH**b, count) for b, count in sorted(self._counts.items())]
 
     def percentile(self, percent: float) -> float | None:

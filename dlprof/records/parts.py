@@ -1,4 +1,4 @@
-"""Where a watched run's records are while it is going, and where those of each of its nodes are."""
+"""Finds the live status of a watched run, and the folders that hold each node's records."""
 
 import json
 import time
@@ -15,7 +15,7 @@ SILENT_S = 15.0
 
 
 class Now(TypedDict):
-    """Replaced every few seconds while a run is going, and removed at its end."""
+    """A run's live status. Its file is replaced every few seconds, and removed at the end."""
 
     version: int
     written: float  # by the wall clock
@@ -35,12 +35,15 @@ def now_of(folder: Path) -> Now | None:
 
 
 def is_silent(now: Now) -> bool:
-    """Its run has been killed, or suspended."""
+    """Return whether the status is stale, because its run was killed or suspended."""
     return time.time() > now["written"] + SILENT_S
 
 
 def elsewhere(cache: Path) -> dict[Path, Path]:
-    """Runs that keep out of their command's way, by the folders that they are meant for."""
+    """Return the cache folders that live runs write to, by their final results folders.
+
+    A run writes there to keep out of its command's way.
+    """
     found = ((now_of(folder), folder) for folder in sorted(cache.glob("watch-*")))
     return {Path(now["results"]).resolve(): folder for now, folder in found if now}
 

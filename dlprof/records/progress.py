@@ -1,4 +1,4 @@
-"""What the supervisor tells whoever shows its progress."""
+"""The progress that the supervisor reports, and the interface of a display for it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from dlprof.records import schema
 
 
 class Counts(NamedTuple):
-    """Of one loader so far. The seconds are those of the average rank."""
+    """One loader's totals so far. The seconds are averaged over ranks."""
 
     batches: int
     samples: int
@@ -18,6 +18,8 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class Progress:
+    """A snapshot of the running trial."""
+
     label: str
     activity: str
     elapsed_s: float
@@ -31,10 +33,10 @@ class Progress:
 
 
 class Display:
-    """Shows nothing; the terminal's displays build on it."""
+    """The base class of the terminal's displays. It shows nothing itself."""
 
     def show(self, progress: Progress) -> None:
-        """Called several times a second."""
+        """Update the display. This is called several times a second."""
 
     def relay(self, lines: list[str]) -> None:
         """Pass on what a trial printed."""
@@ -43,4 +45,4 @@ class Display:
         """Tell the user something, unless an earlier trial has already said it."""
 
     def close(self) -> None:
-        """The run is over."""
+        """Close the display at the end of the run."""

@@ -1,4 +1,4 @@
-"""Reads stored runs and sweeps, and tells how each came about."""
+"""Reads stored runs and sweeps, and works out which command made each."""
 
 import json
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ from dlprof.records import (
 
 
 def _required(kind: Any) -> dict[str, bool]:
-    """Whether each may be null."""
+    """Return the required keys of a record type, and whether each may be null."""
     hints = get_type_hints(kind)
     return {key: NoneType in get_args(hints[key]) for key in hints if key in kind.__required_keys__}
 
@@ -35,7 +35,7 @@ _REQUIRED = {name: _required(kind) for kind, name in KIND_NAMES.items()}
 
 
 class _Damaged(dict[str, Any]):
-    """A record that lacks a key which cannot be null. It is of use until that key is needed."""
+    """A record that lacks a non-nullable key. It is usable until that key is read."""
 
     place = ""
 
@@ -47,7 +47,7 @@ class _Damaged(dict[str, Any]):
 
 
 def filled_in(record: Json, place: str = "") -> Json:
-    """A measurement that is missing becomes null. `place` is the record's file and line."""
+    """Return `record` with missing measurements as null. `place` is its file and line."""
     required = _REQUIRED.get(record["kind"], {})
     if record["kind"] == "interim":
         record["records"] = [filled_in(inner, place) for inner in record.get("records", ())]
@@ -63,9 +63,11 @@ def filled_in(record: Json, place: str = "") -> Json:
 
 @dataclass(frozen=True)
 class Origin:
+    """How a run was made, which decides what its report can show and suggest."""
+
     # The user's own loop took the batches, so its loaders share their processes and their time.
     is_real_training: bool
-    # How the user spells a key of `measure`. None where there is none to set.
+    # What the user types before a key of `measure`, or None if those keys cannot be set.
     measure_prefix: str | None
     can_rerun: bool
     has_timeline: bool = True
@@ -97,7 +99,7 @@ DETAIL = {"window", "batch", "span", "memory", "usage", "process", "interim", "f
 
 @dataclass(frozen=True)
 class Run:
-    """One Hydra job."""
+    """The records of one Hydra job, and the folder that holds them."""
 
     directory: Path
     records: list[Record]
@@ -111,7 +113,7 @@ class Run:
         return select(self._kinds.get(name_of(kind), ()), kind, **labels)
 
     def outline(self) -> "Run":
-        """Without the kinds that grow with its length, so that a large sweep fits in memory."""
+        """Drop the kinds that grow with a run's length, so that a large sweep fits in memory."""
         return Run(
             self.directory, [r for r in self.records if r["kind"] not in DETAIL], is_outline=True
         )
@@ -126,25 +128,25 @@ class Run:
 
     @property
     def swept(self) -> Json:
-        """The values that tell this job from the others of its sweep."""
+        """Return the config values that distinguish this job from the others of its sweep."""
         return dict(self.header.get("swept") or {})
 
     @property
     def summary(self) -> schema.Summary:
-        """The last word on the run. One that was killed, or is still going, is `unfinished`."""
+        """Return the last summary, or an `unfinished` one if the run was killed or is going."""
         summaries = self.select(schema.Summary)
         return summaries[-1] if summaries else summary_of(None, "unfinished")
 
     @property
     def result(self) -> schema.Result | None:
-        """The headline loader's, which the summary repeats."""
+        """Return the headline loader's result, which the summary repeats."""
         if "loader" not in self.summary:
             return None
         return cast(schema.Result, filled_in({**self.summary, "kind": "result"}))
 
     @property
     def rate(self) -> float | None:
-        """Samples a second, of a run that went well."""
+        """Return samples a second, or None unless the run succeeded."""
         return self.summary["samples_per_s"] if self.summary["status"] == "ok" else None
 
 
@@ -192,7 +194,7 @@ def _text(path: Path) -> str:
 
 
 def run_directories(directory: Path) -> list[Path]:
-    """The folder itself for a run, or the job folders of a sweep in their order."""
+    """Return `directory` itself for a run, or a sweep's job folders in order."""
     if (directory / STATS_FILE).is_file():
         return [directory]
     jobs = [path.parent for path in directory.glob(f"*/{STATS_FILE}") if path.stat().st_size]

@@ -68,7 +68,7 @@ def is_secret_name(name: str) -> bool:
 
 
 class Secrets:
-    """Those that a run was given, which may turn up again in an error or a file's name."""
+    """Withholds credentials, including a run's own where they recur in an error or a file name."""
 
     def __init__(self, given: Any = None, others: Iterable[str] = ()) -> None:
         found = {*_secrets_in(given), *others}
@@ -84,20 +84,23 @@ class Secrets:
         return text
 
     def out_of(self, value: Any, name: str = "") -> Any:
-        """A value of the config, or a command's arguments, where names tell what is secret."""
+        """Return a config value or a command's arguments with secrets withheld, by name too."""
         if isinstance(value, dict):
             return {key: self.out_of(item, _inner(name, key)) for key, item in value.items()}
         if isinstance(value, list):
             return [self.out_of(item, flag or name) for flag, item in _flagged(value)]
         if _is_secret(name, value):
             return WITHHELD
-        if isinstance(value, str) and value.startswith("{"):  # its flag tells what its keys are
+        if isinstance(value, str) and value.startswith("{"):  # its flag qualifies its keys
             return self.out_of_text(f"{name} {value}").removeprefix(f"{name} ")
         return self.out_of_text(value) if isinstance(value, str) else value
 
 
 def _inner(outer: str, key: Any) -> str:
-    """All that is inside a secret is one, and `key` is one inside `storage_options`."""
+    """Return the name to judge `key` by: `outer` if that is secret, or else `outer.key`.
+
+    The prefix matters: `key` is a secret inside `storage_options`.
+    """
     return outer if is_secret_name(outer) else f"{outer}.{key}"
 
 
@@ -114,7 +117,7 @@ def _is_secret(name: str, value: Any) -> bool:
 
 
 def _flagged(words: list[Any]) -> Iterator[tuple[str, Any]]:
-    """Each word, with the flag before it, as in `--token VALUE`."""
+    """Yield each word with the flag before it, if any, as in `--token VALUE`."""
     for before, word in zip([None, *words], words, strict=False):
         is_flag = isinstance(before, str) and re.fullmatch(r"--?[A-Za-z][\w.-]*", before)
         yield before if is_flag and not str(word).startswith("--") else "", word  # type: ignore[misc]
@@ -134,7 +137,7 @@ def _spans(text: str) -> list[tuple[int, int]]:
 
 
 def _named_secrets(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
-    """The value of an innocent name is searched too, as in `-c 'train.py --token X'`."""
+    """Yield matches with a secret name, also inside other values: `-c 'train.py --token X'`."""
     position = 0
     while match := pattern.search(text, position):
         value = match[match.lastindex or 0]

@@ -1,4 +1,4 @@
-"""Writes a run's files: whole or not at all, and never over those that are there."""
+"""Writes a run's files, whole or not at all, and never over existing results."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from dlprof.records.secrets import Secrets
 
 @contextmanager
 def drafted(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which takes the place of `path` if the block succeeds."""
+    """Yield a temporary path to write to, which replaces `path` if the block succeeds."""
     draft = path.with_name(f".dlprof-{os.getpid()}.draft")
     try:
         yield draft
@@ -33,7 +33,7 @@ RESULTS = (*OWN, f"*/{STATS_FILE}")
 
 
 def require_free(directory: Path, option: str = HYDRAS_KEYS) -> None:
-    """`option` is how the user would name another folder."""
+    """Raise if `directory` holds results or is not writable. Users choose another with `option`."""
     if any(next(directory.glob(pattern), None) for pattern in RESULTS):
         raise occupied(directory, option)
     path = directory.absolute()
@@ -46,7 +46,7 @@ def require_free(directory: Path, option: str = HYDRAS_KEYS) -> None:
 
 
 def discard(directory: Path) -> None:
-    """Takes back a run that measured nothing. `require_free` has shown that these are its own."""
+    """Delete the files of a run that measured nothing. `require_free` showed that it made them."""
     for path in (directory / name for name in OWN):
         if path.is_dir():
             shutil.rmtree(path)
@@ -83,14 +83,14 @@ class Writer:
             raise occupied(directory) from None
 
     def as_stored(self, record: Record) -> Any:
-        """Without its secrets."""
+        """Return `record` as strict JSON values, with its secrets withheld."""
         kind = record["kind"]
         stored = self._strict(self._secrets.out_of(record) if kind in WITH_ARGUMENTS else record)
         stored["kind"] = kind
         return stored
 
     def write(self, record: Record) -> None:
-        """On a full disk the record waits, and is written once there is room."""
+        """Append `record`. On a full disk it is buffered until a later write finds room."""
         self.records.append(stored := self.as_stored(record))
         self._unwritten += as_line(stored)
         try:

@@ -1,1 +1,1 @@
-"""One small driver per kind of experiment: it asks the supervisor for trials."""
+"""One small driver per kind of experiment. Each asks the supervisor to run trials."""

@@ -9,6 +9,8 @@ from dlprof.supervisor.trial import Outcome
 
 @dataclass(frozen=True)
 class Data:
+    """Times the configured loader, with `step_time` seconds of emulated compute per batch."""
+
     step_time: Seconds | list[Seconds] = 0.0
 
     def run(self, supervisor: Supervisor) -> Outcome:

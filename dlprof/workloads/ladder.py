@@ -17,6 +17,8 @@ NO_TRANSFORMS = "no transform or mapper was found, so reading cannot be told fro
 
 @dataclass(frozen=True)
 class Rung:
+    """One step of the ladder. `reach` is how far along the pipeline the data goes."""
+
     name: str
     reach: str = "consumer"
     workers: int | None = None
@@ -26,6 +28,8 @@ class Rung:
 
 @dataclass(frozen=True)
 class Ladder:
+    """Times each rung, from the bare dataset to all ranks, and records what each part costs."""
+
     reads = ("dataset", "loader")
 
     rung_seconds: Duration = 5.0
@@ -83,7 +87,10 @@ def _rungs(config: Config) -> Iterator[Rung]:
 
 
 def _why_inseparable(outcome: Outcome) -> str | None:
-    """A dataset may need what its transforms return. Any other fault shows on the next rung."""
+    """Return why the dataset cannot be timed without its transforms, or None.
+
+    It may need what they return. Any other fault shows on the next rung.
+    """
     if outcome.status == "failed" and not outcome.is_config:
         return f"the dataset fails without its transforms ({first_line(outcome.error)})"
     return NO_TRANSFORMS if outcome.status == "ok" and not outcome.results else None

@@ -15,6 +15,8 @@ REPLAYED_STEPS = (4, 100)
 
 @dataclass(frozen=True)
 class Train:
+    """Trains a model on the loader, and then on cached batches to find its highest rate."""
+
     reads: ClassVar = ("dataset", "loader", "device", "model")
     trains: ClassVar = True
 
@@ -50,6 +52,8 @@ class Train:
 
 @dataclass(frozen=True)
 class Eval(Train):
+    """Like `Train`, but only evaluates the model."""
+
     trains: ClassVar = False
 
 

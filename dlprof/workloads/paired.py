@@ -1,4 +1,4 @@
-"""The one way to compare the speed of two things: in turns, until the answer is clear."""
+"""Compares two speeds by measuring A and B alternately, until the answer is clear."""
 
 from collections.abc import Callable, Iterator
 from typing import Literal
@@ -15,11 +15,11 @@ def in_pairs(
     narrowest: float = NARROWEST,
     is_enough: Callable[[Answer], bool] = lambda _: True,
 ) -> Iterator[Answer]:
-    """Yields the answer after each pair, and the last one stands. A and B take turns to go first,
-    so that a drifting machine and a warming cache fall on both.
+    """Measure A and B in pairs, and yield the answer after each. The last answer is final.
 
-    `measure` is given the number of the pair, and `may_go_on` how many there have been. A clear
-    answer ends the pairs only if it `is_enough`.
+    They take turns to go first, so that machine drift and a warming cache affect both. `measure`
+    gets the pair's index, and `may_go_on` the number of pairs so far. A clear answer ends the
+    comparison only if it `is_enough`.
     """
     pairs: list[Pair] = []
     while True:
@@ -33,6 +33,6 @@ def in_pairs(
 
 
 def _is_clear(latest: Answer, margin: float) -> bool:
-    """A change within the margin is the kind that luck makes, so it waits for more pairs."""
+    """Return whether the answer is settled. A change within `margin` may be luck, so it is not."""
     is_large = max(latest.speedup, 1 / latest.speedup) > 1 + margin
     return latest.outcome == "level" or (latest.outcome != "undecided" and is_large)

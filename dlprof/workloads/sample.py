@@ -13,6 +13,8 @@ ALONE = {"ranks": 1}
 
 @dataclass(frozen=True)
 class Sample:
+    """Times single samples and their stages."""
+
     reads = ("dataset",)
 
     samples: Positive | None = None
@@ -29,6 +31,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Overview:
+    """Describes the dataset, one of its samples and its files."""
+
     reads = ("dataset",)
 
     def run(self, supervisor: Supervisor) -> Outcome:

@@ -44,7 +44,7 @@ READERS: dict[str, Config] = {
 CANNOT_MAP = "a file in the format from before torch 1.6 cannot be mapped"
 NEED_A_FILE = {f"{OURS}.{name}" for name in ("torch_load", "safetensors", "runai")}
 MAX_TENSORS = 100_000
-# Writing holds the tensors and a copy, and a warm load needs the page cache's beside its own.
+# Writing holds the tensors and a copy, and a warm load holds them in the page cache as well.
 MEMORY_FACTOR = 2
 
 
@@ -65,6 +65,8 @@ ReaderChoice = Annotated[
 
 @dataclass(frozen=True)
 class TensorLoad:
+    """Times each reader on the user's checkpoint, or on generated ones of doubling sizes."""
+
     reads = ("device",)
 
     begin: ByteSize
@@ -122,7 +124,7 @@ class TensorLoad:
 
     @property
     def _place(self) -> Location:
-        """Of the user's own checkpoint, or else of the generated ones."""
+        """Return the location of the user's checkpoint, or else of the generated ones."""
         try:
             place = located(self.path) if self.path else self._folder
         except ConfigError as error:

@@ -4,8 +4,8 @@ from typing import Literal
 
 from dlprof.records.schema.common import Frame, OfLoader
 
-# The making of batches, the sampler's work for each, the start of a sampler or of a dataset, and a
-# script before its first loader.
+# What was being sampled: making batches, the sampler's work per batch, starting a sampler,
+# starting a dataset, or a script's set-up before its first loader.
 Work = Literal["making", "sampler", "sampler_start", "start", "set_up"]
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-Json = dict[str, Any]  # whose keys are not dlprof's to declare, such as a config's
+Json = dict[str, Any]  # a mapping whose keys dlprof does not declare, such as a config
 Interval = Sequence[float]  # the two ends of a 95% interval
 Status = Literal["ok", "failed", "hung", "interrupted", "unfinished"]
 
@@ -43,7 +43,7 @@ class Rate(TypedDict):
 
 
 class Tried(Rate):
-    """One of several trials that a workload compares. All is null if it measured nothing."""
+    """One of several trials that a workload compares. All keys are null if it measured nothing."""
 
     trial: int | None
     steady: bool | None

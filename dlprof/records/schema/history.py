@@ -1,4 +1,4 @@
-"""The course of a long run, its many machines, and what is seen of it from outside."""
+"""Records of a long run's stalls and trend, of its nodes, and of `dlprof attach`."""
 
 from typing import Literal
 

@@ -23,7 +23,7 @@ class ComparedFigure(TypedDict):
 
 
 class BatchDifference(TypedDict):
-    """Its place is null where the epochs differ as a whole. Counts start at 0."""
+    """Where two runs' batches differ, counted from 0. The place is null if whole epochs differ."""
 
     message: str
     loader: str

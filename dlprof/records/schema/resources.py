@@ -1,4 +1,4 @@
-"""What the supervisor reads of the measured processes, from outside."""
+"""The memory and CPU use that the supervisor reads from outside the measured processes."""
 
 from typing import Literal
 

@@ -113,7 +113,7 @@ class Script(TypedDict):
 
 
 class Description(TypedDict):
-    """What can be read off a loader and its dataset."""
+    """The settings and properties that can be read from a loader and its dataset."""
 
     batch_size: int | None
     max_images: NotRequired[int | None]
@@ -142,8 +142,8 @@ class Description(TypedDict):
     shards: NotRequired[int]
     dataset_at: NotRequired[Frame]  # the user's __getitem__ or __iter__
     cannot_tell: NotRequired[list[Untold]]
-    spelling: NotRequired[dict[str, str]]  # of settings that are not written as DataLoader's
-    is_a_dataloader: NotRequired[bool]  # or has one inside; absent if so
+    spelling: NotRequired[dict[str, str]]  # of settings named differently from DataLoader's
+    is_a_dataloader: NotRequired[bool]  # absent if it is one or wraps one
 
 
 class Followed(Description):

@@ -1,4 +1,4 @@
-"""What the loop that takes the batches went through."""
+"""Timings of the loop that consumes the batches."""
 
 from typing import Literal
 

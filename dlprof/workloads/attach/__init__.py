@@ -19,6 +19,7 @@ POLL_S = 0.25
 
 
 def observe(job: psutil.Process, pace: SamplingPace, scratch: Path) -> list[Record]:
+    """Sample `job`'s stacks, memory and CPU use, and return the records."""
     tree, folder = ProcessTree({job.pid: 0}), Path(job.cwd())
     tree.refresh()
     usage, readings = UsageMonitor(tree, lambda _: Role("helper")), []
@@ -52,7 +53,7 @@ def observe(job: psutil.Process, pace: SamplingPace, scratch: Path) -> list[Reco
 
 
 def _busy_cores(totals: list[schema.Usage]) -> float | None:
-    """A job that ends meanwhile takes its counters with it."""
+    """Return mean busy cores up to the peak CPU total, since a job's counters end with it."""
     last = max(totals, key=lambda each: each["cpu_s"], default=None)
     if last is None or last is totals[0]:
         return None

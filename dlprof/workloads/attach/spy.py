@@ -19,17 +19,17 @@ from dlprof.errors import ConfigError, first_line, missing_extra
 from dlprof.supervisor.processes import interrupts
 from dlprof.system.machine import allowed_cpus
 
-# Looks a second at all processes together. Each costs about a millisecond of a core.
+# Stack samples a second, over all processes. Each costs about a millisecond of a core.
 LOOKS, LOOKS_A_BUSY_CORE = 120, 12
 FEWEST_LOOKS, MOST_LOOKS = 5, 40  # a second, at each process
-# The default time is long enough for this many looks, which place a share within about 4 points.
+# The default time is long enough for this many samples, which give a share to about 4 points.
 ENOUGH_LOOKS, SHORTEST_S, LONGEST_S = 500, 20.0, 60.0
 SPARE_CORES, SETTLING_S = 0.5, 0.3
 READING_S, BUSY_READING_S = 0.25, 5.0
 
 
 class SamplingPace(NamedTuple):
-    rate: int  # looks a second, at each process
+    rate: int  # stack samples a second, of each process
     seconds: float
     reading_s: float  # between two readings of memory and CPU
 
@@ -78,13 +78,15 @@ def program() -> str:
 
 @dataclass
 class SpyRecording:
+    """A running `py-spy record` process, and its output."""
+
     pid: int
     process: "subprocess.Popen[bytes]"
     file: Path
     log: Path
 
     def is_going(self) -> bool:
-        """After Ctrl-C it writes what it has."""
+        """Return whether py-spy still runs. After Ctrl-C, make it write what it has and exit."""
         if interrupts.is_pending() and self.process.poll() is None:
             self.process.send_signal(signal.SIGINT)
             self.process.wait(ENDING_S)

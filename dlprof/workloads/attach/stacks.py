@@ -1,4 +1,4 @@
-"""What sampled stacks say of a job: who trains, who waits, and which lines make the samples."""
+"""Derives a job's training processes, data wait and hot lines from its sampled stacks."""
 
 import linecache
 import math
@@ -34,8 +34,10 @@ class JobFigures(TypedDict):
 
 
 class StackTally:
+    """Sorts a job's processes into trainers, workers and helpers, and counts their stacks."""
+
     def __init__(self, threads: list[Thread], folder: Path, parents: dict[int, int]) -> None:
-        """`folder` is the job's, against which its files are named. `parents` are by process."""
+        """`folder` is the job's working directory, and `parents` maps each pid to its parent."""
         self._folder, self._threads = folder, threads
         processes = group(threads, lambda each: each.pid)
         self._workers = {
@@ -46,7 +48,7 @@ class StackTally:
         others = [own for pid, own in processes.items() if pid not in self._workers]
         fetching = [own for own in others if any(map(_fetches, own))]
         self._has_side_thread = any(not _fetches(_main(own)) for own in fetching)
-        # One that is never seen to wait is known by its workers.
+        # A trainer that is never seen to wait is recognised as the parent of workers.
         served = {parents.get(pid) for pid in self._workers}
         fed = [own for own in others if own[0].pid in served and _runs_a_script(_main(own))]
         self._trainers = [_main(own) for own in others if own in fetching or own in fed]
@@ -103,7 +105,7 @@ def _fetches(thread: Thread) -> bool:
 
 
 def _main(threads: list[Thread]) -> Thread:
-    """Where its name could not be read, it is the one that `threading` did not start."""
+    """Return the main thread, which `threading` did not start. Its name may be unreadable."""
     return max(threads, key=lambda e: (not _is_started(e), e.name == "MainThread", len(e.stacks)))
 
 
@@ -116,13 +118,13 @@ def _runs_a_script(thread: Thread) -> bool:
 
 
 def _making(stack: list[Frame]) -> list[Frame]:
-    """The frames inside torch's fetcher."""
+    """Return the frames inside torch's fetcher, or none if the stack is not making a batch."""
     inside = [nth for nth, each in enumerate(stack) if each.file.endswith(TORCHS_FETCHER)]
     return (stack[inside[-1] + 1 :] or stack[-1:]) if inside else []
 
 
 def _place(frames: list[Frame]) -> tuple[Frame, str | None]:
-    """The innermost line of the user's, or else the dataset's own, and what that was calling."""
+    """Return the innermost user frame, or else the dataset's, and the function that it called."""
     own = [nth for nth, each in enumerate(frames) if _is_users(each)]
     at = own[-1] if own else 0
     called = [each for each in frames[at + 1 :] if "call_impl" not in each.function]
@@ -130,7 +132,7 @@ def _place(frames: list[Frame]) -> tuple[Frame, str | None]:
 
 
 def _interval(share: float, looks: int) -> schema.Interval:
-    """Wilson's, since py-spy looks at random moments."""
+    """Return Wilson's 95% interval, which holds since py-spy samples at random moments."""
     z = 1.96
     middle, scale = share + z * z / (2 * looks), 1 + z * z / looks
     half = z * math.sqrt(share * (1 - share) / looks + z * z / (4 * looks**2))

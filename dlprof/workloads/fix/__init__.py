@@ -32,9 +32,9 @@ from dlprof.workloads.prove.commands import (
 
 # The script is watched for the first of these, and again for the next while it has no rate.
 WATCHING_S = (4.0, 16.0, 64.0)
-# In fewer batches than these, the first ones outweigh the rest. The second watch is then needed.
+# With fewer batches than this, the first ones outweigh the rest, so a second watch is needed.
 FEWEST_BATCHES = 32
-# Of the budget, for the search on the training loader, and on each other.
+# Shares of the budget for the search on the training loader, and on each other loader.
 TRAINING_SHARE, OTHERS_SHARE = 0.4, 0.1
 MOST_LOADERS = 3
 SAMPLES, RECORDING_S, NARROWING_SHARE = 512, 2.0, 0.3
@@ -47,12 +47,14 @@ EVALUATION_STEP = 1 / 3  # of a training step, where none was seen
 
 @dataclass(frozen=True)
 class Fixing:
+    """Runs `dlprof fix` with the user's options."""
+
     allow: str = "equivalent"
     device: str | None = None
-    epochs: int = 10  # that the training will have
+    epochs: int = 10  # how many the real training will have
 
     def run(self, commands: Commands, scratch: Path, usage: Usage) -> tuple[Outcome, str | None]:
-        """With the text of `fixes.yaml`, if anything was kept."""
+        """Find and confirm fixes. Return the outcome, and the plan's text if any fix was kept."""
         attempt, outcome = _Attempt(self, commands, scratch, usage), Outcome()
         found: schema.Remedy | None = None
         try:
@@ -86,7 +88,10 @@ class _Attempt:
 
     @property
     def entries(self) -> list[plan.PlanEntry]:
-        """A loader without fixes is listed too, so that it is not taken for a changed one."""
+        """Return the plan's entries, if any has a fix.
+
+        A loader without fixes is listed too, so that it is not taken for a changed one.
+        """
         entries = [search.entry for search in self.searches]
         return entries if any(each.fixes for each in entries) else []
 
@@ -129,8 +134,10 @@ class _Attempt:
         return rated, select(derived, schema.Verdict)[0]
 
     def _search(self, training: View, watched: list[View], is_fed: bool) -> str | None:
-        """Returns what rules out all fixes, if anything does. Evaluation may be waiting even
-        where the training `is_fed`."""
+        """Try fixes on each loader. Return what rules out all fixes, or None.
+
+        If `is_fed`, training does not wait and its loader is skipped, but evaluation may wait.
+        """
         commands, facts = self._commands, training.loader
         dataset = borrowing(facts, str(Path.cwd()))
         slowest_s = facts["time_s"] + (training.result["first_batch_s"] or 0)
@@ -176,7 +183,10 @@ class _Attempt:
         return LoaderSearch(trials, view, profile, allow, has_time, commands.tell)
 
     def _confirm(self, training: View) -> schema.Remedy:
-        """The loop is now in it. Where that changes the data, other workers are the suspects."""
+        """Prove the kept fixes on the whole script, and drop those that fail there.
+
+        If the data changes, the fixes that move samples to other workers are dropped first.
+        """
         proven = self._prove(training)
         if reason := self._heed_the_guards():
             why = f"No fix is kept: {reason}."
@@ -218,7 +228,7 @@ class _Attempt:
         return self._elsewhere() if self.entries else self._by_hand(f"No fix is kept: {why}.")
 
     def _heed_the_guards(self) -> str | None:
-        """Drop the fixes that they dropped on the script, and return why."""
+        """Drop the fixes that the guards dropped while the script ran, and return why."""
         why = None
         for name, fixes, reason in plan.take_drops(self._scratch / "drops"):
             for search in (each for each in self.searches if each.entry.name == name):

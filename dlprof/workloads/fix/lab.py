@@ -1,4 +1,4 @@
-"""Puts questions to the process that holds the script's loaders: see `trial/lab/`."""
+"""Sends requests to the process that holds the script's loaders: see `trial/lab/`."""
 
 import itertools
 import os
@@ -23,18 +23,20 @@ FOR_EVER_S = 1e9
 
 
 class Problem(Exception):
-    """Why a question has no answer, as in "it crashed"."""
+    """A request failed. The message is a clause, such as "it crashed"."""
 
 
 class Hang(Problem):
-    """The fork gave no batch for too long."""
+    """The forked process gave no batch for too long."""
 
 
 class Lab:
+    """Runs a process that borrows the script's loaders to survey, record or time them."""
+
     def __init__(
         self, dataset: Config, is_distributed: bool, folder: Path, commands: Commands
     ) -> None:
-        """`dataset` borrows the script, which is protected and awaited as the `commands` are."""
+        """Start the script that `dataset` borrows, with the sandbox and timeout of `commands`."""
         folder.mkdir()
         self.folder, self._numbers = folder, itertools.count(1)
         self._display, self._patience_s = commands.supervisor.display, commands.patience_s

@@ -1,4 +1,4 @@
-"""The `remedy` record: what came of it all, and what to do next."""
+"""Builds the `remedy` record: the result of `dlprof fix`, and what to do next."""
 
 import shlex
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from dlprof.records import schema
 
 
 class Usage(NamedTuple):
-    """As the user would type them."""
+    """The commands that run without and with the fixes, as the user would type them."""
 
     before: str
     after: str  # with the fixes
@@ -33,7 +33,7 @@ def nothing_to_gain(verdict: schema.Verdict) -> schema.Remedy:
 
 
 def by_hand(why: str, findings: list[schema.Finding], usage: Usage) -> schema.Remedy:
-    """Where no fix fits."""
+    """Return the remedy for when no fix is kept: a costly finding to fix by hand, if any."""
     steps = {}
     costly = [each for each in findings if each["speedup"]]
     if finding := next((each for each in costly if each["location"]), next(iter(costly), None)):
@@ -63,7 +63,10 @@ def confirmed(proof: schema.Proof, usage: Usage) -> schema.Remedy:
 
 
 def with_a_cache(proof: schema.Proof, gain: float, epochs: int, usage: Usage) -> schema.Remedy:
-    """A proof's runs are too short to reach a second epoch. `gain` is that of all `epochs`."""
+    """Return the remedy for a cache: `gain` is over all `epochs`, `proof` only of the first.
+
+    A proof's runs are too short to reach a second epoch.
+    """
     remedy = confirmed(proof, usage)
     overall = f"About {units.times(gain)} faster over {units.count(epochs, 'epoch')}."
     first = remedy["message"].replace("Together", "The first epoch, which fills the cache:", 1)

@@ -1,4 +1,4 @@
-"""Tries fixes on one loader, each on top of those kept before it. It knows no fix by name."""
+"""Tries fixes on one loader, each on top of those kept before it. No fix is named here."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -25,21 +25,23 @@ def allowed(allow: str) -> tuple[str, ...]:
 
 
 def over_epochs(first: float, later: float, epochs: int) -> float:
-    """The gain of a whole run, from that of its first epoch and that of the later ones."""
+    """Return a whole run's speedup, given that of its first epoch and that of later ones."""
     return epochs / (1 / first + (epochs - 1) / later)
 
 
 @dataclass
 class LoaderSearch:
+    """Tries each candidate on one loader, and keeps those that pay and preserve its data."""
+
     trials: Trials
-    view: View  # as watched: of this loader, or else of the training's
+    view: View  # the watched run of this loader, or else of the training loader
     profile: WatchedProfile
     allow: str
     has_time: Callable[[], bool]
     tell: Callable[[str], None]
     kept: list[Fix] = field(default_factory=list)
     records: list[schema.Fix] = field(default_factory=list)
-    risk: str | None = None  # for which other workers are only advice
+    risk: str | None = None  # why changing the workers can only be advice
 
     @property
     def entry(self) -> PlanEntry:
@@ -66,13 +68,13 @@ class LoaderSearch:
         return best_workers(self.trials, self.kept, self.view, is_its_own, self.has_time, make)
 
     def run(self) -> None:
-        """Try every candidate. What has been kept stands, however this ends."""
+        """Try every candidate. Fixes that were kept stay in `kept`, even if this raises."""
         survey = self.trials.survey(self.profile)
         self.risk = survey["risk"]
         for name, error in survey["failures"].items():
             reason = f"not tried: looking for it failed ({error}). Please report this"
             self._note(self._blank_record(name, name) | {"reason": reason})
-        self.trials.timing([], whole_epochs=False)  # which tells how long an epoch is
+        self.trials.timing([], whole_epochs=False)  # to learn how long an epoch takes
         found = [
             Candidate(**{**each, "fix": parsed([each["fix"]])[0]})  # type: ignore[arg-type]
             for each in survey["candidates"]
@@ -89,11 +91,11 @@ class LoaderSearch:
 
     @property
     def cache(self) -> schema.Fix | None:
-        """The record of the cache that is kept."""
+        """Return the record of the kept cache fix, or None."""
         return next((each for each in self.records if each["kept"] and "cache" in each), None)
 
     def _time_epochs(self, record: schema.Fix) -> str | None:
-        """With all the fixes, against the loader as written. Returns why the cache should go."""
+        """Time first and later epochs with all fixes and none. Return why to drop the cache."""
         try:
             first = self.trials.gain([], self.kept, is_first=True).speedup
             later = self.trials.gain([], self.kept).speedup
@@ -108,18 +110,18 @@ class LoaderSearch:
         return f"filling it does not pay within {units.count(self.profile['epochs'], 'epoch')}"
 
     def over_the_run(self, first: float) -> float:
-        """The gain of all epochs, given that of the first."""
+        """Return the speedup over all epochs, given that of the first."""
         if not self.cache:
             return first
         later = self.cache["cache"]["later_speedup"] or self.cache["speedup"] or 1.0
         return over_epochs(first, later, self.profile["epochs"])
 
     def drop(self, fixes: list[Fix], reason: str) -> None:
-        """Those that need workers go with the workers."""
+        """Drop `fixes`, and also those that need workers if no workers are left."""
         before, self.kept = self.kept, [fix for fix in self.kept if fix not in fixes]
         self.kept = [fix for fix in self.kept if self._workers or not fix.needs_workers]
         self._mark_as_dropped([fix for fix in before if fix not in self.kept], reason)
-        if self.kept != before and (cache := self.cache):  # its epochs were timed with those
+        if self.kept != before and (cache := self.cache):  # it was timed with the dropped fixes
             cache["cache"] |= {"first_speedup": None, "later_speedup": None, "run_speedup": None}
 
     def _mark_as_dropped(self, fixes: list[Fix], reason: str) -> None:
@@ -129,7 +131,7 @@ class LoaderSearch:
                 record.update({"kept": False, "reason": reason})
 
     def _in_turn(self, found: list[Candidate]) -> Iterator[Candidate]:
-        """Yield each kind's choice in the registry's order, apart from those that wait."""
+        """Yield each kind's chosen candidates in registry order. Some wait for workers."""
         waiting: list[Candidate] = []
         for kind in FIXES.values():
             chosen = kind.choose([each for each in found if type(each.fix) is kind], self)
@@ -143,7 +145,7 @@ class LoaderSearch:
 
     @property
     def _workers(self) -> int:
-        """Their number, with the fixes that have been kept."""
+        """Return the number of workers with the kept fixes applied."""
         chosen = (fix.settings()["num_workers"] for fix in self.kept if fix.sets_workers)
         return int(next(chosen, self.own_workers))
 
@@ -176,7 +178,7 @@ class LoaderSearch:
         self._note(record)
 
     def _advice(self, record: schema.Fix, fixes: list[Fix], risk: str) -> schema.Fix:
-        """It is timed, and left to the user."""
+        """Time a risky fix and return its record. It is never kept, only suggested."""
         speedup = self.trials.gain(self.kept, fixes).speedup
         if speedup <= 1 + MARGIN:
             return record | {"speedup": speedup, "reason": "no gain"}
@@ -193,7 +195,7 @@ class LoaderSearch:
             first = self.trials.gain(self.kept, fixes, is_first=True).speedup
             if over_epochs(first, gain.speedup, self.profile["epochs"]) < 1 + MARGIN:
                 return record | {"reason": self._does_not_pay}
-        # With no other fix but the workers, so that the verdict is its own.
+        # Compare with no other fix but the workers, so that any difference is due to this one.
         before = [each for each in self.kept if each.sets_workers and not fix.sets_workers]
         after = [each for each in fixes if each is fix or each.sets_workers]
         return _judged(record, self.trials.sameness(before, after), self.allow)

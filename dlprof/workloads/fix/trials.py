@@ -31,17 +31,19 @@ NOT_REPEATING = (
 
 class Step(NamedTuple):
     seconds: float
-    busy_s: float  # of those, on a core
+    busy_s: float  # the part of `seconds` spent on a core
 
 
 class FixGain(NamedTuple):
     speedup: float
     saved_bytes: int
-    worker_bytes: int  # before
+    worker_bytes: int  # without the fix
 
 
 @dataclass
 class Trials:
+    """Times and records one loader in the lab process, with different sets of fixes."""
+
     lab: Lab
     loader: Listed
     step: Step
@@ -62,7 +64,7 @@ class Trials:
         return bool(batches and batch_s and batches * batch_s < SHORT_EPOCH_S)
 
     def timing(self, fixes: list[Fix], whole_epochs: bool, is_first: bool = False) -> Timing:
-        """With a cache it is that of a later epoch, unless the first is asked for."""
+        """Time the loader with `fixes`. With a cache, time a later epoch unless `is_first`."""
         cache = None if is_first else next((e for e in fixes if e.warms_up), None)
         timing: Timing = self._ask(
             "time",
@@ -127,7 +129,7 @@ class Trials:
         if (key := (*before, is_aligned)) not in self._originals:
             self._originals[key] = self._record(before, is_aligned, keeps_values=True)
         may_differ = any(fix.sameness == "close" for fix in after)
-        if any(fix.warms_up for fix in after):  # so that it is hits that are compared
+        if any(fix.warms_up for fix in after):  # fill the cache, so that hits are compared
             self._record(after, is_aligned, keeps_values=False)
         original, fixed = self._originals[key], self._record(after, is_aligned, may_differ)
         return original, fixed, in_order(original, fixed)
@@ -147,7 +149,7 @@ class Trials:
         if not count:
             raise Problem("it gave no batch")
         self._batches = self._batches or count
-        facts: Any = {}  # which batch by batch needs none of
+        facts: Any = {}  # a batch-by-batch comparison needs none
         return Recorded(name, facts, read_recordings(folder)[name], folder)
 
     def _ask(self, task: Any, fixes: list[Fix], variables: dict[str, str], **options: Any) -> Any:
@@ -155,5 +157,5 @@ class Trials:
 
 
 def caching_in(folder: Path, refills: bool) -> dict[str, str]:
-    """Variables that keep a try's samples out of the user's cache."""
+    """Return environment variables that cache samples in `folder`, not in the user's cache."""
     return {SAMPLES_VARIABLE: str(folder)} | ({REFILL_VARIABLE: "1"} if refills else {})

@@ -1,4 +1,4 @@
-"""Has the tuner search a loader's workers, with quick timings in place of its own trials."""
+"""Runs the tuner's search for a loader's workers, with quick timings instead of full trials."""
 
 import math
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class _QuickBench(Bench):
         has_time: Callable[[], bool],
         make: MakeFix,
     ) -> None:
-        """The watched `view` gives the model, if it is of this loader as it now is."""
+        """The watched `view` feeds the model only if it is of this loader, and no fix is kept."""
         self.config = {
             "dataset": {"_target_": TARGET},
             "loader": {"_target_": ""},

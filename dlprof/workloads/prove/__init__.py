@@ -33,13 +33,15 @@ class Terms(NamedTuple):
 
     plan: Plan
     narrowing_s: float = NARROWING_S
-    longest_s: float = LONGEST_S  # that a run waits for a steady rate
-    worth_timing: Collection[str] = WORST_FIRST  # the kinds of sameness
-    most_pairs: int | None = None  # where a figure is wanted, and no decision
+    longest_s: float = LONGEST_S  # the most that a run waits for a steady rate
+    worth_timing: Collection[str] = WORST_FIRST  # the levels of sameness that go on to be timed
+    most_pairs: int | None = None  # set when an estimate is enough
 
 
 @dataclass(frozen=True)
 class Prove:
+    """Runs `dlprof prove` with the user's options."""
+
     stop_after_s: float | None = None
     skip: int = 0
     samples: int | None = None
@@ -47,7 +49,7 @@ class Prove:
     tolerance: float | None = None  # the slowdown at which a gate fails
 
     def run(self, commands: Commands, terms: Terms | None = None) -> Proven:
-        """The untimed runs come first, and so warm the caches for both."""
+        """Compare the data, and then the speed. The untimed runs warm the caches for both."""
         terms = terms or Terms(self._plan(commands.budget_s))
         try:
             commands.tell("Recording batches: A, A again, and B...")

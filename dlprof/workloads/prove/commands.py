@@ -27,7 +27,7 @@ OWN_PYTHONPATH = "If the command sets PYTHONPATH, add to it: PYTHONPATH=$PYTHONP
 
 
 class Ended(Exception):
-    """There is no going on."""
+    """Raised when a proof or a search for fixes cannot go on. It carries the outcome."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -43,6 +43,8 @@ class Recording:
 
 
 class Commands:
+    """Watches, times or records command A or B, and tracks the time budget."""
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -58,19 +60,19 @@ class Commands:
         self.protection = Protection.of(supervisor.config).also_writable(scratch)
         self.patience_s = max(PATIENCE_S, budget_s)
         self._recordings = itertools.count()
-        self.variables: dict[Side, dict[str, str]] = {"A": {}, "B": {}}  # of its environment
+        self.variables: dict[Side, dict[str, str]] = {"A": {}, "B": {}}  # environment variables
 
     @property
     def spent_s(self) -> float:
         return time.monotonic() - self._began
 
     def watch(self, side: Side, policy: Policy) -> Run:
-        """With its summary."""
+        """Run one side's command, and return its records with a summary added."""
         run, _, outcome = self._run(side, "watch", 0, policy, {}, None)
         return Run(run.directory, [*run.records, summary_of(outcome.headline, outcome.status)])
 
     def time(self, side: Side, pair: int, policy: Policy) -> tuple[Run, CoreSpeed]:
-        """The script may go on with another loader than the awaited one, so there is a limit."""
+        """Time one side, with a limit since the script may never return to the awaited loader."""
         limit_s = self.patience_s + policy.measure.min_seconds
         return self._run(side, side, pair, replace(policy, stop_after_s=limit_s), {}, None)[:2]
 
@@ -116,7 +118,7 @@ class Commands:
         variables: dict[str, str],
         recording: Path | None,
     ) -> tuple[Run, CoreSpeed, Outcome]:
-        """The run has only this trial's records."""
+        """Run one side's command. The returned `Run` has only the header and its own records."""
         if interrupts.is_pending():
             raise Ended(Outcome("interrupted"))
         supervisor, clock = self.supervisor, Clock()

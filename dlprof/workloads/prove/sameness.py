@@ -27,7 +27,7 @@ from dlprof.workloads.prove.commands import Commands, Recording
 SIDES: tuple[Side, Side] = ("A", "B")
 LEVELS = ("identical", "equivalent", "close")
 WORST_FIRST = ("different", "unknown", *reversed(LEVELS))
-# Later runs are to reach what the first did, and may take this many times as long.
+# Later runs must get as far as the first did, and may take this many times as long.
 SLACK = 3
 REORDERED = "Each sample is the same, and only their order differs."
 REDRAWN = "Each sample is the same given the same random state; the order or the draws differ."
@@ -44,13 +44,15 @@ UNMATCHED = (
 
 
 class SamenessCheck:
+    """Judges whether A and B get the same data, and records more runs as that requires."""
+
     def __init__(self, commands: Commands, plan: Plan) -> None:
-        """Runs A, A again, and B."""
+        """Record A, A again, and B."""
         self._commands = commands
         self._told: set[str] = set()
         first = commands.record("A", plan)
         samples = max(_samples(first.training, rank) for rank in first.training.recordings)
-        # With one more, a run that has these still sees its epoch end.
+        # Ask for one more sample than that, so that later runs still see their epoch end.
         has_a_second_epoch = all(
             len(recording.epochs) > 1 for recording in first.training.recordings.values()
         )
@@ -65,7 +67,7 @@ class SamenessCheck:
         self._made: dict[tuple[Side, str], Recording] = {}
 
     def loaders(self) -> list[tuple[Recorded, Recorded]]:
-        """The two training loaders, and then the others: by name, and the rest in their order."""
+        """Pair A's loaders with B's: the training loaders, then by name, then in order."""
         (a, *ours), (b, *theirs) = (list(self.seeded[side].loaders.values()) for side in SIDES)
         named = [(x, y) for x in ours for y in theirs if x.name == y.name]
         names = {x.name for x, _ in named}
@@ -74,7 +76,7 @@ class SamenessCheck:
         return [(a, b), *named, *rest]
 
     def judgement(self) -> Judgement:
-        """That of the worst loader, with the samples of all."""
+        """Return the worst loader's judgement, with the samples compared in all loaders."""
         found = list(self._until_different())
         worst = min(found, key=lambda each: WORST_FIRST.index(each.sameness))
         samples = sum(each.samples for each in found)
@@ -91,7 +93,7 @@ class SamenessCheck:
                 return
 
     def record(self, side: Side, plan: Plan, name: str) -> Recorded:
-        """A run serves all the loaders that need the same plan."""
+        """Return a recording of loader `name`. Loaders that need the same plan share one run."""
         plan = replace(plan, loader=plan.loader or self.seeded[side].training.name)
         if (key := (side, repr(plan))) not in self._made:
             self._made[key] = self._commands.record(side, plan)
@@ -100,18 +102,18 @@ class SamenessCheck:
         return self._made[key].loaders[name]
 
     def tell(self, line: str) -> None:
-        """Once, however many loaders it is true of."""
+        """Show `line` once, however many loaders it applies to."""
         if line not in self._told:
             self._told.add(line)
             self._commands.tell(line)
 
 
 class _Unknown(Exception):
-    """With the reason."""
+    """Raised when sameness cannot be decided. The message says why."""
 
 
 class _Loader:
-    """One loader of A, and its counterpart in B."""
+    """Compares one loader of A with its counterpart in B."""
 
     def __init__(self, check: SamenessCheck, a: Recorded, b: Recorded) -> None:
         self._check, self._a, self._b = check, a, b
@@ -153,7 +155,7 @@ class _Loader:
         # Even with A's indices, as when the files are listed in another order.
         if not first.spot_a.epoch and pools.is_reordered(a, b):
             return self._judge_in_any_order(self._plan, compared)
-        if not (self._is_torchs or self._has_same_workers):  # theirs cannot be reseeded
+        if not (self._is_torchs or self._has_same_workers):  # its workers cannot be reseeded
             fixed = self._fixed_fields(a, plans["A"])
             if not (real := [e for e in compared.mismatches if e.piece.field in fixed]):
                 return self._judge_in_any_order(self._plan, compared)
@@ -186,7 +188,7 @@ class _Loader:
     def _look_into(
         self, plans: dict[Side, Plan], a: Recorded, b: Recorded, compared: Compared
     ) -> Judgement:
-        """Each side runs again to keep the values, which also shows whether it repeats itself."""
+        """Rerun both sides to keep the differing values, and to check that each repeats itself."""
         self._check.tell("They still differ. Running both once more, to see how...")
         wanted = values.worth_keeping(compared)
         kept_a = [a.value_file(each.spot_a, each.a) for each in wanted if each.a]
@@ -231,7 +233,7 @@ class _Loader:
         return self._judge_unmatched(plans, a, b)
 
     def _judge_unmatched(self, plans: dict[Side, Plan], a: Recorded, b: Recorded) -> Judgement:
-        """Only a field that no random draw and no other sample affects can prove a difference."""
+        """Judge unmatched samples by the fields that no random draw or other sample affects."""
         fixed = self._fixed_fields(a, plans["A"])
         if (compared := pools.among_twins(a, b, fixed)).mismatches:
             return values.judged(a, b, compared)
@@ -274,7 +276,7 @@ def _are_indexed_alike(a: Recorded, b: Recorded) -> bool:
 
 
 def _order_of(recorded: Recorded) -> dict[str, list[Indices]]:
-    """Each rank's first epoch, as far as it was seen. Empty unless its indices are integers."""
+    """Return each rank's recorded indices of the first epoch, or {} unless they are integers."""
     orders = {
         str(rank): recording.epochs[0].indices for rank, recording in recorded.recordings.items()
     }

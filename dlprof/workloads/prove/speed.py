@@ -15,11 +15,13 @@ from dlprof.workloads.prove.commands import Commands, Ended
 
 # A run is measured for half as long as it takes to start, within these limits.
 SHORTEST_S, LONGEST_S = 2.0, 30.0
-# A clear answer whose interval is wider than this is narrowed, while the proof is this young.
+# A clear answer with an interval wider than VAGUE gets more pairs, until NARROWING_S have passed.
 VAGUE, NARROWING_S = 0.1, 110.0
 
 
 class SpeedComparison:
+    """Times A and B alternately, and writes a `turn` record for each run."""
+
     def __init__(
         self,
         commands: Commands,
@@ -28,7 +30,7 @@ class SpeedComparison:
         skip: int,
         longest_s: float,
     ) -> None:
-        """`loaders` are the two whose rates are compared."""
+        """`loaders` names the loader to time on each side."""
         self._commands, self._loaders, self._skip = commands, loaders, skip
         self._measure = Measure(min_seconds=measured_s, max_seconds=max(measured_s, longest_s))
         self._durations_s: list[float] = []
@@ -39,7 +41,7 @@ class SpeedComparison:
         return 2 * fmean(self._durations_s)
 
     def answers(self, tolerance: float | None, narrowing_s: float) -> Iterator[Answer]:
-        """`tolerance` is a slowdown that must be told from a larger one."""
+        """Yield the answer after each pair. Go on while its interval includes `1 - tolerance`."""
 
         def is_enough(answer: Answer) -> bool:
             assert answer.interval and answer.smallest_change

@@ -34,6 +34,8 @@ Choices = Annotated[
 
 @dataclass(frozen=True)
 class Tune:
+    """Finds the loader settings that give the shortest epoch, within a time budget."""
+
     step_time: Seconds | list[Seconds] = 0.0
     budget_seconds: Duration = 180.0
     max_memory: ByteSize | None = None
@@ -42,7 +44,7 @@ class Tune:
 
     @staticmethod
     def variants(config: Config) -> list[dict[str, Any]]:
-        """The changes that it may make to a job, which are checked before that starts."""
+        """Return the config changes that the search may make, to check before the job starts."""
         if "num_workers" not in config["loader"]:
             raise ConfigError(
                 "workload=tune needs a loader with num_workers to set. Use loader=torch, or add "

@@ -29,6 +29,8 @@ class Interrupted(Exception):
 
 
 class Bench:
+    """Runs a trial for each candidate, and keeps the observations in `seen`."""
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -61,7 +63,7 @@ class Bench:
     def try_out(
         self, candidate: Candidate, probes: bool, expected_s: float | None = None
     ) -> tuple[Observation, View | None]:
-        """Measure a candidate of the search, and keep it."""
+        """Measure a candidate of the search, and add its observation to `seen`."""
         observation, view = self.measure(
             "candidate" if self.seen else "start", candidate, probes, expected_s=expected_s
         )
@@ -128,7 +130,7 @@ class Bench:
         return observation, view
 
     def _limits(self) -> dict[str, Any]:
-        """After the first trial, times are cut to what that showed to be enough."""
+        """Return overrides that cut the time limits to what the first trial showed is enough."""
         if not self.first:
             return {}
         result, measure = self.first.result, Measure(**self.config["measure"])
@@ -145,7 +147,7 @@ class Bench:
         return limits
 
     def _step(self, changes: dict[str, Any]) -> float | list[float]:
-        """A step is taken to grow with its batch."""
+        """Return the step time for `changes`, assuming that it is proportional to batch size."""
         size = self.config["loader"].get("batch_size")
         scale = (changes.get("loader.batch_size") or size) / size if size else 1
         steps = self._step_time

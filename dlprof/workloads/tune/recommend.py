@@ -16,7 +16,7 @@ STEADIER = "Try an idle machine, or raise measure.min_seconds and workload.budge
 
 
 def recommend(bench: Bench, winner: Observation) -> schema.Recommendation:
-    """The winner's own trial is left out, since winning was partly luck."""
+    """Confirm `winner` in fresh runs, since its own trial won partly by luck. Return the advice."""
     start = bench.seen[0]
     if winner.candidate == bench.start:
         if len(bench.seen) == 1 and not bench.has_time_for(1 + 2 * FEWEST_PAIRS):
@@ -37,7 +37,7 @@ def recommend(bench: Bench, winner: Observation) -> schema.Recommendation:
 
 
 class _Failed(Exception):
-    """With the run's problem."""
+    """Raised when a confirming run fails. The message is its problem."""
 
 
 def _confirm(bench: Bench, start: Observation, winner: Observation) -> schema.Recommendation:

@@ -1,4 +1,4 @@
-"""Which candidates are measured, and in what order."""
+"""Chooses which loader settings are measured, and in what order."""
 
 import math
 import multiprocessing
@@ -31,6 +31,8 @@ WORTH_TRYING, COSTLY_HANDOVER = 1.4, 0.3
 
 
 class Search:
+    """Measures the candidates that the loader model favours, and returns the best."""
+
     def __init__(self, bench: Bench, listed: dict[str, list[Any]]) -> None:
         self._bench, self._listed = bench, listed
         self._seen: dict[Any, list[Observation]] = {}  # by the values of the listed keys
@@ -61,7 +63,7 @@ class Search:
         return cheapest_of_the_best(self._bench.seen, self._bench.start)
 
     def _try(self, candidate: Candidate, probes: bool = False) -> bool:
-        """False if it was not measured, because it has been or the time is needed to confirm."""
+        """Measure `candidate`. Return False if it is known, or the time is needed to confirm."""
         bench, seen = self._bench, self._seen.setdefault(candidate.listed, [])
         is_known = any(
             each.candidate.changes(bench.start) == candidate.changes(bench.start) for each in seen
@@ -87,7 +89,7 @@ class Search:
             )
 
     def _choose_listed(self, like: Candidate) -> Candidate:
-        """Key by key, the value that promises the shortest epoch once the rest is tuned."""
+        """Choose, for each listed key, the value with the shortest predicted epoch once tuned."""
         own = flattened(self._bench.config)
         for key, values in self._listed.items():
             options = [like]
@@ -116,13 +118,13 @@ class Search:
                 return
 
     def _doubled(self, like: Candidate) -> Candidate | None:
-        """For a loader that the probes cannot see into: go on while it helps."""
+        """Return `like` with twice the best worker count, for a loader that has no model."""
         best = cheapest_of_the_best(self._seen[like.listed], self._bench.start)
         count = max(1, 2 * best.candidate.workers) if best else None
         return replace(like, workers=count) if count and count in self._limits().workers else None
 
     def _try_other_methods(self, like: Candidate) -> None:
-        """Fork starts quickest. The others are for where it fails."""
+        """Try fork, which starts quickest, or spawn if fork is in use and fails."""
         if like.persistent is None:  # its workers are not processes
             return
         with_workers = [each for each in self._seen[like.listed] if each.candidate.workers]
