@@ -26,10 +26,10 @@ NAMED_PATH = re.compile(r"""['"‘]([^'"’]+)['"’]|([^\s:]*/[^\s:]*):""")  # 
 
 @dataclass(frozen=True)
 class Protection:
-    """What the user lets a trial write for real."""
+    """The paths that the user lets a trial write to for real."""
 
     writable: tuple[str, ...] = ()
-    in_place: bool = False  # everything
+    in_place: bool = False  # every path, so there is no sandbox
 
     @classmethod
     def of(cls, config: Config) -> "Protection":
@@ -68,7 +68,7 @@ class Sandbox:
         self.rules = kernel.Rules([*writable, *SYSTEM], self.overlay is not None)
 
     def _make_temporary_folder(self) -> Path:
-        """It links to what the real one holds, since jobs stage their data there."""
+        """Make a TMPDIR with links to the real one's contents, since jobs stage data there."""
         (folder := self._scratch / "tmp").mkdir()
         with suppress(OSError):
             for each in Path(tempfile.gettempdir()).iterdir():
@@ -78,7 +78,7 @@ class Sandbox:
 
 
 def explain_refusal(error: str) -> str:
-    """Add the way out to a confined script's last words, if they tell of a refused write."""
+    """Add advice to a sandboxed script's error output, if it shows a refused write."""
     for line in reversed(error.splitlines()):
         if REFUSED.search(line):
             paths = [quoted or bare for quoted, bare in NAMED_PATH.findall(line)]

@@ -1,4 +1,4 @@
-"""The supervisor of a torchrun node other than the first: it does as that one says."""
+"""Runs ranks on a torchrun node other than the first, as the first node's supervisor orders."""
 
 import socket
 import sys
@@ -17,7 +17,7 @@ from dlprof.wire import events
 
 
 def serve(place: torchrun.Place) -> int:
-    """Returns the first node's exit status."""
+    """Carry out the first node's orders until it has finished, and return its exit status."""
     invitation = torchrun.broadcast()
     try:
         link = Link(socket.create_connection((place.master, invitation["port"]), timeout=60))

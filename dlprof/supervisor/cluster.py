@@ -24,16 +24,18 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Cluster:
-    """One machine."""
+    """Starts every rank on this machine."""
 
     def start(self, spec: Config, directory: Path, clock: Clock) -> list[Node]:
         return [LocalNode(spec, range(spec["config"]["ranks"]), directory, platform.node(), clock)]
 
     def close(self, status: int) -> None:
-        """The whole run or sweep is over, with this exit status."""
+        """Release the other nodes once the whole run or sweep has ended with this exit status."""
 
 
 class Torchrun(Cluster):
+    """Starts ranks on this node of a torchrun job, and through agents on the other nodes."""
+
     def __init__(self, place: torchrun.Place) -> None:
         self._place = place
         self._agents = _accept_agents(place) if place.nodes > 1 else []
@@ -61,7 +63,7 @@ def node_name(place: torchrun.Place) -> str:
 
 
 def _accept_agents(place: torchrun.Place) -> list[tuple[Link, Introduction]]:
-    """Only a peer that can read torchrun's store knows the secret that admits it."""
+    """Wait for every other node's agent to connect with the secret from torchrun's store."""
     secret = secrets.token_hex(16)
     agents: list[tuple[Link, Introduction]] = []
     is_loopback = place.master in LOOPBACK
@@ -81,7 +83,7 @@ def _accept_agents(place: torchrun.Place) -> list[tuple[Link, Introduction]]:
                     f"Only {len(agents) + 1} of {place.nodes} nodes reached port "
                     f"{server.getsockname()[1]} on {place.master}. Check the firewall between them."
                 ) from None
-            with suppress(ValueError, TypeError, KeyError):  # anything else that knocks
+            with suppress(ValueError, TypeError, KeyError):  # a peer that is not an agent
                 for hello in link.receive(wait_s=5):
                     if hello["message"] == "hello" and secrets.compare_digest(
                         hello["secret"], secret

@@ -17,7 +17,7 @@ from dlprof.wire import events
 
 REVIEW_S = 0.1
 REVIEW_BUDGET = 0.1  # of the supervisor's time, which matters with hundreds of ranks
-# How long the rank that caused a fault may take to show, after another has felt it.
+# How long the rank that caused a fault may take to report it, after another rank has failed.
 CAUSE_PATIENCE_S = 3.0
 LOST_PEER = re.compile(r"gloo|NCCL|by peer|Dist\w+Error")
 DEADLOCK = (
@@ -28,6 +28,8 @@ NO_BATCHES = "No rank could take a step: a loader gave no batches."
 
 
 class Follower:
+    """Polls a trial's nodes, routes their events to measurements, and sends back orders."""
+
     def __init__(
         self,
         label: str,
@@ -37,13 +39,13 @@ class Follower:
         display: Display,
         clock: Clock,
     ) -> None:
-        """`clock` counts from the moment that the events' times do."""
+        """`clock` must have the same origin as the events' times."""
         self._label, self._policy, self._header = label, policy, header
         self._write, self._display = write, display
         self._clock, self._awake = clock, AwakeClock(clock)
         self._named: dict[str, Measurement] = {}
         self._numbered: dict[int, dict[int, Measurement]] = {}  # by rank, and the loader's number
-        self._latest: Measurement | None = None  # the last that was heard of
+        self._latest: Measurement | None = None  # the last to get an event
         self._shared_readings: list[schema.Reading] = []  # of the command, not one of its loaders
         self._ends: dict[int, events.End] = {}
         self._pulses: dict[int, events.Pulse] = {}
@@ -52,7 +54,7 @@ class Follower:
         self._counting_since_s: float | None = None
 
     def follow(self, nodes: Sequence[Node]) -> Outcome:
-        """Closes the nodes, whatever happens."""
+        """Poll the nodes until the trial ends, and return its outcome. Always close them."""
         next_review_s = 0.0
         try:
             while (end := self._ending()) is None:
@@ -93,7 +95,7 @@ class Follower:
         return Outcome(end["status"], end["error"], is_config, results, is_stuck)
 
     def _ending(self) -> events.End | None:
-        """One rank's fault ends the trial on all."""
+        """Return how the trial has ended, or None. One rank's fault ends it on all ranks."""
         now_s, ranks = self._awake.now_s(), self._policy.ranks or 1
         if faults := [end for end in self._ends.values() if end["status"] != "ok"]:
             self._first_fault_s = self._first_fault_s or now_s
@@ -188,7 +190,7 @@ class Follower:
 def _orders(
     rank: int, own: dict[int, Measurement], running: list[Measurement], is_time_up: bool
 ) -> events.Orders:
-    """The board counts loaders from 1, and has 0 for none."""
+    """Return which loaders a rank should stop and sample. They count from 1, with 0 for none."""
     stopped = (number + 1 for number, each in own.items() if each.is_stopped or is_time_up)
     sampling = (number + 1 for number, each in own.items() if each.is_sampling and each in running)
     return {"rank": rank, "stopped": max(stopped, default=0), "sampling": next(sampling, 0)}
@@ -214,5 +216,5 @@ def _progress(
 
 
 def _is_consequence(end: events.End) -> bool:
-    """Whether a rank only failed because it lost, or waited in vain for, another."""
+    """Return whether a rank only failed because it lost, or waited in vain for, another."""
     return bool(end.get("is_waiting") or LOST_PEER.search(first_line(end["error"])))

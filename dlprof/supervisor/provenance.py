@@ -53,7 +53,7 @@ VARIABLES = (
 
 
 def environment(directory: Path, data: Path | None, seed: int | None) -> schema.Environment:
-    """`directory` is the working directory, and `data` is where the dataset lies."""
+    """Describe the machine and software, given the working `directory` and the `data` path."""
     cores, quota = len(allowed_cpus()), cpu_quota()
     shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None
     return {
@@ -138,7 +138,7 @@ def _git(directory: Path) -> Json | None:
 
 
 def edited_files(directory: Path) -> list[str]:
-    """Relative to the directory, and only those below it."""
+    """Return the files below `directory` that have uncommitted edits, relative to it."""
     git = ("git", "--no-optional-locks", "-C", str(directory))
     names = _output(*git, "diff", "--name-only", "--relative", "-z", "HEAD") or ""
     return list(filter(None, names.split("\0")))
@@ -156,8 +156,8 @@ MOST_SOURCES, LARGEST_BYTES = 300, 10 << 20
 
 
 def add_code(machine: schema.Environment, config: Config, directory: Path) -> None:
-    """`code` has the files that the config names. `sources` has those that they import from
-    beside them, and those with edits that git has not committed."""
+    """Add checksums of the user's code to `machine`. `code` has the files that the config names.
+    `sources` has the local files that they import, and those with uncommitted edits."""
     named = sorted({name for _, value in leaves(config) for name in _files_named(value)})
     machine["code"] = _checksums(named, directory)
     others = [*_imported_by(list(machine["code"]), directory), *edited_files(directory)]
@@ -176,7 +176,7 @@ def _checksums(names: list[str], directory: Path) -> dict[str, str]:
 def _imported_by(names: list[str], directory: Path) -> list[str]:
     roots = dict.fromkeys(["", *map(os.path.dirname, names)])
     found = list(names)
-    for name in found:  # which grows meanwhile
+    for name in found:  # the loop appends to it
         for file in _files_imported(name, directory, roots):
             if file not in found and len(found) < MOST_SOURCES and (directory / file).is_file():
                 found.append(file)
@@ -184,7 +184,7 @@ def _imported_by(names: list[str], directory: Path) -> list[str]:
 
 
 def _files_imported(name: str, directory: Path, roots: Iterable[str]) -> Iterator[str]:
-    """Wherever they might be."""
+    """Yield every path that the imports in the file `name` might refer to, existing or not."""
     nodes: Iterable[ast.AST] = ()
     with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -206,7 +206,7 @@ def _files_named(value: object) -> Iterator[str]:
 
 
 def _files_of(dotted: str) -> Iterator[str]:
-    """Those that may lead to a name in a module."""
+    """Yield the paths of the modules and packages that a dotted name may lead through."""
     parts = dotted.split(".")
     for module in ("/".join(parts[:length]) for length in range(1, len(parts))):
         yield from (f"{module}.py", f"{module}/__init__.py")

@@ -1,4 +1,4 @@
-"""One run: its first and last records, and the trials that its workload asks for between."""
+"""Supervises one run, from its first record to its last."""
 
 import hashlib
 import itertools
@@ -33,6 +33,8 @@ from dlprof.supervisor.trial import Outcome, Policy
 
 
 class Supervisor:
+    """Runs the trials that a workload asks for, and writes every record of the run."""
+
     def __init__(
         self,
         directory: Path,
@@ -75,7 +77,7 @@ class Supervisor:
         return dict(self._writer.as_stored(record))
 
     def _forecast(self, trial: int, loader: str) -> None:
-        """Say at once what is about to end the run."""
+        """Warn at once of each new problem that is about to end the run."""
         for finding in forecasts(latest_view(Run(self.directory, self.records), trial, loader)):
             if finding["code"] not in self._foretold:
                 self._foretold.add(finding["code"])
@@ -98,7 +100,7 @@ class Supervisor:
     def repeated(
         self, label: str, task: Config, overrides: dict[str, Any] | None = None
     ) -> Outcome:
-        """`measure.repeats` trials as one outcome. The first fault ends them."""
+        """Run `measure.repeats` trials, or up to the first fault, and combine their outcomes."""
         outcomes = []
         for repeat in range(self.config["measure"]["repeats"]):
             outcomes.append(self.trial(label, task, overrides, repeat))
@@ -155,7 +157,7 @@ class Supervisor:
             self._rescue(self._writer.failure)
 
     def _rescue(self, failure: OSError) -> None:
-        """The records are all still in memory, so they go to another disk if one has room."""
+        """Save the records from memory to a temporary folder, after writing them has failed."""
         problem = f"dlprof: {self.directory / STATS_FILE} is incomplete: {failure.strerror}."
         try:
             folder = Path(tempfile.mkdtemp(prefix="dlprof-rescued-"))

@@ -20,17 +20,14 @@ from dlprof.records.writer import drafted
 from dlprof.supervisor.processes.launch import child_environment, python_module
 from dlprof.system.machine import allowed_cpus
 
-# The cores and GPUs that torchrun gave each of a node's processes.
-#
-# The first of them starts fresh processes for all the node's ranks, so it has to know the others'.
-
-
 FLAGS = re.compile(r"--(numa[-_]binding|virtual[-_]local[-_]rank)")
 VARIABLES = ("PET_NUMA_BINDING", "PET_VIRTUAL_LOCAL_RANK")
 PATIENCE_S = 120.0
 
 
 class Binding(NamedTuple):
+    """The cores and GPUs that torchrun gave one of a node's processes."""
+
     local_rank: int  # as that process has it: with --virtual-local-rank, always 0
     cores: list[int]
     devices: str | None
@@ -44,7 +41,10 @@ def are_in_use() -> bool:
 
 
 def exchanged(rank: int, local_ranks: int) -> dict[int, Binding]:
-    """By rank, for all of this node's."""
+    """Swap bindings with this node's other processes, and return them all by rank.
+
+    The first process starts fresh ones for all the node's ranks, so it must know every binding.
+    """
     agent = psutil.Process(os.getppid())
     attempt = f"{agent.pid}-{agent.create_time()}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     (folder := Path(tempfile.gettempdir(), f"dlprof-ranks-{attempt}")).mkdir(0o700, exist_ok=True)
@@ -100,7 +100,10 @@ def place() -> Place | None:
 
 
 def with_bindings(own: Place) -> Place:
-    """Each of a node's processes calls it. With --virtual-local-rank, all have 0 as theirs."""
+    """Return `own` with its node's bindings, if any. Every process of the node must call this.
+
+    The local rank is recomputed, since --virtual-local-rank gives every process 0.
+    """
     if not are_in_use():
         return own
     found = exchanged(own.rank, own.local_ranks)
@@ -110,7 +113,7 @@ def with_bindings(own: Place) -> Place:
 
 
 def broadcast(value: Any = None) -> Any:
-    """The first node's value, through torchrun's store. That needs torch, so a helper does it."""
+    """Return the first node's `value`, through torchrun's store. A subprocess imports torch."""
     done = subprocess.run(
         python_module("dlprof.trial.rendezvous"),
         input=json.dumps(value),

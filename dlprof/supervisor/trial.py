@@ -1,4 +1,4 @@
-"""How a trial is to be followed, and what it came to."""
+"""Defines how a trial is followed, and its outcome."""
 
 from dataclasses import dataclass, field
 
@@ -8,10 +8,10 @@ from dlprof.records import schema
 
 @dataclass(frozen=True)
 class Policy:
-    """All that differs between following a trial of dlprof's own and somebody's command."""
+    """The settings that differ between following dlprof's own trial and a user's command."""
 
     measure: Measure = field(default_factory=Measure)
-    # None where the ranks show up one by one. The first end is then that of them all.
+    # None where the ranks show up one by one. The first `end` event then ends them all.
     ranks: int | None = 1
     # Whether the loaders run one after another, each until it is told that its rate is known.
     # If not, they take turns as their script pleases, and the busiest is the headline.
@@ -25,6 +25,8 @@ class Policy:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a trial ended, and each loader's result."""
+
     status: schema.Status = "ok"
     error: str | None = None
     is_config: bool = False  # the config was at fault, not the pipeline

@@ -1,1 +1,1 @@
-"""What dlprof asks of the operating system, on both sides of a measurement."""
+"""Wraps the operating system's services, for both the supervisor and the measured processes."""

@@ -1,4 +1,4 @@
-"""Tells whose code a file holds: dlprof's, a library's or the user's."""
+"""Decides whose code a file holds: dlprof's, a library's or the user's."""
 
 import csv
 import functools

@@ -1,4 +1,4 @@
-"""An open file that closes itself without running any Python code.
+"""Provides an open file that closes itself without running any Python code.
 
 Python drops an error that a signal handler raises inside a finaliser, so one that is written in
 Python could swallow a script's Ctrl-C or alarm.
@@ -11,7 +11,9 @@ from operator import attrgetter
 
 
 class Descriptor:
-    _close: Callable[[], object] = bool  # which does nothing, if the file could not be opened
+    """Owns the file descriptor `number`, and closes it when it is garbage-collected."""
+
+    _close: Callable[[], object] = bool  # a no-op, for when the file could not be opened
     __del__ = property(attrgetter("_close"))
 
     def __init__(self, path: str | os.PathLike[str], flags: int) -> None:

@@ -1,4 +1,4 @@
-"""Facts about this machine: its cores, its container's limits, and how exactly it sleeps."""
+"""Reads this machine's cores and its container's limits, and sleeps accurately."""
 
 import multiprocessing
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def cgroup_values(controller: str, name: str, root: Path = Path("/")) -> Iterator[list[str]]:
-    """The words of a cgroup file, for this process's group and each one above it."""
+    """Yield the words of a cgroup file, for this process's group and each one above it."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
@@ -24,7 +24,7 @@ def cgroup_values(controller: str, name: str, root: Path = Path("/")) -> Iterato
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
-    """In cores."""
+    """Return the tightest cgroup CPU quota in cores, or None if there is none."""
     quotas = cgroup_values("cpu", "cpu.cfs_quota_us", root)
     periods = cgroup_values("cpu", "cpu.cfs_period_us", root)
     version_1 = [quota + period for quota, period in zip(quotas, periods, strict=False)]
@@ -33,7 +33,7 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
 
 
 def throttling(root: Path = Path("/")) -> tuple[int, int] | tuple[None, None]:
-    """Running totals of the periods in which the quota was used up, and of all periods."""
+    """Return running totals of the periods in which the CPU quota ran out, and of all periods."""
     levels = [
         dict(zip(words[::2], words[1::2], strict=False))
         for words in cgroup_values("cpu", "cpu.stat", root)
@@ -72,7 +72,7 @@ def loopback_variables() -> dict[str, str]:
 
 
 def signal_name(number: int) -> str:
-    """Most real-time signals have none."""
+    """Return a signal's name, or "signal N" if it has none, like most real-time signals."""
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 

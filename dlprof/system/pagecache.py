@@ -41,7 +41,7 @@ def warm(path: Path) -> None:
 
 
 def cached_share(path: Path) -> float | None:
-    """How much of a file is in the page cache, or None where the system will not say."""
+    """Return the share of a file that is in the page cache, or None if that cannot be known."""
     pages = -(-path.stat().st_size // mmap.PAGESIZE)
     if sys.platform != "linux" or pages == 0:
         return None
@@ -59,7 +59,7 @@ def address_of(mapping: mmap.mmap) -> int:
 
 
 def _may_inspect(path: Path) -> bool:
-    """To anyone else, mincore answers that every page is cached."""
+    """Return whether we own or may write the file. Otherwise mincore calls every page cached."""
     return os.access(path, os.W_OK) or (path.stat().st_uid == os.geteuid())
 
 
@@ -77,7 +77,7 @@ def _ask_mincore(fd: int, starts: range, pages: int) -> list[int]:
 
 
 def _ask_by_reading(fd: int, starts: range, _pages: int) -> list[int]:
-    """A read that may not wait fails where the page is not cached."""
+    """Return whether each page in `starts` is cached: if not, a non-blocking read fails."""
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
     found = []
     for start in starts:

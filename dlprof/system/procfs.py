@@ -1,4 +1,4 @@
-"""Cheap counters that only Linux has. Each is None elsewhere, and for a process that has gone."""
+"""Reads cheap Linux-only counters. Each is None or empty elsewhere, or if the process has gone."""
 
 import os
 import re
@@ -15,7 +15,7 @@ FORKED_WITHOUT_EXEC = 0x40
 
 
 def anonymous_bytes(pid: int) -> int | None:
-    """From a counter, so it is cheap enough to follow the heap between scans."""
+    """Return a process's heap size, cheaply enough to follow it between full scans."""
     try:
         _, resident, backed, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
     except (OSError, ValueError) as error:
@@ -38,7 +38,7 @@ def resident_sizes(pid: int) -> ResidentSizes | None:
 
 
 def is_forked(pid: int) -> bool:
-    """Whether it still runs the program of the process that it was forked from."""
+    """Return whether a process still runs the program of the one that it was forked from."""
     with suppress(OSError):
         flags = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[6]
         return bool(int(flags) & FORKED_WITHOUT_EXEC)
@@ -50,7 +50,7 @@ def own_anonymous_bytes() -> int | None:
 
 
 def running_threads(pid: int) -> int | None:
-    """Those that are on a core, or waiting for one, at this moment."""
+    """Return how many of a process's threads are on a core, or waiting for one, right now."""
     try:
         threads = os.listdir(folder := f"/proc/{pid}/task")
     except OSError:
@@ -63,8 +63,8 @@ def running_threads(pid: int) -> int | None:
 
 
 def thread_cpu(native_id: int | None) -> int | None:
-    """Nanoseconds, of a thread of this process. Python's own way to its clock can crash on one that
-    has just ended."""
+    """Return the CPU nanoseconds of a thread of this process. This avoids Python's
+    `pthread_getcpuclockid`, which can crash on a thread that has just ended."""
     if sys.platform != "linux" or native_id is None:
         return None
     try:
@@ -74,7 +74,7 @@ def thread_cpu(native_id: int | None) -> int | None:
 
 
 def thread_queued(native_id: int | None) -> int | None:
-    """Nanoseconds that a thread of this process has waited for a core."""
+    """Return the nanoseconds that a thread of this process has waited for a core."""
     try:
         return int(Path(f"/proc/self/task/{native_id}/schedstat").read_bytes().split()[1])
     except (OSError, IndexError):
@@ -82,7 +82,7 @@ def thread_queued(native_id: int | None) -> int | None:
 
 
 def open_files(pid: int) -> dict[str, str]:
-    """What each descriptor's link points to."""
+    """Return the target of each of a process's descriptors, by the path of its link in /proc."""
     targets = {}
     with suppress(OSError):
         for name in os.listdir(folder := f"/proc/{pid}/fd/"):
@@ -92,7 +92,7 @@ def open_files(pid: int) -> dict[str, str]:
 
 
 class ThreadCounter:
-    """Running totals about the calling thread. The file stays open, so a reading is one call."""
+    """Reads a /proc file of the calling thread's totals. It stays open, so a read is one call."""
 
     def __init__(self, name: str) -> None:
         self._path = f"/proc/thread-self/{name}"

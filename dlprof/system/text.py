@@ -34,7 +34,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_table(path: Path, required: tuple[str, ...]) -> list[tuple[int, dict[str, str]]]:
-    """The line number and the cells, by column name, of each row that is not empty."""
+    """Return the line number and the cells, by column name, of each CSV row that is not empty."""
     text = read_text(path)
     nearest: list[str] = []
     for delimiter in DELIMITERS:
@@ -81,7 +81,7 @@ def _column_name(cell: str, required: tuple[str, ...]) -> str:
 
 
 def _cell(cell: str) -> str:
-    """Without the marks by which spreadsheets keep digits as text."""
+    """Return a cell without padding, or the marks by which spreadsheets keep digits as text."""
     cell = cell.strip().strip("\u200b\ufeff")
     marked = re.fullmatch(r"""="(.*)"|'([\d;]+)""", cell)
     return (marked[1] or marked[2] or "") if marked else cell

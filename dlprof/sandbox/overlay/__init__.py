@@ -18,7 +18,7 @@ from dlprof.storage.folders import cache_folder
 
 SOURCES = Path(__file__).parent
 FLAGS = ("-shared", "-fPIC", "-O2", "-w", f"-DCHECKED_MARK={CHECKED_MARK}")
-# Before glibc 2.34, some of the functions that it stands in for lie in these.
+# Before glibc 2.34, some of the functions that the overlay replaces are in these libraries.
 LINKED = ("-Wl,--no-as-needed", "-ldl", "-lrt", "-lpthread")
 FILTER_BYTES = 1 << 16  # a power of two
 # The kinds of mark that dlprof reads.
@@ -61,7 +61,7 @@ def _compiler() -> list[str]:
 
 
 class Overlay:
-    """The private copy of one trial."""
+    """The private copy that receives one trial's writes."""
 
     def __init__(self, folder: Path, writable: list[str]) -> None:
         self._folder, self.link = folder, folder / "overlay.so"

@@ -1,1 +1,1 @@
-"""Folds a loader's events into records."""
+"""Aggregates a loader's events into records."""

@@ -11,7 +11,7 @@ from dlprof.wire import events
 PATHS_KEPT, LINES_KEPT, MAX_ENTRIES = 48, 48, 5000
 # Fewer samples than this, or a smaller result, can be the same by chance.
 ENOUGH_SAMPLES, TELLING_BYTES = 3, 256
-# Results are few if each comes this often.
+# A line has few distinct results if each recurs this often on average.
 RECURRING = 6
 # A traced line is kept if it reads or makes this much for a sample, runs this often, or is so slow.
 NOTABLE_BYTES, NOTABLE_RUNS, NOTABLE_SHARE = 16 << 10, 2, 0.25
@@ -39,6 +39,8 @@ class _Path:
 
 
 class PathTotals:
+    """Sums sampled call paths and traced lines into `call_path` and `traced_line` records."""
+
     def __init__(self) -> None:
         self._paths: dict[schema.Work, dict[object, _Path]] = defaultdict(dict)
         self._traced: dict[tuple[Lines, str | None], list[events.TracedCounts]] = defaultdict(list)
@@ -58,8 +60,11 @@ class PathTotals:
                 self._traced[_lines(line["frames"]), line["call"]].append(line)
 
     def move_late_samples(self, sample_s: float) -> dict[tuple[str, int], schema.Frame]:
-        """Python hands the GIL over only at a call or a loop's end, so the time of an operator that
-        holds it is sampled on a later line. Returns the true line for each of those."""
+        """Move stack samples that landed on a later line, and return the true line for each.
+
+        Python hands the GIL over only at a call or a loop's end, so the time of an operator that
+        holds it is sampled late.
+        """
         paths, moved = self._paths["making"], {}
         whole_s = sum(path.seconds for path in paths.values())
         through: dict[Lines, list[_Path]] = defaultdict(list)
@@ -123,7 +128,8 @@ class PathTotals:
                 }
 
     def _varies_within(self, lines: Lines) -> bool:
-        """Then the same arguments do not give the same thing."""
+        """Return whether code below `lines` varies or draws, so that equal arguments are not enough
+        for an equal result."""
         for (inner, _), batches in self._traced.items():
             if len(inner) > len(lines) and inner[: len(lines)] == lines:
                 results = {result for each in batches for result in known(each["results"])}
@@ -166,6 +172,8 @@ def _repetition(batches: list[events.TracedCounts]) -> schema.Repetition | None:
 
 
 class SamplerTotals:
+    """Sums the time that the loader's sampler takes to start and to draw indices."""
+
     def __init__(self) -> None:
         self._starts = self._starting = self._batches = self._drawing = 0
         self._bytes: int | None = None
@@ -211,6 +219,8 @@ class SampledStage:
 
 
 class HelperTotals:
+    """Sums the stack samples of a loader's helper threads and processes."""
+
     def __init__(self) -> None:
         self.is_expected = False
         self.stages: dict[str, SampledStage] = defaultdict(SampledStage)
@@ -278,6 +288,8 @@ LOOP_LINES_KEPT = 20
 
 
 class LoopTotals:
+    """Sums the stack samples of the training loop, by activity and line."""
+
     def __init__(self) -> None:
         self._seconds = self._blocked_s = 0.0
         self._batches = 0

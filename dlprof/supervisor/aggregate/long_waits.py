@@ -42,6 +42,8 @@ class _Rank:
 
 
 class LongWaits:
+    """Counts the unusually long waits for a batch, and writes a record for each of the worst."""
+
     def __init__(self, write: Callable[[schema.LongWait], None]) -> None:
         self._write = write
         self._ranks: dict[int, _Rank] = {}
@@ -85,7 +87,7 @@ class LongWaits:
                 self._found.append((number, first + nth, rows[nth].tolist(), int(waits[nth])))
 
     def review(self) -> None:
-        """Apart from `handle`, since a worker's journal may be read after its rank's."""
+        """Record the new waits. `handle` is too early: a worker's journal may be read later."""
         found, self._found = self._found, []
         for rank, batch, row, waited in found:
             seconds, time_s = waited / 1e9, row[column.ASKED] / 1e9
@@ -106,7 +108,7 @@ class LongWaits:
             for each in self._clues
             if (each.rank, each.worker) == (rank, worker) and start_s <= each.time_s <= end_s
         ]
-        # If no one sample was there at most looks, the whole batch was slow.
+        # If no single sample appears in most of the clues, the whole batch was slow.
         samples = Counter(each.sample for each in own).most_common(1)
         if is_one_sample := bool(samples and samples[0][1] > len(own) / 2):
             own = [each for each in own if each.sample == samples[0][0]]
@@ -144,5 +146,5 @@ class LongWaits:
 
 
 def _mean_of_most(rank: _Rank) -> float:
-    """Without the longest, which may be the stall itself."""
+    """Return the mean time between batches, without the longest, which may be the stall."""
     return float(np.mean(sorted(rank.cycles)[:-1]))

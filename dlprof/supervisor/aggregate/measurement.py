@@ -1,4 +1,4 @@
-"""The measurement of one loader over all ranks: when to sample lines, and when to stop."""
+"""Measures one loader over all its ranks."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -40,6 +40,8 @@ class _Burst:
 
 
 class Measurement:
+    """Aggregates one loader's events, and decides when to sample its lines and when to stop."""
+
     def __init__(self, name: str, policy: Policy, write: Callable[[Record], None]) -> None:
         self.name = name
         self.tallies: dict[int, Tally] = {}
@@ -63,7 +65,7 @@ class Measurement:
 
     @property
     def expected_batches(self) -> int | None:
-        """Known only for a run of so many epochs."""
+        """The batches that all ranks will deliver. Known only with a fixed number of epochs."""
         epochs = self._measure.epochs
         lengths = [min(filter(None, (t.length, t.cut)), default=0) for t in self.tallies.values()]
         return epochs * sum(lengths) if epochs and all(lengths) else None
@@ -143,7 +145,7 @@ class Measurement:
     def conclude(
         self, stop_reason: str, header: schema.Header, shared: Iterable[schema.Reading] = ()
     ) -> schema.Result:
-        """Write the records that sum the loader up. `shared` are those of its whole command."""
+        """Write the loader's summary records. `shared` are the readings of its whole command."""
         steps = next(iter(self.tallies.values())).steps_s
         if steps and not self._policy.drives_loaders:
             self.write({"kind": "steps", "steps_s": list(steps)})
@@ -207,7 +209,7 @@ class Measurement:
             tally.windows.set_aside(phase)
 
     def _write_interim(self, now_s: float) -> None:
-        """So that a forecast, or a run that is killed, has what the probes have seen."""
+        """Write the probes' results so far, if due, for forecasts and in case of a kill."""
         if self._probes.is_probed and now_s >= self._next_interim_s:
             self._began_s = self._began_s or now_s
             self._next_interim_s = now_s + max(

@@ -53,7 +53,7 @@ class _Timed:
 
     @property
     def amounts(self) -> events.Amounts:
-        """One that no batch had reads as 0, and `get` gives None for it."""
+        """The counts, typed. One that no batch reported reads as 0, but `get` gives None."""
         return cast(events.Amounts, self.counts)
 
     def add(self, event: events.Stages) -> None:
@@ -67,13 +67,15 @@ class _Timed:
 
 
 class ProbeTotals:
+    """Turns one loader's probe events into records of its stages, hot lines and slow samples."""
+
     def __init__(self) -> None:
         self._first, self._later = _Timed(), _Timed()
         self._sent_batches = self._sending = 0
         self._slowest: dict[int | str, schema.SlowSample] = {}
         # Seconds by file, line, function and source, and then by what was called there.
         self._lines: dict[tuple[str, int, str, str], dict[str | None, float]] = defaultdict(dict)
-        # By rank and worker, and then by process and pass.
+        # By rank and worker, and then by process and epoch.
         self._epochs: dict[tuple[int, int], dict[tuple[int, int], schema.Fingerprint]] = {}
         self._generators: dict[tuple[int, int], list[schema.GeneratorState]] = {}
         self._pickled: schema.Pickled | None = None
@@ -135,7 +137,7 @@ class ProbeTotals:
         return bool(self._timed.stages) or self.crew.is_expected
 
     def records(self, is_final: bool = True) -> list[schema.Probed]:
-        """All that is known so far. The bulky kinds come only at the end."""
+        """Return records of all that is known so far. The bulky kinds come only if `is_final`."""
         if is_final:
             self._move_late_samples()
         found: list[schema.Probed] = [*self._stages(), *self._hot_lines(), *self._loop.records()]
@@ -197,17 +199,18 @@ class ProbeTotals:
 
     @property
     def _timed(self) -> _Timed:
-        """A worker's first batch pays for imports and caches, so it counts only if it is all."""
+        """The sums without workers' first batches, which pay for imports and caches, unless those
+        are all that there is."""
         return self._later if self._later.stages else self._first
 
     def _per_sample(self) -> dict[tuple[str, ...], _PerSample]:
-        """Timed stages, with the sampled ones of other threads."""
+        """Return each stage's time per sample: the timed stages, and helpers' sampled ones."""
         samples = self._timed.amounts["samples"] or 1
         stages = {
             path: _PerSample(own.wall / samples / 1e9, own.cpu / samples / 1e9, own.calls / samples)
             for path, own in self._timed.stages.items()
         }
-        if other := stages.get(OTHER):  # a maker's wait for its helpers has been timed as that
+        if other := stages.get(OTHER):  # a worker's wait for its helpers was timed as "other"
             helped = {name: each for name, each in self._helped.items() if (name,) != OTHER}
             whole_s = sum(each.wall_s for each in stages.values())
             helped_s = sum(each.wall_s for each in helped.values())
@@ -257,7 +260,7 @@ class ProbeTotals:
             }
 
     def _handover(self) -> schema.Handover:
-        """Its other side is in the windows."""
+        """Return the workers' side of the handover. The windows hold the receiving side."""
         counts = self._timed.amounts
         handover: schema.Handover = {
             "kind": "handover",

@@ -15,6 +15,8 @@ MAX_SHAPES = 256
 
 
 class Shapes:
+    """Sums the times of batches by their number of views and their shape."""
+
     def __init__(self) -> None:
         self._sums: dict[tuple[int, ...], Counter[str]] = {}
 
@@ -74,6 +76,8 @@ class _OpenEpoch:
 
 
 class Tally:
+    """Counts one rank's batches, epochs and pauses of one loader, and writes their records."""
+
     def __init__(
         self, write: Callable[[Record], None], announcement: events.Loader, detail: float
     ) -> None:
@@ -90,7 +94,7 @@ class Tally:
         self._pauses: dict[str | None, Counter[str]] = {}  # by the loader that ran meanwhile
         self._sums = Sums(starting=max(1, facts["warmup"]))
         self._is_in_side_thread = False
-        self._next_pause_s = 0.0  # which follows the next row
+        self._next_pause_s = 0.0  # the pause that follows the next row
         self.active_s = self.fetching_s = 0.0
         self.steps_s: deque[float] = deque(maxlen=STEPS_KEPT)
         self.windows = Windows(self._keep_window, facts["warmup"])
@@ -108,12 +112,12 @@ class Tally:
 
     @property
     def ended_epochs(self) -> int:
-        """Also those of a loop that counts its batches, and so never lets the loader run out."""
+        """The number of whole epochs, even if the loop counts batches and breaks at the last."""
         return sum(is_whole(epoch, self.length) for epoch in self._epoch_records)
 
     @property
     def epoch_s(self) -> float | None:
-        """About how long a whole epoch takes."""
+        """The estimated duration of a whole epoch, or None."""
         whole = (each["batches"] for each in self._epoch_records if is_whole(each, self.length))
         batches = self.length or next(whole, None)
         return batches * self.active_s / self.batches if batches and self.batches else None
@@ -158,7 +162,7 @@ class Tally:
                 self.is_finished = True
 
     def close(self) -> None:
-        """Write what is still open, as after a fault."""
+        """Write the totals, and any window or epoch that is still open, as after a fault."""
         self.windows.end_epoch(is_cut=True)
         self.windows.flush()
         self._end_epoch(self.last_batch_at, is_complete=False, had_more=False)
@@ -210,7 +214,8 @@ class Tally:
         self._add_to_windows(rows)
 
     def _add_to_windows(self, rows: Rows) -> None:
-        """A prefetching thread is quicker than the training until it has filled its queue."""
+        """Add rows to the windows. A prefetching thread outruns the training until its queue is
+        full, so its windows settle only then."""
         if self._is_in_side_thread and not self.windows.is_settled:
             cycles = rows[:, column.DONE] - rows[:, column.ASKED]
             held_up = (rows[:, column.STEP] > HELD_UP * cycles).nonzero()[0]
@@ -317,7 +322,7 @@ class Tally:
 
 
 def _is_recorded(epoch: int) -> bool:
-    """After the first epochs, 16 in each doubling are."""
+    """Return whether an epoch gets a record: all of the first do, then 16 in each doubling."""
     return epoch < RECORDED_EPOCHS or epoch % (1 << (epoch.bit_length() - 5)) == 0
 
 

@@ -1,4 +1,4 @@
-"""A loader's times in the course of a run, in periods that widen so that there are never many."""
+"""Tracks how a loader's times change in the course of a run."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -27,12 +27,14 @@ class _Period:
 
     @property
     def step_s(self) -> float | None:
-        """The shortest of any rank, since the others' include their wait for that one."""
+        """The shortest mean step of any rank, since the others' steps include waiting for it."""
         means = (self.stepping[rank] / count / 1e9 for rank, count in self.steps.items() if count)
         return min(means, default=None)
 
 
 class Trend:
+    """Sums batch, step and stage times by period. Periods widen so that there are never many."""
+
     def __init__(self) -> None:
         self._width_s = FIRST_WIDTH_S
         self._periods: dict[int, _Period] = {}  # by their start, in widths

@@ -1,4 +1,4 @@
-"""Folds one rank's rows into `window` records, and adds up where its time went."""
+"""Aggregates one rank's journal rows into `window` records, and adds up where its time went."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from dlprof.wire.journal import NONE
 
 Rows = NDArray[np.int64]
 
-# A window lasts at least this long, and at least this share of the run so far. A week's run so
-# has about 900 of them.
+# A window lasts at least this long, and at least this share of the run so far. A week's run
+# then has about 900 of them.
 MIN_WIDTH_NS = 25_000_000
 WIDENING = 1 / 64
 # Until this epoch, no window reaches into the next.
@@ -23,13 +23,13 @@ SEPARATE_EPOCHS = 100
 
 
 def lost(rows: Rows) -> Rows:
-    """What each fetch cost the training: the device's idle time where that is known."""
+    """Return what each fetch cost the training: the device's idle time if known, else the wait."""
     idle = rows[:, column.IDLE]
     return np.where(idle == NONE, rows[:, column.ARRIVED] - rows[:, column.ASKED], idle)
 
 
 def _durations(rows: Rows) -> Rows:
-    """A host that runs ahead of its device says nothing about the rate."""
+    """Return each batch's duration, on the device's clock if known: the host may run ahead."""
     idle = rows[:, column.IDLE]
     on_device = np.maximum(1, idle + np.maximum(0, rows[:, column.STEP]))
     return np.where(idle == NONE, rows[:, column.DONE] - rows[:, column.ASKED], on_device)
@@ -106,27 +106,27 @@ class _Window:
 
 
 def _leads(rows: Rows) -> Rows:
-    """How long each batch had been ready when it was asked for."""
+    """Return how long each batch had been ready when it was asked for."""
     made = rows[:, column.MADE]
     return np.where(made == NONE, NONE, np.maximum(0, rows[:, column.ASKED] - made))
 
 
 def _least_lead(rows: Rows) -> float | None:
-    """The backlog is only as long as that of the worker which is furthest behind."""
+    """Return the shortest lead in seconds, since the worker furthest behind limits the backlog."""
     lead = int(_leads(rows).min()) if len(rows) else NONE
     return None if lead == NONE else lead / 1e9
 
 
 class Windows:
-    """An epoch is a `ramp`, a `body` of whole rounds of workers, and a `tail`.
+    """Splits each epoch into windows of a `ramp`, a `body` of whole worker rounds, and a `tail`.
 
-    The ramp ends once every worker has delivered and what was prefetched meanwhile is used up.
-    The tail is the last batches, made when there was no more work to hand out. Since a stream's
-    end comes unannounced, that many rows are always held back.
+    The ramp ends once every worker has delivered and what was prefetched meanwhile is used up. The
+    tail is the last batches, made when there was no more work to hand out. Since a stream's end
+    comes unannounced, that many rows are always held back.
     """
 
     def __init__(self, write: Callable[[schema.Window], None], warmup: int = 0) -> None:
-        """The first `warmup` batches of the run are ramp, whatever the loader does."""
+        """Count the first `warmup` batches of the run as ramp, whatever the loader does."""
         self._write, self._warmup = write, warmup
         self._open: dict[schema.Phase, _Window] = {}
         self._pending: Rows = np.empty((0, len(column.COLUMNS)), np.int64)
@@ -164,7 +164,7 @@ class Windows:
         self._sort(held_back=self._depth)
 
     def end_epoch(self, is_cut: bool) -> None:
-        """The workers of an epoch that was cut short were still at full stretch."""
+        """Close the epoch. If it was cut short, the workers were still busy: its end is body."""
         if is_cut:
             self._sort(held_back=0)
         self._fold("tail", len(self._pending))
@@ -172,18 +172,19 @@ class Windows:
             self.flush()
 
     def set_aside(self, phase: schema.Phase | None) -> None:
-        """Keep the coming rows out of the body under this name; None resumes after a new ramp."""
+        """File the coming rows under `phase`, not the body. None resumes after a new ramp."""
         self._fold("tail", len(self._pending))
         self._aside = phase
         if self._ramp_end is not None:
             self._ramp_end = self._index + self.round + self._depth
 
     def restart(self) -> None:
-        """After a pause, in which the workers have run ahead."""
+        """Begin a new ramp after a pause, in which the workers have run ahead."""
         self.set_aside(self._aside)
 
     def settle(self, period: int | None = None) -> None:
-        """The rows so far were too quick to go by. With a period, only whole ones count."""
+        """Mark later windows as settled, since the batches so far came too fast to be typical. With
+        a `period`, in batches, the body takes only whole periods."""
         self._fold("ramp", len(self._pending))
         self.flush()
         self.is_settled, self._period = True, period or self._period
@@ -248,7 +249,7 @@ class Windows:
 
 @dataclass
 class Sums:
-    """Times are nanoseconds."""
+    """Running totals for one rank's `totals` record. Times are nanoseconds."""
 
     starting: int  # batches still to come that belong to start-up
     started: int = 0
@@ -260,10 +261,10 @@ class Sums:
     waiting: int = 0
     stepping: int = 0
     restarts: int = 0
-    _backlog: int = 0  # that the device had when the latest step ended
+    _backlog: int = 0  # the work still queued on the device when the latest step ended
 
     def add(self, rows: Rows, iter_s: float | None) -> None:
-        """`iter_s` is given with the first rows of an epoch."""
+        """Add a run of rows. Pass `iter_s` only with the first rows of an epoch."""
         last, waits = rows[-1].tolist(), lost(rows)
         self.ended, self._backlog = last[column.DONE], 0
         if last[column.LAG] != NONE:
@@ -287,7 +288,7 @@ class Sums:
         self.stepping += int(steps[steps != NONE].sum() + transfers[transfers != NONE].sum())
 
     def end_epoch(self, ended_s: float) -> float:
-        """Returns what it cost to stop the workers."""
+        """Count the time that it took to stop the workers, and return it in seconds."""
         stopping = max(0, round(ended_s * 1e9) - self.ended - self._backlog)
         if not self.starting:
             self.restarts += stopping

@@ -53,7 +53,7 @@ ERROR_ADVICE = {
 
 @dataclass(frozen=True)
 class Member:
-    """A process of the trial that has said hello, as it was last seen."""
+    """A process of the trial that has sent a `hello` event, as it was last seen."""
 
     pid: int
     worker: int | None
@@ -72,7 +72,7 @@ class Member:
 def raised(
     error: events.Error, faults: list[events.Fault], members: dict[int, Member], scratch: Path
 ) -> str:
-    """The main process met an exception, which may stand for what happened in a worker."""
+    """Explain an exception in the main process, by a worker's death or error if that caused it."""
     exits = {int(pid): code for pid, code in error["exits"].items()}
     for pid, code in (exits or _exits_named(error["cause"])).items():
         if pid in members and not any(fault["pid"] == pid and _exited(fault) for fault in faults):
@@ -86,7 +86,10 @@ def raised(
 
 
 def _exits_named(cause: str) -> dict[int, int]:
-    """torch tells of a death from a signal handler, which can cut short the trial's own look."""
+    """Return the workers' exit codes, by process id, that torch's error message names.
+
+    torch raises it from a signal handler, which can interrupt the trial's own check of them.
+    """
     signals = {signal.strsignal(number): -number for number in signal.valid_signals()}
     found = TORCHS_NOTICE.findall(cause)
     return {
@@ -99,7 +102,7 @@ def _exited(fault: events.Fault) -> bool:
 
 
 def _matching(faults: list[events.Fault], error: events.Error) -> events.Fault | None:
-    """Several workers may have met errors; torch raises the one whose batch came first."""
+    """Return the worker's fault behind `error`. Of several, torch raises the earliest batch's."""
     text = error["cause"] + error["traceback"]
     same = (
         fault
@@ -140,7 +143,7 @@ def died(member: Member, code: int, scratch: Path, output: Iterable[str] = ()) -
 
 
 def hung(reason: str, members: list[Member], scratch: Path) -> str:
-    """Asks every process for its stack. Those that are stuck in a sample come first."""
+    """Explain a hang with every process's stack. Those that are stuck in a sample come first."""
     spinning = _spinning([member.pid for member in members])
     _ask_for_stacks(list(spinning), scratch)
     reports = [
@@ -157,7 +160,7 @@ def hung(reason: str, members: list[Member], scratch: Path) -> str:
 
 
 def _spinning(pids: list[int]) -> dict[int, bool]:
-    """On a busy machine a spinning process may get no CPU time, but it keeps asking for some."""
+    """Return whether each process is using the CPU, or on a busy machine keeps asking for it."""
     looks: dict[int, list[tuple[float, bool]]] = {}
     for _ in range(LOOKS):
         for pid in pids:
@@ -184,7 +187,7 @@ def _ask_for_stacks(pids: list[int], scratch: Path) -> None:
 
 
 def _stack(scratch: Path, pid: int) -> str:
-    """faulthandler's dump, without dlprof's own frames and the threads that only wait."""
+    """Return faulthandler's dump, without dlprof's own frames and the threads that only wait."""
     try:
         text = stack_file(scratch, pid).read_text(errors="replace")
     except OSError:

@@ -1,4 +1,4 @@
-"""A trial run of the user's command: protected, out of sight, and ended as a whole at the cut."""
+"""Launches a trial run of the user's command, sandboxed and with its output captured."""
 
 import shutil
 from pathlib import Path
@@ -19,6 +19,9 @@ STRAGGLER_S = 2.0
 
 
 class LaunchedNode(WatchedNode):
+    """Starts a command, detects a hang, and kills all its processes once they are held at the cut,
+    the point where the trial has measured enough."""
+
     def __init__(
         self,
         command: str,
@@ -29,7 +32,7 @@ class LaunchedNode(WatchedNode):
         patience_s: float,
         recording: Path | None = None,
     ) -> None:
-        """`command` is for the shell. It has hung if it shows no sign of life for `patience_s`."""
+        """Run `command` in a shell. It has hung if it shows no sign of life for `patience_s`."""
         self._launcher = Launcher(protection=protection)
         scratch = self._launcher.scratch
         variables = variables | watching_variables(str(scratch), fetch)
@@ -73,7 +76,7 @@ class LaunchedNode(WatchedNode):
             self._stop(self._awake.now_s())
 
     def _insist_on_stopping(self, now_s: float) -> list[events.Remark]:
-        """No signal is sent, since a handler would take it for the end of training."""
+        """Send no signal, since the script's handler would take it for the end of training."""
         return []
 
     def _is_ready_to_end(self, now_s: float) -> bool:

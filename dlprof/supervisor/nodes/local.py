@@ -65,7 +65,7 @@ class LocalNode(ObservedNode):
         return [*self._follow_set_up(), *heard]
 
     def _follow_set_up(self) -> list[events.Remark]:
-        """A borrowed script is alive for as long as its set-up works."""
+        """Count work in a script's set-up as progress, and return any remarks about it."""
         now_s = self._awake.now_s()
         watchdogs = [r.watchdog for r in self._ranks.values() if r.watchdog.phase == SETTING_UP]
         has_ended = self._was_setting_up and not watchdogs
@@ -86,7 +86,7 @@ class LocalNode(ObservedNode):
 
 @contextmanager
 def _on_cores(binding: Binding | None) -> Iterator[None]:
-    """A process that this thread starts meanwhile has them from its first instruction."""
+    """Pin this thread to the binding's cores, so that a process it starts begins on them."""
     if binding is None or not hasattr(os, "sched_setaffinity"):
         yield
         return
@@ -99,7 +99,7 @@ def _on_cores(binding: Binding | None) -> Iterator[None]:
 
 
 def _variables(rank: int, local: range, ranks: int) -> dict[str, str]:
-    """What torchrun would set, since datasets read it to shard themselves."""
+    """Return the variables that torchrun would set, since datasets shard themselves by them."""
     variables = {"PYTHONUNBUFFERED": "1"}
     if ranks == 1 and "RANK" not in os.environ:
         return variables

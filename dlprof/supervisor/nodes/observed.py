@@ -10,7 +10,7 @@ from dlprof.wire import events, shared
 
 
 class ObservedNode:
-    """Ranks that run dlprof's timing loop, in processes that somebody else started."""
+    """Follows ranks that run dlprof's timing loop in processes that are already started."""
 
     def __init__(self, ranks: dict[int, Rank], clock: Clock, name: str) -> None:
         """`ranks` are keyed by the id of their main process."""
@@ -52,7 +52,7 @@ class ObservedNode:
         return heard
 
     def _answer(self, requests: list[events.ReadMemory]) -> list[events.Reading]:
-        """One reading serves all the ranks that ask for the same moment together."""
+        """Take the memory readings that ranks ask for. Requests for one moment share a reading."""
         readings = []
         for name, moment in dict.fromkeys((each["name"], each["moment"]) for each in requests):
             if moment == "before_loader":

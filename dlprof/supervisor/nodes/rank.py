@@ -31,7 +31,7 @@ OUTPUT_BYTES = 1 << 22
 
 
 class Rank:
-    """`poll` gives the rank's events with times since `origin`, and last of all an `end`."""
+    """Reads one rank's events, with times since `origin`, and detects how the rank ends."""
 
     def __init__(self, number: int, scratch: Path, measure: Measure, origin: int) -> None:
         self.number, self.scratch, self._origin = number, scratch, origin
@@ -53,7 +53,7 @@ class Rank:
 
     @property
     def is_waiting(self) -> bool:
-        """For the other ranks, whose own watchdogs will say if they hang."""
+        """Whether it is waiting for other ranks, whose own watchdogs will report a hang."""
         return bool(self.board[shared.WAITING])
 
     @property
@@ -65,14 +65,15 @@ class Rank:
         self.board[shared.SAMPLING] = orders["sampling"]
 
     def role(self, pid: int) -> Role | None:
-        """None for a process that may yet turn out to be a worker."""
+        """Return the role of a process, or None if it may yet turn out to be a worker."""
         if pid not in self._workers:
             return None if self.watchdog.is_starting_workers else Role("helper")
         worker = self._workers[pid]
         return Role("main" if worker is None else "worker", worker, self._inherited[pid])
 
     def poll(self, now_s: float) -> list[events.Event]:
-        code = self.process.poll() if self.process else None  # first, so its last words are read
+        """Return the new events and output, followed by an `end` event when the rank ends."""
+        code = self.process.poll() if self.process else None  # first, so its last events are read
         heard = self.read(now_s) + self._read_output()
         if not self._has_ended and (end := self._end(heard, code, now_s)):
             self._has_ended = True
@@ -82,7 +83,7 @@ class Rank:
         return heard
 
     def read(self, now_s: float) -> list[events.Event]:
-        """The new events, with no verdict on them."""
+        """Return the new events, without checking whether the rank has ended or hung."""
         heard = [
             event for pid, entries in self._reader.read() for event in self._events(pid, entries)
         ]
@@ -92,7 +93,7 @@ class Rank:
         return heard
 
     def longest_stall(self, now_s: float) -> schema.Stall | None:
-        """The living worker that has been on one sample for longest. It is only looked at."""
+        """Describe the live worker that has been on one sample longest, without disturbing it."""
         self.watchdog.see_activities(self._activities(), now_s)
         for seconds, slot, activity in self.watchdog.stuck(now_s):
             if _is_running(pid := _owner(slot)):
@@ -108,7 +109,7 @@ class Rank:
         return None
 
     def forget_dead(self, alive: set[int]) -> None:
-        """Workers that restart every epoch must not pile up descriptors and files."""
+        """Release dead workers' descriptors and files, which restarts would otherwise pile up."""
         for name in list(self._slots):
             if _owner(name) not in alive and not _is_running(_owner(name)):
                 self._last_activities[name] = self._slots.pop(name).read()
@@ -196,7 +197,7 @@ class Rank:
         }
 
     def _read_output(self) -> list[events.Event]:
-        """What the trial printed, in whole lines."""
+        """Return the whole lines that the rank has printed since the last call."""
         if not self.output.exists() or self.output.stat().st_size == self._output_offset:
             return []
         with self.output.open("r+b") as file:

@@ -52,6 +52,8 @@ Message = Introduction | Start | Tell | Close | Relayed | Bye
 
 
 class Link:
+    """A connection between two nodes that carries one JSON message per line."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(SEND_TIMEOUT_S)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -89,6 +91,8 @@ CLOSE_TIMEOUT_S = 30.0
 
 
 class RemoteNode:
+    """Has an agent start its node's ranks. The trial fails if the agent stops answering."""
+
     def __init__(self, link: Link, hello: Introduction, spec: Config, clock: Clock) -> None:
         self._link, self._name, self._ranks = link, hello["name"], hello["ranks"]
         self._measure = Measure(**spec["config"]["measure"])

@@ -1,4 +1,4 @@
-"""Tells a hang from a slow start or a long set-up."""
+"""Distinguishes a hang from a slow start or a long set-up."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,7 +22,7 @@ WORKER_EXIT_S = 5.0
 
 
 class Watchdog:
-    """For one rank. Progress is any event, any batch, and any sample that a worker begins."""
+    """Detects a hang of one rank. Any event, batch or newly begun sample counts as progress."""
 
     def __init__(self, measure: Measure) -> None:
         self._measure = measure
@@ -61,7 +61,7 @@ class Watchdog:
         self._progress_s = now_s
 
     def excuse(self, until_s: float) -> None:
-        """Do not count the silence until then, when the rank was waiting or working."""
+        """Do not count the silence before `until_s`, when the rank was waiting or working."""
         self._progress_s = max(self._progress_s, until_s)
 
     def see_activities(self, activities: dict[str, Activity], now_s: float) -> None:
@@ -77,12 +77,12 @@ class Watchdog:
         return now_s - self._progress_s
 
     def stuck(self, now_s: float) -> list[tuple[float, str, Activity]]:
-        """How long each busy slot has shown the same work, the longest first."""
+        """Return how long each busy slot has shown the same work, the longest first."""
         busy = [(now_s - since, n, a) for n, (a, since, _) in self._activities.items() if a.doing]
         return sorted(busy, key=lambda each: -each[0])
 
     def verdict(self, now_s: float) -> str | None:
-        """Why this is a hang, if it is one."""
+        """Return why the rank counts as hung, or None."""
         stall, silence = self._measure.stall_seconds, self.silence(now_s)
         # Where the workers cannot be seen, their start lasts until the first batch.
         if self.phase or self._workers_awaited > 0 or not (self._is_probed or self._batches):
@@ -137,14 +137,14 @@ class Work(NamedTuple):
 
 
 class SetUpWatchdog:
-    """Looks at what a command does while it gives no batches."""
+    """Checks whether a command that gives no batches is printing, reading, writing or computing."""
 
     def __init__(self, tree: ProcessTree, output: Path, overlay: Overlay | None) -> None:
         self._tree, self._output, self._overlay = tree, output, overlay
         self._work, self._looked_s, self._next_remark_s = Work(), 0.0, FIRST_REMARK_S
         self._doing: dict[str, None] = {}  # since the last remark
         self.worked_s = 0.0  # when it last printed, read, wrote or computed
-        self.moved_data_s = 0.0  # the same without computing, which a wait for a GPU looks like
+        self.moved_data_s = 0.0  # the same without computing, since a GPU wait also uses the CPU
 
     def look(self, now_s: float) -> None:
         if now_s < self._looked_s + LOOK_S:
@@ -161,7 +161,7 @@ class SetUpWatchdog:
         self._looked_s = now_s
 
     def progress(self, now_s: float) -> list[events.Remark]:
-        """Say now and then what the script is doing."""
+        """Return a remark on what the script is doing, if one is due."""
         if now_s < self._next_remark_s:
             return []
         doing = ", ".join(self._doing) or "idle"
@@ -172,7 +172,7 @@ class SetUpWatchdog:
         return [{"event": "remark", "message": message}]
 
     def advice(self, now_s: float) -> list[events.Remark]:
-        """Say what the private copy costs at every start. Call it once the set-up is over."""
+        """Return remarks on what the private copy costs at every start. Call it after set-up."""
         messages = self._costs(self._overlay, now_s) if self._overlay else ()
         return [{"event": "remark", "message": message} for message in messages]
 

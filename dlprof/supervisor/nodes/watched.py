@@ -23,12 +23,14 @@ from dlprof.supervisor.resources.vitals import Role
 from dlprof.wire import events, side_files
 
 LOOK_S = 0.5
-GROWTH_BYTES = 1 << 16  # between two looks; a log grows by less
+GROWTH_BYTES = 1 << 16  # between two checks; a log grows by less
 
 
 class Saves:
+    """Detects files that the command is still saving, so that it is not ended in mid-write."""
+
     def __init__(self, scratch: Path) -> None:
-        """Files in `scratch` are thrown away, so they do not count."""
+        """Ignore files in `scratch`, which are thrown away."""
         self._scratch = scratch.resolve()
         self._logs: set[str] = set()
         self._sizes: dict[str, int] = {}
@@ -36,7 +38,7 @@ class Saves:
         self._file: str | None = None
 
     def note_logs(self, processes: Iterable[psutil.Process]) -> None:
-        """Call it as training begins. What is open then is a log, and may never be closed."""
+        """Note the files open for writing as training begins: logs, which may never be closed."""
         self._logs = {path for _, path in self._open_for_writing(processes)}
 
     def in_progress(
@@ -69,14 +71,10 @@ class Saves:
         return found
 
 
-# The processes of a command that somebody else wrote. Each that iterates a loader is a rank.
-# The command is never judged hung, and is ended only when the follower says that its time is up.
-
-
 # Told to stop, a command gets this long to exit, and as long again once it is terminated. The
 # time begins anew while it saves a file.
 STOP_GRACE_S = 20.0
-# A sample that takes this long is told of at once; less will do if the command ends meanwhile.
+# A sample that takes this long is reported at once; less will do if the command ends meanwhile.
 STALL_S, FINAL_STALL_S = 60.0, 5.0
 LOOK_FOR_STALLS_S = 1.0
 # After this long of steps with no loader, the user is told so.
@@ -92,6 +90,8 @@ USE_FETCH = "If a function makes its batches, name it with --fetch"
 
 
 class WatchedNode:
+    """Follows a user's command. It never judges it hung, and ends it only when ordered to."""
+
     def __init__(
         self, command: Command | Child, scratch: Path, clock: Clock, fetch: str | None
     ) -> None:
@@ -116,7 +116,7 @@ class WatchedNode:
         return self._stopped_at_s is not None
 
     def poll(self) -> list[events.Event]:
-        has_ended = self._command.poll()  # first, so that its last words are read
+        has_ended = self._command.poll()  # first, so that its last events are read
         self._admit_newcomers()
         had_batches, now_s = self._batches > 0, self._awake.now_s()
         heard = [event for rank in self._ranks.values() for event in rank.read(now_s)]
@@ -175,7 +175,7 @@ class WatchedNode:
             self._probe_failures.add(event["cause"])
 
     def _read_usage(self, moment: schema.Moment | None) -> list[events.Reading]:
-        """Memory belongs to the command, not to one of its loaders."""
+        """Return the readings that are due. They belong to the command, not to any loader."""
         records = self._usage.poll(self._clock.now_s(), moment) if self._ranks else []
         return [
             {"event": "reading", "name": None, "record": labelled(record, node=platform.node())}
@@ -190,7 +190,7 @@ class WatchedNode:
         self._next_look_s = now_s + LOOK_FOR_STALLS_S
         stalls = filter(None, (rank.longest_stall(now_s) for rank in self._ranks.values()))
         stall = max(stalls, key=lambda each: each["duration_s"], default=None)
-        # Workers go before their command does, so their last stall holds until a batch arrives.
+        # Workers exit before their command does, so their last stall holds until a batch arrives.
         if stall:
             self._stall = stall | {"batches": self._batches}
         elif self._stall and self._stall["batches"] != self._batches:
@@ -252,7 +252,7 @@ class WatchedNode:
         }
 
     def _exit_status(self) -> int:
-        """As a shell gives it."""
+        """Return the exit status as a shell gives it: 128 plus the number for a signal."""
         code = self._command.code
         return code if code >= 0 else 128 - code
 

@@ -1,18 +1,18 @@
-"""The supervisor's clocks. The one for time limits stands still while the job is suspended."""
+"""Provides the supervisor's clocks. The one for time limits stops while the job is suspended."""
 
 import time
 
 from dlprof import units
 from dlprof.records import schema
 
-# Supervisors look many times a second, so idling for longer between two looks is a pause.
+# Supervisors poll many times a second, so idling for longer between two polls is a pause.
 LONGEST_NAP_S = 1.0
 # Shorter pauses are the noise of a shared machine, which the intervals show.
 TOLD_PAUSE_S = 5.0
 
 
 class Clock:
-    """The real one, which tests replace. It counts from `origin`, a reading of perf_counter_ns."""
+    """The real clock, which tests replace. It counts from `origin`, a perf_counter_ns reading."""
 
     def __init__(self, origin: int | None = None) -> None:
         self.origin = origin or time.perf_counter_ns()
@@ -28,7 +28,7 @@ class Clock:
 
 
 class AwakeClock:
-    """Counts from when it is made, and must be read at every look."""
+    """Counts the time since its creation, without suspensions. It must be read at every poll."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock

@@ -1,4 +1,4 @@
-"""A watched command as its supervisor sees it."""
+"""Gives the supervisor a handle on a watched command, whoever started it."""
 
 import subprocess
 import threading
@@ -10,7 +10,7 @@ NAP_S = 0.05
 
 
 class Child:
-    """One that the supervisor has started itself."""
+    """A command that the supervisor has started itself."""
 
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         self._process, self.pid = process, process.pid
@@ -23,7 +23,7 @@ class Child:
 
 
 class Command:
-    """One whose parent is the process that stands in for it."""
+    """A command whose parent is a `StandIn` process, not the supervisor."""
 
     def __init__(self, pid: int, stand_in: int) -> None:
         self.pid = pid
@@ -36,7 +36,7 @@ class Command:
         self.has_ended.set()
 
     def poll(self) -> bool:
-        """Whether it has ended. For as long as the job is suspended, this does not return."""
+        """Return whether the command has ended. Block for as long as the job is suspended."""
         if self._process and self._stand_in_stays_stopped():
             # SIGSTOP is the one signal that the stand-in can neither pass on nor die of.
             is_ours_to_stop = not _is_stopped(self._process)
@@ -50,7 +50,8 @@ class Command:
         return self.has_ended.is_set()
 
     def _stand_in_stays_stopped(self) -> bool:
-        """A scheduler continues a job's processes one after another, so one look proves nothing."""
+        """Return whether the stand-in is stopped at three checks in a row. One proves nothing,
+        since a scheduler continues a job's processes one after another."""
         for _ in range(2):  # the first nap may last as long as the job's suspension
             if not _is_stopped(self._stand_in) or self.has_ended.wait(NAP_S):
                 return False

@@ -70,7 +70,8 @@ def _signal(processes: Iterable[psutil.Process], action: str) -> None:
 
 
 def end(leaders: set[int], scratch: Path) -> None:
-    """Stop every process before killing any, so that none can react to another's death."""
+    """Kill the trial's processes and remove their shared memory. Suspend them all first, so that
+    none can react to another's death."""
     found: list[psutil.Process] = []
     stopped: list[psutil.Process] = []
     while late := [each for each in members(leaders, scratch) if each not in found]:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM wait for a point where the run's records can be finished."""
+"""Defers Ctrl-C, SIGTERM and SIGHUP to a point where the run's records can be finished."""
 
 import signal
 import threading
@@ -29,14 +29,14 @@ def handled_by(handler: Callable[..., object]) -> Iterator[None]:
 
 @contextmanager
 def raised() -> Iterator[None]:
-    """Every one of the signals is a KeyboardInterrupt meanwhile."""
+    """Turn each of `SIGNALS` into a KeyboardInterrupt within the block."""
     with handled_by(signal.default_int_handler):
         yield
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """The signals only set `is_pending` meanwhile, and raise KeyboardInterrupt at the end."""
+    """Let `SIGNALS` only set `is_pending` within the block, and raise KeyboardInterrupt after."""
     _pending.clear()
     with handled_by(lambda *_: _pending.set()):
         yield

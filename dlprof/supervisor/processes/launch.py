@@ -20,7 +20,7 @@ def python_module(module: str, *args: str | Path) -> list[str]:
 
 
 def child_environment() -> dict[str, str]:
-    """This process's environment, in which a child finds this same dlprof."""
+    """Return this process's environment, extended so that a child imports this same dlprof."""
     environment = dict(os.environ)
     if not INSTALLED.search(f"{PACKAGE.parent}/"):
         paths = filter(None, [environment.get("PYTHONPATH"), str(PACKAGE.parent)])
@@ -29,12 +29,12 @@ def child_environment() -> dict[str, str]:
 
 
 def watching_variables(scratch: str, fetch: str | None) -> dict[str, str]:
-    """With these in its environment, a command's Pythons report to that scratch folder."""
+    """Return the variables that make a command's Python processes report to `scratch`."""
     return site_variables() | {"DLPROF_WATCH": scratch, "DLPROF_FETCH": fetch or ""}
 
 
 def site_variables() -> dict[str, str]:
-    """With these, a command's Pythons run dlprof's `sitecustomize`."""
+    """Return the variables that make a command's Python processes run dlprof's `sitecustomize`."""
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))}
 
 
@@ -45,7 +45,7 @@ def start_in_session(
     environment: dict[str, str],
     rules: kernel.Rules | None,
 ) -> subprocess.Popen[bytes]:
-    """In one of its own: Ctrl-C reaches only the supervisor, which then stops the process."""
+    """Start `command` in a new session, so that Ctrl-C reaches only the supervisor."""
     return subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
@@ -59,13 +59,15 @@ def start_in_session(
 
 
 class Launcher:
+    """Owns a trial's scratch folder, guardian and sandbox, and starts its processes."""
+
     def __init__(
         self,
         parent: Path | None = None,
         prefix: str = "dlprof-",
         protection: Protection | None = None,
     ) -> None:
-        """With `protection`, the processes run the user's script, and cannot change their files."""
+        """Pass `protection` to run the user's script so that it cannot change their files."""
         protection = None if protection and protection.in_place else protection
         if protection and {" ", ":"} & set(tempfile.gettempdir()):
             parent = Path("/tmp")  # LD_PRELOAD cannot name a path with those
@@ -89,7 +91,7 @@ class Launcher:
         return self._sandbox.overlay if self._sandbox else None
 
     def explain(self, error: str) -> str:
-        """Add the way out to an error that the sandbox may have caused."""
+        """Add advice to an error that the sandbox may have caused."""
         return explain_refusal(error) if self._sandbox else error
 
     def start(

@@ -33,8 +33,8 @@ STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 WARNING = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}  # how schedulers announce pre-emption
 NEVER_PASSED = {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE}
 
-# It writes the number of each signal, and answers a question with a zero. When its input closes,
-# this process was killed outright, which was meant for the command. Its arguments are the
+# The witness writes the number of each signal, and answers a question with a zero. If its input
+# closes, this process was killed outright, so it kills the command. Its arguments are the
 # command's, and its text does not name this package, so that pkill takes it for the command.
 WITNESS = """
 import os, signal
@@ -58,7 +58,8 @@ def catchable_signals() -> set[int]:
 
 
 def exit_as(code: int) -> NoReturn:
-    """A negative code is a signal. A shell ends its loop only if a command really died of it."""
+    """Exit with `code`, or die of that signal if it is negative. A shell ends its loop only if a
+    command really died of the signal."""
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the command's dump
         with suppress(OSError):  # SIGKILL has no handler to reset
@@ -89,14 +90,15 @@ class _SignalWitness:
             self._questions.write(b"%16d" % pid)
 
     def listen(self) -> bool:
-        """Whether it has answered."""
+        """Note the signals that the witness reports, and return whether it has answered."""
         heard = os.read(self.pipe, 256)
         self.is_alive = bool(heard)
         self._seen.extend((monotonic(), number) for number in heard if number)
         return 0 in heard
 
     def confirms(self, number: int, since: float) -> bool:
-        """Each signal that it got counts once. Its answer comes after any that was on its way."""
+        """Return whether the witness got this signal after `since`, counting each signal once. Ask
+        it first, since its answer comes after any signal that was on its way."""
         with suppress(OSError):
             self._questions.write(b"?")
             self._await_answer()
@@ -172,12 +174,11 @@ class StandIn:
             self._restore()
 
     def _as_inherited(self) -> None:
-        """In the new process, which must ignore and block what it would have without us."""
+        """Make the new process ignore and block the signals that it would without dlprof."""
         signal.set_wakeup_fd(-1)
         for number, handler in self._handlers.items():
-            is_ignored = (
-                handler == signal.SIG_IGN and number != signal.SIGXFSZ
-            )  # Python's own doing
+            # Python itself ignores SIGXFSZ.
+            is_ignored = handler == signal.SIG_IGN and number != signal.SIGXFSZ
             signal.signal(number, signal.SIG_IGN if is_ignored else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
@@ -201,13 +202,14 @@ class StandIn:
         return None
 
     def _has_left_the_group(self) -> bool:
-        """By setpgrp(), which would have changed nothing if the command had led this group."""
+        """Return whether the command left the group that this process leads. Without dlprof it
+        would be the leader, and its setpgrp() would have changed nothing."""
         with suppress(OSError):
             return os.getpgid(self.process.pid) == self.process.pid and os.getpgrp() == os.getpid()
         return False
 
     def _act_for_its_group(self, stop_signal: int) -> None:
-        """It was stopped for using the terminal, which is then lent to it, or by Ctrl-Z there."""
+        """Lend the command the terminal if it was stopped for using it, or else note its Ctrl-Z."""
         is_for_terminal = stop_signal in (signal.SIGTTIN, signal.SIGTTOU)
         with suppress(OSError), open("/dev/tty") as terminal:
             if os.tcgetpgrp(terminal.fileno()) == os.getpgrp() and is_for_terminal:
@@ -251,7 +253,7 @@ class StandIn:
                 os.kill(pid, number)
 
     def _stop_too(self, number: int) -> None:
-        """The shell learns from this process that the job has stopped."""
+        """Stop this process too, since that is how the shell learns that the job has stopped."""
         self._stop_signal = None
         self._pending = deque(each for each in self._pending if each[1] != number)
         handler = signal.signal(number, signal.SIG_DFL)

@@ -1,7 +1,7 @@
-"""How fast the busy cores are running.
+"""Measures how fast the busy cores are running.
 
-On a shared or warm machine that changes by tens of percent from one second to the next, with the
-neighbours on the same silicon and with the clock. A fixed task, timed on those cores, shows it.
+On a shared or warm machine, their speed changes by tens of percent from one second to the next,
+with the load on neighbouring cores and with the clock frequency.
 """
 
 import os
@@ -21,13 +21,15 @@ ANGLES = np.arange(4000, dtype=np.float32)
 
 
 class CoreSpeed:
+    """Times a fixed task on the busy cores, and reports their speed in tasks a second."""
+
     def __init__(self) -> None:
         self._readings: list[tuple[float, float]] = []  # when, and tasks a second
         self._busy_s = _busy_seconds()
         self._chance = random.Random(0)
 
     def read(self, now_s: float) -> None:
-        """On one core, and the busiest are the likeliest. Only Linux lets that be chosen."""
+        """Time the task on a random core, favouring busy ones. Only Linux can choose a core."""
         if not hasattr(os, "sched_setaffinity"):
             return
         before, self._busy_s = self._busy_s, _busy_seconds()
@@ -39,7 +41,7 @@ class CoreSpeed:
         with suppress(OSError):  # a core may be taken away at any time
             os.sched_setaffinity(0, self._chance.choices(cores, weights))
             try:
-                _time_the_task()  # which fills the core's caches
+                _time_the_task()  # warms the core's caches
                 if took_s := _time_the_task():
                     self._readings.append((now_s, 1 / took_s))
             finally:

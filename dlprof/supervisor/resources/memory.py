@@ -29,11 +29,11 @@ class ProcessMemory:
     uss: int | None
     shared_pss: int = 0  # the part of PSS that is shared memory
     anonymous: int = 0
-    segment_pss: int = 0  # the part of that in /dev/shm. Pinned memory is shared, but is not there
+    segment_pss: int = 0  # the part of `shared_pss` in /dev/shm, so without pinned memory
     written: int | None = None  # private pages that the process has written to
 
     def copied(self, inherited: int | None) -> int | None:
-        """How much of the heap that a forked worker began with it no longer shares."""
+        """Return how much of the heap that a forked worker inherited it no longer shares."""
         if inherited is None or self.written is None:
             return None
         own = max(0, self.written - self.shared_pss)
@@ -41,7 +41,7 @@ class ProcessMemory:
 
 
 def scan(process: psutil.Process) -> ProcessMemory | None:
-    """A full reading, for which the kernel walks every page. None for a process that has gone."""
+    """Read a process's memory in full, which walks every page. Return None if it has gone."""
     try:
         text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
     except OSError:
@@ -61,7 +61,7 @@ def scan(process: psutil.Process) -> ProcessMemory | None:
 
 
 def resident_bytes(process: psutil.Process) -> int:
-    """From a counter. It is 0 for a process that has gone."""
+    """Return the RSS from a cheap counter, or 0 for a process that has gone."""
     with suppress(psutil.Error):
         return int(process.memory_info().rss)
     return 0
@@ -88,10 +88,10 @@ def _scan_portably(process: psutil.Process) -> ProcessMemory | None:
 
 
 def segment_bytes(pids: Iterable[int]) -> int | None:
-    """The shared-memory segments that the processes hold, each counted once.
+    """Return the size of the shared-memory segments that the processes hold, each counted once.
 
-    A queued batch is a file that its worker keeps open, or under torch's `file_system` strategy
-    a file named after its worker.
+    A queued batch is a file that its worker keeps open, or under torch's `file_system` strategy a
+    file named after its worker.
     """
     if not os.path.isdir("/proc/self/fd") or not os.path.isdir(SHM):
         return None
@@ -112,12 +112,6 @@ def _open_segments(pid: int) -> list[str]:
     return [link for link, file in files if file.startswith(SHM) and file.endswith(" (deleted)")]
 
 
-# The memory of a process tree that is too large to scan as a whole.
-#
-# A process's PSS changes whenever another comes or goes, but what it has to itself does not. So
-# processes can be scanned one at a time, and counters say what has changed since.
-
-
 class _Known(NamedTuple):
     is_forked: bool
     inherited: int  # the heap that it began with, or had when it was first seen
@@ -126,20 +120,26 @@ class _Known(NamedTuple):
 
 
 class RollingScan:
+    """Estimates the memory of a process tree that is too large to scan as a whole.
+
+    A process's PSS changes whenever another comes or goes, but its private memory does not. So
+    processes can be scanned one at a time, and counters say what has changed since.
+    """
+
     def __init__(
         self, tree: ProcessTree, inherited: Callable[[int], int | None], budget: float
     ) -> None:
         self._tree, self._inherited, self._budget = tree, inherited, budget
         self._known: dict[int, _Known] = {}
         self._next_s = 0.0
-        self._copied = 0.0  # of what it inherited, by the usual worker. It outlasts a restart
+        self._copied = 0.0  # inherited bytes that the mean worker has copied; outlasts a restart
 
     @property
     def readings(self) -> dict[int, ProcessMemory]:
         return {pid: each.reading for pid, each in self._known.items() if each.reading}
 
     def advance(self, now_s: float) -> None:
-        """Scans the forked process that has waited longest, if the budget allows."""
+        """Scan the process that has waited longest, forked ones first, if the budget allows."""
         self._known = {pid: self._known.get(pid) or self._new(pid) for pid in self._tree.processes}
         if now_s < self._next_s or not self._known:
             return
@@ -159,7 +159,8 @@ class RollingScan:
         return _Known(is_forked, self._inherited(pid) or procfs.anonymous_bytes(pid) or 0)
 
     def total(self) -> int | None:
-        """Without shared memory. Files count once, as in the process that has most of them."""
+        """Return the tree's memory, without shared memory. Mapped files count once, as in the
+        process that has most of them."""
         heaps, files = 0.0, 0
         for pid, known in self._known.items():
             if sizes := procfs.resident_sizes(pid):

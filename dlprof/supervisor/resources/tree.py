@@ -1,4 +1,4 @@
-"""The processes that belong to a trial."""
+"""Tracks the processes that belong to a trial."""
 
 import os
 from contextlib import suppress
@@ -7,16 +7,16 @@ import psutil
 
 
 class ProcessTree:
-    """Follows the descendants of some roots. Only processes that are new cost a look."""
+    """Tracks some root processes and their descendants. A refresh inspects only new processes."""
 
     def __init__(self, roots: dict[int, int]) -> None:
-        """`roots` gives the rank of each root's process id."""
+        """`roots` maps each root's process id to its rank."""
         self.ranks, self.roots = dict(roots), set(roots)
         self.processes: dict[int, psutil.Process] = {}
         self._strangers = {os.getpid()}
 
     def refresh(self) -> None:
-        """Parents stay ahead of their children."""
+        """Drop the processes that have ended and add new ones, parents before their children."""
         alive = set(psutil.pids())
         self._strangers &= alive
         self.processes = {pid: p for pid, p in self.processes.items() if pid in alive}
@@ -35,7 +35,7 @@ class ProcessTree:
         self._strangers |= newcomers.keys()
 
     def assign(self, pid: int, rank: int) -> None:
-        """A process has turned out to be a rank's main one. Under srun it is no descendant."""
+        """Give `pid` and its descendants to `rank`. Under srun, `pid` descends from no root."""
         self.refresh()
         with suppress(psutil.Error):
             family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
@@ -46,7 +46,7 @@ class ProcessTree:
             self.refresh()
 
     def cpu_seconds(self) -> float:
-        """Of all members so far, including those that have ended."""
+        """Return the CPU time of all members so far, including their children that have ended."""
         seconds = 0.0
         for process in self.processes.values():
             with suppress(psutil.Error):

@@ -31,8 +31,11 @@ class _Totals(NamedTuple):
 
 
 class UsageMonitor:
-    """A scan reads every process's PSS. A glance adds what the heaps grew since, and counts the
-    queued batches, so that a peak between two scans is seen."""
+    """Reads a process tree's memory and CPU use, by full scans and cheap glances between them.
+
+    A scan reads every process's PSS. A glance adds what the heaps grew since, and counts the queued
+    batches, so that a peak between two scans is seen.
+    """
 
     def __init__(self, tree: ProcessTree, role: RoleOf) -> None:
         self._tree, self._role = tree, role
@@ -43,7 +46,7 @@ class UsageMonitor:
         self._peaks = _Totals()
         self._next_scan = self._next_glance = self._next_usage = self._next_detail = 0.0
         self._is_stale = True
-        self._rolling: RollingScan | None = None  # once the node has been large
+        self._rolling: RollingScan | None = None  # set once the tree has exceeded LARGE_BYTES
         self.latest_bytes: int | None = None
 
     def poll(self, now_s: float, moment: schema.Moment | None = None) -> list[schema.Reading]:
@@ -101,7 +104,7 @@ class UsageMonitor:
         self._keep(readings)
 
     def _has_changed_since(self, readings: dict[int, memory.ProcessMemory]) -> bool:
-        """Whether a process that matters has come or gone."""
+        """Return whether a process larger than `SMALL_BYTES` has come or gone."""
         present = self._tree.processes
         sizes = [reading.rss for pid, reading in readings.items() if pid not in present]
         sizes += [memory.resident_bytes(present[pid]) for pid in present.keys() - readings.keys()]
@@ -166,7 +169,8 @@ class UsageMonitor:
         ]
 
     def _usage_record(self, when: schema.When, totals: _Totals) -> schema.Usage:
-        """CPU seconds are running totals: the trial's, and other programs' on the same cores."""
+        """Return a `usage` record. CPU times are running totals: the trial's, and those of other
+        programs on the same cores."""
         own = self._tree.cpu_seconds()
         allowed = allowed_cpus()
         busy = sum(

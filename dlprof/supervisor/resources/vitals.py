@@ -1,4 +1,4 @@
-"""Cheap readings of each process, often enough to show a slope, and the videos that they read."""
+"""Takes cheap readings of each process, often enough to show a trend."""
 
 import json
 import subprocess
@@ -22,6 +22,8 @@ SURVEY_PATIENCE_S = 10.0
 
 @dataclass(frozen=True)
 class Role:
+    """What a process is within its rank: the main process, a worker or a helper."""
+
     name: schema.Role
     worker: int | None = None
     inherited_bytes: int | None = None
@@ -34,12 +36,14 @@ RoleOf = Callable[[int], Role | None]  # by process id, if it is known yet
 
 
 class Vitals:
+    """Reads each process's CPU time, heap, descriptors and threads, and notes its open videos."""
+
     def __init__(self, tree: ProcessTree, role: RoleOf) -> None:
         self._tree, self._role = tree, role
         self._videos: dict[str, None] = {}
 
     def read(self, when: schema.When) -> list[schema.Process]:
-        """Of the lowest ranks, where a machine has many."""
+        """Return a record for each main process and worker, or the lowest ranks' if too many."""
         roles = {pid: self._role(pid) for pid in self._tree.processes}
         members = [(pid, role) for pid, role in roles.items() if role and role.name != "helper"]
         members.sort(key=lambda member: self._tree.ranks[member[0]])
@@ -50,7 +54,7 @@ class Vitals:
         return records
 
     def survey(self) -> list[schema.Video]:
-        """Once the timing is over, and in another process, since a damaged video can hang."""
+        """Describe the noted videos after timing, in a subprocess, as a damaged one can hang."""
         videos, self._videos = self._videos, {}
         if not videos:
             return []
