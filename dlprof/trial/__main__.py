@@ -51,7 +51,7 @@ def _run(session: Session, spec: Config) -> None:
         session.journal.send({"event": "done"})
 
     def work_inside_script() -> NoReturn:
-        """Nothing may return into the script, which would train, or save a checkpoint."""
+        """Run the task and never return, since the script would train, or save a checkpoint."""
         try:
             session.announce("taking the script's loader")
             work()

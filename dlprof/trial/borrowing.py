@@ -42,7 +42,8 @@ LIGHTNING = ("lightning.fabric", "lightning_fabric")
 
 
 def run_as_one_rank(file: Path, scratch: Path, is_distributed: bool | None) -> None:
-    """Where it is not known whether the script `is_distributed`, its source decides."""
+    """Patch torch so that a distributed script runs as one rank, in this process. If
+    `is_distributed` is None, the script's source decides."""
     join = distributed.init_process_group
 
     def join_once(backend: str | None = None, *_args: Any, **_kwargs: Any) -> None:
@@ -72,8 +73,8 @@ def _set_defaults(variables: dict[str, str]) -> None:
 
 
 class _LightningFinder:
-    """Lightning runs the script again for each further device, unless it finds LOCAL_RANK. Other
-    libraries take that variable for a launcher's, so it is set only for a script that uses this."""
+    """Sets LOCAL_RANK as Lightning is imported, or it would rerun the script for each further
+    device. It is not set otherwise, because other libraries take it as the sign of a launcher."""
 
     def find_spec(self, name: str, *_args: Any) -> None:
         if name in LIGHTNING:
@@ -97,8 +98,11 @@ def borrow(
     work: Callable[[], NoReturn],
     fail: Callable[[BaseException], NoReturn],
 ) -> NoReturn:
-    """`work` runs inside the script's call of iter(): leaving that by an exception would close
-    the script's files, and restore `__main__` so that spawn could not pickle its classes."""
+    """Run the script until it iterates the wanted loader, and call `work` inside that iter().
+
+    Leaving iter() by an exception would close the script's files, and restore `__main__` so that
+    spawn could not pickle its classes.
+    """
     wanted, names = options.get("loader"), naming.Names()
     seen: dict[str, Any] = {}
     iterated: dict[str, weakref.ref[Any]] = {}
@@ -171,7 +175,7 @@ def _file_of(options: Config) -> Path:
 
 
 def _parts(loader: Any) -> Config:
-    """The loader as keys of `loader=torch`. torch's own samplers become plain settings."""
+    """Return the loader as keys of `loader=torch`. torch's own samplers become plain settings."""
     parts = {name: getattr(loader, name) for name in PLAIN_SETTINGS}
     parts |= {
         name: getattr(loader, name)
@@ -207,7 +211,7 @@ def _parts(loader: Any) -> Config:
 
 
 def _is_guarded(file: Path) -> bool:
-    """Whether the script's top level is now inside `if __name__ == "__main__":`."""
+    """Return whether the script's top level is now inside `if __name__ == "__main__":`."""
     frame: Any = sys._getframe()
     while frame and not (
         frame.f_code.co_name == "<module>" and frame.f_code.co_filename == str(file)

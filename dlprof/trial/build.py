@@ -26,7 +26,7 @@ from dlprof.storage.remote_forks import requests_in_a_helper
 
 @dataclass
 class Trial:
-    """What a task works with."""
+    """The session, config and device that a task works with."""
 
     session: Session
     config: Config
@@ -44,7 +44,7 @@ class Trial:
         torch.manual_seed(seed)
 
     def use_start_method(self) -> None:
-        """As the default, so that it reaches users' own loaders and their datasets' locks."""
+        """Make `mp_context` the default, so that it reaches users' loaders and datasets' locks."""
         if self.config["mp_context"].get("method"):
             context = targets.create(self.config["mp_context"])
             multiprocessing.set_start_method(context.get_start_method(), force=True)
@@ -97,7 +97,7 @@ class Pipeline:
 
 
 def _with_fixes(loader: Any, chosen: Any) -> Any:
-    """They are listed, or the path of a plan."""
+    """Return the loader with the `chosen` fixes, which are a list or the path of a plan."""
     if not chosen:
         return loader
     from dlprof.fixes import apply, fixed_loader
@@ -115,7 +115,7 @@ def _with_fixes(loader: Any, chosen: Any) -> Any:
 
 
 class _Stream(IterableDataset[Any]):
-    """DataLoader takes an iterable for a stream only if it is an IterableDataset."""
+    """Wraps an iterable, since DataLoader takes only an IterableDataset for a stream."""
 
     def __init__(self, dataset: Iterable[Any]) -> None:
         self.dataset = dataset

@@ -18,8 +18,8 @@ from dlprof.wire.journal import NONE
 
 
 def pause(device: Device, seconds: float | list[float]) -> Step | None:
-    """A step that leaves the cores free, as one on an accelerator does. A list is gone through
-    again and again."""
+    """Return a step that sleeps, leaving the cores free as one on an accelerator does. A list of
+    durations is cycled through."""
     pacer, lengths = Pacer(), itertools.cycle(seconds if isinstance(seconds, list) else [seconds])
 
     def step(_batch: Any) -> None:
@@ -35,6 +35,8 @@ MAX_BYTES = 1 << 30
 
 
 class Replay:
+    """A loader that costs nothing: it repeats the first few batches of another, without end."""
+
     dlprof_probe: Any = None  # set by the timing loop
 
     def __init__(self, session: Session, loader: Iterable[Any]) -> None:

@@ -58,7 +58,7 @@ def run(
     pin_memory: bool,
     labels: Config,
 ) -> None:
-    """A checkpoint has `files` by format. One with `tensors` is generated first."""
+    """Time the readers on each checkpoint's `files`. One with `tensors` is generated first."""
     device = trial.device.torch
     pin_memory = pin_memory and device.type == "cuda"
     built = [_reader(each, str(device), pin_memory) for each in readers]
@@ -100,7 +100,7 @@ def _generate(trial: Trial, checkpoint: Config) -> None:
 
 
 def _keep(path: Path, kept: Path) -> None:
-    """Neither way can replace a file that has appeared meanwhile."""
+    """Link or copy `path` to `kept`, without replacing a file that has appeared meanwhile."""
     try:
         os.link(path, kept)
     except OSError:  # the filesystem has no hard links
@@ -110,13 +110,15 @@ def _keep(path: Path, kept: Path) -> None:
 
 @dataclass
 class _Contest:
+    """Compares the readers on one checkpoint."""
+
     trial: Trial
     files: dict[str, list[Location]]
     setting: schema.LoadSetting
     _expected: dict[tuple[Location, str], contents.Digests] = field(default_factory=dict)
 
     def leave_out_what_is_no_weights(self) -> None:
-        """A folder may hold other pickles beside its checkpoint, such as a run's arguments."""
+        """Drop the other pickles that a folder holds beside a checkpoint, such as arguments."""
         for file in list(self.files.get("pt", [])):
             self.trial.session.announce(f"checking {file.name}")
             try:
@@ -132,7 +134,7 @@ class _Contest:
         self.setting["size_bytes"] = size_of(self.files)
 
     def run(self, readers: list[Reader], caches: list[str], repeats: int) -> None:
-        """The untimed first load pays for imports, and drops the readers that do not work."""
+        """Time the readers. An untimed first load pays for imports, and drops those that fail."""
         readers = [reader for reader in readers if reader.format in (*self.files, "bytes")]
         first = NO_CACHE if NO_CACHE in caches else "warm"
         readers = [reader for reader in readers if self._is_sound(self._load(reader, first))]
@@ -221,7 +223,7 @@ class _Contest:
 
 
 def _set_cache(files: list[Location], wanted: str) -> str:
-    """What the cache really is afterwards: cold, warm, mixed or unknown."""
+    """Evict or warm the files. Return the cache's real state: cold, warm, mixed or unknown."""
     gc.collect()  # a tensor that still maps the file would keep its pages
     if wanted == NO_CACHE:
         return NO_CACHE
@@ -243,7 +245,7 @@ def _prime_memory(size: int) -> float:
 
 
 def _reset_peak_memory() -> int | None:
-    """Returns the RSS. Memory that malloc kept from the last load would flatter the next."""
+    """Reset the peak, and return the RSS. Trim malloc first: what it kept would flatter a load."""
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
     with suppress(OSError):

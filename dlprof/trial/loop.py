@@ -25,6 +25,8 @@ from dlprof.wire.shared import STOPPED
 
 @dataclass(frozen=True)
 class Consumer:
+    """What the timing loop does with each batch, and after the last."""
+
     consume: Consume
     device: str | None = None
     warmup: int = 0  # batches that are too slow to be steady, whatever the loader does
@@ -42,8 +44,8 @@ def measure(
     dataset_build_s: float | None = None,
     is_training: bool = True,
 ) -> None:
-    """Build a loader, and iterate it for the configured epochs or until told to stop. `dataset` is
-    for a loader that does not show its own."""
+    """Build a loader, and iterate it for the configured epochs or until told to stop. Pass
+    `dataset` if the loader does not expose its own."""
     meter = Meter(session)
     gather(session)
     session.read_memory(name, "before_loader")
@@ -77,7 +79,8 @@ def measure(
 
 
 def time_batches(batches: Iterator[Any], consume: Consume, meter: Meter, board: memoryview) -> int:
-    """Each batch's time starts where the last one's ended, so no instant goes uncounted."""
+    """Consume the batches, write a row for each, and return their number. Each batch's time starts
+    where the last one's ended, so no instant goes uncounted."""
     count, number, identify, write = 0, meter.number, meter.identify, meter.write
     asked = perf_counter_ns()
     for batch in batches:
@@ -171,7 +174,7 @@ def _set_epoch(loader: Any, dataset: Any, epoch: int) -> None:
         batch_sampler,
         getattr(batch_sampler, "sampler", None),
     ]
-    # A dataset that has set_epoch tells those inside it; torch's wrappers do not.
+    # A dataset that has set_epoch passes it to those inside it; torch's wrappers do not.
     datasets = [dataset] if hasattr(dataset, "set_epoch") else layers(dataset)
     for part in {id(part): part for part in (loader, *datasets, *samplers)}.values():
         if callable(set_epoch := getattr(part, "set_epoch", None)):

@@ -25,6 +25,8 @@ PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Model:
+    """The configured model, with its loss, optimizer and mixed precision."""
+
     def __init__(self, trial: Trial, dataset: Any, trains: bool, amp: bool | str) -> None:
         trial.session.announce("building the model")
         trial.seed()
@@ -77,7 +79,7 @@ class Model:
 
 
 def trace(consume: Consume, batches: Iterator[Any], steps: int, path: Path | None) -> None:
-    """Some more steps under torch.profiler. Every rank takes them, and one writes the file."""
+    """Take more steps under torch.profiler. Every rank takes them, and one writes the file."""
     with torch.profiler.profile() as profiler:
         for batch in itertools.islice(batches, steps):
             with torch.profiler.record_function("step"):
@@ -120,7 +122,7 @@ def _load_weights(module: torch.nn.Module, path: Path) -> None:
 
 
 def _split(batch: Any) -> tuple[Any, Any]:
-    """Inputs and labels. A list of inputs is one of images that differ in size."""
+    """Return a batch's inputs and labels. Inputs are a list where images differ in size."""
     if isinstance(batch, Mapping):
         inputs, labels = (
             next((batch[k] for k in keys if k in batch), None) for keys in (INPUT_KEYS, TARGET_KEYS)

@@ -1,4 +1,4 @@
-"""What a dataset is, what one sample holds, and what its source files are."""
+"""Describes a dataset, the fields of one sample, and its source files."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -70,7 +70,7 @@ def _fields(value: Any, path: str) -> Iterator[schema.Field]:
 
 
 def _media_files(dataset: Any) -> tuple[list[Path], list[Path]]:
-    """Its image and video files, and a seeded draw from them."""
+    """Return the dataset's image and video files, and a seeded draw from them."""
     suffixes = VIDEO_SUFFIXES + images.SUFFIXES
     files = sorted(file for file in files_of(dataset) if file.suffix.lower() in suffixes)
     drawn = np.random.default_rng(0).permutation(len(files))[:FILES_INSPECTED]
@@ -110,7 +110,7 @@ def source_facts(file: Path) -> SourceFacts:
 
 
 def source_times(seconds_by_file: dict[str, list[float]]) -> Iterator[schema.SourceTime]:
-    """The time to read a clip, by the size of its source."""
+    """Yield the mean time to read a clip, for each resolution of the source videos."""
     by_size: dict[tuple[int, int], list[float]] = {}
     for file, seconds in seconds_by_file.items():
         if "://" in file:  # remote files are not inspected

@@ -1,4 +1,4 @@
-"""When a rank's epochs begin and end: on its own, or in step with the other ranks."""
+"""Decides when a rank's epochs begin and end: on its own, or in step with the other ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ class EpochOver(Exception):
 
 @contextmanager
 def waiting_for_ranks(session: Session) -> Iterator[None]:
-    """Tells the supervisor that a silence or an error meanwhile is another rank's doing."""
+    """Tell the supervisor that a silence or an error inside the block is another rank's doing."""
     session.board[WAITING] = 1
     yield
     session.board[WAITING] = 0
@@ -33,7 +33,7 @@ def gather(session: Session) -> None:
 
 
 class Pace:
-    """A rank that depends on no other."""
+    """Paces a rank that depends on no other."""
 
     def __init__(self, session: Session, loader: int) -> None:
         self._session, self._loader = session, loader
@@ -50,12 +50,12 @@ class Pace:
         return not self.is_stopped
 
     def end_epoch(self) -> None:
-        """This rank will take no more batches from the epoch."""
+        """Note that this rank will take no more batches from the epoch."""
 
 
 class Lockstep(Pace):
-    """Ranks that share gradients must take equally many steps, or they deadlock. So before each
-    one they agree that all have a batch, and that none has been told to stop."""
+    """Paces ranks that share gradients, which deadlock unless they take equally many steps. Before
+    each step they agree that all have a batch, and that none has been told to stop."""
 
     _has_stopped = False
 

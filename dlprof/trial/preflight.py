@@ -1,4 +1,5 @@
-"""`python -m dlprof.trial.preflight REQUEST VERDICT`: writes the first fault that it finds."""
+"""`python -m dlprof.trial.preflight REQUEST VERDICT`: checks a config's targets and devices, and
+writes the first fault to the file VERDICT."""
 
 import inspect
 import json

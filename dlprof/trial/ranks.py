@@ -14,7 +14,8 @@ TIMEOUT = timedelta(days=1)
 
 
 def join(trial: Trial, group: str, store_file: str | None) -> None:
-    """`group` is a name that no other trial has. Ranks on one machine meet in `store_file`."""
+    """Join the process group. `group` is a name that no other trial has. Ranks on one machine meet
+    in `store_file`."""
     session = trial.session
     has_nccl = trial.device.torch.type == "cuda" and distributed.is_nccl_available()
     session.announce("waiting for the other ranks")
@@ -35,7 +36,7 @@ def join(trial: Trial, group: str, store_file: str | None) -> None:
 
 
 def leave(trial: Trial) -> None:
-    """No rank may exit while another still needs its store or its connections."""
+    """Leave the group once all ranks are done, since they may need this one's store or sockets."""
     trial.session.announce("waiting for the other ranks to finish")
     with waiting_for_ranks(trial.session):
         distributed.all_reduce(torch.zeros(1))

@@ -1,4 +1,4 @@
-"""`python -m dlprof.trial.rendezvous`: prints, on every node, what it read on the first."""
+"""`python -m dlprof.trial.rendezvous`: prints the first node's standard input on every node."""
 
 import os
 import sys

@@ -36,7 +36,7 @@ def note_calls() -> None:
 
 
 def parts_of(loader: Any, plain: Config) -> Config:
-    """What differs from the `plain` parts. A subclass may put samplers of its own in."""
+    """Return the parts that differ from `plain`, since a subclass may add samplers of its own."""
     if type(loader) is DataLoader or (noted := _calls.get(id(loader))) is None:
         return {"subclass": None}
     call = _by_name(type(loader), *noted)
@@ -49,7 +49,7 @@ def parts_of(loader: Any, plain: Config) -> Config:
 
 
 def _by_name(kind: type, args: tuple[Any, ...], kwargs: Config) -> Config:
-    """Arguments that it only passes on are DataLoader's."""
+    """Return a call's arguments by name. Those that `kind` only passes on get DataLoader's."""
     own = [p.name for p in _parameters(kind) if p.kind is p.POSITIONAL_OR_KEYWORD]
     names = own + [name for name in NAMES if name not in own]
     return dict(zip(names, args, strict=False)) | kwargs
@@ -75,9 +75,11 @@ def _usable(call: Config, has_workers: bool) -> Config:
 
 @dataclass(frozen=True)
 class Subclass:
+    """Repeats the script's call of its DataLoader subclass, with the settings that changed."""
+
     kind: type
     call: Config
-    scripts: Config  # its settings, by the keys of `loader=torch`
+    scripts: Config  # the script's settings, by the keys of `loader=torch`
 
     def __call__(self, settings: Config) -> Any:
         changes = {

@@ -69,7 +69,7 @@ def feed_model(
 
 
 def rung(trial: Trial, reach: Literal["records", "samples", "collated", "consumer"]) -> None:
-    """The pipeline up to a point, with no device behind it."""
+    """Time the pipeline as far as `reach`, with no device behind it."""
     loader = trial.config["loader"]
     if reach in ("records", "samples"):
         is_adjustable = {"collate_fn", "persistent_workers"} <= loader.keys()
@@ -118,7 +118,7 @@ def describe(trial: Trial) -> None:
 
 
 def describe_script(trial: Trial) -> None:
-    """The borrowed loader as config. A part that is an object becomes a target that gives it."""
+    """Send the borrowed loader's config. A part that is an object becomes a target for it."""
     settings = {
         name: part
         if isinstance(part, int | float | str | None)
@@ -140,7 +140,7 @@ def _measure_test_datasets(trial: Trial, step: Step | None, warmup: int = 0) -> 
 
 
 def _for_testing(loader: Config, batch_size: int | None) -> Config:
-    """The main loader's settings, but every sample once and in order."""
+    """Return the main loader's settings, changed to read every sample once and in order."""
     changes: dict[str, Any] = {"shuffle": False, "drop_last": False, "for_testing": True}
     changes |= {"sampler": None, "batch_sampler": None}
     sized = {"batch_size": batch_size, "total_batch_size": None} if batch_size else {}

@@ -1,4 +1,4 @@
-"""`model=tiny`."""
+"""`model=tiny`: an image classifier with one convolution."""
 
 from torch import nn
 

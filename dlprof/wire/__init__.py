@@ -1,1 +1,1 @@
-"""How measured processes and their supervisor talk, through a scratch folder."""
+"""The formats in which measured processes and their supervisor talk, through a scratch folder."""

@@ -1,5 +1,5 @@
-"""Every event, declared once: what measured processes tell their supervisor, and what the nodes
-that watch them add. Durations are nanoseconds, unless a key says otherwise."""
+"""Declares every event: those that measured processes send to their supervisor, and those that the
+nodes watching them add. Durations are nanoseconds, unless a key says otherwise."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypeGuard, get_args
@@ -15,7 +15,7 @@ VERSION = 6
 
 
 class Stamped(TypedDict, total=False):
-    """Added on the way, by the journal and by the rank that reads it."""
+    """The keys that the journal, and the rank that reads it, add to an event."""
 
     at: int
     pid: int
@@ -27,7 +27,7 @@ class OfLoader(Stamped, total=False):
     loader: int  # which of its process's loaders
 
 
-# About a process.
+# Events about a process.
 
 
 class Hello(Stamped):
@@ -78,14 +78,14 @@ class Raised(TypedDict):
 
 
 class Error(Stamped, Raised):
-    """In a main process."""
+    """An exception in a main process."""
 
     event: Literal["error", "interrupted"]
-    exits: dict[str, int]  # the exit code of each worker that died, by its id
+    exits: dict[str, int]  # the exit code of each worker that died, by its process id
 
 
 class Fault(Stamped, Raised):
-    """In the making of a batch."""
+    """An exception in a worker, as it started or made a batch."""
 
     event: Literal["fault"]
     worker: int
@@ -102,7 +102,7 @@ class ProbeFailed(Stamped):
     cause: str
 
 
-# About a loader, from the loop that takes its batches.
+# Events about a loader, from the loop that takes its batches.
 
 
 class PipelineShape(TypedDict):
@@ -137,7 +137,7 @@ class Iterating(OfLoader):
 
 
 class Described(OfLoader):
-    """The next row is that of the batch described."""
+    """A description of the batch whose row comes next."""
 
     event: Literal["described"]
     description: schema.Views
@@ -149,7 +149,7 @@ class Rows(OfLoader):
 
 
 class Pause(OfLoader):
-    """The next row is that of a batch whose step is not known."""
+    """Marks the next row as that of a batch whose step time is not known."""
 
     event: Literal["pause"]
     duration: int | None
@@ -157,7 +157,7 @@ class Pause(OfLoader):
 
 
 class Period(OfLoader):
-    """Long gaps recur, and are part of the training. The one before was told as a pause."""
+    """Long gaps recur, so they are part of the training. The previous one was sent as a pause."""
 
     event: Literal["period"]
     batches: int
@@ -189,11 +189,11 @@ class Finished(OfLoader):
     event: Literal["finished"]
 
 
-# About a loader, from its probes.
+# Events about a loader, from its probes.
 
 
 class Amounts(TypedDict, total=False):
-    """Of one timed batch. What this system cannot count is absent."""
+    """The totals of one timed batch. What this system cannot count is absent."""
 
     samples: int
     wall: int
@@ -239,7 +239,7 @@ class SlowSample(OfLoader):
 
 
 class Late(OfLoader):
-    """A look at a maker whose batch is taking much longer than usual."""
+    """A stack sample of a worker whose batch is taking much longer than usual."""
 
     event: Literal["late"]
     worker: int
@@ -262,7 +262,7 @@ SampledPath = tuple[list[schema.Frame], str | None, float]
 
 
 class Lines(OfLoader):
-    """Of one thread. `helped` is the part that it spent waiting for others, by their stages."""
+    """One thread's sampled lines. `helped` is its time waiting for others, by their stages."""
 
     event: Literal["lines"]
     work: schema.Work
@@ -289,7 +289,7 @@ class TracedCounts(TypedDict):
 
 
 class Traced(OfLoader):
-    """One batch, or its first samples."""
+    """The line trace of one batch, or of its first samples."""
 
     event: Literal["traced"]
     samples: int
@@ -309,7 +309,7 @@ class SamplerStarted(OfLoader):
 
 
 class Drawn(OfLoader):
-    """The indices of `n` batches."""
+    """The time that the sampler took to draw the indices of `n` batches."""
 
     event: Literal["drawn"]
     took: int
@@ -327,13 +327,13 @@ class Kept(OfLoader):
 
 
 class HasHelpers(OfLoader):
-    """Not all of the loader's work is a maker's, so it has more to sample."""
+    """The worker probes miss some of the loader's work, so its helpers need sampling too."""
 
     event: Literal["has_helpers"]
 
 
 class Sampled(OfLoader):
-    """A crew's threads in one process, over so many seconds and the batches that were delivered."""
+    """Stack samples of one process's helper threads, over `seconds` and the delivered `batches`."""
 
     event: Literal["sampled"]
     worker: int | None
@@ -342,7 +342,7 @@ class Sampled(OfLoader):
     samples: int
     fetching_s: float
     own_s: float  # the part of that in which the fetching thread did the work
-    busy_s: Sequence[float]  # with at least one other at work, at least two, and so on
+    busy_s: Sequence[float]  # with at least one helper at work, at least two, and so on
     queued_s: float | None
     gc_s: float
     gil_share: float
@@ -352,7 +352,7 @@ class Sampled(OfLoader):
 
 
 class LoopLines(OfLoader):
-    """Of the main thread, over so many seconds and batches."""
+    """The main thread's sampled lines, over `seconds` and `batches`."""
 
     event: Literal["loop_lines"]
     seconds: float
@@ -375,10 +375,10 @@ class Generators(OfLoader):
 class Fingerprints(OfLoader, schema.Checksums):
     event: Literal["fingerprints"]
     worker: int
-    nth: int  # of this worker's passes
+    nth: int  # of this worker's epochs
 
 
-# From a node.
+# Events from a node.
 
 
 class Output(Stamped):
@@ -387,7 +387,7 @@ class Output(Stamped):
 
 
 class Remark(Stamped):
-    """Something that dlprof tells the user at once."""
+    """A message that dlprof shows to the user at once."""
 
     event: Literal["remark"]
     message: str
@@ -457,7 +457,7 @@ def is_from_probe(event: Event) -> TypeIs[FromProbe]:
 
 
 class Orders(TypedDict):
-    """For one rank's board."""
+    """The values that the supervisor wants on one rank's board."""
 
     rank: int
     stopped: int

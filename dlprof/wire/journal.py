@@ -1,4 +1,9 @@
-"""Journals carry a measured process's rows and events to its supervisor."""
+"""Journals carry a measured process's rows and events to its supervisor.
+
+Each writer appends lines to a file of its own: a JSON object for an event, a row of numbers for a
+batch. A write never waits for the reader, needs no lock, works under every start method, and
+outlives a crash of the writer.
+"""
 
 import contextlib
 import errno
@@ -16,8 +21,6 @@ from dlprof.system.descriptor import Descriptor
 #
 # Moments are `perf_counter_ns` readings, which all processes of a machine share. Durations are
 # nanoseconds. A value that is not known is NONE.
-
-
 NONE = -1
 
 (
@@ -41,13 +44,6 @@ NONE = -1
 FORMAT = b" ".join([b"%d"] * len(COLUMNS)) + b"\n"
 
 
-# Journals carry what measured processes report to their supervisor.
-#
-# Each writer appends lines to a file of its own: a JSON object for an event, a row of numbers for a
-# batch. A write never waits for the reader, needs no lock, works under every start method, and
-# outlives a crash of the writer.
-
-
 if TYPE_CHECKING:  # a watched script imports this module, and should pay for no other
     from dlprof.wire.events import Event
 
@@ -65,12 +61,12 @@ _encode = json.JSONEncoder(separators=(",", ":"), default=repr).encode
 
 
 def unique_name() -> str:
-    """A file stem that starts with this process's id."""
+    """Return a new file stem that starts with this process's id."""
     return f"{os.getpid()}-{next(_serials)}"
 
 
 class Journal:
-    """For one thread. It goes quiet when its supervisor or its room is gone."""
+    """Writes one thread's lines. It drops them if the supervisor is gone or the disk is full."""
 
     def __init__(self, scratch: Path) -> None:
         self._name, self._parts = unique_name(), 0
@@ -107,6 +103,8 @@ class Journal:
 
 
 class JournalReader:
+    """Reads what has been appended to the journals of a scratch folder."""
+
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._offsets: dict[str, int] = {}
@@ -116,7 +114,7 @@ class JournalReader:
         return os.path.lexists(self._scratch / LOSS_MARK)
 
     def read(self) -> list[tuple[int, list[Any]]]:
-        """Each journal's process id and its new entries: events, and runs of rows as bytes."""
+        """Return each journal's process id and new entries: events, and runs of rows as bytes."""
         parts = [
             (tuple(map(int, entry.name.removesuffix(".journal").split("-"))), entry)
             for entry in os.scandir(self._scratch)

@@ -19,7 +19,7 @@ class Question(TypedDict):
 
 
 class Listed(TypedDict):
-    """A loader of the script."""
+    """One of the script's loaders, as the first answer lists it."""
 
     name: str
     obstacle: str | None
@@ -44,7 +44,7 @@ class SentCandidate(TypedDict):
 
 class Survey(TypedDict):
     candidates: list[SentCandidate]
-    failures: dict[str, str]  # the errors of fixes that could not look for theirs, by name
+    failures: dict[str, str]  # the errors of fixes whose search for candidates failed, by name
     risk: str | None  # why other workers could change the data
 
 
@@ -60,7 +60,7 @@ def put(file: Path, value: Any) -> None:
 
 
 def get(file: Path) -> Any:
-    """None until it is there."""
+    """Return the file's JSON value, or None if it has not been written yet."""
     return json.loads(file.read_text()) if file.exists() else None
 
 
@@ -69,5 +69,6 @@ def question_file(folder: Path, number: int) -> Path:
 
 
 def answer_file(folder: Path, number: int) -> Path:
-    """It has a `value`, or a `problem`. Answer 0 lists the loaders, unasked."""
+    """Return the file of an answer, which has a `value` or a `problem`. Answer 0 lists the loaders,
+    and needs no question."""
     return folder / f"{number}.answer"

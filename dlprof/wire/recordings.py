@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 VARIABLE = "DLPROF_RECORD"  # names the folder
 PLAN_FILE, FULL_FILE = "plan.json", "full"
-# An epoch that is left after so few batches, before a longer one, was only a look at the data.
+# An epoch that is left after so few batches, before a longer one, was only a peek at the data.
 PEEK = 2
 
 Indices = int | list[int]  # one item of a sampler
@@ -19,19 +19,20 @@ Indices = int | list[int]  # one item of a sampler
 
 @dataclass(frozen=True)
 class Plan:
-    """The command is ended once its training loader has reached any of the three limits."""
+    """What to record, and how. The command is ended once its training loader has reached the limit
+    in `samples`, `seconds` or `epochs`."""
 
     samples: float
     seconds: float
     epochs: int = 3
     loader: str | None = None  # the training loader, if it is known
-    patience_s: float = 600.0  # for that to appear, after any other has
-    second_epoch_s: float = 0.0  # that it may go on for, unrecorded, to see that begin
+    patience_s: float = 600.0  # the wait for that loader, once any other has appeared
+    second_epoch_s: float = 0.0  # how long it may run on, unrecorded, to reach a second epoch
     seed: int = 0
     # Reseed for each batch, or each sample, so that no draw depends on the worker that makes it.
     is_aligned: bool = False
     is_by_sample: bool = True
-    is_one_state: bool = False  # for all of a stream's samples, wherever in it they come
+    is_one_state: bool = False  # one random state for all of a stream's samples
     orders: dict[str, dict[str, list[Indices]]] = field(default_factory=dict)  # by loader and rank
     with_one_worker: list[str] = field(default_factory=list)  # loaders
     kept: list[str] = field(default_factory=list)  # the `value_file` of each piece to keep whole
@@ -73,7 +74,7 @@ class RecordedEpoch:
 
 @dataclass
 class RankRecording:
-    """One loader on one rank."""
+    """The recorded epochs of one loader on one rank."""
 
     epochs: list[RecordedEpoch] = field(default_factory=list)
 
@@ -84,7 +85,7 @@ def value_file(loader: str, rank: int, batch: int, piece: Piece) -> str:
 
 
 def read_recordings(folder: Path) -> dict[str, dict[int, RankRecording]]:
-    """By loader, in the order of their first batches, and by rank."""
+    """Read the recordings by loader, in the order of their first batches, and then by rank."""
     recordings: dict[str, dict[int, RankRecording]] = {}
     for rank, file in sorted((int(file.stem), file) for file in folder.glob("*.jsonl")):
         epochs: dict[int, RecordedEpoch] = {}
@@ -103,13 +104,13 @@ def read_recordings(folder: Path) -> dict[str, dict[int, RankRecording]]:
 
 
 def read_draws(folder: Path) -> dict[str, str]:
-    """For each aligned batch, a checksum of how far it moved the random generators."""
+    """Read, for each aligned batch, a checksum of how far it moved the random generators."""
     lines = (line for file in folder.glob("*.draws") for line in _whole_lines(file))
     return dict(map(json.loads, lines))
 
 
 def read_starts(folder: Path) -> dict[str, set[int]]:
-    """For each worker's epoch, the states in which it found the generators that it drew from."""
+    """Read, for each worker's epoch, the initial states of the generators that it drew from."""
     starts: dict[str, set[int]] = {}
     for file in sorted(folder.glob("*.starts")):
         for name, state in map(json.loads, _whole_lines(file)):

@@ -1,4 +1,5 @@
-"""Two small pages of shared memory, which cost a measured process no system call to use."""
+"""Two small pages of shared memory, which cost a measured process no system call to use: a rank's
+board, for the supervisor's orders, and a worker's slot, for what it is doing."""
 
 import mmap
 import os
@@ -30,7 +31,7 @@ WAITING = 3  # set by the rank itself, while it waits for the others
 
 
 def open_board(scratch: Path, create: bool = False) -> memoryview:
-    """The board, on which the supervisor tells the measured processes what to do."""
+    """Map the board, on which the supervisor tells the measured processes what to do."""
     return memoryview(_map(scratch / "board", create)).cast("q")
 
 
@@ -43,7 +44,7 @@ _HEAD = struct.Struct(f"5q{_LABEL.start - 5 * 8}x{_LABEL.stop - _LABEL.start}s")
 
 
 def sample_page(ticks: int, index: Any, file: str | None) -> bytes:
-    """What a slot's page begins with while this sample is being read."""
+    """Return the bytes that a slot's page begins with while sample `index` is being read."""
     is_number = type(index) is int and index.bit_length() < 64
     label, name = b"" if is_number else _fitted(_LABEL, str(index)), _fitted(_FILE, file or "")
     return _HEAD.pack(ticks, SAMPLE, index if is_number else 0, len(label), len(name), label) + name
@@ -72,7 +73,7 @@ class Activity:
 
 
 class Slot:
-    """Where a worker shows what it is doing, so that it can be told after a hang or a crash."""
+    """The page where a worker shows what it is doing, for the report of a hang or a crash."""
 
     def __init__(self, path: Path, create: bool = False) -> None:
         self.page = _map(path, create)
@@ -100,5 +101,5 @@ class Slot:
 
 
 def is_sampling(board: memoryview, loader: int) -> bool:
-    """Whether the supervisor has asked for that loader's burst."""
+    """Return whether the supervisor has asked for a burst of stack samples of `loader`."""
     return bool(board[SAMPLING] == loader + 1)

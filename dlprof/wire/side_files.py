@@ -1,4 +1,5 @@
-"""What a process leaves beside the journals: its stacks in a hang, or that it found no loader."""
+"""Files beside the journals: a process's stack dumps, and the functions that may fetch its batches
+where it found no loader."""
 
 import faulthandler
 import json
@@ -24,7 +25,7 @@ def _open_stack_file(scratch: Path) -> int:
 
 @contextmanager
 def lending_stacks(scratch: Path) -> Iterator[None]:
-    """For a process that is not dlprof's own: stacks on request only, and only meanwhile."""
+    """Dump stacks on request only, and only inside the block, for a process that is not ours."""
     fd = _open_stack_file(scratch)
     faulthandler.register(DUMP_SIGNAL, fd)
     try:

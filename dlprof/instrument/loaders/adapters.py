@@ -1,4 +1,4 @@
-"""The adapters for other libraries' loaders, and the list of all. None imports its library."""
+"""Adapters for other libraries' loaders, and the list of all adapters. None imports its library."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,6 +18,8 @@ from dlprof.records import schema
 
 
 class Accelerate(DataLoader):
+    """Adapts the loaders that Accelerate's prepare() wraps around a DataLoader."""
+
     classes = (
         "accelerate.data_loader.DataLoaderShard",
         "accelerate.data_loader.DataLoaderDispatcher",
@@ -30,13 +32,15 @@ class Accelerate(DataLoader):
         return fields(loader)["base_dataloader"]
 
     def passes_batches_on(self, loader: Any) -> bool:
-        """Unless it skips some, or rank 0 deals them out."""
+        """Return True unless the loader skips batches, or rank 0 may deal them out to others."""
         own = fields(loader)
         ranks = getattr(own.get("state"), "num_processes", 1)
         return ranks == 1 and not own.get("skip_batches")
 
 
 class WebLoader(DataLoader):
+    """Adapts a WebDataset pipeline whose first stage is a DataLoader."""
+
     classes = ("webdataset.pipeline.DataPipeline",)
 
     def matches(self, loader: Any) -> bool:
@@ -62,7 +66,7 @@ class WebLoader(DataLoader):
 
 
 def _sizes(pipeline: Any) -> list[int | None]:
-    """Of its batching stages."""
+    """Return the batch size of each of the pipeline's batching stages."""
     return [
         next(iter(own["args"]), own["kw"].get("batchsize"))
         for own in map(fields, pipeline_stages(pipeline))
@@ -71,6 +75,8 @@ def _sizes(pipeline: Any) -> list[int | None]:
 
 
 class Nodes(Adapter):
+    """Adapts a `torchdata.nodes` loader or node."""
+
     classes = ("torchdata.nodes.loader.Loader", "torchdata.nodes.base_node.BaseNode")
     batch_methods = ("__next__",)
     thread_names = ("_apply_udf", "_populate_queue")
@@ -103,7 +109,7 @@ class Nodes(Adapter):
 
 
 def _nodes_of(loader: Any) -> Iterator[Any]:
-    """From the last node to the first."""
+    """Yield the loader's nodes, from the last to the first."""
     node = fields(loader).get("root", loader)
     while is_a(node, "BaseNode"):
         yield node
@@ -118,11 +124,13 @@ def _widest_mapper(loader: Any) -> Any:
     return max(mappers, key=lambda node: fields(node)["num_workers"], default=None)
 
 
-# Of a MapDataset that is iterated as it is.
+# Grain's read options for a MapDataset that is iterated directly.
 DEFAULT_THREADS, DEFAULT_BUFFER = 16, 500
 
 
 class Grain(Adapter):
+    """Adapts Grain's datasets and its DataLoader."""
+
     classes = (
         "grain._src.python.dataset.dataset.MapDataset",
         "grain._src.python.dataset.dataset.IterDataset",
@@ -159,7 +167,7 @@ class Grain(Adapter):
 
 
 def _grain_steps(loader: Any) -> Iterator[Any]:
-    """From the last step to the first, along one of its sources."""
+    """Yield the loader's steps from the last to the first, along one of its sources."""
     dataset = fields(loader).get("_dataset") if is_a(loader, "DataLoader") else loader
     while dataset is not None:
         yield dataset
@@ -168,13 +176,15 @@ def _grain_steps(loader: Any) -> Iterator[Any]:
 
 
 def _shards(own: dict[str, Any]) -> list[Any]:
-    """mp_prefetch() interleaves a dataset for each process."""
+    """Return the datasets that mp_prefetch() interleaves, one for each process, if any."""
     parts = own.get("_datasets")
     is_one = type(parts) is list and parts and is_a(parts[0], "ProcessPrefetchIterDataset")
     return parts if is_one else []  # type: ignore[return-value]
 
 
 class HuggingFace(Adapter):
+    """Adapts the generator that a Hugging Face dataset's iter(batch_size) returns."""
+
     classes = ("datasets.arrow_dataset.Dataset", "datasets.iterable_dataset.IterableDataset")
     iter_methods = ("iter",)
     is_its_iterator = True
@@ -190,7 +200,7 @@ class HuggingFace(Adapter):
         return _arguments(loader).get("self")
 
     def count(self, batch: Any) -> int:
-        """It is a table, or a dict of columns."""
+        """Count the rows of a batch, which is a table or a dict of columns."""
         return len(next(iter(batch.values()), ()) if isinstance(batch, Mapping) else batch)
 
     def spelling(self, loader: Any) -> dict[str, str]:
@@ -208,6 +218,8 @@ def _arguments(generator: Any) -> dict[str, Any]:
 
 
 class Spdl(Adapter):
+    """Adapts SPDL's Pipeline and DataLoader."""
+
     classes = ("spdl.pipeline._pipeline.Pipeline", "spdl.dataloader._dataloader.DataLoader")
     iter_methods = ("__iter__", "get_iterator")
     batch_methods = ("get_item",)

@@ -23,14 +23,15 @@ class LoaderSettings(TypedDict, total=False):
 
 
 class Adapter:
-    """As it is, it fits any iterable. Its methods may look at a loader, and must not change it."""
+    """Tells dlprof how to time and describe one kind of loader. This base class fits any iterable.
+    Its methods may inspect a loader, and must not change it."""
 
     # The loader's classes. A dotted name stands for one that may never be imported.
     classes: Sequence[type | str] = ()
     # The methods that return an iterator of batches, and those that return one batch.
     iter_methods: Sequence[str] = ("__iter__",)
     batch_methods: Sequence[str] = ()
-    # The iterator is the loader, as where it is given its batch size.
+    # Whether the iterator counts as the loader, as when iter() is what takes the batch size.
     is_its_iterator = False
     # Parts of the names of its threads, if they start before it is iterated.
     thread_names: Sequence[str] = ()
@@ -39,39 +40,39 @@ class Adapter:
         return issubclass(type(loader), self.loaded_classes())
 
     def settings(self, loader: Any) -> LoaderSettings:
-        """Those that are not attributes under DataLoader's names."""
+        """Return the settings that are not attributes of `loader` under DataLoader's names."""
         return {}
 
     def dataset(self, loader: Any) -> Any:
         return getattr(loader, "dataset", None)
 
     def count(self, batch: Any) -> int | None:
-        """Its samples. With None they are counted from its shape."""
+        """Return the number of samples in `batch`, or None to have them counted from its shape."""
         return None
 
     def spelling(self, loader: Any) -> dict[str, str] | None:
-        """How its user writes `num_workers`, and asks for worker `processes`, with {} for their
-        number. None if its arguments are DataLoader's."""
+        """Return the code that sets `num_workers`, and that asks for worker `processes`, with {}
+        for their number. Return None if the loader's arguments are DataLoader's."""
         return {"num_workers": "num_workers={}", "processes": "a DataLoader with num_workers={}"}
 
     def cannot_tell(self, loader: Any) -> list[schema.Untold]:
         return ["samples", "handover", "schedule"]
 
     def data_loader(self, loader: Any) -> Any:
-        """The torch DataLoader that makes its batches, if one does."""
+        """Return the torch DataLoader that makes the loader's batches, or None."""
         return None
 
     def passes_batches_on(self, loader: Any) -> bool:
-        """Whether each of its batches is one that the probes saw that DataLoader make."""
+        """Return whether each of the loader's batches is one that its probed DataLoader made."""
         return False
 
     def known_as(self, loader: Any) -> Any:
-        """The object whose variable gives it its name."""
+        """Return the object whose variable gives the loader its name."""
         inner = self.data_loader(loader)
         return loader if inner is None else inner
 
     def configured_by(self, loader: Any) -> Any:
-        """The object on whose line the workers are set."""
+        """Return the object that is built on the line where the workers are set."""
         return self.known_as(loader)
 
     def loaded_classes(self) -> tuple[type, ...]:
@@ -96,7 +97,7 @@ class BatchFunction:
 
 @dataclass(frozen=True)
 class FunctionCalls(BatchFunction):
-    """An endless loader, for `dlprof.profile`."""
+    """An endless loader that calls a function for each batch, for `dlprof.profile`."""
 
     function: Callable[[], Any]
 
@@ -105,6 +106,8 @@ class FunctionCalls(BatchFunction):
 
 
 class Function(Adapter):
+    """Adapts a function that returns a batch at each call."""
+
     classes = (BatchFunction,)
 
     def settings(self, loader: Any) -> LoaderSettings:
@@ -118,6 +121,8 @@ class Function(Adapter):
 
 
 class DataLoader(Adapter):
+    """Adapts torch's DataLoader, which the probes can see into."""
+
     classes = ("torch.utils.data.dataloader.DataLoader",)
 
     def spelling(self, loader: Any) -> dict[str, str] | None:
@@ -137,7 +142,7 @@ class DataLoader(Adapter):
 
 
 class ThreadedDataLoader(Adapter):
-    """One whose workers are threads, as MONAI's and litdata's can be."""
+    """Adapts a DataLoader whose workers are threads, as MONAI's and litdata's can be."""
 
     classes = DataLoader.classes
 

@@ -1,4 +1,4 @@
-"""The facts about a loader and its dataset that go into the `loader` record."""
+"""Collects the facts about a loader and its dataset that go into the `loader` record."""
 
 import multiprocessing
 import re
@@ -21,7 +21,7 @@ from dlprof.wire import events
 
 
 def describe(loader: Any, dataset: Any = None, is_watched: bool = False) -> schema.Description:
-    """`dataset` is for a loader that does not show its own."""
+    """Describe a loader and its dataset. Pass `dataset` if the loader does not expose its own."""
     adapter = adapter_for(loader)
     dataset, inner = _first(adapter.dataset(loader), dataset), adapter.data_loader(loader)
     base, own = _first(inner, loader), adapter.settings(loader)
@@ -72,12 +72,12 @@ def describe(loader: Any, dataset: Any = None, is_watched: bool = False) -> sche
 
 
 def sends_batch_info(loader: Any) -> bool:
-    """As `loader=spdl` does."""
+    """Return whether the loader supplies its own batch info, as `loader=spdl` does."""
     return hasattr(type(loader), "dlprof_probe")
 
 
 def pipeline_shape(loader: Any) -> events.PipelineShape:
-    """How many batches the loader makes at once, and how many it may hold ahead."""
+    """Return how many batches the loader makes at once, and how many it may hold ahead."""
     adapter = adapter_for(loader)
     base, own = _first(adapter.data_loader(loader), loader), adapter.settings(loader)
     workers = own.get("num_workers", _setting(base, "num_workers")) or 0
@@ -106,7 +106,7 @@ def _first(*choices: Any) -> Any:
 
 
 def _batch_size(loader: Any) -> int | None:
-    """A loader with a batch sampler has none itself."""
+    """Return the loader's batch size, or its batch sampler's, since it then has none itself."""
     batches = fields(fields(loader).get("batch_sampler"))
     sizes = (_setting(loader, "batch_size"), batches.get("batch_size"))
     return next((size for size in sizes if type(size) is int), None)
@@ -120,7 +120,7 @@ def length(sized: Any) -> int | None:
 
 
 def harmless_length(dataset: Any) -> int | None:
-    """A stream may count its samples by reading them."""
+    """Return the dataset's length, or None for a stream, which may count by reading samples."""
     return None if isinstance(dataset, IterableDataset) else quietly(len, dataset)
 
 
@@ -139,7 +139,7 @@ def _batches(loader: Any, is_stream: bool, is_watched: bool) -> int | None:
 
 
 def _shuffles(source: Any, is_stream: bool) -> bool:
-    """Whether a sampler or a stream means to change its order with each epoch."""
+    """Return whether a sampler or a stream means to change its order with each epoch."""
     own = fields(source)
     if isinstance(own.get("shuffle"), bool):
         return bool(own["shuffle"])
@@ -164,7 +164,7 @@ def _start_method(loader: Any) -> str | None:
 
 
 def _setting(loader: Any, name: str) -> Any:
-    """A number or a switch. A loader of another make may have anything under such a name."""
+    """Return the attribute if it is a number or a bool. Other libraries may reuse the name."""
     value = getattr(loader, name, None)
     return value if isinstance(value, int | float) else None
 

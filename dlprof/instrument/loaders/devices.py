@@ -18,7 +18,7 @@ Consume = Callable[[Any], tuple[int, int]]
 
 
 class Device:
-    """The CPU, and the base of the others."""
+    """Moves batches and times steps on the CPU. It is also the base class of other devices."""
 
     def __init__(self, name: str, non_blocking: bool, skip_keys: Sequence[str]) -> None:
         self.torch = torch.device(name)
@@ -36,7 +36,8 @@ class Device:
         """Give back the memory that torch keeps for reuse, which a first load would not find."""
 
     def consumer(self, step: Step | None, finish: Callable[[Any], Any] | None = None) -> Consume:
-        """`finish` is the part of the pipeline that runs on the device; it counts as transfer."""
+        """Return a function that moves a batch, runs `step` on it, and times both. `finish` is the
+        part of the pipeline that runs on the device, and counts as transfer."""
         transfer, synchronize = self.transfer(finish), self.synchronize
 
         def consume(batch: Any) -> tuple[int, int]:
@@ -84,6 +85,8 @@ class Device:
 
 
 class Mps(Device):
+    """Apple's GPU, timed by synchronizing."""
+
     def synchronize(self) -> None:
         torch.mps.synchronize()
 
@@ -96,6 +99,8 @@ class Mps(Device):
 
 
 class Cuda(Device):
+    """A CUDA GPU, timed with events."""
+
     @property
     def name(self) -> str:
         return f"{self.torch} ({torch.cuda.get_device_name(self.torch)})"
@@ -108,7 +113,7 @@ class Cuda(Device):
         torch._C._host_emptyCache()  # of pinned memory; older releases have no public name for it
 
     def consumer(self, step: Step | None, finish: Callable[[Any], Any] | None = None) -> Consume:
-        """Events time the copy and the step. The host waits once a step, as `loss.item()` does."""
+        """Time the copy and the step with events. The host waits once a step, as with `item()`."""
         transfer = self.transfer(finish)
         began, moved, done = (torch.cuda.Event(enable_timing=True) for _ in range(3))
 

@@ -30,7 +30,8 @@ from dlprof.wire.journal import FORMAT, NONE
 
 
 class Rebatcher:
-    """Each batch is put down to the worker that has most of its time still unaccounted for."""
+    """Estimates batch info for a loader that regroups an inner DataLoader's samples. Each batch is
+    attributed to the worker that has the most time still unaccounted for."""
 
     def __init__(self) -> None:
         self._owed: dict[int, float] = defaultdict(float)
@@ -65,12 +66,15 @@ KEEPS_ONE = r"\.(append|extend)\((?!.*\.item\(\))"
 
 
 class KeptBatches:
+    """Detects a loop that keeps its batches alive, through weak references to their storages."""
+
     def __init__(self) -> None:
         self.countdown = self._batches = FIRST
         self._marked: dict[int, list[tuple[weakref.ref[Any], int]]] = {}
 
     def look(self, batch: Any) -> schema.Kept | None:
-        """For the batch at which the countdown ends. Once one is let go of, it never ends again."""
+        """Mark the batch at which the countdown ended, and report if older ones are still alive.
+        Once a marked batch has been freed, the countdown is not restarted."""
         now = self._batches
         old = [marks for nth, marks in self._marked.items() if nth <= now - PATIENCE]
         alive = [{id(ref()): size for ref, size in marks if ref() is not None} for marks in old]
@@ -97,7 +101,7 @@ class KeptBatches:
 
 
 def _marks(batch: Any) -> list[tuple[weakref.ref[Any], int]]:
-    """A tensor's storage lives as long as any view of it."""
+    """Return weak references to the batch's storages, which any view keeps alive, with sizes."""
     marks: list[tuple[weakref.ref[Any], int]] = []
     for leaf in islice(leaves(batch), LEAVES):
         if type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout is torch.strided:
@@ -107,7 +111,7 @@ def _marks(batch: Any) -> list[tuple[weakref.ref[Any], int]]:
 
 
 def _keeper() -> schema.Frame | None:
-    """A line that keeps all batches, else the one line below the fetch that adds to a list."""
+    """Find a line that keeps all batches, else the one line below the fetch that adds to a list."""
     stack = users_stack()
     running = [frame_at(code, line) for code, line in stack]
     adding = [
@@ -125,12 +129,14 @@ Identity = tuple[BatchInfo, schema.Views | None]
 
 
 class Meter:
+    """Owns one loader's probes, and writes its rows and events to the journal."""
+
     def __init__(self, session: Session) -> None:
         self.number = next(session.loader_numbers)
         self._settings = ProbeSettings(session.scratch, self.number, session.measure.probes)
         self.loader_probe = LoaderProbe(self._settings, self._probed)
         self.owner = ownership.OwningLoader(self._settings)
-        self.helpers: HelperSampler | None = None  # where the tap does not see all the work
+        self.helpers: HelperSampler | None = None  # where the loader probe misses some of the work
         self._journal = session.journal
         self._fixed_count = session.measure.samples_per_batch
         self._adapter, self._rebatcher = Adapter(), Rebatcher()
@@ -141,7 +147,7 @@ class Meter:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        """For a process in which only this loader runs meanwhile."""
+        """Attach the probes for a block, in which no other loader may run in this process."""
         with ExitStack() as undo:
             if not incompatibility():
                 undo.enter_context(self.loader_probe.attached())
@@ -152,7 +158,7 @@ class Meter:
             yield
 
     def follow(self, loader: Any) -> None:
-        """Before each iter()."""
+        """Get ready to measure `loader`. Call this before each iter()."""
         adapter = self._adapter = adapter_for(loader)
         if sends_batch_info(loader):
             loader.dlprof_probe = self.loader_probe
@@ -171,7 +177,7 @@ class Meter:
                 self.owner.adopt_process = functools.partial(helpers.adopt_process, workers)
 
     def facts(self, loader: Any, dataset: Any = None, is_watched: bool = False) -> schema.Followed:
-        """Of the loader that is being followed."""
+        """Describe the loader that was given to `follow`, and say how its samples are counted."""
         description = describe(loader, dataset, is_watched)
         problem = incompatibility() if description.get("is_a_dataloader", True) else None
         is_unbatched_stream = description["is_stream"] and self._batch_size is None
@@ -185,7 +191,7 @@ class Meter:
         return {**description, "probe_problem": problem, "counted_by": counted_by}
 
     def batches(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """The same, as a crew must see them fetched."""
+        """Return the iterator's batches, fetched through the helper sampler if there is one."""
         return map(self.helpers.fetch, repeat(next), repeat(iterator)) if self.helpers else iterator
 
     def send(self, event: events.FromLoop | events.FromProbe) -> None:
@@ -193,14 +199,14 @@ class Meter:
         self._journal.send(event)
 
     def batch_info(self, batch: Any) -> BatchInfo:
-        """What is known of the batch that has just been delivered."""
+        """Return what is known of the batch that has just been delivered."""
         batch_infos = self.loader_probe.batch_infos
         if batch_infos and self._passes_batches_on:
             own = batch_infos.popleft()
             if own.samples == NONE:  # its indices have no length
                 own.samples = count_samples(batch, self._batch_size)
             return own
-        if self.helpers is None:  # a subclass whose iterator the tap does not understand
+        if self.helpers is None:  # a subclass whose iterator the loader probe does not know
             self.helpers = HelperSampler(self._settings)
         self._rebatcher.take(batch_infos)
         inner = self._rebatcher.latest
@@ -216,7 +222,7 @@ class Meter:
         return self._rebatcher.batch_info(samples, inner.made)
 
     def identify(self, batch: Any) -> Identity:
-        """All that a row needs of the batch, so that the batch itself need not be kept."""
+        """Return all that a row needs of the batch, so that the batch itself need not be kept."""
         self._kept.countdown -= 1
         if not self._kept.countdown and (kept := quietly(self._kept.look, batch)):
             self.send({"event": "kept", "record": kept})

@@ -9,7 +9,7 @@ HOOKS = (INSTRUMENT, PACKAGE / "wire", PACKAGE / "trial")
 
 
 def attach() -> None:
-    """The compiler then treats them as it does the DataLoader that they are in."""
+    """Make torch.compile skip dlprof's hooks, as it skips the DataLoader that they are in."""
     files = [file for folder in HOOKS for file in folder.rglob("*.py")]
     trace_rules.SKIP_DIRS += [str(file) for file in files if file.name != "stages.py"]
     trace_rules._recompile_re()

@@ -35,6 +35,8 @@ def start() -> None:
 
 
 class FetchFinder(Subscriber):
+    """Samples the main thread, and ranks the functions that its loop calls outside the model."""
+
     def __init__(self) -> None:
         self._activities = Activities(())
         self._names: dict[CodeType, str] = {}
@@ -70,7 +72,7 @@ class FetchFinder(Subscriber):
 
     def report(self) -> side_files.LikelyFetch:
         def rank(code: CodeType) -> tuple[bool, int, int]:
-            """A function that returns a batch comes before the one that reads a sample for it."""
+            """Rank a function that returns a batch above the one that reads a sample for it."""
             return code in self._fetching, self._seen[code], -self._depths[code]
 
         likely = sorted(self._repeated() - self._in_steps, key=rank, reverse=True)[:NAMED]
@@ -110,7 +112,8 @@ class FetchFinder(Subscriber):
 
 
 def _fetch_name(frame: FrameType, caller: FrameType) -> str | None:
-    """As --fetch takes it, for a function of the user's or a library's method that they call."""
+    """Return the frame's name as --fetch takes it, if it is a function of the user's or a library's
+    method that they call, and could be a fetch."""
     code = frame.f_code
     name: str = getattr(code, "co_qualname", code.co_name)
     if "<" in name or code.co_flags & RESUMABLE or not code.co_flags & inspect.CO_OPTIMIZED:

@@ -57,7 +57,7 @@ def attach(name: str) -> None:
 
 
 def attach_to_usual_names() -> None:
-    """Only a script whose text calls one pays for the search."""
+    """Time a function with a name like `get_batch`. Search only if the script's text calls one."""
     file = getattr(sys.modules["__main__"], "__file__", None)
     source = "".join(linecache.getlines(file)) if file and not is_library(file) else ""
     names = set(USUAL_NAME.findall(source))
@@ -81,7 +81,7 @@ def _search(
     take: Callable[[FrameType], Any],
     is_futile: Callable[[], bool],
 ) -> None:
-    """The function may not be defined yet, so calls are traced until its first."""
+    """Trace calls until the function's first, since it may not be defined yet. Then `take` it."""
     calls, deadline = 0, monotonic() + SEARCH_S
 
     def trace(frame: FrameType, _event: str, _argument: Any) -> Any:
@@ -102,7 +102,8 @@ def _search(
 
 
 def _is_named(frame: FrameType, name: str) -> bool:
-    """Such as `get_batch`, `data.get_batch` or `Loader.next`. A bare name is not a library's."""
+    """Return whether the frame's function fits a name such as `get_batch`, `data.get_batch` or
+    `Loader.next`. A bare name never means a library's function."""
     if "." not in name:
         return not is_library(frame.f_code.co_filename)
     owner = name.split(".")[-2]
@@ -125,7 +126,7 @@ def _function_of(frame: FrameType) -> FunctionType | None:
 
 
 def _take_over(frame: FrameType, name: str, is_guessed: bool) -> Any:
-    """Step into the function, which stays the same object, and time this first call."""
+    """Hook the function in place, so that it stays the same object, and time this first call."""
     code = frame.f_code
     if code.co_flags & RESUMABLE:
         raise RuntimeError(f"--fetch needs a function that returns a batch, and {name} yields")
@@ -177,12 +178,12 @@ def _got(fetcher: _Fetcher, epoch: "WatchedEpoch", batch: Any, asked: int | None
 
 
 def _epoch_for(fetcher: _Fetcher, arguments: list[Any]) -> "WatchedEpoch | None":
-    """`get_batch("train")` and `get_batch("val")` are two loaders, each with one long epoch. A call
-    on behalf of another, or of a loader, is no batch of the loop's."""
+    """Return the epoch that a call belongs to, or None if it serves another fetch or a loader.
+    `get_batch("train")` and `get_batch("val")` are two loaders, each with one long epoch."""
     is_nested = _this_thread.is_inside or ownership.present_owner() or is_a_loaders_own()
     if is_nested or (fetcher.is_guessed and seen.a_loader):
         return None
-    from dlprof.instrument.script.naming import NOT_TRAINING, suggested_name  # and so torch
+    from dlprof.instrument.script.naming import NOT_TRAINING, suggested_name  # imports torch
     from dlprof.instrument.script.process import WatchedProcess
 
     split = next(

@@ -1,4 +1,9 @@
-"""Hooks a loader's iter() and next(), whatever its library."""
+"""Hooks a loader's iter() and next(), whatever its library.
+
+The script gets the loader's own iterator, unless that is a generator or native. No fault in here
+may reach the script: see `instrument/core/guard.py`. Nothing imports torch before a loader is
+iterated.
+"""
 
 import functools
 import sys
@@ -23,7 +28,7 @@ Fetch = Callable[[Callable[[Any], Any], Any], Any]
 
 
 def relayed(batches: Any, fetch: Fetch) -> Any:
-    """Its batches come from `fetch(next, batches)`."""
+    """Return a stand-in for the iterator `batches` that gets each from `fetch(next, batches)`."""
     if type(batches) is not GeneratorType:
         return _Relay(batches, fetch)
     generator: Any = _delegating(_GeneratorRelay(batches, fetch))
@@ -32,7 +37,7 @@ def relayed(batches: Any, fetch: Fetch) -> Any:
 
 
 class _Relay:
-    """Unlike a generator, it goes on after an error, and pickles."""
+    """An iterator's proxy. Unlike a generator, it goes on after an error, and can be pickled."""
 
     def __init__(self, batches: Any, fetch: Fetch) -> None:
         self._batches, self._fetch = batches, fetch
@@ -68,12 +73,6 @@ def _delegating(relay: Any) -> Generator[Any, Any, Any]:
         raise
 
 
-# The hooks around a loader's iter() and next(), whatever its library.
-#
-# The script gets the loader's own iterator, unless that is a generator or native. No fault in here
-# may reach it: see `probes/guard.py`. Nothing imports torch before a loader is iterated.
-
-
 if TYPE_CHECKING:
     from dlprof.instrument.script.process import WatchedEpoch
 
@@ -87,7 +86,7 @@ class _Inside(threading.local):
 
 class _Seen:
     a_loader = False
-    calls = 0  # of a function that is timed as one
+    calls = 0  # of a function that is timed as a loader
 
 
 inside, seen = _Inside(), _Seen()
@@ -154,7 +153,8 @@ def timed_next(advance: Iterate, iterator: Any, epoch: "WatchedEpoch") -> Any:
 
 
 def _is_a_loader(adapter: Adapter | None) -> bool:
-    """A library also iterates its datasets for its own ends, as Hugging Face's map() does."""
+    """Return whether this iteration is the script's. A loader's own work is not, nor is a library's
+    use of its datasets, as in Hugging Face's map()."""
     if is_a_loaders_own():
         return False
     if adapter is None:
@@ -170,7 +170,7 @@ def _begin(loader: Any, adapter: Adapter | None) -> "WatchedEpoch | None":
     if adapter and not adapter.matches(loader):
         return None
     seen.a_loader, inside.iterator = True, None
-    from dlprof.instrument.script.process import WatchedProcess  # and so torch
+    from dlprof.instrument.script.process import WatchedProcess  # late, as it imports torch
 
     earlier = epochs.get(id(internals.persistent_iterator(loader)))
     return WatchedProcess.current().begin_epoch(loader, earlier=earlier)
@@ -194,7 +194,7 @@ def _note_inner(iterator: Any) -> None:
 
 
 def _follow(iterator: Any, epoch: "WatchedEpoch", is_adapted: bool) -> Any:
-    """Returns what the script gets."""
+    """Arrange for the iterator's next() to be timed. Return the iterator that the script gets."""
     epoch.begun()
     followed, kind = iterator, definer(type(iterator), "__next__")
     if kind is None:
@@ -205,11 +205,11 @@ def _follow(iterator: Any, epoch: "WatchedEpoch", is_adapted: bool) -> Any:
         is_hooked = internals.is_torch_iterator(iterator) or is_a(iterator, "BaseNode")
         if not is_hooked:
             hook_method(kind, "__next__", _watching_next)
-    elif not internals.is_torch_iterator(iterator):  # only the one of torch's in it can be followed
+    elif not internals.is_torch_iterator(iterator):  # only torch's iterator inside it can be timed
         followed = inside.iterator and inside.iterator()
         if followed is None:
             return iterator
-    is_known = id(followed) in epochs  # as that of persistent workers, which ends once
+    is_known = id(followed) in epochs  # persistent workers reuse an iterator: finalize it once
     epochs.put(followed, epoch)
     if not is_known:
         weakref.finalize(followed, safely, epoch.dropped)

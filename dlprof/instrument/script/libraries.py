@@ -13,7 +13,8 @@ from dlprof.system.code_owners import is_installed
 
 
 def attach(module: str) -> None:
-    """Once that has been imported. It may be a script's own, of the same name."""
+    """Hook the loader classes of `module`, which has just been imported. It may lack them, being a
+    script's own module of the same name."""
     for adapter in OF_LIBRARIES:
         for name in map(str, adapter.classes):
             if name.rpartition(".")[0] == module and isinstance(kind := loaded(name), type):
@@ -35,7 +36,7 @@ def _watch(adapter: Adapter, base: type) -> None:
         )
 
     def hook_class(kind: type) -> None:
-        """A subclass of the user's is left alone, unless its adapter is theirs too."""
+        """Hook one class. Leave a user's subclass alone, unless the adapter is theirs too."""
         if is_installed(kind) or kind is base or adapter not in OF_LIBRARIES:
             for name, wrap in hooks.items():
                 if name in vars(kind) or kind is base:

@@ -34,7 +34,7 @@ from dlprof.wire import events
 from dlprof.wire.journal import Journal
 
 Doing = schema.LoopActivity | Literal["model", "saving"]
-Clue = Doing | Literal["named"]  # as data work is, which a function of the model may also be
+Clue = Doing | Literal["named"]  # named like data work, as a function of the model may also be
 
 DATA_MODULES = re.compile(
     r"(torchvision\.(transforms|io)|torchaudio\.(transforms|compliance)|albumentations|imgaug|PIL"
@@ -60,13 +60,15 @@ class LoopSample(NamedTuple):
 
 
 class Activities:
+    """Classifies a stack as data work, a copy, waiting, saving or the model."""
+
     def __init__(self, loop: Collection[CodeType]) -> None:
-        """`loop` has the code that fetches, whose names say nothing about one of its lines."""
+        """`loop` holds the code that fetches. Its names are ignored: they cover every line."""
         self._places = Places(None)
         self._known: dict[CodeType, Clue | None] = dict.fromkeys(loop)
 
     def see(self, frames: list[FrameType]) -> LoopSample | None:
-        """The innermost frame comes first."""
+        """Classify a stack, whose innermost frame comes first."""
         if not (frames := self._places.without_ours(frames)):
             return None
         code, line, instruction, callee = self._places.place(frames)
@@ -100,7 +102,7 @@ class Activities:
 
 
 def _decided(clues: list[Clue]) -> Doing | None:
-    """The innermost one decides, unless it is only a name inside the model."""
+    """Choose saving, else the innermost clue, unless that is only a name inside the model."""
     if not clues:
         return None
     if "saving" in clues:
@@ -115,7 +117,8 @@ def _is_data_work(name: str) -> bool:
 
 
 def _replaces_a_batch(code: CodeType, instruction: int) -> bool:
-    """To assign takes time only where it frees what the variable held."""
+    """Return whether the instruction assigns a fetched batch, which is slow only as it frees the
+    previous one."""
     if not dis.opname[code.co_code[max(0, instruction)]].startswith("STORE_"):
         return False
     line = next((n for start, end, n in code.co_lines() if start <= instruction < end), None)
@@ -124,7 +127,7 @@ def _replaces_a_batch(code: CodeType, instruction: int) -> bool:
 
 @lru_cache(maxsize=4096)
 def doing_natively(code: CodeType, instruction: int) -> Doing | None:
-    """A native call has no frame, so this goes by its text. It may read the source file."""
+    """Classify a native call by its text, since it has no frame. This may read the source file."""
     call, name = called_at(code, instruction) or "", native_callee(code, instruction) or ""
     if _replaces_a_batch(code, instruction):
         return "freeing"
@@ -149,6 +152,8 @@ ALIKE = 3
 
 
 class Pauses:
+    """Tells pauses between fetches, such as validation or a checkpoint, from training steps."""
+
     def __init__(self) -> None:
         self.period: int | None = None  # in batches, of the long gaps that are part of training
         self.long_gap = 0  # the one before the period was known, which was taken for a pause
@@ -159,14 +164,15 @@ class Pauses:
         self._before_long: int | None = None
 
     def begin_epoch(self) -> None:
-        """What happens once an epoch is no period."""
+        """Restart the count of gaps, so that what happens once an epoch is not seen as periodic."""
         self._since_long, self._before_long = 0, None
 
     def is_long(self, gap: int) -> bool:
         return gap > PAUSE_NS and bool(self._steps) and gap > PAUSE_FACTOR * self._usual()
 
     def is_pause(self, gap: int, is_interlude: bool) -> bool:
-        """Another loader's batches belong to the step if they come in every gap, or cost little."""
+        """Add a gap, and return whether it is a pause. Another loader's batches belong to the step
+        if they come in every gap, or cost little."""
         is_rare, self._had_interlude = is_interlude and not self._had_interlude, is_interlude
         if is_rare:
             return not self._steps or gap > INTERLUDE_FACTOR * self._usual()
@@ -197,13 +203,15 @@ MAX_PATHS, NOTICEABLE_S = 2000, 1.0
 
 
 class SetUpLines:
+    """Sums the time that a script spends on each call path before it iterates a loader."""
+
     def __init__(self) -> None:
         self._places: Places | None = None
         self._paths: dict[CallPath, float] = defaultdict(float)
         self._last: float | None = None
 
     def see(self, frames: list[FrameType], period_s: float) -> None:
-        """Without frames, the time since the last look is left out."""
+        """Add the time since the last sample to this stack, or drop it if `frames` is empty."""
         last, self._last = self._last, time.perf_counter()
         self._places = self._places or Places(None)
         if last and (own := self._places.without_ours(frames)) and len(self._paths) < MAX_PATHS:
@@ -230,12 +238,6 @@ class SetUpLines:
 set_up = SetUpLines()
 
 
-# Samples the lines of a script's training loop, between one fetch and the next.
-#
-# It leaves the switch interval alone, so the script cannot tell, and a stretch of pure Python is
-# seen only once it has lasted that long.
-
-
 # Samples are this far apart at first, and later this share of the time so far.
 PERIOD_S, WIDENING = 0.01, 1 / 500
 # Each sample takes the GIL for a moment, which a loop of quick steps would feel.
@@ -250,7 +252,7 @@ LATE_S = 0.001
 
 @dataclass
 class LoopState:
-    """What an observer shows its sampler."""
+    """The state of the training loop, which an observer shares with its sampler."""
 
     pauses: Pauses
     is_open: bool = False
@@ -272,7 +274,12 @@ class _Report:
 
 
 class LoopSampler(Subscriber):
-    """Samples the main thread. Where a side thread fetches, that is the one that may be waiting."""
+    """Samples the main thread between fetches, and also any side thread that fetches, which is then
+    the one that may be waiting.
+
+    It leaves the switch interval alone, so the script cannot notice it. A stretch of pure Python is
+    therefore seen only once it has lasted that long.
+    """
 
     def __init__(self, loop: LoopState, scratch: Path, loader: int) -> None:
         self._loop, self._loader = loop, loader

@@ -17,14 +17,15 @@ from dlprof.system.code_owners import is_installed
 
 
 def plain_method(kind: type, name: str) -> FunctionType | None:
-    """Not a static or a native one."""
+    """Return the class's method `name`, or None if it is missing, static or native."""
     owner = definer(kind, name)
     method = vars(owner)[name] if owner else None
     return method if type(method) is FunctionType else None
 
 
 def hook_method(kind: type, name: str, wrap: Wrap) -> None:
-    """cloudpickle takes a script's class by value, so such a class keeps its own functions."""
+    """Wrap a method for good. cloudpickle takes a script's class by value, so such a class keeps
+    its own function objects, whose calls are intercepted."""
     owner, method = definer(kind, name), plain_method(kind, name)
     if owner is None or method is None:
         return
@@ -35,7 +36,8 @@ def hook_method(kind: type, name: str, wrap: Wrap) -> None:
 
 
 def on_family(base: type, action: Callable[[type], object]) -> None:
-    """To hear of later subclasses, a class has to be added to, and the user's never is."""
+    """Call `action` on `base` and its subclasses. Later subclasses count only if `base` is
+    installed, because noticing them changes the class, and a user's is never changed."""
     if is_installed(base):
         on_every_subclass(base, action)
     else:

@@ -37,13 +37,15 @@ class _Sums:
 
 
 class Monitor:
+    """Sums one loader's waits and steps between calls of `metrics()`."""
+
     def __init__(self, loader: Any, prefix: str) -> None:
         self._prefix, self._sums = prefix, _Sums()
         inner = adapter_for(loader).data_loader(loader)
         self._iterable = loader if inner is None else None
         self._loader = None if inner is None else weakref.ref(inner)
         self._batch_size = getattr(loader if inner is None else inner, "batch_size", None)
-        self._is_iterated = False  # itself, and not a framework's copy of it
+        self._is_iterated = False  # the loader itself, and not a framework's copy of it
         self._iterator: Callable[[], Any] = lambda: None
         self._asked = self._arrived = 0.0  # the start of a wait, and of a step, that is going on
         self._starting_s = 0.0  # in iter(), which is part of the first wait
@@ -51,7 +53,7 @@ class Monitor:
         self._memory_read = -MEMORY_EVERY_S
 
     def metrics(self) -> dict[str, float]:
-        """Since the last call. A figure that nothing has happened to give is left out."""
+        """Return the figures since the last call. A figure with no data yet is left out."""
         now, sums, self._sums = perf_counter(), self._sums, _Sums()
         if self._arrived:  # the step so far
             sums.stepping_s, self._arrived = sums.stepping_s + now - self._arrived, now
@@ -69,7 +71,7 @@ class Monitor:
         return {self._prefix + name: value for name, value in (found | self._memory).items()}
 
     def __iter__(self) -> Iterator[Any]:
-        """For a loader that is no DataLoader, iterate its monitor in its place."""
+        """Yield the batches of a loader that is no DataLoader. Iterate this in its place."""
         if self._loader is not None:
             raise ConfigError(
                 "A DataLoader is monitored as it is. Iterate it, and not its monitor."
@@ -91,7 +93,7 @@ class Monitor:
             yield batch.pop()  # so that it is freed when it would have been
 
     def _begin(self, began: float) -> None:
-        """The time between two epochs, such as validation, is neither step nor wait."""
+        """Begin an epoch. Time between epochs, such as validation, is neither step nor wait."""
         self._arrived, self._starting_s = 0.0, perf_counter() - began
 
     def _ask(self, iterator: Any) -> None:
@@ -116,7 +118,7 @@ class Monitor:
 
 
 def _samples_in(batch: Any, expected: int | None) -> int:
-    """A whole look at its structure is only needed for a batch that is not of the usual size."""
+    """Count a batch's samples. Walk its structure only if it is not of the expected size."""
     first = next(iter(batch.values()), None) if type(batch) is dict else batch
     first = first[0] if type(first) in (list, tuple) and first else first
     shape = getattr(first, "shape", None)
@@ -125,7 +127,8 @@ def _samples_in(batch: Any, expected: int | None) -> int:
 
 
 def _memory_of(iterator: Any) -> dict[str, float]:
-    """Counters only, since a scan would hold up the training. They have shared pages in each."""
+    """Return the RSS of this process and of the largest worker. Each includes shared pages, since a
+    scan to separate them would hold up the training."""
     found = {"main_rss_bytes": float(psutil.Process().memory_info().rss)}
     for worker in internals.workers_of(iterator):
         with suppress(psutil.Error, ValueError, AttributeError):
@@ -141,7 +144,7 @@ os.register_at_fork(after_in_child=_monitors.clear)
 
 
 def monitor(loader: Any, prefix: str = "data/") -> Monitor:
-    """Follows a loader for as long as the result is kept. Log `monitor.metrics()` now and then."""
+    """Monitor `loader` for as long as the result is kept. Log its `metrics()` now and then."""
     if not hasattr(loader, "__iter__"):
         raise ConfigError(f"dlprof.monitor needs a loader, and got a {type(loader).__name__}.")
     created = Monitor(loader, prefix)
@@ -163,7 +166,8 @@ def _held(dataset: Any) -> Callable[[], Any]:
 
 
 def _monitor_of(dataset: Any, loader: Any = None) -> Monitor | None:
-    """Another loader of the same dataset counts only if the given one is never iterated."""
+    """Find the monitor of `loader`. The monitor of another loader of the same dataset will do,
+    unless that loader has itself been iterated."""
     listed = reversed(_monitors.get(id(dataset), ()))
     found: list[Monitor] = [each for held, own in listed if held() is dataset and (each := own())]
     for each in found:

@@ -71,7 +71,7 @@ class Names:
         return name
 
     def _choose(self, loader: Any, kind: "_Kind", size: int | None, loop: str) -> str:
-        """From copies, as other threads may be naming loaders too."""
+        """Pick a name. This reads copies of the tables, as other threads may be naming too."""
         known, in_use = self._known.copy(), set(self._named.copy().values())
         role = _role(loader, kind, [other for other, _, _ in known.values()])
         alike = [
@@ -99,7 +99,8 @@ class _Kind(NamedTuple):
 
 
 def _role(loader: Any, kind: _Kind, earlier: list[_Kind]) -> str | None:
-    """For one of several loaders from one line, if its name does not tell them apart."""
+    """Return "train" or "validation" for one of several loaders from one line, if its name does not
+    tell them apart."""
     if TRAINING.search(kind.name) or NOT_TRAINING.search(kind.name):
         return None
     siblings = [
@@ -119,7 +120,7 @@ def _role(loader: Any, kind: _Kind, earlier: list[_Kind]) -> str | None:
 
 
 def suggested_name(loader: Any) -> str:
-    """The outermost variable that holds it; else what its construction suggests."""
+    """Return the outermost variable that holds the loader, else a name from where it was built."""
     origin, held = origins.origin_of(loader) or origins.ConstructionSite("", None), _holders(loader)
     kind = type(getattr(loader, "dataset", loader)).__name__
     if origin.name in held or (origin.name and origins.ROLE.match(origin.name)):
@@ -139,7 +140,7 @@ def _holders(loader: Any) -> list[str]:
 
 
 def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    """With the entries of small dicts first, as in `for loader in loaders.values()`."""
+    """Yield a frame's variables, after the entries of small dicts such as `loaders["val"]`."""
     variables = frame.f_globals | _locals_of(frame)
     for name, value in variables.items():
         if type(value) is dict and len(value) <= 8:
@@ -149,8 +150,8 @@ def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13, reading them fills the dict that `locals()` gives in that function. It
-    would keep alive what the function later deletes, such as a model on the GPU."""
+    """Copy a frame's locals. Before Python 3.13, reading them fills the function's `locals()` dict,
+    which would keep alive what it later deletes, such as a model on the GPU."""
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
@@ -164,7 +165,7 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 def _wraps(value: Any, loader: Any) -> bool:
-    """As accelerate's prepared loaders and WebDataset's do."""
+    """Return whether `value` wraps `loader`, as Accelerate's and WebDataset's loaders do."""
     if "Loader" not in type(value).__name__:
         return False
     inner = (fields(value).get("base_dataloader"), *pipeline_stages(value))

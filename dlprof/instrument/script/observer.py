@@ -76,7 +76,7 @@ def _script() -> schema.Script:
 
 
 class Observer:
-    """For one named loader. A batch is finished when the next is asked for."""
+    """Times one named loader. A batch is finished when the next is asked for."""
 
     def __init__(self, shared: Shared, name: str) -> None:
         self._shared, self.name = shared, name
@@ -107,7 +107,7 @@ class Observer:
         return is_ours and self.fetching_from is iterator and not self.is_starting
 
     def follow(self, loader: Any) -> events.Loader | None:
-        """The first time, it returns the loader's announcement."""
+        """Get ready for an iter() of `loader`. The first time, return its `loader` event."""
         self.meter.follow(loader)
         if self._is_announced:
             return None
@@ -146,7 +146,7 @@ class Observer:
             self._post({"event": "iterating"})
 
     def asking(self, iterator: object) -> int:
-        """The script wants a batch. Returns the moment."""
+        """Note that the script asks for a batch, which ends the last step. Return the moment."""
         now, mine = perf_counter_ns(), self._shared.this_thread
         if not self.is_open:  # an iterator carries on after a second one came and went
             self.begin_epoch(now)
@@ -175,7 +175,8 @@ class Observer:
         self._sampler.step_begins(mine.is_main, is_on_gpu=mark is not None)
 
     def dropped(self) -> None:
-        """With `next(iter(loader))`, that is before the step, which ends at the next iter()."""
+        """Note that the script has let go of the iterator. With `next(iter(loader))` that comes
+        before the step, which then ends at the next iter()."""
         self._drops = self._drops + 1 if self._batches == self._dropped_after else 1
         is_habit = self._drops >= HABIT and self._batches <= FEW_BATCHES
         self._dropped_after = self._batches

@@ -1,4 +1,4 @@
-"""Where in the user's code each loader was built."""
+"""Records where in the user's code each loader was built."""
 
 import linecache
 import re
@@ -39,7 +39,8 @@ def note_constructions(base: type) -> None:
 
 
 def note_transforms(module: type) -> None:
-    """Most of torchvision's are subclasses of that one, which is torch.nn.Module."""
+    """Record where torchvision's transforms are built. `module` is torch.nn.Module, from which most
+    of them derive."""
 
     def noting(construct: Callable[..., None]) -> Callable[..., None]:
         noted = _noting(construct)
@@ -65,7 +66,7 @@ def _note(loader: Any) -> None:
 
 
 def constructed() -> list[Any]:
-    """The DataLoaders that are still alive."""
+    """Return the recorded DataLoaders that are still alive."""
     loaders = (loader() for _, loader in _origins.copy().values())
     return [loader for loader in loaders if _is_torchs(loader)]
 
@@ -80,7 +81,8 @@ def origin_of(loader: Any) -> ConstructionSite | None:
 
 
 def place_of(loader: Any) -> str:
-    """Accelerate and Lightning build a loader again, and its settings are still the first one's."""
+    """Return the file and line that built the loader. If Accelerate or Lightning rebuilt it, return
+    the original's, where its settings are."""
     origin = origin_of(loader) or here()
     if origin.builder.startswith(("accelerate", "lightning", "pytorch_lightning")):
         for other in constructed():
@@ -112,7 +114,7 @@ def here() -> ConstructionSite:
 
 
 def _line_that_builds(users: list[FrameType], otherwise: tuple[str, int]) -> tuple[str, int]:
-    """A subclass's call of super().__init__ is not where its arguments are."""
+    """Return the user's innermost line that is no super().__init__ call. It has the arguments."""
     for frame in users:
         line = frame.f_code.co_filename, frame.f_lineno
         if "__init__(" not in linecache.getline(*line):

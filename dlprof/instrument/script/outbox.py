@@ -13,12 +13,6 @@ from dlprof.instrument.script.loop_sampler import Pauses
 from dlprof.wire import events
 from dlprof.wire.journal import NONE
 
-# Reads when a GPU reached given points of a script, without ever waiting for it.
-#
-# A timing event is queued behind the script's work, and read once the device has passed it. Nothing
-# is queued between the two events around a fetch, so the time between them is time that it sat
-# idle.
-
 # Asking the allocator which devices are in use is slow, so it is done this seldom.
 LOOK_EVERY_NS = 1_000_000_000
 # CUDA's own queue holds about as many launches, so a real backlog stays below this.
@@ -38,6 +32,8 @@ _every_event: list[Any] = []
 
 @dataclass(slots=True)
 class Mark:
+    """A CUDA event that was queued at one point of the script."""
+
     event: Any
     host: int  # the moment that it was queued
     ends_fetch: bool
@@ -46,7 +42,12 @@ class Mark:
 
 
 class DeviceClock:
-    """For the main thread, since another's query could spoil a graph that this one captures."""
+    """Reads when a GPU reached given points of a script, without ever waiting for it.
+
+    A timing event is queued behind the script's work, and read once the device has passed it.
+    Nothing is queued between the two events around a fetch, so the time between them is idle time.
+    Only the main thread may use this: another's query could spoil a graph that it is capturing.
+    """
 
     def __init__(self) -> None:
         self.blind_spot: str | None = None  # why the latest mark could not be made
@@ -58,7 +59,7 @@ class DeviceClock:
         self._next_look = 0
 
     def mark(self, now: int, ends_fetch: bool = False) -> Mark | None:
-        """None if no GPU is in use, or if it cannot be timed at this point."""
+        """Queue a mark. Return None if no GPU is in use, or if it cannot be timed at this point."""
         try:
             if now >= self._next_look:
                 self._look(now)
@@ -86,7 +87,7 @@ class DeviceClock:
                 self._spare.append(before.event)
 
     def _look(self, now: int) -> None:
-        """Memory on a device shows that the script has a context there, so none is made."""
+        """Find the GPU in use by its reserved memory, which avoids creating a CUDA context."""
         self._next_look = now + LOOK_EVERY_NS
         if self._has_failed:
             return
@@ -144,7 +145,7 @@ NOT_REACHED = "the GPU was still at work on some batches when its timing ended"
 
 @dataclass(slots=True)
 class Fetched:
-    """A batch. Each of its moments may have a mark, which is the same point for the device."""
+    """A fetched batch's moments on the host, each with its mark on the device if there is one."""
 
     identity: Identity
     asked: int
@@ -163,6 +164,8 @@ class Fetched:
 
 
 class Outbox:
+    """Holds one loader's batches and events until the GPU has passed their marks."""
+
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._waiting: deque[Fetched | events.FromLoop] = deque()
@@ -174,7 +177,7 @@ class Outbox:
         return not self._waiting
 
     def post(self, entry: Fetched | events.FromLoop) -> bool:
-        """Whether it has to wait."""
+        """Write or queue `entry`. Return whether anything still waits for the device."""
         if not isinstance(entry, Fetched):
             entry["at"] = perf_counter_ns()
         elif not (self._waiting or entry.arrived_mark or entry.done == NONE):

@@ -26,7 +26,7 @@ MAX_LOADERS = 64
 
 
 class WatchedProcess:
-    """A forked child makes its own."""
+    """Holds this process's session, observers and recorder. A forked child makes its own."""
 
     _current: "WatchedProcess | None" = None
     # For the journal and all observers. None of the user's code is called while it is held.
@@ -63,7 +63,7 @@ class WatchedProcess:
     def begin_epoch(
         self, loader: Any, name: str | None = None, earlier: "WatchedEpoch | None" = None
     ) -> "WatchedEpoch":
-        """`earlier` is the epoch of an iterator that is about to start again."""
+        """Begin an epoch of `loader`. `earlier` is the last epoch of an iterator that is reused."""
         name = name or self._names.of(loader)
         began = perf_counter_ns()
         with self.lock:
@@ -80,7 +80,7 @@ class WatchedProcess:
             observer.is_starting = False
 
     def _free_observer(self, name: str) -> Observer:
-        """Threads that iterate at the same time each have their own, as if of another loader."""
+        """Return an observer for `name`. Threads that iterate at the same time get one each."""
         nth, label = 1, name
         while label in self._observers and self._observers[label].is_taken:
             nth += 1
@@ -131,7 +131,7 @@ def _place() -> dict[str, int | None]:
 
 
 class WatchedEpoch:
-    """What the hooks call, for one iterator. It takes the lock that keeps threads apart."""
+    """Passes the hooks' calls for one iterator to its observer, under the lock, and recorder."""
 
     def __init__(self, observer: Observer, identity: object, take: "EpochRecorder | None") -> None:
         self.observer, self.take = observer, take
@@ -144,7 +144,8 @@ class WatchedEpoch:
             self.observer.begun()
 
     def asking(self) -> int | None:
-        """The moment, unless the iterator has run out. It stops a script whose time is up."""
+        """Begin a fetch and return the moment, or None if the iterator has run out. Stop the script
+        if its time is up."""
         if self.is_over:
             return None
         if self.take:
@@ -167,7 +168,7 @@ class WatchedEpoch:
             self.take.got(batch, identity[0].samples)
 
     def rewound(self) -> int | None:
-        """An iterator that had run out has given a batch, as after Grain's set_state()."""
+        """Resume an iterator that had run out but gave a batch, as after Grain's set_state()."""
         self.is_over = False
         return self.asking()
 
@@ -183,7 +184,7 @@ class WatchedEpoch:
         self.observer.stopping += perf_counter_ns() - began
 
     def dropped(self) -> None:
-        """The script has let go of the iterator. In a forked child, that is only a copy."""
+        """Note that the script has let go of the iterator, unless this is a forked child's copy."""
         with WatchedProcess.lock:
             if self.observer.is_fetching_from(self.identity):
                 self.observer.dropped()

@@ -1,4 +1,4 @@
-"""The subscribers through which a recording chooses samples, workers and random states."""
+"""The DataLoader hooks through which a recording chooses samples, workers and random states."""
 
 from typing import Any
 

@@ -25,13 +25,13 @@ WATCHED_BATCHES = 8
 
 
 class OfEpoch(list[Any]):
-    """A batch's indices, which tell the worker their epoch."""
+    """A batch's indices, with the number of their epoch for the worker."""
 
     epoch = 0
 
 
 class _Draws:
-    """Of one fetcher. A sample is known by its index, and a stream's by its position."""
+    """Reseeds one fetcher for each sample: by its index, or by its position in a stream."""
 
     def __init__(self, fetcher: Any) -> None:
         self._roots = [fetcher.dataset, fetcher.collate_fn]
@@ -82,7 +82,7 @@ class _Draws:
 
 
 def _spelled(place: Any) -> Any:
-    """The same for an index of any integer type."""
+    """Convert an index to plain Python values, so that every integer type gives the same seed."""
     if isinstance(place, list | tuple):
         return list(map(_spelled, place))
     return place.tolist() if hasattr(place, "tolist") else place
@@ -104,7 +104,7 @@ def fetch(proceed: Call, fetcher: Any, possibly_batched_index: Any) -> Any:
 
 
 class _Starts:
-    """Of one fetcher, which lasts for one worker's epoch."""
+    """Records the initial states of the generators that one worker draws from in one epoch."""
 
     def __init__(self, fetcher: Any) -> None:
         self._marker, self._name = Marker([fetcher.dataset, fetcher.collate_fn]), unique_name()

@@ -1,4 +1,4 @@
-"""Writes down one process's batches, until the plan has enough of them."""
+"""Records one process's batches, until there are as many as the plan asks for."""
 
 import itertools
 import json
@@ -52,7 +52,7 @@ class _RecordedLoader:
         return (has_enough and self.batches >= FEWEST_BATCHES) or self.ended_epochs >= plan().epochs
 
     def seeks_a_second_epoch(self) -> bool:
-        """It gives up as soon as the first is seen to take too long."""
+        """Return whether to run on into a second epoch. Give up if the first looks too long."""
         is_wanted = plan().second_epoch_s and self.ended_epochs < plan().epochs
         if not is_wanted or self.later_batches >= FEWEST_BATCHES:
             return False
@@ -64,6 +64,8 @@ class _RecordedLoader:
 
 
 class Recorder:
+    """Writes one rank's file of a recording, and decides when the recording is full."""
+
     def __init__(self, folder: Path, rank: int | None) -> None:
         self.folder, self.is_full = folder, False
         self.rank, self._file = _claim_file(folder, rank or 0)
@@ -96,7 +98,7 @@ class Recorder:
 
 
 def _claim_file(folder: Path, rank: int) -> tuple[int, BinaryIO]:
-    """Processes that are no ranks of one job are numbered as they come."""
+    """Create the rank's file, or the next free one, for processes that are no ranks of one job."""
     try:
         return rank, (folder / f"{rank}.jsonl").open("xb")
     except FileExistsError:
@@ -104,7 +106,7 @@ def _claim_file(folder: Path, rank: int) -> tuple[int, BinaryIO]:
 
 
 class EpochRecorder:
-    """One epoch of one loader."""
+    """Records one epoch of one loader, and gives it the plan's order and seeds."""
 
     def __init__(self, recorder: Recorder, loader: _RecordedLoader, number: int) -> None:
         self._recorder, self._loader, self._number = recorder, loader, number
@@ -154,8 +156,8 @@ class EpochRecorder:
         self._loader.real_epochs = self._epoch + 1
 
     def takes_indices_of(self, iterator: Any) -> bool:
-        """Only the first of torch's iterators in a loader is its own. A dataset may have more.
-        Under `apply`, another may take over, and draws again what the loop has not had."""
+        """Return whether `iterator` is the loader's own, which is the first of torch's, and not a
+        dataset's. Under `apply` another may take over, and redraws what the loop has not had."""
         is_fixed = isinstance(internals.index_sampler(iterator), SamplerProxy)
         if self._iterator is None or (is_fixed and self._iterator() is not iterator):
             self._iterator, self._position = weakref.ref(iterator), self._batches
@@ -163,7 +165,7 @@ class EpochRecorder:
         return self._iterator() is iterator
 
     def next_indices(self, iterator: Any, own_next: Callable[[], Any]) -> Any:
-        """In place of the sampler's next item, the one that the plan has at that position."""
+        """Return the plan's indices for this position, or else the sampler's next item."""
         if self._is_sampler_due:
             self._read_sampler(iterator, own_next)
         own = self._read_ahead.popleft() if self._read_ahead else own_next()
@@ -179,7 +181,8 @@ class EpochRecorder:
         return chosen
 
     def _read_sampler(self, iterator: Any, own_next: Callable[[], Any]) -> None:
-        """From a fresh start, since torch begins a sampler once without workers, and twice with."""
+        """Reseed, restart and record the whole sampler. It is restarted because torch begins a
+        sampler once without workers, and twice with them."""
         self._is_sampler_due = False
         self._loader.samplers_read += 1
         self._align("sampler", generators_of([internals.index_sampler(iterator)]))

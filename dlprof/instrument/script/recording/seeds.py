@@ -12,7 +12,7 @@ def seed_for(*place: object) -> int:
 
 
 def attach(module: str) -> None:
-    """As soon as that has been imported. Unseeded ranks would not draw alike, so these do not."""
+    """Seed `module`, just after its import. Each rank gets its own seed, as unseeded ones would."""
     seed = seed_for(os.environ.get("RANK", "0"))
     if module == "torch":
         import_module(module).manual_seed(seed)

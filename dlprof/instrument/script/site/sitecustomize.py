@@ -1,6 +1,8 @@
-"""`dlprof watch` and `apply` put this folder first on PYTHONPATH, so every Python that the command
-starts runs this. It attaches once torch, or a loader's library, is imported. It may meet any
-Python."""
+"""Attaches dlprof to a process once it imports torch, or a loader's library.
+
+`dlprof watch` and `apply` put this folder first on PYTHONPATH, so every Python that the command
+starts runs this file, whatever its version.
+"""
 
 import contextlib
 import importlib.machinery
@@ -28,7 +30,7 @@ LIBRARIES = (
 
 
 class Lender:
-    """The script's environment need not have dlprof installed, and its spawned workers need it."""
+    """An import finder for dlprof, which spawned workers need and the environment may lack."""
 
     lends_dlprof = True
 
