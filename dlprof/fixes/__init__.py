@@ -24,8 +24,8 @@ from dlprof.fixes.settings import (
 from dlprof.fixes.shared_records import SharedRecords
 from dlprof.fixes.whole_batch import WholeBatch
 
-# In the order in which they are tried. Those before the workers change how many are needed, and
-# an inexact one is only worth what the exact ones leave.
+# In the order in which they are tried. Those before `Workers` change how many workers are needed,
+# and an inexact fix is credited only with the gain that the exact ones leave.
 FIXES: dict[str, type[Fix]] = {
     kind.name: kind
     for kind in (
@@ -58,7 +58,7 @@ def options_of(fix: Fix) -> dict[str, object]:
 
 
 def spelled(fix: Fix) -> Any:
-    """As in `fixes.yaml` and in a config: its name, or that with its options."""
+    """Return `fix` as a plan or a config writes it: its name, or its name with its options."""
     options = options_of(fix)
     return {fix.name: options} if options else fix.name
 

@@ -1,4 +1,4 @@
-"""Gives a plan's fixes to the loaders that it was proven on, each time that one is iterated."""
+"""Applies a plan's fixes to the loaders that it was proven on, each time that one is iterated."""
 
 import os
 import weakref
@@ -31,17 +31,17 @@ ASKS_FOR_TYPES = "{} asks for a value's exact type, and could tell an image that
 _for_all: list[PlanEntry] = []
 _by_dataset: dict[int, tuple[Callable[[], Any], list[PlanEntry]]] = {}
 _histories: SideTable[History] = SideTable()  # by the user's loader
-_found: set[str] = set()  # the names of the entries whose loaders have been seen as they were
+_found: set[str] = set()  # the names of the entries that a loader has matched exactly
 
 
 def attach() -> None:
-    """For `dlprof apply`, once torch has been imported."""
+    """Apply the plan of `dlprof apply` to every loader. Call it once torch has been imported."""
     _for_all[:] = plan.from_environment()
     hooks.ITER.subscribe(Layer.FIXES, _iterate_with_fixes, for_good)
 
 
 def apply(loader: Any, fixes: str | os.PathLike[str]) -> Any:
-    """Returns the loader, whose epochs from now on have the fixes that `dlprof fix` proved for it.
+    """Give `loader` the fixes that `dlprof fix` proved for it, from its next epoch, and return it.
 
     Its attributes stay as they are, so a framework may build it again.
     """
@@ -109,7 +109,7 @@ def select_fixes(loader: Any, entries: list[PlanEntry], history: History) -> lis
         return []
     with suppress(KeyError, OSError):
         os.unlink(os.environ[plan.UNREACHED_VARIABLE])
-    # One that is like a loader which has been found already, as for testing, is no loss.
+    # A second loader that resembles a matched one, such as a test loader, is no loss.
     is_another = entry.name in _found and not entry.proven_on["shuffles"] and not history.batches
     history.name, drop = entry.name, notices.say if is_another and changed else notices.drop
     _found.update([] if changed else [entry.name])
@@ -156,7 +156,7 @@ def _is_as_proven(entry: PlanEntry, now: Fingerprint) -> bool:
 
 
 def _has_cores(entry: PlanEntry, loader: Any, now: Fingerprint) -> bool:
-    """Whether the plan's workers suit a rank that has another number of cores than it had."""
+    """Return whether the plan's workers still suit this rank, whose core count has changed."""
     workers, proven = with_settings(loader, entry.fixes).num_workers, entry.proven_on["cores"]
     if type(proven) is int and now["cores"] > proven:
         return bool(workers >= loader.num_workers)
@@ -164,7 +164,7 @@ def _has_cores(entry: PlanEntry, loader: Any, now: Fingerprint) -> bool:
 
 
 def _unsafe(loader: Any, fixes: list[Fix], history: History) -> dict[str, str]:
-    """By name, why the guards could not vouch for some of the fixes."""
+    """Return, by fix name, why the guards cannot vouch for some of the fixes."""
     if not fixes or isinstance(loader.dataset, IterableDataset) or obstacle(loader):
         return {}
     snapshot, reasons = history.snapshot_of(loader), {}

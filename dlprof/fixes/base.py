@@ -1,4 +1,4 @@
-"""What a fix is. It finds its own candidates in a loader, and installs itself there."""
+"""The base class of fixes. A fix finds its own candidates in a loader, and installs itself."""
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,9 +26,9 @@ class Phase(IntEnum):
 
 
 class WatchedProfile(TypedDict):
-    """What watching the script has shown of a loader, and what the user has said of the run."""
+    """What profiling the script showed about a loader, and what the user said about the run."""
 
-    findings: list[str]  # their codes
+    findings: list[str]  # the codes of the findings
     hot_lines: list[schema.HotLine]
     traced_lines: list[schema.TracedLine]  # with their calls
     epochs: int
@@ -36,7 +36,7 @@ class WatchedProfile(TypedDict):
 
 
 class FixContext(NamedTuple):
-    """A loader's parts, in a process that makes its batches and is then thrown away."""
+    """A loader's parts, which fixes experiment on in a throwaway process that makes its batches."""
 
     dataset: Any
     collate: Callable[[Any], Any]
@@ -48,7 +48,7 @@ class FixContext(NamedTuple):
     profile: WatchedProfile
     checksums: dict[str, Any]  # of the dataset's parts, before any sample was read
     first_change: str | None  # what the first batch has changed in the dataset
-    beat: Callable[[], None]  # says that a long experiment has not hung
+    beat: Callable[[], None]  # a heartbeat, which shows that a long experiment has not hung
 
 
 class Candidate(NamedTuple):
@@ -61,15 +61,15 @@ class Candidate(NamedTuple):
     refusal: str | None = None  # why it is not to be tried
     risk: str | None = None  # why it can only be advice
     size_bytes: int | None = None  # on disk, for all samples
-    share: float = 1.0  # of the samples, that there is room for
+    share: float = 1.0  # the fraction of the samples that there is room for
 
 
 class SearchState(Protocol):
-    """What a fix may ask the search when its turn has come."""
+    """What a fix may ask the search for fixes, when its turn has come."""
 
     @property
     def own_workers(self) -> int:
-        """The number that the script gives the loader."""
+        """The number of workers that the script gives the loader."""
 
     @property
     def is_stream(self) -> bool: ...
@@ -79,12 +79,12 @@ class SearchState(Protocol):
         """Whether the loader, with the fixes kept so far, starts new workers every few seconds."""
 
     def tune(self, make: Callable[[int, int | None], "Fix"]) -> "Fix | None":
-        """Return the fastest `make(num_workers, prefetch_factor)`, unless the script's are."""
+        """Return the fastest `make(num_workers, prefetch_factor)`, or None if no change helps."""
 
 
 @dataclass(frozen=True)
 class LoaderHooks:
-    """An installed fix. Spawned workers get it by pickle, so it cannot hold a closure."""
+    """The hooks of an installed fix. Spawned workers get them by pickle, so none is a closure."""
 
     # Gets a worker's dataset, after the user's `worker_init_fn`.
     start_worker: Callable[[Any], object] | None = None
@@ -115,11 +115,11 @@ class Fix:
     needs_workers: ClassVar[bool] = True
     waits_for_workers: ClassVar[bool] = False  # it is tried late on a loader that has none yet
     needs_indices: ClassVar[bool] = False  # else it also works on streams
-    # It changes which copy of the dataset makes a sample, so that must have no state.
+    # It changes which copy of the dataset makes a sample, so the dataset must have no state.
     moves_samples: ClassVar[bool] = False
-    # The user's code meanwhile gets a subclass in the place of an image.
+    # The user's code gets a lazy subclass in place of an image.
     defers_images: ClassVar[bool] = False
-    saves_memory: ClassVar[bool] = False  # and not time
+    saves_memory: ClassVar[bool] = False  # it is meant to save memory, not time
 
     @classmethod
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
@@ -132,7 +132,7 @@ class Fix:
         return found
 
     def refusal(self, loader: Any) -> str | None:
-        """Return why it cannot be applied to this DataLoader, or None."""
+        """Return why this fix cannot be applied to the DataLoader, or None."""
         if self.needs_workers and not loader.num_workers:
             return "it needs workers"
         if self.needs_indices and not has_indices(loader):
@@ -140,15 +140,15 @@ class Fix:
         return None
 
     def settings(self) -> dict[str, Any]:
-        """Return the attributes of DataLoader that it changes."""
+        """Return the DataLoader attributes that this fix changes, with their new values."""
         return {}
 
     def install(self, loader: Any, fixes: Sequence["Fix"]) -> LoaderHooks | Refusal:
-        """Prepare for an epoch, in the main process. `fixes` are all that the loader has."""
+        """Prepare an epoch's hooks, in the main process. `fixes` lists all the loader's fixes."""
         return LoaderHooks()
 
     def without_gpu(self, stand_in: str) -> "Fix":
-        """Return the form of it that a fork can run, with the `stand_in` device for a GPU."""
+        """Return a form of this fix that a fork can run, with device `stand_in` for the GPU."""
         return self
 
     @property
@@ -182,5 +182,5 @@ def start_method(loader: Any) -> str:
 
 
 def listed(indices: Any) -> list[Any]:
-    """Copy a batch's indices. To iterate them would tell the probes that a sample begins."""
+    """Copy a batch's indices without iterating them, which the probes take for a sample's start."""
     return list.copy(indices) if isinstance(indices, list) else list(indices)

@@ -94,7 +94,7 @@ class _StartWorker:
 
 @dataclass(frozen=True)
 class _Collate:
-    """Collates a batch for sending. It also carries the hooks to where the fetcher is made."""
+    """Collates a batch for sending, and carries the hooks to where torch makes the fetcher."""
 
     users: Callable[[Any], Any]
     installed: Sequence[LoaderHooks]
@@ -128,5 +128,5 @@ def _create_fetcher(
     return proceed(kind, dataset, is_batched, collate, *rest)
 
 
-# At import, since that is how it gets into a spawned worker.
+# Subscribed at import, since that is how the hook gets into a spawned worker.
 hooks.CREATE_FETCHER.subscribe(Layer.FIXES, _create_fetcher)

@@ -1,4 +1,4 @@
-"""What the fixes have to tell the user of a running script."""
+"""Prints the fixes' messages and warnings while the user's script runs."""
 
 import contextlib
 import multiprocessing.util
@@ -13,10 +13,10 @@ _given_up: dict[str, str] = {}  # since the last report, with the reasons
 
 
 class Ledger:
-    """What the fixes have done in this process, for one line at its end."""
+    """Counts what the fixes have done in this process, for a one-line summary at exit."""
 
     def __init__(self) -> None:
-        self.fixes: dict[str, dict[str, None]] = {}  # that ran, by their loader
+        self.fixes: dict[str, dict[str, None]] = {}  # the fixes that ran, by loader name
         self.cache_hits = self.audited = 0
         self.unreported_hits = 0  # in the process that makes the batches
 
@@ -39,7 +39,7 @@ ledger = Ledger()
 
 
 def say(line: str) -> None:
-    """Once in each process. Not through sys.stderr, which is the script's."""
+    """Print `line` once per process, bypassing `sys.stderr`, which belongs to the script."""
     if line not in _said and sys.__stderr__ is not None:
         _said.add(line)
         with contextlib.suppress(OSError):
@@ -47,7 +47,7 @@ def say(line: str) -> None:
 
 
 def say_from_workers(line: str) -> None:
-    """What every worker finds, the first one says."""
+    """Print a line that every worker would print, from the first worker only."""
     from torch.utils.data import get_worker_info
 
     if not getattr(get_worker_info(), "id", 0):
@@ -67,7 +67,7 @@ def fail_if_strict(line: str) -> None:
 
 
 def give_up(fix: str, reason: str) -> None:
-    """For a running fix that stops working. The guard hears of it with the next batch."""
+    """Report that a running fix has stopped working. The guard is told with the next batch."""
     _given_up[fix] = reason
     say_from_workers(f"a loader runs without {fix}: {reason}.")
 

@@ -1,4 +1,4 @@
-"""`fixes.yaml`: each loader's fixes, and a fingerprint of the pipeline that they were proven on."""
+"""Reads and writes `fixes.yaml`: each loader's fixes, and the fingerprint they were proven on."""
 
 import json
 import os
@@ -14,7 +14,7 @@ FILE, VERSION = "fixes.yaml", 1
 VARIABLE = "DLPROF_FIXES"  # has the plan itself, so that a run outlives a change to its file
 STRICT_VARIABLE = "DLPROF_STRICT"
 UNREACHED_VARIABLE = "DLPROF_UNREACHED"  # names a file, which the plan's first loader removes
-DROPS_VARIABLE = "DLPROF_DROPS"  # names a file, in which `fix` hears what the guards drop
+DROPS_VARIABLE = "DLPROF_DROPS"  # names a file that tells `dlprof fix` what the guards dropped
 # The parts of a fingerprint, and what it means if one differs.
 CHANGES = {
     "shuffles": "its shuffling",
@@ -66,14 +66,14 @@ def note_drop(loader: str, fixes: list[Fix], reason: str) -> None:
 
 
 def take_drops(file: Path) -> list[tuple[str, list[str], str]]:
-    """Return what was noted there: each a loader, the names of fixes, and the reason."""
+    """Return each (loader, fix names, reason) that `note_drop` wrote, and delete the file."""
     lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
     file.unlink(missing_ok=True)
     return list(map(json.loads, lines))
 
 
 def read(path: str | os.PathLike[str]) -> list[PlanEntry]:
-    """A folder stands for the plan in it."""
+    """Read the plan at `path`, which is a file or a folder that holds `fixes.yaml`."""
     import yaml
 
     file = Path(path).expanduser()

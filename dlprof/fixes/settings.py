@@ -22,6 +22,8 @@ Factor = Annotated[Any, Rule("a whole number, 1 or more", lambda v: type(v) is i
 
 @dataclass(frozen=True)
 class Workers(Fix):
+    """Changes `num_workers` and `prefetch_factor`."""
+
     name = "workers"
     sameness = "equivalent"
     depends_on = (*Fix.depends_on, "settings", "cores")
@@ -60,11 +62,6 @@ class Workers(Fix):
         return {"num_workers": self.num_workers} | ahead
 
 
-# Workers outlive an epoch, for as long as the dataset stays as they saw it.
-#
-# At each epoch they are seeded as new ones would be (`guards/checked.py`).
-
-
 KEEPING_BY_HAND = """\
 DataLoader(..., persistent_workers=True)
 # Such workers never see a later change to the dataset, such as set_epoch()."""
@@ -72,6 +69,11 @@ DataLoader(..., persistent_workers=True)
 
 @dataclass(frozen=True)
 class KeepWorkers(Fix):
+    """Keeps workers between epochs, for as long as the dataset stays as they saw it.
+
+    At each epoch they are seeded as new ones would be (`guards/checked.py`).
+    """
+
     name = "keep_workers"
     needs_indices = True
     moves_samples = True
@@ -98,6 +100,8 @@ DataLoader(..., worker_init_fn=one_thread)"""
 
 @dataclass(frozen=True)
 class WorkerThreads(Fix):
+    """Limits the thread pools of torch, OpenMP, BLAS and OpenCV to one thread in each worker."""
+
     name = "worker_threads"
     waits_for_workers = True
 
@@ -131,6 +135,8 @@ DataLoader(..., worker_init_fn=lambda worker: os.sched_setaffinity(0, CORES))"""
 
 @dataclass(frozen=True)
 class WorkerAffinity(Fix):
+    """Lets workers use all the cores that the command was started on."""
+
     name = "worker_affinity"
     depends_on = ()
     waits_for_workers = True
@@ -154,13 +160,13 @@ def _use_all_cores(_dataset: Any) -> None:
 
 
 def usable_cores() -> float:
-    """Return how many the command was started on, within the quota of its container."""
+    """Return how many cores the command was started on, capped by its container's quota."""
     cores = len(os.environ.get(CORES_VARIABLE, "").split() or allowed_cpus())
     return min(cores, cpu_quota() or cores)
 
 
 def starting_cores() -> dict[str, str]:
-    """For the environment of a command, whose own code may narrow them."""
+    """Return the environment variable that records the cores before a script narrows them."""
     if not hasattr(os, "sched_getaffinity"):
         return {}
     return {CORES_VARIABLE: " ".join(map(str, os.sched_getaffinity(0)))}
@@ -168,6 +174,8 @@ def starting_cores() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class GcFreeze(Fix):
+    """Calls `gc.freeze()` in each worker, so that collections skip the objects it starts with."""
+
     name = "gc_freeze"
     depends_on = ()
 
@@ -185,11 +193,6 @@ def _freeze(_dataset: Any) -> None:
     gc.freeze()
 
 
-# Workers keep the memory that they free, for the next sample.
-#
-# glibc gives large blocks back to the kernel at once, and each page then faults again.
-
-
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 KEPT_BYTES, LARGEST_BLOCK = 256 << 20, 32 << 20  # glibc allows no larger one
 # It is worth a try if a few samples fault in this much.
@@ -201,6 +204,11 @@ MALLOC_TRIM_THRESHOLD_={KEPT_BYTES} MALLOC_MMAP_THRESHOLD_={LARGEST_BLOCK}"""
 
 @dataclass(frozen=True)
 class ReuseMemory(Fix):
+    """Makes workers keep the memory that they free, for the next sample.
+
+    Otherwise glibc gives large blocks back to the kernel at once, and each page faults again.
+    """
+
     name = "reuse_memory"
     depends_on = ()
 

@@ -1,4 +1,4 @@
-"""Workers read a long list of records from one buffer.
+"""Lets workers read a long list of records from one shared buffer.
 
 Reading a Python object writes its reference count, so each forked worker slowly copies the list.
 """
@@ -25,6 +25,8 @@ record = pickle.loads(self.buffer[self.starts[index] : self.starts[index + 1]])"
 
 
 class Records(Sequence[Any]):
+    """Stands in for a list, and unpickles each item from one buffer when it is read."""
+
     def __init__(self, records: list[Any]) -> None:
         blobs = list(map(pickle.dumps, records))
         self._starts = np.array([0, *accumulate(map(len, blobs))])
@@ -55,6 +57,8 @@ class Records(Sequence[Any]):
 
 @dataclass(frozen=True)
 class SharedRecords(Fix):
+    """Replaces the dataset's long lists with `Records` in forked workers."""
+
     name = "shared_records"
     needs_indices = True
     saves_memory = True
@@ -82,14 +86,14 @@ class SharedRecords(Fix):
 
 
 def _share(shared: dict[int, Records], dataset: Any) -> None:
-    """Replace each long list. It is found by its id, which a forked worker has too."""
+    """Replace each long list with its `Records`, found by the list's id, which a fork preserves."""
     gc.freeze()  # a collection writes to every object
     for owner, name, records in list(_long_lists(dataset)):
         fields(owner)[name] = shared.get(id(records), records)
 
 
 def _long_lists(dataset: Any) -> Iterator[tuple[Any, str, list[Any]]]:
-    """With their holders: the dataset, and those that it wraps."""
+    """Yield (owner, attribute, list) for each long, plain list of a dataset or those it wraps."""
     for name, value in fields(dataset).items():
         if name in ("dataset", "datasets"):
             for inner in value if type(value) is list else [value]:
@@ -100,7 +104,7 @@ def _long_lists(dataset: Any) -> Iterator[tuple[Any, str, list[Any]]]:
 
 
 def _is_plain(value: Any) -> bool:
-    """Its copy is as good as itself."""
+    """Return whether a pickled copy of `value` is as good as the original."""
     if type(value) is dict:
         return all(map(_is_plain, value.values()))
     if type(value) in (list, tuple):

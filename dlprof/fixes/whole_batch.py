@@ -1,4 +1,4 @@
-"""A dataset that only indexes arrays in memory is given a batch's indices at once."""
+"""Speeds up a dataset that only indexes arrays in memory."""
 
 import ast
 import inspect
@@ -19,6 +19,8 @@ CONSTRUCTORS = ("torch.from_numpy", "torch.as_tensor", "torch.tensor")
 
 @dataclass(frozen=True)
 class WholeBatch(Fix):
+    """Calls `__getitem__` once, with all of a batch's indices."""
+
     name = "whole_batch"
     depends_on = ("dataset", "collate")
     needs_workers = False
@@ -54,7 +56,7 @@ def _read_at_once(_read: Read, dataset: Any) -> Read:
 
 
 def _as_if_stacked(batch: Any, addresses: set[int]) -> Any:
-    """Each field is contiguous, and shares its memory with no other."""
+    """Return `batch` as collation would: each field contiguous, and with memory of its own."""
     if isinstance(batch, dict):
         return {key: _as_if_stacked(value, addresses) for key, value in batch.items()}
     if isinstance(batch, list):
@@ -91,9 +93,12 @@ def _is_an_array(value: Any) -> bool:
 
 
 def _only_indexes(function: ast.FunctionDef, dataset: Any) -> bool:
-    """By its source, since no check of some batches could rule out a rare branch."""
+    """Return whether `function` only indexes the dataset's arrays.
+
+    It reads the source, since no check of a few batches could rule out a rare branch.
+    """
     names = [argument.arg for argument in function.args.args]
-    rows: set[str] = set()  # its variables
+    rows: set[str] = set()  # the local variables that hold rows
 
     def is_rows(node: ast.expr | None) -> bool:
         match node:

@@ -1,6 +1,6 @@
-"""The part of a sample that is the same every time is kept on a local disk.
+"""The fixes that cache data on a local disk.
 
-`choosing.py` finds that part, and `running.py` keeps and serves it.
+`choosing.py` finds what to cache, and `running.py` stores and serves it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,6 +34,8 @@ Counts = Annotated[
 
 @dataclass(frozen=True)
 class Cache(Fix):
+    """Caches the part of a sample that is the same every time, or the objects that it downloads."""
+
     name = "cache"
     phase = Phase.BATCH
     group = "cache"
@@ -62,7 +64,7 @@ class Cache(Fix):
 
 @dataclass(frozen=True)
 class SmallCopies(Cache):
-    """Of images that are far larger than their random crops need."""
+    """Caches shrunken copies of images that are far larger than their random crops need."""
 
     name = "small_copies"
     sameness = "close"

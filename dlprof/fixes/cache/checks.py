@@ -1,4 +1,4 @@
-"""The second guard against stale entries: some hits are made anew, and compared."""
+"""The cache's second guard against stale entries."""
 
 import time
 
@@ -10,6 +10,8 @@ ONE_IN, SHARE_OF_TIME = 100, 0.05
 
 
 class SpotChecks:
+    """Chooses the cache hits that are made again and compared with their entries."""
+
     def __init__(self, cache_dir: CacheDir) -> None:
         self._cache_dir, self._hits, self._due = cache_dir, ONE_IN, 0.0
         self.has_failed = False
@@ -21,7 +23,7 @@ class SpotChecks:
         return is_due
 
     def judge(self, is_same: bool, what: str, took_s: float) -> None:
-        """The shelf is turned off for every process, and for later runs too."""
+        """Record a check. A mismatch turns the cache directory off for all processes and runs."""
         self._due = time.monotonic() + took_s / SHARE_OF_TIME
         if not is_same:
             self.has_failed = True

@@ -1,6 +1,6 @@
-"""Finds by experiment what can be kept of a sample, and where that saves the most for its bytes.
+"""Finds by experiment which part of a sample can be cached, and saves the most time for its bytes.
 
-It runs in a fork that is thrown away.
+It runs in a throwaway fork.
 """
 
 import io
@@ -92,7 +92,7 @@ class _Experiment:
         self._plain = plain_read(context.dataset)
         self._limit_bytes, self._length = limit_bytes(), len(context.dataset)
         self._fetched: list[requests.Request] = []
-        self.steady = [len(each.steps) for each in self._lists]  # those before the first draw
+        self.steady = [len(each.steps) for each in self._lists]  # the steps before the first draw
         self.shortest_side: int | None = None
         files.listen()
         remote.listen()
@@ -125,7 +125,7 @@ class _Experiment:
         return observed
 
     def cuts(self) -> Iterator[Cache]:
-        """The latest first."""
+        """Yield a `Cache` for each place worth cutting the transforms at, the latest first."""
         if self.steady == [len(each.steps) for each in self._lists]:
             yield Cache()
         elif self._lists:
@@ -141,7 +141,7 @@ class _Experiment:
         return [_Option(Cache(DOWNLOADS), "cache downloaded objects", size, self._cpu_s)]
 
     def tried(self, cache: Cache) -> _Option:
-        """Raises Unstorable, with the reason."""
+        """Measure `cache` on a few samples. Raise `Unstorable` if it cannot be used."""
         dataset, indices = self._dataset, self._context.indices
         before, after = (
             running.before_the_cut(each, dataset, cache)
@@ -179,7 +179,7 @@ class _Experiment:
         return min(1.0, self._limit_bytes / self._size_bytes(option))
 
     def mean_s(self, option: _Option) -> float:
-        """Of a sample in a later epoch. Where not all fit, the smaller entries save more."""
+        """Estimate a sample's mean time in a later epoch, counting those that do not fit."""
         share = self._share(option)
         fits_in_memory = share * self._size_bytes(option) < psutil.virtual_memory().available / 2
         rate = MEMORY_BYTES_PER_S if fits_in_memory else DISK_BYTES_PER_S
@@ -209,7 +209,10 @@ def _finish(cut: Cut, entries: list[bytes]) -> None:
 def _ends_as_usual(
     maker: SampleMaker, plain: Any, indices: list[Any], entries: list[bytes]
 ) -> bool:
-    """Under one random state. Samples that cannot be written are left to the later check."""
+    """Return whether the finished entries equal the plain samples, under the same random state.
+
+    Samples that cannot be encoded pass, and are left to the later check.
+    """
     mark = maker.generators.mark()
     finished = [maker.cut.finish(io.BytesIO(each)) for each in entries]
     maker.generators.rewind(mark)
@@ -220,7 +223,7 @@ def _ends_as_usual(
 
 
 def _enough_for(given: tuple[Any, ...], result: Any) -> int | None:
-    """The side that a random crop needs, if the image that it was given is much larger."""
+    """Return the shortest side that a random crop needs, or None unless its input is far larger."""
     image, crop = (each[0] if type(each) is tuple and each else each for each in (given, result))
     if not (isinstance(image, Image.Image) and isinstance(crop, Image.Image)):
         return None
@@ -229,7 +232,7 @@ def _enough_for(given: tuple[Any, ...], result: Any) -> int | None:
 
 
 def _epoch_in(dataset: Any) -> str | None:
-    """Such a dataset's samples are new at each epoch, which one epoch would not show."""
+    """Return a refusal if the dataset knows the epoch, since one epoch cannot show what varies."""
     for layer in layers(dataset):
         named = [
             name for name in (*fields(layer), *dir(type(layer))) if KNOWS_THE_EPOCH.match(name)

@@ -20,12 +20,9 @@ from PIL import Image
 from dlprof.fixes.images import deferred
 from dlprof.fixes.images.lazy_jpeg import SMOOTH, Box, LazyImage
 
-# An image that has its full size for the transforms, and a smaller copy's pixels. So the random
-# draws, boxes and masks are computed as before.
-
 
 def factor_for(image: Image.Image, shortest_side: int) -> int:
-    """Only photographs are shrunk. A mask must keep its exact values."""
+    """Return by what factor to shrink `image`. Only RGB is shrunk, as a mask must stay exact."""
     return min(image.size) // shortest_side if image.mode == "RGB" else 1
 
 
@@ -41,6 +38,11 @@ def _small(source: Any, box: Box, info: Any) -> Image.Image:
 
 
 class _Small(LazyImage):
+    """An image that reports its full size to the transforms, but has a smaller copy's pixels.
+
+    Random draws, boxes and masks are therefore computed as before.
+    """
+
     _source: Any  # the copy, and how many times smaller it is
 
     def decode(self) -> None:
@@ -66,7 +68,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {}
 
 
 class Unstorable(Exception):
-    """Its text says what a sample holds."""
+    """Raised when a sample cannot be cached. The message says what it holds, or why not."""
 
 
 class Later:
@@ -77,7 +79,7 @@ class Later:
 
 
 def dumps(value: Any, shortest_side: int | None = None) -> bytes:
-    """Equal values give equal bytes. Images are shrunk to no less than `shortest_side`."""
+    """Encode `value`. Equal values give equal bytes. Images shrink to `shortest_side` or more."""
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5)
     pickler.fast, pickler.shortest_side, pickler.arrays = True, shortest_side, []
@@ -103,7 +105,7 @@ def _span(array: Any) -> tuple[int, int]:
 
 
 def load(file: io.BytesIO, later: Callable[[Any], Any] | None = None) -> Any:
-    """The next value. `later` gives what stands in a place."""
+    """Decode the next value in `file`. `later` returns the value for each placeholder."""
     unpickler = _Unpickler(file)
     unpickler.later = later
     return unpickler.load()
@@ -123,7 +125,7 @@ class _Pickler(pickle.Pickler):
     arrays: list[Any]
 
     def reducer_override(self, value: Any) -> Any:
-        """Pickle comes here for all but numbers, text, bytes, and plain containers."""
+        """Reduce `value` to a builder. Numbers, text, bytes and plain containers bypass this."""
         kind = type(value)
         if kind is type(load) and BUILDERS.get(value.__name__) is value:
             return NotImplemented
@@ -207,12 +209,12 @@ def _of_image(image: Image.Image, shortest_side: int | None) -> Any:
 
 
 def _memory_order(strides: tuple[int, ...]) -> list[int]:
-    """A layout is kept, since sums and `randn_like` depend on it."""
+    """Return the axes in memory order. It is kept, as sums and `randn_like` depend on it."""
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 def _writable(data: np.ndarray) -> Any:
-    """It comes back as a bytearray."""
+    """Wrap `data` so that it is unpickled as a bytearray."""
     return (
         pickle.PickleBuffer(data.data)
         if data.flags.writeable and data.size
@@ -228,7 +230,7 @@ def _named(kind: type) -> tuple[str, str]:
 
 
 def _lookup(name: tuple[str, str]) -> Any:
-    """Among what is imported already."""
+    """Return the object with this module and qualified name, or None. It imports nothing."""
     found: Any = sys.modules.get(name[0])
     for part in name[1].split("."):
         found = getattr(found, "__dict__", {}).get(part)
@@ -248,7 +250,7 @@ def _builder(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_builder
 def _later(place: Any) -> Any:
-    """Only its name is used."""
+    """Mark a placeholder. Only the name is used: `_Unpickler` calls `later` instead."""
 
 
 @_builder
@@ -274,7 +276,7 @@ def _pending(pixels: torch.Tensor, floats: tuple[Any, ...], form: tuple[Any, ...
 
 @functools.lru_cache(deferred.MOST_TABLES)
 def _table(floats: tuple[Any, ...], form: tuple[Any, ...]) -> deferred.LookupTable:
-    """Images are stacked as bytes only if their table is one object."""
+    """Build a lookup table once, since images are stacked as bytes only if they share one."""
     (dtype, data, channels), (kind, *rest) = floats, form
     values = torch.frombuffer(bytearray(data), dtype=_dtype(dtype)).view(channels, -1)
     return deferred.LookupTable(values, _class(kind, torch.Tensor), *rest)

@@ -30,12 +30,12 @@ USES = (
 
 
 class Abandoned(BaseException):
-    """No `except Exception` of the dataset's takes it for a bad sample."""
+    """Aborts an entry. As a BaseException, the dataset's `except Exception` cannot catch it."""
 
 
 @dataclass
 class Draft:
-    """An entry in the making."""
+    """A cache entry that is being made."""
 
     shortest_side: int | None
     calls: list[bytes] = field(default_factory=list)
@@ -93,7 +93,7 @@ class _DeferredStep:
 
 
 def left_out(dataset: Any, kept: Sequence[int]) -> set[str]:
-    """The names of the transforms that come after the cut, and so run every time."""
+    """Return the names of the transforms that come after the cut, and so run every time."""
     return {
         step_name(nth_list, nth)
         for nth_list, (each, count) in enumerate(zip(step_lists(dataset), kept, strict=False))
@@ -105,7 +105,7 @@ def left_out(dataset: Any, kept: Sequence[int]) -> set[str]:
 def replaced_steps(
     lists: list[StepList], replace: Callable[[int, int, Any], Any]
 ) -> Iterator[None]:
-    """It changes the dataset meanwhile, so that must be a worker's copy."""
+    """Swap each transform for `replace`'s result within the block. Use only on a worker's copy."""
     own = [fields(each.holder)[each.attribute] for each in lists]
     for nth_list, each in enumerate(lists):
         steps = [replace(nth_list, nth, step) for nth, step in enumerate(each.steps)]
@@ -118,8 +118,10 @@ def replaced_steps(
 
 
 class Cut:
+    """Splits a dataset's transforms into those that are cached and those that run every time."""
+
     def __init__(self, dataset: Any, kept: Sequence[int]) -> None:
-        """`kept` says how many of each list's transforms come before it."""
+        """Cut each list of transforms after as many steps as `kept` gives for it."""
         self._lists, self._kept = step_lists(dataset)[: len(kept)], kept
 
     def made(self) -> AbstractContextManager[None]:

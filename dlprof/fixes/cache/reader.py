@@ -1,4 +1,4 @@
-"""Gives a batch's samples from a shelf, and makes and stores those that are not on it."""
+"""Serves a batch's samples from a cache directory, and makes and stores the missing ones."""
 
 import io
 import numbers
@@ -22,12 +22,12 @@ from dlprof.fixes.state.checksums import innermost
 from dlprof.instrument.objects.generators import Marker
 from dlprof.storage.store import CHECKSUM_BYTES
 
-FULL_S = 10.0  # until it is tried again whether there is room
+FULL_S = 10.0  # how long a full cache is left before storing is tried again
 DRAWS = "it draws random numbers outside its list of transforms"
 
 
 class WantedSample(NamedTuple):
-    """In an index's place, it asks for an entry and not a sample."""
+    """Passed in place of an index, to ask for a cache entry instead of a sample."""
 
     index: Any
     shortest_side: int | None
@@ -46,7 +46,7 @@ class _Hit(NamedTuple):
 
 
 def making_entries(read: Read, _dataset: Any) -> Read:
-    """It goes inside all other fixes, where one sample is made at a time."""
+    """Make `read` return entries for `WantedSample`s. It goes inside all other fixes' reads."""
 
     def read_or_make(indices: Any) -> Any:
         wanted = listed(indices)
@@ -71,6 +71,8 @@ def making_entries(read: Read, _dataset: Any) -> Read:
 
 
 class SampleMaker:
+    """Makes the cache entries of samples."""
+
     def __init__(self, read: Read, dataset: Any, cache: Cache) -> None:
         self._read, self._shortest_side = read, getattr(cache, "shortest_side", None)
         self.cut, self.generators = Cut(innermost(dataset), cache.steps or []), Marker([dataset])
@@ -85,8 +87,10 @@ class SampleMaker:
         return made
 
     def opens_only_known_files(self, index: Any, sources: files.Sources) -> bool:
-        """Its `read` must use no threads. A fork cannot share a connection, so it is given what
-        the sample fetches."""
+        """Return whether, in a fork, the sample repeats and opens no file unseen.
+
+        `read` must use no threads. A fork cannot share a connection, so objects are fetched first.
+        """
         assert remote.active
         with remote.active.remembering():
             if sources.objects:
@@ -104,6 +108,8 @@ def _with_other_settings(hits: dict[int, _Hit]) -> list[int]:
 
 @dataclass
 class SampleReader:
+    """A `Read` that serves current entries from the cache, and stores new ones."""
+
     read: Read
     dataset: Any
     maker: SampleMaker
@@ -121,7 +127,7 @@ class SampleReader:
         self._paths, self._is_set_up = native_opens.ClearedPaths(), False
 
     def __call__(self, indices: Any) -> Any:
-        """Whatever goes wrong, the batch is then read as it would have been without a cache."""
+        """Return the samples. If anything fails, read the batch again without the cache."""
         mark, outer = self.maker.generators.mark(), files.being_noted()
         try:
             with files.unnoted():
@@ -138,8 +144,10 @@ class SampleReader:
         return self.read(indices)
 
     def _entries(self, indices: list[Any], sources: files.Sources) -> dict[int, io.BytesIO]:
-        """By their places in the batch. Those that there is no room for are not worth making.
-        What they were made from is added to `sources`."""
+        """Return entries by position in the batch, and add what they were made from to `sources`.
+
+        Missing entries are not worth making while the cache is full.
+        """
         names = list(map(self._name, indices))
         hits = self._hits(indices, names) if self.serves else {}
         if hits and self._checks.is_due(len(hits)):
@@ -161,7 +169,7 @@ class SampleReader:
         return entries
 
     def _name(self, index: Any) -> bytes:
-        """Within the innermost dataset, so that any split of it shares the shelf."""
+        """Return the entry's name: its index in the innermost dataset, so that splits share it."""
         dataset: Any = self.dataset
         while dataset is not innermost(dataset):
             dataset, index = dataset.dataset, dataset.indices[index]

@@ -1,4 +1,8 @@
-"""Caches the objects that a dataset reads from a bucket through boto3, s3fs or obstore."""
+"""Caches the objects that a dataset reads from a bucket through boto3, s3fs or obstore.
+
+Asking for each object's ETag would take as long as fetching it. So each folder is listed once an
+epoch, with the dataset's own client.
+"""
 
 import asyncio
 import io
@@ -21,12 +25,6 @@ from dlprof.fixes.state import files
 from dlprof.instrument.core.hooks import for_good, hook
 from dlprof.storage.store import CacheDir
 
-# Objects that a dataset reads from a bucket: their ETags, and copies of their bytes.
-#
-# Asking for each object's ETag would take as long as fetching it. So each folder is listed once an
-# epoch, with the dataset's own client.
-
-
 PATIENCE_S = 2.0  # for a listing. Until it has come, its objects are fetched as usual
 
 Lister = Callable[[str], Iterator[tuple[str, str]]]  # gives the keys and ETags in a folder
@@ -46,7 +44,7 @@ class _Listing:
 
 
 class Objects:
-    """In one worker, for one epoch."""
+    """Tracks remote objects' ETags and cached bytes, in one worker for one epoch."""
 
     def __init__(self, cache_dir: CacheDir) -> None:
         self.cache_dir, self._began = cache_dir, time.time_ns()
@@ -58,7 +56,7 @@ class Objects:
 
     @contextmanager
     def remembering(self) -> Iterator[None]:
-        """Meanwhile, each object is fetched only once."""
+        """Fetch each object only once within the block."""
         self.memory = {}
         try:
             yield
@@ -66,11 +64,11 @@ class Objects:
             self.memory = None
 
     def can_list(self, origin: str) -> bool:
-        """Only once the dataset has used that bucket, and so shown its client."""
+        """Return whether the dataset has used this bucket yet, and so revealed its client."""
         return origin in self._listers
 
     def listing(self, origin: str, key: str) -> _Listing | None:
-        """It starts one if need be."""
+        """Return the listing of `key`'s folder, started if need be, or None without a client."""
         if not self.can_list(origin):
             return None
         place, new = (origin, key.rpartition("/")[0]), _Listing()
@@ -107,8 +105,7 @@ class Objects:
             listing.is_done.set()
 
     def kept(self, wanted: WantedObject, lister: Lister) -> Any:
-        """The stored answer, if the object is as it was, and it is not this one's turn to be
-        checked."""
+        """Return the stored response, or None if it is missing, stale or due for a spot check."""
         self._listers[wanted.origin] = lister
         if self.memory is not None:
             return self.memory.get(wanted)
@@ -120,7 +117,7 @@ class Objects:
         return None
 
     def fetched(self, wanted: WantedObject, etag: str | None, answer: Any) -> None:
-        """`answer` is None if it is not to be kept."""
+        """Record that an object was fetched, and store its response unless `answer` is None."""
         if sources := files.being_noted():
             sources.objects.append((wanted.origin, wanted.key, etag or ""))
             sources.doubt = sources.doubt if etag else files.NETWORK
@@ -156,7 +153,7 @@ OBSTORES_KNOWN = ("get", "parse_scheme")
 
 
 def listen() -> None:
-    """Only ever in a worker."""
+    """Hook the storage clients that have been imported. Call it only in a worker."""
     if module := sys.modules.get("botocore.client"):
         hook(module.BaseClient, "_make_api_call", _boto3, for_good)
     if module := sys.modules.get("aiobotocore.client"):
@@ -270,7 +267,7 @@ def _s3fs(own: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Result(SimpleNamespace):
-    """As obstore's GetResult."""
+    """Stands in for obstore's GetResult."""
 
     def bytes(self) -> Any:
         return sys.modules["obstore"].Bytes(self.data)

@@ -1,7 +1,7 @@
-"""The sample cache, as it runs: the main process picks a shelf at each epoch, and workers use it.
+"""Runs the cache: the main process picks a cache directory at each epoch, and workers use it.
 
-An entry is served only if the dataset's code and state are those of its shelf (`checksums.py`), and
-each file and object that it was made from is as it was (`files.py`, `objects.py`).
+An entry is served only if the dataset's code and state match its directory (`state/checksums.py`),
+and each file and object that it was made from is unchanged (`state/files.py`, `remote.py`).
 """
 
 import os
@@ -45,12 +45,12 @@ class _Past(NamedTuple):
     changes: int
 
 
-_held: dict[Any, int] = {}  # the descriptors that hold shelves, by their folders
+_held: dict[Any, int] = {}  # the descriptors that lock cache directories, by folder
 _past: SideTable[_Past] = SideTable()  # by the user's loader
 
 
 def obstacle(before: dict[str, StatePart], after: dict[str, StatePart]) -> str | None:
-    """Why a shelf cannot stand for a dataset that was `before`, and is `after` in a worker."""
+    """Return why a dataset whose state went from `before` to `after` cannot be cached, or None."""
     for name, part in after.items():
         if part.unreadable or part.unsteady:
             return f"{name} has {part.unreadable or part.unsteady}, which may change unseen"
@@ -65,7 +65,7 @@ def before_the_cut(parts: dict[str, StatePart], dataset: Any, cache: Cache) -> d
 
 
 def install(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Refusal:
-    """Open the shelf for the dataset as it is now."""
+    """Open the cache directory for the dataset's current state, and return the fix's hooks."""
     try:
         dataset, key, checksums, snapshot = loader.dataset, DOWNLOADS, {}, None
         if cache.keeps != DOWNLOADS:
@@ -84,7 +84,7 @@ def install(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Re
 
 
 def _snapshot_of(dataset: Any, cache: Cache, earlier: Snapshot | None) -> Snapshot:
-    """Return one of all that an entry depends on. The transforms after the cut may change."""
+    """Snapshot all that an entry depends on. The transforms after the cut may change."""
     dataset = innermost(dataset)
     lists = zip(step_lists(dataset), cache.steps or [], strict=False)
     later = [step for each, kept in lists for step in each.steps[kept:]]
@@ -126,12 +126,12 @@ def _hold(cache_dir: CacheDir) -> None:
 
 
 class Caching(NamedTuple):
-    """What the main process tells its workers."""
+    """The cache's configuration, which the main process passes to its workers."""
 
     cache: Cache
     cache_dir: CacheDir
-    checksums: dict[str, StatePart]  # of the dataset that the shelf's key was made from
-    snapshot: Snapshot | None  # which spares a forked worker a reading of the large objects
+    checksums: dict[str, StatePart]  # of the dataset that the directory's key was made from
+    snapshot: Snapshot | None  # spares a forked worker from reading the large objects again
     is_overlapped: bool
 
 

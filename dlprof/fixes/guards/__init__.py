@@ -1,6 +1,5 @@
-"""Keeps a fixed loader's data what the script's own loader would have given, for the whole run.
+"""Checks, for the whole run, that a fixed loader gives the data that the script's own would.
 
-`moves.py` says whether a dataset may go to other workers. `snapshot.py` tells whether it has
-changed. Each batch comes with a report (`reports.py`), which `iterator.py` has checked
-(`checked.py`) before the loop gets the batch.
+`moves.py` decides whether a dataset may go to other workers. Each batch comes with a report
+(`reports.py`), which `iterator.py` checks through `checked.py` before the loop gets the batch.
 """

@@ -20,7 +20,7 @@ IMAGE_BYTES = 1024
 
 @dataclass(frozen=True)
 class Audit:
-    """One sample, as the fixes gave it."""
+    """One sample as the fixes made it, with the random states that are needed to make it again."""
 
     index: Any
     random_states: list[Any]
@@ -46,7 +46,7 @@ class Audit:
         return cls(index, states, found, is_collated, is_batched, is_exact)
 
     def passes(self, dataset: Any) -> bool | None:
-        """Return None where the dataset does not repeat itself, so that nothing can be told."""
+        """Return whether the unfixed dataset gives this sample, or None if it is not repeatable."""
         if self._plain(dataset) == self.pieces:
             return True
         threads = torch.get_num_threads()
@@ -66,7 +66,7 @@ class Audit:
 def try_in_fork(
     dataset: Any, indices: list[Any], states: list[Any], is_batched: bool
 ) -> native_opens.ForkResult:
-    """Find whether these samples repeat themselves, and whether they open files unseen."""
+    """Test in a fork whether these samples are repeatable, and whether they open files unseen."""
     generators = Marker([dataset])
 
     def make() -> list[Piece]:
@@ -78,7 +78,7 @@ def try_in_fork(
 
 
 def _pieces(samples: Any, is_exact: bool) -> list[Piece]:
-    samples = copy.deepcopy(samples)  # which has the pixels of images that were put off
+    samples = copy.deepcopy(samples)  # copying computes the pixels of deferred images
     return [
         piece if is_exact or piece.bytes < IMAGE_BYTES else piece._replace(checksum=None)
         for piece, _ in pieces_of(samples, 1)

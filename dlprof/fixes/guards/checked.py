@@ -1,4 +1,4 @@
-"""One of torch's iterators with a set of fixes, and the checks of what it delivers."""
+"""Runs a loader with one set of fixes, and finds changes that would make its batches wrong."""
 
 import ctypes
 import multiprocessing
@@ -21,6 +21,8 @@ from dlprof.instrument.dataloader.iterators import DrivenIterator
 
 
 class CheckedIterator:
+    """One of torch's iterators over the fixed copy of a loader, with the state to check it."""
+
     def __init__(
         self,
         loader: Any,
@@ -29,7 +31,7 @@ class CheckedIterator:
         earlier: "CheckedIterator | None",
         is_first: bool,
     ) -> None:
-        """With `earlier`, it makes those batches of the epoch that the loop has not had yet."""
+        """Start an epoch or, given `earlier`, make the batches that it has not delivered yet."""
         self.fixes, self.snapshot = fixes, snapshot
         self.user: Callable[[], Any] = lambda: None  # the iterator that the script has
         self.batches, self.is_resumed = 0, False
@@ -72,7 +74,7 @@ class CheckedIterator:
         )
 
     def _share_states(self) -> None:
-        """Two loaders that begin from the same states, as in zip(), must not draw alike."""
+        """Give the workers seeds that differ between loaders started together, as in zip()."""
         if self._reporting and self.is_from_main:
             _from_main.discard(self)
             taken = {each._place for each in _from_main if not each.is_idle}
@@ -93,7 +95,7 @@ class CheckedIterator:
         return self.user() is None or not self.order.unused or self.iterator.is_stopped
 
     def is_current(self, loader: Any) -> bool:
-        """Whether its kept workers have all that new ones would."""
+        """Return whether the kept workers still have all the state that new ones would."""
         if self.iterator.is_stopped or self.snapshot.change() or self._changed_setting():
             return False
         return self._surroundings == self._read_surroundings(loader)
@@ -104,7 +106,7 @@ class CheckedIterator:
         return parts, records, dict(os.environ), os.getcwd(), library_settings.native()
 
     def begin_epoch(self, loader: Any, earlier: "CheckedIterator | None" = None) -> None:
-        """Kept workers get the order and the seeds that new ones would."""
+        """Start another epoch, giving kept workers the order and seeds that new ones would get."""
         self.order.follow(earlier.order if earlier else None)
         self.batches, seed = 0, self.iterator.base_seed
         if self._reporting and self.is_kept:
@@ -150,13 +152,13 @@ class CheckedIterator:
         return "a library's setting" if has_changed else None
 
     def accept_settings(self) -> None:
-        """Reading a sample in this process may have set a library up."""
+        """Accept the libraries' current settings, which an audit in this process may have set."""
         self._settings = {
             names: library_settings.LibrarySettings(names) for names in self._settings
         }
 
     def mark_as_used(self, report: Report | None) -> None:
-        """The loop is given the batch that was just fetched, or its error."""
+        """Record that the loop gets the batch that was just fetched, or its error."""
         awaited = self.iterator.awaited_tasks
         unused = self.order.unused
         unused.pop(next((number for number in unused if number not in awaited), -1), None)

@@ -1,7 +1,7 @@
-"""The iterator that a script gets from a loader with fixes. It checks each batch first.
+"""The iterator that a script gets from a loader with fixes.
 
-The way back is always the same: the batch is thrown away, and the script's own loader makes it
-and the rest of the epoch, in the order that was drawn.
+When a batch fails a check, it is thrown away, and the script's own loader makes it and the rest of
+the epoch, in the order that was drawn.
 """
 
 import time
@@ -40,10 +40,10 @@ _REFUSED: Any = object()  # in the place of the report of a batch that failed in
 
 @dataclass
 class History:
-    """What is known of one of the script's loaders. It must not hold that loader."""
+    """The state of one of the script's loaders across epochs. It must not refer to that loader."""
 
     name: str = ""  # in the plan
-    fixes: list[Fix] = field(default_factory=list)  # that it has now
+    fixes: list[Fix] = field(default_factory=list)  # the loader's current fixes
     dropped: set[str] = field(default_factory=set)  # the names of fixes
     snapshot: Snapshot | None = None
     kept: list[CheckedIterator] = field(default_factory=list)
@@ -69,7 +69,7 @@ class GuardedIterator(IteratorProxy):
     def __init__(
         self, loader: Any, fixes: list[Fix], history: History, select: Callable[[], list[Fix]]
     ) -> None:
-        """`select` gives the fixes that fit the loader at that moment."""
+        """Start with `fixes`. `select` returns the fixes that fit the loader when it is called."""
         self._loader, self._history, self._select = loader, history, select
         super().__init__()
         self._resting: int | None = None  # the batches until workers start anew
@@ -158,13 +158,13 @@ class GuardedIterator(IteratorProxy):
         return None, _REFUSED
 
     def _accepts(self, report: Report) -> bool:
-        """If not, it has switched to a feed that makes the batch again."""
+        """Return whether the batch passes. If not, switch to an iterator that makes it again."""
         history, checked = self._history, self._checked
         self._heed(checked, report.dropped)
         if report.impurity and (checked.is_moved or checked.is_resumed):
             self._drop_moves(report.impurity)
             return False
-        if report.impurity and checked in history.kept:  # in this epoch they are as good as new
+        if report.impurity and checked in history.kept:  # the workers are valid for this epoch only
             history.kept.remove(checked)
             history.drop([fix for fix in checked.fixes if fix.moves_samples], report.impurity)
         if changed := or_else(UNREADABLE, checked.change, report):
@@ -190,7 +190,7 @@ class GuardedIterator(IteratorProxy):
         return verdict is not False
 
     def _heed(self, checked: CheckedIterator, dropped: dict[str, str]) -> None:
-        """These fixes have given up by themselves, and have said so."""
+        """Record the fixes that have given up, and have already warned. Exit under `--strict`."""
         for name, reason in dropped.items():
             checked.given_up.add(name)
             notices.fail_if_strict(f"{self._history.name} runs without {name}: {reason}.")

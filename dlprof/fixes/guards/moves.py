@@ -1,4 +1,4 @@
-"""Whether a loader's samples may be made by other workers, and the seeds that those then get."""
+"""Decides whether other workers may make a loader's samples, and seeds those workers."""
 
 import pickle
 import random
@@ -16,7 +16,7 @@ from dlprof.instrument.dataloader import internals
 from dlprof.instrument.objects.generators import generators_of, reseed_one, state_of
 
 GLOBAL_GENERATORS: tuple[Any, ...] = (random, np.random, torch.default_generator)
-# They draw only when an epoch begins, and keep no position that a script could save.
+# These draw only when an epoch begins, and keep no position that a script could save.
 SAFE_SAMPLERS = {
     "builtins": ("range", "tuple", "list"),
     "torch": (
@@ -28,7 +28,7 @@ SAFE_SAMPLERS = {
     "pytorch_lightning": ("UnrepeatedDistributedSampler",),
     "transformers": ("LengthGroupedSampler", "DistributedLengthGroupedSampler"),
 }
-# They only seed the global generators, so a loader that had no workers can do without them.
+# These only seed the global generators, so a loader that had no workers can do without them.
 SEEDING_FUNCTIONS = (
     "transformers.trainer_utils.seed_worker",
     "lightning.fabric.utilities.seed.pl_worker_init_function",
@@ -94,7 +94,7 @@ def seed_owned_apart(roots: list[Any], place: object) -> None:
 
 
 def advance(used: set[int]) -> None:
-    """Move on the generators that workers have drawn from, so that the next epoch is another."""
+    """Advance the global generators that workers drew from, so that the next epoch differs."""
     draws: Any = random.random, np.random.random, lambda: torch.rand((), device="cpu")
     for nth in used:
         draws[nth]()

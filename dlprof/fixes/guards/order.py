@@ -1,4 +1,4 @@
-"""The order of an epoch's batches, which outlasts a change of workers."""
+"""Keeps the order of an epoch's batches across a change of workers."""
 
 import copy
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ class Order(SamplerProxy):
 
     def __init__(self, sampler: Any) -> None:
         super().__init__(sampler, fields(sampler))
-        self.unused: dict[int, Any] = {}  # by torch's numbers for them
+        self.unused: dict[int, Any] = {}  # batches of indices, by torch's task number
         self._leftover: Iterator[Any] | None = None
 
     def __len__(self) -> int:
@@ -30,21 +30,24 @@ class Order(SamplerProxy):
         return map(self.unused.setdefault, count(), self.rest)
 
     def follow(self, earlier: "Order | None") -> None:
-        """From its next start, go on where `earlier` stands, or else begin an epoch."""
+        """Make the next iteration resume where `earlier` stopped, or begin an epoch if None."""
         self._leftover = None if earlier is None else chain(earlier.unused.values(), earlier.rest)
 
 
 class Rehearsal:
-    """Lets workers run ahead in a copy of a sampler. The script's own is read as it would have
-    been, one batch at a time, so it keeps its position and shows any change."""
+    """Lets workers run ahead in a copy of a sampler.
+
+    The script's own sampler is still read one batch at a time, so it keeps its position and shows
+    any change.
+    """
 
     def __init__(self, order: Order) -> None:
-        """`order` has been begun, and has given nothing yet."""
+        """Take over `order`, which must have been started and have yielded nothing yet."""
         self._own = order.rest
         order.rest, self._planned = tee(self._rehearse(order.proxied))
 
     def _rehearse(self, sampler: Any) -> Iterator[Any]:
-        """The samplers that may be rehearsed make all their global draws at their start."""
+        """Yield from a copy of `sampler`, which must make all its global draws at its start."""
         generators = Marker([])
         with generators.rewound_to(generators.mark()):
             ahead = iter(_copy_of(sampler))
@@ -53,7 +56,7 @@ class Rehearsal:
         yield from chain(first, ahead)
 
     def confirm(self, order: Order) -> bool:
-        """Whether the next batch is as planned. If not, `order` is left with the true ones."""
+        """Return whether the next batch is as planned. If not, give `order` the true batches."""
         planned = list(islice(self._planned, 1))
         wanted = list(islice(self._own, 1))
         if len(planned) == len(wanted) and all(map(_are_equal, planned, wanted)):
@@ -63,7 +66,7 @@ class Rehearsal:
 
 
 def _copy_of(sampler: Any) -> Any:
-    """It shares the dataset and any list of indices."""
+    """Copy a sampler and its generators, sharing the dataset and any list of indices."""
     own = fields(fixed := copy.copy(sampler))
     for name, value in own.items():
         if isinstance(value, torch.Generator):

@@ -1,4 +1,4 @@
-"""Collects what is seen where a batch is made, and sends it along for `checked.py` to check."""
+"""Observes each batch in the worker that makes it, and sends a report for `checked.py` to check."""
 
 import pickle
 import time
@@ -28,13 +28,13 @@ SHARES = "its batches share their memory with the dataset"
 
 
 def shares_with_dataset(batch: Any, snapshot: Snapshot, reads: list[Reads]) -> bool:
-    """`reads` are the records that the batch was made from."""
+    """Return whether `batch` shares memory with the dataset, or with the records in `reads`."""
     records = {address for each in reads for item in each.items() for address in _addresses(item)}
     return any(each in records or snapshot.holds(each) for each in _addresses(batch))
 
 
 def _addresses(value: Any) -> Iterator[int]:
-    """Yield where each part that can be changed lies. For an array, that is its first item."""
+    """Yield the address of each mutable part of `value`. An array's is that of its first item."""
     if isinstance(value, torch.Tensor):
         if type(value).__name__ != "Pending" and value.layout is torch.strided and value.numel():
             yield value.data_ptr()
@@ -57,10 +57,12 @@ WRITES = "reading it writes files or runs programs, and workers may choose the s
 
 @dataclass
 class Report:
+    """What a worker observed while it made one batch."""
+
     dropped: dict[str, str]  # why a fix has given up, by its name
     cache_hits: int
     impurity: str | None = None  # what reading has changed
-    used_generators: set[int] = field(default_factory=set)  # by their places
+    used_generators: set[int] = field(default_factory=set)  # positions in GLOBAL_GENERATORS
     stamps: dict[tuple[str, bool], files.Stamp] = field(default_factory=dict)
     records: list[tuple[Keys, bytes | None]] = field(default_factory=list)  # of each collection
     settings: str | None = None  # the names of the libraries' globals that were read
@@ -72,7 +74,7 @@ class Report:
 
 @dataclass
 class Reported:
-    """A batch on its way to the guard. The report is no field, so the probes do not weigh it."""
+    """A batch with its report. The report is not a field, so the probes do not count its size."""
 
     batch: Any
 
@@ -81,7 +83,7 @@ class Reported:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A queue swallows the error of a batch that cannot be sent, and the loop hangs."""
+        """Put a pickling error in the report, as a queue would swallow it and hang the loop."""
         if not self.was_never_sent:
             return Reported, (self.batch,), {"report": self.report}
         try:
@@ -110,7 +112,7 @@ class Reporting:
     is_batched: bool
     is_exact: bool
     is_moved: bool  # to another number of workers
-    is_from_main: bool  # and the script has none
+    is_from_main: bool  # moved, and the script's loader has no workers
     is_kept: bool  # from one epoch to the next, as the script's own are not
     is_first: bool  # the loader has given no batch yet
     reporter: "_Reporter | None" = None  # in the process that makes the batches
@@ -140,7 +142,7 @@ class Reporting:
             moves.seed_owned_apart([dataset, self.collate], worker)
 
     def report(self, batch: Any) -> Report:
-        """Return that of the batch which has just been collated."""
+        """Return the report of the batch that has just been collated."""
         assert self.reporter
         return self.reporter.finish(batch)
 
@@ -257,7 +259,7 @@ class _Reporter:
         report.records = [(each.keys, each.collection.checksum(each.keys)) for each in self._reads]
 
     def _audit(self, report: Report) -> bool:
-        """Return whether the dataset can be audited again."""
+        """Audit one sample into `report`, and return whether the dataset can be audited again."""
         began, options, (index,) = time.perf_counter(), self._options, self._index
         # A fork cannot share a connection, and lacks a library's threads.
         is_local = not (self._sources.doubt or self._sources.objects)

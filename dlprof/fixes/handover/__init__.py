@@ -1,4 +1,4 @@
-"""A batch's small tensors, and its views of large ones, cross to the main process in one buffer.
+"""Speeds up sending a batch to the main process.
 
 torch sends each tensor's whole storage, as a shared-memory file of its own.
 """
@@ -18,6 +18,8 @@ FOR_VIEWS = "return view.clone()  # a view takes its whole storage along"
 
 @dataclass(frozen=True)
 class OneBuffer(Fix):
+    """Sends a batch's small tensors, and its views of large ones, in one buffer."""
+
     name = "one_buffer"
     phase = Phase.SEND
     waits_for_workers = True

@@ -1,4 +1,8 @@
-"""Carries bytes to the main process in shared memory that workers use again."""
+"""Carries bytes to the main process in shared memory, which a worker reuses once it has been read.
+
+New shared memory costs ten times as much as a copy, since each of its pages has to fault. And to
+get its descriptor, the main process has to wait for a thread of the busy worker.
+"""
 
 import functools
 import os
@@ -11,19 +15,13 @@ import numpy as np
 import psutil
 import torch
 
-# Shared memory that a worker uses again once the main process has copied from it.
-#
-# New shared memory costs ten times as much as a copy, since each of its pages has to fault. And to
-# get its descriptor, the main process has to wait for a thread of the busy worker.
-
-
 MOST_KEPT = 4
 HEADER = 64  # its first byte is 1 until the main process has read the rest
 ROOM_TO_GROW = 1.25
 
 
 class BufferHandle(NamedTuple):
-    """For the main process. It has the buffer only if that is new to it."""
+    """Names a worker's buffer for the main process. It carries the buffer only the first time."""
 
     worker: int
     slot: int | None  # None for a buffer that is used once
@@ -37,7 +35,7 @@ os.register_at_fork(after_in_child=_workers.clear)
 
 
 def lend(size: int) -> tuple[BufferHandle, np.ndarray]:
-    """In a worker: that many bytes to fill."""
+    """In a worker, return a handle for the main process and `size` shared bytes to fill."""
     # Batches are pickled by their queue's thread. Anything else may be meant for another process.
     slots = range(0 if threading.current_thread() is threading.main_thread() else MOST_KEPT)
     slot = next((each for each in slots if each not in _own or not _own[each].numpy()[0]), None)
@@ -55,7 +53,7 @@ def lend(size: int) -> tuple[BufferHandle, np.ndarray]:
 
 @contextmanager
 def borrowed(handle: BufferHandle) -> Iterator[np.ndarray]:
-    """In the main process: the bytes and some more, of which nothing may be kept."""
+    """In the main process, yield the lent bytes and any slack. Keep no view after the block."""
     worker, slot, buffer = handle
     if buffer is None:
         assert slot is not None
@@ -72,12 +70,14 @@ LARGE_BYTES = 1 << 20
 
 
 class Arrival(NamedTuple):
+    """Where a batch's floats are to be made: on a device, or in pinned or ordinary host memory."""
+
     device: str | None = None
     is_pinned: bool = False
 
 
 def reduced(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> tuple[Any, ...]:
-    """For pickling."""
+    """Return a pickle reduction that sends `pixels` as bytes, and makes floats on arrival."""
     if pixels.nbytes < LARGE_BYTES:
         return expanded, (pixels, table, arrival)
     handle, room = lend(pixels.nbytes)
@@ -114,23 +114,23 @@ def expanded(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor
 
 @functools.lru_cache(8)
 def _for_pairs(table: bytes) -> np.ndarray:
-    """Looking up two pixels at once takes half the time."""
+    """Return a table that looks up two pixels at once, which takes half the time."""
     values = np.frombuffer(table, np.float32).reshape(-1, 256)
     pairs = np.stack(np.broadcast_arrays(values[:, None, :], values[:, :, None]), axis=-1)
     return np.ascontiguousarray(pairs).view("u8").reshape(len(values), -1)
 
 
 def expanded_on(device: str, pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """By table here too, since a GPU rounds its divisions differently."""
+    """Convert `pixels` to floats on `device` by table, as a GPU rounds divisions differently."""
     pixels, table = (each.to(device, non_blocking=device == "cuda") for each in (pixels, table))
     starts = 256 * torch.arange(len(table), dtype=torch.int32, device=device).view(-1, 1, 1)
     return table.flatten().index_select(0, (pixels + starts).flatten()).view(pixels.shape)
 
 
 def _expanded_on_cuda(pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """The script takes these for host tensors, so it may read them on any stream, unannounced.
+    """Convert on a private stream, whose memory is reused only once the GPU is done with it.
 
-    A stream of our own has its own memory, which is used again only once the GPU has done with it.
+    The script takes the results for host tensors, so it may read them on any stream, unannounced.
     """
     pixels, table = pixels.pin_memory(), table.pin_memory()
     stream = _own_stream(torch.cuda.current_device())

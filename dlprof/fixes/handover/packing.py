@@ -15,7 +15,7 @@ from dlprof.records import group
 
 # Above this, copying a tensor once more costs as much as a shared-memory file of its own.
 SMALL_BYTES = 256 << 10
-PIPE_BYTES = 32 << 10  # so little goes with the pickle
+PIPE_BYTES = 32 << 10  # up to this much is sent inside the pickle
 ALIGNMENT = 16
 
 
@@ -27,7 +27,7 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Packed:
-    """Unpickling it gives the batch."""
+    """Wraps a batch so that it is pickled with one buffer. Unpickling gives the batch itself."""
 
     batch: Any
 
@@ -123,7 +123,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _overlapping(tensors: list[torch.Tensor]) -> set[int]:
-    """A change to one of these shows in another, and must still do so when they have arrived."""
+    """Return the ids of the tensors that share memory, and must still share it on arrival."""
     found: set[int] = set()
     reach, furthest = 0, 0
     for tensor in sorted(tensors, key=torch.Tensor.data_ptr):

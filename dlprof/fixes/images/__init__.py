@@ -13,6 +13,8 @@ from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, Phase
 
 @dataclass(frozen=True)
 class JpegRows(Fix):
+    """Decodes a JPEG only down to the last row that its crop needs."""
+
     name = "jpeg_rows"
     depends_on = ("dataset", "transforms", "libraries")
     needs_workers = False
@@ -35,10 +37,6 @@ class JpegRows(Fix):
         return LoaderHooks(read=partial(deferred, may_reduce=False))
 
 
-# A JPEG that is about to shrink is decoded at 1/2, 1/4 or 1/8 size, or else resized by torch's
-# vectorised kernel. It keeps its full size for the user's code, so boxes and masks stay in step.
-
-
 FOR_LARGE = """\
 image = Image.open(path)
 image.draft("RGB", (width, height))  # the least that you need; scale any boxes and masks to fit"""
@@ -49,6 +47,11 @@ v2.PILToTensor(), v2.RandomResizedCrop(...)  # or v2.Resize(...), from torchvisi
 
 @dataclass(frozen=True)
 class ReducedJpeg(Fix):
+    """Decodes a JPEG that will shrink at 1/2, 1/4 or 1/8 size, or else resizes it with torch.
+
+    The user's code still sees the full size, so boxes and masks stay in step.
+    """
+
     name = "reduced_jpeg"
     sameness = "close"
     depends_on = ("dataset", "transforms", "libraries", "samples")
@@ -86,6 +89,8 @@ Device = Annotated[
 
 @dataclass(frozen=True)
 class Uint8Images(Fix):
+    """Sends images from the workers as uint8, and converts them to floats when they arrive."""
+
     name = "uint8_images"
     phase = Phase.SEND
     depends_on = (*Fix.depends_on, "libraries")
@@ -126,7 +131,7 @@ class Uint8Images(Fix):
 
 
 def _models_gpu() -> str:
-    """Return the GPU on which this process holds the most, which need not be the current one."""
+    """Return the GPU where this process holds the most memory, which may not be the current one."""
     import torch
 
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)

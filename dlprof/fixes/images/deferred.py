@@ -1,4 +1,4 @@
-"""Float images that stay bytes until something looks at them, or they reach the main process.
+"""Float images that stay uint8 until their values are used, or they reach the main process.
 
 ToTensor, Normalize and their like map each byte of a channel to one float. Run on all 256 bytes,
 they give a table, so the floats are bit for bit the user's own.
@@ -22,7 +22,7 @@ from dlprof.fixes.base import Read
 from dlprof.fixes.handover.buffers import Arrival, expanded, reduced
 from dlprof.instrument.core.hooks import for_good, hook
 
-# By their modules. A subclass may do anything, so it does not count.
+# The per-byte transforms, by module. A subclass may do anything, so it does not count.
 PER_BYTE = {
     "torchvision.transforms": ("ToTensor", "ConvertImageDtype", "Normalize"),
     "torchvision.transforms.v2": (
@@ -42,7 +42,7 @@ class LookupTable(NamedTuple):
     is_in_place: bool  # the last of them returns its input
 
 
-# While samples are being read, also in the threads that overlap them.
+# Set while samples are being read, also in the threads that overlap them.
 _arrival: ContextVar[Arrival | None] = ContextVar("arrival", default=None)
 _kinds: set[type] = set()
 _tables: dict[Any, LookupTable | None] = {}
@@ -69,7 +69,7 @@ def deferring(arrival: Arrival | None = None) -> Iterator[None]:
 
 
 def revived(pixels: torch.Tensor, table: LookupTable) -> torch.Tensor:
-    """A stored image, as the transforms would now give it."""
+    """Return a cached image as the transforms would now give it: deferred, or as floats."""
     image = Pending(pixels, table, (arrival := _arrival.get()) or Arrival())
     return image if arrival else _floats_of(image)
 
@@ -104,7 +104,7 @@ def _step_hook(own: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _table_after(run: Callable[..., Any], step: Any, image: Any) -> LookupTable | None:
-    """None unless the image is bytes, and the step makes floats of them."""
+    """Return the lookup table after `step`, or None unless it maps the image's bytes to floats."""
     form: Any
     if is_waiting(image):
         form = id(image.table) if image.ndim == 3 else None
@@ -151,7 +151,7 @@ def _table(run: Callable[..., Any], step: Any, image: Any) -> LookupTable | None
 
 
 def bytes_of(image: Any) -> torch.Tensor:
-    """A copy, as channels x height x width."""
+    """Return a copy of the image's bytes, as channels x height x width."""
     if isinstance(image, Image.Image):
         bands = bytearray().join(image.tobytes("raw", band) for band in image.getbands())
         return torch.frombuffer(bands, dtype=torch.uint8).view(-1, image.height, image.width)
@@ -160,7 +160,7 @@ def bytes_of(image: Any) -> torch.Tensor:
 
 
 class Pending(torch.Tensor):
-    """It has no storage, so nothing can read it without coming through here."""
+    """A float tensor held as uint8 pixels and a table. With no storage, all reads go through it."""
 
     pixels: torch.Tensor
     table: LookupTable
@@ -194,11 +194,11 @@ class Pending(torch.Tensor):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that it is an instance of tv_tensors.Image if its floats are."""
+        """The class of the floats, so that `isinstance(image, tv_tensors.Image)` still holds."""
         return self.table.kind
 
     def dlprof_as_sent(self) -> torch.Tensor:
-        """For the probes, which would otherwise make the floats by weighing them."""
+        """Return the tensor to be sent, so that the probes measure it without making floats."""
         return self.pixels if self.floats is None else self.floats
 
     def __reduce_ex__(self, protocol: Any) -> Any:

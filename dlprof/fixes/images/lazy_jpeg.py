@@ -1,4 +1,8 @@
-"""Pillow images that are decoded only when their pixels are needed, and resized quickly."""
+"""Pillow images that are decoded only when their pixels are needed, and resized quickly.
+
+By then it is known which part is wanted, and at what size. Until then they have their full size and
+metadata, so any transform draws the same numbers and computes the same boxes.
+"""
 
 import threading
 import weakref
@@ -21,8 +25,10 @@ Box = tuple[int, int, int, int]
 
 
 def cropped(image: Image.Image, box: Box) -> torch.Tensor:
-    """An RGB image's part, in one copy, where crop() and tobytes() make three. It has four
-    channels, as Pillow stores it and as the kernel takes it."""
+    """Return part of an RGB image, in one copy where crop() and tobytes() make three.
+
+    The result has four channels, as Pillow stores it and as torch's kernel takes it.
+    """
     left, top, right, bottom = box
     pixels = np.empty((bottom - top, right - left, 4), np.uint8)
     canvas = Image.frombuffer("RGBX", (right - left, bottom - top), pixels, "raw", "RGBX", 0, 1)
@@ -31,7 +37,7 @@ def cropped(image: Image.Image, box: Box) -> torch.Tensor:
 
 
 def resized(pixels: torch.Tensor, size: tuple[int, int], mode: str = "bilinear") -> torch.Tensor:
-    """To height x width. With a batch's own strides, the result is not rearranged."""
+    """Resize to (height, width). With a batch's strides, the result is not rearranged."""
     batch = pixels.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
     return interpolate(batch, size, mode=mode, antialias=True)[0]
 
@@ -42,17 +48,10 @@ def as_image(pixels: torch.Tensor) -> Image.Image:
 
 
 def decoded(size: tuple[int, int], data: Any, decoder: str, arguments: Any) -> Image.Image:
-    """As Image.frombytes, which would first paint it black."""
+    """Decode `data` like `Image.frombytes`, but without first painting the image black."""
     image = Image.new("RGB", size, None)
     image.frombytes(data, decoder, arguments)
     return image
-
-
-# Pillow images that are decoded only when their pixels are needed.
-#
-# By then it is known which part is wanted, and at what size. Until then they have their full size
-# and metadata, so the transforms draw the same numbers and compute the same boxes, whoever wrote
-# them.
 
 
 END_OF_IMAGE, BASELINE_FRAME, SCAN = b"\xff\xd9", 0xC0, 0xDA
@@ -71,7 +70,7 @@ _this_thread = _ThisThread()
 
 
 class Deferral:
-    """The JPEGs that this thread opens meanwhile are lazy. By its end, each is known to decode."""
+    """Makes this thread's JPEGs lazy within the block. On exit, checks that each one decodes."""
 
     def __init__(self, may_reduce: bool) -> None:
         self.may_reduce = may_reduce
@@ -113,8 +112,10 @@ def deferred(read: Read, dataset: Any, may_reduce: bool) -> Read:
 
 
 def _read_or_read_again(read: Read, indices: Any, deferral: Deferral, generators: Marker) -> Any:
-    """A damaged file would fail later than it used to, perhaps outside the user's `try`. Its batch
-    is then read in the usual way, with the same random draws."""
+    """Read a batch lazily. If a file is damaged, read it again eagerly, with the same draws.
+
+    A lazy image fails later than a plain one, perhaps outside the user's `try`.
+    """
     mark = generators.mark()
     try:
         with deferral:
@@ -135,7 +136,7 @@ class _Source(NamedTuple):
     deferral: Deferral
 
     def decoded(self, rows: int, scale: int = 1) -> Image.Image:
-        """At least the top `rows`. A header that claims no more spares the decoder the rest."""
+        """Decode at least the top `rows`, by lowering the height in the header."""
         data, (width, height) = self.data, self.size
         self.deferral.unread.pop(id(self), None)
         rows += MARGIN * scale
@@ -152,7 +153,7 @@ class _Source(NamedTuple):
 
 
 def _height_offset(data: bytes) -> int | None:
-    """None for a progressive file, whose every pass covers the whole image."""
+    """Return where the header has the height, or None if progressive scans cover all the rows."""
     at = 2
     while at + 4 < len(data) and data[at] == 0xFF and data[at + 1] not in (SCAN, 0xFF):
         if data[at + 1] == BASELINE_FRAME:
@@ -162,7 +163,7 @@ def _height_offset(data: bytes) -> int | None:
 
 
 def _inherited_load(image: Any) -> Any:
-    """Looked up at each call, since the probes may put theirs in its place later."""
+    """Call the inherited `load`, looked up at each call since the probes may hook it later."""
     return super(JpegImageFile, image).load()
 
 
@@ -194,7 +195,7 @@ def _make_lazy(image: Any, kind: type, source: _Source, box: Box) -> Any:
 
 
 class LazyImage(Image.Image):
-    """Any use of its pixels turns it into the image that Pillow would have given."""
+    """An undecoded image. Any use of its pixels turns it into the one Pillow would have given."""
 
     _source: _Source
     _box: Box
@@ -274,7 +275,7 @@ class LazyImage(Image.Image):
         return result
 
     def _is_current(self) -> bool:
-        """One that was kept beyond its batch may be in a cache, and is decoded once and for all."""
+        """Return whether its batch is still being read. If not, it may be cached: decode once."""
         return self._source.deferral is _this_thread.deferral
 
     def _part(self, box: Box) -> Image.Image:
@@ -288,7 +289,7 @@ class _LazyFile(LazyImage, JpegImageFile):
 
 
 class _PixelAccess:
-    """What load() returns, which is hardly ever used."""
+    """Stands in for the result of `load()`, which is hardly ever used."""
 
     def __init__(self, image: Image.Image) -> None:
         self._image = image

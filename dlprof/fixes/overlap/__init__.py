@@ -1,4 +1,4 @@
-"""Each worker makes a batch's samples in threads, so that their waits for a network overlap."""
+"""The fix for datasets that wait on a network or a slow filesystem."""
 
 import threading
 import time
@@ -26,6 +26,8 @@ ESCAPING = (
 
 @dataclass(frozen=True)
 class Overlap(Fix):
+    """Makes a batch's samples in threads within each worker, so that their waits overlap."""
+
     name = "overlap"
     phase = Phase.CALL
     depends_on = ("dataset", "transforms")
@@ -66,7 +68,7 @@ class Overlap(Fix):
 
 
 def _waits(context: FixContext) -> bool:
-    """With samples that no page cache holds yet, since a filesystem can be far away too."""
+    """Return whether samples wait for I/O. Use unread ones, as a page cache hides a slow disk."""
     dataset, count = context.dataset, len(context.indices)
     are_numbered = all(type(each) is int for each in context.indices)
     unread = [(each + len(dataset) // 2) % len(dataset) for each in context.indices if are_numbered]
@@ -78,5 +80,5 @@ def _waits(context: FixContext) -> bool:
 
 
 def _occupied_s() -> float:
-    """On a core, or in line for one: threads would not shorten that wait."""
+    """Return the time spent on a core or queued for one, which threads would not shorten."""
     return time.process_time() + (thread_queued(threading.get_native_id()) or 0) / 1e9

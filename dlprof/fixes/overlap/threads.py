@@ -90,8 +90,10 @@ def _harm(change: str | None, sources: files.Sources) -> str | None:
 
 
 def escaping_draws(read: Callable[[], Any]) -> bool:
-    """Whether it draws before anything could hold it back, as after `from random import random`.
-    It leaves this process's generators gated."""
+    """Return whether `read` draws past the hooks, as after `from random import random`.
+
+    The hooks on this process's generators stay installed.
+    """
     _prepare(1)
     generators, turn = Marker([]), _Turn(is_cancelled=True)
     mark = generators.mark()
@@ -112,7 +114,7 @@ def _in_threads(
     indices: Any,
     may_go_on: Callable[[files.Sources], bool] | None = None,
 ) -> list[Any]:
-    """With `may_go_on`, the first sample is made alone, since it may import and connect."""
+    """Read in `pool`. Given `may_go_on`, make the first sample alone: it may import and connect."""
     wanted, has_grad = listed(indices), torch.is_grad_enabled()
     turns = [_Turn() for _ in wanted]
 
@@ -166,7 +168,7 @@ def _gated(draw: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _prepare(threads: int) -> None:
-    """Only ever in a worker, whose libraries are ours to change."""
+    """Make draws and file writes wait their turn. It patches libraries, so call it in a worker."""
     files.before_a_write[:] = [_gated(bool)]
     pythons, numpys = random._inst, np.random.mtrand._rand
     for module, generator in ((random, pythons), (np.random, numpys)):
@@ -187,7 +189,7 @@ _pool_size = [0]
 
 
 def _keeping_connections(put: Callable[..., Any]) -> Callable[..., Any]:
-    """boto3 and requests keep ten, and would connect anew for each request beyond those."""
+    """Enlarge urllib3's pool, as boto3 and requests keep ten connections and reopen the rest."""
 
     def put_back(self: Any, connection: Any) -> Any:
         if self.pool is not None and not self.block:

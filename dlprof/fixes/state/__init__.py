@@ -1,1 +1,1 @@
-"""Answers what a dataset's samples depend on, and whether any of that has changed."""
+"""Finds what a dataset's samples depend on, and whether any of that has changed."""

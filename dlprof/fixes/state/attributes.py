@@ -13,7 +13,7 @@ import torch
 
 from dlprof.instrument.objects.walk import MAX_ITEMS, fields, slots
 
-# They hold no data, and may be used by several threads. What they fetch is watched instead.
+# Network clients hold no data, and threads may share them. What they fetch is watched instead.
 CLIENTS = re.compile(
     r"(botocore\.(client|session)|boto3\.session|requests\.sessions|urllib3\.poolmanager|httpx2?"
     r"|obstore\._?store|fsspec\.asyn|google\.cloud\.storage|azure\.storage\.blob)(\.|$)"
@@ -48,7 +48,7 @@ def base_of(array: Any) -> Any:
 
 
 def without_clients(values: dict[str, Any]) -> dict[str, Any]:
-    """A client is often None, or absent, until a worker makes it."""
+    """Drop network clients, and the None or empty values that a worker may replace with one."""
     return {name: value for name, value in values.items() if not _is_idle(value)}
 
 

@@ -1,4 +1,7 @@
-"""Checksums an object with all the code and state that it reaches, to name it across processes."""
+"""Checksums an object with all the code and state that it reaches, to name it across processes.
+
+A plan's fingerprint leaves out what may differ between runs. These checksums leave out nothing.
+"""
 
 import argparse
 import ctypes
@@ -72,10 +75,6 @@ class Checksum:
         self.sum.update(data.raw() if type(data) is pickle.PickleBuffer else data)
 
 
-# A checksum of any object, with all the code and state that it reaches. Where that cannot be read,
-# or can change unseen, it says so.
-
-
 MOST_BYTES = 2 << 30
 HEAP_TYPE = 1 << 9  # a flag of every class that is written in Python
 # Flags of a script that differ between its ranks and runs. They count only if the code names them.
@@ -86,6 +85,8 @@ CACHED_FUNCTION = type(functools.lru_cache(print))
 
 
 class StatePart(NamedTuple):
+    """The checksum of one part of a dataset, and any reasons why it cannot be relied on."""
+
     checksum: bytes = b""
     unreadable: str | None = None  # such as an open file, which threads must not share either
     unsteady: str | None = None  # it can change while the checksum stays
@@ -97,7 +98,7 @@ class _Unreadable(Exception):
 
 
 class Describer:
-    """Pickle goes through the objects. Nothing will be unpickled, so they are only described."""
+    """Checksums objects by pickling descriptions of them, which are never unpickled."""
 
     def __init__(self, apart: dict[int, str], is_brief: bool, kind: type) -> None:
         self._apart, self._is_brief, self._datasets = apart, is_brief, kind.__mro__
@@ -105,7 +106,7 @@ class Describer:
         self._takes_any_name = False
 
     def with_named_values(self, part: StatePart, spaces: list[Any]) -> StatePart:
-        """Once the code of all parts has been read."""
+        """Add to `part` the values that the code names in `spaces`. Read all the parts first."""
         size, whole = None, StatePart()
         while spaces and size != (len(spaces), len(self._names)):
             size = len(spaces), len(self._names)
@@ -130,7 +131,7 @@ class Describer:
         )
 
     def part(self, value: Any, spaces: list[Any]) -> StatePart:
-        """The user's modules and flags that it reaches are left for later, in `spaces`."""
+        """Checksum `value`. Append the user's modules and flags that it reaches to `spaces`."""
         file, reader = Checksum(xxhash.xxh3_128(), MOST_BYTES), self
         self._seen: dict[int, tuple[int, Any]] = {}
         self._reached = spaces
@@ -246,7 +247,7 @@ class Describer:
         return code, given, self._held(used), users_imports(function, names), variables
 
     def _remembered(self, function: Any) -> Any:
-        """What an `lru_cache` holds, which may come from a file that no sample opens any more."""
+        """Describe an `lru_cache`'s contents, which may be from a file that is no longer read."""
         if not function.cache_info().currsize or is_library(inspect.getfile(function.__wrapped__)):
             return []
         if not inspect.signature(function).parameters:
@@ -294,7 +295,7 @@ def _in_words(error: Exception) -> str:
 
 
 def _is_obstores(value: Any) -> bool:
-    """Such a function goes round the hooks in its module, which see what is fetched."""
+    """Return whether `value` is a native obstore function, which bypasses the module's hooks."""
     if type(value) is not BuiltinFunctionType or not (
         native := sys.modules.get("obstore._obstore")
     ):
@@ -311,20 +312,15 @@ def is_a_librarys(kind: Any) -> bool:
 
 @functools.cache
 def _stamp(module: str | None) -> tuple[str | None, int]:
-    """With the time of its file, since a library can be edited too."""
+    """Return a module's name with its file's mtime, since a library can be edited too."""
     with suppress(OSError, TypeError, AttributeError, KeyError):
         return module, os.stat(sys.modules[module or ""].__file__ or "").st_mtime_ns
     return module, 0
 
 
 def _without_call_settings(tokenizer: Any) -> Any:
-    """Each call sets those anew."""
+    """Return a tokenizer's state without padding and truncation, which each call sets anew."""
     return json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None}
-
-
-# Checksums of all that a dataset's samples can depend on in this process: its code and its state.
-#
-# A plan's fingerprint leaves out what may differ between runs. These leave out nothing.
 
 
 CODE = "the dataset's code, or a global that it uses"
@@ -345,7 +341,7 @@ def innermost(dataset: Any) -> Any:
 
 
 def step_lists(dataset: Any) -> list[StepList]:
-    """Those that are not themselves inside a step."""
+    """Return the dataset's lists of transforms, except those nested inside a transform."""
     found = [
         StepList(each, name, [fields(e).get("dlprof_stands_for", e) for e in fields(each)[name]])
         for each, _ in reachable([dataset])
@@ -364,8 +360,10 @@ def step_name(nth_list: int, nth: int) -> str:
 
 
 def parts_of(dataset: Any, is_brief: bool = False) -> dict[str, StatePart]:
-    """Its code, each attribute and each transform. A brief look takes only the lengths of long
-    collections, which is quick, and makes a forked worker copy nothing."""
+    """Return a checksum for the dataset's code, for each attribute and for each transform.
+
+    With `is_brief`, long collections count by length only: it is quick, and a fork copies no pages.
+    """
     dataset = innermost(dataset)
     lists = step_lists(dataset)
     apart = {id(dataset): "dataset"} | {
@@ -389,7 +387,7 @@ def changed(before: dict[str, StatePart], after: dict[str, StatePart]) -> list[s
 
 
 def installed_packages() -> list[tuple[str, int]]:
-    """Installing anything may change what a library computes."""
+    """Return each package's metadata name and mtime, since any install may change results."""
     found = []
     for folder in filter(holds_libraries, sys.path):
         with suppress(OSError), os.scandir(folder) as entries:

@@ -1,4 +1,4 @@
-"""What a function's code shows without being run: its names, its imports and its hazards."""
+"""Inspects a function's code, without running it, for its names, imports and hazards."""
 
 import dis
 import functools
@@ -26,7 +26,7 @@ MAIN_THREADS_OWN = re.compile(r"signal\.(signal|alarm|setitimer)\(")
 
 
 def without_lines(code: CodeType) -> tuple[Any, ...]:
-    """The code that runs, and not its file, which may have been edited since."""
+    """Describe the bytecode that runs, not its source file, which may have been edited since."""
     constants = [sorted(map(repr, e)) if type(e) is frozenset else e for e in code.co_consts]
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     counts = code.co_argcount, code.co_kwonlyargcount, code.co_flags
@@ -55,7 +55,7 @@ def is_users(module: Any) -> bool:
 
 
 def users_imports(function: FunctionType, names: list[str]) -> list[Any]:
-    """The user's modules that it imports in its body. Any of `names` may be a submodule."""
+    """Return the user's modules that `function` imports. Any of `names` may be a submodule."""
     package = function.__globals__.get("__package__") or ""
     imported = [
         f"{parent}.{name}".strip(".")

@@ -39,7 +39,7 @@ DOUBTS = {
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.fork", "os.posix_spawn"), PROGRAM),
     **dict.fromkeys(("os.remove", "os.rename", "os.mkdir"), "it changes files"),
 }
-# Errors that would come again. Any other may pass, and the dataset's stand-in must not be kept.
+# Errors that would recur. Any other may be transient, so the dataset's fallback is not cached.
 LASTING = (
     StopIteration,
     GeneratorExit,
@@ -72,6 +72,8 @@ Stamp = tuple[int, ...] | None  # None for a file that is not there
 
 @dataclass
 class Sources:
+    """The files, objects and environment variables that were read, and the code that ran."""
+
     # By their paths as the dataset gave them, and by whether it read them or only looked.
     files: dict[tuple[str, bool], Stamp] = field(default_factory=dict)
     objects: list[tuple[str, str, str]] = field(default_factory=list)  # origin, key and ETag
@@ -100,7 +102,7 @@ class Sources:
 
 
 class _Unnoted:
-    """For our own reads, and those of a reader whose source has been noted."""
+    """Marks reads to ignore: dlprof's own, and those of a reader whose file is already noted."""
 
 
 UNNOTED = _Unnoted()
@@ -113,7 +115,10 @@ before_a_write: list[Callable[[], object]] = []
 
 @contextmanager
 def noting(traces: bool = False) -> Iterator[Sources]:
-    """Tracing shows the code that runs and the errors that it catches, and slows Python down."""
+    """Yield the `Sources` that the block reads.
+
+    With `traces`, also note the code that runs and the errors that it catches, which is slow.
+    """
     sources, strays, outer, tracer = Sources(), _strays[0], being_noted(), sys.gettrace()
     token = _current.set(sources)
     if pauses_collector := traces and gc.isenabled():  # whose callbacks are no part of a sample
@@ -181,7 +186,7 @@ def first_changed(files: dict[tuple[str, bool], Stamp]) -> str | None:
 
 
 def listen() -> None:
-    """Only ever in a worker. Libraries that were imported since the last call are covered too."""
+    """Install the hooks that note reads, in a worker only. Call again to cover new imports."""
     global _is_listening
     if not _is_listening:
         _is_listening = True
@@ -215,7 +220,7 @@ def _stamp(path: str, is_read: bool) -> Stamp:
 
 
 def _note(path: Any, is_read: bool) -> None:
-    """Before it is read, so that a change in between shows."""
+    """Stamp `path` before it is read, so that a change during the read shows later."""
     if not isinstance(path, str | bytes | os.PathLike) or (sources := _current.get()) is UNNOTED:
         return
     if is_the_probes(path := os.fsdecode(path)) or threading.get_ident() == stack_sampler.thread:
@@ -252,7 +257,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     elif event in DOUBTS:
         doubt(DOUBTS[event])
         if DOUBTS[event] == PROGRAM:
-            _note_a_write()  # for all that is known
+            _note_a_write()  # another program may write anything
 
 
 def _note_a_write() -> None:
@@ -285,7 +290,7 @@ def _reading(own: Callable[..., Any]) -> Callable[..., Any]:
         given = (*args[:2], *kwargs.values())[:2]  # the first may be `self`
         path = next((each for each in given if isinstance(each, str | os.PathLike)), None)
         _note(path, is_read=True)
-        # What is no file may be an address, or a pattern of names.
+        # A path that is not a file may be a URL or a pattern, so its reads are still noted.
         with unnoted() if path and os.path.isfile(path) else nullcontext():
             return own(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""What a loader's samples depend on: its code, and the settings that this code can see.
+"""Fingerprints what a loader's samples depend on: its code, and the settings that this code sees.
 
 Comments, line numbers, paths and flags that the pipeline never reads are no part of a fingerprint,
 so that a plan survives an unrelated edit, and a move to another machine.
@@ -50,8 +50,10 @@ class Pipeline:
     """Reads the objects and functions that a loader reaches, and runs none of their code."""
 
     def __init__(self, loader: Any, is_first_form: bool = False) -> None:
-        """Stored plans may have the first form of fingerprint. That also counts libraries outside
-        site-packages, and globals that only share their name with an attribute."""
+        """Walk `loader`. `is_first_form` selects the older fingerprint that stored plans may have.
+
+        That form also counts libraries outside site-packages, and globals named like an attribute.
+        """
         self._loader, self._is_first_form = loader, is_first_form
         self._lines: dict[str, list[str]] = {"dataset": [], "transforms": [], "collate": []}
         self._mentioned = {
@@ -108,7 +110,7 @@ class Pipeline:
                 lines.append(f"{path}: {description}")
 
     def _described(self, found: _Found) -> str | None:
-        """It also queues what the value leads to."""
+        """Return a description of the value, or None, and queue the values that it refers to."""
         value, kind = found.value, type(found.value)
         if issubclass(kind, np.ndarray | torch.Tensor):
             if not found.counts:
@@ -238,7 +240,7 @@ def _file_of(kind: type) -> str:
 
 @functools.cache
 def source_of(code: CodeType) -> tuple[str, frozenset[str]]:
-    """Without comments and layout, and with the names and texts that it mentions."""
+    """Return the source without comments or layout, and the names and strings that it mentions."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, SyntaxError):  # typed at a prompt, or a lambda inside a longer statement

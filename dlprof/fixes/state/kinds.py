@@ -73,7 +73,7 @@ def _is_a_plain_tuple(kind: type) -> bool:
 
 
 def is_long(collection: Any) -> bool:
-    """A long list of datasets or of transforms is walked like a short one."""
+    """Return whether `collection` is too long to walk. Lists of datasets or steps never are."""
     if type(collection).__module__ not in ("builtins", "collections"):
         return len(gc.get_referents(collection)) > MAX_ITEMS and not fields(collection)
     first = next(iter(collection), None)
@@ -81,7 +81,7 @@ def is_long(collection: Any) -> bool:
 
 
 def is_transparent(kind: Any) -> bool:
-    """Whether it has no native state: it is written in Python, on a base that hides nothing."""
+    """Return whether `kind` has no native state that the garbage collector cannot see."""
     if kind in REFERENCES or issubclass(kind, TRANSPARENT):
         return True
     slots = sum(inspect.ismemberdescriptor(e) for base in kind.__mro__ for e in vars(base).values())
@@ -91,7 +91,7 @@ def is_transparent(kind: Any) -> bool:
 
 
 def library_view(value: Any) -> View | None:
-    """For objects whose insides change as they are read, or do not show what they hold."""
+    """Return a `View` of a library object whose state is hidden or changes on reading, or None."""
     kind = type(value)
     if kind.__module__.startswith("pandas"):
         if is_a(value, "NDFrame"):
@@ -119,7 +119,7 @@ def library_view(value: Any) -> View | None:
 
 
 def has_a_socket(client: Any) -> bool:
-    """Forked workers would share it, and read each other's answers."""
+    """Return whether `client` has an open socket, on which forked workers would mix up replies."""
     level, seen = [client], set[int]()
     for _ in range(16):
         new = {id(each): each for each in level if id(each) not in seen}

@@ -1,4 +1,8 @@
-"""Tells whether a large array, list or dict has changed, without reading all of it."""
+"""Detects whether a large array, list or dict has changed, without reading all of it.
+
+After a fork, parent and child share their pages until one of them writes. Linux shows which pages
+are still shared, so only the others are checksummed again. Elsewhere, all of them are.
+"""
 
 import ctypes
 import mmap
@@ -14,20 +18,14 @@ import xxhash
 
 from dlprof.fixes.state.checksums import describe
 
-# Tells whether a large array, list or dict has changed, without reading all of it.
-#
-# After a fork, parent and child share their pages until one of them writes. Linux shows which pages
-# are still shared, so only the others are checksummed again. Elsewhere, all of them are.
-
-
 CHUNK_PAGES = 16
-FEW_CHUNKS = 4  # these are quicker to read than to ask about
+FEW_CHUNKS = 4  # so few are quicker to checksum than to look up in pagemap
 # Flags of a page in /proc/self/pagemap: it is this process's alone, a file's, or swapped out.
 MAY_BE_WRITTEN = np.uint64(1 << 56 | 1 << 61 | 1 << 62)
 
 
 class Contents:
-    """The memory of one object as it is now. Look at it before each fork, which hides changes."""
+    """Checksums of one object's memory. Check them before each fork, which hides earlier writes."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
@@ -45,11 +43,11 @@ class Contents:
         return address == id(self._owner) or 0 <= address - self._start < self.size
 
     def has_moved(self) -> bool:
-        """Whether it has another address, length or layout."""
+        """Return whether the object has another address, length or layout."""
         return _place_of(self._owner) != self._place
 
     def has_changed(self, keys: list[Any] | None = None) -> bool:
-        """With `keys`, only those items of a list, a tuple or a dict are compared."""
+        """Return whether the object has changed. With `keys`, compare only those items."""
         if keys is not None:
             now, then = self._owner, self._items
             is_lost = self.has_moved() or (type(then) is dict and not then.keys() >= set(keys))
@@ -115,6 +113,8 @@ USES = (
 
 @dataclass
 class LongCollection:
+    """A collection that is too long to walk, whose items are compared when a batch reads them."""
+
     label: str
     original: Any
     contents: Contents  # of its table
@@ -122,7 +122,7 @@ class LongCollection:
     holders: list[Any] = field(default_factory=list)  # each a dict and a key, or None
 
     def checksum(self, keys: Keys) -> bytes | None:
-        """Return None if those items are missing, cannot be read, or can change unseen."""
+        """Checksum the items at `keys`. Return None if missing, unreadable or unverifiable."""
         if isinstance(self.original, dict) and not all(key in self.original for key in keys or ()):
             return None
         if self.is_constant:
@@ -133,7 +133,7 @@ class LongCollection:
 
 
 class Reads:
-    """What one batch reads of a collection, with the checksums from before it did."""
+    """The items that one batch reads from a collection, with their checksums from before."""
 
     def __init__(self, collection: LongCollection) -> None:
         self.collection = collection
@@ -144,7 +144,7 @@ class Reads:
         return None if ... in self._before else list(self._before)
 
     def items(self) -> list[Any]:
-        """Return those that were read, unless they are constants."""
+        """Return the items that were read, unless they are constants."""
         collection, keys = self.collection, self.keys
         if collection.is_constant:
             return []
@@ -219,7 +219,7 @@ for _name in USES:
 
 @contextmanager
 def noting_reads(collections: list[LongCollection]) -> Iterator[list[Reads]]:
-    """It changes the dataset meanwhile, so that must be a worker's copy."""
+    """Note which items of `collections` the block reads. Use only on a worker's dataset copy."""
     found, replaced = list(map(Reads, collections)), []
     for reads in found:
         holders = reads.collection.holders

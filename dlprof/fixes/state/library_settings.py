@@ -1,4 +1,4 @@
-"""The global settings of libraries, such as Pillow's LOAD_TRUNCATED_IMAGES, that a sample reads."""
+"""Tracks the libraries' global settings that a sample reads, such as LOAD_TRUNCATED_IMAGES."""
 
 import copy
 import enum
@@ -20,7 +20,7 @@ NO_SETTINGS = ("dlprof", "torch.utils.data")
 
 
 def read_by(calls: Iterable[tuple[CodeType, dict[str, Any]]]) -> str:
-    """Return the names of those that this code mentions. Each comes with its globals."""
+    """Return the names of the settings that `calls`, pairs of code and its globals, mention."""
     names = {name for code, scope in calls for name in _mentioned(code, scope.get("__name__"))}
     return " ".join(sorted(names))
 
@@ -31,7 +31,7 @@ def checksum(names: str) -> int:
 
 
 class LibrarySettings:
-    """Some settings as they are now. Comparing them is quicker than a checksum."""
+    """The current values of some settings. Comparing them is quicker than a checksum."""
 
     def __init__(self, names: str) -> None:
         self._places = _places(names)
@@ -50,7 +50,7 @@ def _places(names: str) -> list[tuple[dict[str, Any], str]]:
 
 
 def native() -> list[Any]:
-    """Return those that are kept outside Python."""
+    """Return the settings that are kept outside Python."""
     opencv = getattr(sys.modules.get("cv2"), "useOptimized", None)
     return [torch.get_default_dtype(), opencv is None or opencv()]
 
@@ -79,7 +79,7 @@ def _settings_of(module: Any, names: Any, depth: int = 3) -> Iterator[str]:
 
 
 def _spelled(value: Any) -> str | None:
-    """Return None unless it is a plain value, or a few of them."""
+    """Return the repr of a plain value or of a few plain values, and None for anything else."""
     if type(value) in (dict, list, tuple) and len(value) <= FEW_ITEMS:
         items = [*value, *value.values()] if type(value) is dict else value
         return repr(value) if all(issubclass(type(each), PLAIN) for each in items) else None

@@ -20,14 +20,14 @@ NATIVE = "it opens a file in native code, where a change to that file cannot be 
 
 
 class ClearedPaths:
-    """The code that is known to open files only where that is seen."""
+    """Remembers which code paths are known to open files only where `files.py` sees it."""
 
     def __init__(self) -> None:
         self._cleared: set[object] = set()
         self._suspects: list[set[object]] = []
 
     def is_accounted_for(self, path: set[object], check: Callable[[], bool]) -> bool:
-        """`check` is called for a sample whose `path` has something new."""
+        """Return whether `path` opens no file unseen. Call `check` only if it has new code."""
         if not (new := path - self._cleared):
             return True
         if any(each - self._cleared <= new for each in self._suspects):
@@ -46,7 +46,7 @@ class ForkResult(NamedTuple):
 
 
 def try_in_fork(make: Callable[[], object]) -> ForkResult:
-    """Call `make` in a fork, so that it moves no generator here. A failure counts against it."""
+    """Test `make` in a fork, so no generator moves here. A failure counts as an unseen open."""
     answer, answering = os.pipe()
     with files.unnoted():
         pid = os.fork()
@@ -80,14 +80,14 @@ def _try_here(make: Callable[[], object]) -> ForkResult:
 
 
 def _revive_fsspec() -> None:
-    """Its filesystems refuse to work in a fork, which lacks the thread of their event loop."""
+    """Give fsspec's filesystems a new event loop, since a fork lacks the old loop's thread."""
     if module := sys.modules.get("fsspec.asyn"):
         module.AsyncFileSystem.loop = module.get_loop()
 
 
 @contextmanager
 def _only_known_opens() -> Iterator[None]:
-    """Meanwhile this process can open nothing, except at the moments when `files.py` sees it."""
+    """Within the block, make every open fail unless `files.py` would see it."""
     usual = resource.getrlimit(resource.RLIMIT_NOFILE)
     is_on, is_announced, is_open, copying = True, False, True, 0
 

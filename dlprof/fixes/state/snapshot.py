@@ -1,7 +1,7 @@
-"""Tells whether anything that a dataset reaches has changed, quickly enough for every batch.
+"""Detects whether anything that a dataset reaches has changed, quickly enough for every batch.
 
-Small objects are compared by what they refer to, and large ones by their memory (`memory.py`).
-The records of a long list are compared when a batch reads them (`records.py`).
+Small objects are compared by what they refer to, and large ones by their memory. The records of a
+long list are compared when a batch reads them. `large_values.py` does the last two.
 """
 
 import builtins
@@ -54,28 +54,30 @@ UNREADABLE = "something that cannot be read"
 
 
 def or_else(failure: Any, look: Callable[..., Any], *args: Any) -> Any:
-    """Return `failure` if a look at the user's objects fails, so that a guard can fail closed."""
+    """Return `look(*args)`, or `failure` if that raises, so that a guard can fail closed."""
     found = quietly(lambda: [look(*args)])
     return found[0] if found else failure
 
 
 class Snapshot:
-    """Runs none of the user's code. `obstacle` says why a change might go unseen, if one might."""
+    """The state of all that some objects reach, recorded without running the user's code.
+
+    `obstacle` says why a change might go unseen, if one might.
+    """
 
     def __init__(
         self, roots: dict[str, Any], earlier: "Snapshot | None" = None, apart: Sequence[Any] = ()
     ) -> None:
-        """Large objects that `earlier` has are still compared with what they were then. Those
-        that are `apart` may change."""
+        """Record `roots`, except the objects in `apart`. Reuse `earlier`'s large-object state."""
         self.obstacle: str | None = None
-        self.asks_for_types: str | None = None  # a function that could tell a deferred image
+        self.asks_for_types: str | None = None  # a function that could detect a lazy image
         self.collections: list[LongCollection] = []
         self._earlier = earlier._large if earlier else {}
         # With whether the items of a collection are constants. An array of numbers has None.
         self._large: dict[int, tuple[str, Contents, bool | None]] = {}
         self._objects: list[Any] = []
         self._views: list[View] = []
-        self._labels: dict[int, str] = {}  # of both, by their ids
+        self._labels: dict[int, str] = {}  # of the objects and views, by id
         self._names: set[str] = set()  # that the user's code mentions
         self._modules: list[tuple[str, ModuleType, set[str]]] = []
         self._trainers: list[tuple[str, Any]] = []  # which Lightning gives to every data module
@@ -87,12 +89,14 @@ class Snapshot:
         _snapshots.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Reach a spawned worker as None, since its objects are other ones."""
+        """Pickle as None, since a spawned worker's objects are not the ones recorded."""
         return _no_snapshot, ()
 
     def change(self, skips_items: bool = False) -> str | None:
-        """Return the name of something that has changed, or None. With `skips_items`, the caller
-        compares those of the `collections` itself."""
+        """Return the name of something that has changed, or None.
+
+        With `skips_items`, the caller compares the items of `collections` itself.
+        """
         self._change = self._change or or_else(UNREADABLE, self._changed_object)
         self._change = self._change or or_else(UNREADABLE, self._changed_memory, skips_items)
         return self._change
@@ -105,7 +109,7 @@ class Snapshot:
         return self._change
 
     def holds(self, address: int) -> bool:
-        """Whether that is the id of one of its objects, or lies in one of its arrays."""
+        """Return whether `address` is the id of a recorded object, or lies in a recorded array."""
         return address in self._labels or any(e.holds(address) for _, e, _ in self._large.values())
 
     def _flat(self) -> list[Any]:
@@ -117,7 +121,7 @@ class Snapshot:
         self._before = list(map(_contents, self._objects)) + [view() for view in self._views]
 
     def _changed_object(self) -> str | None:
-        """An equal number in another's place is no change, and neither is a new network client."""
+        """Return the name of a changed object. Equal scalars and new clients are no change."""
         if _are_same(self._flat(), self._flat_before):
             return None
         now = list(map(_contents, self._objects)) + [view() for view in self._views]
@@ -253,7 +257,7 @@ class Snapshot:
         self.collections.append(LongCollection(label, collection, known[1], bool(known[2])))
 
     def _follow_named_attributes(self) -> None:
-        """Of a library's module, only plain settings count."""
+        """Watch the module attributes that the code names. Of a library's, only scalars count."""
         while self._trainers and ("trainer" in self._names or self._takes_any_name):
             self._object(*self._trainers.pop())
         for name, module, followed in self._modules:
@@ -273,7 +277,7 @@ class Snapshot:
                 self._queue.append((prefix + name, space.get(name), holder))
 
     def _watch_files(self, values: Any) -> None:
-        """Native code may open them unseen."""
+        """Watch the files that `values` name, since native code may open them unseen."""
         for path in values:
             if isinstance(path, str | PurePath) and os.path.isfile(path):
                 self._watch(f"the file {path}", partial(_stamp, path))
