@@ -27,7 +27,7 @@ def differences(before: Config, after: Config) -> list[schema.Difference]:
 
 
 def config_differences(before: Config, after: Config) -> list[schema.Difference]:
-    """A run that was stored without one of these keys is not listed as having another value."""
+    """List the config keys that differ. Keys that some stored runs lack count as their defaults."""
     defaults: Config = {"writable": [], "in_place": False}
     return differences(defaults | before, defaults | after)
 
@@ -35,7 +35,7 @@ def config_differences(before: Config, after: Config) -> list[schema.Difference]
 def environment_differences(
     before: schema.Environment, after: schema.Environment
 ) -> list[schema.Difference]:
-    """A file that differs is under `code.`, and then stands for the checksum of git's edits."""
+    """List what differs. Changed files appear under `code.`, in place of `git.edits`."""
     old, new = _with_all_code(before, after), _with_all_code(after, before)
     found = [each for each in differences(old, new) if each["key"] not in INCIDENTAL]
     names_files = any(each["key"].startswith("code.") for each in found)
@@ -43,7 +43,7 @@ def environment_differences(
 
 
 def _with_all_code(own: schema.Environment, other: schema.Environment) -> Config:
-    """Earlier releases recorded no `sources`."""
+    """Return `own` with its `sources` under `code`, unless `other` recorded no `sources`."""
     sources = own.get("sources", {}) if "sources" in other else {}
     return {**own, "sources": {}, "code": sources | own.get("code", {})}
 
@@ -62,7 +62,7 @@ WORDS = {
     "time": ("slower", "faster"),
     "bytes": ("larger", "smaller"),
 }
-# What can pass for a change, by the code of its note.
+# Disturbances that can look like a change, by the code of their note.
 DISTURBANCES: dict[Literal["busy_machine", "suspended"], str] = {
     "busy_machine": "Other programs were busy during a run",
     "suspended": "A run was suspended for a while",
@@ -73,15 +73,12 @@ SIDES: Final = ("a", "b")
 
 
 class Repeats(NamedTuple):
-    """One figure of one run."""
+    """One figure of one run, with a value for each repeat."""
 
     unit: str
     values: list[float]
     widths: list[float]  # the half-widths that the values have on their own
-    drift: float = 0.0  # that no repeat can show
-
-
-# What `dlprof compare --json` prints.
+    drift: float = 0.0  # relative error from the machine's drift, which no repeat can show
 
 
 Figure = schema.ComparedFigure
@@ -105,13 +102,15 @@ class Unmatched(TypedDict):
 
 
 class Comparison(TypedDict):
+    """What `dlprof compare --json` prints."""
+
     pairs: list[Pair]
     unmatched: list[Unmatched]
     environment: list[schema.Difference]
 
 
 def compare(first: list[Run], second: list[Run]) -> Comparison:
-    """Ratios are the second over the first."""
+    """Pair the runs by their swept values, and compare each pair. Ratios are second over first."""
     pairs, unmatched = _matched(first, second)
     return {
         "pairs": [_pair(a, b) for a, b in pairs],
@@ -123,7 +122,7 @@ def compare(first: list[Run], second: list[Run]) -> Comparison:
 
 
 def regressions(comparison: Comparison, tolerance: float) -> list[Pair]:
-    """The pairs whose throughput fell by more than `tolerance` and beyond noise, or that broke."""
+    """Return the pairs that broke, or whose rate fell beyond both `tolerance` and the noise."""
     return [
         pair
         for pair in comparison["pairs"]
@@ -238,13 +237,13 @@ def loader_figures(repeats: list[View]) -> dict[str, Repeats]:
 
 
 def _restart_s(view: View) -> float | None:
-    """Until the first batch of an epoch after the first."""
+    """Return the median time to the first batch, over the epochs after the first."""
     later = [each["first_batch_s"] for each in view.select(schema.Epoch) if each["epoch"]]
     return median(later) if later else None
 
 
 def _doubt(stage: schema.Stage, queued_share: float) -> float:
-    """Waiting for a core is not a stage's own time, and all of it may have fallen into this one."""
+    """Return a stage's relative error if all of the waiting for a core fell into that stage."""
     if not (stage["share"] and stage["cpu_s"]):
         return 0.0
     queued_s = queued_share * stage["mean_s"] / stage["share"]

@@ -1,4 +1,4 @@
-"""The records that sum a loader up, at the end of its trial or from a run that has no end."""
+"""Builds the records that sum up a loader, at the end of its trial or for an unfinished run."""
 
 from typing import Final
 
@@ -15,7 +15,7 @@ UNFINISHED: Final = "unfinished"
 def conclusion(
     records: list[Record], probed: list[schema.Probed], stop_reason: str, header: schema.Header
 ) -> list[Record]:
-    """`records` are those of one trial and loader, and `probed` are what its probes saw."""
+    """Sum up the `records` of one trial and loader. `probed` holds what its probes measured."""
     outcome = result(records, stop_reason)
     found: list[Record] = [
         with_receiving(each, records) if each["kind"] == "handover" else each for each in probed
@@ -36,7 +36,7 @@ def conclusion(
 
 
 def latest_view(run: Run, trial: int, loader: str) -> View:
-    """Of a loader that is still being measured."""
+    """Return a view of a loader that is still being measured, from its records so far."""
     own = [record for record in run.records if is_about(record, trial, loader)]
     interims = select(own, schema.Interim)
     probed = interims[-1]["records"] if interims else []
@@ -48,7 +48,7 @@ def latest_view(run: Run, trial: int, loader: str) -> View:
 
 
 def completed(run: Run) -> Run:
-    """A run that was killed, or is still going, with the records that its end would have added."""
+    """Return `run` with the final records that it lacks if it was killed or is still going."""
     if run.select(schema.Summary):
         return run
     records, stored = list(run.records), set(map(id, run.records))
@@ -65,7 +65,7 @@ def completed(run: Run) -> Run:
 def trial_record(
     trial: int, label: str, status: schema.Status, error: str | None = None
 ) -> schema.Trial:
-    """For a trial whose supervisor wrote none."""
+    """Build the `trial` record for a trial whose supervisor wrote none."""
     return {
         "kind": "trial",
         "trial": trial,
@@ -78,7 +78,7 @@ def trial_record(
 
 
 def headline_of(records: list[Record]) -> schema.Result | None:
-    """Of the first trial's loaders, the one that ran for longest."""
+    """Return the result of the loader that ran longest in the first trial."""
     results, windows = select(records, schema.Result), select(records, schema.Window)
 
     def time_spent(result: schema.Result) -> float:

@@ -1,4 +1,4 @@
-"""The records that follow from a run's others, and so can be worked out again at any time."""
+"""Derives a run's verdict, findings and predictions from its other records, at any later time."""
 
 import math
 from dataclasses import replace
@@ -42,13 +42,14 @@ def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> li
 
 
 def _outlasts_tuning(finding: schema.Finding, headroom: float) -> bool:
-    """Tuning has measured what a finding on its keys only guesses at, and used up some headroom."""
+    """Return whether a finding still applies after tuning, which left only `headroom`. Tuning has
+    measured the settings whose effect a finding only estimates."""
     is_tuned = any(each.partition("=")[0] in KEYS.values() for each in finding["overrides"])
     return not finding["speedup"] or (not is_tuned and headroom >= HANDOVER_ALONE)
 
 
 def refreshed(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> Run:
-    """A stored run, however it ended, under today's rules."""
+    """Return a stored run, finished or not, with its derived records computed by current rules."""
     run = completed(run)
     body = [record for record in run.records if record["kind"] not in (*KINDS, "summary")]
     return replace(run, records=[*body, *derive(run, what_if, predicts), run.summary])

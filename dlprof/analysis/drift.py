@@ -9,7 +9,7 @@ from dlprof import units
 from dlprof.analysis.views import View
 from dlprof.records import group, schema
 
-# The first and last periods are compared, this many of each, apart from the start-up's.
+# This many periods are compared at each end of a run. The start-up's period is left out.
 ENDS = 3
 SLOWER, LASTING = 1.25, 1.1  # in the median of the last ones, and in each of them
 # A change begins and ends at these shares of its size, and is sudden if that takes so few periods.
@@ -26,6 +26,8 @@ class Change(NamedTuple):
 
 
 class Drift(NamedTuple):
+    """A slowdown during a run, and the step or stage that grew with it."""
+
     batch: Change | None  # None while the workers still keep up
     cause: str | None
     of_cause: Change | None
@@ -90,7 +92,7 @@ def _change(periods: list[schema.Period], figure: Figure) -> Change | None:
 
 
 FEWEST_GAPS = 3
-# They recur if this share of the gaps between them is within this much of the median gap.
+# Stalls recur if this share of the gaps between them is within this much of the median gap.
 MOST, WITHIN = 0.75, 0.1
 
 
@@ -102,13 +104,14 @@ class Moment(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    batches: float | None  # None if they go by the clock
+    batches: float | None  # None if the stalls recur by time, not by batch count
     seconds: float
     is_per_worker: bool
 
 
 def recurrence(moments: list[Moment], workers: int) -> Recurrence | None:
-    """On the rank that has the most. Each worker may have a period, as with its own shards."""
+    """Return the period of the stalls on the rank that has the most, or None if they have none. The
+    period may be one worker's, as when each reads its own shards."""
     own = max(group(moments, lambda each: each.rank).values(), key=len)
     # Workers that stall in the same round make one stall.
     apart = own[:1] + [b for a, b in pairwise(own) if b.batch - a.batch >= workers]

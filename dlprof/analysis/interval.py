@@ -1,4 +1,4 @@
-"""95% intervals for rates."""
+"""Computes 95% confidence intervals for rates and their ratios."""
 
 import functools
 import math
@@ -20,8 +20,8 @@ ANGLES = 4000
 
 @functools.cache
 def student_t(degrees: int, error_rate: float = ERROR_RATE) -> float:
-    """Student's t is beyond this, either way, with that chance. As an angle, its density is a
-    power of the cosine, which is summed from the tail."""
+    """Return the two-sided critical value of Student's t. As a function of an angle, its density is
+    a power of the cosine, which is integrated from the tail."""
     angles = np.linspace(math.pi / 2, 0, ANGLES)
     density = np.cos(angles) ** (degrees - 1)
     tail = np.append(0, np.cumsum(density[1:] + density[:-1]))
@@ -29,7 +29,7 @@ def student_t(degrees: int, error_rate: float = ERROR_RATE) -> float:
 
 
 def rate_interval(samples: Sequence[float], seconds: Sequence[float]) -> Interval | None:
-    """The interval of total samples over total seconds, from consecutive stretches of a run.
+    """Return the interval of total samples over total seconds, from consecutive stretches.
 
     Blocks are resampled with Dirichlet weights. Each side gets one more copy of its most extreme
     block, since a run that met one stall could as well have met two. Student's interval takes
@@ -56,7 +56,7 @@ def rate_interval(samples: Sequence[float], seconds: Sequence[float]) -> Interva
 
 
 def mean_interval(values: Sequence[float]) -> Interval | None:
-    """The interval of the mean of independent values, such as the rates of repeats."""
+    """Return the interval of the mean of independent values, such as the rates of repeats."""
     if len(values) < 2:
         return None
     error = student_t(len(values) - 1) * stdev(values) / math.sqrt(len(values))
@@ -64,12 +64,12 @@ def mean_interval(values: Sequence[float]) -> Interval | None:
 
 
 def half_width(rate: float | None, interval: Sequence[float] | None) -> float | None:
-    """As a share of the rate."""
+    """Return half of the interval's width, as a share of `rate`."""
     return (interval[1] - interval[0]) / 2 / rate if rate and interval else None
 
 
 def ratio_interval(top: schema.Rate, bottom: schema.Rate) -> Interval | None:
-    """Of one rate over another, whose errors are independent."""
+    """Return the interval of one rate over another, taking their errors as independent."""
     top_rate, top_ends = top["samples_per_s"], top["samples_per_s_ci95"]
     bottom_rate, bottom_ends = bottom["samples_per_s"], bottom["samples_per_s_ci95"]
     if not (top_rate and top_ends and bottom_rate and bottom_ends):
@@ -84,7 +84,7 @@ def ratio_interval(top: schema.Rate, bottom: schema.Rate) -> Interval | None:
 def ratio_of_means(
     top: Sequence[float], bottom: Sequence[float], least: float = 0.0
 ) -> tuple[float, Interval | None]:
-    """Of two sets of positive repeats. The interval reaches at least the share `least`."""
+    """Return the ratio of two means of positive repeats, and its interval of at least ±`least`."""
     logs = [[math.log(value) for value in each] for each in (top, bottom)]
     ratio, degrees = fmean(top) / fmean(bottom), len(top) + len(bottom) - 2
     if min(len(top), len(bottom)) < 2:

@@ -1,4 +1,4 @@
-"""Says where a ladder loses its throughput.
+"""Finds where throughput is lost, from a ladder: trials that each add one part of the pipeline.
 
 Each rung has a cost: the time of all its workers that one sample takes. What a rung adds to the
 cost of the one below is that part's share of the whole.
@@ -13,7 +13,7 @@ from dlprof.records import measured, schema
 
 
 def losses(records: list[schema.Rung], workers: int | None) -> list[schema.Loss]:
-    """Largest first. A part whose cost is within the noise has `significant` false."""
+    """Return what each rung adds, largest first. A loss within the noise is not `significant`."""
     rungs = {rung["name"]: rung for rung in records if rung["samples_per_s"]}
     parts = list(_parts(rungs, workers))
     climbed = [rungs[name] for name, _, _ in parts]
@@ -40,7 +40,7 @@ def losses(records: list[schema.Rung], workers: int | None) -> list[schema.Loss]
 
 
 def _parts(rungs: dict[str, schema.Rung], workers: int | None) -> Iterator[tuple[str, str, str]]:
-    """The measured rungs that lead to the configured loader, with what each adds."""
+    """Return (rung, part, description) for each measured rung up to the configured loader."""
     top = "loader" if workers is None else f"workers_{workers}"
     mapping = "Transforms and mapping" if "dataset" in rungs else "Reading and transforming samples"
     steps = [("dataset", "reading", "Reading raw records"), ("mapper", "mapping", mapping)]

@@ -8,7 +8,7 @@ from dlprof.records import group, highest, known, schema
 
 @dataclass(frozen=True)
 class Loads:
-    """The repeats of one reader, on one size and state of the cache. Times are medians."""
+    """The repeated loads of one reader, at one size and page cache state. Times are medians."""
 
     first: schema.Load
     repeats: int
@@ -37,7 +37,7 @@ class Loads:
 
 
 def medians(loads: list[schema.Load]) -> list[Loads]:
-    """In the order of their first load."""
+    """Sum up the repeats of each reader, size and cache state, in the order of their first load."""
     sound = (
         each for each in loads if each["ready_s"] and each["returned_s"] and each["bytes_per_s"]
     )

@@ -1,4 +1,4 @@
-"""How much of a training's time is lost to data. The verdict, the gains and a rerun rest on it."""
+"""Computes the training time that is lost to data, for the verdict, the gains and `rerun`."""
 
 from dataclasses import dataclass
 from statistics import median
@@ -20,7 +20,8 @@ SHORTEST_STEP_S = 200e-6
 
 @dataclass(frozen=True)
 class Loss:
-    """`waiting` and `in_loop` are shares of the steady state. Between bounds, each is the most."""
+    """The shares of a training's time that are lost to data. `waiting` and `in_loop` are shares of
+    the steady state. If only bounds are known, each is the upper one."""
 
     waiting: float  # for the loader, on the rank that each step waits for
     in_loop: float  # data work in the training loop
@@ -55,7 +56,8 @@ def loss_of(view: View) -> Loss:
 
 
 def true_steps(view: View) -> list[float] | None:
-    """The recorded ones, unless those have the wait for other ranks in them, or are a thread's."""
+    """Return the recorded step times, or one corrected time if they include waits for other ranks
+    or were measured in a prefetching thread."""
     recorded, step_s = view.one(schema.Steps), loss_of(view).step_s
     if recorded is None:
         return None
@@ -63,7 +65,7 @@ def true_steps(view: View) -> list[float] | None:
 
 
 def in_loop_s(view: View) -> float:
-    """A batch's data work in the loop, less what overlaps with a device that is still busy."""
+    """Return the loop's data work per batch, less what overlaps with a device that is busy."""
     loop, handover = view.one(schema.Loop), view.one(schema.Handover)
     if loop is None:
         return 0.0
@@ -79,13 +81,13 @@ def slowest_totals(view: View) -> schema.Totals | None:
 
 
 def waiting_for_ranks(view: View) -> float:
-    """The share that even the slowest rank spends in its steps on the others' late batches."""
+    """Return the share of time that even the slowest rank waits for other ranks' late batches."""
     slowest = max(map(lost_share, view.select(schema.Rank)), default=lost_share(view.result))
     return max(0.0, _waiting(view) - slowest)
 
 
 def restart_cost(view: View) -> tuple[float, float] | None:
-    """The seconds that restarting the workers takes of a whole epoch, and that epoch's seconds."""
+    """Return the seconds that restarting the workers costs an epoch, and the epoch's seconds."""
     epochs = [each for each in view.select(schema.Epoch) if each["complete"] or each["batches"] > 1]
     first = min((epoch["epoch"] for epoch in epochs), default=0)  # a peek before it is no epoch
     later = [epoch for epoch in epochs if epoch["epoch"] > first]
@@ -108,7 +110,8 @@ def _waiting(view: View) -> float:
 
 
 def _trains_in_its_thread(view: View) -> bool:
-    """Then the thread that fetches has a step, and it is not one of waiting for a full queue."""
+    """Return whether the fetching thread also trains: it has a step that is not a wait on a full
+    queue, and the main thread only waits."""
     loop = view.one(schema.Loop)
     if loop is None or lost_share(view.result) >= ONLY_WAITING:
         return False
@@ -117,7 +120,8 @@ def _trains_in_its_thread(view: View) -> bool:
 
 
 def _main_threads_wait(view: View) -> float | None:
-    """That it was not seen to wait counts only if the queue was full."""
+    """Return the share of time that the main thread waits for a prefetching thread, or None if that
+    is unknown. Seeing no wait counts only if the queue was full."""
     if (loop := view.one(schema.Loop)) is None:
         return None
     waiting, blocked = loop["waiting_s"] / loop["batch_s"], loop["blocked_s"] / loop["batch_s"]
@@ -125,7 +129,7 @@ def _main_threads_wait(view: View) -> float | None:
 
 
 def _with_restarts(view: View, waiting: float, in_loop: float) -> float:
-    """A script that went on to another epoch has shown its whole course, so that is gone by."""
+    """Return the lost share with epoch restarts, from a script's totals if it began two epochs."""
     steady, totals = waiting + in_loop, slowest_totals(view)
     if view.origin.is_real_training and totals and totals["epochs"] > 1 and totals["steps"]:
         step_s = totals["step_s"] * totals["batches"] / totals["steps"]

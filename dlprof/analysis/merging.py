@@ -1,4 +1,4 @@
-"""One run, from the parts that its nodes wrote. They are read one at a time, and cut down."""
+"""Merges the parts that a job's nodes wrote into one run, trimming each part as it is read."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -40,6 +40,8 @@ WORST_FIRST: tuple[schema.Status, ...] = ("hung", "failed", "interrupted", UNFIN
 
 @dataclass
 class NodePart:
+    """One node's run, trimmed for merging."""
+
     header: schema.Header
     started: float  # by its wall clock
     record: schema.Part
@@ -50,7 +52,7 @@ class NodePart:
 
 
 def merged(directory: Path, given: Iterable[NodePart], count: int) -> Run:
-    """`count` is the number of parts, which come from `cut_down`."""
+    """Merge `count` parts, each made by `cut_down`, into one run."""
     parts: list[NodePart] = []
     for part in given:
         parts.append(part)
@@ -81,7 +83,7 @@ def slowest_part_first(parts: list[schema.Part]) -> list[schema.Part]:
 
 
 def spans(numbers: list[int]) -> str:
-    """As in "0-7, 16"."""
+    """Format sorted numbers as ranges, such as "0-7, 16"."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda e: e[1] - e[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
@@ -128,7 +130,7 @@ def _timed(records: list[Any]) -> Iterator[Any]:
 
 
 def _is_kept(record: Any) -> bool:
-    if record["kind"] == "note":  # those of a loader follow from its figures
+    if record["kind"] == "note":  # a loader's notes are worked out again from its figures
         return "rank" in record
     return record["kind"] not in CONCLUDED and record["kind"] not in PROBED
 
@@ -141,7 +143,7 @@ def _are_of_one_attempt(first: NodePart, second: NodePart) -> bool:
 
 
 def _latest_attempt(parts: list[NodePart]) -> tuple[list[NodePart], int]:
-    """A job that was started again has written new parts beside its old ones."""
+    """Return the parts of a restarted job's latest attempt, and the number of other parts."""
     chosen: list[NodePart] = []
     for each in sorted(parts, key=lambda part: -part.started):
         taken = {rank for part in chosen for rank in part.record["ranks"]}
@@ -152,7 +154,7 @@ def _latest_attempt(parts: list[NodePart]) -> tuple[list[NodePart], int]:
 
 
 def _put_on_one_clock(parts: list[NodePart]) -> None:
-    """It also tells apart the parts of one host, whose memory is each their own."""
+    """Shift all times to one origin, and name a host's parts apart: each has its own memory."""
     origin, hosts = min(each.started for each in parts), [each.record["node"] for each in parts]
     for nth, part in enumerate(parts):
         shift_s, host = part.started - origin, part.record["node"]
@@ -215,7 +217,7 @@ def _concluded(directory: Path, records: list[Record], parts: list[NodePart]) ->
 
 
 def _together(stalls: list[schema.LongWaits], nodes: int) -> list[schema.LongWaits]:
-    """With the period of the node that had the most."""
+    """Join the nodes' stalls into one record, with the period of the node that had the most."""
     if not stalls:
         return []
     count, lost_s = sum(each["count"] for each in stalls), sum(each["lost_s"] for each in stalls)

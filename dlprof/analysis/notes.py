@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a result. Each check gives a `note` record, or none."""
+"""Checks what a reader must know before trusting a result. Each check gives a `note`, or none."""
 
 from collections.abc import Callable, Iterator
 
@@ -175,7 +175,7 @@ def no_pss(view: View) -> str | None:
 
 
 def pss_is_rss(view: View) -> str | None:
-    """A forked worker shares most of its pages, so its PSS cannot really be all of its RSS."""
+    """Note a PSS that equals the RSS, which cannot be true of a forked worker's shared pages."""
     workers = [each for each in view.select(schema.Memory) if each["role"] == "worker"]
     if workers and all(each["pss_bytes"] == each["rss_bytes"] for each in workers):
         return (

@@ -1,7 +1,7 @@
-"""What some pairs of runs say about B's speed against A's.
+"""Estimates B's speed against A's from pairs of runs, as a sequential test.
 
-The answer is looked at after every pair, so each look may only take a part of the 5% chance of
-error. The early ones take little, and the last one has what is left.
+The result is tested after every pair, so each test may only spend a part of the 5% chance of
+error. The early ones spend little, and the last one has what is left.
 """
 
 import math
@@ -13,12 +13,12 @@ from typing import NamedTuple
 from dlprof.analysis.interval import Interval, student_t
 from dlprof.records import known, schema
 
-# `level` rules out a change of this much.
+# The outcome `level` rules out a change of this much.
 MARGIN = 0.05
 # No interval is narrower, since a few pairs can agree by luck.
 NARROWEST = 0.01
 FIRST_LOOK = 3
-# Of all the looks, and of those before the last. The rest of the 5% is for non-normal noise.
+# Summed over all tests, and over those before the last. The rest of the 5% is for non-normal noise.
 ERROR_RATE, EARLY_ERROR_RATE = 0.04, 0.015
 # The cores' own speed is taken out from this many pairs on, as that costs a degree of freedom.
 FIRST_CORRECTED = 6
@@ -27,10 +27,10 @@ ALIKE_CORES = 0.15
 
 
 class Turn(NamedTuple):
-    """One run of one side."""
+    """The measurements of one run of A or B."""
 
     rate: float
-    core_speed: float | None = None  # meanwhile, in any unit
+    core_speed: float | None = None  # during the run, in any unit
     busy_cores: float | None = None
     epoch_rate: float | None = None  # with the restarts; it counts if every run has one
 
@@ -40,6 +40,8 @@ Pair = tuple[Turn, Turn]
 
 @dataclass(frozen=True)
 class Answer:
+    """B's speed against A's, as estimated from the pairs so far."""
+
     pairs: int
     rates: tuple[float, float]  # of A and B, at one speed of the cores
     is_by_epochs: bool
@@ -55,11 +57,11 @@ class Answer:
 
     @property
     def smallest_change(self) -> float | None:
-        """That would have stood out from the noise."""
+        """Return the smallest change in speed that would have stood out from the noise."""
         return self.interval[1] / self.speedup - 1 if self.interval else None
 
     def pairs_needed(self) -> int:
-        """To show the change that it seems to be, or else to rule out one of `margin`."""
+        """Estimate the pairs needed to show the apparent change, or to rule out one of `margin`."""
         if self.standard_error is None:
             return 2 * FIRST_LOOK
         change = abs(math.log(self.speedup))
@@ -97,7 +99,7 @@ def answer(
 
 
 def _error_rate(count: int, is_last: bool) -> float:
-    """Those of all the looks add up to no more than ERROR_RATE."""
+    """Return the error rate for the test after `count` pairs. All add up to at most ERROR_RATE."""
 
     def spent_by(look: int) -> float:
         return EARLY_ERROR_RATE * max(0.0, 1 - (FIRST_LOOK - 1) / look)
@@ -113,7 +115,8 @@ def outcome_of(interval: Interval, margin: float = MARGIN) -> schema.ProofOutcom
 
 
 def _drifts(pairs: Sequence[Pair]) -> list[float] | None:
-    """How much faster the cores were in each of B's runs, if that is none of B's doing."""
+    """Return each pair's log ratio of B's core speed to A's. Return None if too few are known, or
+    if B may have caused the difference itself."""
     drifts = [
         math.log(b.core_speed / a.core_speed) for a, b in pairs if a.core_speed and b.core_speed
     ]
@@ -127,14 +130,14 @@ def _drifts(pairs: Sequence[Pair]) -> list[float] | None:
 
 
 def _mean(gains: list[float]) -> tuple[float, float]:
-    """With its standard error."""
+    """Return the mean gain and its standard error."""
     mean, count = fmean(gains), len(gains)
     variance = sum((gain - mean) ** 2 for gain in gains) / (count - 1)
     return mean, math.sqrt(variance / count)
 
 
 def _corrected(gains: list[float], drifts: list[float]) -> tuple[float, float]:
-    """The gain where a line through the pairs has no drift, with its standard error."""
+    """Regress the gains on the drifts. Return the gain at zero drift, and its standard error."""
     count, centre = len(gains), fmean(drifts)
     slope, gain = linear_regression(drifts, gains)
     misses = (each - gain - slope * drift for each, drift in zip(gains, drifts, strict=True))

@@ -18,8 +18,8 @@ from dlprof.records import group, schema
 
 
 def epoch_rate(view: View) -> float | None:
-    """Of the whole epochs after the first, which have their restarts in them. A thread that
-    prefetches ends its epoch before the training does, so its epochs say nothing."""
+    """Return the rate over the whole epochs after the first, restarts included. Return None behind
+    a prefetching thread, which ends its epoch before the training does."""
     epochs = [each for each in view.select(schema.Epoch) if is_whole(each, view.loader["length"])]
     later = [own[1:] for own in group(epochs, lambda each: each["rank"]).values()]
     if len(later) < view.result["ranks"] or not all(later) or loss_of(view).is_behind_a_thread:
@@ -28,7 +28,7 @@ def epoch_rate(view: View) -> float | None:
 
 
 def timed_span(view: View) -> tuple[float, float]:
-    """When the batches came that the rate rests on."""
+    """Return the start and end times of the batches that the rate is based on."""
     windows = timed_windows(view.records, rank_estimates(view.records))
     return windows[0]["time_s"], max(each["time_s"] + each["duration_s"] for each in windows)
 
@@ -41,7 +41,7 @@ MINOR_STAGE = 0.03
 def proof_record(
     answer: Answer | None, judgement: Judgement, needed_s: float | None
 ) -> schema.Proof:
-    """Without an answer, no pair was finished."""
+    """Build the `proof` record. `answer` is None if no pair of runs was finished."""
     return {
         "kind": "proof",
         "message": f"{speed_clause(answer)}, and {_data_clause(judgement)}.",
@@ -93,7 +93,7 @@ def _data_clause(judgement: Judgement) -> str:
 
 
 def figures(answer: Answer, a: list[View], b: list[View]) -> Iterator[schema.ComparedFigure]:
-    """Throughput is the pairs' own answer. Of the stages, only those that changed are listed."""
+    """Yield the throughput from `answer`, then the other figures, with only changed stages."""
     if answer.interval:
         yield {
             "name": "throughput, with restarts" if answer.is_by_epochs else "throughput",
@@ -150,7 +150,7 @@ def remarks_on_speed(answer: Answer, a: list[View], b: list[View]) -> Iterator[s
 
 
 def remarks_on_data(pairs: list[tuple[Recorded, Recorded]], seen: list[str]) -> Iterator[str]:
-    """`seen` names the loaders of both sides, the training's first."""
+    """Yield remarks on what was compared. `seen` names both sides' loaders, training first."""
     a, b = pairs[0]
     samplers = a.facts["sampler"], b.facts["sampler"]
     if all(samplers) and samplers[0] != samplers[1]:

@@ -1,4 +1,4 @@
-"""Each rank's and each machine's part in a result."""
+"""Breaks a result down by rank and by machine."""
 
 from collections.abc import Iterator
 from statistics import fmean, median
@@ -14,7 +14,7 @@ MIN_STEPS = 20
 
 
 def rank_records(records: list[Record]) -> Iterator[schema.Rank]:
-    """`records` are those of one trial and one loader."""
+    """Yield a `rank` record for each rank, from the records of one trial and loader."""
     estimates, by_rank = rank_estimates(records), by_label(records, "rank")
     for loader in sorted(select(records, schema.Loader), key=lambda loader: loader["rank"]):
         rank = loader["rank"]
@@ -38,13 +38,13 @@ def rank_records(records: list[Record]) -> Iterator[schema.Rank]:
 
 
 def lost_share(rank: schema.Rank | schema.Result) -> float:
-    """The device's idle time where that is known, else the host's wait."""
+    """Return the device's idle share if that is known, and otherwise the host's wait share."""
     idle = rank["device_idle_share"]
     return (rank["wait_share"] or 0.0) if idle is None else idle
 
 
 def slowest_first(ranks: list[schema.Rank]) -> list[schema.Rank]:
-    """Ranks that share gradients all have one rate, and the slowest waits longest for its data."""
+    """Sort ranks by rate, or by their wait for data if shared gradients give them all one rate."""
     rates = [rank["samples_per_s"] or 0.0 for rank in ranks]
     if max(rates) <= min(rates) * (1 + IN_STEP):
         return sorted(ranks, key=lambda rank: -lost_share(rank))
@@ -52,7 +52,7 @@ def slowest_first(ranks: list[schema.Rank]) -> list[schema.Rank]:
 
 
 def lost_to_the_slowest(view: View) -> float | None:
-    """A step's longest wait less its mean wait. None unless the ranks wait for each other."""
+    """Return a step's longest wait less its mean wait, or None unless ranks wait for each other."""
     rates = known(rank["samples_per_s"] for rank in view.select(schema.Rank))
     if len(rates) < 2 or max(rates) > min(rates) * (1 + 10 * IN_STEP):
         return None
@@ -71,7 +71,7 @@ def lost_to_the_slowest(view: View) -> float | None:
 
 
 def _spread_of_ends(step: list[schema.Batch]) -> float:
-    """Ranks that are not held together drift apart, and do not end their steps at one moment."""
+    """Return how far apart the ranks end a step, which is large if they are not synchronised."""
     ends = [batch["time_s"] + batch["wait_s"] + (batch["step_s"] or 0) for batch in step]
     return max(ends) - min(ends)
 

@@ -14,7 +14,7 @@ WORST_FIRST: tuple[schema.Basis, ...] = ("nothing", "start", "epochs", "body", "
 
 
 def rank_estimates(records: list[Record]) -> dict[int, Estimate]:
-    """Of the ranks that got any batch."""
+    """Estimate the rate of each rank that got a batch."""
     windows = group(select(records, schema.Window), lambda each: each["rank"])
     epochs = group(select(records, schema.Epoch), lambda each: each["rank"])
     found = {rank: estimate(windows[rank], epochs.get(rank, [])) for rank in sorted(windows)}
@@ -22,7 +22,7 @@ def rank_estimates(records: list[Record]) -> dict[int, Estimate]:
 
 
 def timed_windows(records: list[Record], estimates: dict[int, Estimate]) -> list[schema.Window]:
-    """The windows that the rate rests on; all of them where it rests on whole epochs."""
+    """Return the windows that the rate is based on, or all of them if it is based on epochs."""
     windows = group(select(records, schema.Window), lambda each: each["rank"])
     return [
         window
@@ -32,7 +32,7 @@ def timed_windows(records: list[Record], estimates: dict[int, Estimate]) -> list
 
 
 def result(records: list[Record], stop_reason: str) -> schema.Result:
-    """`records` are those of one trial and one loader."""
+    """Build the `result` record from the records of one trial and loader."""
     estimates = rank_estimates(records)
     ranks = list(estimates.values()) or [Estimate("nothing", [])]
     rate, interval = total_rate(ranks)
@@ -78,13 +78,13 @@ def _images_per_s(ranks: list[Estimate], rate: float | None) -> float | None:
 
 
 def wait_share(ranks: list[Estimate]) -> float | None:
-    """A backlog that was used up counts as waiting, which it becomes once it is gone."""
+    """Return the share of time spent waiting. A drained backlog counts: it only delays a wait."""
     waited = sum(rank.drained_s + sum(block["wait_s"] for block in rank.blocks) for rank in ranks)
     return ratio(waited, sum(rank.seconds + rank.drained_s for rank in ranks))
 
 
 def device_idle_share(ranks: list[Estimate]) -> float | None:
-    """None unless the device was timed nearly throughout."""
+    """Return the device's idle share, or None unless it was timed for most of the measurement."""
     timed = [block for rank in ranks for block in rank.blocks if block["idle_s"] is not None]
     seconds = sum(block["duration_s"] for block in timed)
     if seconds < MOSTLY_TIMED * sum(rank.seconds for rank in ranks):
@@ -94,7 +94,7 @@ def device_idle_share(ranks: list[Estimate]) -> float | None:
 
 
 def _memory(nodes: list[list[schema.Usage]]) -> schema.MemoryFigures:
-    """Each figure is summed over the machines."""
+    """Return the memory figures, each summed over the machines."""
 
     def summed(
         figure: Callable[[schema.Usage], int | None], moment: schema.Moment | None = None
@@ -121,7 +121,7 @@ def _busy_cores(
     windows: list[schema.Window],
     cpu_s: Callable[[schema.Usage], float],
 ) -> float | None:
-    """Over the timed windows, on the machine where that was most."""
+    """Return how many cores were busy during `windows`, on the busiest machine."""
     start = min((w["time_s"] for w in windows), default=0)
     end = max((w["time_s"] + w["duration_s"] for w in windows), default=0)
     rates = []
@@ -133,7 +133,7 @@ def _busy_cores(
 
 
 def over_repeats(results: list[schema.Result]) -> schema.Result:
-    """The median repeat, with the mean rate and an interval that includes run-to-run noise."""
+    """Return the median repeat, with the mean rate and an interval that covers run-to-run noise."""
     rated = [each for each in results if each["samples_per_s"]]
     rated.sort(key=lambda each: each["samples_per_s"] or 0.0)
     rates = known(each["samples_per_s"] for each in rated)
@@ -152,7 +152,7 @@ def over_repeats(results: list[schema.Result]) -> schema.Result:
 
 
 def tried(result: schema.Result | None) -> schema.Tried:
-    """What a workload keeps of a trial that it compares with others."""
+    """Return the figures by which a workload compares a trial with others."""
     return {
         "trial": result["trial"] if result else None,
         "samples_per_s": result["samples_per_s"] if result else None,
@@ -181,7 +181,8 @@ def worker_records(records: list[Record]) -> Iterator[schema.Worker]:
 def of_a_crew(
     crew: schema.Crew, loader: schema.Loader, result: schema.Result
 ) -> Iterator[schema.Worker]:
-    """On the average rank. Threads have no numbers, so the first is whichever is at work."""
+    """Yield `worker` records for the average rank, from the sampled helper threads. Threads have no
+    numbers, so worker 0 stands for whichever is busy."""
     rate = (result["samples_per_s"] or 0.0) / result["ranks"]
     for worker in range(loader["num_workers"] or 0) if rate else ():
         share = min(1.0, sum(crew["busy_s"][worker : worker + 1]) * rate)

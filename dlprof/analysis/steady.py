@@ -25,6 +25,8 @@ Block = schema.Window | schema.Epoch
 
 @dataclass(frozen=True)
 class Estimate:
+    """One rank's rate, with the windows or epochs that it is based on."""
+
     basis: schema.Basis
     blocks: Sequence[Block]
     drained_s: float = 0.0  # time that the consumer saved by using up a backlog
@@ -39,7 +41,7 @@ class Estimate:
 
     @property
     def rate(self) -> float | None:
-        """The lower of what was consumed and what was produced."""
+        """Return the lower of the rates at which samples were consumed and produced."""
         return self.samples / (self.seconds + self.drained_s) if self.blocks else None
 
     @cached_property
@@ -69,7 +71,8 @@ def estimate(windows: list[schema.Window], epochs: list[schema.Epoch]) -> Estima
 
 
 def _has_idle_workers(windows: list[schema.Window]) -> bool:
-    """Then the queue is full, and its lead falls only because the steps have become quicker."""
+    """Return whether the workers mostly idle. If so, the queue is full, and its lead falls only
+    because the steps have become quicker."""
     by_worker = zip_longest(*(each["worker_busy_s"] or () for each in windows), fillvalue=0.0)
     busiest_s = max(map(sum, by_worker), default=0.0)
     return 0 < busiest_s < IDLE * sum(each["duration_s"] for each in windows)
@@ -80,7 +83,7 @@ def is_whole(epoch: schema.Epoch, length: int | None) -> bool:
 
 
 def _settled(stretch: list[schema.Window]) -> list[schema.Window]:
-    """The windows of one epoch from where its backlog no longer falls.
+    """Return the windows of one epoch from where its backlog no longer falls.
 
     The lead is how long finished batches had been waiting when they were asked for. The stretch
     settles at the first window whose lead is no higher than the mean of those still to come.
@@ -98,7 +101,7 @@ def _settled(stretch: list[schema.Window]) -> list[schema.Window]:
 
 
 def total_rate(estimates: list[Estimate]) -> tuple[float | None, Interval | None]:
-    """Over ranks. Their errors add in full, since ranks share storage and wait for each other."""
+    """Sum the ranks' rates. Errors add in full, as ranks share storage and wait for each other."""
     rates = [each.rate for each in estimates if each.rate is not None]
     intervals = [each.interval for each in estimates if each.interval]
     if not rates or len(rates) < len(estimates):
@@ -122,19 +125,21 @@ PATIENCE = 2.0
 SMALL_EPOCHS = 3
 # One of a pair of runs needs no interval of its own, and so fewer blocks.
 TURN_BLOCKS = 8
-# It sees two epochs to their end if one takes no longer than this, since restarts then matter.
+# Such a run finishes two epochs if one takes no longer than this, since restarts then matter.
 SHORT_EPOCH_S = 5.0
 
 
 @dataclass(frozen=True)
 class Decision:
+    """Whether to stop measuring. `reason` is None to go on."""
+
     reason: str | None
     remaining_s: float | None = None
-    activity: str = "measuring"  # with what it waits for, which is why an ETA can stand still
+    activity: str = "measuring"  # says what it waits for, to explain an ETA that stands still
 
 
 def decide(ranks: list[Estimate], running_s: float, epochs: int, measure: Measure) -> Decision:
-    """`running_s` counts from the first batch, and `epochs` are the complete ones."""
+    """Decide whether to stop, `running_s` after the first batch and with `epochs` complete."""
     bases = {rank.basis for rank in ranks}
     if "nothing" in bases:
         return Decision(None, activity="warming up")
@@ -165,7 +170,7 @@ def decide(ranks: list[Estimate], running_s: float, epochs: int, measure: Measur
 def decide_turn(
     ranks: list[Estimate], epochs: int, epoch_s: float | None, measure: Measure
 ) -> Decision:
-    """For one of a pair of runs. Start-up does not count, however long it takes."""
+    """Decide whether to stop one of a pair of runs. Start-up does not count, however long it is."""
     seconds = min(rank.seconds for rank in ranks)
     blocks = min(len(rank.blocks) for rank in ranks)
     if blocks >= 2 and seconds >= _time_limits(measure)[1]:
@@ -179,7 +184,7 @@ def decide_turn(
 
 
 def _time_limits(measure: Measure) -> tuple[float, float]:
-    """The longest steady window once there are blocks enough, and while there are not."""
+    """Return how long to measure at most: with enough blocks, and while there are too few."""
     if measure.max_seconds:
         return measure.max_seconds, measure.max_seconds
     # Halving an interval takes four times as long.
@@ -206,7 +211,7 @@ def thinned(windows: list[schema.Window], most: int) -> list[schema.Window]:
 
 
 def _joined(windows: list[schema.Window], phase: schema.Phase) -> schema.Window:
-    """Without leads, since it is known by now which windows are steady."""
+    """Join windows into one. Leads are dropped, since the steady windows are known by now."""
     loose: list[Any] = windows
     joined = loose[0] | {key: total(each[key] for each in loose) for key in SUMMED}
     idle = [each["idle_s"] for each in windows]

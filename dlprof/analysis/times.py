@@ -1,4 +1,4 @@
-"""The four times of a batch: summed in windows, and as distributions in a result."""
+"""Computes the distributions of a batch's four times (wait, transfer, step, make) from windows."""
 
 from typing import Final, cast
 
@@ -23,7 +23,7 @@ def histogram_of(windows: list[schema.Window], name: schema.TimeName) -> Histogr
 
 
 def batch_times(windows: list[schema.Window]) -> schema.BatchTimes:
-    """A result's keys are a time's name and a statistic's, such as `wait_p50_s`."""
+    """Return the statistics of each time, under keys such as `wait_p50_s`."""
     flat = {}
     for name in TIMES:
         histogram = histogram_of(windows, name)

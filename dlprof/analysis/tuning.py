@@ -25,6 +25,8 @@ KEYS = {
 
 @dataclass(frozen=True)
 class Candidate:
+    """One combination of loader settings to try."""
+
     workers: int
     prefetch: int
     persistent: bool | None  # None for a loader that has no such setting
@@ -33,7 +35,7 @@ class Candidate:
     listed: tuple[tuple[str, Any], ...] = ()  # the user's own keys
 
     def changes(self, start: "Candidate") -> dict[str, Any]:
-        """As dotted keys. Those that mean nothing without workers are then left out."""
+        """Return the overrides from `start`. Without workers, omit those that only affect them."""
         names = KEYS if self.workers else ("workers", "pinned")
         own = {KEYS[n]: getattr(self, n) for n in names if getattr(self, n) != getattr(start, n)}
         return own | dict(self.listed)
@@ -44,7 +46,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class EpochShape:
-    """What one rank goes through, so many times."""
+    """The samples in one rank's epoch, and the number of epochs."""
 
     samples: float
     count: int
@@ -52,13 +54,16 @@ class EpochShape:
     def seconds(
         self, rate: float, ahead: float, busy_share: float, first_s: float, restart_s: float
     ) -> float:
-        """`ahead` samples are nearly made when the first batch comes, and only need their steps."""
+        """Return the mean time of an epoch. `ahead` samples are nearly made when the first batch
+        comes, and so only need their steps."""
         body = max(self.samples - ahead, self.samples * busy_share) / rate
         return body + (first_s + (self.count - 1) * restart_s) / self.count
 
 
 @dataclass(frozen=True)
 class Observation:
+    """What a trial measured for one candidate."""
+
     candidate: Candidate
     problem: str | None = None  # why it is ruled out
     has_hung: bool = False
@@ -107,14 +112,16 @@ class Limits:
 
 
 class Guide:
+    """Estimates each candidate's epoch time from the model, corrected by the trials so far."""
+
     def __init__(
         self, model: LoaderModel, epoch: EpochShape, limits: Limits, seen: list[Observation]
     ) -> None:
-        """`seen` are those of the same data, and it may grow."""
+        """Keep `seen`, the observations on the same data, which the caller may add to."""
         self.model, self._epoch, self._limits, self._seen = model, epoch, limits, seen
 
     def favourite(self, like: Candidate, start: Candidate) -> Candidate | None:
-        """The cheapest that should be as fast as any, of those that are otherwise `like` this."""
+        """Return the cheapest variant of `like` that should be as fast as any, or None."""
         expected = {
             each: self.epoch_s(each) for each in self._options(like) if self._may_work(each)
         }
@@ -157,7 +164,8 @@ class Guide:
         return math.inf
 
     def _correction(self, candidate: Candidate) -> float:
-        """Between the nearest worker counts that were measured. No workers is a case apart."""
+        """Return measured over modelled time, interpolated between the nearest measured worker
+        counts. Zero workers are left out."""
         points = sorted(
             (
                 math.log(each.candidate.workers),
@@ -203,7 +211,8 @@ class Guide:
         return memory <= limits.memory_bytes and queued <= limits.shared_bytes
 
     def _may_work(self, candidate: Candidate) -> bool:
-        """What failed rules out all that asks for as much. A hang may lie in the start method."""
+        """Return whether `candidate` is worth a trial. A failure rules out all that ask for as
+        much, and a hang may rule out its start method."""
         alike = [
             each
             for each in self._seen

@@ -17,7 +17,7 @@ TURNS = 4
 
 @dataclass(frozen=True)
 class View:
-    """One loader's result, with the records of the trial that it stands on."""
+    """One loader's result, with the records of its trial."""
 
     result: schema.Result
     records: list[Record]
@@ -31,7 +31,7 @@ class View:
         return cast(list[Kind], self._kinds.get(name_of(kind), []))
 
     def one(self, kind: type[Kind]) -> Kind | None:
-        """The first record of a kind."""
+        """Return the first record of a kind, or None."""
         return next(iter(self.select(kind)), None)
 
     @property
@@ -48,7 +48,8 @@ class View:
 
     @property
     def working_workers(self) -> int | None:
-        """Of a stream, on its best rank. None until each has had its turn a few times."""
+        """Return how many of a stream's workers make batches, on its best rank. Return None until
+        each has had a few turns."""
         spans = self.select(schema.Span)
         if not (self.loader["is_stream"] and self.workers > 1 and self.one(schema.Worker)):
             return None
@@ -59,7 +60,7 @@ class View:
 
     @property
     def works_in_the_loop(self) -> bool:
-        """Whether a crew's fetching thread spends most of each fetch on the work itself."""
+        """Return whether the fetching thread, not helper threads, does most of a fetch's work."""
         crew = self.one(schema.Crew)
         if crew is None or crew["own_s"] <= crew["fetching_s"] / 2:
             return False
@@ -79,13 +80,14 @@ class View:
 
     @property
     def batch_s(self) -> float | None:
-        """From one batch to the next, on one rank."""
+        """Return the seconds from one batch to the next, on one rank."""
         rate = self.result["samples_per_s"]
         return self.batch_size * self.result["ranks"] / rate if rate else None
 
     @property
     def cores_of_others(self) -> float | None:
-        """What other programs take of the usable ones. Under a quota, they fill the rest first."""
+        """Return how many of the usable cores other programs take. Under a CPU quota, they are
+        taken to fill the cores beyond the quota first."""
         others, allowed = (
             self.result["other_busy_cores"],
             self.header["environment"]["allowed_cores"],
@@ -94,7 +96,7 @@ class View:
 
     @property
     def epoch_batches(self) -> int | None:
-        """Of a whole epoch, even where the run cut it short."""
+        """Return the number of batches in a whole epoch, even if the run cut it short."""
         complete = (epoch["batches"] for epoch in self.select(schema.Epoch) if epoch["complete"])
         return self.loader["length"] or max(complete, default=None)
 
@@ -103,7 +105,8 @@ class View:
 
 
 def is_about(record: Record, trial: int, loader: str) -> bool:
-    """A record without a loader is about all of its trial's, unless it is a note."""
+    """Return whether `record` applies to this loader. One without a loader applies to all of its
+    trial's, unless it is a note."""
     is_shared = record["kind"] != "note" and has_labels(record, trial=trial, loader=None)
     return is_shared or has_labels(record, trial=trial, loader=loader)
 
@@ -114,7 +117,7 @@ def view_of(run: Run, result: schema.Result) -> View:
 
 
 def views(run: Run) -> Iterator[View]:
-    """The headline trial's loaders, each combined with its repeats. The headline comes first."""
+    """Yield a view of each loader of the headline trial, over its repeats, the headline first."""
     if not (headline := run.result):
         return
     trials = run.select(schema.Trial)
@@ -132,7 +135,7 @@ def stage_name(stage: schema.Stage) -> str:
 
 
 def measured_views(run: Run) -> list[View]:
-    """Without the loaders that gave no batch to measure."""
+    """Return the views of the loaders that gave at least one batch."""
     return [view for view in views(run) if view.result["batches"]]
 
 
@@ -164,7 +167,7 @@ def built_at(loader: schema.Loader) -> str:
 
 
 def flag_for(loader: schema.Loader, name: str) -> str | None:
-    """All that comes before the value, such as `-j ` or `--workers=`, if only one flag has it."""
+    """Return the script's flag for `name`, such as `-j ` or `--workers=`, if exactly one fits."""
     if name not in FLAGS or "script" not in loader:
         return None
     found = {

@@ -1,4 +1,4 @@
-"""Where a whole run's time went, from the start of its process to the end of its loaders."""
+"""Breaks down a run's wall time, from the start of its process to the end of its loaders."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from dlprof.records import highest, ratio, schema
 
 
 def runs_within_steps(other: View, training: View) -> bool:
-    """As the second loader of a zip() does. Any other runs between steps, as evaluation."""
+    """Return whether `other` runs within the training's steps, as in a zip(), not between them."""
     if not training.origin.is_real_training:
         return False
     is_a_pause = any(
@@ -25,14 +25,14 @@ def evaluations(training: View, others: Sequence[View]) -> list[View]:
 
 
 def busy_s(view: View) -> float:
-    """The time in which the loader was iterated, on one rank."""
+    """Return the seconds for which the loader was iterated, on one rank."""
     if totals := slowest_totals(view):
         return totals["waiting_s"] + totals["step_s"] + totals["restarts_s"]
     return sum(each["duration_s"] for each in view.select(schema.Window)) / view.result["ranks"]
 
 
 def lost_in_steps_s(training: View, others: Sequence[View]) -> float:
-    """What the steps spent waiting for other loaders."""
+    """Return the seconds that the training's steps spent waiting for other loaders."""
     within = (other for other in others if runs_within_steps(other, training))
     totals = filter(None, map(slowest_totals, within))
     return sum(each["waiting_s"] + each["restarts_s"] for each in totals)
@@ -74,7 +74,7 @@ def wall_time(view: View, others: Sequence[View]) -> schema.WallTime | None:
 def _within_epochs(
     view: View, loss: Loss, totals: schema.Totals, other_loaders_s: float
 ) -> tuple[float, float, float]:
-    """Waiting, data work and the step proper."""
+    """Split the time within epochs into waiting, data work and the step itself."""
     whole_s = totals["waiting_s"] + totals["step_s"]
     steady_s = (view.batch_s or 0.0) * totals["batches"]
     waiting_s = totals["waiting_s"] + waiting_for_ranks(view) * steady_s + other_loaders_s
@@ -84,7 +84,7 @@ def _within_epochs(
 
 
 def _evaluation_s(views: list[View], started_s: float) -> tuple[float, float]:
-    """Before the training began, and in all."""
+    """Return the seconds of evaluation before the training began, and in total."""
     early_s = whole_s = 0.0
     for view in views:
         epochs = [each for each in view.select(schema.Epoch) if each["rank"] == view.loader["rank"]]

@@ -1,4 +1,4 @@
-"""Findings: the causes that a run's records show, most important first."""
+"""Runs the diagnosis rules on a run's records, and ranks their findings by importance."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -80,7 +80,7 @@ RULES: tuple[Rule, ...] = (
 
 
 def diagnose(run: Run, views: list[View]) -> list[Record]:
-    """The `verdict`, `finding` and `unchecked` records. The first view is the headline."""
+    """Return the `verdict`, `finding` and `unchecked` records. The first view is the headline."""
     first, *others = map(Case.of, views)
     gain = gain_of(first, others, next(iter(run.select(schema.Ceiling)), None))
     found = _within(gain.whole_run, findings(first, RULES))
@@ -116,7 +116,7 @@ def findings(case: Case, rules: Iterable[Rule]) -> list[schema.Finding]:
 
 
 def _within(ceiling: float | None, found: list[schema.Finding]) -> list[schema.Finding]:
-    """No fix can give more than perfect data would."""
+    """Cap the findings' speed-ups at `ceiling`, as no fix can give more than perfect data would."""
     for each in found:
         if ceiling and each["speedup"] and each["speedup"] > ceiling:
             each["speedup"] = ceiling
@@ -134,7 +134,7 @@ def _abstains(rule: Rule, case: Case) -> bool:
 
 
 def _outweighs(cause: Finding, symptom: Finding) -> bool:
-    """A cause that costs little does not hide another that costs much."""
+    """Return whether `cause` may hide `symptom`. A cheap cause does not hide a costly symptom."""
     return cause.severity != "info" or symptom.severity == "info" or not symptom.speedup
 
 
@@ -145,13 +145,13 @@ def _rank(finding: Finding, found: dict[str, Finding]) -> tuple[int, float, bool
 
 
 def _importance(finding: Finding) -> tuple[int, float]:
-    """What is not about speed comes first. Speed-ups within a twentieth are the same."""
+    """Return a sort key: severity, then findings not about speed, then cost to a twentieth."""
     cost = 1 - 1 / finding.speedup if finding.speedup else 2.0
     return SEVERITIES.index(finding.severity), -round(cost * 20)
 
 
 def _minor_findings(case: Case, first: Case) -> list[schema.Finding]:
-    """Of a watched script's further loader, which costs only its share of the time."""
+    """Return the findings on a script's secondary loader, scaled to its share of the time."""
     found = findings(case, (rule for rule in RULES if rule not in PER_COMMAND))
     own, whole = busy_s(case), busy_s(first)
     if not runs_within_steps(case, first):

@@ -32,7 +32,7 @@ class Fetching(NamedTuple):
 
 
 def fetching(case: Case, off_cpu: float) -> Fetching | None:
-    """What is not the wait for a first byte is the transfer."""
+    """Describe a sample's network requests. Any wait beyond the first byte counts as transfer."""
     if not (requests := case.effort.get("requests")):
         return None
     size, latency_s = case.effort["fetched_bytes"], case.effort["latency_s"]
@@ -162,7 +162,7 @@ def too_few_workers(case: Case) -> Finding | None:
 
 
 def _with_workers(case: Case, count: int) -> str:
-    """What to write."""
+    """Return the advice on what to write to get `count` workers."""
     if _needs_processes(case) and "processes" in case.loader.get("spelling", {}):
         return case.typed(processes=count)
     shards, needed = case.loader.get("shards"), count * case.result["ranks"]
@@ -171,12 +171,12 @@ def _with_workers(case: Case, count: int) -> str:
 
 
 def _needs_processes(case: Case) -> bool:
-    """More of the workers that it has would not get that work."""
+    """Return whether the work happens in the loop, where more of the same workers cannot help."""
     return case.works_in_the_loop and not case.is_settable("loader.num_workers")
 
 
 def io_bound(case: Case) -> Finding | None:
-    """Time off the CPU is storage only if the samples read something, or the line says so."""
+    """Report time off the CPU as I/O, but only if samples read data or the hot line suggests it."""
     off_cpu, line = _off_cpu(case), case.one(schema.HotLine)
     read, stored = case.effort["read_bytes"], case.effort["storage_bytes"]
     size = highest([read, stored])  # only Linux tells it
@@ -292,7 +292,7 @@ def narrow_affinity(case: Case) -> Finding | None:
 
 
 def head_of_line(case: Case) -> Finding | None:
-    """The consumer and the workers cannot both be idle, unless the order makes them."""
+    """Report waits for a slow batch while later ones are ready, which idle the workers too."""
     result = case.result
     if case.workers < 2 or case.loader["in_order"] is False or case.busy_share > BUSY_CORES:
         return None
@@ -349,7 +349,7 @@ def _is_starved(case: Case) -> bool:
 
 
 def _more_workers(case: Case) -> tuple[int, float] | None:
-    """The count to use and its speed-up, by the model."""
+    """Return a better worker count and its predicted speed-up, or None."""
     if not _is_starved(case) or _is_locked(case):
         return None
     if not case.one(schema.Handover):
@@ -369,7 +369,7 @@ def _more_workers(case: Case) -> tuple[int, float] | None:
 
 
 def _larger_crew(case: Case) -> tuple[int, float] | None:
-    """The model does not know such a loader, so its work is taken to divide evenly."""
+    """Estimate a better worker count for a loader outside the model, if its work divides evenly."""
     crew = measured(case.one(schema.Crew))
     if case.make_s < WORTH_A_WORKER_S or is_gil_bound(case):
         return None
@@ -390,7 +390,7 @@ def _larger_crew(case: Case) -> tuple[int, float] | None:
 
 
 def _off_cpu(case: Case) -> float:
-    """Neither computing, nor waiting for a core or for the worker's own threads."""
+    """Return the share of time that a worker neither computes in any thread nor awaits a core."""
     return max(0.0, 1 - (case.cpu_share + case.queued_share))
 
 
@@ -408,7 +408,7 @@ def _busy_cores(case: Case) -> float:
 
 
 def _cores_of_the_step(case: Case) -> float:
-    """What the main processes use beyond taking batches over."""
+    """Return the cores that the main processes use, apart from receiving batches."""
     if not (case.model and case.batch_s):
         return 0.0
     costs = case.model.costs

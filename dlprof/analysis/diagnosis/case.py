@@ -1,4 +1,4 @@
-"""What a rule is given, and what it gives back."""
+"""Defines a diagnosis rule's input, `Case`, and its output, `Finding`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +28,8 @@ FAST = "dataset.pipeline=fast"
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem that a rule found, with its evidence and its fix."""
+
     severity: schema.Severity
     message: str
     fix: str
@@ -35,8 +37,8 @@ class Finding:
     speedup: float | None = None  # about what the fix can give
     overrides: dict[str, Any] = field(default_factory=dict)
     explains: tuple[str, ...] = ()  # the codes that are only its symptoms
-    ceiling: float | None = None  # if all of the cost went, where a usual fix removes only part
-    precedes: tuple[str, ...] = ()  # remedies that stay, but after this cause
+    ceiling: float | None = None  # the speed-up without all of the cost, if a fix removes only part
+    precedes: tuple[str, ...] = ()  # the codes that stay listed, but after this finding
     spot: Spot | None = None  # the line to change
 
 
@@ -44,8 +46,8 @@ Rule = Callable[["Case"], Finding | None]
 
 
 class Case(View):
-    """A view, with the figures that several rules go by. One that a rule cannot do without raises
-    `Unmeasured` where it is null, and the rule then abstains."""
+    """A view with the figures that several rules share. If an essential figure is null, reading it
+    raises `Unmeasured`, and the rule abstains."""
 
     @classmethod
     def of(cls, view: View) -> "Case":
@@ -65,7 +67,7 @@ class Case(View):
 
     @property
     def headroom(self) -> float:
-        """What a loader that is never late would give, in the steady state."""
+        """Return the steady-state speed-up that a loader that is never late would give."""
         return 1 / (1 - self.waiting)
 
     @property
@@ -74,7 +76,7 @@ class Case(View):
 
     @property
     def busy_share(self) -> float:
-        """Of the workers."""
+        """Return the workers' mean busy share, or 1 without workers."""
         shares = [worker["busy_share"] for worker in self.select(schema.Worker)]
         return sum(shares) / len(shares) if shares and self.workers else 1.0
 
@@ -88,7 +90,7 @@ class Case(View):
 
     @property
     def usual_headroom(self) -> float:
-        """What a sound pipeline of this kind may leave."""
+        """Return the headroom that even a healthy pipeline of this kind may leave."""
         return WORTH_A_WARNING if self.are_workers_the_limit else HANDOVER_ALONE
 
     @property
@@ -98,7 +100,7 @@ class Case(View):
 
     @property
     def status(self) -> schema.Status | None:
-        """None while the trial is still going."""
+        """Return the trial's status, or None while it is still going."""
         trial = self.one(schema.Trial)
         return trial["status"] if trial else None
 
@@ -116,12 +118,12 @@ class Case(View):
 
     @property
     def cpu_share(self) -> float:
-        """Of the time to make a batch, in all of a worker's threads."""
+        """Return the CPU time of all a worker's threads, as a share of the time to make a batch."""
         return measured(self.effort["all_threads_cpu_share"])
 
     @property
     def queued_share(self) -> float:
-        """To correct other figures by. Only Linux tells it, and elsewhere they go uncorrected."""
+        """Return the share spent waiting for a core, to correct other figures (0 off Linux)."""
         return self.effort["queued_share"] or 0.0
 
     @property
@@ -134,7 +136,7 @@ class Case(View):
 
     @property
     def receive_s(self) -> float:
-        """A batch costs nothing to receive unless it comes from another process."""
+        """Return the seconds to receive a batch, which are 0 unless another process sends it."""
         if self.has_worker_processes and self.loader["counted_by"] == "indices":
             return measured(self.handover["receive_s"])
         return self.handover["receive_s"] or 0.0
@@ -145,7 +147,7 @@ class Case(View):
 
     @property
     def returning_line(self) -> Spot | None:
-        """Of a collate_fn that the user wrote, and else of the dataset."""
+        """Return the line that returns from the user's collate_fn, or else from the dataset."""
         lines = [each for each in self.select(schema.TracedLine) if each["returns"]]
         last = min(lines, key=lambda each: each["frames"][0]["function"] in WAYS_IN, default=None)
         return Spot(last["frames"][0]) if last else None
@@ -155,7 +157,7 @@ class Case(View):
 
     @property
     def unevenness(self) -> str:
-        """A sentence to follow a mean cost, where that would mislead."""
+        """Return a sentence to follow a mean cost that would mislead, or an empty string."""
         share = self.effort.get("slowest_fifth_share", 0.0)
         if share < UNEVEN + self.queued_share:  # a wait for a core falls on single samples too
             return ""
@@ -171,7 +173,7 @@ class Case(View):
 
     @property
     def make_s(self) -> float:
-        """The time to make a batch."""
+        """Return the seconds to make a batch."""
         return self.sample_s * self.batch_size
 
     @property
@@ -179,7 +181,7 @@ class Case(View):
         return max(1.0, self.cores - (self.cores_of_others or 0.0))
 
     def without(self, share: float) -> float:
-        """The speed-up if this share of the time to make a batch were gone."""
+        """Return the speed-up if `share` of the time to make a batch were gone."""
         if not self.workers or self.works_in_the_loop:
             return 1 / (1 - min(0.99, share) * self.waiting)
         if not self.are_workers_the_limit:
@@ -195,21 +197,21 @@ class Case(View):
         return min(speedup, 1 / (1 - unready))
 
     def at_best(self, share: float) -> float:
-        """The same up to the next limit, such as the hand-over or the cores."""
+        """Return `without(share)`, capped by the next limit, such as the hand-over or the cores."""
         speedup = self.without(share)
         if self.workers and (model := self.model):
             speedup = min(speedup, model.gain(model.costs.without(min(0.99, share))))
         return min(speedup, self.headroom)
 
     def with_cheaper_handover(self, share: float) -> float:
-        """The same for a cost that the consumer feels, however idle the workers are."""
+        """Return the speed-up without a cost that the loop feels, however idle the workers are."""
         if not self.workers:
             return self.without(share)
         return min(self.headroom, 1 / (1 - min(0.99, share)))
 
     @property
     def freeing(self) -> float:
-        """The share of the time that the loop takes to free its batches."""
+        """Return the share of the time that the loop takes to free its batches."""
         lines = (each for each in self.select(schema.LoopLine) if each["activity"] == "freeing")
         return min(self.loss.in_loop, sum(each["mean_s"] for each in lines) / (self.batch_s or 1))
 
@@ -222,7 +224,7 @@ class Case(View):
         shrinks_batches: bool = False,
         **rest: Any,
     ) -> Finding:
-        """Without a step, nothing is known to wait for the loader, so nothing is a warning."""
+        """Build a finding about speed. Without a step nothing is known to wait, so it is `info`."""
         speedup = max(1.0, min(speedup, self.headroom))
         if shrinks_batches and self.freeing:
             speedup = 1 / max(0.01, 1 / speedup - self.freeing)
@@ -237,13 +239,13 @@ class Case(View):
 
     @property
     def fast_pipeline(self) -> dict[str, Any]:
-        """The override that turns it on, for a dataset that has one and does not use it."""
+        """Return the override that turns on the dataset's fast pipeline, if it has one unused."""
         is_offered = self.is_settable("dataset.pipeline")
         is_unused = is_offered and self.config("dataset")["pipeline"] == "standard"
         return {"dataset.pipeline": "fast"} if is_unused else {}
 
     def typed(self, **arguments: Any) -> str:
-        """Loader settings as overrides, or as the user writes them where there is no config."""
+        """Spell loader settings as overrides, or as the user writes them if there is no config."""
         settings = (
             f"loader.{name}={units.setting(value)}"
             if self.is_settable(f"loader.{name}")
@@ -253,7 +255,7 @@ class Case(View):
         return with_place(self.loader, " ".join(settings))
 
     def overrides(self, **arguments: Any) -> dict[str, Any]:
-        """Those that `dlprof rerun` takes, which for a watched script is any."""
+        """Return the overrides that `dlprof rerun` takes, which for a watched DataLoader is any."""
         keys = {f"loader.{name}": value for name, value in arguments.items()}
         if self.origin.is_real_training:
             return keys if self.loader.get("is_a_dataloader", True) else {}
@@ -265,5 +267,5 @@ def place(line: schema.Frame) -> str:
 
 
 def doing(line: schema.HotLine) -> str:
-    """What a hot line says and calls, for matching against."""
+    """Return a hot line's function, source and callee as one string, to match patterns against."""
     return f"{line['function']} {line['source']} {line['calls'] or ''}"

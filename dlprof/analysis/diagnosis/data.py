@@ -120,7 +120,7 @@ def _maker(fingerprint: schema.Fingerprint) -> tuple[int, int]:
 
 
 def _twins(case: Case) -> tuple[schema.Fingerprint, schema.Fingerprint] | None:
-    """Two makers whose first passes began with the same samples."""
+    """Return the fingerprints of two workers whose first epochs began with the same samples."""
     passes = group(case.select(schema.Fingerprint), _maker)
     owners: dict[int, schema.Fingerprint] = {}
     for first in (passes[maker][0] for maker in sorted(passes)):

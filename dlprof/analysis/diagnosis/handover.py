@@ -77,7 +77,7 @@ def view_handover(case: Case) -> Finding | None:
 
 
 def slow_pinning(case: Case) -> Finding | None:
-    """One thread receives and pins every batch, or without workers the training loop does."""
+    """Report slow pinning, all of which falls to one thread, or to the loop without workers."""
     handover = case.one(schema.Handover)
     if not (handover and (pin_s := handover["pin_s"]) and case.batch_s):
         return None

@@ -46,7 +46,7 @@ def work_in_loop(case: Case) -> Finding | None:
 
 
 def _speedup(case: Case, saved_s: float) -> float:
-    """A quicker loop may then wait for its loader."""
+    """Return the speed-up from a step that is `saved_s` shorter, and may then wait for data."""
     most = 1 / (1 - min(0.99, case.loss.in_loop))
     if not (model := case.model):
         return most

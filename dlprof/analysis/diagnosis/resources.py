@@ -26,7 +26,7 @@ class BatchSize(NamedTuple):
 
 
 def copy_on_access(case: Case) -> Finding | None:
-    """Any forked worker copies some of the heap, so the dataset must also have much to copy."""
+    """Report a large collection that forked workers copy. Some of any heap is copied anyway."""
     collection = case.loader["largest_collection"]
     readings = [each for each in case.select(schema.Memory) if each["role"] == "worker"]
     if case.loader["start_method"] != "fork" or not (collection and readings):
@@ -52,7 +52,7 @@ def copy_on_access(case: Case) -> Finding | None:
 
 
 def shm_shortage(case: Case) -> Finding | None:
-    """Every queue fills up as soon as the consumer pauses, as for a checkpoint."""
+    """Report too little /dev/shm for full queues, which any pause such as a checkpoint causes."""
     free, size = case.header["environment"]["shm_free_bytes"], batch_size_of(case).shared_bytes
     prefetch = case.loader["prefetch_factor"] or 2
     need = (
@@ -79,7 +79,7 @@ def shm_shortage(case: Case) -> Finding | None:
 
 
 def batch_size_of(case: Case) -> BatchSize:
-    """These rules must also work before any batch is weighed, so then they allow for none."""
+    """Return a batch's sizes, or zeros, since these rules must work before any is measured."""
     if not (handover := case.one(schema.Handover)):
         return BatchSize()
     sizes = handover["batch_bytes"], handover["batch_shared_bytes"], handover["batch_storages"]
@@ -87,7 +87,7 @@ def batch_size_of(case: Case) -> BatchSize:
 
 
 def memory_of(case: Case) -> tuple[float, float]:
-    """What is in use, and what there is: of the container, or else the machine."""
+    """Return the bytes in use and the limit, of the container or else of the machine."""
     environment, usage = case.header["environment"], case.select(schema.Usage)
     if limit := environment["memory_limit_bytes"]:
         return measured(highest(each["peak_memory_bytes"] for each in usage)), limit
@@ -105,6 +105,8 @@ SOON_S, WITHIN_A_RUN_S = 600, 86400
 
 @dataclass(frozen=True)
 class Growth:
+    """A steady rise in one process's heap or open files."""
+
     last: schema.Process
     per_s: float
     amount: float
@@ -259,7 +261,7 @@ def descriptor_growth(case: Case) -> Finding | None:
 def _growths(
     case: Case, figure: Callable[[schema.Process], int | None], least: float
 ) -> list[Growth]:
-    """The processes whose floor rose from each third of the run to the next, the fastest first."""
+    """Find the processes whose floor rose from each third of the run to the next, fastest first."""
     first_batch = min(
         (w["time_s"] for w in case.select(schema.Window) if w["index"] or w["epoch"]), default=0
     )

@@ -20,12 +20,12 @@ Lines = tuple[tuple[str, int], ...]
 
 @dataclass(frozen=True)
 class Spot:
-    """`path` goes through `line`, and on down to where the time is spent."""
+    """A line to point the user to. `path` goes through `line`, down to where the time is spent."""
 
     line: schema.Frame
     path: Sequence[schema.Frame] = ()
     share: float = 0.0
-    runs: float | None = None  # for each sample
+    runs: float | None = None  # how often the line runs for each sample
     inside: str | None = None
     is_loop: bool = False
 
@@ -40,7 +40,7 @@ class Spot:
 
     @property
     def words(self) -> str:
-        """All that its path says and calls, for matching against."""
+        """Return the source and callees of the line and of its path's end, to match against."""
         said = (f"{each['source']} {each['calls'] or ''}" for each in (self.line, *self.path[-1:]))
         return " ".join([*said, self.inside or ""])
 
@@ -50,7 +50,7 @@ def at(frame: schema.Frame | None) -> Spot | None:
 
 
 def asker(spot: Spot | None) -> Spot | None:
-    """A plain function reads what it is asked for, so the line to change is the one that asks."""
+    """Move `spot` up out of plain functions. They only read what their caller asks for."""
     if spot is None or spot.line not in spot.path:
         return spot
     depth = list(spot.path).index(spot.line)
@@ -60,13 +60,13 @@ def asker(spot: Spot | None) -> Spot | None:
 
 
 def _is_plain(frame: schema.Frame, name: str) -> bool:
-    """Its whole name has no class between its module and itself."""
+    """Return whether `name`, the frame's qualified name, is of a module-level function."""
     module = PurePath(frame["file"]).stem
     return name.endswith((f"{module}.{frame['function']}", f"__main__.{frame['function']}"))
 
 
 def where_built(view: View) -> Spot | None:
-    """The loader of a watched script."""
+    """Return the line where a watched script builds its loader, or None."""
     file, _, line = view.loader.get("built_at", "").rpartition(":")
     return (
         at({"file": file, "line": int(line), "function": "", "source": "", "calls": None})
@@ -80,7 +80,7 @@ def lines_of(frames: Sequence[schema.Frame]) -> Lines:
 
 
 class Paths:
-    """Of one kind of work. A run that has only hot lines has a path for each."""
+    """The sampled call paths of one kind of work. If a run has none, each hot line is a path."""
 
     def __init__(self, view: View, work: schema.Work = "making") -> None:
         self.all = [each for each in view.select(schema.CallPath) if each["work"] == work]
@@ -89,8 +89,8 @@ class Paths:
             self.all = list(map(_path_of, view.select(schema.HotLine)))
 
     def costliest(self, is_wanted: Callable[[schema.CallPath], object] = bool) -> Spot | None:
-        """A helper that has other callers is not itself the mistake, so the search ends at its
-        call."""
+        """Return the costliest line of the wanted paths. The search stops at the call of a helper
+        that has other callers, since such a helper is not itself the mistake."""
         paths = list(filter(is_wanted, self.all))
         if not paths:
             return None
@@ -110,7 +110,7 @@ class Paths:
         return common if NEARLY_ALL * common.share > spot.share else spot
 
     def of(self, traced: schema.TracedLine) -> Spot:
-        """With the time that was sampled there."""
+        """Return the spot of a traced line, with the time that was sampled there."""
         frames, call = traced["frames"], traced["call"]
         own = _through(self.all, frames)
         own = [each for each in own if call in (None, each["frames"][len(frames) - 1]["calls"])]
@@ -119,7 +119,7 @@ class Paths:
         return replace(self._spot(own, len(frames) - 1), runs=traced["runs"])
 
     def _top(self, paths: list[schema.CallPath], depth: int) -> Spot:
-        """A loop's time is spread over its lines, so they count together."""
+        """Return the costliest line at `depth`. The lines of a loop count together."""
         by_line = group(paths, lambda each: lines_of(each["frames"])[depth]).values()
         spots = [self._spot(own, depth) for own in by_line]
         top = max(spots, key=lambda each: each.share)
@@ -149,8 +149,8 @@ class Paths:
         return next((each["runs"] for each in own if each["call"] is None), None)
 
     def _has_other_callers(self, spot: Spot, depth: int) -> bool:
-        """Whose calls cost little. A thread can move on while its stack is read, so a caller must
-        name the helper."""
+        """Return whether other, cheaper lines also call the spot's function. A caller's source must
+        name it, since a thread can move on while its stack is read."""
         name = spot.line["function"]
         helper = spot.line["file"], name, spot.path[depth - 1]["calls"]
         callers = {
@@ -164,7 +164,7 @@ class Paths:
 
 
 def saying(pattern: re.Pattern[str]) -> Callable[[schema.CallPath], object]:
-    """For the paths whose last line matches."""
+    """Return a filter for the call paths whose last line matches `pattern`."""
     return lambda path: pattern.search(
         Spot(path["frames"][-1], inside=path["inside"]).words + path["frames"][-1]["function"]
     )

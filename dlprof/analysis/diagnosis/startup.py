@@ -20,11 +20,11 @@ def slow_start(case: Case) -> Finding | None:
 
 
 def _slow_set_up(case: Case) -> Finding | None:
-    """A dataset may need long to be built, but seldom needs its samples to be made for that."""
+    """Report a set-up that makes samples, which is seldom needed, or a slow dataset build."""
     paths, dataset = Paths(case, "set_up"), (case.loader["dataset_type"] or "?").rpartition(".")[2]
 
     def making(frames: Sequence[schema.Frame]) -> list[schema.Frame]:
-        """The frames down to the one that asks for a sample."""
+        """Return the frames down to the one that asks for a sample, if any does."""
         for depth, frame in enumerate(frames):
             if frame["function"] == "__getitem__":
                 return list(frames[:depth])
@@ -88,7 +88,7 @@ def _late_first_batch(case: Case) -> Finding | None:
 
 
 def slow_line(case: Case, start_s: float) -> Spot | None:
-    """Of the first worker's start, if it explains a third of that time. An import is no mistake."""
+    """Return a line, not an import, that takes a third of `start_s` in the first worker's start."""
     paths = Paths(case, "start")
     spot = paths.costliest(lambda path: "importlib" not in (path["frames"][-1]["calls"] or ""))
     return spot if spot and spot.share * paths.all[0]["sampled_s"] >= start_s / 3 else None

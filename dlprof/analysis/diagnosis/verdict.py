@@ -1,4 +1,4 @@
-"""Words the verdict that leads a report, and lists what the run could not check."""
+"""Writes the verdict that leads a report, and lists what the run could not check."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,11 +18,11 @@ WORTH_NAMING = 0.05  # of the training's time
 
 @dataclass(frozen=True)
 class Gain:
-    """What perfect data would give. The factors are None without a step to speed up."""
+    """The speed-ups that perfect data would give. They are None without a step to speed up."""
 
     lost: float  # the share of the training's time
     training: float | None
-    whole_run: float | None  # more than that only if evaluation waits for much
+    whole_run: float | None  # above `training` only if evaluation also waits a lot
 
 
 def gain_of(case: Case, others: Sequence[View], ceiling: schema.Ceiling | None) -> Gain:
@@ -65,7 +65,7 @@ def verdict(case: Case, findings: list[schema.Finding], gain: Gain) -> schema.Ve
 
 
 def _doubt(case: Case) -> str | None:
-    """Why a run without a warning still cannot be called sound."""
+    """Return why a run without a warning still cannot be called healthy, or None."""
     if alarm := case.one(schema.Forecast):
         return f"An alarm was raised during the run ({alarm['code']}), though not at its end."
     if _most_growth(case) >= MUCH_BYTES:
@@ -79,7 +79,7 @@ def _doubt(case: Case) -> str | None:
 
 
 def _most_growth(case: Case) -> int:
-    """Of any worker's heap, steadily or at once."""
+    """Return the most bytes by which any worker's heap grew, steadily or at once."""
     heaps = group(
         (p for p in case.select(schema.Process) if p["role"] == "worker" and p["heap_bytes"]),
         lambda each: (each["node"], each["pid"]),
@@ -150,7 +150,7 @@ def _is_mostly_receiving(case: Case) -> bool:
 
 
 def verdict_from_outside(seen: schema.Outside) -> schema.Verdict:
-    """The host's wait is all that shows, and a GPU may be at work during some of it."""
+    """Build the verdict of `attach`. It is only a bound, as a GPU may work while the host waits."""
     share, interval = seen["wait_share"], seen["wait_share_ci95"]
     message = f"The share of time that is lost to data is unknown: {seen['why_unknown']}."
     headroom = None if share is None else 1 / (1 - min(MOST_LOST, share))
@@ -182,7 +182,7 @@ NEED_PROC = (
     "narrow_affinity",
     "shared_offset",
 )
-# What an adapter may be unable to tell, with the rules that need it.
+# What an adapter may be unable to report, with the rules that need it.
 UNTOLD: dict[schema.Untold, tuple[str, tuple[str, ...]]] = {
     "samples": (
         "its samples",
@@ -217,7 +217,7 @@ UNTOLD: dict[schema.Untold, tuple[str, tuple[str, ...]]] = {
 
 
 def unchecked(case: Case, abstained: list[str]) -> Iterator[schema.Unchecked]:
-    """Each has the codes, why they went unchecked, and what would check them."""
+    """Yield the rules that could not be checked, with the reason and what would check them."""
     prefix = case.origin.measure_prefix
 
     def gap(codes: Iterable[str], reason: str, fix: str) -> schema.Unchecked:
@@ -230,7 +230,7 @@ def unchecked(case: Case, abstained: list[str]) -> Iterator[schema.Unchecked]:
     if case.effort["queued_share"] is None:
         yield gap(NEED_PROC, "this system has no /proc to read them from", "run it on Linux")
         abstained = [code for code in abstained if code not in NEED_PROC]
-    # A loader of an unknown make may turn out to have a DataLoader inside.
+    # A loader of an unknown type may turn out to have a DataLoader inside.
     untold = list(UNTOLD)
     if case.one(schema.Handover):
         untold = [topic for topic in case.loader.get("cannot_tell", []) if topic == "schedule"]

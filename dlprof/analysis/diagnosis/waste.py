@@ -1,4 +1,4 @@
-"""Rules on work that is done for nothing: again and again, or on bytes that nobody uses."""
+"""Rules on wasted work: what is repeated for every sample, and bytes that are read but not used."""
 
 import re
 from dataclasses import replace
@@ -65,13 +65,13 @@ def repeated_work(case: Case) -> Finding | None:
         fix,
         {"share": share, "repeats": line["repeats"], "compared": line["compared"], "call": call},
         explains=(*SYMPTOMS, "wasted_reads") if share >= LARGE else (),
-        precedes=GENERAL,  # what is new is often slow to use, too
+        precedes=GENERAL,  # a freshly built object is often slow to use, too
         spot=spot,
     )
 
 
 def _holds(outer: schema.TracedLine, inner: schema.TracedLine) -> bool:
-    """A line holds its calls, and they hold the lines that they lead to."""
+    """Return whether `outer` contains `inner`. A line contains its calls, and all that they run."""
     own, other = lines_of(outer["frames"]), lines_of(inner["frames"])
     if own == other:
         return outer["call"] is None and inner["call"] is not None
@@ -137,8 +137,8 @@ def _unused_bytes(case: Case) -> Finding | None:
 
 
 def _taken(case: Case, line: schema.TracedLine) -> tuple[str, float]:
-    """What is made counts only on a line that loads or copies, since features may well be smaller
-    than what they are worked out from."""
+    """Return a verb and the bytes that a line takes in. Bytes that it makes count only if it loads
+    or copies, since features may well be smaller than their source."""
     own = (e for e in case.select(schema.TracedLine) if e["frames"] == line["frames"])
     made = max(each["made_bytes"] for each in own)
     is_loading = line["read_bytes"] > 0 or LOADING.search(case.paths.of(line).words)

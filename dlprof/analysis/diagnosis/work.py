@@ -66,7 +66,7 @@ def hot_spot(case: Case) -> Finding | None:
     if cost.share * case.make_s < NOTICEABLE_S:
         return None
     time = units.seconds(cost.share * case.sample_s)
-    # With workers in the run queue, the user has already tried more, and should hear that first.
+    # With workers in the run queue, the user has already tried more, so that finding must stay.
     is_crowded = case.queued_share >= CROWDED and case.workers * case.local_ranks > case.cores
     is_the_story = cost.share >= NEARLY_ALL or not (
         is_crowded or case.is_settable("dataset.pipeline")
@@ -111,13 +111,13 @@ def _hottest(case: Case) -> _Cost | None:
 
 
 def _is_one_job(case: Case, spot: Spot | None) -> bool:
-    """Several stages that are no list of transforms, such as the reading and decoding of a file."""
+    """Return whether the stages at `spot` are one job, like read and decode, not transforms."""
     is_traced = case.one(schema.TracedLine) is not None
     return bool(spot and is_traced and not TRANSFORMING.search(spot.words))
 
 
 def spot_of_stage(case: Case, stage: schema.Stage) -> Spot | None:
-    """The line that builds a library's transform."""
+    """Return the line that builds a library's transform, or None."""
     built = (each for each in case.clues("transform") if each["name"] == stage["name"])
     return at(next((each["frame"] for each in built), None))
 
@@ -212,7 +212,7 @@ def oversized_source(case: Case) -> Finding | None:
 
 
 def sparse_keyframes(case: Case) -> Finding | None:
-    """Distant keyframes cost nothing to a reader that never seeks, so the time must show it."""
+    """Report distant keyframes only if the time shows it, since a reader may never seek."""
     videos, kept = case.select(schema.Video), measured(case.effort["kept_frames"])
     if not (videos and kept):
         return None
@@ -243,7 +243,7 @@ def sparse_keyframes(case: Case) -> Finding | None:
 
 
 def decodes(case: Case) -> float:
-    """Of pictures, for each sample."""
+    """Return the number of pictures decoded for each sample."""
     stages = (s for s in case.select(schema.Stage) if s["name"] in ("decode", "read and decode"))
     return sum(
         s["calls_per_sample"] or 0.0 for s in stages if "decode" not in "".join(s["parents"])
@@ -266,7 +266,7 @@ def gc_pauses(case: Case) -> Finding | None:
 
 
 def matching_share(case: Case, pattern: re.Pattern[str]) -> float:
-    """Of the stages, or else the lines, whose words match."""
+    """Return the share of time in the stages or the lines that match, whichever is larger."""
     stages = [stage for stage in case.select(schema.Stage) if pattern.search(stage["name"])]
     lines = [line for line in case.select(schema.HotLine) if pattern.search(doing(line))]
     return max(sum(each["share"] for each in stages), sum(each["share"] for each in lines))

@@ -1,4 +1,4 @@
-"""What one batch costs, and the settings that it was measured under."""
+"""Works out what one batch costs, and the settings that it was measured under."""
 
 from dataclasses import dataclass, replace
 
@@ -19,14 +19,14 @@ class Setting:
     prefetch: int
     batch_size: float
     step_s: float
-    cores: float  # of one machine, as are the ranks
+    cores: float  # on one machine, as are `ranks`
     ranks: int = 1
     in_order: bool = True
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Times are seconds a batch, as they would be with a core always free."""
+    """The costs of one batch. Times are in seconds, as they would be with a core always free."""
 
     measured: Setting
     result: schema.Result
@@ -46,7 +46,7 @@ class Costs:
     least_handling_s: float  # from a worker that has nothing else to do
 
     def without(self, share: float) -> "Costs":
-        """With that share of the making gone. A busy worker is also slow to hand a batch over."""
+        """Remove `share` of the time to make a batch, and of a busy worker's slower hand-over."""
         spared_s = share * max(0.0, self.handling_s - self.least_handling_s)
         return replace(
             self,
@@ -57,7 +57,7 @@ class Costs:
 
 
 def costs_of(view: View) -> Costs | None:
-    """None without probes or a rate, and where the model does not know how the work is shared."""
+    """Return a batch's costs, or None without probes, a rate, or a known split of the work."""
     if view.working_workers not in (None, view.workers) or view.works_in_the_loop:
         return None
     try:
@@ -111,14 +111,14 @@ def _costs(view: View, effort: schema.Effort, handover: schema.Handover) -> Cost
 
 
 def _sharing_s(view: View, make_s: float, size: float, storages: float) -> float:
-    """What collating takes beyond a plain copy, as far as shared memory can explain it."""
+    """Return what collating takes beyond a plain copy, as far as shared memory can explain it."""
     share = sum(stage["share"] for stage in view.select(schema.Stage) if stage["name"] == "collate")
     most = size / SLOWEST_SHARING_BYTES_PER_S + storages * STORAGE_S / 2
     return float(max(0.0, min(0.9 * share * make_s - size / COPY_BYTES_PER_S, most)))
 
 
 def _timed_drift(view: View, wall: float) -> float:
-    """The probes also timed the ramp, whose batches can be slower than the steady ones."""
+    """Return a steady batch's time over the probes' mean, which includes the slower ramp."""
     timed = sum(stage["mean_s"] for stage in view.select(schema.Stage)) * view.batch_size
     return float(wall / timed)
 

@@ -20,7 +20,7 @@ class Flow:
 
 
 def speed(active: int, cpu_share: float, cores: float) -> float:
-    """How fast each of `active` workers runs, against having a core to itself.
+    """Return how fast each of `active` workers runs, relative to having a core to itself.
 
     They go back and forth between the cores, which they share, and waiting, which they do not.
     That is the machine-repair model, whose result does not depend on how the times are spread.
@@ -45,7 +45,7 @@ def flow(
     consumer_s: float,
     speed_of: Callable[[int], float],
 ) -> Flow:
-    """`makes` has each batch's time at full speed, and is gone through again as needed."""
+    """Simulate DataLoader's dispatch, cycling through `makes`, the batches' times at full speed."""
     depth = workers * prefetch
     warm = 2 * depth
     batches = warm + max(len(makes), 8 * depth) // workers * workers
@@ -85,7 +85,7 @@ def flow(
 
 
 BATCHES_PLAYED = 400
-# For a trial that had no workers to measure these on.
+# A worker's memory and start time, for a trial that had no workers to measure them on.
 WORKER_BYTES, WORKER_START_S = 24 << 20, 0.02
 # The model is scaled to agree with the trial that it came from, within this factor.
 CALIBRATION = 1.35
@@ -106,6 +106,8 @@ class Prediction:
 
 
 class LoaderModel:
+    """Predicts a loader's figures under any `Setting`, scaled to agree with the measured trial."""
+
     def __init__(self, costs: Costs) -> None:
         self.costs, self.measured = costs, costs.measured
         self._predictions: dict[Setting, Prediction] = {}
@@ -130,16 +132,16 @@ class LoaderModel:
         return self._predictions[setting]
 
     def unscaled_rate(self, setting: Setting) -> float:
-        """In batches a second, for comparing with a model of other costs."""
+        """Return batches a second without calibration, to compare with a model of other costs."""
         return self._flow(setting).batches_per_s
 
     def gain(self, costs: Costs, setting: Setting | None = None) -> float:
-        """The speed-up with other costs, and perhaps another setting."""
+        """Return the speed-up with other costs, and optionally another setting."""
         rate = LoaderModel(costs).unscaled_rate(setting or self.measured)
         return rate / self.unscaled_rate(self.measured)
 
     def fewest_workers(self, setting: Setting, most: int) -> Prediction:
-        """The smallest count that is about as fast as any up to `most`."""
+        """Predict for the fewest workers that are about as fast as any count up to `most`."""
         counts = [count for count in WORKER_COUNTS if count <= most]
         ends = (self.predict(replace(setting, workers=count)) for count in (0, counts[-1]))
         best = max(option.samples_per_s for option in ends)  # in the model, a worker never hurts
@@ -147,7 +149,7 @@ class LoaderModel:
         return next(option for option in options if option.samples_per_s >= ENOUGH * best)
 
     def fewest_cores(self, setting: Setting, wait_share: float) -> Prediction | None:
-        """The fewest cores, and then workers, with which training waits for at most that share."""
+        """Predict for the fewest cores, then workers, that keep the waiting within `wait_share`."""
 
         def fed(cores: float) -> Prediction | None:
             options = [replace(setting, cores=cores, workers=count) for count in WORKER_COUNTS]
@@ -228,7 +230,7 @@ class LoaderModel:
             return None
 
         def batches(each: Setting, ready: int) -> float:
-            """Each maker holds its samples and their batch, and the consumer up to two batches."""
+            """Return the bytes in batches: two for each worker, and up to two for the loop."""
             return (2 * max(1, each.workers) + ready + 1) * batch * self._size(each)
 
         peak = result["peak_memory_bytes"] / result["ranks"]

@@ -1,4 +1,4 @@
-"""A run's `prediction` records: for other settings here, and for another machine."""
+"""Builds a run's `prediction` records, for other settings on this machine and for another one."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +13,7 @@ from dlprof.records import schema
 
 PREFETCH_FACTORS = (1, 2, 4, 8)
 BATCH_SCALES = (0.5, 2, 4)
-# The curve for this machine goes up to the more of these: workers, and workers a core.
+# Worker counts are predicted up to the larger of these: a total, and a number for each core.
 WORKERS_SHOWN, WORKERS_A_CORE = 16, 2
 # Below this share of the time, the waiting counts as ended.
 WAITING = 0.1
@@ -27,7 +27,7 @@ ASSUMPTIONS = (
 def predictions(
     view: View, what_if: WhatIf, has_limit: bool = False
 ) -> Iterator[schema.Prediction | schema.WhatIf]:
-    """`has_limit` says that measurements have already fallen short of the model."""
+    """Yield the model's records. `has_limit` says that measurements already fell short of it."""
     is_modelled = view.loader["num_workers"] is not None and "cannot_tell" not in view.loader
     costs = costs_of(view) if view.loader["type"] and is_modelled else None
     if costs is None:
@@ -55,7 +55,7 @@ def predictions(
 
 
 def _with_more_cores(view: View, model: LoaderModel) -> Prediction | None:
-    """Only where a real step waits, and this machine's cores cannot end that."""
+    """Predict for enough cores to end a real step's waiting, if this machine has too few."""
     loss, here = loss_of(view), model.measured
     if loss.waiting < 2 * WAITING or loss.is_behind_a_thread or here.step_s < SHORTEST_STEP_S:
         return None

@@ -1,1 +1,1 @@
-"""Whether two recordings hold the same data. `workloads/prove/` decides which to make."""
+"""Judges whether two recordings hold the same data. `workloads/prove/` decides which to make."""

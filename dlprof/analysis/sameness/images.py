@@ -1,4 +1,4 @@
-"""Tells an image that was only resampled differently from one that was changed."""
+"""Distinguishes an image that was only resampled differently from one that was changed."""
 
 import re
 from typing import NamedTuple
@@ -23,7 +23,7 @@ DARKEST = 0.25
 
 
 def as_frames(values: np.ndarray, kind: str) -> np.ndarray | None:
-    """As frames x channels x height x width, if it is shaped like an image or a clip."""
+    """Return an image or a clip as frames x channels x height x width, and None for other data."""
     if values.dtype != np.uint8 and values.dtype.kind != "f":
         return None
     if values.ndim == 2 and kind.startswith("PIL"):
@@ -46,7 +46,7 @@ class Scale(NamedTuple):
 
 
 def scale_of(field: str, examples: list[np.ndarray]) -> Scale | None:
-    """From some of a field's frames. None if they are no images."""
+    """Infer the grey-level scale from some of a field's frames. Return None for non-images."""
     channels = examples[0].shape[1]
     alike = [each[0] for each in examples if each.shape[1] == channels]
     pooled = [np.unique(np.concatenate([e[n].ravel() for e in alike])) for n in range(channels)]
@@ -61,13 +61,13 @@ def scale_of(field: str, examples: list[np.ndarray]) -> Scale | None:
 
 
 def _is_mostly_empty(frame: np.ndarray) -> bool:
-    """As a heat map is."""
+    """Return whether half of the frame is at about its minimum, as in a heat map."""
     return bool(np.median(frame) - frame.min() <= np.ptp(frame) / 255)
 
 
 def _black_and_step(values: np.ndarray) -> tuple[float, float]:
-    """Normalised bytes keep their spacing. Otherwise the values seen are taken to span the whole
-    range, which can only overstate an error."""
+    """Return the values of black and of one grey level. Normalised bytes keep their spacing. Other
+    values are taken to span the whole range, which can only overstate an error."""
     if values.dtype == np.uint8 or len(values) < 2:
         return 0.0, 1.0
     low, high = float(values[0]), float(values[-1])
@@ -79,7 +79,7 @@ def _black_and_step(values: np.ndarray) -> tuple[float, float]:
 
 
 def change_between(a: np.ndarray, b: np.ndarray) -> str | None:
-    """Of frames in grey levels: what was done to them, or None if they are close."""
+    """Describe how frames `b` differ from `a`, both in grey levels. Return None if close."""
     errors = b - a
     mean = float(np.abs(errors).mean())
     if not np.isfinite(mean):
@@ -112,7 +112,7 @@ def _cell_means(frames: np.ndarray) -> np.ndarray:
 
 
 def _is_shifted(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether it fits better when it is moved by a pixel."""
+    """Return whether `b` fits `a` better when it is moved by a pixel."""
 
     def error(down: int, right: int) -> float:
         return float(np.abs(np.roll(b, (down, right), (2, 3)) - a)[..., 1:-1, 1:-1].mean())
@@ -121,7 +121,7 @@ def _is_shifted(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def pictures(a: np.ndarray, b: np.ndarray) -> dict[str, np.ndarray]:
-    """The frame that differs most, as height x width x RGB bytes, by caption."""
+    """Return pictures of the frame that differs most, by caption, as height x width x RGB bytes."""
     if a.shape != b.shape:
         return {"A": _shown(a[0]), "B": _shown(b[0])}
     errors = np.nan_to_num(np.abs(b - a), nan=255, posinf=255)

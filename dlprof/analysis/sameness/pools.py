@@ -14,7 +14,7 @@ from dlprof.wire.recordings import Piece, RecordedEpoch, read_starts
 
 # A field tells samples apart if this share of its values occur once.
 IDENTIFYING = 0.9
-# Fewer may be copies of one file.
+# Fewer moved samples than this may be copies of one file.
 FEWEST_MOVED = 3
 # A pool with under this share of the other's distinct samples repeats itself.
 FEWER_DISTINCT = 0.75
@@ -34,7 +34,7 @@ def _content(piece: Piece) -> tuple[object, ...]:
 
 
 def pool_of(recorded: Recorded, epoch: int = 0) -> list[PooledSample]:
-    """The ranks take turns. What belongs to a whole batch counts as one more sample."""
+    """List an epoch's samples, ranks interleaved. A batch's unsplit fields count as one more."""
     spots = sorted((s for s in recorded.spots() if s.epoch == epoch), key=lambda s: s.position)
     return [
         PooledSample(spot, {piece.field: piece for piece in pieces})
@@ -44,8 +44,8 @@ def pool_of(recorded: Recorded, epoch: int = 0) -> list[PooledSample]:
 
 
 def matched(a: Recorded, b: Recorded, fields: Collection[str] | None = None) -> int:
-    """How many samples each side has of the other's, or 0 if any is lacking. Short of a whole
-    epoch, that is the first half of each, since the later ones may be still to come."""
+    """Return how many samples both sides share, or 0 if either lacks one. Without a whole epoch,
+    only the first half of each side is checked, since the later ones may be still to come."""
     if whole := whole_epochs(a, b):
         are_alike = all(_contents(a, e, fields) == _contents(b, e, fields) for e in whole)
         return sum(s.batch.samples for s in a.spots() if s.epoch in whole) if are_alike else 0
@@ -61,7 +61,7 @@ def whole_epochs(a: Recorded, b: Recorded) -> list[int]:
 
 
 def are_permuted(a: Recorded, b: Recorded) -> bool:
-    """Whether each epoch that both began is whole, and has the same samples on both sides."""
+    """Return whether each epoch that both began is whole, with the same samples on both sides."""
     return all(_is_whole(a, b, epoch) for epoch in _begun(a, b)) and bool(matched(a, b))
 
 
@@ -84,7 +84,7 @@ def _contents(side: Recorded, epoch: int, fields: Collection[str] | None) -> Cou
 
 
 def repetition(a: Recorded, b: Recorded) -> str | None:
-    """As when every worker reads the whole of a stream."""
+    """Describe a side that repeats its samples, as when every worker reads a whole stream."""
     pools = pool_of(a), pool_of(b)
     size = min(map(len, pools))
     ours, theirs = (len({each.content() for each in pool[:size]}) for pool in pools)
@@ -97,7 +97,7 @@ def repetition(a: Recorded, b: Recorded) -> str | None:
 
 
 def twins(a: Recorded, b: Recorded) -> list[tuple[PooledSample, PooledSample]]:
-    """Samples that share the value of the identifying field that pairs the most of them."""
+    """Pair A's samples with B's, by the identifying field that pairs the most of them."""
     ours, theirs = pool_of(a), pool_of(b)
     best: list[tuple[PooledSample, PooledSample]] = []
     for field in dict.fromkeys(name for sample in ours for name in sample.pieces):
@@ -117,7 +117,7 @@ def _by_unique_value(pool: list[PooledSample], field: str) -> dict[object, Poole
 
 
 def is_reordered(a: Recorded, b: Recorded) -> bool:
-    """Whether the first epoch's samples recur on the other side, but in other places."""
+    """Return whether the first epoch's samples recur on the other side, but in other places."""
 
     def place(sample: PooledSample) -> tuple[object, ...]:
         return *sample.spot[:3], next(iter(sample.pieces.values())).sample
@@ -133,7 +133,7 @@ def is_reordered(a: Recorded, b: Recorded) -> bool:
 
 
 def fixed_fields(a: Recorded, reseeded: Recorded) -> set[str]:
-    """Those that depend neither on random draws nor, as padding does, on the rest of the batch."""
+    """Return the fields that depend on neither random draws nor, as padding does, their batch."""
     pieces = group((p for s in pool_of(a) for p in s.pieces.values()), lambda piece: piece.field)
     pairs = twins(a, reseeded)
 
@@ -160,7 +160,7 @@ def among_twins(a: Recorded, b: Recorded, fields: Collection[str]) -> Compared:
     return Compared(len(pairs), mismatches, None)
 
 
-# B may have this much more of its passes begin as another did.
+# B's share of worker epochs that begin in another's random state may exceed A's by this much.
 REPEATS_TOLERANCE = 0.1
 # From one index to the next, a shuffle moves a third of their range on average.
 SHUFFLED, IN_ORDER, FEWEST_INDICES = 0.2, 0.07, 16

@@ -18,7 +18,7 @@ BATCHES_VARY, SIZES_VARY = 0.05, 0.4
 
 
 class Mismatch(NamedTuple):
-    """A piece is None on the side that lacks it."""
+    """One field of one sample that differs. `a` or `b` is None on the side that lacks it."""
 
     spot_a: BatchPosition
     spot_b: BatchPosition
@@ -49,7 +49,7 @@ class Compared:
 
 
 def in_order(a: Recorded, b: Recorded) -> Compared:
-    """As far as both go."""
+    """Compare the batches at the same positions, as far as both recordings go."""
     others = {spot[:3]: spot for spot in b.spots()}
     pairs = [(spot, others[spot[:3]]) for spot in a.spots() if spot[:3] in others]
     pieces = (piece for pair in pairs for spot in pair for piece in spot.batch.pieces.values())
@@ -73,7 +73,7 @@ def _form(piece: Piece | None) -> tuple[str, list[int]] | None:
 
 
 def other_extent(a: Recorded, b: Recorded) -> str | None:
-    """How B's epochs differ in size from A's, which no order and no random draw can explain."""
+    """Describe a difference in the epochs' sizes that no order or random draw explains, if any."""
     if len(a.recordings) != len(b.recordings):
         return f"A has {units.count(len(a.recordings), 'rank')}, and B has {len(b.recordings)}."
     sizes = a.facts["batch_size"], b.facts["batch_size"]
@@ -97,7 +97,7 @@ def other_extent(a: Recorded, b: Recorded) -> str | None:
 
 
 def _other_sizes(a: Recorded, b: Recorded) -> str | None:
-    """Of loaders that do not say their batch size. Last batches may be short."""
+    """Compare the batch sizes of loaders that do not state them. Last batches may be short."""
     sizes = [[spot.batch.samples for spot in side.spots()] for side in (a, b)]
     ours, theirs = (own[: min(map(len, sizes))] for own in sizes)
     if all(own.count(max(own)) > len(own) / 2 for own in (ours, theirs)):
@@ -135,8 +135,8 @@ def has_read_samplers(a: Recorded, b: Recorded) -> bool:
 
 
 def other_choice(a: Recorded, b: Recorded) -> str | None:
-    """How the samplers differ beyond their order. Which samples a last batch drops, or repeats
-    to fill up the ranks, is a matter of order."""
+    """Describe how the samplers differ beyond their order, or return None. Which samples a last
+    batch drops, or repeats to fill up the ranks, counts as order."""
     has_last_batch_cut = a.facts["drop_last"] or a.facts["batch_size"] is None
     for nth, sides in enumerate(zip(_sampled(a), _sampled(b), strict=False)):
         ours, theirs = (Counter(index for batch in side for index in batch) for side in sides)
@@ -152,7 +152,7 @@ def other_choice(a: Recorded, b: Recorded) -> str | None:
 
 
 def _sampled(recorded: Recorded) -> Iterator[list[list[int]]]:
-    """Each epoch's batches of indices, over all ranks."""
+    """Yield each epoch's batches of indices, over all ranks."""
     for epochs in zip(
         *(recording.epochs for recording in recorded.recordings.values()), strict=False
     ):

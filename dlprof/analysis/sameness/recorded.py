@@ -1,4 +1,4 @@
-"""One loader as one untimed run saw it, and what is said of two of them."""
+"""Types for a loader's recorded batches, and for the judgement on two such recordings."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from dlprof.wire.recordings import Piece, RankRecording, RecordedBatch, value_fi
 
 
 class BatchPosition(NamedTuple):
-    """A batch, and where it came."""
+    """A recorded batch, with its rank, its epoch and its position in that epoch."""
 
     rank: int
     epoch: int
@@ -22,6 +22,8 @@ class BatchPosition(NamedTuple):
 
 @dataclass(frozen=True)
 class Recorded:
+    """One loader's batches on all ranks, as an untimed run recorded them."""
+
     name: str
     facts: schema.Loader
     recordings: dict[int, RankRecording]  # by rank
@@ -40,14 +42,14 @@ class Recorded:
         return value_file(self.name, spot.rank, spot.batch.number, piece)
 
     def values(self, spot: BatchPosition, piece: Piece) -> np.ndarray | None:
-        """Only if the run was asked to keep them."""
+        """Load a piece's values. Return None unless the run was asked to keep them."""
         file = self.folder / self.value_file(spot, piece)
         return np.load(file) if file.exists() else None
 
 
 @dataclass(frozen=True)
 class Example:
-    """The user's own data where it differs, which they may not want shown."""
+    """An excerpt of the user's own data where it differs, which they may not want shown."""
 
     a: str
     b: str

@@ -1,4 +1,4 @@
-"""Looks into the pieces that differ: by how much, and whether that is still close."""
+"""Measures by how much mismatched values differ, and judges whether they are still close."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from dlprof.analysis.sameness.recorded import Example, Judgement, Recorded
 from dlprof.records import group, schema
 from dlprof.wire.recordings import read_draws
 
-# Of each side's differing values, so much goes to the scratch folder.
+# At most this much of each side's differing values is stored in the scratch folder.
 KEPT_BYTES, KEPT_PIECES = 256 << 20, 4000
 SCALE_FROM = 16  # images
 EXCERPT_VALUES, EXCERPT_CHARACTERS = 6, 60
 
 
 def worth_keeping(compared: Compared) -> list[Mismatch]:
-    """Each field's first, and then as many as there is room for."""
+    """Choose the mismatches whose values to store: each field's first, then as many as fit."""
     fields = group(compared.mismatches, lambda each: each.piece.field).values()
     firsts = [own[0] for own in fields]
     room, kept = KEPT_BYTES, []
@@ -33,7 +33,7 @@ def worth_keeping(compared: Compared) -> list[Mismatch]:
 
 @dataclass(frozen=True)
 class _Look:
-    """At one mismatch."""
+    """The result of inspecting the values of one mismatch."""
 
     mismatch: Mismatch
     change: str | None  # None for an image that is close
@@ -43,7 +43,7 @@ class _Look:
 
 
 def judged(a: Recorded, b: Recorded, compared: Compared) -> Judgement:
-    """`close` or `different`, from recordings that have the values `worth_keeping`."""
+    """Judge the data `close` or `different`. Both sides must hold the values `worth_keeping`."""
     fields = group(compared.mismatches, lambda each: each.piece.field)
     scales = {name: _scale(a, name, own) for name, own in fields.items()}
     looks = []
@@ -117,7 +117,7 @@ def _in_grey_levels(
 
 
 def _look(a: Recorded, b: Recorded, mismatch: Mismatch, scale: images.Scale | None) -> _Look | None:
-    """None for an image whose values were not kept."""
+    """Inspect the values of one mismatch. Return None for an image whose values were not kept."""
     first, second = mismatch.a, mismatch.b
     if not (first and second):
         sizes = mismatch.spot_a.batch.samples, mismatch.spot_b.batch.samples
@@ -166,7 +166,7 @@ def _example(a: Recorded, b: Recorded, look: _Look) -> Example | None:
 
 
 def _excerpts(a: np.ndarray, b: np.ndarray) -> tuple[str, str]:
-    """From about where they first differ."""
+    """Return a short excerpt of each array, from about where they first differ."""
     if a.dtype.kind == b.dtype.kind == "U" and a.ndim == b.ndim == 0:
         ours, theirs = str(a), str(b)
         shared = len(list(takewhile(bool, map(str.__eq__, ours, theirs))))
