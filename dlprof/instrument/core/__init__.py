@@ -1,1 +1,1 @@
-"""What all of the instrument builds on: hooks, fault isolation and the link to the supervisor."""
+"""The base of the instrument package: hooks, fault isolation and the link to the supervisor."""

@@ -1,4 +1,4 @@
-"""Python's garbage collector: timing it, and keeping it out of the way of measurements."""
+"""Times Python's garbage collector, and keeps it from disturbing measurements."""
 
 import gc
 import os
@@ -17,12 +17,12 @@ FROZEN_BY_PYTHON = 10_000
 
 
 class _Collector:
-    """It leaves out a process's first full collection, which a short run takes for a habit."""
+    """Times collections, except the first full one, which would seem to recur in a short run."""
 
     def __init__(self) -> None:
         self.moments: deque[tuple[int, int]] = deque(maxlen=4096)  # numbered, four a collection
         note = advancing(map(self.moments.append, enumerate(readings(perf_counter_ns))))
-        # It is called with two arguments, at the start and at the end, and min() notes each.
+        # gc calls it before and after a collection, and min() notes a time for both arguments.
         self.callback: Any = partial(min, key=note)
         self.forget()
 
@@ -56,7 +56,8 @@ def watch_collector(undo: ExitStack) -> None:
 
 
 def without_collecting(native: Callable[..., Any], *args: Any) -> Any:
-    """No bytecode runs between the three calls, so no other thread finds the collector off."""
+    """Call a native function with the collector off. No other thread can see that it is off, since
+    no bytecode runs in between."""
     if not gc.isenabled():
         return native(*args)
     calls = (gc.disable, partial(native, *args), gc.enable)
@@ -64,9 +65,11 @@ def without_collecting(native: Callable[..., Any], *args: Any) -> Any:
 
 
 def postpone_full_collection() -> None:
-    """Imports can leave one due, which the probes' few objects would then set off in each worker:
-    a stall that happens once, in a rate that claims to be steady. Freezing starts the count
-    towards it afresh, and touches no object. Code that keeps making objects still meets it."""
+    """Put off a full collection that imports have left due.
+
+    The probes' few objects would trigger it in each worker, and that one stall would skew the rate.
+    Freezing resets the count and touches no object. Code that keeps allocating still triggers it.
+    """
     is_near = 0 < gc.get_threshold()[2] <= gc.get_count()[2]
     if is_near and gc.get_freeze_count() < FROZEN_BY_PYTHON:
         gc.freeze()

@@ -1,7 +1,8 @@
 """Keeps the probes' own faults away from the code that they observe.
 
-A hook has three parts: our work before, the user's call, and our work after. The first and the
-last go through `safely`, or catch their errors for `failed` where a call would cost too much.
+A hook has three parts: our work before, the user's call, and our work after. Our parts go through
+`safely` or, where that extra call would cost too much, catch their errors and pass them to
+`failed`.
 """
 
 import os
@@ -29,20 +30,20 @@ _scratch: Path | None = None
 
 
 def report_to(scratch: Path) -> None:
-    """From now on the supervisor hears of failures too, and says so in its report."""
+    """Send later probe failures to the supervisor too, which lists them in its report."""
     global _scratch
     _scratch = scratch
 
 
 def is_the_probes(path: str) -> bool:
-    """Whether a file is one through which they report."""
+    """Return whether `path` is in the scratch directory, through which the probes report."""
     return _scratch is not None and path.startswith(f"{_scratch}{os.sep}")
 
 
 def safely(
     probe: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Result | None:
-    """None if the probe fails."""
+    """Call `probe`. If it raises, report the failure and return None."""
     try:
         return probe(*args, **kwargs)
     except Exception as error:
@@ -51,7 +52,7 @@ def safely(
 
 
 def quietly(probe: Callable[..., Result], /, *args: Any) -> Result | None:
-    """For a look at the user's objects, which may be too odd for it. That is no fault."""
+    """Call `probe`, or silently return None if it raises, as it may on unusual user objects."""
     try:
         return probe(*args)
     except Exception as error:
@@ -76,7 +77,7 @@ def failed(error: Exception) -> None:
 
 
 def hides_frames(hook: Callable[..., Result]) -> Callable[..., Result]:
-    """Wrap a hook, so that an error which passes through it has none of our frames."""
+    """Wrap a hook so that our frames are left out of the tracebacks that pass through it."""
 
     def hidden(*args: Any, **kwargs: Any) -> Result:
         try:
@@ -101,8 +102,10 @@ def hide_hooks(error: BaseException) -> None:
 
 
 def is_from_signal_handler(error: Exception) -> bool:
-    """Handlers run wherever the main thread is, so the script's error can start in a probe. One
-    may have taken itself off by now, but it is still known by the frame that it was given."""
+    """Return whether a signal handler of the script's raised `error` while a probe was running.
+
+    A handler that has since been removed is recognised by the frame that it got as an argument.
+    """
     handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]
     codes = [getattr(each, "__code__", None) for each in handlers]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -120,6 +123,6 @@ def _was_given(frame: FrameType, caller: FrameType) -> bool:
 
 
 def _say(line: str) -> None:
-    """Not through sys.stderr: text that is stuck in its buffer would change the exit status."""
+    """Write to descriptor 2. Text stuck in sys.stderr's buffer would change the exit status."""
     if sys.__stderr__ is not None:  # else descriptor 2 may be one of the script's files
         os.write(2, line.encode(errors="replace"))

@@ -12,11 +12,11 @@ from dlprof.instrument.core.guard import hide_hooks, hides_frames, safely
 Call = Callable[..., Any]
 Wrap = Callable[[Any], Any]
 
-for_good = ExitStack()  # it is never undone
+for_good = ExitStack()  # for hooks that are never undone
 
 
 def hook(owner: Any, name: str, wrap: Wrap, undo: ExitStack) -> None:
-    """Put `wrap(function)` in a function's place, unless such a hook is there already."""
+    """Replace the function `owner.name` with `wrap(function)`, unless it has that hook already."""
     function = getattr(owner, name)
     if wrap not in (there := getattr(function, "dlprof_hooks", ())):
         hooked: Any = functools.wraps(function)(wrap(function))
@@ -31,12 +31,12 @@ def around(subscriber: Call) -> Wrap:
 
 
 def definer(kind: type, name: str) -> type | None:
-    """The class from which this one has an attribute."""
+    """Return the class in `kind`'s MRO that defines `name`, or None."""
     return next((base for base in kind.__mro__ if name in vars(base)), None)
 
 
 def on_every_subclass(base: Any, action: Callable[[type], object]) -> None:
-    """For good: the class itself, its subclasses, and those that are yet to be defined."""
+    """Apply `action` to `base` and all its present and future subclasses. There is no undo."""
     own = vars(base).get("__init_subclass__")
 
     def on_subclass(kind: Any, **options: Any) -> None:
@@ -85,7 +85,7 @@ def enclosing({cells}):
 
 class _Hook(SimpleNamespace):
     def __reduce__(self) -> Any:
-        """cloudpickle and dill take a script's function by value, and get it without the probe."""
+        """Drop the probe when cloudpickle or dill pickles a script's function by value."""
         plain = {"call": self.copy, "copy": self.copy, "function": self.copy, "hide": id}
         return SimpleNamespace, (), plain
 
@@ -99,7 +99,7 @@ def is_intercepted(function: FunctionType) -> bool:
 
 
 def intercept(function: FunctionType, wrap: Wrap, undo: ExitStack) -> None:
-    """Its calls go to `wrap(a copy of it)`, through whichever name they come."""
+    """Edit `function` in place, so that calls through any reference go to `wrap(a copy of it)`."""
     code, defaults, attributes = function.__code__, function.__kwdefaults__, dict(vars(function))
     copy = FunctionType(
         code, function.__globals__, None, function.__defaults__, function.__closure__

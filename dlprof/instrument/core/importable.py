@@ -1,4 +1,4 @@
-"""A script's environment may lack dlprof, and the script may clear the variables that lend it."""
+"""Checks that a new process can import dlprof, which may reach a script only by its environment."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from dlprof.system.code_owners import PACKAGE, SITE
 
 
 def is_importable() -> bool:
-    """Whether a Python that multiprocessing starts now could import dlprof."""
+    """Return whether a Python that multiprocessing starts now could import dlprof."""
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if str(SITE) in paths and os.environ.get("DLPROF_WATCH"):
         return True

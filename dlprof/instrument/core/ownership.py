@@ -1,4 +1,4 @@
-"""Tells which loader a thread or process works for, and the settings that its probes run with."""
+"""Tracks which loader a thread or process works for, and the settings of that loader's probes."""
 
 import multiprocessing
 import sys
@@ -17,7 +17,7 @@ from dlprof.instrument.core.side_table import SideTable
 
 @dataclass(frozen=True)
 class ProbeSettings:
-    """It pickles, so it reaches spawned workers."""
+    """The settings of one loader's probes. They are picklable, so they reach spawned workers."""
 
     scratch: Path
     loader: int
@@ -25,11 +25,11 @@ class ProbeSettings:
 
 
 class OwningLoader:
-    """Stands for a loader."""
+    """Represents a loader as the owner of the threads and processes that it starts."""
 
     def __init__(self, settings: ProbeSettings) -> None:
         self.settings = settings
-        self.is_a_function = False  # which may well take its batches from a loader
+        self.is_a_function = False  # a function may take its batches from a real loader
         self.adopt_process: Callable[[Any], None] | None = None
 
 
@@ -50,7 +50,7 @@ def present_owner() -> OwningLoader | None:
 
 
 def is_a_loaders_own() -> bool:
-    """Whether this thread works for a loader, so that any other is that one's business."""
+    """Return whether this thread works for a loader, so that any loader it uses is nested."""
     owner = present_owner()
     if this_process.is_worker or (owner is not None and not owner.is_a_function):
         return True

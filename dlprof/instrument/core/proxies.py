@@ -1,4 +1,4 @@
-"""The objects that fixes put in place of the user's, declared so that probes can see through."""
+"""The proxies that fixes put in place of the user's objects, so that probes can unwrap them."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,14 +20,14 @@ def is_copy(loader: Any) -> bool:
 
 
 def original_of(loader: Any) -> Any:
-    """Return the user's loader that this one is a copy of, or else this one."""
+    """Return the user's loader that `loader` is a copy of, or else `loader` itself."""
     original = _originals[id(loader)]() if is_copy(loader) else None
     return loader if original is None else original
 
 
 @dataclass(frozen=True)
 class DatasetProxy:
-    """What torch's fetcher reads from. `get_worker_info().dataset` is still the user's."""
+    """Replaces the dataset in torch's fetcher. `get_worker_info().dataset` is still the user's."""
 
     dataset: Any
     read: Callable[[Any], Any]  # gives the samples at some indices
@@ -48,7 +48,7 @@ class DatasetProxy:
 
 
 class SamplerProxy:
-    """What torch's iterator draws from. It has the sampler's attributes, to be described by."""
+    """Replaces the sampler in torch's iterator. Its copied attributes serve to describe it."""
 
     def __init__(self, sampler: Any, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)

@@ -42,6 +42,8 @@ HOLD_S = 3600.0
 
 
 class Session:
+    """A measured process's connection to its supervisor."""
+
     def __init__(self, scratch: Path, measure: Measure, rank: int = 0, ranks: int = 1) -> None:
         self.rank, self.ranks = rank, ranks
         self.scratch = scratch
@@ -52,18 +54,18 @@ class Session:
         self._readings = 0
 
     def announce(self, phase: str) -> None:
-        """Say which part of start-up is running. Start-up may take long without being a hang."""
+        """Report which phase of start-up is running, so that a slow start is not called a hang."""
         self.journal.send({"event": "phase", "phase": phase})
 
     def say_hello(self) -> None:
         self.journal.send({"event": "hello", "worker": None, "inherited": None})
 
     def record(self, record: Record) -> None:
-        """Have a record written as it is."""
+        """Send a record for the supervisor to write unchanged."""
         self.journal.send({"event": "record", "record": record})
 
     def report(self, error: BaseException, exits: dict[int, int] | None = None) -> None:
-        """`exits` has the exit code of each worker that died."""
+        """Report an error or interrupt. `exits` has the exit code of each worker that died."""
         self.journal.send(
             events.Error(
                 event="interrupted" if isinstance(error, KeyboardInterrupt) else "error",
@@ -73,7 +75,7 @@ class Session:
         )
 
     def read_memory(self, loader: str, moment: schema.Moment) -> None:
-        """Hold still while the supervisor reads the memory. Never call it in a timed span."""
+        """Wait while the supervisor reads the memory use. Never call this in a timed span."""
         self._readings += 1
         self.journal.send({"event": "read_memory", "name": loader, "moment": moment})
         deadline = time.monotonic() + MEMORY_PATIENCE_S
@@ -81,7 +83,7 @@ class Session:
             time.sleep(0.002)
 
     def hold(self) -> NoReturn:
-        """Wait to be killed with the rest of the trial, so that nothing reacts to this end."""
+        """Wait to be killed with the rest of the trial, so that nothing reacts to an exit."""
         try:
             self.journal.send({"event": "held"})
             time.sleep(HOLD_S)

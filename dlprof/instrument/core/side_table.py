@@ -1,14 +1,13 @@
-"""Keeps data about an object without touching the object, using callbacks that run no Python."""
+"""Keeps data about an object without touching the object, using callbacks that run no Python.
+
+Python runs a pending signal handler in whatever code comes next, and drops any error that a
+finaliser or a collector's callback raises. A callback written in Python could swallow a Ctrl-C.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
-
-# Callbacks that run no Python code.
-#
-# Python runs a pending signal handler in whatever code comes next, and drops any error that a
-# finaliser or a collector's callback raises. One written in Python could so swallow a Ctrl-C.
 
 
 def readings(clock: Callable[[], int]) -> Iterator[int]:
@@ -16,7 +15,10 @@ def readings(clock: Callable[[], int]) -> Iterator[int]:
 
 
 def advancing(*actions: Iterator[Any]) -> Callable[..., bool]:
-    """Each call takes an item from every iterator, such as `map(log.append, readings(clock))`."""
+    """Return a native callable that takes one item from each iterator whenever it is called.
+
+    An example of such an iterator is `map(log.append, readings(clock))`.
+    """
     return partial(next, map(bool, zip(*actions, strict=False)))
 
 
@@ -24,8 +26,10 @@ Value = TypeVar("Value")
 
 
 class SideTable(dict[int, Value]):
-    """Read it with `get(id(owner))`, which cannot fail and runs no Python code. An entry goes with
-    its owner, so it must not hold that."""
+    """Maps `id(owner)` to a value until the owner dies, so a value must not refer to its owner.
+
+    Read it with `get(id(owner))`, which cannot fail and runs no Python code.
+    """
 
     def __init__(self) -> None:
         self._owners: dict[int, weakref.ref[Any]] = {}

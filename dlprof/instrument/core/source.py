@@ -30,7 +30,7 @@ OURS, LIBRARY, DATASET_PACKAGE, USER = range(4)
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 WAITING_NATIVELY = re.compile(r"\.(get|put|acquire)$")
 
-# nn.Module's way to forward(), and the usual insides of decorators.
+# Frames that only pass a call on: nn.Module's before forward(), and common decorators'.
 GO_BETWEENS = ("_wrapped_call_impl", "_call_impl", "wrapper", "decorate_context")
 
 COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
@@ -42,9 +42,9 @@ CallPath = tuple[tuple[Place, ...], str | None]  # outermost first, and the inne
 
 
 def stack_of(frame: FrameType | None) -> list[FrameType]:
-    """The innermost comes first.
+    """Return `frame` and its callers, innermost first.
 
-    Python 3.11 can collect, and so give up the GIL, halfway through making a frame's object. The
+    Python 3.11 can collect garbage, and so release the GIL, while it creates a frame object. The
     other thread may then leave that frame, or deadlock on the list of threads.
     """
     frames = []
@@ -55,7 +55,7 @@ def stack_of(frame: FrameType | None) -> list[FrameType]:
 
 
 class _Still:
-    """What is asked of a frame, as it was at one moment."""
+    """A snapshot of the attributes of a frame that the samplers read."""
 
     __slots__ = ("f_back", "f_code", "f_globals", "f_lasti", "f_lineno")
 
@@ -66,7 +66,7 @@ class _Still:
 
 
 def still_stack(frame: FrameType | None) -> list[FrameType]:
-    """A copy of another thread's stack, which soon takes the GIL back and moves on."""
+    """Return a snapshot of another thread's stack, since that thread soon moves on."""
     stills = []
     while frame is not None:
         stills.append(_Still(frame))
@@ -77,6 +77,8 @@ def still_stack(frame: FrameType | None) -> list[FrameType]:
 
 
 class Places:
+    """Reduces a stack to the line, or the call path, that its time is charged to."""
+
     def __init__(self, dataset: Any) -> None:
         self._package = _package_of(type(dataset))
         self._origins: dict[str, int] = {}
@@ -86,7 +88,7 @@ class Places:
         return [frame for frame in frames if self.origin(frame) != OURS]
 
     def place(self, frames: list[FrameType]) -> Place:
-        """The innermost frame of the user's code, else of the dataset's package."""
+        """Locate the innermost frame of the user's code, or else of the dataset's package."""
         frames = [frame for frame in frames if not _is_inlined_later(frame)] or frames
         chosen = max(frames, key=self.origin)
         if self.origin(chosen) == LIBRARY:  # such as default_collate: name it, not its insides
@@ -97,7 +99,7 @@ class Places:
         return self.with_its_file(chosen), line, chosen.f_lasti, callee
 
     def path(self, frames: list[FrameType]) -> CallPath:
-        """The frames of the user's code and of the dataset's package, else the outermost."""
+        """Locate the frames of user code and the dataset's package, or else the outermost."""
         frames = [frame for frame in frames if frame.f_code.co_name not in INLINE] or frames
         places: list[Place] = []
         callee = None
@@ -131,7 +133,7 @@ class Places:
 
 
 def _is_inlined_later(frame: FrameType) -> bool:
-    """From Python 3.12 a comprehension has no frame, and its line is its function's."""
+    """Return whether this is a comprehension on its caller's line. Python 3.12 inlines those."""
     is_comprehension = frame.f_code.co_name in COMPREHENSIONS
     return is_comprehension and frame.f_lineno == getattr(frame.f_back, "f_lineno", None)
 
@@ -142,7 +144,7 @@ def _file_of(frame: FrameType) -> str:
 
 
 def _package_of(kind: type) -> Path | None:
-    """Where the dataset's class lives, if that is an installed package or dlprof itself."""
+    """Return the path of the package that defines `kind`, if that is a library or dlprof."""
     name = kind.__module__.partition(".")[0]
     if name == "dlprof":
         return DATASETS
@@ -185,7 +187,7 @@ def frame_at(code: CodeType, line: int, calls: str | None = None) -> schema.Fram
 
 
 def called_at(code: CodeType, instruction: int) -> str | None:
-    """The text of the call that is running, with its arguments, if it is on one line."""
+    """Return the source of the call at `instruction`, with its arguments, if it is on one line."""
     positions: Any = getattr(code, "co_positions", tuple)()  # from Python 3.11
     line, end_line, start, end = next(
         itertools.islice(positions, max(0, instruction // 2), None), (None,) * 4
@@ -198,7 +200,7 @@ def called_at(code: CodeType, instruction: int) -> str | None:
 
 @lru_cache(maxsize=4096)
 def native_callee(code: CodeType, instruction: int) -> str | None:
-    """A native call has no frame, so its name is read from the running expression's text."""
+    """Return the name called at `instruction`, from the source, as a native call has no frame."""
     text, depth = called_at(code, instruction) or "", 0
     for position in reversed(range(len(text))):
         depth += {")": 1, "(": -1}.get(text[position], 0)
@@ -213,7 +215,7 @@ MAX_FILES = 200
 
 
 def users_stack() -> list[tuple[CodeType, int]]:
-    """The code and line of the user's running functions, the innermost first."""
+    """Return the code and line of each of the user's running functions, innermost first."""
     running = ((frame.f_code, frame.f_lineno) for frame in stack_of(sys._getframe(1)))
     return [(code, line) for code, line in running if not is_library(code.co_filename)]
 
@@ -223,7 +225,7 @@ def running_line() -> schema.Frame | None:
 
 
 def methods(kind: type) -> dict[str, CodeType]:
-    """A class's own come after those that it inherits, and replace them."""
+    """Return the code of a class's methods and properties by name, inherited ones first."""
     members = (item for base in reversed(kind.__mro__) for item in vars(base).items())
     functions = ((name, each.fget if type(each) is property else each) for name, each in members)
     return {name: each.__code__ for name, each in functions if type(each) is FunctionType}
@@ -241,20 +243,22 @@ def matching(pattern: str, lines: Iterable[schema.Frame]) -> list[schema.Frame]:
 
 
 def assignments(owner: type, attribute: str) -> list[schema.Frame]:
-    """In its methods. Those that only clear it are left out."""
+    """Return the lines of `owner`'s methods that set `attribute` to anything but None."""
     assigned = rf"\.{re.escape(attribute)}\s*(:[^=]+|[-+*/])?=(?!=|\s*None\s*$)"
     return [] if is_installed(owner) else matching(assigned, lines_of(methods(owner).values()))
 
 
 def resizes_in_place(code: CodeType) -> bool:
-    """Before Python 3.12, a traced call holds its object once more, and ndarray.resize() refuses
-    that. A picture's resize() is told apart by the use of its result."""
+    """Return whether `code` calls `resize()` and, unlike with an image, drops the result.
+
+    Before Python 3.12, tracing adds a reference to the array, so `ndarray.resize()` would raise.
+    """
     return "resize" in code.co_names and _drops_a_resize(code)
 
 
 @lru_cache(maxsize=256)
 def _drops_a_resize(code: CodeType) -> bool:
-    is_inside = False  # a statement that has named it
+    is_inside = False  # a statement that has named `resize`
     for instruction, after in pairwise(dis.get_instructions(code)):
         if is_inside:
             is_call = instruction.opname.startswith("CALL")
@@ -266,7 +270,7 @@ def _drops_a_resize(code: CodeType) -> bool:
 
 
 def only_mention(pattern: str) -> schema.Frame | None:
-    """In all the user's modules, unless there are several to choose from."""
+    """Return the line of the user's modules that matches `pattern`, if exactly one does."""
     found = [
         schema.Frame(file=file, line=number, function="", source=text.strip()[:200], calls=None)
         for file in _users_files()
@@ -277,7 +281,7 @@ def only_mention(pattern: str) -> schema.Frame | None:
 
 
 def _users_files() -> set[str]:
-    """Without getattr(), which would load a lazy module."""
+    """Return the files of the user's modules. Avoid getattr(), which would load a lazy module."""
     modules = (each for each in list(sys.modules.values()) if type(each) is type(sys))
     files = {vars(module).get("__file__") for module in modules}
     own = {file for file in files if type(file) is str and not is_library(file)}

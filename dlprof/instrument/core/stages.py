@@ -14,7 +14,7 @@ OTHER = "other"
 # Names built from data, such as f"load {path}", must not grow the tree without end.
 MAX_BRANCHES = 48
 OVERFLOW = "(more stages)"
-# The CPU clock costs a system call. No thread sleeps for less than this, so it is not asked then.
+# The CPU clock costs a system call. It is skipped for spans too brief to hold a sleep.
 BRIEF_NS = 10_000
 # The kinds of stage: a reader or collate, a transform that was found, and one that the user named.
 BUILT_IN, TRANSFORM, MARKED = range(3)
@@ -41,12 +41,12 @@ class OpenStage:
         self.parent, self.name, self.kind = parent, name, kind
         self.branches: dict[str, OpenStage] = {}
         self.wall = self.cpu = self.calls = 0
-        self.ours = 0  # the part of its time that went on hearing of calls
+        self.ours = 0  # the part of its time that our profile function took
 
     def walk(
         self, found: list[tuple[Path, "OpenStage"]], path: Path
     ) -> list[tuple[Path, "OpenStage"]]:
-        """Adds the stages inside it, each before its own."""
+        """Append the stages inside this one to `found`, parents first, and return that list."""
         for name, branch in self.branches.items():
             found.append((inner := (*path, name), branch))
             if branch.branches:
@@ -55,6 +55,8 @@ class OpenStage:
 
 
 class MarkListener(Protocol):
+    """Is notified when a stage that the user named is entered or left."""
+
     def entered(self, marked: OpenStage) -> None: ...
 
     def left(self, marked: OpenStage) -> None: ...
@@ -82,7 +84,7 @@ class Stopwatch:
         return branch
 
     def leave(self, stage: OpenStage, at: Moment | None = None) -> None:
-        """With any stage inside it that is still open, as one that raised may be."""
+        """Close `stage`, and any stage inside it that an exception has left open."""
         inner: OpenStage | None = self.active
         while inner is not stage:
             if inner is None:
@@ -91,7 +93,7 @@ class Stopwatch:
         self.switch(stage.parent or stage, at)
 
     def leave_transforms(self) -> OpenStage:
-        """Returns the stage around them. The end of a transform that raised is not seen."""
+        """Close any transforms that an exception left open. Return the stage around them."""
         stage = self.active
         while stage.kind == TRANSFORM and stage.parent:
             stage = stage.parent

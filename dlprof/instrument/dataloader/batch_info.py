@@ -1,4 +1,4 @@
-"""How a receipt travels from a worker, through the pinning thread, to the consumer."""
+"""Carries each batch's `BatchInfo` from a worker, through the pinning thread, to the consumer."""
 
 from collections import deque
 from contextlib import ExitStack
@@ -17,7 +17,7 @@ from dlprof.wire.journal import NONE
 
 
 class BatchEnvelope(int):
-    """A task's number that also carries its receipt. It is unpickled just before the batch."""
+    """A task number that also carries its batch info. It is unpickled just before the batch."""
 
     batch_info: BatchInfo
     issued: int
@@ -46,7 +46,7 @@ def _arrive(task: int, *fields: Any) -> int:
 
 
 class Delivery:
-    """Hands on the receipts of one iterator's workers, in the order of its batches."""
+    """Passes on the batch info from one iterator's workers, in the order of its batches."""
 
     def __init__(self, batch_infos: deque[BatchInfo]) -> None:
         self._batch_infos = batch_infos
@@ -79,9 +79,9 @@ def hook_pinning_thread(undo: ExitStack) -> None:
 
 
 def follow_deliveries(iterator: Any, batch_infos: deque[BatchInfo], undo: ExitStack) -> bool:
-    """Follow an iterator's batches, and return False unless it receives them as torch's does.
+    """Collect an iterator's batch info. Return False if it does not receive as torch's does.
 
-    A user's class is left alone, and is followed as far as it calls the library's.
+    A user's subclass is not hooked, so it is followed only as far as it calls the library's class.
     """
     subscribers = {hooks.NEXT_FROM_WORKERS: _next_from_workers, hooks.RECEIVE: _receive}
     kinds = [kind for kind in type(iterator).__mro__ if is_installed(kind)]
@@ -123,7 +123,7 @@ def _receive(proceed: Call, iterator: Any) -> Any:
 
 
 def _pin_loop(proceed: Call, in_queue: Any, out_queue: Any, *args: Any, **kwargs: Any) -> None:
-    """Run the pinning thread, with its two queues watched."""
+    """Run the pinning thread's loop, and time each batch as it enters and leaves."""
 
     def get(*args: Any, **kwargs: Any) -> Any:
         message = in_queue.get(*args, **kwargs)

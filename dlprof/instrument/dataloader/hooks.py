@@ -28,10 +28,10 @@ class Layer(IntEnum):
 
 
 class Hook:
-    """One of torch's functions. It is replaced only while it has subscribers."""
+    """A hook on one of torch's functions, which is replaced only while there are subscribers."""
 
     def __init__(self, path: str, *parameters: str, below: Any = None) -> None:
-        """`path` is relative to `below`, or to torch.utils.data. It must take the `parameters`."""
+        """Name the function at `path` in `below` or torch.utils.data. It must take `parameters`."""
         self.path, self._parameters, self._below = path, parameters, below
         self._subscribers: dict[Layer, Call] = {}
         self._overrides: dict[type, Hook] = {}
@@ -39,7 +39,7 @@ class Hook:
         self._installed: Call | None = None
 
     def subscribe(self, layer: Layer, subscriber: Call, undo: ExitStack = for_good) -> None:
-        """Add the subscriber of a layer, unless it has one, until `undo` is closed."""
+        """Add `subscriber` until `undo` is closed, unless the layer already has one."""
         if layer not in self._subscribers:
             undo.callback(self._unsubscribe, layer)
             self._subscribers[layer] = subscriber

@@ -55,7 +55,7 @@ def set_iterator_factory(loader: Any, create: Callable[[], Any]) -> None:
 
 @contextmanager
 def persistent_workers_set_aside(loader: Any) -> Iterator[None]:
-    """Make the loader start new workers meanwhile, and give it its own back afterwards."""
+    """Make the loader start new workers inside the block, and restore its own afterwards."""
     with ExitStack() as undo:
         if isinstance(loader, _torch_data().DataLoader) and "_iterator" in vars(loader):
             undo.enter_context(patched(loader, "_iterator", None))
@@ -75,7 +75,7 @@ def workers_of(iterator: Any) -> list[Any]:
 
 
 def queued_batches(iterator: Any) -> int | None:
-    """Return how many batches wait in the queue or came out of turn, if that can be told."""
+    """Return how many batches are queued or arrived out of order, or None if that is unknown."""
     try:
         early = len(iterator._task_info) - iterator._tasks_outstanding
         return int(iterator._data_queue.qsize() + max(0, early))
@@ -92,7 +92,7 @@ def fetches_a_stream(fetcher: Any) -> bool:
 
 
 def is_stream_kind(dataset_kind: int) -> bool:
-    """Return whether that argument of the `CREATE_FETCHER` hook stands for a stream."""
+    """Return whether `dataset_kind`, as the `CREATE_FETCHER` hook gets it, means a stream."""
     return bool(dataset_kind == _torch_data()._DatasetKind.Iterable)
 
 

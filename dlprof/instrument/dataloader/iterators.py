@@ -1,4 +1,4 @@
-"""Lets the guards drive one of torch's iterators step by step, and stand in for it."""
+"""Lets the fixes' guards drive one of torch's iterators step by step, and stand in for it."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +8,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
 class DrivenIterator:
-    """One of torch's iterators, from which batches are taken below the `NEXT` hook."""
+    """Wraps one of torch's iterators, and takes its batches without going through `NEXT`."""
 
     def __init__(self, loader: Any) -> None:
         self.inner: Any = DataLoader._get_iterator(loader)
@@ -47,7 +47,7 @@ class DrivenIterator:
 
 
 class IteratorProxy(_BaseDataLoaderIter):
-    """What a script holds in place of torch's iterator, which answers any other question."""
+    """Stands in for torch's iterator in a script, and forwards unknown attributes to it."""
 
     def __init__(self) -> None:
         self._num_yielded = 0

@@ -41,7 +41,7 @@ SLOW_NS = 200_000
 
 
 class SamplerClock:
-    """For all the iterators of one loader. Its methods with a `run` run the user's code."""
+    """Times one loader's sampler across its iterators. The `run_*` methods run the user's code."""
 
     def __init__(self, settings: ProbeSettings) -> None:
         self._settings, self._journal = settings, Journal(settings.scratch)
@@ -55,7 +55,8 @@ class SamplerClock:
         self._report_at = 0
 
     def run_start(self, start: Callable[[], Any], loader: Any) -> Any:
-        """`start` calls the sampler's __iter__, whose work may be put off until its first item."""
+        """Time `start`, which calls the sampler's `__iter__`. That may put off its work, so the
+        time of the first item is added to it."""
         safely(self._begin_epoch, loader)
         began = time.perf_counter_ns()
         try:

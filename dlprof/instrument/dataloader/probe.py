@@ -1,4 +1,4 @@
-"""Steps in where a DataLoader creates its iterator."""
+"""Attaches the probes to a DataLoader when it creates its iterator."""
 
 import functools
 import io
@@ -39,7 +39,7 @@ _routes: list[Route] = []  # the last one counts
 
 
 def route(current_probe: Route, undo: ExitStack) -> None:
-    """Until it is undone, each DataLoader that starts iterating goes to the tap of that moment."""
+    """Give each DataLoader that starts iterating to `current_probe()`, until `undo` is closed."""
     _routes.append(current_probe)
     undo.callback(_routes.remove, current_probe)
     hook_fetchers(undo)
@@ -79,7 +79,7 @@ def _create_iterator(proceed: Call, loader: Any) -> Any:
 
 
 def _iter(proceed: Call, loader: Any) -> Any:
-    """Probe a loader whose class, the user's, makes its iterators without torch's method."""
+    """Probe a user's subclass that creates its iterators without torch's `_get_iterator`."""
     return _create_iterator(proceed, loader) if safely(_makes_its_own, loader) else proceed(loader)
 
 
@@ -107,7 +107,7 @@ def _start_process(proceed: Call, process: Any) -> None:
 
 
 def _probe_worker(process: Any, settings: ProbeSettings) -> None:
-    """Only a loop like torch's is understood, and a fresh Python must find the probes."""
+    """Wrap the process's target, if it is a loop like torch's and dlprof is importable there."""
     is_forked = (process._start_method or multiprocessing.get_start_method()) == "fork"
     if hooks.is_worker_loop(process._target) and (is_forked or is_importable()):
         process._target = functools.partial(work, settings, process._target)
@@ -122,7 +122,7 @@ def _dump(proceed: Call, obj: Any, file: Any, *args: Any, **kwargs: Any) -> None
 
 
 class LoaderProbe:
-    """Follows the DataLoaders that one measured loader iterates."""
+    """Probes the DataLoaders that one measured loader iterates, and collects their batch info."""
 
     def __init__(
         self, settings: ProbeSettings, on_iterator: Callable[[Any, schema.Pickled | None], None]
@@ -137,19 +137,19 @@ class LoaderProbe:
         self.clock = SamplerClock(settings) if settings.probes else None
 
     def expect(self, loader: Any) -> None:
-        """Before its first iter()."""
+        """Hook the loader's class if it creates its own iterators. Call this before `iter()`."""
         if _routes:
             route_subclass(type(loader), self._undo)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        """Tap every DataLoader that starts iterating meanwhile."""
+        """Probe every DataLoader that starts iterating inside the block."""
         with self._undo:
             route(lambda: self, self._undo)
             yield
 
     def exits(self, error: BaseException) -> dict[int, int]:
-        """The exit code of each worker that has ended badly, by process id."""
+        """Return the exit code of each worker that has failed, by process id."""
         if self._workers and isinstance(error, ConnectionError | EOFError | FileNotFoundError):
             # A dying worker's connection breaks a moment before its exit code is known.
             with suppress(RuntimeError):  # torch's own notice of the same death
@@ -160,7 +160,7 @@ class LoaderProbe:
     def thread_fetcher(
         self, worker: int, dataset: Any, collate: Any
     ) -> Callable[[Any], tuple[Any, BatchInfo | None]]:
-        """For loaders with threads of their own: makes a batch from indices, as a worker would."""
+        """Return a probed function from indices to a batch, for a loader's own worker thread."""
         worker_probe = self._new_worker_probe(worker)
 
         def fetch(indices: Any) -> Any:

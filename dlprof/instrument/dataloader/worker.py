@@ -37,14 +37,14 @@ Fetch = Callable[[Any, Any], Any]
 
 
 class _ThisThread(threading.local):
-    is_inside = False  # a tapped loader, so that any other is its dataset's own business
+    is_inside = False  # a probed loader, so that any other loader is nested in its dataset
 
 
 this_thread = _ThisThread()
 
 
 class _Indices(list[Any]):
-    """A batch's indices that tell the maker as each one is taken."""
+    """A batch's indices, which notify the worker probe as each one is taken."""
 
     worker_probe: WorkerProbe
 
@@ -53,7 +53,7 @@ class _Indices(list[Any]):
 
 
 class FetchProbe:
-    """The fetcher keeps it, so that the user's objects live no longer than they would."""
+    """Runs a fetcher under a worker probe. The fetcher owns it, so the two are freed together."""
 
     def __init__(
         self, worker_probe: WorkerProbe, fetcher: Any, batch_infos: deque[BatchInfo]
@@ -139,7 +139,7 @@ def _fetch(proceed: Fetch, fetcher: Any, possibly_batched_index: Any) -> Any:
 
 
 def work(settings: ProbeSettings, loop: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    """A worker process: its own loop, with a maker around its fetcher."""
+    """Run a worker process's `loop`, with a worker probe around its fetcher."""
     this_process.is_worker = True
     worker = safely(_Worker, settings, loop, args, kwargs)
     if worker is None:

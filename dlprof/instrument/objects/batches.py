@@ -16,8 +16,10 @@ WIDE = ("float32", "float64")
 
 
 def members(value: Any) -> list[tuple[Any, Any]] | None:
-    """Keys and values of a container, or None for a leaf. The container's own methods are not
-    called: a lazy one would load its data, or draw random numbers."""
+    """Return a container's keys and values, or None for a leaf.
+
+    Its own methods are not called, since a lazy container would load data or draw random numbers.
+    """
     kind = type(value)
     if issubclass(kind, list | tuple):
         return list(enumerate((list if issubclass(kind, list) else tuple).__iter__(value)))
@@ -78,7 +80,7 @@ class ImageTotals(NamedTuple):
 
 
 def pictures(batch: Any) -> ImageTotals:
-    """What looks like images or video frames, with their channels first or last."""
+    """Add up the arrays that look like images or video frames, with channels first or last."""
     frames = pixels = float_bytes = 0
     for leaf in leaves(batch):
         is_an_array = isinstance(leaf, torch.Tensor | np.ndarray)
@@ -94,7 +96,7 @@ MAX_FIELDS = 4
 
 
 def count_indices(index: Any) -> int:
-    """The samples that one item of a sampler stands for. A tuple is one compound index."""
+    """Return how many samples one item of a sampler stands for. A tuple is one compound index."""
     if isinstance(index, list | range) or getattr(index, "ndim", 0) > 0:
         return len(index)
     if isinstance(index, slice) and index.stop is not None:
@@ -103,10 +105,10 @@ def count_indices(index: Any) -> int:
 
 
 def count_samples(batch: Any, expected: int | None = None) -> int:
-    """The samples in a batch that came with no indices, judged by its structure.
+    """Estimate, from its structure, the number of samples in a batch that has no indices.
 
-    Fields that share a leading dimension are a batch of that size. A scalar beside them, or a
-    lone image, is a single sample. Any other list holds a sample per item.
+    Fields that share a leading dimension are a batch of that size. A scalar beside them, or a lone
+    image, is a single sample. Any other list holds a sample per item.
     """
     if isinstance(batch, torch.Tensor | np.ndarray):
         return 1 if batch.ndim == 0 or (_is_image(batch) and len(batch) != expected) else len(batch)
@@ -122,7 +124,7 @@ def count_samples(batch: Any, expected: int | None = None) -> int:
 
 
 def _holds_samples(parts: list[Any], expected: int | None) -> bool:
-    """Whether a list has an item for each sample, not for each field or view."""
+    """Return whether a list has an item for each sample, rather than for each field or view."""
     first = parts[0]
     if len({(type(p), getattr(p, "dtype", None), getattr(p, "ndim", None)) for p in parts}) > 1:
         return False
@@ -140,7 +142,7 @@ def _holds_samples(parts: list[Any], expected: int | None) -> bool:
 
 
 def _is_image(array: Any) -> bool:
-    """Return whether it is one image, and not a batch, of keypoints for example."""
+    """Return whether the array is one image, rather than a batch of, say, keypoints."""
     layout = image_layout(array.shape, least_side=5) if array.ndim == 3 else None
     if layout and layout.channel_axis == -1:
         return layout.channels == 3 and min(layout.height, layout.width) > 32
@@ -154,7 +156,7 @@ def _leading(field: Any, expected: int | None) -> int | None:
 
 
 def _are_columns(parts: list[Any]) -> bool:
-    """Equally long lists that each hold one type, as `zip(*samples)` makes them."""
+    """Return whether the parts are equally long lists of one type each, like `zip(*samples)`."""
     return (
         isinstance(parts[0], list | tuple)
         and len(parts) <= 3

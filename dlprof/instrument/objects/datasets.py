@@ -1,4 +1,4 @@
-"""What a dataset is made of: the datasets inside it, and the file behind each sample."""
+"""Finds what a dataset is made of: the datasets inside it, and the file behind each sample."""
 
 import os
 from bisect import bisect_right
@@ -35,7 +35,7 @@ ROOT_ATTRIBUTES = ("root", "root_dir", "data_dir", "data_root", "folder", "direc
 
 
 def layers(dataset: Any, depth: int = 8) -> Iterator[Any]:
-    """The dataset, then those that it wraps, outermost first."""
+    """Yield the dataset, then those that it wraps, outermost first."""
     yield dataset
     fields = getattr(dataset, "__dict__", {})
     parts = fields.get("datasets")
@@ -46,7 +46,7 @@ def layers(dataset: Any, depth: int = 8) -> Iterator[Any]:
 
 
 def hook(dataset: Any, name: str) -> Any:
-    """The first `dlprof_<name>` that the dataset, or one inside it, offers."""
+    """Return the first `dlprof_<name>` attribute of the dataset or one inside it, or None."""
     for layer in layers(dataset):
         attribute = f"dlprof_{name}"
         if hasattr(type(layer), attribute) or attribute in getattr(layer, "__dict__", {}):
@@ -55,20 +55,20 @@ def hook(dataset: Any, name: str) -> Any:
 
 
 def reads_batches(dataset: Any) -> bool:
-    """Whether it reads all of a batch's samples in one call."""
+    """Return whether the dataset reads all of a batch's samples in one call."""
     while _passes_indices_on(dataset):
         dataset = dataset.dataset
     return bool(getattr(dataset, "__getitems__", None))
 
 
 def _passes_indices_on(dataset: Any) -> bool:
-    """As a Subset does, and what reads a dataset for dlprof's fixes."""
+    """Return whether `__getitems__` only forwards indices, as in a Subset or some fixes' proxy."""
     is_a_subset = getattr(type(dataset), "__getitems__", None) is Subset.__getitems__
     return is_a_subset or (type(dataset) is DatasetProxy and dataset.reads_one_by_one)
 
 
 def shard_count(stream: Any) -> int | None:
-    """Of a Hugging Face or WebDataset stream, which gives each worker whole shards."""
+    """Return the shard count of a Hugging Face or WebDataset stream. Workers get whole shards."""
     for layer in layers(stream):
         if any(kind.__module__ == "datasets.iterable_dataset" for kind in type(layer).__mro__):
             return int(layer.num_shards)
@@ -79,7 +79,7 @@ def shard_count(stream: Any) -> int | None:
 
 
 def files_of(dataset: Any) -> set[Path]:
-    """The files that the dataset, or those inside it, name or have below their root."""
+    """Return the files that the dataset, or those inside it, list or have below their root."""
     return {file for layer in layers(dataset) for file in _own_files(layer)}
 
 
@@ -98,7 +98,7 @@ def _own_files(dataset: Any) -> Iterable[Path]:
 
 
 def locator(dataset: Any) -> Locator | None:
-    """A function from index to file that reads no sample and never raises, if there is one."""
+    """Return a function from index to file that reads no sample and never raises, or None."""
     locate = quietly(_locator, dataset)
     if locate is None:
         return None
@@ -148,7 +148,7 @@ def _concatenated(dataset: ConcatDataset[Any]) -> Locator | None:
 
 
 def _names_files(entries: Any) -> bool:
-    """Not, say, lines of text."""
+    """Return whether the entries look like file names rather than, say, lines of text."""
     first = entries[0][0] if isinstance(entries[0], list | tuple) else entries[0]
     if not isinstance(first, str | os.PathLike):
         return False

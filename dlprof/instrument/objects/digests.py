@@ -1,4 +1,4 @@
-"""Quick sizes and checksums of values and samples, by which findings notice repeats."""
+"""Computes quick sizes and checksums of values and samples, which findings use to spot repeats."""
 
 import zlib
 from collections.abc import Callable, Iterable
@@ -27,7 +27,7 @@ class Digest(NamedTuple):
 
 
 def digest(value: Any, depth: int = DEPTH) -> Digest:
-    """It goes by a spread of the items, and runs none of the user's code."""
+    """Estimate a value's checksum and size from some of its items, without running user code."""
     kind = type(value)
     if kind in (str, bytes, bytearray):
         return Digest(_checksum(len(value), value[:: len(value) // ELEMENTS | 1]), len(value))
@@ -48,7 +48,7 @@ def together(digests: Iterable[Digest]) -> Digest:
 
 
 def storage_behind(value: Any) -> int:
-    """Its bytes, for a tensor that is a view of under half of it, and else 0."""
+    """Return the bytes of a tensor's storage if the tensor views under half of it, or else 0."""
     if type(value) is not torch.Tensor or value.layout is not torch.strided:
         return 0
     size: int = value.untyped_storage().nbytes()
@@ -56,7 +56,7 @@ def storage_behind(value: Any) -> int:
 
 
 def excerpt(leaf: Any) -> bytes:
-    """Return a few bytes from all over one leaf of a sample, by which to know it again."""
+    """Return a few bytes from across one leaf of a sample, enough to recognise it."""
     if isinstance(leaf, torch.Tensor) or type(leaf) is np.ndarray:
         plain = leaf.as_subclass(torch.Tensor) if isinstance(leaf, torch.Tensor) else leaf
         some = spread_of(plain, FEW_ELEMENTS)
@@ -67,7 +67,7 @@ def excerpt(leaf: Any) -> bytes:
 
 
 def spread_of(array: Any, elements: int = ELEMENTS) -> Any:
-    """A NumPy copy of some elements from all over it, or None if it is not to be looked at."""
+    """Return a NumPy copy of evenly spaced elements, or None if they cannot be read cheaply."""
     if type(array) is np.ndarray:
         if array.dtype.hasobject or not array.size or _is_mapped(array):
             return None
@@ -90,7 +90,7 @@ def _of_array(array: Any) -> Digest:
 
 
 def _is_mapped(array: Any) -> bool:
-    """To look at it would read from its file."""
+    """Return whether the array is memory-mapped, so that reading it would read its file."""
     while issubclass(type(array), np.ndarray):
         array = array.base
     return type(array).__name__ == "mmap"
@@ -102,13 +102,13 @@ def _of_container(value: Any, base: Any, depth: int) -> Digest:
         items = base.__getitem__(value, slice(None, None, count // ITEMS | 1))
     else:
         items = list(islice(dict.items(value) if base is dict else base.__iter__(value), ITEMS))
-    inner = depth if base is dict else depth - 1  # its pairs are no level of their own
+    inner = depth if base is dict else depth - 1  # a dict's pairs do not count as a level
     some = together([digest(count), *(digest(item, inner) for item in items)])
     return Digest(some.checksum, some.bytes * count // max(1, len(items)))
 
 
 def _size_of_object(value: Any) -> int:
-    """Of a picture, a table, or a response with its body."""
+    """Estimate the bytes in an image, a table, or a response with its body."""
     library, own = type(value).__module__.partition(".")[0], fields(value)
     if library == "PIL" and is_a(value, "Image"):
         return 0 if own.get("tile") else value.width * value.height * len(value.getbands())
@@ -129,8 +129,10 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".
 
 
 class Fingerprinter:
-    """For one worker's pass. A sample is known by its file where that is safe, because
-    augmentation changes its content."""
+    """Checksums the first samples of one worker's epoch.
+
+    Where that is safe it identifies a sample by its file, since augmentation changes the content.
+    """
 
     def __init__(self, locate: Callable[[Any], str | None] | None) -> None:
         self._locate = locate
@@ -139,7 +141,7 @@ class Fingerprinter:
         self.files: list[str | None] = []  # what a reader opened for each sample
 
     def checksums(self, index: Any) -> schema.Checksums:
-        """About the batch that has just been made."""
+        """Return the checksums and indices of the samples in the batch that was just made."""
         is_batched = isinstance(index, list)
         indices = (index if is_batched else [index])[: self.room]
         is_split = is_batched and isinstance(self.data, list)

@@ -1,4 +1,4 @@
-"""The state of the random generators that a worker's dataset can draw from."""
+"""Reads, restores and reseeds the random generators that a worker's dataset can draw from."""
 
 import pickle
 import random
@@ -19,7 +19,7 @@ MAX_GENERATORS = 16
 
 
 class RandomGenerators:
-    """Reading a state draws nothing."""
+    """Detects which random generators are used after its creation, without drawing from them."""
 
     def __init__(self, roots: list[Any]) -> None:
         self._named: dict[str, Any] = {
@@ -34,7 +34,7 @@ class RandomGenerators:
         self._before = {name: _read(each)[0] for name, each in self._named.items()}
 
     def used(self) -> list[schema.GeneratorState]:
-        """Those drawn from since: the state they began in, and the stream they are in now."""
+        """Return the generators that were used, with their first state and present stream."""
         now = {name: _read(each) for name, each in self._named.items()}
         used: list[schema.GeneratorState] = [
             {"name": name, "state": self._before[name], "stream": stream}
@@ -47,12 +47,12 @@ class RandomGenerators:
         return used
 
     def owned_and_used(self) -> list[str]:
-        """Workers reseed the global ones, and none of these."""
+        """Return the names of the used generators that are not global. Workers reseed none."""
         return [each["name"] for each in self.used() if each["name"] in self._owners]
 
 
 class Marker:
-    """Marks the state of the global generators and of those near some roots, to return to it."""
+    """Saves and restores the states of the global generators and of those near some roots."""
 
     def __init__(self, roots: list[Any]) -> None:
         self._generators: list[Any] = [
@@ -76,7 +76,7 @@ class Marker:
 
     @contextmanager
     def rewound_to(self, mark: list[Any]) -> Iterator[None]:
-        """Afterwards they are as they were before."""
+        """Rewind the generators to `mark` for the block, and restore them afterwards."""
         before = self.mark()
         self.rewind(mark)
         try:
@@ -97,7 +97,7 @@ def state_of(generator: Any) -> Any:
 
 
 def reseed(seed: int, others: Iterable[Any] = ()) -> None:
-    """Give the global generators this seed, and some others."""
+    """Seed the global generators, and `others`, with `seed`."""
     for generator in (random, np.random, torch.default_generator, *others):
         reseed_one(generator, seed)
 
@@ -118,7 +118,7 @@ def generators_of(roots: list[Any]) -> list[Any]:
 
 
 def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any, type]]:
-    """With their names and their holders' classes, once for each holder."""
+    """Yield the name, generator and holder's class for each reference to a reachable generator."""
     # Not at import: NumPy's import of `secrets` could run a script's own secrets.py.
     kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
     for holder, _ in reachable(roots):
@@ -129,7 +129,7 @@ def generators_near(roots: list[Any]) -> Iterator[tuple[str, Any, type]]:
 
 
 def _read(generator: Any) -> tuple[int, int]:
-    """Checksums of the whole state, and of the part that a few draws leave but a reseed changes."""
+    """Return checksums of the whole state and of its stream, which a few draws leave unchanged."""
     if isinstance(generator, torch.Generator):
         whole, stream = generator.get_state().numpy().tobytes(), generator.initial_seed()
         return zlib.crc32(whole), _checksum(stream)

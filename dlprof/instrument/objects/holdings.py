@@ -29,7 +29,10 @@ class Holding(NamedTuple):
 
 
 def holdings(roots: list[Any]) -> Iterator[Holding]:
-    """An item of a short list or dict goes by the name of that."""
+    """Yield the attributes of reachable objects, and the user's class and module variables.
+
+    The items of a short list or dict are yielded too, under the container's name.
+    """
     kinds: dict[type, None] = {}
     modules: dict[int, dict[str, Any]] = {}
     for holder, _ in reachable(roots):
@@ -51,7 +54,7 @@ def holdings(roots: list[Any]) -> Iterator[Holding]:
 
 
 def names_in_making(held: list[Holding], roots: list[Any]) -> set[str]:
-    """Those in the user's functions that the making of a sample leads to, going by their names."""
+    """Return the names in the user's functions that make a sample, following calls by name."""
     functions = [(each.attribute, each.value) for each in held if type(each.value) is FunctionType]
     names = {*WAYS_IN, *(each.__name__ for each in roots if type(each) is FunctionType)}
     while called := [function for name, function in functions if name in names]:
@@ -64,7 +67,7 @@ def names_in_making(held: list[Holding], roots: list[Any]) -> set[str]:
 
 
 def made_at(owner: type | None, attribute: str, like: str = "") -> schema.Frame | None:
-    """The line that first sets an attribute. Of several, one that is `like` a pattern."""
+    """Return the line that sets an attribute. Prefer `__init__`, then a match of `like`."""
 
     def order(line: schema.Frame) -> tuple[bool, bool]:
         return line["function"] != "__init__", not re.search(like, line["source"])
@@ -117,7 +120,7 @@ def _is_collection(value: Any) -> bool:
 
 
 def _size(value: Any, depth: int) -> float:
-    """Of the objects' own memory. Reading an array or a long text writes only to its first page."""
+    """Estimate a value's memory. Count one page of an array or text, all that a read dirties."""
     if not _is_collection(value):
         inner = (
             sum(_size(each, depth - 1) for each in islice(fields(value).values(), 16))

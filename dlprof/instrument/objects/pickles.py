@@ -1,4 +1,4 @@
-"""What spawn and forkserver pickle for each worker, and which attributes make it large."""
+"""Describes what spawn and forkserver pickle for a worker, and which attributes make it large."""
 
 import pickle
 from itertools import islice
@@ -18,7 +18,7 @@ ATTRIBUTES_KEPT = 5
 
 
 def pickle_record(dataset: Any, size_bytes: int, dump_s: float) -> schema.Pickled:
-    """Of a worker that has just been pickled. Nothing is pickled twice."""
+    """Describe the pickle just sent to a worker, without pickling the dataset again."""
     attributes = quietly(_largest_attributes, dataset, size_bytes)
     return {"size_bytes": size_bytes, "dump_s": dump_s, "attributes": attributes or {}}
 

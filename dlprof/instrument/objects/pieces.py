@@ -19,7 +19,7 @@ from dlprof.wire.recordings import Piece
 
 MAX_DEPTH = 16
 NUMBERS_AND_TEXT = (bool, int, float, complex, str)
-# Their text says all about them.
+# Types whose str() describes the whole value.
 SPELLED_OUT = (
     type(None),
     range,
@@ -35,7 +35,7 @@ SPELLED_OUT = (
     torch.dtype,
     torch.device,
 )
-# Those of a tensor that say what its numbers mean, such as the format of boxes.
+# The types of tensor attributes that say what its numbers mean, such as the format of boxes.
 TENSOR_ATTRIBUTES = (enum.Enum, str, tuple)
 NAMED = (type, FunctionType, BuiltinFunctionType)
 
@@ -67,7 +67,7 @@ def _piece(field: str, sample: int | None, kind: str, values: np.ndarray) -> tup
 def _leaves(
     value: Any, field: str, samples: int, sample: int | None, outer: tuple[int, ...]
 ) -> Iterator[tuple[str, int | None, Leaf]]:
-    """`outer` has the ids of the containers that the value is in."""
+    """Yield each leaf with its field and sample. `outer` has the ids of enclosing containers."""
     if id(value) in outer:
         return
     if leaf := _as_leaf(value, is_in_a_sample=sample is not None):
@@ -119,7 +119,7 @@ def _plain_array(value: Any) -> np.ndarray:
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray | None:
-    """From a copy, since a tensor that NumPy has viewed can never be resized again."""
+    """Copy a tensor to NumPy. A view would stop the tensor from ever being resized again."""
     if tensor.is_meta:
         return None
     if tensor.layout is not torch.strided:
@@ -133,7 +133,7 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray | None:
 
 
 def _parts(value: Any) -> dict[str, Any] | None:
-    """Return a container's parts, by how Python reaches each, or None if it hides them."""
+    """Return a container's parts, keyed by `.name` or `[key]`, or None if it is opaque."""
     if np.ma.isMaskedArray(value):
         return {".data": value.filled(0), ".mask": np.ma.getmaskarray(value)}
     if (plain := _as_plain_container(value)) is not None:
@@ -142,7 +142,7 @@ def _parts(value: Any) -> dict[str, Any] | None:
 
 
 def _as_plain_container(value: Any) -> dict[Any, Any] | list[Any] | None:
-    """Read a container as the loop would, through its own methods. A lazy one is loaded."""
+    """Read a container through its own methods, as the training loop would. A lazy one loads."""
     if isinstance(value, Mapping) or (hasattr(value, "columns") and hasattr(value, "items")):
         return dict(value.items())
     if hasattr(type(value), "to_pydict"):  # Arrow's tables
@@ -157,7 +157,7 @@ def _as_plain_container(value: Any) -> dict[Any, Any] | list[Any] | None:
 
 
 def _attributes(value: Any) -> dict[str, Any] | None:
-    """Those that pickle would send. It refuses an object whose state is native."""
+    """Return the attributes that pickle would send, or None if it refuses, as for native state."""
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:
@@ -176,7 +176,7 @@ def _attributes(value: Any) -> dict[str, Any] | None:
 
 
 def _has_a_part_for_each(value: Any, parts: list[Any], samples: int) -> bool:
-    """Two fields of two samples each look much like two samples."""
+    """Return whether each part is a sample. Two fields of two samples each count as fields."""
     if not isinstance(value, list | tuple | np.ndarray | torch.Tensor) or len(parts) != samples:
         return False
     are_fields = all(_leading(part) == samples for part in parts)

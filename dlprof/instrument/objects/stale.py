@@ -23,10 +23,10 @@ Setting = tuple[int, type, str]  # an object's id, its class and an attribute
 
 
 class ForkedState:
-    """It holds none of the user's objects."""
+    """Checksums of the attributes that workers copied. It keeps none of the user's objects."""
 
     def __init__(self, roots: list[Any], samplers: Sequence[Any] = ()) -> None:
-        """A sampler may be in reach, but runs in the main process."""
+        """Take the snapshot. Leave out `samplers`, which run in the main process."""
         ignored = {id(each) for each in samplers if each is not roots[0]}
         self._before = {key: value for key, value in _settings(roots) if key[0] not in ignored}
 
@@ -47,7 +47,10 @@ class ForkedState:
 
 
 def _settings(roots: list[Any]) -> Iterator[tuple[Setting, tuple[int, str]]]:
-    """With their checksums, and the text of simple ones. A tensor or a view may be shared."""
+    """Yield each plain attribute near the roots with its checksum and, for a number, its text.
+
+    Tensors and array views are skipped, since the workers may share their memory.
+    """
     for holder, _ in reachable(roots):
         kind = type(holder)
         if is_a(holder, "Sampler") and not is_a(holder, "Dataset") and is_installed(kind):
@@ -65,7 +68,7 @@ def _settings(roots: list[Any]) -> Iterator[tuple[Setting, tuple[int, str]]]:
 
 @cache
 def _only_read_in_workers(kind: type) -> set[str]:
-    """The attributes that the making of a sample reads, and does not set for itself."""
+    """Return the attributes that the class reads, but never writes, while it makes a sample."""
     own, read, written = methods(kind), set[str](), set[str]()
     pending = [own.pop(name) for name in WAYS_IN if name in own]
     while pending:

@@ -1,4 +1,4 @@
-"""Finds the transforms that a dataset applies, and knows each one again when it is called."""
+"""Finds the transforms that a dataset applies, and recognises each one when it is called."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ from dlprof.instrument.core.source import RESUMABLE
 from dlprof.instrument.objects.datasets import layers
 from dlprof.instrument.objects.walk import fields, is_a, is_step, reachable, step_list
 
-# This many transforms are looked into before a batch is timed, and any more when they are called.
+# This many transforms are searched for inner ones before timing, and the rest when they are called.
 SEARCHED_AT_ONCE = 64
 # A stream's later stages need what these functions give, so they cannot be bypassed.
 OF_STREAMS = ("function", "args")
@@ -24,7 +24,7 @@ NUMPYS_DISPATCHER = "_ArrayFunctionDispatcher"  # around np.sort and the like
 
 @dataclass(eq=False)
 class TransformStep:
-    """One place of one transform."""
+    """A transform, and one place where it is stored."""
 
     name: str
     transform: Any
@@ -39,7 +39,7 @@ class TransformStep:
 
 @dataclass
 class EntryPoint:
-    """Code in which a call of some transforms begins."""
+    """A code object in which calls of some transforms begin."""
 
     code: CodeType
     methods: dict[int, list[TransformStep]] = field(
@@ -49,14 +49,14 @@ class EntryPoint:
 
 
 class TransformIndex:
-    """The transforms near a dataset and other objects. They are looked at, and never changed."""
+    """An index of the transforms reachable from a dataset and other roots. It changes none."""
 
     def __init__(self, roots: list[Any]) -> None:
         self.entries: dict[int, EntryPoint] = {}  # by the id of the code
         self.natives: dict[int, list[TransformStep]] = {}  # by their id; a call of one has no frame
         self.callers: dict[int, CodeType] = {}  # the methods of whatever holds a native one
         self.attributes: set[str] = set()  # under which transforms are kept
-        self.ways_in = {  # by which a dataset hands an index on to one inside it
+        self.ways_in = {  # the methods by which a dataset passes an index to an inner one
             id(method.__code__)
             for layer in islice(layers(roots[0]), SEARCHED_AT_ONCE)
             for name in ("__getitem__", "__getitems__")
@@ -72,7 +72,7 @@ class TransformIndex:
         return bool(self.entries or self.natives)
 
     def begun_by(self, entry: EntryPoint, frame: FrameType) -> TransformStep | None:
-        """The transform whose call this new frame is, if it is one."""
+        """Return the transform whose call this new frame begins, or None."""
         if entry.methods and (steps := entry.methods.get(id(_first_argument(frame)))):
             return self.in_turn(steps)
         steps = entry.functions
@@ -81,7 +81,7 @@ class TransformIndex:
         return self.in_turn(steps) if steps else None
 
     def in_turn(self, places: list[TransformStep]) -> TransformStep:
-        """A transform that is listed twice is two stages."""
+        """Return the next of a transform's places, so that one listed twice is two stages."""
         first = places[0]
         if len(places) == 1:
             return first
@@ -152,7 +152,7 @@ def _name_of(transform: Any) -> str:
 
 
 def _function_and_owner(transform: Any) -> tuple[types.FunctionType | None, Any]:
-    """The Python function that a call goes to first, and its `self`."""
+    """Return the Python function that a call of `transform` enters first, and its `self`."""
     kind = type(transform)
     if kind is types.FunctionType:
         return transform, None
@@ -176,7 +176,7 @@ def _first_argument(frame: FrameType) -> Any:
 
 
 def _fits(transform: Any, frame: FrameType) -> bool:
-    """Whether the frame has the values that a closure or a partial was made with."""
+    """Return whether the frame has the values that a closure or a partial was made with."""
     code, given = frame.f_code, {}
     if type(transform) is functools.partial:
         given = dict(zip(code.co_varnames[: code.co_argcount], transform.args, strict=False))
@@ -192,7 +192,7 @@ def _fits(transform: Any, frame: FrameType) -> bool:
 
 
 def _code_of_methods(kind: type) -> Iterator[CodeType]:
-    """With that of the comprehensions and functions inside them."""
+    """Yield the code of a class's methods, and of the comprehensions and functions inside them."""
     members = [member for base in kind.__mro__ for member in vars(base).values()]
     codes = [inspect.unwrap(each).__code__ for each in members if type(each) is types.FunctionType]
     while codes:
@@ -214,7 +214,7 @@ class _Bypassed:
 
 
 def bypass_transforms(dataset: Any) -> bool:
-    """Take the transforms out of a trial's own dataset, for good. False if it has none."""
+    """Disable the transforms of a trial's own dataset for good. Return whether it had any."""
     steps = [step for step in find_steps([dataset]) if step.attribute not in OF_STREAMS]
     for step in steps:
         attributes = fields(step.holder)

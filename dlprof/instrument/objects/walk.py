@@ -1,4 +1,4 @@
-"""Walks the objects near a dataset, without running any of their code."""
+"""Walks the objects reachable from a dataset, without running any of their code."""
 
 import functools
 import re
@@ -21,7 +21,7 @@ NOT_LOOKED_INTO = (types.ModuleType, type, types.FunctionType, functools.partial
 
 
 def reachable(roots: list[Any]) -> Iterator[tuple[Any, bool]]:
-    """Objects near the roots, and whether each was reached through a transform's name."""
+    """Yield the objects near the roots, each with whether a transform-like name led to it."""
     queue = deque((root, 0, False) for root in roots)
     seen: dict[int, Any] = {}
     while queue and len(seen) < MAX_OBJECTS:
@@ -66,7 +66,7 @@ def children(item: Any) -> list[tuple[str, Any]]:
 
 
 def fields(item: Any) -> dict[str, Any]:
-    """Instance attributes, without running the object's own `__getattr__`."""
+    """Return an object's instance attributes, without running its own `__getattr__`."""
     if issubclass(type(item), NOT_LOOKED_INTO):
         return {}
     try:
@@ -77,7 +77,7 @@ def fields(item: Any) -> dict[str, Any]:
 
 
 def slots(item: Any) -> dict[str, Any]:
-    """The attributes that `fields` misses."""
+    """Return the attributes stored in `__slots__`, which `fields` misses."""
     found = {}
     for base in type(item).__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
@@ -88,7 +88,7 @@ def slots(item: Any) -> dict[str, Any]:
 
 
 def first_items(collection: Any, count: int) -> list[Any]:
-    """Without a subclass's own methods, which may load data or draw random numbers."""
+    """Return the first `count` items. Bypass overrides, which may load data or use randomness."""
     kind = type(collection)
     if issubclass(kind, dict):
         return list(islice(dict.values(collection), count))
@@ -97,13 +97,13 @@ def first_items(collection: Any, count: int) -> list[Any]:
 
 
 def pipeline_stages(item: Any) -> list[Any]:
-    """WebDataset's. Anything else of that name may be the data itself, and is not iterated."""
+    """Return a WebDataset's stages. A `pipeline` that is no list may be data, so it is ignored."""
     stages = fields(item).get("pipeline")
     return stages if type(stages) is list else []
 
 
 def step_list(item: Any) -> str | None:
-    """The attribute that holds the members of a Compose, or of anything like one."""
+    """Return the name of the attribute that lists the members of a Compose or the like."""
     found = fields(item)
     for name in STEP_LISTS:
         steps = found.get(name)

@@ -1,4 +1,4 @@
-"""How soon threads must give up the GIL, and how much of the time it is taken."""
+"""Shortens the GIL's switch interval for sampling, and measures how often the GIL is held."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ LATE_S = 0.0003
 
 
 class _SwitchInterval:
-    """It is short only while sampled batches are being made."""
+    """Keeps the GIL's switch interval short only while sampled batches are being made."""
 
     def __init__(self) -> None:
         self._usual: float | None = None
@@ -24,7 +24,7 @@ class _SwitchInterval:
         self._lock = threading.RLock()
 
     def shorten(self, seconds: float = SWITCH_INTERVAL_S, user: object = None) -> None:
-        """Shorten it until `user`, or else this thread, and all others have restored it."""
+        """Shorten the interval until every `user` (by default the thread) has restored it."""
         with self._lock:
             self._users.add(user or threading.get_ident())
             if self._usual is None:
@@ -37,7 +37,7 @@ class _SwitchInterval:
             self._users.discard(user or threading.get_ident())
             if self._usual is not None and not self._users:
                 usual, self._usual = self._usual, None
-                if sys.getswitchinterval() == self._short:  # else it is the script's
+                if sys.getswitchinterval() == self._short:  # else the script has set its own
                     sys.setswitchinterval(usual + ROUNDING_S)
 
     def after_fork(self) -> None:
@@ -54,7 +54,7 @@ def interval_for(gil_share: float) -> float:
 
 
 class GilMeter:
-    """Estimates how much of the time the GIL is held, from the sampler's naps.
+    """Estimates how much of the time the GIL is held, from how late the sampler wakes.
 
     A thread that wakes late, and did not wait for a core, has waited for the GIL.
     """

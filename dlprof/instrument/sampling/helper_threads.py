@@ -1,5 +1,7 @@
-"""The probe for a loader that hands in no receipts. Its crew are the threads and processes that
-work for it. Their stacks are sampled in a burst that the supervisor leaves out of the rate."""
+"""Probes a loader that provides no batch info, by sampling its helper threads and processes.
+
+Their stacks are sampled in a burst, a short period that the supervisor leaves out of the rate.
+"""
 
 import functools
 import itertools
@@ -26,7 +28,7 @@ from dlprof.system.procfs import anonymous_bytes, thread_queued
 from dlprof.wire import shared
 from dlprof.wire.journal import Journal
 
-# Each burst begins with this long a look at the GIL, which needs the usual switch interval.
+# Each burst first measures the GIL for this long, which needs the usual switch interval.
 GIL_S = 0.4
 # A burst whose supervisor has gone must end too.
 LONGEST_S = 15.0
@@ -66,7 +68,7 @@ class HelperSampler(Subscriber):
             process._target = functools.partial(_work, self._settings, number, process._target)
 
     def close(self) -> None:
-        """End the burst, and return once the switch interval is as it was."""
+        """End the burst, and wait until the GIL's switch interval has been restored."""
         self._is_closed = True
         if self.is_subscribed:
             self._has_ended.wait(LONGEST_S)
@@ -147,7 +149,7 @@ class HelperSampler(Subscriber):
 
 
 class _HelperSums(SampledTimes):
-    """What has been sampled since the last report."""
+    """The totals of the samples taken since the last report."""
 
     def __init__(self, batches_before: int, samples_before: int) -> None:
         super().__init__()
@@ -169,7 +171,7 @@ class _HelperSums(SampledTimes):
                 self.add(fetcher, seconds)
 
     def queued_s(self) -> float | None:
-        """A thread's wait for a core counts as far as it was at work for the loader."""
+        """Return the threads' total wait for a core, each capped at its time on the loader."""
         if thread_queued(threading.get_native_id()) is None:
             return None
         waits = (
@@ -182,7 +184,7 @@ class _HelperSums(SampledTimes):
 def _work(
     settings: ProbeSettings, number: int, target: Callable[..., Any], /, *a: Any, **k: Any
 ) -> Any:
-    """Run a worker process."""
+    """Run a worker process's `target`, after reporting the worker and starting its sampler."""
     this_process.is_worker = True
     safely(_report_for_work, settings, number)
     try:

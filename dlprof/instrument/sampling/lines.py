@@ -1,4 +1,9 @@
-"""Charges a thread's time to lines of the user's code, routinely and while a batch is stalled."""
+"""Charges a thread's time to lines of the user's code, routinely and while a batch is stalled.
+
+Seeing inside Python loops needs a short switch interval, which changes how threads share the GIL.
+So lines are sampled only in a burst that the supervisor leaves out of the rate, and, at the usual
+interval, during a slow start.
+"""
 
 import threading
 import time
@@ -14,13 +19,6 @@ from dlprof.records import schema
 from dlprof.wire.journal import Journal
 from dlprof.wire.shared import Slot
 
-# A stack sampler that charges a thread's wall time to lines of the user's code.
-#
-# It needs a short switch interval to see inside Python loops, which changes how the process's
-# threads share the GIL. So it runs only in a burst that the supervisor leaves out of the rate, and
-# without that interval in a start that has turned out to be slow.
-
-
 PERIOD_S = 0.001
 REPORT_EVERY_S = 0.1
 # A start is sampled once it has lasted this long, sparsely, and not for ever.
@@ -30,7 +28,7 @@ SLOW_START_S, START_PERIOD_S, LONGEST_START_S = 0.25, 0.02, 600.0
 class LineSampler(Subscriber):
     """Samples one thread whenever `is_busy()`, for as long as `is_wanted()`.
 
-    While that thread waits for others, they share its time.
+    While that thread waits for helper threads, its time is divided among them.
     """
 
     period_s, delay_s = PERIOD_S, 0.0
@@ -92,7 +90,7 @@ class LineSampler(Subscriber):
 
 
 class StartupSampler(LineSampler):
-    """Samples the thread that creates it, from a while after that until it `is_over`."""
+    """Samples the thread that creates it, from `SLOW_START_S` later until `is_over` is set."""
 
     period_s, delay_s = START_PERIOD_S, SLOW_START_S
 
@@ -111,13 +109,15 @@ class StartupSampler(LineSampler):
 NAP_S = 0.2
 # A batch is late after this long, and after this many times the usual.
 LATE_NS, TIMES_THE_USUAL = 300_000_000, 1.5
-# The subscription ends after so many naps without a batch, and the next batch renews it.
+# The subscription ends after this many intervals without a batch, and the next batch renews it.
 IDLE_NAPS = 10
-FIRST_LOOKS = 8  # after which a stall is looked at ever more seldom
+FIRST_LOOKS = 8  # reports of one stall, after which they become ever rarer
 MEMORY = 16  # batches that the usual time is a mean of
 
 
 class StallWatch(Subscriber):
+    """Reports a worker's sample and stack while its batch takes much longer than usual."""
+
     def __init__(
         self,
         settings: ProbeSettings,

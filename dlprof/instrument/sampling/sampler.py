@@ -1,4 +1,4 @@
-"""The one thread that samples this process's stacks, for whichever subscribers want that."""
+"""The one thread that samples this process's stacks, on behalf of any number of subscribers."""
 
 import _thread
 import os
@@ -18,7 +18,7 @@ _jitter = random.Random()  # its own stream, since the script's must not move
 
 @dataclass
 class StackSample:
-    """A subscriber must not keep it, since its frames keep the script's objects alive."""
+    """The stacks at one moment. Do not store one: its frames keep the script's objects alive."""
 
     seconds: float  # since the subscriber's last sample
     late_s: float  # of those, that the sampler waited for the GIL or for a core
@@ -32,7 +32,7 @@ class StackSample:
 
 
 class Subscriber:
-    """Its methods are called in the sampler's thread. One that raises ends the subscription."""
+    """Receives stack samples, in the sampler's thread. An exception ends the subscription."""
 
     is_subscribed = False
 
@@ -51,11 +51,11 @@ class Subscriber:
 class _Subscription:
     subscriber: Subscriber
     last: float
-    due: float | None = None  # until it has been asked
+    due: float | None = None  # None until the subscriber has given an interval
 
 
 class StackSampler:
-    """Its thread runs only while it has subscribers."""
+    """Takes samples for each subscriber, in a thread that runs only while there are any."""
 
     def __init__(self) -> None:
         self.forget()

@@ -1,4 +1,4 @@
-"""Looks at the threads that work for a loader: which are at work, where, and in what stage."""
+"""Finds which of a loader's threads are busy in a stack sample, where, and in what stage."""
 
 import re
 import threading
@@ -32,7 +32,7 @@ WAITING_MODULES = re.compile(
     r"|multiprocessing\.(connection|queues|synchronize|popen_\w+)"
 )
 POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
-# These are the hand-over's, and make no samples.
+# These threads only hand batches over, and make no samples.
 CARRIERS = re.compile(r"QueueFeederThread|_pin_memory_loop|\(_serve\)")
 TRANSFORM = re.compile(r"(?:transforms|augment\w*)\..*?(\w+)\.(?:__call__|forward)$")
 # The ids of the code under which a worker's own probe samples a batch.
@@ -41,13 +41,15 @@ CONTAINERS = ("Compose", "Transform", "MapTransform", "BasicTransform")
 
 
 class ThreadSample(NamedTuple):
+    """What one thread was doing in a stack sample."""
+
     thread: threading.Thread
     place: Place
     path: CallPath
     stage: str
     is_blocked: bool
     is_in_users_code: bool
-    cpu_s: float | None  # that it has used since it was last looked at
+    cpu_s: float | None  # that it has used since the previous sample
 
 
 class LoaderSample(NamedTuple):
@@ -79,6 +81,8 @@ class SampledTimes:
 
 
 class ThreadReader:
+    """Picks a loader's fetching thread and its busy helper threads out of a stack sample."""
+
     def __init__(
         self,
         settings: ProbeSettings,
@@ -86,21 +90,21 @@ class ThreadReader:
         dataset: Any = None,
         names: Sequence[str] = (),
     ) -> None:
-        """Frames from a boundary outwards are not the loader's. Threads with one of the `names` in
-        their own are, whoever started them."""
+        """Ignore the frames from any of the `boundaries` outwards. Count a thread whose name
+        contains one of `names` as the loader's, whoever started it."""
         self._settings, self._names = settings, names
         self._boundaries = set(map(id, boundaries))  # a code object is slow to hash
         self._skips_probed = self._boundaries.isdisjoint(probed_codes)
         self._places = Places(dataset)
-        self._cpu: dict[int | None, int | None] = {}  # by native id, at the last look
+        self._cpu: dict[int | None, int | None] = {}  # by native id, at the previous sample
 
     def look(
         self, sample: StackSample, fetcher_id: int | None, is_prefetched: bool
     ) -> LoaderSample:
-        """Helpers that work ahead count at all times, and others only while they are waited for.
+        """Return what the fetching thread and the busy helper threads are doing.
 
-        A thread may move on meanwhile. To drop such looks would give the time of running Python to
-        the next sleep.
+        Unless `is_prefetched`, helpers count only while the fetcher waits for them. A sample is
+        kept even if a thread moves on meanwhile, or else Python's time would go to the next sleep.
         """
         frames = sample.frames
         stack = still_stack(frames.get(fetcher_id))
@@ -130,7 +134,7 @@ class ThreadReader:
         return is_owned(thread, self._settings) or any(name in thread.name for name in self._names)
 
     def _inside(self, stack: list[FrameType]) -> list[FrameType]:
-        """Nothing, where a maker further in has that work to sample."""
+        """Return the frames inside the boundary, or none if a worker probe samples them itself."""
         inside = list(takewhile(lambda frame: id(frame.f_code) not in self._boundaries, stack))
         is_taken = self._skips_probed and any(id(f.f_code) in probed_codes for f in inside)
         return [] if is_taken else inside
@@ -147,7 +151,7 @@ class ThreadReader:
         return found
 
     def _is_working(self, seen: ThreadSample, stack: list[FrameType]) -> bool:
-        """A function that a library has called is at work even while it waits for something."""
+        """Return whether a thread is busy. A library's call of user code counts even if blocked."""
         if not seen.is_in_users_code:
             return not (seen.is_blocked or _called_natively(stack[0]).endswith("sleep"))
         target = next((f for f in reversed(stack) if _module(f) != "threading"), stack[0])
@@ -174,7 +178,7 @@ class ThreadReader:
         )
 
     def _stage(self, frames: list[FrameType]) -> str:
-        """A library's transform, or else the function of the user's that a library called last."""
+        """Name the stage after a library's transform, or else the innermost user callback."""
         transform = function = None
         for frame in frames:
             if self._places.origin(frame) == USER:
@@ -194,7 +198,7 @@ def _plain_name(code: CodeType) -> str:
 
 
 def _without_plumbing(frames: list[FrameType]) -> list[FrameType]:
-    """What a thread runs says more than how it was started."""
+    """Drop the frames of `threading` and of pools, which only show how the thread was started."""
     return [frame for frame in frames if _module(frame) not in ("threading", *POOLS)] or frames
 
 

@@ -18,7 +18,7 @@ from dlprof.wire.shared import Slot
 
 
 class WorkerEpoch:
-    """One run through a dataset. It alone holds the user's objects, and goes with its iterator."""
+    """A worker's epoch. It alone holds the user's objects, and is freed with its iterator."""
 
     def __init__(self, dataset: Any, collate: Any) -> None:
         self.dataset, self.collate = dataset, collate
@@ -32,22 +32,24 @@ class WorkerEpoch:
 
     @property
     def roots(self) -> list[Any]:
-        """Where a search of the user's objects starts."""
+        """The objects from which a search of the user's objects starts."""
         return [self.dataset, self.collate]
 
     @property
     def own_dataset(self) -> Any:
-        """Inside torch's wrappers."""
+        """The outermost dataset that is not one of torch's wrappers."""
         inner = layers(self.dataset)
         own = (each for each in inner if not type(each).__module__.startswith("torch."))
         return next(own, self.dataset)
 
 
-# The first samples of this many passes are fingerprinted.
+# The first samples of this many epochs are fingerprinted.
 FINGERPRINTED_EPOCHS = 3
 
 
 class RepeatProbe:
+    """Reports sample checksums and generator states, which show if workers or epochs repeat."""
+
     def __init__(self, journal: Journal, loader: int, worker: int) -> None:
         self._journal, self._loader, self._worker = journal, loader, worker
         self._epochs = 0
@@ -62,7 +64,7 @@ class RepeatProbe:
         self.generators = quietly(RandomGenerators, epoch.roots)
 
     def report(self, epoch: WorkerEpoch, index: Any) -> None:
-        """A generator or a sample of an unknown make only goes unchecked."""
+        """Send a batch's generator states and checksums. Skip those that cannot be read."""
         fingerprinter, generators = epoch.fingerprinter, self.generators
         epoch.fingerprinter = self.generators = None
         loader, worker = self._loader, self._worker
@@ -84,11 +86,13 @@ class RepeatProbe:
 
 
 SLOWEST_KEPT = 5
-# The times of this many samples are told, in lots.
+# The times of this many samples are reported, in groups.
 TIMES_TOLD, TIMES_A_LOT = 1024, 32
 
 
 class SampleTimer:
+    """Reports a worker's slowest samples, and the times of its first `TIMES_TOLD` samples."""
+
     def __init__(self, journal: Journal, loader: int, worker: int, slot: Slot) -> None:
         self._journal, self._loader, self._worker, self._slot = journal, loader, worker, slot
         self.slowest = [0] * SLOWEST_KEPT  # a heap

@@ -37,6 +37,8 @@ CACHE = type(lru_cache(len))
 
 
 class GrowthCounter:
+    """Finds containers and caches that keep growing, and a disabled garbage collector."""
+
     def __init__(self) -> None:
         self._began, self._after_s = perf_counter(), FIRST_S
         self._counts: dict[str, int] = {}
@@ -88,7 +90,7 @@ def _filled_at(holding: Holding) -> schema.Frame | None:
 
 
 BUFFERED = (io.BufferedReader, io.BufferedRandom)
-# Another worker may move it between the two readings.
+# Another worker may move the file position between the two readings.
 TRIES = 5
 
 
@@ -101,7 +103,10 @@ class _Inherited(NamedTuple):
 
 
 class SharedOffsets:
-    """Made before a worker's first sample. It holds no file, so each is closed when it would be."""
+    """Finds inherited open files whose position the workers share.
+
+    Create it before a worker's first sample. It keeps no file object, so it keeps no file open.
+    """
 
     def __init__(self, roots: list[Any]) -> None:
         self._files: dict[int, _Inherited] = {}
@@ -113,7 +118,7 @@ class SharedOffsets:
                 return
             if each.owner is None and each.attribute not in used:
                 continue  # such as the training loop's log
-            # An archive, say, goes by the user's name for it, and not its own for its file.
+            # An archive, say, is reported under the user's name for it, not its inner file's.
             inner = fields(each.value).values() if is_installed(type(each.value)) else ()
             for descriptor in filter(None, map(_descriptor, (each.value, *inner))):
                 if descriptor not in self._files and (file := quietly(_parents_file, descriptor)):
@@ -125,7 +130,7 @@ class SharedOffsets:
         return bool(self._files)
 
     def moved(self) -> Iterator[schema.Clue]:
-        """Each is told once."""
+        """Yield a clue, once, for each file whose position has moved in the parent too."""
         for descriptor, each in list(self._files.items()):
             if any(quietly(_has_moved_for_both, descriptor, each) for _ in range(TRIES)):
                 del self._files[descriptor]
@@ -140,7 +145,7 @@ class SharedOffsets:
 
 
 def _descriptor(value: Any) -> int | None:
-    """Of a file that is open for reading, and is no log."""
+    """Return the descriptor of a file that is open for reading and not appending, or None."""
     value = quietly(getattr, value, "buffer") if type(value) is io.TextIOWrapper else value
     value = quietly(getattr, value, "raw") if type(value) in BUFFERED else value
     is_open = type(value) is io.FileIO and not value.closed
@@ -148,7 +153,7 @@ def _descriptor(value: Any) -> int | None:
 
 
 def _parents_file(descriptor: int) -> str | None:
-    """Its path, if the parent has the same file open under that number."""
+    """Return the file's path, if the parent process has it open under the same descriptor."""
     own, link = os.fstat(descriptor), f"/proc/{os.getppid()}/fd/{descriptor}"
     is_same = stat.S_ISREG(own.st_mode) and os.path.samestat(own, os.stat(link))
     return os.readlink(link) if is_same else None
@@ -164,14 +169,17 @@ def _has_moved_for_both(descriptor: int, inherited: _Inherited) -> bool:
 FOLLOWED, STORES, LEAVES = 12, 6, 6
 # A smaller array may be a tally that is meant to change.
 LEAST_ELEMENTS = 16
-# To fill a cache, or to clip its values, changes it only the first time.
+# Filling a cache, or clipping its values, changes a sample only once.
 CHANGES, ROUNDING = 2, 1e-3
 
 Key = tuple[str, int, int]  # a store's name, an index, and the place of an array in that item
 
 
 class StoredSamples:
-    """Follows a maker's first few indices. It holds the user's objects only during a batch."""
+    """Detects stored samples that change when read, by following a worker's first few indices.
+
+    It holds the user's objects only during a batch.
+    """
 
     def __init__(self) -> None:
         self._is_new = True
@@ -208,7 +216,7 @@ class StoredSamples:
             yield {"kind": "clue", "remark": "mutated", "name": name, "detail": "", "frame": frame}
 
     def _is_a_store(self, holding: Holding) -> bool:
-        """A buffer that each sample overwrites has rows too, but no line takes one of them."""
+        """Return whether this stores samples. A reused buffer has rows too, but none is taken."""
         if not (holding.owner and list(_arrays(holding.value, self._due[0]))):
             return False
         is_a_librarys = is_installed(holding.owner) and issubclass(holding.owner, Dataset)
@@ -223,7 +231,7 @@ def _elements(stores: list[Holding], indices: list[int]) -> Iterator[tuple[Key, 
 
 
 def _differ(old: Any, new: Any) -> bool:
-    """By more than rounding, as from normalising it a second time."""
+    """Return whether the arrays differ by more than the rounding of, say, normalising twice."""
     if old.shape != new.shape:
         return False
     with np.errstate(all="ignore"):
@@ -231,7 +239,7 @@ def _differ(old: Any, new: Any) -> bool:
 
 
 def _arrays(store: Any, index: int) -> Iterator[Any]:
-    """Some elements of each of those in one item."""
+    """Yield a sorted selection of elements from each array in `store[index]`."""
     kind = type(store)
     is_a_table = kind in (np.ndarray, torch.Tensor) and store.ndim > 1
     if kind is dict:
@@ -260,7 +268,7 @@ MAX_TRANSFORMS = 32
 
 
 class Inspector:
-    """`roots` are the dataset and its collate_fn, which it never keeps."""
+    """Runs one worker's inspections. It never keeps `roots`, the dataset and its collate_fn."""
 
     def __init__(self, journal: Journal, loader: int, worker: int) -> None:
         self._journal, self._loader = journal, loader
@@ -277,7 +285,7 @@ class Inspector:
         quietly(self._stored.before_batch, dataset, index)
 
     def after_batch(self, dataset: Any, collate: Any) -> None:
-        """Or after its fault, which a shared file may have caused."""
+        """Run the inspections that are due, even after an error, which a shared file may cause."""
         if self._stored.is_looking:
             self._tell(self._stored.after_batch())
         if self._offsets and self._checks_left:
@@ -296,7 +304,7 @@ class Inspector:
 
 
 def _transforms(roots: list[Any]) -> Iterator[schema.Clue]:
-    """A library's transform runs no line of the user's, so its line is the one that builds it."""
+    """Yield the user's line that builds each library transform, which runs no user code itself."""
     kinds = {type(step.transform) for step in find_steps(roots)}
     for name in sorted(kind.__name__ for kind in kinds if is_installed(kind))[:MAX_TRANSFORMS]:
         if line := only_mention(rf"\b{name}\("):

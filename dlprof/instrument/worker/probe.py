@@ -40,7 +40,7 @@ _watching_libraries = threading.Lock()
 
 @dataclass(slots=True)
 class BatchInfo:
-    """Travels with a batch to the consumer."""
+    """A batch's size, worker and timings, which travel with it to the training loop."""
 
     samples: int
     worker: int
@@ -52,14 +52,14 @@ class BatchInfo:
 
 
 def uncollated(sample: Any) -> Any:
-    """A collate_fn for measuring samples alone, which is no stage."""
+    """Return the sample unchanged. This collate_fn is for timing samples alone, and is no stage."""
     return sample
 
 
 class WorkerProbe:
-    """Shows which sample is being read, times stages, and reports slow samples and errors.
+    """Publishes which sample is being read, times stages, and reports slow samples and errors.
 
-    `make`, `each`, `each_quickly` and `collate` run the user's code, and let no fault of ours out.
+    `make`, `each`, `each_quickly` and `collate` run the user's code, and never raise our errors.
     """
 
     def __init__(self, settings: ProbeSettings, worker: int, undo: ExitStack) -> None:
@@ -87,7 +87,7 @@ class WorkerProbe:
     def make(
         self, epoch: WorkerEpoch, fetch: Callable[[Any], Any], index: Any
     ) -> tuple[Any, BatchInfo | None]:
-        """Run `fetch(index)`. Its receipt counts the samples that went through `collate`."""
+        """Return `fetch(index)` and its batch info, which counts the samples given to `collate`."""
         self._epoch, batch_info = epoch, None
         try:
             try:
@@ -143,7 +143,7 @@ class WorkerProbe:
                 failed(error)
 
     def _pages(self, indices: Sequence[Any]) -> list[bytes]:
-        """Made all at once, since each sample's work drives this code out of the CPU's caches."""
+        """Build all slot pages at once, since each sample evicts this code from the CPU caches."""
         pages, locate = [], self._epoch.locate
         for ticks, index in enumerate(indices, start=self._cells[TICKS] + 1):
             if index is None:  # a stream has no indices, so give the position in it
@@ -157,7 +157,7 @@ class WorkerProbe:
         return pages
 
     def each_quickly(self, indices: Sequence[Any]) -> Iterator[Any]:
-        """Like `each`, at a tenth of the cost for as long as the samples are tiny."""
+        """Yield the indices as `each` does, at a tenth of the cost while the samples are tiny."""
         if self._is_tiny and type(indices) is list and indices and type(indices[0]) is int:
             return self._show_only(indices)
         return self.each(indices)
@@ -173,7 +173,7 @@ class WorkerProbe:
             yield index
 
     def all_at_once(self, indices: Any) -> None:
-        """Show a batch whose samples the dataset reads in one call."""
+        """Publish the indices of a batch whose samples the dataset reads in one call."""
         shown = (
             [str(index) for index in indices[:8]] if isinstance(indices, list) else [str(indices)]
         )
@@ -241,7 +241,8 @@ class WorkerProbe:
             self.starting = StartupSampler(self._settings, "start", boundaries)
 
     def _look_around(self, epoch: WorkerEpoch) -> None:
-        """Before a pass, and again after the very first batch, which imports and builds things."""
+        """Find the transforms, libraries and generators to watch. Do so before an epoch, and again
+        after the very first batch, which imports and builds things."""
         if not epoch.batches:
             self._identity.begin_epoch(epoch)
         if not epoch.batches or self._batches == 1:
@@ -283,7 +284,7 @@ class WorkerProbe:
         return batch_info
 
     def _join_burst(self) -> None:
-        """Its first batches are sampled and traced by turns, and the rest are sampled."""
+        """Sample or trace this batch of the burst. Only its first few batches alternate."""
         self._timer.effort.begin_cycle()  # the burst's own work is no part of it
         if not self._batches:
             return

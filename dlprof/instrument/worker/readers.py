@@ -34,7 +34,7 @@ Reader = Callable[..., Any]
 
 
 def watch_readers(undo: ExitStack) -> None:
-    """A dataset may hold one of these functions, compare it or pickle it, so it stays itself."""
+    """Hook the readers, keeping their identity, since a dataset may compare or pickle one."""
     for module, path, name in READERS:
         owner: Any = sys.modules.get(module)
         kind, _, attribute = path.rpartition(".")
@@ -53,14 +53,16 @@ def watch_readers(undo: ExitStack) -> None:
 
 
 def _is_the_librarys(reader: Any, module: str) -> bool:
-    """Not a function that the script, or an earlier call, has put in its place."""
+    """Return whether `reader` is the library's own, rather than the script's or our wrapper."""
     home = reader.__globals__.get("__name__", "") if type(reader) is FunctionType else ""
     return home.partition(".")[0] == module.partition(".")[0]
 
 
 def _replace_if_unheld(cv2: Any, attribute: str, name: str, undo: ExitStack) -> None:
-    """Native code cannot be stepped into. It is replaced only if nothing has it to compare with,
-    which a function that hardly any script uses shows by its count of references."""
+    """Wrap a native OpenCV reader, which cannot be edited in place, unless other code holds it.
+
+    To find that out, compare its reference count with that of a rarely used function.
+    """
     if sys.getrefcount(getattr(cv2, attribute)) > sys.getrefcount(cv2.haveImageWriter):
         return
     native = getattr(cv2, attribute)
@@ -130,7 +132,7 @@ def _staged(stopwatch: Stopwatch, name: str, reader: Reader, /, *args: Any, **kw
 
 
 def _path_of(source: Any) -> str | None:
-    """It runs for every sample, so it avoids the slow test against os.PathLike."""
+    """Return a source's path. This runs for every sample, so avoid the slow os.PathLike test."""
     if not (isinstance(source, str) or hasattr(type(source), "__fspath__")):
         source = getattr(source, "name", None)  # of an open file, and there it may be a number
         return source if isinstance(source, str) else None

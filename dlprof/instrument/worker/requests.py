@@ -1,5 +1,7 @@
-"""Hears of requests over a network, in the clients that datasets use. boto3, requests and urllib
-all go through http.client, and s3fs through aiohttp. No address or header is kept."""
+"""Times network requests in the clients that datasets use. No address or header is kept.
+
+boto3, requests and urllib all go through http.client, and s3fs through aiohttp.
+"""
 
 import sys
 import threading
@@ -13,7 +15,7 @@ from dlprof.instrument.core.hooks import hook
 
 
 class Request(NamedTuple):
-    latency: int | None  # nanoseconds until the answer began, where that can be told
+    latency: int | None  # nanoseconds until the answer began, if that is known
     size: int
     made: int = 1  # 0 for the time that it took to connect
 
@@ -27,7 +29,7 @@ _this_thread = _ThisThread()
 
 
 def watch_requests(undo: ExitStack) -> None:
-    """Only modules that the pipeline has imported are touched."""
+    """Hook the network clients that the pipeline has already imported."""
     for module, kind, name, wrap in (
         ("http.client", "HTTPConnection", "putrequest", _asking),
         ("http.client", "HTTPConnection", "getresponse", _answering),

@@ -19,10 +19,6 @@ from dlprof.system.procfs import ThreadCounter
 from dlprof.wire import events
 from dlprof.wire.journal import Journal
 
-# What a maker's time is made of, beyond its own CPU time: other threads, the run queue, reads,
-# requests and the garbage collector.
-
-
 FROM_THE_SYSTEM: Final = ("queued", "read", "storage")
 MOST_REQUESTS = 10_000
 
@@ -52,8 +48,11 @@ def _totals(heard: deque[Request]) -> events.Amounts:
 
 
 class EffortMeter:
-    """Some counters are read around a timed batch. Those of a `cycle` cover every batch since the
-    last timed one, since a collection is rare, and sending goes on between batches."""
+    """Measures a worker's other threads, waits for a core, reads, requests and garbage collection.
+
+    Some counters are read around a timed batch. Those named `cycle_*` cover every batch since the
+    last timed one, since a collection is rare, and sending goes on between batches.
+    """
 
     def __init__(self) -> None:
         self._schedule, self._io = ThreadCounter("schedstat"), ThreadCounter("io")
@@ -102,16 +101,10 @@ class EffortMeter:
         return counters
 
 
-# Takes out of a batch's stages what a profile function added to them.
-#
-# It slows the code between the transforms, and not the transforms themselves. Where that code is a
-# real part of the batch, the next batch runs without one, and shows what the code really takes.
-
-
 # Slowed code matters once it has this share of the batch's CPU time.
 NOTABLE_SHARE = 0.1
 # Two batches differ by this much anyway, so a smaller excess is put down to the slowing only as
-# far as the events that were heard can explain it.
+# far as the number of call events can explain it.
 USUAL_DIFFERENCE = 0.15
 COLD_EVENT_NS = 5_000
 # Not even a loop of nothing but calls runs more than this many times slower.
@@ -120,7 +113,11 @@ WORST_SLOWDOWN = 50
 
 @dataclass(frozen=True)
 class ProfiledStages:
-    """The stages of some samples, of which those at `transforms` were found by their calls."""
+    """The stages of some samples, as timed under a profile function, which can be corrected for it.
+
+    It slows the code between the `transforms`, but not the transforms themselves. If that code is a
+    notable part of the batch, the next batch runs without it, to show what the code really takes.
+    """
 
     stages: list[StageTiming]
     transforms: set[Path]
@@ -140,7 +137,8 @@ class ProfiledStages:
         ]
 
     def corrected(self, plain: list[StageTiming], samples: int) -> list[StageTiming]:
-        """`plain` is a batch of that many samples, in which transforms were no stages."""
+        """Return the stages without the profiling overhead, scaled to a batch of `samples`. `plain`
+        is such a batch, timed without the profile function and so without transforms."""
         stages = self.scaled_to(samples)
         parts_of: dict[Path, list[StageTiming]] = defaultdict(list)
         for each in stages:
@@ -190,11 +188,13 @@ STAGE_COST_NS = 6_000
 EVENT_COST_NS = 1_500
 COUNTERS_COST_NS = 40_000
 COLD_EVENTS = 1_000  # any more are those of a hot loop, whose cost the next batch measures
-# After this many calls have been told of, the rest of a batch's samples run undisturbed.
+# After this many call events, the rest of a batch's samples run undisturbed.
 MOST_EVENTS = 10_000
 
 
 class BatchTimer:
+    """Times the stages of as many batches as `TIMING_BUDGET` allows, and reports them."""
+
     def __init__(self, journal: Journal, loader: int) -> None:
         self._journal, self._loader = journal, loader
         self.effort = EffortMeter()
@@ -232,14 +232,14 @@ class BatchTimer:
             stopwatch.enter("collate")
 
     def stop(self) -> None:
-        """Whether the batch was made or not."""
+        """Stop timing, whether the batch was made or failed."""
         current.stopwatch = None
         if self.hears_calls:
             self.hears_calls = False
             self.calls.stop()
 
     def count(self, making: int, made: int) -> None:
-        """Of every batch that was made, between these moments."""
+        """Count a batch, timed or not, that began at `making` and ended at `made`."""
         self._credit += int((made - making) * TIMING_BUDGET)
         has_collected = collector.moments and collector.moments[-1][1] > making
         self.effort.count(
@@ -270,14 +270,14 @@ class BatchTimer:
                 }
             )
         cost = sum(calls) * STAGE_COST_NS + COUNTERS_COST_NS
-        if self._has_heard and self._batches > 1:  # the first finds its way, which is paid once
+        if self._has_heard and self._batches > 1:  # the first batch explores, a cost paid only once
             cost += min(self.calls.events, COLD_EVENTS) * EVENT_COST_NS
         self._credit -= round(cost) + perf_counter_ns() - began
         # The first batch pays for imports and caches, so the second is always timed too.
         self.is_due = self._credit > 0 or self._batches < 2 or self._awaiting is not None
 
     def _settled(self, measured: list[StageTiming], samples: int) -> list[StageTiming] | None:
-        """None for a batch that has to wait for the next."""
+        """Return the stages to report, or None if the next batch must correct them first."""
         earlier, self._awaiting = self._awaiting, None
         if earlier:
             stages = earlier.corrected(measured, samples)

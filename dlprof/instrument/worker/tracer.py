@@ -46,7 +46,7 @@ VARIES = re.compile(r"rand|next|choice|temp", re.IGNORECASE)
 ACTS = re.compile(r"read|recv|grab|seek|write|send|wait|acquire|pop|\.get\(\)|yield|\bfor\b")
 TEXT = re.compile(r"""#.*|("[^"{]*"|'[^'{]*')""")  # in which a word is no variable
 ASSIGNMENT = re.compile(r"^\s*([\w, ]+=(?!=)|with |return )")
-# Before Python 3.13 a look at a frame's variables holds on to them, which these would notice.
+# Before Python 3.13, reading f_locals keeps the variables alive, which these calls would notice.
 WOULD_NOTICE = frozenset(("getrefcount", "locals", "vars", "exec", "eval"))
 VARIABLE = re.compile(r"(?<![\w.])(\w+)(?:\.(\w+))?")
 
@@ -55,7 +55,7 @@ Path = tuple[tuple[CodeType, int], ...]
 
 @dataclass
 class _Tally:
-    """Of a line, or of one call in it."""
+    """The totals for one line, or for one call on that line."""
 
     runs: int = 0
     sample: int = -1  # the latest that it ran in
@@ -71,7 +71,7 @@ class _Tally:
     returns: bool = False
 
     def count(self, sample: int) -> bool:
-        """Whether this run is to be looked at closely."""
+        """Count a run, and return whether to measure it closely."""
         self.runs_in_sample = self.runs_in_sample + 1 if sample == self.sample else 1
         self.runs, self.sample = self.runs + 1, sample
         return self.runs_in_sample <= CLOSE_RUNS
@@ -87,7 +87,7 @@ class _Tally:
 
 
 class Tracer:
-    """For one batch, in the thread that makes it."""
+    """Traces the user's lines for one batch, in the thread that makes it."""
 
     def __init__(self, dataset: Any, sample: Callable[[], int], io: ThreadCounter) -> None:
         self.places, self.sample = Places(dataset), sample
@@ -100,7 +100,7 @@ class Tracer:
         self._is_cut = False
 
     def start(self) -> None:
-        """Not beside a debugger, or a tool for coverage."""
+        """Start tracing, unless a debugger or a coverage tool already traces this thread."""
         if sys.gettrace() is None:
             self.is_on = True
             sys.settrace(self)
@@ -152,13 +152,13 @@ class Tracer:
         return found
 
     def bytes_read(self) -> int:
-        """By this thread so far, apart from the counter's own text."""
+        """Return the bytes that this thread has read, apart from reads of the counter itself."""
         counters, own = self._io.read(), self._own_reads
         self._own_reads += sum(len(word) + 1 for word in counters)
         return int(counters[1]) - own if counters else 0
 
     def report(self, loader: int, samples: int) -> events.Traced:
-        """`samples` are those of the whole batch."""
+        """Return the trace as an event. `samples` is the size of the whole batch."""
         if self._is_cut:
             samples = min(samples, self._last_sample - self._first_sample) or samples
         lines: list[events.TracedCounts] = [
@@ -184,7 +184,7 @@ class Tracer:
 
 
 class _Listener:
-    """Hears of one frame, until it returns or yields."""
+    """The trace function of one frame, until that returns or yields."""
 
     tracer: Tracer
 
@@ -206,7 +206,7 @@ class _Listener:
 
 
 class _TracedCall(_Listener):
-    """From a line of the user's straight into another function."""
+    """Traces a direct call from one of the user's lines into another function."""
 
     def __init__(self, caller: "_Function", frame: FrameType, name: str) -> None:
         self.tracer, self._caller = caller.tracer, caller
@@ -231,7 +231,7 @@ class _TracedCall(_Listener):
 
 
 class _Function(_Listener):
-    """One of the user's."""
+    """Traces the lines of one call of a user's function."""
 
     def __init__(
         self, tracer: Tracer, frame: FrameType, caller: "_Function | None", call: _TracedCall | None
@@ -296,7 +296,7 @@ class _Function(_Listener):
 
 
 def _may_look_into(code: CodeType) -> bool:
-    """A generator would hold on to them for as long as it lives."""
+    """Return whether reading `f_locals` is harmless. A generator would keep the copy alive."""
     is_harmless = WOULD_NOTICE.isdisjoint(code.co_names) and not code.co_flags & RESUMABLE
     is_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
     return is_function and (sys.version_info >= (3, 13) or is_harmless)
@@ -311,7 +311,7 @@ def _variables(frame: FrameType) -> Any:
 
 
 def _arguments(frame: FrameType) -> int | None:
-    """The checksum of a call that has just begun. A closure's variables count too."""
+    """Return the checksum of a new call's arguments, including a closure's variables."""
     values = list(_variables(frame).values())
     if frame.f_code.co_name == "__init__" and values:
         values[0] = type(values[0])
@@ -319,7 +319,7 @@ def _arguments(frame: FrameType) -> int | None:
 
 
 def _built(frame: FrameType) -> Digest:
-    """As much of a new object as can be compared."""
+    """Return the digest of the comparable attributes of the object that `__init__` built."""
     built = next(iter(_variables(frame).values()), None)
     parts = [each for each in map(digest, fields(built).values()) if each.checksum is not None]
     return together(parts) if parts else Digest(None, 0)
@@ -331,15 +331,17 @@ def _sets_up_natively(text: str) -> bool:
 
 
 def _is_a_lookup(text: str, made: list[Any]) -> bool:
-    """A whole statement that gives a value, and is not run for what else it does."""
+    """Return whether the line is a whole statement that is run for its value, not its effects."""
     is_whole = ASSIGNMENT.match(text) and text.count("(") == text.count(")")
     has_a_value = not all(type(each) in (bool, NoneType) for each in made)
     return bool(is_whole and has_a_value and not (VARIES.search(text) or ACTS.search(text)))
 
 
 def _inputs(text: str, variables: dict[str, Any], bound: Collection[str]) -> int | None:
-    """The checksum of the variables that a line names, since a native call has no frame. An object
-    that the dataset keeps goes by its class."""
+    """Return the checksum of the variables that a line names, since a native call has no frame.
+
+    An attribute of `self` that has no checksum is represented by its class.
+    """
     parts = []
     for name, attribute in VARIABLE.findall(ASSIGNMENT.sub("", TEXT.sub("", text))):
         if name in bound and f" as {name}" not in text:  # the line has replaced it

@@ -1,4 +1,4 @@
-"""Times transforms by having Python tell of their calls, so that no object has to be replaced."""
+"""Times transforms through Python's call events, so that no object has to be replaced."""
 
 import sys
 from collections.abc import Callable
@@ -11,22 +11,22 @@ Switch = Callable[[], object]
 
 
 class CallTimer(Protocol):
-    """For one thread at a time."""
+    """Times transform calls as stages of a stopwatch, for one thread at a time."""
 
     slows_code: bool  # whether Python runs more slowly between the transforms meanwhile
-    events: int  # that Python has told of since `start`, each at a cost
-    # For the probes' own code between samples. They are native, so they cannot fail or be heard.
+    events: int  # call events since `start`, each of which costs time
+    # Used around the probes' code between samples. Being native, they cannot fail or cause events.
     switch_on: Switch
     switch_off: Switch
 
     def start(self, stopwatch: Stopwatch, steps: TransformIndex) -> bool:
-        """Switches it on. False if a debugger or another profiler is in the way."""
+        """Switch the timer on. Return False if a debugger or another profiler is in the way."""
 
     def settle(self) -> None:
-        """Between samples, while it is off: no transform is running, whatever was heard."""
+        """Close any transform that still seems open. Call this between samples, while off."""
 
     def stop(self) -> None:
-        """While it is off."""
+        """Finish timing the batch. Call this while the timer is switched off."""
 
 
 def call_timer() -> CallTimer:

@@ -1,4 +1,4 @@
-"""From Python 3.12, sys.monitoring tells of calls of chosen code, and slows no other code down."""
+"""Times transforms with sys.monitoring (Python 3.12 and later), which slows no other code down."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ _this_thread = _ThisThread()
 
 
 class _Tool:
-    """Events are set for all threads, so code stays monitored until the last timer is done."""
+    """Our sys.monitoring tool. Its events apply to all threads, so it counts each code's users."""
 
     def __init__(self) -> None:
         self._number: int | None = None
@@ -98,6 +98,8 @@ os.register_at_fork(after_in_child=_tool.renew_lock)
 
 
 class MonitoringTimer:
+    """A `CallTimer` that uses sys.monitoring."""
+
     slows_code = False
 
     def __init__(self) -> None:
@@ -147,7 +149,7 @@ class MonitoringTimer:
         self._inside.append((frame, step, self._stopwatch.enter(step.name, TRANSFORM)))
 
     def _may_enter(self, frame: FrameType) -> bool:
-        """Not in a plain transform, which may use another's function for its own ends."""
+        """Return False inside a plain transform, which may call another's function itself."""
         while self._inside and not _is_within(frame, self._inside[-1][0]):  # it has raised
             self._stopwatch.leave(self._inside.pop()[2])
         return not self._inside or self._inside[-1][1].holds_others

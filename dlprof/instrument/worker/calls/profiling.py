@@ -1,4 +1,4 @@
-"""Times transforms with a profile function, the only way to hear of calls before Python 3.12."""
+"""Times transforms with a profile function, the only source of call events before Python 3.12."""
 
 import linecache
 import os
@@ -29,10 +29,6 @@ from dlprof.instrument.objects.walk import fields
 from dlprof.instrument.worker.calls import Switch
 from dlprof.system.code_owners import INSTRUMENT
 
-# Native transforms of which a profile function hears nothing, such as NumPy's ufuncs and partials
-# of torch's operators. Their time is that of the line which does nothing but call them.
-
-
 CALL = re.compile(r"(self\.)?(\w+)\(")
 
 
@@ -45,7 +41,8 @@ def _is_silent(step: TransformStep) -> bool:
 
 
 class LineTracer:
-    """A trace function, for the lines of the methods that hold such transforms."""
+    """Times native transforms that cause no profile event, such as ufuncs and partials of torch's
+    operators. It traces their holders' methods, and times each line whose only call is to one."""
 
     def __init__(
         self,
@@ -80,26 +77,26 @@ class LineTracer:
         return self._steps.in_turn(places) if places and _is_silent(places[0]) else None
 
 
-# Before Python 3.12, only a profile function hears of calls, and it slows all Python code down.
-#
-# So it is on only in the code that leads from the loader to the transforms. It is off inside a
-# transform, and inside any function or marked stage that has led to none. It then cannot hear of
-# the return either. Instead the frame is given an object, whose end with the frame switches it on.
-
-
 # A function or a marked stage is looked into this often, to see whether it leads to a transform.
 PATIENCE = 4
 PATIENT_EVENTS = 2_000  # and only once, in a batch that has already had this many
-LONGEST_HEARING_NS = 100_000  # of one call; any more was a wait for the core
+LONGEST_HEARING_NS = 100_000  # to handle one call event; any more was a wait for a core
 # Never looked into: torch.compile would try to compile the profile function, and imports are long.
 COMPILER = os.path.join("torch", "_dynamo")
 CLOSED_FILES = (COMPILER, "<frozen importlib", str(INSTRUMENT))
 
-# What is done about a call of some code. One that is on trial has no ruling yet.
+# What is done about a call of some code. Code that is still being tried has no ruling yet.
 FOLLOW, SKIP, MARK = range(3)
 
 
 class ProfilingTimer:
+    """A `CallTimer` that uses a profile function, which slows all Python code down.
+
+    So it is on only in the code that leads from the loader to the transforms. It is off inside a
+    transform, and inside any function or marked stage that has led to none. It then misses the
+    return too, so the frame is given an object that dies with it and switches the timer back on.
+    """
+
     slows_code = True
 
     def __init__(self) -> None:
@@ -120,7 +117,7 @@ class ProfilingTimer:
         self._rulings = {id(code): ruling for code, ruling in _OWN_RULINGS}
         self._leading_marks: set[str] = set()
         self._looks: Counter[int | str] = Counter()
-        self._has_doubts = False  # something on trial may be on the stack
+        self._has_doubts = False  # code that has no ruling yet may be on the stack
 
     def start(self, stopwatch: Stopwatch, steps: TransformIndex) -> bool:
         if sys.getprofile() is not None or sys.gettrace() is not None:
@@ -174,7 +171,7 @@ class ProfilingTimer:
         self.switch_off: Switch = advancing(*off)
 
     def _look_again(self) -> None:
-        """Ever more rarely: a function may lead to a transform only for some samples."""
+        """Retry skipped functions, ever more rarely: some reach a transform only at times."""
         for suspect, looks in self._looks.items():
             if looks > 1 and self._rulings.get(suspect) != FOLLOW:  # type: ignore[arg-type]
                 self._rulings.pop(suspect, None)  # type: ignore[arg-type]
@@ -230,7 +227,7 @@ class ProfilingTimer:
         self._frame_end = weakref.ref(frame.f_trace, afterwards)
 
     def _enter(self, step: TransformStep, caller: FrameType | None) -> OpenStage:
-        if self._ended_at:  # a line was heard of first
+        if self._ended_at:  # a line event came before any profile event
             self._catch_up()
         if self._has_doubts:
             self._acquit(caller)
@@ -261,7 +258,7 @@ class ProfilingTimer:
         return is_patient
 
     def _acquit(self, frame: FrameType | None) -> None:
-        """A transform has been reached, so whatever is open leads to one."""
+        """Record that the running functions and open marked stages lead to a transform."""
         self._has_doubts = False
         while frame is not None:
             if id(frame.f_code) in self._looks:
