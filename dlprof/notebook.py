@@ -21,7 +21,7 @@ from dlprof.device import DeviceChoice
 from dlprof.instrument.core.session import Session
 from dlprof.instrument.dataloader.internals import persistent_workers_set_aside
 from dlprof.instrument.loaders.base import FunctionCalls
-from dlprof.instrument.objects.datasets import hook
+from dlprof.instrument.objects.datasets import find_dataset_hook
 from dlprof.records import schema
 from dlprof.records.run import Run, read_run
 from dlprof.records.tables import Tables
@@ -30,7 +30,7 @@ from dlprof.reports import contents, render, terminal
 from dlprof.supervisor.processes.launch import child_environment, python_module
 from dlprof.trial import emulation, loop
 from dlprof.wire import shared
-from dlprof.wire.side_files import lending_stacks
+from dlprof.wire.side_files import stack_dumps_on_request
 from dlprof.workloads.data import Data
 
 Typed = TypeVar("Typed", "Stage", "HotLine", "SlowSample", "Profile")
@@ -102,7 +102,7 @@ class Profile:
 
     def _console(self) -> Console:
         screen = Console(file=io.StringIO(), record=True, width=DISPLAY_WIDTH, force_jupyter=False)
-        screen.print(terminal.report(contents.of_run(self._run)))
+        screen.print(terminal.report(contents.run_chapters(self._run)))
         return screen
 
 
@@ -136,7 +136,7 @@ def profile(
     with tempfile.TemporaryDirectory(prefix="dlprof-", ignore_cleanup_errors=True) as scratch:
         directory = Path(out).expanduser().absolute() if out else Path(scratch, "run")
         require_free(directory, "out=")
-        _supervised(loader, Path(scratch), directory, Measure(**measure), step_time, device)
+        _measure_supervised(loader, Path(scratch), directory, Measure(**measure), step_time, device)
         run = read_run(directory)
     if out:
         render.write_run_files(run)
@@ -161,13 +161,13 @@ def _calls_of(function: Callable[[], Any], measure: Mapping[str, Any]) -> Functi
     return FunctionCalls(name if name.isidentifier() else "the function", "", function)
 
 
-def _supervised(
+def _measure_supervised(
     loader: Any, scratch: Path, directory: Path, measure: Measure, step_time: float, kind: str
 ) -> None:
     """Measure `loader` here, with the supervisor in another process so it never holds our GIL."""
     device = DeviceChoice(kind).open()  # type: ignore[arg-type]
-    finish = hook(getattr(loader, "dataset", None), "on_device")
-    consume = device.consumer(emulation.pause(device, step_time), finish)
+    finish = find_dataset_hook(getattr(loader, "dataset", None), "on_device")
+    consume = device.consumer(emulation.emulated_step(device, step_time), finish)
     config = {"measure": asdict(measure), "workload": {"step_time": step_time}}
     spec = {"config": config, "pid": os.getpid(), "directory": str(directory)}
     (scratch / "spec.json").write_text(json.dumps(spec), encoding="utf-8")
@@ -182,9 +182,11 @@ def _supervised(
     ) as sidecar:
         if not (sidecar.stdout and sidecar.stdout.readline()):
             raise ProfileError("dlprof's supervisor did not start; its error is above")
-        threading.Thread(target=_stop_without, args=[sidecar, session], daemon=True).start()
+        threading.Thread(
+            target=_stop_when_sidecar_exits, args=[sidecar, session], daemon=True
+        ).start()
         try:
-            with lending_stacks(scratch), persistent_workers_set_aside(loader):
+            with stack_dumps_on_request(scratch), persistent_workers_set_aside(loader):
                 session.say_hello()
                 loop.measure(session, "loader", lambda: loader, loop.Consumer(consume, device.name))
             session.journal.send({"event": "done"})
@@ -196,7 +198,7 @@ def _supervised(
             sidecar.wait()
 
 
-def _stop_without(sidecar: "subprocess.Popen[bytes]", session: Session) -> None:
+def _stop_when_sidecar_exits(sidecar: "subprocess.Popen[bytes]", session: Session) -> None:
     """Stop the timing loop when the supervisor exits, since nothing else would."""
     sidecar.wait()
     session.board[shared.STOPPED] = session.board[shared.MEMORY_READ] = 1 << 30

@@ -10,7 +10,7 @@ from PIL import Image
 
 from dlprof.cli.main import VERBS
 from dlprof.cli.main import run as run_in_process
-from dlprof.datasets.sample_data import photograph
+from dlprof.datasets.sample_data import synthetic_photo
 from dlprof.supervisor.processes import launch
 
 import s3
@@ -50,7 +50,7 @@ def images(tmp_path_factory):
         folder = root / ("cats", "dogs")[number % 2]
         folder.mkdir(parents=True, exist_ok=True)
         size = (320, 280) if number % 3 else (270, 400)
-        Image.fromarray(photograph(*size, seed=number)).save(folder / f"{number:02}.jpg")
+        Image.fromarray(synthetic_photo(*size, seed=number)).save(folder / f"{number:02}.jpg")
     return root
 
 

@@ -18,7 +18,7 @@ from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
 from dlprof.config import targets
 from dlprof.records import KIND_NAMES, schema
-from dlprof.records.run import filled_in
+from dlprof.records.run import fill_missing
 
 import warm
 
@@ -50,7 +50,7 @@ def _adapter(kind):
 
 def check_types(record):
     if record["kind"] == "interim":  # earlier releases left out what only the windows tell
-        record = filled_in(dict(record))
+        record = fill_missing(dict(record))
     if record["kind"] == "summary" and "loader" in record:  # it is the headline result too
         only_its_own = schema.Summary.__annotations__.keys() - schema.Result.__annotations__.keys()
         check_types({k: v for k, v in record.items() if k not in only_its_own} | {"kind": "result"})

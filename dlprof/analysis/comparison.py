@@ -158,7 +158,7 @@ def _identity(run: Run) -> str:
 def _pair(a: Run, b: Run) -> Pair:
     notes = {note["code"] for run in (a, b) for note in run.select(schema.Note)}
     before, after = dict(_figures(a)), dict(_figures(b))
-    shared = [figure(name, before[name], after[name]) for name in before if name in after]
+    shared = [compare_figure(name, before[name], after[name]) for name in before if name in after]
     return {
         "swept": {k: v for k, v in (a.swept | b.swept).items() if a.swept.get(k, v) == v},
         "status": {"a": a.summary["status"], "b": b.summary["status"]},
@@ -175,7 +175,7 @@ def _pair(a: Run, b: Run) -> Pair:
     }
 
 
-def figure(name: str, before: Repeats, after: Repeats) -> Figure:
+def compare_figure(name: str, before: Repeats, after: Repeats) -> Figure:
     unit, sides = before.unit, (before, after)
     own = math.hypot(*(fmean(widths or [0]) / len(values) ** 0.5 for _, values, widths, _ in sides))
     ratio, repeated = ratio_of_means(after.values, before.values, least=max(SMALLEST, own))
@@ -232,7 +232,7 @@ def loader_figures(repeats: list[View]) -> dict[str, Repeats]:
     for stage in (each for view in repeats for each in view.select(schema.Stage)):
         own = found.setdefault(f"stage {stage_name(stage)}", Repeats("time", [], [], drift))
         own.values.append(stage["mean_s"])
-        own.widths.append(_doubt(stage, queued_share))
+        own.widths.append(_queueing_error(stage, queued_share))
     return {name: each for name, each in found.items() if min(each.values, default=0) > 0}
 
 
@@ -242,7 +242,7 @@ def _restart_s(view: View) -> float | None:
     return median(later) if later else None
 
 
-def _doubt(stage: schema.Stage, queued_share: float) -> float:
+def _queueing_error(stage: schema.Stage, queued_share: float) -> float:
     """Return a stage's relative error if all of the waiting for a core fell into that stage."""
     if not (stage["share"] and stage["cpu_s"]):
         return 0.0

@@ -4,7 +4,13 @@ from typing import Final
 
 from dlprof.analysis import ranks
 from dlprof.analysis.notes import notes
-from dlprof.analysis.result import FAULTS, of_a_crew, result, with_receiving, worker_records
+from dlprof.analysis.result import (
+    FAULTS,
+    helper_worker_records,
+    result,
+    with_receiving,
+    worker_records,
+)
 from dlprof.analysis.views import View, is_about
 from dlprof.records import Record, group, labelled, schema, select
 from dlprof.records.run import Run, summary_of
@@ -23,7 +29,7 @@ def conclusion(
     if select(probed, schema.Handover):
         found += worker_records(records)
     elif crews := select(probed, schema.Crew):
-        found += of_a_crew(crews[0], select(records, schema.Loader)[0], outcome)
+        found += helper_worker_records(crews[0], select(records, schema.Loader)[0], outcome)
     if outcome["ranks"] > 1:
         each_rank = list(ranks.rank_records(records))
         outcome["slowest_rank"] = ranks.slowest_first(each_rank)[0]["rank"]
@@ -47,7 +53,7 @@ def latest_view(run: Run, trial: int, loader: str) -> View:
     return View(select(found, schema.Result)[0], own + found, run.header)
 
 
-def completed(run: Run) -> Run:
+def complete_run(run: Run) -> Run:
     """Return `run` with the final records that it lacks if it was killed or is still going."""
     if run.select(schema.Summary):
         return run

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from dlprof.analysis.conclusion import completed
+from dlprof.analysis.conclusion import complete_run
 from dlprof.analysis.diagnosis import diagnose
 from dlprof.analysis.diagnosis.case import HANDOVER_ALONE
 from dlprof.analysis.diagnosis.verdict import verdict_from_outside
@@ -48,8 +48,8 @@ def _outlasts_tuning(finding: schema.Finding, headroom: float) -> bool:
     return not finding["speedup"] or (not is_tuned and headroom >= HANDOVER_ALONE)
 
 
-def refreshed(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> Run:
+def rederive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> Run:
     """Return a stored run, finished or not, with its derived records computed by current rules."""
-    run = completed(run)
+    run = complete_run(run)
     body = [record for record in run.records if record["kind"] not in (*KINDS, "summary")]
     return replace(run, records=[*body, *derive(run, what_if, predicts), run.summary])

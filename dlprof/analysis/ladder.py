@@ -68,15 +68,15 @@ def _parts(rungs: dict[str, schema.Rung], workers: int | None) -> Iterator[tuple
     return (step for step in steps if step[0] in rungs)
 
 
-def _makers(rung: schema.Rung) -> int:
+def _total_workers(rung: schema.Rung) -> int:
     return max(1, rung["workers"] or 1) * rung["ranks"]
 
 
 def _cost(rung: schema.Rung) -> float:
-    return _makers(rung) / measured(rung["samples_per_s"])
+    return _total_workers(rung) / measured(rung["samples_per_s"])
 
 
 def _is_slower(rung: schema.Rung, below: schema.Rung) -> bool:
     if interval := ratio_interval(rung, below):
-        return interval[1] < _makers(rung) / _makers(below)
+        return interval[1] < _total_workers(rung) / _total_workers(below)
     return _cost(rung) > _cost(below)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import median
 
-from dlprof.analysis.ranks import lost_share, lost_to_the_slowest
+from dlprof.analysis.ranks import lost_share, straggler_wait_s
 from dlprof.analysis.views import View
 from dlprof.records import schema
 
@@ -19,7 +19,7 @@ SHORTEST_STEP_S = 200e-6
 
 
 @dataclass(frozen=True)
-class Loss:
+class TimeLost:
     """The shares of a training's time that are lost to data. `waiting` and `in_loop` are shares of
     the steady state. If only bounds are known, each is the upper one."""
 
@@ -32,7 +32,7 @@ class Loss:
     is_behind_a_thread: bool = False
 
 
-def loss_of(view: View) -> Loss:
+def time_lost(view: View) -> TimeLost:
     unseen = {each["about"]: each["reason"] for each in view.select(schema.BlindSpot)}
     if any(window["lag_s"] is not None for window in view.select(schema.Window)):
         unseen.setdefault("device", "too little of the run was timed on the GPU")
@@ -45,12 +45,12 @@ def loss_of(view: View) -> Loss:
             blind_spot = unseen["thread"]
         else:
             waiting = found
-    if view.batch_s and (is_behind_a_thread or lost_to_the_slowest(view) is not None):
+    if view.batch_s and (is_behind_a_thread or straggler_wait_s(view) is not None):
         step_s = view.batch_s * (1 - waiting) if step_s else None
     in_loop = min(1 - waiting, in_loop_s(view) / view.batch_s) if view.batch_s else 0.0
     total = waiting + in_loop if is_behind_a_thread else _with_restarts(view, waiting, in_loop)
     basis: schema.VerdictBasis = "bounds" if blind_spot else "device" if is_timed else "host"
-    return Loss(
+    return TimeLost(
         waiting, in_loop, min(MOST_LOST, total), step_s, basis, blind_spot, is_behind_a_thread
     )
 
@@ -58,7 +58,7 @@ def loss_of(view: View) -> Loss:
 def true_steps(view: View) -> list[float] | None:
     """Return the recorded step times, or one corrected time if they include waits for other ranks
     or were measured in a prefetching thread."""
-    recorded, step_s = view.one(schema.Steps), loss_of(view).step_s
+    recorded, step_s = view.one(schema.Steps), time_lost(view).step_s
     if recorded is None:
         return None
     return [step_s] if step_s and step_s != view.result["step_mean_s"] else recorded["steps_s"]
@@ -105,7 +105,7 @@ def restart_cost(view: View) -> tuple[float, float] | None:
 def _waiting(view: View) -> float:
     share, ranks = lost_share(view.result), view.select(schema.Rank)
     if ranks and view.batch_s:
-        share += (lost_to_the_slowest(view) or 0.0) / view.batch_s
+        share += (straggler_wait_s(view) or 0.0) / view.batch_s
     return min(MOST_LOST, max([share, *map(lost_share, ranks)]))
 
 

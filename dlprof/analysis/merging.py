@@ -10,7 +10,7 @@ from typing import Any, get_args
 from dlprof import units
 from dlprof.analysis import derived
 from dlprof.analysis.conclusion import UNFINISHED, conclusion, headline_of, trial_record
-from dlprof.analysis.steady import thinned
+from dlprof.analysis.steady import thin_windows
 from dlprof.analysis.views import is_about
 from dlprof.errors import ConfigError
 from dlprof.records import KIND_NAMES, Record, group, labelled, ratio, schema, select, total
@@ -51,8 +51,8 @@ class NodePart:
     probed: list[Any]
 
 
-def merged(directory: Path, given: Iterable[NodePart], count: int) -> Run:
-    """Merge `count` parts, each made by `cut_down`, into one run."""
+def merge_parts(directory: Path, given: Iterable[NodePart], count: int) -> Run:
+    """Merge `count` parts, each made by `trim_part`, into one run."""
     parts: list[NodePart] = []
     for part in given:
         parts.append(part)
@@ -82,13 +82,13 @@ def slowest_part_first(parts: list[schema.Part]) -> list[schema.Part]:
     return sorted(parts, key=lambda each: (-(each["make_mean_s"] or 0), -(each["wait_share"] or 0)))
 
 
-def spans(numbers: list[int]) -> str:
+def format_ranges(numbers: list[int]) -> str:
     """Format sorted numbers as ranges, such as "0-7, 16"."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda e: e[1] - e[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def cut_down(run: Run, count: int) -> NodePart:
+def trim_part(run: Run, count: int) -> NodePart:
     loaders, windows = run.select(schema.Loader), run.select(schema.Window)
     ranks = sorted({each["rank"] for each in loaders})
     share = count * max(1, len(ranks))
@@ -96,7 +96,7 @@ def cut_down(run: Run, count: int) -> NodePart:
         e for e in run.records if _is_kept(e) and e["kind"] not in ("window", "epoch")
     ]
     for own in group(windows, lambda each: (each["loader"], each["rank"])).values():
-        records += thinned(own, max(FEWEST_WINDOWS, MOST_WINDOWS // share))
+        records += thin_windows(own, max(FEWEST_WINDOWS, MOST_WINDOWS // share))
     for epochs in group(run.select(schema.Epoch), lambda e: (e["loader"], e["rank"])).values():
         records += epochs[: max(FEWEST_WINDOWS, MOST_EPOCHS // share)]
     probed: list[Any] = [each for each in run.records if each["kind"] in PROBED]
@@ -175,10 +175,11 @@ def _notes(parts: list[NodePart], earlier: int) -> Iterator[tuple[str, str]]:
     if missing := sorted(set(range(max(each.world_size for each in parts))) - seen):
         per_node = max(len(each.record["ranks"]) for each in parts)
         numbers = sorted({rank // per_node for rank in missing})
-        which = f"node{'s' if len(numbers) > 1 else ''} {spans(numbers)}"
+        which = f"node{'s' if len(numbers) > 1 else ''} {format_ranges(numbers)}"
         yield (
             "missing_nodes",
-            f"There are no records of rank{'s' if len(missing) > 1 else ''} {spans(missing)} "
+            f"There are no records of rank{'s' if len(missing) > 1 else ''} "
+            f"{format_ranges(missing)} "
             f"({which}), so the totals are the others' alone. Without a shared disk, copy each "
             "machine's nodes/ folder here, and run dlprof report on it.",
         )
@@ -206,17 +207,17 @@ def _concluded(directory: Path, records: list[Record], parts: list[NodePart]) ->
     for name in dict.fromkeys(each["loader"] for each in select(records, schema.Loader)):
         own = [each for each in records if is_about(each, 0, name)]
         seen = [each for each in probed if each["loader"] == name]
-        seen += _together(select(stalls, schema.LongWaits, loader=name), len(parts))
+        seen += _merge_stalls(select(stalls, schema.LongWaits, loader=name), len(parts))
         records += [
             labelled(e, trial=0, loader=name) for e in conclusion(own, seen, reason, header)
         ]
     records.append(trial_record(0, "watch", status, error))
     ended = max((each.summary["ended"] or "" for each in parts), default="") or None
     summary = summary_of(headline_of(records), status, error, ended=ended)
-    return derived.refreshed(Run(directory, [*records, summary]))
+    return derived.rederive(Run(directory, [*records, summary]))
 
 
-def _together(stalls: list[schema.LongWaits], nodes: int) -> list[schema.LongWaits]:
+def _merge_stalls(stalls: list[schema.LongWaits], nodes: int) -> list[schema.LongWaits]:
     """Join the nodes' stalls into one record, with the period of the node that had the most."""
     if not stalls:
         return []

@@ -17,7 +17,7 @@ from dlprof.records import known, schema
 MARGIN = 0.05
 # No interval is narrower, since a few pairs can agree by luck.
 NARROWEST = 0.01
-FIRST_LOOK = 3
+MIN_PAIRS = 3
 # Summed over all tests, and over those before the last. The rest of the 5% is for non-normal noise.
 ERROR_RATE, EARLY_ERROR_RATE = 0.04, 0.015
 # The cores' own speed is taken out from this many pairs on, as that costs a degree of freedom.
@@ -26,7 +26,7 @@ FIRST_CORRECTED = 6
 ALIKE_CORES = 0.15
 
 
-class Turn(NamedTuple):
+class TimedRun(NamedTuple):
     """The measurements of one run of A or B."""
 
     rate: float
@@ -35,11 +35,11 @@ class Turn(NamedTuple):
     epoch_rate: float | None = None  # with the restarts; it counts if every run has one
 
 
-Pair = tuple[Turn, Turn]
+Pair = tuple[TimedRun, TimedRun]
 
 
 @dataclass(frozen=True)
-class Answer:
+class SpeedupEstimate:
     """B's speed against A's, as estimated from the pairs so far."""
 
     pairs: int
@@ -63,16 +63,16 @@ class Answer:
     def pairs_needed(self) -> int:
         """Estimate the pairs needed to show the apparent change, or to rule out one of `margin`."""
         if self.standard_error is None:
-            return 2 * FIRST_LOOK
+            return 2 * MIN_PAIRS
         change = abs(math.log(self.speedup))
         room = max(change, math.log1p(self.margin) - change)
         # With three standard errors of room, a second try is likely to get there.
         return max(self.pairs + 2, math.ceil(self.pairs * (3 * self.standard_error / room) ** 2))
 
 
-def answer(
+def estimate_speedup(
     pairs: Sequence[Pair], is_last: bool, margin: float = MARGIN, narrowest: float = NARROWEST
-) -> Answer:
+) -> SpeedupEstimate:
     count = len(pairs)
     is_by_epochs = all(turn.epoch_rate for pair in pairs for turn in pair)
     logs = [
@@ -87,22 +87,24 @@ def answer(
     def rates(gain: float) -> tuple[float, float]:
         return math.exp(middle - gain / 2), math.exp(middle + gain / 2)
 
-    if count < (2 if is_last else FIRST_LOOK):
-        return Answer(count, rates(fmean(gains)), is_by_epochs, None, "undecided")
+    if count < (2 if is_last else MIN_PAIRS):
+        return SpeedupEstimate(count, rates(fmean(gains)), is_by_epochs, None, "undecided")
     drifts = _drifts(pairs)
     gain, error = _corrected(gains, drifts) if drifts else _mean(gains)
     degrees = count - (2 if drifts else 1)
     reach = max(narrowest, student_t(degrees, _error_rate(count, is_last)) * error)
     interval = math.exp(gain - reach), math.exp(gain + reach)
     outcome = outcome_of(interval, margin)
-    return Answer(count, rates(gain), is_by_epochs, interval, outcome, bool(drifts), error, margin)
+    return SpeedupEstimate(
+        count, rates(gain), is_by_epochs, interval, outcome, bool(drifts), error, margin
+    )
 
 
 def _error_rate(count: int, is_last: bool) -> float:
     """Return the error rate for the test after `count` pairs. All add up to at most ERROR_RATE."""
 
     def spent_by(look: int) -> float:
-        return EARLY_ERROR_RATE * max(0.0, 1 - (FIRST_LOOK - 1) / look)
+        return EARLY_ERROR_RATE * max(0.0, 1 - (MIN_PAIRS - 1) / look)
 
     return (ERROR_RATE if is_last else spent_by(count)) - spent_by(count - 1)
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from dlprof import units
-from dlprof.analysis.comparison import NOISE, Repeats, figure, loader_figures
+from dlprof.analysis.comparison import NOISE, Repeats, compare_figure, loader_figures
 from dlprof.analysis.diagnosis import findings
 from dlprof.analysis.diagnosis.case import Case
 from dlprof.analysis.diagnosis.data import duplicate_samples, repeated_randomness, same_order
-from dlprof.analysis.loss import loss_of
-from dlprof.analysis.pairs import MARGIN, Answer
+from dlprof.analysis.loss import time_lost
+from dlprof.analysis.pairs import MARGIN, SpeedupEstimate
 from dlprof.analysis.result import rank_estimates, timed_windows
-from dlprof.analysis.sameness.recorded import Judgement, Recorded
+from dlprof.analysis.sameness.recorded import Judgement, LoaderRecording
 from dlprof.analysis.steady import is_whole
 from dlprof.analysis.views import View
 from dlprof.records import group, schema
@@ -22,7 +22,7 @@ def epoch_rate(view: View) -> float | None:
     a prefetching thread, which ends its epoch before the training does."""
     epochs = [each for each in view.select(schema.Epoch) if is_whole(each, view.loader["length"])]
     later = [own[1:] for own in group(epochs, lambda each: each["rank"]).values()]
-    if len(later) < view.result["ranks"] or not all(later) or loss_of(view).is_behind_a_thread:
+    if len(later) < view.result["ranks"] or not all(later) or time_lost(view).is_behind_a_thread:
         return None
     return sum(sum(e["samples"] for e in own) / sum(e["duration_s"] for e in own) for own in later)
 
@@ -39,7 +39,7 @@ MINOR_STAGE = 0.03
 
 
 def proof_record(
-    answer: Answer | None, judgement: Judgement, needed_s: float | None
+    answer: SpeedupEstimate | None, judgement: Judgement, needed_s: float | None
 ) -> schema.Proof:
     """Build the `proof` record. `answer` is None if no pair of runs was finished."""
     return {
@@ -60,7 +60,7 @@ def proof_record(
     }
 
 
-def speed_clause(answer: Answer | None) -> str:
+def speed_clause(answer: SpeedupEstimate | None) -> str:
     if answer is None or answer.interval is None:
         return "B's speed is undecided"
     if answer.outcome in ("faster", "slower"):
@@ -92,7 +92,9 @@ def _data_clause(judgement: Judgement) -> str:
     return f"its batches are {judgement.sameness} {compared}"
 
 
-def figures(answer: Answer, a: list[View], b: list[View]) -> Iterator[schema.ComparedFigure]:
+def figures(
+    answer: SpeedupEstimate, a: list[View], b: list[View]
+) -> Iterator[schema.ComparedFigure]:
     """Yield the throughput from `answer`, then the other figures, with only changed stages."""
     if answer.interval:
         yield {
@@ -110,7 +112,7 @@ def figures(answer: Answer, a: list[View], b: list[View]) -> Iterator[schema.Com
     for name in before:
         if name not in after or name == "throughput":
             continue
-        compared = figure(name, before[name], after[name])
+        compared = compare_figure(name, before[name], after[name])
         if not compared["repeats"]:  # one pair has shown no noise to go by
             compared |= {"verdict": NOISE, "undecided": True}
         is_a_stage = name.startswith("stage ")
@@ -127,7 +129,7 @@ def _is_minor(stage: str, *sides: dict[str, Repeats]) -> bool:
     return max(map(share, sides)) < MINOR_STAGE
 
 
-def remarks_on_speed(answer: Answer, a: list[View], b: list[View]) -> Iterator[str]:
+def remarks_on_speed(answer: SpeedupEstimate, a: list[View], b: list[View]) -> Iterator[str]:
     before, after = loader_figures(a), loader_figures(b)
     for side, own, other in (("A", before, after), ("B", after, before)):
         stages = [name for name in own if name.startswith("stage ") and name not in other]
@@ -149,7 +151,9 @@ def remarks_on_speed(answer: Answer, a: list[View], b: list[View]) -> Iterator[s
             yield f"Only in B: {each['message']} Fix: {each['fix']}."
 
 
-def remarks_on_data(pairs: list[tuple[Recorded, Recorded]], seen: list[str]) -> Iterator[str]:
+def remarks_on_data(
+    pairs: list[tuple[LoaderRecording, LoaderRecording]], seen: list[str]
+) -> Iterator[str]:
     """Yield remarks on what was compared. `seen` names both sides' loaders, training first."""
     a, b = pairs[0]
     samplers = a.facts["sampler"], b.facts["sampler"]

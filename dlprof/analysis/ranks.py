@@ -51,7 +51,7 @@ def slowest_first(ranks: list[schema.Rank]) -> list[schema.Rank]:
     return sorted(ranks, key=lambda rank: rank["samples_per_s"] or 0.0)
 
 
-def lost_to_the_slowest(view: View) -> float | None:
+def straggler_wait_s(view: View) -> float | None:
     """Return a step's longest wait less its mean wait, or None unless ranks wait for each other."""
     rates = known(rank["samples_per_s"] for rank in view.select(schema.Rank))
     if len(rates) < 2 or max(rates) > min(rates) * (1 + 10 * IN_STEP):

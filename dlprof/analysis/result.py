@@ -132,7 +132,7 @@ def _busy_cores(
     return highest(rates)
 
 
-def over_repeats(results: list[schema.Result]) -> schema.Result:
+def combine_repeats(results: list[schema.Result]) -> schema.Result:
     """Return the median repeat, with the mean rate and an interval that covers run-to-run noise."""
     rated = [each for each in results if each["samples_per_s"]]
     rated.sort(key=lambda each: each["samples_per_s"] or 0.0)
@@ -151,7 +151,7 @@ def over_repeats(results: list[schema.Result]) -> schema.Result:
     }
 
 
-def tried(result: schema.Result | None) -> schema.Tried:
+def trial_figures(result: schema.Result | None) -> schema.Tried:
     """Return the figures by which a workload compares a trial with others."""
     return {
         "trial": result["trial"] if result else None,
@@ -178,7 +178,7 @@ def worker_records(records: list[Record]) -> Iterator[schema.Worker]:
             yield {"kind": "worker", "rank": rank, "worker": worker, "busy_share": share}
 
 
-def of_a_crew(
+def helper_worker_records(
     crew: schema.Crew, loader: schema.Loader, result: schema.Result
 ) -> Iterator[schema.Worker]:
     """Yield `worker` records for the average rank, from the sampled helper threads. Threads have no

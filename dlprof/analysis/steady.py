@@ -138,7 +138,7 @@ class Decision:
     activity: str = "measuring"  # says what it waits for, to explain an ETA that stands still
 
 
-def decide(ranks: list[Estimate], running_s: float, epochs: int, measure: Measure) -> Decision:
+def decide_stop(ranks: list[Estimate], running_s: float, epochs: int, measure: Measure) -> Decision:
     """Decide whether to stop, `running_s` after the first batch and with `epochs` complete."""
     bases = {rank.basis for rank in ranks}
     if "nothing" in bases:
@@ -167,7 +167,7 @@ def decide(ranks: list[Estimate], running_s: float, epochs: int, measure: Measur
     return Decision(reason, max(0.0, remaining), activity)
 
 
-def decide_turn(
+def decide_pair_stop(
     ranks: list[Estimate], epochs: int, epoch_s: float | None, measure: Measure
 ) -> Decision:
     """Decide whether to stop one of a pair of runs. Start-up does not count, however long it is."""
@@ -198,7 +198,7 @@ SUMMED = (
 )
 
 
-def thinned(windows: list[schema.Window], most: int) -> list[schema.Window]:
+def thin_windows(windows: list[schema.Window], most: int) -> list[schema.Window]:
     found = estimate(windows, [])
     if len(windows) <= most or found.basis != "steady":
         return windows

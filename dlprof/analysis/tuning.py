@@ -111,7 +111,7 @@ class Limits:
     shared_bytes: float
 
 
-class Guide:
+class EpochEstimator:
     """Estimates each candidate's epoch time from the model, corrected by the trials so far."""
 
     def __init__(

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from dlprof import units
-from dlprof.analysis.result import over_repeats
+from dlprof.analysis.result import combine_repeats
 from dlprof.config.options import Config
 from dlprof.records import Kind, Record, by_label, group, has_labels, name_of, schema, select
 from dlprof.records.run import Origin, Run, origin_of
@@ -127,7 +127,7 @@ def views(run: Run) -> Iterator[View]:
     results = [each for each in run.select(schema.Result) if each["trial"] in shown]
     results.sort(key=lambda each: each["loader"] != headline["loader"])
     for repeats in group(results, lambda each: each["loader"]).values():
-        yield view_of(run, over_repeats(repeats))
+        yield view_of(run, combine_repeats(repeats))
 
 
 def stage_name(stage: schema.Stage) -> str:
@@ -149,7 +149,7 @@ FLAG = re.compile(r"(-\w)(\d+)|([-+]*[\w.-]+=)(.*)")
 OF_EVALUATION = re.compile(r"val|test", re.IGNORECASE)
 
 
-def spelled(loader: schema.Loader, name: str, value: Any) -> str:
+def spell_setting(loader: schema.Loader, name: str, value: Any) -> str:
     if flag := flag_for(loader, name):
         return f"{flag}{value} in place of {flag}{loader.get(name)}"
     return loader.get("spelling", {}).get(name, f"{name}={{}}").format(value)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dlprof.analysis.loss import Loss, loss_of, slowest_totals, waiting_for_ranks
+from dlprof.analysis.loss import TimeLost, slowest_totals, time_lost, waiting_for_ranks
 from dlprof.analysis.views import View
 from dlprof.records import highest, ratio, schema
 
@@ -41,7 +41,7 @@ def lost_in_steps_s(training: View, others: Sequence[View]) -> float:
 def wall_time(view: View, others: Sequence[View]) -> schema.WallTime | None:
     if (totals := slowest_totals(view)) is None:
         return None
-    loss, evaluated = loss_of(view), evaluations(view, others)
+    loss, evaluated = time_lost(view), evaluations(view, others)
     waiting_s, data_work_s, step_s = _within_epochs(
         view, loss, totals, lost_in_steps_s(view, others)
     )
@@ -72,7 +72,7 @@ def wall_time(view: View, others: Sequence[View]) -> schema.WallTime | None:
 
 
 def _within_epochs(
-    view: View, loss: Loss, totals: schema.Totals, other_loaders_s: float
+    view: View, loss: TimeLost, totals: schema.Totals, other_loaders_s: float
 ) -> tuple[float, float, float]:
     """Split the time within epochs into waiting, data work and the step itself."""
     whole_s = totals["waiting_s"] + totals["step_s"]

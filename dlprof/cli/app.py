@@ -15,12 +15,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dlprof.cli import protection
-from dlprof.cli.arguments import install_yaml_reader, normalise, refuse_foreign_flags
+from dlprof.cli.arguments import install_yaml_reader, normalise, refuse_unknown_flags
 from dlprof.cli.flags import FULL
 from dlprof.cli.launch import Launch
 from dlprof.errors import ConfigError
 from dlprof.records import schema
-from dlprof.records.writer import discard
+from dlprof.records.writer import discard_results
 from dlprof.supervisor import torchrun
 from dlprof.system.code_owners import PACKAGE
 
@@ -94,7 +94,7 @@ def main(arguments: list[str], recorded: dict[str, schema.Provenance] | None = N
 def _launch(arguments: list[str], launch: Launch) -> int:
     launch.is_full = FULL in arguments
     arguments = protection.flags_as_keys([each for each in arguments if each != FULL])
-    refuse_foreign_flags(arguments, CONF)
+    refuse_unknown_flags(arguments, CONF)
     CheckJobs.launch = launch
     install_yaml_reader()
 
@@ -133,12 +133,14 @@ def _hydra_arguments(arguments: list[str]) -> Iterator[None]:
 def _report(launch: Launch) -> int:
     if launch.directory is None:  # --cfg and the like
         return 0
-    from dlprof.analysis.conclusion import completed
+    from dlprof.analysis.conclusion import complete_run
     from dlprof.records.run import read_run, run_directories
     from dlprof.reports.render import render
 
     folders = run_directories(launch.directory)
-    runs = [launch.run] if launch.run else [completed(read_run(each)).outline() for each in folders]
+    runs = (
+        [launch.run] if launch.run else [complete_run(read_run(each)).outline() for each in folders]
+    )
     if not runs:
         return 1
     if launch.unchecked and launch.run:
@@ -155,5 +157,5 @@ def _explain_failure(check: Callable[[], None], run: "Run") -> None:
         try:
             check()
         except ConfigError:
-            discard(run.directory)
+            discard_results(run.directory)
             raise

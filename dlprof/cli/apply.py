@@ -9,7 +9,7 @@ from pathlib import Path
 from dlprof.cli import flags
 from dlprof.errors import ConfigError
 from dlprof.fixes import plan
-from dlprof.fixes.settings import starting_cores
+from dlprof.fixes.settings import cores_environment
 from dlprof.supervisor.processes.launch import site_variables
 from dlprof.supervisor.processes.stand_in import StandIn
 
@@ -38,9 +38,9 @@ def main(arguments: list[str]) -> int:
         parser.parse_known_args(arguments[:1])  # for --help
         parser.error("name the fixes.yaml first, and then the script")
     entries = plan.read(arguments[0])
-    options, command = flags.with_command(parser, arguments[1:], ())
+    options, command = flags.split_command(parser, arguments[1:], ())
     is_strict |= options.strict
-    variables = site_variables() | starting_cores() | plan.as_variables(entries)
+    variables = site_variables() | cores_environment() | plan.as_variables(entries)
     variables[plan.STRICT_VARIABLE] = "1" * is_strict
     code, has_reached = _run(command, variables)
     if has_reached or code:

@@ -62,7 +62,7 @@ def normalise(arguments: list[str]) -> list[str]:
     return overrides + flags if {"--info", "-i"} & set(flags) else flags + overrides
 
 
-def refuse_foreign_flags(arguments: list[str], conf: Path) -> None:
+def refuse_unknown_flags(arguments: list[str], conf: Path) -> None:
     """Refuse flags such as `--num-workers 4`, after any mistyped verb that they may belong to."""
     if arguments and not arguments[0].startswith("-"):
         _parsable(arguments[0])

@@ -18,17 +18,17 @@ from dlprof.supervisor.provenance import environment
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 from dlprof.workloads.attach import observe, spy
-from dlprof.workloads.attach.spy import pace_here
+from dlprof.workloads.attach.spy import choose_pace
 
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
-    directory, remarks = flags.results_folder(options.out), progress.Remarks()
+    directory, remarks = flags.results_folder(options.out), progress.MessageDisplay()
     spy.program()
     records: list[Record] = []
     try:
         job = psutil.Process(options.pid)
-        command, pace = job.cmdline(), pace_here(job, options.seconds)
+        command, pace = job.cmdline(), choose_pace(job, options.seconds)
         remarks.relay([f"Reading process {job.pid} for {units.duration(pace.seconds)}..."])
         with (
             suppress(KeyboardInterrupt),  # what was seen until then is reported
@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
             f"There is no process {options.pid}. Find the job's with: pgrep -af python"
         ) from None
     except psutil.AccessDenied:
-        raise ConfigError(spy.NO_RIGHT.format(options.pid)) from None
+        raise ConfigError(spy.NO_PTRACE_PERMISSION.format(options.pid)) from None
     config = {"workload": {"pid": options.pid, "seconds": pace.seconds}}
     machine, provenance = environment(Path.cwd(), None, None), schema.Provenance(attached=command)
     supervisor = Supervisor(directory, config, machine, remarks, provenance)

@@ -26,7 +26,9 @@ def main(arguments: list[str]) -> int:
         help="remove them. A running job only makes its anew",
     )
     action = parser.parse_args(arguments).action
-    kept = sorted(map(store.described, store.cache_dirs(samples_folder())), key=lambda e: -e.used)
+    kept = sorted(
+        map(store.summarize_cache_dir, store.cache_dirs(samples_folder())), key=lambda e: -e.used
+    )
     if not kept:
         show(terminal.rendered([Sentence(f"No samples are cached in {samples_folder()}.")]))
     else:

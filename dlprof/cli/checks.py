@@ -14,12 +14,12 @@ from typing import Annotated, Any
 from hydra.utils import get_object
 
 from dlprof.cli import protection
-from dlprof.config.checking import Import, check_arguments, check_value
+from dlprof.config.checking import DeferredImport, check_arguments, check_value
 from dlprof.config.options import DOTTED_PATH, Config, Count, Positive, Rule, Target
 from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.config.sections import Measure, WhatIf
 from dlprof.errors import ConfigError
-from dlprof.fixes import parsed, plan
+from dlprof.fixes import parse_fixes, plan
 from dlprof.supervisor import torchrun
 from dlprof.supervisor.processes.launch import Launcher, python_module
 
@@ -44,7 +44,7 @@ KNOWN_GOOD = {
 }
 
 
-def check(config: Config) -> list[Import]:
+def check(config: Config) -> list[DeferredImport]:
     """Raise for the first fault in `config`. Return the imports that are left to check."""
     check_value("seed", Count, config["seed"])
     check_arguments("measure", Measure, _section(config, "measure"))
@@ -81,7 +81,7 @@ def check(config: Config) -> list[Import]:
 
 def _check_fixes(fixes: Any) -> None:
     try:
-        plan.read(fixes) if isinstance(fixes, str) else parsed(fixes)
+        plan.read(fixes) if isinstance(fixes, str) else parse_fixes(fixes)
     except ConfigError as error:
         raise ConfigError(f"fixes: {error}") from None
 
@@ -109,7 +109,7 @@ def _section(config: Config, key: str) -> Config:
     return dict(config[key])
 
 
-def _check_target(key: str, node: Any) -> Iterator[Import]:
+def _check_target(key: str, node: Any) -> Iterator[DeferredImport]:
     if isinstance(node, list):
         for nth, item in enumerate(node):
             yield from _check_target(f"{key}.{nth}", item)
@@ -129,7 +129,7 @@ def _check_target(key: str, node: Any) -> Iterator[Import]:
         options.pop("total_batch_size", None)  # it reaches the loader as batch_size
         options = {name: value for name, value in options.items() if value != FROM_SCRIPT}
     if not path.startswith("dlprof."):
-        yield Import(f"{key}._target_", path, tuple(options))
+        yield DeferredImport(f"{key}._target_", path, tuple(options))
         return
     try:
         target = get_object(path)
@@ -138,7 +138,7 @@ def _check_target(key: str, node: Any) -> Iterator[Import]:
     yield from check_arguments(key, target, options)
 
 
-def check_imports(imports: list[Import], configs: list[Config]) -> None:
+def check_imports(imports: list[DeferredImport], configs: list[Config]) -> None:
     """Check imports and devices in a subprocess. Leave a crash or hang for the trial to explain."""
     devices = sorted({config["device"].get("kind") for config in configs} & {"cuda", "mps"})
     if not imports and not devices:

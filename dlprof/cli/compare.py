@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dlprof import units
 from dlprof.analysis.comparison import compare, regressions
-from dlprof.analysis.conclusion import completed
+from dlprof.analysis.conclusion import complete_run
 from dlprof.cli import flags
 from dlprof.errors import ConfigError
 from dlprof.records.run import find_runs, read_run
@@ -18,7 +18,7 @@ from dlprof.reports.console import show
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     first, second = (
-        [completed(read_run(each)).outline() for each in find_runs(folder)]
+        [complete_run(read_run(each)).outline() for each in find_runs(folder)]
         for folder in (options.a, options.b)
     )
     compared = compare(first, second)

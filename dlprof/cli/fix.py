@@ -9,23 +9,23 @@ from contextlib import suppress
 from pathlib import Path
 
 from dlprof import units
-from dlprof.analysis.conclusion import completed
-from dlprof.analysis.loss import loss_of
+from dlprof.analysis.conclusion import complete_run
+from dlprof.analysis.loss import time_lost
 from dlprof.analysis.views import views
 from dlprof.cli import flags, protection
 from dlprof.cli.results import publish
-from dlprof.cli.trying import running, say, status_of
+from dlprof.cli.trying import command_session, exit_status, say
 from dlprof.config import recipe
 from dlprof.config.script import is_from_script
 from dlprof.errors import ConfigError
 from dlprof.fixes import plan
 from dlprof.records import STATS_FILE, schema
 from dlprof.records.run import CONFIG, WATCH, Run, read_run
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 from dlprof.reports import render
 from dlprof.supervisor.processes.launch import python_module
-from dlprof.workloads.fix import Fixing
-from dlprof.workloads.fix.remedy import Usage
+from dlprof.workloads.fix import FixWorkload
+from dlprof.workloads.fix.remedy import UsageCommands
 from dlprof.workloads.paired import Side
 from dlprof.workloads.prove.sameness import LEVELS
 
@@ -42,7 +42,7 @@ WARNING = (
 
 
 def main(arguments: list[str]) -> int:
-    options, command = flags.with_command(_parser(), arguments, VALUED_OPTIONS)
+    options, command = flags.split_command(_parser(), arguments, VALUED_OPTIONS)
     directory, here = flags.results_folder(options.out), os.getcwd()
     options.protection = protection.from_flags(options)  # before any chdir
     if command[0] == sys.executable and Path(command[1], STATS_FILE).is_file():
@@ -57,45 +57,51 @@ def main(arguments: list[str]) -> int:
     with suppress(OSError):  # the paths that are printed are for the user's shell
         os.chdir(here)
     render.render(run.directory, [run])
-    return status_of(run)
+    return exit_status(run)
 
 
-def _fix(options: argparse.Namespace, command: list[str], usage: Usage, directory: Path) -> Run:
+def _fix(
+    options: argparse.Namespace, command: list[str], usage: UsageCommands, directory: Path
+) -> Run:
     mentioned = map(int, EPOCHS.findall(" ".join(command)))
-    epochs = options.epochs or max(mentioned, default=0) or Fixing.epochs
-    fixing = Fixing(options.allow, options.on_device, epochs)
+    epochs = options.epochs or max(mentioned, default=0) or FixWorkload.epochs
+    fixing = FixWorkload(options.allow, options.on_device, epochs)
     config = {"workload": vars(fixing) | {"budget_s": options.budget}}
     lines: dict[Side, str] = {"A": shlex.join(command), "B": shlex.join(command)}
     say(WARNING.format(units.duration(options.budget)))
     provenance = schema.Provenance(fixed=command, proved=[usage.before, usage.after])
-    with running(options, directory, lines, config, provenance) as (commands, scratch, written_in):
+    with command_session(options, directory, lines, config, provenance) as (
+        commands,
+        scratch,
+        written_in,
+    ):
         supervisor = commands.supervisor
         outcome, text = fixing.run(commands, scratch, usage)
         supervisor.finish(outcome)
         directory = publish(supervisor.records, written_in, directory)
         if text:
-            with drafted(directory / plan.FILE) as draft:
+            with atomic_path(directory / plan.FILE) as draft:
                 draft.write_text(text, encoding="utf-8")
     return Run(directory, supervisor.records)
 
 
-def _usage(command: list[str], file: str) -> Usage:
+def _usage(command: list[str], file: str) -> UsageCommands:
     is_pythons = command[0] == sys.executable
     before = shlex.join(["python", *command[1:]] if is_pythons else command)
     words = command[1:] if is_pythons else ["--", *command]
-    return Usage(before, shlex.join(["dlprof", "apply", file, *words]))
+    return UsageCommands(before, shlex.join(["dlprof", "apply", file, *words]))
 
 
-def _from_run(folder: Path, file: Path) -> tuple[list[str], Usage]:
+def _from_run(folder: Path, file: Path) -> tuple[list[str], UsageCommands]:
     """Return a stored run's command and usage lines, and change to its working directory."""
     folder = folder.absolute()
-    run, here = completed(read_run(folder)), os.getcwd()
+    run, here = complete_run(read_run(folder)), os.getcwd()
     config = run.header["config"]
     if run.origin not in (WATCH, CONFIG) or not (view := next(views(run), None)):
         raise ConfigError(f"{folder} measured no loader that can be run again. Give the script.")
     is_scripts = is_from_script(config["dataset"])
     recorded = run.header.get("watched") or ([] if is_scripts else config)
-    if recipe.withheld_keys(recipe.editable({"run": recorded}, {})):
+    if recipe.withheld_keys(recipe.editable_config({"run": recorded}, {})):
         raise ConfigError(f"{folder} does not record its credentials. Give fix the command itself.")
     wanted = config["dataset"]["directory"] if is_scripts else None
     with suppress(OSError):
@@ -107,8 +113,8 @@ def _from_run(folder: Path, file: Path) -> tuple[list[str], Usage]:
         command = run.header.get("watched") or [sys.executable, *target, *map(str, script["args"])]
         return command, _usage(command, typed)
     rerun = shlex.join(["dlprof", "rerun", units.relative(folder, here)])
-    command = python_module("dlprof.trial.plain_loop", folder, str(loss_of(view).step_s or 0))
-    return command, Usage(rerun, f"{rerun} {shlex.quote(f'fixes={typed}')}", typed)
+    command = python_module("dlprof.trial.plain_loop", folder, str(time_lost(view).step_s or 0))
+    return command, UsageCommands(rerun, f"{rerun} {shlex.quote(f'fixes={typed}')}", typed)
 
 
 def _is_a_bare_folder(path: Path) -> bool:

@@ -34,7 +34,7 @@ def is_in_the_way(directory: Path, command: list[str]) -> bool:
     return is_named or not directory.parent.is_dir()
 
 
-def with_command(
+def split_command(
     parser: argparse.ArgumentParser, arguments: list[str], valued: tuple[str, ...]
 ) -> tuple[argparse.Namespace, list[str]]:
     """Split the verb's options from the command after them. Those in `valued` take a value."""

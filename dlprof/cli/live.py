@@ -8,11 +8,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.live import Live
 
-from dlprof.analysis.derived import refreshed
-from dlprof.cli.results import merged_run, parts_of, present_folder, so_far
+from dlprof.analysis.derived import rederive
+from dlprof.cli.results import current_folder, merged_run, parts_of, read_live_run
 from dlprof.errors import ConfigError
 from dlprof.records import STATS_FILE, schema
-from dlprof.records.parts import NODES, Now, now_of
+from dlprof.records.parts import NODES, LiveStatus, read_live_status
 from dlprof.records.run import Run
 from dlprof.reports import live
 from dlprof.reports.console import console, show
@@ -30,7 +30,10 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "directory", metavar="DIR", type=Path, help="as dlprof watch has printed it"
     )
-    directory, screen = _meant_for(parser.parse_args(arguments).directory.expanduser()), console()
+    directory, screen = (
+        _final_folder(parser.parse_args(arguments).directory.expanduser()),
+        console(),
+    )
     if sys.stdout.isatty():
         try:
             _follow(directory, screen)
@@ -42,23 +45,23 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _meant_for(directory: Path) -> Path:
+def _final_folder(directory: Path) -> Path:
     """Return the run's final results folder, since its records may move there when it ends."""
-    now = now_of(directory)
+    now = read_live_status(directory)
     results = Path(now["results"]) if now else directory
     return results.parents[1] if now and results.parent.name == NODES else results
 
 
-def _read(directory: Path) -> tuple[Run, list[Now]]:
+def _read(directory: Path) -> tuple[Run, list[LiveStatus]]:
     if folders := parts_of(directory):
         run = merged_run(directory, folders)
-        nows = (now_of(Path(each["folder"])) for each in run.select(schema.Part))
+        nows = (read_live_status(Path(each["folder"])) for each in run.select(schema.Part))
         return run, list(filter(None, nows))
-    folder = present_folder(directory)
+    folder = current_folder(directory)
     if not (folder / STATS_FILE).is_file():
         raise ConfigError(f"{directory} has no run. Give the folder that dlprof watch has printed.")
-    now = now_of(folder)
-    return refreshed(so_far(folder), predicts=False), [now] if now else []
+    now = read_live_status(folder)
+    return rederive(read_live_run(folder), predicts=False), [now] if now else []
 
 
 def _follow(directory: Path, screen: Console) -> None:

@@ -54,7 +54,11 @@ def run(arguments: list[str]) -> int:
     verb = VERBS.get(arguments[0]) if arguments else None
     try:
         # The user's command must inherit the signals that are ignored.
-        with nullcontext() if verb in (VERBS["watch"], VERBS["apply"]) else interrupts.raised():
+        with (
+            nullcontext()
+            if verb in (VERBS["watch"], VERBS["apply"])
+            else interrupts.as_keyboard_interrupt()
+        ):
             return int(import_module(verb or "dlprof.cli.app").main(arguments[bool(verb) :]))
     except ConfigError as error:
         print(f"dlprof: {error}", file=sys.stderr)

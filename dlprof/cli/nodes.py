@@ -9,7 +9,7 @@ from pathlib import Path
 from dlprof.cli import flags
 from dlprof.records import STATS_FILE
 from dlprof.records.parts import NODES
-from dlprof.records.writer import occupied
+from dlprof.records.writer import occupied_error
 
 NODE_COUNT = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](?!1\b(?!:[2-9]|:1\d))\d")
 OWN_NUMBER = re.compile(r"--(?:node|machine)[-_]rank[= ]\S+")
@@ -46,7 +46,7 @@ def folders(out: Path | None, command: list[str]) -> tuple[Path, Path]:
     name = f"job-{os.environ.get('SLURM_JOB_ID') or same.hexdigest()[:8]}"
     directory = (out or Path(flags.OUTPUTS, name)).expanduser().absolute()
     if (directory / STATS_FILE).exists() and not (directory / NODES).is_dir():
-        raise occupied(directory, "--out")
+        raise occupied_error(directory, "--out")
     return directory, directory / NODES / f"{platform.node()}-{os.urandom(3).hex()}"
 
 

@@ -25,7 +25,7 @@ from dlprof.records.writer import require_free
 from dlprof.supervisor import torchrun
 
 MAX_JOBS = 10_000
-MET_FIRST = ("dataset.", "loader._target_")
+LOADED_AT_START = ("dataset.", "loader._target_")
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def approve(jobs: Jobs, directory: Path, is_sweep: bool) -> Callable[[], None] |
     require_free(directory)
     if not jobs.run_here:  # a cluster's nodes may have devices and packages that this machine lacks
         return None
-    may_wait = not is_sweep and all(each.key.startswith(MET_FIRST) for each in imports)
+    may_wait = not is_sweep and all(each.key.startswith(LOADED_AT_START) for each in imports)
     checks.check_imports([] if may_wait else imports, jobs.configs)
     for config in jobs.configs:
         with_scripts_settings(config)
@@ -136,4 +136,8 @@ def _variants(config: Config) -> list[Config]:
     variants = (
         getattr(get_object(target), "variants", None) if target.startswith("dlprof.") else None
     )
-    return [recipe.changed(config, {}, changes) for changes in variants(config)] if variants else []
+    return (
+        [recipe.with_changes(config, {}, changes) for changes in variants(config)]
+        if variants
+        else []
+    )

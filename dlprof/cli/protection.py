@@ -45,10 +45,10 @@ def flags_as_keys(arguments: list[str]) -> list[str]:
 
 
 def from_flags(options: argparse.Namespace) -> Protection:
-    return checked(Protection(tuple(options.writable), options.in_place))
+    return resolve_paths(Protection(tuple(options.writable), options.in_place))
 
 
-def checked(wanted: Protection) -> Protection:
+def resolve_paths(wanted: Protection) -> Protection:
     """Return `wanted` with absolute paths. Refuse a path that does not exist."""
     writable = tuple(os.path.abspath(os.path.expanduser(each)) for each in wanted.writable)
     if missing := next((each for each in writable if not os.path.exists(each)), None):
@@ -59,7 +59,7 @@ def checked(wanted: Protection) -> Protection:
 def agree_on(wanted: Protection) -> Protection:
     """Tell the user what will happen to the script's writes, or ask if nothing can protect them."""
     agreed = Protection(wanted.writable, wanted.in_place or _accepts_no_protection())
-    progress.Remarks().relay([_describe(agreed)])
+    progress.MessageDisplay().relay([_describe(agreed)])
     return agreed
 
 
@@ -67,7 +67,7 @@ _agree_once = functools.cache(agree_on)  # for all the jobs of a sweep
 
 
 def agreed_for(config: Config) -> Protection:
-    return _agree_once(checked(Protection.of(config)))
+    return _agree_once(resolve_paths(Protection.of(config)))
 
 
 def _accepts_no_protection() -> bool:

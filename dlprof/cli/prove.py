@@ -11,7 +11,7 @@ from dlprof import units
 from dlprof.cli import flags, protection
 from dlprof.cli.main import FAILED
 from dlprof.cli.results import publish
-from dlprof.cli.trying import running, say, status_of
+from dlprof.cli.trying import command_session, exit_status, say
 from dlprof.errors import ConfigError
 from dlprof.records import schema
 from dlprof.records.run import Run
@@ -40,9 +40,9 @@ def main(arguments: list[str]) -> int:
     if run.summary["status"] != "ok":
         if options.json or options.markdown:
             say(run.summary["error"] or "dlprof: interrupted")
-        return status_of(run)
+        return exit_status(run)
     assert found
-    return _gate(found, options.fail_if_slower)
+    return _exit_status(found, options.fail_if_slower)
 
 
 def _prove(options: argparse.Namespace, lines: dict[Side, str]) -> Run:
@@ -53,7 +53,7 @@ def _prove(options: argparse.Namespace, lines: dict[Side, str]) -> Run:
     config = {"workload": asdict(prove) | {"budget_s": options.budget, "fetch": options.fetch}}
     say(WARNING.format(units.duration(options.budget)))
     provenance = schema.Provenance(proved=list(lines.values()))
-    with running(options, directory, lines, config, provenance, options.fetch) as under_way:
+    with command_session(options, directory, lines, config, provenance, options.fetch) as under_way:
         supervisor = under_way.commands.supervisor
         proven = prove.run(under_way.commands)
         example = None if options.no_samples else proven.example
@@ -64,12 +64,12 @@ def _prove(options: argparse.Namespace, lines: dict[Side, str]) -> Run:
         supervisor.finish(proven.outcome)
         directory = publish(supervisor.records, under_way.written_in, directory)
         if example:
-            with render.saying_if_unwritable():
+            with render.warn_if_unwritable():
                 proof.write_pictures(directory, example)
     return Run(directory, supervisor.records)
 
 
-def _gate(found: schema.Proof, tolerance: float | None) -> int:
+def _exit_status(found: schema.Proof, tolerance: float | None) -> int:
     if found["sameness"] == "different":
         say("dlprof: B's data differs from A's.")
         return FAILED

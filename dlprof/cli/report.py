@@ -7,13 +7,13 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from dlprof.analysis.derived import refreshed
+from dlprof.analysis.derived import rederive
 from dlprof.cli import flags, results
 from dlprof.config.checking import check_arguments
 from dlprof.config.sections import WhatIf
 from dlprof.errors import ConfigError
 from dlprof.records.run import Run, find_runs, read_run
-from dlprof.reports.render import render, saying_if_unwritable, write_run_files
+from dlprof.reports.render import render, warn_if_unwritable, write_run_files
 from dlprof.system.machine import allowed_cpus
 
 # A process takes about as long to start as ten jobs take to rebuild.
@@ -35,13 +35,13 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     what_if, directory = _what_if(options.what_if), options.directory.expanduser()
     if parts := results.parts_of(directory):
-        run = refreshed(results.merged_run(directory, parts), what_if)
-        with saying_if_unwritable():
-            results.store(run)
+        run = rederive(results.merged_run(directory, parts), what_if)
+        with warn_if_unwritable():
+            results.store_merged(run)
         write_run_files(run)
         render(directory, [run], what_if, options.full)
         return 0
-    folders = find_runs(directory := results.present_folder(directory))
+    folders = find_runs(directory := results.current_folder(directory))
     directory = directory if directory.is_dir() else directory.parent
     if folders == [directory]:
         runs = [_rebuilt(directory, what_if, predicts=True)]
@@ -66,7 +66,7 @@ def _outline(folder: Path) -> Run:
 
 
 def _rebuilt(folder: Path, what_if: WhatIf | None, predicts: bool) -> Run:
-    run = refreshed(read_run(folder), what_if, predicts)
+    run = rederive(read_run(folder), what_if, predicts)
     write_run_files(run)
     return run
 

@@ -10,14 +10,19 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 
 from dlprof.analysis.comparison import environment_differences
-from dlprof.analysis.conclusion import completed
+from dlprof.analysis.conclusion import complete_run
 from dlprof.analysis.loss import true_steps
 from dlprof.analysis.views import View, view_of
 from dlprof.cli import app, protection
 from dlprof.cli.flags import FULL
 from dlprof.config import recipe
 from dlprof.config.options import Config
-from dlprof.config.script import FROM_SCRIPT, borrowing, is_from_script, why_not_borrowed
+from dlprof.config.script import (
+    FROM_SCRIPT,
+    borrowed_dataset_config,
+    is_from_script,
+    why_not_borrowed,
+)
 from dlprof.errors import ConfigError
 from dlprof.records import Json, schema
 from dlprof.records.run import Run, find_runs, read_run
@@ -53,9 +58,9 @@ def main(arguments: list[str]) -> int:
         raise ConfigError("A rerun has its own settings, so it takes no experiment. Give the keys.")
     runs = _distinct([_read(each) for each in find_runs(options.directory)], given)
     configs = [_config(run, given) for run in runs]
-    _require_withheld(configs, given)
+    _require_credentials(configs, given)
     changes = _changes_since(runs[0])
-    steps = _steps(runs[0], given)
+    steps = _step_overrides(runs[0], given)
     with tempfile.TemporaryDirectory(prefix="dlprof-") as folder:
         Path(folder, "recorded").mkdir()
         about: dict[str, schema.Provenance] = {}
@@ -70,7 +75,7 @@ def main(arguments: list[str]) -> int:
             }
             about[f"job{nth}"] = {
                 "rerun_of": original,
-                "swept": _kept(run, given) if len(runs) > 1 else {},
+                "swept": _kept_swept_values(run, given) if len(runs) > 1 else {},
             }
         Path(folder, "rerun.yaml").write_text(OmegaConf.to_yaml(PRIMARY), encoding="utf-8")
         plumbing = ["--config-path", folder, "--config-name", "rerun"]
@@ -86,11 +91,11 @@ def main(arguments: list[str]) -> int:
 
 def _read(directory: Path) -> Run:
     """Read a run's outline, or all of a watched run, whose step times need its detailed records."""
-    run = completed(read_run(directory))
+    run = complete_run(read_run(directory))
     return run if run.origin.is_real_training else run.outline()
 
 
-def _kept(run: Run, given: dict[str, str]) -> Json:
+def _kept_swept_values(run: Run, given: dict[str, str]) -> Json:
     return {key: value for key, value in run.swept.items() if key not in given}
 
 
@@ -98,7 +103,7 @@ def _distinct(runs: list[Run], given: dict[str, str]) -> list[Run]:
     """Keep one of each set of jobs that differ only in keys that are now overridden."""
     if not any(key in given for run in runs for key in run.swept):
         return runs
-    return list({json.dumps(_kept(run, given)): run for run in runs}.values())
+    return list({json.dumps(_kept_swept_values(run, given)): run for run in runs}.values())
 
 
 def _config(run: Run, given: dict[str, str]) -> DictConfig:
@@ -108,7 +113,7 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
         source = run.origin.made_by
         raise ConfigError(f"{run.directory} came from {source}; call that again instead.")
     if run.origin.is_real_training:
-        config = config | {"dataset": _borrowed(run, given)}
+        config = config | {"dataset": _borrowed_dataset(run, given)}
         config["ranks"] = len(run.select(schema.Loader, loader=_loader_name(run, given))) or 1
     is_kept = {key: not (key in recipe.GROUPS and key in given) for key in config}
     is_kept |= dict.fromkeys(Protection().as_config(), False)  # write access is not inherited
@@ -120,13 +125,13 @@ def _config(run: Run, given: dict[str, str]) -> DictConfig:
         }
         config, is_kept["loader"] = config | {"loader": own}, True
         links = {key: link for key, link in links.items() if not key.startswith("loader.")}
-    return recipe.editable(
+    return recipe.editable_config(
         {key: value for key, value in config.items() if is_kept[key]},
         {key: link for key, link in links.items() if is_kept.get(key.partition(".")[0])},
     )
 
 
-def _borrowed(run: Run, given: dict[str, str]) -> Config:
+def _borrowed_dataset(run: Run, given: dict[str, str]) -> Config:
     named = run.select(schema.Loader, loader=_loader_name(run, given))
     loader = next(iter(named or run.select(schema.Loader)), None)
     if loader is None:
@@ -135,7 +140,7 @@ def _borrowed(run: Run, given: dict[str, str]) -> Config:
         raise ConfigError(
             f"{reason} Change a copy of the script, and let dlprof prove compare the two."
         )
-    return dict(run.header["config"]["dataset"]) | borrowing(
+    return dict(run.header["config"]["dataset"]) | borrowed_dataset_config(
         loader, run.header["environment"]["directory"]
     )
 
@@ -144,7 +149,7 @@ def _loader_name(run: Run, given: dict[str, str]) -> str | None:
     return given.get("dataset.loader") or run.summary.get("loader")
 
 
-def _steps(run: Run, given: dict[str, str]) -> list[str]:
+def _step_overrides(run: Run, given: dict[str, str]) -> list[str]:
     """Return an override that replays a watched script's steps, or keeps a run's `step_time`."""
     steps = run.header["config"]["workload"].get("step_time") if "workload" in given else None
     if run.origin.is_real_training:
@@ -176,7 +181,7 @@ def _per_inner_batch(view: View) -> list[float] | None:
     return [step * handover["batch_samples"] / view.batch_size for step in steps]
 
 
-def _require_withheld(configs: list[DictConfig], given: dict[str, str]) -> None:
+def _require_credentials(configs: list[DictConfig], given: dict[str, str]) -> None:
     keys = {key for config in configs for key in recipe.withheld_keys(config)}
     if missing := sorted(
         k for k in keys if not any(f"{k}.".startswith(f"{each}.") for each in given)

@@ -17,12 +17,12 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import cast
 
-from dlprof.analysis.merging import NodePart, cut_down, merged
+from dlprof.analysis.merging import NodePart, merge_parts, trim_part
 from dlprof.errors import ConfigError
 from dlprof.records import STATS_FILE, Record
-from dlprof.records.parts import elsewhere, now_of, part_folders
+from dlprof.records.parts import part_folders, read_live_status, staged_runs
 from dlprof.records.run import Run, read_run
-from dlprof.records.writer import as_line, drafted
+from dlprof.records.writer import as_line, atomic_path
 from dlprof.storage.folders import cache_folder
 from dlprof.system.machine import allowed_cpus
 
@@ -66,7 +66,7 @@ def _write(content: bytes, directory: Path) -> None:
     if not content.startswith(present):
         raise FileExistsError(f"it has another {STATS_FILE} by now")
     if present != content:
-        with drafted(file) as draft:
+        with atomic_path(file) as draft:
             draft.write_bytes(content)
 
 
@@ -77,16 +77,16 @@ def parts_of(directory: Path) -> list[Path]:
     return part_folders(directory, cache_folder())
 
 
-def present_folder(directory: Path) -> Path:
+def current_folder(directory: Path) -> Path:
     """Return where the records meant for `directory` are now, which may be the cache directory."""
     if (directory / STATS_FILE).exists():
         return directory
-    return elsewhere(cache_folder()).get(directory.resolve(), directory)
+    return staged_runs(cache_folder()).get(directory.resolve(), directory)
 
 
-def so_far(folder: Path) -> Run:
+def read_live_run(folder: Path) -> Run:
     """Read a run. If it is unfinished, add the fresher records from its `now.json`."""
-    run, now = read_run(folder), now_of(folder)
+    run, now = read_run(folder), read_live_status(folder)
     if now is None or run.summary["status"] != "unfinished":
         return run
     return Run(folder, [*run.records, *cast(list[Record], now["records"])])
@@ -102,9 +102,9 @@ def merged_run(directory: Path, folders: list[Path]) -> Run:
             else:
                 yield each
 
-    read = partial(_part_in, count=len(folders))
+    read = partial(_read_part, count=len(folders))
     processes = min(MOST_PROCESSES, len(allowed_cpus()), len(folders) // PARTS_A_PROCESS)
-    with _without_collecting(), ExitStack() as stack:
+    with _gc_disabled(), ExitStack() as stack:
         parts: Iterable[NodePart | str] = map(read, folders)
         if processes > 1:
             ignoring = signal.signal, (signal.SIGINT, signal.SIG_IGN)
@@ -112,7 +112,7 @@ def merged_run(directory: Path, folders: list[Path]) -> Run:
             stack.callback(pool.join)
             stack.callback(pool.close)  # under watch, its processes ignore SIGTERM
             parts = pool.imap(read, folders)
-        run = merged(directory, readable(parts), len(folders))
+        run = merge_parts(directory, readable(parts), len(folders))
     notes: list[Record] = [
         {"kind": "note", "trial": 0, "code": "damaged_part", "message": f"Left out: {problem}"}
         for problem in problems[:3]
@@ -120,16 +120,16 @@ def merged_run(directory: Path, folders: list[Path]) -> Run:
     return Run(directory, [*run.records[:-1], *notes, run.records[-1]])
 
 
-def _part_in(folder: Path, count: int) -> NodePart | str:
+def _read_part(folder: Path, count: int) -> NodePart | str:
     try:
-        with _without_collecting():
-            return cut_down(so_far(folder), count)
+        with _gc_disabled():
+            return trim_part(read_live_run(folder), count)
     except ConfigError as error:
         return str(error)
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """Turn off garbage collection, which would take a third of the time: records have no cycles."""
     was_on = gc.isenabled()
     gc.disable()
@@ -140,12 +140,12 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def store(run: Run) -> None:
+def store_merged(run: Run) -> None:
     """Save a merged run for other commands to read. Overwrite only an earlier merge."""
     file = run.directory / STATS_FILE
     with suppress(FileNotFoundError, ValueError), file.open("rb") as present:
         if "merged" not in json.loads(present.readline()):
             raise FileExistsError(f"{file} is another run's, so it stays")
     run.directory.mkdir(parents=True, exist_ok=True)
-    with drafted(file) as draft, draft.open("wb") as new:
+    with atomic_path(file) as draft, draft.open("wb") as new:
         new.writelines(map(as_line, run.records))

@@ -16,7 +16,7 @@ from dlprof.config.options import Config
 from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.errors import ConfigError
 from dlprof.reports.console import console, text
-from dlprof.reports.progress import Remarks
+from dlprof.reports.progress import MessageDisplay
 from dlprof.supervisor.nodes import POLL_S
 from dlprof.supervisor.nodes.local import LocalNode
 from dlprof.supervisor.processes.awake import Clock
@@ -31,7 +31,7 @@ def with_scripts_settings(config: Config) -> Config:
         return config
     allowed = protection.agreed_for(config).as_config()
     request = {key: config[key] for key in ("dataset", "measure")} | allowed
-    own = _ask_script(json.dumps(request), config["ranks"] > 1)
+    own = _script_settings(json.dumps(request), config["ranks"] > 1)
     given = {key: value for key, value in config["loader"].items() if value != FROM_SCRIPT}
     is_ours = given["_target_"].startswith("dlprof.")
     accepted = inspect.signature(get_object(given["_target_"])).parameters if is_ours else {}
@@ -47,12 +47,12 @@ def with_scripts_settings(config: Config) -> Config:
             "mp_context": config["mp_context"] | {"method": method},
         }
     )
-    _refuse_the_futile(given, filled, own)
+    _refuse_ineffective(given, filled, own)
     checks.check(filled)  # another kind of loader may not take the script's values
     return filled
 
 
-def _refuse_the_futile(given: Config, config: Config, own: Config) -> None:
+def _refuse_ineffective(given: Config, config: Config, own: Config) -> None:
     loader = config["loader"]
     for part, keys in {
         "batch_sampler": ("batch_size", "total_batch_size", "drop_last", "shuffle", "sampler"),
@@ -80,7 +80,7 @@ def _refuse_the_futile(given: Config, config: Config, own: Config) -> None:
 
 
 @functools.cache
-def _ask_script(request: str, is_distributed: bool) -> Config:
+def _script_settings(request: str, is_distributed: bool) -> Config:
     """Run the script's set-up once, in its own process, and return its loader's settings."""
     config = json.loads(request) | {"ranks": 1}
     name = config["dataset"]["module"] or config["dataset"]["path"]
@@ -97,7 +97,7 @@ def _ask_script(request: str, is_distributed: bool) -> Config:
             time.sleep(POLL_S)
             for event in node.poll():
                 if event["event"] == "remark":
-                    Remarks().remark(event["message"])
+                    MessageDisplay().remark(event["message"])
                 elif event["event"] != "pulse":
                     heard.append(event)
     finally:

@@ -21,37 +21,37 @@ from dlprof.workloads.paired import Side
 from dlprof.workloads.prove.commands import Commands
 
 
-class Running(NamedTuple):
+class CommandSession(NamedTuple):
     commands: Commands
     scratch: Path
     written_in: Path  # where the records are until they are published
 
 
 @contextmanager
-def running(
+def command_session(
     options: argparse.Namespace,
     directory: Path,
     lines: dict[Side, str],
     config: Config,
     provenance: schema.Provenance,
     fetch: str | None = None,
-) -> Iterator[Running]:
+) -> Iterator[CommandSession]:
     config = config | protection.agree_on(options.protection).as_config()
     is_in_the_way = not options.out or flags.is_in_the_way(directory, list(lines.values()))
     guardian = Launcher()  # starts no process here; it only removes the recordings
     with suppress(KeyboardInterrupt), closing(guardian), interrupts.deferred():
         written_in = folder_while_running(directory, is_in_the_way)
         machine = environment(Path.cwd(), None, None)
-        supervisor = Supervisor(written_in, config, machine, progress.Remarks(), provenance)
+        supervisor = Supervisor(written_in, config, machine, progress.MessageDisplay(), provenance)
         commands = Commands(supervisor, lines, fetch, options.budget, guardian.scratch, say)
-        yield Running(commands, guardian.scratch, written_in)
+        yield CommandSession(commands, guardian.scratch, written_in)
 
 
 def say(line: str) -> None:
-    progress.Remarks().relay([line])
+    progress.MessageDisplay().relay([line])
 
 
-def status_of(run: Run) -> int:
+def exit_status(run: Run) -> int:
     if run.summary["status"] == "ok":
         return 0
     if run.summary["status"] == "interrupted":

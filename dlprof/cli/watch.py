@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
         whole = directory = flags.results_folder(options.out)
     supervisor = _start_supervisor()
     assert supervisor.stdout
-    _tell(
+    _send(
         supervisor,
         command=command,
         directory=str(directory),
@@ -60,9 +60,9 @@ def main(arguments: list[str]) -> int:
     except OSError as error:
         supervisor.communicate()
         raise ConfigError(f"Cannot run {command[0]}: {error.strerror}.") from None
-    _tell(supervisor, pid=stand_in.process.pid, origin=origin)
+    _send(supervisor, pid=stand_in.process.pid, origin=origin)
     code = stand_in.wait()
-    _tell(supervisor, code=code, was_signalled=stand_in.was_signalled)
+    _send(supervisor, code=code, was_signalled=stand_in.was_signalled)
     answers = [json.loads(line) for line in stand_in.last_words(supervisor.stdout).splitlines()]
     return 0 if any(answer.get("was_stopped") for answer in answers) else code
 
@@ -85,7 +85,7 @@ def _start_supervisor() -> "subprocess.Popen[bytes]":
     )
 
 
-def _tell(supervisor: "subprocess.Popen[bytes]", **values: Any) -> None:
+def _send(supervisor: "subprocess.Popen[bytes]", **values: Any) -> None:
     assert supervisor.stdin
     with suppress(OSError):  # the supervisor has failed, and has said so
         supervisor.stdin.write(json.dumps(values).encode() + b"\n")
@@ -116,4 +116,4 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         "--fetch", metavar="NAME", help="time this function, if dlprof finds no loader"
     )
     flags.add_full(parser)
-    return flags.with_command(parser, arguments, VALUED_OPTIONS)
+    return flags.split_command(parser, arguments, VALUED_OPTIONS)

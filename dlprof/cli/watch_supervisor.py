@@ -18,7 +18,7 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from omegaconf import DictConfig
 
-from dlprof.analysis.conclusion import completed
+from dlprof.analysis.conclusion import complete_run
 from dlprof.cli import nodes, results
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
@@ -27,14 +27,14 @@ from dlprof.config import recipe
 from dlprof.config.options import Config
 from dlprof.errors import ConfigError
 from dlprof.records import schema
-from dlprof.records.parts import is_silent, now_of
+from dlprof.records.parts import is_status_stale, read_live_status
 from dlprof.records.run import Run
 from dlprof.reports import render, tensorboard
-from dlprof.reports.feed import LiveFeed
-from dlprof.reports.next_steps import typed
+from dlprof.reports.feed import LiveWriter
+from dlprof.reports.next_steps import shell_path
 from dlprof.supervisor.nodes.watched import WatchedNode
 from dlprof.supervisor.processes.awake import Clock
-from dlprof.supervisor.processes.command import Command
+from dlprof.supervisor.processes.command import StandInCommand
 from dlprof.supervisor.processes.launch import Launcher
 from dlprof.supervisor.processes.stand_in import catchable_signals
 from dlprof.supervisor.provenance import add_code, environment
@@ -81,10 +81,10 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
         _answer(answers, scratch=str(guardian.scratch))
         if not (started := _receive()):
             return
-        command = Command(started["pid"], request["stand_in"])
+        command = StandInCommand(started["pid"], request["stand_in"])
         threading.Thread(target=_await_end, args=[command], daemon=True).start()
         written_in = folder_while_running(directory, request["is_in_the_way"])
-        feed = LiveFeed(written_in, directory)
+        feed = LiveWriter(written_in, directory)
         supervisor = Supervisor(written_in, config, machine, feed, provenance)
         feed.as_stored = supervisor.as_stored
         feed.relay([_how_to_follow(whole, written_in), *nodes.advice(request["command"])])
@@ -103,43 +103,43 @@ def _supervise(request: dict[str, Any], answers: int) -> None:
     feed.close()
     with suppress(OSError):  # the script may have removed it
         os.chdir(request["working_directory"])
-    run = completed(Run(directory, supervisor.records))
+    run = complete_run(Run(directory, supervisor.records))
     if whole in directory.parents:
         if not run.select(schema.Loader, rank=0) and len(results.parts_of(whole)) > 1:
             return feed.relay(
-                [f"dlprof: this node's part is written. See: dlprof report {typed(whole)}"]
+                [f"dlprof: this node's part is written. See: dlprof report {shell_path(whole)}"]
             )
-        run = _with_the_other_nodes(whole)
+        run = _merge_nodes(whole)
     render.write_run_files(run)
     with suppress(OSError):  # the terminal may be gone; the files are written first
         render.render(run.directory, [run], is_full=request["is_full"])
 
 
 def _how_to_follow(whole: Path, written_in: Path) -> str:
-    charts = typed(written_in / tensorboard.FOLDER)
+    charts = shell_path(written_in / tensorboard.FOLDER)
     return (
-        f"dlprof: to follow this run from another shell: dlprof live {typed(whole)}\n"
+        f"dlprof: to follow this run from another shell: dlprof live {shell_path(whole)}\n"
         f"        or: tensorboard --logdir {charts}"
     )
 
 
-def _with_the_other_nodes(whole: Path) -> Run:
+def _merge_nodes(whole: Path) -> Run:
     """Wait briefly for the other nodes to end, then merge and store all nodes' records.
 
     A node that is still running by then is either lost, or can be added by `dlprof report`.
     """
     deadline = time.monotonic() + OTHERS_PATIENCE_S
-    while any(map(_is_going, results.parts_of(whole))) and time.monotonic() < deadline:
+    while any(map(_is_running, results.parts_of(whole))) and time.monotonic() < deadline:
         time.sleep(0.2)
     run = results.merged_run(whole, results.parts_of(whole))
-    with render.saying_if_unwritable():
-        results.store(run)
+    with render.warn_if_unwritable():
+        results.store_merged(run)
     return run
 
 
-def _is_going(folder: Path) -> bool:
-    now = now_of(folder)
-    return now is not None and not is_silent(now)
+def _is_running(folder: Path) -> bool:
+    now = read_live_status(folder)
+    return now is not None and not is_status_stale(now)
 
 
 def _say_failed(error: Exception) -> None:
@@ -157,7 +157,7 @@ def _answer(answers: int, **values: Any) -> None:
         os.write(answers, json.dumps(values).encode() + b"\n")
 
 
-def _await_end(command: Command) -> None:
+def _await_end(command: StandInCommand) -> None:
     """Wait for the exit code. If none comes, `dlprof watch` and the command were both killed."""
     ending = _receive() or {"code": -9, "was_signalled": True}
     command.end(ending["code"], ending["was_signalled"])

@@ -13,7 +13,7 @@ PLAIN_TYPES = {bool: "true or false", str: "text", int: "a whole number", type(N
 
 
 @dataclass(frozen=True)
-class Import:
+class DeferredImport:
     """A dotted path in the config that can only be checked in a process that imports torch."""
 
     key: str
@@ -21,7 +21,7 @@ class Import:
     arguments: tuple[str, ...] | None = None  # None for a function that is passed on, not called
 
 
-def check_arguments(key: str, target: Any, options: Config) -> list[Import]:
+def check_arguments(key: str, target: Any, options: Config) -> list[DeferredImport]:
     """Check `options` against `target`'s signature. Return the imports still to be checked."""
     parameters = inspect.signature(target).parameters
     imports = []
@@ -33,7 +33,7 @@ def check_arguments(key: str, target: Any, options: Config) -> list[Import]:
             )
         matched = check_value(f"{key}.{name}", parameters[name].annotation, value)
         if DOTTED_PATH in getattr(matched, "__metadata__", ()):
-            imports.append(Import(f"{key}.{name}", value))
+            imports.append(DeferredImport(f"{key}.{name}", value))
     defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
     supplied = {"dataset"} if key == "loader" else set()
     for name in parameters.keys() - options.keys() - defaults.keys() - supplied:

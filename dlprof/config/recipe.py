@@ -47,19 +47,21 @@ def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(value, f"{prefix}{key}.")
 
 
-def editable(config: Config, links: dict[str, str], changes: Config | None = None) -> DictConfig:
-    made: DictConfig = OmegaConf.create(_literal(config))
-    for key, value in (links | _literal(changes or {})).items():
+def editable_config(
+    config: Config, links: dict[str, str], changes: Config | None = None
+) -> DictConfig:
+    made: DictConfig = OmegaConf.create(_escape_interpolations(config))
+    for key, value in (links | _escape_interpolations(changes or {})).items():
         OmegaConf.update(made, key, value, merge=False)
     return made
 
 
-def changed(config: Config, links: dict[str, str], changes: Config) -> Config:
+def with_changes(config: Config, links: dict[str, str], changes: Config) -> Config:
     """Return `config` with `changes`, resolved again so that linked keys follow their source."""
     if not changes:
         return config
     inner = {key: link for key, link in links.items() if INNER_LINK.fullmatch(link)}
-    return OmegaConf.to_container(editable(config, inner, changes), resolve=True)  # type: ignore[return-value]
+    return OmegaConf.to_container(editable_config(config, inner, changes), resolve=True)  # type: ignore[return-value]
 
 
 def withheld_keys(config: DictConfig) -> list[str]:
@@ -77,10 +79,10 @@ def as_yaml(config: DictConfig, defaults: list[Any] | None = None) -> str:
     return f"# @package _global_\n{head}{OmegaConf.to_yaml(config)}"
 
 
-def _literal(node: Any) -> Any:
+def _escape_interpolations(node: Any) -> Any:
     """Escape `${` in resolved values, so that they are not taken for interpolations again."""
     if isinstance(node, dict):
-        return {key: _literal(value) for key, value in node.items()}
+        return {key: _escape_interpolations(value) for key, value in node.items()}
     if isinstance(node, list | tuple):
-        return [_literal(item) for item in node]
+        return [_escape_interpolations(item) for item in node]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node

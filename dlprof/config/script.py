@@ -23,7 +23,7 @@ def why_not_borrowed(loader: schema.Loader) -> str | None:
     return None
 
 
-def borrowing(loader: schema.Loader, directory: str) -> Config:
+def borrowed_dataset_config(loader: schema.Loader, directory: str) -> Config:
     """Return the `dataset` config that borrows a watched loader from its script."""
     script = loader["script"]
     return {

@@ -34,7 +34,7 @@ def function(config: Config | str | None) -> Callable[..., Any] | None:
     return found
 
 
-def open_parameter(target: "partial[Any]", *names: str) -> str | None:
+def unbound_parameter(target: "partial[Any]", *names: str) -> str | None:
     """Return the first parameter's name, if it is unconfigured, and required or in `names`."""
     first = next(iter(inspect.signature(target).parameters.values()), None)
     if first is None or first.name in target.keywords or first.kind is first.VAR_KEYWORD:

@@ -12,10 +12,10 @@ from PIL import Image
 
 from dlprof.config.options import Config, PathText, Target
 from dlprof.datasets.files import root_folder
-from dlprof.datasets.sample_data import cached, photograph
+from dlprof.datasets.sample_data import generate_once, synthetic_photo
 from dlprof.errors import ConfigError, DataError
 from dlprof.loaders.endless import AspectGroups, EndlessSampler
-from dlprof.storage.locations import Location, beside_or_below, read_json
+from dlprof.storage.locations import Location, candidate_paths, read_json
 from dlprof.storage.remote import RemotePath
 
 Record = dict[str, Any]
@@ -24,7 +24,7 @@ ANNOTATION_PATTERNS = ("*.json", "annotations/instances_train*.json", "annotatio
 SAMPLE_FILES, SAMPLE_RECORDS = 32, 2048
 
 
-class Serialized(Sequence[Record]):
+class SerializedRecords(Sequence[Record]):
     """Records pickled into one tensor, whose pages forked workers can share. Reading a Python
     object changes its reference count, so a worker copies its page; reading bytes does not."""
 
@@ -66,7 +66,7 @@ class Coco:
         self.root = folder = self.prepare({"root": root})
         self.classes, records = read_records(folder, _annotation_file(folder, annotations), images)
         self._is_wide = np.array([record["width"] > record["height"] for record in records])
-        self.records: Sequence[Record] = Serialized(records) if serialize else records
+        self.records: Sequence[Record] = SerializedRecords(records) if serialize else records
         self.mapper: Callable[[Record], Any] | None = mapper
         self._aspect_grouping = aspect_grouping
 
@@ -80,7 +80,9 @@ class Coco:
 
     @staticmethod
     def prepare(options: Config) -> Location:
-        return root_folder(options["root"]) if options["root"] else cached("coco-1", _generate)
+        return (
+            root_folder(options["root"]) if options["root"] else generate_once("coco-1", _generate)
+        )
 
     def __len__(self) -> int:
         return len(self.records)
@@ -151,7 +153,7 @@ def _image_file(folder: Location, name: str) -> str:
 
 def _annotation_file(root: Location, given: str | None) -> Location:
     if given:
-        found = [path for path in beside_or_below(root, given) if path.is_file()][:1]
+        found = [path for path in candidate_paths(root, given) if path.is_file()][:1]
     else:
         matches = (
             sorted((p for p in root.glob(each) if p.name[0] != "."), key=str)
@@ -170,7 +172,7 @@ def _image_folder(root: Location, annotations: Location, given: str | None, firs
     """Find the folder that holds `first`. COCO pairs instances_val2017.json with val2017/."""
     split = annotations.stem.rpartition("_")[2]
     usual = [root, root / "images", root / split, root / "images" / split, annotations.parent]
-    for folder in beside_or_below(root, given) if given else usual:
+    for folder in candidate_paths(root, given) if given else usual:
         if (folder / first).is_file():
             return folder
     raise ConfigError(
@@ -184,7 +186,9 @@ def _generate(folder: Path) -> None:
     sizes = [(480, 640) if number % 4 == 0 else (640, 480) for number in range(SAMPLE_FILES)]
     (folder / "images").mkdir()
     for number, size in enumerate(sizes):
-        Image.fromarray(photograph(*size, number)).save(folder / f"images/{number}.jpg", quality=92)
+        Image.fromarray(synthetic_photo(*size, number)).save(
+            folder / f"images/{number}.jpg", quality=92
+        )
     images, annotations = [], []
     for number in range(SAMPLE_RECORDS):
         width, height = sizes[number % SAMPLE_FILES]

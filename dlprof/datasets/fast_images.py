@@ -10,12 +10,12 @@ from PIL import Image
 from dlprof.errors import ConfigError
 from dlprof.fixes.handover import buffers
 from dlprof.fixes.images.deferred import bytes_of
-from dlprof.fixes.images.lazy_jpeg import deferred
+from dlprof.fixes.images.lazy_jpeg import with_lazy_jpegs
 
 
 def read_reduced(load: Callable[[int], Image.Image], index: int) -> torch.Tensor:
     """Return the image from `load(index)` as uint8, with its JPEG decoded at a reduced size."""
-    (image,) = deferred(lambda _: [bytes_of(load(index))], None, may_reduce=True)([index])
+    (image,) = with_lazy_jpegs(lambda _: [bytes_of(load(index))], None, may_reduce=True)([index])
     return image  # type: ignore[no-any-return]
 
 
@@ -44,5 +44,5 @@ class NormaliseOnDevice:
         if isinstance(images, list):
             return list(map(self._floats_of, images))
         if images.is_cpu:
-            return buffers.expanded(images, self.table, buffers.Arrival())
-        return buffers.expanded_on(str(images.device), images, self.table)
+            return buffers.expand_pixels(images, self.table, buffers.Arrival())
+        return buffers.expand_on_device(str(images.device), images, self.table)

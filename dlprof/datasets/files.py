@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dlprof.errors import ConfigError, DataError
-from dlprof.storage.locations import Location, located
+from dlprof.storage.locations import Location, parse_location
 from dlprof.storage.remote import RemotePath
 
 # Common formats that the folder datasets may be unable to read.
-UNREAD = {
+UNREADABLE_SUFFIXES = {
     "image": (
         ".avif",
         ".heic",
@@ -35,7 +35,7 @@ UNREAD = {
 
 def root_folder(root: str) -> Location:
     try:
-        folder = located(root)
+        folder = parse_location(root)
         if isinstance(folder, RemotePath):
             return _remote_folder(folder)
     except (ConfigError, DataError) as error:
@@ -69,7 +69,7 @@ def find_files(
     """Yield the files below `folder` that have one of `suffixes`, in a fixed order. Follow
     symlinks, and count the other suffixes in `others`."""
     if isinstance(folder, RemotePath):  # in the order of a local walk, so that indices agree
-        files: Iterable[str] = sorted(_objects(folder), key=lambda url: url.split("/"))
+        files: Iterable[str] = sorted(_list_objects(folder), key=lambda url: url.split("/"))
     else:
         files = _walk(str(folder), above=frozenset())
     return _with_suffix(files, suffixes, others)
@@ -85,10 +85,12 @@ def _with_suffix(
             others[os.path.splitext(file)[1].lower()] += 1
 
 
-def left_out(others: Counter[str], medium: str) -> list[str]:
+def skipped_format_notes(others: Counter[str], medium: str) -> list[str]:
     """Return a note on the files skipped for their format, if any. `medium` is image or video."""
     counts = [
-        f"{count:,} {suffix}" for suffix, count in others.most_common() if suffix in UNREAD[medium]
+        f"{count:,} {suffix}"
+        for suffix, count in others.most_common()
+        if suffix in UNREADABLE_SUFFIXES[medium]
     ]
     if not counts:
         return []
@@ -102,14 +104,16 @@ def require_files(root: str, suffixes: tuple[str, ...], noun: str, layout: str) 
     others: Counter[str] = Counter()
     folder = root_folder(root)
     # Unsorted, so that the first page of a long listing is enough.
-    files = _objects(folder) if isinstance(folder, RemotePath) else _walk(str(folder), frozenset())
+    files = (
+        _list_objects(folder) if isinstance(folder, RemotePath) else _walk(str(folder), frozenset())
+    )
     if next(_with_suffix(files, suffixes, others), None) is None:
         found = ", ".join(suffix for suffix, _ in others.most_common(3) if suffix)
         sought = f"looked for {', '.join(suffixes)}" + (f"; found {found}" if found else "")
         raise ConfigError(f"root: no {noun} under {root} ({sought}); expected {layout}.")
 
 
-def _objects(folder: RemotePath) -> Iterator[str]:
+def _list_objects(folder: RemotePath) -> Iterator[str]:
     prefix = len(f"{folder}/")
     try:
         for url in folder.urls_below():

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from PIL import Image
 
 from dlprof.config.options import Config, PathText, Positive, Resolution, Target
-from dlprof.datasets.files import labelled_files, left_out, require_files, root_folder
+from dlprof.datasets.files import labelled_files, require_files, root_folder, skipped_format_notes
 from dlprof.datasets.images import SUFFIXES, read_image
-from dlprof.datasets.sample_data import cached, photograph
+from dlprof.datasets.sample_data import generate_once, synthetic_photo
 from dlprof.storage.locations import Location
 
 SAMPLE_IMAGES = 512
@@ -34,7 +34,7 @@ class ImageFolder:
         self.root = self.prepare({"root": root})
         others: Counter[str] = Counter()
         self.classes, samples = labelled_files(self.root, SUFFIXES, others)
-        self.dlprof_notes = left_out(others, "image")
+        self.dlprof_notes = skipped_format_notes(others, "image")
         samples *= SAMPLE_PASSES if root is None else 1
         # Copy through pickle: deepcopy would share the path strings, which take the memory.
         self.samples = samples + [
@@ -50,7 +50,7 @@ class ImageFolder:
                 transforms[:-2],
             )
         if resolution == "native":
-            self.dlprof_collate = unstacked
+            self.dlprof_collate = collate_unstacked
 
     @staticmethod
     def check(options: Config) -> None:
@@ -61,7 +61,11 @@ class ImageFolder:
 
     @staticmethod
     def prepare(options: Config) -> Location:
-        return root_folder(options["root"]) if options["root"] else cached("images-1", _generate)
+        return (
+            root_folder(options["root"])
+            if options["root"]
+            else generate_once("images-1", _generate)
+        )
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -83,7 +87,7 @@ class ImageFolder:
         return f"ImageFolder({str(self.root)!r}, {len(self):,} images, {len(self.classes)} classes)"
 
 
-def unstacked(samples: list[tuple[Any, int]]) -> tuple[list[Any], Any]:
+def collate_unstacked(samples: list[tuple[Any, int]]) -> tuple[list[Any], Any]:
     """Collate the images into a list, since images of different sizes cannot be stacked."""
     import torch
 
@@ -96,4 +100,4 @@ def _generate(folder: Path) -> None:
         file = folder / f"class_{number % 8}" / f"{number:04}.jpg"
         file.parent.mkdir(exist_ok=True)
         width, height = SAMPLE_SIZES[number // 8 % len(SAMPLE_SIZES)]
-        Image.fromarray(photograph(width, height, seed=number)).save(file, quality=92)
+        Image.fromarray(synthetic_photo(width, height, seed=number)).save(file, quality=92)

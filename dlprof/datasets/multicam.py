@@ -22,11 +22,11 @@ from dlprof.config.options import (
 from dlprof.datasets import taco
 from dlprof.datasets.files import root_folder
 from dlprof.datasets.randomness import Seeded
-from dlprof.datasets.sample_data import cached
+from dlprof.datasets.sample_data import generate_once
 from dlprof.errors import ConfigError, DataError
 from dlprof.instrument.core.stages import stage
 from dlprof.storage.locations import Location, is_url, read_table
-from dlprof.storage.remote import RemotePath, listed_once
+from dlprof.storage.remote import RemotePath, cached_listing
 from dlprof.video.source import Decoder, ResizeMode, VideoSource, require_decoder
 
 # An index may be out by a frame or two; a video that lacks more has been cut off.
@@ -76,7 +76,7 @@ class Multicam(Seeded):
         self.dlprof_videos = VideoSource(decoder, decoder_threads, resize, self._size, reader_cache)
         omitted = taco.Omissions()
         listed = taco.read_sequences(self.root, taco.find_index(self.root, index), masks, omitted)
-        with listed_once(self.root):
+        with cached_listing(self.root):
             self.sequences = list(self._usable(listed, omitted))
         self.dlprof_notes = omitted.sentences()
         if not self.sequences:
@@ -105,7 +105,7 @@ class Multicam(Seeded):
             return root_folder(options["root"])
         from dlprof.datasets.sample_videos import generate_multicam
 
-        return cached("multicam-1", generate_multicam)
+        return generate_once("multicam-1", generate_multicam)
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -13,12 +13,12 @@ from dlprof.config.options import Config, Count, PathText, Resolution, ViewRange
 from dlprof.datasets.files import find_files, require_files, root_folder
 from dlprof.datasets.images import SUFFIXES, read_image
 from dlprof.datasets.randomness import Seeded
-from dlprof.datasets.sample_data import cached, photograph
+from dlprof.datasets.sample_data import generate_once, synthetic_photo
 from dlprof.errors import ConfigError, DataError
 from dlprof.instrument.core.stages import stage
 from dlprof.loaders.dynamic import describe_views
 from dlprof.storage.locations import Location, is_url, read_json
-from dlprof.storage.remote import listed_once
+from dlprof.storage.remote import cached_listing
 
 CAMERAS = "cameras.json"
 LAYOUT = f"a folder per scene, with {CAMERAS}, images/ and depth/"
@@ -47,7 +47,7 @@ class Multiview(Seeded):
         self.root = self.prepare({"root": root})
         self.dlprof_resolutions = resolution if isinstance(resolution, list) else [resolution]
         self.dlprof_views = views
-        with listed_once(self.root):
+        with cached_listing(self.root):
             ending_so = [type(self.root)(file) for file in find_files(self.root, (CAMERAS,))]
             scenes = [file.parent for file in ending_so if file.name.lower() == CAMERAS]
             self.sequences = [_Scene(scene, self.root) for scene in scenes]
@@ -65,7 +65,11 @@ class Multiview(Seeded):
 
     @staticmethod
     def prepare(options: Config) -> Location:
-        return root_folder(options["root"]) if options["root"] else cached("multiview-1", _generate)
+        return (
+            root_folder(options["root"])
+            if options["root"]
+            else generate_once("multiview-1", _generate)
+        )
 
     def __len__(self) -> int:
         return len(self._anchors)
@@ -124,7 +128,10 @@ class _Scene:
         """Load one view, scaled and centre-cropped to fill height x width."""
         import torch
 
-        image, depth = read_image(self.images[number]), read_image(self.depths[number], _metres)
+        image, depth = (
+            read_image(self.images[number]),
+            read_image(self.depths[number], _decode_depth),
+        )
         with stage("resize"):
             scale = max(width / image.width, height / image.height)
             left = max(0, (image.width - width / scale) / 2)
@@ -150,7 +157,7 @@ class _Scene:
         return {"img": picture} | {key: torch.from_numpy(a) for key, a in arrays.items()} | names
 
 
-def _metres(data: bytes) -> Image.Image:
+def _decode_depth(data: bytes) -> Image.Image:
     if data.startswith(b"\x93NUMPY"):
         depth = np.nan_to_num(np.load(io.BytesIO(data)).squeeze(), posinf=0, neginf=0)
     else:
@@ -181,7 +188,7 @@ def _generate(folder: Path) -> None:
         for part in ("images", "depth"):
             (scene / part).mkdir(parents=True)
         for view in range(SAMPLE_VIEWS):
-            pixels = photograph(width, height, seed=view)
+            pixels = synthetic_photo(width, height, seed=view)
             Image.fromarray(pixels).save(scene / "images" / f"{view:03}.jpg", quality=92)
             millimetres = (slope + pixels[..., 0] // 8) * (pixels[..., 1] > 40)
             Image.fromarray(millimetres.astype(np.uint16)).save(

@@ -8,7 +8,7 @@ from typing import Any
 from hydra.utils import get_object
 
 from dlprof.config.options import PATH_KEY, Config
-from dlprof.storage.locations import Location, located
+from dlprof.storage.locations import Location, parse_location
 
 
 def prepare_data(config: Config) -> Location | None:
@@ -35,7 +35,7 @@ def prepare(node: Any) -> Location | None:
     if isinstance(node, dict) and str(node.get("_target_")).startswith("dlprof."):
         target = get_object(node["_target_"])
         if hasattr(target, "prepare"):
-            return located(target.prepare(node))
+            return parse_location(target.prepare(node))
     inner = [prepare(child) for child in (node.values() if isinstance(node, dict) else node)]
     return next(filter(None, inner), None) or next(_existing_paths(node), None)
 

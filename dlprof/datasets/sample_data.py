@@ -16,7 +16,7 @@ from dlprof.storage.folders import cache_folder
 COMPLETE = ".complete"
 
 
-def cached(name: str, generate: Callable[[Path], None]) -> Path:
+def generate_once(name: str, generate: Callable[[Path], None]) -> Path:
     """Return the cache's folder `name`, which `generate` fills once. A concurrent run waits."""
     folder = cache_folder() / name
     if (folder / COMPLETE).exists():
@@ -38,7 +38,7 @@ def cached(name: str, generate: Callable[[Path], None]) -> Path:
     return folder
 
 
-def photograph(width: int, height: int, seed: int) -> NDArray[np.uint8]:
+def synthetic_photo(width: int, height: int, seed: int) -> NDArray[np.uint8]:
     """Return noise at several scales, which compresses and decodes much like a photograph."""
     random = np.random.default_rng(seed)
     pixels = np.full((height, width, 3), 128, np.float32)

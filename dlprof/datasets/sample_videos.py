@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlprof.datasets import taco
-from dlprof.datasets.sample_data import photograph
+from dlprof.datasets.sample_data import synthetic_photo
 
 FPS = 30
 
@@ -39,10 +39,12 @@ def write_video(
         container.mux(stream.encode())
 
 
-def footage(width: int, height: int, frames: int, seed: int) -> Iterator[NDArray[np.uint8]]:
+def synthetic_frames(
+    width: int, height: int, frames: int, seed: int
+) -> Iterator[NDArray[np.uint8]]:
     """Yield the frames of a camera that pans over a scene while an object crosses it."""
-    scene = photograph(width + frames, height + frames // 2, seed)
-    thing = photograph(width // 4, height // 4, seed + 1)
+    scene = synthetic_photo(width + frames, height + frames // 2, seed)
+    thing = synthetic_photo(width // 4, height // 4, seed + 1)
     for number in range(frames):
         frame = scene[number // 2 : number // 2 + height, number : number + width].copy()
         left, top = number * 7 % (width - width // 4), height // 3
@@ -91,7 +93,7 @@ def generate_multicam(folder: Path) -> None:
 
 def _write_copies(paths: list[Path], width: int, height: int, seed: int) -> None:
     """Encode one video and copy it: encoding takes seconds, and a copy costs as much to decode."""
-    write_video(paths[0], footage(width, height, FRAMES, seed), KEYFRAME_SPACING)
+    write_video(paths[0], synthetic_frames(width, height, FRAMES, seed), KEYFRAME_SPACING)
     for path in paths[1:]:
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(paths[0], path)

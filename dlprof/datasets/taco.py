@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dlprof import units
 from dlprof.errors import ConfigError, DataError
-from dlprof.storage.locations import Location, beside_or_below, is_url, read_json, read_table
+from dlprof.storage.locations import Location, candidate_paths, is_url, read_json, read_table
 from dlprof.storage.remote import RemotePath
 
 INDEX = "taco_info.csv"
@@ -25,7 +25,7 @@ COLUMNS = (
 )
 BLANKS = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 FRAMES_PER_MASK = 5
-NAMED = 3  # how many skipped items a note names
+MAX_NAMES_SHOWN = 3  # how many skipped items a note names
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,16 @@ class Omissions:
     def sentences(self) -> list[str]:
         return [
             f"Skipped {units.count(len(names), noun)} {reason}: "
-            + "; ".join(names if len(names) <= NAMED else [*names[:NAMED], "..."])
+            + "; ".join(
+                names if len(names) <= MAX_NAMES_SHOWN else [*names[:MAX_NAMES_SHOWN], "..."]
+            )
             for (noun, reason), names in self._names.items()
         ]
 
 
 def find_index(root: Location, index: str | None) -> Location:
     if index:
-        found = [place for place in beside_or_below(root, index) if place.is_file()][:1]
+        found = [place for place in candidate_paths(root, index) if place.is_file()][:1]
     else:
         tables = [p for p in root.iterdir() if p.suffix.lower() == ".csv" and p.name[0] not in ".~"]
         found = [root / INDEX] if root / INDEX in tables else tables

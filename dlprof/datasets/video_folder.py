@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from dlprof.config.options import Config, Count, PathText, Positive, Resolution, parse_resolution
-from dlprof.datasets.files import labelled_files, left_out, require_files, root_folder
+from dlprof.datasets.files import labelled_files, require_files, root_folder, skipped_format_notes
 from dlprof.datasets.randomness import Seeded
-from dlprof.datasets.sample_data import cached
+from dlprof.datasets.sample_data import generate_once
 from dlprof.errors import DataError
 from dlprof.storage.locations import Location
 from dlprof.video import SUFFIXES
@@ -39,7 +39,7 @@ class VideoFolder(Seeded):
         self.root = self.prepare({"root": root})
         others: Counter[str] = Counter()
         self.classes, self.sequences = labelled_files(self.root, SUFFIXES, others)
-        self.dlprof_notes = left_out(others, "video")
+        self.dlprof_notes = skipped_format_notes(others, "video")
         self._clips = clips_per_video or (1 if root else SAMPLE_CLIPS_PER_VIDEO)
         self._frames, self._sampling = frames, sampling
         self._step = stride if sampling == "strided" else 1
@@ -60,7 +60,7 @@ class VideoFolder(Seeded):
             return root_folder(options["root"])
         from dlprof.datasets.sample_videos import generate_video_folder
 
-        return cached("videos-1", generate_video_folder)
+        return generate_once("videos-1", generate_video_folder)
 
     def __len__(self) -> int:
         return len(self.sequences) * self._clips

@@ -57,22 +57,22 @@ def options_of(fix: Fix) -> dict[str, object]:
     return {key: value for key, value in asdict(fix).items() if value is not None}
 
 
-def spelled(fix: Fix) -> Any:
+def dump_fix(fix: Fix) -> Any:
     """Return `fix` as a plan or a config writes it: its name, or its name with its options."""
     options = options_of(fix)
     return {fix.name: options} if options else fix.name
 
 
-def parsed(listed: Any) -> list[Fix]:
+def parse_fixes(listed: Any) -> list[Fix]:
     if not isinstance(listed, list):
         raise ConfigError(f"expected a list of fixes such as [uint8_images], and got {listed!r}.")
-    fixes = list(map(_parsed, listed))
+    fixes = list(map(_parse_fix, listed))
     if len({fix.name for fix in fixes}) < len(fixes):
         raise ConfigError("a fix is listed twice. Keep one.")
     return fixes
 
 
-def _parsed(entry: Any) -> Fix:
+def _parse_fix(entry: Any) -> Fix:
     has_options = isinstance(entry, dict) and len(entry) == 1
     name, options = next(iter(entry.items())) if has_options else (entry, {})
     if not (isinstance(name, str) and isinstance(options, dict)):

@@ -12,11 +12,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from dlprof.errors import ConfigError
 from dlprof.fixes import notices, plan
 from dlprof.fixes.base import Fix
-from dlprof.fixes.fixed_loader import make_fixed_loader, obstacle, refusals, with_settings
+from dlprof.fixes.fixed_loader import make_fixed_loader, refusals, why_not_fixable, with_settings
 from dlprof.fixes.guards import moves
 from dlprof.fixes.guards.iterator import GuardedIterator, History
 from dlprof.fixes.plan import CHANGES, Fingerprint, PlanEntry
-from dlprof.fixes.state.fingerprint import Pipeline
+from dlprof.fixes.state.fingerprint import PipelineWalker
 from dlprof.instrument.core.guard import is_from_signal_handler
 from dlprof.instrument.core.hooks import Call, for_good
 from dlprof.instrument.core.proxies import is_copy
@@ -47,7 +47,7 @@ def apply(loader: Any, fixes: str | os.PathLike[str]) -> Any:
     """
     entries = plan.read(fixes)
     inner = adapter_for(loader).data_loader(loader)
-    if reason := obstacle(loader if inner is None else inner):
+    if reason := why_not_fixable(loader if inner is None else inner):
         raise ConfigError(f"dlprof.apply cannot fix this loader: {reason}.")
     dataset = inner.dataset
     try:
@@ -61,11 +61,11 @@ def apply(loader: Any, fixes: str | os.PathLike[str]) -> Any:
 
 def _iterate_with_fixes(proceed: Call, loader: Any) -> Any:
     try:
-        chosen = _to_iterate(loader)
+        chosen = _choose_loader(loader)
     except Exception as error:
         if is_from_signal_handler(error):
             raise
-        notices.drop(f"a loader runs without its fixes, which failed: {error!r}")
+        notices.warn_dropped(f"a loader runs without its fixes, which failed: {error!r}")
         chosen = loader
     iterator = proceed(chosen)
     if chosen is not loader and loader.persistent_workers:  # the script may drop it, to restart
@@ -73,7 +73,7 @@ def _iterate_with_fixes(proceed: Call, loader: Any) -> Any:
     return iterator
 
 
-def _to_iterate(loader: Any) -> Any:
+def _choose_loader(loader: Any) -> Any:
     held, own = _by_dataset.get(id(loader.dataset), (None, []))
     entries = own if held and held() is loader.dataset else _for_all
     if not entries or get_worker_info() or is_copy(loader):
@@ -105,13 +105,18 @@ def select_fixes(loader: Any, entries: list[PlanEntry], history: History) -> lis
     entry, changed = _entry_for(loader, entries)
     history.fixes = []
     if entry is None:
-        notices.say(f"the plan has nothing for this loader of {type(loader.dataset).__name__}.")
+        notices.print_once(
+            f"the plan has nothing for this loader of {type(loader.dataset).__name__}."
+        )
         return []
     with suppress(KeyError, OSError):
         os.unlink(os.environ[plan.UNREACHED_VARIABLE])
     # A second loader that resembles a matched one, such as a test loader, is no loss.
     is_another = entry.name in _found and not entry.proven_on["shuffles"] and not history.batches
-    history.name, drop = entry.name, notices.say if is_another and changed else notices.drop
+    history.name, drop = (
+        entry.name,
+        notices.print_once if is_another and changed else notices.warn_dropped,
+    )
     _found.update([] if changed else [entry.name])
     fixes = [fix for fix in entry.fixes if fix.name not in history.dropped]
     if stale := [fix for fix in fixes if set(fix.depends_on) & set(changed)]:
@@ -121,23 +126,23 @@ def select_fixes(loader: Any, entries: list[PlanEntry], history: History) -> lis
             f"runs without {_names(stale)}. Run dlprof fix again to get those back."
         )
     fixes = [fix for fix in fixes if fix not in stale]
-    for find in (partial(_unsafe, history=history), refusals):
+    for find in (partial(_unsafe_reasons, history=history), refusals):
         for name, reason in (refused := find(loader, fixes)).items():
             drop(f"{entry.name} runs without {name}: {reason}.")
             if not changed and not history.dropped:
                 plan.note_drop(entry.name, [fix for fix in fixes if fix.name == name], reason)
         fixes = [fix for fix in fixes if fix.name not in refused]
     if fixes and notices.is_first_rank():
-        notices.say(f"{entry.name} runs with {_names(fixes)}.")
+        notices.print_once(f"{entry.name} runs with {_names(fixes)}.")
     history.fixes = fixes
     return fixes
 
 
 def _entry_for(loader: Any, entries: list[PlanEntry]) -> tuple[PlanEntry | None, list[str]]:
     """Return the entry that is most like the loader, and the parts in which they differ."""
-    seen = [Pipeline(loader).fingerprint()]
+    seen = [PipelineWalker(loader).fingerprint()]
     if not any(_is_as_proven(each, seen[0]) for each in entries):
-        seen.append(Pipeline(loader, is_first_form=True).fingerprint())
+        seen.append(PipelineWalker(loader, is_first_form=True).fingerprint())
 
     def changes(entry: PlanEntry) -> list[str]:
         parts = [part for part in CHANGES if all(entry.proven_on[part] != e[part] for e in seen)]
@@ -163,16 +168,16 @@ def _has_cores(entry: PlanEntry, loader: Any, now: Fingerprint) -> bool:
     return bool(workers <= now["cores"])
 
 
-def _unsafe(loader: Any, fixes: list[Fix], history: History) -> dict[str, str]:
+def _unsafe_reasons(loader: Any, fixes: list[Fix], history: History) -> dict[str, str]:
     """Return, by fix name, why the guards cannot vouch for some of the fixes."""
-    if not fixes or isinstance(loader.dataset, IterableDataset) or obstacle(loader):
+    if not fixes or isinstance(loader.dataset, IterableDataset) or why_not_fixable(loader):
         return {}
     snapshot, reasons = history.snapshot_of(loader), {}
     for fix in fixes:
         if fix.defers_images and snapshot.asks_for_types:
             reasons[fix.name] = ASKS_FOR_TYPES.format(snapshot.asks_for_types)
         elif fix.moves_samples and (
-            reason := moves.why_not(loader, with_settings(loader, [fix]), snapshot)
+            reason := moves.why_not_movable(loader, with_settings(loader, [fix]), snapshot)
         ):
             reasons[fix.name] = reason
     return reasons

@@ -181,6 +181,6 @@ def start_method(loader: Any) -> str:
     return method or multiprocessing.get_all_start_methods()[0]
 
 
-def listed(indices: Any) -> list[Any]:
+def copy_indices(indices: Any) -> list[Any]:
     """Copy a batch's indices without iterating them, which the probes take for a sample's start."""
     return list.copy(indices) if isinstance(indices, list) else list(indices)

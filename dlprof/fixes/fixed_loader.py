@@ -14,7 +14,7 @@ from dlprof.instrument.dataloader import hooks, internals
 from dlprof.instrument.dataloader.hooks import Layer
 
 
-def obstacle(loader: Any) -> str | None:
+def why_not_fixable(loader: Any) -> str | None:
     """Return why no fix can be applied to `loader`, or None."""
     kind = type(loader)
     if not issubclass(kind, DataLoader):
@@ -43,7 +43,7 @@ def with_settings(loader: Any, fixes: Sequence[Fix]) -> Any:
 
 def refusals(loader: Any, fixes: Sequence[Fix]) -> dict[str, str]:
     """Return, by name, why some of the fixes cannot be applied to `loader`."""
-    if reason := obstacle(loader):
+    if reason := why_not_fixable(loader):
         return {fix.name: reason for fix in fixes}
     settled = with_settings(loader, [fix for fix in fixes if not fix.needs_workers])
     reasons = {}

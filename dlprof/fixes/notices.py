@@ -27,7 +27,7 @@ class Ledger:
 
     def _say_summary(self) -> None:
         if self.fixes:
-            say(self.summary())
+            print_once(self.summary())
 
     def summary(self) -> str:
         ran = (f"{name} ran with {', '.join(own) or 'no fix'}" for name, own in self.fixes.items())
@@ -38,7 +38,7 @@ class Ledger:
 ledger = Ledger()
 
 
-def say(line: str) -> None:
+def print_once(line: str) -> None:
     """Print `line` once per process, bypassing `sys.stderr`, which belongs to the script."""
     if line not in _said and sys.__stderr__ is not None:
         _said.add(line)
@@ -46,33 +46,33 @@ def say(line: str) -> None:
             os.write(2, f"dlprof: {line}\n".encode(errors="replace"))
 
 
-def say_from_workers(line: str) -> None:
+def print_from_first_worker(line: str) -> None:
     """Print a line that every worker would print, from the first worker only."""
     from torch.utils.data import get_worker_info
 
     if not getattr(get_worker_info(), "id", 0):
-        say(line)
+        print_once(line)
 
 
-def drop(line: str) -> None:
+def warn_dropped(line: str) -> None:
     """Say that a loader runs without a fix, or end the script under `--strict`."""
     fail_if_strict(line)
-    say(line)
+    print_once(line)
 
 
 def fail_if_strict(line: str) -> None:
     if os.environ.get(STRICT_VARIABLE):
-        say(f"--strict ends the script here. Without that flag, {line}")
+        print_once(f"--strict ends the script here. Without that flag, {line}")
         raise SystemExit(1)
 
 
 def give_up(fix: str, reason: str) -> None:
     """Report that a running fix has stopped working. The guard is told with the next batch."""
     _given_up[fix] = reason
-    say_from_workers(f"a loader runs without {fix}: {reason}.")
+    print_from_first_worker(f"a loader runs without {fix}: {reason}.")
 
 
-def take_news() -> tuple[dict[str, str], int]:
+def take_worker_status() -> tuple[dict[str, str], int]:
     """Return the fixes that have given up, and the cache's hits, since the last call."""
     news = dict(_given_up), ledger.unreported_hits
     _given_up.clear()

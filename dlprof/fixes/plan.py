@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dlprof.errors import ConfigError, first_line
-from dlprof.fixes import parsed, spelled
+from dlprof.fixes import dump_fix, parse_fixes
 from dlprof.fixes.base import Fix
 
 FILE, VERSION = "fixes.yaml", 1
@@ -38,7 +38,7 @@ class PlanEntry:
 
 def as_data(entries: list[PlanEntry]) -> dict[str, Any]:
     loaders = [
-        {"name": each.name, "fixes": list(map(spelled, each.fixes)), "proven_on": each.proven_on}
+        {"name": each.name, "fixes": list(map(dump_fix, each.fixes)), "proven_on": each.proven_on}
         for each in entries
     ]
     return {"version": VERSION, "loaders": loaders}
@@ -113,7 +113,7 @@ def _entry(data: Any) -> PlanEntry:
         if not isinstance(value, str | int):
             raise ConfigError(f"{name}'s proven_on has no value for {part}")
     return PlanEntry(
-        name, parsed([] if data["fixes"] is None else data["fixes"]), data["proven_on"]
+        name, parse_fixes([] if data["fixes"] is None else data["fixes"]), data["proven_on"]
     )
 
 

@@ -165,7 +165,7 @@ def usable_cores() -> float:
     return min(cores, cpu_quota() or cores)
 
 
-def starting_cores() -> dict[str, str]:
+def cores_environment() -> dict[str, str]:
     """Return the environment variable that records the cores before a script narrows them."""
     if not hasattr(os, "sched_getaffinity"):
         return {}

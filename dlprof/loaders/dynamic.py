@@ -7,7 +7,7 @@ import numpy as np
 
 from dlprof.config.options import Callback, Count, Positive, Rule, Seconds, ViewRange
 from dlprof.errors import ConfigError
-from dlprof.loaders.torch_loader import worker_loader
+from dlprof.loaders.torch_loader import build_dataloader
 from dlprof.records import schema
 
 Index = tuple[int, Any, int]  # sample, resolution, views
@@ -105,11 +105,11 @@ def dynamic_loader(
     collate_fn: Callback = None,
     worker_init_fn: Callback = None,
 ) -> Iterable[Any]:
-    from dlprof.instrument.objects.datasets import hook
-    from dlprof.loaders.sampling import place
+    from dlprof.instrument.objects.datasets import find_dataset_hook
+    from dlprof.loaders.sampling import rank_and_world_size
 
-    views = views or hook(dataset, "views")
-    resolutions = resolutions or hook(dataset, "resolutions")
+    views = views or find_dataset_hook(dataset, "views")
+    resolutions = resolutions or find_dataset_hook(dataset, "resolutions")
     if not views or not resolutions:
         raise ConfigError(
             "loader=dynamic needs a dataset that is indexed by (sample, resolution, views). Use "
@@ -127,9 +127,9 @@ def dynamic_loader(
         shuffle,
         drop_last,
         seed,
-        *place(),
+        *rank_and_world_size(),
     )
-    loader = worker_loader(
+    loader = build_dataloader(
         dataset,
         collate_fn,
         worker_init_fn,

@@ -15,7 +15,7 @@ from dlprof.instrument.loaders.describe import length
 DATASET_PARAMETERS = ("dataset", "data_source", "data")
 
 
-class Counting:
+class CountingSampler:
     """An endless counting sampler, for a map-style dataset that has no length."""
 
     def __init__(self, start: int, step: int) -> None:
@@ -44,11 +44,11 @@ def index_options(
                 "an iterable dataset, which chooses its own order. Set it to null."
             )
         return batching
-    rank, ranks = place()
+    rank, ranks = rank_and_world_size()
     if sampler:
         indices = build_sampler(sampler, dataset)
     elif length(dataset) is None:
-        indices = Counting(rank, ranks)
+        indices = CountingSampler(rank, ranks)
     elif shuffle and hasattr(type(dataset), "dlprof_sampler"):
         indices = dataset.dlprof_sampler(seed, rank, ranks)
     elif ranks > 1:
@@ -71,11 +71,11 @@ def build_sampler(config: Config | str, dataset: Any, **offered: Any) -> Any:
     parameters = inspect.signature(target).parameters
     given = {k: v for k, v in offered.items() if k in parameters and k not in target.keywords}
     target.keywords.update(given)
-    first = targets.open_parameter(target, *DATASET_PARAMETERS)
+    first = targets.unbound_parameter(target, *DATASET_PARAMETERS)
     return targets.call_with(target, first, dataset) if first else target()
 
 
-def place() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     """Return this process's rank and the number of ranks."""
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()

@@ -38,7 +38,7 @@ class SpdlLoader:
         import torch
         from torch.utils.data import BatchSampler, IterableDataset, default_collate
 
-        from dlprof.instrument.objects.datasets import hook
+        from dlprof.instrument.objects.datasets import find_dataset_hook
         from dlprof.loaders.sampling import index_options
 
         if isinstance(dataset, IterableDataset):
@@ -55,7 +55,9 @@ class SpdlLoader:
         self.num_workers, self.prefetch_factor = num_workers, prefetch_factor
         self.in_order = in_order
         self.pin_memory = pin_memory and torch.cuda.is_available()
-        self._collate = targets.function(collate_fn) or hook(dataset, "collate") or default_collate
+        self._collate = (
+            targets.function(collate_fn) or find_dataset_hook(dataset, "collate") or default_collate
+        )
         self._numbers, self._thread = itertools.count(), threading.local()
         self._threads = ThreadPoolExecutor(num_workers, "spdl", self._start_thread)
 

@@ -42,7 +42,7 @@ def torch_loader(
     indices = index_options(
         dataset, batch_size, shuffle, drop_last, sampler, batch_sampler, seed, random
     )
-    loader = worker_loader(
+    loader = build_dataloader(
         dataset,
         collate_fn,
         worker_init_fn,
@@ -65,11 +65,11 @@ def torch_loader(
 torch_loader.check = _check  # type: ignore[attr-defined]
 
 
-def worker_loader(dataset: Any, collate: Callback, worker_init: Callback, **options: Any) -> Any:
+def build_dataloader(dataset: Any, collate: Callback, worker_init: Callback, **options: Any) -> Any:
     """Build a DataLoader, dropping the options that torch would refuse or ignore in this job."""
     import torch
 
-    from dlprof.instrument.objects.datasets import hook
+    from dlprof.instrument.objects.datasets import find_dataset_hook
 
     idle = [] if options["num_workers"] else ["prefetch_factor", "persistent_workers", "timeout"]
     idle += [] if torch.cuda.is_available() else ["pin_memory"]
@@ -77,7 +77,8 @@ def worker_loader(dataset: Any, collate: Callback, worker_init: Callback, **opti
     is_batched = options.get("batch_size") or "batch_sampler" in options
     loader = torch.utils.data.DataLoader(
         dataset,
-        collate_fn=targets.function(collate) or (hook(dataset, "collate") if is_batched else None),
+        collate_fn=targets.function(collate)
+        or (find_dataset_hook(dataset, "collate") if is_batched else None),
         worker_init_fn=targets.function(worker_init),
         **options,
     )

@@ -14,7 +14,7 @@ NOW_FILE, NOW_VERSION = "now.json", 1
 SILENT_S = 15.0
 
 
-class Now(TypedDict):
+class LiveStatus(TypedDict):
     """A run's live status. Its file is replaced every few seconds, and removed at the end."""
 
     version: int
@@ -27,29 +27,29 @@ class Now(TypedDict):
     records: list[Json]  # fresher `interim` records than those in the file
 
 
-def now_of(folder: Path) -> Now | None:
+def read_live_status(folder: Path) -> LiveStatus | None:
     with suppress(OSError, ValueError, AttributeError):
-        now: Now = json.loads((folder / NOW_FILE).read_bytes())
+        now: LiveStatus = json.loads((folder / NOW_FILE).read_bytes())
         return now if now.get("version") == NOW_VERSION else None
     return None
 
 
-def is_silent(now: Now) -> bool:
+def is_status_stale(now: LiveStatus) -> bool:
     """Return whether the status is stale, because its run was killed or suspended."""
     return time.time() > now["written"] + SILENT_S
 
 
-def elsewhere(cache: Path) -> dict[Path, Path]:
+def staged_runs(cache: Path) -> dict[Path, Path]:
     """Return the cache folders that live runs write to, by their final results folders.
 
     A run writes there to keep out of its command's way.
     """
-    found = ((now_of(folder), folder) for folder in sorted(cache.glob("watch-*")))
+    found = ((read_live_status(folder), folder) for folder in sorted(cache.glob("watch-*")))
     return {Path(now["results"]).resolve(): folder for now, folder in found if now}
 
 
 def part_folders(directory: Path, cache: Path) -> list[Path]:
     nodes = directory.resolve() / NODES
-    found = {meant: folder for meant, folder in elsewhere(cache).items() if meant.parent == nodes}
+    found = {meant: folder for meant, folder in staged_runs(cache).items() if meant.parent == nodes}
     found |= {file.parent: file.parent for file in nodes.glob(f"*/{STATS_FILE}")}
     return [found[meant] for meant in sorted(found)]

@@ -46,11 +46,11 @@ class _Damaged(dict[str, Any]):
         )
 
 
-def filled_in(record: Json, place: str = "") -> Json:
+def fill_missing(record: Json, place: str = "") -> Json:
     """Return `record` with missing measurements as null. `place` is its file and line."""
     required = _REQUIRED.get(record["kind"], {})
     if record["kind"] == "interim":
-        record["records"] = [filled_in(inner, place) for inner in record.get("records", ())]
+        record["records"] = [fill_missing(inner, place) for inner in record.get("records", ())]
     if required.keys() <= record.keys():
         return record
     filled = record | {key: None for key in required if required[key] and key not in record}
@@ -94,7 +94,7 @@ def origin_of(header: schema.Header) -> Origin:
     return CONFIG if "dataset" in header["config"] else PROFILE
 
 
-DETAIL = {"window", "batch", "span", "memory", "usage", "process", "interim", "fingerprint"}
+DETAIL_KINDS = {"window", "batch", "span", "memory", "usage", "process", "interim", "fingerprint"}
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,9 @@ class Run:
     def outline(self) -> "Run":
         """Drop the kinds that grow with a run's length, so that a large sweep fits in memory."""
         return Run(
-            self.directory, [r for r in self.records if r["kind"] not in DETAIL], is_outline=True
+            self.directory,
+            [r for r in self.records if r["kind"] not in DETAIL_KINDS],
+            is_outline=True,
         )
 
     @property
@@ -142,7 +144,7 @@ class Run:
         """Return the headline loader's result, which the summary repeats."""
         if "loader" not in self.summary:
             return None
-        return cast(schema.Result, filled_in({**self.summary, "kind": "result"}))
+        return cast(schema.Result, fill_missing({**self.summary, "kind": "result"}))
 
     @property
     def rate(self) -> float | None:
@@ -158,7 +160,7 @@ def summary_of(
     ended: str | None = None,
 ) -> schema.Summary:
     ending = {"status": status, "error": error, "config_error": config_error, "ended": ended}
-    summary = filled_in({"kind": "summary", **ending})
+    summary = fill_missing({"kind": "summary", **ending})
     return cast(schema.Summary, {**summary, **(result or {}), "kind": "summary"})
 
 
@@ -172,7 +174,7 @@ def read_run(directory: Path) -> Run:
         except ValueError:
             record = None
         if isinstance(record, dict) and isinstance(record.get("kind"), str):
-            records.append(filled_in(record, f"{path}, line {number}"))
+            records.append(fill_missing(record, f"{path}, line {number}"))
         elif number < len(lines):  # only the last line can be torn by a kill
             raise ConfigError(f"{path}: line {number} is not a dlprof record; the file is damaged.")
     if not records or records[0]["kind"] != "run":

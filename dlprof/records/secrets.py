@@ -79,16 +79,18 @@ class Secrets:
     def out_of_text(self, text: str) -> str:
         for secret in self._known:
             text = text.replace(secret, WITHHELD)
-        for start, end in sorted(_spans(text), reverse=True):
+        for start, end in sorted(_secret_spans(text), reverse=True):
             text = text[:start] + WITHHELD + text[end:]
         return text
 
     def out_of(self, value: Any, name: str = "") -> Any:
         """Return a config value or a command's arguments with secrets withheld, by name too."""
         if isinstance(value, dict):
-            return {key: self.out_of(item, _inner(name, key)) for key, item in value.items()}
+            return {
+                key: self.out_of(item, _qualified_name(name, key)) for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [self.out_of(item, flag or name) for flag, item in _flagged(value)]
+            return [self.out_of(item, flag or name) for flag, item in _with_flags(value)]
         if _is_secret(name, value):
             return WITHHELD
         if isinstance(value, str) and value.startswith("{"):  # its flag qualifies its keys
@@ -96,7 +98,7 @@ class Secrets:
         return self.out_of_text(value) if isinstance(value, str) else value
 
 
-def _inner(outer: str, key: Any) -> str:
+def _qualified_name(outer: str, key: Any) -> str:
     """Return the name to judge `key` by: `outer` if that is secret, or else `outer.key`.
 
     The prefix matters: `key` is a secret inside `storage_options`.
@@ -116,14 +118,14 @@ def _is_secret(name: str, value: Any) -> bool:
     )
 
 
-def _flagged(words: list[Any]) -> Iterator[tuple[str, Any]]:
+def _with_flags(words: list[Any]) -> Iterator[tuple[str, Any]]:
     """Yield each word with the flag before it, if any, as in `--token VALUE`."""
     for before, word in zip([None, *words], words, strict=False):
         is_flag = isinstance(before, str) and re.fullmatch(r"--?[A-Za-z][\w.-]*", before)
         yield before if is_flag and not str(word).startswith("--") else "", word  # type: ignore[misc]
 
 
-def _spans(text: str) -> list[tuple[int, int]]:
+def _secret_spans(text: str) -> list[tuple[int, int]]:
     if not _MAY_HOLD_ONE.search(text):
         return []
     found = [match for pattern in (*_PATTERNS, _LOGIN) for match in pattern.finditer(text)]
@@ -152,9 +154,9 @@ def _named_secrets(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str
 def _secrets_in(value: Any, name: str = "") -> Iterator[str]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _secrets_in(item, _inner(name, key))
+            yield from _secrets_in(item, _qualified_name(name, key))
     elif isinstance(value, list):
-        for flag, item in _flagged(value):
+        for flag, item in _with_flags(value):
             yield from _secrets_in(item, flag or name)
     elif _is_secret(name, value):
         yield str(value)
@@ -162,4 +164,4 @@ def _secrets_in(value: Any, name: str = "") -> Iterator[str]:
             yield re.split("[: ]", str(value), maxsplit=1)[-1]  # without its user or its scheme
     elif isinstance(value, str):
         text = f"{name} {value}" if value.startswith("{") else value
-        yield from (text[start:end] for start, end in _spans(text))
+        yield from (text[start:end] for start, end in _secret_spans(text))

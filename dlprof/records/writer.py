@@ -15,7 +15,7 @@ from dlprof.records.secrets import Secrets
 
 
 @contextmanager
-def drafted(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to, which replaces `path` if the block succeeds."""
     draft = path.with_name(f".dlprof-{os.getpid()}.draft")
     try:
@@ -28,14 +28,14 @@ def drafted(path: Path) -> Iterator[Path]:
 
 
 HYDRAS_KEYS = "hydra.run.dir (hydra.sweep.dir for a sweep)"
-OWN = (STATS_FILE, "results.csv", "report.html", "tensorboard", "trace.json.gz", ".hydra")
-RESULTS = (*OWN, f"*/{STATS_FILE}")
+RUN_FILES = (STATS_FILE, "results.csv", "report.html", "tensorboard", "trace.json.gz", ".hydra")
+RESULTS = (*RUN_FILES, f"*/{STATS_FILE}")
 
 
 def require_free(directory: Path, option: str = HYDRAS_KEYS) -> None:
     """Raise if `directory` holds results or is not writable. Users choose another with `option`."""
     if any(next(directory.glob(pattern), None) for pattern in RESULTS):
-        raise occupied(directory, option)
+        raise occupied_error(directory, option)
     path = directory.absolute()
     nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -45,9 +45,9 @@ def require_free(directory: Path, option: str = HYDRAS_KEYS) -> None:
         )
 
 
-def discard(directory: Path) -> None:
+def discard_results(directory: Path) -> None:
     """Delete the files of a run that measured nothing. `require_free` showed that it made them."""
-    for path in (directory / name for name in OWN):
+    for path in (directory / name for name in RUN_FILES):
         if path.is_dir():
             shutil.rmtree(path)
         else:
@@ -57,7 +57,7 @@ def discard(directory: Path) -> None:
             directory.rmdir()
 
 
-def occupied(directory: Path, option: str = HYDRAS_KEYS) -> ConfigError:
+def occupied_error(directory: Path, option: str = HYDRAS_KEYS) -> ConfigError:
     return ConfigError(
         f"{directory} already holds results, which dlprof never overwrites. Choose another "
         f"folder with {option}, or move this one."
@@ -80,7 +80,7 @@ class Writer:
         try:
             self._file = (directory / STATS_FILE).open("xb", buffering=0)
         except FileExistsError:
-            raise occupied(directory) from None
+            raise occupied_error(directory) from None
 
     def as_stored(self, record: Record) -> Any:
         """Return `record` as strict JSON values, with its secrets withheld."""

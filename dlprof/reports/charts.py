@@ -26,11 +26,11 @@ def axis(title: str = "", **options: Any) -> Json:
     return style | {"title": {"text": label(title), "standoff": 10}} | options
 
 
-def amounts(title: str, **options: Any) -> Json:
+def zero_based_axis(title: str, **options: Any) -> Json:
     return axis(title, rangemode="tozero", **options)
 
 
-def named(names: Sequence[object], title: str = "", **options: Any) -> Json:
+def category_axis(names: Sequence[object], title: str = "", **options: Any) -> Json:
     """Return an axis with `names` at 0, 1, 2 and so on, so they may repeat or look like dates."""
     stride = 1 + len(names) // 40
     ticks = {
@@ -74,11 +74,15 @@ def bars(
     )
     height = min(760, 80 + 26 * len(names) + (24 if has_legend else 0))
     return figure(
-        traces, amounts(unit), named(names, autorange="reversed"), height, barmode="stack"
+        traces,
+        zero_based_axis(unit),
+        category_axis(names, autorange="reversed"),
+        height,
+        barmode="stack",
     )
 
 
-def errors(results: Sequence[schema.Rate]) -> Json:
+def error_bars(results: Sequence[schema.Rate]) -> Json:
     """Return error bars for the 95% intervals of the rates."""
     rates = [each["samples_per_s"] or 0 for each in results]
     ends = [

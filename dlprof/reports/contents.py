@@ -48,22 +48,22 @@ class Chapter:
     is_loader: bool = False
 
 
-def of_run(run: Run) -> list[Chapter]:
+def run_chapters(run: Run) -> list[Chapter]:
     layout, own = layout_of(run), _sections(RunSection)
     before = _parts(((each, each.blocks(run)) for each in own if each.order < LOADERS), layout)
     after = _parts(((each, each.blocks(run)) for each in own if each.order >= LOADERS), layout)
     return [Chapter("", before), *_loaders(run, layout), Chapter("The whole run", after)]
 
 
-def of_headline(run: Run) -> dict[str, list[Block]]:
+def headline_blocks(run: Run) -> dict[str, list[Block]]:
     """Return the blocks of the run and of its main loader only, by section title."""
-    chapters = of_run(run)
+    chapters = run_chapters(run)
     headline = next((each for each in chapters if each.is_loader), None)
     own = (each for each in chapters if each is headline or not each.is_loader)
     return {part.title: part.blocks for chapter in own for part in chapter.parts}
 
 
-def of_sweep(runs: list[Run], best: Run | None) -> list[Chapter]:
+def sweep_chapters(runs: list[Run], best: Run | None) -> list[Chapter]:
     """Return a sweep's chapters. Any run may be an outline, but a whole `best` shows more."""
     chapters = []
     for nth, run in enumerate(runs):

@@ -8,18 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from dlprof.records import Json, Record, labelled
-from dlprof.records.parts import NOW_FILE, NOW_VERSION, Now
+from dlprof.records.parts import NOW_FILE, NOW_VERSION, LiveStatus
 from dlprof.records.progress import Counts, Progress
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 from dlprof.reports import tensorboard
-from dlprof.reports.progress import Remarks
+from dlprof.reports.progress import MessageDisplay
 
 TICK_S, TICKS_KEPT = 2.0, 150
 # The gap between scalars starts at one tick, and grows as this share of the run, up to a minute.
 WIDENING, WIDEST_S = 1 / 100, 60.0
 
 
-class LiveFeed(Remarks):
+class LiveWriter(MessageDisplay):
     """A display that writes progress to files in `folder`, and prints only messages."""
 
     def __init__(self, folder: Path, results: Path) -> None:
@@ -46,7 +46,7 @@ class LiveFeed(Remarks):
                 self._write_scalars(progress)
 
     def _write_now(self, progress: Progress) -> None:
-        now: Now = {
+        now: LiveStatus = {
             "version": NOW_VERSION,
             "written": time.time(),
             "results": str(self._results),
@@ -56,7 +56,7 @@ class LiveFeed(Remarks):
             "tick_s": TICK_S,
             "records": [self.as_stored(labelled(each, trial=0)) for each in progress.interims()],
         }
-        with drafted(self._folder / NOW_FILE) as draft:
+        with atomic_path(self._folder / NOW_FILE) as draft:
             draft.write_text(json.dumps(now))
 
     def _write_scalars(self, progress: Progress) -> None:

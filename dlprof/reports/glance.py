@@ -41,10 +41,10 @@ ORDER = (
     "Notes",
     "Not checked",
 )
-Offer = tuple[str, Sequence[Block]]  # a section's title, and one way to show it
+SectionVariant = tuple[str, Sequence[Block]]  # a section's title, and one way to show it
 
 
-def is_enough_for(run: Run) -> bool:
+def fits_one_screen(run: Run) -> bool:
     """Return whether one screen can report this run.
 
     Proofs and ladders have their own reports. Users who ask for epochs or test sets want them
@@ -58,7 +58,7 @@ def is_enough_for(run: Run) -> bool:
 
 
 def screen(run: Run, console: Console, room: int) -> RenderableType:
-    blocks = contents.of_headline(run)
+    blocks = contents.headline_blocks(run)
     if not run.select(schema.Finding):  # the costliest lines of a sound loader only distract
         blocks.pop("Hot lines", None)
     shown = dict(_essentials(run, blocks))
@@ -73,7 +73,7 @@ def _rendered(shown: dict[str, Sequence[Block]]) -> RenderableType:
     return terminal.rendered(block for title in ORDER for block in shown.get(title, ()))
 
 
-def _essentials(run: Run, blocks: dict[str, list[Block]]) -> Iterator[Offer]:
+def _essentials(run: Run, blocks: dict[str, list[Block]]) -> Iterator[SectionVariant]:
     """Yield the sections that are shown even if they do not fit."""
     yield "Failure", blocks.get("Failure", [])
     yield "Verdict", [each for each in blocks.get("Diagnosis", []) if isinstance(each, Lead)]
@@ -87,10 +87,10 @@ def _essentials(run: Run, blocks: dict[str, list[Block]]) -> Iterator[Offer]:
         yield "Not checked", [Sentence(said, "soft")]
 
 
-def _extras(blocks: dict[str, list[Block]]) -> Iterator[Offer]:
+def _extras(blocks: dict[str, list[Block]]) -> Iterator[SectionVariant]:
     """Yield optional sections, the most useful first. A repeated title replaces the earlier one."""
 
-    def only(title: str, *kinds: type[Block]) -> Offer:
+    def only(title: str, *kinds: type[Block]) -> SectionVariant:
         own = (each for each in blocks.get(title, []) if isinstance(each, kinds))
         return title, [each.shortened(ROWS) if isinstance(each, Table) else each for each in own]
 
@@ -126,12 +126,12 @@ def _result(run: Run, blocks: dict[str, list[Block]]) -> Iterator[Block]:
     yield Facts(rows)
 
 
-def _findings(blocks: dict[str, list[Block]], count: int) -> Offer:
+def _findings(blocks: dict[str, list[Block]], count: int) -> SectionVariant:
     found = (each for each in blocks.get("Diagnosis", []) if isinstance(each, Findings))
     return "Findings", [each.shortened(count) for each in found]
 
 
-def _notes(blocks: dict[str, list[Block]], count: int) -> Offer:
+def _notes(blocks: dict[str, list[Block]], count: int) -> SectionVariant:
     rows = [row for each in blocks.get("Notes", []) if isinstance(each, Facts) for row in each.rows]
     if left_out := len(rows[count:]):
         more = f"{units.count(left_out, 'more note' if count else 'note')} in the full report."

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from dlprof import units
 from dlprof.records import schema
-from dlprof.records.parts import Now, is_silent
+from dlprof.records.parts import LiveStatus, is_status_stale
 from dlprof.records.run import Run
 from dlprof.reports import contents, terminal, words
 from dlprof.reports.blocks import Block, Facts, Findings, Lead, Sentence, Table
@@ -28,25 +28,25 @@ LABEL_WIDTH, FIGURE_WIDTH = 16, 18
 NO_BATCH_S = 10.0
 
 
-def screen(run: Run, nows: Sequence[Now], console: Console) -> RenderableType:
+def screen(run: Run, nows: Sequence[LiveStatus], console: Console) -> RenderableType:
     """Render the screen. `nows` holds the latest status of each node that is still running."""
     width, top = console.width, [_title(run, nows), *_rates(run, nows, console.width)]
     top += [text(line, terminal.STYLES["alarm"]) for line in _alarms(run, nows)]
     room = console.height - 1 - len(console.render_lines(Group(*top), pad=False))
-    sections = contents.of_headline(run)
+    sections = contents.headline_blocks(run)
 
     def blocks(titles: Sequence[str]) -> Iterator[Block]:
         own = (block for title in titles for block in sections.get(title, ()))
         return (short for block in own for short in _shortened(block))
 
     if width < TWO_COLUMNS:
-        return Group(*top, _fitted(console, blocks(ANSWERS + DETAILS), width, room))
+        return Group(*top, _fit_blocks(console, blocks(ANSWERS + DETAILS), width, room))
     columns = rich.table.Table.grid(padding=(0, GAP))
     own_width = (width - GAP) // 2
     for _ in range(2):
         columns.add_column(width=own_width)
     columns.add_row(
-        *(_fitted(console, blocks(each), own_width, room) for each in (ANSWERS, DETAILS))
+        *(_fit_blocks(console, blocks(each), own_width, room) for each in (ANSWERS, DETAILS))
     )
     return Group(*top, columns)
 
@@ -63,7 +63,7 @@ def _shortened(block: Block) -> Iterator[Block]:
             yield block
 
 
-def _fitted(console: Console, blocks: Iterator[Block], width: int, room: int) -> RenderableType:
+def _fit_blocks(console: Console, blocks: Iterator[Block], width: int, room: int) -> RenderableType:
     """Render the blocks that fit in `room` lines. A small one may follow one that was skipped."""
     lines: list[list[Segment]] = []
     for block in blocks:
@@ -73,7 +73,7 @@ def _fitted(console: Console, blocks: Iterator[Block], width: int, room: int) ->
     return SegmentLines(lines, new_lines=True)
 
 
-def _title(run: Run, nows: Sequence[Now]) -> Text:
+def _title(run: Run, nows: Sequence[LiveStatus]) -> Text:
     started = datetime.fromisoformat(run.header["started"]).timestamp()
     state = words.state(run.summary["status"]) if run.summary["status"] != "ok" else "has ended"
     if nows:
@@ -86,9 +86,9 @@ def _title(run: Run, nows: Sequence[Now]) -> Text:
     return text(", ".join(facts), "bold")
 
 
-def _rates(run: Run, nows: Sequence[Now], width: int) -> Iterator[Text]:
+def _rates(run: Run, nows: Sequence[LiveStatus], width: int) -> Iterator[Text]:
     room = max(10, width - LABEL_WIDTH - FIGURE_WIDTH)
-    if series := [each["rates"] for each in nows if each["rates"] and not is_silent(each)]:
+    if series := [each["rates"] for each in nows if each["rates"] and not is_status_stale(each)]:
         count = min(room, *map(len, series))
         rates = [sum(each[nth - count] for each in series) for nth in range(count)]
         label = f"last {units.duration(count * nows[0]['tick_s'])}"
@@ -98,10 +98,10 @@ def _rates(run: Run, nows: Sequence[Now], width: int) -> Iterator[Text]:
         rank = min((each["rank"] for each in windows), default=0)
         own = [each for each in windows if each["rank"] == rank and each["phase"] == "body"]
         if own and result["samples_per_s"]:
-            yield _line("whole run", _evenly(own, room), result["samples_per_s"], room)
+            yield _line("whole run", _resample(own, room), result["samples_per_s"], room)
 
 
-def _evenly(windows: list[schema.Window], count: int) -> list[float]:
+def _resample(windows: list[schema.Window], count: int) -> list[float]:
     """Spread the samples over at most `count` equal spans of time, since windows widen."""
     whole_s, count = sum(each["duration_s"] for each in windows), min(count, len(windows))
     samples, passed_s = [0.0] * count, 0.0
@@ -126,8 +126,8 @@ def _line(label: str, values: list[float], rate: float, room: int) -> Text:
     )
 
 
-def _alarms(run: Run, nows: Sequence[Now]) -> Iterator[str]:
-    if silent := list(filter(is_silent, nows)):
+def _alarms(run: Run, nows: Sequence[LiveStatus]) -> Iterator[str]:
+    if silent := list(filter(is_status_stale, nows)):
         since = units.duration(time.time() - max(each["written"] for each in silent))
         who = "The run" if len(silent) == len(nows) else units.count(len(silent), "node")
         yield f"{who} gave no sign for {since}: killed, or suspended."

@@ -34,7 +34,7 @@ def _facts(progress: Progress) -> list[str]:
     return [fact for fact in facts if isinstance(fact, str)]
 
 
-class Remarks(Display):
+class MessageDisplay(Display):
     """Prints messages but no progress, for a terminal that belongs to a watched script."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Remarks(Display):
             self._console.print(text("\n".join(lines)), soft_wrap=True)
 
 
-class ProgressLines(Remarks):
+class ProgressLines(MessageDisplay):
     """Prints a progress line every `log_every` batches, or else every few seconds."""
 
     def __init__(self, title: str, log_every: int | None) -> None:

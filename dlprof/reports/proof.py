@@ -12,7 +12,7 @@ from dlprof.analysis.sameness.recorded import Example
 from dlprof.errors import first_line
 from dlprof.records import Json, schema
 from dlprof.records.run import Run
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 from dlprof.reports import comparison, words
 from dlprof.reports.blocks import Block, Facts, Pictures, Sentence, Table
 
@@ -33,7 +33,7 @@ def write_pictures(directory: Path, example: Example) -> None:
     for pixels, name in zip(example.pictures.values(), PICTURE_FILES, strict=False):
         image = Image.fromarray(pixels)
         image.thumbnail((LARGEST_PICTURE, LARGEST_PICTURE))
-        with drafted(directory / name) as draft:
+        with atomic_path(directory / name) as draft:
             image.save(draft, "PNG")
 
 
@@ -82,8 +82,8 @@ def data_facts(proof: schema.Proof) -> Iterator[tuple[str, str]]:
     where = ", ".join(f"{name} {number}" for name, number in place.items() if number is not None)
     label = "Worst at" if proof["sameness"] == "close" else "First at"
     yield label, f"{difference['loader']}, {where}, {difference['field']}"
-    ours = _form(difference["dtype_a"], difference["shape_a"])
-    theirs = _form(difference["dtype_b"], difference["shape_b"])
+    ours = _tensor_type(difference["dtype_a"], difference["shape_a"])
+    theirs = _tensor_type(difference["dtype_b"], difference["shape_b"])
     yield "Type", f"{ours} in both" if ours == theirs else f"{ours} in A, {theirs} in B"
     if difference["mean_error"] is not None:
         unit = " grey levels" if difference["is_in_grey_levels"] else ""
@@ -91,7 +91,7 @@ def data_facts(proof: schema.Proof) -> Iterator[tuple[str, str]]:
         yield "Error", f"mean {units.number(mean)}, largest {units.number(largest)}{unit}"
 
 
-def _form(dtype: str | None, shape: list[int] | None) -> str:
+def _tensor_type(dtype: str | None, shape: list[int] | None) -> str:
     return f"{dtype} {shape}" if shape else dtype or "absent"
 
 

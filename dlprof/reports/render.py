@@ -18,7 +18,7 @@ HEAD_CHARACTERS = 4096
 def write_run_files(run: Run) -> None:
     if not run.origin.has_timeline:
         return
-    with saying_if_unwritable():
+    with warn_if_unwritable():
         sweep.write_experiment(run)
         tensorboard.write_logs(run)
         trace.write_trace(run)
@@ -27,15 +27,15 @@ def write_run_files(run: Run) -> None:
 def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None = None) -> None:
     """Write the files that need all the runs. A sweep's runs may be `Run.outline` copies."""
     logged = [run for run in runs if run.origin.has_timeline]
-    with saying_if_unwritable():
+    with warn_if_unwritable():
         tensorboard.write_hparams(logged)
         if sweep.is_sweep(directory, runs):
-            tensorboard.gather(directory, logged)
-    with saying_if_unwritable():
+            tensorboard.copy_job_logs(directory, logged)
+    with warn_if_unwritable():
         if sweep.is_sweep(directory, runs):
             _require_ours(directory / sweep.CSV_FILE, sweep.MARK)
             sweep.write_csv(directory, runs)
-    with saying_if_unwritable():
+    with warn_if_unwritable():
         _require_ours(directory / page.FILE, page.MARK)
         page.write_page(directory, runs, sweep.is_sweep(directory, runs), what_if)
 
@@ -45,16 +45,16 @@ def render(
 ) -> None:
     write_summary_files(directory, runs, what_if)
     screen, is_sweep = console(), sweep.is_sweep(directory, runs)
-    is_short = not (is_full or is_sweep) and glance.is_enough_for(runs[0])
+    is_short = not (is_full or is_sweep) and glance.fits_one_screen(runs[0])
     steps = best_step(directory, runs[0]) if is_short else all_steps(directory, runs)
     ending = [text(f"{label:<10}", "bold") + text(line, "not bold") for label, line in steps]
     if is_short:
         ending_lines = sum(math.ceil(len(line) / screen.width) for line in ending)
         show(glance.screen(runs[0], screen, glance.LINES - ending_lines - 1))
     elif is_sweep:
-        show(terminal.report(contents.of_sweep(runs, sweep.best(runs))))
+        show(terminal.report(contents.sweep_chapters(runs, sweep.best(runs))))
     else:
-        show(terminal.report(contents.of_run(runs[0])))
+        show(terminal.report(contents.run_chapters(runs[0])))
     screen.print()
     for line in ending:
         screen.print(line, soft_wrap=True)
@@ -70,7 +70,7 @@ def _require_ours(path: Path, mark: str) -> None:
 
 
 @contextmanager
-def saying_if_unwritable() -> Iterator[None]:
+def warn_if_unwritable() -> Iterator[None]:
     """Warn of an OSError and go on, so that a read-only or full disk still gets a report."""
     try:
         yield

@@ -14,7 +14,7 @@ from dlprof.config import recipe
 from dlprof.errors import first_line
 from dlprof.records import schema
 from dlprof.records.run import Run
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 from dlprof.reports import words
 from dlprof.reports.console import console, text
 
@@ -96,7 +96,7 @@ def write_csv(directory: Path, runs: list[Run]) -> None:
     rates = ("samples_per_s", MARK, "samples_per_s_ci95_high")
     headers = ["job", *keys, "status", "best", *rates, *RESULT_KEYS, "error", "sample_data"]
     with (
-        drafted(directory / CSV_FILE) as draft,
+        atomic_path(directory / CSV_FILE) as draft,
         draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
         writer = csv.writer(file)
@@ -132,7 +132,7 @@ def write_experiment(run: Run) -> None:
         if (size := record["changes"].get("loader.batch_size")) and not isinstance(step_time, list):
             step_time *= size / config["loader"]["batch_size"]
         workload = {"_target_": "dlprof.workloads.data.Data", "step_time": step_time}
-        tuned = recipe.editable(
+        tuned = recipe.editable_config(
             config, run.header["links"], record["changes"] | {"workload": workload}
         )
         for key in recipe.withheld_keys(tuned):
@@ -140,5 +140,5 @@ def write_experiment(run: Run) -> None:
         content = recipe.as_yaml(tuned, [{f"override /{group}": None} for group in recipe.GROUPS])
         (run.directory / "experiment").mkdir(exist_ok=True)
         for folder in (run.directory, run.directory / "experiment"):
-            with drafted(folder / TUNED_FILE) as draft:
+            with atomic_path(folder / TUNED_FILE) as draft:
                 draft.write_text(content, encoding="utf-8")

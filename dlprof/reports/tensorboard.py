@@ -27,7 +27,7 @@ from dlprof.errors import first_line
 from dlprof.records import Record, by_label, ratio, schema, select
 from dlprof.records.histogram import Histogram
 from dlprof.records.run import Run
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 from dlprof.reports import sweep, words
 
 FOLDER = "tensorboard"
@@ -102,7 +102,7 @@ def write_hparams(runs: list[Run]) -> None:
         )
 
 
-def gather(directory: Path, runs: list[Run]) -> None:
+def copy_job_logs(directory: Path, runs: list[Run]) -> None:
     """Copy each job's logs into the sweep's folder, named by the job's swept values."""
     _remove_gathered(directory / FOLDER)
     for run in runs:
@@ -130,7 +130,7 @@ def _write(run: Run, name: str, points: Iterator[Point]) -> None:
     folder.mkdir(exist_ok=True)
     started = datetime.fromisoformat(run.header["started"]).timestamp()
     path = folder / f"events.out.tfevents.{int(started)}.{name}"
-    with drafted(path) as draft, draft.open("wb") as file:
+    with atomic_path(path) as draft, draft.open("wb") as file:
         writer = RecordWriter(file)
         writer.write(Event(wall_time=started, file_version="brain.Event:2").SerializeToString())
         for summary, step, time_s in points:
@@ -162,7 +162,8 @@ def _findings(run: Run) -> str:
     lines = [f"**{plain(each['message'])}**" for each in run.select(schema.Verdict)]
     lines += [f"**{plain(each['message'])}**" for each in run.select(schema.Recommendation)]
     lines += [
-        f"{nth}. **{each['code']}** ({plain(words.weight(each, run))}): {plain(each['message'])} "
+        f"{nth}. **{each['code']}** ({plain(words.finding_weight(each, run))}): "
+        f"{plain(each['message'])} "
         f"Fix: {plain(each['fix'])}"
         for nth, each in enumerate(run.select(schema.Finding), start=1)
     ]

@@ -8,7 +8,7 @@ from typing import Any
 
 from dlprof.records import Json, schema
 from dlprof.records.run import Run
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 
 TRACE_FILE = "trace.json.gz"
 MAX_BATCHES = 20_000
@@ -19,7 +19,7 @@ def write_trace(run: Run) -> None:
     batches = run.select(schema.Batch)[:MAX_BATCHES]
     if batches:
         trace = json.dumps({"displayTimeUnit": "ms", "traceEvents": list(_events(run, batches))})
-        with drafted(run.directory / TRACE_FILE) as draft:
+        with atomic_path(run.directory / TRACE_FILE) as draft:
             draft.write_bytes(gzip.compress(trace.encode(), compresslevel=3))
 
 

@@ -29,7 +29,7 @@ def short_type(name: str | None) -> str:
     return (name or "a function").rpartition(".")[2]
 
 
-def weight(finding: schema.Finding, run: Run) -> str:
+def finding_weight(finding: schema.Finding, run: Run) -> str:
     """Say how much a finding matters, such as `warning, up to 2.6x faster if fixed`."""
     parts: list[str] = [finding["severity"]]
     if finding["speedup"] and finding["speedup"] >= 1.05:
@@ -39,7 +39,7 @@ def weight(finding: schema.Finding, run: Run) -> str:
     return ", ".join(parts)
 
 
-def described(line: schema.Line) -> list[Span]:
+def line_spans(line: schema.Line) -> list[Span]:
     spans = [Span(place(line))]
     if line["source"]:
         spans.append(Span(f"\n  {line['source']}", "soft"))

@@ -29,7 +29,7 @@ ALLOW, TRAP, ERROR = 0x7FFF0000, 0x30000, 0x50000
 SKIP = ERROR | 0  # the call does nothing, and succeeds
 
 
-class Calls(NamedTuple):
+class SyscallNumbers(NamedTuple):
     """The numbers of one processor's system calls."""
 
     architecture: int
@@ -43,7 +43,7 @@ class Calls(NamedTuple):
 
 
 CALLS = {
-    "x86_64": Calls(
+    "x86_64": SyscallNumbers(
         architecture=0xC000003E,
         seccomp=317,
         opens={257: 2, 2: 1},
@@ -53,7 +53,7 @@ CALLS = {
         owners=(92, 93, 94, 260),
         attributes=(188, 189, 190, 197, 198, 199, 463, 466, 469),
     ),
-    "aarch64": Calls(
+    "aarch64": SyscallNumbers(
         architecture=0xC00000B7,
         seccomp=277,
         opens={56: 2},
@@ -89,22 +89,22 @@ def confine(rules: Rules) -> None:
     program = b"".join(_filter(calls, rules.has_overlay))
     code = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
-    _call(calls.seccomp, SET_FILTER, KEEP_SPECULATING, header)
+    _syscall(calls.seccomp, SET_FILTER, KEEP_SPECULATING, header)
 
 
 def _restrict_paths(writable: list[str]) -> None:
     rights = WRITE_FILE | REMOVE_AND_MAKE | (MOVE if _landlock_version() > 1 else 0)
-    ruleset = _call(CREATE_RULESET, struct.pack("Q", rights), 8, 0)
+    ruleset = _syscall(CREATE_RULESET, struct.pack("Q", rights), 8, 0)
     for path in filter(os.path.exists, writable):
         place = os.open(path, os.O_PATH)
         allowed = rights if os.path.isdir(path) else WRITE_FILE
-        _call(ADD_RULE, ruleset, PATH_BENEATH, struct.pack("=Qi", allowed, place), 0)
+        _syscall(ADD_RULE, ruleset, PATH_BENEATH, struct.pack("=Qi", allowed, place), 0)
         os.close(place)
-    _call(RESTRICT_SELF, ruleset, 0)
+    _syscall(RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
 
 
-def _filter(calls: Calls, has_overlay: bool) -> list[bytes]:
+def _filter(calls: SyscallNumbers, has_overlay: bool) -> list[bytes]:
     def step(code: int, value: int, skipped: int = 0) -> list[bytes]:
         return [struct.pack("HBBI", code, 0, skipped, value)]
 
@@ -134,7 +134,7 @@ def _filter(calls: Calls, has_overlay: bool) -> list[bytes]:
 
 def _landlock_version() -> int:
     try:
-        return _call(CREATE_RULESET, 0, 0, ASK_VERSION)
+        return _syscall(CREATE_RULESET, 0, 0, ASK_VERSION)
     except OSError:
         return 0
 
@@ -144,7 +144,7 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
-def _call(*arguments: int | bytes) -> int:
+def _syscall(*arguments: int | bytes) -> int:
     result: int = _libc().syscall(*(ctypes.c_long(a) if type(a) is int else a for a in arguments))
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

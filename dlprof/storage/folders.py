@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 SAMPLES_VARIABLE = "DLPROF_SAMPLE_CACHE"
-OVER_A_NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "fuse.")
+NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "fuse.")
 
 
 def cache_folder() -> Path:
@@ -24,7 +24,7 @@ def samples_folder() -> Path:
     if chosen := os.environ.get(SAMPLES_VARIABLE):
         return Path(chosen).expanduser().absolute()
     usual = cache_folder()
-    is_far = "DLPROF_CACHE" not in os.environ and _filesystem(usual).startswith(OVER_A_NETWORK)
+    is_far = "DLPROF_CACHE" not in os.environ and _filesystem(usual).startswith(NETWORK_FILESYSTEMS)
     return _own_folder_in("/var/tmp") if is_far else usual
 
 

@@ -21,7 +21,7 @@ def is_url(place: str) -> bool:
     return "://" in place and bool(_URL.match(place))
 
 
-def located(place: str | Location) -> Location:
+def parse_location(place: str | Location) -> Location:
     if isinstance(place, RemotePath):
         return place
     if isinstance(place, Path) or not is_url(place):
@@ -44,9 +44,9 @@ def located(place: str | Location) -> Location:
     return RemotePath(f"{scheme.lower()}://{rest}") / "."
 
 
-def beside_or_below(root: Location, given: str) -> list[Location]:
+def candidate_paths(root: Location, given: str) -> list[Location]:
     """Return the places that a path in the config may mean: as given, or relative to `root`."""
-    return [located(given)] if is_url(given) else [located(given), root / given]
+    return [parse_location(given)] if is_url(given) else [parse_location(given), root / given]
 
 
 # The readers of text only call `read_bytes`, which both kinds of location have.

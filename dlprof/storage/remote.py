@@ -14,13 +14,13 @@ from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from dlprof.storage.remote_forks import forwarded, obstore_for_a_request
+from dlprof.storage.remote_forks import obstore_for_a_request, runs_in_helper
 from dlprof.storage.remote_stores import (
     CredentialsError,
     CutOff,
     MissingObject,
-    changed,
-    explained,
+    changed_error,
+    explain_error,
     is_unsigned,
     store_for,
 )
@@ -38,11 +38,11 @@ _HOST_OF_BUCKETS = (
 )
 _BUCKET_AND_KEY = re.compile(rf"({_HOST_OF_BUCKETS}/[^/]+|\w+://[^/]*)/?(.*)", re.DOTALL)
 
-# The sorted URLs below each folder that is `listed_once`.
+# The sorted URLs below each folder that is `cached_listing`.
 _listings: dict[str, list[str]] = {}
 
 
-class Version(NamedTuple):
+class ObjectVersion(NamedTuple):
     st_size: int
     etag: str | None
 
@@ -52,7 +52,7 @@ class RemotePath:
     """The URL of an object or a folder in object storage or on a web server, read with obstore."""
 
     url: str  # with no slash at its end
-    version: Version | None = field(default=None, compare=False, repr=False)
+    version: ObjectVersion | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.url
@@ -91,7 +91,7 @@ class RemotePath:
     def parent(self) -> "RemotePath":
         return self / ".."
 
-    def stat(self) -> Version:
+    def stat(self) -> ObjectVersion:
         return self.version or self._head()
 
     def pinned(self) -> "RemotePath":
@@ -114,7 +114,7 @@ class RemotePath:
         # An object is asked for first, since one may be allowed to read it but not to list.
         return not self.is_file() and bool(self.urls_below(1))
 
-    @forwarded
+    @runs_in_helper
     def iterdir(self) -> list["RemotePath"]:
         """Return the objects directly in this folder, leaving out sub-folders."""
         found = self._ask(lambda obstore, *place: obstore.list_with_delimiter(*place))
@@ -133,11 +133,11 @@ class RemotePath:
             return listing[start:end][:most]
         return self._list(most)
 
-    @forwarded
-    def _head(self) -> Version:
+    @runs_in_helper
+    def _head(self) -> ObjectVersion:
         return _version(self._ask(lambda obstore, *place: obstore.head(*place)))
 
-    @forwarded
+    @runs_in_helper
     def _list(self, most: int | None) -> list[str]:
         return list(islice(self._list_by_pages(), most))
 
@@ -161,7 +161,7 @@ class RemotePath:
         except MissingObject:  # how some servers say that a folder is empty
             return
 
-    @forwarded
+    @runs_in_helper
     def read_bytes(self) -> bytes:
         return bytes(self._ask(lambda obstore, store, key: obstore.get(store, key).bytes()))
 
@@ -185,13 +185,13 @@ class RemotePath:
             return filled == len(target)
 
         if not self._ask(fetch):
-            raise changed(self.url)
+            raise changed_error(self.url)
 
     def open(self, mode: str = "rb") -> BinaryIO:
         """Return a seekable file that fetches only what is read."""
         if mode != "rb":
             raise ValueError(f"{self} opens only as 'rb'")
-        return io.BufferedReader(_Ranges(self.pinned()), BUFFER_BYTES)
+        return io.BufferedReader(_RangeReader(self.pinned()), BUFFER_BYTES)
 
     @property
     def _parts(self) -> tuple[str, str]:
@@ -217,16 +217,16 @@ class RemotePath:
             try:
                 return request(obstore, store_for(bucket), key)
             except Exception as error:
-                if not _is_the_stores(error):
+                if not _is_store_error(error):
                     raise
-                failure = explained(self.url, error, is_unsigned(bucket))
+                failure = explain_error(self.url, error, is_unsigned(bucket))
             if not isinstance(failure, CutOff):
                 break
         raise failure  # outside `except`, so no traceback shows the original's secrets
 
 
 @contextmanager
-def listed_once(folder: object) -> Iterator[None]:
+def cached_listing(folder: object) -> Iterator[None]:
     """List a remote folder once, and answer `is_file` and `urls_below` from that listing inside the
     block. This saves a request for each file. For a local folder, do nothing."""
     if not isinstance(folder, RemotePath):
@@ -239,17 +239,17 @@ def listed_once(folder: object) -> Iterator[None]:
         _listings.pop(f"{folder}/", None)
 
 
-def _is_the_stores(error: Exception) -> bool:
+def _is_store_error(error: Exception) -> bool:
     is_obstores = any(kind.__name__ == "BaseError" for kind in type(error).__mro__)
     is_plain = type(error) in (FileNotFoundError, OSError, ValueError)  # obstore raises these too
     return is_obstores or is_plain or isinstance(error, CredentialsError)
 
 
-def _version(meta: dict[str, Any]) -> Version:
-    return Version(meta["size"], meta["e_tag"])
+def _version(meta: dict[str, Any]) -> ObjectVersion:
+    return ObjectVersion(meta["size"], meta["e_tag"])
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     def __init__(self, path: RemotePath) -> None:
         self._path, self._size, self._position = path, path.stat().st_size, 0
 

@@ -38,7 +38,7 @@ def obstore_for_a_request() -> Any:
 
 @contextmanager
 def requests_in_a_helper() -> Iterator[None]:
-    """Inside the block, run `forwarded` methods in a helper process, forked at the first call."""
+    """In the block, run `runs_in_helper` methods in a helper process, forked at the first call."""
     with ExitStack() as stack:
 
         @functools.cache
@@ -51,7 +51,7 @@ def requests_in_a_helper() -> Iterator[None]:
         yield
 
 
-def forwarded(method: Method) -> Method:
+def runs_in_helper(method: Method) -> Method:
     """Mark a method to run in the helper process, if any. Its arguments and result must pickle."""
 
     @functools.wraps(method)

@@ -12,9 +12,9 @@ from dlprof.errors import ConfigError, DataError
 RETRIES = 8
 FIRST_BACKOFF, LONGEST_BACKOFF = timedelta(seconds=0.1), timedelta(seconds=5)
 # botocore renews credentials at least ten minutes before they expire.
-CREDENTIALS_LAST = timedelta(minutes=9)
+CREDENTIALS_LIFETIME = timedelta(minutes=9)
 # A change in one of these makes a new store, as when someone corrects a key in a notebook.
-IDENTITY = (
+STORE_VARIABLES = (
     "AWS_ENDPOINT_URL",
     "AWS_PROFILE",
     "AWS_REGION",
@@ -53,7 +53,7 @@ def is_unsigned(bucket_url: str) -> bool:
 
 
 def _key(bucket_url: str) -> tuple[Any, ...]:
-    return os.getpid(), bucket_url, *map(os.environ.get, IDENTITY)
+    return os.getpid(), bucket_url, *map(os.environ.get, STORE_VARIABLES)
 
 
 def _new_store(bucket_url: str) -> Any:
@@ -97,28 +97,28 @@ def _profile_options(with_credentials: bool) -> dict[str, Any]:
     from botocore.session import Session
 
     session = Session()
-    profile = _asking_botocore(session.get_scoped_config)
+    profile = _call_botocore(session.get_scoped_config)
     options = {"endpoint": profile.get("endpoint_url"), "region": profile.get("region")}
     if not with_credentials:
         return options
-    credentials = _asking_botocore(session.get_credentials)
+    credentials = _call_botocore(session.get_credentials)
     if credentials is None:
         return options | {"skip_signature": True}  # the bucket may be public
 
     def provide() -> dict[str, Any]:
-        current = _asking_botocore(credentials.get_frozen_credentials)
+        current = _call_botocore(credentials.get_frozen_credentials)
         return {
             "access_key_id": current.access_key,
             "secret_access_key": current.secret_key,
             "token": current.token,
-            "expires_at": datetime.now(timezone.utc) + CREDENTIALS_LAST,
+            "expires_at": datetime.now(timezone.utc) + CREDENTIALS_LIFETIME,
         }
 
     provide()  # a login that has expired fails here, and not deep inside a request
     return options | {"credential_provider": provide}
 
 
-def _asking_botocore(question: Callable[[], Any]) -> Any:
+def _call_botocore(question: Callable[[], Any]) -> Any:
     try:
         return question()
     except Exception as error:
@@ -142,22 +142,22 @@ class CutOff(RemoteError):
     """The connection dropped in the middle of an answer."""
 
 
-def changed(url: str) -> RemoteError:
+def changed_error(url: str) -> RemoteError:
     return RemoteError(
         f"{url} changed while it was being read. Try again once nothing is writing to it"
     )
 
 
-def explained(url: str, error: Exception, is_unsigned: bool = False) -> RemoteError:
+def explain_error(url: str, error: Exception, is_unsigned: bool = False) -> RemoteError:
     """Turn an obstore error into a one-line error. Copy only known words from it, since it quotes
     the server's answer, which can hold a key or a signature."""
     text, kind = str(error), type(error).__name__
-    status = _found(r"status code: (\d{3})", text)
-    code = _found(r"<Code>([A-Za-z]+)</Code>", text)
+    status = _first_group(r"status code: (\d{3})", text)
+    code = _first_group(r"<Code>([A-Za-z]+)</Code>", text)
     answer = " ".join(filter(None, [status, code])) or kind
     is_s3 = url.startswith("s3")
     start = f"Cannot read {url}:"
-    if credentials := _found(rf"{CredentialsError.__name__}: (\w+)", f"{kind}: {text}"):
+    if credentials := _first_group(rf"{CredentialsError.__name__}: (\w+)", f"{kind}: {text}"):
         return RemoteError(
             f"{start} your AWS credentials did not load ({credentials}). Check AWS_PROFILE and "
             "~/.aws, or renew them with aws sso login"
@@ -168,7 +168,7 @@ def explained(url: str, error: Exception, is_unsigned: bool = False) -> RemoteEr
     if status == "404" or isinstance(error, FileNotFoundError):
         return MissingObject(f"{start} there is no such object. Check the bucket and the name")
     if status == "412" or kind == "PreconditionError":
-        return changed(url)
+        return changed_error(url)
     if "redirect" in text or code in ("PermanentRedirect", "AuthorizationHeaderMalformed"):
         return RemoteError(f"{start} the bucket is in another region. Set AWS_REGION to its own")
     if is_s3 and is_unsigned and status in ("400", "401", "403"):
@@ -196,7 +196,7 @@ def explained(url: str, error: Exception, is_unsigned: bool = False) -> RemoteEr
     if CUT_OFF.search(text):
         return CutOff(f"{start} the connection dropped at every retry. Check the network")
     if NO_CONNECTION.search(text):
-        host = _found(r"https?://(?:[^/\s@]*@)?([\w.:\[\]-]+)", text) or "the server"
+        host = _first_group(r"https?://(?:[^/\s@]*@)?([\w.:\[\]-]+)", text) or "the server"
         where = "AWS_ENDPOINT_URL" if is_s3 else "the URL"
         return RemoteError(
             f"{start} {host} gave no answer after every retry. Check the network and {where}"
@@ -206,6 +206,6 @@ def explained(url: str, error: Exception, is_unsigned: bool = False) -> RemoteEr
     )
 
 
-def _found(pattern: str, text: str) -> str | None:
+def _first_group(pattern: str, text: str) -> str | None:
     match = re.search(pattern, text)
     return match[1] if match else None

@@ -19,7 +19,7 @@ import xxhash
 
 from dlprof.config.options import parse_bytes
 from dlprof.errors import ConfigError
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 from dlprof.storage.folders import nearest_existing, samples_folder
 
 VERSION = 1  # each format version has its own folder, which stays until it is cleared
@@ -145,7 +145,7 @@ class CacheDir:
         """Remove the least recently used of the other cache directories that no job holds."""
         import fcntl
 
-        for each in sorted(map(described, self._others()), key=lambda each: each.used):
+        for each in sorted(map(summarize_cache_dir, self._others()), key=lambda each: each.used):
             with suppress(OSError):
                 descriptor = os.open(each.cache_dir.folder, os.O_RDONLY)
                 try:
@@ -165,7 +165,7 @@ def open_cache_dir(key: str, about: str) -> CacheDir:
         raise PermissionError(0, "it belongs to another user", str(root))
     root.chmod(0o700)
     (folder := root / key).mkdir(mode=0o700, exist_ok=True)
-    with suppress(OSError), drafted(folder / ABOUT) as draft:  # a full disk still serves reads
+    with suppress(OSError), atomic_path(folder / ABOUT) as draft:  # a full disk still serves reads
         draft.write_text(json.dumps({"version": VERSION, "about": about}))
     return CacheDir(folder, limit_bytes())
 
@@ -188,7 +188,7 @@ def cache_dirs(folder: Path) -> Iterator[CacheDir]:
             yield CacheDir(each)
 
 
-def described(cache_dir: CacheDir) -> CacheSummary:
+def summarize_cache_dir(cache_dir: CacheDir) -> CacheSummary:
     about, used = "(no description)", 0.0
     with suppress(OSError, ValueError, KeyError, TypeError):
         used = (cache_dir.folder / ABOUT).stat().st_mtime

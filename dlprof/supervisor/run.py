@@ -15,7 +15,7 @@ from dlprof import units
 from dlprof.analysis.conclusion import latest_view
 from dlprof.analysis.derived import derive
 from dlprof.analysis.diagnosis import forecasts
-from dlprof.analysis.result import over_repeats
+from dlprof.analysis.result import combine_repeats
 from dlprof.config import recipe
 from dlprof.config.options import Config
 from dlprof.config.sections import Measure
@@ -90,7 +90,7 @@ class Supervisor:
         """Run `task` in fresh processes, on the run's config with some dotted keys changed."""
         if interrupts.is_pending():
             return Outcome("interrupted")
-        config = recipe.changed(self.config, self.header.get("links", {}), overrides or {})
+        config = recipe.with_changes(self.config, self.header.get("links", {}), overrides or {})
         spec = {"config": config, "task": task}
         directory = Path(self.header["environment"]["directory"])
         policy, clock = Policy(Measure(**config["measure"]), config["ranks"]), Clock()
@@ -108,7 +108,7 @@ class Supervisor:
                 break
         sound = [outcome for outcome in outcomes if outcome.status == "ok"] or outcomes
         results = {
-            name: over_repeats([o.results[name] for o in sound]) for name in sound[0].results
+            name: combine_repeats([o.results[name] for o in sound]) for name in sound[0].results
         }
         return replace(outcomes[-1], results=results)
 

@@ -23,7 +23,7 @@ def main() -> None:
     scratch = Path(sys.argv[1])
     spec = json.loads((scratch / "spec.json").read_text(encoding="utf-8"))
     measure = Measure(**spec["config"]["measure"])
-    threading.Thread(target=_leave_with_caller, args=[scratch], daemon=True).start()
+    threading.Thread(target=_exit_with_caller, args=[scratch], daemon=True).start()
     machine = environment(Path.cwd(), None, None)
     supervisor = Supervisor(Path(spec["directory"]), spec["config"], machine, Display())
     clock = Clock()
@@ -37,7 +37,7 @@ def main() -> None:
         os.kill(spec["pid"], signal.SIGINT)  # it is waiting for a batch that will never come
 
 
-def _leave_with_caller(scratch: Path) -> None:
+def _exit_with_caller(scratch: Path) -> None:
     os.read(sys.stdin.fileno(), 1)
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(1)

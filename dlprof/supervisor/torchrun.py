@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from dlprof.errors import ConfigError
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 from dlprof.supervisor.processes.launch import child_environment, python_module
 from dlprof.system.machine import allowed_cpus
 
@@ -33,14 +33,14 @@ class Binding(NamedTuple):
     devices: str | None
 
 
-def are_in_use() -> bool:
+def uses_bindings() -> bool:
     with suppress(psutil.Error):
         if FLAGS.search(" ".join(psutil.Process(os.getppid()).cmdline())):
             return True
     return any(os.environ.get(name, "0") not in ("", "0") for name in VARIABLES)
 
 
-def exchanged(rank: int, local_ranks: int) -> dict[int, Binding]:
+def exchange_bindings(rank: int, local_ranks: int) -> dict[int, Binding]:
     """Swap bindings with this node's other processes, and return them all by rank.
 
     The first process starts fresh ones for all the node's ranks, so it must know every binding.
@@ -49,20 +49,20 @@ def exchanged(rank: int, local_ranks: int) -> dict[int, Binding]:
     attempt = f"{agent.pid}-{agent.create_time()}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     (folder := Path(tempfile.gettempdir(), f"dlprof-ranks-{attempt}")).mkdir(0o700, exist_ok=True)
     devices = os.environ.get("CUDA_VISIBLE_DEVICES")
-    with drafted(folder / f"{rank}.json") as draft:
+    with atomic_path(folder / f"{rank}.json") as draft:
         draft.write_text(
             json.dumps([int(os.environ["LOCAL_RANK"]), sorted(allowed_cpus()), devices])
         )
-    files = _awaited(folder, "*.json", local_ranks)
+    files = _wait_for_files(folder, "*.json", local_ranks)
     found = {int(file.stem): Binding(*json.loads(file.read_text())) for file in files}
     (folder / f"{rank}.read").touch()
     if rank == min(found):
-        _awaited(folder, "*.read", local_ranks)
+        _wait_for_files(folder, "*.read", local_ranks)
         shutil.rmtree(folder, ignore_errors=True)
     return found
 
 
-def _awaited(folder: Path, pattern: str, count: int) -> list[Path]:
+def _wait_for_files(folder: Path, pattern: str, count: int) -> list[Path]:
     deadline = time.monotonic() + PATIENCE_S
     while len(files := list(folder.glob(pattern))) < count:
         if time.monotonic() > deadline:
@@ -72,7 +72,14 @@ def _awaited(folder: Path, pattern: str, count: int) -> list[Path]:
 
 
 # In the order of Place's fields.
-NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
+PLACE_VARIABLES = (
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+)
 
 
 @dataclass(frozen=True)
@@ -93,9 +100,11 @@ class Place:
 
 
 def place() -> Place | None:
-    if not all(name in os.environ for name in (*NUMBERS, "MASTER_ADDR")):
+    if not all(name in os.environ for name in (*PLACE_VARIABLES, "MASTER_ADDR")):
         return None
-    rank, ranks, local_rank, local_ranks, node, nodes = (int(os.environ[name]) for name in NUMBERS)
+    rank, ranks, local_rank, local_ranks, node, nodes = (
+        int(os.environ[name]) for name in PLACE_VARIABLES
+    )
     return Place(rank, ranks, local_rank, local_ranks, node, nodes, os.environ["MASTER_ADDR"])
 
 
@@ -104,9 +113,9 @@ def with_bindings(own: Place) -> Place:
 
     The local rank is recomputed, since --virtual-local-rank gives every process 0.
     """
-    if not are_in_use():
+    if not uses_bindings():
         return own
-    found = exchanged(own.rank, own.local_ranks)
+    found = exchange_bindings(own.rank, own.local_ranks)
     if own.rank == min(found) and hasattr(os, "sched_setaffinity"):  # it supervises them all
         os.sched_setaffinity(0, {core for each in found.values() for core in each.cores})
     return replace(own, local_rank=own.rank - min(found), bindings=found)

@@ -32,7 +32,7 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     return min((int(q) / int(period) for q, period in limits if q.isdigit()), default=None)
 
 
-def throttling(root: Path = Path("/")) -> tuple[int, int] | tuple[None, None]:
+def throttled_period_counts(root: Path = Path("/")) -> tuple[int, int] | tuple[None, None]:
     """Return running totals of the periods in which the CPU quota ran out, and of all periods."""
     levels = [
         dict(zip(words[::2], words[1::2], strict=False))

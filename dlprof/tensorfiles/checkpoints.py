@@ -144,8 +144,10 @@ ZIP, PICKLE = b"PK", b"\x80"  # how torch.save begins a file since torch 1.6, an
 def checkpoint_files(path: Location) -> dict[Format, list[Location]]:
     """Return the shards by format, given a file, a shard index, or a folder that holds either."""
     if path.is_dir():
-        files = [shard for index in _visible(path, INDEX) for shard in _shards(index)]
-        files = files or sorted({*_visible(path, *FORMATS)} - {*training_state(path)}, key=str)
+        files = [shard for index in _files_ending_in(path, INDEX) for shard in _shards(index)]
+        files = files or sorted(
+            {*_files_ending_in(path, *FORMATS)} - {*training_state_files(path)}, key=str
+        )
     elif not path.exists():
         raise DataError(f"{path} does not exist")
     else:
@@ -162,17 +164,17 @@ def checkpoint_files(path: Location) -> dict[Format, list[Location]]:
 
 def is_loose(path: Location) -> bool:
     """Return whether `path` is a folder with no index to say which files belong together."""
-    return path.is_dir() and not _visible(path, INDEX)
+    return path.is_dir() and not _files_ending_in(path, INDEX)
 
 
-def training_state(folder: Location) -> list[Location]:
+def training_state_files(folder: Location) -> list[Location]:
     """Return the training state files, such as the optimizer's, that lie beside the weights."""
-    files = _visible(folder, *FORMATS)
+    files = _files_ending_in(folder, *FORMATS)
     state = [file for file in files if TRAINING_STATE.match(file.name)]
     return state if len(state) < len(files) else []
 
 
-def size_of(files: Mapping[Any, list[Location]]) -> int:
+def checkpoint_bytes(files: Mapping[Any, list[Location]]) -> int:
     """Return the checkpoint's size in bytes, in its largest format."""
     return max(sum(file.stat().st_size for file in shards) for shards in files.values())
 
@@ -182,7 +184,7 @@ def is_legacy(file: Location) -> bool:
     return file.is_file() and _head(file).startswith(PICKLE)
 
 
-def require_sound(file: Location, kind: Format) -> None:
+def require_valid_file(file: Location, kind: Format) -> None:
     if kind == "safetensors":
         read_header(file)
     elif not (head := _head(file)).startswith((ZIP, PICKLE)):
@@ -201,7 +203,7 @@ def _head(file: Location) -> bytes:
         raise DataError(f"{file} cannot be read: {error.strerror}") from None
 
 
-def _visible(folder: Location, *endings: str) -> list[Location]:
+def _files_ending_in(folder: Location, *endings: str) -> list[Location]:
     named = (each for each in folder.iterdir() if each.name.lower().endswith(endings))
     return sorted(
         (each for each in named if not (each.name.startswith(".") or each.is_dir())), key=str

@@ -31,7 +31,7 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tenso
         yield from named_tensors(part, f"{name}.{key}" if name else str(key))
 
 
-def touch(tensors: list[torch.Tensor]) -> None:
+def touch_pages(tensors: list[torch.Tensor]) -> None:
     """Read a byte of every page, since a mapped file is not loaded until then."""
     for tensor in tensors:
         if tensor.is_cpu and tensor.layout is torch.strided and tensor.numel():
@@ -76,7 +76,7 @@ def file_digests(path: Location, kind: str) -> Digests:
         return {e.name: (e.dtype, e.shape, _checksum(file, e.start, e.end)) for e in entries}
 
 
-def size_of(found: Digests) -> int:
+def tensor_bytes(found: Digests) -> int:
     """Return the bytes in the tensors' elements. A dtype that torch lacks counts as its widest."""
     return sum(
         math.prod(shape) * getattr(torch, dtype, torch.complex128).itemsize

@@ -19,7 +19,7 @@ BLOCK = {
 }
 
 
-def model(size: int, count: int, seed: int) -> dict[str, torch.Tensor]:
+def random_state_dict(size: int, count: int, seed: int) -> dict[str, torch.Tensor]:
     """Return `count` tensors of `size` bytes in all. They are random, to defeat compression."""
     parts = [list(BLOCK.items())[nth % len(BLOCK)] for nth in range(count)]
     shares = np.cumsum([share for _, share in parts])

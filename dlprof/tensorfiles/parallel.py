@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from dlprof.errors import DataError
-from dlprof.storage.locations import Location, located
+from dlprof.storage.locations import Location, parse_location
 from dlprof.storage.remote import RemotePath
 from dlprof.tensorfiles.checkpoints import TensorEntry, checkpoint_files, read_header
-from dlprof.tensorfiles.reading import ByteRange, allocate, copy_staged, in_threads
+from dlprof.tensorfiles.reading import ByteRange, allocate, copy_staged, run_on_chunks
 
 # A tensor whose file offset is misaligned for its dtype is moved to a multiple of this.
 ALIGNMENT = 64
@@ -27,7 +27,7 @@ def load_tensors(
     tensors share one buffer, which is freed when the last of them is. For a CUDA device the bytes
     pass through small staging buffers, which are pinned unless `pin_memory` is false.
     """
-    place, device = located(os.fspath(path)), torch.device(device)
+    place, device = parse_location(os.fspath(path)), torch.device(device)
     files = checkpoint_files(place).get("safetensors", []) if _is_sharded(place) else [place]
     if not files:
         raise DataError(f"{place} holds no safetensors file")
@@ -67,7 +67,7 @@ def _load(
     if device.type != "cpu":
         return load_staged(path, entries, device, pin)
     offsets, pieces = _layout(entries)
-    with filling(path, pieces) as memory:  # the views are made meanwhile
+    with read_in_background(path, pieces) as memory:  # the views are made meanwhile
         return {e.name: _view(memory, at, e) for e, at in zip(entries, offsets, strict=True)}
 
 
@@ -108,8 +108,8 @@ def _view(memory: memoryview, offset: int, entry: TensorEntry) -> torch.Tensor:
 
 
 @contextmanager
-def filling(path: Location, pieces: list[ByteRange]) -> Iterator[memoryview]:
+def read_in_background(path: Location, pieces: list[ByteRange]) -> Iterator[memoryview]:
     """Yield memory that threads fill with `pieces`. It is complete once the block ends."""
     memory = allocate(pieces[-1].target + pieces[-1].size)
-    with in_threads(path, pieces, lambda file, piece: file.read(piece, memory)):
+    with run_on_chunks(path, pieces, lambda file, piece: file.read(piece, memory)):
         yield memory

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from dlprof.instrument.loaders.devices import Device
-from dlprof.storage.locations import located
+from dlprof.storage.locations import parse_location
 from dlprof.storage.remote import RemotePath
-from dlprof.tensorfiles.parallel import filling, load_tensors
+from dlprof.tensorfiles.parallel import load_tensors, read_in_background
 from dlprof.tensorfiles.reading import ByteRange, copy_staged
 
 
@@ -42,14 +42,14 @@ def parallel(path: str, device: str, pin_memory: bool = False) -> dict[str, torc
 
 def raw(path: str, device: str, pin_memory: bool = False) -> torch.Tensor:
     """Read the file's bytes into fresh memory, unparsed, to show what the storage can deliver."""
-    file = located(path)
+    file = parse_location(path)
     file = file.pinned() if isinstance(file, RemotePath) else file
     size = file.stat().st_size
     if torch.device(device).type != "cpu":
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
         copy_staged(file, [(0, buffer)], pin_memory)
         return buffer
-    with filling(file, [ByteRange(0, 0, size)]) as memory:
+    with read_in_background(file, [ByteRange(0, 0, size)]) as memory:
         return torch.frombuffer(memory, dtype=torch.uint8, count=size)
 
 

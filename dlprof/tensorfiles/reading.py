@@ -49,7 +49,7 @@ def allocate(size: int) -> memoryview:
     return memoryview(memory)[start : start + size]
 
 
-def chunks(pieces: list[ByteRange]) -> list[ByteRange]:
+def split_into_chunks(pieces: list[ByteRange]) -> list[ByteRange]:
     """Split the ranges into chunks. A small file gets small ones, so that all threads get work."""
     whole = sum(piece.size for piece in pieces)
     most = min(CHUNK_BYTES, -(-whole // (MAX_THREADS * HUGE_PAGE)) * HUGE_PAGE) or 1
@@ -60,7 +60,7 @@ def chunks(pieces: list[ByteRange]) -> list[ByteRange]:
     ]
 
 
-class File:
+class LocalFile:
     """Reads ranges of a local file. A cold one bypasses the page cache, which saves a copy."""
 
     def __init__(self, path: Path) -> None:
@@ -118,12 +118,14 @@ class RemoteFile:
 
 
 @contextmanager
-def in_threads(
-    path: Location, pieces: list[ByteRange], work: Callable[[File | RemoteFile, ByteRange], None]
+def run_on_chunks(
+    path: Location,
+    pieces: list[ByteRange],
+    work: Callable[[LocalFile | RemoteFile, ByteRange], None],
 ) -> Iterator[None]:
     """Run `work` on each chunk in threads while the block runs, and wait for them at its end."""
-    file = RemoteFile(path) if isinstance(path, RemotePath) else File(path)
-    parts = chunks(pieces)
+    file = RemoteFile(path) if isinstance(path, RemotePath) else LocalFile(path)
+    parts = split_into_chunks(pieces)
     pool = ThreadPoolExecutor(file.threads, "dlprof read")
     try:
         pending = [pool.submit(work, file, part) for part in parts[1:]]
@@ -155,7 +157,7 @@ def copy_staged(path: Location, targets: list[tuple[int, torch.Tensor]], pin: bo
             return pinned, torch.cuda.Event()
         return torch.frombuffer(allocate(CHUNK_BYTES), dtype=torch.uint8), None
 
-    def copy(file: File | RemoteFile, piece: ByteRange) -> None:
+    def copy(file: LocalFile | RemoteFile, piece: ByteRange) -> None:
         if not hasattr(own, "turns"):
             if stream and threading.get_ident() != caller:
                 # A new thread starts on GPU 0. Leave it for good, or it makes a context there.
@@ -181,7 +183,7 @@ def copy_staged(path: Location, targets: list[tuple[int, torch.Tensor]], pin: bo
             copied.record(stream)
 
     whole = ByteRange(starts[0], 0, last_start + len(last) - starts[0])
-    with torch.cuda.device(last.device.index if stream else -1), in_threads(path, [whole], copy):
+    with torch.cuda.device(last.device.index if stream else -1), run_on_chunks(path, [whole], copy):
         pass
     if stream:
         stream.synchronize()

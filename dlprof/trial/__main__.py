@@ -13,7 +13,7 @@ from dlprof.config.options import Config
 from dlprof.config.script import SETTING_UP, is_from_script
 from dlprof.config.sections import Measure
 from dlprof.instrument.core.session import Session
-from dlprof.wire.side_files import offer_stacks
+from dlprof.wire.side_files import enable_stack_dumps
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     spec = json.loads((scratch / "spec.json").read_text(encoding="utf-8"))
     config = spec["config"]
     session = Session(scratch, Measure(**config["measure"]), spec["rank"], config["ranks"])
-    offer_stacks(scratch)
+    enable_stack_dumps(scratch)
     session.say_hello()
     session.announce("importing torch")
     # Killed workers cannot remove their sockets, so those go where the guardian cleans up.

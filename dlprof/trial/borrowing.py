@@ -103,7 +103,7 @@ def borrow(
     Leaving iter() by an exception would close the script's files, and restore `__main__` so that
     spawn could not pickle its classes.
     """
-    wanted, names = options.get("loader"), naming.Names()
+    wanted, names = options.get("loader"), naming.LoaderNames()
     seen: dict[str, Any] = {}
     iterated: dict[str, weakref.ref[Any]] = {}
 
@@ -111,7 +111,7 @@ def borrow(
         guard.remove()
         earlier = {other: each() for other, each in iterated.items() if each()}
         script.borrowed_loaders.update({name: loader} | earlier | {name: loader})
-        script.borrowed_parts.update(_parts(loader), name=name, has_guard=_is_guarded(file))
+        script.borrowed_parts.update(_loader_config(loader), name=name, has_guard=_is_guarded(file))
         with torch.inference_mode(False), torch.enable_grad():
             work()
 
@@ -123,7 +123,9 @@ def borrow(
                 take(loader, name)
             if not wanted and torch.is_grad_enabled() and not naming.NOT_TRAINING.search(name):
                 take(loader, name)
-            for other in origins.constructed() if wanted else ():  # it need not wait for its turn
+            for other in (
+                origins.live_dataloaders() if wanted else ()
+            ):  # it need not wait for its turn
                 seen.setdefault(naming.suggested_name(other), other)
             if wanted in seen:
                 take(seen[wanted], wanted)
@@ -174,7 +176,7 @@ def _file_of(options: Config) -> Path:
     return Path(spec.origin.replace("__init__.py", "__main__.py"))
 
 
-def _parts(loader: Any) -> Config:
+def _loader_config(loader: Any) -> Config:
     """Return the loader as keys of `loader=torch`. torch's own samplers become plain settings."""
     parts = {name: getattr(loader, name) for name in PLAIN_SETTINGS}
     parts |= {

@@ -17,7 +17,7 @@ from dlprof.config.options import Config
 from dlprof.config.script import is_from_script
 from dlprof.datasets import preparation
 from dlprof.errors import ConfigError
-from dlprof.fixes import parsed, plan
+from dlprof.fixes import parse_fixes, plan
 from dlprof.instrument.core.session import Session
 from dlprof.instrument.loaders.describe import length
 from dlprof.instrument.loaders.devices import Device
@@ -65,7 +65,7 @@ class Pipeline:
         ):
             loader["pin_memory"] = False  # it would make a CUDA context, for no transfer
         self._factory = targets.factory(loader)
-        self._dataset_parameter = targets.open_parameter(self._factory, "dataset")
+        self._dataset_parameter = targets.unbound_parameter(self._factory, "dataset")
         self.dataset: Any = None
         self.dataset_build_s: float | None = None
         if self._dataset_parameter:  # otherwise the loader brings its own data
@@ -103,15 +103,15 @@ def _with_fixes(loader: Any, chosen: Any) -> Any:
     from dlprof.fixes import apply, fixed_loader
     from dlprof.fixes.guards.iterator import History
 
-    if reason := fixed_loader.obstacle(loader):
+    if reason := fixed_loader.why_not_fixable(loader):
         raise ConfigError(f"fixes: none can be applied, because {reason}.")
     if isinstance(chosen, str):
         return fixed_loader.make_fixed_loader(
             loader, apply.select_fixes(loader, plan.read(chosen), History())
         )
-    for name, reason in fixed_loader.refusals(loader, parsed(chosen)).items():
+    for name, reason in fixed_loader.refusals(loader, parse_fixes(chosen)).items():
         raise ConfigError(f"fixes: {name} cannot be applied, because {reason}. Leave it out.")
-    return fixed_loader.make_fixed_loader(loader, parsed(chosen))
+    return fixed_loader.make_fixed_loader(loader, parse_fixes(chosen))
 
 
 class _Stream(IterableDataset[Any]):

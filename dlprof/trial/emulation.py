@@ -17,7 +17,7 @@ from dlprof.system.machine import Pacer
 from dlprof.wire.journal import NONE
 
 
-def pause(device: Device, seconds: float | list[float]) -> Step | None:
+def emulated_step(device: Device, seconds: float | list[float]) -> Step | None:
     """Return a step that sleeps, leaving the cores free as one on an accelerator does. A list of
     durations is cycled through."""
     pacer, lengths = Pacer(), itertools.cycle(seconds if isinstance(seconds, list) else [seconds])

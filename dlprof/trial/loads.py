@@ -21,10 +21,10 @@ from dlprof.config.options import Config
 from dlprof.errors import DataError
 from dlprof.instrument.core import session
 from dlprof.records import ratio, schema
-from dlprof.storage.locations import Location, located
+from dlprof.storage.locations import Location, parse_location
 from dlprof.system import pagecache
 from dlprof.tensorfiles import CEILING, NO_CACHE, contents, generate
-from dlprof.tensorfiles.checkpoints import size_of
+from dlprof.tensorfiles.checkpoints import checkpoint_bytes
 from dlprof.tensorfiles.reading import allocate
 from dlprof.trial.build import Trial
 
@@ -63,7 +63,7 @@ def run(
     pin_memory = pin_memory and device.type == "cuda"
     built = [_reader(each, str(device), pin_memory) for each in readers]
     for each in checkpoints:
-        files = {kind: list(map(located, paths)) for kind, paths in each["files"].items()}
+        files = {kind: list(map(parse_location, paths)) for kind, paths in each["files"].items()}
         if "tensors" in each:
             _generate(trial, each)
         setting = schema.LoadSetting(
@@ -72,7 +72,7 @@ def run(
             pin_memory=pin_memory,
             size_bytes=each["size"],
         )
-        contest = _Contest(trial, files, setting)
+        contest = _ReaderComparison(trial, files, setting)
         if each.get("is_loose"):
             contest.leave_out_what_is_no_weights()
         contest.run(built, caches, repeats)
@@ -91,7 +91,9 @@ def _reader(config: Config, device: str, pin_memory: bool) -> Reader:
 
 def _generate(trial: Trial, checkpoint: Config) -> None:
     trial.session.announce(f"generating {units.size(checkpoint['size'])}")
-    tensors = generate.model(checkpoint["size"], checkpoint["tensors"], trial.config["seed"])
+    tensors = generate.random_state_dict(
+        checkpoint["size"], checkpoint["tensors"], trial.config["seed"]
+    )
     for kind, (file,) in checkpoint["files"].items():
         path = Path(file)
         generate.save(tensors, path, kind)
@@ -109,7 +111,7 @@ def _keep(path: Path, kept: Path) -> None:
 
 
 @dataclass
-class _Contest:
+class _ReaderComparison:
     """Compares the readers on one checkpoint."""
 
     trial: Trial
@@ -131,7 +133,7 @@ class _Contest:
                     {"kind": "note", "code": "files_left_out", "message": f"Left out: {error}."}
                 )
         self.files = {kind: files for kind, files in self.files.items() if files}
-        self.setting["size_bytes"] = size_of(self.files)
+        self.setting["size_bytes"] = checkpoint_bytes(self.files)
 
     def run(self, readers: list[Reader], caches: list[str], repeats: int) -> None:
         """Time the readers. An untimed first load pays for imports, and drops those that fail."""
@@ -174,7 +176,7 @@ class _Contest:
         try:
             measured, loaded = self._timed(reader, files, size)
         except Exception as error:
-            cause = session.describe(error)["cause"]
+            cause = session.describe_error(error)["cause"]
             return record | {"error": f"{reader.name} cannot read {files[0]}: {cause}"}
         for file, result, truth in zip(files, loaded, expected, strict=True):
             if wrong := contents.difference(contents.digests(result), truth):
@@ -196,7 +198,7 @@ class _Contest:
         is_mapped = contents.maps_file(tensors)
         if is_mapped is not False:  # what was copied is in memory already
             touching = time.perf_counter()
-            contents.touch(tensors)
+            contents.touch_pages(tensors)
             ready_s += time.perf_counter() - touching
         return {
             "priming_s": priming_s,
@@ -210,7 +212,7 @@ class _Contest:
     def _digests(self, file: Location, kind: str) -> contents.Digests:
         if (file, kind) not in self._expected:
             self._expected[file, kind] = contents.file_digests(file, kind)
-            self._note_slack(file, contents.size_of(self._expected[file, kind]))
+            self._note_slack(file, contents.tensor_bytes(self._expected[file, kind]))
         return self._expected[file, kind]
 
     def _note_slack(self, file: Location, used: int) -> None:

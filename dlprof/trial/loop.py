@@ -19,7 +19,7 @@ from dlprof.instrument.loaders.meter import Meter
 from dlprof.instrument.objects.datasets import layers
 from dlprof.records import schema
 from dlprof.trial.cache import prepare_cache
-from dlprof.trial.pace import EpochOver, Lockstep, Pace, gather
+from dlprof.trial.pace import EpochOver, Lockstep, Pace, barrier
 from dlprof.wire.shared import STOPPED
 
 
@@ -47,9 +47,9 @@ def measure(
     """Build a loader, and iterate it for the configured epochs or until told to stop. Pass
     `dataset` if the loader does not expose its own."""
     meter = Meter(session)
-    gather(session)
+    barrier(session)
     session.read_memory(name, "before_loader")
-    gather(session)
+    barrier(session)
     session.announce("building the loader")
     with meter.attached():
         began = perf_counter_ns()

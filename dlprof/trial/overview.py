@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from dlprof.datasets import images
 from dlprof.instrument.loaders.describe import length
 from dlprof.instrument.objects.batches import members, weigh
-from dlprof.instrument.objects.datasets import files_of, hook, layers
+from dlprof.instrument.objects.datasets import files_of, find_dataset_hook, layers
 from dlprof.records import schema
 from dlprof.video import SUFFIXES as VIDEO_SUFFIXES
 from dlprof.video.containers import is_truncated
@@ -37,8 +37,8 @@ def overview(dataset: Any, build_s: float | None) -> schema.Overview:
         "repr": repr(dataset)[:MAX_REPR],
         "length": length(dataset),
         "sequences": sum(filter(None, sequences)) or None,
-        "sample_data": bool(hook(dataset, "sample_data")),
-        "notes": hook(dataset, "notes") or [],
+        "sample_data": bool(find_dataset_hook(dataset, "sample_data")),
+        "notes": find_dataset_hook(dataset, "notes") or [],
         "sample_bytes": sum(field["bytes"] or 0 for field in fields),
         "fields": fields[:MAX_FIELDS],
         "files": len(files),

@@ -25,7 +25,7 @@ def waiting_for_ranks(session: Session) -> Iterator[None]:
     session.board[WAITING] = 0
 
 
-def gather(session: Session) -> None:
+def barrier(session: Session) -> None:
     """Wait until every rank is here."""
     if session.ranks > 1:
         with waiting_for_ranks(session):

@@ -19,7 +19,7 @@ def main(directory: str, step_s: str) -> None:
     session: Any = SimpleNamespace(rank=0, ranks=1, announce=lambda _: None)
     trial = Trial(session, config, 0)
     train = Pipeline(trial, config["dataset"], config["loader"]).loader()
-    consume = trial.device.consumer(emulation.pause(trial.device, float(step_s)))
+    consume = trial.device.consumer(emulation.emulated_step(trial.device, float(step_s)))
     for _ in itertools.count():
         for batch in train:
             consume(batch)

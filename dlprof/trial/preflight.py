@@ -17,7 +17,7 @@ from dlprof.instrument.core import session
 OWN_KEYS = {"model": ("loss", "optimizer", "checkpoint"), "workload.readers": ("name", "format")}
 
 
-def find(key: str, path: str) -> Any:
+def import_target(key: str, path: str) -> Any:
     found: Any = None
     parts = path.split(".")
     for depth, part in enumerate(parts, start=1):
@@ -29,7 +29,7 @@ def find(key: str, path: str) -> Any:
             found = import_module(name)
         except BaseException as error:
             if not (isinstance(error, ModuleNotFoundError) and error.name == name):
-                fault = session.describe(error)
+                fault = session.describe_error(error)
                 raise ConfigError(
                     f"{key}: importing {name} failed: {fault['cause']}\n{fault['traceback']}"
                 ) from None
@@ -46,7 +46,7 @@ def find(key: str, path: str) -> Any:
 
 
 def check_import(key: str, path: str, arguments: list[str] | None) -> None:
-    target = find(key, path)
+    target = import_target(key, path)
     if not callable(target):
         raise ConfigError(
             f"{key}: {path} is a {type(target).__name__}. Name a class or a function."

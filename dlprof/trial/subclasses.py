@@ -45,7 +45,7 @@ def parts_of(loader: Any, plain: Config) -> Config:
         parts = {"batch_size": call["batch_size"], "batch_sampler": None}
         parts |= {"sampler": call.get("sampler"), "drop_last": bool(call.get("drop_last"))}
         parts |= {"shuffle": bool(call.get("shuffle"))}
-    return parts | {"subclass": Subclass(type(loader), call, plain | parts)}
+    return parts | {"subclass": SubclassFactory(type(loader), call, plain | parts)}
 
 
 def _by_name(kind: type, args: tuple[Any, ...], kwargs: Config) -> Config:
@@ -59,7 +59,7 @@ def _parameters(kind: Any) -> list[inspect.Parameter]:
     return list(inspect.signature(kind.__init__).parameters.values())[1:]
 
 
-def _overruled(init: Callable[..., None], changes: Config, has_workers: bool) -> Any:
+def _init_with_changes(init: Callable[..., None], changes: Config, has_workers: bool) -> Any:
     def overruled(self: Any, /, *args: Any, **kwargs: Any) -> None:
         init(self, **_usable(dict(zip(NAMES, args, strict=False)) | kwargs | changes, has_workers))
 
@@ -74,7 +74,7 @@ def _usable(call: Config, has_workers: bool) -> Config:
 
 
 @dataclass(frozen=True)
-class Subclass:
+class SubclassFactory:
     """Repeats the script's call of its DataLoader subclass, with the settings that changed."""
 
     kind: type
@@ -92,7 +92,12 @@ class Subclass:
         has_workers = bool(settings["num_workers"])
         with ExitStack() as undo:
             if others:  # it has other names for them, or none, so DataLoader is told directly
-                hook(DataLoader, "__init__", lambda i: _overruled(i, others, has_workers), undo)
+                hook(
+                    DataLoader,
+                    "__init__",
+                    lambda i: _init_with_changes(i, others, has_workers),
+                    undo,
+                )
             loader = self.kind(**_usable(self.call | own, has_workers))
         for key, value in _usable(others, has_workers).items():
             if getattr(loader, key, None) != value:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from dlprof.config.options import Config
 from dlprof.datasets import script
 from dlprof.instrument.loaders.devices import Device, Step
-from dlprof.instrument.objects.datasets import hook
+from dlprof.instrument.objects.datasets import find_dataset_hook
 from dlprof.instrument.objects.transforms import bypass_transforms
 from dlprof.instrument.worker.probe import uncollated
 from dlprof.records import labelled
@@ -34,7 +34,7 @@ DISCARD = Consumer(Device("cpu", False, ()).consumer(None))
 
 
 def fetch(trial: Trial, step_time: float | list[float]) -> None:
-    step = emulation.pause(trial.device, step_time)
+    step = emulation.emulated_step(trial.device, step_time)
     _measure_with_step(trial, MAIN_LOADER, _main_pipeline(trial), step)
     _measure_test_datasets(trial, step)
 
@@ -51,7 +51,7 @@ def feed_model(
     pipeline = _main_pipeline(trial)
     model = Model(trial, pipeline.dataset, trains, amp)
     consume = trial.device.consumer(
-        model.train if trains else model.evaluate, hook(pipeline.dataset, "on_device")
+        model.train if trains else model.evaluate, find_dataset_hook(pipeline.dataset, "on_device")
     )
     consumer = Consumer(consume, trial.device.name, warmup_steps, model.shares_gradients)
     if replayed:
@@ -104,7 +104,7 @@ def sample(trial: Trial) -> None:
         if file in seconds or len(seconds) < VIDEOS_TIMED:
             seconds.setdefault(file, []).append(took)
 
-    if videos := hook(pipeline.dataset, "videos"):
+    if videos := find_dataset_hook(pipeline.dataset, "videos"):
         videos.on_read = keep
     _measure(trial, MAIN_LOADER, pipeline, DISCARD)
     for record in overview.source_times(seconds):
@@ -150,7 +150,7 @@ def _for_testing(loader: Config, batch_size: int | None) -> Config:
 def _measure_with_step(
     trial: Trial, name: str, pipeline: Pipeline, step: Step | None, warmup: int = 0
 ) -> None:
-    consume = trial.device.consumer(step, hook(pipeline.dataset, "on_device"))
+    consume = trial.device.consumer(step, find_dataset_hook(pipeline.dataset, "on_device"))
     _measure(trial, name, pipeline, Consumer(consume, trial.device.name, warmup))
 
 

@@ -21,7 +21,7 @@ ANY_TAGS: dict[str, Any] = (
 
 
 @dataclass(frozen=True)
-class Index:
+class FrameIndex:
     """The sorted presentation times of a video's frames and keyframes."""
 
     frames: NDArray[np.int64]
@@ -34,7 +34,7 @@ class VideoFacts:
     height: int
     codec: str
     fps: float | None
-    index: Index
+    index: FrameIndex
 
     @property
     def keyframe_spacing(self) -> float:
@@ -51,7 +51,7 @@ def open_video(path: str) -> "av.container.InputContainer":
     return container
 
 
-def read_index(container: "av.container.InputContainer") -> Index:
+def read_index(container: "av.container.InputContainer") -> FrameIndex:
     frames, keyframes = [], []
     for packet in container.demux(container.streams.video[0]):
         time = packet.dts if packet.pts is None else packet.pts
@@ -61,7 +61,7 @@ def read_index(container: "av.container.InputContainer") -> Index:
             keyframes.append(time)
         if not packet.is_discard:  # a clip cut without re-encoding starts with hidden frames
             frames.append(time)
-    return Index(np.sort(frames), np.sort(keyframes or frames[:1]))
+    return FrameIndex(np.sort(frames), np.sort(keyframes or frames[:1]))
 
 
 def video_facts(path: str) -> VideoFacts | None:
@@ -80,7 +80,7 @@ PACKETS_READ = 3000
 FRAMES_TIMED = 30
 
 
-def survey(path: str) -> schema.Video:
+def measure_video(path: str) -> schema.Video:
     """Measure a video's mean keyframe spacing, and the CPU time to decode and convert a frame."""
     with open_video(path) as container:
         stream = container.streams.video[0]
@@ -108,7 +108,7 @@ def main() -> None:
     found = []
     for path in sys.argv[1:]:
         with suppress(Exception):  # skip a video that cannot be read
-            found.append(survey(path))
+            found.append(measure_video(path))
     print(json.dumps(found))
 
 

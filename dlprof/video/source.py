@@ -122,7 +122,7 @@ class VideoSource:
             raise DataError(_why_unreadable(path, file, self.decoder, error)) from error
         if self._size and self._resize != "decoder":
             with stage("resize"):
-                clip = _resized(clip, self._size, as_float=self._resize == "after_float")
+                clip = _resize_clip(clip, self._size, as_float=self._resize == "after_float")
         return clip if np.array_equal(order, range(len(clip))) else clip[order]
 
     @property
@@ -145,7 +145,7 @@ class VideoSource:
             self._readers.popitem(last=False)[1].close()
 
 
-def _resized(clip: "Tensor", size: Size, as_float: bool) -> "Tensor":
+def _resize_clip(clip: "Tensor", size: Size, as_float: bool) -> "Tensor":
     from torch.nn.functional import interpolate
 
     planes = clip.permute(0, 3, 1, 2)

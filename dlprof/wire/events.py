@@ -23,7 +23,7 @@ class Stamped(TypedDict, total=False):
     rank: int
 
 
-class OfLoader(Stamped, total=False):
+class LoaderEvent(Stamped, total=False):
     loader: int  # which of its process's loaders
 
 
@@ -57,7 +57,7 @@ class ReadMemory(Stamped):
     moment: schema.Moment
 
 
-class Write(Stamped):
+class WriteRecord(Stamped):
     event: Literal["record"]
     record: Record
 
@@ -111,44 +111,44 @@ class PipelineShape(TypedDict):
     in_order: bool
 
 
-class Loader(OfLoader, PipelineShape):
+class Loader(LoaderEvent, PipelineShape):
     event: Literal["loader"]
     name: str
     facts: schema.LoaderFacts
 
 
-class Pipeline(OfLoader, PipelineShape):
+class Pipeline(LoaderEvent, PipelineShape):
     event: Literal["pipeline"]
 
 
-class Cache(OfLoader):
+class Cache(LoaderEvent):
     event: Literal["cache"]
     record: schema.Cache
 
 
-class Epoch(OfLoader):
+class EpochStart(LoaderEvent):
     event: Literal["epoch"]
     epoch: int
     cut: int | None
 
 
-class Iterating(OfLoader):
+class Iterating(LoaderEvent):
     event: Literal["iterating"]
 
 
-class Described(OfLoader):
+class Described(LoaderEvent):
     """A description of the batch whose row comes next."""
 
     event: Literal["described"]
     description: schema.Views
 
 
-class Rows(OfLoader):
+class Rows(LoaderEvent):
     event: Literal["rows"]
     rows: NDArray[np.int64]
 
 
-class Pause(OfLoader):
+class Pause(LoaderEvent):
     """Marks the next row as that of a batch whose step time is not known."""
 
     event: Literal["pause"]
@@ -156,7 +156,7 @@ class Pause(OfLoader):
     loader_name: str | None
 
 
-class Period(OfLoader):
+class Period(LoaderEvent):
     """Long gaps recur, so they are part of the training. The previous one was sent as a pause."""
 
     event: Literal["period"]
@@ -164,13 +164,13 @@ class Period(OfLoader):
     gap: int
 
 
-class BlindSpot(OfLoader):
+class BlindSpot(LoaderEvent):
     event: Literal["blind_spot"]
     about: schema.Unseen
     reason: str
 
 
-class EpochEnd(OfLoader):
+class EpochEnd(LoaderEvent):
     event: Literal["epoch_end"]
     is_cut: bool
     is_stopped: bool
@@ -179,13 +179,13 @@ class EpochEnd(OfLoader):
     has_more: bool
 
 
-class Note(OfLoader):
+class Note(LoaderEvent):
     event: Literal["note"]
     code: str
     message: str
 
 
-class Finished(OfLoader):
+class Finished(LoaderEvent):
     event: Literal["finished"]
 
 
@@ -221,24 +221,24 @@ class Amounts(TypedDict, total=False):
     frames: int
 
 
-class Stages(OfLoader):
+class Stages(LoaderEvent):
     event: Literal["stages"]
     stages: Sequence[tuple[Sequence[str], int, int, float]]  # path, wall, CPU and calls
     amounts: Amounts
     is_first: bool
 
 
-class Sent(OfLoader):
+class Sent(LoaderEvent):
     event: Literal["sent"]
     took: int
 
 
-class SlowSample(OfLoader):
+class SlowSample(LoaderEvent):
     event: Literal["slow_sample"]
     sample: schema.SampleTime
 
 
-class Late(OfLoader):
+class LateBatch(LoaderEvent):
     """A stack sample of a worker whose batch is taking much longer than usual."""
 
     event: Literal["late"]
@@ -261,7 +261,7 @@ SampledStage = tuple[str, float, float | None]
 SampledPath = tuple[list[schema.Frame], str | None, float]
 
 
-class Lines(OfLoader):
+class Lines(LoaderEvent):
     """One thread's sampled lines. `helped` is its time waiting for others, by their stages."""
 
     event: Literal["lines"]
@@ -288,7 +288,7 @@ class TracedCounts(TypedDict):
     returns: bool
 
 
-class Traced(OfLoader):
+class Traced(LoaderEvent):
     """The line trace of one batch, or of its first samples."""
 
     event: Literal["traced"]
@@ -296,19 +296,19 @@ class Traced(OfLoader):
     lines: Sequence[TracedCounts]
 
 
-class SampleTimes(OfLoader):
+class SampleTimes(LoaderEvent):
     event: Literal["sample_times"]
     took: Sequence[int]
 
 
-class SamplerStarted(OfLoader):
+class SamplerStarted(LoaderEvent):
     event: Literal["sampler_started"]
     took: int
     bytes: int | None
     frame: schema.Frame | None
 
 
-class Drawn(OfLoader):
+class IndicesDrawn(LoaderEvent):
     """The time that the sampler took to draw the indices of `n` batches."""
 
     event: Literal["drawn"]
@@ -316,23 +316,23 @@ class Drawn(OfLoader):
     n: int
 
 
-class Clues(OfLoader):
+class Clues(LoaderEvent):
     event: Literal["clues"]
     all: Sequence[schema.Clue]
 
 
-class Kept(OfLoader):
+class Kept(LoaderEvent):
     event: Literal["kept"]
     record: schema.Kept
 
 
-class HasHelpers(OfLoader):
+class HasHelpers(LoaderEvent):
     """The worker probes miss some of the loader's work, so its helpers need sampling too."""
 
     event: Literal["has_helpers"]
 
 
-class Sampled(OfLoader):
+class HelperSamples(LoaderEvent):
     """Stack samples of one process's helper threads, over `seconds` and the delivered `batches`."""
 
     event: Literal["sampled"]
@@ -351,7 +351,7 @@ class Sampled(OfLoader):
     paths: Sequence[SampledPath]
 
 
-class LoopLines(OfLoader):
+class LoopLines(LoaderEvent):
     """The main thread's sampled lines, over `seconds` and `batches`."""
 
     event: Literal["loop_lines"]
@@ -361,18 +361,18 @@ class LoopLines(OfLoader):
     lines: Mapping[schema.LoopActivity, Sequence[SampledLine]]
 
 
-class Pickle(OfLoader):
+class Pickle(LoaderEvent):
     event: Literal["pickle"]
     pickled: schema.Pickled
 
 
-class Generators(OfLoader):
+class Generators(LoaderEvent):
     event: Literal["generators"]
     worker: int
     used: list[schema.GeneratorState]
 
 
-class Fingerprints(OfLoader, schema.Checksums):
+class Fingerprints(LoaderEvent, schema.Checksums):
     event: Literal["fingerprints"]
     worker: int
     nth: int  # of this worker's epochs
@@ -430,16 +430,17 @@ class End(Stamped):
 
 # fmt: off
 FromLoop = (
-    Loader | Pipeline | Cache | Epoch | Iterating | Described | Rows | Pause | EpochEnd | Note
+    Loader | Pipeline | Cache | EpochStart | Iterating | Described | Rows | Pause | EpochEnd | Note
     | Period | BlindSpot | Finished
 )
 FromProbe = (
-    Stages | Sent | SlowSample | Lines | HasHelpers | Sampled | LoopLines | Pickle | Generators
-    | Fingerprints | Traced | SampleTimes | SamplerStarted | Drawn | Clues | Kept | Late
+    Stages | Sent | SlowSample | Lines | HasHelpers | HelperSamples | LoopLines | Pickle
+    | Generators | Fingerprints | Traced | SampleTimes | SamplerStarted | IndicesDrawn | Clues
+    | Kept | LateBatch
 )
 Event = (
     FromLoop | FromProbe
-    | Hello | Phase | Ready | Leaving | ReadMemory | Write | ScriptSettings | Done | Held
+    | Hello | Phase | Ready | Leaving | ReadMemory | WriteRecord | ScriptSettings | Done | Held
     | Error | Fault | Unsendable | ProbeFailed
     | Output | Remark | Reading | Stall | Pulse | End
 )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 
 
 class Question(TypedDict):
@@ -18,7 +18,7 @@ class Question(TypedDict):
     options: dict[str, Any]  # the task's own
 
 
-class Listed(TypedDict):
+class ListedLoader(TypedDict):
     """One of the script's loaders, as the first answer lists it."""
 
     name: str
@@ -55,7 +55,7 @@ class Timing(TypedDict):
 
 
 def put(file: Path, value: Any) -> None:
-    with drafted(file) as draft:
+    with atomic_path(file) as draft:
         draft.write_text(json.dumps(value))
 
 

@@ -24,7 +24,7 @@ def _open_stack_file(scratch: Path) -> int:
 
 
 @contextmanager
-def lending_stacks(scratch: Path) -> Iterator[None]:
+def stack_dumps_on_request(scratch: Path) -> Iterator[None]:
     """Dump stacks on request only, and only inside the block, for a process that is not ours."""
     fd = _open_stack_file(scratch)
     faulthandler.register(DUMP_SIGNAL, fd)
@@ -35,7 +35,7 @@ def lending_stacks(scratch: Path) -> Iterator[None]:
         os.close(fd)
 
 
-def offer_stacks(scratch: Path) -> None:
+def enable_stack_dumps(scratch: Path) -> None:
     """Write this process's stacks to its stack file when it crashes or is asked to."""
     try:
         fd = _open_stack_file(scratch)
@@ -57,6 +57,6 @@ class LikelyFetch(TypedDict):
     functions: dict[str, float]  # the likeliest first, each with its share of the time
 
 
-def longest_running(scratch: Path) -> LikelyFetch | None:
+def read_likely_fetch(scratch: Path) -> LikelyFetch | None:
     found: list[LikelyFetch] = [json.loads(file.read_text()) for file in scratch.glob(f"*{SUFFIX}")]
     return max(found, key=lambda each: each["stepping_s"], default=None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dlprof.analysis.ladder import losses
-from dlprof.analysis.result import tried
+from dlprof.analysis.result import trial_figures
 from dlprof.config.options import Config, Duration
 from dlprof.errors import first_line
 from dlprof.records import schema
@@ -102,7 +102,7 @@ def _record(rung: Rung, result: schema.Result | None, left_out: str | None) -> s
         "name": rung.name,
         "workers": rung.workers,
         "ranks": rung.ranks,
-        **tried(result),
+        **trial_figures(result),
         "p1_s": result["wait_p1_s"] if result else None,
         "p5_s": result["wait_p5_s"] if result else None,
         "p50_s": result["wait_p50_s"] if result else None,

@@ -8,7 +8,7 @@ from dlprof.records import Record, schema, select, total
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
 
-ALONE = {"ranks": 1}
+ONE_RANK = {"ranks": 1}
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Sample:
     def run(self, supervisor: Supervisor) -> Outcome:
         limit = {"measure.epochs": 1, "measure.max_batches": self.samples} if self.samples else {}
         outcome = supervisor.repeated(
-            "sample", {"_target_": "dlprof.trial.tasks.sample"}, ALONE | limit
+            "sample", {"_target_": "dlprof.trial.tasks.sample"}, ONE_RANK | limit
         )
         if outcome.headline and outcome.headline["make_mean_s"]:
             supervisor.write(_latency(outcome.headline, supervisor.records))
@@ -36,7 +36,7 @@ class Overview:
     reads = ("dataset",)
 
     def run(self, supervisor: Supervisor) -> Outcome:
-        return supervisor.trial("overview", {"_target_": "dlprof.trial.tasks.describe"}, ALONE)
+        return supervisor.trial("overview", {"_target_": "dlprof.trial.tasks.describe"}, ONE_RANK)
 
 
 def _latency(result: schema.Result, records: list[Record]) -> schema.Latency:

@@ -14,7 +14,7 @@ from dlprof import units
 from dlprof.config.options import ByteSize, Config, PathText, Positive, Rule, parse_bytes
 from dlprof.errors import ConfigError, DataError, missing_extra
 from dlprof.records import known, schema, select
-from dlprof.storage.locations import Location, is_url, located
+from dlprof.storage.locations import Location, is_url, parse_location
 from dlprof.storage.remote import RemotePath
 from dlprof.supervisor.processes.launch import Launcher
 from dlprof.supervisor.provenance import filesystem
@@ -24,25 +24,25 @@ from dlprof.system.machine import memory_limit
 from dlprof.tensorfiles import NO_CACHE
 from dlprof.tensorfiles.checkpoints import (
     Format,
+    checkpoint_bytes,
     checkpoint_files,
     is_legacy,
     is_loose,
-    require_sound,
-    size_of,
-    training_state,
+    require_valid_file,
+    training_state_files,
 )
 
-OURS = "dlprof.tensorfiles.readers"
+READERS_MODULE = "dlprof.tensorfiles.readers"
 READERS: dict[str, Config] = {
-    "torch": {"_target_": f"{OURS}.torch_load", "format": "pt"},
-    "torch_mmap": {"_target_": f"{OURS}.torch_load", "format": "pt", "mmap": True},
-    "safetensors": {"_target_": f"{OURS}.safetensors", "format": "safetensors"},
-    "runai": {"_target_": f"{OURS}.runai", "format": "safetensors"},
-    "parallel": {"_target_": f"{OURS}.parallel", "format": "safetensors"},
-    "raw": {"_target_": f"{OURS}.raw", "format": "bytes"},
+    "torch": {"_target_": f"{READERS_MODULE}.torch_load", "format": "pt"},
+    "torch_mmap": {"_target_": f"{READERS_MODULE}.torch_load", "format": "pt", "mmap": True},
+    "safetensors": {"_target_": f"{READERS_MODULE}.safetensors", "format": "safetensors"},
+    "runai": {"_target_": f"{READERS_MODULE}.runai", "format": "safetensors"},
+    "parallel": {"_target_": f"{READERS_MODULE}.parallel", "format": "safetensors"},
+    "raw": {"_target_": f"{READERS_MODULE}.raw", "format": "bytes"},
 }
 CANNOT_MAP = "a file in the format from before torch 1.6 cannot be mapped"
-NEED_A_FILE = {f"{OURS}.{name}" for name in ("torch_load", "safetensors", "runai")}
+NEED_A_FILE = {f"{READERS_MODULE}.{name}" for name in ("torch_load", "safetensors", "runai")}
 MAX_TENSORS = 100_000
 # Writing holds the tensors and a copy, and a warm load holds them in the page cache as well.
 MEMORY_FACTOR = 2
@@ -126,7 +126,7 @@ class TensorLoad:
     def _place(self) -> Location:
         """Return the location of the user's checkpoint, or else of the generated ones."""
         try:
-            place = located(self.path) if self.path else self._folder
+            place = parse_location(self.path) if self.path else self._folder
         except ConfigError as error:
             raise ConfigError(f"path: {error}") from None
         return place.absolute() if isinstance(place, Path) else place
@@ -178,7 +178,7 @@ class TensorLoad:
             why = "they cannot read a URL" if self._is_remote else CANNOT_MAP
             yield "readers_left_out", f"Left out, since {why}: {names}."
         folder = self._place
-        if self.path and is_loose(folder) and (state := training_state(folder)):
+        if self.path and is_loose(folder) and (state := training_state_files(folder)):
             names = ", ".join(file.name for file in state[:8])
             yield "files_left_out", f"Left out, since they are not the model's weights: {names}."
 
@@ -189,7 +189,7 @@ class TensorLoad:
     def _checkpoints(self, scratch: Path | None) -> list[Config]:
         if self.path:
             files = checkpoint_files(path := self._place)
-            return [{"size": size_of(files), "files": files, "is_loose": is_loose(path)}]
+            return [{"size": checkpoint_bytes(files), "files": files, "is_loose": is_loose(path)}]
         made = {"tensors": self.tensors, "keep_in": self.keep and self._folder} if scratch else {}
         return [
             {"size": size, "files": self._files(scratch or self._folder, size)} | made
@@ -221,7 +221,7 @@ class TensorLoad:
             (k, f) for each in checkpoints for k, fs in each["files"].items() for f in fs
         ):
             if not self._generates:
-                require_sound(file, kind)
+                require_valid_file(file, kind)
             elif self.keep and os.path.lexists(file):
                 raise ConfigError(
                     f"keep: {file} exists, and dlprof never replaces a file. Read it with "

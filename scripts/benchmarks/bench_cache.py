@@ -151,7 +151,7 @@ def a_million():
         cache_dir.put(b"%d" % number, b"entry")
     before, began = process.memory_info().rss, time.perf_counter()
     cache_dir = store.open_cache_dir("1" * 32, "a million")
-    assert cache_dir.get(b"999999") and store.described(cache_dir).entries == 1_000_000
+    assert cache_dir.get(b"999999") and store.summarize_cache_dir(cache_dir).entries == 1_000_000
     took_s = time.perf_counter() - began
     assert all(cache_dir.get(b"%d" % number) for number in range(0, 1_000_000, 5))
     grown = (process.memory_info().rss - before) / 2**20

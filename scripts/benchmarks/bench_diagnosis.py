@@ -8,8 +8,8 @@ from statistics import median
 from PIL import Image
 
 from dlprof.analysis.diagnosis import RULES
-from dlprof.datasets.sample_data import photograph
-from dlprof.datasets.sample_videos import footage, write_video
+from dlprof.datasets.sample_data import synthetic_photo
+from dlprof.datasets.sample_videos import synthetic_frames, write_video
 from dlprof.records.run import read_runs
 
 from harness import PIPELINES, command, finish, folder, show, verdict
@@ -94,11 +94,11 @@ def make_data():
     for name, size in {"small": (500, 375), "large": (4000, 3000)}.items():
         (photos / name).mkdir(parents=True)
         for seed in range(2):
-            Image.fromarray(photograph(500, 375, seed)).resize(size).save(
+            Image.fromarray(synthetic_photo(500, 375, seed)).resize(size).save(
                 photos / name / f"{seed}.jpg"
             )
     for name, spacing in {"sparse": 250, "dense": 4}.items():
-        write_video(videos / f"{name}.mp4", footage(640, 360, 250, 0), spacing)
+        write_video(videos / f"{name}.mp4", synthetic_frames(640, 360, 250, 0), spacing)
     os.environ.update(BENCH_PHOTOS=str(photos), BENCH_VIDEOS=str(videos))
 
 

@@ -11,7 +11,7 @@ from dlprof import units
 from dlprof.cli.app import CONF
 from dlprof.cli.plan import resolved
 from dlprof.config import targets
-from dlprof.datasets.sample_data import photograph
+from dlprof.datasets.sample_data import synthetic_photo
 
 from harness import finish, folder, verdict
 
@@ -45,7 +45,7 @@ if __name__ == "__main__":
     for (width, height), quality, count, target in CASES:
         (root := folder()).mkdir()
         for seed in range(count):
-            Image.fromarray(photograph(width, height, seed)).save(
+            Image.fromarray(synthetic_photo(width, height, seed)).save(
                 root / f"{seed}.jpg", quality=quality
             )
         standard, fast = pipeline(root, "standard"), pipeline(root, "fast")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from dlprof.datasets.sample_data import cached, photograph
+from dlprof.datasets.sample_data import generate_once, synthetic_photo
 from dlprof.records import schema
 from dlprof.records.run import read_run
 
@@ -59,11 +59,11 @@ def data(name):
             file = root / str(number % 8) / f"{number}.jpg"
             file.parent.mkdir(exist_ok=True)
             if number < pictures:
-                Image.fromarray(photograph(width, height, number)).save(file, quality=90)
+                Image.fromarray(synthetic_photo(width, height, number)).save(file, quality=90)
             else:
                 file.hardlink_to(root / str(number % pictures % 8) / f"{number % pictures}.jpg")
 
-    return str(cached(f"bench-fix-{name}", generate))
+    return str(generate_once(f"bench-fix-{name}", generate))
 
 
 def clocked(command):
@@ -143,8 +143,8 @@ def cost_of_apply():
     import torch
 
     from dlprof import apply
-    from dlprof.fixes import parsed, plan
-    from dlprof.fixes.state.fingerprint import Pipeline
+    from dlprof.fixes import parse_fixes, plan
+    from dlprof.fixes.state.fingerprint import PipelineWalker
 
     def step_s(loader):
         times = []
@@ -156,7 +156,7 @@ def cost_of_apply():
     datasets = (torch.utils.data.TensorDataset(torch.rand(3200, 64)) for _ in range(2))
     plain, fixed = (torch.utils.data.DataLoader(each, 32, num_workers=1) for each in datasets)
     entry = plan.PlanEntry(
-        "loader", parsed(["gc_freeze", "jpeg_rows"]), Pipeline(fixed).fingerprint()
+        "loader", parse_fixes(["gc_freeze", "jpeg_rows"]), PipelineWalker(fixed).fingerprint()
     )
     (file := folder()).write_text(plan.as_text([entry], ""))
     apply(fixed, file)

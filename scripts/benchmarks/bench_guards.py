@@ -15,7 +15,7 @@ import dlprof
 from dlprof.fixes import plan
 from dlprof.fixes.notices import ledger
 from dlprof.fixes.settings import Workers
-from dlprof.fixes.state.fingerprint import Pipeline
+from dlprof.fixes.state.fingerprint import PipelineWalker
 
 from harness import finish, folder, verdict
 
@@ -54,7 +54,7 @@ def main():
     torch.set_num_threads(1)
     dataset = million_files()
     fixed = DataLoader(dataset, BATCH, shuffle=True)
-    entry = plan.PlanEntry("loader", [Workers(2)], Pipeline(fixed).fingerprint())
+    entry = plan.PlanEntry("loader", [Workers(2)], PipelineWalker(fixed).fingerprint())
     (file := folder().with_suffix(".yaml")).write_text(plan.as_text([entry], ""))
     dlprof.apply(fixed, file)
     by_hand = DataLoader(torch.utils.data.ConcatDataset([dataset]), BATCH, True, num_workers=2)

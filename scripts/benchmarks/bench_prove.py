@@ -102,7 +102,7 @@ def compared(noise, speedup):
             [r * speedup for r in rates[start + 3 : start + 6]],
         )
         sides = (comparison.Repeats("rate", each, [], comparison.DRIFT) for each in (before, after))
-        figure = comparison.figure("throughput", *sides)
+        figure = comparison.compare_figure("throughput", *sides)
         found["undecided" if figure["undecided"] else figure["verdict"]] += 1
     return found
 

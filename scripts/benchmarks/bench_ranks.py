@@ -9,7 +9,7 @@ from rich.console import Console
 from dlprof import units
 from dlprof.config.sections import Measure
 from dlprof.records import by_label
-from dlprof.records.run import Run, filled_in, summary_of
+from dlprof.records.run import Run, fill_missing, summary_of
 from dlprof.reports import contents, terminal
 from dlprof.supervisor.aggregate.measurement import Measurement
 from dlprof.supervisor.trial import Policy
@@ -101,19 +101,19 @@ def many_ranks(ranks=256, slow=137):
         )
         for moment in ("before_loader", "started") if rank % 8 == 0 else ():
             usage = {"kind": "usage", "node": node, "moment": moment, "time_s": 0.0}
-            measurement.write(filled_in(usage | dict.fromkeys(sizes, 2**35)))
+            measurement.write(fill_missing(usage | dict.fromkeys(sizes, 2**35)))
     began = time.perf_counter()
     result = measurement.conclude("epochs", HEADER)
     run = Run(
         folder(),
         [
             {"kind": "run", **HEADER},
-            *map(filled_in, records),
+            *map(fill_missing, records),
             summary_of(result | {"trial": 0, "loader": "train"}, "ok"),
         ],
     )
     screen = Console(file=io.StringIO(), width=SCREEN[0])
-    screen.print(terminal.report(contents.of_run(run)))
+    screen.print(terminal.report(contents.run_chapters(run)))
     lines = screen.file.getvalue().count("\n")
     verdict(
         0 < lines <= SCREEN[1] and result["slowest_rank"] == slow,

@@ -80,7 +80,7 @@ if __name__ == "__main__":
         finish()
     file = folder() / BUCKET / KEY
     file.parent.mkdir(parents=True)
-    generate.save(generate.model(SIZE, TENSORS, 0), file, "safetensors")
+    generate.save(generate.random_state_dict(SIZE, TENSORS, 0), file, "safetensors")
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     for delay_s in DELAYS_S:

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from dlprof import units
-from dlprof.datasets.sample_videos import FPS, footage, write_video
+from dlprof.datasets.sample_videos import FPS, synthetic_frames, write_video
 from dlprof.video.source import installed_decoders
 
 from harness import dlprof, finish, folder, show, verdict
@@ -25,7 +25,7 @@ CLIPS = [
 
 def videos(width, height, frames, spacing, copies=1, softness=1):
     root = folder()
-    small = footage(width // softness, height // softness, frames, seed=0)
+    small = synthetic_frames(width // softness, height // softness, frames, seed=0)
     write_video(
         root / "0.mp4",
         (np.asarray(Image.fromarray(f).resize((width, height))) for f in small),

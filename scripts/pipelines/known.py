@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import dlprof
-from dlprof.datasets.coco import Serialized
+from dlprof.datasets.coco import SerializedRecords
 from dlprof.datasets.synthetic import Synthetic
 
 
@@ -177,7 +177,7 @@ class MillionRecords:
             }
 
         records = map(record, range(1_000_000))
-        self.records = Serialized(records) if serialize else list(records)
+        self.records = SerializedRecords(records) if serialize else list(records)
 
     def __len__(self):
         return len(self.records)

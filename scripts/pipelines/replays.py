@@ -9,14 +9,14 @@ import random
 from collections import Counter
 from pathlib import Path
 
-from dlprof.analysis.pairs import Turn
+from dlprof.analysis.pairs import TimedRun
 from dlprof.workloads.paired import in_pairs
 
 RECORDED = Path(__file__).with_name("noise.json")
 
 
 def recorded_noise():
-    return [Turn(*run) for run in json.loads(RECORDED.read_text())]
+    return [TimedRun(*run) for run in json.loads(RECORDED.read_text())]
 
 
 def outcomes(noise, speedup, pairs, tries):

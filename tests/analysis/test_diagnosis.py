@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from dlprof.analysis.derived import refreshed
+from dlprof.analysis.derived import rederive
 from dlprof.analysis.diagnosis import RULES
 from dlprof.analysis.notes import pss_is_rss
 from dlprof.analysis.views import views
@@ -22,7 +22,7 @@ def edited(run, kind, **values):
 
 
 def codes(run, severities=("critical", "warning", "info")):
-    return [f["code"] for f in refreshed(run).select("finding") if f["severity"] in severities]
+    return [f["code"] for f in rederive(run).select("finding") if f["severity"] in severities]
 
 
 def lasting(run):
@@ -40,7 +40,7 @@ def faulty(stored):
 
 @pytest.mark.parametrize("code", CODES)
 def test_a_fault_is_ranked_first_with_evidence_and_a_fix(code, faulty):
-    first = refreshed(faulty(code)).select("finding")[0]
+    first = rederive(faulty(code)).select("finding")[0]
     assert first["code"] == code
     assert first["evidence"] and first["fix"]
     assert not re.search(r"None|nan|\{", first["message"])
@@ -63,12 +63,12 @@ def test_one_cause_is_one_finding(code, faulty):
 )
 def test_reads_over_a_network_tell_latency_from_bandwidth(latency_s, words, faulty):
     run = edited(faulty("io_bound"), "effort", requests=2, fetched_bytes=2048, latency_s=latency_s)
-    (finding,) = (each for each in refreshed(run).select("finding") if each["code"] == "io_bound")
+    (finding,) = (each for each in rederive(run).select("finding") if each["code"] == "io_bound")
     assert f"2 requests for 2.00 KiB. {words}" in finding["message"]
 
 
 def test_a_healthy_pipeline_is_told_so_with_its_headroom(stored):
-    (verdict,) = refreshed(read_run(stored / "repaired/hot_spot")).select("verdict")
+    (verdict,) = rederive(read_run(stored / "repaired/hot_spot")).select("verdict")
     assert verdict["message"].startswith("No problem found. Training waits for data")
     assert 1 <= verdict["headroom"] < 1.35
 
@@ -82,16 +82,12 @@ def test_a_fix_is_an_override_and_under_watch_an_argument(faulty):
     run = faulty("worker_restart")
     config = run.header["config"] | {"loader": {"persistent_workers": False}}
     run = edited(run, "run", config=config)
-    fixes = [
-        refreshed(r).select("finding")[0]["fix"] for r in (run, edited(run, "run", watched={}))
-    ]
+    fixes = [rederive(r).select("finding")[0]["fix"] for r in (run, edited(run, "run", watched={}))]
     assert fixes == ["loader.persistent_workers=true", "persistent_workers=True"]
 
 
 def test_one_epoch_says_what_would_check_the_others(faulty):
-    (gap,) = [
-        g for g in refreshed(faulty("hot_spot")).select("unchecked") if "epoch" in g["reason"]
-    ]
+    (gap,) = [g for g in rederive(faulty("hot_spot")).select("unchecked") if "epoch" in g["reason"]]
     assert "worker_restart" in gap["codes"]
     assert "measure.epochs=2" in gap["fix"]
 
@@ -115,7 +111,7 @@ def test_what_tuning_has_won_is_not_promised_again(stored):
 def test_one_worker_that_is_never_idle_holds_up_the_rest(faulty):
     run = faulty("gc_pauses")
     assert min(worker["busy_share"] for worker in run.select("worker")) < 0.2
-    assert refreshed(run).select("finding")[0]["speedup"] > 2
+    assert rederive(run).select("finding")[0]["speedup"] > 2
 
 
 @pytest.mark.parametrize(("waits", "expected"), [(0.17, []), (0.4, ["tiny_samples"])])
@@ -139,7 +135,7 @@ def test_a_cpu_quota_is_named(faulty):
         r | {"cpu_periods": 10 * n, "throttled_periods": 8 * n} if r["kind"] == "usage" else r
         for n, r in enumerate(run.records)
     ]
-    first = refreshed(replace(run, records=records)).select("finding")[0]
+    first = rederive(replace(run, records=records)).select("finding")[0]
     assert "CPU quota of 2 cores ran out in 80%" in first["message"]
 
 
@@ -148,7 +144,7 @@ def test_a_busy_host_leaves_a_containers_quota_free(faulty):
     pod = run.header["environment"] | {"allowed_cores": 128, "usable_cores": 16}
     run = edited(edited(run, "run", environment=pod), "result", busy_cores=1.0)
     for others, idle in ((90.0, 15), (120.0, 7)):
-        first = refreshed(edited(run, "result", other_busy_cores=others)).select("finding")[0]
+        first = rederive(edited(run, "result", other_busy_cores=others)).select("finding")[0]
         assert (first["code"], first["evidence"]["idle_cores"]) == ("too_few_workers", idle)
 
 
@@ -158,14 +154,14 @@ def test_the_workers_are_not_blamed_for_the_cores_of_the_step(faulty):
         r | {"cpu_s": 1.5 * r["time_s"]} if r.get("role") == "main" else r for r in run.records
     ]
     said = [
-        refreshed(r).select("finding")[0]["message"] for r in (run, replace(run, records=stepping))
+        rederive(r).select("finding")[0]["message"] for r in (run, replace(run, records=stepping))
     ]
     assert said[0].startswith("The workers keep")
     assert said[1].startswith("The training step itself takes")
 
 
 def test_more_workers_are_not_expected_to_beat_pinning(faulty):
-    run = refreshed(faulty("slow_pinning"))
+    run = rederive(faulty("slow_pinning"))
     assert max(each["samples_per_s"] for each in run.select("prediction")) < 1.1 * run.rate
 
 
@@ -179,7 +175,7 @@ def test_a_leak_is_graver_the_sooner_memory_runs_out(faulty):
     run, found = lasting(faulty("memory_growth")), []
     for limit in (2 << 30, 1 << 50):
         environment = run.header["environment"] | {"memory_limit_bytes": limit}
-        found += refreshed(edited(run, "run", environment=environment)).select(
+        found += rederive(edited(run, "run", environment=environment)).select(
             "finding", code="memory_growth"
         )
     assert [each["severity"] for each in found] == ["critical", "info"]
@@ -187,7 +183,7 @@ def test_a_leak_is_graver_the_sooner_memory_runs_out(faulty):
 
 def test_brief_growth_gets_no_forecast_and_no_warning_without_a_cause(faulty):
     run = faulty("memory_growth")
-    (finding,) = refreshed(run).select("finding", code="memory_growth")
+    (finding,) = rederive(run).select("finding", code="memory_growth")
     assert "runs out" not in finding["message"] and "Cached.cache" in finding["message"]
     unexplained = replace(run, records=[r for r in run.records if r["kind"] != "clue"])
     assert codes(unexplained, ("critical", "warning")) == []
@@ -208,7 +204,7 @@ def test_brief_growth_gets_no_forecast_and_no_warning_without_a_cause(faulty):
     }.items(),
 )
 def test_a_finding_names_the_line_to_change(code, source, faulty):
-    run = refreshed(faulty(code))
+    run = rederive(faulty(code))
     first = run.select("finding")[0]
     frames = [f for r in run.records for f in r.get("frames") or [r.get("frame")] if f]
     named = {f["source"] for f in frames if first["location"].endswith(f"faulty.py:{f['line']}")}
@@ -219,7 +215,7 @@ def test_a_finding_names_the_line_to_change(code, source, faulty):
 def test_a_skewed_cost_is_not_told_only_by_its_mean(faulty):
     run = edited(faulty("hot_spot"), "effort", queued_share=0.0)
     said = [
-        refreshed(edited(run, "effort", slowest_fifth_share=share)).select("finding")[0]["message"]
+        rederive(edited(run, "effort", slowest_fifth_share=share)).select("finding")[0]["message"]
         for share in (0.25, 0.7)
     ]
     assert ["a fifth of the samples take 70%" in each for each in said] == [False, True]
@@ -235,7 +231,7 @@ def test_freeing_a_batch_counts_towards_the_gain_of_a_smaller_one(faulty):
     line = {"kind": "loop_line", "activity": "freeing", "mean_s": batch_s / 10, "share": 0.1}
     line |= {"file": "a.py", "line": 1, "function": "f", "source": "", "calls": None}
     freeing = replace(run, records=[*run.records, loop | labels, line | labels])
-    (before,), (after,) = (refreshed(each).select("finding") for each in (run, freeing))
+    (before,), (after,) = (rederive(each).select("finding") for each in (run, freeing))
     assert 1 / before["speedup"] - 1 / after["speedup"] == pytest.approx(0.1, abs=0.01)
 
 
@@ -249,7 +245,7 @@ def test_samples_that_are_made_before_training_are_traced_to_their_caller(stored
     path |= {key: run.summary[key] for key in ("trial", "loader")}
     for seconds, expected in ((0.5, []), (20.0, [("slow_start", "warning", "train.py:9")])):
         slow = replace(run, records=[*run.records, path | {"sampled_s": seconds}])
-        found = refreshed(slow).select("finding")
+        found = rederive(slow).select("finding")
         assert [(f["code"], f["severity"], f["location"]) for f in found] == expected
 
 
@@ -265,7 +261,7 @@ def test_without_linuxs_counters_the_rules_still_run(code, faulty):
     }.items():
         run = edited(run, kind, **dict.fromkeys(keys.split()))
     run = edited(run, "run", environment=run.header["environment"] | {"shm_free_bytes": None})
-    gaps = [gap for gap in refreshed(run).select("unchecked") if "/proc" in gap["reason"]]
+    gaps = [gap for gap in rederive(run).select("unchecked") if "/proc" in gap["reason"]]
     assert len(gaps) == (run.summary["status"] == "ok")
     assert not {"memory_growth", "copy_on_access", "narrow_affinity"} & set(codes(run))
 
@@ -276,7 +272,7 @@ def test_the_manual_has_a_section_for_each_code():
 
 
 def test_a_hot_spots_gain_is_that_of_removing_it(faulty, stored):
-    (finding,) = refreshed(faulty("hot_spot")).select("finding", code="hot_spot")
+    (finding,) = rederive(faulty("hot_spot")).select("finding", code="hot_spot")
     repaired = read_run(stored / "repaired/hot_spot").rate / faulty("hot_spot").rate
     assert finding["speedup"] == pytest.approx(repaired, rel=0.2)
 
@@ -284,7 +280,7 @@ def test_a_hot_spots_gain_is_that_of_removing_it(faulty, stored):
 def test_a_fix_that_changes_the_pixels_does_not_hide_more_workers(faulty):
     run = faulty("oversized_source")
     cores = run.header["environment"] | {"allowed_cores": 16, "usable_cores": 16}
-    found = refreshed(edited(run, "run", environment=cores)).select("finding")
+    found = rederive(edited(run, "run", environment=cores)).select("finding")
     fixes = {each["code"]: each["fix"] for each in found}
     assert "num_workers" in fixes["too_few_workers"]
     assert "changes the pixels" in fixes["oversized_source"]
@@ -293,20 +289,20 @@ def test_a_fix_that_changes_the_pixels_does_not_hide_more_workers(faulty):
 def test_no_problem_is_not_said_over_an_alarm_or_an_unsteady_rate(stored, faulty):
     run = read_run(stored / "repaired/hot_spot")
     labels = {key: run.summary[key] for key in ("trial", "loader")}
-    alarm = refreshed(faulty("memory_growth")).select("finding")[0] | {"kind": "forecast"} | labels
+    alarm = rederive(faulty("memory_growth")).select("finding")[0] | {"kind": "forecast"} | labels
     doubted = {
         "An alarm was raised": replace(run, records=[*run.records, alarm]),
         "not steady": edited(run, "result", steady=False),
     }
     for words, each in doubted.items():
-        (verdict,) = refreshed(each).select("verdict")
+        (verdict,) = rederive(each).select("verdict")
         assert not verdict["healthy"] and "No problem" not in verdict["message"]
         assert words in verdict["message"]
 
 
 def test_a_heap_that_grew_over_a_few_batches_gets_no_forecast(faulty):
     def finding(run):
-        return next(f for f in refreshed(run).select("finding") if f["code"] == "memory_growth")
+        return next(f for f in rederive(run).select("finding") if f["code"] == "memory_growth")
 
     run = faulty("memory_growth")
     slowly = [

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from dlprof.analysis.model.costs import costs_of
-from dlprof.analysis.model.predict import LoaderModel, flow
+from dlprof.analysis.model.predict import LoaderModel, simulate_dispatch
 from dlprof.analysis.views import views
 from dlprof.records.run import read_run
 
@@ -11,7 +11,9 @@ from support import unwrapped
 
 
 def rate(makes, workers, prefetch=2, in_order=True, consumer_s=0.0):
-    return flow(makes, workers, prefetch, in_order, consumer_s, lambda _: 1.0).batches_per_s
+    return simulate_dispatch(
+        makes, workers, prefetch, in_order, consumer_s, lambda _: 1.0
+    ).batches_per_s
 
 
 def test_regular_batches_flow_as_fast_as_the_workers_or_the_step_allow():

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlprof.analysis.interval import mean_interval, rate_interval, student_t
-from dlprof.analysis.result import over_repeats
-from dlprof.analysis.steady import Estimate, decide, estimate
+from dlprof.analysis.result import combine_repeats
+from dlprof.analysis.steady import Estimate, decide_stop, estimate
 from dlprof.config.sections import Measure
 from dlprof.records import select
-from dlprof.records.run import filled_in
+from dlprof.records.run import fill_missing
 from dlprof.supervisor.aggregate.measurement import BURST_S
 from dlprof.supervisor.aggregate.probe_totals import ProbeTotals
 
@@ -138,11 +138,11 @@ def test_one_block_has_no_interval():
 
 def test_repeats_widen_the_interval_to_the_noise_between_them():
     repeats = [
-        filled_in({"kind": "result", "samples_per_s": rate, "steady": True})
+        fill_missing({"kind": "result", "samples_per_s": rate, "steady": True})
         | {"samples_per_s_ci95": [rate - 1, rate + 1]}
         for rate in (90, 100, 110)
     ]
-    combined = over_repeats(repeats)
+    combined = combine_repeats(repeats)
     assert combined["samples_per_s"] == 100
     assert combined["samples_per_s_ci95"] == pytest.approx([75.2, 124.8], abs=0.1)
 
@@ -159,7 +159,7 @@ def test_repeats_widen_the_interval_to_the_noise_between_them():
 def test_progress_says_what_a_measurement_waits_for(seconds, activity):
     blocks = [{"samples": 8, "duration_s": each} for each in seconds]
     ranks = [Estimate("steady" if blocks else "nothing", blocks)]
-    assert decide(ranks, sum(seconds), 0, Measure()).activity == activity
+    assert decide_stop(ranks, sum(seconds), 0, Measure()).activity == activity
 
 
 def test_line_sampling_that_cannot_work_is_given_up_early(monkeypatch):

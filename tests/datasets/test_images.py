@@ -86,10 +86,10 @@ def test_a_damaged_image_is_named(images, tmp_path, pipeline, kept, why):
 
 GENERATOR = """
 import time
-from dlprof.datasets.sample_data import cached
+from dlprof.datasets.sample_data import generate_once
 def generate(folder):
     print("generating"); time.sleep(1); (folder / "last").touch()
-assert (cached("set", generate) / "last").exists()
+assert (generate_once("set", generate) / "last").exists()
 """
 
 
@@ -107,7 +107,7 @@ def test_an_unusable_cache_folder_is_a_clear_error(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("DLPROF_CACHE", str(tmp_path / "file"))
     with pytest.raises(ConfigError, match="DLPROF_CACHE"):
-        sample_data.cached("set", shutil.rmtree)
+        sample_data.generate_once("set", shutil.rmtree)
 
 
 def test_rarer_formats_are_read_and_those_that_cannot_be_are_told_of(tmp_path):

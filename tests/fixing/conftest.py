@@ -4,10 +4,10 @@ import pytest
 from PIL import Image
 
 import dlprof
-from dlprof.datasets.sample_data import photograph
+from dlprof.datasets.sample_data import synthetic_photo
 from dlprof.fixes import apply as applying
-from dlprof.fixes import notices, parsed, plan
-from dlprof.fixes.state.fingerprint import Pipeline
+from dlprof.fixes import notices, parse_fixes, plan
+from dlprof.fixes.state.fingerprint import PipelineWalker
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ def pictures(tmp_path_factory):
     root = tmp_path_factory.mktemp("pictures")
     for number in range(16):
         (root / str(number % 2)).mkdir(exist_ok=True)
-        pixels = photograph(*((200, 150), (131, 177))[number % 2], seed=number)
+        pixels = synthetic_photo(*((200, 150), (131, 177))[number % 2], seed=number)
         Image.fromarray(pixels).save(root / str(number % 2) / f"{number:02}.jpg", quality=90)
     return root
 
@@ -38,7 +38,9 @@ def applied(unhooked, tmp_path):
     """Gives a loader some fixes, as if they had been proven on it."""
 
     def apply(loader, *fixes):
-        entry = plan.PlanEntry("loader", parsed(list(fixes)), Pipeline(loader).fingerprint())
+        entry = plan.PlanEntry(
+            "loader", parse_fixes(list(fixes)), PipelineWalker(loader).fingerprint()
+        )
         (file := tmp_path / plan.FILE).write_text(plan.as_text([entry], ""))
         return dlprof.apply(loader, file)
 

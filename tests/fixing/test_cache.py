@@ -25,8 +25,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import v2
 
-from dlprof.datasets.sample_data import photograph
-from dlprof.fixes import notices, parsed
+from dlprof.datasets.sample_data import synthetic_photo
+from dlprof.fixes import notices, parse_fixes
 from dlprof.fixes.cache import checks, choosing, codec
 from dlprof.fixes.fixed_loader import make_fixed_loader, refusals
 from dlprof.fixes.state import files
@@ -75,7 +75,7 @@ def folder(pictures, tmp_path):
 def epoch(dataset, *fixes, workers=1, **options):
     loader = DataLoader(dataset, 4, num_workers=workers, **options)
     torch.manual_seed(0)
-    batches = make_fixed_loader(loader, parsed(list(fixes))) if fixes else loader
+    batches = make_fixed_loader(loader, parse_fixes(list(fixes))) if fixes else loader
     return [[piece for piece, _ in pieces_of(batch, 4)] for batch in batches]
 
 
@@ -114,7 +114,7 @@ def test_a_second_epoch_makes_only_the_sample_that_it_checks(folder, cache_dirs)
     assert [remade(Photos(folder)) for _ in range(2)] == [16, 1]
     assert remade(Photos(folder), "uint8_images", "cache", workers=2, shuffle=True) == 2
     assert remade(Subset(Photos(folder), [9, 3, 5, 1])) == 1
-    (kept,) = map(store.described, store.cache_dirs(cache_dirs))
+    (kept,) = map(store.summarize_cache_dir, store.cache_dirs(cache_dirs))
     assert kept.entries == 16 and kept.size_bytes == 16 * 2 * store.BLOCK  # as bytes, not floats
     assert (cache_dirs / "samples-1").stat().st_mode & 0o777 == 0o700
 
@@ -235,7 +235,7 @@ def test_a_dataset_that_reads_its_epoch_is_fresh_and_soon_uncached(cache_dirs, c
     loader = DataLoader(ByEpoch(None), 8, num_workers=1)
     for number in range(4):
         loader.dataset.epoch = number
-        (batch,) = make_fixed_loader(loader, parsed(["cache"]))
+        (batch,) = make_fixed_loader(loader, parse_fixes(["cache"]))
         assert batch[0] == number
     assert len(list(store.cache_dirs(cache_dirs))) == 2
     assert "dataset.epoch changes at every epoch" in capfd.readouterr().err
@@ -329,7 +329,7 @@ def test_no_trap_changes_a_batch_even_if_a_cache_is_forced(case, pictures, unche
         return [[e for e, _ in pieces_of(each, 4)] for each in traps.batches(case, loader, 2)]
 
     plain, loader = (traps.loader_of(case, pictures) for _ in range(2))
-    fixes = [e for e in parsed([{"cache": {"steps": [0]}}]) if not refusals(loader, [e])]
+    fixes = [e for e in parse_fixes([{"cache": {"steps": [0]}}]) if not refusals(loader, [e])]
     assert contents(make_fixed_loader(loader, fixes)) == contents(plain)
 
 
@@ -422,14 +422,14 @@ def test_a_file_that_torchvision_opens_itself_is_watched(folder, any_gain, unche
 @pytest.mark.slow
 def test_small_copies_keep_the_draws_and_the_boxes(tmp_path, any_gain, cache_dirs):
     for number in range(4):
-        Image.fromarray(photograph(640, 480, number)).save(tmp_path / f"{number}.jpg")
+        Image.fromarray(synthetic_photo(640, 480, number)).save(tmp_path / f"{number}.jpg")
     dataset = Detection(tmp_path, v2.Compose([v2.RandomResizedCrop(32), v2.ToImage()]))
     found = suggestion(dataset, "small_copies")
     assert found["fix"]["small_copies"]["shortest_side"] == 96
     batches = []
     for fixes in ([], [found["fix"]], [found["fix"]]):
         torch.manual_seed(0)
-        batches += make_fixed_loader(DataLoader(dataset, 4, num_workers=1), parsed(fixes))
+        batches += make_fixed_loader(DataLoader(dataset, 4, num_workers=1), parse_fixes(fixes))
     (image, target), (first, first_target), (later, _) = batches
     assert first.equal(later) and first_target["boxes"].equal(target["boxes"])
     assert 0 < (first.float() - image.float()).abs().mean() < 2
@@ -511,7 +511,7 @@ class Record:
 def test_values_come_back_with_their_types_and_layouts():
     tensor = torch.rand(2, 3, 4).permute(2, 0, 1).bfloat16()
     array = np.asfortranarray(np.arange(6, dtype=">i2").reshape(2, 3))
-    image = Image.fromarray(photograph(9, 7, 0)).quantize(5)
+    image = Image.fromarray(synthetic_photo(9, 7, 0)).quantize(5)
     plain = [Pair(np.float32(2), b"x"), Record(Path("é")), torch.Size([1]), {3: (None, 1.5)}]
     empty = torch.zeros(0, 4), np.zeros((0, 2)), torch.tensor(True)
     back = codec.load(io.BytesIO(codec.dumps([tensor, array, image, plain, empty])))

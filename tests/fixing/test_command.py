@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dlprof.analysis.pairs import Turn
+from dlprof.analysis.pairs import TimedRun
 from dlprof.fixes import plan
 from dlprof.fixes.settings import Workers
 from dlprof.supervisor.processes import interrupts
@@ -45,14 +45,14 @@ def fix(cli, tmp_path, monkeypatch):
             real_time(self, side, pair)
             is_filling = "cache" in self._commands.variables["B"][plan.VARIABLE]
             fixed = filling[pair % len(filling)] if filling and is_filling else on_the_script
-            return Turn(fixed if side == "B" else 1.0)
+            return TimedRun(fixed if side == "B" else 1.0)
 
         def tune(*arguments):
             if workers:
                 real_tuner(*arguments)
             return workers and Workers(workers)
 
-        monkeypatch.setattr(trials.Trials, "gain", gain)
+        monkeypatch.setattr(trials.LoaderTrials, "gain", gain)
         monkeypatch.setattr(speed.SpeedComparison, "_time", time)
         monkeypatch.setattr(search, "best_workers", tune)
         return cli("fix", "--out", str(tmp_path / "out"), *map(str, arguments))

@@ -19,14 +19,14 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 import dlprof
-from dlprof.datasets.sample_data import photograph
-from dlprof.fixes import FIXES, parsed, shared_records
+from dlprof.datasets.sample_data import synthetic_photo
+from dlprof.fixes import FIXES, parse_fixes, shared_records
 from dlprof.fixes.base import Candidate, Fix, LoaderHooks
 from dlprof.fixes.fixed_loader import make_fixed_loader, refusals
 from dlprof.fixes.handover import buffers, packing
 from dlprof.fixes.handover.packing import Packed
 from dlprof.fixes.images import deferred as pending
-from dlprof.fixes.images.lazy_jpeg import Deferral, deferred
+from dlprof.fixes.images.lazy_jpeg import Deferral, with_lazy_jpegs
 from dlprof.instrument.objects.pieces import pieces_of
 from dlprof.trial.lab.survey import survey
 
@@ -38,7 +38,7 @@ EXACT = ["whole_batch", "one_buffer", "gc_freeze", "reuse_memory", "uint8_images
 
 
 def fixed(loader, *names):
-    return make_fixed_loader(loader, parsed(list(names)))
+    return make_fixed_loader(loader, parse_fixes(list(names)))
 
 
 def contents(batches):
@@ -55,7 +55,7 @@ def suggested(loader):
 @pytest.mark.parametrize("case", traps.CASES)
 def test_no_trap_changes_a_batch_even_if_every_exact_fix_is_forced(case, pictures):
     plain, loader = (traps.loader_of(case, pictures) for _ in range(2))
-    fixes = [each for each in parsed(EXACT) if each.name not in refusals(loader, [each])]
+    fixes = [each for each in parse_fixes(EXACT) if each.name not in refusals(loader, [each])]
     assert "whole_batch" not in [each.name for each in fixes]
     twin = make_fixed_loader(loader, fixes)
     assert contents(traps.batches(case, twin, 2)) == contents(traps.batches(case, plain, 2))
@@ -171,16 +171,16 @@ def test_a_kept_batch_survives_the_reuse_of_its_buffer(fix, pictures, monkeypatc
     ],
 )
 def test_whatever_looks_at_a_pending_image_sees_its_floats(use):
-    image = Image.fromarray(photograph(16, 16, 0))
+    image = Image.fromarray(synthetic_photo(16, 16, 0))
     with pending.deferring():
         waiting = transforms.ToTensor()(image)
-        assert pending.is_waiting(waiting)
+        assert pending.is_deferred(waiting)
         found = use(waiting)
     assert found == use(transforms.ToTensor()(image))
 
 
 def jpeg(size=(203, 157), mode="RGB", **options):
-    Image.fromarray(photograph(*size, 1)).convert(mode).save(
+    Image.fromarray(synthetic_photo(*size, 1)).convert(mode).save(
         file := io.BytesIO(), "JPEG", **options
     )
     return file.getvalue()
@@ -220,7 +220,9 @@ def test_a_lazy_jpeg_is_pillows_own_to_the_bit(kind):
     def read(_):
         return [use(Image.open(io.BytesIO(KINDS[kind]))) for use in USES]
 
-    for ours, theirs in zip(deferred(read, None, may_reduce=False)(None), read(None), strict=True):
+    for ours, theirs in zip(
+        with_lazy_jpegs(read, None, may_reduce=False)(None), read(None), strict=True
+    ):
         assert ours == theirs and type(ours) is type(theirs)
 
 
@@ -258,7 +260,7 @@ def test_a_damaged_jpeg_still_fails_inside_the_users_try(damage):
         return image.crop((0, 0, 9, 9)).resize((4, 4)), noise
 
     torch.manual_seed(0)
-    ours = deferred(read, None, may_reduce=True)(None)
+    ours = with_lazy_jpegs(read, None, may_reduce=True)(None)
     torch.manual_seed(0)
     assert ours == read(None) and ours[0] == "skipped"
 
@@ -273,7 +275,9 @@ def test_a_load_that_only_checks_a_file_still_fails_with_the_datasets_own_draws(
         except OSError:
             return noise
 
-    assert deferred(read, dataset, may_reduce=False)(None) == np.random.default_rng(0).random()
+    assert (
+        with_lazy_jpegs(read, dataset, may_reduce=False)(None) == np.random.default_rng(0).random()
+    )
 
 
 def test_packed_tensors_arrive_as_they_were_with_storages_of_their_own():
@@ -381,7 +385,7 @@ def test_images_go_to_the_gpu_that_has_the_model(held, device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "memory_allocated", held.__getitem__)
-    (fix,) = parsed([{"uint8_images": {"device": "cuda"}}])
+    (fix,) = parse_fixes([{"uint8_images": {"device": "cuda"}}])
     assert fix.install(DataLoader([]), [fix]).read.args[0].device == device
 
 

@@ -11,11 +11,11 @@ import pytest
 from torch.utils.data import DataLoader, Dataset
 
 import dlprof
-from dlprof.fixes import parsed, plan
+from dlprof.fixes import parse_fixes, plan
 from dlprof.fixes.apply import select_fixes
 from dlprof.fixes.guards.iterator import History
 from dlprof.fixes.settings import Workers
-from dlprof.fixes.state.fingerprint import Pipeline
+from dlprof.fixes.state.fingerprint import PipelineWalker
 
 import support
 
@@ -57,7 +57,7 @@ def loader_of(folder, text=SCRIPT):
 
 
 def write_plan(file, loader, *fixes):
-    entry = plan.PlanEntry("loader", parsed(list(fixes)), Pipeline(loader).fingerprint())
+    entry = plan.PlanEntry("loader", parse_fixes(list(fixes)), PipelineWalker(loader).fingerprint())
     file.write_text(plan.as_text([entry], "A plan."))
     return file
 
@@ -87,7 +87,7 @@ pytestmark = pytest.mark.usefixtures("unhooked")
 def test_a_fingerprint_changes_with_what_makes_the_samples(old, new, part, tmp_path):
     assert old in SCRIPT
     before, after = (
-        Pipeline(loader_of(tmp_path, text)).fingerprint()
+        PipelineWalker(loader_of(tmp_path, text)).fingerprint()
         for text in (SCRIPT, SCRIPT.replace(old, new))
     )
     assert [key for key in before if before[key] != after[key]] == ([part] if part else [])
@@ -220,10 +220,10 @@ def test_apply_tells_when_fixes_did_not_run(old, new, flags, code, words, tmp_pa
 
 def test_a_stored_plan_that_counted_a_namesake_still_applies(tmp_path):
     loader = loader_of(tmp_path, SCRIPT.replace("OFFSET = 1", "OFFSET = scale = 1"))
-    stored = Pipeline(loader, is_first_form=True).fingerprint()
-    assert stored != Pipeline(loader).fingerprint()
+    stored = PipelineWalker(loader, is_first_form=True).fingerprint()
+    assert stored != PipelineWalker(loader).fingerprint()
     (file := tmp_path / plan.FILE).write_text(
-        plan.as_text([plan.PlanEntry("loader", parsed([WORKERS]), stored)], "")
+        plan.as_text([plan.PlanEntry("loader", parse_fixes([WORKERS]), stored)], "")
     )
     assert next(iter(dlprof.apply(loader, file)))[1].all()
 
@@ -239,6 +239,6 @@ def test_workers_go_by_the_cores_of_a_rank(
     monkeypatch.setenv("DLPROF_CORES", " ".join(map(str, range(cores))))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     monkeypatch.setattr("dlprof.fixes.settings.cpu_quota", lambda: None)
-    proven_on = Pipeline(loader).fingerprint() | {"cores": proven}
+    proven_on = PipelineWalker(loader).fingerprint() | {"cores": proven}
     entry = plan.PlanEntry("loader", [Workers(workers)], proven_on)
     assert bool(select_fixes(loader, [entry], History())) == fits

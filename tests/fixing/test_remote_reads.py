@@ -23,11 +23,11 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 import dlprof
-from dlprof.fixes import notices, overlap, parsed, plan
+from dlprof.fixes import notices, overlap, parse_fixes, plan
 from dlprof.fixes.cache import checks, choosing, remote
 from dlprof.fixes.fixed_loader import make_fixed_loader
 from dlprof.fixes.overlap import threads
-from dlprof.fixes.state.fingerprint import Pipeline
+from dlprof.fixes.state.fingerprint import PipelineWalker
 from dlprof.trial.lab.survey import survey
 
 import s3
@@ -53,7 +53,7 @@ def settings(tmp_path, monkeypatch):
 def epoch(dataset, *fixes):
     torch.manual_seed(0)
     loader = DataLoader(dataset, 4, num_workers=1)
-    return torch.cat(list(make_fixed_loader(loader, parsed(list(fixes))) if fixes else loader))
+    return torch.cat(list(make_fixed_loader(loader, parse_fixes(list(fixes))) if fixes else loader))
 
 
 def suggestion(dataset, name):
@@ -259,7 +259,7 @@ def test_objects_are_cached_until_their_etags_change(
     dataset = Bucket(bucket, library, is_dimming=keeps == "downloads")
     loader = DataLoader(dataset, 4, **PERSISTENT)
     entry = plan.PlanEntry(
-        "loader", parsed(["overlap", CACHES[keeps]]), Pipeline(loader).fingerprint()
+        "loader", parse_fixes(["overlap", CACHES[keeps]]), PipelineWalker(loader).fingerprint()
     )
     (file := tmp_path / plan.FILE).write_text(plan.as_text([entry], ""))
     plain = DataLoader(Bucket(bucket, library, dataset.is_dimming), 4, **PERSISTENT)

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from dlprof.analysis.sameness.recorded import Judgement
-from dlprof.fixes import parsed, spelled
+from dlprof.fixes import dump_fix, parse_fixes
 from dlprof.fixes.settings import Workers
 from dlprof.workloads.fix import search
-from dlprof.workloads.fix.lab import Problem
-from dlprof.workloads.fix.trials import FixGain, Step, Trials
+from dlprof.workloads.fix.lab import LabError
+from dlprof.workloads.fix.trials import FixGain, LoaderTrials, Step
 
 from support import profile
 
@@ -23,10 +23,10 @@ def searched(monkeypatch):
     def run(fix, size_bytes=0, workers=0, hangs_when_first=False, filling=2.0, risk=None, **more):
         def gain(before, after, is_first=False):
             if is_first and hangs_when_first:
-                raise Problem("it hung")
+                raise LabError("it hung")
             return more.get("gain") or FixGain(filling if is_first and before else 2.0, 0, 0)
 
-        suggestion = {"fix": spelled(parsed([fix])[0]), "title": "it", "about": "loader"}
+        suggestion = {"fix": dump_fix(parse_fixes([fix])[0]), "title": "it", "about": "loader"}
         suggestion |= {"by_hand": None, "size_bytes": size_bytes}
         trials = SimpleNamespace(
             loader={"name": "loader", "num_workers": workers, "batches": 9, "places": {}},
@@ -117,7 +117,7 @@ def test_pairs_go_on_until_the_gain_is_clear(rates, speedup, pairs, monkeypatch)
         timed.append(bool(fixes))
         return {"batches_per_s": next(rates) if fixes else 100, "worker_bytes": 0}
 
-    trials = Trials(None, {"batches": None}, Step(0, 0), 1)
+    trials = LoaderTrials(None, {"batches": None}, Step(0, 0), 1)
     trials.timing = timing
     assert trials.gain([], [Workers(2)]).speedup == pytest.approx(speedup, rel=0.05)
     assert timed == [False, True, True, False, False, True, True, False, False, True][: 2 * pairs]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from dlprof.fixes import parsed, plan
+from dlprof.fixes import parse_fixes, plan
 from dlprof.fixes.fixed_loader import make_fixed_loader
 
 import traps
@@ -26,7 +26,7 @@ def pinning(images, *fixes):
     steps.transforms[0].size = (320, 320)
     loader = DataLoader(traps.Photos(images, steps), 4, num_workers=1, pin_memory=True)
     torch.manual_seed(0)
-    return make_fixed_loader(loader, parsed(list(fixes))) if fixes else loader
+    return make_fixed_loader(loader, parse_fixes(list(fixes))) if fixes else loader
 
 
 def assert_same_images(got, images):

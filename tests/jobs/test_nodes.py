@@ -14,11 +14,11 @@ import pytest
 from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from dlprof.analysis.conclusion import completed
-from dlprof.analysis.derived import refreshed
-from dlprof.analysis.steady import estimate, thinned
+from dlprof.analysis.conclusion import complete_run
+from dlprof.analysis.derived import rederive
+from dlprof.analysis.steady import estimate, thin_windows
 from dlprof.cli import nodes
-from dlprof.records.parts import now_of
+from dlprof.records.parts import read_live_status
 from dlprof.records.run import Run, read_run
 from dlprof.reports import live
 from dlprof.supervisor.resources.tree import ProcessTree
@@ -103,7 +103,7 @@ def test_wrong_data_counts_as_unchecked_until_a_run_has_ended(stored, tmp_path):
     records = support.records(stored / "schema1" / "watch")
     end = next(nth for nth, each in enumerate(records) if each["kind"] == "steps")
     so_far = [*records[:end], *(each for each in records[end:] if each["kind"] in PROBED)]
-    run = refreshed(completed(read_run(write_records(tmp_path, so_far))), predicts=False)
+    run = rederive(complete_run(read_run(write_records(tmp_path, so_far))), predicts=False)
     assert any("duplicate_samples" in each["codes"] for each in run.select("unchecked"))
 
 
@@ -124,7 +124,7 @@ def test_a_folder_that_the_script_has_written_to_does_not_stop_a_node(tmp_path):
 
 def test_thinning_keeps_the_rate_and_the_totals(stored):
     windows = read_run(stored / "schema1" / "run").select("window")
-    fewer = thinned(windows, 4)
+    fewer = thin_windows(windows, 4)
     assert len(fewer) < len(windows) / 2
     assert estimate(fewer, []).rate == pytest.approx(estimate(windows, []).rate)
     assert sum(e["samples"] for e in fewer) == sum(e["samples"] for e in windows)
@@ -132,7 +132,7 @@ def test_thinning_keeps_the_rate_and_the_totals(stored):
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 50), (40, 10)])
 def test_the_live_view_fits_its_terminal(size, stored):
-    run = refreshed(read_run(stored / "schema1" / "watch"))
+    run = rederive(read_run(stored / "schema1" / "watch"))
     now = {"written": 0, "silence_s": 30, "memory_bytes": 1 << 30, "rates": [1, 2], "tick_s": 2}
     console = Console(width=size[0], height=size[1])
     lines = console.render_lines(live.screen(run, [now], console), pad=False)
@@ -151,7 +151,7 @@ def test_a_run_is_shown_wherever_its_records_end(name, stored, tmp_path):
     for end in sorted({kinds.index(kind) + 1 for kind in kinds}):
         early = [each for each in records[:end] if each["kind"] not in PROBED]
         run = read_run(write_records(tmp_path / str(end), early))
-        run = refreshed(Run(run.directory, [*run.records, *probed]), predicts=False)
+        run = rederive(Run(run.directory, [*run.records, *probed]), predicts=False)
         console = Console(width=160, height=50)
         assert console.render_lines(live.screen(run, [], console))
 
@@ -168,7 +168,7 @@ def test_a_run_is_followed_while_it_keeps_out_of_its_commands_way(tmp_path, cli)
         lambda: "loader/live/wait_share" in EventAccumulator(charts).Reload().Tags()["scalars"]
     )
     stop.touch()
-    assert finish(process, out).code == 0 and not now_of(out)
+    assert finish(process, out).code == 0 and not read_live_status(out)
     assert "has ended" in cli("live", str(out)).stdout
     assert EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loader/live/wait_share")
 
@@ -214,7 +214,7 @@ def test_tasks_that_a_daemon_starts_are_measured_as_under_srun(tmp_path):
     srun.write_text(f"#!/bin/sh\n({task})\nuntil [ -e {finished} ]; do sleep 0.1; done\n")
     srun.chmod(0o755)
     process = start(out, "--", srun, sys.executable, JOB, f"--until={stop}")
-    wait_for(lambda: ((now_of(out) or {}).get("memory_bytes") or 0) > 100 << 20)
+    wait_for(lambda: ((read_live_status(out) or {}).get("memory_bytes") or 0) > 100 << 20)
     wait_for(lambda: support.has_record(out, "window"))
     stop.touch()
     done = finish(process, out)

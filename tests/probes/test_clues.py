@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import dlprof
-from dlprof.instrument.loaders.meter import KeptBatches
+from dlprof.instrument.loaders.meter import BatchLeakDetector
 from dlprof.instrument.objects.datasets import shard_count
-from dlprof.instrument.objects.holdings import holdings, largest_collection, names_in_making
+from dlprof.instrument.objects.holdings import holdings, largest_collection, names_used_per_sample
 from dlprof.instrument.objects.pickles import pickle_record
 from dlprof.instrument.objects.stale import ForkedState
 from dlprof.instrument.objects.transforms import find_steps
@@ -129,7 +129,7 @@ def test_a_sampler_and_a_cache_that_fills_itself_are_not_stale():
 
 
 def test_a_global_counts_only_if_the_making_of_a_sample_names_it():
-    names = names_in_making(list(holdings([Lazy()])), [fresh_batches])
+    names = names_used_per_sample(list(holdings([Lazy()])), [fresh_batches])
     assert {"cache", "zeros"} <= names and "Snapshot" not in names
 
 
@@ -169,7 +169,7 @@ def fresh_batches():
     ],
 )
 def test_batches_count_as_kept_unless_they_are_freed_or_the_datasets_own(batches, kept_bytes):
-    kept, found = KeptBatches(), set()
+    kept, found = BatchLeakDetector(), set()
     for batch in batches():
         kept.countdown -= 1
         if not kept.countdown and (record := kept.look(batch)):

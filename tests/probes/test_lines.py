@@ -17,7 +17,7 @@ CROWDED = """
 import gc, pathlib, sys, threading, time
 import torch
 from dlprof.instrument.sampling.lines import LineSampler
-from dlprof.instrument.core.ownership import Settings
+from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.wire.journal import Journal
 
 def start_threads(depth=5):
@@ -28,7 +28,7 @@ def start_threads(depth=5):
 def main():
     reports = []
     sampler = LineSampler(
-        Settings(pathlib.Path(sys.argv[1]), 0, probes=True),
+        ProbeSettings(pathlib.Path(sys.argv[1]), 0, probes=True),
         [main.__code__],
         [],
         is_wanted=lambda: len(reports) < 20,

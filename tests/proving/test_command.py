@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dlprof.cli.prove import _gate
+from dlprof.cli.prove import _exit_status
 from dlprof.wire.recordings import Plan
 from dlprof.workloads.prove import commands
 
@@ -123,7 +123,7 @@ def test_a_wrong_call(command, words, cli, tmp_path):
 )
 def test_the_gate(sameness, outcome, interval, tolerance, code):
     proof = {"sameness": sameness, "outcome": outcome, "speedup_ci95": interval}
-    assert _gate(proof | {"speedup": sum(interval) / 2}, tolerance) == code
+    assert _exit_status(proof | {"speedup": sum(interval) / 2}, tolerance) == code
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from dlprof.analysis.interval import student_t
-from dlprof.analysis.pairs import Turn, answer
+from dlprof.analysis.pairs import TimedRun, estimate_speedup
 from dlprof.analysis.proof import speed_clause
 from dlprof.workloads.paired import in_pairs
 
@@ -19,7 +19,9 @@ def comparison(measure, most=12):
 
 
 def noisy(speedup, noise, chance):
-    return lambda side, _: Turn(chance.lognormvariate(0, noise) * (speedup if side == "B" else 1))
+    return lambda side, _: TimedRun(
+        chance.lognormvariate(0, noise) * (speedup if side == "B" else 1)
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,26 +55,29 @@ def test_a_change_of_the_margin_is_seldom_called_level():
 
 
 def test_a_small_change_that_few_pairs_agree_on_does_not_end_them():
-    found = comparison(lambda side, _: Turn(104.5 if side == "B" else 100))
+    found = comparison(lambda side, _: TimedRun(104.5 if side == "B" else 100))
     assert (found.outcome, found.pairs) == ("faster", 12)
 
 
 def test_a_steady_drift_falls_on_both():
     runs = iter(range(100))
-    assert comparison(lambda *_: Turn(1.06 ** next(runs)), most=4).speedup == pytest.approx(1)
+    assert comparison(lambda *_: TimedRun(1.06 ** next(runs)), most=4).speedup == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("busy_b", "speedup"), [(1.0, 1.5), (2.0, 1.5 * 0.8)])
 def test_slow_cores_are_taken_out_unless_b_may_have_slowed_them(busy_b, speedup):
     speeds = [0.8 * math.exp(drift) for drift in (-0.3, 0.3, -0.1, 0.1, -0.2, 0.2)]
-    pairs = [(Turn(100, 1, 1), Turn(150 * speed, speed, busy_b)) for speed in speeds]
-    assert answer(pairs, is_last=True).speedup == pytest.approx(speedup)
+    pairs = [(TimedRun(100, 1, 1), TimedRun(150 * speed, speed, busy_b)) for speed in speeds]
+    assert estimate_speedup(pairs, is_last=True).speedup == pytest.approx(speedup)
 
 
 def test_restarts_count_only_if_every_run_has_shown_them():
-    whole, cut = (Turn(100, epoch_rate=50), Turn(100, epoch_rate=100)), (Turn(100), Turn(100))
-    assert answer([whole, whole], True).speedup == pytest.approx(2)
-    assert answer([whole, cut], True).speedup == pytest.approx(1)
+    whole, cut = (
+        (TimedRun(100, epoch_rate=50), TimedRun(100, epoch_rate=100)),
+        (TimedRun(100), TimedRun(100)),
+    )
+    assert estimate_speedup([whole, whole], True).speedup == pytest.approx(2)
+    assert estimate_speedup([whole, cut], True).speedup == pytest.approx(1)
 
 
 def test_the_budget_that_an_undecided_asks_for_usually_settles_it():
@@ -86,8 +91,11 @@ def test_the_budget_that_an_undecided_asks_for_usually_settles_it():
 
 
 def test_a_tighter_margin_asks_for_more_pairs():
-    pairs = [(Turn(100), Turn(rate)) for rate in (90, 111, 95, 105)]
-    assert answer(pairs, True, margin=0.02).pairs_needed() > answer(pairs, True).pairs_needed()
+    pairs = [(TimedRun(100), TimedRun(rate)) for rate in (90, 111, 95, 105)]
+    assert (
+        estimate_speedup(pairs, True, margin=0.02).pairs_needed()
+        > estimate_speedup(pairs, True).pairs_needed()
+    )
 
 
 def test_on_recorded_noise_it_is_seldom_wrong_and_catches_a_tenth_more_work():

@@ -7,7 +7,7 @@ import pytest
 
 from dlprof.analysis.proof import proof_record
 from dlprof.analysis.sameness import pools
-from dlprof.analysis.sameness.positions import in_order
+from dlprof.analysis.sameness.positions import compare_in_order
 from dlprof.records.progress import Display
 from dlprof.supervisor.processes.launch import Launcher
 from dlprof.supervisor.provenance import environment
@@ -131,7 +131,7 @@ def test_the_loaders_of_every_library_are_recorded_whole(check, tmp_path):
     pairs = check(a, f"DAMAGED=17 {a}").loaders()
     assert len(pairs) == len(libraries.LOADERS)
     for ours, theirs in pairs:
-        compared = in_order(ours, theirs)
+        compared = compare_in_order(ours, theirs)
         assert (compared.samples, compared.opaque) == (64, None), ours.name
-        (damaged,) = pools.among_twins(ours, theirs, pools.pool_of(ours)[0].pieces).mismatches
+        (damaged,) = pools.compare_paired(ours, theirs, pools.pool_of(ours)[0].pieces).mismatches
         assert damaged.piece.field.startswith("batch['x']"), ours.name

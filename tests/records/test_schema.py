@@ -9,7 +9,7 @@ import pytest
 from pydantic import ValidationError
 
 import dlprof
-from dlprof.analysis.derived import refreshed
+from dlprof.analysis.derived import rederive
 from dlprof.records import KIND_NAMES, schema
 from dlprof.records.run import read_run
 
@@ -43,7 +43,7 @@ def test_the_manual_has_the_declared_kinds_and_keys():
 def test_a_stored_run_keeps_its_findings(name, stored):
     expected = json.loads((TESTS / "stored/findings.json").read_text())
     for folder in (stored / name).iterdir():
-        found = refreshed(read_run(folder), predicts=False).select("finding")
+        found = rederive(read_run(folder), predicts=False).select("finding")
         assert [f"{f['code']} {f['severity']}" for f in found] == expected[f"{name}/{folder.name}"]
 
 
@@ -56,7 +56,7 @@ def without(stored, name, kind, key, folder):
 
 
 def test_a_rule_abstains_without_its_figure_and_no_other_takes_its_place(stored, tmp_path):
-    run = refreshed(read_run(without(stored, "faulty/gc_pauses", "effort", "gc_share", tmp_path)))
+    run = rederive(read_run(without(stored, "faulty/gc_pauses", "effort", "gc_share", tmp_path)))
     assert not {"gc_pauses", "hot_spot"} & {each["code"] for each in run.select("finding")}
     assert ["gc_pauses", "hot_spot"] in [gap["codes"] for gap in run.select("unchecked")]
 

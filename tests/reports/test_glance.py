@@ -5,7 +5,7 @@ import shutil
 import pytest
 from rich.console import Console
 
-from dlprof.analysis.derived import refreshed
+from dlprof.analysis.derived import rederive
 from dlprof.config.sections import WhatIf
 from dlprof.records.run import read_run
 from dlprof.reports import console, glance
@@ -22,14 +22,14 @@ def test_the_report_is_one_screen_and_names_the_rest(name, stored, cli, tmp_path
     monkeypatch.setattr(console, "PIPED_WIDTH", 80)
     text = cli("report", "copy", is_full=False).stdout
     assert len(text.splitlines()) <= 40 and max(map(len, text.splitlines())) <= 80
-    (verdict,) = refreshed(read_run(tmp_path / "copy")).select("verdict")
+    (verdict,) = rederive(read_run(tmp_path / "copy")).select("verdict")
     assert unwrapped(text).startswith(verdict["message"])
     assert "dlprof report --full copy" in text and "Per batch" not in text
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_every_finding_is_at_least_named_however_little_room_there_is(fault, stored):
-    run, screen = refreshed(read_run(stored / "faulty" / fault), predicts=False), Console(width=80)
+    run, screen = rederive(read_run(stored / "faulty" / fault), predicts=False), Console(width=80)
     with screen.capture() as capture:
         screen.print(glance.screen(run, screen, room=0))
     found, text = run.select("finding"), "".join(capture.get().split())
@@ -57,7 +57,7 @@ def test_notes_name_their_loaders_and_appear_once(stored, cli, tmp_path):
 
 def test_what_if_names_cores_that_the_model_itself_finds_enough(stored):
     def what_if(**keys):
-        run = refreshed(read_run(stored / "faulty/cpu_saturated"), WhatIf(**keys))
+        run = rederive(read_run(stored / "faulty/cpu_saturated"), WhatIf(**keys))
         return run.select("what_if")[0]["message"]
 
     cores = int(what_if().split()[1])
@@ -66,7 +66,7 @@ def test_what_if_names_cores_that_the_model_itself_finds_enough(stored):
 
 
 def test_an_answer_that_was_asked_for_is_shown_however_little_room_there_is(stored):
-    run, screen = refreshed(read_run(stored / "schema1/long_job"), WhatIf(cores=64)), Console()
+    run, screen = rederive(read_run(stored / "schema1/long_job"), WhatIf(cores=64)), Console()
     with screen.capture() as capture:
         screen.print(glance.screen(run, screen, room=0))
     for words in ("64 cores", "This is an extrapolation", "could not be made"):
@@ -74,10 +74,10 @@ def test_an_answer_that_was_asked_for_is_shown_however_little_room_there_is(stor
 
 
 def test_a_run_of_whole_epochs_gets_the_full_report(stored):
-    run = refreshed(read_run(stored / "schema1/run"))
-    assert glance.is_enough_for(run)
+    run = rederive(read_run(stored / "schema1/run"))
+    assert glance.fits_one_screen(run)
     run.header["config"]["measure"]["epochs"] = 10
-    assert not glance.is_enough_for(run)
+    assert not glance.fits_one_screen(run)
 
 
 def test_a_folder_of_runs_may_hold_one_without_a_timeline(stored, cli, tmp_path):

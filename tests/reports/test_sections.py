@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from dlprof.analysis.derived import refreshed
+from dlprof.analysis.derived import rederive
 from dlprof.records.run import read_runs
 from dlprof.reports import contents, sections, sweep
 from dlprof.reports.blocks import Facts, Table, spans
@@ -30,9 +30,13 @@ def test_the_page_has_all_that_the_terminal_has(name, stored, cli, tmp_path):
     cli("report", str(copy))
     body = (copy / "report.html").read_text().partition("</main>")[0]
     page = html.unescape(re.sub(r"<[^>]+>", "", body))
-    runs = [refreshed(run) for run in read_runs(copy)]
+    runs = [rederive(run) for run in read_runs(copy)]
     is_sweep = len(runs) > 1
-    chapters = contents.of_sweep(runs, sweep.best(runs)) if is_sweep else contents.of_run(runs[0])
+    chapters = (
+        contents.sweep_chapters(runs, sweep.best(runs))
+        if is_sweep
+        else contents.run_chapters(runs[0])
+    )
     shown = [part for chapter in chapters for part in chapter.parts if not part.is_detail]
     wanted = [text for part in shown for block in part.blocks for text in texts(block)]
     assert len(wanted) > 20

@@ -23,7 +23,7 @@ import dlprof
 from dlprof.datasets.image_folder import ImageFolder
 from dlprof.errors import ConfigError, DataError
 from dlprof.storage import remote_stores
-from dlprof.storage.locations import located
+from dlprof.storage.locations import parse_location
 from dlprof.storage.remote import RemotePath
 from dlprof.tensorfiles import parallel
 
@@ -265,7 +265,7 @@ def test_denied_access(blob, monkeypatch, variable):
 def test_an_answer_is_never_quoted():
     answer = f"<Code>AccessDenied</Code><AWSAccessKeyId>{s3.KEY}</AWSAccessKeyId>"
     error = OSError(f"GET http://host/a?sig=SIGNED - status code: 403 Forbidden: {answer}")
-    message = str(remote_stores.explained("s3://bucket/a", error))
+    message = str(remote_stores.explain_error("s3://bucket/a", error))
     assert "403 AccessDenied" in message and s3.KEY not in message and "SIGNED" not in message
 
 
@@ -274,13 +274,15 @@ def test_an_answer_is_never_quoted():
     ["https://host/a?X-Amz-Signature=HIDDEN", "s3://me:HID/DEN@bucket/a", "https://HIDDEN@host/a"],
 )
 def test_a_url_with_a_credential_is_refused(url):
-    message = refusal(lambda: located(url), ConfigError)
+    message = refusal(lambda: parse_location(url), ConfigError)
     assert "environment" in message and "HID" not in message
 
 
 def test_the_extra_is_named_when_it_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    assert "pip install obstore boto3" in refusal(lambda: located("s3://bucket/a"), ConfigError)
+    assert "pip install obstore boto3" in refusal(
+        lambda: parse_location("s3://bucket/a"), ConfigError
+    )
 
 
 def test_a_profile_gives_the_keys_and_the_endpoint(server, blob, monkeypatch, tmp_path):

@@ -160,5 +160,5 @@ def test_a_death_that_only_torch_noticed_is_still_explained(notice, told, tmp_pa
         "traceback": "",
         "exits": {},
     }
-    message = faults.raised(error, [], {7: faults.Member(7, 1, [])}, tmp_path)
+    message = faults.explain_exception(error, [], {7: faults.Member(7, 1, [])}, tmp_path)
     assert message.startswith(f"Worker 1 (pid 7) {told}")

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from dlprof.datasets.sample_videos import footage, write_video
+from dlprof.datasets.sample_videos import synthetic_frames, write_video
 from dlprof.datasets.video_folder import VideoFolder
 from dlprof.errors import ConfigError, DataError
 from dlprof.video.facts import video_facts
@@ -120,7 +120,7 @@ def test_a_file_that_is_no_video_is_named(decoder, tmp_path):
 
 def test_damaged_frames_are_not_passed_off_as_good(decoder, tmp_path):
     path = tmp_path / "damaged.mp4"
-    write_video(path, footage(128, 96, FRAMES, 0), 12)
+    write_video(path, synthetic_frames(128, 96, FRAMES, 0), 12)
     data = bytearray(path.read_bytes())
     data[len(data) // 3 : len(data) * 2 // 3] = bytes(len(data) * 2 // 3 - len(data) // 3)
     path.write_bytes(data)

@@ -9,7 +9,7 @@ import torch
 from torchvision.transforms import v2
 
 from dlprof.instrument.core.source import stack_of
-from dlprof.instrument.script.loop_sampler import Activities, doing_natively
+from dlprof.instrument.script.loop_sampler import ActivityClassifier, native_activity
 
 from support import wait_for
 
@@ -17,7 +17,7 @@ from support import wait_for
 def sight():
     frames = stack_of(sys._getframe(1))
     loop = [frame.f_code for frame in frames].index(train_with_augmentation.__code__)
-    return Activities([frame.f_code for frame in frames[loop:]]).see(frames)
+    return ActivityClassifier([frame.f_code for frame in frames[loop:]]).see(frames)
 
 
 def train_with_augmentation(work):
@@ -89,7 +89,7 @@ class Native:
     def __getattr__(self, _name):
         def call(*_args):
             frame = sys._getframe(1)
-            return doing_natively(frame.f_code, frame.f_lasti)
+            return native_activity(frame.f_code, frame.f_lasti)
 
         return call
 
@@ -106,7 +106,7 @@ def test_a_wait_for_a_queue_is_charged_to_the_users_line():
     (thread := threading.Thread(target=lambda: ready.get())).start()
 
     def seen():
-        return Activities([]).see(stack_of(sys._current_frames()[thread.ident]))
+        return ActivityClassifier([]).see(stack_of(sys._current_frames()[thread.ident]))
 
     wait_for(lambda: seen().doing == "waiting")
     assert seen().place[0].co_filename == __file__
@@ -119,7 +119,7 @@ def test_freeing_the_batch_before_is_told_from_other_freeing():
     class Freed:
         def __del__(self):
             frame = sys._getframe(1)
-            doings.append(doing_natively(frame.f_code, frame.f_lasti))
+            doings.append(native_activity(frame.f_code, frame.f_lasti))
 
     for _batch in (Freed() for _ in range(2)):
         _loss = Freed()

@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import dlprof
-from dlprof.analysis.views import spelled
-from dlprof.instrument.loaders.adapters import OF_LIBRARIES
+from dlprof.analysis.views import spell_setting
+from dlprof.instrument.loaders.adapters import LIBRARY_ADAPTERS
 from dlprof.instrument.script.naming import suggested_name
 from dlprof.records.run import read_run
 from dlprof.reports.sections import workloads
@@ -88,7 +88,9 @@ def test_no_library_is_imported_for_its_adapter():
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     awaited, imported = (set(line.split()) for line in output.splitlines())
-    assert awaited == {name.rpartition(".")[0] for each in OF_LIBRARIES for name in each.classes}
+    assert awaited == {
+        name.rpartition(".")[0] for each in LIBRARY_ADAPTERS for name in each.classes
+    }
     assert not {name.partition(".")[0] for name in awaited} & imported
 
 
@@ -101,7 +103,7 @@ def test_a_users_adapter_makes_their_loader_known(own_terms):
     feed = own_terms.records("loader")[0]
     assert (own_terms.stdout, samples(own_terms)["feed"]) == ("50\n", 50)
     assert (feed["batch_size"], feed["num_workers"], feed["start_method"]) == (7, 2, "threads")
-    assert spelled(feed, "num_workers", 4) == "Feed(threads=4)"
+    assert spell_setting(feed, "num_workers", 4) == "Feed(threads=4)"
 
 
 def test_loaders_are_spoken_of_in_the_scripts_terms(own_terms):
@@ -125,7 +127,7 @@ def test_loaders_are_spoken_of_in_the_scripts_terms(own_terms):
 )
 def test_a_flag_is_named_only_where_it_surely_sets_the_value(args, expected):
     loader = {"num_workers": 2, "is_training": True, "script": {"args": args.split()}}
-    assert spelled(loader, "num_workers", 4) == expected
+    assert spell_setting(loader, "num_workers", 4) == expected
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dlprof.supervisor.processes.command import Command
+from dlprof.supervisor.processes.command import StandInCommand
 
 from support import has_record, records, wait_for
 
@@ -144,7 +144,7 @@ def test_a_script_that_is_continued_before_its_stand_in_is_not_stopped_again(tmp
     ):
         stand_in.send("SIGSTOP", "process")
         wait_for(lambda: stand_in.status() == psutil.STATUS_STOPPED)
-        command = Command(run.script.pid, stand_in.script.pid)
+        command = StandInCommand(run.script.pid, stand_in.script.pid)
         command.has_ended.wait = lambda _: stand_in.script.resume()  # during the first nap
 
         def poll_and_signal():

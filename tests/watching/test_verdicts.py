@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from dlprof.analysis.derived import refreshed
+from dlprof.analysis.derived import rederive
 from dlprof.analysis.loss import true_steps
 from dlprof.analysis.views import views
 from dlprof.config.sections import Measure
 from dlprof.instrument.script import loop_sampler, observer, outbox, process
-from dlprof.records.run import Run, filled_in, read_run, summary_of
+from dlprof.records.run import Run, fill_missing, read_run, summary_of
 from dlprof.reports import contents
 from dlprof.supervisor.aggregate.measurement import Measurement
 from dlprof.supervisor.nodes.rank import Rank
@@ -78,7 +78,7 @@ class Script:
             records.append({"kind": "loop", "trial": 0, "loader": "train"} | nothing | loop)
         summary = summary_of(results[0] | {"trial": 0, "loader": "train"}, "ok")
         usage = {"kind": "usage", "trial": 0, "node": "here", "time_s": self.seconds}
-        return refreshed(Run(self._folder, [self._header, *records, filled_in(usage), summary]))
+        return rederive(Run(self._folder, [self._header, *records, fill_missing(usage), summary]))
 
 
 @pytest.fixture
@@ -243,7 +243,9 @@ def test_the_whole_run_adds_up_and_says_why_it_is_slower(script):
     assert verdict(run)["wait_share"] == pytest.approx((3 + 3 + 2) / 14, abs=0.01)
     assert "Evaluation waits for its data too" in verdict(run)["message"]
     assert verdict(run)["headroom"] == pytest.approx(20 / 6.6, rel=0.02)
-    (part,) = [p for c in contents.of_run(run) for p in c.parts if p.title == "Where the time went"]
+    (part,) = [
+        p for c in contents.run_chapters(run) for p in c.parts if p.title == "Where the time went"
+    ]
     said = part.blocks[0].rows[0][1]
     assert "77.4 samples/s over 31.0 s, against a steady 200" in said
     assert "went to other pauses, evaluation, start-up and epoch restarts" in said
@@ -289,7 +291,7 @@ def test_a_side_threads_wait_is_not_the_trainings(script, gap_s, seen, basis, lo
 
 
 def test_the_verdict_follows_the_slowest_rank(stored):
-    run = refreshed(read_run(stored / "faulty/rank_straggler"))
+    run = rederive(read_run(stored / "faulty/rank_straggler"))
     shares = [rank["wait_share"] for rank in run.select("rank")]
     assert verdict(run)["wait_share"] == max(shares) > run.summary["wait_share"]
     assert "sets rank 1 apart" in run.select("finding")[0]["fix"]
@@ -311,7 +313,7 @@ def test_ranks_that_take_turns_to_be_late_lose_each_steps_longest_wait(stored):
             return record | {"wait_share": 0.25, "make_std_s": record["make_mean_s"]}
         return record
 
-    run = refreshed(replace(run, records=list(map(taking_turns, run.records))))
+    run = rederive(replace(run, records=list(map(taking_turns, run.records))))
     assert verdict(run)["wait_share"] == pytest.approx(0.5, abs=0.01)
     assert run.select("finding")[0]["fix"].startswith("no rank is at fault")
     assert next(views(run)).result["wait_share"] == 0.25
@@ -319,7 +321,7 @@ def test_ranks_that_take_turns_to_be_late_lose_each_steps_longest_wait(stored):
 
 def test_no_finding_promises_more_than_the_verdict(stored):
     for file in stored.rglob("stats.jsonl"):
-        run = refreshed(read_run(file.parent), predicts=False)
+        run = rederive(read_run(file.parent), predicts=False)
         for said in run.select("verdict"):
             gains = [each["speedup"] or 1 for each in run.select("finding")]
             assert max(gains, default=1) <= (said["headroom"] or float("inf")), file

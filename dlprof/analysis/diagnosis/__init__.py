@@ -83,12 +83,12 @@ def diagnose(run: Run, views: list[View]) -> list[Record]:
     """Return the `verdict`, `finding` and `unchecked` records. The first view is the headline."""
     first, *others = map(Case.of, views)
     gain = gain_of(first, others, next(iter(run.select(schema.Ceiling)), None))
-    found = _within(gain.whole_run, findings(first, RULES))
+    found = _cap_speedups(gain.whole_run, findings(first, RULES))
     for case in others:
         if run.origin.is_real_training:
-            found += _within(gain.whole_run, _minor_findings(case, first))
+            found += _cap_speedups(gain.whole_run, _minor_findings(case, first))
         else:
-            found += _within(gain_of(case, [], None).whole_run, findings(case, RULES))
+            found += _cap_speedups(gain_of(case, [], None).whole_run, findings(case, RULES))
     found.sort(key=lambda each: SEVERITIES.index(each["severity"]))
     abstained = [rule.__name__ for rule in RULES if _abstains(rule, first)]
     gaps = [] if first.error else list(unchecked(first, abstained))
@@ -115,7 +115,7 @@ def findings(case: Case, rules: Iterable[Rule]) -> list[schema.Finding]:
     return [_record(case, code, finding) for code, finding in ranked]
 
 
-def _within(ceiling: float | None, found: list[schema.Finding]) -> list[schema.Finding]:
+def _cap_speedups(ceiling: float | None, found: list[schema.Finding]) -> list[schema.Finding]:
     """Cap the findings' speed-ups at `ceiling`, as no fix can give more than perfect data would."""
     for each in found:
         if ceiling and each["speedup"] and each["speedup"] > ceiling:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import (
-    FAST,
+    FAST_PIPELINE,
     WORTH_A_WARNING,
     Case,
     Finding,
-    doing,
+    line_text,
 )
-from dlprof.analysis.diagnosis.spots import asker, at, where_built
+from dlprof.analysis.diagnosis.spots import outer_caller, spot_at, where_built
 from dlprof.records import highest, known, measured, ratio, schema
 
 OVERLAP = "have each worker make several requests at once, as dlprof fix does"
@@ -31,7 +31,7 @@ class Fetching(NamedTuple):
     evidence: dict[str, float | None]
 
 
-def fetching(case: Case, off_cpu: float) -> Fetching | None:
+def describe_requests(case: Case, off_cpu: float) -> Fetching | None:
     """Describe a sample's network requests. Any wait beyond the first byte counts as transfer."""
     if not (requests := case.effort.get("requests")):
         return None
@@ -105,7 +105,7 @@ def idle_workers(case: Case) -> Finding | None:
         f"to_iterable_dataset(num_shards={needed})",
         {"workers": case.workers, "working": working, "shards": shards},
         explains=("too_few_workers", "head_of_line", "io_bound"),
-        spot=at(case.loader.get("dataset_at")) or where_built(case),
+        spot=spot_at(case.loader.get("dataset_at")) or where_built(case),
     )
 
 
@@ -133,7 +133,7 @@ LOCKING = re.compile(r"(?<![bc])lock|acquire|semaphore|mutex", re.IGNORECASE)
 BARE_WITH = re.compile(r"with [\w.]+:")  # entering an object that already exists
 LOCKED = 0.2
 WORTH_NAMING = 0.25
-GENERAL = ("too_few_workers", "cpu_saturated", "hot_spot", "io_bound")
+GENERIC_CODES = ("too_few_workers", "cpu_saturated", "hot_spot", "io_bound")
 
 
 def too_few_workers(case: Case) -> Finding | None:
@@ -181,11 +181,11 @@ def io_bound(case: Case) -> Finding | None:
     read, stored = case.effort["read_bytes"], case.effort["storage_bytes"]
     size = highest([read, stored])  # only Linux tells it
     is_reading = size is not None and size >= READ_BYTES
-    is_named = bool(line and READING.search(doing(line)))
+    is_named = bool(line and READING.search(line_text(line)))
     is_shown = bool(stored or case.effort.get("requests")) or is_reading or is_named
     if off_cpu < OFF_CPU or not is_shown or _is_locked(case) or not _is_starved(case):
         return None
-    spot = asker(case.paths.costliest())
+    spot = outer_caller(case.paths.costliest())
     where = f", mostly at {spot.place}" if spot else ""
     amount = f" Each sample reads {units.size(size)}." if is_reading else ""
     count, speedup = _more_workers(case) or (None, case.without(off_cpu / 2))
@@ -194,7 +194,7 @@ def io_bound(case: Case) -> Finding | None:
         closer = "keep one connection open in each worker, as a requests.Session does"
     fix = f"{_with_workers(case, count)}, to overlap the waits; or {closer}" if count else closer
     evidence = {"off_cpu_share": off_cpu, "read_bytes": read, "storage_bytes": stored}
-    if remote := fetching(case, off_cpu):
+    if remote := describe_requests(case, off_cpu):
         amount, evidence = f" {remote.message}", evidence | remote.evidence
         fix = f"{remote.fix}; or {fix}" if remote.is_latency else remote.fix or fix
     return case.slowdown(
@@ -203,7 +203,7 @@ def io_bound(case: Case) -> Finding | None:
         fix,
         evidence,
         overrides=case.overrides(num_workers=count) if count else {},
-        explains=GENERAL,
+        explains=GENERIC_CODES,
         ceiling=None if count else case.at_best(off_cpu),
         spot=spot,
     )
@@ -218,7 +218,11 @@ def cpu_saturated(case: Case) -> Finding | None:
     cpu_s = case.cpu_share * case.sample_s
     cores = units.count(case.cores, "core")
     state = f"The workers keep the {cores} busy"
-    fix = FAST if case.fast_pipeline else "make samples cheaper, or move transforms to the device"
+    fix = (
+        FAST_PIPELINE
+        if case.fast_pipeline
+        else "make samples cheaper, or move transforms to the device"
+    )
     if (stepping := _cores_of_the_step(case)) > case.cores / 3:
         state = f"The training step itself takes {units.brief(stepping)} of the {cores}"
         fix = f"give the job more cores, or the step fewer (torch.set_num_threads); or {fix}"
@@ -267,7 +271,7 @@ def thread_oversubscription(case: Case) -> Finding | None:
             "cores": case.cores,
         },
         spot=case.paths.costliest(),
-        explains=GENERAL,
+        explains=GENERIC_CODES,
     )
 
 
@@ -287,7 +291,7 @@ def narrow_affinity(case: Case) -> Finding | None:
         "call os.sched_setaffinity(0, range(os.cpu_count())) in worker_init_fn, or unset "
         "KMP_AFFINITY and OMP_PROC_BIND",
         {"pinned_to": cpus, "cores": case.cores, "queued_share": queued},
-        explains=GENERAL,
+        explains=GENERIC_CODES,
     )
 
 
@@ -319,7 +323,7 @@ def head_of_line(case: Case) -> Finding | None:
         },
         overrides=case.overrides(in_order=False),
         spot=spot if (spot := case.paths.costliest()) and spot.share >= WORTH_NAMING else None,
-        explains=GENERAL,
+        explains=GENERIC_CODES,
     )
 
 
@@ -353,7 +357,7 @@ def _more_workers(case: Case) -> tuple[int, float] | None:
     if not _is_starved(case) or _is_locked(case):
         return None
     if not case.one(schema.Handover):
-        return _larger_crew(case)
+        return _more_helpers(case)
     if (
         not (model := case.model)
         or model.costs.make_s < WORTH_A_WORKER_S
@@ -368,7 +372,7 @@ def _more_workers(case: Case) -> tuple[int, float] | None:
     return (best.setting.workers, speedup) if is_better else None
 
 
-def _larger_crew(case: Case) -> tuple[int, float] | None:
+def _more_helpers(case: Case) -> tuple[int, float] | None:
     """Estimate a better worker count for a loader outside the model, if its work divides evenly."""
     crew = measured(case.one(schema.Crew))
     if case.make_s < WORTH_A_WORKER_S or is_gil_bound(case):
@@ -396,7 +400,9 @@ def _off_cpu(case: Case) -> float:
 
 def _is_locked(case: Case) -> bool:
     lines = (line for line in case.select(schema.HotLine) if line["share"] >= LOCKED)
-    is_named = any(LOCKING.search(doing(line)) or BARE_WITH.match(line["source"]) for line in lines)
+    is_named = any(
+        LOCKING.search(line_text(line)) or BARE_WITH.match(line["source"]) for line in lines
+    )
     return is_named and _off_cpu(case) >= OFF_CPU
 
 

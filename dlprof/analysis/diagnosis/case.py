@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from dlprof import units
-from dlprof.analysis.diagnosis.spots import WAYS_IN, Paths, Spot
-from dlprof.analysis.loss import SHORTEST_STEP_S, Loss, loss_of
+from dlprof.analysis.diagnosis.spots import ENTRY_METHODS, Paths, Spot
+from dlprof.analysis.loss import SHORTEST_STEP_S, TimeLost, time_lost
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import LoaderModel
-from dlprof.analysis.views import View, spelled, with_place
+from dlprof.analysis.views import View, spell_setting, with_place
 from dlprof.records import Json, measured, schema
 
 # A fix is worth a warning once it can make the training this much faster.
@@ -23,7 +23,7 @@ BUSY_WORKERS = 0.65
 NEVER_IDLE = 0.9
 # Samples are uneven once the slowest fifth of them take this share of the time.
 UNEVEN = 0.6
-FAST = "dataset.pipeline=fast"
+FAST_PIPELINE = "dataset.pipeline=fast"
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Case(View):
         return cls(view.result, view.records, view.header)
 
     @cached_property
-    def loss(self) -> Loss:
-        return loss_of(self)
+    def loss(self) -> TimeLost:
+        return time_lost(self)
 
     @property
     def waiting(self) -> float:
@@ -149,7 +149,9 @@ class Case(View):
     def returning_line(self) -> Spot | None:
         """Return the line that returns from the user's collate_fn, or else from the dataset."""
         lines = [each for each in self.select(schema.TracedLine) if each["returns"]]
-        last = min(lines, key=lambda each: each["frames"][0]["function"] in WAYS_IN, default=None)
+        last = min(
+            lines, key=lambda each: each["frames"][0]["function"] in ENTRY_METHODS, default=None
+        )
         return Spot(last["frames"][0]) if last else None
 
     def clues(self, remark: schema.Remark) -> list[schema.Clue]:
@@ -249,7 +251,7 @@ class Case(View):
         settings = (
             f"loader.{name}={units.setting(value)}"
             if self.is_settable(f"loader.{name}")
-            else spelled(self.loader, name, value)
+            else spell_setting(self.loader, name, value)
             for name, value in arguments.items()
         )
         return with_place(self.loader, " ".join(settings))
@@ -266,6 +268,6 @@ def place(line: schema.Frame) -> str:
     return f"{units.short_path(line['file'])}:{line['line']} in {line['function']}"
 
 
-def doing(line: schema.HotLine) -> str:
+def line_text(line: schema.HotLine) -> str:
     """Return a hot line's function, source and callee as one string, to match patterns against."""
     return f"{line['function']} {line['source']} {line['calls'] or ''}"

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case, Finding
-from dlprof.analysis.diagnosis.spots import at, where_built
+from dlprof.analysis.diagnosis.spots import spot_at, where_built
 from dlprof.records import group, schema
 from dlprof.wire.recordings import PEEK
 
@@ -30,7 +30,7 @@ def shared_offset(case: Case) -> Finding | None:
         "open it on its first use in each worker, or read with os.pread",
         {"name": name, "file": file},
         explains=("duplicate_samples",),
-        spot=at(clues[0]["frame"]),
+        spot=spot_at(clues[0]["frame"]),
     )
 
 
@@ -47,7 +47,7 @@ def stale_epoch(case: Case) -> Finding | None:
         + case.typed(persistent_workers=False),
         {"name": name},
         explains=("same_order",),
-        spot=at(clues[0]["frame"]) or where_built(case),
+        spot=spot_at(clues[0]["frame"]) or where_built(case),
     )
 
 
@@ -61,14 +61,14 @@ def mutated_samples(case: Case) -> Finding | None:
         "transforms pile up on the data from one epoch to the next.",
         "copy the array (clone(), copy() or copy.deepcopy) before anything works on it in place",
         {"name": name},
-        spot=at(clues[0]["frame"]) or at(case.loader.get("dataset_at")),
+        spot=spot_at(clues[0]["frame"]) or spot_at(case.loader.get("dataset_at")),
     )
 
 
 def duplicate_samples(case: Case) -> Finding | None:
     is_stream = case.loader["is_stream"]
     is_meant_to_differ = case.loader["shuffles"] or case.origin.is_real_training
-    pair = _twins(case)
+    pair = _duplicate_workers(case)
     if pair and (is_stream or (case.loader["is_training"] and is_meant_to_differ)):
         first, second = pair
         if first["rank"] == second["rank"]:
@@ -91,7 +91,7 @@ def duplicate_samples(case: Case) -> Finding | None:
             "ranks": [first["rank"], second["rank"]],
             "workers": [first["worker"], second["worker"]],
         }
-        spot = at(case.loader.get("dataset_at")) if is_stream else where_built(case)
+        spot = spot_at(case.loader.get("dataset_at")) if is_stream else where_built(case)
         explains = ("repeated_randomness",)
         return Finding("critical", message, fix, evidence, explains=explains, spot=spot)
     length = case.loader["dataset_length"]
@@ -110,24 +110,24 @@ def duplicate_samples(case: Case) -> Finding | None:
             SHARD,
             {"samples": seen, "dataset_length": length},
             explains=("repeated_randomness",),
-            spot=at(case.loader.get("dataset_at")),
+            spot=spot_at(case.loader.get("dataset_at")),
         )
     return None
 
 
-def _maker(fingerprint: schema.Fingerprint) -> tuple[int, int]:
+def _worker_key(fingerprint: schema.Fingerprint) -> tuple[int, int]:
     return fingerprint["rank"], fingerprint["worker"]
 
 
-def _twins(case: Case) -> tuple[schema.Fingerprint, schema.Fingerprint] | None:
+def _duplicate_workers(case: Case) -> tuple[schema.Fingerprint, schema.Fingerprint] | None:
     """Return the fingerprints of two workers whose first epochs began with the same samples."""
-    passes = group(case.select(schema.Fingerprint), _maker)
+    passes = group(case.select(schema.Fingerprint), _worker_key)
     owners: dict[int, schema.Fingerprint] = {}
     for first in (passes[maker][0] for maker in sorted(passes)):
         prints = set(first["samples"])
         if len(prints) < max(MIN_SAMPLES, DISTINCT * len(first["samples"])):
             continue
-        others = Counter(_maker(owners[each]) for each in prints if each in owners)
+        others = Counter(_worker_key(owners[each]) for each in prints if each in owners)
         for maker, count in others.most_common(1):
             twin = passes[maker][0]
             is_possible = case.loader["is_stream"] or twin["rank"] != first["rank"]
@@ -150,7 +150,7 @@ def repeated_randomness(case: Case) -> Finding | None:
         "augmentations repeat each other.",
         "seed it in worker_init_fn with torch.utils.data.get_worker_info().seed",
         {"generator": copies[0]["name"], "workers": sorted(each["worker"] for each in copies)},
-        spot=at(copies[0].get("frame")) or where_built(case),
+        spot=spot_at(copies[0].get("frame")) or where_built(case),
     )
 
 
@@ -185,7 +185,7 @@ def same_order(case: Case) -> Finding | None:
                 "shuffles.",
                 f"call {owner}.set_epoch(epoch) before each epoch, and seed its shuffle with that",
                 {"epochs": [one, other], "sampler": case.loader["sampler"]},
-                spot=(at(case.loader.get("dataset_at")) if is_stream else None)
+                spot=(spot_at(case.loader.get("dataset_at")) if is_stream else None)
                 or where_built(case),
             )
     return None

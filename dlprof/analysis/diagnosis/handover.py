@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 from dlprof import units
-from dlprof.analysis.diagnosis.capacity import GENERAL
-from dlprof.analysis.diagnosis.case import FAST, WORTH_A_WARNING, Case, Finding
-from dlprof.analysis.diagnosis.spots import saying
+from dlprof.analysis.diagnosis.capacity import GENERIC_CODES
+from dlprof.analysis.diagnosis.case import FAST_PIPELINE, WORTH_A_WARNING, Case, Finding
+from dlprof.analysis.diagnosis.spots import ends_in_match
 from dlprof.analysis.diagnosis.work import LARGE, MANY_STORAGES, matching_share
 from dlprof.records import measured, schema
 
@@ -36,7 +36,7 @@ def many_tensors(case: Case) -> Finding | None:
         "concatenate each field into one tensor in collate_fn, with the lengths beside it",
         {"batch_storages": storages, "receive_s": receive_s, "send_s": case.handover["send_s"]},
         explains=(
-            *GENERAL,
+            *GENERIC_CODES,
             "tiny_samples",
             "slow_collate",
             "head_of_line",
@@ -70,7 +70,7 @@ def view_handover(case: Case) -> Finding | None:
         f"view travels with its whole storage. Sending takes a worker {units.seconds(send_s)}.",
         "return view.clone()",
         {"batch_bytes": size, "unused_bytes": unused, "send_s": send_s},
-        explains=(*GENERAL, "head_of_line", "thread_oversubscription", "many_tensors"),
+        explains=(*GENERIC_CODES, "head_of_line", "thread_oversubscription", "many_tensors"),
         spot=case.paths.of(line) if line else case.returning_line,
         shrinks_batches=True,
     )
@@ -98,7 +98,7 @@ def slow_pinning(case: Case) -> Finding | None:
         "send fewer and smaller tensors, such as uint8 images; or try "
         f"{case.typed(pin_memory=False)}",
         {"pin_s": pin_s, "share": share},
-        explains=(*GENERAL, "head_of_line"),
+        explains=(*GENERIC_CODES, "head_of_line"),
     )
 
 
@@ -119,10 +119,12 @@ def wide_dtype(case: Case) -> Finding | None:
         case.with_cheaper_handover(0.75 * share),
         f"Images travel as floats, {units.size(wide)} a batch. Converting, collating and moving "
         f"them is {units.percent(share)} of the work.",
-        FAST if case.fast_pipeline else "return uint8, and convert and normalise on the device",
+        FAST_PIPELINE
+        if case.fast_pipeline
+        else "return uint8, and convert and normalise on the device",
         {"float_image_bytes": wide, "share": share},
         overrides=case.fast_pipeline,
-        explains=GENERAL if share >= 0.5 else (),
-        spot=case.paths.costliest(saying(WIDENING)),
+        explains=GENERIC_CODES if share >= 0.5 else (),
+        spot=case.paths.costliest(ends_in_match(WIDENING)),
         shrinks_batches=True,
     )

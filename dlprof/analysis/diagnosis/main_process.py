@@ -5,9 +5,9 @@ from dataclasses import replace
 from statistics import median
 
 from dlprof import units
-from dlprof.analysis.diagnosis.capacity import GENERAL
+from dlprof.analysis.diagnosis.capacity import GENERIC_CODES
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, place
-from dlprof.analysis.diagnosis.spots import Paths, Spot, at, where_built
+from dlprof.analysis.diagnosis.spots import Paths, Spot, spot_at, where_built
 from dlprof.errors import first_line
 from dlprof.records import measured, schema
 
@@ -41,7 +41,7 @@ def work_in_loop(case: Case) -> Finding | None:
         FIXES[line["activity"]],
         {"share": share, "seconds": seconds, "file": line["file"], "line": line["line"]},
         speedup,
-        spot=at(line),
+        spot=spot_at(line),
     )
 
 
@@ -57,7 +57,7 @@ def _speedup(case: Case, saved_s: float) -> float:
 
 NOTICEABLE_IN_SAMPLER, NOTICEABLE_S = 0.1, 0.0005
 SLOW_START_S, LARGE_START_BYTES = 2.0, 512 << 20
-SYMPTOMS = (*GENERAL, "tiny_samples", "head_of_line", "worker_restart", "slow_start")
+SYMPTOMS = (*GENERIC_CODES, "tiny_samples", "head_of_line", "worker_restart", "slow_start")
 
 
 def slow_sampler(case: Case) -> Finding | None:

@@ -3,9 +3,9 @@
 from statistics import median
 
 from dlprof import units
-from dlprof.analysis.diagnosis.capacity import GENERAL
+from dlprof.analysis.diagnosis.capacity import GENERIC_CODES
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
-from dlprof.analysis.ranks import lost_share, lost_to_the_slowest
+from dlprof.analysis.ranks import lost_share, straggler_wait_s
 from dlprof.records import Json, measured, schema
 
 SLOWER = 1.3
@@ -36,7 +36,7 @@ def rank_straggler(case: Case) -> Finding | None:
         evidence = {"rank": slowest["rank"], "make_s": make_s, "usual_make_s": usual_make_s}
     else:
         variation = measured(case.result["make_std_s"]) / measured(case.result["make_mean_s"])
-        lost_s = (lost_to_the_slowest(case) or 0.0) if variation >= VARIED else 0.0
+        lost_s = (straggler_wait_s(case) or 0.0) if variation >= VARIED else 0.0
         batch_s = case.batch_s
         fix = (
             "no rank is at fault: give all ranks batches of like cost at each step, or more "
@@ -56,7 +56,7 @@ def rank_straggler(case: Case) -> Finding | None:
         fix,
         evidence | {"lost_s": lost_s},
         speedup,
-        explains=GENERAL,
+        explains=GENERIC_CODES,
     )
 
 

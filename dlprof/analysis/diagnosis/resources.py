@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import Case, Finding
-from dlprof.analysis.diagnosis.spots import Spot, at
+from dlprof.analysis.diagnosis.spots import Spot, spot_at
 from dlprof.errors import NO_DESCRIPTORS
 from dlprof.records import group, highest, measured, schema
 
@@ -19,7 +19,7 @@ SHM_TIGHT = 0.7
 SHM_ERROR = re.compile(r"Shared memory ran out")
 
 
-class BatchSize(NamedTuple):
+class BatchFootprint(NamedTuple):
     bytes: float = 0.0
     shared_bytes: float = 0.0
     storages: float = 0.0
@@ -47,13 +47,13 @@ def copy_on_access(case: Case) -> Finding | None:
         {"copied_bytes": copied, "eventual_bytes": eventual, "limit_bytes": limit}
         | {"name": collection["name"]},
         overrides={"dataset.serialize": True} if is_built_in else {},
-        spot=at(collection.get("frame")),
+        spot=spot_at(collection.get("frame")),
     )
 
 
 def shm_shortage(case: Case) -> Finding | None:
     """Report too little /dev/shm for full queues, which any pause such as a checkpoint causes."""
-    free, size = case.header["environment"]["shm_free_bytes"], batch_size_of(case).shared_bytes
+    free, size = case.header["environment"]["shm_free_bytes"], batch_footprint(case).shared_bytes
     prefetch = case.loader["prefetch_factor"] or 2
     need = (
         size * (case.workers * prefetch + 2) * case.local_ranks if case.has_worker_processes else 0
@@ -78,12 +78,12 @@ def shm_shortage(case: Case) -> Finding | None:
     )
 
 
-def batch_size_of(case: Case) -> BatchSize:
+def batch_footprint(case: Case) -> BatchFootprint:
     """Return a batch's sizes, or zeros, since these rules must work before any is measured."""
     if not (handover := case.one(schema.Handover)):
-        return BatchSize()
+        return BatchFootprint()
     sizes = handover["batch_bytes"], handover["batch_shared_bytes"], handover["batch_storages"]
-    return BatchSize(*(size or 0.0 for size in sizes))
+    return BatchFootprint(*(size or 0.0 for size in sizes))
 
 
 def memory_of(case: Case) -> tuple[float, float]:
@@ -131,7 +131,7 @@ class _Cause(NamedTuple):
 
 
 def memory_growth(case: Case) -> Finding | None:
-    slack = HEAP_GROWTH_BYTES + SETTLING_BATCHES * batch_size_of(case).bytes
+    slack = HEAP_GROWTH_BYTES + SETTLING_BATCHES * batch_footprint(case).bytes
     growths = _growths(case, lambda reading: reading["heap_bytes"], slack)
     if not growths:
         return None
@@ -171,14 +171,14 @@ def _cause(case: Case) -> _Cause | None:
     growing = max(case.clues("growing"), key=lambda each: int(each["detail"]), default=None)
     off = next(iter(case.clues("collector_off")), None)
     if growing:
-        name, spot = growing["name"], at(growing["frame"])
+        name, spot = growing["name"], spot_at(growing["frame"])
         where = f" ({spot.place})" if spot else ""
         also = " The garbage collector is off too." if off else ""
         sentence = f"What grows is {name}{where}: it has {int(growing['detail']):,} items.{also}"
         return _Cause(sentence, f"bound {name}, or drop it; each worker has its own copy", spot)
     if off:
         sentence = "The garbage collector is off, so objects that refer to each other stay."
-        return _Cause(sentence, "call gc.enable() in worker_init_fn", at(off["frame"]))
+        return _Cause(sentence, "call gc.enable() in worker_init_fn", spot_at(off["frame"]))
     return None
 
 
@@ -197,7 +197,7 @@ def kept_batches(case: Case) -> Finding | None:
     if eventual < MUCH_BYTES and not holds_files:
         return None
     files = f" Each also holds an open file, of at most {limit:,}." if holds_files else ""
-    spot = at(kept["frame"])
+    spot = spot_at(kept["frame"])
     is_cycle = spot is not None and "cycle(" in spot.line["source"]
     return Finding(
         "critical" if re.search(NO_DESCRIPTORS, case.error) else "warning",
@@ -225,11 +225,11 @@ def _descriptor_limit(case: Case) -> int | None:
 
 
 def descriptor_growth(case: Case) -> Finding | None:
-    queued = 2 * (case.loader["prefetch_factor"] or 0) * batch_size_of(case).storages
+    queued = 2 * (case.loader["prefetch_factor"] or 0) * batch_footprint(case).storages
     growths = _growths(case, lambda reading: reading["descriptors"], DESCRIPTOR_GROWTH + queued)
     fix = "close the files that a sample opens, and clone() the tensors of any batch that you keep"
     if re.search(NO_DESCRIPTORS, case.error):
-        if not growths and batch_size_of(case).storages > DESCRIPTOR_GROWTH:
+        if not growths and batch_footprint(case).storages > DESCRIPTOR_GROWTH:
             fix = "put fewer tensors in a batch"
         limit = _descriptor_limit(case)
         message = "A process ran out of file descriptors" + (f", at {limit:,}." if limit else ".")

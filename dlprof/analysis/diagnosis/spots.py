@@ -13,7 +13,7 @@ from dlprof.records import group, schema
 MOST, NEARLY_ALL = 0.5, 0.8
 # A line that runs this many times for each run of its function's call is in a loop.
 LOOPING = 4
-WAYS_IN = ("__getitem__", "__getitems__", "__iter__", "__next__")
+ENTRY_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 
 Lines = tuple[tuple[str, int], ...]
 
@@ -45,11 +45,11 @@ class Spot:
         return " ".join([*said, self.inside or ""])
 
 
-def at(frame: schema.Frame | None) -> Spot | None:
+def spot_at(frame: schema.Frame | None) -> Spot | None:
     return Spot(frame) if frame else None
 
 
-def asker(spot: Spot | None) -> Spot | None:
+def outer_caller(spot: Spot | None) -> Spot | None:
     """Move `spot` up out of plain functions. They only read what their caller asks for."""
     if spot is None or spot.line not in spot.path:
         return spot
@@ -69,7 +69,7 @@ def where_built(view: View) -> Spot | None:
     """Return the line where a watched script builds its loader, or None."""
     file, _, line = view.loader.get("built_at", "").rpartition(":")
     return (
-        at({"file": file, "line": int(line), "function": "", "source": "", "calls": None})
+        spot_at({"file": file, "line": int(line), "function": "", "source": "", "calls": None})
         if file
         else None
     )
@@ -102,7 +102,7 @@ class Paths:
                 break
             inner = self._top(deeper, depth)
             is_most = inner.share >= min(MOST, NEARLY_ALL * spot.share)
-            is_wrapper = inner.line["function"] in WAYS_IN
+            is_wrapper = inner.line["function"] in ENTRY_METHODS
             if not (is_wrapper or (is_most and not self._has_other_callers(inner, depth))):
                 break
             spot = inner
@@ -163,7 +163,7 @@ class Paths:
         return len(callers) > 1
 
 
-def saying(pattern: re.Pattern[str]) -> Callable[[schema.CallPath], object]:
+def ends_in_match(pattern: re.Pattern[str]) -> Callable[[schema.CallPath], object]:
     """Return a filter for the call paths whose last line matches `pattern`."""
     return lambda path: pattern.search(
         Spot(path["frames"][-1], inside=path["inside"]).words + path["frames"][-1]["function"]

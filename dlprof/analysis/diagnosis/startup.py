@@ -5,7 +5,7 @@ from statistics import median
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
-from dlprof.analysis.diagnosis.spots import Paths, Spot, at, where_built
+from dlprof.analysis.diagnosis.spots import Paths, Spot, spot_at, where_built
 from dlprof.analysis.loss import restart_cost
 from dlprof.records import measured, schema
 
@@ -121,7 +121,9 @@ def large_pickle(case: Case) -> Finding | None:
             "attributes": pickled["attributes"],
             "first_batch_s": first_batch_s,
         },
-        spot=at(largest.get("frame")) if largest and name and name in largest["name"] else None,
+        spot=spot_at(largest.get("frame"))
+        if largest and name and name in largest["name"]
+        else None,
     )
 
 
@@ -162,5 +164,5 @@ def _new_iterators(case: Case) -> Finding | None:
         "call iter(loader) once, and next() on that at each step",
         {"restart_s": lost_s, "batches": batches},
         explains=(*SYMPTOMS_OF_RESTARTS, "cpu_saturated"),
-        spot=at(sampler["frame"]) if (sampler := case.one(schema.Sampler)) else None,
+        spot=spot_at(sampler["frame"]) if (sampler := case.one(schema.Sampler)) else None,
     )

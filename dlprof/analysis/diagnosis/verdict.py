@@ -7,7 +7,7 @@ from dlprof import units
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case
 from dlprof.analysis.diagnosis.resources import MUCH_BYTES
 from dlprof.analysis.drift import drift
-from dlprof.analysis.loss import MOST_LOST, loss_of
+from dlprof.analysis.loss import MOST_LOST, time_lost
 from dlprof.analysis.views import View
 from dlprof.analysis.wall_time import busy_s, evaluations, lost_in_steps_s
 from dlprof.records import group, schema
@@ -31,7 +31,7 @@ def gain_of(case: Case, others: Sequence[View], ceiling: schema.Ceiling | None) 
     if not (case.batch_s and case.has_step):
         return Gain(lost, None, None)
     training = (ceiling["headroom"] if ceiling else None) or 1 / (1 - lost)
-    evaluated = [(busy_s(view), loss_of(view).total) for view in evaluations(case, others)]
+    evaluated = [(busy_s(view), time_lost(view).total) for view in evaluations(case, others)]
     whole_s = training_s + sum(seconds for seconds, _ in evaluated)
     left_s = training_s / training + sum(seconds * (1 - share) for seconds, share in evaluated)
     whole_run = whole_s / left_s
@@ -43,7 +43,7 @@ def verdict(case: Case, findings: list[schema.Finding], gain: Gain) -> schema.Ve
     problems = [each for each in findings if each["severity"] != "info" or not case.has_step]
     is_checked = is_rated and case.is_probed and not case.error
     is_explained = (gain.whole_run or 1) < case.usual_headroom
-    doubt = _doubt(case)
+    doubt = _why_not_healthy(case)
     is_healthy = is_checked and is_explained and not (problems or doubt)
     message = _speed(case, gain) if is_rated else "The run ended before the loader had a rate."
     if is_healthy:
@@ -64,7 +64,7 @@ def verdict(case: Case, findings: list[schema.Finding], gain: Gain) -> schema.Ve
     }
 
 
-def _doubt(case: Case) -> str | None:
+def _why_not_healthy(case: Case) -> str | None:
     """Return why a run without a warning still cannot be called healthy, or None."""
     if alarm := case.one(schema.Forecast):
         return f"An alarm was raised during the run ({alarm['code']}), though not at its end."
@@ -183,7 +183,7 @@ NEED_PROC = (
     "shared_offset",
 )
 # What an adapter may be unable to report, with the rules that need it.
-UNTOLD: dict[schema.Untold, tuple[str, tuple[str, ...]]] = {
+UNREPORTED: dict[schema.Untold, tuple[str, tuple[str, ...]]] = {
     "samples": (
         "its samples",
         (
@@ -231,11 +231,11 @@ def unchecked(case: Case, abstained: list[str]) -> Iterator[schema.Unchecked]:
         yield gap(NEED_PROC, "this system has no /proc to read them from", "run it on Linux")
         abstained = [code for code in abstained if code not in NEED_PROC]
     # A loader of an unknown type may turn out to have a DataLoader inside.
-    untold = list(UNTOLD)
+    untold = list(UNREPORTED)
     if case.one(schema.Handover):
         untold = [topic for topic in case.loader.get("cannot_tell", []) if topic == "schedule"]
-    if hidden := [code for topic in untold for code in UNTOLD[topic][1]]:
-        what = " or ".join(", ".join(UNTOLD[topic][0] for topic in untold).rsplit(", ", 1))
+    if hidden := [code for topic in untold for code in UNREPORTED[topic][1]]:
+        what = " or ".join(", ".join(UNREPORTED[topic][0] for topic in untold).rsplit(", ", 1))
         yield gap(hidden, f"this loader does not show {what}", "")
         abstained = [code for code in abstained if code not in hidden]
     is_unfinished = case.result["stop_reason"] == "unfinished" and not case.one(schema.Fingerprint)

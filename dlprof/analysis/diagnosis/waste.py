@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 
 from dlprof import units
-from dlprof.analysis.diagnosis.capacity import GENERAL
+from dlprof.analysis.diagnosis.capacity import GENERIC_CODES
 from dlprof.analysis.diagnosis.case import Case, Finding
-from dlprof.analysis.diagnosis.spots import Spot, lines_of, saying
-from dlprof.analysis.diagnosis.work import BUT_FOR_WORKERS, LARGE, NOTICEABLE_S, decodes
+from dlprof.analysis.diagnosis.spots import Spot, ends_in_match, lines_of
+from dlprof.analysis.diagnosis.work import GENERIC_BUT_WORKERS, LARGE, NOTICEABLE_S, decodes
 from dlprof.records import measured, schema
 
 REPEATING = 0.25
@@ -17,7 +17,7 @@ LOADING = re.compile(
     r"(read|recv|open|load|fromfile|fetch|copy|clone|array|download)\w*\(|socket|http|h5py|zarr|arrow|mmap",
     re.IGNORECASE,
 )
-SYMPTOMS = (*BUT_FOR_WORKERS, "slow_collate", "gc_pauses", "thread_oversubscription")
+SYMPTOMS = (*GENERIC_BUT_WORKERS, "slow_collate", "gc_pauses", "thread_oversubscription")
 ONCE = (
     "do this once and keep it: in __init__, or for a file or a connection, on its first use in "
     "each worker"
@@ -65,7 +65,7 @@ def repeated_work(case: Case) -> Finding | None:
         fix,
         {"share": share, "repeats": line["repeats"], "compared": line["compared"], "call": call},
         explains=(*SYMPTOMS, "wasted_reads") if share >= LARGE else (),
-        precedes=GENERAL,  # a freshly built object is often slow to use, too
+        precedes=GENERIC_CODES,  # a freshly built object is often slow to use, too
         spot=spot,
     )
 
@@ -84,7 +84,7 @@ def wasted_reads(case: Case) -> Finding | None:
 
 def _unused_pictures(case: Case) -> Finding | None:
     decoded, kept = decodes(case), measured(case.effort["kept_frames"])
-    spot = case.paths.costliest(saying(DECODING))
+    spot = case.paths.costliest(ends_in_match(DECODING))
     share = case.stage_share("decode") + case.stage_share("read and decode")
     if not spot or decoded < WASTEFUL * max(1.0, kept) or max(share, spot.share) < LARGE:
         return None
@@ -107,7 +107,7 @@ def _unused_bytes(case: Case) -> Finding | None:
     used = size / measured(handover.get("batch_samples", case.batch_size) or None)
     least = max(WASTEFUL * used, WASTED_BYTES)
     lines = [each for each in case.select(schema.TracedLine) if each["call"] is None]
-    taken = {lines_of(each["frames"]): _taken(case, each) for each in lines}
+    taken = {lines_of(each["frames"]): _bytes_loaded(case, each) for each in lines}
     wasteful = [key for key, (_, amount) in taken.items() if amount >= least]
 
     def is_wasteful(path: schema.CallPath) -> bool:
@@ -136,7 +136,7 @@ def _unused_bytes(case: Case) -> Finding | None:
     )
 
 
-def _taken(case: Case, line: schema.TracedLine) -> tuple[str, float]:
+def _bytes_loaded(case: Case, line: schema.TracedLine) -> tuple[str, float]:
     """Return a verb and the bytes that a line takes in. Bytes that it makes count only if it loads
     or copies, since features may well be smaller than their source."""
     own = (e for e in case.select(schema.TracedLine) if e["frames"] == line["frames"])

@@ -5,9 +5,16 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from dlprof import units
-from dlprof.analysis.diagnosis.capacity import CROWDED, GENERAL
-from dlprof.analysis.diagnosis.case import FAST, WORTH_A_WARNING, Case, Finding, doing
-from dlprof.analysis.diagnosis.spots import MOST, NEARLY_ALL, WAYS_IN, Spot, at, saying
+from dlprof.analysis.diagnosis.capacity import CROWDED, GENERIC_CODES
+from dlprof.analysis.diagnosis.case import FAST_PIPELINE, WORTH_A_WARNING, Case, Finding, line_text
+from dlprof.analysis.diagnosis.spots import (
+    ENTRY_METHODS,
+    MOST,
+    NEARLY_ALL,
+    Spot,
+    ends_in_match,
+    spot_at,
+)
 from dlprof.records import measured, schema
 
 LARGE = 0.35
@@ -40,7 +47,7 @@ STACK_ONCE = "return arrays from the dataset, and stack each field once (np.stac
 CHEAPER = "make it cheaper, or do it once ahead of training"
 CHANGES_PIXELS = "That changes the pixels slightly"
 # More workers are a remedy of their own, and one that leaves the data as it is.
-BUT_FOR_WORKERS = tuple(code for code in GENERAL if code != "too_few_workers")
+GENERIC_BUT_WORKERS = tuple(code for code in GENERIC_CODES if code != "too_few_workers")
 # By the library that a hot line calls.
 HINTS = {
     "h5py|zarr": "a read unpacks whole chunks, so store one sample a chunk, lightly compressed",
@@ -102,7 +109,11 @@ def _hottest(case: Case) -> _Cost | None:
         return None
     if spot.is_loop:
         return _Cost(spot.place, spot.share, " (with the rest of its loop)", spot)
-    if not case.one(schema.CallPath) and spot.share < MOST and spot.line["function"] not in WAYS_IN:
+    if (
+        not case.one(schema.CallPath)
+        and spot.share < MOST
+        and spot.line["function"] not in ENTRY_METHODS
+    ):
         lines = case.select(schema.HotLine)
         share = sum(each["share"] for each in lines if each["function"] == spot.line["function"])
         return _Cost(spot.place, share, " (with the rest of that function)", spot)
@@ -119,7 +130,7 @@ def _is_one_job(case: Case, spot: Spot | None) -> bool:
 def spot_of_stage(case: Case, stage: schema.Stage) -> Spot | None:
     """Return the line that builds a library's transform, or None."""
     built = (each for each in case.clues("transform") if each["name"] == stage["name"])
-    return at(next((each["frame"] for each in built), None))
+    return spot_at(next((each["frame"] for each in built), None))
 
 
 def slow_collate(case: Case) -> Finding | None:
@@ -129,7 +140,7 @@ def slow_collate(case: Case) -> Finding | None:
     own_time = seconds * (1 - case.queued_share)
     if share < LARGE or own_time < max(SHORTEST_COLLATE_S, SLOW_COPY * copying):
         return None
-    spot = case.paths.costliest(lambda path: path["frames"][0]["function"] not in WAYS_IN)
+    spot = case.paths.costliest(lambda path: path["frames"][0]["function"] not in ENTRY_METHODS)
     spot = spot if spot and spot.share >= share / 3 else None
     if spot and "default_collate" in spot.line["function"] + spot.words:
         # It is slow only on lists, of which it makes a tensor for each position.
@@ -142,7 +153,7 @@ def slow_collate(case: Case) -> Finding | None:
         f"{units.size(case.handover['batch_bytes'])}{f', mostly at {spot.place}' if spot else ''}.",
         IN_ONE_CALL if spot and (spot.runs or 0) >= MANY_RUNS else STACK_ONCE,
         {"share": share, "collate_s": seconds},
-        explains=(*GENERAL, "tiny_samples"),
+        explains=(*GENERIC_CODES, "tiny_samples"),
         spot=spot,
     )
 
@@ -174,8 +185,8 @@ def tiny_samples(case: Case) -> Finding | None:
         ", and ".join(fixes),
         {"sample_s": own_time, "receive_s": case.receive_s},
         overrides=case.overrides(num_workers=0) if is_remote else {},
-        explains=GENERAL,
-        spot=case.returning_line or at(case.loader.get("dataset_at")),
+        explains=GENERIC_CODES,
+        spot=case.returning_line or spot_at(case.loader.get("dataset_at")),
     )
 
 
@@ -195,7 +206,7 @@ def oversized_source(case: Case) -> Finding | None:
         return None
     fix = "resize the files once, ahead of training"
     if case.fast_pipeline:
-        fix = f"{FAST}, or {fix}"
+        fix = f"{FAST_PIPELINE}, or {fix}"
     elif not videos:
         fix += ", or decode JPEGs at a reduced size (Image.draft)"
     return case.slowdown(
@@ -206,8 +217,8 @@ def oversized_source(case: Case) -> Finding | None:
         f"{fix}. {CHANGES_PIXELS}",
         {"decoded_pixels": decoded, "kept_pixels": kept, "share": share},
         overrides=case.fast_pipeline,
-        explains=(*BUT_FOR_WORKERS, "wasted_reads"),
-        spot=case.paths.costliest(saying(VIDEO_DECODING if videos else SHRINKING)),
+        explains=(*GENERIC_BUT_WORKERS, "wasted_reads"),
+        spot=case.paths.costliest(ends_in_match(VIDEO_DECODING if videos else SHRINKING)),
     )
 
 
@@ -237,8 +248,8 @@ def sparse_keyframes(case: Case) -> Finding | None:
             "kept_frames": kept,
             "share": share,
         },
-        explains=(*BUT_FOR_WORKERS, "head_of_line", "wasted_reads"),
-        spot=case.paths.costliest(saying(VIDEO_DECODING)),
+        explains=(*GENERIC_BUT_WORKERS, "head_of_line", "wasted_reads"),
+        spot=case.paths.costliest(ends_in_match(VIDEO_DECODING)),
     )
 
 
@@ -260,13 +271,13 @@ def gc_pauses(case: Case) -> Finding | None:
         "call gc.freeze() once the dataset is built (under spawn, in worker_init_fn), and drop "
         "any gc.collect() in it",
         {"gc_share": share},
-        explains=(*GENERAL, "head_of_line", "copy_on_access", "slow_collate"),
-        spot=case.paths.costliest(saying(re.compile(r"gc\.collect"))),
+        explains=(*GENERIC_CODES, "head_of_line", "copy_on_access", "slow_collate"),
+        spot=case.paths.costliest(ends_in_match(re.compile(r"gc\.collect"))),
     )
 
 
 def matching_share(case: Case, pattern: re.Pattern[str]) -> float:
     """Return the share of time in the stages or the lines that match, whichever is larger."""
     stages = [stage for stage in case.select(schema.Stage) if pattern.search(stage["name"])]
-    lines = [line for line in case.select(schema.HotLine) if pattern.search(doing(line))]
+    lines = [line for line in case.select(schema.HotLine) if pattern.search(line_text(line))]
     return max(sum(each["share"] for each in stages), sum(each["share"] for each in lines))

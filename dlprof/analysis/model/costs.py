@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from dlprof.analysis.loss import loss_of
+from dlprof.analysis.loss import time_lost
 from dlprof.analysis.result import rank_estimates, timed_windows
 from dlprof.analysis.times import histogram_of
 from dlprof.analysis.views import View
@@ -77,7 +77,9 @@ def _costs(view: View, effort: schema.Effort, handover: schema.Handover) -> Cost
     main_cpu = _main_cpu_s(view, windows)
     size, storages = handover["batch_bytes"] or 0.0, handover["batch_storages"] or 0.0
     if setting.workers:
-        worker_cpu = max(cpu, measured(effort["batch_cpu_s"]) * min(1.0, _timed_drift(view, wall)))
+        worker_cpu = max(
+            cpu, measured(effort["batch_cpu_s"]) * min(1.0, _ramp_correction(view, wall))
+        )
         consumer_cpu = main_cpu or 0.0
         # With a step, only the quickest waits show what next() costs when a batch is ready.
         ready_wait = measured(result["wait_p5_s"] if setting.step_s else result["wait_mean_s"])
@@ -117,7 +119,7 @@ def _sharing_s(view: View, make_s: float, size: float, storages: float) -> float
     return float(max(0.0, min(0.9 * share * make_s - size / COPY_BYTES_PER_S, most)))
 
 
-def _timed_drift(view: View, wall: float) -> float:
+def _ramp_correction(view: View, wall: float) -> float:
     """Return a steady batch's time over the probes' mean, which includes the slower ramp."""
     timed = sum(stage["mean_s"] for stage in view.select(schema.Stage)) * view.batch_size
     return float(wall / timed)
@@ -129,7 +131,7 @@ def _setting(view: View, windows: list[schema.Window]) -> Setting:
         workers=view.workers,
         prefetch=loader["prefetch_factor"] or 2,
         batch_size=sum(w["samples"] for w in windows) / sum(w["batches"] for w in windows),
-        step_s=loss_of(view).step_s or 0.0,
+        step_s=time_lost(view).step_s or 0.0,
         cores=view.header["environment"]["usable_cores"],
         ranks=view.local_ranks,
         in_order=loader["in_order"] is not False,

@@ -37,7 +37,7 @@ def speed(active: int, cpu_share: float, cores: float) -> float:
     return min(1.0, busy / sum(chances) / (active * cpu_share))
 
 
-def flow(
+def simulate_dispatch(
     makes: list[float],
     workers: int,
     prefetch: int,
@@ -200,7 +200,7 @@ class LoaderModel:
             return Flow(1 / (make / self._speed(setting, 1) + consumer_s + costs.pin_s * size), 0)
         # Larger batches average their samples' times out.
         makes = np.maximum(0.05, 1 + self._spread / size**0.5)
-        return flow(
+        return simulate_dispatch(
             (makes * make / makes.mean()).tolist(),
             setting.workers,
             setting.prefetch,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dlprof import units
-from dlprof.analysis.loss import SHORTEST_STEP_S, loss_of
+from dlprof.analysis.loss import SHORTEST_STEP_S, time_lost
 from dlprof.analysis.model.costs import Setting, costs_of
 from dlprof.analysis.model.predict import WORKER_COUNTS, LoaderModel, Prediction
 from dlprof.analysis.views import View
@@ -56,7 +56,7 @@ def predictions(
 
 def _with_more_cores(view: View, model: LoaderModel) -> Prediction | None:
     """Predict for enough cores to end a real step's waiting, if this machine has too few."""
-    loss, here = loss_of(view), model.measured
+    loss, here = time_lost(view), model.measured
     if loss.waiting < 2 * WAITING or loss.is_behind_a_thread or here.step_s < SHORTEST_STEP_S:
         return None
     fed = model.fewest_cores(here, WAITING)

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from dlprof import units
-from dlprof.analysis.sameness.positions import Compared, Mismatch, in_order
-from dlprof.analysis.sameness.recorded import BatchPosition, Recorded
+from dlprof.analysis.sameness.positions import BatchComparison, Mismatch, compare_in_order
+from dlprof.analysis.sameness.recorded import BatchPosition, LoaderRecording
 from dlprof.records import group
 from dlprof.wire.recordings import Piece, RecordedEpoch, read_starts
 
@@ -33,7 +33,7 @@ def _content(piece: Piece) -> tuple[object, ...]:
     return piece.type, tuple(piece.shape), piece.checksum
 
 
-def pool_of(recorded: Recorded, epoch: int = 0) -> list[PooledSample]:
+def pool_of(recorded: LoaderRecording, epoch: int = 0) -> list[PooledSample]:
     """List an epoch's samples, ranks interleaved. A batch's unsplit fields count as one more."""
     spots = sorted((s for s in recorded.spots() if s.epoch == epoch), key=lambda s: s.position)
     return [
@@ -43,7 +43,9 @@ def pool_of(recorded: Recorded, epoch: int = 0) -> list[PooledSample]:
     ]
 
 
-def matched(a: Recorded, b: Recorded, fields: Collection[str] | None = None) -> int:
+def count_matched(
+    a: LoaderRecording, b: LoaderRecording, fields: Collection[str] | None = None
+) -> int:
     """Return how many samples both sides share, or 0 if either lacks one. Without a whole epoch,
     only the first half of each side is checked, since the later ones may be still to come."""
     if whole := whole_epochs(a, b):
@@ -56,22 +58,22 @@ def matched(a: Recorded, b: Recorded, fields: Collection[str] | None = None) -> 
     return samples // 2 if is_within else 0
 
 
-def whole_epochs(a: Recorded, b: Recorded) -> list[int]:
+def whole_epochs(a: LoaderRecording, b: LoaderRecording) -> list[int]:
     return list(takewhile(lambda epoch: _is_whole(a, b, epoch), _begun(a, b)))
 
 
-def are_permuted(a: Recorded, b: Recorded) -> bool:
+def are_permuted(a: LoaderRecording, b: LoaderRecording) -> bool:
     """Return whether each epoch that both began is whole, with the same samples on both sides."""
-    return all(_is_whole(a, b, epoch) for epoch in _begun(a, b)) and bool(matched(a, b))
+    return all(_is_whole(a, b, epoch) for epoch in _begun(a, b)) and bool(count_matched(a, b))
 
 
-def _begun(a: Recorded, b: Recorded) -> range:
+def _begun(a: LoaderRecording, b: LoaderRecording) -> range:
     return range(
         min(len(recording.epochs) for side in (a, b) for recording in side.recordings.values())
     )
 
 
-def _is_whole(a: Recorded, b: Recorded, epoch: int) -> bool:
+def _is_whole(a: LoaderRecording, b: LoaderRecording, epoch: int) -> bool:
     return all(
         recording.epochs[epoch].has_ended
         for side in (a, b)
@@ -79,11 +81,11 @@ def _is_whole(a: Recorded, b: Recorded, epoch: int) -> bool:
     )
 
 
-def _contents(side: Recorded, epoch: int, fields: Collection[str] | None) -> Counter[object]:
+def _contents(side: LoaderRecording, epoch: int, fields: Collection[str] | None) -> Counter[object]:
     return Counter(sample.content(fields) for sample in pool_of(side, epoch))
 
 
-def repetition(a: Recorded, b: Recorded) -> str | None:
+def describe_repeats(a: LoaderRecording, b: LoaderRecording) -> str | None:
     """Describe a side that repeats its samples, as when every worker reads a whole stream."""
     pools = pool_of(a), pool_of(b)
     size = min(map(len, pools))
@@ -96,7 +98,7 @@ def repetition(a: Recorded, b: Recorded) -> str | None:
     )
 
 
-def twins(a: Recorded, b: Recorded) -> list[tuple[PooledSample, PooledSample]]:
+def pair_samples(a: LoaderRecording, b: LoaderRecording) -> list[tuple[PooledSample, PooledSample]]:
     """Pair A's samples with B's, by the identifying field that pairs the most of them."""
     ours, theirs = pool_of(a), pool_of(b)
     best: list[tuple[PooledSample, PooledSample]] = []
@@ -116,30 +118,30 @@ def _by_unique_value(pool: list[PooledSample], field: str) -> dict[object, Poole
     return once if len(once) >= IDENTIFYING * len(having) else {}
 
 
-def is_reordered(a: Recorded, b: Recorded) -> bool:
+def is_reordered(a: LoaderRecording, b: LoaderRecording) -> bool:
     """Return whether the first epoch's samples recur on the other side, but in other places."""
 
     def place(sample: PooledSample) -> tuple[object, ...]:
         return *sample.spot[:3], next(iter(sample.pieces.values())).sample
 
-    if not (pairs := twins(a, b)):
+    if not (pairs := pair_samples(a, b)):
         return _is_whole(a, b, 0) and _contents(a, 0, None) == _contents(b, 0, None)
     moved = [(ours, theirs) for ours, theirs in pairs if place(ours) != place(theirs)]
     # A changed value can be another sample's by chance, but the fields that stayed then disagree.
-    changed = {mismatch.piece.field for mismatch in in_order(a, b).mismatches}
+    changed = {mismatch.piece.field for mismatch in compare_in_order(a, b).mismatches}
     stayed = pairs[0][0].pieces.keys() - changed
     whole = sum(ours.content(stayed) == theirs.content(stayed) for ours, theirs in moved)
     return whole >= max(FEWEST_MOVED, len(moved) / 2)
 
 
-def fixed_fields(a: Recorded, reseeded: Recorded) -> set[str]:
+def invariant_fields(a: LoaderRecording, reseeded: LoaderRecording) -> set[str]:
     """Return the fields that depend on neither random draws nor, as padding does, their batch."""
     pieces = group((p for s in pool_of(a) for p in s.pieces.values()), lambda piece: piece.field)
-    pairs = twins(a, reseeded)
+    pairs = pair_samples(a, reseeded)
 
     def is_fixed(field: str) -> bool:
         is_paired_alike = all(x.content([field]) == y.content([field]) for x, y in pairs)
-        return (bool(pairs) and is_paired_alike) or bool(matched(a, reseeded, [field]))
+        return (bool(pairs) and is_paired_alike) or bool(count_matched(a, reseeded, [field]))
 
     return {
         field
@@ -149,15 +151,17 @@ def fixed_fields(a: Recorded, reseeded: Recorded) -> set[str]:
     }
 
 
-def among_twins(a: Recorded, b: Recorded, fields: Collection[str]) -> Compared:
-    pairs = twins(a, b)
+def compare_paired(
+    a: LoaderRecording, b: LoaderRecording, fields: Collection[str]
+) -> BatchComparison:
+    pairs = pair_samples(a, b)
     mismatches = [
         Mismatch(ours.spot, theirs.spot, ours.pieces.get(field), theirs.pieces.get(field))
         for ours, theirs in pairs
         for field in sorted(fields)
         if ours.content([field]) != theirs.content([field])
     ]
-    return Compared(len(pairs), mismatches, None)
+    return BatchComparison(len(pairs), mismatches, None)
 
 
 # B's share of worker epochs that begin in another's random state may exceed A's by this much.
@@ -167,12 +171,12 @@ SHUFFLED, IN_ORDER, FEWEST_INDICES = 0.2, 0.07, 16
 FIRST_BATCHES = 4
 
 
-def loss(a: Recorded, b: Recorded) -> str | None:
+def lost_variety(a: LoaderRecording, b: LoaderRecording) -> str | None:
     """Return how B's order or draws differ in kind from A's. Neither may have been aligned."""
-    return _repeated_draws(a, b) or _other_shuffling(a, b) or repetition(a, b)
+    return _repeated_draws(a, b) or _other_shuffling(a, b) or describe_repeats(a, b)
 
 
-def _other_shuffling(a: Recorded, b: Recorded) -> str | None:
+def _other_shuffling(a: LoaderRecording, b: LoaderRecording) -> str | None:
     for (one, ours), (other, theirs) in (("A", a), ("B", b)), (("B", b), ("A", a)):
         if (_disorder(ours, default=0) > SHUFFLED) and _disorder(theirs, default=1) < IN_ORDER:
             return f"{one} shuffles its samples, and {other} does not."
@@ -182,7 +186,7 @@ def _other_shuffling(a: Recorded, b: Recorded) -> str | None:
     return None
 
 
-def _disorder(recorded: Recorded, default: float) -> float:
+def _disorder(recorded: LoaderRecording, default: float) -> float:
     epoch = next(iter(recorded.recordings.values())).epochs[0]
     batches = (each if isinstance(each, list) else [each] for each in epoch.indices)
     indices = [index for batch in batches for index in batch if index is not None]
@@ -192,7 +196,7 @@ def _disorder(recorded: Recorded, default: float) -> float:
     return fmean(abs(x - y) for x, y in pairwise(indices)) / span
 
 
-def _fields_by_start(recorded: Recorded) -> tuple[set[str], set[str]]:
+def _fields_by_start(recorded: LoaderRecording) -> tuple[set[str], set[str]]:
     """Return the fields whose first values come again in every epoch, and those that never do."""
     first, *later = map(_start, next(iter(recorded.recordings.values())).epochs)
     repeated, renewed = set(), set()
@@ -215,7 +219,7 @@ def _start(epoch: RecordedEpoch) -> dict[str, list[object]]:
     return fields
 
 
-def _repeated_draws(a: Recorded, b: Recorded) -> str | None:
+def _repeated_draws(a: LoaderRecording, b: LoaderRecording) -> str | None:
     ours, theirs = (_share_repeated(read_starts(side.folder)) for side in (a, b))
     epochs = [[len(recording.epochs) for recording in side.recordings.values()] for side in (a, b)]
     is_comparable = not ours or epochs[0] == epochs[1]

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from dlprof import units
-from dlprof.analysis.sameness.recorded import BatchPosition, Recorded
+from dlprof.analysis.sameness.recorded import BatchPosition, LoaderRecording
 from dlprof.records import schema
 from dlprof.wire.recordings import Piece
 
@@ -41,19 +41,19 @@ class Mismatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Compared:
+class BatchComparison:
     samples: int
     mismatches: list[Mismatch]
     opaque: Piece | None  # the first that could not be compared
     has_a_second_epoch: bool = False
 
 
-def in_order(a: Recorded, b: Recorded) -> Compared:
+def compare_in_order(a: LoaderRecording, b: LoaderRecording) -> BatchComparison:
     """Compare the batches at the same positions, as far as both recordings go."""
     others = {spot[:3]: spot for spot in b.spots()}
     pairs = [(spot, others[spot[:3]]) for spot in a.spots() if spot[:3] in others]
     pieces = (piece for pair in pairs for spot in pair for piece in spot.batch.pieces.values())
-    return Compared(
+    return BatchComparison(
         samples=sum(spot.batch.samples for spot, _ in pairs),
         mismatches=[mismatch for pair in pairs for mismatch in _mismatches(*pair)],
         opaque=next((piece for piece in pieces if piece.checksum is None), None),
@@ -72,7 +72,7 @@ def _form(piece: Piece | None) -> tuple[str, list[int]] | None:
     return (piece.type, piece.shape) if piece else None
 
 
-def other_extent(a: Recorded, b: Recorded) -> str | None:
+def size_difference(a: LoaderRecording, b: LoaderRecording) -> str | None:
     """Describe a difference in the epochs' sizes that no order or random draw explains, if any."""
     if len(a.recordings) != len(b.recordings):
         return f"A has {units.count(len(a.recordings), 'rank')}, and B has {len(b.recordings)}."
@@ -96,7 +96,7 @@ def other_extent(a: Recorded, b: Recorded) -> str | None:
     return None
 
 
-def _other_sizes(a: Recorded, b: Recorded) -> str | None:
+def _other_sizes(a: LoaderRecording, b: LoaderRecording) -> str | None:
     """Compare the batch sizes of loaders that do not state them. Last batches may be short."""
     sizes = [[spot.batch.samples for spot in side.spots()] for side in (a, b)]
     ours, theirs = (own[: min(map(len, sizes))] for own in sizes)
@@ -120,7 +120,7 @@ class _EpochSize(NamedTuple):
         return f"{self.samples:,}" if self.has_ended else f"at least {self.samples:,}"
 
 
-def _epoch_sizes(recorded: Recorded) -> Iterator[_EpochSize]:
+def _epoch_sizes(recorded: LoaderRecording) -> Iterator[_EpochSize]:
     for epochs in zip(
         *(recording.epochs for recording in recorded.recordings.values()), strict=False
     ):
@@ -128,13 +128,13 @@ def _epoch_sizes(recorded: Recorded) -> Iterator[_EpochSize]:
         yield _EpochSize(samples, all(epoch.has_ended for epoch in epochs))
 
 
-def has_read_samplers(a: Recorded, b: Recorded) -> bool:
+def has_read_samplers(a: LoaderRecording, b: LoaderRecording) -> bool:
     return all(
         recording.epochs[0].sampled for side in (a, b) for recording in side.recordings.values()
     )
 
 
-def other_choice(a: Recorded, b: Recorded) -> str | None:
+def sampler_difference(a: LoaderRecording, b: LoaderRecording) -> str | None:
     """Describe how the samplers differ beyond their order, or return None. Which samples a last
     batch drops, or repeats to fill up the ranks, counts as order."""
     has_last_batch_cut = a.facts["drop_last"] or a.facts["batch_size"] is None
@@ -151,7 +151,7 @@ def other_choice(a: Recorded, b: Recorded) -> str | None:
     return None
 
 
-def _sampled(recorded: Recorded) -> Iterator[list[list[int]]]:
+def _sampled(recorded: LoaderRecording) -> Iterator[list[list[int]]]:
     """Yield each epoch's batches of indices, over all ranks."""
     for epochs in zip(
         *(recording.epochs for recording in recorded.recordings.values()), strict=False
@@ -161,9 +161,9 @@ def _sampled(recorded: Recorded) -> Iterator[list[list[int]]]:
         yield [batch for epoch in epochs for batch in epoch.sampled or ()]
 
 
-def located(loader: str, mismatch: Mismatch, message: str) -> schema.BatchDifference:
+def difference_at(loader: str, mismatch: Mismatch, message: str) -> schema.BatchDifference:
     spot, a, b = mismatch.spot_a, mismatch.a, mismatch.b
-    return unlocated(loader, message) | {
+    return overall_difference(loader, message) | {
         "rank": spot.rank,
         "epoch": spot.epoch,
         "batch": spot.position,
@@ -176,7 +176,7 @@ def located(loader: str, mismatch: Mismatch, message: str) -> schema.BatchDiffer
     }
 
 
-def unlocated(loader: str, message: str) -> schema.BatchDifference:
+def overall_difference(loader: str, message: str) -> schema.BatchDifference:
     return {
         "message": message,
         "loader": loader,

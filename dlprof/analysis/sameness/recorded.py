@@ -21,7 +21,7 @@ class BatchPosition(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recorded:
+class LoaderRecording:
     """One loader's batches on all ranks, as an untimed run recorded them."""
 
     name: str

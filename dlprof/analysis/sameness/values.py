@@ -9,8 +9,8 @@ import numpy as np
 
 from dlprof import units
 from dlprof.analysis.sameness import images
-from dlprof.analysis.sameness.positions import Compared, Mismatch, located
-from dlprof.analysis.sameness.recorded import Example, Judgement, Recorded
+from dlprof.analysis.sameness.positions import BatchComparison, Mismatch, difference_at
+from dlprof.analysis.sameness.recorded import Example, Judgement, LoaderRecording
 from dlprof.records import group, schema
 from dlprof.wire.recordings import read_draws
 
@@ -20,7 +20,7 @@ SCALE_FROM = 16  # images
 EXCERPT_VALUES, EXCERPT_CHARACTERS = 6, 60
 
 
-def worth_keeping(compared: Compared) -> list[Mismatch]:
+def worth_keeping(compared: BatchComparison) -> list[Mismatch]:
     """Choose the mismatches whose values to store: each field's first, then as many as fit."""
     fields = group(compared.mismatches, lambda each: each.piece.field).values()
     firsts = [own[0] for own in fields]
@@ -32,7 +32,7 @@ def worth_keeping(compared: Compared) -> list[Mismatch]:
 
 
 @dataclass(frozen=True)
-class _Look:
+class _Inspection:
     """The result of inspecting the values of one mismatch."""
 
     mismatch: Mismatch
@@ -42,13 +42,13 @@ class _Look:
     scale: images.Scale | None = None
 
 
-def judged(a: Recorded, b: Recorded, compared: Compared) -> Judgement:
+def judge_values(a: LoaderRecording, b: LoaderRecording, compared: BatchComparison) -> Judgement:
     """Judge the data `close` or `different`. Both sides must hold the values `worth_keeping`."""
     fields = group(compared.mismatches, lambda each: each.piece.field)
     scales = {name: _scale(a, name, own) for name, own in fields.items()}
     looks = []
     for mismatch in compared.mismatches:
-        look = _look(a, b, mismatch, scales[mismatch.piece.field])
+        look = _inspect(a, b, mismatch, scales[mismatch.piece.field])
         if look and look.change:
             return _different(a, b, compared, look, look.change)
         looks += [look] if look else []
@@ -66,7 +66,13 @@ def judged(a: Recorded, b: Recorded, compared: Compared) -> Judgement:
     return Judgement("close", compared.samples, None, difference, _example(a, b, worst))
 
 
-def _different(a: Recorded, b: Recorded, compared: Compared, look: _Look, change: str) -> Judgement:
+def _different(
+    a: LoaderRecording,
+    b: LoaderRecording,
+    compared: BatchComparison,
+    look: _Inspection,
+    change: str,
+) -> Judgement:
     field = look.mismatch.piece.field
     own = [each for each in compared.mismatches if each.piece.field == field]
     message = f"{field}: {change}."
@@ -81,8 +87,8 @@ def _different(a: Recorded, b: Recorded, compared: Compared, look: _Look, change
     return Judgement("different", compared.samples, None, difference, _example(a, b, look))
 
 
-def _described(a: Recorded, look: _Look, message: str) -> schema.BatchDifference:
-    return located(a.name, look.mismatch, message) | {
+def _described(a: LoaderRecording, look: _Inspection, message: str) -> schema.BatchDifference:
+    return difference_at(a.name, look.mismatch, message) | {
         "mean_error": look.mean_error,
         "largest_error": look.largest_error,
         "is_in_grey_levels": look.scale is not None,
@@ -90,13 +96,13 @@ def _described(a: Recorded, look: _Look, message: str) -> schema.BatchDifference
 
 
 def _values(
-    a: Recorded, b: Recorded, mismatch: Mismatch
+    a: LoaderRecording, b: LoaderRecording, mismatch: Mismatch
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     ours = a.values(mismatch.spot_a, mismatch.a) if mismatch.a else None
     return ours, b.values(mismatch.spot_b, mismatch.b) if mismatch.b else None
 
 
-def _scale(a: Recorded, field: str, mismatches: list[Mismatch]) -> images.Scale | None:
+def _scale(a: LoaderRecording, field: str, mismatches: list[Mismatch]) -> images.Scale | None:
     def frames() -> Iterator[np.ndarray]:
         for each in mismatches[:KEPT_PIECES]:
             if each.a and (values := a.values(each.spot_a, each.a)) is not None:
@@ -116,14 +122,18 @@ def _in_grey_levels(
     return frames.astype(np.float32) if frames.dtype == np.uint8 else scale.grey_levels(frames)
 
 
-def _look(a: Recorded, b: Recorded, mismatch: Mismatch, scale: images.Scale | None) -> _Look | None:
+def _inspect(
+    a: LoaderRecording, b: LoaderRecording, mismatch: Mismatch, scale: images.Scale | None
+) -> _Inspection | None:
     """Inspect the values of one mismatch. Return None for an image whose values were not kept."""
     first, second = mismatch.a, mismatch.b
     if not (first and second):
         sizes = mismatch.spot_a.batch.samples, mismatch.spot_b.batch.samples
         if sizes[0] != sizes[1]:
-            return _Look(mismatch, f"A's batch has {sizes[0]} samples, and B's has {sizes[1]}")
-        return _Look(mismatch, f"only {'A' if first else 'B'} has it")
+            return _Inspection(
+                mismatch, f"A's batch has {sizes[0]} samples, and B's has {sizes[1]}"
+            )
+        return _Inspection(mismatch, f"only {'A' if first else 'B'} has it")
     change = None
     if first.type != second.type:
         change = f"{first.type} in A, and {second.type} in B"
@@ -132,9 +142,9 @@ def _look(a: Recorded, b: Recorded, mismatch: Mismatch, scale: images.Scale | No
     ours, theirs = _values(a, b, mismatch)
     if ours is None or theirs is None:
         is_an_image = scale and not change
-        return None if is_an_image else _Look(mismatch, change or "its values differ")
+        return None if is_an_image else _Inspection(mismatch, change or "its values differ")
     if ours.shape != theirs.shape or not {ours.dtype.kind, theirs.dtype.kind} <= set("biuf"):
-        return _Look(mismatch, change or "its values differ", scale=scale)
+        return _Inspection(mismatch, change or "its values differ", scale=scale)
     grey_a, grey_b = (_in_grey_levels(each, first.type, scale) for each in (ours, theirs))
     with np.errstate(invalid="ignore", over="ignore"):
         if grey_a is None or grey_b is None:
@@ -144,16 +154,16 @@ def _look(a: Recorded, b: Recorded, mismatch: Mismatch, scale: images.Scale | No
             errors = np.abs(grey_b - grey_a)
             change = change or images.change_between(grey_a, grey_b)
     if not (errors := errors[np.isfinite(errors)]).size:
-        return _Look(mismatch, change, scale=scale)
-    return _Look(mismatch, change, float(errors.mean()), float(errors.max()), scale)
+        return _Inspection(mismatch, change, scale=scale)
+    return _Inspection(mismatch, change, float(errors.mean()), float(errors.max()), scale)
 
 
-def _draw_differently(a: Recorded, b: Recorded) -> bool:
+def _draw_differently(a: LoaderRecording, b: LoaderRecording) -> bool:
     ours, theirs = read_draws(a.folder), read_draws(b.folder)
     return any(ours[batch] != theirs[batch] for batch in ours.keys() & theirs.keys())
 
 
-def _example(a: Recorded, b: Recorded, look: _Look) -> Example | None:
+def _example(a: LoaderRecording, b: LoaderRecording, look: _Inspection) -> Example | None:
     ours, theirs = _values(a, b, look.mismatch)
     if ours is None or theirs is None:
         return None

@@ -2,7 +2,7 @@
 
 import time
 
-from dlprof.fixes.notices import give_up, say
+from dlprof.fixes.notices import give_up, print_once
 from dlprof.storage.store import CacheDir
 
 # A worker checks its first hit, and then one in this many, within this share of its time.
@@ -29,5 +29,7 @@ class SpotChecks:
             self.has_failed = True
             self._cache_dir.turn_off(reason := f"{what} was not what the cache held for it")
             why = f"{reason}, though nothing that it watches had changed"
-            say(f"WARNING: the cache is now off: {why}. Earlier hits may have been stale too.")
+            print_once(
+                f"WARNING: the cache is now off: {why}. Earlier hits may have been stale too."
+            )
             give_up("cache", reason)

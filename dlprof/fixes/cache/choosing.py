@@ -18,13 +18,13 @@ from dlprof import units
 from dlprof.fixes.base import Candidate, FixContext, why_not_one_by_one
 from dlprof.fixes.cache import DOWNLOADS, Cache, SmallCopies, codec, remote, running
 from dlprof.fixes.cache.cut import Cut, replaced_steps
-from dlprof.fixes.cache.reader import SampleMaker, making_entries
+from dlprof.fixes.cache.reader import EntryMaker, making_entries
 from dlprof.fixes.fixed_loader import plain_read
 from dlprof.fixes.images import deferred
 from dlprof.fixes.state import checksums, files
 from dlprof.fixes.state.native_opens import NATIVE
 from dlprof.instrument.objects.datasets import layers
-from dlprof.instrument.objects.generators import Marker
+from dlprof.instrument.objects.generators import RandomStates
 from dlprof.instrument.objects.walk import fields
 from dlprof.instrument.worker import requests
 from dlprof.storage.store import BLOCK, CacheDir, limit_bytes
@@ -94,9 +94,9 @@ class _Experiment:
         self._fetched: list[requests.Request] = []
         self.steady = [len(each.steps) for each in self._lists]  # the steps before the first draw
         self.shortest_side: int | None = None
-        files.listen()
-        remote.listen()
-        remote.active = remote.Objects(CacheDir(Path(tempfile.gettempdir())))
+        files.install_hooks()
+        remote.hook_clients()
+        remote.active = remote.RemoteCache(CacheDir(Path(tempfile.gettempdir())))
         requests.listeners.append(self._fetched.append)
         with replaced_steps(self._lists, self._observing), files.noting() as self._sources:
             self._plain(context.indices)
@@ -113,13 +113,13 @@ class _Experiment:
                     self.steady[nth_list] = min(self.steady[nth_list], nth)
 
     def _observing(self, nth_list: int, nth: int, step: Any) -> Any:
-        generators = Marker([self._dataset])
+        generators = RandomStates([self._dataset])
 
         def observed(*args: Any, **kwargs: Any) -> Any:
             mark, result = generators.mark(), step(*args, **kwargs)
             if generators.has_moved(mark) and nth <= self.steady[nth_list]:
                 self.steady[nth_list] = nth
-                self.shortest_side = self.shortest_side or _enough_for(args, result)
+                self.shortest_side = self.shortest_side or _side_for_crop(args, result)
             return result
 
         return observed
@@ -147,10 +147,10 @@ class _Experiment:
             running.before_the_cut(each, dataset, cache)
             for each in (self._context.checksums, self._parts)
         )
-        reason = why_not_one_by_one(dataset) or _epoch_in(dataset)
-        if reason := reason or running.obstacle(before, after):
+        reason = why_not_one_by_one(dataset) or _epoch_refusal(dataset)
+        if reason := reason or running.why_not_cacheable(before, after):
             raise codec.Unstorable(reason)
-        maker = SampleMaker(making_entries(self._plain, dataset), dataset, cache)
+        maker = EntryMaker(making_entries(self._plain, dataset), dataset, cache)
         made = maker.made(indices)
         if doubt := next((each.sources.doubt for each in made if each.sources.doubt), None):
             raise codec.Unstorable(doubt)
@@ -158,7 +158,7 @@ class _Experiment:
         if not maker.opens_only_known_files(indices[0], made[0].sources):
             is_steady = [each.entry for each in maker.made(indices)] == entries
             raise codec.Unstorable(NATIVE if is_steady else VARYING)
-        if cache.sameness == "identical" and not _ends_as_usual(
+        if cache.sameness == "identical" and not _matches_plain_samples(
             maker, self._plain, indices, entries
         ):
             raise codec.Unstorable(OUT_OF_TURN)
@@ -206,8 +206,8 @@ def _finish(cut: Cut, entries: list[bytes]) -> None:
             cut.finish(io.BytesIO(entry))
 
 
-def _ends_as_usual(
-    maker: SampleMaker, plain: Any, indices: list[Any], entries: list[bytes]
+def _matches_plain_samples(
+    maker: EntryMaker, plain: Any, indices: list[Any], entries: list[bytes]
 ) -> bool:
     """Return whether the finished entries equal the plain samples, under the same random state.
 
@@ -222,16 +222,16 @@ def _ends_as_usual(
         return True
 
 
-def _enough_for(given: tuple[Any, ...], result: Any) -> int | None:
+def _side_for_crop(given: tuple[Any, ...], result: Any) -> int | None:
     """Return the shortest side that a random crop needs, or None unless its input is far larger."""
     image, crop = (each[0] if type(each) is tuple and each else each for each in (given, result))
     if not (isinstance(image, Image.Image) and isinstance(crop, Image.Image)):
         return None
     side = SIDES_PER_CROP * max(crop.size)
-    return side if codec.factor_for(image, side) > 1 else None
+    return side if codec.shrink_factor(image, side) > 1 else None
 
 
-def _epoch_in(dataset: Any) -> str | None:
+def _epoch_refusal(dataset: Any) -> str | None:
     """Return a refusal if the dataset knows the epoch, since one epoch cannot show what varies."""
     for layer in layers(dataset):
         named = [

@@ -21,12 +21,12 @@ from dlprof.fixes.images import deferred
 from dlprof.fixes.images.lazy_jpeg import SMOOTH, Box, LazyImage
 
 
-def factor_for(image: Image.Image, shortest_side: int) -> int:
+def shrink_factor(image: Image.Image, shortest_side: int) -> int:
     """Return by what factor to shrink `image`. Only RGB is shrunk, as a mask must stay exact."""
     return min(image.size) // shortest_side if image.mode == "RGB" else 1
 
 
-def standing_for(copy: Image.Image, size: tuple[int, int], factor: int) -> Image.Image:
+def _full_size_view(copy: Image.Image, size: tuple[int, int], factor: int) -> Image.Image:
     return _small((copy, factor), (0, 0, *size), copy.info)
 
 
@@ -71,7 +71,7 @@ class Unstorable(Exception):
     """Raised when a sample cannot be cached. The message says what it holds, or why not."""
 
 
-class Later:
+class Placeholder:
     """Stands for a value that is only known when the sample is read."""
 
     __slots__ = ("dlprof_place",)
@@ -129,9 +129,9 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if kind is type(load) and BUILDERS.get(value.__name__) is value:
             return NotImplemented
-        if issubclass(kind, Later):
+        if issubclass(kind, Placeholder):
             return _later, (value.dlprof_place,)
-        if deferred.is_waiting(value):
+        if deferred.is_deferred(value):
             table = value.table
             floats = _text(table.values.dtype), table.values.numpy().tobytes(), len(table.values)
             form = _named(table.kind), table.steps, table.is_in_place
@@ -200,7 +200,7 @@ def _of_image(image: Image.Image, shortest_side: int | None) -> Any:
     if getattr(image, "n_frames", 1) > 1:
         raise Unstorable("an image of several frames")
     image.load()
-    if shortest_side and (factor := factor_for(image, shortest_side)) > 1:
+    if shortest_side and (factor := shrink_factor(image, shortest_side)) > 1:
         return _small_copy, (image.reduce(factor), image.size, factor)
     palette = image.palette and (image.palette.mode, image.getpalette(image.palette.mode))
     origin = {"format": image.format, "filename": getattr(image, "filename", "")}
@@ -271,7 +271,7 @@ def _special_tensor(plain: torch.Tensor, name: tuple[str, str], state: dict[str,
 
 @_builder
 def _pending(pixels: torch.Tensor, floats: tuple[Any, ...], form: tuple[Any, ...]) -> Any:
-    return deferred.revived(pixels, _table(floats, form))
+    return deferred.restore_image(pixels, _table(floats, form))
 
 
 @functools.lru_cache(deferred.MOST_TABLES)
@@ -305,7 +305,7 @@ def _image(mode: str, size: Any, data: bytes, palette: Any, info: Any, origin: A
 
 @_builder
 def _small_copy(image: Image.Image, size: tuple[int, int], factor: int) -> Image.Image:
-    return standing_for(image, size, factor)
+    return _full_size_view(image, size, factor)
 
 
 @_builder

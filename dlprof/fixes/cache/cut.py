@@ -53,7 +53,7 @@ class Draft:
 drafting: ContextVar[Draft] = ContextVar("drafting")
 
 
-class _Placeholder(codec.Later):
+class _Placeholder(codec.Placeholder):
     __slots__ = ()
 
     def _use(self, *_: Any) -> Any:
@@ -92,7 +92,7 @@ class _DeferredStep:
         return _placeholder(call, None)
 
 
-def left_out(dataset: Any, kept: Sequence[int]) -> set[str]:
+def steps_after_cut(dataset: Any, kept: Sequence[int]) -> set[str]:
     """Return the names of the transforms that come after the cut, and so run every time."""
     return {
         step_name(nth_list, nth)

@@ -12,14 +12,14 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from dlprof.fixes import notices
-from dlprof.fixes.base import Read, listed
+from dlprof.fixes.base import Read, copy_indices
 from dlprof.fixes.cache import Cache, codec, remote
 from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.cache.cut import Abandoned, Cut, Draft, drafting
 from dlprof.fixes.images import deferred
 from dlprof.fixes.state import files, library_settings, native_opens
 from dlprof.fixes.state.checksums import innermost
-from dlprof.instrument.objects.generators import Marker
+from dlprof.instrument.objects.generators import RandomStates
 from dlprof.storage.store import CHECKSUM_BYTES
 
 FULL_S = 10.0  # how long a full cache is left before storing is tried again
@@ -33,7 +33,7 @@ class WantedSample(NamedTuple):
     shortest_side: int | None
 
 
-class Made(NamedTuple):
+class MadeEntry(NamedTuple):
     entry: bytes
     sources: files.Sources
 
@@ -49,12 +49,12 @@ def making_entries(read: Read, _dataset: Any) -> Read:
     """Make `read` return entries for `WantedSample`s. It goes inside all other fixes' reads."""
 
     def read_or_make(indices: Any) -> Any:
-        wanted = listed(indices)
+        wanted = copy_indices(indices)
         if not (wanted and type(wanted[0]) is WantedSample):
             return read(indices)
         return list(map(make, wanted))
 
-    def make(wanted: WantedSample) -> Made:
+    def make(wanted: WantedSample) -> MadeEntry:
         token = drafting.set(draft := Draft(wanted.shortest_side))
         try:
             with files.noting(traces=True) as sources:
@@ -65,23 +65,26 @@ def making_entries(read: Read, _dataset: Any) -> Read:
             raise
         finally:
             drafting.reset(token)
-        return Made(entry, sources)
+        return MadeEntry(entry, sources)
 
     return read_or_make
 
 
-class SampleMaker:
+class EntryMaker:
     """Makes the cache entries of samples."""
 
     def __init__(self, read: Read, dataset: Any, cache: Cache) -> None:
         self._read, self._shortest_side = read, getattr(cache, "shortest_side", None)
-        self.cut, self.generators = Cut(innermost(dataset), cache.steps or []), Marker([dataset])
+        self.cut, self.generators = (
+            Cut(innermost(dataset), cache.steps or []),
+            RandomStates([dataset]),
+        )
 
-    def made(self, indices: list[Any]) -> list[Made]:
+    def made(self, indices: list[Any]) -> list[MadeEntry]:
         mark = self.generators.mark()
         with self.cut.made(), deferred.deferring():
             wanted = [WantedSample(each, self._shortest_side) for each in indices]
-            made: list[Made] = self._read(wanted)
+            made: list[MadeEntry] = self._read(wanted)
         if self.generators.has_moved(mark):
             raise codec.Unstorable(DRAWS)
         return made
@@ -112,9 +115,9 @@ class SampleReader:
 
     read: Read
     dataset: Any
-    maker: SampleMaker
-    plain_maker: SampleMaker  # without the other fixes
-    remote: remote.Objects
+    maker: EntryMaker
+    plain_maker: EntryMaker  # without the other fixes
+    remote: remote.RemoteCache
     serves: bool
     may_store: Callable[[], bool]
     is_overlapped: bool
@@ -128,10 +131,10 @@ class SampleReader:
 
     def __call__(self, indices: Any) -> Any:
         """Return the samples. If anything fails, read the batch again without the cache."""
-        mark, outer = self.maker.generators.mark(), files.being_noted()
+        mark, outer = self.maker.generators.mark(), files.current_sources()
         try:
             with files.unnoted():
-                entries = self._entries(listed(indices), outer or files.Sources())
+                entries = self._entries(copy_indices(indices), outer or files.Sources())
             if not self._checks.has_failed:
                 return [
                     self.maker.cut.finish(entries[nth]) if nth in entries else self.read([each])[0]
@@ -198,7 +201,7 @@ class SampleReader:
         are_same = (self.remote.is_current(*each) for each in hit.objects)
         return files.are_current(hit.files) and all(are_same)
 
-    def _store(self, name: bytes, index: Any, made: Made) -> None:
+    def _store(self, name: bytes, index: Any, made: MadeEntry) -> None:
         sources = made.sources
         self.obstacle = sources.doubt
         if sources.doubt or not sources.is_settled or not self.may_store():

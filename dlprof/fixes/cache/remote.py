@@ -43,7 +43,7 @@ class _Listing:
     deadline: float = field(default_factory=lambda: time.monotonic() + PATIENCE_S)
 
 
-class Objects:
+class RemoteCache:
     """Tracks remote objects' ETags and cached bytes, in one worker for one epoch."""
 
     def __init__(self, cache_dir: CacheDir) -> None:
@@ -97,7 +97,7 @@ class Objects:
                     self.cache_dir.put(name, codec.dumps((began, marks)))
             listing.marks = marks
         except Exception as error:
-            notices.say_from_workers(
+            notices.print_from_first_worker(
                 f"the cache serves no objects from a folder that cannot be listed "
                 f"({type(error).__name__}), since it cannot tell whether they have changed."
             )
@@ -118,7 +118,7 @@ class Objects:
 
     def fetched(self, wanted: WantedObject, etag: str | None, answer: Any) -> None:
         """Record that an object was fetched, and store its response unless `answer` is None."""
-        if sources := files.being_noted():
+        if sources := files.current_sources():
             sources.objects.append((wanted.origin, wanted.key, etag or ""))
             sources.doubt = sources.doubt if etag else files.NETWORK
         if not (etag and answer):
@@ -143,7 +143,7 @@ def _mark(key: str, etag: str) -> int:
     return xxhash.xxh3_64_intdigest(f"{key} {etag.strip(chr(34))}".encode(errors="surrogatepass"))
 
 
-active: Objects | None = None  # while a batch is being made
+active: RemoteCache | None = None  # while a batch is being made
 
 
 LARGEST_BYTES = 256 << 20
@@ -152,7 +152,7 @@ PLAIN_PARAMETERS = {"Bucket", "Key", "Range", "IfMatch", "RequestPayer"}
 OBSTORES_KNOWN = ("get", "parse_scheme")
 
 
-def listen() -> None:
+def hook_clients() -> None:
     """Hook the storage clients that have been imported. Call it only in a worker."""
     if module := sys.modules.get("botocore.client"):
         hook(module.BaseClient, "_make_api_call", _boto3, for_good)
@@ -163,10 +163,10 @@ def listen() -> None:
         for name, value in list(vars(module).items()):
             is_a_request = callable(value) and name.islower() and name not in OBSTORES_KNOWN
             if is_a_request and name[0] != "_":
-                hook(module, name, _doubted, for_good)
+                hook(module, name, _untracked_hook, for_good)
 
 
-def _doubted(own: Callable[..., Any]) -> Callable[..., Any]:
+def _untracked_hook(own: Callable[..., Any]) -> Callable[..., Any]:
     def request(*args: Any, **kwargs: Any) -> Any:
         files.doubt(files.NETWORK)
         return own(*args, **kwargs)
@@ -178,7 +178,7 @@ def _origin(*parts: Any) -> str:
     return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
 
-def _is_to_be_kept(remote: Objects, size: int) -> bool:
+def _is_to_be_kept(remote: RemoteCache, size: int) -> bool:
     return (remote.keeps_bytes or remote.memory is not None) and size <= LARGEST_BYTES
 
 

@@ -16,8 +16,8 @@ import xxhash
 from dlprof.errors import ConfigError
 from dlprof.fixes.base import Fix, LoaderHooks, Phase, Read, Refusal, start_method
 from dlprof.fixes.cache import DOWNLOADS, REFILL_VARIABLE, Cache, remote
-from dlprof.fixes.cache.cut import left_out
-from dlprof.fixes.cache.reader import SampleMaker, SampleReader, making_entries
+from dlprof.fixes.cache.cut import steps_after_cut
+from dlprof.fixes.cache.reader import EntryMaker, SampleReader, making_entries
 from dlprof.fixes.fixed_loader import plain_read
 from dlprof.fixes.notices import give_up
 from dlprof.fixes.state import files
@@ -49,7 +49,7 @@ _held: dict[Any, int] = {}  # the descriptors that lock cache directories, by fo
 _past: SideTable[_Past] = SideTable()  # by the user's loader
 
 
-def obstacle(before: dict[str, StatePart], after: dict[str, StatePart]) -> str | None:
+def why_not_cacheable(before: dict[str, StatePart], after: dict[str, StatePart]) -> str | None:
     """Return why a dataset whose state went from `before` to `after` cannot be cached, or None."""
     for name, part in after.items():
         if part.unreadable or part.unsteady:
@@ -60,7 +60,7 @@ def obstacle(before: dict[str, StatePart], after: dict[str, StatePart]) -> str |
 
 
 def before_the_cut(parts: dict[str, StatePart], dataset: Any, cache: Cache) -> dict[str, StatePart]:
-    later = left_out(innermost(dataset), cache.steps or [])
+    later = steps_after_cut(innermost(dataset), cache.steps or [])
     return {name: part for name, part in parts.items() if name not in later}
 
 
@@ -79,7 +79,7 @@ def install(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Re
         why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
         return Refusal(why.rstrip("."))
     is_overlapped = any(fix.phase is Phase.CALL for fix in fixes)
-    caching = Caching(cache, cache_dir, checksums, snapshot, is_overlapped)
+    caching = CacheConfig(cache, cache_dir, checksums, snapshot, is_overlapped)
     return LoaderHooks(read_one=making_entries, read=partial(CacheWorker, caching))
 
 
@@ -93,7 +93,7 @@ def _snapshot_of(dataset: Any, cache: Cache, earlier: Snapshot | None) -> Snapsh
 
 def _key(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> str:
     parts = before_the_cut(parts_of(loader.dataset), loader.dataset, cache)
-    if reason := obstacle(parts, parts):
+    if reason := why_not_cacheable(parts, parts):
         raise ConfigError(reason)
     method = start_method(loader)
     if method != "fork" and any(torch.is_tensor(each) for each, _ in reachable([loader.dataset])):
@@ -125,7 +125,7 @@ def _hold(cache_dir: CacheDir) -> None:
         os.close(_held.pop(next(iter(_held))))
 
 
-class Caching(NamedTuple):
+class CacheConfig(NamedTuple):
     """The cache's configuration, which the main process passes to its workers."""
 
     cache: Cache
@@ -138,21 +138,21 @@ class Caching(NamedTuple):
 class CacheWorker:
     """Reads batches through the cache, for as long as that is safe and of use."""
 
-    def __init__(self, caching: Caching, read: Read, dataset: Any) -> None:
+    def __init__(self, caching: CacheConfig, read: Read, dataset: Any) -> None:
         self._caching, self._read, self._dataset = caching, read, dataset
         cache, cache_dir, serves = (
             caching.cache,
             caching.cache_dir,
             REFILL_VARIABLE not in os.environ,
         )
-        self.remote = remote.Objects(cache_dir)
+        self.remote = remote.RemoteCache(cache_dir)
         self.samples: SampleReader | None = None
         if cache.keeps == DOWNLOADS:
             self.remote.keeps_bytes, self.remote.serves = True, serves
         else:
             self._snapshot = _snapshot_of(dataset, cache, caching.snapshot)
             plain = making_entries(plain_read(dataset), dataset)
-            makers = [SampleMaker(each, dataset, cache) for each in (read, plain)]
+            makers = [EntryMaker(each, dataset, cache) for each in (read, plain)]
             self.samples = SampleReader(
                 read,
                 dataset,
@@ -171,8 +171,8 @@ class CacheWorker:
         if self.obstacle or self._caching.cache_dir.off:
             return self._read(indices)
         if self._batches < 2:  # the first may import its libraries
-            files.listen()
-            remote.listen()
+            files.install_hooks()
+            remote.hook_clients()
         self._batches += 1
         remote.active = self.remote
         try:
@@ -193,7 +193,7 @@ class CacheWorker:
         """Return whether this worker's dataset begins as the main process has it."""
         own = parts_of(self._dataset, is_brief=True)
         own = before_the_cut(own, self._dataset, self._caching.cache)
-        self._give_up(obstacle(self._caching.checksums, own))
+        self._give_up(why_not_cacheable(self._caching.checksums, own))
         return not self.obstacle
 
     def _is_unchanged(self) -> bool:

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 from dlprof.fixes.base import Collated, Read
 from dlprof.fixes.fixed_loader import plain_read
 from dlprof.fixes.state import native_opens
-from dlprof.instrument.objects.generators import Marker
+from dlprof.instrument.objects.generators import RandomStates
 from dlprof.instrument.objects.pieces import pieces_of
 from dlprof.wire.recordings import Piece
 
@@ -39,7 +39,7 @@ class Audit:
         is_batched: bool,
         is_exact: bool,
     ) -> "Audit":
-        with Marker([dataset]).rewound_to(states):
+        with RandomStates([dataset]).rewound_to(states):
             samples = read([index])
         is_collated = type(samples) is Collated
         found = _pieces(samples.batch if is_collated else samples, is_exact)
@@ -58,7 +58,7 @@ class Audit:
             torch.set_num_threads(threads)
 
     def _plain(self, dataset: Any) -> list[Piece]:
-        with Marker([dataset]).rewound_to(self.random_states):
+        with RandomStates([dataset]).rewound_to(self.random_states):
             samples = plain_read(dataset, self.is_batched)([self.index])
         return _pieces(default_collate(samples) if self.is_collated else samples, self.is_exact)
 
@@ -67,7 +67,7 @@ def try_in_fork(
     dataset: Any, indices: list[Any], states: list[Any], is_batched: bool
 ) -> native_opens.ForkResult:
     """Test in a fork whether these samples are repeatable, and whether they open files unseen."""
-    generators = Marker([dataset])
+    generators = RandomStates([dataset])
 
     def make() -> list[Piece]:
         torch.set_num_threads(1)  # a fork has none of the pool's threads

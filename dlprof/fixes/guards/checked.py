@@ -13,7 +13,7 @@ from dlprof.fixes.base import Fix
 from dlprof.fixes.fixed_loader import make_fixed_loader, with_settings
 from dlprof.fixes.guards import moves, reports
 from dlprof.fixes.guards.order import Order
-from dlprof.fixes.guards.reports import Report, Reported, Reporting
+from dlprof.fixes.guards.reports import Report, ReportedBatch, Reporting
 from dlprof.fixes.state import files, library_settings
 from dlprof.fixes.state.snapshot import Snapshot
 from dlprof.instrument.dataloader import internals
@@ -53,7 +53,7 @@ class CheckedIterator:
             fixed.worker_init_fn = fixed.worker_init_fn.without_the_users()
             fixed.in_order = True
         if earlier:  # the script's own generators have given this epoch its seed already
-            fixed.generator = moves.generator_apart(earlier.iterator.base_seed)
+            fixed.generator = moves.derived_generator(earlier.iterator.base_seed)
         self._share_states()
         self.iterator: DrivenIterator = DrivenIterator(fixed)
         _from_main.update([self] * self.is_from_main)
@@ -115,7 +115,7 @@ class CheckedIterator:
             iter(self.order)
             source = loader.generator
             if earlier:
-                source = moves.generator_apart(earlier.iterator.base_seed)
+                source = moves.derived_generator(earlier.iterator.base_seed)
             seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source))
             self._reporting.cells[reports.BASE_SEED] = seed
         self.iterator.begin_epoch(loader, seed)
@@ -126,7 +126,7 @@ class CheckedIterator:
             self._reporting.cells[reports.AUDIT_IS_DUE] = True
         # A worker that was woken now would take the core from the checks.
         batch = self.iterator.next_batch(refills=not self.is_from_main)
-        if type(batch) is Reported:
+        if type(batch) is ReportedBatch:
             return batch.batch, batch.report
         return batch, self._reporting.report(batch) if self._reporting else None
 

@@ -15,10 +15,10 @@ from dlprof.fixes import notices, plan
 from dlprof.fixes.base import Fix
 from dlprof.fixes.fixed_loader import with_settings
 from dlprof.fixes.guards.checked import CheckedIterator
-from dlprof.fixes.guards.order import Rehearsal
+from dlprof.fixes.guards.order import SamplerLookahead
 from dlprof.fixes.guards.reports import Report
 from dlprof.fixes.notices import ledger
-from dlprof.fixes.state.snapshot import UNREADABLE, Snapshot, or_else
+from dlprof.fixes.state.snapshot import UNREADABLE, Snapshot, call_or_default
 from dlprof.instrument.core.guard import is_from_signal_handler, quietly
 from dlprof.instrument.dataloader.iterators import DrivenIterator, IteratorProxy
 
@@ -60,7 +60,7 @@ class History:
     def drop(self, fixes: list[Fix], reason: str) -> None:
         self.dropped |= (names := {fix.name for fix in fixes})
         plan.note_drop(self.name, fixes, reason)
-        notices.drop(f"{self.name} runs without {', '.join(sorted(names))}: {reason}.")
+        notices.warn_dropped(f"{self.name} runs without {', '.join(sorted(names))}: {reason}.")
 
 
 class GuardedIterator(IteratorProxy):
@@ -73,13 +73,13 @@ class GuardedIterator(IteratorProxy):
         self._loader, self._history, self._select = loader, history, select
         super().__init__()
         self._resting: int | None = None  # the batches until workers start anew
-        self._rehearsal: Rehearsal | None = None
+        self._rehearsal: SamplerLookahead | None = None
         if loader.num_workers or not with_settings(loader, fixes).num_workers:
             self._checked = self._start(fixes, None)
             return
         # Without workers, torch reads nothing until the first next(), and Lightning counts on that.
         self._checked, self._resting = self._start([], None), 0
-        self._rehearsal = Rehearsal(self._checked.order)
+        self._rehearsal = SamplerLookahead(self._checked.order)
 
     def current(self) -> DrivenIterator:
         checked: CheckedIterator = object.__getattribute__(self, "_checked")
@@ -113,7 +113,7 @@ class GuardedIterator(IteratorProxy):
             return self._new_checked([], earlier)
         if checked.is_kept:
             self._history.kept.append(checked)
-        self._heed(checked, notices.take_news()[0])
+        self._heed(checked, notices.take_worker_status()[0])
         return checked
 
     def begin_epoch(self) -> None:
@@ -125,7 +125,7 @@ class GuardedIterator(IteratorProxy):
         if self._resting == 0:
             self._switch(self._select())
         if self._rehearsal and not self._rehearsal.confirm(self._checked.order):
-            notices.say(CHANGED.format("its sampler", self._history.name))
+            notices.print_once(CHANGED.format("its sampler", self._history.name))
             self._rehearsal = None
             self._switch([])
         while True:
@@ -167,13 +167,13 @@ class GuardedIterator(IteratorProxy):
         if report.impurity and checked in history.kept:  # the workers are valid for this epoch only
             history.kept.remove(checked)
             history.drop([fix for fix in checked.fixes if fix.moves_samples], report.impurity)
-        if changed := or_else(UNREADABLE, checked.change, report):
+        if changed := call_or_default(UNREADABLE, checked.change, report):
             self._rest(changed)
             return False
         if report.audit_s is not None and not self._passes_audit(report, report.audit_s):
             history.dropped |= {fix.name for fix in checked.fixes}
             plan.note_drop(history.name, checked.fixes, "a sample failed its audit")
-            notices.drop(WRONG.format(report.audited, history.name))
+            notices.warn_dropped(WRONG.format(report.audited, history.name))
             self._switch([])
             return False
         ledger.cache_hits += report.cache_hits
@@ -206,7 +206,7 @@ class GuardedIterator(IteratorProxy):
         )
         if history.short_starts >= MOST_SHORT_STARTS:
             return self._drop_moves(f"the script keeps changing {changed} in mid-epoch")
-        notices.say(CHANGED.format(changed, history.name))
+        notices.print_once(CHANGED.format(changed, history.name))
         self._switch([])
         self._resting = RESTING_BATCHES
 

@@ -46,7 +46,7 @@ def is_a_move(loader: Any, fixed: Any) -> bool:
     return bool(fixed.num_workers != loader.num_workers)
 
 
-def why_not(loader: Any, fixed: Any, snapshot: Snapshot) -> str | None:
+def why_not_movable(loader: Any, fixed: Any, snapshot: Snapshot) -> str | None:
     """Return why the guards cannot vouch for the workers of `fixed`, or None."""
     if loader.num_workers and not fixed.num_workers:
         return TO_THE_MAIN_PROCESS
@@ -73,11 +73,11 @@ def global_states(place: object = None) -> list[int]:
     return [_mixed(_state_of(each), place) for each in GLOBAL_GENERATORS]
 
 
-def generator_apart(seed: int) -> torch.Generator:
+def derived_generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(_mixed(seed, "apart"))
 
 
-def seed_apart(states: list[int], place: object) -> None:
+def reseed_globals(states: list[int], place: object) -> None:
     """Seed each global generator from one of these states and from `place`, such as a worker.
 
     So two processes draw alike only if they would have before: ranks that were seeded alike
@@ -87,7 +87,7 @@ def seed_apart(states: list[int], place: object) -> None:
         reseed_one(generator, _mixed(state, place))
 
 
-def seed_owned_apart(roots: list[Any], place: object) -> None:
+def reseed_owned(roots: list[Any], place: object) -> None:
     for generator in {id(each): each for each in generators_of(roots)}.values():
         if generator not in GLOBAL_GENERATORS:
             reseed_one(generator, _mixed(_state_of(generator), place))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dlprof.instrument.core.proxies import SamplerProxy
-from dlprof.instrument.objects.generators import Marker
+from dlprof.instrument.objects.generators import RandomStates
 from dlprof.instrument.objects.walk import fields
 
 
@@ -34,7 +34,7 @@ class Order(SamplerProxy):
         self._leftover = None if earlier is None else chain(earlier.unused.values(), earlier.rest)
 
 
-class Rehearsal:
+class SamplerLookahead:
     """Lets workers run ahead in a copy of a sampler.
 
     The script's own sampler is still read one batch at a time, so it keeps its position and shows
@@ -48,7 +48,7 @@ class Rehearsal:
 
     def _rehearse(self, sampler: Any) -> Iterator[Any]:
         """Yield from a copy of `sampler`, which must make all its global draws at its start."""
-        generators = Marker([])
+        generators = RandomStates([])
         with generators.rewound_to(generators.mark()):
             ahead = iter(_copy_of(sampler))
             first = list(islice(ahead, 1))
@@ -67,13 +67,13 @@ class Rehearsal:
 
 def _copy_of(sampler: Any) -> Any:
     """Copy a sampler and its generators, sharing the dataset and any list of indices."""
-    own = fields(fixed := copy.copy(sampler))
+    own = fields(duplicate := copy.copy(sampler))
     for name, value in own.items():
         if isinstance(value, torch.Generator):
             own[name] = torch.Generator(value.device).set_state(value.get_state())
         elif name in ("sampler", "batch_sampler"):
             own[name] = _copy_of(value)
-    return fixed
+    return duplicate
 
 
 def _are_equal(ours: Any, theirs: Any) -> bool:

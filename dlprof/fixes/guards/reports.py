@@ -13,16 +13,16 @@ from torch.utils.data import get_worker_info
 
 from dlprof.errors import first_line
 from dlprof.fixes import notices
-from dlprof.fixes.base import LoaderHooks, Read, listed
+from dlprof.fixes.base import LoaderHooks, Read, copy_indices
 from dlprof.fixes.guards import moves
 from dlprof.fixes.guards.audit import Audit, try_in_fork
 from dlprof.fixes.state import files, library_settings, native_opens
 from dlprof.fixes.state.large_values import Keys, Reads, noting_reads
-from dlprof.fixes.state.snapshot import UNREADABLE, Snapshot, or_else
+from dlprof.fixes.state.snapshot import UNREADABLE, Snapshot, call_or_default
 from dlprof.instrument.core.guard import quietly
 from dlprof.instrument.dataloader import internals
 from dlprof.instrument.objects.batches import members
-from dlprof.instrument.objects.generators import Marker, generators_of
+from dlprof.instrument.objects.generators import RandomStates, generators_of
 
 SHARES = "its batches share their memory with the dataset"
 
@@ -73,32 +73,32 @@ class Report:
 
 
 @dataclass
-class Reported:
+class ReportedBatch:
     """A batch with its report. The report is not a field, so the probes do not count its size."""
 
     batch: Any
 
-    def carrying(self, report: Report, was_never_sent: bool = False) -> "Reported":
+    def carrying(self, report: Report, was_never_sent: bool = False) -> "ReportedBatch":
         self.report, self.was_never_sent = report, was_never_sent
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Put a pickling error in the report, as a queue would swallow it and hang the loop."""
         if not self.was_never_sent:
-            return Reported, (self.batch,), {"report": self.report}
+            return ReportedBatch, (self.batch,), {"report": self.report}
         try:
             return _received, (bytes(ForkingPickler.dumps(self.batch)), self.report)
         except Exception as error:
             self.report.impurity = f"a batch cannot leave its worker ({first_line(error)})"
-            return Reported, (None,), {"report": self.report}
+            return ReportedBatch, (None,), {"report": self.report}
 
-    def pin_memory(self) -> "Reported":
+    def pin_memory(self) -> "ReportedBatch":
         self.batch = internals.pin(self.batch)
         return self
 
 
-def _received(pickled: bytes, report: Report) -> Reported:
-    return Reported(pickle.loads(pickled)).carrying(report)
+def _received(pickled: bytes, report: Report) -> ReportedBatch:
+    return ReportedBatch(pickle.loads(pickled)).carrying(report)
 
 
 @dataclass
@@ -135,11 +135,11 @@ class Reporting:
             if self.worker_init:
                 self.worker_init(worker)
         if self.is_from_main:
-            moves.seed_apart(self.cells[MAIN_STATES], worker)
+            moves.reseed_globals(self.cells[MAIN_STATES], worker)
         elif self.is_moved:
             if self.worker_init:
-                moves.seed_apart(moves.global_states(), worker)
-            moves.seed_owned_apart([dataset, self.collate], worker)
+                moves.reseed_globals(moves.global_states(), worker)
+            moves.reseed_owned([dataset, self.collate], worker)
 
     def report(self, batch: Any) -> Report:
         """Return the report of the batch that has just been collated."""
@@ -147,7 +147,7 @@ class Reporting:
         return self.reporter.finish(batch)
 
     def _send(self, batch: Any) -> Any:
-        return Reported(batch).carrying(self.report(batch), self.is_from_main)
+        return ReportedBatch(batch).carrying(self.report(batch), self.is_from_main)
 
 
 class _Reporter:
@@ -174,7 +174,7 @@ class _Reporter:
             cells[AUDIT_IS_DUE] = False
         if self._batches == 1 or not self._checks_each:
             self._take_snapshot()
-        self._indices = listed(indices)
+        self._indices = copy_indices(indices)
         self._index = self._indices[:1] if self._is_audited else []
         self._states, self._global_states = self._generators.mark(), moves.global_states()
         self._audit_s = time.perf_counter() - began
@@ -191,7 +191,7 @@ class _Reporter:
     def _read_noting(self, indices: Any) -> Any:
         assert self._snapshot
         if get_worker_info():
-            files.listen()
+            files.install_hooks()
         traces = self._is_strict and self._batches == 1
         is_from_main = self._options.is_from_main
         wanted = [e for e in self._snapshot.collections if is_from_main or not e.is_constant]
@@ -200,14 +200,14 @@ class _Reporter:
             return self.read_with_fixes(indices)
 
     def finish(self, batch: Any) -> Report:
-        report = Report(*notices.take_news())
+        report = Report(*notices.take_worker_status())
         if not (self._is_audited or self._checks_each):
             return report
         assert self._snapshot
         if self._snapshot.change() and self._batches == 1 and not self._is_strict:
             self._take_snapshot()
             self._index = []
-        self._impurity = self._impurity or or_else(UNREADABLE, self._find_impurity, batch)
+        self._impurity = self._impurity or call_or_default(UNREADABLE, self._find_impurity, batch)
         if self._checks_each:
             report.impurity = self._impurity
         if self._sources.calls:
@@ -223,7 +223,7 @@ class _Reporter:
         collate = self._options.collate
         apart = [] if self._is_strict else generators_of([self._dataset, collate])
         self._snapshot = moves.snapshot_of(self._dataset, collate, self._snapshot, apart)
-        self._generators = Marker([self._dataset])
+        self._generators = RandomStates([self._dataset])
 
     def _find_impurity(self, batch: Any) -> str | None:
         snapshot = self._snapshot
@@ -277,6 +277,6 @@ class _Reporter:
             report.audit = audit
         else:
             report.audit_passed = audit.passes(self._dataset)
-        report.dropped |= notices.take_news()[0]
+        report.dropped |= notices.take_worker_status()[0]
         report.audited, report.audit_s = index, self._audit_s + time.perf_counter() - began
         return bool(report.audit) or report.audit_passed is not None

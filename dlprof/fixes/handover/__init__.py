@@ -27,9 +27,9 @@ class OneBuffer(Fix):
 
     @classmethod
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
-        from dlprof.fixes.handover.packing import is_a_small_part, taken_apart
+        from dlprof.fixes.handover.packing import is_a_small_part, split_batch
 
-        tensors = taken_apart(context.batch).packed
+        tensors = split_batch(context.batch).packed
         if any(map(is_a_small_part, tensors)):
             yield Candidate(cls(), "cut views loose from their storage", "dataset", FOR_VIEWS)
         elif len(tensors) > 1:

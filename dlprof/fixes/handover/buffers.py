@@ -76,10 +76,10 @@ class Arrival(NamedTuple):
     is_pinned: bool = False
 
 
-def reduced(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> tuple[Any, ...]:
+def reduce_pixels(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> tuple[Any, ...]:
     """Return a pickle reduction that sends `pixels` as bytes, and makes floats on arrival."""
     if pixels.nbytes < LARGE_BYTES:
-        return expanded, (pixels, table, arrival)
+        return expand_pixels, (pixels, table, arrival)
     handle, room = lend(pixels.nbytes)
     room.reshape(pixels.shape)[...] = pixels.numpy()
     return _from_buffer, (handle, pixels.shape, table, arrival)
@@ -87,16 +87,18 @@ def reduced(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> tuple[
 
 def _from_buffer(handle: BufferHandle, shape: torch.Size, table: Any, arrival: Arrival) -> Any:
     with borrowed(handle) as contents:
-        return expanded(torch.from_numpy(contents[: shape.numel()]).view(shape), table, arrival)
+        return expand_pixels(
+            torch.from_numpy(contents[: shape.numel()]).view(shape), table, arrival
+        )
 
 
-def expanded(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor:
+def expand_pixels(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor:
     pixels, table = pixels.contiguous(), np.asarray(table)
     if arrival.device and arrival.device.startswith("cuda"):
         with torch.cuda.device(arrival.device):
             return _expanded_on_cuda(pixels, torch.from_numpy(table))
     if arrival.device:
-        return expanded_on(arrival.device, pixels, torch.from_numpy(table))
+        return expand_on_device(arrival.device, pixels, torch.from_numpy(table))
     if arrival.is_pinned:
         floats = torch.empty(pixels.shape, dtype=torch.from_numpy(table).dtype, pin_memory=True)
         target = floats.numpy()
@@ -120,7 +122,7 @@ def _for_pairs(table: bytes) -> np.ndarray:
     return np.ascontiguousarray(pairs).view("u8").reshape(len(values), -1)
 
 
-def expanded_on(device: str, pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+def expand_on_device(device: str, pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     """Convert `pixels` to floats on `device` by table, as a GPU rounds divisions differently."""
     pixels, table = (each.to(device, non_blocking=device == "cuda") for each in (pixels, table))
     starts = 256 * torch.arange(len(table), dtype=torch.int32, device=device).view(-1, 1, 1)
@@ -136,7 +138,7 @@ def _expanded_on_cuda(pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor
     stream = _own_stream(torch.cuda.current_device())
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        floats = expanded_on("cuda", pixels, table)
+        floats = expand_on_device("cuda", pixels, table)
     stream.synchronize()
     return floats
 

@@ -32,7 +32,7 @@ class Packed:
     batch: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        skeleton, tensors, packed = taken_apart(self.batch)
+        skeleton, tensors, packed = split_batch(self.batch)
         numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         groups = list(group(packed, lambda each: each.dtype).values())
         sizes = (-(-sum(each.nbytes for each in own) // ALIGNMENT) * ALIGNMENT for own in groups)
@@ -96,7 +96,7 @@ class _Pickler(ForkingPickler):
         return self.tensors.setdefault(id(value), (len(self.tensors), value))[0]
 
 
-def taken_apart(batch: Any) -> Parts:
+def split_batch(batch: Any) -> Parts:
     pickler = _Pickler(file := io.BytesIO())
     pickler.dump(batch)
     tensors = [tensor for _, tensor in pickler.tensors.values()]

@@ -32,9 +32,9 @@ class JpegRows(Fix):
                 yield Candidate(cls(), "decode only down to the crop", "decoding", None)
 
     def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
-        from dlprof.fixes.images.lazy_jpeg import deferred
+        from dlprof.fixes.images.lazy_jpeg import with_lazy_jpegs
 
-        return LoaderHooks(read=partial(deferred, may_reduce=False))
+        return LoaderHooks(read=partial(with_lazy_jpegs, may_reduce=False))
 
 
 FOR_LARGE = """\
@@ -73,9 +73,9 @@ class ReducedJpeg(Fix):
             yield Candidate(cls(), "resize with torch's kernel", "resizing", FOR_SMALL)
 
     def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
-        from dlprof.fixes.images.lazy_jpeg import deferred
+        from dlprof.fixes.images.lazy_jpeg import with_lazy_jpegs
 
-        return LoaderHooks(read=partial(deferred, may_reduce=True))
+        return LoaderHooks(read=partial(with_lazy_jpegs, may_reduce=True))
 
 
 FOR_BYTES = """\
@@ -101,14 +101,14 @@ class Uint8Images(Fix):
 
     @classmethod
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
-        from dlprof.fixes.handover.packing import taken_apart
+        from dlprof.fixes.handover.packing import split_batch
         from dlprof.fixes.images import deferred
 
         if not context.read:
             return
         with deferred.deferring():
-            tensors = taken_apart(context.collate(context.read())).tensors
-        if (waiting := next(filter(deferred.is_waiting, tensors), None)) is not None:
+            tensors = split_batch(context.collate(context.read())).tensors
+        if (waiting := next(filter(deferred.is_deferred, tensors), None)) is not None:
             by_hand = FOR_BYTES.format(" and ".join(waiting.table.steps))
             fix = cls(context.profile["device"])
             yield Candidate(fix, "send images as uint8", "normalising", by_hand)

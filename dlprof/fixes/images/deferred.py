@@ -19,7 +19,7 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from dlprof.fixes.base import Read
-from dlprof.fixes.handover.buffers import Arrival, expanded, reduced
+from dlprof.fixes.handover.buffers import Arrival, expand_pixels, reduce_pixels
 from dlprof.instrument.core.hooks import for_good, hook
 
 # The per-byte transforms, by module. A subclass may do anything, so it does not count.
@@ -31,7 +31,7 @@ PER_BYTE = {
     "timm.data.transforms": ("MaybeToTensor",),
 }
 FLOATS = (torch.float32, torch.float16, torch.float64)
-QUESTIONS = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "__len__")
+METADATA_QUERIES = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "__len__")
 MOST_TABLES = 64
 
 
@@ -68,7 +68,7 @@ def deferring(arrival: Arrival | None = None) -> Iterator[None]:
         _arrival.reset(token)
 
 
-def revived(pixels: torch.Tensor, table: LookupTable) -> torch.Tensor:
+def restore_image(pixels: torch.Tensor, table: LookupTable) -> torch.Tensor:
     """Return a cached image as the transforms would now give it: deferred, or as floats."""
     image = Pending(pixels, table, (arrival := _arrival.get()) or Arrival())
     return image if arrival else _floats_of(image)
@@ -93,7 +93,7 @@ def _step_hook(own: Callable[..., Any]) -> Callable[..., Any]:
         if arrival is None or not is_plain or (table := _table_after(own, self, *inputs)) is None:
             return own(self, *inputs, **named)
         (image,) = inputs
-        if not is_waiting(image):
+        if not is_deferred(image):
             return Pending(bytes_of(image), table, arrival)
         if table.is_in_place:
             image.table = table
@@ -106,7 +106,7 @@ def _step_hook(own: Callable[..., Any]) -> Callable[..., Any]:
 def _table_after(run: Callable[..., Any], step: Any, image: Any) -> LookupTable | None:
     """Return the lookup table after `step`, or None unless it maps the image's bytes to floats."""
     form: Any
-    if is_waiting(image):
+    if is_deferred(image):
         form = id(image.table) if image.ndim == 3 else None
     elif isinstance(image, Image.Image):
         form = image.mode if image.mode in ("RGB", "L") else None
@@ -124,7 +124,7 @@ def _table_after(run: Callable[..., Any], step: Any, image: Any) -> LookupTable 
 
 
 def _table(run: Callable[..., Any], step: Any, image: Any) -> LookupTable | None:
-    ramp, before = np.arange(256, dtype=np.uint8)[None], image.table if is_waiting(image) else None
+    ramp, before = np.arange(256, dtype=np.uint8)[None], image.table if is_deferred(image) else None
     if before:
         given: Any = before.values[:, None].clone().as_subclass(before.kind)
     elif isinstance(image, Image.Image):
@@ -182,7 +182,7 @@ class Pending(torch.Tensor):
         if is_plain_stack and args and _are_alike(args[0]):
             return _stacked(args[0])
         name = getattr(getattr(func, "__self__", func), "__name__", None)
-        if name in QUESTIONS and args and is_waiting(args[0]):
+        if name in METADATA_QUERIES and args and is_deferred(args[0]):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         return cls.__torch_dispatch__(func, types, args, kwargs)
@@ -208,13 +208,13 @@ class Pending(torch.Tensor):
         return _floats_of(self).clone()
 
 
-def is_waiting(value: Any) -> TypeGuard[Pending]:
+def is_deferred(value: Any) -> TypeGuard[Pending]:
     return type(value) is Pending and value.floats is None
 
 
 def _floats_of(pending: Pending) -> torch.Tensor:
     if pending.floats is None:
-        floats = expanded(pending.pixels, pending.table.values, Arrival())
+        floats = expand_pixels(pending.pixels, pending.table.values, Arrival())
         if not pending.pixels.is_contiguous():  # randn_like() and sums depend on the layout
             floats = torch.empty_like(pending.pixels, dtype=floats.dtype).copy_(floats)
         pending.floats = floats.as_subclass(pending.table.kind)
@@ -224,7 +224,7 @@ def _floats_of(pending: Pending) -> torch.Tensor:
 def _are_alike(images: Sequence[Any]) -> bool:
     first = images[0]
     return all(
-        is_waiting(each) and each.table.values is first.table.values
+        is_deferred(each) and each.table.values is first.table.values
         and each.pixels.shape == first.pixels.shape
         for each in images
     )  # fmt: skip
@@ -241,10 +241,10 @@ def _collate(images: Sequence[Any], **_: Any) -> Any:
     return default_collate(tree_map_only(Pending, _floats_of, list(images)))
 
 
-def _sent(pending: Pending) -> tuple[Any, ...]:
+def _reduce_pending(pending: Pending) -> tuple[Any, ...]:
     if pending.floats is not None or pending.table.kind is not torch.Tensor:
         return _itself, (_floats_of(pending),)
-    return reduced(pending.pixels, pending.table.values.numpy(), pending.arrival)
+    return reduce_pixels(pending.pixels, pending.table.values.numpy(), pending.arrival)
 
 
 def _itself(value: Any) -> Any:
@@ -252,4 +252,4 @@ def _itself(value: Any) -> Any:
 
 
 default_collate_fn_map[Pending] = _collate
-ForkingPickler.register(Pending, _sent)
+ForkingPickler.register(Pending, _reduce_pending)

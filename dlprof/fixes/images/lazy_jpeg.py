@@ -19,7 +19,7 @@ from torch.nn.functional import interpolate
 from dlprof.fixes.base import Read
 from dlprof.instrument.core.hooks import for_good, hook
 from dlprof.instrument.core.stages import stage
-from dlprof.instrument.objects.generators import Marker
+from dlprof.instrument.objects.generators import RandomStates
 
 Box = tuple[int, int, int, int]
 
@@ -96,8 +96,8 @@ class Deferral:
                 source.decoded(source.size[1], scale=8)
 
 
-def deferred(read: Read, dataset: Any, may_reduce: bool) -> Read:
-    generators = Marker([dataset])
+def with_lazy_jpegs(read: Read, dataset: Any, may_reduce: bool) -> Read:
+    generators = RandomStates([dataset])
 
     def read_lazily(indices: Any) -> Any:
         if _this_thread.is_reading:  # two fixes have asked for it, and the later one counts
@@ -111,7 +111,9 @@ def deferred(read: Read, dataset: Any, may_reduce: bool) -> Read:
     return read_lazily
 
 
-def _read_or_read_again(read: Read, indices: Any, deferral: Deferral, generators: Marker) -> Any:
+def _read_or_read_again(
+    read: Read, indices: Any, deferral: Deferral, generators: RandomStates
+) -> Any:
     """Read a batch lazily. If a file is damaged, read it again eagerly, with the same draws.
 
     A lazy image fails later than a plain one, perhaps outside the user's `try`.

@@ -37,21 +37,21 @@ class Overlap(Fix):
 
     @classmethod
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
-        from dlprof.fixes.overlap.threads import escaping_draws, obstacle
+        from dlprof.fixes.overlap.threads import has_ungated_draws, why_not_threads
         from dlprof.fixes.state import files
         from dlprof.fixes.state.snapshot import Snapshot
 
         threads = min(MOST_THREADS, context.batch_size)
         if not (context.read and threads > 1 and _waits(context)):
             return
-        files.listen()
+        files.install_hooks()
         snapshot = Snapshot({"dataset": context.dataset})
         with files.noting() as sources:
             context.read()
         change = snapshot.change() or context.first_change
         refusal = why_not_one_by_one(context.dataset)
-        refusal = refusal or obstacle(context.dataset, change, sources)
-        if not refusal and escaping_draws(context.read):
+        refusal = refusal or why_not_threads(context.dataset, change, sources)
+        if not refusal and has_ungated_draws(context.read):
             refusal = ESCAPING
         title = f"overlap reads in {threads} threads"
         yield Candidate(cls(threads), title, "dataset", BY_HAND.format(threads), refusal)

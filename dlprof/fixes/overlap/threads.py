@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlprof.fixes.base import Read, listed
+from dlprof.fixes.base import Read, copy_indices
 from dlprof.fixes.notices import give_up
 from dlprof.fixes.state import files
 from dlprof.fixes.state.attributes import TENSORS_DRAWS, TORCHS_DRAWS
 from dlprof.fixes.state.checksums import parts_of
 from dlprof.fixes.state.snapshot import Snapshot
 from dlprof.instrument.core.hooks import for_good, hook
-from dlprof.instrument.objects.generators import Marker
+from dlprof.instrument.objects.generators import RandomStates
 
 # An earlier sample may need a lock that a waiting one holds, so that one gives up in the end. It
 # has drawn nothing yet, and is made anew in its turn.
@@ -53,7 +53,11 @@ def read_overlapped(threads: int, earlier: Snapshot | None, read: Read, dataset:
     def judge(sources: files.Sources) -> bool:
         nonlocal is_safe
         is_first, change = is_safe is None, snapshot.change()
-        if reason := obstacle(dataset, change, sources) if is_first else _harm(change, sources):
+        if (
+            reason := why_not_threads(dataset, change, sources)
+            if is_first
+            else _side_effect(change, sources)
+        ):
             give_up("overlap", reason)
         elif is_first:
             _prepare(threads)
@@ -61,7 +65,7 @@ def read_overlapped(threads: int, earlier: Snapshot | None, read: Read, dataset:
 
     def overlapped(indices: Any) -> Any:
         if is_safe is None:
-            files.listen()
+            files.install_hooks()
             return _in_threads(pool, read, indices, judge)
         if not is_safe:
             return read(indices)
@@ -73,29 +77,29 @@ def read_overlapped(threads: int, earlier: Snapshot | None, read: Read, dataset:
     return overlapped
 
 
-def obstacle(dataset: Any, change: str | None, sources: files.Sources) -> str | None:
+def why_not_threads(dataset: Any, change: str | None, sources: files.Sources) -> str | None:
     """Return why threads must not share a dataset whose reading has made that `change`, or None."""
     for name, part in parts_of(dataset, is_brief=True).items():
         if part.unreadable:
             return f"{name} holds {part.unreadable}, which threads cannot share"
         if part.unshareable:
             return part.unshareable
-    return _harm(change, sources)
+    return _side_effect(change, sources)
 
 
-def _harm(change: str | None, sources: files.Sources) -> str | None:
+def _side_effect(change: str | None, sources: files.Sources) -> str | None:
     if sources.writes:
         return WRITES
     return change and f"{change} changes as samples are read, so threads cannot share it"
 
 
-def escaping_draws(read: Callable[[], Any]) -> bool:
+def has_ungated_draws(read: Callable[[], Any]) -> bool:
     """Return whether `read` draws past the hooks, as after `from random import random`.
 
     The hooks on this process's generators stay installed.
     """
     _prepare(1)
-    generators, turn = Marker([]), _Turn(is_cancelled=True)
+    generators, turn = RandomStates([]), _Turn(is_cancelled=True)
     mark = generators.mark()
     turn.has_come.set()
     _this_thread.turn = turn
@@ -115,7 +119,7 @@ def _in_threads(
     may_go_on: Callable[[files.Sources], bool] | None = None,
 ) -> list[Any]:
     """Read in `pool`. Given `may_go_on`, make the first sample alone: it may import and connect."""
-    wanted, has_grad = listed(indices), torch.is_grad_enabled()
+    wanted, has_grad = copy_indices(indices), torch.is_grad_enabled()
     turns = [_Turn() for _ in wanted]
 
     def make(nth: int) -> Any:

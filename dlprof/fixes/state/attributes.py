@@ -49,10 +49,10 @@ def base_of(array: Any) -> Any:
 
 def without_clients(values: dict[str, Any]) -> dict[str, Any]:
     """Drop network clients, and the None or empty values that a worker may replace with one."""
-    return {name: value for name, value in values.items() if not _is_idle(value)}
+    return {name: value for name, value in values.items() if not _is_client_or_empty(value)}
 
 
-def _is_idle(value: Any) -> bool:
+def _is_client_or_empty(value: Any) -> bool:
     kind: Any = type(value)
     if kind is dict:  # of clients, by process
         return len(value) <= MAX_ITEMS and all(map(is_a_client, map(type, value.values())))

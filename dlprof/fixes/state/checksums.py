@@ -46,7 +46,7 @@ from dlprof.fixes.state.code_reading import (
     MAIN_THREADS_OWN,
     UNREPEATABLE,
     WRITES_FILES,
-    is_users,
+    is_user_module,
     names_in,
     operands,
     users_imports,
@@ -78,7 +78,7 @@ class Checksum:
 MOST_BYTES = 2 << 30
 HEAP_TYPE = 1 << 9  # a flag of every class that is written in Python
 # Flags of a script that differ between its ranks and runs. They count only if the code names them.
-PASSING_FLAG = re.compile(
+VOLATILE_FLAG = re.compile(
     r"rank|gpu|device|epoch|step|seed|lr|resume|out|save|log|port|url|name", re.I
 )
 CACHED_FUNCTION = type(functools.lru_cache(print))
@@ -126,7 +126,7 @@ class Describer:
                 for name, value in sorted(vars(space).items())
                 if name in self._names
                 or (takes_all and not name.startswith("__"))
-                or (is_flags and not PASSING_FLAG.search(name))
+                or (is_flags and not VOLATILE_FLAG.search(name))
             }
         )
 
@@ -181,7 +181,7 @@ class Describer:
                 f"{value.__name__}() is imported by its name, so its draws cannot be kept in order"
             )
             return (value.__name__,)
-        if _is_obstores(value):
+        if _is_obstore_function(value):
             self._unsteady = f"obstore's {value.__name__}(), imported by its name"
             return (value.__name__,)
         if kind is FunctionType:
@@ -200,7 +200,7 @@ class Describer:
             return tuple(getattr(value, name, None) for name in ("__func__", "fget", "func"))
         if issubclass(kind, type):
             return self._class(value)
-        if issubclass(kind, ModuleType) and not is_users(value):
+        if issubclass(kind, ModuleType) and not is_user_module(value):
             return (_stamp(value.__name__),)
         if kind in (ModuleType, argparse.Namespace, SimpleNamespace):
             if all(value is not each for each in self._reached):
@@ -214,7 +214,7 @@ class Describer:
         if issubclass(kind, io.IOBase):
             raise _Unreadable("an open file")
         is_of_the_pipeline = issubclass(kind, Dataset) or callable(value) or step_list(value)
-        if has_only_attributes(kind) and (is_of_the_pipeline or not is_a_librarys(kind)):
+        if has_only_attributes(kind) and (is_of_the_pipeline or not is_library_class(kind)):
             return kind, self._held(attributes_of(value))
         return NotImplemented
 
@@ -256,7 +256,7 @@ class Describer:
         return [function.cache_info().currsize]
 
     def _class(self, kind: type) -> Any:
-        if is_a_librarys(kind):
+        if is_library_class(kind):
             return _stamp(kind.__module__), kind.__qualname__
         is_a_dataset = issubclass(kind, Dataset) or kind in self._datasets
         return kind.__qualname__, kind.__bases__, self._held(members_of(kind, is_a_dataset))
@@ -294,7 +294,7 @@ def _in_words(error: Exception) -> str:
     return str(error) if is_ours else f"something that cannot be read ({first_line(error)[:80]})"
 
 
-def _is_obstores(value: Any) -> bool:
+def _is_obstore_function(value: Any) -> bool:
     """Return whether `value` is a native obstore function, which bypasses the module's hooks."""
     if type(value) is not BuiltinFunctionType or not (
         native := sys.modules.get("obstore._obstore")
@@ -304,7 +304,7 @@ def _is_obstores(value: Any) -> bool:
 
 
 @functools.lru_cache(1024)
-def is_a_librarys(kind: Any) -> bool:
+def is_library_class(kind: Any) -> bool:
     module = sys.modules.get(kind.__module__)
     is_native = not kind.__flags__ & HEAP_TYPE or kind.__module__ in sys.builtin_module_names
     return is_installed(kind) or is_native or (module is None and "." in kind.__module__)

@@ -49,7 +49,7 @@ def operands(code: CodeType, operation: str) -> list[str]:
     return own + [name for each in inner for name in operands(each, operation)]
 
 
-def is_users(module: Any) -> bool:
+def is_user_module(module: Any) -> bool:
     file = getattr(module, "__dict__", {}).get("__file__")
     return type(module) is ModuleType and type(file) is str and not is_library(file)
 
@@ -63,4 +63,4 @@ def users_imports(function: FunctionType, names: list[str]) -> list[Any]:
         for parent in ("", package)
     ]
     imported += [f"{module}.{name}" for module in imported for name in names]
-    return list(filter(is_users, map(sys.modules.get, imported)))
+    return list(filter(is_user_module, map(sys.modules.get, imported)))

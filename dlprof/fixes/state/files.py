@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
-from dlprof.instrument.core.guard import is_the_probes
+from dlprof.instrument.core.guard import is_probe_file
 from dlprof.instrument.core.hooks import for_good, hook
 from dlprof.instrument.sampling.sampler import stack_sampler
 from dlprof.instrument.worker import requests
@@ -40,7 +40,7 @@ DOUBTS = {
     **dict.fromkeys(("os.remove", "os.rename", "os.mkdir"), "it changes files"),
 }
 # Errors that would recur. Any other may be transient, so the dataset's fallback is not cached.
-LASTING = (
+PERMANENT_ERRORS = (
     StopIteration,
     GeneratorExit,
     LookupError,
@@ -119,7 +119,7 @@ def noting(traces: bool = False) -> Iterator[Sources]:
 
     With `traces`, also note the code that runs and the errors that it catches, which is slow.
     """
-    sources, strays, outer, tracer = Sources(), _strays[0], being_noted(), sys.gettrace()
+    sources, strays, outer, tracer = Sources(), _strays[0], current_sources(), sys.gettrace()
     token = _current.set(sources)
     if pauses_collector := traces and gc.isenabled():  # whose callbacks are no part of a sample
         gc.disable()
@@ -150,7 +150,7 @@ def _trace(frame: FrameType, event: str, detail: Any) -> Any:
             return None
         frame.f_trace_opcodes = sources.events < FINE_STEPS
     elif event == "exception":
-        sources.is_settled &= issubclass(detail[0], LASTING)
+        sources.is_settled &= issubclass(detail[0], PERMANENT_ERRORS)
     else:
         sources.steps.add((id(code), frame.f_lasti))
         sources.events += 1
@@ -171,7 +171,7 @@ def is_unnoted() -> bool:
     return _current.get() is UNNOTED
 
 
-def being_noted() -> Sources | None:
+def current_sources() -> Sources | None:
     sources = _current.get()
     return sources if type(sources) is Sources else None
 
@@ -185,7 +185,7 @@ def first_changed(files: dict[tuple[str, bool], Stamp]) -> str | None:
     return next((path.replace(VARIABLE, "$") for path in changed), None)
 
 
-def listen() -> None:
+def install_hooks() -> None:
     """Install the hooks that note reads, in a worker only. Call again to cover new imports."""
     global _is_listening
     if not _is_listening:
@@ -193,8 +193,8 @@ def listen() -> None:
         sys.addaudithook(_audit)
         requests.listeners.append(lambda _: doubt(NETWORK))
         for owner, name in ((os, "stat"), (os, "lstat"), (os, "access"), (pathlib.Path, "stat")):
-            hook(owner, name, _looking, for_good)
-        hook(type(os.environ), "__getitem__", _looking_up, for_good)
+            hook(owner, name, _stat_hook, for_good)
+        hook(type(os.environ), "__getitem__", _environ_hook, for_good)
     with unnoted():
         scan_import_path()
     requests.watch_requests(for_good)
@@ -202,7 +202,7 @@ def listen() -> None:
         kind, _, name = dotted.rpartition(".")
         holder = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
         if holder and hasattr(holder, name):
-            hook(holder, name, _reading, for_good)
+            hook(holder, name, _reader_hook, for_good)
 
 
 def _stamp(path: str, is_read: bool) -> Stamp:
@@ -223,7 +223,7 @@ def _note(path: Any, is_read: bool) -> None:
     """Stamp `path` before it is read, so that a change during the read shows later."""
     if not isinstance(path, str | bytes | os.PathLike) or (sources := _current.get()) is UNNOTED:
         return
-    if is_the_probes(path := os.fsdecode(path)) or threading.get_ident() == stack_sampler.thread:
+    if is_probe_file(path := os.fsdecode(path)) or threading.get_ident() == stack_sampler.thread:
         return
     is_data = not path.startswith(NOT_DATA) or path.startswith("/dev/shm/")
     if type(sources) is not Sources:
@@ -248,7 +248,7 @@ def doubt(reason: str) -> None:
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in OPENING:
         if event == "open" and args[2] & WRITING and not isinstance(args[0], int):
-            if not is_the_probes(path := os.fsdecode(args[0])):
+            if not is_probe_file(path := os.fsdecode(args[0])):
                 doubt("it writes files")
                 if "__pycache__" not in path:
                     _note_a_write()
@@ -261,31 +261,31 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 
 def _note_a_write() -> None:
-    if sources := being_noted():
+    if sources := current_sources():
         for listener in before_a_write:
             listener()
         sources.writes = True
 
 
-def _looking(own: Callable[..., Any]) -> Callable[..., Any]:
+def _stat_hook(own: Callable[..., Any]) -> Callable[..., Any]:
     def look(path: Any, *args: Any, **kwargs: Any) -> Any:
-        if being_noted():
+        if current_sources():
             _note(path, is_read=False)
         return own(path, *args, **kwargs)
 
     return look
 
 
-def _looking_up(own: Callable[..., Any]) -> Callable[..., Any]:
+def _environ_hook(own: Callable[..., Any]) -> Callable[..., Any]:
     def look_up(environment: Any, name: Any) -> Any:
-        if type(name) is str and (sources := being_noted()):
+        if type(name) is str and (sources := current_sources()):
             sources.files.setdefault((VARIABLE + name, False), _stamp(VARIABLE + name, False))
         return own(environment, name)
 
     return look_up
 
 
-def _reading(own: Callable[..., Any]) -> Callable[..., Any]:
+def _reader_hook(own: Callable[..., Any]) -> Callable[..., Any]:
     def read(*args: Any, **kwargs: Any) -> Any:
         given = (*args[:2], *kwargs.values())[:2]  # the first may be `self`
         path = next((each for each in given if isinstance(each, str | os.PathLike)), None)

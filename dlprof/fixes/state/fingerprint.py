@@ -31,7 +31,7 @@ from dlprof.system.code_owners import INSTALLED, Owner, is_library, owner_of
 MOST_OBJECTS, FEW_VALUES = 5000, 16
 SETTINGS = (bool, int, float, str, type(None), enum.Enum, torch.dtype, np.number)
 # These differ between the runs, ranks, epochs and machines of one pipeline.
-PASSING = re.compile(
+VOLATILE = re.compile(
     r"epoch|seed|rank|world|replica|device|root|dir|path|folder|file|^_?(n|len|length|n(um)?_samples)$",
     re.I,
 )
@@ -46,7 +46,7 @@ class _Found(NamedTuple):
     counts: bool = True  # if it is a setting; an item of a dataset's list is data
 
 
-class Pipeline:
+class PipelineWalker:
     """Reads the objects and functions that a loader reaches, and runs none of their code."""
 
     def __init__(self, loader: Any, is_first_form: bool = False) -> None:
@@ -102,7 +102,7 @@ class Pipeline:
         kind, lines = type(value), self._lines[part]
         if issubclass(kind, SETTINGS):
             is_a_path = kind is str and (value.startswith(("/", ".", "~")) or "://" in value)
-            if found.counts and not is_a_path and not PASSING.search(path.rpartition(".")[2]):
+            if found.counts and not is_a_path and not VOLATILE.search(path.rpartition(".")[2]):
                 lines.append(f"{path}={value}")
         elif id(value) not in self._seen:
             self._seen[id(value)] = value

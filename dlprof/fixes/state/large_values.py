@@ -165,7 +165,7 @@ class Reads:
         return self.collection.checksum(None if key is ... else [key])
 
 
-class _Noting:
+class _ReadTracker:
     """Stands in for a collection. Any use but reading one item counts as reading all."""
 
     __slots__ = ("_held", "_reads")
@@ -206,7 +206,7 @@ class _Noting:
 
 def held_by(value: Any) -> Any:
     """Return the collection that `value` stands in for, or else `value`."""
-    return value._held if type(value) is _Noting else value
+    return value._held if type(value) is _ReadTracker else value
 
 
 def _passed_on(name: str) -> Any:
@@ -214,7 +214,7 @@ def _passed_on(name: str) -> Any:
 
 
 for _name in USES:
-    setattr(_Noting, f"__{_name}__", _passed_on(f"__{_name}__"))
+    setattr(_ReadTracker, f"__{_name}__", _passed_on(f"__{_name}__"))
 
 
 @contextmanager
@@ -227,7 +227,7 @@ def noting_reads(collections: list[LongCollection]) -> Iterator[list[Reads]]:
             reads.note()
             continue
         for space, name in holders:
-            replaced.append((space, name, noting := _Noting(space[name], reads)))
+            replaced.append((space, name, noting := _ReadTracker(space[name], reads)))
             space[name] = noting
     try:
         yield found

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import xxhash
 
-from dlprof.fixes.state.code_reading import is_users, operands
+from dlprof.fixes.state.code_reading import is_user_module, operands
 
 PLAIN = (bool, int, float, str, type(None), enum.Enum)
 FEW_ITEMS = 16
@@ -26,7 +26,7 @@ def read_by(calls: Iterable[tuple[CodeType, dict[str, Any]]]) -> str:
 
 
 def checksum(names: str) -> int:
-    values = [_spelled(space.get(name, ...)) for space, name in _places(names)]
+    values = [_plain_repr(space.get(name, ...)) for space, name in _places(names)]
     return xxhash.xxh3_64_intdigest(repr((values, native())).encode(errors="replace"))
 
 
@@ -35,7 +35,7 @@ class LibrarySettings:
 
     def __init__(self, names: str) -> None:
         self._places = _places(names)
-        self._values = [copy.copy(each) if _spelled(each) else each for each in self._read()]
+        self._values = [copy.copy(each) if _plain_repr(each) else each for each in self._read()]
 
     def have_changed(self) -> bool:
         return self._read() != self._values
@@ -65,20 +65,20 @@ def _mentioned(code: CodeType, module: Any) -> list[str]:
 
 
 def _settings_of(module: Any, names: Any, depth: int = 3) -> Iterator[str]:
-    if not (depth and issubclass(type(module), ModuleType)) or is_users(module):
+    if not (depth and issubclass(type(module), ModuleType)) or is_user_module(module):
         return
     package = module.__name__
     if package.partition(".")[0] in sys.stdlib_module_names or package.startswith(NO_SETTINGS):
         return
     for name in vars(module).keys() & set(names):
         value = vars(module)[name]
-        if _spelled(value) is not None and not name.startswith("__"):
+        if _plain_repr(value) is not None and not name.startswith("__"):
             yield f"{package}:{name}"
         elif getattr(value, "__package__", None) if type(value) is ModuleType else None:
             yield from _settings_of(value, names, depth - 1)
 
 
-def _spelled(value: Any) -> str | None:
+def _plain_repr(value: Any) -> str | None:
     """Return the repr of a plain value or of a few plain values, and None for anything else."""
     if type(value) in (dict, list, tuple) and len(value) <= FEW_ITEMS:
         items = [*value, *value.values()] if type(value) is dict else value

@@ -33,11 +33,11 @@ from torch.utils.data import Dataset
 
 from dlprof.fixes.state import kinds
 from dlprof.fixes.state.attributes import base_of, is_a_client, members_of, without_clients
-from dlprof.fixes.state.checksums import CACHED_FUNCTION, describe, is_a_librarys
+from dlprof.fixes.state.checksums import CACHED_FUNCTION, describe, is_library_class
 from dlprof.fixes.state.code_reading import (
     ASKS_FOR_A_TYPE,
     BY_ANY_NAME,
-    is_users,
+    is_user_module,
     names_in,
     operands,
     users_imports,
@@ -53,7 +53,7 @@ MOST_OBJECTS, MOST_BYTES = 20_000, 2 << 30
 UNREADABLE = "something that cannot be read"
 
 
-def or_else(failure: Any, look: Callable[..., Any], *args: Any) -> Any:
+def call_or_default(failure: Any, look: Callable[..., Any], *args: Any) -> Any:
     """Return `look(*args)`, or `failure` if that raises, so that a guard can fail closed."""
     found = quietly(lambda: [look(*args)])
     return found[0] if found else failure
@@ -97,8 +97,10 @@ class Snapshot:
 
         With `skips_items`, the caller compares the items of `collections` itself.
         """
-        self._change = self._change or or_else(UNREADABLE, self._changed_object)
-        self._change = self._change or or_else(UNREADABLE, self._changed_memory, skips_items)
+        self._change = self._change or call_or_default(UNREADABLE, self._changed_object)
+        self._change = self._change or call_or_default(
+            UNREADABLE, self._changed_memory, skips_items
+        )
         return self._change
 
     def _changed_memory(self, skips_items: bool = False) -> str | None:
@@ -146,7 +148,7 @@ class Snapshot:
                 value = value._original
             if id(value) not in seen and not kinds.is_constant(value):
                 seen[id(value)] = value
-                if or_else(True, self._visit, label, value):
+                if call_or_default(True, self._visit, label, value):
                     self._refuse(label, UNREADABLE)
             for collection in self.collections:
                 if collection.original is value:
@@ -179,7 +181,7 @@ class Snapshot:
                 self._refuse(label, "an open file")
         elif kind.__module__.startswith("multiprocessing."):
             self._refuse(label, "a value that processes share")
-        elif is_a(value, "Trainer") and is_a_librarys(kind):
+        elif is_a(value, "Trainer") and is_library_class(kind):
             self._trainers.append((label, value))
         elif view := kinds.library_view(value):
             self._watch(label, view)
@@ -227,7 +229,7 @@ class Snapshot:
         self._watch_files(code.co_consts)
 
     def _class(self, kind: Any) -> None:
-        if not is_a_librarys(kind):
+        if not is_library_class(kind):
             is_a_dataset = issubclass(kind, Dataset) or hasattr(kind, "__getitem__")
             self._watch_names(f"{kind.__name__}.", vars(kind), set(members_of(kind, is_a_dataset)))
             self._follow(kind.__name__, list(kind.__bases__))
@@ -261,7 +263,7 @@ class Snapshot:
         while self._trainers and ("trainer" in self._names or self._takes_any_name):
             self._object(*self._trainers.pop())
         for name, module, followed in self._modules:
-            own, is_its_own = vars(module), is_users(module)
+            own, is_its_own = vars(module), is_user_module(module)
             takes_all = is_its_own and self._takes_any_name
             names = {each for each in own if each[:2] != "__"} if takes_all else self._names
             new = {each for each in names & own.keys() if is_its_own or type(own[each]) in SCALARS}

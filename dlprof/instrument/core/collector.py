@@ -10,7 +10,7 @@ from operator import methodcaller
 from time import perf_counter_ns
 from typing import Any
 
-from dlprof.instrument.core.side_table import advancing, readings
+from dlprof.instrument.core.side_table import native_callback, readings
 
 # Python 3.12 freezes a few hundred objects of its own. More are the work of a gc.freeze().
 FROZEN_BY_PYTHON = 10_000
@@ -21,7 +21,7 @@ class _Collector:
 
     def __init__(self) -> None:
         self.moments: deque[tuple[int, int]] = deque(maxlen=4096)  # numbered, four a collection
-        note = advancing(map(self.moments.append, enumerate(readings(perf_counter_ns))))
+        note = native_callback(map(self.moments.append, enumerate(readings(perf_counter_ns))))
         # gc calls it before and after a collection, and min() notes a time for both arguments.
         self.callback: Any = partial(min, key=note)
         self.forget()

@@ -2,7 +2,7 @@
 
 A hook has three parts: our work before, the user's call, and our work after. Our parts go through
 `safely` or, where that extra call would cost too much, catch their errors and pass them to
-`failed`.
+`report_failure`.
 """
 
 import os
@@ -22,10 +22,10 @@ from dlprof.wire.journal import Journal
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-FAILURES_TOLD = 10
+MAX_FAILURES_REPORTED = 10
 _OUR_FILES = f"{INSTRUMENT}{os.sep}"
 
-_told: set[str] = set()
+_reported_causes: set[str] = set()
 _scratch: Path | None = None
 
 
@@ -35,7 +35,7 @@ def report_to(scratch: Path) -> None:
     _scratch = scratch
 
 
-def is_the_probes(path: str) -> bool:
+def is_probe_file(path: str) -> bool:
     """Return whether `path` is in the scratch directory, through which the probes report."""
     return _scratch is not None and path.startswith(f"{_scratch}{os.sep}")
 
@@ -47,7 +47,7 @@ def safely(
     try:
         return probe(*args, **kwargs)
     except Exception as error:
-        failed(error)
+        report_failure(error)
         return None
 
 
@@ -61,15 +61,17 @@ def quietly(probe: Callable[..., Result], /, *args: Any) -> Result | None:
         return None
 
 
-def failed(error: Exception) -> None:
+def report_failure(error: Exception) -> None:
     if is_from_signal_handler(error):
         try:
             raise error
         finally:
             del error  # or it and this frame would keep each other, and the loader, alive
     with suppress(Exception):
-        if (cause := repr(error)) not in _told and len(_told) < FAILURES_TOLD:
-            _told.add(cause)
+        if (cause := repr(error)) not in _reported_causes and len(
+            _reported_causes
+        ) < MAX_FAILURES_REPORTED:
+            _reported_causes.add(cause)
             with suppress(OSError):
                 _say(f"dlprof: a probe failed, and training goes on without it: {cause}\n")
             if _scratch:

@@ -30,7 +30,7 @@ def around(subscriber: Call) -> Wrap:
     return lambda proceed: hides_frames(functools.partial(subscriber, proceed))
 
 
-def definer(kind: type, name: str) -> type | None:
+def defining_class(kind: type, name: str) -> type | None:
     """Return the class in `kind`'s MRO that defines `name`, or None."""
     return next((base for base in kind.__mro__ if name in vars(base)), None)
 
@@ -44,11 +44,11 @@ def on_every_subclass(base: Any, action: Callable[[type], object]) -> None:
         safely(action, kind)
 
     base.__init_subclass__ = classmethod(on_subclass)
-    for kind in family(base):
+    for kind in class_and_subclasses(base):
         action(kind)
 
 
-def family(base: type) -> Iterator[type]:
+def class_and_subclasses(base: type) -> Iterator[type]:
     kinds = [base]
     while kinds:
         yield (kind := kinds.pop())

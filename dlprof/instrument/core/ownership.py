@@ -49,7 +49,7 @@ def present_owner() -> OwningLoader | None:
     return this_thread.owner or _owners.get(id(threading.current_thread()))
 
 
-def is_a_loaders_own() -> bool:
+def is_inside_loader() -> bool:
     """Return whether this thread works for a loader, so that any loader it uses is nested."""
     owner = present_owner()
     if this_process.is_worker or (owner is not None and not owner.is_a_function):

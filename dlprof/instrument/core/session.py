@@ -17,7 +17,7 @@ from dlprof.wire.journal import Journal
 MAX_CHARACTERS = 20_000
 
 
-def describe(error: BaseException) -> events.Raised:
+def describe_error(error: BaseException) -> events.Raised:
     # By name, to keep Hydra out of the workers.
     while type(error).__name__ == "InstantiationException" and error.__cause__:
         error = error.__cause__
@@ -70,7 +70,7 @@ class Session:
             events.Error(
                 event="interrupted" if isinstance(error, KeyboardInterrupt) else "error",
                 exits={str(pid): code for pid, code in (exits or {}).items()},
-                **describe(error),
+                **describe_error(error),
             )
         )
 

@@ -14,7 +14,7 @@ def readings(clock: Callable[[], int]) -> Iterator[int]:
     return iter(clock, None)
 
 
-def advancing(*actions: Iterator[Any]) -> Callable[..., bool]:
+def native_callback(*actions: Iterator[Any]) -> Callable[..., bool]:
     """Return a native callable that takes one item from each iterator whenever it is called.
 
     An example of such an iterator is `map(log.append, readings(clock))`.
@@ -36,5 +36,5 @@ class SideTable(dict[int, Value]):
 
     def put(self, owner: Any, value: Value) -> None:
         key = id(owner)
-        forget = advancing(map(self.pop, [key], [None]), map(self._owners.pop, [key], [None]))
+        forget = native_callback(map(self.pop, [key], [None]), map(self._owners.pop, [key], [None]))
         self[key], self._owners[key] = value, weakref.ref(owner, forget)

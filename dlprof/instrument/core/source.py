@@ -31,7 +31,7 @@ RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 WAITING_NATIVELY = re.compile(r"\.(get|put|acquire)$")
 
 # Frames that only pass a call on: nn.Module's before forward(), and common decorators'.
-GO_BETWEENS = ("_wrapped_call_impl", "_call_impl", "wrapper", "decorate_context")
+PASS_THROUGH_NAMES = ("_wrapped_call_impl", "_call_impl", "wrapper", "decorate_context")
 
 COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
 INLINE = (*COMPREHENSIONS, "<genexpr>")  # a call path gives their time to the line around them
@@ -54,7 +54,7 @@ def stack_of(frame: FrameType | None) -> list[FrameType]:
     return frames
 
 
-class _Still:
+class _FrameSnapshot:
     """A snapshot of the attributes of a frame that the samplers read."""
 
     __slots__ = ("f_back", "f_code", "f_globals", "f_lasti", "f_lineno")
@@ -62,21 +62,21 @@ class _Still:
     def __init__(self, frame: FrameType) -> None:
         self.f_lasti, self.f_lineno = frame.f_lasti, frame.f_lineno
         self.f_code, self.f_globals = frame.f_code, frame.f_globals
-        self.f_back: _Still | None = None
+        self.f_back: _FrameSnapshot | None = None
 
 
-def still_stack(frame: FrameType | None) -> list[FrameType]:
+def snapshot_stack(frame: FrameType | None) -> list[FrameType]:
     """Return a snapshot of another thread's stack, since that thread soon moves on."""
     stills = []
     while frame is not None:
-        stills.append(_Still(frame))
+        stills.append(_FrameSnapshot(frame))
         frame = without_collecting(getattr, frame, "f_back")
     for inner, outer in itertools.pairwise(stills):
         inner.f_back = outer
     return cast(list[FrameType], stills)
 
 
-class Places:
+class StackLocator:
     """Reduces a stack to the line, or the call path, that its time is charged to."""
 
     def __init__(self, dataset: Any) -> None:
@@ -156,12 +156,12 @@ def _package_of(kind: type) -> Path | None:
 
 def name_of(frame: FrameType) -> str | None:
     code = frame.f_code
-    if code.co_name in GO_BETWEENS:
+    if code.co_name in PASS_THROUGH_NAMES:
         return None
     return f"{frame.f_globals.get('__name__')}.{getattr(code, 'co_qualname', code.co_name)}"
 
 
-def describe(places: dict[Place, float]) -> list[events.SampledLine]:
+def describe_lines(places: dict[Place, float]) -> list[events.SampledLine]:
     seconds: dict[tuple[str, int, str, str, str | None], float] = defaultdict(float)
     for (code, line, instruction, callee), spent in places.items():
         source = linecache.getline(code.co_filename, line).strip()[:200]
@@ -186,7 +186,7 @@ def frame_at(code: CodeType, line: int, calls: str | None = None) -> schema.Fram
     return {"file": file, "line": line, "function": function, "source": source, "calls": calls}
 
 
-def called_at(code: CodeType, instruction: int) -> str | None:
+def call_source(code: CodeType, instruction: int) -> str | None:
     """Return the source of the call at `instruction`, with its arguments, if it is on one line."""
     positions: Any = getattr(code, "co_positions", tuple)()  # from Python 3.11
     line, end_line, start, end = next(
@@ -201,7 +201,7 @@ def called_at(code: CodeType, instruction: int) -> str | None:
 @lru_cache(maxsize=4096)
 def native_callee(code: CodeType, instruction: int) -> str | None:
     """Return the name called at `instruction`, from the source, as a native call has no frame."""
-    text, depth = called_at(code, instruction) or "", 0
+    text, depth = call_source(code, instruction) or "", 0
     for position in reversed(range(len(text))):
         depth += {")": 1, "(": -1}.get(text[position], 0)
         if depth == 0:
@@ -269,7 +269,7 @@ def _drops_a_resize(code: CodeType) -> bool:
     return False
 
 
-def only_mention(pattern: str) -> schema.Frame | None:
+def find_unique_line(pattern: str) -> schema.Frame | None:
     """Return the line of the user's modules that matches `pattern`, if exactly one does."""
     found = [
         schema.Frame(file=file, line=number, function="", source=text.strip()[:200], calls=None)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter_ns, thread_time_ns
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-from dlprof.instrument.core.guard import failed
+from dlprof.instrument.core.guard import report_failure
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -154,7 +154,7 @@ class stage:
                 if stopwatch.listener:
                     stopwatch.listener.entered(marked)
             except Exception as error:
-                failed(error)
+                report_failure(error)
 
     def __exit__(self, *_: object) -> None:
         if stopwatch := current.stopwatch:
@@ -166,7 +166,7 @@ class stage:
                 if stopwatch.listener:
                     stopwatch.listener.left(marked)
             except Exception as error:
-                failed(error)
+                report_failure(error)
 
     def __call__(self, function: Function) -> Function:
         @functools.wraps(function)

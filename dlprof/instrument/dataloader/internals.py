@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from dlprof.instrument.core.hooks import definer, patched
+from dlprof.instrument.core.hooks import defining_class, patched
 from dlprof.instrument.objects.walk import fields, is_a
 
 ITERATION = ("_get_iterator", "_index_sampler", "_auto_collation")
@@ -20,7 +20,7 @@ def _torch_data() -> Any:
 
 def iterates_as_torch_does(kind: type) -> bool:
     """Return whether a subclass of DataLoader leaves the making of its iterators to torch."""
-    return all(definer(kind, name) is _torch_data().DataLoader for name in ITERATION)
+    return all(defining_class(kind, name) is _torch_data().DataLoader for name in ITERATION)
 
 
 def has_thread_workers(loader: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from dlprof.instrument.core.guard import failed, quietly, safely
+from dlprof.instrument.core.guard import quietly, report_failure, safely
 from dlprof.instrument.core.hooks import Call
 from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.core.side_table import SideTable
@@ -74,7 +74,7 @@ class SamplerClock:
             try:
                 self._count(began, time.perf_counter_ns())
             except Exception as error:
-                failed(error)
+                report_failure(error)
 
     def compare_with_workers(self, loader: Any, are_new: bool) -> None:
         roots = [loader.dataset, loader.collate_fn]

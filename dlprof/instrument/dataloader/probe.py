@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from dlprof.instrument.core.guard import safely
-from dlprof.instrument.core.hooks import Call, around, definer, hook
+from dlprof.instrument.core.hooks import Call, around, defining_class, hook
 from dlprof.instrument.core.importable import is_importable
 from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.dataloader import hooks, internals
@@ -26,7 +26,12 @@ from dlprof.instrument.dataloader.batch_info import (
 )
 from dlprof.instrument.dataloader.hooks import Layer
 from dlprof.instrument.dataloader.main_process import SamplerClock, clocks, creating, hook_samplers
-from dlprof.instrument.dataloader.worker import FetchProbe, hook_fetchers, this_thread, work
+from dlprof.instrument.dataloader.worker import (
+    FetchProbe,
+    hook_fetchers,
+    run_probed_worker,
+    this_thread,
+)
 from dlprof.instrument.objects.pickles import pickle_record
 from dlprof.instrument.worker.epochs import WorkerEpoch
 from dlprof.instrument.worker.probe import BatchInfo, WorkerProbe
@@ -38,7 +43,7 @@ Route = Callable[[], "LoaderProbe | None"]
 _routes: list[Route] = []  # the last one counts
 
 
-def route(current_probe: Route, undo: ExitStack) -> None:
+def install_probes(current_probe: Route, undo: ExitStack) -> None:
     """Give each DataLoader that starts iterating to `current_probe()`, until `undo` is closed."""
     _routes.append(current_probe)
     undo.callback(_routes.remove, current_probe)
@@ -51,7 +56,7 @@ def route(current_probe: Route, undo: ExitStack) -> None:
     hooks.ITER.subscribe(Layer.PROBES, _iter, undo)
 
 
-def route_subclass(kind: type, undo: ExitStack) -> None:
+def probe_subclass(kind: type, undo: ExitStack) -> None:
     """Probe a library's loader that makes its own iterators. A user's class is left alone."""
     for base in kind.__mro__:
         if hooks.CREATE_ITERATOR.is_defined_by(base) and is_installed(base):
@@ -80,11 +85,15 @@ def _create_iterator(proceed: Call, loader: Any) -> Any:
 
 def _iter(proceed: Call, loader: Any) -> Any:
     """Probe a user's subclass that creates its iterators without torch's `_get_iterator`."""
-    return _create_iterator(proceed, loader) if safely(_makes_its_own, loader) else proceed(loader)
+    return (
+        _create_iterator(proceed, loader)
+        if safely(_creates_own_iterator, loader)
+        else proceed(loader)
+    )
 
 
-def _makes_its_own(loader: Any) -> bool:
-    creator = definer(type(loader), "_get_iterator") or DataLoader
+def _creates_own_iterator(loader: Any) -> bool:
+    creator = defining_class(type(loader), "_get_iterator") or DataLoader
     return not is_installed(creator) and getattr(loader, "_iterator", None) is None
 
 
@@ -110,7 +119,7 @@ def _probe_worker(process: Any, settings: ProbeSettings) -> None:
     """Wrap the process's target, if it is a loop like torch's and dlprof is importable there."""
     is_forked = (process._start_method or multiprocessing.get_start_method()) == "fork"
     if hooks.is_worker_loop(process._target) and (is_forked or is_importable()):
-        process._target = functools.partial(work, settings, process._target)
+        process._target = functools.partial(run_probed_worker, settings, process._target)
 
 
 @around
@@ -139,13 +148,13 @@ class LoaderProbe:
     def expect(self, loader: Any) -> None:
         """Hook the loader's class if it creates its own iterators. Call this before `iter()`."""
         if _routes:
-            route_subclass(type(loader), self._undo)
+            probe_subclass(type(loader), self._undo)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         """Probe every DataLoader that starts iterating inside the block."""
         with self._undo:
-            route(lambda: self, self._undo)
+            install_probes(lambda: self, self._undo)
             yield
 
     def exits(self, error: BaseException) -> dict[int, int]:

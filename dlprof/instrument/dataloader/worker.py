@@ -31,7 +31,7 @@ from dlprof.instrument.worker.epochs import WorkerEpoch
 from dlprof.instrument.worker.probe import BatchInfo, WorkerProbe
 from dlprof.system.procfs import anonymous_bytes
 from dlprof.wire.journal import NONE, Journal
-from dlprof.wire.side_files import offer_stacks
+from dlprof.wire.side_files import enable_stack_dumps
 
 Fetch = Callable[[Any, Any], Any]
 
@@ -138,7 +138,9 @@ def _fetch(proceed: Fetch, fetcher: Any, possibly_batched_index: Any) -> Any:
         this_thread.is_inside = was_inside
 
 
-def work(settings: ProbeSettings, loop: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+def run_probed_worker(
+    settings: ProbeSettings, loop: Callable[..., None], /, *args: Any, **kwargs: Any
+) -> None:
     """Run a worker process's `loop`, with a worker probe around its fetcher."""
     this_process.is_worker = True
     worker = safely(_Worker, settings, loop, args, kwargs)
@@ -185,7 +187,7 @@ class _Worker:
         safely(self.journal.send, {"event": "ready", "worker": self.number})
 
     def _say_hello(self) -> None:
-        offer_stacks(self._settings.scratch)  # only now, after torch has set its own handlers
+        enable_stack_dumps(self._settings.scratch)  # only now, after torch has set its own handlers
         self.journal.send({"event": "hello", "worker": self.number, "inherited": self._inherited})
 
     def _watch_start(self) -> None:
@@ -196,7 +198,7 @@ class _Worker:
             self._starting = StartupSampler(self._settings, "start", boundaries)
 
     def _report_fault(self, error: BaseException) -> None:
-        raised = session.describe(error)
+        raised = session.describe_error(error)
         self.journal.send(
             {"event": "fault", "worker": self.number, "activity": "starting", **raised}
         )
@@ -232,7 +234,7 @@ def _watch_sending(settings: ProbeSettings, worker: int) -> None:
     pickler, journal = queues._ForkingPickler, Journal(settings.scratch)
 
     def report_unsendable(error: Exception) -> None:
-        journal.send({"event": "unsendable", "worker": worker, **session.describe(error)})
+        journal.send({"event": "unsendable", "worker": worker, **session.describe_error(error)})
 
     def dumps(message: Any, *args: Any) -> Any:
         if not (type(message) is tuple and message and type(message[0]) is BatchEnvelope):

@@ -11,7 +11,7 @@ from dlprof.instrument.loaders.base import (
     Function,
     LoaderSettings,
     ThreadedDataLoader,
-    batches_of,
+    batch_count,
 )
 from dlprof.instrument.objects.walk import fields, is_a, pipeline_stages
 from dlprof.records import schema
@@ -85,7 +85,7 @@ class Nodes(Adapter):
         size, ahead = None, 0
         for node in _nodes_of(loader):
             own = fields(node)
-            ahead += batches_of(own.get("prefetch_factor") or 2 * own.get("num_workers", 0), size)
+            ahead += batch_count(own.get("prefetch_factor") or 2 * own.get("num_workers", 0), size)
             if size is None and is_a(node, "Batcher"):
                 size = own["batch_size"]
         mapper = fields(_widest_mapper(loader))
@@ -145,11 +145,11 @@ class Grain(Adapter):
             size = size or own.get("_batch_size")
             if shards := _shards(own):
                 processes = len(shards)
-                ahead += batches_of(2 * processes * shards[0]._buffer_size, size)
+                ahead += batch_count(2 * processes * shards[0]._buffer_size, size)
             elif options := own.get("_read_options"):
                 threads = options.num_threads if options.prefetch_buffer_size else 0
                 reach = options.prefetch_buffer_size * max(1, processes) if threads else 0
-                ahead += batches_of(reach, size)
+                ahead += batch_count(reach, size)
         return {
             "batch_size": size,
             "num_workers": processes or threads,
@@ -252,9 +252,9 @@ def _numbers(pipeline: Any, after: str) -> list[int]:
     return [int(number) for number in re.findall(rf"{after}(\d+)", str(pipeline))]
 
 
-OF_LIBRARIES = (Accelerate(), WebLoader(), Nodes(), Grain(), HuggingFace(), Spdl())
+LIBRARY_ADAPTERS = (Accelerate(), WebLoader(), Nodes(), Grain(), HuggingFace(), Spdl())
 # The first that matches is used, and users' own are put in front.
-ADAPTERS: list[Adapter] = [Function(), *OF_LIBRARIES, ThreadedDataLoader(), DataLoader()]
+ADAPTERS: list[Adapter] = [Function(), *LIBRARY_ADAPTERS, ThreadedDataLoader(), DataLoader()]
 
 
 def adapter_for(loader: Any) -> Adapter:

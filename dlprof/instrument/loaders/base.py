@@ -76,16 +76,18 @@ class Adapter:
         return self.known_as(loader)
 
     def loaded_classes(self) -> tuple[type, ...]:
-        found = (each if isinstance(each, type) else loaded(each) for each in self.classes)
+        found = (
+            each if isinstance(each, type) else find_if_imported(each) for each in self.classes
+        )
         return tuple(each for each in found if isinstance(each, type))
 
 
-def loaded(name: str) -> Any:
+def find_if_imported(name: str) -> Any:
     module, _, attribute = name.rpartition(".")
     return getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
 
 
-def batches_of(samples: int, batch_size: int | None) -> int:
+def batch_count(samples: int, batch_size: int | None) -> int:
     return -(-samples // (batch_size or 1))
 
 

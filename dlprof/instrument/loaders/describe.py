@@ -11,7 +11,7 @@ from dlprof.instrument.core.guard import quietly
 from dlprof.instrument.core.source import frame_at, lines_of, matching, methods
 from dlprof.instrument.loaders.adapters import adapter_for
 from dlprof.instrument.loaders.base import BatchFunction
-from dlprof.instrument.objects.datasets import hook, layers, reads_batches, shard_count
+from dlprof.instrument.objects.datasets import find_dataset_hook, layers, reads_batches, shard_count
 from dlprof.instrument.objects.holdings import largest_collection
 from dlprof.instrument.objects.walk import fields
 from dlprof.records import schema
@@ -51,13 +51,13 @@ def describe(loader: Any, dataset: Any = None, is_watched: bool = False) -> sche
         "dataset_type": None if dataset is None else _type_name(dataset),
         "dataset_length": harmless_length(dataset) if is_watched else length(dataset),
         "is_stream": is_stream,
-        "sample_data": bool(hook(dataset, "sample_data")),
-        "notes": hook(dataset, "notes") or [],
+        "sample_data": bool(find_dataset_hook(dataset, "sample_data")),
+        "notes": find_dataset_hook(dataset, "notes") or [],
         "torch_threads": torch.get_num_threads(),
     }
     if is_stream and (shards := quietly(shard_count, dataset)):
         description["shards"] = shards
-    if entry := quietly(entry_of, dataset):
+    if entry := quietly(dataset_entry_point, dataset):
         description["dataset_at"] = entry
     if not sends_batch_info(loader):
         if untold := adapter.cannot_tell(loader):
@@ -94,7 +94,7 @@ def shuffles(loader: Any) -> bool:
     return _shuffles(_first(batches.get("sampler"), own.get("sampler")), is_stream=False)
 
 
-def entry_of(dataset: Any) -> schema.Frame | None:
+def dataset_entry_point(dataset: Any) -> schema.Frame | None:
     name = "__iter__" if isinstance(dataset, IterableDataset) else "__getitem__"
     codes = (methods(type(layer)).get(name) for layer in layers(dataset))
     own = (code for code in codes if code and not is_library(code.co_filename))

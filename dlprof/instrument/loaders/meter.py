@@ -21,7 +21,7 @@ from dlprof.instrument.loaders.adapters import adapter_for
 from dlprof.instrument.loaders.base import Adapter
 from dlprof.instrument.loaders.describe import describe, pipeline_shape, sends_batch_info
 from dlprof.instrument.objects.batches import count_samples, leaves
-from dlprof.instrument.objects.datasets import hook
+from dlprof.instrument.objects.datasets import find_dataset_hook
 from dlprof.instrument.sampling.helper_threads import HelperSampler
 from dlprof.instrument.worker.probe import BatchInfo
 from dlprof.records import schema
@@ -65,7 +65,7 @@ KEEPS_ALL = r"\b(cycle|list|tee)\("
 KEEPS_ONE = r"\.(append|extend)\((?!.*\.item\(\))"
 
 
-class KeptBatches:
+class BatchLeakDetector:
     """Detects a loop that keeps its batches alive, through weak references to their storages."""
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ class KeptBatches:
         if not all(own):
             self._marked = {}
             return None
-        self._marked[now] = _marks(batch)
+        self._marked[now] = _storage_refs(batch)
         self.countdown = now // 2
         self._batches += self.countdown
         if len(own) < 2:
@@ -96,11 +96,11 @@ class KeptBatches:
             "batches": now,
             "batch_bytes": sum(own[-1]),
             "storages": len(own[-1]),
-            "frame": _keeper(),
+            "frame": _retaining_line(),
         }
 
 
-def _marks(batch: Any) -> list[tuple[weakref.ref[Any], int]]:
+def _storage_refs(batch: Any) -> list[tuple[weakref.ref[Any], int]]:
     """Return weak references to the batch's storages, which any view keeps alive, with sizes."""
     marks: list[tuple[weakref.ref[Any], int]] = []
     for leaf in islice(leaves(batch), LEAVES):
@@ -110,7 +110,7 @@ def _marks(batch: Any) -> list[tuple[weakref.ref[Any], int]]:
     return marks
 
 
-def _keeper() -> schema.Frame | None:
+def _retaining_line() -> schema.Frame | None:
     """Find a line that keeps all batches, else the one line below the fetch that adds to a list."""
     stack = users_stack()
     running = [frame_at(code, line) for code, line in stack]
@@ -125,7 +125,7 @@ def _keeper() -> schema.Frame | None:
     return found[0] if found else None
 
 
-Identity = tuple[BatchInfo, schema.Views | None]
+BatchSummary = tuple[BatchInfo, schema.Views | None]
 
 
 class Meter:
@@ -143,7 +143,7 @@ class Meter:
         self._batch_size: int | None = None
         self._passes_batches_on = False  # each batch that the loader yields is one a worker made
         self._describe: Any = None
-        self._kept = KeptBatches()
+        self._kept = BatchLeakDetector()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -163,7 +163,7 @@ class Meter:
         if sends_batch_info(loader):
             loader.dlprof_probe = self.loader_probe
         self._passes_batches_on = sends_batch_info(loader) or adapter.passes_batches_on(loader)
-        self._describe = hook(loader, "describe_batch")
+        self._describe = find_dataset_hook(loader, "describe_batch")
         own, inner = adapter.settings(loader), adapter.data_loader(loader)
         size = own.get("batch_size", getattr(loader, "batch_size", None))
         self._batch_size = size if isinstance(size, int) else None
@@ -221,7 +221,7 @@ class Meter:
             return BatchInfo(samples, NONE, NONE, NONE)
         return self._rebatcher.batch_info(samples, inner.made)
 
-    def identify(self, batch: Any) -> Identity:
+    def identify(self, batch: Any) -> BatchSummary:
         """Return all that a row needs of the batch, so that the batch itself need not be kept."""
         self._kept.countdown -= 1
         if not self._kept.countdown and (kept := quietly(self._kept.look, batch)):
@@ -230,7 +230,7 @@ class Meter:
 
     def write(
         self,
-        identity: Identity,
+        identity: BatchSummary,
         asked: int,
         arrived: int,
         done: int,

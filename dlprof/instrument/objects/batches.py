@@ -79,7 +79,7 @@ class ImageTotals(NamedTuple):
     float_bytes: int  # of colour pictures that are float32 or float64
 
 
-def pictures(batch: Any) -> ImageTotals:
+def count_images(batch: Any) -> ImageTotals:
     """Add up the arrays that look like images or video frames, with channels first or last."""
     frames = pixels = float_bytes = 0
     for leaf in leaves(batch):

@@ -45,7 +45,7 @@ def layers(dataset: Any, depth: int = 8) -> Iterator[Any]:
         yield from layers(part, depth - 1)
 
 
-def hook(dataset: Any, name: str) -> Any:
+def find_dataset_hook(dataset: Any, name: str) -> Any:
     """Return the first `dlprof_<name>` attribute of the dataset or one inside it, or None."""
     for layer in layers(dataset):
         attribute = f"dlprof_{name}"

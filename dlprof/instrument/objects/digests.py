@@ -42,12 +42,12 @@ def digest(value: Any, depth: int = DEPTH) -> Digest:
     return Digest(None, _size_of_object(value))
 
 
-def together(digests: Iterable[Digest]) -> Digest:
+def combine_digests(digests: Iterable[Digest]) -> Digest:
     checksums, sizes = zip(Digest(0, 0), *digests, strict=True)
     return Digest(None if None in checksums else _checksum(*checksums), sum(sizes))
 
 
-def storage_behind(value: Any) -> int:
+def oversized_storage_bytes(value: Any) -> int:
     """Return the bytes of a tensor's storage if the tensor views under half of it, or else 0."""
     if type(value) is not torch.Tensor or value.layout is not torch.strided:
         return 0
@@ -59,14 +59,14 @@ def excerpt(leaf: Any) -> bytes:
     """Return a few bytes from across one leaf of a sample, enough to recognise it."""
     if isinstance(leaf, torch.Tensor) or type(leaf) is np.ndarray:
         plain = leaf.as_subclass(torch.Tensor) if isinstance(leaf, torch.Tensor) else leaf
-        some = spread_of(plain, FEW_ELEMENTS)
+        some = sample_elements(plain, FEW_ELEMENTS)
         return b"" if some is None else bytes(some.tobytes())
     if isinstance(leaf, str | bytes):
         leaf = leaf[:: len(leaf) // FEW_ELEMENTS | 1]
     return repr(leaf).encode() if isinstance(leaf, str | bytes | int | float | np.number) else b""
 
 
-def spread_of(array: Any, elements: int = ELEMENTS) -> Any:
+def sample_elements(array: Any, elements: int = ELEMENTS) -> Any:
     """Return a NumPy copy of evenly spaced elements, or None if they cannot be read cheaply."""
     if type(array) is np.ndarray:
         if array.dtype.hasobject or not array.size or _is_mapped(array):
@@ -81,7 +81,7 @@ def spread_of(array: Any, elements: int = ELEMENTS) -> Any:
 
 
 def _of_array(array: Any) -> Digest:
-    if (some := spread_of(array)) is None:
+    if (some := sample_elements(array)) is None:
         return Digest(None, 0)
     # Two sparse masks may differ in none of the elements that were looked at.
     is_blank = len(some) > 1 and bool((some == some[0]).all())
@@ -103,7 +103,7 @@ def _of_container(value: Any, base: Any, depth: int) -> Digest:
     else:
         items = list(islice(dict.items(value) if base is dict else base.__iter__(value), ITEMS))
     inner = depth if base is dict else depth - 1  # a dict's pairs do not count as a level
-    some = together([digest(count), *(digest(item, inner) for item in items)])
+    some = combine_digests([digest(count), *(digest(item, inner) for item in items)])
     return Digest(some.checksum, some.bytes * count // max(1, len(items)))
 
 

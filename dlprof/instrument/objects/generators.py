@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlprof.instrument.objects.holdings import made_at
+from dlprof.instrument.objects.holdings import find_assignment
 from dlprof.instrument.objects.walk import children, reachable
 from dlprof.records import schema
 
@@ -42,7 +42,9 @@ class RandomGenerators:
             if state != self._before[name]
         ]
         for each in used:
-            if frame := made_at(self._owners.get(each["name"]), each["name"].rpartition(".")[2]):
+            if frame := find_assignment(
+                self._owners.get(each["name"]), each["name"].rpartition(".")[2]
+            ):
                 each["frame"] = frame
         return used
 
@@ -51,7 +53,7 @@ class RandomGenerators:
         return [each["name"] for each in self.used() if each["name"] in self._owners]
 
 
-class Marker:
+class RandomStates:
     """Saves and restores the states of the global generators and of those near some roots."""
 
     def __init__(self, roots: list[Any]) -> None:

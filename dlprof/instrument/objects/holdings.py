@@ -15,7 +15,7 @@ from dlprof.instrument.objects.walk import children, fields, first_items, reacha
 from dlprof.records import schema
 from dlprof.system.code_owners import is_installed, is_library
 
-WAYS_IN = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+ENTRY_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 
 
 class Holding(NamedTuple):
@@ -53,10 +53,10 @@ def holdings(roots: list[Any]) -> Iterator[Holding]:
         yield from (Holding(None, name, value) for name, value in list(variables.items()))
 
 
-def names_in_making(held: list[Holding], roots: list[Any]) -> set[str]:
+def names_used_per_sample(held: list[Holding], roots: list[Any]) -> set[str]:
     """Return the names in the user's functions that make a sample, following calls by name."""
     functions = [(each.attribute, each.value) for each in held if type(each.value) is FunctionType]
-    names = {*WAYS_IN, *(each.__name__ for each in roots if type(each) is FunctionType)}
+    names = {*ENTRY_METHODS, *(each.__name__ for each in roots if type(each) is FunctionType)}
     while called := [function for name, function in functions if name in names]:
         functions = [(name, function) for name, function in functions if name not in names]
         codes = [function.__code__ for function in called]
@@ -66,7 +66,7 @@ def names_in_making(held: list[Holding], roots: list[Any]) -> set[str]:
     return names
 
 
-def made_at(owner: type | None, attribute: str, like: str = "") -> schema.Frame | None:
+def find_assignment(owner: type | None, attribute: str, like: str = "") -> schema.Frame | None:
     """Return the line that sets an attribute. Prefer `__init__`, then a match of `like`."""
 
     def order(line: schema.Frame) -> tuple[bool, bool]:
@@ -94,7 +94,9 @@ def largest_collection(dataset: Any) -> schema.Collection | None:
     if not found:
         return None
     largest, holder = max(found, key=lambda each: each[0]["bytes"])
-    if frame := quietly(made_at, type(holder), largest["name"].rpartition(".")[2], COLLECTS):
+    if frame := quietly(
+        find_assignment, type(holder), largest["name"].rpartition(".")[2], COLLECTS
+    ):
         largest["frame"] = frame
     return largest
 

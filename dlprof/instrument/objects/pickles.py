@@ -13,7 +13,7 @@ from dlprof.instrument.objects.holdings import DEPTH, ITEMS_WEIGHED
 from dlprof.instrument.objects.walk import fields, first_items
 from dlprof.records import schema
 
-WORTH_A_LOOK = 1 << 20
+MIN_ITEMISED_BYTES = 1 << 20
 ATTRIBUTES_KEPT = 5
 
 
@@ -24,7 +24,7 @@ def pickle_record(dataset: Any, size_bytes: int, dump_s: float) -> schema.Pickle
 
 
 def _largest_attributes(dataset: Any, total: int) -> dict[str, int]:
-    if total < WORTH_A_LOOK:
+    if total < MIN_ITEMISED_BYTES:
         return {}
     parts = list(islice(layers(dataset), 64))
     sizes: dict[str, int] = {}

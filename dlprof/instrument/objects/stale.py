@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dlprof.instrument.core.source import assignments, lines_of, methods, only_mention
+from dlprof.instrument.core.source import assignments, find_unique_line, lines_of, methods
 from dlprof.instrument.objects.digests import digest
-from dlprof.instrument.objects.holdings import WAYS_IN
+from dlprof.instrument.objects.holdings import ENTRY_METHODS
 from dlprof.instrument.objects.walk import fields, is_a, reachable
 from dlprof.records import schema
 from dlprof.system.code_owners import is_installed
@@ -42,7 +42,7 @@ class ForkedState:
                     "remark": "stale",
                     "name": f"{owner.__name__}.{attribute}",
                     "detail": f"from {old_text} to {text}" if text and old_text else "",
-                    "frame": later[0] if later else only_mention(outside),
+                    "frame": later[0] if later else find_unique_line(outside),
                 }
 
 
@@ -70,7 +70,7 @@ def _settings(roots: list[Any]) -> Iterator[tuple[Setting, tuple[int, str]]]:
 def _only_read_in_workers(kind: type) -> set[str]:
     """Return the attributes that the class reads, but never writes, while it makes a sample."""
     own, read, written = methods(kind), set[str](), set[str]()
-    pending = [own.pop(name) for name in WAYS_IN if name in own]
+    pending = [own.pop(name) for name in ENTRY_METHODS if name in own]
     while pending:
         code = pending.pop()
         pending += [each for each in code.co_consts if type(each) is CodeType]

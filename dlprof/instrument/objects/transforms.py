@@ -18,7 +18,7 @@ from dlprof.instrument.objects.walk import fields, is_a, is_step, reachable, ste
 # This many transforms are searched for inner ones before timing, and the rest when they are called.
 SEARCHED_AT_ONCE = 64
 # A stream's later stages need what these functions give, so they cannot be bypassed.
-OF_STREAMS = ("function", "args")
+STREAM_ATTRIBUTES = ("function", "args")
 NUMPYS_DISPATCHER = "_ArrayFunctionDispatcher"  # around np.sort and the like
 
 
@@ -215,7 +215,7 @@ class _Bypassed:
 
 def bypass_transforms(dataset: Any) -> bool:
     """Disable the transforms of a trial's own dataset for good. Return whether it had any."""
-    steps = [step for step in find_steps([dataset]) if step.attribute not in OF_STREAMS]
+    steps = [step for step in find_steps([dataset]) if step.attribute not in STREAM_ATTRIBUTES]
     for step in steps:
         attributes = fields(step.holder)
         if step.key is None:

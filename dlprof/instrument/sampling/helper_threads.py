@@ -19,7 +19,7 @@ from dlprof.instrument.core.collector import collector, watch_collector
 from dlprof.instrument.core.guard import hide_hooks, safely
 from dlprof.instrument.core.importable import is_importable
 from dlprof.instrument.core.ownership import ProbeSettings, this_process
-from dlprof.instrument.core.source import describe, describe_paths
+from dlprof.instrument.core.source import describe_lines, describe_paths
 from dlprof.instrument.sampling.gil import GilMeter, interval_for, switch_interval
 from dlprof.instrument.sampling.lines import PERIOD_S, REPORT_EVERY_S
 from dlprof.instrument.sampling.sampler import StackSample, Subscriber, stack_sampler
@@ -65,7 +65,9 @@ class HelperSampler(Subscriber):
         method = process._start_method or multiprocessing.get_start_method(allow_none=True)
         if process._target is not None and (method == "fork" or is_importable()):
             number = next(self._numbers) % workers
-            process._target = functools.partial(_work, self._settings, number, process._target)
+            process._target = functools.partial(
+                _run_sampled_worker, self._settings, number, process._target
+            )
 
     def close(self) -> None:
         """End the burst, and wait until the GIL's switch interval has been restored."""
@@ -111,7 +113,7 @@ class HelperSampler(Subscriber):
             stack_sampler.subscribe(self)
 
     def _begin_sampling(self, gil_share: float) -> None:
-        boundary = _work if self._is_worker else HelperSampler.fetch
+        boundary = _run_sampled_worker if self._is_worker else HelperSampler.fetch
         self._reader = ThreadReader(self._settings, [boundary.__code__], names=self._names)
         self._journal, self._gil_share = Journal(self._settings.scratch), gil_share
         watch_collector(self._undo)
@@ -142,7 +144,7 @@ class HelperSampler(Subscriber):
                 "gc_s": collector.nanoseconds_since(sums.began) / 1e9,
                 "gil_share": self._gil_share,
                 "stages": sums.stages,
-                "lines": describe(sums.places),
+                "lines": describe_lines(sums.places),
                 "paths": describe_paths(sums.paths),
             }
         )
@@ -181,12 +183,12 @@ class _HelperSums(SampledTimes):
         return sum(map(min, (max(0, wait) / 1e9 for wait in waits), self.threads.values()))
 
 
-def _work(
+def _run_sampled_worker(
     settings: ProbeSettings, number: int, target: Callable[..., Any], /, *a: Any, **k: Any
 ) -> Any:
     """Run a worker process's `target`, after reporting the worker and starting its sampler."""
     this_process.is_worker = True
-    safely(_report_for_work, settings, number)
+    safely(_announce_worker, settings, number)
     try:
         return target(*a, **k)
     except BaseException as error:
@@ -194,7 +196,7 @@ def _work(
         raise
 
 
-def _report_for_work(settings: ProbeSettings, number: int) -> None:
+def _announce_worker(settings: ProbeSettings, number: int) -> None:
     guard.report_to(settings.scratch)
     inherited = anonymous_bytes(os.getpid())
     Journal(settings.scratch).send({"event": "hello", "worker": number, "inherited": inherited})

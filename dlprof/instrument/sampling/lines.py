@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any
 
 from dlprof.instrument.core.ownership import ProbeSettings
-from dlprof.instrument.core.source import describe, describe_paths
+from dlprof.instrument.core.source import describe_lines, describe_paths
 from dlprof.instrument.sampling.sampler import StackSample, Subscriber, stack_sampler
 from dlprof.instrument.sampling.threads import SampledTimes, ThreadReader
 from dlprof.records import schema
@@ -82,7 +82,7 @@ class LineSampler(Subscriber):
                 "event": "lines",
                 "loader": self._loader,
                 "work": self._work,
-                "lines": describe(own.places) + describe(helped.places),
+                "lines": describe_lines(own.places) + describe_lines(helped.places),
                 "paths": describe_paths(own.paths) + describe_paths(helped.paths),
                 "helped": helped.stages,
             }
@@ -106,13 +106,13 @@ class StartupSampler(LineSampler):
         self.follow_this_thread()
 
 
-NAP_S = 0.2
+STALL_POLL_S = 0.2
 # A batch is late after this long, and after this many times the usual.
 LATE_NS, TIMES_THE_USUAL = 300_000_000, 1.5
 # The subscription ends after this many intervals without a batch, and the next batch renews it.
-IDLE_NAPS = 10
-FIRST_LOOKS = 8  # reports of one stall, after which they become ever rarer
-MEMORY = 16  # batches that the usual time is a mean of
+MAX_IDLE_POLLS = 10
+FIRST_STALL_REPORTS = 8  # reports of one stall, after which they become ever rarer
+USUAL_TIME_BATCHES = 16  # batches that the usual time is a mean of
 
 
 class StallWatch(Subscriber):
@@ -140,10 +140,10 @@ class StallWatch(Subscriber):
             stack_sampler.subscribe(self)
 
     def end(self, took: int) -> None:
-        self._usual += (took - self._usual) // MEMORY if self._usual else took
+        self._usual += (took - self._usual) // USUAL_TIME_BATCHES if self._usual else took
 
     def interval_s(self) -> float | None:
-        return NAP_S if self._idle_naps < IDLE_NAPS else None
+        return STALL_POLL_S if self._idle_naps < MAX_IDLE_POLLS else None
 
     def on_sample(self, sample: StackSample) -> None:
         began, is_busy = self._began, self._slot.read().doing
@@ -151,7 +151,7 @@ class StallWatch(Subscriber):
         self._looks, self._seen = self._looks if began == self._seen else 0, began
         if is_busy and time.perf_counter_ns() - began > max(LATE_NS, TIMES_THE_USUAL * self._usual):
             self._looks += 1
-            if self._looks <= FIRST_LOOKS or self._looks.bit_count() == 1:
+            if self._looks <= FIRST_STALL_REPORTS or self._looks.bit_count() == 1:
                 self._report(sample, began)
 
     def _report(self, sample: StackSample, began: int) -> None:

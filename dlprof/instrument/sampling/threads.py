@@ -15,11 +15,11 @@ from dlprof.instrument.core.source import (
     WAITING_NATIVELY,
     CallPath,
     Place,
-    Places,
+    StackLocator,
     name_of,
     native_callee,
+    snapshot_stack,
     stack_of,
-    still_stack,
 )
 from dlprof.instrument.core.stages import OTHER
 from dlprof.instrument.sampling.sampler import StackSample
@@ -33,7 +33,7 @@ WAITING_MODULES = re.compile(
 )
 POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 # These threads only hand batches over, and make no samples.
-CARRIERS = re.compile(r"QueueFeederThread|_pin_memory_loop|\(_serve\)")
+HANDOVER_THREADS = re.compile(r"QueueFeederThread|_pin_memory_loop|\(_serve\)")
 TRANSFORM = re.compile(r"(?:transforms|augment\w*)\..*?(\w+)\.(?:__call__|forward)$")
 # The ids of the code under which a worker's own probe samples a batch.
 probed_codes: set[int] = set()
@@ -95,7 +95,7 @@ class ThreadReader:
         self._settings, self._names = settings, names
         self._boundaries = set(map(id, boundaries))  # a code object is slow to hash
         self._skips_probed = self._boundaries.isdisjoint(probed_codes)
-        self._places = Places(dataset)
+        self._places = StackLocator(dataset)
         self._cpu: dict[int | None, int | None] = {}  # by native id, at the previous sample
 
     def look(
@@ -107,7 +107,7 @@ class ThreadReader:
         kept even if a thread moves on meanwhile, or else Python's time would go to the next sleep.
         """
         frames = sample.frames
-        stack = still_stack(frames.get(fetcher_id))
+        stack = snapshot_stack(frames.get(fetcher_id))
         threads, before = threading.enumerate(), self._cpu
         self._cpu = {each.native_id: thread_cpu(each.native_id) for each in threads}
         fetcher, others = None, []
@@ -116,7 +116,7 @@ class ThreadReader:
                 inside = self._inside(stack)
                 if len(inside) < len(stack):
                     fetcher = self._see(thread, inside, before, is_fetcher=True)
-            elif not CARRIERS.search(thread.name):
+            elif not HANDOVER_THREADS.search(thread.name):
                 others.append(thread)
         is_waited_for = fetcher is not None and fetcher.is_blocked
         if not (is_prefetched or is_waited_for):

@@ -12,12 +12,12 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 from dlprof.instrument.core.guard import quietly
-from dlprof.instrument.core.ownership import is_a_loaders_own
+from dlprof.instrument.core.ownership import is_inside_loader
 from dlprof.instrument.core.source import RESUMABLE, stack_of
 from dlprof.instrument.sampling.sampler import StackSample, Subscriber, stack_sampler
 from dlprof.instrument.script.hooks import seen
-from dlprof.instrument.script.loop_sampler import STEP_WORDS, Activities, set_up
-from dlprof.records.writer import drafted
+from dlprof.instrument.script.loop_sampler import STEP_WORDS, ActivityClassifier, set_up
+from dlprof.records.writer import atomic_path
 from dlprof.system.code_owners import is_library
 from dlprof.wire import side_files
 
@@ -26,8 +26,8 @@ PERIOD_S, REPORT_EVERY_S = 0.03, 1.0
 STEPS_S, LONGEST_S = 45.0, 3600.0
 FETCHING = re.compile(r"batch|next|fetch|sample|load|data|read", re.IGNORECASE)
 # A function that is entered anew this often is called in a loop.
-RETURNS = 5
-NAMED = 3
+MIN_CALLS = 5
+MAX_SUGGESTIONS = 3
 
 
 def start() -> None:
@@ -38,7 +38,7 @@ class FetchFinder(Subscriber):
     """Samples the main thread, and ranks the functions that its loop calls outside the model."""
 
     def __init__(self) -> None:
-        self._activities = Activities(())
+        self._activities = ActivityClassifier(())
         self._names: dict[CodeType, str] = {}
         self._depths: dict[CodeType, int] = {}
         self._fetching: set[CodeType] = set()  # by its name, or that of one that it calls
@@ -52,7 +52,7 @@ class FetchFinder(Subscriber):
         self._calls, self._unreported_s, self._end = 0, 0.0, time.monotonic() + LONGEST_S
 
     def interval_s(self) -> float | None:
-        has_a_loader = seen.a_loader or seen.calls >= side_files.FEW_BATCHES or is_a_loaders_own()
+        has_a_loader = seen.a_loader or seen.calls >= side_files.FEW_BATCHES or is_inside_loader()
         end = min(self._end, (self._stepping_since or self._end) + STEPS_S)
         return None if has_a_loader or time.monotonic() > end else PERIOD_S
 
@@ -67,7 +67,7 @@ class FetchFinder(Subscriber):
 
     def _write_report(self) -> None:
         file = Path(os.environ["DLPROF_WATCH"], f"{os.getpid()}{side_files.SUFFIX}")
-        with drafted(file) as draft:
+        with atomic_path(file) as draft:
             draft.write_text(json.dumps(self.report()))
 
     def report(self) -> side_files.LikelyFetch:
@@ -75,7 +75,7 @@ class FetchFinder(Subscriber):
             """Rank a function that returns a batch above the one that reads a sample for it."""
             return code in self._fetching, self._seen[code], -self._depths[code]
 
-        likely = sorted(self._repeated() - self._in_steps, key=rank, reverse=True)[:NAMED]
+        likely = sorted(self._repeated() - self._in_steps, key=rank, reverse=True)[:MAX_SUGGESTIONS]
         return {
             "stepping_s": time.monotonic() - (self._stepping_since or time.monotonic()),
             "has_trained": self._has_trained,
@@ -83,7 +83,7 @@ class FetchFinder(Subscriber):
         }
 
     def _repeated(self) -> set[CodeType]:
-        return {code for code, times in self._entered.items() if times >= RETURNS}
+        return {code for code, times in self._entered.items() if times >= MIN_CALLS}
 
     def see(self, frames: list[FrameType]) -> None:
         is_importing = any(frame.f_code.co_name == "_find_and_load" for frame in frames)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from dlprof.instrument.core import ownership
 from dlprof.instrument.core.guard import safely
 from dlprof.instrument.core.hooks import for_good, intercept
-from dlprof.instrument.core.ownership import is_a_loaders_own
+from dlprof.instrument.core.ownership import is_inside_loader
 from dlprof.instrument.core.source import RESUMABLE
 from dlprof.instrument.loaders.base import BatchFunction
 from dlprof.instrument.script.hooks import seen
@@ -51,7 +51,7 @@ class _Fetcher:
 
 def attach(name: str) -> None:
     def take(frame: FrameType) -> Any:
-        return _take_over(frame, name, is_guessed=False)
+        return _hook_function(frame, name, is_guessed=False)
 
     _search({name.rpartition(".")[2]}, lambda frame: _is_named(frame, name), take, lambda: False)
 
@@ -67,10 +67,10 @@ def attach_to_usual_names() -> None:
     def is_it(frame: FrameType) -> bool:
         code = frame.f_code
         is_plain = not (is_library(code.co_filename) or code.co_flags & RESUMABLE)
-        return is_plain and not is_a_loaders_own() and _function_of(frame) is not None
+        return is_plain and not is_inside_loader() and _function_of(frame) is not None
 
     def take(frame: FrameType) -> Any:
-        return _take_over(frame, frame.f_code.co_name, is_guessed=True)
+        return _hook_function(frame, frame.f_code.co_name, is_guessed=True)
 
     _search(names, is_it, take, is_futile=lambda: seen.a_loader)
 
@@ -125,7 +125,7 @@ def _function_of(frame: FrameType) -> FunctionType | None:
     return next((f for f in held if type(f) is FunctionType and f.__code__ is code), None)
 
 
-def _take_over(frame: FrameType, name: str, is_guessed: bool) -> Any:
+def _hook_function(frame: FrameType, name: str, is_guessed: bool) -> Any:
     """Hook the function in place, so that it stays the same object, and time this first call."""
     code = frame.f_code
     if code.co_flags & RESUMABLE:
@@ -145,7 +145,7 @@ def _take_over(frame: FrameType, name: str, is_guessed: bool) -> Any:
         if event == "return":
             sys.settrace(None)
             _this_thread.is_inside, ownership.this_thread.owner = False, owner
-            safely(_got, fetcher, epoch, value, asked)
+            safely(_record_batch, fetcher, epoch, value, asked)
         return on_return
 
     _this_thread.is_inside, ownership.this_thread.owner = True, epoch.owner
@@ -165,13 +165,13 @@ def _timed(function: Callable[..., Any], fetcher: _Fetcher) -> Callable[..., Any
             batch = epoch.helpers.fetch(lambda _: function(*args, **kwargs), None)
         finally:
             _this_thread.is_inside, ownership.this_thread.owner = False, owner
-        safely(_got, fetcher, epoch, batch, asked)
+        safely(_record_batch, fetcher, epoch, batch, asked)
         return batch
 
     return timed
 
 
-def _got(fetcher: _Fetcher, epoch: "WatchedEpoch", batch: Any, asked: int | None) -> None:
+def _record_batch(fetcher: _Fetcher, epoch: "WatchedEpoch", batch: Any, asked: int | None) -> None:
     if asked and not (fetcher.is_guessed and seen.a_loader):
         seen.calls += 1
         epoch.got(batch, asked)
@@ -180,7 +180,7 @@ def _got(fetcher: _Fetcher, epoch: "WatchedEpoch", batch: Any, asked: int | None
 def _epoch_for(fetcher: _Fetcher, arguments: list[Any]) -> "WatchedEpoch | None":
     """Return the epoch that a call belongs to, or None if it serves another fetch or a loader.
     `get_batch("train")` and `get_batch("val")` are two loaders, each with one long epoch."""
-    is_nested = _this_thread.is_inside or ownership.present_owner() or is_a_loaders_own()
+    is_nested = _this_thread.is_inside or ownership.present_owner() or is_inside_loader()
     if is_nested or (fetcher.is_guessed and seen.a_loader):
         return None
     from dlprof.instrument.script.naming import NOT_TRAINING, suggested_name  # imports torch

@@ -14,9 +14,9 @@ from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from dlprof.instrument.core import ownership
-from dlprof.instrument.core.guard import failed, hide_hooks, hides_frames, safely
-from dlprof.instrument.core.hooks import Call, around, definer
-from dlprof.instrument.core.ownership import is_a_loaders_own
+from dlprof.instrument.core.guard import hide_hooks, hides_frames, report_failure, safely
+from dlprof.instrument.core.hooks import Call, around, defining_class
+from dlprof.instrument.core.ownership import is_inside_loader
 from dlprof.instrument.core.side_table import SideTable
 from dlprof.instrument.dataloader import internals
 from dlprof.instrument.loaders.base import Adapter
@@ -27,7 +27,7 @@ from dlprof.system.code_owners import is_installed
 Fetch = Callable[[Callable[[Any], Any], Any], Any]
 
 
-def relayed(batches: Any, fetch: Fetch) -> Any:
+def relay_iterator(batches: Any, fetch: Fetch) -> Any:
     """Return a stand-in for the iterator `batches` that gets each from `fetch(next, batches)`."""
     if type(batches) is not GeneratorType:
         return _Relay(batches, fetch)
@@ -79,7 +79,7 @@ if TYPE_CHECKING:
 Iterate = Callable[[Any], Any]
 
 
-class _Inside(threading.local):
+class _RunningFetch(threading.local):
     epoch: "WatchedEpoch | None" = None  # of the loader whose iter() or next() is running
     iterator: Any = None  # the latest of torch's that such an iter() made
 
@@ -89,7 +89,7 @@ class _Seen:
     calls = 0  # of a function that is timed as a loader
 
 
-inside, seen = _Inside(), _Seen()
+inside, seen = _RunningFetch(), _Seen()
 epochs: "SideTable[WatchedEpoch]" = SideTable()  # by iterator
 
 
@@ -108,7 +108,7 @@ def watch_iter(adapter: Adapter | None, proceed: Call, loader: Any, /, *a: Any, 
         safely(_note_inner, iterator)
     elif is_wanted and is_late:
         epoch = safely(_begin, iterator, adapter)
-    followed = safely(_follow, iterator, epoch, adapter is not None) if epoch else None
+    followed = safely(_hook_iterator, iterator, epoch, adapter is not None) if epoch else None
     return iterator if followed is None else followed
 
 
@@ -133,7 +133,7 @@ def timed_next(advance: Iterate, iterator: Any, epoch: "WatchedEpoch") -> Any:
     try:
         asked = epoch.asking()
     except Exception as error:
-        failed(error)
+        report_failure(error)
     inside.epoch, ownership.this_thread.owner = epoch, epoch.owner
     try:
         batch = epoch.helpers.fetch(advance, iterator) if epoch.helpers else advance(iterator)
@@ -148,14 +148,14 @@ def timed_next(advance: Iterate, iterator: Any, epoch: "WatchedEpoch") -> Any:
         if asked is not None:
             epoch.got(batch, asked)
     except Exception as error:
-        failed(error)
+        report_failure(error)
     return batch
 
 
 def _is_a_loader(adapter: Adapter | None) -> bool:
     """Return whether this iteration is the script's. A loader's own work is not, nor is a library's
     use of its datasets, as in Hugging Face's map()."""
-    if is_a_loaders_own():
+    if is_inside_loader():
         return False
     if adapter is None:
         return True
@@ -193,14 +193,14 @@ def _note_inner(iterator: Any) -> None:
         inside.iterator = weakref.ref(iterator)
 
 
-def _follow(iterator: Any, epoch: "WatchedEpoch", is_adapted: bool) -> Any:
+def _hook_iterator(iterator: Any, epoch: "WatchedEpoch", is_adapted: bool) -> Any:
     """Arrange for the iterator's next() to be timed. Return the iterator that the script gets."""
     epoch.begun()
-    followed, kind = iterator, definer(type(iterator), "__next__")
+    followed, kind = iterator, defining_class(type(iterator), "__next__")
     if kind is None:
         return iterator  # Python will refuse it
     if kind is GeneratorType or (is_adapted and not plain_method(kind, "__next__")):
-        followed = iterator = relayed(iterator, functools.partial(_fetch, epoch))
+        followed = iterator = relay_iterator(iterator, functools.partial(_fetch, epoch))
     elif is_adapted or (is_installed(kind) and inside.iterator is None):
         is_hooked = internals.is_torch_iterator(iterator) or is_a(iterator, "BaseNode")
         if not is_hooked:

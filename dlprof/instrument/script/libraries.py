@@ -4,20 +4,22 @@ import functools
 
 from dlprof.instrument.core import ownership
 from dlprof.instrument.core.hooks import around, for_good
-from dlprof.instrument.loaders.adapters import OF_LIBRARIES
-from dlprof.instrument.loaders.base import Adapter, loaded
+from dlprof.instrument.loaders.adapters import LIBRARY_ADAPTERS
+from dlprof.instrument.loaders.base import Adapter, find_if_imported
 from dlprof.instrument.script import origins
 from dlprof.instrument.script.hooks import watch_batch, watch_iter
-from dlprof.instrument.script.methods import hook_method, on_family, plain_method
+from dlprof.instrument.script.methods import for_class_and_subclasses, hook_method, plain_method
 from dlprof.system.code_owners import is_installed
 
 
 def attach(module: str) -> None:
     """Hook the loader classes of `module`, which has just been imported. It may lack them, being a
     script's own module of the same name."""
-    for adapter in OF_LIBRARIES:
+    for adapter in LIBRARY_ADAPTERS:
         for name in map(str, adapter.classes):
-            if name.rpartition(".")[0] == module and isinstance(kind := loaded(name), type):
+            if name.rpartition(".")[0] == module and isinstance(
+                kind := find_if_imported(name), type
+            ):
                 _watch(adapter, kind)
 
 
@@ -37,7 +39,7 @@ def _watch(adapter: Adapter, base: type) -> None:
 
     def hook_class(kind: type) -> None:
         """Hook one class. Leave a user's subclass alone, unless the adapter is theirs too."""
-        if is_installed(kind) or kind is base or adapter not in OF_LIBRARIES:
+        if is_installed(kind) or kind is base or adapter not in LIBRARY_ADAPTERS:
             for name, wrap in hooks.items():
                 if name in vars(kind) or kind is base:
                     hook_method(kind, name, wrap)
@@ -45,4 +47,4 @@ def _watch(adapter: Adapter, base: type) -> None:
     ownership.hook_starts(for_good)
     if not adapter.is_its_iterator:
         origins.note_constructions(base)
-    on_family(base, hook_class)
+    for_class_and_subclasses(base, hook_class)

@@ -12,7 +12,7 @@ from dlprof.instrument.core.guard import safely
 from dlprof.instrument.core.hooks import Call, around, for_good, on_every_subclass
 from dlprof.instrument.dataloader import hooks
 from dlprof.instrument.dataloader.hooks import Layer
-from dlprof.instrument.dataloader.probe import LoaderProbe, route, route_subclass
+from dlprof.instrument.dataloader.probe import LoaderProbe, install_probes, probe_subclass
 from dlprof.instrument.script import fetch_finder, function, origins, recording
 from dlprof.instrument.script.hooks import epochs, inside, watch_iter, watch_next
 from dlprof.instrument.script.methods import hook_method
@@ -31,7 +31,7 @@ def attach() -> None:
             from dlprof.instrument.script import recording_hooks
 
             recording_hooks.attach()
-        route(_current_probe, for_good)
+        install_probes(_current_probe, for_good)
         hooks.STOP_WORKERS.subscribe(Layer.WATCHING, _time_stopping)
     origins.note_constructions(DataLoader)
     on_every_subclass(DataLoader, _watch_class)
@@ -43,7 +43,7 @@ def attach() -> None:
 def _watch_class(kind: type) -> None:
     if is_installed(kind):
         if not hooks.incompatibility():
-            route_subclass(kind, for_good)
+            probe_subclass(kind, for_good)
         # A script's own __iter__ may create an iterator without calling DataLoader's.
         for hook in (hooks.ITER, hooks.CREATE_ITERATOR):
             if hook.is_defined_by(kind):

@@ -20,9 +20,9 @@ from dlprof.instrument.core.source import (
     WAITING_NATIVELY,
     CallPath,
     Place,
-    Places,
-    called_at,
-    describe,
+    StackLocator,
+    call_source,
+    describe_lines,
     describe_paths,
     name_of,
     native_callee,
@@ -33,8 +33,10 @@ from dlprof.records import schema
 from dlprof.wire import events
 from dlprof.wire.journal import Journal
 
-Doing = schema.LoopActivity | Literal["model", "saving"]
-Clue = Doing | Literal["named"]  # named like data work, as a function of the model may also be
+LoopWork = schema.LoopActivity | Literal["model", "saving"]
+FrameClue = (
+    LoopWork | Literal["named"]
+)  # named like data work, as a function of the model may also be
 
 DATA_MODULES = re.compile(
     r"(torchvision\.(transforms|io)|torchaudio\.(transforms|compliance)|albumentations|imgaug|PIL"
@@ -55,36 +57,36 @@ FETCHING = re.compile(r"\s*(for .* in |[\w, ]+= *next\()")
 
 class LoopSample(NamedTuple):
     place: Place  # the innermost line of the user's
-    doing: Doing | None
+    doing: LoopWork | None
     leaf: tuple[CodeType, int]  # the innermost code, and its instruction
 
 
-class Activities:
+class ActivityClassifier:
     """Classifies a stack as data work, a copy, waiting, saving or the model."""
 
     def __init__(self, loop: Collection[CodeType]) -> None:
         """`loop` holds the code that fetches. Its names are ignored: they cover every line."""
-        self._places = Places(None)
-        self._known: dict[CodeType, Clue | None] = dict.fromkeys(loop)
+        self._places = StackLocator(None)
+        self._known: dict[CodeType, FrameClue | None] = dict.fromkeys(loop)
 
     def see(self, frames: list[FrameType]) -> LoopSample | None:
         """Classify a stack, whose innermost frame comes first."""
         if not (frames := self._places.without_ours(frames)):
             return None
         code, line, instruction, callee = self._places.place(frames)
-        doing = _decided([clue for frame in frames if (clue := self._clue(frame))])
+        doing = _choose_activity([clue for frame in frames if (clue := self._clue(frame))])
         for frame in takewhile(lambda frame: frame.f_code is not code, frames):
             if doing in ("data_work", "copy") and self._clue(frame) == doing:
                 callee = name_of(frame)  # in the end the outermost, which is what was asked for
         leaf = frames[0]
         return LoopSample((code, line, instruction, callee), doing, (leaf.f_code, leaf.f_lasti))
 
-    def _clue(self, frame: FrameType) -> Clue | None:
+    def _clue(self, frame: FrameType) -> FrameClue | None:
         if frame.f_code not in self._known:
             self._known[frame.f_code] = self._classify(frame)
         return self._known[frame.f_code]
 
-    def _classify(self, frame: FrameType) -> Clue | None:
+    def _classify(self, frame: FrameType) -> FrameClue | None:
         code, name = frame.f_code, name_of(frame) or ""
         own_name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
         if SAVING.search(name):
@@ -101,7 +103,7 @@ class Activities:
         return "waiting" if BLOCKING.match(name) else None
 
 
-def _decided(clues: list[Clue]) -> Doing | None:
+def _choose_activity(clues: list[FrameClue]) -> LoopWork | None:
     """Choose saving, else the innermost clue, unless that is only a name inside the model."""
     if not clues:
         return None
@@ -126,9 +128,9 @@ def _replaces_a_batch(code: CodeType, instruction: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def doing_natively(code: CodeType, instruction: int) -> Doing | None:
+def native_activity(code: CodeType, instruction: int) -> LoopWork | None:
     """Classify a native call by its text, since it has no frame. This may read the source file."""
-    call, name = called_at(code, instruction) or "", native_callee(code, instruction) or ""
+    call, name = call_source(code, instruction) or "", native_callee(code, instruction) or ""
     if _replaces_a_batch(code, instruction):
         return "freeing"
     if WAITING_NATIVELY.search(name):
@@ -151,7 +153,7 @@ LONGEST_PERIOD = 200
 ALIKE = 3
 
 
-class Pauses:
+class PauseDetector:
     """Tells pauses between fetches, such as validation or a checkpoint, from training steps."""
 
     def __init__(self) -> None:
@@ -206,14 +208,14 @@ class SetUpLines:
     """Sums the time that a script spends on each call path before it iterates a loader."""
 
     def __init__(self) -> None:
-        self._places: Places | None = None
+        self._places: StackLocator | None = None
         self._paths: dict[CallPath, float] = defaultdict(float)
         self._last: float | None = None
 
     def see(self, frames: list[FrameType], period_s: float) -> None:
         """Add the time since the last sample to this stack, or drop it if `frames` is empty."""
         last, self._last = self._last, time.perf_counter()
-        self._places = self._places or Places(None)
+        self._places = self._places or StackLocator(None)
         if last and (own := self._places.without_ours(frames)) and len(self._paths) < MAX_PATHS:
             places, inside = self._places.path(own)
             # Native code that held the GIL is seen after its end, so only its caller is known.
@@ -254,7 +256,7 @@ LATE_S = 0.001
 class LoopState:
     """The state of the training loop, which an observer shares with its sampler."""
 
-    pauses: Pauses
+    pauses: PauseDetector
     is_open: bool = False
     is_stepping: bool = False
     is_in_main_thread: bool = True
@@ -284,11 +286,11 @@ class LoopSampler(Subscriber):
     def __init__(self, loop: LoopState, scratch: Path, loader: int) -> None:
         self._loop, self._loader = loop, loader
         self._journal = Journal(scratch)
-        self._activities: Activities | None = None
+        self._activities: ActivityClassifier | None = None
         self._left_s = BUDGET_S
         self._report, self._sampled_step = _Report(0), 0
         self._previous: LoopSample | None = None
-        self._step: list[tuple[Place, Doing | None, float]] = []  # samples of the present one
+        self._step: list[tuple[Place, LoopWork | None, float]] = []  # samples of the present one
         self._after_model: set[Place] = set()
 
     def step_begins(self, is_in_main_thread: bool, is_on_gpu: bool) -> None:
@@ -300,7 +302,7 @@ class LoopSampler(Subscriber):
         loop.thread, loop.is_in_main_thread = threading.get_ident(), is_in_main_thread
         loop.is_on_gpu = is_on_gpu
         if not self.is_subscribed:
-            self._activities = self._activities or Activities(_running_code())
+            self._activities = self._activities or ActivityClassifier(_running_code())
             self._report, self._sampled_step = _Report(loop.batches), loop.batches
             self._previous = None
             stack_sampler.subscribe(self)
@@ -318,15 +320,15 @@ class LoopSampler(Subscriber):
         # A sample that had to wait for the GIL or a core is let in as the thread leaves its
         # work, unless it waited so long that Python forced a switch.
         if previous and LATE_S < sample.late_s < sys.getswitchinterval():
-            self._step.append((previous.place, _doing(previous), sample.late_s))
+            self._step.append((previous.place, _activity_of(previous), sample.late_s))
             own_s -= sample.late_s
         if batches != self._sampled_step:
             self._end_step(batches)
             self._sampled_step = batches
         if main:
-            self._step.append((main.place, _doing(main), own_s))
+            self._step.append((main.place, _activity_of(main), own_s))
             self._loop.pauses.saves_checkpoints |= main.doing == "saving"
-        if fetcher and _doing(fetcher) == "waiting":
+        if fetcher and _activity_of(fetcher) == "waiting":
             self._report.blocked_s += own_s
         self._report.seconds += sample.seconds
         self._left_s -= sample.seconds
@@ -370,18 +372,20 @@ class LoopSampler(Subscriber):
                     "seconds": report.seconds,
                     "batches": max(0, batches - report.batches_before),
                     "blocked_s": report.blocked_s,
-                    "lines": {name: describe(places) for name, places in report.places.items()},
+                    "lines": {
+                        name: describe_lines(places) for name, places in report.places.items()
+                    },
                 }
             )
 
-    def _activity(self, place: Place, doing: Doing | None) -> schema.LoopActivity:
+    def _activity(self, place: Place, doing: LoopWork | None) -> schema.LoopActivity:
         if doing is None or doing == "model" or doing == "saving" or place in self._after_model:
             return "step"
         return doing
 
 
-def _doing(sighting: LoopSample) -> Doing | None:
-    return sighting.doing or doing_natively(*sighting.leaf)
+def _activity_of(sighting: LoopSample) -> LoopWork | None:
+    return sighting.doing or native_activity(*sighting.leaf)
 
 
 def _running_code() -> list[CodeType]:

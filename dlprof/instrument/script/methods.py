@@ -5,8 +5,8 @@ from types import FunctionType
 
 from dlprof.instrument.core.hooks import (
     Wrap,
-    definer,
-    family,
+    class_and_subclasses,
+    defining_class,
     for_good,
     hook,
     intercept,
@@ -18,7 +18,7 @@ from dlprof.system.code_owners import is_installed
 
 def plain_method(kind: type, name: str) -> FunctionType | None:
     """Return the class's method `name`, or None if it is missing, static or native."""
-    owner = definer(kind, name)
+    owner = defining_class(kind, name)
     method = vars(owner)[name] if owner else None
     return method if type(method) is FunctionType else None
 
@@ -26,7 +26,7 @@ def plain_method(kind: type, name: str) -> FunctionType | None:
 def hook_method(kind: type, name: str, wrap: Wrap) -> None:
     """Wrap a method for good. cloudpickle takes a script's class by value, so such a class keeps
     its own function objects, whose calls are intercepted."""
-    owner, method = definer(kind, name), plain_method(kind, name)
+    owner, method = defining_class(kind, name), plain_method(kind, name)
     if owner is None or method is None:
         return
     if is_installed(owner):
@@ -35,11 +35,11 @@ def hook_method(kind: type, name: str, wrap: Wrap) -> None:
         intercept(method, wrap, for_good)
 
 
-def on_family(base: type, action: Callable[[type], object]) -> None:
+def for_class_and_subclasses(base: type, action: Callable[[type], object]) -> None:
     """Call `action` on `base` and its subclasses. Later subclasses count only if `base` is
     installed, because noticing them changes the class, and a user's is never changed."""
     if is_installed(base):
         on_every_subclass(base, action)
     else:
-        for kind in family(base):
+        for kind in class_and_subclasses(base):
             action(kind)

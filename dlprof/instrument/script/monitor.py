@@ -152,13 +152,13 @@ def monitor(loader: Any, prefix: str = "data/") -> Monitor:
         dataset = created._loader().dataset  # type: ignore[union-attr]
         for key in [key for key, own in _monitors.items() if not any(m() for _, m in own)]:
             del _monitors[key]
-        _monitors.setdefault(id(dataset), []).append((_held(dataset), weakref.ref(created)))
+        _monitors.setdefault(id(dataset), []).append((_reference_to(dataset), weakref.ref(created)))
         hooks.ITER.subscribe(Layer.MONITOR, _time_iter)
         hooks.NEXT.subscribe(Layer.MONITOR, _time_next)
     return created
 
 
-def _held(dataset: Any) -> Callable[[], Any]:
+def _reference_to(dataset: Any) -> Callable[[], Any]:
     try:
         return weakref.ref(dataset)
     except TypeError:  # such as a list
@@ -177,7 +177,7 @@ def _monitor_of(dataset: Any, loader: Any = None) -> Monitor | None:
     return next((each for each in found if not each._is_iterated), None)
 
 
-def _begun(loader: Any, iterator: Any, began: float) -> None:
+def _note_iterator(loader: Any, iterator: Any, began: float) -> None:
     if id(loader.dataset) in _monitors:
         found = _monitor_of(loader.dataset, loader)
         _by_iterator.put(iterator, weakref.ref(found) if found else None)
@@ -185,7 +185,7 @@ def _begun(loader: Any, iterator: Any, began: float) -> None:
             found._begin(began)
 
 
-def _asking(iterator: Any) -> Monitor | None:
+def _begin_wait(iterator: Any) -> Monitor | None:
     if id(iterator) in _by_iterator:
         found = held() if (held := _by_iterator[id(iterator)]) else None
     else:  # it may be older than its monitor, as under Lightning
@@ -201,12 +201,12 @@ def _asking(iterator: Any) -> Monitor | None:
 def _time_iter(proceed: Call, loader: Any) -> Any:
     began = perf_counter()
     iterator = proceed(loader)
-    safely(_begun, loader, iterator, began)
+    safely(_note_iterator, loader, iterator, began)
     return iterator
 
 
 def _time_next(proceed: Call, iterator: Any) -> Any:
-    if not (found := safely(_asking, iterator)):
+    if not (found := safely(_begin_wait, iterator)):
         return proceed(iterator)
     try:
         batch = proceed(iterator)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from dlprof.instrument.core.hooks import definer
+from dlprof.instrument.core.hooks import defining_class
 from dlprof.instrument.core.side_table import SideTable
 from dlprof.instrument.loaders.adapters import adapter_for
 from dlprof.instrument.loaders.base import BatchFunction
@@ -30,7 +30,7 @@ OWN_ITER = (
 TRAINING_ARGUMENTS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 
 
-def add_users_terms(facts: schema.LoaderFacts, loader: Any, name: str) -> None:
+def add_script_facts(facts: schema.LoaderFacts, loader: Any, name: str) -> None:
     if NOT_TRAINING.search(name):
         facts["is_training"] = False
     if isinstance(loader, BatchFunction):
@@ -42,13 +42,13 @@ def add_users_terms(facts: schema.LoaderFacts, loader: Any, name: str) -> None:
         facts["built_at"] = place
     if (origin := origins.origin_of(configured)) and origin.is_by_trainer:
         facts["spelling"] = {key: f"dataloader_{key}={{}}" for key in TRAINING_ARGUMENTS}
-    iterating = definer(type(loader), "__iter__") or DataLoader
+    iterating = defining_class(type(loader), "__iter__") or DataLoader
     is_users = iterating is not DataLoader and not is_installed(iterating)
     if is_users and adapter.data_loader(loader) is loader:
         facts["notes"] = [*facts["notes"], OWN_ITER.format(iterating.__name__)]
 
 
-class Names:
+class LoaderNames:
     """Gives each loader a name of its own, which a loader that is built anew inherits."""
 
     def __init__(self) -> None:
@@ -64,9 +64,11 @@ class Names:
             settings = (
                 own.get(key, getattr(subject, key, None)) for key in ("batch_size", "num_workers")
             )
-            place = (origins.origin_of(subject) or origins.here()).place
+            place = (origins.origin_of(subject) or origins.current_site()).place
             kind = _Kind(suggested_name(subject), place, type(dataset), *settings)
-            name = self._choose(subject, kind, harmless_length(dataset), origins.here().place)
+            name = self._choose(
+                subject, kind, harmless_length(dataset), origins.current_site().place
+            )
             self._named.put(subject, name)
         return name
 
@@ -105,12 +107,12 @@ def _role(loader: Any, kind: _Kind, earlier: list[_Kind]) -> str | None:
         return None
     siblings = [
         other
-        for other in origins.constructed()
+        for other in origins.live_dataloaders()
         if other is not loader and getattr(origins.origin_of(other), "place", None) == kind.place
     ]
     is_second = any((other.name, other.place) == (kind.name, kind.place) for other in earlier)
     has_no_name = "@" in kind.name
-    if not (is_second or has_no_name or any(not _holders(other) for other in siblings)):
+    if not (is_second or has_no_name or any(not _variables_holding(other) for other in siblings)):
         return None
     if not torch.is_grad_enabled():
         return "validation"
@@ -121,15 +123,18 @@ def _role(loader: Any, kind: _Kind, earlier: list[_Kind]) -> str | None:
 
 def suggested_name(loader: Any) -> str:
     """Return the outermost variable that holds the loader, else a name from where it was built."""
-    origin, held = origins.origin_of(loader) or origins.ConstructionSite("", None), _holders(loader)
+    origin, held = (
+        origins.origin_of(loader) or origins.ConstructionSite("", None),
+        _variables_holding(loader),
+    )
     kind = type(getattr(loader, "dataset", loader)).__name__
     if origin.name in held or (origin.name and origins.ROLE.match(origin.name)):
         return str(origin.name)
-    place = Path(origin.place or origins.here().place).name
+    place = Path(origin.place or origins.current_site().place).name
     return next(iter(held), origin.name or f"{kind}@{place}")
 
 
-def _holders(loader: Any) -> list[str]:
+def _variables_holding(loader: Any) -> list[str]:
     users = [frame for frame in origins.frames() if not is_library(frame.f_code.co_filename)]
     return [
         name

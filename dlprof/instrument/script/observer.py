@@ -9,13 +9,13 @@ from typing import Any
 from dlprof.instrument.core.guard import safely
 from dlprof.instrument.core.session import Session
 from dlprof.instrument.loaders.describe import pipeline_shape
-from dlprof.instrument.loaders.meter import Identity, Meter
+from dlprof.instrument.loaders.meter import BatchSummary, Meter
 from dlprof.instrument.script import naming
 from dlprof.instrument.script.loop_sampler import LoopSampler, LoopState, set_up
 from dlprof.instrument.script.outbox import (
     DeviceClock,
-    Fetched,
-    Mark,
+    DeviceMark,
+    FetchedBatch,
     Outbox,
     blind_spot_of_a_thread,
 )
@@ -23,7 +23,7 @@ from dlprof.records import schema
 from dlprof.wire import events
 
 # A loop that drops so many iterators in a row, after so few batches, makes one for each step.
-HABIT, FEW_BATCHES = 3, 16
+DROPS_IN_A_ROW, FEW_BATCHES = 3, 16
 # A first fetch that follows iter() within this time is one wait with it.
 AT_ONCE_NS = 5_000_000
 
@@ -40,10 +40,10 @@ class _ThisThread(threading.local):
         self.is_main = self.thread is threading.main_thread()
         self.last_fetcher: Observer | None = None
         self.streak = 0  # its fetches in a row
-        self.mark: Mark | None = None  # where its present fetch began
+        self.mark: DeviceMark | None = None  # where its present fetch began
 
 
-class Shared:
+class ObserverContext:
     """What the observers of one process have in common."""
 
     def __init__(self, session: Session) -> None:
@@ -78,16 +78,16 @@ def _script() -> schema.Script:
 class Observer:
     """Times one named loader. A batch is finished when the next is asked for."""
 
-    def __init__(self, shared: Shared, name: str) -> None:
+    def __init__(self, shared: ObserverContext, name: str) -> None:
         self._shared, self.name = shared, name
         self.meter = Meter(shared.session)
         self.board = shared.session.board
         self._outbox = Outbox(self.meter)
         self._loop = LoopState(self._outbox.pauses)
         self._sampler = LoopSampler(self._loop, shared.session.scratch, self.meter.number)
-        self._unfinished: Fetched | None = None
+        self._unfinished: FetchedBatch | None = None
         self._epoch = self._batches = 0  # an iter() that fetched nothing is no epoch
-        self._epoch_mark: Mark | None = None
+        self._epoch_mark: DeviceMark | None = None
         self._dropped_after = 0  # the batches of the latest iterator that was let go of
         self._drops = self._begun = 0
         self.stopping = 0  # the time that this epoch's workers took to stop
@@ -119,7 +119,7 @@ class Observer:
             "probes": True,
             "warmup": 0,
         }
-        naming.add_users_terms(facts, loader, self.name)
+        naming.add_script_facts(facts, loader, self.name)
         return {"event": "loader", "name": self.name, "facts": facts, **pipeline_shape(loader)}
 
     def begin_epoch(self, now: int, announcement: events.Loader | None = None) -> None:
@@ -163,12 +163,12 @@ class Observer:
         mine.last_fetcher, mine.mark, self._epoch_mark = self, mark, None
         return now
 
-    def got(self, identity: Identity, asked: int, arrived: int) -> None:
+    def got(self, identity: BatchSummary, asked: int, arrived: int) -> None:
         mine = self._shared.this_thread
         mark = mine.mark and self._shared.clock.mark(arrived, ends_fetch=True)
         if self._unfinished or not self.is_open:  # another thread got one, or ran out, meanwhile
             self._make_room(arrived)
-        self._unfinished = Fetched(identity, asked, arrived, mine.mark, mark)
+        self._unfinished = FetchedBatch(identity, asked, arrived, mine.mark, mark)
         self._batches += 1
         if self._shared.clock.blind_spot or not mine.is_main:
             self._note_blind_spots(mine)
@@ -178,7 +178,7 @@ class Observer:
         """Note that the script has let go of the iterator. With `next(iter(loader))` that comes
         before the step, which then ends at the next iter()."""
         self._drops = self._drops + 1 if self._batches == self._dropped_after else 1
-        is_habit = self._drops >= HABIT and self._batches <= FEW_BATCHES
+        is_habit = self._drops >= DROPS_IN_A_ROW and self._batches <= FEW_BATCHES
         self._dropped_after = self._batches
         self._is_restarting = is_habit and self._unfinished is not None
         if not self._is_restarting:
@@ -203,22 +203,22 @@ class Observer:
             }
         )
 
-    def _post(self, entry: Fetched | events.FromLoop) -> None:
+    def _post(self, entry: FetchedBatch | events.FromLoop) -> None:
         if self._outbox.post(entry):
             self._shared.waiting.add(self._outbox)
 
-    def _mark(self, now: int) -> Mark | None:
+    def _mark(self, now: int) -> DeviceMark | None:
         shared = self._shared
         mark = shared.clock.mark(now) if shared.this_thread.is_main else None
         if shared.waiting:
             shared.deliver()
         return mark
 
-    def _take_unfinished(self) -> Fetched | None:
+    def _take_unfinished(self) -> FetchedBatch | None:
         batch, self._unfinished = self._unfinished, None
         return batch
 
-    def _finish(self, batch: Fetched, done: int, mark: Mark | None) -> None:
+    def _finish(self, batch: FetchedBatch, done: int, mark: DeviceMark | None) -> None:
         mine, self._unfinished = self._shared.this_thread, None
         batch.done, batch.done_mark = done, mark
         if (other := mine.last_fetcher) and other is not self:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from dlprof.instrument.core.guard import quietly
 from dlprof.instrument.core.hooks import Call, around
-from dlprof.instrument.core.ownership import is_a_loaders_own
+from dlprof.instrument.core.ownership import is_inside_loader
 from dlprof.instrument.core.side_table import SideTable
 from dlprof.instrument.objects.walk import fields
-from dlprof.instrument.script.methods import hook_method, on_family
+from dlprof.instrument.script.methods import for_class_and_subclasses, hook_method
 from dlprof.system.code_owners import is_installed, is_library
 
 ASSIGNMENT = re.compile(r"\s*(?:self\.)?(\w+)\s*(?::[^=]+)?=[^=]")
@@ -33,9 +33,9 @@ _origins: SideTable[tuple[ConstructionSite, "weakref.ref[Any]"]] = SideTable()
 def note_constructions(base: type) -> None:
     def hook_class(kind: type) -> None:
         if "__init__" in vars(kind) and (kind is base or is_installed(kind)):
-            hook_method(kind, "__init__", _noting)
+            hook_method(kind, "__init__", _noting_construction)
 
-    on_family(base, hook_class)
+    for_class_and_subclasses(base, hook_class)
 
 
 def note_transforms(module: type) -> None:
@@ -43,7 +43,7 @@ def note_transforms(module: type) -> None:
     of them derive."""
 
     def noting(construct: Callable[..., None]) -> Callable[..., None]:
-        noted = _noting(construct)
+        noted = _noting_construction(construct)
 
         def choose(self: Any, /, *args: Any, **kwargs: Any) -> None:
             is_a_transform = type(self).__module__.startswith("torchvision.transforms")
@@ -55,17 +55,17 @@ def note_transforms(module: type) -> None:
 
 
 @around
-def _noting(construct: Call, built: Any, /, *args: Any, **kwargs: Any) -> None:
+def _noting_construction(construct: Call, built: Any, /, *args: Any, **kwargs: Any) -> None:
     construct(built, *args, **kwargs)
     quietly(_note, built)
 
 
 def _note(loader: Any) -> None:
-    if id(loader) not in _origins and not is_a_loaders_own():
-        _origins.put(loader, (here(), weakref.ref(loader)))
+    if id(loader) not in _origins and not is_inside_loader():
+        _origins.put(loader, (current_site(), weakref.ref(loader)))
 
 
-def constructed() -> list[Any]:
+def live_dataloaders() -> list[Any]:
     """Return the recorded DataLoaders that are still alive."""
     loaders = (loader() for _, loader in _origins.copy().values())
     return [loader for loader in loaders if _is_torchs(loader)]
@@ -83,9 +83,9 @@ def origin_of(loader: Any) -> ConstructionSite | None:
 def place_of(loader: Any) -> str:
     """Return the file and line that built the loader. If Accelerate or Lightning rebuilt it, return
     the original's, where its settings are."""
-    origin = origin_of(loader) or here()
+    origin = origin_of(loader) or current_site()
     if origin.builder.startswith(("accelerate", "lightning", "pytorch_lightning")):
-        for other in constructed():
+        for other in live_dataloaders():
             if _is_alike(other, loader) and (first := origin_of(other)):
                 return first.place
     return origin.place
@@ -98,7 +98,7 @@ def _is_alike(first: Any, second: Any) -> bool:
     return is_same_data and one.get("num_workers") == other.get("num_workers")
 
 
-def here() -> ConstructionSite:
+def current_site() -> ConstructionSite:
     stack = [frame for frame in frames() if not _module(frame).startswith("dlprof.")]
     role = next((match[1] for f in stack if (match := ROLE.match(f.f_code.co_name))), None)
     users = [frame for frame in stack if not is_library(frame.f_code.co_filename)]

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from dlprof.instrument.loaders.meter import Identity, Meter
-from dlprof.instrument.script.loop_sampler import Pauses
+from dlprof.instrument.loaders.meter import BatchSummary, Meter
+from dlprof.instrument.script.loop_sampler import PauseDetector
 from dlprof.wire import events
 from dlprof.wire.journal import NONE
 
@@ -31,7 +31,7 @@ _every_event: list[Any] = []
 
 
 @dataclass(slots=True)
-class Mark:
+class DeviceMark:
     """A CUDA event that was queued at one point of the script."""
 
     event: Any
@@ -51,14 +51,14 @@ class DeviceClock:
 
     def __init__(self) -> None:
         self.blind_spot: str | None = None  # why the latest mark could not be made
-        self._pending: deque[Mark] = deque()
-        self._passed: Mark | None = None  # the latest
+        self._pending: deque[DeviceMark] = deque()
+        self._passed: DeviceMark | None = None  # the latest
         self._spare: list[Any] = []
         self._stream: Any = None  # the default one, of the device that is timed
         self._is_timing = self._has_failed = False
         self._next_look = 0
 
-    def mark(self, now: int, ends_fetch: bool = False) -> Mark | None:
+    def mark(self, now: int, ends_fetch: bool = False) -> DeviceMark | None:
         """Queue a mark. Return None if no GPU is in use, or if it cannot be timed at this point."""
         try:
             if now >= self._next_look:
@@ -102,7 +102,7 @@ class DeviceClock:
         else:
             self.blind_spot = OTHER_GPU
 
-    def _queue(self, now: int, ends_fetch: bool) -> Mark | None:
+    def _queue(self, now: int, ends_fetch: bool) -> DeviceMark | None:
         if torch.cuda.current_device() != self._stream.device_index:
             self.blind_spot = OTHER_GPU
             return None
@@ -117,7 +117,7 @@ class DeviceClock:
         if not self._spare:
             _every_event.append(event := torch.cuda.Event(enable_timing=True))
             self._spare.append(event)
-        mark = Mark(self._spare.pop(), now, ends_fetch)
+        mark = DeviceMark(self._spare.pop(), now, ends_fetch)
         mark.event.record(self._stream)
         self._pending.append(mark)
         return mark
@@ -144,16 +144,16 @@ NOT_REACHED = "the GPU was still at work on some batches when its timing ended"
 
 
 @dataclass(slots=True)
-class Fetched:
+class FetchedBatch:
     """A fetched batch's moments on the host, each with its mark on the device if there is one."""
 
-    identity: Identity
+    identity: BatchSummary
     asked: int
     arrived: int
-    asked_mark: Mark | None
-    arrived_mark: Mark | None
+    asked_mark: DeviceMark | None
+    arrived_mark: DeviceMark | None
     done: int = NONE  # it stays so if the script left the loop
-    done_mark: Mark | None = None
+    done_mark: DeviceMark | None = None
     other_loader: str | None = None  # that ran before the next batch was asked for
     is_interlude: bool = False
 
@@ -168,17 +168,17 @@ class Outbox:
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._waiting: deque[Fetched | events.FromLoop] = deque()
+        self._waiting: deque[FetchedBatch | events.FromLoop] = deque()
         self._has_given_up = False
-        self.pauses = Pauses()
+        self.pauses = PauseDetector()
 
     @property
     def is_empty(self) -> bool:
         return not self._waiting
 
-    def post(self, entry: Fetched | events.FromLoop) -> bool:
+    def post(self, entry: FetchedBatch | events.FromLoop) -> bool:
         """Write or queue `entry`. Return whether anything still waits for the device."""
-        if not isinstance(entry, Fetched):
+        if not isinstance(entry, FetchedBatch):
             entry["at"] = perf_counter_ns()
         elif not (self._waiting or entry.arrived_mark or entry.done == NONE):
             self._write_with_gap(entry, entry.done - entry.arrived, NONE, NONE)  # no GPU is timed
@@ -190,18 +190,18 @@ class Outbox:
     def deliver(self, is_giving_up: bool = False) -> None:
         while self._waiting:
             entry = self._waiting[0]
-            if isinstance(entry, Fetched) and entry.is_pending and not is_giving_up:
+            if isinstance(entry, FetchedBatch) and entry.is_pending and not is_giving_up:
                 return
             self._waiting.popleft()
-            if isinstance(entry, Fetched) and entry.is_pending and not self._has_given_up:
+            if isinstance(entry, FetchedBatch) and entry.is_pending and not self._has_given_up:
                 self._has_given_up = True
                 self._meter.send({"event": "blind_spot", "about": "device", "reason": NOT_REACHED})
-            if isinstance(entry, Fetched):
+            if isinstance(entry, FetchedBatch):
                 self._write(entry)
             else:
                 self._meter.send(entry)
 
-    def _write(self, batch: Fetched) -> None:
+    def _write(self, batch: FetchedBatch) -> None:
         idle = _between(batch.asked_mark, batch.arrived_mark)
         lag = batch.arrived_mark.lag if batch.arrived_mark and idle != NONE else NONE
         gap = _between(batch.arrived_mark, batch.done_mark) if idle != NONE else NONE
@@ -212,7 +212,7 @@ class Outbox:
         else:
             self._write_with_gap(batch, gap, idle, lag)
 
-    def _write_with_gap(self, batch: Fetched, gap: int, idle: int, lag: int) -> None:
+    def _write_with_gap(self, batch: FetchedBatch, gap: int, idle: int, lag: int) -> None:
         pauses, period = self.pauses, self.pauses.period
         if pauses.is_pause(gap, batch.is_interlude):
             self._write_without_step(batch, gap, idle, lag)
@@ -223,7 +223,9 @@ class Outbox:
             batch.identity, batch.asked, batch.arrived, batch.done, NONE, gap, idle, lag
         )
 
-    def _write_without_step(self, batch: Fetched, pause: int | None, idle: int, lag: int) -> None:
+    def _write_without_step(
+        self, batch: FetchedBatch, pause: int | None, idle: int, lag: int
+    ) -> None:
         other = batch.other_loader if pause else None
         self._meter.send({"event": "pause", "duration": pause, "loader_name": other})
         self._meter.write(
@@ -231,7 +233,7 @@ class Outbox:
         )
 
 
-def _between(first: Mark | None, second: Mark | None) -> int:
+def _between(first: DeviceMark | None, second: DeviceMark | None) -> int:
     if first is None or second is None or first.device is None or second.device is None:
         return NONE
     return second.device - first.device

@@ -15,8 +15,8 @@ from dlprof.config.trackers import TRIAL_VARIABLE
 from dlprof.instrument.core import guard
 from dlprof.instrument.core.session import Session
 from dlprof.instrument.script import recording
-from dlprof.instrument.script.naming import Names
-from dlprof.instrument.script.observer import Observer, Shared
+from dlprof.instrument.script.naming import LoaderNames
+from dlprof.instrument.script.observer import Observer, ObserverContext
 from dlprof.wire import shared
 
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ class WatchedProcess:
         session = Session(scratch, Measure())
         session.say_hello()
         guard.report_to(scratch)
-        self._shared = Shared(session)
-        self._names = Names()
+        self._shared = ObserverContext(session)
+        self._names = LoaderNames()
         self._observers: dict[str, Observer] = {}
-        place = _place()
+        place = _rank_and_world_size()
         self._recorder = _recorder(place["rank"])
         (scratch / "member.draft").write_text(json.dumps(place))
         os.replace(scratch / "member.draft", scratch / "member.json")
@@ -118,7 +118,7 @@ def _recorder(rank: int | None) -> "Recorder | None":
     return Recorder(recording.FOLDER, rank)
 
 
-def _place() -> dict[str, int | None]:
+def _rank_and_world_size() -> dict[str, int | None]:
     if distributed.is_available() and distributed.is_initialized():
         return {"rank": distributed.get_rank(), "ranks": distributed.get_world_size()}
     is_slurms = "RANK" not in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"

@@ -87,11 +87,11 @@ class RepeatProbe:
 
 SLOWEST_KEPT = 5
 # The times of this many samples are reported, in groups.
-TIMES_TOLD, TIMES_A_LOT = 1024, 32
+MAX_TIMES_REPORTED, TIMES_PER_REPORT = 1024, 32
 
 
 class SampleTimer:
-    """Reports a worker's slowest samples, and the times of its first `TIMES_TOLD` samples."""
+    """Reports a worker's slowest samples, and the times of its first samples."""
 
     def __init__(self, journal: Journal, loader: int, worker: int, slot: Slot) -> None:
         self._journal, self._loader, self._worker, self._slot = journal, loader, worker, slot
@@ -114,10 +114,10 @@ class SampleTimer:
 
     def end_batch(self, is_wanted: bool) -> None:
         times, self.of_batch = self.of_batch, []
-        if not is_wanted or self._told >= TIMES_TOLD:
+        if not is_wanted or self._told >= MAX_TIMES_REPORTED:
             return
         self._lot += times
-        if len(self._lot) >= TIMES_A_LOT:
+        if len(self._lot) >= TIMES_PER_REPORT:
             lot, self._lot = self._lot, []
             self._told += len(lot)
             self._journal.send({"event": "sample_times", "loader": self._loader, "took": lot})

@@ -19,10 +19,15 @@ import torch
 from torch.utils.data import Dataset, get_worker_info
 
 from dlprof.instrument.core.guard import quietly
-from dlprof.instrument.core.source import frame_at, lines_of, matching, methods, only_mention
+from dlprof.instrument.core.source import find_unique_line, frame_at, lines_of, matching, methods
 from dlprof.instrument.objects.batches import leaves
-from dlprof.instrument.objects.digests import spread_of
-from dlprof.instrument.objects.holdings import Holding, holdings, made_at, names_in_making
+from dlprof.instrument.objects.digests import sample_elements
+from dlprof.instrument.objects.holdings import (
+    Holding,
+    find_assignment,
+    holdings,
+    names_used_per_sample,
+)
 from dlprof.instrument.objects.transforms import find_steps
 from dlprof.instrument.objects.walk import fields
 from dlprof.records import schema
@@ -57,11 +62,11 @@ class GrowthCounter:
             self._counts[name] = count
             if count >= before.get(name, count) + LEAST_GROWTH:
                 if name not in self._lines:
-                    self._lines[name] = _filled_at(holding)
+                    self._lines[name] = _find_fill_line(holding)
                 yield _clue("growing", name, str(count), self._lines[name])
         if before and not gc.isenabled():
             if "gc" not in self._lines:
-                self._lines["gc"] = only_mention(r"\bgc\.disable\(")
+                self._lines["gc"] = find_unique_line(r"\bgc\.disable\(")
             yield _clue("collector_off", "gc", "", self._lines["gc"])
 
 
@@ -76,9 +81,9 @@ def _items(value: Any) -> int | None:
     return base.__len__(value) if base else None
 
 
-def _filled_at(holding: Holding) -> schema.Frame | None:
+def _find_fill_line(holding: Holding) -> schema.Frame | None:
     if type(holding.value) is CACHE:
-        if line := made_at(holding.owner, holding.attribute, like=r"None|\.cache\("):
+        if line := find_assignment(holding.owner, holding.attribute, like=r"None|\.cache\("):
             return line
         code = getattr(holding.value.__wrapped__, "__code__", None)
         return frame_at(code, code.co_firstlineno) if code else None
@@ -86,7 +91,7 @@ def _filled_at(holding: Holding) -> schema.Frame | None:
     pattern = rf"\b{re.escape(holding.attribute)}{adding}"
     own = matching(pattern, lines_of(methods(holding.owner).values())) if holding.owner else []
     later = [line for line in own if line["function"] != "__init__"]
-    return later[0] if later else only_mention(pattern)
+    return later[0] if later else find_unique_line(pattern)
 
 
 BUFFERED = (io.BufferedReader, io.BufferedRandom)
@@ -111,7 +116,7 @@ class SharedOffsets:
     def __init__(self, roots: list[Any]) -> None:
         self._files: dict[int, _Inherited] = {}
         held = list(holdings(roots))
-        used = names_in_making(held, roots)
+        used = names_used_per_sample(held, roots)
         for each in held:
             if issubclass(type(each.value), multiprocessing.synchronize.SemLock):
                 self._files = {}  # the workers may take turns with it
@@ -140,7 +145,8 @@ class SharedOffsets:
                     "remark": "shared_offset",
                     "name": each.name,
                     "detail": each.file,
-                    "frame": made_at(each.owner, each.attribute) or only_mention(opening),
+                    "frame": find_assignment(each.owner, each.attribute)
+                    or find_unique_line(opening),
                 }
 
 
@@ -212,7 +218,7 @@ class StoredSamples:
         self._followed -= set(due) - {index for _, index, _ in changed}
         if name := next((key[0] for key in changed if self._changes[key] >= CHANGES), None):
             self._followed.clear()
-            frame = _taken_at(next(store for store in stores if store.name == name))
+            frame = _find_read_line(next(store for store in stores if store.name == name))
             yield {"kind": "clue", "remark": "mutated", "name": name, "detail": "", "frame": frame}
 
     def _is_a_store(self, holding: Holding) -> bool:
@@ -220,7 +226,7 @@ class StoredSamples:
         if not (holding.owner and list(_arrays(holding.value, self._due[0]))):
             return False
         is_a_librarys = is_installed(holding.owner) and issubclass(holding.owner, Dataset)
-        return is_a_librarys or _taken_at(holding) is not None
+        return is_a_librarys or _find_read_line(holding) is not None
 
 
 def _elements(stores: list[Holding], indices: list[int]) -> Iterator[tuple[Key, Any]]:
@@ -250,12 +256,12 @@ def _arrays(store: Any, index: int) -> Iterator[Any]:
         return
     for leaf in islice(leaves(item), LEAVES):
         if type(leaf) in (np.ndarray, torch.Tensor) and np.prod(leaf.shape) >= LEAST_ELEMENTS:
-            some = spread_of(leaf)
+            some = sample_elements(leaf)
             if some is not None and some.dtype.kind in "biuf":
                 yield np.sort(some.astype(float))  # to shuffle a set of points does no harm
 
 
-def _taken_at(store: Holding) -> schema.Frame | None:
+def _find_read_line(store: Holding) -> schema.Frame | None:
     lines = lines_of(methods(store.owner).values()) if store.owner else ()
     taking = matching(rf"\.{re.escape(store.attribute)}\[\w+\](?!\s*=[^=])", lines)
     uncopied = (line for line in taking if not re.search(r"deepcopy|\]\.clone", line["source"]))
@@ -307,5 +313,5 @@ def _transforms(roots: list[Any]) -> Iterator[schema.Clue]:
     """Yield the user's line that builds each library transform, which runs no user code itself."""
     kinds = {type(step.transform) for step in find_steps(roots)}
     for name in sorted(kind.__name__ for kind in kinds if is_installed(kind))[:MAX_TRANSFORMS]:
-        if line := only_mention(rf"\b{name}\("):
+        if line := find_unique_line(rf"\b{name}\("):
             yield {"kind": "clue", "remark": "transform", "name": name, "detail": "", "frame": line}

@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 
 from dlprof.instrument.core import session
 from dlprof.instrument.core.collector import watch_collector
-from dlprof.instrument.core.guard import failed, quietly, safely
+from dlprof.instrument.core.guard import quietly, report_failure, safely
 from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.core.stages import current
 from dlprof.instrument.objects.transforms import TransformIndex
@@ -93,7 +93,7 @@ class WorkerProbe:
             try:
                 self._begin_batch(index)
             except Exception as error:
-                failed(error)
+                report_failure(error)
             batch = fetch(index)
             if self._is_timed or self._is_sampled or self._tracer or self.starting:
                 self._switch_off()
@@ -107,7 +107,7 @@ class WorkerProbe:
         try:
             batch_info = self._end_batch(batch, index)
         except Exception as error:
-            failed(error)
+            report_failure(error)
         finally:
             self._epoch = self._tracer = None
         return batch, batch_info
@@ -140,7 +140,7 @@ class WorkerProbe:
                 if fingerprinter:
                     fingerprinter.files.append(current.file)
             except Exception as error:
-                failed(error)
+                report_failure(error)
 
     def _pages(self, indices: Sequence[Any]) -> list[bytes]:
         """Build all slot pages at once, since each sample evicts this code from the CPU caches."""
@@ -316,7 +316,7 @@ class WorkerProbe:
             self._slot.show_file(current.file)
         activity = self._slot.read()
         doing = str(activity) if activity.doing else "making a batch"
-        raised = session.describe(error)
+        raised = session.describe_error(error)
         self._journal.send({"event": "fault", "worker": self._worker, "activity": doing, **raised})
         self._inspector.after_batch(self._epoch.dataset, self._epoch.collate)
 

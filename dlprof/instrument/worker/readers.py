@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from dlprof.instrument.core.guard import failed, safely
+from dlprof.instrument.core.guard import report_failure, safely
 from dlprof.instrument.core.hooks import intercept, is_intercepted
 from dlprof.instrument.core.stages import MARKED, Stopwatch, current
-from dlprof.instrument.objects.batches import pictures
+from dlprof.instrument.objects.batches import count_images
 
 # Module, attribute and stage. Only modules that the pipeline has imported are touched.
 READERS = (
@@ -83,12 +83,12 @@ def _function(reader: Reader, name: str) -> Reader:
             if current.file is None and args:
                 current.file = _path_of(args[0])
         except Exception as error:
-            failed(error)
+            report_failure(error)
         if (stopwatch := current.stopwatch) is None:
             return reader(*args, **kwargs)
         pixels = stopwatch.pixels  # one reader may call another
         result = _staged(stopwatch, name, reader, *args, **kwargs)
-        if "decode" in name and (decoded := safely(pictures, result)):
+        if "decode" in name and (decoded := safely(count_images, result)):
             stopwatch.pixels = pixels + decoded.pixels
         return result
 

@@ -31,22 +31,22 @@ _this_thread = _ThisThread()
 def watch_requests(undo: ExitStack) -> None:
     """Hook the network clients that the pipeline has already imported."""
     for module, kind, name, wrap in (
-        ("http.client", "HTTPConnection", "putrequest", _asking),
-        ("http.client", "HTTPConnection", "getresponse", _answering),
-        ("urllib3.connection", "HTTPSConnection", "connect", _calling),
-        ("aiohttp.client", "ClientSession", "_request", _awaiting),
-        ("httpx", "HTTPTransport", "handle_request", _calling),
-        ("httpx2", "HTTPTransport", "handle_request", _calling),
+        ("http.client", "HTTPConnection", "putrequest", _wrap_putrequest),
+        ("http.client", "HTTPConnection", "getresponse", _wrap_getresponse),
+        ("urllib3.connection", "HTTPSConnection", "connect", _wrap_call),
+        ("aiohttp.client", "ClientSession", "_request", _wrap_async_call),
+        ("httpx", "HTTPTransport", "handle_request", _wrap_call),
+        ("httpx2", "HTTPTransport", "handle_request", _wrap_call),
     ):
         if hasattr(owner := getattr(sys.modules.get(module), kind, None), name):
             hook(owner, name, wrap, undo)
     if obstore := sys.modules.get("obstore"):
         for name in ("get", "head", "get_range", "get_ranges"):
-            hook(obstore, name, _calling, undo)
+            hook(obstore, name, _wrap_call, undo)
             getattr(obstore, name).__module__ = "obstore"  # pickle finds it by that
 
 
-def _tell(began: int, answer: Any, method: str | None = None) -> None:
+def _report_request(began: int, answer: Any, method: str | None = None) -> None:
     took = perf_counter_ns() - began
     if answer is None:  # it has only connected
         request = Request(took, 0, made=0)
@@ -63,7 +63,7 @@ def _tell(began: int, answer: Any, method: str | None = None) -> None:
         listener(request)
 
 
-def _asking(own: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_putrequest(own: Callable[..., Any]) -> Callable[..., Any]:
     def putrequest(*args: Any, **kwargs: Any) -> Any:
         _this_thread.began = perf_counter_ns()
         return own(*args, **kwargs)
@@ -71,31 +71,31 @@ def _asking(own: Callable[..., Any]) -> Callable[..., Any]:
     return putrequest
 
 
-def _answering(own: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_getresponse(own: Callable[..., Any]) -> Callable[..., Any]:
     def getresponse(self: Any, *args: Any, **kwargs: Any) -> Any:
         began, _this_thread.began = _this_thread.began or perf_counter_ns(), 0
         answer = own(self, *args, **kwargs)
-        safely(_tell, began, answer, getattr(answer, "_method", None))
+        safely(_report_request, began, answer, getattr(answer, "_method", None))
         return answer
 
     return getresponse
 
 
-def _calling(own: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_call(own: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         began = perf_counter_ns()
         answer = own(*args, **kwargs)
-        safely(_tell, began, answer, getattr(args[-1], "method", None) if args else None)
+        safely(_report_request, began, answer, getattr(args[-1], "method", None) if args else None)
         return answer
 
     return call
 
 
-def _awaiting(own: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_async_call(own: Callable[..., Any]) -> Callable[..., Any]:
     async def request(*args: Any, **kwargs: Any) -> Any:
         began = perf_counter_ns()
         answer = await own(*args, **kwargs)
-        safely(_tell, began, answer, getattr(answer, "method", None))
+        safely(_report_request, began, answer, getattr(answer, "method", None))
         return answer
 
     return request

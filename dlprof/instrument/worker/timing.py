@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from dlprof.instrument.core.collector import collector
 from dlprof.instrument.core.guard import quietly
 from dlprof.instrument.core.stages import OTHER, Path, StageTiming, Stopwatch, current
-from dlprof.instrument.objects.batches import pictures, weigh
+from dlprof.instrument.objects.batches import count_images, weigh
 from dlprof.instrument.objects.transforms import TransformIndex
 from dlprof.instrument.worker.calls import call_timer
 from dlprof.instrument.worker.requests import Request, listeners
@@ -23,16 +23,16 @@ FROM_THE_SYSTEM: Final = ("queued", "read", "storage")
 MOST_REQUESTS = 10_000
 
 # In the main process only a batch's own requests count, and not a logger's. In a worker all do.
-_heard: ContextVar[deque[Request] | None] = ContextVar("requests", default=None)
+_batch_requests: ContextVar[deque[Request] | None] = ContextVar("requests", default=None)
 _of_this_worker: deque[Request] = deque(maxlen=MOST_REQUESTS)
 
 
-def _hear(request: Request) -> None:
-    heard = _heard.get()
+def _record_request(request: Request) -> None:
+    heard = _batch_requests.get()
     (_of_this_worker if heard is None else heard).append(request)
 
 
-listeners.append(_hear)
+listeners.append(_record_request)
 
 
 def _totals(heard: deque[Request]) -> events.Amounts:
@@ -47,7 +47,7 @@ def _totals(heard: deque[Request]) -> events.Amounts:
     }
 
 
-class EffortMeter:
+class ResourceMeter:
     """Measures a worker's other threads, waits for a core, reads, requests and garbage collection.
 
     Some counters are read around a timed batch. Those named `cycle_*` cover every batch since the
@@ -72,7 +72,7 @@ class EffortMeter:
     def start(self) -> None:
         self._before = self._read()
         self._requests.clear()
-        _heard.set(self._requests)
+        _batch_requests.set(self._requests)
         self._before["process"] = process_time_ns()  # last, to leave the reading itself out
 
     def stop(self) -> events.Amounts:
@@ -87,7 +87,7 @@ class EffortMeter:
         for key in FROM_THE_SYSTEM:
             if key in now and key in before:
                 amounts[key] = now[key] - before[key]
-        _heard.set(None)
+        _batch_requests.set(None)
         amounts.update(_totals(self._requests))
         self.begin_cycle(cpu)
         return amounts
@@ -197,7 +197,7 @@ class BatchTimer:
 
     def __init__(self, journal: Journal, loader: int) -> None:
         self._journal, self._loader = journal, loader
-        self.effort = EffortMeter()
+        self.effort = ResourceMeter()
         self.calls = call_timer()
         self._credit = OPENING_CREDIT_NS
         self._batches = self._samples = 0
@@ -297,7 +297,7 @@ class BatchTimer:
 
 
 def _weights(batch: Any) -> events.Amounts:
-    weight, images = weigh(batch), pictures(batch)
+    weight, images = weigh(batch), count_images(batch)
     return {
         "weighed": 1,
         "bytes": weight.bytes,

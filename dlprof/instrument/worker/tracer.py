@@ -14,18 +14,23 @@ from time import perf_counter_ns
 from types import CodeType, FrameType, NoneType
 from typing import Any
 
-from dlprof.instrument.core.guard import failed, quietly
+from dlprof.instrument.core.guard import quietly, report_failure
 from dlprof.instrument.core.source import (
     INLINE,
     LIBRARY,
     OURS,
     RESUMABLE,
-    Places,
+    StackLocator,
     frame_at,
     name_of,
     resizes_in_place,
 )
-from dlprof.instrument.objects.digests import Digest, digest, storage_behind, together
+from dlprof.instrument.objects.digests import (
+    Digest,
+    combine_digests,
+    digest,
+    oversized_storage_bytes,
+)
 from dlprof.instrument.objects.walk import fields
 from dlprof.system.procfs import ThreadCounter
 from dlprof.wire import events
@@ -90,7 +95,7 @@ class Tracer:
     """Traces the user's lines for one batch, in the thread that makes it."""
 
     def __init__(self, dataset: Any, sample: Callable[[], int], io: ThreadCounter) -> None:
-        self.places, self.sample = Places(dataset), sample
+        self.places, self.sample = StackLocator(dataset), sample
         self.functions: list[_Function] = []  # those that are running, the outermost first
         self.is_on = False
         self._tallies: dict[tuple[Path, str | None], _Tally] = {}
@@ -113,7 +118,7 @@ class Tracer:
             return listener
         except Exception as error:
             self.is_on = False
-            failed(error)
+            report_failure(error)
 
     def _enter(self, frame: FrameType) -> Any:
         code, origin = frame.f_code, self.places.origin(frame)
@@ -126,7 +131,7 @@ class Tracer:
         if code.co_name in INLINE:
             return None
         # Python 3.10 looks at the variables of every frame that is traced.
-        if sys.version_info < (3, 11) and not _may_look_into(code):
+        if sys.version_info < (3, 11) and not _can_read_locals(code):
             return None
         caller = self.functions[-1] if self.functions else None
         call = caller.begin_call(frame) if caller else None
@@ -194,12 +199,12 @@ class _Listener:
         try:
             if self.tracer.spend(EVENT_NS):
                 self.hear(frame, event, arg)
-            if _may_look_into(frame.f_code):
+            if _can_read_locals(frame.f_code):
                 # Python writes this copy back to the variables, so it must be as fresh as can be.
                 frame.f_locals  # noqa: B018
         except Exception as error:
             self.tracer.is_on = False
-            failed(error)
+            report_failure(error)
 
     def hear(self, frame: FrameType, event: str, arg: Any) -> None:
         raise NotImplementedError
@@ -283,10 +288,12 @@ class _Function(_Listener):
         bound = {name: value for name, value in variables.items() if id(value) != before.get(name)}
         made = [*bound.values(), *(each for each in returned if each is not None)]
         fresh = [*made, *(item for each in returned if type(each) is tuple for item in each)]
-        tally.storage = max([tally.storage, *(quietly(storage_behind, v) or 0 for v in fresh)])
+        tally.storage = max(
+            [tally.storage, *(quietly(oversized_storage_bytes, v) or 0 for v in fresh)]
+        )
         if is_wanted and made:
             text = linecache.getline(self._code.co_filename, self.path[-1][1])
-            result = quietly(together, map(digest, made)) or Digest(None, 0)
+            result = quietly(combine_digests, map(digest, made)) or Digest(None, 0)
             is_a_lookup = result.checksum is not None and _is_a_lookup(text, made)
             is_native = not self._has_called and _sets_up_natively(text)
             is_compared = is_a_lookup or is_native or BUILDS.match(text)
@@ -295,7 +302,7 @@ class _Function(_Listener):
         self.tracer.spend(perf_counter_ns() - began)
 
 
-def _may_look_into(code: CodeType) -> bool:
+def _can_read_locals(code: CodeType) -> bool:
     """Return whether reading `f_locals` is harmless. A generator would keep the copy alive."""
     is_harmless = WOULD_NOTICE.isdisjoint(code.co_names) and not code.co_flags & RESUMABLE
     is_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
@@ -303,11 +310,11 @@ def _may_look_into(code: CodeType) -> bool:
 
 
 def _shares_variables(code: CodeType) -> bool:
-    return bool(code.co_freevars or code.co_cellvars) and _may_look_into(code)
+    return bool(code.co_freevars or code.co_cellvars) and _can_read_locals(code)
 
 
 def _variables(frame: FrameType) -> Any:
-    return frame.f_locals if _may_look_into(frame.f_code) else {}
+    return frame.f_locals if _can_read_locals(frame.f_code) else {}
 
 
 def _arguments(frame: FrameType) -> int | None:
@@ -315,14 +322,14 @@ def _arguments(frame: FrameType) -> int | None:
     values = list(_variables(frame).values())
     if frame.f_code.co_name == "__init__" and values:
         values[0] = type(values[0])
-    return together(map(digest, values)).checksum if values else None
+    return combine_digests(map(digest, values)).checksum if values else None
 
 
 def _built(frame: FrameType) -> Digest:
     """Return the digest of the comparable attributes of the object that `__init__` built."""
     built = next(iter(_variables(frame).values()), None)
     parts = [each for each in map(digest, fields(built).values()) if each.checksum is not None]
-    return together(parts) if parts else Digest(None, 0)
+    return combine_digests(parts) if parts else Digest(None, 0)
 
 
 def _sets_up_natively(text: str) -> bool:
@@ -351,4 +358,4 @@ def _inputs(text: str, variables: dict[str, Any], bound: Collection[str]) -> int
             part = digest(value)
             is_kept = name == "self" and part.checksum is None
             parts.append(digest(type(value)) if is_kept else part)
-    return together(parts).checksum
+    return combine_digests(parts).checksum

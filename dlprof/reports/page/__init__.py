@@ -10,11 +10,11 @@ from typing import Any
 import jinja2
 
 from dlprof import __version__, units
-from dlprof.analysis.derived import refreshed
+from dlprof.analysis.derived import rederive
 from dlprof.config.options import flattened
 from dlprof.config.sections import WhatIf
 from dlprof.records.run import Run, read_run
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 from dlprof.reports import contents, sweep, words
 from dlprof.reports.blocks import Block, Chart, Failure, Figures, Findings, Lead, spans
 from dlprof.reports.console import printable
@@ -36,8 +36,8 @@ class Card:
 def write_page(directory: Path, runs: list[Run], is_sweep: bool, what_if: WhatIf | None) -> None:
     """Write the page of a run or sweep. A sweep's page also reports on its best job in full."""
     best = sweep.best(runs) or runs[0]
-    run = refreshed(read_run(best.directory), what_if) if best.is_outline else best
-    chapters = contents.of_sweep(runs, run) if is_sweep else contents.of_run(run)
+    run = rederive(read_run(best.directory), what_if) if best.is_outline else best
+    chapters = contents.sweep_chapters(runs, run) if is_sweep else contents.run_chapters(run)
     parts = [part for chapter in chapters for part in chapter.parts]
     leads = [block for part in parts for block in part.blocks if isinstance(block, Lead)]
     top = [block for part in parts if part.is_conclusion for block in part.blocks]
@@ -57,7 +57,7 @@ def write_page(directory: Path, runs: list[Run], is_sweep: bool, what_if: WhatIf
         },
         plotly=_plotly_source() if has_charts else "",
     )
-    with drafted(directory / FILE) as draft:
+    with atomic_path(directory / FILE) as draft:
         draft.write_text(content, encoding="utf-8", errors="backslashreplace")
 
 

@@ -68,7 +68,7 @@ def hot_lines(view: View) -> Iterator[Block]:
     shown = [line for line in lines[:SHOWN_LINES] if line["share"] >= LEAST_LINE_SHARE] or lines[:1]
     notable = [line for line in lines[:FIRST_LINES] if line["share"] >= NOTABLE_SHARE]
     rows: list[list[Cell]] = [
-        [words.described(line), units.percent(line["share"])] for line in shown
+        [words.line_spans(line), units.percent(line["share"])] for line in shown
     ]
     yield Table(["Hot lines", "share"], rows, first=max(1, len(notable)))
 
@@ -88,7 +88,7 @@ ACTIVITIES = {
 
 def loop_lines(view: View) -> Iterator[Block]:
     rows: list[list[Cell]] = [
-        [words.described(line), ACTIVITIES[line["activity"]], units.seconds(line["mean_s"])]
+        [words.line_spans(line), ACTIVITIES[line["activity"]], units.seconds(line["mean_s"])]
         for line in view.select(schema.LoopLine)[:SHOWN_LOOP_LINES]
         if line["share"] >= LEAST_LOOP_SHARE
     ]

@@ -29,15 +29,15 @@ def fixes(run: Run) -> Iterator[Block]:
             own, key=lambda each: (not each["kept"], not each["is_offered"], "risk" not in each)
         )
         rows: list[list[Cell]] = [
-            [_fate(each), each["title"], _gain(each), _data(each)] for each in own
+            [_outcome(each), each["title"], _gain(each), _data(each)] for each in own
         ]
         yield Table(["", loader, "gain", "data"], rows, left=(0, 1, 3))
         for each in own:
             if each["kept"] and "cache" in each:
-                yield Sentence(_of_the_cache(loader, each["cache"]))
+                yield Sentence(_describe_cache(loader, each["cache"]))
 
 
-def _of_the_cache(loader: str, cache: Cached) -> str:
+def _describe_cache(loader: str, cache: Cached) -> str:
     size, share = cache["size_bytes"], cache["share"]
     said = f"The cache of {loader} will take about {units.size(size * share)}"
     said += "." if share == 1 else f", for the {units.percent(share)} of its samples that fit."
@@ -50,7 +50,7 @@ def _of_the_cache(loader: str, cache: Cached) -> str:
     )
 
 
-def _fate(fix: schema.Fix) -> Span:
+def _outcome(fix: schema.Fix) -> Span:
     if fix["kept"]:
         return Span("kept", "good")
     if fix["is_offered"]:

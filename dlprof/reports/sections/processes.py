@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dlprof import units
-from dlprof.analysis.merging import slowest_part_first, spans
+from dlprof.analysis.merging import format_ranges, slowest_part_first
 from dlprof.analysis.ranks import lost_share, slowest_first
 from dlprof.analysis.views import View
 from dlprof.records import Json, group, highest, schema
@@ -23,13 +23,13 @@ from dlprof.reports.blocks import (
 from dlprof.reports.charts import (
     COLOURS,
     INK,
-    amounts,
     axis,
-    errors,
+    category_axis,
+    error_bars,
     figure,
     in_mib,
     label,
-    named,
+    zero_based_axis,
 )
 
 PROCESSES_DRAWN = 33
@@ -70,7 +70,9 @@ def _process_chart(readings: list[schema.Memory], usage: list[schema.Usage]) -> 
             }
         )
     caption = "PSS, which divides shared pages among the processes." if has_pss else "RSS."
-    return Chart(figure(traces, axis("seconds"), amounts("MiB")), caption, "Memory per process")
+    return Chart(
+        figure(traces, axis("seconds"), zero_based_axis("MiB")), caption, "Memory per process"
+    )
 
 
 def _process_table(readings: list[schema.Memory], workers: list[schema.Worker]) -> Table:
@@ -124,14 +126,16 @@ def handover(view: View) -> Iterator[Block]:
 HANDOVER = LoaderSection("Hand-over", 70, handover)
 
 
-BLIND = "From this one run, so blind to limits that more workers would share, such as a disk's."
+PREDICTION_CAVEAT = (
+    "From this one run, so blind to limits that more workers would share, such as a disk's."
+)
 
 
 def predictions(run: Run) -> Iterator[Block]:
     curves = group(run.select(schema.Prediction), lambda each: each["varied"])
     if "num_workers" in curves:
         chart = _curve(curves["num_workers"], _measured(run))
-        yield Chart(chart, BLIND, title="Predicted for other worker counts")
+        yield Chart(chart, PREDICTION_CAVEAT, title="Predicted for other worker counts")
     for record in run.select(schema.WhatIf):
         assumed = f"This is an extrapolation. It assumes that {'; '.join(record['assumptions'])}."
         yield Facts([("What if", Span(record["message"], "strong"))])
@@ -172,10 +176,10 @@ def _curve(curve: list[schema.Prediction], measured: list[tuple[int, schema.Rate
         "marker": {"color": INK, "size": 9},
         "x": [counts.index(count) for count, _ in measured],
         "y": [rate["samples_per_s"] for _, rate in measured],
-        "error_y": errors([rate for _, rate in measured]),
+        "error_y": error_bars([rate for _, rate in measured]),
     }
     traces = [predicted, points] if measured else [predicted]
-    return figure(traces, named(counts, "workers a rank"), amounts("samples/s"))
+    return figure(traces, category_axis(counts, "workers a rank"), zero_based_axis("samples/s"))
 
 
 PREDICTIONS = RunSection("What if (extrapolated)", 160, predictions)
@@ -207,7 +211,8 @@ def _rank_chart(found: list[schema.Rank], slowest: int) -> Chart:
     }
     x = axis("rank", dtick=max(1, len(found) // 8))
     return Chart(
-        figure([trace], x, amounts("waiting for data, %")), f"Rank {slowest} is the slowest."
+        figure([trace], x, zero_based_axis("waiting for data, %")),
+        f"Rank {slowest} is the slowest.",
     )
 
 
@@ -258,7 +263,7 @@ def nodes(run: Run) -> Iterator[Block]:
     rows: list[list[Cell]] = [
         [
             each["node"],
-            spans(each["ranks"]),
+            format_ranges(each["ranks"]),
             units.percent(each["wait_share"]),
             units.seconds(each["make_mean_s"]),
             f"{'no end yet; ' if each['status'] == 'unfinished' else ''}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import place
-from dlprof.analysis.loss import loss_of
+from dlprof.analysis.loss import time_lost
 from dlprof.analysis.notes import ABOUT_THE_MACHINE
 from dlprof.analysis.views import FLAGS, View, built_at, flag_for, measured_views, view_of
 from dlprof.records import group, highest, schema
@@ -75,7 +75,7 @@ def _waiting(view: View) -> str:
     if result["device_idle_share"] is not None:
         idle = units.percent(result["device_idle_share"])
         return f"the host {waiting}, which leaves the GPU idle for {idle}"
-    if loss_of(view).is_behind_a_thread:
+    if time_lost(view).is_behind_a_thread:
         return f"{waiting}, in a side thread, which is not the training's wait"
     if result["ranks"] > 1:
         waiting += ", on the average rank"
@@ -127,7 +127,7 @@ def figures(run: Run) -> Iterator[Block]:
     result = run.result
     if not (result and result["batches"]):
         return
-    interval, step_s = result["samples_per_s_ci95"], loss_of(view_of(run, result)).step_s
+    interval, step_s = result["samples_per_s_ci95"], time_lost(view_of(run, result)).step_s
     bounds = units.interval(interval) if interval else ""
     added = result["memory_increase_bytes"]
     rate = "samples/s before tuning" if run.select(schema.Candidate) else "samples/s"
@@ -167,7 +167,7 @@ def diagnosis(run: Run) -> Iterator[Block]:
         Finding(
             each["code"],
             each["severity"],
-            words.weight(each, run),
+            words.finding_weight(each, run),
             each["message"],
             each["fix"],
             _path(each),
@@ -177,14 +177,14 @@ def diagnosis(run: Run) -> Iterator[Block]:
     if found:
         yield Findings(found)
     if gaps := run.select(schema.Unchecked):
-        yield Facts([("Not checked", Span(_gap(each), "soft")) for each in gaps])
+        yield Facts([("Not checked", Span(_describe_unchecked(each), "soft")) for each in gaps])
 
 
 def _path(finding: schema.Finding) -> list[str]:
     return [f"{place(frame)}: {frame['source']}" for frame in finding.get("path", ())]
 
 
-def _gap(unchecked: schema.Unchecked) -> str:
+def _describe_unchecked(unchecked: schema.Unchecked) -> str:
     codes = f"{', '.join(unchecked['codes'])}: " if unchecked["codes"] else ""
     remedy = f" To check: {unchecked['fix']}" if unchecked["fix"] else ""
     return f"{codes}{unchecked['reason']}.{remedy}"
@@ -247,7 +247,7 @@ def outside(run: Run) -> Iterator[Block]:
     for seen in run.select(schema.Outside):
         yield Facts([*_facts(run, seen), ("Not known", Span(UNKNOWN, "soft"))])
         lines = [each for each in run.select(schema.HotLine) if each["share"] >= LEAST_SHARE]
-        if rows := [[words.described(e), Span(units.percent(e["share"]))] for e in lines[:LINES]]:
+        if rows := [[words.line_spans(e), Span(units.percent(e["share"]))] for e in lines[:LINES]]:
             yield Table(["Hot lines, in making samples", "share"], rows)  # type: ignore[arg-type]
         if readings := run.select(schema.Memory):
             yield _processes(readings)
@@ -288,7 +288,7 @@ OUTSIDE = RunSection("From outside", 30, outside, is_wide=True)
 
 
 # The report explains rates that differ by more than this share.
-APART = 0.03
+NOTABLE_RATE_GAP = 0.03
 
 
 def wall_time(run: Run) -> Iterator[Block]:
@@ -319,12 +319,14 @@ def _against_steady(whole: schema.WallTime, outside: dict[str, float], run: Run)
     kind = "a steady" if run.summary["steady"] else "a measured"
     said = f", against {kind} {units.number(steady)}."
     share = sum(outside.values()) / whole["total_s"]
-    if share > APART:
-        causes = [name for name in outside if outside[name] >= APART / 4 * whole["total_s"]]
+    if share > NOTABLE_RATE_GAP:
+        causes = [
+            name for name in outside if outside[name] >= NOTABLE_RATE_GAP / 4 * whole["total_s"]
+        ]
         causes.sort(key=lambda name: -outside[name])
         said += f" {units.percent(share)} of the time went to {units.listed(causes)}."
     training = whole["training_samples_per_s"]
-    if training and abs(training / steady - 1) > APART:
+    if training and abs(training / steady - 1) > NOTABLE_RATE_GAP:
         said += f" Counting all of its batches, training ran at {units.number(training)}."
     return said
 

@@ -23,13 +23,13 @@ from dlprof.reports.blocks import (
 )
 from dlprof.reports.charts import (
     COLOURS,
-    amounts,
     bars,
-    errors,
+    category_axis,
+    error_bars,
     figure,
     in_mib,
     label,
-    named,
+    zero_based_axis,
 )
 
 
@@ -84,7 +84,7 @@ def job_charts(runs: list[Run]) -> Iterator[Block]:
     if not rated:
         return
     keys = [key for key in sweep.swept_keys(runs) if len(_values(runs, key)) > 1]
-    yield from (_against(key, rated, runs) for key in keys)
+    yield from (_rate_chart(key, rated, runs) for key in keys)
     if len(keys) >= 2:
         across, down, *others = sorted(keys, key=lambda key: -len(_values(runs, key)))
         yield _heat_map(rated, runs, across, down, is_best=bool(others))
@@ -109,7 +109,7 @@ def _hover(run: Run) -> str:
     return "<br>".join([*lines, f"{sweep.rate(run)} samples/s"])
 
 
-def _against(key: str, rated: list[Run], runs: list[Run]) -> Chart:
+def _rate_chart(key: str, rated: list[Run], runs: list[Run]) -> Chart:
     values = _values(runs, key)
     lines = group(rated, lambda run: sweep.short_title(run, without=key))
     is_ordered = len(lines) <= MAX_LINES and type(rated[0].swept.get(key)) in (int, float)
@@ -128,7 +128,7 @@ def _against(key: str, rated: list[Run], runs: list[Run]) -> Chart:
                 },
                 "x": [values.index(_value(run, key)) + aside for run in own],
                 "y": [run.summary["samples_per_s"] for run in own],
-                "error_y": errors([run.summary for run in own]),
+                "error_y": error_bars([run.summary for run in own]),
                 "hovertext": list(map(_hover, own)),
                 "hoverinfo": "text",
             }
@@ -136,9 +136,9 @@ def _against(key: str, rated: list[Run], runs: list[Run]) -> Chart:
     caption = "With 95% intervals."
     if not all(run.summary["steady"] for run in rated):
         caption += " Open points are not steady rates."
-    x = named(values, key, range=[-0.4, len(values) - 0.6])
+    x = category_axis(values, key, range=[-0.4, len(values) - 0.6])
     return Chart(
-        figure(traces, x, amounts("samples/s")), caption, title=f"Throughput against {key}"
+        figure(traces, x, zero_based_axis("samples/s")), caption, title=f"Throughput against {key}"
     )
 
 
@@ -160,7 +160,7 @@ def _heat_map(rated: list[Run], runs: list[Run], across: str, down: str, is_best
         "ygap": 2,
     }
     caption = "Samples/s, the best over the other keys." if is_best else "Samples/s."
-    chart = figure([trace], named(columns, across), named(rows, down))
+    chart = figure([trace], category_axis(columns, across), category_axis(rows, down))
     return Chart(chart, caption, title="Throughput by both keys")
 
 
@@ -177,7 +177,7 @@ def _against_memory(runs: list[Run]) -> Chart:
         "hoverinfo": "text",
     }
     caption = "By job. Up and to the left is better."
-    chart = figure([trace], amounts("peak MiB"), amounts("samples/s"))
+    chart = figure([trace], zero_based_axis("peak MiB"), zero_based_axis("samples/s"))
     return Chart(chart, caption, title="Throughput against memory")
 
 

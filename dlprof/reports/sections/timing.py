@@ -22,12 +22,12 @@ from dlprof.reports.blocks import (
 from dlprof.reports.charts import (
     COLOURS,
     GREY,
-    amounts,
     axis,
     bars,
+    category_axis,
     figure,
     label,
-    named,
+    zero_based_axis,
 )
 
 SHOWN_TIMES: Final = ("mean_s", "p1_s", "p5_s", "p50_s", "p95_s", "p99_s")
@@ -109,7 +109,7 @@ def timeline(view: View) -> Iterator[Block]:
     last = steps[min(len(steps) - 1, max(BATCHES_IN_VIEW, 5 * makers))]
     slider = {"visible": True, "thickness": 0.12}
     x = axis("seconds", range=[first, last.start_s + last.seconds], rangeslider=slider)
-    y = named(tracks, autorange="reversed", fixedrange=True)
+    y = category_axis(tracks, autorange="reversed", fixedrange=True)
     height = min(760, 170 + 30 * len(tracks))
     yield Chart(
         figure([trace for trace in traces if trace["x"]], x, y, height, barmode="overlay"),
@@ -199,7 +199,7 @@ def slowing(view: View) -> Iterator[Block]:
         for name in (timed[0]["stages"] if timed else ())
     ]
     if traces:
-        drawn = figure(traces, axis("seconds"), amounts("milliseconds a sample"))
+        drawn = figure(traces, axis("seconds"), zero_based_axis("milliseconds a sample"))
         yield Chart(drawn, "Each stage of a sample, in the course of the run.")
 
 
@@ -221,8 +221,8 @@ def stalls(view: View) -> Iterator[Block]:
         [
             units.seconds(each["duration_s"]),
             units.clock(each["time_s"]),
-            _who(each, view),
-            _doing(each),
+            _stalled_worker(each, view),
+            _stall_activity(each),
         ]
         for each in worst
     ]
@@ -241,13 +241,13 @@ def _summary(found: schema.LongWaits) -> str:
     return f"{said} {whose} recur every {every}, as when something runs on a timer."
 
 
-def _who(stall: schema.LongWait, view: View) -> str:
+def _stalled_worker(stall: schema.LongWait, view: View) -> str:
     rank = [f"rank {stall['rank']}"] if view.result["ranks"] > 1 else []
     has_worker = view.workers and stall["worker"] is not None
     return ", ".join([*rank, f"worker {stall['worker']}" if has_worker else "the loader"])
 
 
-def _doing(stall: schema.LongWait) -> Cell:
+def _stall_activity(stall: schema.LongWait) -> Cell:
     lines = [f"{place(frame)}: {frame['source']}" for frame in stall["path"][-FRAMES:]]
     lines += [f"in {stall['inside']}"] if stall["inside"] else []
     file = f" ({units.short_path(stall['file'])})" if stall["file"] else ""

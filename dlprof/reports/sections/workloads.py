@@ -27,12 +27,12 @@ from dlprof.reports.blocks import (
     Table,
 )
 from dlprof.reports.charts import (
-    amounts,
     bars,
-    errors,
+    category_axis,
+    error_bars,
     figure,
     label,
-    named,
+    zero_based_axis,
 )
 from dlprof.tensorfiles import CEILING
 
@@ -147,7 +147,7 @@ def ladder(run: Run) -> Iterator[Block]:
     if climbed:
         rates = {"samples/s": [rung["samples_per_s"] for rung in climbed]}
         names = [rung["name"] for rung in climbed]
-        yield Chart(bars(names, rates, "samples/s", error_x=errors(climbed)))
+        yield Chart(bars(names, rates, "samples/s", error_x=error_bars(climbed)))
     rows = [
         [rung["name"], words.rate(rung, rung["steady"]), *(units.seconds(rung[k]) for k in SHOWN)]
         for rung in climbed
@@ -378,7 +378,12 @@ def _chart(cache: str, cells: list[Loads]) -> Chart:
         for reader, own in group(cells, lambda cell: cell.reader).items()
     )
     return Chart(
-        figure(traces, named([units.size(size) for size in sizes]), amounts("GiB/s"), 340),
+        figure(
+            traces,
+            category_axis([units.size(size) for size in sizes]),
+            zero_based_axis("GiB/s"),
+            340,
+        ),
         "Until every byte is in memory. Dotted readers only map the page cache.",
         title=f"Loading checkpoints, {cache} cache",
     )

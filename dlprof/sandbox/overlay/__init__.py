@@ -12,7 +12,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from dlprof.records.writer import drafted
+from dlprof.records.writer import atomic_path
 from dlprof.sandbox.kernel import CHECKED_MARK
 from dlprof.storage.folders import cache_folder
 
@@ -40,7 +40,7 @@ def build_library() -> Path:
         return library
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
-        with drafted(library) as draft:
+        with atomic_path(library) as draft:
             sources = sorted(SOURCES.glob("*.c"))
             command: list[str | Path] = [*_compiler(), *FLAGS, *sources, "-o", draft, *LINKED]
             subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")

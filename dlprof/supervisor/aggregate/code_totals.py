@@ -10,7 +10,7 @@ from dlprof.wire import events
 
 PATHS_KEPT, LINES_KEPT, MAX_ENTRIES = 48, 48, 5000
 # Fewer samples than this, or a smaller result, can be the same by chance.
-ENOUGH_SAMPLES, TELLING_BYTES = 3, 256
+ENOUGH_SAMPLES, SIGNIFICANT_BYTES = 3, 256
 # A line has few distinct results if each recurs this often on average.
 RECURRING = 6
 # A traced line is kept if it reads or makes this much for a sample, runs this often, or is so slow.
@@ -168,7 +168,7 @@ def _repetition(batches: list[events.TracedCounts]) -> schema.Repetition | None:
     has_same_inputs = len(setups) == 1 and None not in setups
     if None in results:
         return "setup" if has_same_inputs else None
-    return "result" if has_same_inputs or least_bytes >= TELLING_BYTES else None
+    return "result" if has_same_inputs or least_bytes >= SIGNIFICANT_BYTES else None
 
 
 class SamplerTotals:
@@ -188,7 +188,7 @@ class SamplerTotals:
             self._lines[_lines([frame])] += 1
             self._frames[_lines([frame])] = frame
 
-    def add_batches(self, event: events.Drawn) -> None:
+    def add_batches(self, event: events.IndicesDrawn) -> None:
         self._batches += event["n"]
         self._drawing += event["took"]
 
@@ -236,7 +236,7 @@ class HelperTotals:
         ranks = max(1, len(self._batches))
         return self._seconds >= ENOUGH_S * ranks and self._batches.total() >= ENOUGH_BATCHES * ranks
 
-    def add(self, event: events.Sampled) -> None:
+    def add(self, event: events.HelperSamples) -> None:
         for name, wall_s, cpu_s in event["stages"]:
             self.stages[name].add(wall_s, cpu_s)
         self._gc_s += event["gc_s"]

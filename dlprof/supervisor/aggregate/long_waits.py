@@ -9,7 +9,7 @@ import numpy as np
 
 from dlprof.analysis.drift import Moment, recurrence
 from dlprof.records import schema
-from dlprof.supervisor.aggregate.windows import Rows, lost
+from dlprof.supervisor.aggregate.windows import Rows, lost_times
 from dlprof.wire import events
 from dlprof.wire import journal as column
 from dlprof.wire.journal import NONE
@@ -17,8 +17,8 @@ from dlprof.wire.journal import NONE
 SHORTEST_NS = 500_000_000
 # A stall lasts this many times the usual time from one batch to the next. Workers deliver in
 # rounds, so it must also outlast the usual time to make a batch, by this factor.
-TIMES_A_BATCH, TIMES_MAKING = 3, 1.5
-USUAL_OF, FEWEST = 64, 4  # batches
+CYCLE_FACTOR, MAKE_TIME_FACTOR = 3, 1.5
+RECENT_BATCHES, FEWEST = 64, 4  # batches
 WORST_KEPT, WORSE = 20, 1.1
 MOMENTS_KEPT, CLUES_KEPT = 512, 4096
 
@@ -29,7 +29,7 @@ class _Clue(NamedTuple):
     time_s: float
     sample: str | None
     file: str | None
-    look: events.Late | None
+    look: events.LateBatch | None
 
 
 @dataclass
@@ -37,8 +37,8 @@ class _Rank:
     batches: int = 0
     starting: int = 0  # the batches that are left of an epoch's start
     round: int = 1
-    cycles: deque[int] = field(default_factory=lambda: deque(maxlen=USUAL_OF))
-    makings: deque[int] = field(default_factory=lambda: deque(maxlen=USUAL_OF))
+    cycles: deque[int] = field(default_factory=lambda: deque(maxlen=RECENT_BATCHES))
+    makings: deque[int] = field(default_factory=lambda: deque(maxlen=RECENT_BATCHES))
 
 
 class LongWaits:
@@ -75,15 +75,19 @@ class LongWaits:
         skipped = min(rank.starting, len(rows))
         first, rows = rank.batches + skipped, rows[skipped:]
         rank.starting, rank.batches = rank.starting - skipped, first + len(rows)
-        rank.cycles.extend((rows[:, column.DONE] - rows[:, column.ASKED])[-USUAL_OF:].tolist())
-        made = rows[rows[:, column.MADE] != NONE][-USUAL_OF:]
+        rank.cycles.extend(
+            (rows[:, column.DONE] - rows[:, column.ASKED])[-RECENT_BATCHES:].tolist()
+        )
+        made = rows[rows[:, column.MADE] != NONE][-RECENT_BATCHES:]
         rank.makings.extend((made[:, column.MADE] - made[:, column.MAKING]).tolist())
-        waits = lost(rows)
+        waits = lost_times(rows)
         for nth in (
             (waits >= SHORTEST_NS).nonzero()[0].tolist() if len(rank.cycles) > FEWEST else ()
         ):
-            usual = np.median(rank.makings) if rank.makings else rank.round * _mean_of_most(rank)
-            if waits[nth] > max(TIMES_A_BATCH * np.median(rank.cycles), TIMES_MAKING * usual):
+            usual = (
+                np.median(rank.makings) if rank.makings else rank.round * _trimmed_mean_cycle(rank)
+            )
+            if waits[nth] > max(CYCLE_FACTOR * np.median(rank.cycles), MAKE_TIME_FACTOR * usual):
                 self._found.append((number, first + nth, rows[nth].tolist(), int(waits[nth])))
 
     def review(self) -> None:
@@ -145,6 +149,6 @@ class LongWaits:
         ]
 
 
-def _mean_of_most(rank: _Rank) -> float:
+def _trimmed_mean_cycle(rank: _Rank) -> float:
     """Return the mean time between batches, without the longest, which may be the stall."""
     return float(np.mean(sorted(rank.cycles)[:-1]))

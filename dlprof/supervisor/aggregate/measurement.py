@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from dlprof.analysis.conclusion import conclusion
-from dlprof.analysis.steady import Decision, decide, decide_turn
+from dlprof.analysis.steady import Decision, decide_pair_stop, decide_stop
 from dlprof.config.sections import EPOCHS_WITH_MEMORY
 from dlprof.records import Record, labelled, schema, select, total
 from dlprof.records.progress import Counts
@@ -24,7 +24,7 @@ LONGEST_BURST_S = 10.0
 # Workers that make only one batch an epoch are never sampled, and this many rounds show it.
 FRUITLESS_ROUNDS = 4
 # A run of fixed length that is too short to settle is sampled from this share of it on.
-LATE = 0.75
+LATE_SAMPLING_SHARE = 0.75
 # Interim records are this far apart, and at least this share of the time so far.
 INTERIM_S, INTERIM_WIDENING = 4.0, 0.25
 # A loader that dlprof does not drive has its lines sampled once it has run for this long.
@@ -167,12 +167,14 @@ class Measurement:
     def _decide(self, tallies: list[Tally], running_s: float) -> Decision:
         if self.name == self._policy.awaited:
             first, estimates = tallies[0], [tally.estimate() for tally in tallies]
-            return decide_turn(estimates, first.ended_epochs, first.epoch_s, self._measure)
+            return decide_pair_stop(estimates, first.ended_epochs, first.epoch_s, self._measure)
         if not self._policy.drives_loaders:
             return Decision(None)
         if self._measure.epochs is None:
             epochs = min(tally.complete_epochs for tally in tallies)
-            return decide([tally.estimate() for tally in tallies], running_s, epochs, self._measure)
+            return decide_stop(
+                [tally.estimate() for tally in tallies], running_s, epochs, self._measure
+            )
         expected = self.expected_batches
         return Decision(None, expected and running_s * max(0.0, expected / self.batches - 1))
 
@@ -186,7 +188,7 @@ class Measurement:
             )
         if self._measure.epochs is None or not self._wants_lines:
             return False
-        is_late = self.batches >= LATE * (self.expected_batches or float("inf"))
+        is_late = self.batches >= LATE_SAMPLING_SHARE * (self.expected_batches or float("inf"))
         settled = (tally.estimate() for tally in tallies)
         enough = self._measure.min_seconds
         return is_late or all(e.basis == "steady" and e.seconds >= enough for e in settled)

@@ -166,7 +166,7 @@ class ProbeTotals:
         if len(self._slowest) > SLOW_SAMPLES_KEPT:
             del self._slowest[min(self._slowest, key=lambda i: self._slowest[i]["duration_s"])]
 
-    def _add_lines(self, event: events.Lines | events.Sampled) -> float:
+    def _add_lines(self, event: events.Lines | events.HelperSamples) -> float:
         before = self.sampled_s
         for file, line, function, source, callee, seconds in event["lines"]:
             callees = self._lines[file, line, function, source]

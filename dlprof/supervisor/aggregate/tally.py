@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dlprof.analysis.steady import Estimate, estimate, is_whole
 from dlprof.records import Record, ratio, schema
-from dlprof.supervisor.aggregate.windows import Rows, Sums, Windows
+from dlprof.supervisor.aggregate.windows import Rows, TimeTotals, Windows
 from dlprof.wire import events
 from dlprof.wire import journal as column
 from dlprof.wire.journal import NONE
@@ -14,7 +14,7 @@ from dlprof.wire.journal import NONE
 MAX_SHAPES = 256
 
 
-class Shapes:
+class ShapeTotals:
     """Sums the times of batches by their number of views and their shape."""
 
     def __init__(self) -> None:
@@ -90,9 +90,9 @@ class Tally:
         self._epoch_records: list[schema.Epoch] = []
         self._epoch: _OpenEpoch | None = None
         self._description: schema.Views | None = None  # of the next batch
-        self._shapes = Shapes()
+        self._shapes = ShapeTotals()
         self._pauses: dict[str | None, Counter[str]] = {}  # by the loader that ran meanwhile
-        self._sums = Sums(starting=max(1, facts["warmup"]))
+        self._sums = TimeTotals(starting=max(1, facts["warmup"]))
         self._is_in_side_thread = False
         self._next_pause_s = 0.0  # the pause that follows the next row
         self.active_s = self.fetching_s = 0.0
@@ -157,7 +157,7 @@ class Tally:
                 is_a_peek = not (is_complete or self._sums.batches or event.get("is_restart"))
                 self._end_epoch(ended_s, is_complete, event["has_more"])
                 if is_a_peek:  # such as next(iter(loader)) before training, which is still to start
-                    self._sums = Sums(starting=max(1, self._sums.starting))
+                    self._sums = TimeTotals(starting=max(1, self._sums.starting))
             case "finished":
                 self.is_finished = True
 

@@ -22,7 +22,7 @@ WIDENING = 1 / 64
 SEPARATE_EPOCHS = 100
 
 
-def lost(rows: Rows) -> Rows:
+def lost_times(rows: Rows) -> Rows:
     """Return what each fetch cost the training: the device's idle time if known, else the wait."""
     idle = rows[:, column.IDLE]
     return np.where(idle == NONE, rows[:, column.ARRIVED] - rows[:, column.ASKED], idle)
@@ -64,7 +64,7 @@ class _Window:
             "pin": rows[:, column.PIN],
             "ready": _leads(rows),
             "lag": rows[:, column.LAG],
-            "lost": lost(rows),
+            "lost": lost_times(rows),
         }
         for name, values in times.items():
             if len(values := values[values != NONE]):
@@ -248,7 +248,7 @@ class Windows:
 
 
 @dataclass
-class Sums:
+class TimeTotals:
     """Running totals for one rank's `totals` record. Times are nanoseconds."""
 
     starting: int  # batches still to come that belong to start-up
@@ -265,7 +265,7 @@ class Sums:
 
     def add(self, rows: Rows, iter_s: float | None) -> None:
         """Add a run of rows. Pass `iter_s` only with the first rows of an epoch."""
-        last, waits = rows[-1].tolist(), lost(rows)
+        last, waits = rows[-1].tolist(), lost_times(rows)
         self.ended, self._backlog = last[column.DONE], 0
         if last[column.LAG] != NONE:
             gap = last[column.DONE] - last[column.ARRIVED]

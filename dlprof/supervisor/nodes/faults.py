@@ -19,7 +19,7 @@ from dlprof.wire import events
 from dlprof.wire.shared import Activity
 from dlprof.wire.side_files import DUMP_SIGNAL, stack_file
 
-LOOKS, LOOKING_S = 8, 0.3
+SPIN_CHECKS, SPIN_CHECK_S = 8, 0.3
 STACK_PATIENCE_S = 5.0
 SHM_ADVICE = (
     "Shared memory ran out. Give /dev/shm more room (docker run --shm-size), or lower "
@@ -69,23 +69,25 @@ class Member:
         return f" while {' and '.join(busy)}" if busy else ""
 
 
-def raised(
+def explain_exception(
     error: events.Error, faults: list[events.Fault], members: dict[int, Member], scratch: Path
 ) -> str:
     """Explain an exception in the main process, by a worker's death or error if that caused it."""
     exits = {int(pid): code for pid, code in error["exits"].items()}
-    for pid, code in (exits or _exits_named(error["cause"])).items():
-        if pid in members and not any(fault["pid"] == pid and _exited(fault) for fault in faults):
-            return died(members[pid], code, scratch)
-    if fault := _matching(faults, error):
+    for pid, code in (exits or _parse_exit_codes(error["cause"])).items():
+        if pid in members and not any(
+            fault["pid"] == pid and _is_sys_exit(fault) for fault in faults
+        ):
+            return explain_death(members[pid], code, scratch)
+    if fault := _find_matching_fault(faults, error):
         member = members.get(fault["pid"])
         where = f" in worker {member.worker}" if member and member.worker is not None else ""
         cause = f"{fault['cause'].rstrip('.')} (while {fault['activity']}{where})"
-        return _joined(cause, fault["traceback"], *_advice(fault["cause"]))
-    return _joined(error["cause"], error["traceback"], *_advice(error["cause"]))
+        return _join_parts(cause, fault["traceback"], *_advice(fault["cause"]))
+    return _join_parts(error["cause"], error["traceback"], *_advice(error["cause"]))
 
 
-def _exits_named(cause: str) -> dict[int, int]:
+def _parse_exit_codes(cause: str) -> dict[int, int]:
     """Return the workers' exit codes, by process id, that torch's error message names.
 
     torch raises it from a signal handler, which can interrupt the trial's own check of them.
@@ -97,54 +99,56 @@ def _exits_named(cause: str) -> dict[int, int]:
     }
 
 
-def _exited(fault: events.Fault) -> bool:
+def _is_sys_exit(fault: events.Fault) -> bool:
     return fault["cause"].startswith("sys.exit")
 
 
-def _matching(faults: list[events.Fault], error: events.Error) -> events.Fault | None:
+def _find_matching_fault(faults: list[events.Fault], error: events.Error) -> events.Fault | None:
     """Return the worker's fault behind `error`. Of several, torch raises the earliest batch's."""
     text = error["cause"] + error["traceback"]
     same = (
         fault
         for fault in faults
-        if fault["cause"].partition(": ")[2][-200:] in text or _exited(fault)
+        if fault["cause"].partition(": ")[2][-200:] in text or _is_sys_exit(fault)
     )
     exact = (fault for fault in faults if f"worker process {fault['worker']}" in text)
     return next(exact, None) or next(same, None)
 
 
-def unsendable(event: events.Unsendable) -> str:
+def explain_unsendable(event: events.Unsendable) -> str:
     advice = _advice(event["cause"])
     if advice and "pickle" not in event["cause"].lower():
-        return _joined(f"Worker {event['worker']} cannot send a batch: {event['cause']}", *advice)
-    return _joined(
+        return _join_parts(
+            f"Worker {event['worker']} cannot send a batch: {event['cause']}", *advice
+        )
+    return _join_parts(
         f"A batch cannot be pickled, so worker {event['worker']} cannot send it: {event['cause']}",
         event["traceback"],
         "Return only tensors, arrays and plain Python values from the dataset and collate_fn.",
     )
 
 
-def no_room(scratch: Path) -> str:
+def explain_full_disk(scratch: Path) -> str:
     return (
         f"The disk of the temporary folder {scratch.parents[1]} filled up, so measurements were "
         "lost from there on. Make room, or point TMPDIR at another disk."
     )
 
 
-def died(member: Member, code: int, scratch: Path, output: Iterable[str] = ()) -> str:
+def explain_death(member: Member, code: int, scratch: Path, output: Iterable[str] = ()) -> str:
     if code >= 0:
-        return _joined(f"{member} exited with status {code}{member.doing}.", *output)
+        return _join_parts(f"{member} exited with status {code}{member.doing}.", *output)
     name = signal_name(-code)
-    return _joined(
+    return _join_parts(
         f"{member} was killed by {name} ({signal.strsignal(-code)}){member.doing}.",
         _stack(scratch, member.pid),
         SIGNAL_ADVICE.get(name, ""),
     )
 
 
-def hung(reason: str, members: list[Member], scratch: Path) -> str:
+def explain_hang(reason: str, members: list[Member], scratch: Path) -> str:
     """Explain a hang with every process's stack. Those that are stuck in a sample come first."""
-    spinning = _spinning([member.pid for member in members])
+    spinning = _check_spinning([member.pid for member in members])
     _ask_for_stacks(list(spinning), scratch)
     reports = [
         (
@@ -156,21 +160,21 @@ def hung(reason: str, members: list[Member], scratch: Path) -> str:
     ]
     stuck = reports[0][0] if reports and any(member.doing for member in members) else ""
     headline = f"Hang: {stuck} {reason}" if stuck else f"Hang: {reason}"
-    return _joined(headline, *(f"{title}\n{stack}" for title, stack in reports))
+    return _join_parts(headline, *(f"{title}\n{stack}" for title, stack in reports))
 
 
-def _spinning(pids: list[int]) -> dict[int, bool]:
+def _check_spinning(pids: list[int]) -> dict[int, bool]:
     """Return whether each process is using the CPU, or on a busy machine keeps asking for it."""
     looks: dict[int, list[tuple[float, bool]]] = {}
-    for _ in range(LOOKS):
+    for _ in range(SPIN_CHECKS):
         for pid in pids:
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 is_runnable = sys.platform == "linux" and process.status() == psutil.STATUS_RUNNING
                 looks.setdefault(pid, []).append((sum(process.cpu_times()[:2]), is_runnable))
-        time.sleep(LOOKING_S / LOOKS)
+        time.sleep(SPIN_CHECK_S / SPIN_CHECKS)
     return {
-        pid: seen[-1][0] - seen[0][0] > LOOKING_S / 5 or all(runnable for _, runnable in seen)
+        pid: seen[-1][0] - seen[0][0] > SPIN_CHECK_S / 5 or all(runnable for _, runnable in seen)
         for pid, seen in looks.items()
     }
 
@@ -209,5 +213,5 @@ def _advice(cause: str) -> list[str]:
     return [advice for pattern, advice in ERROR_ADVICE.items() if re.search(pattern, cause)]
 
 
-def _joined(*parts: str) -> str:
+def _join_parts(*parts: str) -> str:
     return "\n".join(filter(None, parts))

@@ -8,7 +8,7 @@ from dlprof.sandbox import Protection
 from dlprof.supervisor.nodes.watchdog import SetUpWatchdog, last_lines
 from dlprof.supervisor.nodes.watched import STOP_GRACE_S, WatchedNode
 from dlprof.supervisor.processes.awake import Clock
-from dlprof.supervisor.processes.command import Child
+from dlprof.supervisor.processes.command import ChildCommand
 from dlprof.supervisor.processes.launch import Launcher, watching_variables
 from dlprof.supervisor.resources.core_speed import CoreSpeed
 from dlprof.wire import events, recordings, side_files
@@ -40,7 +40,7 @@ class LaunchedNode(WatchedNode):
         shell = [shutil.which("bash") or "/bin/sh", "-c", command]
         with (scratch / OUTPUT_FILE).open("wb") as output:
             process = self._launcher.start(shell, output, Path.cwd(), variables)
-        super().__init__(Child(process), scratch, clock, fetch)
+        super().__init__(ChildCommand(process), scratch, clock, fetch)
         self.core_speed = CoreSpeed()
         self._set_up = SetUpWatchdog(self._tree, scratch / OUTPUT_FILE, self._launcher.overlay)
         self._patience_s = patience_s
@@ -99,7 +99,7 @@ class LaunchedNode(WatchedNode):
             patience = units.duration(self._patience_s)
             if now_s > alive_s + self._patience_s:
                 return [self._hung(f"It gave no batch, and no sign of work, for {patience}.")]
-            likely_fetch = None if is_training else side_files.longest_running(self._scratch)
+            likely_fetch = None if is_training else side_files.read_likely_fetch(self._scratch)
             if likely_fetch and likely_fetch["has_trained"]:
                 return [self._hung(f"It trains, but gave no batch in {patience}. {self._hint()}.")]
         return [] if self._batches else [*self._set_up.progress(now_s)]

@@ -147,7 +147,7 @@ class Rank:
 
     def _end(self, heard: list[events.Event], code: int | None, now_s: float) -> events.End | None:
         if self.has_lost_lines:
-            return _failure(faults.no_room(self.scratch)) | {"is_stuck": True}
+            return _failure(faults.explain_full_disk(self.scratch)) | {"is_stuck": True}
         if self._done_s is not None:
             has_exited = self.process is None or code is not None
             is_over = has_exited or self._is_held or now_s > self._done_s + EXIT_GRACE_S
@@ -156,14 +156,16 @@ class Rank:
             if event["event"] == "interrupted":
                 return {"event": "end", "status": "interrupted", "error": None}
             if event["event"] == "unsendable":
-                return _failure(faults.unsendable(event)) | {"is_stuck": True}
+                return _failure(faults.explain_unsendable(event)) | {"is_stuck": True}
             if event["event"] == "error":
                 self.read(now_s)  # a worker may have written its fault since its journal was read
-                error = faults.raised(event, list(self._faults), self._members(), self.scratch)
+                error = faults.explain_exception(
+                    event, list(self._faults), self._members(), self.scratch
+                )
                 return _failure(error) | {"is_config": event["is_config"]}
         if self.process and code is not None:
             main = self._members().get(self.process.pid, faults.Member(self.process.pid, None, []))
-            end = _failure(faults.died(main, code, self.scratch, self._last_output))
+            end = _failure(faults.explain_death(main, code, self.scratch, self._last_output))
             # A signal is no other rank's doing, even if it struck in a wait for one.
             return end | {"is_waiting": False} if code < 0 else end
         return self._hang(now_s)
@@ -180,7 +182,7 @@ class Rank:
         if self._dead and self.watchdog.silence(now_s) < DEATH_NOTICED_S:
             return None
         members = [member for pid, member in self._members().items() if pid not in self._dead]
-        error = faults.hung(reason, members, self.scratch)
+        error = faults.explain_hang(reason, members, self.scratch)
         return {"event": "end", "status": "hung", "error": error, "is_stuck": True}
 
     def _activities(self) -> dict[str, shared.Activity]:

@@ -28,7 +28,7 @@ class Start(TypedDict):
     spec: Config
 
 
-class Tell(TypedDict):
+class OrdersMessage(TypedDict):
     message: Literal["tell"]
     orders: list[events.Orders]
 
@@ -37,7 +37,7 @@ class Close(TypedDict):
     message: Literal["close"]
 
 
-class Relayed(TypedDict):
+class EventsMessage(TypedDict):
     message: Literal["events"]
     events: list[events.Event]
     are_last: bool
@@ -48,7 +48,7 @@ class Bye(TypedDict):
     status: int
 
 
-Message = Introduction | Start | Tell | Close | Relayed | Bye
+Message = Introduction | Start | OrdersMessage | Close | EventsMessage | Bye
 
 
 class Link:

@@ -110,24 +110,24 @@ class Watchdog:
         return self._batches < OPENING_BATCHES or self._workers_awaited > 0
 
 
-LOOK_S = 1.0
+WORK_CHECK_S = 1.0
 BUSY_CORES = 0.05  # dlprof's own threads in the script use less
 FIRST_REMARK_S, REMARK_EVERY_S = 20.0, 60.0
 LONG_S = 15.0
 PREPARED_BYTES, LARGE_BYTES = 1 << 20, 100 << 20
 LINES_SHOWN, BYTES_READ = 15, 8192
-PREPARES = (
+PREPARES_DATA_ADVICE = (
     "dlprof: the script's set-up writes {}. That is thrown away, so it is done again at every "
     "start. If it prepares data, run the script once for real first, or add --writable with a "
     "folder that holds only that data."
 )
-COPIES = (
+LARGE_COPY_ADVICE = (
     "dlprof: the script opens {} ({}) for writing, or moves it, so each start copies it to TMPDIR "
     "and reads it there. If it is data, open it for reading only, or add --writable."
 )
 
 
-class Work(NamedTuple):
+class WorkTotals(NamedTuple):
     """Running totals of a command's processes."""
 
     printed_bytes: int = 0
@@ -141,13 +141,13 @@ class SetUpWatchdog:
 
     def __init__(self, tree: ProcessTree, output: Path, overlay: Overlay | None) -> None:
         self._tree, self._output, self._overlay = tree, output, overlay
-        self._work, self._looked_s, self._next_remark_s = Work(), 0.0, FIRST_REMARK_S
+        self._work, self._looked_s, self._next_remark_s = WorkTotals(), 0.0, FIRST_REMARK_S
         self._doing: dict[str, None] = {}  # since the last remark
         self.worked_s = 0.0  # when it last printed, read, wrote or computed
         self.moved_data_s = 0.0  # the same without computing, since a GPU wait also uses the CPU
 
     def look(self, now_s: float) -> None:
-        if now_s < self._looked_s + LOOK_S:
+        if now_s < self._looked_s + WORK_CHECK_S:
             return
         before, self._work = self._work, self._totals()
         printed, read, written, cpu_s = (a - b for a, b in zip(self._work, before, strict=True))
@@ -182,20 +182,20 @@ class SetUpWatchdog:
         largest_first = sorted(sizes, key=lambda path: (-sizes[path], path))
         for path in largest_first[:1]:
             if path in copied and sizes[path] >= LARGE_BYTES:
-                yield COPIES.format(units.relative(path), units.size(sizes[path]))
+                yield LARGE_COPY_ADVICE.format(units.relative(path), units.size(sizes[path]))
         made = [path for path in largest_first if path not in copied]
         prepared = [path for path in made if path in read_back or sizes[path] >= PREPARED_BYTES]
         if prepared and took_s >= LONG_S:
             more = f" and {units.count(len(prepared) - 1, 'other file')}" if prepared[1:] else ""
-            yield PREPARES.format(units.relative(prepared[0]) + more)
+            yield PREPARES_DATA_ADVICE.format(units.relative(prepared[0]) + more)
 
-    def _totals(self) -> Work:
+    def _totals(self) -> WorkTotals:
         self._tree.refresh()
-        read, written = _transferred(self._tree.processes.values())
-        return Work(self._output.stat().st_size, read, written, self._tree.cpu_seconds())
+        read, written = _io_bytes(self._tree.processes.values())
+        return WorkTotals(self._output.stat().st_size, read, written, self._tree.cpu_seconds())
 
 
-def _transferred(processes: Iterable[psutil.Process]) -> tuple[int, int]:
+def _io_bytes(processes: Iterable[psutil.Process]) -> tuple[int, int]:
     """Return the bytes read and written. A mapped file counts only when it is not in memory."""
     read = written = 0
     for process in processes:

@@ -16,17 +16,17 @@ from dlprof.records import labelled, schema
 from dlprof.supervisor.nodes import faults
 from dlprof.supervisor.nodes.rank import Rank
 from dlprof.supervisor.processes.awake import AwakeClock, Clock
-from dlprof.supervisor.processes.command import Child, Command
+from dlprof.supervisor.processes.command import ChildCommand, StandInCommand
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.usage import UsageMonitor
 from dlprof.supervisor.resources.vitals import Role
 from dlprof.wire import events, side_files
 
-LOOK_S = 0.5
+SAVE_CHECK_S = 0.5
 GROWTH_BYTES = 1 << 16  # between two checks; a log grows by less
 
 
-class Saves:
+class SaveDetector:
     """Detects files that the command is still saving, so that it is not ended in mid-write."""
 
     def __init__(self, scratch: Path) -> None:
@@ -46,7 +46,7 @@ class Saves:
     ) -> str | None:
         """Return a file that is being saved. The `held` processes will never close theirs."""
         if now_s >= self._next_look_s:
-            self._next_look_s, self._file = now_s + LOOK_S, None
+            self._next_look_s, self._file = now_s + SAVE_CHECK_S, None
             before, self._sizes = self._sizes, {}
             for pid, path in self._open_for_writing(processes):
                 with suppress(OSError):
@@ -76,7 +76,7 @@ class Saves:
 STOP_GRACE_S = 20.0
 # A sample that takes this long is reported at once; less will do if the command ends meanwhile.
 STALL_S, FINAL_STALL_S = 60.0, 5.0
-LOOK_FOR_STALLS_S = 1.0
+STALL_CHECK_S = 1.0
 # After this long of steps with no loader, the user is told so.
 NO_LOADER_S = 30.0
 NO_LOADER = (
@@ -93,7 +93,7 @@ class WatchedNode:
     """Follows a user's command. It never judges it hung, and ends it only when ordered to."""
 
     def __init__(
-        self, command: Command | Child, scratch: Path, clock: Clock, fetch: str | None
+        self, command: StandInCommand | ChildCommand, scratch: Path, clock: Clock, fetch: str | None
     ) -> None:
         self._command, self._scratch, self._fetch = command, scratch, fetch
         self._clock, self._awake = clock, AwakeClock(clock)
@@ -107,7 +107,7 @@ class WatchedNode:
         self._has_told_of_stall = self._has_told_of_no_loader = False
         self._next_look_s = 0.0
         self._stopped_at_s: float | None = None
-        self._saves = Saves(scratch)
+        self._saves = SaveDetector(scratch)
         self._saving_s = 0.0  # when it was last seen to save
         self._has_told_of_saving = False
 
@@ -187,7 +187,7 @@ class WatchedNode:
         return next((role for role in roles if role is None or role.name != "helper"), roles[0])
 
     def _look_for_stalls(self, now_s: float) -> list[events.Stall]:
-        self._next_look_s = now_s + LOOK_FOR_STALLS_S
+        self._next_look_s = now_s + STALL_CHECK_S
         stalls = filter(None, (rank.longest_stall(now_s) for rank in self._ranks.values()))
         stall = max(stalls, key=lambda each: each["duration_s"], default=None)
         # Workers exit before their command does, so their last stall holds until a batch arrives.
@@ -203,7 +203,7 @@ class WatchedNode:
     def _look_for_a_function(self) -> list[events.Output]:
         if self._batches >= side_files.FEW_BATCHES or self._has_told_of_no_loader:
             return []
-        likely_fetch = side_files.longest_running(self._scratch)
+        likely_fetch = side_files.read_likely_fetch(self._scratch)
         if likely_fetch is None or likely_fetch["stepping_s"] < NO_LOADER_S:
             return []
         self._has_told_of_no_loader = True
@@ -211,7 +211,7 @@ class WatchedNode:
         return [{"event": "output", "lines": [message]}]
 
     def _hint(self) -> str:
-        likely_fetch = side_files.longest_running(self._scratch)
+        likely_fetch = side_files.read_likely_fetch(self._scratch)
         flags = [
             f"--fetch {name} ({units.percent(share)} of the time)"
             for name, share in (likely_fetch["functions"] if likely_fetch else {}).items()
@@ -272,7 +272,7 @@ class WatchedNode:
             yield "probe_failed", PROBE_FAILED.format(cause[:300])
         seen = sorted(rank.number for rank in self._ranks.values())
         if short := next((rank for rank in self._ranks.values() if rank.has_lost_lines), None):
-            yield "no_room", faults.no_room(short.scratch)
+            yield "no_room", faults.explain_full_disk(short.scratch)
         elif not (has_measured or self._has_told_of_stall):
             yield "no_loader", NO_LOADER.format(self._hint())
         elif len(seen) < self._world_size:

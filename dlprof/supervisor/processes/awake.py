@@ -6,9 +6,9 @@ from dlprof import units
 from dlprof.records import schema
 
 # Supervisors poll many times a second, so idling for longer between two polls is a pause.
-LONGEST_NAP_S = 1.0
+LONGEST_IDLE_S = 1.0
 # Shorter pauses are the noise of a shared machine, which the intervals show.
-TOLD_PAUSE_S = 5.0
+REPORTED_PAUSE_S = 5.0
 
 
 class Clock:
@@ -40,8 +40,8 @@ class AwakeClock:
         gap_s = wall_s - self._wall_s
         idle_s = gap_s - (cpu_s - self._cpu_s)
         self._wall_s, self._cpu_s = wall_s, cpu_s
-        self._awake_s += gap_s - max(0.0, idle_s - LONGEST_NAP_S)
-        if idle_s >= TOLD_PAUSE_S:
+        self._awake_s += gap_s - max(0.0, idle_s - LONGEST_IDLE_S)
+        if idle_s >= REPORTED_PAUSE_S:
             self._paused_s += idle_s
         return self._awake_s
 

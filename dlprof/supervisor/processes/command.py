@@ -9,7 +9,7 @@ import psutil
 NAP_S = 0.05
 
 
-class Child:
+class ChildCommand:
     """A command that the supervisor has started itself."""
 
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
@@ -22,7 +22,7 @@ class Child:
         return code is not None
 
 
-class Command:
+class StandInCommand:
     """A command whose parent is a `StandIn` process, not the supervisor."""
 
     def __init__(self, pid: int, stand_in: int) -> None:

@@ -19,10 +19,10 @@ from dlprof.config.trackers import TRIAL_VARIABLE
 GRACE_S = 2.0
 SHM = Path("/dev/shm")
 # These remove semaphores and shared memory once the processes that used them have gone.
-JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+RESOURCE_TRACKERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
 
-def members(leaders: set[int], scratch: Path) -> list[psutil.Process]:
+def find_trial_processes(leaders: set[int], scratch: Path) -> list[psutil.Process]:
     """Return the trial's processes, parents first, including those that have left its sessions."""
     processes = {each.pid: each for each in psutil.process_iter(["ppid", "environ"])}
     parents = {pid: each.info["ppid"] for pid, each in processes.items()}
@@ -50,13 +50,13 @@ def is_running(process: psutil.Process) -> bool:
     return False
 
 
-def _is_janitor(process: psutil.Process) -> bool:
+def _is_resource_tracker(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        return any(name in " ".join(process.cmdline()) for name in JANITORS)
+        return any(name in " ".join(process.cmdline()) for name in RESOURCE_TRACKERS)
     return False
 
 
-def _outlasting(processes: list[psutil.Process]) -> list[psutil.Process]:
+def _wait_for_exit(processes: list[psutil.Process]) -> list[psutil.Process]:
     deadline = time.monotonic() + GRACE_S
     while (running := list(filter(is_running, processes))) and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -74,13 +74,13 @@ def end(leaders: set[int], scratch: Path) -> None:
     none can react to another's death."""
     found: list[psutil.Process] = []
     stopped: list[psutil.Process] = []
-    while late := [each for each in members(leaders, scratch) if each not in found]:
-        workers = [each for each in late if not _is_janitor(each)]
+    while late := [each for each in find_trial_processes(leaders, scratch) if each not in found]:
+        workers = [each for each in late if not _is_resource_tracker(each)]
         _signal(workers, "suspend")
         found, stopped = found + late, stopped + workers
     _signal(reversed(stopped), "kill")  # the kernel wakes a stopped group whose parent has died
-    _signal(_outlasting(found), "kill")
-    _outlasting(found)
+    _signal(_wait_for_exit(found), "kill")
+    _wait_for_exit(found)
     left = [SHM / note.name for note in scratch.glob("shm/*")]  # as the overlay noted them
     for path in left + [path for each in found for path in SHM.glob(f"torch_{each.pid}_*")]:
         _remove(path)

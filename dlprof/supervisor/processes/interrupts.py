@@ -28,7 +28,7 @@ def handled_by(handler: Callable[..., object]) -> Iterator[None]:
 
 
 @contextmanager
-def raised() -> Iterator[None]:
+def as_keyboard_interrupt() -> Iterator[None]:
     """Turn each of `SIGNALS` into a KeyboardInterrupt within the block."""
     with handled_by(signal.default_int_handler):
         yield

@@ -112,7 +112,7 @@ def _open_segments(pid: int) -> list[str]:
     return [link for link, file in files if file.startswith(SHM) and file.endswith(" (deleted)")]
 
 
-class _Known(NamedTuple):
+class _TrackedProcess(NamedTuple):
     is_forked: bool
     inherited: int  # the heap that it began with, or had when it was first seen
     scanned_s: float = -1.0
@@ -130,7 +130,7 @@ class RollingScan:
         self, tree: ProcessTree, inherited: Callable[[int], int | None], budget: float
     ) -> None:
         self._tree, self._inherited, self._budget = tree, inherited, budget
-        self._known: dict[int, _Known] = {}
+        self._known: dict[int, _TrackedProcess] = {}
         self._next_s = 0.0
         self._copied = 0.0  # inherited bytes that the mean worker has copied; outlasts a restart
 
@@ -154,9 +154,9 @@ class RollingScan:
         if copied := [each.reading.copied(each.inherited) or 0 for each in forks if each.reading]:
             self._copied = fmean(copied)
 
-    def _new(self, pid: int) -> _Known:
+    def _new(self, pid: int) -> _TrackedProcess:
         is_forked = procfs.is_forked(pid) and pid not in self._tree.roots
-        return _Known(is_forked, self._inherited(pid) or procfs.anonymous_bytes(pid) or 0)
+        return _TrackedProcess(is_forked, self._inherited(pid) or procfs.anonymous_bytes(pid) or 0)
 
     def total(self) -> int | None:
         """Return the tree's memory, without shared memory. Mapped files count once, as in the
@@ -168,7 +168,7 @@ class RollingScan:
                 files = max(files, sizes.files)
         return round(heaps + files) or None
 
-    def _own(self, known: _Known, anonymous: int) -> float:
+    def _own(self, known: _TrackedProcess, anonymous: int) -> float:
         if not known.is_forked:
             return anonymous
         if (reading := known.reading) and reading.written is not None:

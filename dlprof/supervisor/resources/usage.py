@@ -9,9 +9,9 @@ from dlprof.records import highest, schema
 from dlprof.supervisor.resources import memory
 from dlprof.supervisor.resources.memory import RollingScan
 from dlprof.supervisor.resources.tree import ProcessTree
-from dlprof.supervisor.resources.vitals import RoleOf, Vitals
+from dlprof.supervisor.resources.vitals import ProcessMonitor, RoleOf
 from dlprof.system import procfs
-from dlprof.system.machine import allowed_cpus, throttling
+from dlprof.system.machine import allowed_cpus, throttled_period_counts
 
 # The share of one core that scans may take, and the same again for the glances between them.
 BUDGET = 0.015
@@ -39,7 +39,7 @@ class UsageMonitor:
 
     def __init__(self, tree: ProcessTree, role: RoleOf) -> None:
         self._tree, self._role = tree, role
-        self._vitals = Vitals(tree, role)
+        self._vitals = ProcessMonitor(tree, role)
         self._scanned: dict[int, memory.ProcessMemory] = {}
         self._process_peaks: dict[int, int] = {}
         self._other_shared = 0  # mapped from /dev/shm, but no batch, such as a dataset's own
@@ -178,7 +178,7 @@ class UsageMonitor:
             for cpu, times in enumerate(psutil.cpu_times(percpu=True))
             if cpu in allowed
         )
-        throttled, periods = throttling()
+        throttled, periods = throttled_period_counts()
         ram = psutil.virtual_memory()
         record: schema.Usage = {
             "kind": "usage",

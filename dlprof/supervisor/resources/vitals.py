@@ -35,7 +35,7 @@ class Role:
 RoleOf = Callable[[int], Role | None]  # by process id, if it is known yet
 
 
-class Vitals:
+class ProcessMonitor:
     """Reads each process's CPU time, heap, descriptors and threads, and notes its open videos."""
 
     def __init__(self, tree: ProcessTree, role: RoleOf) -> None:

@@ -18,7 +18,7 @@ import psutil
 import torch
 
 from dlprof import units
-from dlprof.fixes import parsed
+from dlprof.fixes import parse_fixes
 from dlprof.fixes.fixed_loader import refusals
 from dlprof.instrument.dataloader import internals
 from dlprof.system.machine import signal_name
@@ -74,7 +74,7 @@ def _answer(question: lab.Question, loader: Any, file: Path, beat: Any) -> NoRet
         vars(loader).update(pin_memory=False)  # nor does CUDA
         internals.set_persistent_iterator(loader, None)
         os.environ.update(question["variables"])
-        fixes = parsed(question["fixes"])
+        fixes = parse_fixes(question["fixes"])
         if refused := refusals(loader, fixes):
             answer = {"problem": next(iter(refused.values()))}
         else:

@@ -16,7 +16,12 @@ from dlprof.fixes.guards.audit import try_in_fork
 from dlprof.fixes.guards.reports import FIRST_SAMPLES, REMOTE, SHARES, WRITES, shares_with_dataset
 from dlprof.fixes.state import files, native_opens
 from dlprof.fixes.state.large_values import noting_reads
-from dlprof.instrument.objects.generators import Marker, RandomGenerators, generators_of, reseed
+from dlprof.instrument.objects.generators import (
+    RandomGenerators,
+    RandomStates,
+    generators_of,
+    reseed,
+)
 
 
 def changing_state(context: FixContext, indices: list[Any], is_reseeded: bool) -> str | None:
@@ -24,7 +29,7 @@ def changing_state(context: FixContext, indices: list[Any], is_reseeded: bool) -
     parts = context.dataset, context.collate
     snapshot = moves.snapshot_of(*parts, apart=generators_of(list(parts)))
     generators = RandomGenerators(list(parts))
-    files.listen()
+    files.install_hooks()
     with noting_reads(snapshot.collections) as reads, files.noting() as sources:
         context.collate(plain_read(context.dataset)(indices))
     changed = (each.collection.label for each in reads if not each.are_unchanged())
@@ -49,6 +54,6 @@ def reaching_the_loop(context: FixContext, indices: list[Any]) -> str | None:
         return SHARES
     if sources.is_remote or sources.uses_threads:
         return REMOTE if sources.is_remote else files.THREADS
-    states = Marker([context.dataset]).mark()
+    states = RandomStates([context.dataset]).mark()
     found = try_in_fork(context.dataset, indices[:FIRST_SAMPLES], states, is_batched=True)
     return native_opens.NATIVE if found.opens_unseen else None

@@ -3,11 +3,11 @@
 from typing import Any
 
 from dlprof.datasets import script
-from dlprof.fixes.fixed_loader import obstacle
-from dlprof.fixes.state.fingerprint import Pipeline
+from dlprof.fixes.fixed_loader import why_not_fixable
+from dlprof.fixes.state.fingerprint import PipelineWalker
 from dlprof.instrument.core.guard import quietly
 from dlprof.instrument.loaders.adapters import adapter_for
-from dlprof.instrument.loaders.describe import entry_of, harmless_length
+from dlprof.instrument.loaders.describe import dataset_entry_point, harmless_length
 from dlprof.instrument.objects.walk import reachable
 from dlprof.instrument.script import naming, origins
 from dlprof.system.code_owners import is_library
@@ -17,7 +17,7 @@ from dlprof.wire import lab
 def loaders() -> dict[str, Any]:
     """The training loader first, and then those for evaluation that have been built."""
     found: dict[str, Any] = {}
-    others = ((naming.suggested_name(each), each) for each in origins.constructed())
+    others = ((naming.suggested_name(each), each) for each in origins.live_dataloaders())
     named = [*script.borrowed_loaders.items(), *others]
     for nth, (name, loader) in enumerate(named):
         inner = adapter_for(loader).data_loader(loader)
@@ -29,12 +29,12 @@ def loaders() -> dict[str, Any]:
     return found
 
 
-def described(name: str, loader: Any) -> lab.Listed:
+def described(name: str, loader: Any) -> lab.ListedLoader:
     is_sized = harmless_length(loader.dataset) is not None
     return {
         "name": name,
-        "obstacle": obstacle(loader),
-        "fingerprint": Pipeline(loader).fingerprint(),
+        "obstacle": why_not_fixable(loader),
+        "fingerprint": PipelineWalker(loader).fingerprint(),
         "num_workers": loader.num_workers,
         "prefetch_factor": loader.prefetch_factor,
         "is_persistent": loader.persistent_workers,
@@ -44,7 +44,7 @@ def described(name: str, loader: Any) -> lab.Listed:
 
 
 def _places(loader: Any) -> dict[str, str]:
-    built, entry = origins.place_of(loader), entry_of(loader.dataset)
+    built, entry = origins.place_of(loader), dataset_entry_point(loader.dataset)
     dataset = f"{entry['file']}:{entry['line']}" if entry else None
     steps = [
         (type(each).__name__, origin.place)

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from dlprof.errors import first_line
-from dlprof.fixes import FIXES, parsed, spelled
+from dlprof.fixes import FIXES, dump_fix, parse_fixes
 from dlprof.fixes.apply import ASKS_FOR_TYPES
 from dlprof.fixes.base import Candidate, Fix, FixContext, WatchedProfile, has_indices, start_method
 from dlprof.fixes.fixed_loader import plain_read, with_settings
@@ -47,7 +47,7 @@ def survey(
     found["risk"] = risk or found["risk"]
     if snapshot and snapshot.asks_for_types:
         for each in found["candidates"]:
-            if parsed([each["fix"]])[0].defers_images:
+            if parse_fixes([each["fix"]])[0].defers_images:
                 each["refusal"] = ASKS_FOR_TYPES.format(snapshot.asks_for_types)
     return found
 
@@ -56,7 +56,7 @@ def _risk_of_workers(loader: Any) -> str | None:
     if isinstance(loader.dataset, IterableDataset):
         return None
     more = with_settings(loader, [Workers(loader.num_workers + 1)])
-    return moves.why_not(loader, more, moves.snapshot_of(loader.dataset, loader.collate_fn))
+    return moves.why_not_movable(loader, more, moves.snapshot_of(loader.dataset, loader.collate_fn))
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class _Surveyor:
 
 
 def _as_sent(candidate: Candidate) -> lab.SentCandidate:
-    return {**candidate._asdict(), "fix": spelled(candidate.fix)}  # type: ignore[typeddict-item]
+    return {**candidate._asdict(), "fix": dump_fix(candidate.fix)}  # type: ignore[typeddict-item]
 
 
 def _no_beat() -> None:

@@ -20,10 +20,10 @@ from dlprof.supervisor.processes import interrupts
 from dlprof.system.machine import allowed_cpus
 
 # Stack samples a second, over all processes. Each costs about a millisecond of a core.
-LOOKS, LOOKS_A_BUSY_CORE = 120, 12
-FEWEST_LOOKS, MOST_LOOKS = 5, 40  # a second, at each process
+TOTAL_RATE, RATE_PER_BUSY_CORE = 120, 12
+LOWEST_RATE, HIGHEST_RATE = 5, 40  # a second, at each process
 # The default time is long enough for this many samples, which give a share to about 4 points.
-ENOUGH_LOOKS, SHORTEST_S, LONGEST_S = 500, 20.0, 60.0
+ENOUGH_STACKS, SHORTEST_S, LONGEST_S = 500, 20.0, 60.0
 SPARE_CORES, SETTLING_S = 0.5, 0.3
 READING_S, BUSY_READING_S = 0.25, 5.0
 
@@ -36,20 +36,20 @@ class SamplingPace(NamedTuple):
 
 def pace_for(processes: int, cores: int, spare_cores: float, seconds: float | None) -> SamplingPace:
     is_busy = spare_cores < SPARE_CORES
-    looks = min(LOOKS, LOOKS_A_BUSY_CORE * cores) if is_busy else LOOKS
-    rate = min(MOST_LOOKS, max(FEWEST_LOOKS, looks // processes))
-    seconds = seconds or min(LONGEST_S, max(SHORTEST_S, ENOUGH_LOOKS / rate))
+    looks = min(TOTAL_RATE, RATE_PER_BUSY_CORE * cores) if is_busy else TOTAL_RATE
+    rate = min(HIGHEST_RATE, max(LOWEST_RATE, looks // processes))
+    seconds = seconds or min(LONGEST_S, max(SHORTEST_S, ENOUGH_STACKS / rate))
     return SamplingPace(rate, seconds, min(seconds / 4, BUSY_READING_S if is_busy else READING_S))
 
 
-def pace_here(job: psutil.Process, seconds: float | None) -> SamplingPace:
+def choose_pace(job: psutil.Process, seconds: float | None) -> SamplingPace:
     cpus, busy = allowed_cpus(), psutil.cpu_percent(SETTLING_S, percpu=True)
     spare = sum(1 - percent / 100 for cpu, percent in enumerate(busy) if cpu in cpus)
     return pace_for(1 + len(job.children(recursive=True)), len(cpus), spare, seconds)
 
 
 THREAD = re.compile(r'Process (\d+) Thread (\S+)(?: "(.*)")?')
-NO_RIGHT = (
+NO_PTRACE_PERMISSION = (
     "Reading process {} needs the right to trace it. Run this with sudo, or as the job's user with "
     "kernel.yama.ptrace_scope=0. Start a container with --cap-add SYS_PTRACE. A job that you can "
     "start again needs none of that: use dlprof watch."
@@ -114,7 +114,7 @@ class SpyRecording:
 
     def _refusal(self, output: str) -> ConfigError:
         if re.search(r"permission denied|not permitted", output, re.IGNORECASE):
-            return ConfigError(NO_RIGHT.format(self.pid))
+            return ConfigError(NO_PTRACE_PERMISSION.format(self.pid))
         cause = first_line(output.partition("Error: ")[2] or output).rstrip(".")
         return ConfigError(
             f"py-spy found no Python to read in process {self.pid} or below it ({cause}). Give the "

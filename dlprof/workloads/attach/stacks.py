@@ -41,17 +41,17 @@ class StackTally:
         self._folder, self._threads = folder, threads
         processes = group(threads, lambda each: each.pid)
         self._workers = {
-            pid: [stack for each in own for stack in each.stacks if _is_a_workers(stack)]
+            pid: [stack for each in own for stack in each.stacks if _is_worker_stack(stack)]
             for pid, own in processes.items()
-            if any(_is_a_workers(stack) for each in own for stack in each.stacks)
+            if any(_is_worker_stack(stack) for each in own for stack in each.stacks)
         }
         others = [own for pid, own in processes.items() if pid not in self._workers]
         fetching = [own for own in others if any(map(_fetches, own))]
-        self._has_side_thread = any(not _fetches(_main(own)) for own in fetching)
+        self._has_side_thread = any(not _fetches(_main_thread(own)) for own in fetching)
         # A trainer that is never seen to wait is recognised as the parent of workers.
         served = {parents.get(pid) for pid in self._workers}
-        fed = [own for own in others if own[0].pid in served and _runs_a_script(_main(own))]
-        self._trainers = [_main(own) for own in others if own in fetching or own in fed]
+        fed = [own for own in others if own[0].pid in served and _runs_a_script(_main_thread(own))]
+        self._trainers = [_main_thread(own) for own in others if own in fetching or own in fed]
 
     def role_of(self, pid: int) -> schema.Role:
         if pid in self._workers:
@@ -68,14 +68,18 @@ class StackTally:
             "trainers": len(self._trainers),
             "workers": len(self._workers),
             "wait_share": share,
-            "wait_share_ci95": None if share is None else _interval(share, len(stacks)),
+            "wait_share_ci95": None if share is None else _wilson_interval(share, len(stacks)),
             "why_unknown": unknown,
-            "worker_busy_share": ratio(sum(bool(_making(each)) for each in working), len(working)),
+            "worker_busy_share": ratio(
+                sum(bool(_fetcher_frames(each)) for each in working), len(working)
+            ),
         }
 
     def hot_lines(self, rate: int) -> Iterator[schema.HotLine]:
-        making = filter(None, (_making(stack) for each in self._threads for stack in each.stacks))
-        places = list(map(_place, making))
+        making = filter(
+            None, (_fetcher_frames(stack) for each in self._threads for stack in each.stacks)
+        )
+        places = list(map(_blamed_line, making))
         lines = Counter(frame for frame, _ in places)
         for frame, count in lines.most_common(HOT_LINES_KEPT):
             callees = Counter(callee for own, callee in places if own == frame)
@@ -92,7 +96,7 @@ class StackTally:
             }
 
 
-def _is_a_workers(stack: list[Frame]) -> bool:
+def _is_worker_stack(stack: list[Frame]) -> bool:
     return any(each.function == "_worker_loop" for each in stack)
 
 
@@ -104,7 +108,7 @@ def _fetches(thread: Thread) -> bool:
     return any(map(_is_fetching, thread.stacks))
 
 
-def _main(threads: list[Thread]) -> Thread:
+def _main_thread(threads: list[Thread]) -> Thread:
     """Return the main thread, which `threading` did not start. Its name may be unreadable."""
     return max(threads, key=lambda e: (not _is_started(e), e.name == "MainThread", len(e.stacks)))
 
@@ -114,24 +118,24 @@ def _is_started(thread: Thread) -> bool:
 
 
 def _runs_a_script(thread: Thread) -> bool:
-    return any(_is_users(each) for stack in thread.stacks for each in stack)
+    return any(_is_user_frame(each) for stack in thread.stacks for each in stack)
 
 
-def _making(stack: list[Frame]) -> list[Frame]:
+def _fetcher_frames(stack: list[Frame]) -> list[Frame]:
     """Return the frames inside torch's fetcher, or none if the stack is not making a batch."""
     inside = [nth for nth, each in enumerate(stack) if each.file.endswith(TORCHS_FETCHER)]
     return (stack[inside[-1] + 1 :] or stack[-1:]) if inside else []
 
 
-def _place(frames: list[Frame]) -> tuple[Frame, str | None]:
+def _blamed_line(frames: list[Frame]) -> tuple[Frame, str | None]:
     """Return the innermost user frame, or else the dataset's, and the function that it called."""
-    own = [nth for nth, each in enumerate(frames) if _is_users(each)]
+    own = [nth for nth, each in enumerate(frames) if _is_user_frame(each)]
     at = own[-1] if own else 0
     called = [each for each in frames[at + 1 :] if "call_impl" not in each.function]
     return frames[at], f"{Path(called[0].file).stem}.{called[0].function}" if called else None
 
 
-def _interval(share: float, looks: int) -> schema.Interval:
+def _wilson_interval(share: float, looks: int) -> schema.Interval:
     """Return Wilson's 95% interval, which holds since py-spy samples at random moments."""
     z = 1.96
     middle, scale = share + z * z / (2 * looks), 1 + z * z / looks
@@ -139,5 +143,5 @@ def _interval(share: float, looks: int) -> schema.Interval:
     return max(0.0, (middle - half) / scale), min(1.0, (middle + half) / scale)
 
 
-def _is_users(frame: Frame) -> bool:
+def _is_user_frame(frame: Frame) -> bool:
     return not (is_library(frame.file) or frame.file.startswith("<"))

@@ -5,29 +5,29 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dlprof.analysis.derived import derive
-from dlprof.analysis.loss import loss_of
+from dlprof.analysis.loss import time_lost
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.pairs import MARGIN
 from dlprof.analysis.views import View, views
-from dlprof.config.script import borrowing, why_not_borrowed
+from dlprof.config.script import borrowed_dataset_config, why_not_borrowed
 from dlprof.config.sections import Measure
 from dlprof.fixes import plan
 from dlprof.fixes.base import WatchedProfile
 from dlprof.records import schema, select
 from dlprof.supervisor.trial import Outcome, Policy
-from dlprof.wire.lab import Listed
+from dlprof.wire.lab import ListedLoader
 from dlprof.wire.recordings import Plan
 from dlprof.workloads.fix import remedy
-from dlprof.workloads.fix.lab import Lab, Problem
-from dlprof.workloads.fix.remedy import Usage
-from dlprof.workloads.fix.search import LoaderSearch, allowed
-from dlprof.workloads.fix.trials import Step, Trials, caching_in
-from dlprof.workloads.prove import Prove, Proven, Terms
+from dlprof.workloads.fix.lab import Lab, LabError
+from dlprof.workloads.fix.remedy import UsageCommands
+from dlprof.workloads.fix.search import LoaderSearch, allowed_sameness
+from dlprof.workloads.fix.trials import LoaderTrials, Step, cache_variables
+from dlprof.workloads.prove import ProofResult, ProofSettings, Prove
 from dlprof.workloads.prove.commands import (
     PATIENCE_S,
+    Aborted,
     Commands,
-    Ended,
-    nothing_seen,
+    no_batches_error,
 )
 
 # The script is watched for the first of these, and again for the next while it has no rate.
@@ -46,20 +46,22 @@ EVALUATION_STEP = 1 / 3  # of a training step, where none was seen
 
 
 @dataclass(frozen=True)
-class Fixing:
+class FixWorkload:
     """Runs `dlprof fix` with the user's options."""
 
     allow: str = "equivalent"
     device: str | None = None
     epochs: int = 10  # how many the real training will have
 
-    def run(self, commands: Commands, scratch: Path, usage: Usage) -> tuple[Outcome, str | None]:
+    def run(
+        self, commands: Commands, scratch: Path, usage: UsageCommands
+    ) -> tuple[Outcome, str | None]:
         """Find and confirm fixes. Return the outcome, and the plan's text if any fix was kept."""
         attempt, outcome = _Attempt(self, commands, scratch, usage), Outcome()
         found: schema.Remedy | None = None
         try:
             found = attempt.remedy()
-        except Ended as ended:
+        except Aborted as ended:
             outcome = ended.outcome
             if attempt.entries:
                 found = remedy.unconfirmed("dlprof ended before it had confirmed them", usage)
@@ -75,7 +77,9 @@ class Fixing:
 
 
 class _Attempt:
-    def __init__(self, options: Fixing, commands: Commands, scratch: Path, usage: Usage) -> None:
+    def __init__(
+        self, options: FixWorkload, commands: Commands, scratch: Path, usage: UsageCommands
+    ) -> None:
         self._options, self._commands, self._scratch, self._usage = (
             options,
             commands,
@@ -119,7 +123,7 @@ class _Attempt:
             policy = Policy(Measure(), ranks=None, drives_loaders=False, stop_after_s=seconds)
             run = self._commands.watch("A", policy)
             if not (watched := list(views(run))):
-                raise nothing_seen(run)
+                raise no_batches_error(run)
             is_cut_short = watched[0].result["stop_reason"] == "stop_after"
             rated = [each for each in watched if each.result["samples_per_s"]]
             fewest = FEWEST_BATCHES if seconds == WATCHING_S[0] else 0
@@ -128,7 +132,7 @@ class _Attempt:
                 break
         if not rated:
             error = "The script gave too few batches to have a rate. Let it train for longer."
-            raise Ended(Outcome("failed", error, is_config=True))
+            raise Aborted(Outcome("failed", error, is_config=True))
         derived = derive(run, predicts=False)
         self._findings = select(derived, schema.Finding)
         return rated, select(derived, schema.Verdict)[0]
@@ -139,7 +143,7 @@ class _Attempt:
         If `is_fed`, training does not wait and its loader is skipped, but evaluation may wait.
         """
         commands, facts = self._commands, training.loader
-        dataset = borrowing(facts, str(Path.cwd()))
+        dataset = borrowed_dataset_config(facts, str(Path.cwd()))
         slowest_s = facts["time_s"] + (training.result["first_batch_s"] or 0)
         commands.patience_s = max(PATIENCE_S, STALL_BATCHES * slowest_s)
         with closing(
@@ -154,21 +158,23 @@ class _Attempt:
                     commands.tell(f"Trying fixes on {loader['name']}...")
                     try:
                         self.searches[-1].run()
-                    except Problem as error:
+                    except LabError as error:
                         problem = f"when {loader['name']} was run apart from the script, {error}"
                 if problem and not nth:
                     return f"{problem}."
         return None
 
     def _search_of(
-        self, held: Lab, loader: Listed, training: View, watched: list[View]
+        self, held: Lab, loader: ListedLoader, training: View, watched: list[View]
     ) -> LoaderSearch:
         commands = self._commands
         own = next((each for each in watched if each.loader["loader"] == loader["name"]), None)
         view = own or training
         step = _step_of(view, 1 if own else EVALUATION_STEP)
         slowest_s = max(view.result["first_batch_s"] or 0, view.result["make_p99_s"] or 0)
-        trials = Trials(held, loader, step, max(STALL_S, STALL_BATCHES * slowest_s) + step.seconds)
+        trials = LoaderTrials(
+            held, loader, step, max(STALL_S, STALL_BATCHES * slowest_s) + step.seconds
+        )
         end_s = commands.spent_s + commands.budget_s * (
             OTHERS_SHARE if self.searches else TRAINING_SHARE
         )
@@ -202,7 +208,7 @@ class _Attempt:
         assert proven.proof
         proof = proven.proof
         if proven.outcome.status != "ok":
-            raise Ended(proven.outcome)
+            raise Aborted(proven.outcome)
         own = self.searches[0]
         if not own.kept:
             return self._elsewhere()
@@ -238,32 +244,32 @@ class _Attempt:
 
     def _elsewhere(self) -> schema.Remedy:
         names = " and ".join(each.name for each in self.entries if each.fixes)
-        return remedy.elsewhere(names, self._usage)
+        return remedy.other_loaders_only(names, self._usage)
 
-    def _prove(self, training: View) -> Proven:
+    def _prove(self, training: View) -> ProofResult:
         commands = self._commands
         commands.tell("Confirming on the script: A is as written, and B has the fixes.")
         commands.variables["B"] = plan.as_variables(self.entries)
-        commands.variables["B"] |= caching_in(self._scratch / "cache", refills=True)
+        commands.variables["B"] |= cache_variables(self._scratch / "cache", refills=True)
         commands.variables["B"][plan.DROPS_VARIABLE] = str(self._scratch / "drops")
-        terms = Terms(
+        terms = ProofSettings(
             Plan(SAMPLES, RECORDING_S, loader=training.loader["loader"]),
             NARROWING_SHARE * commands.budget_s,
             max(TIMED_S, TIMED_BATCHES * (training.batch_s or 0)),
-            allowed(self._options.allow) if self.searches[0].kept else (),
+            allowed_sameness(self._options.allow) if self.searches[0].kept else (),
             FIRST_EPOCH_PAIRS if self.searches[0].cache else None,
         )
         proven = Prove().run(commands, terms)
         self.proof = proven.proof
         if proven.outcome.status == "interrupted" and not proven.proof:
-            raise Ended(proven.outcome)
+            raise Aborted(proven.outcome)
         return proven
 
-    def _doubt(self, proven: Proven) -> str | None:
+    def _doubt(self, proven: ProofResult) -> str | None:
         if proven.outcome.status in ("failed", "hung") or not proven.proof:
             return f"on the script itself, {proven.outcome.error}"
         proof = proven.proof
-        if proof["sameness"] in allowed(self._options.allow):
+        if proof["sameness"] in allowed_sameness(self._options.allow):
             return None
         why = proof["difference"]["message"] if proof["difference"] else proof["reason"]
         return f"on the script itself, the batches were {proof['sameness']}. {why}"
@@ -277,7 +283,7 @@ class _Attempt:
 
 
 def _step_of(view: View, share: float) -> Step:
-    seconds, costs = loss_of(view).step_s or 0.0, costs_of(view)
+    seconds, costs = time_lost(view).step_s or 0.0, costs_of(view)
     busy_s = max(0.0, costs.consumer_cpu_s - costs.handling_s) if costs else 0.0
     if busy_s > MANY_THREADS * seconds:  # a model on the CPU, which the workers were slowing
         seconds = min(seconds, busy_s / min(view.cores, view.loader["torch_threads"]))

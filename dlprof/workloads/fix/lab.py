@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dlprof.config.options import Config
-from dlprof.fixes import spelled
+from dlprof.fixes import dump_fix
 from dlprof.fixes.base import Fix
-from dlprof.fixes.settings import starting_cores
+from dlprof.fixes.settings import cores_environment
 from dlprof.supervisor.nodes.local import LocalNode
 from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.trial import Outcome
 from dlprof.wire import lab
-from dlprof.workloads.prove.commands import Commands, Ended
+from dlprof.workloads.prove.commands import Aborted, Commands
 
 POLL_S, NODE_POLL_S = 0.02, 0.5
 FOR_EVER_S = 1e9
 
 
-class Problem(Exception):
+class LabError(Exception):
     """A request failed. The message is a clause, such as "it crashed"."""
 
 
-class Hang(Problem):
+class LabHung(LabError):
     """The forked process gave no batch for too long."""
 
 
@@ -47,11 +47,11 @@ class Lab:
             "task": {"_target_": "dlprof.trial.lab.serve", "folder": str(folder)},
             "is_distributed": is_distributed,
         }
-        os.environ.update(starting_cores())
+        os.environ.update(cores_environment())
         self._node = LocalNode(spec, range(1), Path.cwd(), platform.node(), Clock())
 
-    def loaders(self) -> list[lab.Listed]:
-        listed: list[lab.Listed] = self._answer(0)
+    def loaders(self) -> list[lab.ListedLoader]:
+        listed: list[lab.ListedLoader] = self._answer(0)
         self._patience_s = FOR_EVER_S
         return listed
 
@@ -67,7 +67,7 @@ class Lab:
         question: lab.Question = {
             "task": task,
             "loader": loader,
-            "fixes": list(map(spelled, fixes)),
+            "fixes": list(map(dump_fix, fixes)),
             "patience_s": patience_s,
             "variables": variables or {},
             "options": options,
@@ -82,13 +82,13 @@ class Lab:
         polled = time.monotonic()
         while (answer := lab.get(lab.answer_file(self.folder, number))) is None:
             if interrupts.is_pending():
-                raise Ended(Outcome("interrupted"))
+                raise Aborted(Outcome("interrupted"))
             if time.monotonic() > polled + NODE_POLL_S:
                 polled = time.monotonic()
                 self._require_alive()
             time.sleep(POLL_S)
         if "problem" in answer:
-            raise (Hang if answer.get("is_hang") else Problem)(answer["problem"])
+            raise (LabHung if answer.get("is_hang") else LabError)(answer["problem"])
         return answer["value"]
 
     def _require_alive(self) -> None:
@@ -99,4 +99,4 @@ class Lab:
             if event["event"] == "end" or is_idle:
                 cause = event["error"] if event["event"] == "end" else "its set-up hung"
                 error = f"The script's loader could not be borrowed, to try fixes on: {cause}"
-                raise Ended(Outcome("failed", error))
+                raise Aborted(Outcome("failed", error))

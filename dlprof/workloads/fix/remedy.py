@@ -8,7 +8,7 @@ from dlprof.analysis.proof import gain_with_bounds
 from dlprof.records import schema
 
 
-class Usage(NamedTuple):
+class UsageCommands(NamedTuple):
     """The commands that run without and with the fixes, as the user would type them."""
 
     before: str
@@ -32,7 +32,7 @@ def nothing_to_gain(verdict: schema.Verdict) -> schema.Remedy:
     return _remedy(f"Nothing to gain: training loses only {lost} of its time to data.", {})
 
 
-def by_hand(why: str, findings: list[schema.Finding], usage: Usage) -> schema.Remedy:
+def by_hand(why: str, findings: list[schema.Finding], usage: UsageCommands) -> schema.Remedy:
     """Return the remedy for when no fix is kept: a costly finding to fix by hand, if any."""
     steps = {}
     costly = [each for each in findings if each["speedup"]]
@@ -47,7 +47,7 @@ def by_hand(why: str, findings: list[schema.Finding], usage: Usage) -> schema.Re
     return _remedy(why, steps)
 
 
-def confirmed(proof: schema.Proof, usage: Usage) -> schema.Remedy:
+def confirmed(proof: schema.Proof, usage: UsageCommands) -> schema.Remedy:
     assert proof["speedup"] and proof["speedup_ci95"]
     gain = gain_with_bounds(proof["speedup"], proof["speedup_ci95"])
     compared = units.count(proof["samples_compared"], "sample")
@@ -55,14 +55,16 @@ def confirmed(proof: schema.Proof, usage: Usage) -> schema.Remedy:
     message = (
         f"Together {gain} on {subject}. Its batches are {proof['sameness']} ({compared} compared)."
     )
-    return _remedy(message, _using(usage)) | {
+    return _remedy(message, _usage_steps(usage)) | {
         "speedup": proof["speedup"],
         "speedup_ci95": proof["speedup_ci95"],
         "confirmed": True,
     }
 
 
-def with_a_cache(proof: schema.Proof, gain: float, epochs: int, usage: Usage) -> schema.Remedy:
+def with_a_cache(
+    proof: schema.Proof, gain: float, epochs: int, usage: UsageCommands
+) -> schema.Remedy:
     """Return the remedy for a cache: `gain` is over all `epochs`, `proof` only of the first.
 
     A proof's runs are too short to reach a second epoch.
@@ -73,21 +75,21 @@ def with_a_cache(proof: schema.Proof, gain: float, epochs: int, usage: Usage) ->
     return remedy | {"message": f"{overall} {first} Later epochs were timed on the loader alone."}
 
 
-def elsewhere(loaders: str, usage: Usage) -> schema.Remedy:
+def other_loaders_only(loaders: str, usage: UsageCommands) -> schema.Remedy:
     message = (
         f"The training loader stays as it is. The fixes of {loaders} were timed and compared on "
         "the loader alone."
     )
-    return _remedy(message, _using(usage))
+    return _remedy(message, _usage_steps(usage))
 
 
-def unconfirmed(why: str, usage: Usage) -> schema.Remedy:
+def unconfirmed(why: str, usage: UsageCommands) -> schema.Remedy:
     check = shlex.join(["dlprof", "prove", usage.before, usage.after])
-    steps = _using(usage) if usage.file else {"Confirm": check} | _using(usage)
+    steps = _usage_steps(usage) if usage.file else {"Confirm": check} | _usage_steps(usage)
     return _remedy(f"These fixes are proven on your loader alone: {why}.", steps)
 
 
-def _using(usage: Usage) -> dict[str, str]:
+def _usage_steps(usage: UsageCommands) -> dict[str, str]:
     if usage.file:
         return {
             "Measure": usage.after,

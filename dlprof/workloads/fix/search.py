@@ -7,12 +7,12 @@ from dlprof import units
 from dlprof.analysis.pairs import MARGIN
 from dlprof.analysis.sameness.recorded import Judgement
 from dlprof.analysis.views import View
-from dlprof.fixes import FIXES, options_of, parsed, prerequisite
+from dlprof.fixes import FIXES, options_of, parse_fixes, prerequisite
 from dlprof.fixes.base import Candidate, Fix, WatchedProfile
 from dlprof.fixes.plan import PlanEntry
 from dlprof.records import schema
-from dlprof.workloads.fix.lab import Problem
-from dlprof.workloads.fix.trials import FixGain, Trials
+from dlprof.workloads.fix.lab import LabError
+from dlprof.workloads.fix.trials import FixGain, LoaderTrials
 from dlprof.workloads.fix.tuning import MakeFix, best_workers, cores_of_a_rank
 from dlprof.workloads.prove.sameness import LEVELS
 
@@ -20,11 +20,11 @@ from dlprof.workloads.prove.sameness import LEVELS
 SAVED_SHARE, SAVED_BYTES = 0.2, 16 << 20
 
 
-def allowed(allow: str) -> tuple[str, ...]:
+def allowed_sameness(allow: str) -> tuple[str, ...]:
     return LEVELS[: LEVELS.index(allow) + 1]
 
 
-def over_epochs(first: float, later: float, epochs: int) -> float:
+def whole_run_speedup(first: float, later: float, epochs: int) -> float:
     """Return a whole run's speedup, given that of its first epoch and that of later ones."""
     return epochs / (1 / first + (epochs - 1) / later)
 
@@ -33,7 +33,7 @@ def over_epochs(first: float, later: float, epochs: int) -> float:
 class LoaderSearch:
     """Tries each candidate on one loader, and keeps those that pay and preserve its data."""
 
-    trials: Trials
+    trials: LoaderTrials
     view: View  # the watched run of this loader, or else of the training loader
     profile: WatchedProfile
     allow: str
@@ -76,7 +76,7 @@ class LoaderSearch:
             self._note(self._blank_record(name, name) | {"reason": reason})
         self.trials.timing([], whole_epochs=False)  # to learn how long an epoch takes
         found = [
-            Candidate(**{**each, "fix": parsed([each["fix"]])[0]})  # type: ignore[arg-type]
+            Candidate(**{**each, "fix": parse_fixes([each["fix"]])[0]})  # type: ignore[arg-type]
             for each in survey["candidates"]
         ]
         self.trials.cached_shares = {each.fix.name: each.share for each in found}
@@ -99,9 +99,9 @@ class LoaderSearch:
         try:
             first = self.trials.gain([], self.kept, is_first=True).speedup
             later = self.trials.gain([], self.kept).speedup
-        except Problem as problem:
+        except LabError as problem:
             return str(problem)
-        overall = over_epochs(first, later, self.profile["epochs"])
+        overall = whole_run_speedup(first, later, self.profile["epochs"])
         record["cache"] |= {"first_speedup": first, "later_speedup": later, "run_speedup": overall}
         return self._does_not_pay if overall < 1 + MARGIN else None
 
@@ -114,7 +114,7 @@ class LoaderSearch:
         if not self.cache:
             return first
         later = self.cache["cache"]["later_speedup"] or self.cache["speedup"] or 1.0
-        return over_epochs(first, later, self.profile["epochs"])
+        return whole_run_speedup(first, later, self.profile["epochs"])
 
     def drop(self, fixes: list[Fix], reason: str) -> None:
         """Drop `fixes`, and also those that need workers if no workers are left."""
@@ -167,7 +167,7 @@ class LoaderSearch:
             record = (
                 self._advice(record, fixes, risk) if risk else self._measured(record, fix, fixes)
             )
-        except Problem as problem:
+        except LabError as problem:
             record["reason"] = str(problem)
         if record["kept"]:
             gone = [each for each in self.kept if each not in fixes]
@@ -193,12 +193,12 @@ class LoaderSearch:
             return record | {"reason": "it saves too little" if fix.saves_memory else "no gain"}
         if fix.warms_up:  # against what is kept, whose gains would hide its cost
             first = self.trials.gain(self.kept, fixes, is_first=True).speedup
-            if over_epochs(first, gain.speedup, self.profile["epochs"]) < 1 + MARGIN:
+            if whole_run_speedup(first, gain.speedup, self.profile["epochs"]) < 1 + MARGIN:
                 return record | {"reason": self._does_not_pay}
         # Compare with no other fix but the workers, so that any difference is due to this one.
         before = [each for each in self.kept if each.sets_workers and not fix.sets_workers]
         after = [each for each in fixes if each is fix or each.sets_workers]
-        return _judged(record, self.trials.sameness(before, after), self.allow)
+        return _apply_judgement(record, self.trials.sameness(before, after), self.allow)
 
     def _record(self, candidate: Candidate) -> schema.Fix:
         record = self._blank_record(candidate.fix.name, candidate.title)
@@ -255,13 +255,13 @@ def _pays(fix: Fix, gain: FixGain) -> bool:
     return gain.speedup > 1 + MARGIN or (fix.saves_memory and is_smaller and is_no_slower)
 
 
-def _judged(record: schema.Fix, judgement: Judgement, allow: str) -> schema.Fix:
+def _apply_judgement(record: schema.Fix, judgement: Judgement, allow: str) -> schema.Fix:
     sameness, difference = judgement.sameness, judgement.difference
     record = record | {"sameness": sameness, "samples_compared": judgement.samples}
     if difference and sameness == "close":
         record["mean_error"] = difference["mean_error"]
         record["largest_error"] = difference["largest_error"]
-    if sameness in allowed(allow):
+    if sameness in allowed_sameness(allow):
         return record | {"kept": True}
     if sameness in LEVELS:
         return record | {"is_offered": True, "reason": f"it needs --allow {sameness}"}

@@ -7,16 +7,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from dlprof.analysis.pairs import MARGIN, Turn
+from dlprof.analysis.pairs import MARGIN, TimedRun
 from dlprof.analysis.sameness import values
-from dlprof.analysis.sameness.positions import Compared, in_order
-from dlprof.analysis.sameness.recorded import Judgement, Recorded
+from dlprof.analysis.sameness.positions import BatchComparison, compare_in_order
+from dlprof.analysis.sameness.recorded import Judgement, LoaderRecording
 from dlprof.fixes.base import Fix, WatchedProfile
 from dlprof.fixes.cache import REFILL_VARIABLE
 from dlprof.storage.folders import SAMPLES_VARIABLE
-from dlprof.wire.lab import Listed, Survey, Timing
+from dlprof.wire.lab import ListedLoader, Survey, Timing
 from dlprof.wire.recordings import read_recordings
-from dlprof.workloads.fix.lab import Lab, Problem
+from dlprof.workloads.fix.lab import Lab, LabError
 from dlprof.workloads.paired import Side, in_pairs
 
 TIMED_S = 0.6
@@ -41,17 +41,19 @@ class FixGain(NamedTuple):
 
 
 @dataclass
-class Trials:
+class LoaderTrials:
     """Times and records one loader in the lab process, with different sets of fixes."""
 
     lab: Lab
-    loader: Listed
+    loader: ListedLoader
     step: Step
     patience_s: float
     cached_shares: dict[str, float] = field(default_factory=dict)  # by the name of their fix
 
     def __post_init__(self) -> None:
-        self._originals: dict[object, Recorded] = {}  # by their fixes, and whether they are aligned
+        self._originals: dict[
+            object, LoaderRecording
+        ] = {}  # by their fixes, and whether they are aligned
         self._batches: int | None = None
         self._batch_s: dict[str, float] = {}  # by the fixes that it was timed with
 
@@ -69,7 +71,7 @@ class Trials:
         timing: Timing = self._ask(
             "time",
             [fix.without_gpu("meta") for fix in fixes],
-            caching_in(self.lab.folder / ("later" if cache else "first"), refills=not cache),
+            cache_variables(self.lab.folder / ("later" if cache else "first"), refills=not cache),
             seconds=TIMED_S,
             step_s=self.step.seconds,
             busy_s=self.step.busy_s,
@@ -85,10 +87,10 @@ class Trials:
         timings: dict[Side, list[Timing]] = {"A": [], "B": []}
         began, whole_epochs = time.monotonic(), self.has_short_epochs(before)
 
-        def measure(side: Side, _pair: int) -> Turn:
+        def measure(side: Side, _pair: int) -> TimedRun:
             fixes = before if side == "A" else after
             timings[side].append(self.timing(fixes, whole_epochs, is_first))
-            return Turn(timings[side][-1]["batches_per_s"])
+            return TimedRun(timings[side][-1]["batches_per_s"])
 
         def may_go_on(pairs: int) -> bool:
             ratios = [
@@ -117,29 +119,29 @@ class Trials:
             return Judgement("different", compared.samples, "it gives fewer batches")
         if not compared.mismatches:
             return Judgement("equivalent" if is_aligned else "identical", compared.samples)
-        judgement = values.judged(original, fixed, compared)
+        judgement = values.judge_values(original, fixed, compared)
         if judgement.sameness == "close":
             return judgement
-        is_unsteady = in_order(original, self._record(before, is_aligned, False)).mismatches
+        is_unsteady = compare_in_order(original, self._record(before, is_aligned, False)).mismatches
         return Judgement("unknown", 0, NOT_REPEATING) if is_unsteady else judgement
 
     def _compared(
         self, before: list[Fix], after: list[Fix], is_aligned: bool
-    ) -> tuple[Recorded, Recorded, Compared]:
+    ) -> tuple[LoaderRecording, LoaderRecording, BatchComparison]:
         if (key := (*before, is_aligned)) not in self._originals:
             self._originals[key] = self._record(before, is_aligned, keeps_values=True)
         may_differ = any(fix.sameness == "close" for fix in after)
         if any(fix.warms_up for fix in after):  # fill the cache, so that hits are compared
             self._record(after, is_aligned, keeps_values=False)
         original, fixed = self._originals[key], self._record(after, is_aligned, may_differ)
-        return original, fixed, in_order(original, fixed)
+        return original, fixed, compare_in_order(original, fixed)
 
-    def _record(self, fixes: list[Fix], is_aligned: bool, keeps_values: bool) -> Recorded:
+    def _record(self, fixes: list[Fix], is_aligned: bool, keeps_values: bool) -> LoaderRecording:
         name, folder = self.loader["name"], Path(tempfile.mkdtemp(dir=self.lab.folder))
         count = self._ask(
             "record",
             [fix.without_gpu("cpu") for fix in fixes],
-            caching_in(self.lab.folder / "recorded", refills=False),
+            cache_variables(self.lab.folder / "recorded", refills=False),
             folder=str(folder),
             name=name,
             batches=self._batches,
@@ -147,15 +149,15 @@ class Trials:
             keeps_values=keeps_values,
         )
         if not count:
-            raise Problem("it gave no batch")
+            raise LabError("it gave no batch")
         self._batches = self._batches or count
         facts: Any = {}  # a batch-by-batch comparison needs none
-        return Recorded(name, facts, read_recordings(folder)[name], folder)
+        return LoaderRecording(name, facts, read_recordings(folder)[name], folder)
 
     def _ask(self, task: Any, fixes: list[Fix], variables: dict[str, str], **options: Any) -> Any:
         return self.lab.ask(task, self.loader["name"], fixes, self.patience_s, variables, **options)
 
 
-def caching_in(folder: Path, refills: bool) -> dict[str, str]:
+def cache_variables(folder: Path, refills: bool) -> dict[str, str]:
     """Return environment variables that cache samples in `folder`, not in the user's cache."""
     return {SAMPLES_VARIABLE: str(folder)} | ({REFILL_VARIABLE: "1"} if refills else {})

@@ -7,8 +7,8 @@ from dlprof.analysis.tuning import Candidate, Observation, epoch_of
 from dlprof.analysis.views import View
 from dlprof.config.script import TARGET
 from dlprof.fixes.base import Fix
-from dlprof.workloads.fix.lab import Hang, Problem
-from dlprof.workloads.fix.trials import Trials
+from dlprof.workloads.fix.lab import LabError, LabHung
+from dlprof.workloads.fix.trials import LoaderTrials
 from dlprof.workloads.tune.bench import Bench
 from dlprof.workloads.tune.search import Search
 
@@ -22,7 +22,7 @@ MakeFix = Callable[[int, int | None], Fix]  # from the number of workers and the
 class _QuickBench(Bench):
     def __init__(
         self,
-        trials: Trials,
+        trials: LoaderTrials,
         kept: list[Fix],
         view: View,
         is_its_own: bool,
@@ -61,21 +61,21 @@ class _QuickBench(Bench):
         fixes = [fix for fix in fixes if candidate.workers or not fix.needs_workers]
         try:
             if candidate.workers > self._most_workers:
-                raise Problem("the cores are busy already")
+                raise LabError("the cores are busy already")
             timing = self._trials.timing(fixes, self._whole_epochs)
             assert self.first
             if timing["busy_cores"] > BUSY * self.share:
                 self._most_workers = min(self._most_workers, max(candidate.workers, self.share))
             rate = timing["batches_per_s"] * self.first.batch_size
             observation = Observation(candidate, None, False, rate, self.epoch.samples / rate)
-        except Problem as problem:
-            observation = Observation(candidate, str(problem), isinstance(problem, Hang))
+        except LabError as problem:
+            observation = Observation(candidate, str(problem), isinstance(problem, LabHung))
         self.seen.append(observation)
         return observation, self._view if candidate == self.start else None
 
 
 def best_workers(
-    trials: Trials,
+    trials: LoaderTrials,
     kept: list[Fix],
     view: View,
     is_its_own: bool,

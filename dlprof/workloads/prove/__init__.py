@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from dlprof import units
 from dlprof.analysis import proof
-from dlprof.analysis.pairs import Answer
+from dlprof.analysis.pairs import SpeedupEstimate
 from dlprof.analysis.sameness.recorded import Example, Judgement
 from dlprof.records import schema
 from dlprof.supervisor.trial import Outcome
 from dlprof.wire.recordings import Plan
-from dlprof.workloads.prove.commands import Commands, Ended
+from dlprof.workloads.prove.commands import Aborted, Commands
 from dlprof.workloads.prove.sameness import SIDES, WORST_FIRST, SamenessCheck
 from dlprof.workloads.prove.speed import LONGEST_S, NARROWING_S, SpeedComparison, measuring_time_s
 
@@ -22,13 +22,13 @@ FOR_EVER_S = 1e9
 SECOND_EPOCH_S, SECOND_EPOCH_SHARE = 20.0, 1 / 20
 
 
-class Proven(NamedTuple):
+class ProofResult(NamedTuple):
     outcome: Outcome
     proof: schema.Proof | None = None
     example: Example | None = None
 
 
-class Terms(NamedTuple):
+class ProofSettings(NamedTuple):
     """How thorough a proof is."""
 
     plan: Plan
@@ -48,17 +48,19 @@ class Prove:
     loader: str | None = None
     tolerance: float | None = None  # the slowdown at which a gate fails
 
-    def run(self, commands: Commands, terms: Terms | None = None) -> Proven:
+    def run(self, commands: Commands, terms: ProofSettings | None = None) -> ProofResult:
         """Compare the data, and then the speed. The untimed runs warm the caches for both."""
-        terms = terms or Terms(self._plan(commands.budget_s))
+        terms = terms or ProofSettings(self._plan(commands.budget_s))
         try:
             commands.tell("Recording batches: A, A again, and B...")
             check = SamenessCheck(commands, terms.plan)
             judgement = check.judgement()
-        except Ended as ended:
-            return Proven(ended.outcome)
+        except Aborted as ended:
+            return ProofResult(ended.outcome)
         if judgement.sameness not in terms.worth_timing:
-            return Proven(Outcome(), proof.proof_record(None, judgement, None), judgement.example)
+            return ProofResult(
+                Outcome(), proof.proof_record(None, judgement, None), judgement.example
+            )
         commands.tell(f"Data: {judgement.sameness}. Timing A and B in turns...")
         training = {side: check.seeded[side].training for side in SIDES}
         start_up_s = max(each.facts["time_s"] for each in training.values())
@@ -73,12 +75,12 @@ class Prove:
         try:
             for answer in comparison.answers(self.tolerance, terms.narrowing_s):
                 spent = f"{round(commands.spent_s)} of {round(commands.budget_s)} s"
-                commands.tell(f"  pair {answer.pairs}, {spent}: {_so_far(answer)}")
+                commands.tell(f"  pair {answer.pairs}, {spent}: {_describe_progress(answer)}")
                 if answer.pairs == terms.most_pairs:
                     break
-        except Ended as ended:
+        except Aborted as ended:
             outcome = ended.outcome
-        return Proven(
+        return ProofResult(
             outcome, _record(answer, judgement, check, comparison, commands), judgement.example
         )
 
@@ -88,13 +90,13 @@ class Prove:
         return Plan(self.samples or SAMPLES, seconds, loader=self.loader, second_epoch_s=reach_s)
 
 
-def _so_far(answer: Answer) -> str:
+def _describe_progress(answer: SpeedupEstimate) -> str:
     bounds = f" ({units.span(answer.interval, units.ratio)})" if answer.interval else ""
     return f"B has {units.ratio(answer.speedup)} times A's speed{bounds}"
 
 
 def _record(
-    answer: Answer | None,
+    answer: SpeedupEstimate | None,
     judgement: Judgement,
     check: SamenessCheck,
     comparison: SpeedComparison,

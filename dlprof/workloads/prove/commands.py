@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dlprof.analysis.sameness.recorded import Recorded
+from dlprof.analysis.sameness.recorded import LoaderRecording
 from dlprof.config.trackers import TRACKERS_OFF
 from dlprof.records import schema
 from dlprof.records.run import Run, summary_of
@@ -26,7 +26,7 @@ PATIENCE_S = 120.0
 OWN_PYTHONPATH = "If the command sets PYTHONPATH, add to it: PYTHONPATH=$PYTHONPATH:DIR"
 
 
-class Ended(Exception):
+class Aborted(Exception):
     """Raised when a proof or a search for fixes cannot go on. It carries the outcome."""
 
     def __init__(self, outcome: Outcome) -> None:
@@ -35,10 +35,10 @@ class Ended(Exception):
 
 @dataclass(frozen=True)
 class Recording:
-    loaders: dict[str, Recorded]  # the training loader first
+    loaders: dict[str, LoaderRecording]  # the training loader first
 
     @property
-    def training(self) -> Recorded:
+    def training(self) -> LoaderRecording:
         return next(iter(self.loaders.values()))
 
 
@@ -85,7 +85,7 @@ class Commands:
         run, *_ = self._run(side, f"{side}, recorded", 0, policy, variables, folder)
         facts = {each["loader"]: each for each in reversed(run.select(schema.Loader))}
         loaders = {
-            name: Recorded(name, facts[name], recordings, folder)
+            name: LoaderRecording(name, facts[name], recordings, folder)
             for name, recordings in read_recordings(folder).items()
             if name in facts
         }
@@ -93,13 +93,13 @@ class Commands:
         return Recording({training: loaders[training]} | loaders)
 
     def _training_loader(
-        self, side: Side, plan: Plan, loaders: dict[str, Recorded], run: Run
+        self, side: Side, plan: Plan, loaders: dict[str, LoaderRecording], run: Run
     ) -> str:
         if not loaders:
-            raise nothing_seen(run, f"{side}: ")
+            raise no_batches_error(run, f"{side}: ")
         if plan.loader and plan.loader not in loaders:
             error = f"--loader: {side} iterated no {plan.loader}, but only {', '.join(loaders)}."
-            raise Ended(Outcome("failed", error, is_config=True))
+            raise Aborted(Outcome("failed", error, is_config=True))
         full = next(iter(loaders.values())).folder / FULL_FILE
         if full.exists() and (name := json.loads(full.read_text() or "null")) in loaders:
             return str(name)
@@ -120,7 +120,7 @@ class Commands:
     ) -> tuple[Run, CoreSpeed, Outcome]:
         """Run one side's command. The returned `Run` has only the header and its own records."""
         if interrupts.is_pending():
-            raise Ended(Outcome("interrupted"))
+            raise Aborted(Outcome("interrupted"))
         supervisor, clock = self.supervisor, Clock()
         earlier, variables = len(supervisor.records), TRACKERS_OFF | variables
         variables |= self.variables[side]
@@ -131,12 +131,12 @@ class Commands:
         outcome = supervisor.follow(label, [node], policy, clock, pair)
         if outcome.status != "ok":
             error = outcome.error and f"{side} ({line}) did not run through. {outcome.error}"
-            raise Ended(Outcome(outcome.status, error))
+            raise Aborted(Outcome(outcome.status, error))
         own = supervisor.records[earlier:]
         return Run(supervisor.directory, [supervisor.header, *own]), node.core_speed, outcome
 
 
-def nothing_seen(run: Run, prefix: str = "") -> Ended:
+def no_batches_error(run: Run, prefix: str = "") -> Aborted:
     notes = " ".join(note["message"] for note in run.select(schema.Note, loader=None))
     error = f"{prefix}{notes or 'No batch was seen.'} {OWN_PYTHONPATH}."
-    return Ended(Outcome("failed", error, is_config=True))
+    return Aborted(Outcome("failed", error, is_config=True))

@@ -11,14 +11,14 @@ from dataclasses import replace
 
 from dlprof.analysis.sameness import pools, values
 from dlprof.analysis.sameness.positions import (
-    Compared,
+    BatchComparison,
+    compare_in_order,
     has_read_samplers,
-    in_order,
-    other_choice,
-    other_extent,
-    unlocated,
+    overall_difference,
+    sampler_difference,
+    size_difference,
 )
-from dlprof.analysis.sameness.recorded import Judgement, Recorded
+from dlprof.analysis.sameness.recorded import Judgement, LoaderRecording
 from dlprof.records import known
 from dlprof.wire.recordings import Indices, Plan
 from dlprof.workloads.paired import Side
@@ -66,7 +66,7 @@ class SamenessCheck:
         self.seeded: dict[Side, Recording] = {"A": first, "B": commands.record("B", self.plan)}
         self._made: dict[tuple[Side, str], Recording] = {}
 
-    def loaders(self) -> list[tuple[Recorded, Recorded]]:
+    def loaders(self) -> list[tuple[LoaderRecording, LoaderRecording]]:
         """Pair A's loaders with B's: the training loaders, then by name, then in order."""
         (a, *ours), (b, *theirs) = (list(self.seeded[side].loaders.values()) for side in SIDES)
         named = [(x, y) for x in ours for y in theirs if x.name == y.name]
@@ -85,14 +85,14 @@ class SamenessCheck:
     def _until_different(self) -> Iterator[Judgement]:
         for a, b in self.loaders():
             try:
-                judgement = _Loader(self, a, b).judge(self._again.loaders.get(a.name))
+                judgement = _LoaderComparison(self, a, b).judge(self._again.loaders.get(a.name))
             except _Unknown as reason:
                 judgement = Judgement("unknown", 0, str(reason))
             yield judgement
             if judgement.sameness == "different":
                 return
 
-    def record(self, side: Side, plan: Plan, name: str) -> Recorded:
+    def record(self, side: Side, plan: Plan, name: str) -> LoaderRecording:
         """Return a recording of loader `name`. Loaders that need the same plan share one run."""
         plan = replace(plan, loader=plan.loader or self.seeded[side].training.name)
         if (key := (side, repr(plan))) not in self._made:
@@ -112,10 +112,10 @@ class _Unknown(Exception):
     """Raised when sameness cannot be decided. The message says why."""
 
 
-class _Loader:
+class _LoaderComparison:
     """Compares one loader of A with its counterpart in B."""
 
-    def __init__(self, check: SamenessCheck, a: Recorded, b: Recorded) -> None:
+    def __init__(self, check: SamenessCheck, a: LoaderRecording, b: LoaderRecording) -> None:
         self._check, self._a, self._b = check, a, b
         self._plan = replace(check.plan, loader=None)
         self._in_one_state = replace(self._plan, is_aligned=True, is_one_state=True)
@@ -124,12 +124,12 @@ class _Loader:
         self._is_torchs = all(each.get("is_a_dataloader", True) for each in facts)
         self._is_stream = any(each["is_stream"] for each in facts)
 
-    def judge(self, again: Recorded | None) -> Judgement:
+    def judge(self, again: LoaderRecording | None) -> Judgement:
         a, b = self._a, self._b
-        compared = in_order(a, b)
-        repeats = again is not None and not in_order(a, again).mismatches
-        has_steady_size = again is not None and not other_extent(a, again)
-        if has_steady_size and (message := other_extent(a, b)):
+        compared = compare_in_order(a, b)
+        repeats = again is not None and not compare_in_order(a, again).mismatches
+        has_steady_size = again is not None and not size_difference(a, again)
+        if has_steady_size and (message := size_difference(a, b)):
             return self._different(message, compared.samples)
         if repeats and not compared.mismatches:
             return self._same(Judgement("identical", compared.samples), compared)
@@ -141,7 +141,7 @@ class _Loader:
     def _judge_aligned(self) -> Judgement:
         plans = self._aligned_plans()
         a, b = self._record(plans)
-        compared = in_order(a, b)
+        compared = compare_in_order(a, b)
         is_replayed = bool(plans["A"].orders)
         if not compared.mismatches:
             if is_replayed and (message := self._other_choice(a, b)):
@@ -177,16 +177,20 @@ class _Loader:
             for side, own in zip(SIDES, (a, b), strict=True)
         }
 
-    def _other_choice(self, a: Recorded, b: Recorded) -> str | None:
+    def _other_choice(self, a: LoaderRecording, b: LoaderRecording) -> str | None:
         if has_read_samplers(a, b):
-            return other_choice(a, b)
+            return sampler_difference(a, b)
         if _has_same_order(self._a, self._b):
             return None
         why = "its sampler is too long to check that it chooses the same ones"
         raise _Unknown(UNMATCHED.format(loader=a.name, why=why))
 
     def _look_into(
-        self, plans: dict[Side, Plan], a: Recorded, b: Recorded, compared: Compared
+        self,
+        plans: dict[Side, Plan],
+        a: LoaderRecording,
+        b: LoaderRecording,
+        compared: BatchComparison,
     ) -> Judgement:
         """Rerun both sides to keep the differing values, and to check that each repeats itself."""
         self._check.tell("They still differ. Running both once more, to see how...")
@@ -197,21 +201,21 @@ class _Loader:
         for side, first, kept in zip(SIDES, (a, b), (kept_a, kept_b), strict=True):
             plan = replace(plans[side], kept=kept)
             looked.append(second := self._check.record(side, plan, first.name))
-            if unsteady := in_order(first, second).mismatches:
+            if unsteady := compare_in_order(first, second).mismatches:
                 field = unsteady[0].piece.field
                 raise _Unknown(NOT_REPEATING.format(side=side, field=field, loader=first.name))
-        judgement = values.judged(looked[0], looked[1], compared)
+        judgement = values.judge_values(looked[0], looked[1], compared)
         if judgement.sameness == "different":
             return judgement
         if plans["A"].orders and (message := self._other_choice(a, b)):
             return self._different(message, compared.samples)
         if plans["A"].with_one_worker:
             shared_out = self._record(dict.fromkeys(SIDES, self._in_one_state))
-            if message := other_extent(*shared_out) or pools.repetition(*shared_out):
+            if message := size_difference(*shared_out) or pools.describe_repeats(*shared_out):
                 return self._different(message, compared.samples)
         return self._same(judgement, compared)
 
-    def _judge_in_any_order(self, plan: Plan, compared: Compared) -> Judgement:
+    def _judge_in_any_order(self, plan: Plan, compared: BatchComparison) -> Judgement:
         self._check.tell("Matching their samples in any order...")
         reason = REDRAWN if plan.is_aligned else REORDERED
         whole_epoch = replace(plan, samples=math.inf, epochs=1)
@@ -221,9 +225,9 @@ class _Loader:
                 for side, own in zip(SIDES, (self._a, self._b), strict=True)
             }
             a, b = self._record(plans)
-            if message := other_extent(a, b) or pools.repetition(a, b):
-                return self._different(message, in_order(a, b).samples)
-            if samples := pools.matched(a, b):
+            if message := size_difference(a, b) or pools.describe_repeats(a, b):
+                return self._different(message, compare_in_order(a, b).samples)
+            if samples := pools.count_matched(a, b):
                 is_past = compared.has_a_second_epoch and not compared.mismatches
                 is_past |= len(pools.whole_epochs(a, b)) > 1
                 compared = replace(compared, has_a_second_epoch=is_past)
@@ -232,50 +236,52 @@ class _Loader:
                 break
         return self._judge_unmatched(plans, a, b)
 
-    def _judge_unmatched(self, plans: dict[Side, Plan], a: Recorded, b: Recorded) -> Judgement:
+    def _judge_unmatched(
+        self, plans: dict[Side, Plan], a: LoaderRecording, b: LoaderRecording
+    ) -> Judgement:
         """Judge unmatched samples by the fields that no random draw or other sample affects."""
         fixed = self._fixed_fields(a, plans["A"])
-        if (compared := pools.among_twins(a, b, fixed)).mismatches:
-            return values.judged(a, b, compared)
+        if (compared := pools.compare_paired(a, b, fixed)).mismatches:
+            return values.judge_values(a, b, compared)
         if not (a.has_a_whole_epoch and b.has_a_whole_epoch):
             why = "cannot be matched short of a whole epoch, which takes too long"
-        elif fixed and not pools.matched(a, b, fixed):
+        elif fixed and not pools.count_matched(a, b, fixed):
             message = f"Over a whole epoch, B has other values of {', '.join(sorted(fixed))}."
-            return self._different(message, in_order(a, b).samples)
+            return self._different(message, compare_in_order(a, b).samples)
         else:
             why = "depend on random draws or on their batch, so they cannot be matched"
         raise _Unknown(UNMATCHED.format(loader=a.name, why=why))
 
-    def _fixed_fields(self, a: Recorded, plan: Plan) -> set[str]:
+    def _fixed_fields(self, a: LoaderRecording, plan: Plan) -> set[str]:
         reseeded = self._check.record("A", replace(plan, seed=plan.seed + 1), a.name)
-        return pools.fixed_fields(a, reseeded)
+        return pools.invariant_fields(a, reseeded)
 
-    def _record(self, plans: dict[Side, Plan]) -> tuple[Recorded, Recorded]:
+    def _record(self, plans: dict[Side, Plan]) -> tuple[LoaderRecording, LoaderRecording]:
         record = self._check.record
         return record("A", plans["A"], self._a.name), record("B", plans["B"], self._b.name)
 
-    def _same(self, judgement: Judgement, compared: Compared) -> Judgement:
+    def _same(self, judgement: Judgement, compared: BatchComparison) -> Judgement:
         if piece := compared.opaque:
             raise _Unknown(OPAQUE.format(field=piece.field, loader=self._a.name, type=piece.type))
-        if judgement.sameness != "identical" and (message := pools.loss(self._a, self._b)):
+        if judgement.sameness != "identical" and (message := pools.lost_variety(self._a, self._b)):
             return self._different(message, compared.samples)
         return replace(judgement, has_a_second_epoch=compared.has_a_second_epoch)
 
     def _different(self, message: str, samples: int) -> Judgement:
-        return Judgement("different", samples, difference=unlocated(self._a.name, message))
+        return Judgement("different", samples, difference=overall_difference(self._a.name, message))
 
 
-def _samples(recorded: Recorded, rank: int) -> int:
+def _samples(recorded: LoaderRecording, rank: int) -> int:
     return sum(spot.batch.samples for spot in recorded.spots() if spot.rank == rank)
 
 
-def _are_indexed_alike(a: Recorded, b: Recorded) -> bool:
+def _are_indexed_alike(a: LoaderRecording, b: LoaderRecording) -> bool:
     are_maps = not (a.facts["is_stream"] or b.facts["is_stream"])
     same_length = a.facts["dataset_length"] == b.facts["dataset_length"]
     return are_maps and same_length and bool(_order_of(a) and _order_of(b))
 
 
-def _order_of(recorded: Recorded) -> dict[str, list[Indices]]:
+def _order_of(recorded: LoaderRecording) -> dict[str, list[Indices]]:
     """Return each rank's recorded indices of the first epoch, or {} unless they are integers."""
     orders = {
         str(rank): recording.epochs[0].indices for rank, recording in recorded.recordings.items()
@@ -285,6 +291,6 @@ def _order_of(recorded: Recorded) -> dict[str, list[Indices]]:
     return {rank: known(order) for rank, order in orders.items()}
 
 
-def _has_same_order(a: Recorded, b: Recorded) -> bool:
+def _has_same_order(a: LoaderRecording, b: LoaderRecording) -> bool:
     ours, theirs = _order_of(a), _order_of(b)
     return all(x == y for rank in ours for x, y in zip(ours[rank], theirs[rank], strict=False))

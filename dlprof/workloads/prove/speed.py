@@ -4,19 +4,19 @@ import time
 from collections.abc import Iterator
 from statistics import fmean
 
-from dlprof.analysis.pairs import MARGIN, Answer, Turn
+from dlprof.analysis.pairs import MARGIN, SpeedupEstimate, TimedRun
 from dlprof.analysis.proof import epoch_rate, timed_span
 from dlprof.analysis.views import View, view_of
 from dlprof.config.sections import Measure
 from dlprof.records import schema
 from dlprof.supervisor.trial import Outcome, Policy
 from dlprof.workloads.paired import Side, in_pairs
-from dlprof.workloads.prove.commands import Commands, Ended
+from dlprof.workloads.prove.commands import Aborted, Commands
 
 # A run is measured for half as long as it takes to start, within these limits.
 SHORTEST_S, LONGEST_S = 2.0, 30.0
 # A clear answer with an interval wider than VAGUE gets more pairs, until NARROWING_S have passed.
-VAGUE, NARROWING_S = 0.1, 110.0
+WIDE_INTERVAL, NARROWING_S = 0.1, 110.0
 
 
 class SpeedComparison:
@@ -40,14 +40,14 @@ class SpeedComparison:
     def pair_s(self) -> float:
         return 2 * fmean(self._durations_s)
 
-    def answers(self, tolerance: float | None, narrowing_s: float) -> Iterator[Answer]:
+    def answers(self, tolerance: float | None, narrowing_s: float) -> Iterator[SpeedupEstimate]:
         """Yield the answer after each pair. Go on while its interval includes `1 - tolerance`."""
 
-        def is_enough(answer: Answer) -> bool:
+        def is_enough(answer: SpeedupEstimate) -> bool:
             assert answer.interval and answer.smallest_change
             low, high = answer.interval
             is_young = self._commands.spent_s + self.pair_s < narrowing_s
-            is_vague = is_young and answer.smallest_change > VAGUE
+            is_vague = is_young and answer.smallest_change > WIDE_INTERVAL
             return not (is_vague or (tolerance is not None and low < 1 - tolerance < high))
 
         margin = MARGIN if tolerance is None else min(MARGIN, tolerance)
@@ -56,7 +56,7 @@ class SpeedComparison:
     def _has_time(self, _pairs: int) -> bool:
         return self._commands.spent_s + self.pair_s <= self._commands.budget_s
 
-    def _time(self, side: Side, pair: int) -> Turn:
+    def _time(self, side: Side, pair: int) -> TimedRun:
         name, began = self._loaders[side], time.monotonic()
         policy = Policy(
             self._measure,
@@ -73,7 +73,7 @@ class SpeedComparison:
             error = (
                 f"{side} gave too few batches of {name} to have a rate. Let it train for longer."
             )
-            raise Ended(Outcome("failed", error, is_config=True))
+            raise Aborted(Outcome("failed", error, is_config=True))
         self.views[side].append(view := view_of(run, result))
         turn: schema.Turn = {
             "kind": "turn",
@@ -86,7 +86,7 @@ class SpeedComparison:
             "busy_cores": result["busy_cores"],
         }
         self._commands.supervisor.write(turn)
-        return Turn(
+        return TimedRun(
             turn["samples_per_s"],
             turn["core_speed"],
             turn["busy_cores"],

@@ -8,7 +8,7 @@ from dlprof import units
 from dlprof.analysis.diagnosis import findings
 from dlprof.analysis.diagnosis.case import Case
 from dlprof.analysis.diagnosis.data import duplicate_samples
-from dlprof.analysis.result import tried
+from dlprof.analysis.result import trial_figures
 from dlprof.analysis.tuning import Candidate, EpochShape, Observation, epoch_of, observe
 from dlprof.analysis.views import View, view_of
 from dlprof.config.sections import Measure
@@ -101,7 +101,7 @@ class Bench:
                 "expected_epoch_s": expected_s,
                 "ruled_out": observation.problem,
                 "first_batch_s": outcome.headline["first_batch_s"] if outcome.headline else None,
-                **tried(outcome.headline),
+                **trial_figures(outcome.headline),
             }
         )
         return observation, view

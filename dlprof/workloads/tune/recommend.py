@@ -3,13 +3,13 @@
 from statistics import fmean
 
 from dlprof import units
-from dlprof.analysis.pairs import FIRST_LOOK, MARGIN, Turn
+from dlprof.analysis.pairs import MARGIN, MIN_PAIRS, TimedRun
 from dlprof.analysis.tuning import EQUAL, Observation
 from dlprof.records import schema
 from dlprof.workloads.paired import Side, in_pairs
 from dlprof.workloads.tune.bench import Bench, as_overrides
 
-FEWEST_PAIRS, MOST_PAIRS = FIRST_LOOK, 6
+FEWEST_PAIRS, MOST_PAIRS = MIN_PAIRS, 6
 USUAL_TRIALS = 10
 KEEP = "Keep the settings that you have"
 STEADIER = "Try an idle machine, or raise measure.min_seconds and workload.budget_seconds"
@@ -43,14 +43,14 @@ class _Failed(Exception):
 def _confirm(bench: Bench, start: Observation, winner: Observation) -> schema.Recommendation:
     tuned: list[Observation] = []
 
-    def measure(side: Side, pair: int) -> Turn:
+    def measure(side: Side, pair: int) -> TimedRun:
         label, each = ("confirm start", start) if side == "A" else ("confirm tuned", winner)
         observation = bench.measure(label, each.candidate, repeat=pair)[0]
         if observation.problem:
             raise _Failed(observation.problem)
         if side == "B":
             tuned.append(observation)
-        return Turn(1 / observation.epoch_s)
+        return TimedRun(1 / observation.epoch_s)
 
     def may_go_on(pairs: int) -> bool:
         return pairs < MOST_PAIRS and bench.has_time_for(2)

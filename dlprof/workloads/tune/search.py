@@ -10,7 +10,7 @@ from dlprof.analysis.model.predict import LoaderModel
 from dlprof.analysis.tuning import (
     EQUAL,
     Candidate,
-    Guide,
+    EpochEstimator,
     Limits,
     Observation,
     cheapest_of_the_best,
@@ -24,7 +24,7 @@ from dlprof.workloads.tune.recommend import FEWEST_PAIRS
 MAX_STEPS = 6
 MOST_WORKERS, WORKERS_A_CORE = 32, 2
 # The share of the machine's memory, and of its shared memory, that a candidate may fill.
-ROOM = 0.8
+MEMORY_SHARE = 0.8
 # The model is least sure of a loader without workers, so that is tried if it looks this close,
 # or if the hand-over, whose whole cost the probes cannot see, takes this share of a batch's making.
 WORTH_TRYING, COSTLY_HANDOVER = 1.4, 0.3
@@ -36,7 +36,7 @@ class Search:
     def __init__(self, bench: Bench, listed: dict[str, list[Any]]) -> None:
         self._bench, self._listed = bench, listed
         self._seen: dict[Any, list[Observation]] = {}  # by the values of the listed keys
-        self._guides: dict[Any, Guide] = {}
+        self._guides: dict[Any, EpochEstimator] = {}
 
     def run(self) -> Observation | None:
         bench = self._bench
@@ -84,7 +84,7 @@ class Search:
 
     def _learn(self, view: View, listed: Any) -> None:
         if costs := costs_of(view):
-            self._guides[listed] = Guide(
+            self._guides[listed] = EpochEstimator(
                 LoaderModel(costs), self._bench.epoch, self._limits(), self._seen[listed]
             )
 
@@ -163,11 +163,11 @@ class Search:
             round(WORKERS_A_CORE * environment["usable_cores"] / bench.config["ranks"]),
         )
         is_threads = bench.config["loader"]["_target_"].endswith("SpdlLoader")
-        memory = ROOM * (environment["memory_limit_bytes"] or environment["ram_bytes"])
+        memory = MEMORY_SHARE * (environment["memory_limit_bytes"] or environment["ram_bytes"])
         return Limits(
             range(1 if is_threads else 0, most + 1),
             min(memory, bench.max_memory or memory),
-            ROOM * (environment["shm_free_bytes"] or math.inf),
+            MEMORY_SHARE * (environment["shm_free_bytes"] or math.inf),
         )
 
 

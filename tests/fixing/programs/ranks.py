@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 import dlprof
 from dlprof.fixes import plan
 from dlprof.fixes.settings import Workers
-from dlprof.fixes.state.fingerprint import Pipeline
+from dlprof.fixes.state.fingerprint import PipelineWalker
 
 
 class Labelled(Dataset):
@@ -30,7 +30,7 @@ def train(fixes):
     np.random.seed(rank := distributed.get_rank())
     loader = DataLoader(data := Labelled(), 4, sampler=DistributedSampler(data))
     if fixes:
-        entry = plan.PlanEntry("loader", fixes, Pipeline(loader).fingerprint())
+        entry = plan.PlanEntry("loader", fixes, PipelineWalker(loader).fingerprint())
         (file := Path(sys.argv[1], f"{rank}.yaml")).write_text(plan.as_text([entry], ""))
         dlprof.apply(loader, file)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))

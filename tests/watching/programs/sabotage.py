@@ -53,7 +53,7 @@ GUARDS = (
     "StackSampler.forget",
     "_SwitchInterval.after_fork",
     "_Tool.renew_lock",
-    "Lender.find_spec",  # it compares a name, and hands on
+    "DlprofFinder.find_spec",  # it compares a name, and hands on
     "AfterImport.find_spec",  # the same
     "_SwitchInterval.restore",  # nothing could undo the failure of an undoing
 )

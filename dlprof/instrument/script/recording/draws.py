@@ -16,7 +16,7 @@ import torch
 
 from dlprof.instrument.core.hooks import Call
 from dlprof.instrument.dataloader import internals
-from dlprof.instrument.objects.generators import Marker, generators_of, reseed
+from dlprof.instrument.objects.generators import RandomStates, generators_of, reseed
 from dlprof.instrument.script.recording import FOLDER, plan
 from dlprof.instrument.script.recording.seeds import seed_for
 from dlprof.wire.journal import unique_name
@@ -24,13 +24,13 @@ from dlprof.wire.journal import unique_name
 WATCHED_BATCHES = 8
 
 
-class OfEpoch(list[Any]):
+class EpochIndices(list[Any]):
     """A batch's indices, with the number of their epoch for the worker."""
 
     epoch = 0
 
 
-class _Draws:
+class _SampleSeeder:
     """Reseeds one fetcher for each sample: by its index, or by its position in a stream."""
 
     def __init__(self, fetcher: Any) -> None:
@@ -49,7 +49,7 @@ class _Draws:
         return batch
 
     def _seeded(self, fetch: Callable[[Any], Any], index: Any) -> Any:
-        if isinstance(index, OfEpoch):
+        if isinstance(index, EpochIndices):
             self._epoch, index = index.epoch, list(index)
         is_list = isinstance(index, list)
         self._begin(list.copy(index) if is_list else index)
@@ -73,7 +73,7 @@ class _Draws:
     def _begin(self, place: Any) -> None:
         if self._is_stream:
             place = None if plan().is_one_state else next(self._positions)
-        self._seed = seed_for(self._epoch, _spelled(place))
+        self._seed = seed_for(self._epoch, _plain_index(place))
         reseed(self._seed, self._generators)
 
     def _note_progress(self) -> None:
@@ -81,10 +81,10 @@ class _Draws:
         self._progress = zlib.crc32(repr(following).encode(), self._progress)
 
 
-def _spelled(place: Any) -> Any:
+def _plain_index(place: Any) -> Any:
     """Convert an index to plain Python values, so that every integer type gives the same seed."""
     if isinstance(place, list | tuple):
-        return list(map(_spelled, place))
+        return list(map(_plain_index, place))
     return place.tolist() if hasattr(place, "tolist") else place
 
 
@@ -99,15 +99,20 @@ class _SeededIndices(list[Any]):
 
 def fetch(proceed: Call, fetcher: Any, possibly_batched_index: Any) -> Any:
     if not hasattr(fetcher, "_dlprof_draws"):
-        fetcher._dlprof_draws = (_Draws if plan().is_aligned else _Starts)(fetcher)
+        fetcher._dlprof_draws = (_SampleSeeder if plan().is_aligned else _StartStateRecorder)(
+            fetcher
+        )
     return fetcher._dlprof_draws.fetch(partial(proceed, fetcher), possibly_batched_index)
 
 
-class _Starts:
+class _StartStateRecorder:
     """Records the initial states of the generators that one worker draws from in one epoch."""
 
     def __init__(self, fetcher: Any) -> None:
-        self._marker, self._name = Marker([fetcher.dataset, fetcher.collate_fn]), unique_name()
+        self._marker, self._name = (
+            RandomStates([fetcher.dataset, fetcher.collate_fn]),
+            unique_name(),
+        )
         # A stream's first batch may draw on a generator that its workers share by design.
         self._batches = -internals.fetches_a_stream(fetcher)
         self._unused: dict[int, int] = {}

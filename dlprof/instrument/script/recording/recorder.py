@@ -22,7 +22,7 @@ from dlprof.instrument.objects.generators import generators_of, reseed
 from dlprof.instrument.objects.pieces import pieces_of
 from dlprof.instrument.script.naming import NOT_TRAINING
 from dlprof.instrument.script.recording import plan
-from dlprof.instrument.script.recording.draws import OfEpoch
+from dlprof.instrument.script.recording.draws import EpochIndices
 from dlprof.instrument.script.recording.seeds import seed_for
 from dlprof.wire.recordings import FULL_FILE, PEEK, Indices, Piece, value_file
 
@@ -176,7 +176,7 @@ class EpochRecorder:
             self._written = self._position
             self._write(indices=_plain(chosen))
         if plan().is_aligned and type(chosen) is list:
-            chosen = OfEpoch(chosen)
+            chosen = EpochIndices(chosen)
             chosen.epoch = self._epoch
         return chosen
 

@@ -29,7 +29,7 @@ LIBRARIES = (
 )
 
 
-class Lender:
+class DlprofFinder:
     """An import finder for dlprof, which spawned workers need and the environment may lack."""
 
     lends_dlprof = True
@@ -88,7 +88,7 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
 if os.path.isdir(os.environ.get("DLPROF_WATCH", "")):  # on another machine it is not
     awaited = {name: (".libraries", name) for name in LIBRARIES}
     awaited.update({"torch": (".loaders",), "torch._dynamo": (".compiler",)})
-    sys.meta_path[:0] = [AfterImport(awaited), Lender()]
+    sys.meta_path[:0] = [AfterImport(awaited), DlprofFinder()]
     if os.environ.get("DLPROF_RECORD"):
         attach(".recording.seeds", "random")
         seeded = {name: (".recording.seeds", name) for name in ("numpy.random", "torch")}
@@ -96,5 +96,5 @@ if os.path.isdir(os.environ.get("DLPROF_WATCH", "")):  # on another machine it i
     if os.environ.get("DLPROF_FETCH"):
         attach(".function", os.environ["DLPROF_FETCH"])
 if os.environ.get("DLPROF_FIXES"):  # last, so that watching sees the loaders with their fixes
-    sys.meta_path[:0] = [AfterImport({"torch": (FIXES,)}), Lender()]
+    sys.meta_path[:0] = [AfterImport({"torch": (FIXES,)}), DlprofFinder()]
 run_the_users_own()

@@ -8,7 +8,7 @@ from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
-from dlprof.instrument.core.guard import failed
+from dlprof.instrument.core.guard import report_failure
 from dlprof.instrument.core.stages import TRANSFORM, OpenStage, Stopwatch
 from dlprof.instrument.objects.transforms import TransformIndex, TransformStep
 from dlprof.instrument.worker.calls import Switch
@@ -88,7 +88,7 @@ def _callback(method: str) -> Any:
                 timer.events += 1
                 getattr(timer, method)(sys._getframe(1), value)
             except Exception as error:
-                failed(error)
+                report_failure(error)
 
     return callback
 

@@ -12,8 +12,8 @@ from time import perf_counter_ns, thread_time_ns
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
-from dlprof.instrument.core.guard import failed
-from dlprof.instrument.core.side_table import advancing, readings
+from dlprof.instrument.core.guard import report_failure
+from dlprof.instrument.core.side_table import native_callback, readings
 from dlprof.instrument.core.source import RESUMABLE, resizes_in_place
 from dlprof.instrument.core.stages import (
     MARKED,
@@ -32,11 +32,11 @@ from dlprof.system.code_owners import INSTRUMENT
 CALL = re.compile(r"(self\.)?(\w+)\(")
 
 
-def has_silent(steps: TransformIndex) -> bool:
-    return any(_is_silent(places[0]) for places in steps.natives.values())
+def has_eventless_transform(steps: TransformIndex) -> bool:
+    return any(_is_eventless(places[0]) for places in steps.natives.values())
 
 
-def _is_silent(step: TransformStep) -> bool:
+def _is_eventless(step: TransformStep) -> bool:
     return type(step.transform) is not BuiltinFunctionType
 
 
@@ -63,7 +63,7 @@ class LineTracer:
             if event == "line" and (step := self._called_by(frame)):
                 self._open = id(frame), self._enter(step, frame)
         except Exception as error:
-            failed(error)
+            report_failure(error)
         return self
 
     def _called_by(self, frame: FrameType) -> TransformStep | None:
@@ -74,13 +74,13 @@ class LineTracer:
         (is_attribute, name), variables = calls[0], frame.f_locals
         callee = (fields(variables.get("self")) if is_attribute else variables).get(name)
         places = self._steps.natives.get(id(callee))
-        return self._steps.in_turn(places) if places and _is_silent(places[0]) else None
+        return self._steps.in_turn(places) if places and _is_eventless(places[0]) else None
 
 
 # A function or a marked stage is looked into this often, to see whether it leads to a transform.
 PATIENCE = 4
 PATIENT_EVENTS = 2_000  # and only once, in a batch that has already had this many
-LONGEST_HEARING_NS = 100_000  # to handle one call event; any more was a wait for a core
+LONGEST_EVENT_NS = 100_000  # to handle one call event; any more was a wait for a core
 # Never looked into: torch.compile would try to compile the profile function, and imports are long.
 COMPILER = os.path.join("torch", "_dynamo")
 CLOSED_FILES = (COMPILER, "<frozen importlib", str(INSTRUMENT))
@@ -127,7 +127,7 @@ class ProfilingTimer:
         self._batches += 1
         if self._batches >= PATIENCE and self._batches.bit_count() == 1:
             self._look_again()
-        if steps.natives and has_silent(steps):
+        if steps.natives and has_eventless_transform(steps):
             self._wire(LineTracer(stopwatch, steps, self._enter))
         self.switch_on()
         return True
@@ -165,10 +165,10 @@ class ProfilingTimer:
             on.append(map(sys.settrace, repeat(tracer)))
             off.append(map(sys.settrace, repeat(None)))
         clocks = zip(readings(perf_counter_ns), readings(thread_time_ns), strict=False)
-        self._after_function = advancing(*on)
-        self._after_transform = advancing(map(self._ended_at.append, clocks), *on)
-        self.switch_on: Switch = advancing(*on)
-        self.switch_off: Switch = advancing(*off)
+        self._after_function = native_callback(*on)
+        self._after_transform = native_callback(map(self._ended_at.append, clocks), *on)
+        self.switch_on: Switch = native_callback(*on)
+        self.switch_off: Switch = native_callback(*off)
 
     def _look_again(self) -> None:
         """Retry skipped functions, ever more rarely: some reach a transform only at times."""
@@ -188,7 +188,7 @@ class ProfilingTimer:
                     return
                 began, around = perf_counter_ns(), self._stopwatch.active
                 self._on_call(frame)
-                around.ours += min(perf_counter_ns() - began, LONGEST_HEARING_NS)
+                around.ours += min(perf_counter_ns() - began, LONGEST_EVENT_NS)
             elif event == "c_call":
                 places = self._natives.get(id(callee))
                 if places and id(frame.f_code) in self._steps.callers:
@@ -197,7 +197,7 @@ class ProfilingTimer:
                 self._stopwatch.leave(self._inside.pop()[1])
         except Exception as error:
             self.switch_off()
-            failed(error)
+            report_failure(error)
 
     def _catch_up(self) -> None:
         self._stopwatch.leave(self._transform, self._ended_at.pop())
