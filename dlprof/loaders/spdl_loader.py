@@ -117,7 +117,8 @@ class SpdlLoader:
             batch, batch_info = self._thread.fetcher(indices)
         except BaseException as error:  # SPDL would log it and skip the batch
             return error, None
-        if self.pin_memory and batch_info:
+        if self.pin_memory:
             batch = pin(batch)
+        if self.pin_memory and batch_info:
             batch_info.pin = perf_counter_ns() - batch_info.made
         return batch, batch_info

@@ -15,11 +15,9 @@ FIRST_BACKOFF, LONGEST_BACKOFF = timedelta(seconds=0.1), timedelta(seconds=5)
 CREDENTIALS_LIFETIME = timedelta(minutes=9)
 # A change in one of these makes a new store, as when someone corrects a key in a notebook.
 STORE_VARIABLES = (
-    "AWS_ENDPOINT_URL",
-    "AWS_PROFILE",
-    "AWS_REGION",
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
+    *("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    *("AWS_PROFILE", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_SKIP_SIGNATURE"),
 )
 ROLE_VARIABLES = ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_")
 
@@ -169,7 +167,7 @@ def explain_error(url: str, error: Exception, is_unsigned: bool = False) -> Remo
         return MissingObject(f"{start} there is no such object. Check the bucket and the name")
     if status == "412" or kind == "PreconditionError":
         return changed_error(url)
-    if "redirect" in text or code in ("PermanentRedirect", "AuthorizationHeaderMalformed"):
+    if "Received redirect" in text or code in ("PermanentRedirect", "AuthorizationHeaderMalformed"):
         return RemoteError(f"{start} the bucket is in another region. Set AWS_REGION to its own")
     if is_s3 and is_unsigned and status in ("400", "401", "403"):
         return RemoteError(

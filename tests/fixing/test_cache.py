@@ -28,6 +28,7 @@ from torchvision.transforms import v2
 from dlprof.datasets.sample_data import synthetic_photo
 from dlprof.fixes import notices, parse_fixes
 from dlprof.fixes.cache import checks, choosing, codec
+from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.fixed_loader import make_fixed_loader, refusals
 from dlprof.fixes.state import files
 from dlprof.instrument.objects.pieces import pieces_of
@@ -239,6 +240,11 @@ def test_a_dataset_that_reads_its_epoch_is_fresh_and_soon_uncached(cache_dirs, c
         assert batch[0] == number
     assert len(list(store.cache_dirs(cache_dirs))) == 2
     assert "dataset.epoch changes at every epoch" in capfd.readouterr().err
+
+
+def test_a_failed_check_names_the_fix_that_it_ends(tmp_path, capfd, unhooked):
+    SpotChecks(store.CacheDir(tmp_path), "small_copies").judge(False, "sample 3", 0)
+    assert "runs without small_copies" in capfd.readouterr().err
 
 
 def test_what_nothing_watches_is_caught_by_a_check(cache_dirs, capfd, monkeypatch):

@@ -133,3 +133,13 @@ def test_a_machine_without_a_spare_core_is_looked_at_less_often_and_for_longer()
     assert busy.rate < idle.rate / 4 and busy.rate * busy.seconds > 400
     assert (large.rate, large.seconds) == (idle.rate, idle.seconds)
     assert pace_for(3, 2, 0, seconds=2).seconds == 2
+
+
+def test_a_py_spy_that_ignores_ctrl_c_is_ended(monkeypatch, tmp_path):
+    monkeypatch.setattr(spy, "ENDING_S", 0.01)
+    monkeypatch.setattr(spy.interrupts, "is_pending", lambda: True)
+    deaf = ["sh", "-c", "trap '' INT; echo; exec sleep 600"]
+    with subprocess.Popen(deaf, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        spy.SpyRecording(0, process, tmp_path, tmp_path).is_going()
+    assert process.returncode == -9

@@ -124,3 +124,14 @@ def test_the_manuals_callbacks_log_under_lightning_and_the_trainer(tmp_path):
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "lightning logged 8 batches" in done.stdout and "trainer logged 8" in done.stdout
+
+
+def test_the_start_of_any_iterable_counts_as_waiting(clock):
+    class SlowToStart:
+        def __iter__(self):
+            clock.now += 4
+            return iter([torch.zeros(2)])
+
+    monitor = dlprof.monitor(SlowToStart())
+    train(monitor, clock)
+    assert monitor.metrics()["data/longest_stall_s"] == 4

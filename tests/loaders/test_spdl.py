@@ -44,3 +44,9 @@ def test_an_spdl_that_does_not_load_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "spdl.pipeline", None)
     with pytest.raises(ConfigError, match="spdl-core"):
         list(loader)
+
+
+def test_batches_are_pinned_without_a_probe_too(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr(spdl_loader, "pin", lambda batch: "pinned")
+    assert list(SpdlLoader(range(4), 2, pin_memory=True)) == ["pinned"] * 2

@@ -262,6 +262,18 @@ def test_denied_access(blob, monkeypatch, variable):
         assert ("access was denied" if variable else "no credentials were found") in message
 
 
+def test_a_corrected_variable_is_used_at_once(blob, monkeypatch):
+    with monkeypatch.context() as wrong:
+        wrong.setenv("AWS_SKIP_SIGNATURE", "true")
+        assert "Cannot read" in refusal(blob[0].read_bytes)
+    assert blob[0].read_bytes() == blob[1]
+
+
+def test_a_word_in_a_key_is_not_taken_for_the_cause():
+    error = OSError("GET http://host/redirects.csv - status code: 403 Forbidden")
+    assert "access was denied" in str(remote_stores.explain_error("s3://b/redirects.csv", error))
+
+
 def test_an_answer_is_never_quoted():
     answer = f"<Code>AccessDenied</Code><AWSAccessKeyId>{s3.KEY}</AWSAccessKeyId>"
     error = OSError(f"GET http://host/a?sig=SIGNED - status code: 403 Forbidden: {answer}")

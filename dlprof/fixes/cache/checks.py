@@ -12,7 +12,8 @@ ONE_IN, SHARE_OF_TIME = 100, 0.05
 class SpotChecks:
     """Chooses the cache hits that are made again and compared with their entries."""
 
-    def __init__(self, cache_dir: CacheDir) -> None:
+    def __init__(self, cache_dir: CacheDir, fix_name: str) -> None:
+        self._fix_name = fix_name
         self._cache_dir, self._hits, self._due = cache_dir, ONE_IN, 0.0
         self.has_failed = False
 
@@ -32,4 +33,4 @@ class SpotChecks:
             print_once(
                 f"WARNING: the cache is now off: {why}. Earlier hits may have been stale too."
             )
-            give_up("cache", reason)
+            give_up(self._fix_name, reason)

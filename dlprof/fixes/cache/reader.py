@@ -126,7 +126,7 @@ class SampleReader:
 
     def __post_init__(self) -> None:
         self._cache_dir = self.remote.cache_dir
-        self._checks, self._full_until = SpotChecks(self._cache_dir), 0.0
+        self._checks, self._full_until = SpotChecks(self._cache_dir, self.remote.fix_name), 0.0
         self._paths, self._is_set_up = native_opens.ClearedPaths(), False
 
     def __call__(self, indices: Any) -> Any:

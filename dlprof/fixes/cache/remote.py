@@ -46,11 +46,11 @@ class _Listing:
 class RemoteCache:
     """Tracks remote objects' ETags and cached bytes, in one worker for one epoch."""
 
-    def __init__(self, cache_dir: CacheDir) -> None:
-        self.cache_dir, self._began = cache_dir, time.time_ns()
+    def __init__(self, cache_dir: CacheDir, fix_name: str = "cache") -> None:
+        self.cache_dir, self.fix_name, self._began = cache_dir, fix_name, time.time_ns()
         self.keeps_bytes = self.serves = False
         self.memory: dict[WantedObject, Any] | None = None  # of answers, while a sample is checked
-        self._checks = SpotChecks(cache_dir)
+        self._checks = SpotChecks(cache_dir, fix_name)
         self._listers: dict[str, Lister] = {}
         self._listings: dict[tuple[str, str], _Listing] = {}
 

@@ -140,12 +140,9 @@ class CacheWorker:
 
     def __init__(self, caching: CacheConfig, read: Read, dataset: Any) -> None:
         self._caching, self._read, self._dataset = caching, read, dataset
-        cache, cache_dir, serves = (
-            caching.cache,
-            caching.cache_dir,
-            REFILL_VARIABLE not in os.environ,
-        )
-        self.remote = remote.RemoteCache(cache_dir)
+        cache, cache_dir = caching.cache, caching.cache_dir
+        serves = REFILL_VARIABLE not in os.environ
+        self.remote = remote.RemoteCache(cache_dir, cache.name)
         self.samples: SampleReader | None = None
         if cache.keeps == DOWNLOADS:
             self.remote.keeps_bytes, self.remote.serves = True, serves

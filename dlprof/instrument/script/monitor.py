@@ -79,8 +79,8 @@ class Monitor:
         return self._batches_of(self._iterable)
 
     def _batches_of(self, iterable: Any) -> Iterator[Any]:
-        self._begin(perf_counter())
-        iterator = iter(iterable)
+        began, iterator = perf_counter(), iter(iterable)
+        self._begin(began)
         while True:
             self._ask(iterator)
             try:

@@ -54,7 +54,8 @@ class LocalNode(ObservedNode):
                 rank.process = self._launcher.start(command, output, directory, variables)
             ranks[rank.process.pid] = rank
         super().__init__(ranks, clock, name)
-        self._set_up = SetUpWatchdog(self._tree, rank.output, self._launcher.overlay)
+        first = next(iter(ranks.values()))  # scripts print their progress on this one
+        self._set_up = SetUpWatchdog(self._tree, first.output, self._launcher.overlay)
         self._was_setting_up = False
 
     def poll(self) -> list[events.Event]:

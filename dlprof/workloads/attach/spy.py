@@ -89,7 +89,10 @@ class SpyRecording:
         """Return whether py-spy still runs. After Ctrl-C, make it write what it has and exit."""
         if interrupts.is_pending() and self.process.poll() is None:
             self.process.send_signal(signal.SIGINT)
-            self.process.wait(ENDING_S)
+            try:
+                self.process.wait(ENDING_S)
+            except subprocess.TimeoutExpired:
+                self.process.kill()
         return self.process.poll() is None
 
     def threads(self) -> list[Thread]:
