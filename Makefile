@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
 # One process more than two cores, since tests of hangs and pauses mostly sleep.
-PYTEST = $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
+PYTEST = $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 .PHONY: run test test-all test-gpu lint bench install
 

@@ -24,10 +24,11 @@ from dlprof.cli.plan import resolved
 from dlprof.config import targets
 from dlprof.datasets.images import read_image
 from dlprof.instrument.core import stages
+from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.dataloader.hooks import incompatibility
 from dlprof.instrument.dataloader.probe import LoaderProbe
 from dlprof.instrument.sampling import gil
-from dlprof.instrument.worker import probe, timing
+from dlprof.instrument.worker import timing
 from dlprof.instrument.worker.readers import READERS
 from dlprof.wire.shared import open_board
 
@@ -112,7 +113,7 @@ def loader_probe():
     (scratch := folder()).mkdir()
     open_board(scratch, create=True)
     assert incompatibility() is None
-    return LoaderProbe(probe.Settings(scratch, 0, probes=True), lambda *_: None)
+    return LoaderProbe(ProbeSettings(scratch, 0, probes=True), lambda *_: None)
 
 
 def cpu_seconds(loader, batches):

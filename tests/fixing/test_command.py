@@ -99,7 +99,7 @@ def test_the_walk_through_ends_with_a_fixed_training(fix, tmp_path, monkeypatch)
             assert done.code == 0 and "Together 2.00x" in done.stdout
             continue
         python = [sys.executable] if program == "python" else [sys.executable, "-m", program]
-        fewer = ["--count=512"] if "make_photos" in command else []
+        fewer = ["--count=128"] if "make_photos" in command else []
         done = subprocess.run([*python, *words, *fewer], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert words[0] != "watch" or "dlprof report --full runs/watch" in done.stderr

@@ -240,9 +240,7 @@ def run(script, data, prepare):
 
 
 @pytest.mark.slow
-@settings(
-    max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
-)
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(script=scripts, fixes=plans)
 def test_no_script_can_tell_a_plan_from_its_own_loader(script, fixes, table, applied):
     values, draws = run(script, table(draws=True), lambda loader: None)

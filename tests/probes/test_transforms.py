@@ -17,9 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader
 
+from dlprof.instrument.core.ownership import ProbeSettings
 from dlprof.instrument.core.stages import StageTiming
 from dlprof.instrument.dataloader.probe import LoaderProbe
-from dlprof.instrument.worker.probe import Settings
 from dlprof.instrument.worker.timing import ProfiledStages
 from dlprof.wire.journal import JournalReader
 from dlprof.wire.shared import open_board
@@ -133,7 +133,7 @@ class Data:
 def first_batchs_stages(folder):
     open_board(folder, create=True)
     stages = []
-    with LoaderProbe(Settings(folder, 0, probes=True), lambda *_: None).attached():
+    with LoaderProbe(ProbeSettings(folder, 0, probes=True), lambda *_: None).attached():
         yield stages
     events = [event for _, entries in JournalReader(folder).read() for event in entries]
     first = next(event for event in events if event["event"] == "stages")

@@ -1,7 +1,10 @@
 """Real runs of scripts with planted changes. Each is forked with torch already imported."""
 
 import sys
+import tempfile
+from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -43,16 +46,38 @@ SAID = {
 }
 
 
-@pytest.fixture
-def check(tmp_path):
-    supervisor = Supervisor(tmp_path, {}, environment(tmp_path, None, None), Display())
+@pytest.fixture(scope="module")
+def scratch():
     with closing(Launcher()) as guardian:
+        yield guardian.scratch
 
-        def checked(a, b, samples=500, fetch=None, **plan):
-            commands = Commands(supervisor, {"A": a, "B": b}, fetch, 600, guardian.scratch, print)
-            return SamenessCheck(commands, Plan(samples, seconds=1e9, **plan))
 
-        yield checked
+RECORDED = {}
+
+
+class SharingCommands(Commands):
+    """Many cases have the same script A. Each asks for as many runs, but they record them once."""
+
+    def __init__(self, supervisor, lines, fetch, scratch):
+        super().__init__(supervisor, lines, fetch, 600, Path(tempfile.mkdtemp(dir=scratch)), print)
+        self.asked = Counter()
+
+    def record(self, side, plan):
+        self.asked[key := (self._lines[side], repr(plan))] += 1
+        if (key, self.asked[key]) not in RECORDED:
+            RECORDED[key, self.asked[key]] = super().record(side, plan)
+        return RECORDED[key, self.asked[key]]
+
+
+@pytest.fixture
+def check(tmp_path, scratch):
+    supervisor = Supervisor(tmp_path, {}, environment(tmp_path, None, None), Display())
+
+    def checked(a, b, samples=500, fetch=None, **plan):
+        commands = SharingCommands(supervisor, {"A": a, "B": b}, fetch, scratch)
+        return SamenessCheck(commands, Plan(samples, seconds=1e9, **plan))
+
+    return checked
 
 
 def said(judgement):

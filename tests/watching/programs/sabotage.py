@@ -50,6 +50,7 @@ GUARDS = (
     "WatchedProcess.forget",
     "_Relay.__iter__",  # it returns itself
     "_time_stopping",
+    "_noting_construction",
     "StackSampler.forget",
     "_SwitchInterval.after_fork",
     "_Tool.renew_lock",
@@ -177,7 +178,7 @@ def train():
 
 
 def gets_its_switch_interval_back():
-    """A thread that samples a crew takes a moment to see that its burst is over."""
+    """A thread that samples helper threads takes a moment to see that its burst is over."""
     for _ in range(400):
         if sys.getswitchinterval() == USUAL_INTERVAL_S:
             return True
@@ -228,6 +229,33 @@ def train_sabotaged(functions, spared_calls):
     return train()
 
 
+def count_calls(targets):
+    """Train once, and return how often each target was called, up to 3 in any process."""
+    most = multiprocessing.RawArray("b", len(targets))
+
+    def counting(nth):
+        calls_made = []
+
+        def wrap(function):
+            def count(*args, **kwargs):
+                calls_made.append(None)
+                most[nth] = max(most[nth], min(3, len(calls_made)))
+                return function(*args, **kwargs)
+
+            return count
+
+        return wrap
+
+    def train_counting():
+        for nth, functions in enumerate(targets):
+            for function in functions:
+                hooks.intercept(function, counting(nth), ExitStack())
+        return train()
+
+    assert in_a_child(train_counting) == expected
+    return list(most)
+
+
 def probes():
     calls.call_timer()
     found = {}
@@ -250,8 +278,9 @@ if __name__ == "__main__":
     targets = probes()
     gc.freeze()
     verdict = {"struck": [], "harmful": []}
-    for (name, _), functions in targets.items():
-        for spared_calls in (0, 2):
+    counts = count_calls(list(targets.values()))
+    for ((name, _), functions), count in zip(targets.items(), counts, strict=True):
+        for spared_calls in (each for each in (0, 2) if each < count):
             struck.value = 0
             got = in_a_child(lambda: train_sabotaged(functions, spared_calls))  # noqa: B023
             if not struck.value:
