@@ -122,7 +122,7 @@ def select_fixes(loader: Any, entries: list[PlanEntry], history: History) -> lis
     if stale := [fix for fix in fixes if set(fix.depends_on) & set(changed)]:
         parts = [CHANGES[p] for p in changed if any(p in fix.depends_on for fix in stale)]
         drop(
-            f"this loader is not {entry.name} as it was proven. Changed: {'; '.join(parts)}. It "
+            f"{entry.name} has changed since its fixes were checked: {'; '.join(parts)}. It "
             f"runs without {_names(stale)}. Run dlprof fix again to get those back."
         )
     fixes = [fix for fix in fixes if fix not in stale]

@@ -15,7 +15,7 @@ DATASETS = PACKAGE / "datasets"
 INSTALLED = re.compile(r"/((site|dist)-packages|lib(64)?/python3[.\d]*t?|[^/]+\.egg)/|^<frozen")
 TORCHS_FETCHER = "/torch/utils/data/_utils/fetch.py"
 # They count as libraries even where they were built from a checkout.
-FOUNDATIONS = ("torch", "torchvision", "numpy", "PIL")
+_known_libraries = {"torch", "torchvision", "numpy", "PIL"}
 
 
 class Owner(Enum):
@@ -31,7 +31,7 @@ def owner_of(file: str) -> Owner:
     if path.is_relative_to(PACKAGE):
         return Owner.DLPROF
     homes = [os.path.dirname(os.__file__)]
-    for name in FOUNDATIONS:
+    for name in tuple(_known_libraries):
         homes += getattr(sys.modules.get(name), "__path__", [])
     if INSTALLED.search(file) or any(map(path.is_relative_to, homes)):
         return Owner.LIBRARY
@@ -39,6 +39,12 @@ def owner_of(file: str) -> Owner:
         if "".join(path.relative_to(folder).parts[:1]) in _installed_names(folder):
             return Owner.LIBRARY
     return Owner.USER
+
+
+def count_as_library(package: str) -> None:
+    """Treat an imported package as a library from now on, wherever it lies."""
+    _known_libraries.add(package)
+    owner_of.cache_clear()
 
 
 def is_library(file: str) -> bool:

@@ -101,7 +101,7 @@ def test_a_changed_pipeline_runs_without_the_fixes_that_rested_on_it(tmp_path, c
     edited = loader_of(tmp_path, SCRIPT.replace("num_workers=0", "collate_fn=list"))
     assert not next(iter(dlprof.apply(edited, file)))[0][1]
     said = capfd.readouterr().err
-    assert "Changed: its collate_fn. It runs without workers." in said
+    assert "were checked: its collate_fn. It runs without workers." in said
     assert "runs with jpeg_rows." in said
 
 

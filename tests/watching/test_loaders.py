@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,6 +94,23 @@ def test_no_library_is_imported_for_its_adapter():
         name.rpartition(".")[0] for each in LIBRARY_ADAPTERS for name in each.classes
     }
     assert not {name.partition(".")[0] for name in awaited} & imported
+
+
+WITHOUT_TORCH = {
+    "a checkout": ([], "import grain\nlist(grain.MapDataset.range(6).batch(2).to_iter_dataset())"),
+    "a function": (["--fetch", "draw"], "def draw():\n    return [1, 2]\ndraw(), draw(), draw()"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WITHOUT_TORCH)
+def test_a_script_that_has_not_imported_torch_is_watched(name, tmp_path):
+    flags, script = WITHOUT_TORCH[name]
+    (tmp_path / "grain").symlink_to(Path(find_spec("grain").origin).parent)  # beside the script
+    (tmp_path / "train.py").write_text(script)
+    done = watch(tmp_path / "out", *flags, tmp_path / "train.py")
+    assert "cannot attach" not in done.stderr and "probe failed" not in done.stderr
+    assert [result["batches"] for result in done.records("result")] == [3]
 
 
 @pytest.fixture(scope="module")

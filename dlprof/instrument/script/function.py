@@ -21,7 +21,7 @@ from dlprof.instrument.core.hooks import for_good, intercept
 from dlprof.instrument.core.ownership import is_inside_loader
 from dlprof.instrument.core.source import RESUMABLE
 from dlprof.instrument.loaders.base import BatchFunction
-from dlprof.instrument.script.hooks import seen
+from dlprof.instrument.script.hooks import seen, watched_process
 from dlprof.system.code_owners import is_library
 
 if TYPE_CHECKING:
@@ -183,14 +183,13 @@ def _epoch_for(fetcher: _Fetcher, arguments: list[Any]) -> "WatchedEpoch | None"
     is_nested = _this_thread.is_inside or ownership.present_owner() or is_inside_loader()
     if is_nested or (fetcher.is_guessed and seen.a_loader):
         return None
+    process = watched_process()
     from dlprof.instrument.script.naming import NOT_TRAINING, suggested_name  # imports torch
-    from dlprof.instrument.script.process import WatchedProcess
 
     split = next(
         (a for a in arguments if type(a) is str and a.isidentifier() and len(a) < 12), None
     )
     receiver = arguments[0] if fetcher.is_method and arguments else None
-    process = WatchedProcess.current()
     is_evaluating = not (sys.modules["torch"].is_grad_enabled() or NOT_TRAINING.search(split or ""))
     key = process.pid, split, id(receiver), is_evaluating
     if key not in _this_thread.epochs:

@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Generator
+from importlib import import_module
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ from dlprof.instrument.dataloader import internals
 from dlprof.instrument.loaders.base import Adapter
 from dlprof.instrument.objects.walk import is_a
 from dlprof.instrument.script.methods import hook_method, plain_method
-from dlprof.system.code_owners import is_installed
+from dlprof.system.code_owners import Owner, is_installed, owner_of
 
 Fetch = Callable[[Callable[[Any], Any], Any], Any]
 
@@ -74,7 +75,7 @@ def _delegating(relay: Any) -> Generator[Any, Any, Any]:
 
 
 if TYPE_CHECKING:
-    from dlprof.instrument.script.process import WatchedEpoch
+    from dlprof.instrument.script.process import WatchedEpoch, WatchedProcess
 
 Iterate = Callable[[Any], Any]
 
@@ -160,20 +161,27 @@ def _is_a_loader(adapter: Adapter | None) -> bool:
     if adapter is None:
         return True
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("dlprof."):
+    while frame.f_back and owner_of(frame.f_code.co_filename) is Owner.DLPROF:
         frame = frame.f_back
     caller = frame.f_globals.get("__name__", "").partition(".")[0]
     return not any(type(name) is str and name.startswith(f"{caller}.") for name in adapter.classes)
+
+
+def watched_process() -> "WatchedProcess":
+    """Return this process's link to the supervisor, importing torch if the script has not."""
+    import_module("torch")  # first, since that attaches `loaders.py`, which needs the next whole
+    from dlprof.instrument.script.process import WatchedProcess
+
+    return WatchedProcess.current()
 
 
 def _begin(loader: Any, adapter: Adapter | None) -> "WatchedEpoch | None":
     if adapter and not adapter.matches(loader):
         return None
     seen.a_loader, inside.iterator = True, None
-    from dlprof.instrument.script.process import WatchedProcess  # late, as it imports torch
-
+    process = watched_process()
     earlier = epochs.get(id(internals.persistent_iterator(loader)))
-    return WatchedProcess.current().begin_epoch(loader, earlier=earlier)
+    return process.begin_epoch(loader, earlier=earlier)
 
 
 def _epoch_of(fetcher: Any, adapter: Adapter) -> "WatchedEpoch | None":

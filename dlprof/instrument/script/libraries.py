@@ -9,7 +9,7 @@ from dlprof.instrument.loaders.base import Adapter, find_if_imported
 from dlprof.instrument.script import origins
 from dlprof.instrument.script.hooks import watch_batch, watch_iter
 from dlprof.instrument.script.methods import for_class_and_subclasses, hook_method, plain_method
-from dlprof.system.code_owners import is_installed
+from dlprof.system.code_owners import count_as_library, is_installed
 
 
 def attach(module: str) -> None:
@@ -17,9 +17,9 @@ def attach(module: str) -> None:
     script's own module of the same name."""
     for adapter in LIBRARY_ADAPTERS:
         for name in map(str, adapter.classes):
-            if name.rpartition(".")[0] == module and isinstance(
-                kind := find_if_imported(name), type
-            ):
+            kind = find_if_imported(name) if name.rpartition(".")[0] == module else None
+            if isinstance(kind, type):
+                count_as_library(module.partition(".")[0])
                 _watch(adapter, kind)
 
 
