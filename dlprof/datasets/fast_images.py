@@ -1,6 +1,7 @@
 """`dataset.pipeline=fast`: the fixes `reduced_jpeg` and `uint8_images`, inside the dataset."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,14 @@ from PIL import Image
 from dlprof.errors import ConfigError
 from dlprof.fixes.handover import buffers
 from dlprof.fixes.images.deferred import bytes_of
-from dlprof.fixes.images.lazy_jpeg import with_lazy_jpegs
+from dlprof.fixes.images.lazy_jpeg import Deferral
 
 
 def read_reduced(load: Callable[[int], Image.Image], index: int) -> torch.Tensor:
     """Return the image from `load(index)` as uint8, with its JPEG decoded at a reduced size."""
-    (image,) = with_lazy_jpegs(lambda _: [bytes_of(load(index))], None, may_reduce=True)([index])
-    return image  # type: ignore[no-any-return]
+    with suppress(OSError), Deferral(may_reduce=True):
+        return bytes_of(load(index))
+    return bytes_of(load(index))  # a damaged file then fails where the error can name it
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def hard_shares():
     """Where each method distorts the most. The dataset times itself with no probes on."""
     places = ("in a transform", "in a helper", "in __getitem__")
     cases = {f"many small calls {place}": known.PythonHeavy(place) for place in places}
-    for case, dataset in (cases | {"a call that holds the GIL": known.HoldsTheGil()}).items():
+    for case, dataset in (cases | {"one of two holds the GIL": known.SharesTheGil()}).items():
         truth = dataset.true_shares()
         result = dlprof.profile(DataLoader(dataset, 8), max_seconds=3)
         timed, sampled = (

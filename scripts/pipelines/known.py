@@ -103,22 +103,31 @@ class PythonHeavy:
         return {"Short": short, "count_up" if len(self.transforms) > 1 else "other": 1 - short}
 
 
-WORDS = [str(number) for number in np.random.default_rng(0).random(1500)]
+NUMBERS = np.random.default_rng(0).random(30_000)
+WORDS = list(map(str, NUMBERS[:1500]))
 
 
 def sort_words(_sample):
-    return sorted(WORDS)
+    return len(sorted(WORDS))
 
 
-class HoldsTheGil(PythonHeavy):
-    """A transform that ends in a native call, during which no other thread can run."""
+def exponentiate(_sample):
+    return len(np.exp(NUMBERS))
+
+
+class SharesTheGil(PythonHeavy):
+    """Two short transforms, of which only the second releases the GIL."""
 
     def __init__(self):
-        self.place, self.transforms = None, [sort_words, Short()]
+        self.place, self.transforms = None, [sort_words, exponentiate]
 
-    def true_shares(self):
-        short = super().true_shares()["Short"]
-        return {"Short": short, "sort_words": 1 - short}
+    def true_shares(self, samples=2000):
+        seconds = Counter()
+        for transform in self.transforms * samples:
+            began = time.perf_counter()
+            transform(0)
+            seconds[transform.__name__] += time.perf_counter() - began
+        return {name: each / seconds.total() for name, each in seconds.items()}
 
 
 class Planted:
