@@ -44,9 +44,15 @@ def names_in(code: CodeType) -> Iterator[str]:
 
 @functools.cache
 def operands(code: CodeType, operation: str) -> list[str]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname == operation]
+    """Return the names that an operation takes in `code`, and in the code nested in it."""
+    own = [name for each, name in _named_operations(code) if each == operation]
     inner = (each for each in code.co_consts if type(each) is CodeType)
     return own + [name for each in inner for name in operands(each, operation)]
+
+
+@functools.lru_cache(4096)  # disassembling is slow, and a new worker's first batch waits for it
+def _named_operations(code: CodeType) -> list[tuple[str, str]]:
+    return [(e.opname, e.argval) for e in dis.get_instructions(code) if e.opcode in dis.hasname]
 
 
 def is_user_module(module: Any) -> bool:

@@ -1,5 +1,6 @@
 """Notes what a worker reads from outside its process while it makes a sample."""
 
+import functools
 import gc
 import os
 import pathlib
@@ -139,14 +140,21 @@ def noting(traces: bool = False) -> Iterator[Sources]:
             outer.add(sources)
 
 
+@functools.cache  # it is asked at every call, where looking up an Enum's members would show
+def _ownership(file: str) -> tuple[bool, bool]:
+    """Return whether a file is dlprof's, and whether it is the user's."""
+    return owner_of(file) is Owner.DLPROF, owner_of(file) is Owner.USER
+
+
 def _trace(frame: FrameType, event: str, detail: Any) -> Any:
     if type(sources := _current.get()) is not Sources:
         return None
     code = frame.f_code
     if event == "call":
-        if (owner := owner_of(code.co_filename)) is not Owner.DLPROF:
+        is_ours, is_users = _ownership(code.co_filename)
+        if not is_ours:
             sources.calls[id(code)] = code, frame.f_globals
-        if owner is not Owner.USER:
+        if not is_users:
             return None
         frame.f_trace_opcodes = sources.events < FINE_STEPS
     elif event == "exception":
