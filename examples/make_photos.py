@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dlprof.datasets.sample_data import photograph
+from dlprof.datasets.sample_data import synthetic_photo
 
 TINTS = {"red": (40, 0, 0), "green": (0, 40, 0), "blue": (0, 0, 40), "grey": (0, 0, 0)}
 SCENES = 16
@@ -16,7 +16,7 @@ parser.add_argument("folder", type=Path)
 parser.add_argument("--count", type=int, default=2048)
 args = parser.parse_args()
 
-scenes = [photograph(500, 375, seed) for seed in range(SCENES)]
+scenes = [synthetic_photo(500, 375, seed) for seed in range(SCENES)]
 for number in range(args.count):
     name, tint = list(TINTS.items())[number % len(TINTS)]
     scene = np.roll(scenes[number // len(TINTS) % SCENES], number, axis=1)

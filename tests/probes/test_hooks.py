@@ -24,7 +24,7 @@ def naming(layer):
     return lambda proceed, loader: [layer, *proceed(loader)]
 
 
-@pytest.mark.parametrize("order", permutations(LAYERS))
+@pytest.mark.parametrize("order", list(permutations(LAYERS)))
 def test_layers_keep_their_order_however_they_come_and_go(order):
     hook, original, undos = Hook("__iter__", below=Loader), Loader.__iter__, {}
     for layer in order:
