@@ -93,6 +93,8 @@ class LoaderHooks:
     read_one: Callable[[Read, Any], Read] | None = None
     read: Callable[[Read, Any], Read] | None = None
     reads_whole_batches: bool = False
+    # Gets the collate function and a batch's samples, and calls it.
+    collate: Callable[[Callable[[Any], Any], Any], Any] | None = None
     # Returns what a worker pickles in a batch's place.
     send: Callable[[Any], Any] | None = None
 

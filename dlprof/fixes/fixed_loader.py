@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, get_worker_info
@@ -101,7 +102,10 @@ class _Collate:
     is_in_a_worker: bool
 
     def __call__(self, samples: Any) -> Any:
-        batch = samples.batch if type(samples) is Collated else self.users(samples)
+        collate = self.users
+        for each in self.installed:
+            collate = partial(each.collate, collate) if each.collate else collate
+        batch = samples.batch if type(samples) is Collated else collate(samples)
         for each in self.installed if self.is_in_a_worker else ():
             batch = each.send(batch) if each.send else batch
         return batch

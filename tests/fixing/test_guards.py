@@ -47,7 +47,7 @@ from dlprof.instrument.objects.generators import reseed
 from dlprof.instrument.objects.pieces import pieces_of
 
 import traps
-from support import Tally
+from support import Tally, wait_for
 
 PROGRAMS = Path(__file__).with_name("programs")
 SIZE, GAIN = 96, 1
@@ -433,6 +433,61 @@ def test_the_next_batch_shows_data_that_python_did_not_open(
     write_labels(folder, 1)
     assert torch.cat(list(batches)).tolist() == [1] * 12
     assert words in capfd.readouterr().err
+
+
+def read_rarely(folder, index):
+    return read_unknown(folder, index) if index == 11 else 0
+
+
+def collate_labels(paths):
+    return torch.tensor([Path(each).read_bytes()[0] for each in paths])
+
+
+def copy_over(file):
+    file.with_name("new").write_bytes(b"P")
+    subprocess.run(["cp", file.with_name("new"), file], check=True)
+
+
+def rename_over(file):
+    file.with_name("new").write_bytes(b"P")
+    file.with_name("new").replace(file)
+
+
+@pytest.mark.parametrize(
+    ("read", "collate", "write"),
+    [
+        (read_rarely, None, lambda file: file.write_bytes(b"P")),
+        (read_rarely, None, rename_over),
+        (read_rarely, None, copy_over),
+        (read_rarely, None, lambda file: torch.save(0, str(file))),  # a zip, which starts with P
+        (lambda folder, n: f"{folder}/{n}.bin", collate_labels, lambda f: f.write_bytes(b"P")),
+    ],
+)
+def test_a_batch_made_ahead_shows_a_file_that_the_loop_overwrote(
+    read, collate, write, applied, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(iterator, "FIRST_AUDIT", 10**9)
+    write_labels(tmp_path, 0)
+    loader = DataLoader(Holding(str(tmp_path), read), collate_fn=collate)
+    batches = iter(applied(loader, workers(2)))
+    assert not any(islice(batches, 11))
+    wait_for(lambda: 11 in batches._task_info and _has_arrived(batches))
+    write(tmp_path / "11.bin")
+    assert next(batches) == ord("P")
+
+
+def _has_arrived(batches):
+    return batches._data_queue.qsize() == batches._tasks_outstanding
+
+
+def test_logs_and_new_files_leave_the_workers_running(applied, tmp_path, capfd):
+    (log := tmp_path / "log").write_text("")
+    for step, _ in enumerate(applied(DataLoader(Holding(None)), workers(2))):
+        with log.open("a") as file:
+            print(step, file=file)
+        (tmp_path / "status").write_text(str(step))
+        torch.save(step, tmp_path / f"{step}.pt")
+    assert capfd.readouterr().err == "dlprof: loader runs with workers.\n"
 
 
 def read_http(address, index):

@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from dlprof.fixes.base import Fix
 from dlprof.fixes.fixed_loader import make_fixed_loader, with_settings
 from dlprof.fixes.guards import moves, reports
 from dlprof.fixes.guards.order import Order
+from dlprof.fixes.guards.overwrites import Overwrites
 from dlprof.fixes.guards.reports import Report, ReportedBatch, Reporting
 from dlprof.fixes.state import files, library_settings
 from dlprof.fixes.state.snapshot import Snapshot
@@ -55,6 +57,7 @@ class CheckedIterator:
         if earlier:  # the script's own generators have given this epoch its seed already
             fixed.generator = moves.derived_generator(earlier.iterator.base_seed)
         self._share_states()
+        self._overwrites = Overwrites() if self.is_from_main else None
         self.iterator: DrivenIterator = DrivenIterator(fixed)
         _from_main.update([self] * self.is_from_main)
 
@@ -109,6 +112,7 @@ class CheckedIterator:
         """Start another epoch, giving kept workers the order and seeds that new ones would get."""
         self.order.follow(earlier.order if earlier else None)
         self.batches, seed = 0, self.iterator.base_seed
+        self._overwrites = Overwrites() if self.is_from_main else None
         if self._reporting and self.is_kept:
             self.is_resumed = True
             self._share_states()
@@ -124,6 +128,8 @@ class CheckedIterator:
     def fetch(self, is_audit_due: bool) -> tuple[Any, Report | None]:
         if self._reporting and is_audit_due:
             self._reporting.cells[reports.AUDIT_IS_DUE] = True
+        if self._overwrites:
+            self._overwrites.thread = None
         # A worker that was woken now would take the core from the checks.
         batch = self.iterator.next_batch(refills=not self.is_from_main)
         if type(batch) is ReportedBatch:
@@ -136,7 +142,7 @@ class CheckedIterator:
             self._settings.setdefault(
                 report.settings, library_settings.LibrarySettings(report.settings)
             )
-        if not self.is_from_main:
+        if not self._overwrites:  # the script's own workers would not see a change either
             return None
         if changed := self.snapshot.change(skips_items=True) or self._changed_setting():
             return changed
@@ -145,7 +151,7 @@ class CheckedIterator:
         for own, (keys, checksum) in zip(self.snapshot.collections, report.records, strict=True):
             if keys != [] and not (checksum and checksum == own.checksum(keys)):
                 return own.label
-        return files.first_changed(report.stamps)
+        return files.first_changed(report.stamps) or self._overwrites.first
 
     def _changed_setting(self) -> str | None:
         has_changed = any(each.have_changed() for each in self._settings.values())
@@ -167,6 +173,8 @@ class CheckedIterator:
             moves.advance(report.used_generators - self._advanced)
             self._advanced |= report.used_generators
             self.iterator.refill()
+        if self._overwrites:
+            self._overwrites.thread = threading.get_ident()
 
 
 _from_main: "weakref.WeakSet[CheckedIterator]" = weakref.WeakSet()

@@ -119,7 +119,12 @@ class Reporting:
 
     @property
     def hooks(self) -> LoaderHooks:
-        return LoaderHooks(read=self._read, send=self._send)
+        collate = self._collate if self.is_from_main else None
+        return LoaderHooks(read=self._read, collate=collate, send=self._send)
+
+    def _collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+        assert self.reporter
+        return self.reporter.collate_noting(collate, samples)
 
     def _read(self, read: Read, dataset: Any) -> Read:
         if self.reporter is None or self.is_kept:
@@ -198,6 +203,13 @@ class _Reporter:
         with noting_reads(wanted) as reads, files.noting(traces) as sources:
             self._reads, self._sources = reads, sources
             return self.read_with_fixes(indices)
+
+    def collate_noting(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+        """Collate the samples. A collate function may read files too."""
+        with files.noting() as sources:
+            batch = collate(samples)
+        self._sources.add(sources)
+        return batch
 
     def finish(self, batch: Any) -> Report:
         report = Report(*notices.take_worker_status())

@@ -49,12 +49,19 @@ class Contents:
     def has_changed(self, keys: list[Any] | None = None) -> bool:
         """Return whether the object has changed. With `keys`, compare only those items."""
         if keys is not None:
-            now, then = self._owner, self._items
-            is_lost = self.has_moved() or (type(then) is dict and not then.keys() >= set(keys))
-            return is_lost or any(now[key] is not then[key] for key in keys)
+            return self.has_moved() or self._has_other_items(keys)
         return self.has_moved() or any(
             self._checksum(chunk) != self._checksums[chunk] for chunk in self._suspects()
         )
+
+    def _has_other_items(self, keys: list[Any]) -> bool:
+        now, then = self._owner, self._items
+        if isinstance(now, list):  # by address, since touching an item copies its page after a fork
+            table = ctypes.c_size_t * len(then)
+            now, then = (table.from_address(_place_of(each)[0]) for each in (now, then))
+            return any(now[key] != then[key] for key in keys)
+        is_lost = type(then) is dict and not then.keys() >= set(keys)
+        return is_lost or any(now[key] is not then[key] for key in keys)
 
     def _suspects(self) -> Any:
         if len(self._checksums) > FEW_CHUNKS:
