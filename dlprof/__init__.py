@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from dlprof.fixes.apply import apply
     from dlprof.instrument.loaders.base import Adapter
     from dlprof.instrument.script.monitor import Monitor, monitor
-    from dlprof.notebook import Profile, ProfileError, profile
+    from dlprof.notebook.fixing import Fixes, fix
+    from dlprof.notebook.profiling import Profile, ProfileError, profile
     from dlprof.records.tables import Tables, load
     from dlprof.tensorfiles.parallel import load_tensors
 
@@ -21,11 +22,13 @@ __all__ = [
     "Adapter",
     "ConfigError",
     "DataError",
+    "Fixes",
     "Monitor",
     "Profile",
     "ProfileError",
     "Tables",
     "apply",
+    "fix",
     "load",
     "load_tensors",
     "monitor",
@@ -39,11 +42,13 @@ _HOMES = {
     "Adapter": "dlprof.instrument.loaders.base",
     "register_adapter": "dlprof.adapters",
     "apply": "dlprof.fixes.apply",
+    "Fixes": "dlprof.notebook.fixing",
+    "fix": "dlprof.notebook.fixing",
     "Monitor": "dlprof.instrument.script.monitor",
     "monitor": "dlprof.instrument.script.monitor",
-    "Profile": "dlprof.notebook",
-    "ProfileError": "dlprof.notebook",
-    "profile": "dlprof.notebook",
+    "Profile": "dlprof.notebook.profiling",
+    "ProfileError": "dlprof.notebook.profiling",
+    "profile": "dlprof.notebook.profiling",
     "Tables": "dlprof.records.tables",
     "load": "dlprof.records.tables",
     "load_tensors": "dlprof.tensorfiles.parallel",

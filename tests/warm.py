@@ -158,6 +158,8 @@ def run_watched(script):
         for module in ("random", "numpy.random", "torch"):
             import_module("dlprof.instrument.script.recording.seeds").attach(module)
     import_module("dlprof.instrument.script.loaders").attach()
+    if os.environ.get("DLPROF_QUESTIONS"):
+        import_module("dlprof.trial.switching").attach()
     if "DLPROF_FIXES" in os.environ:
         import_module("dlprof.fixes.apply").attach()
     runpy.run_path(script, run_name="__main__")

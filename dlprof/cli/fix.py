@@ -19,7 +19,7 @@ from dlprof.config import recipe
 from dlprof.config.script import is_from_script
 from dlprof.errors import ConfigError
 from dlprof.fixes import plan
-from dlprof.records import STATS_FILE, schema
+from dlprof.records import STATS_FILE, schema, select
 from dlprof.records.run import CONFIG, WATCH, Run, read_run
 from dlprof.records.writer import atomic_path
 from dlprof.reports import render
@@ -33,11 +33,19 @@ USAGE = """dlprof fix [OPTIONS] train.py ARGS...
        dlprof fix [OPTIONS] -m MODULE ARGS...
        dlprof fix [OPTIONS] -- COMMAND...      (torchrun, accelerate, a console script)
        dlprof fix [OPTIONS] RUN_DIR            (of dlprof watch, or of dataset=...)"""
-VALUED_OPTIONS = ("--out", "--budget", "--allow", "--on-device", "--epochs", "--writable")
+VALUED_OPTIONS = (
+    "--out",
+    "--budget",
+    "--allow",
+    "--on-device",
+    "--epochs",
+    "--step-time",
+    "--writable",
+)
 EPOCHS = re.compile(r"(?:^|[-_. ])(?<!warmup.)epochs[= ](\d+)\b")
 WARNING = (
-    "The script will run about a dozen times, cut short, with experiment trackers switched off "
-    "(budget: {})."
+    "The script trains while fixes are tried, with experiment trackers switched off, and is then "
+    "cut short (budget: {})."
 )
 
 
@@ -52,7 +60,7 @@ def main(arguments: list[str]) -> int:
     elif command[0] == sys.executable and _is_a_bare_folder(Path(command[1])):
         raise ConfigError(f"{command[1]} has no {STATS_FILE}. Give one run's folder, or a script.")
     else:
-        usage = _usage(command, units.relative(directory / plan.FILE))
+        usage = _usage(command, directory / plan.FILE, here)
     run = _fix(options, command, usage, directory)
     with suppress(OSError):  # the paths that are printed are for the user's shell
         os.chdir(here)
@@ -65,31 +73,35 @@ def _fix(
 ) -> Run:
     mentioned = map(int, EPOCHS.findall(" ".join(command)))
     epochs = options.epochs or max(mentioned, default=0) or FixWorkload.epochs
-    fixing = FixWorkload(options.allow, options.on_device, epochs)
+    fixing = FixWorkload(options.allow, options.on_device, epochs, options.step_time)
     config = {"workload": vars(fixing) | {"budget_s": options.budget}}
-    lines: dict[Side, str] = {"A": shlex.join(command), "B": shlex.join(command)}
+    lines: dict[Side, str] = {"A": shlex.join(command)}
     say(WARNING.format(units.duration(options.budget)))
-    provenance = schema.Provenance(fixed=command, proved=[usage.before, usage.after])
-    with command_session(options, directory, lines, config, provenance) as (
-        commands,
-        scratch,
-        written_in,
-    ):
-        supervisor = commands.supervisor
-        outcome, text = fixing.run(commands, scratch, usage)
+    with command_session(options, directory, lines, config, {"fixed": command}) as session:
+        supervisor = session.commands.supervisor
+        outcome, records, entries = fixing.run(session.commands, session.scratch, usage)
+        for record in records:
+            supervisor.write(record)
         supervisor.finish(outcome)
-        directory = publish(supervisor.records, written_in, directory)
-        if text:
+        directory = publish(supervisor.records, session.written_in, directory)
+        if entries:
+            said = select(records, schema.Remedy)[0]["message"]
+            comment = f"Written by dlprof fix. Use: dlprof apply {plan.FILE} SCRIPT\n{said}"
             with atomic_path(directory / plan.FILE) as draft:
-                draft.write_text(text, encoding="utf-8")
+                draft.write_text(plan.as_text(entries, comment), encoding="utf-8")
     return Run(directory, supervisor.records)
 
 
-def _usage(command: list[str], file: str) -> UsageCommands:
-    is_pythons = command[0] == sys.executable
-    before = shlex.join(["python", *command[1:]] if is_pythons else command)
-    words = command[1:] if is_pythons else ["--", *command]
-    return UsageCommands(before, shlex.join(["dlprof", "apply", file, *words]))
+def _usage(command: list[str], file: Path, here: str) -> UsageCommands:
+    """Return the commands to paste into a shell that is in the folder `here`."""
+    words = command[1:] if command[0] == sys.executable else ["--", *command]
+    is_here = os.getcwd() == here
+    dlprof = "dlprof" if is_here else f"cd {shlex.quote(os.getcwd())} && dlprof"
+    applying = shlex.join(["apply", units.relative(file) if is_here else str(file), *words])
+    watching = shlex.join(["watch", "--stop-after", "60s", *words])
+    return UsageCommands(
+        {"Train with": f"{dlprof} {applying}"}, {"After a change": f"{dlprof} {watching}"}
+    )
 
 
 def _from_run(folder: Path, file: Path) -> tuple[list[str], UsageCommands]:
@@ -106,15 +118,19 @@ def _from_run(folder: Path, file: Path) -> tuple[list[str], UsageCommands]:
     wanted = config["dataset"]["directory"] if is_scripts else None
     with suppress(OSError):
         os.chdir(wanted or run.header["environment"]["directory"])
-    typed = units.relative(file) if os.getcwd() == here else str(file)
     if is_scripts:
         script = config["dataset"]
         target = ["-m", script["module"]] if script["module"] else [script["path"]]
         command = run.header.get("watched") or [sys.executable, *target, *map(str, script["args"])]
-        return command, _usage(command, typed)
+        return command, _usage(command, file, here)
     rerun = shlex.join(["dlprof", "rerun", units.relative(folder, here)])
     command = python_module("dlprof.trial.plain_loop", folder, str(time_lost(view).step_s or 0))
-    return command, UsageCommands(rerun, f"{rerun} {shlex.quote(f'fixes={typed}')}", typed)
+    typed = units.relative(file, here)
+    with_fixes = {
+        "Measure": f"{rerun} {shlex.quote(f'fixes={typed}')}",
+        "Train with": f"loader = dlprof.apply(loader, {typed!r})",
+    }
+    return command, UsageCommands(with_fixes, {"After a change": rerun})
 
 
 def _is_a_bare_folder(path: Path) -> bool:
@@ -125,8 +141,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dlprof fix",
         usage=USAGE,
-        description="Try fixes on a script's loaders, keep those that are faster on the same "
-        "data, and confirm them on the script itself. What it writes meanwhile is thrown away.",
+        description="Try fixes on a script's loaders, in its own training loop, and keep those "
+        "that are faster on the same data. What it writes meanwhile is thrown away.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -150,6 +166,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="how many the training will have, which decides whether a cache pays (default: the "
         "script's own --epochs, or else 10)",
+    )
+    add(
+        "--step-time",
+        type=flags.duration,
+        metavar="40ms",
+        help="replace the script's training step with a pause, as on a machine without its GPU",
     )
     protection.add_flags(parser)
     return parser

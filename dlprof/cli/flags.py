@@ -69,9 +69,9 @@ def count(text: str) -> int:
 
 
 def duration(text: str) -> float:
-    if not (match := re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h)?", text.lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 60s, 5m or 1h")
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
+    if not (match := re.fullmatch(r"(\d+\.?\d*) ?(ms|s|m|min|h)?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 40ms, 60s, 5m or 1h")
+    return float(match[1]) * {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600}[match[2] or "s"]
 
 
 def share(text: str) -> float:

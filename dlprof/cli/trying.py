@@ -1,4 +1,4 @@
-"""The set-up that `prove` and `fix` share, since both run the user's commands repeatedly."""
+"""The set-up that `prove` and `fix` share, since both make trial runs of the user's commands."""
 
 import argparse
 from collections.abc import Iterator

@@ -8,8 +8,6 @@ from dlprof.errors import ConfigError
 
 # In a trial: the loader's parts by their config keys, once the script has iterated it.
 borrowed_parts: Config = {}
-# Loaders by name: that loader first, then any that the script iterated before it.
-borrowed_loaders: dict[str, Any] = {}
 
 Arguments = Annotated[
     Any,

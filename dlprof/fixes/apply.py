@@ -40,12 +40,13 @@ def attach() -> None:
     hooks.ITER.subscribe(Layer.FIXES, _iterate_with_fixes, for_good)
 
 
-def apply(loader: Any, fixes: str | os.PathLike[str]) -> Any:
+def apply(loader: Any, fixes: str | os.PathLike[str] | plan.Plan) -> Any:
     """Give `loader` the fixes that `dlprof fix` proved for it, from its next epoch, and return it.
 
-    Its attributes stay as they are, so a framework may build it again.
+    `fixes` is the path of a plan, or what `dlprof.fix` returned. The loader's attributes stay as
+    they are, so a framework may build it again.
     """
-    entries = plan.read(fixes)
+    entries = fixes.entries if isinstance(fixes, plan.Plan) else plan.read(fixes)
     inner = adapter_for(loader).data_loader(loader)
     if reason := why_not_fixable(loader if inner is None else inner):
         raise ConfigError(f"dlprof.apply cannot fix this loader: {reason}.")
@@ -85,6 +86,11 @@ def _choose_loader(loader: Any) -> Any:
         return running
     if history is None:
         _histories.put(loader, history := History())
+    return with_plan(loader, entries, history)
+
+
+def with_plan(loader: Any, entries: list[PlanEntry], history: History) -> Any:
+    """Return the loader to iterate for one epoch: a guarded copy, unless no fix is left."""
     fixes = select_fixes(loader, entries, history)
     if history.name:
         notices.ledger.note_fixes(history.name, [])
@@ -125,12 +131,12 @@ def select_fixes(loader: Any, entries: list[PlanEntry], history: History) -> lis
             f"{entry.name} has changed since its fixes were checked: {'; '.join(parts)}. It "
             f"runs without {_names(stale)}. Run dlprof fix again to get those back."
         )
+        history.note_reason(stale, f"the script changes {' and '.join(parts)} as it runs")
     fixes = [fix for fix in fixes if fix not in stale]
     for find in (partial(_unsafe_reasons, history=history), refusals):
         for name, reason in (refused := find(loader, fixes)).items():
             drop(f"{entry.name} runs without {name}: {reason}.")
-            if not changed and not history.dropped:
-                plan.note_drop(entry.name, [fix for fix in fixes if fix.name == name], reason)
+            history.reasons.setdefault(name, reason)
         fixes = [fix for fix in fixes if fix.name not in refused]
     if fixes and notices.is_first_rank():
         notices.print_once(f"{entry.name} runs with {_names(fixes)}.")

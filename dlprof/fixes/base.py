@@ -76,7 +76,7 @@ class SearchState(Protocol):
 
     @property
     def restarts_often(self) -> bool:
-        """Whether the loader, with the fixes kept so far, starts new workers every few seconds."""
+        """Whether the loader, with the fixes kept so far, loses time to starting its workers."""
 
     def tune(self, make: Callable[[int, int | None], "Fix"]) -> "Fix | None":
         """Return the fastest `make(num_workers, prefetch_factor)`, or None if no change helps."""
@@ -148,10 +148,6 @@ class Fix:
     def install(self, loader: Any, fixes: Sequence["Fix"]) -> LoaderHooks | Refusal:
         """Prepare an epoch's hooks, in the main process. `fixes` lists all the loader's fixes."""
         return LoaderHooks()
-
-    def without_gpu(self, stand_in: str) -> "Fix":
-        """Return a form of this fix that a fork can run, with device `stand_in` for the GPU."""
-        return self
 
     @property
     def sets_workers(self) -> bool:

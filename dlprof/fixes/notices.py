@@ -19,8 +19,11 @@ class Ledger:
         self.fixes: dict[str, dict[str, None]] = {}  # the fixes that ran, by loader name
         self.cache_hits = self.audited = 0
         self.unreported_hits = 0  # in the process that makes the batches
+        self.is_silent = False  # while fixes are only being tried
 
     def note_fixes(self, loader: str, names: list[str]) -> None:
+        if self.is_silent:
+            return
         if not self.fixes and is_first_rank():  # unlike atexit, this also runs in a forked rank
             multiprocessing.util.Finalize(None, self._say_summary, exitpriority=0)
         self.fixes.setdefault(loader, {}).update(dict.fromkeys(names))
@@ -40,7 +43,7 @@ ledger = Ledger()
 
 def print_once(line: str) -> None:
     """Print `line` once per process, bypassing `sys.stderr`, which belongs to the script."""
-    if line not in _said and sys.__stderr__ is not None:
+    if line not in _said and sys.__stderr__ is not None and not ledger.is_silent:
         _said.add(line)
         with contextlib.suppress(OSError):
             os.write(2, f"dlprof: {line}\n".encode(errors="replace"))

@@ -14,7 +14,6 @@ FILE, VERSION = "fixes.yaml", 1
 VARIABLE = "DLPROF_FIXES"  # has the plan itself, so that a run outlives a change to its file
 STRICT_VARIABLE = "DLPROF_STRICT"
 UNREACHED_VARIABLE = "DLPROF_UNREACHED"  # names a file, which the plan's first loader removes
-DROPS_VARIABLE = "DLPROF_DROPS"  # names a file that tells `dlprof fix` what the guards dropped
 # The parts of a fingerprint, and what it means if one differs.
 CHANGES = {
     "shuffles": "its shuffling",
@@ -34,6 +33,13 @@ class PlanEntry:
     name: str
     fixes: list[Fix]
     proven_on: Fingerprint
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A plan that is in memory. Without entries, it leaves a loader as it is."""
+
+    entries: list[PlanEntry]
 
 
 def as_data(entries: list[PlanEntry]) -> dict[str, Any]:
@@ -57,19 +63,6 @@ def as_variables(entries: list[PlanEntry]) -> dict[str, str]:
 
 def from_environment() -> list[PlanEntry]:
     return _entries(json.loads(os.environ[VARIABLE]))
-
-
-def note_drop(loader: str, fixes: list[Fix], reason: str) -> None:
-    if name := os.environ.get(DROPS_VARIABLE):
-        with open(name, "a", encoding="utf-8") as file:
-            print(json.dumps([loader, [fix.name for fix in fixes], reason]), file=file)
-
-
-def take_drops(file: Path) -> list[tuple[str, list[str], str]]:
-    """Return each (loader, fix names, reason) that `note_drop` wrote, and delete the file."""
-    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-    file.unlink(missing_ok=True)
-    return list(map(json.loads, lines))
 
 
 def read(path: str | os.PathLike[str]) -> list[PlanEntry]:

@@ -19,6 +19,7 @@ REVIEW_S = 0.1
 REVIEW_BUDGET = 0.1  # of the supervisor's time, which matters with hundreds of ranks
 # How long the rank that caused a fault may take to report it, after another rank has failed.
 CAUSE_PATIENCE_S = 3.0
+MOST_OVERTIME = 16  # times `stop_after_s`, for a policy's wanted batches
 LOST_PEER = re.compile(r"gloo|NCCL|by peer|Dist\w+Error")
 DEADLOCK = (
     "Hang: every rank is waiting for the others. If they cannot reach each other, set "
@@ -184,7 +185,17 @@ class Follower:
             self._counting_since_s = now_s
         if policy.stop_after_s is None or self._counting_since_s is None:
             return False
-        return now_s >= self._counting_since_s + policy.stop_after_s
+        taken_s = now_s - self._counting_since_s
+        if taken_s < policy.stop_after_s or not policy.wanted_batches:
+            return taken_s >= policy.stop_after_s
+        overtime = taken_s / policy.stop_after_s
+        return overtime >= MOST_OVERTIME or any(
+            tally.is_training
+            and tally.estimate().rate
+            and tally.batches * overtime >= policy.wanted_batches
+            for each in self._named.values()
+            for tally in each.tallies.values()
+        )
 
 
 def _orders(

@@ -18,6 +18,9 @@ class Policy:
     drives_loaders: bool = True
     skip: int = 0  # each loader's first batches, which are left out of its rate
     stop_after_s: float | None = None  # counted from the first batch after those
+    # That time goes on until a training loader has a rate from so many batches. The longer it
+    # takes, the fewer will do.
+    wanted_batches: int = 0
     # The command is ended once this loader's rate has been measured for `measure.min_seconds`.
     awaited: str | None = None
     samples_lines: bool = True

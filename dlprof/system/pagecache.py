@@ -25,12 +25,17 @@ def prepare(path: Path, is_cold: bool) -> float | None:
 
 
 def evict(path: Path) -> None:
-    if not hasattr(os, "posix_fadvise"):
-        return
-    with path.open("rb", buffering=0) as file:
-        with suppress(OSError):  # dirty pages cannot be dropped; a read-only filesystem has none
-            os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    # Dirty pages cannot be dropped. A read-only filesystem has none, and may refuse this.
+    with path.open("rb", buffering=0) as file, suppress(OSError):
+        os.fsync(file.fileno())
+    drop(path)
+
+
+def drop(path: Path) -> None:
+    """Take the file's clean pages out of the page cache."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def warm(path: Path) -> None:

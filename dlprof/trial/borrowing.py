@@ -6,7 +6,6 @@ import os
 import re
 import runpy
 import sys
-import weakref
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -105,12 +104,9 @@ def borrow(
     """
     wanted, names = options.get("loader"), naming.LoaderNames()
     seen: dict[str, Any] = {}
-    iterated: dict[str, weakref.ref[Any]] = {}
 
     def take(loader: Any, name: str) -> NoReturn:
         guard.remove()
-        earlier = {other: each() for other, each in iterated.items() if each()}
-        script.borrowed_loaders.update({name: loader} | earlier | {name: loader})
         script.borrowed_parts.update(_loader_config(loader), name=name, has_guard=_is_guarded(file))
         with torch.inference_mode(False), torch.enable_grad():
             work()
@@ -118,7 +114,6 @@ def borrow(
     def on_iter(own_iter: Callable[[Any], Any], loader: Any) -> Any:
         if not script.borrowed_parts and get_worker_info() is None:
             seen[name := names.of(loader)] = loader
-            iterated[name] = weakref.ref(loader)
             if wanted == names.numbered[name]:  # as an earlier release called it
                 take(loader, name)
             if not wanted and torch.is_grad_enabled() and not naming.NOT_TRAINING.search(name):
@@ -143,7 +138,6 @@ def borrow(
 
     guard = register_optimizer_step_pre_hook(lambda *_: give_up("began to train"))
     origins.note_constructions(DataLoader)
-    origins.note_transforms(torch.nn.Module)
     subclasses.note_calls()
     on_every_subclass(DataLoader, hook_class)
     os.chdir(Path(options.get("directory") or ".").expanduser())

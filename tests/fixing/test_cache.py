@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from dlprof.trial.lab.survey import survey
 from PIL import Image, ImageFile
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from torchvision import datasets, transforms, tv_tensors
@@ -33,7 +34,6 @@ from dlprof.fixes.fixed_loader import make_fixed_loader, refusals
 from dlprof.fixes.state import files
 from dlprof.instrument.objects.pieces import pieces_of
 from dlprof.storage import store
-from dlprof.trial.lab.survey import survey
 
 import traps
 from support import Tally, profile, unwrapped

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from dlprof.trial.lab.survey import survey
 from PIL import Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, get_worker_info
@@ -28,7 +29,6 @@ from dlprof.fixes.handover.packing import Packed
 from dlprof.fixes.images import deferred as pending
 from dlprof.fixes.images.lazy_jpeg import Deferral, with_lazy_jpegs
 from dlprof.instrument.objects.pieces import pieces_of
-from dlprof.trial.lab.survey import survey
 
 import traps
 from support import profile

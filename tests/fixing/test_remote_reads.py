@@ -18,6 +18,7 @@ from random import uniform
 import numpy as np
 import pytest
 import torch
+from dlprof.trial.lab.survey import survey
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
@@ -28,7 +29,6 @@ from dlprof.fixes.cache import checks, choosing, remote
 from dlprof.fixes.fixed_loader import make_fixed_loader
 from dlprof.fixes.overlap import threads
 from dlprof.fixes.state.fingerprint import PipelineWalker
-from dlprof.trial.lab.survey import survey
 
 import s3
 import support

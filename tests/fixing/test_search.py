@@ -4,12 +4,12 @@ from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
+from dlprof.workloads.fix.lab import LabError
 
 from dlprof.analysis.sameness.recorded import Judgement
 from dlprof.fixes import dump_fix, parse_fixes
 from dlprof.fixes.settings import Workers
 from dlprof.workloads.fix import search
-from dlprof.workloads.fix.lab import LabError
 from dlprof.workloads.fix.trials import FixGain, LoaderTrials, Step
 
 from support import profile

@@ -107,8 +107,8 @@ class _Experiment:
         self._parts = checksums.parts_of(context.dataset)
         changed = checksums.changed(context.checksums, self._parts)
         for nth_list, each in enumerate(self._lists):
-            for nth in range(len(each.steps)):
-                part = self._parts[name := checksums.step_name(nth_list, nth)]
+            for nth, step in enumerate(each.steps):
+                part = self._parts[name := checksums.step_name(nth_list, nth, step)]
                 if name in changed or part.unreadable or part.unsteady:
                     self.steady[nth_list] = min(self.steady[nth_list], nth)
 
@@ -168,8 +168,7 @@ class _Experiment:
     def _title(self, cache: Cache) -> str:
         for each, count in zip(self._lists, cache.steps or [], strict=False):
             if count < len(each.steps):
-                step = each.steps[count]
-                return f"cache up to {getattr(step, '__name__', type(step).__name__)}"
+                return f"cache up to {checksums.name_of(each.steps[count])}"
         return "cache whole samples"
 
     def _size_bytes(self, option: _Option) -> int:

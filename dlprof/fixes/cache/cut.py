@@ -95,7 +95,7 @@ class _DeferredStep:
 def steps_after_cut(dataset: Any, kept: Sequence[int]) -> set[str]:
     """Return the names of the transforms that come after the cut, and so run every time."""
     return {
-        step_name(nth_list, nth)
+        step_name(nth_list, nth, each.steps[nth])
         for nth_list, (each, count) in enumerate(zip(step_lists(dataset), kept, strict=False))
         for nth in range(count, len(each.steps))
     }

@@ -79,7 +79,8 @@ def install(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Re
         why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
         return Refusal(why.rstrip("."))
     is_overlapped = any(fix.phase is Phase.CALL for fix in fixes)
-    caching = CacheConfig(cache, cache_dir, checksums, snapshot, is_overlapped)
+    serves = REFILL_VARIABLE not in os.environ
+    caching = CacheConfig(cache, cache_dir, checksums, snapshot, is_overlapped, serves)
     return LoaderHooks(read_one=making_entries, read=partial(CacheWorker, caching))
 
 
@@ -133,6 +134,7 @@ class CacheConfig(NamedTuple):
     checksums: dict[str, StatePart]  # of the dataset that the directory's key was made from
     snapshot: Snapshot | None  # spares a forked worker from reading the large objects again
     is_overlapped: bool
+    serves: bool
 
 
 class CacheWorker:
@@ -140,8 +142,7 @@ class CacheWorker:
 
     def __init__(self, caching: CacheConfig, read: Read, dataset: Any) -> None:
         self._caching, self._read, self._dataset = caching, read, dataset
-        cache, cache_dir = caching.cache, caching.cache_dir
-        serves = REFILL_VARIABLE not in os.environ
+        cache, cache_dir, serves = caching.cache, caching.cache_dir, caching.serves
         self.remote = remote.RemoteCache(cache_dir, cache.name)
         self.samples: SampleReader | None = None
         if cache.keeps == DOWNLOADS:

@@ -50,7 +50,7 @@ class CheckedIterator:
         )
         self.order: Order = Order(internals.index_sampler(loader))
         self.order.follow(earlier.order if earlier else None)
-        vars(fixed)["batch_sampler" if internals.is_batched(loader) else "sampler"] = self.order
+        internals.set_index_sampler(fixed, self.order)
         if self.is_from_main:
             fixed.worker_init_fn = fixed.worker_init_fn.without_the_users()
             fixed.in_order = True

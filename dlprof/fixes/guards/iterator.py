@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlprof.errors import first_line
-from dlprof.fixes import notices, plan
+from dlprof.fixes import notices
 from dlprof.fixes.base import Fix
 from dlprof.fixes.fixed_loader import with_settings
 from dlprof.fixes.guards.checked import CheckedIterator
@@ -20,6 +20,7 @@ from dlprof.fixes.guards.reports import Report
 from dlprof.fixes.notices import ledger
 from dlprof.fixes.state.snapshot import UNREADABLE, Snapshot, call_or_default
 from dlprof.instrument.core.guard import is_from_signal_handler, quietly
+from dlprof.instrument.dataloader import internals
 from dlprof.instrument.dataloader.iterators import DrivenIterator, IteratorProxy
 
 # After a change, so many batches are made in the main process before workers start anew. Workers
@@ -45,6 +46,7 @@ class History:
     name: str = ""  # in the plan
     fixes: list[Fix] = field(default_factory=list)  # the loader's current fixes
     dropped: set[str] = field(default_factory=set)  # the names of fixes
+    reasons: dict[str, str] = field(default_factory=dict)  # why fixes have not run, by name
     snapshot: Snapshot | None = None
     kept: list[CheckedIterator] = field(default_factory=list)
     batches: int = 0
@@ -59,8 +61,12 @@ class History:
 
     def drop(self, fixes: list[Fix], reason: str) -> None:
         self.dropped |= (names := {fix.name for fix in fixes})
-        plan.note_drop(self.name, fixes, reason)
+        self.note_reason(fixes, reason)
         notices.warn_dropped(f"{self.name} runs without {', '.join(sorted(names))}: {reason}.")
+
+    def note_reason(self, fixes: list[Fix], reason: str) -> None:
+        for fix in fixes:
+            self.reasons.setdefault(fix.name, reason)
 
 
 class GuardedIterator(IteratorProxy):
@@ -172,7 +178,7 @@ class GuardedIterator(IteratorProxy):
             return False
         if report.audit_s is not None and not self._passes_audit(report, report.audit_s):
             history.dropped |= {fix.name for fix in checked.fixes}
-            plan.note_drop(history.name, checked.fixes, "a sample failed its audit")
+            history.note_reason(checked.fixes, "a sample failed its audit")
             notices.warn_dropped(WRONG.format(report.audited, history.name))
             self._switch([])
             return False
@@ -193,6 +199,7 @@ class GuardedIterator(IteratorProxy):
         """Record the fixes that have given up, and have already warned. Exit under `--strict`."""
         for name, reason in dropped.items():
             checked.given_up.add(name)
+            self._history.reasons.setdefault(name, reason)
             notices.fail_if_strict(f"{self._history.name} runs without {name}: {reason}.")
 
     def _drop_moves(self, reason: str) -> None:
@@ -212,7 +219,7 @@ class GuardedIterator(IteratorProxy):
 
     def _switch(self, fixes: list[Fix]) -> None:
         earlier, self._resting = self._checked, None
-        earlier.iterator.stop_workers()
+        internals.stop_workers(earlier.iterator.inner)
         if earlier in self._history.kept:
             self._history.kept.remove(earlier)
         self._checked = self._start(fixes, earlier)

@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler
 
 from dlprof.fixes.settings import TO_THE_MAIN_PROCESS
 from dlprof.fixes.state.snapshot import Snapshot
+from dlprof.instrument.core.proxies import SamplerProxy
 from dlprof.instrument.dataloader import internals
 from dlprof.instrument.objects.generators import generators_of, reseed_one, state_of
 
@@ -51,7 +52,7 @@ def why_not_movable(loader: Any, fixed: Any, snapshot: Snapshot) -> str | None:
     if loader.num_workers and not fixed.num_workers:
         return TO_THE_MAIN_PROCESS
     reads_further = is_a_move(loader, fixed) or fixed.prefetch_factor != loader.prefetch_factor
-    if reads_further and (name := _unknown_sampler(internals.index_sampler(loader))):
+    if reads_further and (name := unknown_sampler(internals.index_sampler(loader))):
         return f"workers run ahead in its sampler, {name}, which may keep a position"
     init = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
     name = f"{getattr(init, '__module__', '')}.{getattr(init, '__name__', '')}"
@@ -60,12 +61,15 @@ def why_not_movable(loader: Any, fixed: Any, snapshot: Snapshot) -> str | None:
     return snapshot.obstacle and f"{snapshot.obstacle}, where a change could go unseen"
 
 
-def _unknown_sampler(sampler: Any) -> str | None:
+def unknown_sampler(sampler: Any) -> str | None:
+    """Return the name of a sampler, or of one inside it, that is not safe to run ahead in."""
+    if isinstance(sampler, SamplerProxy):
+        return unknown_sampler(sampler.proxied)
     kind = type(sampler)
     if kind.__name__ not in SAFE_SAMPLERS.get(kind.__module__.partition(".")[0], ()):
         return kind.__name__
     inner = getattr(sampler, "sampler" if kind is BatchSampler else "batch_sampler", None)
-    return None if inner is None else _unknown_sampler(inner)
+    return None if inner is None else unknown_sampler(inner)
 
 
 def global_states(place: object = None) -> list[int]:

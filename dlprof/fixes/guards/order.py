@@ -71,7 +71,7 @@ def _copy_of(sampler: Any) -> Any:
     for name, value in own.items():
         if isinstance(value, torch.Generator):
             own[name] = torch.Generator(value.device).set_state(value.get_state())
-        elif name in ("sampler", "batch_sampler"):
+        elif name in ("sampler", "batch_sampler", "proxied"):
             own[name] = _copy_of(value)
     return duplicate
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from statistics import median_high
 from typing import Annotated, Any
@@ -83,7 +83,7 @@ FOR_BYTES = """\
 images = images.to(device).float().div(255)  # and then normalize(images), if you had that"""
 Device = Annotated[
     Any,
-    Rule("a device such as cuda", lambda v: bool(re.fullmatch("cuda|xpu|mps|cpu|meta", str(v)))),
+    Rule("a device such as cuda", lambda v: bool(re.fullmatch("cuda|xpu|mps|cpu", str(v)))),
 ]
 
 
@@ -125,9 +125,6 @@ class Uint8Images(Fix):
         device = _models_gpu() if self.device == "cuda" else self.device
         arrival = Arrival(device, loader.pin_memory and torch.cuda.is_available())
         return LoaderHooks(read=partial(read_deferring, arrival))
-
-    def without_gpu(self, stand_in: str) -> Fix:
-        return replace(self, device=stand_in) if self.device else self
 
 
 def _models_gpu() -> str:

@@ -355,8 +355,14 @@ def step_lists(dataset: Any) -> list[StepList]:
     return [each for each in found if id(each.holder) not in inner or each.holder is dataset]
 
 
-def step_name(nth_list: int, nth: int) -> str:
-    return f"transform {nth + 1}" + (f" of list {nth_list + 1}" if nth_list else "")
+def name_of(step: Any) -> str:
+    """Return a transform's name in the user's code: that of its function or class."""
+    return step.__name__ if type(step) is FunctionType else type(step).__name__
+
+
+def step_name(nth_list: int, nth: int, step: Any) -> str:
+    place = f"transform {nth + 1}" + (f" of list {nth_list + 1}" if nth_list else "")
+    return f"{name_of(step)} ({place})"
 
 
 def parts_of(dataset: Any, is_brief: bool = False) -> dict[str, StatePart]:
@@ -375,7 +381,7 @@ def parts_of(dataset: Any, is_brief: bool = False) -> dict[str, StatePart]:
         del apart[id(dataset)]
     values |= {f"dataset.{name}": value for name, value in attributes_of(dataset).items()}
     for nth_list, each in enumerate(lists):
-        values |= {step_name(nth_list, nth): step for nth, step in enumerate(each.steps)}
+        values |= {step_name(nth_list, nth, step): step for nth, step in enumerate(each.steps)}
     describer = Describer(apart, is_brief, type(dataset))
     spaces: dict[str, list[Any]] = {name: [] for name in values}
     parts = {name: describer.part(value, spaces[name]) for name, value in values.items()}

@@ -33,7 +33,7 @@ from torch.utils.data import Dataset
 
 from dlprof.fixes.state import kinds
 from dlprof.fixes.state.attributes import base_of, is_a_client, members_of, without_clients
-from dlprof.fixes.state.checksums import CACHED_FUNCTION, describe, is_library_class
+from dlprof.fixes.state.checksums import CACHED_FUNCTION, describe, is_library_class, name_of
 from dlprof.fixes.state.code_reading import (
     ASKS_FOR_A_TYPE,
     BY_ANY_NAME,
@@ -46,7 +46,7 @@ from dlprof.fixes.state.fingerprint import source_of
 from dlprof.fixes.state.kinds import SCALARS, View
 from dlprof.fixes.state.large_values import Contents, LongCollection, held_by
 from dlprof.instrument.core.guard import quietly
-from dlprof.instrument.objects.walk import fields, is_a
+from dlprof.instrument.objects.walk import fields, is_a, step_list
 from dlprof.system.code_owners import is_library
 
 MOST_OBJECTS, MOST_BYTES = 20_000, 2 << 30
@@ -78,6 +78,7 @@ class Snapshot:
         self._objects: list[Any] = []
         self._views: list[View] = []
         self._labels: dict[int, str] = {}  # of the objects and views, by id
+        self._step_names: dict[int, str] = {}  # of transforms, by id: better labels than a path
         self._names: set[str] = set()  # that the user's code mentions
         self._modules: list[tuple[str, ModuleType, set[str]]] = []
         self._trainers: list[tuple[str, Any]] = []  # which Lightning gives to every data module
@@ -144,6 +145,7 @@ class Snapshot:
         seen = {id(each): each for each in apart}
         while self._queue and len(seen) < MOST_OBJECTS:
             label, value, holder = self._queue.popleft()
+            label = self._step_names.get(id(value), label)
             if is_a(value, "Records") and "_original" in fields(value):  # of `shared_records`
                 value = value._original
             if id(value) not in seen and not kinds.is_constant(value):
@@ -194,6 +196,8 @@ class Snapshot:
 
     def _object(self, label: str, value: Any) -> None:
         own = fields(value)  # asking for it gives the object a dict
+        if steps := step_list(value):
+            self._step_names |= {id(step): name_of(step) for step in own[steps]}
         if issubclass(type(value), dict):
             self._queue += [(f"{label}.{k}", v, (value, k)) for k, v in dict.items(value)]
         else:

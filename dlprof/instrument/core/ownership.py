@@ -39,6 +39,7 @@ class _ThisThread(threading.local):
 
 class _ThisProcess:
     is_worker = False
+    is_unwatched = False  # it was watched, and runs on without that
 
 
 this_thread, this_process = _ThisThread(), _ThisProcess()

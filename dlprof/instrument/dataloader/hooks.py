@@ -21,6 +21,7 @@ class Layer(IntEnum):
 
     MONITOR = auto()
     BORROWING = auto()
+    SWITCHING = auto()
     FIXES = auto()
     WATCHING = auto()  # inside the fixes, so that it sees a loader as it really runs
     PROBES = auto()

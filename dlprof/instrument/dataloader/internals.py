@@ -39,6 +39,10 @@ def index_sampler(loader_or_iterator: Any) -> Any:
     return loader_or_iterator._index_sampler
 
 
+def set_index_sampler(loader: Any, sampler: Any) -> None:
+    vars(loader)["batch_sampler" if is_batched(loader) else "sampler"] = sampler
+
+
 def persistent_iterator(loader: Any) -> Any:
     """Return the iterator that holds the loader's persistent workers, or None."""
     own = fields(loader)
@@ -72,6 +76,11 @@ def dataset_of(iterator: Any) -> Any:
 
 def workers_of(iterator: Any) -> list[Any]:
     return getattr(iterator, "_workers", [])
+
+
+def stop_workers(iterator: Any) -> None:
+    if workers_of(iterator):
+        iterator._shutdown_workers()
 
 
 def queued_batches(iterator: Any) -> int | None:

@@ -41,10 +41,6 @@ class DrivenIterator:
         self.inner._base_seed = base_seed
         self.inner._reset(loader)
 
-    def stop_workers(self) -> None:
-        if self.inner._num_workers:
-            self.inner._shutdown_workers()
-
 
 class IteratorProxy(_BaseDataLoaderIter):
     """Stands in for torch's iterator in a script, and forwards unknown attributes to it."""

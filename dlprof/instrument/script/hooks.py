@@ -130,6 +130,8 @@ _watching_next = around(watch_next)
 
 
 def timed_next(advance: Iterate, iterator: Any, epoch: "WatchedEpoch") -> Any:
+    if ownership.this_process.is_unwatched:
+        return advance(iterator)
     asked, owner = None, ownership.this_thread.owner
     try:
         asked = epoch.asking()
@@ -146,7 +148,7 @@ def timed_next(advance: Iterate, iterator: Any, epoch: "WatchedEpoch") -> Any:
     try:
         if asked is None and epoch.is_over:
             asked = epoch.rewound()
-        if asked is not None:
+        if asked is not None and not ownership.this_process.is_unwatched:
             epoch.got(batch, asked)
     except Exception as error:
         report_failure(error)
@@ -156,7 +158,7 @@ def timed_next(advance: Iterate, iterator: Any, epoch: "WatchedEpoch") -> Any:
 def _is_a_loader(adapter: Adapter | None) -> bool:
     """Return whether this iteration is the script's. A loader's own work is not, nor is a library's
     use of its datasets, as in Hugging Face's map()."""
-    if is_inside_loader():
+    if ownership.this_process.is_unwatched or is_inside_loader():
         return False
     if adapter is None:
         return True

@@ -53,7 +53,8 @@ def _watch_class(kind: type) -> None:
 
 
 def _current_probe() -> LoaderProbe | None:
-    return inside.epoch.observer.meter.loader_probe if inside.epoch else None
+    epoch = None if ownership.this_process.is_unwatched else inside.epoch
+    return epoch.observer.meter.loader_probe if epoch else None
 
 
 def _time_stopping(proceed: Call, iterator: Any) -> None:

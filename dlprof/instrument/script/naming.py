@@ -72,6 +72,9 @@ class LoaderNames:
             self._named.put(subject, name)
         return name
 
+    def rename(self, loader: Any, name: str) -> None:
+        self._named.put(loader, name)
+
     def _choose(self, loader: Any, kind: "_Kind", size: int | None, loop: str) -> str:
         """Pick a name. This reads copies of the tables, as other threads may be naming too."""
         known, in_use = self._known.copy(), set(self._named.copy().values())

@@ -12,12 +12,12 @@ from torch import distributed
 
 from dlprof.config.sections import Measure
 from dlprof.config.trackers import TRIAL_VARIABLE
-from dlprof.instrument.core import guard
+from dlprof.instrument.core import guard, ownership
 from dlprof.instrument.core.session import Session
 from dlprof.instrument.script import recording
 from dlprof.instrument.script.naming import LoaderNames
 from dlprof.instrument.script.observer import Observer, ObserverContext
-from dlprof.wire import shared
+from dlprof.wire import questions, shared
 
 if TYPE_CHECKING:
     from dlprof.instrument.script.recording.recorder import EpochRecorder, Recorder
@@ -42,7 +42,7 @@ class WatchedProcess:
         session.say_hello()
         guard.report_to(scratch)
         self._shared = ObserverContext(session)
-        self._names = LoaderNames()
+        self.names = LoaderNames()
         self._observers: dict[str, Observer] = {}
         place = _rank_and_world_size()
         self._recorder = _recorder(place["rank"])
@@ -64,7 +64,7 @@ class WatchedProcess:
         self, loader: Any, name: str | None = None, earlier: "WatchedEpoch | None" = None
     ) -> "WatchedEpoch":
         """Begin an epoch of `loader`. `earlier` is the last epoch of an iterator that is reused."""
-        name = name or self._names.of(loader)
+        name = name or self.names.of(loader)
         began = perf_counter_ns()
         with self.lock:
             observer = earlier.observer if earlier else self._free_observer(name)
@@ -91,10 +91,22 @@ class WatchedProcess:
             self._observers[label] = Observer(self._shared, label)
         return self._observers[label]
 
-    def stop(self) -> NoReturn:
-        """End a real run gently. Hold a trial until it is killed, so that no clean-up runs."""
+    def stop(self) -> None:
+        """End a real run gently, or hold a trial. One that tries fixes only stops being watched."""
         if not self._is_a_trial:
             raise SystemExit(0)
+        if not os.environ.get(questions.VARIABLE):
+            self.hold()
+        self.stop_watching()
+        self._shared.session.journal.send({"event": "held"})
+
+    def stop_watching(self) -> None:
+        if not ownership.this_process.is_unwatched:
+            ownership.this_process.is_unwatched = True
+            guard.safely(self._leave)
+
+    def hold(self) -> NoReturn:
+        """Wait to be killed, so that none of the script's clean-up runs."""
         guard.safely(self._leave)
         with self.lock:
             self._shared.session.hold()
@@ -159,6 +171,7 @@ class WatchedEpoch:
                 return asked
             self.observer.end_epoch(is_complete=False)
         WatchedProcess.current().stop()
+        return None
 
     def got(self, batch: Any, asked: int) -> None:
         arrived, identity = perf_counter_ns(), self.observer.meter.identify(batch)

@@ -46,7 +46,8 @@ class Fix(TypedDict):
 
 
 class Remedy(TypedDict):
-    """The answer of `dlprof fix`. `next_steps` are commands and advice, by their labels."""
+    """The answer of `dlprof fix`. `next_steps` are commands and advice, by their labels.
+    `starts` is how often the script was started."""
 
     kind: Literal["remedy"]
     message: str
@@ -54,3 +55,4 @@ class Remedy(TypedDict):
     speedup_ci95: Interval | None
     confirmed: bool
     next_steps: dict[str, str]
+    starts: NotRequired[int]

@@ -1,5 +1,6 @@
 """The sections of `dlprof fix`: its answer, the fixes tried, and each one in plain PyTorch."""
 
+import re
 from collections.abc import Iterator
 
 from dlprof import units
@@ -9,6 +10,28 @@ from dlprof.records.schema.fixes import Cached
 from dlprof.reports.blocks import Block, Cell, Code, Facts, Lead, RunSection, Sentence, Span, Table
 
 ADVICE = ("Cause", "Change")
+# What the user can do about a refusal, by the words of its reason. The first that fits counts.
+WAYS_OUT = {
+    "keeps changing|as it runs": "Make that change between epochs, and set the workers by hand",
+    "repeat the draws|draws random|does not repeat|samples differ|results if they run": (
+        "Draw from the global generators, in a transform at the end of a Compose"
+    ),
+    "changes as samples are read|cannot be followed": (
+        "Keep that state in local variables, or set it up in __init__"
+    ),
+    "an open (file|connection)|a socket": "Open it in __getitem__, and close it there",
+    "writes files|changes files|another program": "Prepare those files before training",
+    "may keep a position": "If it does not, set the workers by hand",
+    "worker_init_fn has never run": "Give the loader one worker, and run dlprof fix again",
+    "a stream's samples depend": "If it shards by worker, set them by hand and run dlprof prove",
+    "seeds a global generator": "Use a local generator there",
+    "share their memory": "Return a copy from __getitem__",
+    "exact type": "Use isinstance() there",
+    "knows the epoch": "If its samples ignore the epoch, rename that attribute",
+    "native code|over a network|threads of its own|shared memory|processes share|more than": (
+        "If that data never changes, make the change by hand"
+    ),
+}
 
 
 def remedy_answer(run: Run) -> Iterator[Block]:
@@ -17,6 +40,9 @@ def remedy_answer(run: Run) -> Iterator[Block]:
         yield Lead(remedy["message"], is_good=remedy["confirmed"] or not steps)
         if advice := [(label, steps[label]) for label in ADVICE if label in steps]:
             yield Facts(advice)
+        critical = (each for each in run.select(schema.Finding) if each["severity"] == "critical")
+        if warnings := [("Warning", f"{each['message']} Fix: {each['fix']}") for each in critical]:
+            yield Facts(warnings)
         yield from (Code(line, f"{label}:") for label, line in steps.items() if label not in ADVICE)
 
 
@@ -44,7 +70,7 @@ def _describe_cache(loader: str, cache: Cached) -> str:
     if not (cache["first_speedup"] and cache["later_speedup"] and cache["run_speedup"]):
         return said
     return (
-        f"{said} With all its fixes, the loader alone is {units.times(cache['first_speedup'])} as "
+        f"{said} With all its fixes, the loader is {units.times(cache['first_speedup'])} as "
         f"fast in the first epoch, and {units.times(cache['later_speedup'])} in later ones. That "
         f"is {units.times(cache['run_speedup'])} over {units.count(cache['epochs'], 'epoch')}."
     )
@@ -64,11 +90,17 @@ def _gain(fix: schema.Fix) -> str:
     return units.times(fix["speedup"]) if fix["speedup"] else units.UNKNOWN
 
 
+def _with_a_way_out(reason: str, location: str | None) -> str:
+    way_out = next((text for words, text in WAYS_OUT.items() if re.search(words, reason)), None)
+    place = f" (see {units.short_path(location)})" if location else ""
+    return f"{reason.rstrip('.')}{place}. {way_out}" if way_out else reason
+
+
 def _data(fix: schema.Fix) -> str:
     if "risk" in fix:
-        return f"could change: {fix['risk']}"
+        return f"could change: {_with_a_way_out(fix['risk'], fix['location'])}"
     if not (fix["kept"] or fix["is_offered"]):
-        return fix["reason"] or ""
+        return _with_a_way_out(fix["reason"] or "", fix["location"])
     said = str(fix["sameness"])
     if fix["mean_error"] is not None:
         mean, largest = units.error(fix["mean_error"]), units.brief(fix["largest_error"] or 0)

@@ -20,7 +20,8 @@ PROOF = RunSection("Proof", 185, answer, is_conclusion=True)
 
 def speed(run: Run) -> Iterator[Block]:
     for found in run.select(schema.Proof):
-        yield Facts(proof.commands(run))
+        if "proved" in run.header:
+            yield Facts(proof.commands(run))
         if found["figures"]:
             yield proof.table(found)
         if facts := list(proof.speed_facts(found)):

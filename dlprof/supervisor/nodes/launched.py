@@ -5,8 +5,10 @@ from pathlib import Path
 
 from dlprof import units
 from dlprof.sandbox import Protection
+from dlprof.supervisor.nodes import POLL_S
 from dlprof.supervisor.nodes.watchdog import SetUpWatchdog, last_lines
 from dlprof.supervisor.nodes.watched import STOP_GRACE_S, WatchedNode
+from dlprof.supervisor.processes import interrupts
 from dlprof.supervisor.processes.awake import Clock
 from dlprof.supervisor.processes.command import ChildCommand
 from dlprof.supervisor.processes.launch import Launcher, watching_variables
@@ -41,7 +43,7 @@ class LaunchedNode(WatchedNode):
         with (scratch / OUTPUT_FILE).open("wb") as output:
             process = self._launcher.start(shell, output, Path.cwd(), variables)
         super().__init__(ChildCommand(process), scratch, clock, fetch)
-        self.core_speed = CoreSpeed()
+        self.clock, self.core_speed = clock, CoreSpeed()
         self._set_up = SetUpWatchdog(self._tree, scratch / OUTPUT_FILE, self._launcher.overlay)
         self._patience_s = patience_s
         # Each rank's recording is needed whole, and ranks need not keep step.
@@ -116,3 +118,27 @@ class LaunchedNode(WatchedNode):
 
     def _with_last_words(self, reason: str) -> str:
         return self._launcher.explain("\n".join([reason, *last_lines(self._scratch / OUTPUT_FILE)]))
+
+
+class LastingNode(LaunchedNode):
+    """A trial run that goes on, unwatched, once it has been followed. `kill` ends it."""
+
+    def close(self) -> list[events.Event]:
+        self._held.clear()
+        self._stopped_at_s = None
+        for rank in self._ranks.values():
+            rank.tell({"rank": rank.number, "stopped": 0, "sampling": 0})
+        return WatchedNode.close(self)
+
+    def ending(self) -> events.End | None:
+        """Return how the command has ended, or None. Unlike `poll`, this costs it nothing."""
+        return self._end() if self._command.poll() else None
+
+    def await_the_cut(self) -> None:
+        """Wait until the ranks, which must have been told to hold, can be killed safely."""
+        self._stop(self._awake.now_s())
+        while not (interrupts.is_pending() or any(e["event"] == "end" for e in self.poll())):
+            self._clock.sleep(POLL_S)
+
+    def kill(self) -> None:
+        self._launcher.close()

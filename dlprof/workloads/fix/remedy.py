@@ -1,98 +1,112 @@
 """Builds the `remedy` record: the result of `dlprof fix`, and what to do next."""
 
-import shlex
+import math
 from typing import NamedTuple
 
 from dlprof import units
 from dlprof.analysis.proof import gain_with_bounds
 from dlprof.records import schema
+from dlprof.workloads.fix.search import NO_TIME, LoaderSearch, is_faster
 
 
 class UsageCommands(NamedTuple):
-    """The commands that run without and with the fixes, as the user would type them."""
+    """What the user would type next, by its labels."""
 
-    before: str
-    after: str  # with the fixes
-    file: str | None = None  # for `dlprof.apply`, where there is no script to apply it to
+    with_fixes: dict[str, str]
+    after_a_change: dict[str, str]  # by hand
 
 
-def _remedy(message: str, steps: dict[str, str]) -> schema.Remedy:
-    return {
+class Circumstances(NamedTuple):
+    verdict: schema.Verdict
+    findings: list[schema.Finding]
+    is_fed: bool  # training does not wait for its loader
+    obstacle: str | None
+    step_time: float | None
+    budget_s: float
+    is_out_of_time: bool
+    usage: UsageCommands
+
+
+def remedy_of(searches: list[LoaderSearch], facts: Circumstances) -> schema.Remedy:
+    """`searches` begins with that of the training loader."""
+    remedy: schema.Remedy = {
         "kind": "remedy",
-        "message": message,
+        "message": "",
         "speedup": None,
         "speedup_ci95": None,
         "confirmed": False,
-        "next_steps": steps,
+        "next_steps": {},
     }
+    fixed = [each for each in searches if each.kept]
+    is_training_fixed = bool(fixed) and fixed[0] is searches[0]
+    sentences = [] if is_training_fixed else [_without_a_fix(searches[:1], facts)]
+    sentences += (_with_fixes(each, each is searches[0], facts) for each in fixed)
+    has_skipped = any(e["reason"] == NO_TIME for search in searches for e in search.records)
+    if facts.is_out_of_time or has_skipped:
+        minutes = max(2, math.ceil(2 * facts.budget_s / 60))
+        sentences.append(f"The budget ran out. Run it again with --budget {minutes}m.")
+    if fixed:
+        remedy["next_steps"] = facts.usage.with_fixes
+    elif not facts.is_fed:
+        remedy["next_steps"] = _by_hand(facts.findings) | facts.usage.after_a_change
+    if is_training_fixed and (confirmed := searches[0].confirmation):
+        estimate = confirmed.gain.estimate
+        remedy |= {"speedup": estimate.speedup, "speedup_ci95": estimate.interval}
+        remedy["confirmed"] = True
+    return remedy | {"message": " ".join(sentences)}
 
 
-def nothing_to_gain(verdict: schema.Verdict) -> schema.Remedy:
-    lost = units.percent(verdict["wait_share"])
-    return _remedy(f"Nothing to gain: training loses only {lost} of its time to data.", {})
-
-
-def by_hand(why: str, findings: list[schema.Finding], usage: UsageCommands) -> schema.Remedy:
-    """Return the remedy for when no fix is kept: a costly finding to fix by hand, if any."""
-    steps = {}
-    costly = [each for each in findings if each["speedup"]]
-    if finding := next((each for each in costly if each["location"]), next(iter(costly), None)):
-        steps["Cause"] = finding["message"]
-        place = f"{units.short_path(finding['location'])}: " if finding["location"] else ""
-        steps["Change"] = f"{place}{finding['fix']}"
-    if usage.file:
-        steps["Then"] = usage.before
+def _without_a_fix(training: list[LoaderSearch], facts: Circumstances) -> str:
+    lost = units.percent(facts.verdict["wait_share"])
+    if facts.is_fed:
+        return f"Nothing to gain in training, which loses only {lost} of its time to data."
+    records = [each for search in training for each in search.records]
+    tried = [each for each in records if not (each["reason"] or "").startswith("not tried")]
+    if facts.obstacle:
+        why = f"No fix could be tried: {facts.obstacle}."
+    elif offered := [each for each in records if each["is_offered"]]:
+        gain = units.times(max(each["speedup"] or 1 for each in offered))
+        why = f"A fix makes it {gain} faster, but needs --allow {offered[0]['sameness']}."
+    elif advised := [each for each in records if "risk" in each]:
+        gain = units.times(advised[0]["speedup"] or 1)
+        why = f"Other workers make it {gain} faster, but could change the data."
+    elif tried:
+        why = f"No fix helped, of {len(tried)} tried."
     else:
-        steps["Then"] = f"dlprof prove {shlex.quote(usage.before)} 'YOUR CHANGED COMMAND'"
-    return _remedy(why, steps)
+        why = "No fix was tried." if facts.is_out_of_time else "dlprof has no fix to try on it."
+    return f"Training loses {lost} of its time to data. {why}"
 
 
-def confirmed(proof: schema.Proof, usage: UsageCommands) -> schema.Remedy:
-    assert proof["speedup"] and proof["speedup_ci95"]
-    gain = gain_with_bounds(proof["speedup"], proof["speedup_ci95"])
-    compared = units.count(proof["samples_compared"], "sample")
-    subject = "this run's loader" if usage.file else "your real script"
-    message = (
-        f"Together {gain} on {subject}. Its batches are {proof['sameness']} ({compared} compared)."
-    )
-    return _remedy(message, _usage_steps(usage)) | {
-        "speedup": proof["speedup"],
-        "speedup_ci95": proof["speedup_ci95"],
-        "confirmed": True,
-    }
+def _with_fixes(search: LoaderSearch, is_training: bool, facts: Circumstances) -> str:
+    trials, subject = search.trials, "Training" if is_training else search.entry.name
+    where = "in your own loop"
+    if trials.has_paused or facts.step_time is not None:
+        step_s = facts.step_time if is_training and facts.step_time else trials.step_s
+        where = f"with a pause of {units.seconds(step_s)} for a step"
+    if search.confirmation is None:
+        product = math.prod(each["speedup"] or 1 for each in search.records if each["kept"])
+        return (
+            f"{subject} is about {units.times(product)} faster {where}. Not confirmed: each fix was "
+            "timed, but not all of them together."
+        )
+    gain, judgement = search.confirmation
+    assert gain.estimate.interval
+    compared = units.count(judgement.samples, "sample")
+    data = f"Its batches are {judgement.sameness} ({compared} compared)."
+    if not is_faster(gain.estimate):
+        return (
+            f"{subject} is no faster, but takes {units.size(gain.saved_bytes)} less memory. {data}"
+        )
+    speed = gain_with_bounds(gain.estimate.speedup, gain.estimate.interval, " faster")
+    run = f", over {units.count(trials.profile['epochs'], 'epoch')}" * ("later" in gain.by_epoch)
+    return f"{subject} is {speed} {where}{run}. {data}"
 
 
-def with_a_cache(
-    proof: schema.Proof, gain: float, epochs: int, usage: UsageCommands
-) -> schema.Remedy:
-    """Return the remedy for a cache: `gain` is over all `epochs`, `proof` only of the first.
-
-    A proof's runs are too short to reach a second epoch.
-    """
-    remedy = confirmed(proof, usage)
-    overall = f"About {units.times(gain)} faster over {units.count(epochs, 'epoch')}."
-    first = remedy["message"].replace("Together", "The first epoch, which fills the cache:", 1)
-    return remedy | {"message": f"{overall} {first} Later epochs were timed on the loader alone."}
-
-
-def other_loaders_only(loaders: str, usage: UsageCommands) -> schema.Remedy:
-    message = (
-        f"The training loader stays as it is. The fixes of {loaders} were timed and compared on "
-        "the loader alone."
-    )
-    return _remedy(message, _usage_steps(usage))
-
-
-def unconfirmed(why: str, usage: UsageCommands) -> schema.Remedy:
-    check = shlex.join(["dlprof", "prove", usage.before, usage.after])
-    steps = _usage_steps(usage) if usage.file else {"Confirm": check} | _usage_steps(usage)
-    return _remedy(f"These fixes are proven on your loader alone: {why}.", steps)
-
-
-def _usage_steps(usage: UsageCommands) -> dict[str, str]:
-    if usage.file:
-        return {
-            "Measure": usage.after,
-            "Train with": f"loader = dlprof.apply(loader, {usage.file!r})",
-        }
-    return {"Train with": usage.after}
+def _by_hand(findings: list[schema.Finding]) -> dict[str, str]:
+    """Return the costliest finding to fix by hand, if there is one."""
+    costly = [each for each in findings if each["speedup"]]
+    finding = next((each for each in costly if each["location"]), next(iter(costly), None))
+    if finding is None:
+        return {}
+    place = f"{units.short_path(finding['location'])}: " if finding["location"] else ""
+    return {"Cause": finding["message"], "Change": f"{place}{finding['fix']}"}

@@ -1,32 +1,55 @@
 """Tries fixes on one loader, each on top of those kept before it. No fix is named here."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dlprof import units
-from dlprof.analysis.pairs import MARGIN
+from dlprof.analysis.pairs import MARGIN, SpeedupEstimate
 from dlprof.analysis.sameness.recorded import Judgement
-from dlprof.analysis.views import View
 from dlprof.fixes import FIXES, options_of, parse_fixes, prerequisite
-from dlprof.fixes.base import Candidate, Fix, WatchedProfile
+from dlprof.fixes.base import Candidate, Fix
 from dlprof.fixes.plan import PlanEntry
 from dlprof.records import schema
-from dlprof.workloads.fix.lab import LabError
-from dlprof.workloads.fix.trials import FixGain, LoaderTrials
-from dlprof.workloads.fix.tuning import MakeFix, best_workers, cores_of_a_rank
+from dlprof.workloads.fix.script import DroppedByGuards, OutOfTime, TrialError
+from dlprof.workloads.fix.trials import Epoch, Gain, LoaderTrials, Timing
+from dlprof.workloads.fix.tuning import DEEPER, WorkerSetting, best_workers
 from dlprof.workloads.prove.sameness import LEVELS
 
 # A fix for memory is kept if the workers hold this much less, and it costs under MARGIN.
 SAVED_SHARE, SAVED_BYTES = 0.2, 16 << 20
+# A fix is not timed in the loop if, even without a step, a batch takes this many times as long.
+HOPELESS = 1.2
+MOST_PAIRS, CLEAR_GAIN = 10, 1.1
+# The kept fixes are timed together until their gain is this exact, or for this long.
+CONFIRMING_PAIRS, EXACT_ENOUGH, CONFIRMING_S = range(4, 17), 0.04, 20.0
+NO_TIME = "not tried: the budget ran out"
 
 
 def allowed_sameness(allow: str) -> tuple[str, ...]:
     return LEVELS[: LEVELS.index(allow) + 1]
 
 
-def whole_run_speedup(first: float, later: float, epochs: int) -> float:
-    """Return a whole run's speedup, given that of its first epoch and that of later ones."""
-    return epochs / (1 / first + (epochs - 1) / later)
+def is_faster(estimate: SpeedupEstimate) -> bool:
+    return bool(estimate.interval and estimate.interval[0] > 1 and estimate.speedup > 1 + MARGIN)
+
+
+def is_open(estimate: SpeedupEstimate) -> bool:
+    """Return whether more pairs could change the answer on one fix."""
+    if estimate.interval is None:
+        return estimate.speedup > 1 / HOPELESS
+    if estimate.pairs == 2:
+        return estimate.speedup > 1 and estimate.interval[0] < CLEAR_GAIN
+    least = 1 + MARGIN * min(1, estimate.pairs / 6)
+    return estimate.pairs < MOST_PAIRS and estimate.speedup > least and not is_faster(estimate)
+
+
+class Confirmation(NamedTuple):
+    """How a loader with all its kept fixes does against the loader as written."""
+
+    gain: Gain
+    judgement: Judgement
 
 
 @dataclass
@@ -34,20 +57,18 @@ class LoaderSearch:
     """Tries each candidate on one loader, and keeps those that pay and preserve its data."""
 
     trials: LoaderTrials
-    view: View  # the watched run of this loader, or else of the training loader
-    profile: WatchedProfile
     allow: str
-    has_time: Callable[[], bool]
     tell: Callable[[str], None]
+    wants_prefetch: bool = False  # watching has found its queue too short
+    has_time: Callable[[], bool] = lambda: True
     kept: list[Fix] = field(default_factory=list)
     records: list[schema.Fix] = field(default_factory=list)
     risk: str | None = None  # why changing the workers can only be advice
+    confirmation: Confirmation | None = None
 
     @property
     def entry(self) -> PlanEntry:
-        loader = self.trials.loader
-        proven_on = loader["fingerprint"] | {"cores": cores_of_a_rank(self.view)}
-        return PlanEntry(loader["name"], self.kept, proven_on)
+        return PlanEntry(self.trials.loader["name"], self.kept, self.trials.loader["fingerprint"])
 
     @property
     def own_workers(self) -> int:
@@ -55,74 +76,103 @@ class LoaderSearch:
 
     @property
     def is_stream(self) -> bool:
-        return self.trials.loader["batches"] is None
+        return self.trials.loader["is_stream"]
 
     @property
     def restarts_often(self) -> bool:
-        return self.trials.has_short_epochs(self.kept) and not self.trials.loader["is_persistent"]
+        if self.trials.is_persistent(self.kept) or not (self._workers and self.has_time()):
+            return False
+        latest = self.trials.latest(self.kept, self._last_epoch(self.kept))
+        return latest.start_s > MARGIN * latest.batch_s
 
-    def tune(self, make: MakeFix) -> Fix | None:
-        if not self.has_time():
-            return None
-        is_its_own = self.view.loader["loader"] == self.trials.loader["name"]
-        return best_workers(self.trials, self.kept, self.view, is_its_own, self.has_time, make)
+    @property
+    def _workers(self) -> int:
+        return self.trials.workers(self.kept)
+
+    @property
+    def _cores(self) -> int:
+        return int(self.trials.loader["fingerprint"]["cores"])
+
+    @staticmethod
+    def _last_epoch(fixes: list[Fix]) -> Epoch:
+        return "later" if any(fix.warms_up for fix in fixes) else "first"
+
+    def tune(self, make: Callable[[int, int | None], Fix]) -> Fix | None:
+        def timing(setting: WorkerSetting) -> Timing | None:
+            is_as_kept = setting == WorkerSetting(self._workers)
+            fixes = self.kept if is_as_kept else _combined(self.kept, [make(*setting)])
+            is_risky = not is_as_kept and bool(self.risk or not setting.workers)
+            if not self.has_time() or (is_risky and not self.trials.script.is_protected):
+                return None
+            try:
+                return self.trials.timing(fixes, is_guarded=not is_risky)
+            except DroppedByGuards as reason:
+                self.risk = str(reason)
+                return None if is_risky or is_as_kept else timing(setting)
+            except TrialError:
+                return None
+
+        prefetch = self.trials.loader["prefetch_factor"] or 2
+        deeper = DEEPER * prefetch if self.wants_prefetch else None
+        best = best_workers(timing, self._workers, self._cores, deeper)
+        return make(*best) if best else None
 
     def run(self) -> None:
         """Try every candidate. Fixes that were kept stay in `kept`, even if this raises."""
-        survey = self.trials.survey(self.profile)
+        survey = self.trials.survey()
         self.risk = survey["risk"]
         for name, error in survey["failures"].items():
             reason = f"not tried: looking for it failed ({error}). Please report this"
             self._note(self._blank_record(name, name) | {"reason": reason})
-        self.trials.timing([], whole_epochs=False)  # to learn how long an epoch takes
         found = [
             Candidate(**{**each, "fix": parse_fixes([each["fix"]])[0]})  # type: ignore[arg-type]
             for each in survey["candidates"]
         ]
-        self.trials.cached_shares = {each.fix.name: each.share for each in found}
+        self.trials.caches = {each.fix.name: each for each in found if each.fix.warms_up}
+        if not self.trials.watched_s:  # a short block shows how long the others have to be
+            self.trials.timing([])
         for candidate in self._in_turn(found):
             self._try(candidate)
-        if self.cache and (objection := self._time_epochs(self.cache)):
-            self.drop(self.caches, objection)
 
-    @property
-    def caches(self) -> list[Fix]:
-        return [fix for fix in self.kept if fix.warms_up]
+    def confirm(self) -> None:
+        """Time and compare the kept fixes together, in new pairs, and drop them if they fail.
 
-    @property
-    def cache(self) -> schema.Fix | None:
-        """Return the record of the kept cache fix, or None."""
-        return next((each for each in self.records if each["kept"] and "cache" in each), None)
+        The pairs that chose a fix cannot also vouch for it, since luck may have chosen it.
+        """
+        began = time.monotonic()
 
-    def _time_epochs(self, record: schema.Fix) -> str | None:
-        """Time first and later epochs with all fixes and none. Return why to drop the cache."""
+        def is_vague(estimate: SpeedupEstimate) -> bool:
+            if estimate.pairs < CONFIRMING_PAIRS.start:
+                return estimate.pairs < 2 or self.has_time()
+            if estimate.pairs >= CONFIRMING_PAIRS[-1] or not self.has_time():
+                return False
+            if not is_faster(estimate):
+                return estimate.speedup > 1 + MARGIN / 2
+            is_exact = (estimate.smallest_change or 0) <= EXACT_ENOUGH
+            return not is_exact and time.monotonic() < began + CONFIRMING_S
+
         try:
-            first = self.trials.gain([], self.kept, is_first=True).speedup
-            later = self.trials.gain([], self.kept).speedup
-        except LabError as problem:
-            return str(problem)
-        overall = whole_run_speedup(first, later, self.profile["epochs"])
-        record["cache"] |= {"first_speedup": first, "later_speedup": later, "run_speedup": overall}
-        return self._does_not_pay if overall < 1 + MARGIN else None
+            judgement = self.trials.sameness([], self.kept)
+            if judgement.sameness not in allowed_sameness(self.allow):
+                return self.drop(f"with the other fixes, {_why_not_the_same(judgement)}")
+            gain = self.trials.gain([], self.kept, is_vague)
+        except TrialError as problem:
+            return self.drop(f"with the other fixes, {problem}")
+        if not any(_pays(fix, gain) for fix in self.kept):
+            if gain.estimate.speedup > 1 + MARGIN and not self.has_time():
+                raise OutOfTime
+            return self.drop(
+                f"timed again, it showed no gain ({units.times(gain.estimate.speedup)})"
+            )
+        self.confirmation = Confirmation(gain, judgement)
+        for record in (each for each in self.records if each["kept"] and "cache" in each):
+            record["cache"]["first_speedup"] = gain.by_epoch["first"]
+            record["cache"]["later_speedup"] = gain.by_epoch["later"]
+            record["cache"]["run_speedup"] = gain.estimate.speedup
 
-    @property
-    def _does_not_pay(self) -> str:
-        return f"filling it does not pay within {units.count(self.profile['epochs'], 'epoch')}"
-
-    def over_the_run(self, first: float) -> float:
-        """Return the speedup over all epochs, given that of the first."""
-        if not self.cache:
-            return first
-        later = self.cache["cache"]["later_speedup"] or self.cache["speedup"] or 1.0
-        return whole_run_speedup(first, later, self.profile["epochs"])
-
-    def drop(self, fixes: list[Fix], reason: str) -> None:
-        """Drop `fixes`, and also those that need workers if no workers are left."""
-        before, self.kept = self.kept, [fix for fix in self.kept if fix not in fixes]
-        self.kept = [fix for fix in self.kept if self._workers or not fix.needs_workers]
-        self._mark_as_dropped([fix for fix in before if fix not in self.kept], reason)
-        if self.kept != before and (cache := self.cache):  # it was timed with the dropped fixes
-            cache["cache"] |= {"first_speedup": None, "later_speedup": None, "run_speedup": None}
+    def drop(self, reason: str) -> None:
+        self._mark_as_dropped(self.kept, reason)
+        self.kept = []
 
     def _mark_as_dropped(self, fixes: list[Fix], reason: str) -> None:
         names = {fix.name for fix in fixes}
@@ -143,18 +193,12 @@ class LoaderSearch:
                 yield waiting.pop(0)
         yield from waiting
 
-    @property
-    def _workers(self) -> int:
-        """Return the number of workers with the kept fixes applied."""
-        chosen = (fix.settings()["num_workers"] for fix in self.kept if fix.sets_workers)
-        return int(next(chosen, self.own_workers))
-
     def _try(self, candidate: Candidate) -> None:
         fix, record = candidate.fix, self._record(candidate)
         if candidate.refusal:
             return self._note(record | {"reason": f"not tried: {candidate.refusal}"})
         # A fix that needs workers may be what makes them pay.
-        needed = prerequisite(fix, self._workers, cores_of_a_rank(self.view))
+        needed = prerequisite(fix, self._workers, self._cores)
         if needed and (self.risk or fix.moves_samples or self.is_stream):
             return
         fixes = _combined(self.kept, [needed.fix, fix] if needed else [fix])
@@ -162,43 +206,72 @@ class LoaderSearch:
         if risk and not fix.sets_workers:
             return self._note(record | {"reason": f"not tried: {risk}"})
         if not self.has_time():
-            return self._note(record | {"reason": "not tried: the budget ran out"})
+            return self._note(record | {"reason": NO_TIME})
         try:
             record = (
                 self._advice(record, fixes, risk) if risk else self._measured(record, fix, fixes)
             )
-        except LabError as problem:
+        except TrialError as problem:
             record["reason"] = str(problem)
         if record["kept"]:
             gone = [each for each in self.kept if each not in fixes]
             self._mark_as_dropped(gone, f"{record['title']} replaced it")
-            self.kept = sorted(fixes, key=lambda each: list(FIXES).index(each.name))
+            self.kept = fixes
             if needed:
                 self._note(self._record(needed) | {"kept": True, "sameness": record["sameness"]})
         self._note(record)
 
+    def _gain(self, fixes: list[Fix], is_guarded: bool = True) -> Gain:
+        def may_go_on(estimate: SpeedupEstimate) -> bool:
+            return is_open(estimate) and (estimate.pairs < 2 or self.has_time())
+
+        return self.trials.gain(self.kept, fixes, may_go_on, is_guarded)
+
     def _advice(self, record: schema.Fix, fixes: list[Fix], risk: str) -> schema.Fix:
         """Time a risky fix and return its record. It is never kept, only suggested."""
-        speedup = self.trials.gain(self.kept, fixes).speedup
-        if speedup <= 1 + MARGIN:
-            return record | {"speedup": speedup, "reason": "no gain"}
-        return record | {"speedup": speedup, "reason": f"only advice: {risk}", "risk": risk}
+        estimate = self._gain(fixes, is_guarded=False).estimate
+        if not is_faster(estimate):
+            return record | {"speedup": estimate.speedup, "reason": "no gain"}
+        return record | {
+            "speedup": estimate.speedup,
+            "reason": f"only advice: {risk}",
+            "risk": risk,
+        }
 
     def _measured(self, record: schema.Fix, fix: Fix, fixes: list[Fix]) -> schema.Fix:
-        gain = self.trials.gain(self.kept, fixes)
-        record = record | {"speedup": gain.speedup}
-        if fix.saves_memory:
-            record["saved_bytes"] = gain.saved_bytes
-        if not _pays(fix, gain):
-            return record | {"reason": "it saves too little" if fix.saves_memory else "no gain"}
-        if fix.warms_up:  # against what is kept, whose gains would hide its cost
-            first = self.trials.gain(self.kept, fixes, is_first=True).speedup
-            if whole_run_speedup(first, gain.speedup, self.profile["epochs"]) < 1 + MARGIN:
-                return record | {"reason": self._does_not_pay}
+        """Screen a fix, compare its batches, and only then give it the loop's time."""
+        trials, epoch = self.trials, self._last_epoch(fixes)
+        waiting = max(trials.latest(self.kept, each).waiting for each in {"first", epoch})
+        if waiting < MARGIN / 2 and not fix.saves_memory:
+            return record | {"reason": "not tried: the loop no longer waits for data"}
+        alone_s = trials.alone_s(fixes, self.kept, epoch)
+        if alone_s > HOPELESS * trials.latest(self.kept, epoch).batch_s:
+            return record | {"reason": "it makes the loader slower"}
         # Compare with no other fix but the workers, so that any difference is due to this one.
         before = [each for each in self.kept if each.sets_workers and not fix.sets_workers]
         after = [each for each in fixes if each is fix or each.sets_workers]
-        return _apply_judgement(record, self.trials.sameness(before, after), self.allow)
+        record = _with_judgement(record, judgement := trials.sameness(before, after))
+        if judgement.sameness not in LEVELS:
+            return record | {"reason": _why_not_the_same(judgement)}
+        gain = self._gain(fixes)
+        record["speedup"] = gain.estimate.speedup
+        if fix.saves_memory:
+            record["saved_bytes"] = gain.saved_bytes
+        if not _pays(fix, gain):
+            return record | {"reason": self._why_not_worth_it(fix, gain)}
+        if judgement.sameness not in allowed_sameness(self.allow):
+            return record | {"is_offered": True, "reason": f"it needs --allow {judgement.sameness}"}
+        return record | {"kept": True}
+
+    def _why_not_worth_it(self, fix: Fix, gain: Gain) -> str:
+        if fix.saves_memory:
+            return "it saves too little"
+        if gain.estimate.speedup > 1 + MARGIN:
+            return "no clear gain"
+        if fix.warms_up and gain.by_epoch["later"] > 1 + MARGIN:
+            epochs = units.count(self.trials.profile["epochs"], "epoch")
+            return f"filling it does not pay within {epochs}"
+        return "no gain"
 
     def _record(self, candidate: Candidate) -> schema.Fix:
         record = self._blank_record(candidate.fix.name, candidate.title)
@@ -208,7 +281,7 @@ class LoaderSearch:
             record["cache"] = {
                 "size_bytes": candidate.size_bytes,
                 "share": candidate.share,
-                "epochs": self.profile["epochs"],
+                "epochs": self.trials.profile["epochs"],
                 "first_speedup": None,
                 "later_speedup": None,
                 "run_speedup": None,
@@ -246,24 +319,25 @@ def _combined(kept: list[Fix], added: list[Fix]) -> list[Fix]:
     taken = {each.group or each.name for each in added}
     fixes = [each for each in kept if (each.group or each.name) not in taken] + added
     has_no_workers = any(each.settings().get("num_workers") == 0 for each in added)
-    return [each for each in fixes if not (has_no_workers and each.needs_workers)]
+    fixes = [each for each in fixes if not (has_no_workers and each.needs_workers)]
+    return sorted(fixes, key=lambda each: list(FIXES).index(each.name))
 
 
-def _pays(fix: Fix, gain: FixGain) -> bool:
+def _pays(fix: Fix, gain: Gain) -> bool:
     is_smaller = gain.saved_bytes >= max(SAVED_BYTES, SAVED_SHARE * gain.worker_bytes)
-    is_no_slower = gain.speedup > 1 / (1 + MARGIN)
-    return gain.speedup > 1 + MARGIN or (fix.saves_memory and is_smaller and is_no_slower)
+    is_no_slower = gain.estimate.speedup > 1 / (1 + MARGIN)
+    return is_faster(gain.estimate) or (fix.saves_memory and is_smaller and is_no_slower)
 
 
-def _apply_judgement(record: schema.Fix, judgement: Judgement, allow: str) -> schema.Fix:
-    sameness, difference = judgement.sameness, judgement.difference
-    record = record | {"sameness": sameness, "samples_compared": judgement.samples}
-    if difference and sameness == "close":
-        record["mean_error"] = difference["mean_error"]
-        record["largest_error"] = difference["largest_error"]
-    if sameness in allowed_sameness(allow):
-        return record | {"kept": True}
-    if sameness in LEVELS:
-        return record | {"is_offered": True, "reason": f"it needs --allow {sameness}"}
-    why = f"it changes {difference['message']}" if difference else judgement.reason
-    return record | {"reason": why}
+def _with_judgement(record: schema.Fix, judgement: Judgement) -> schema.Fix:
+    record = record | {"sameness": judgement.sameness, "samples_compared": judgement.samples}
+    if judgement.difference and judgement.sameness == "close":
+        record["mean_error"] = judgement.difference["mean_error"]
+        record["largest_error"] = judgement.difference["largest_error"]
+    return record
+
+
+def _why_not_the_same(judgement: Judgement) -> str:
+    if judgement.difference:
+        return f"it changes {judgement.difference['message']}"
+    return judgement.reason or f"its batches are only {judgement.sameness}"

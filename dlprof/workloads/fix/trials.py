@@ -1,113 +1,203 @@
 """Compares two sets of fixes on one loader: their batches, and their speed."""
 
+import math
+import shutil
 import tempfile
-import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from statistics import fmean, geometric_mean
+from typing import Any, Literal, NamedTuple
 
-from dlprof.analysis.pairs import MARGIN, TimedRun
+import psutil
+
+from dlprof.analysis.blocks import BlockTime, block_time
+from dlprof.analysis.pairs import Pair, SpeedupEstimate, TimedRun, estimate_speedup
 from dlprof.analysis.sameness import values
 from dlprof.analysis.sameness.positions import BatchComparison, compare_in_order
 from dlprof.analysis.sameness.recorded import Judgement, LoaderRecording
-from dlprof.fixes.base import Fix, WatchedProfile
+from dlprof.fixes import dump_fix
+from dlprof.fixes.base import Candidate, Fix, WatchedProfile
 from dlprof.fixes.cache import REFILL_VARIABLE
 from dlprof.storage.folders import SAMPLES_VARIABLE
-from dlprof.wire.lab import ListedLoader, Survey, Timing
+from dlprof.system.machine import memory_limit
+from dlprof.wire.questions import BlockOptions, ListedLoader, Question, Survey, TimedBlock
 from dlprof.wire.recordings import read_recordings
-from dlprof.workloads.fix.lab import Lab, LabError
+from dlprof.workloads.fix.script import AskAgain, Script, TrialError
 from dlprof.workloads.paired import Side, in_pairs
 
-TIMED_S = 0.6
-# An epoch that is shorter than this is timed whole, with the start of its workers.
-SHORT_EPOCH_S = 2.5
-# Pairs go on while the gain is near MARGIN: up to this many, and for about this long.
-MOST_PAIRS, COMPARISON_S, CLEAR_GAIN = 5, 10.0, 1.2
+# After its warm-up, a block lasts this long, and at least as long as it takes to empty its queue.
+BLOCK_S, SCREENING_S, FEWEST_BATCHES = 0.7, 0.2, 4
+WARM_UP_ROUNDS = 2
 NOT_REPEATING = (
     "the loader does not repeat itself under one seed, so its batches cannot be compared"
 )
 
-
-class Step(NamedTuple):
-    seconds: float
-    busy_s: float  # the part of `seconds` spent on a core
+# A later epoch is timed only where there is a cache.
+Epoch = Literal["first", "later"]
 
 
-class FixGain(NamedTuple):
-    speedup: float
+class Timing(NamedTuple):
+    time: BlockTime
+    worker_bytes: int
+
+
+class Gain(NamedTuple):
+    """How one set of fixes does against another, over all the epochs of a run."""
+
+    estimate: SpeedupEstimate
+    by_epoch: dict[Epoch, float]
     saved_bytes: int
     worker_bytes: int  # without the fix
 
 
+def whole_run_s(first_s: float, later_s: float, epochs: int) -> float:
+    """Return the mean time of a batch over a run, given that in its first and later epochs."""
+    return (first_s + (epochs - 1) * later_s) / epochs
+
+
+def usable_memory() -> int:
+    return min(psutil.virtual_memory().available, memory_limit() or 1 << 62)
+
+
 @dataclass
 class LoaderTrials:
-    """Times and records one loader in the lab process, with different sets of fixes."""
+    """Times and records one of the script's loaders, with different sets of fixes."""
 
-    lab: Lab
+    script: Script
     loader: ListedLoader
-    step: Step
+    profile: WatchedProfile
+    step_s: float  # which is a pause where the script's loop cannot be had
     patience_s: float
-    cached_shares: dict[str, float] = field(default_factory=dict)  # by the name of their fix
+    watched_s: float | None = None  # the time of a batch, if the loader was watched
+    caches: dict[str, Candidate] = field(default_factory=dict)  # by the name of their fix
+    has_paused: bool = False  # in place of the script's step, for some block
 
     def __post_init__(self) -> None:
-        self._originals: dict[
-            object, LoaderRecording
-        ] = {}  # by their fixes, and whether they are aligned
-        self._batches: int | None = None
-        self._batch_s: dict[str, float] = {}  # by the fixes that it was timed with
+        self._originals: dict[object, LoaderRecording] = {}
+        self._latest: dict[tuple[str, Epoch], BlockTime] = {}  # by fixes
+        self._expected_s: dict[tuple[str, Epoch], float] = {}  # of a batch, by fixes
+        self._source_bytes = 0
 
-    def survey(self, profile: WatchedProfile) -> Survey:
-        found: Survey = self._ask("survey", [], {}, profile=profile)
-        return found
+    def survey(self) -> Survey:
+        found: list[Survey] = self._ask("survey", [], {}, lambda: {"profile": self.profile})
+        self._source_bytes = found[0]["source_bytes"]
+        return found[0] | {"risk": next((each["risk"] for each in found if each["risk"]), None)}
 
-    def has_short_epochs(self, fixes: list[Fix]) -> bool:
-        batches, batch_s = self.loader["batches"], self._batch_s.get(repr(fixes))
-        return bool(batches and batch_s and batches * batch_s < SHORT_EPOCH_S)
+    def workers(self, fixes: list[Fix]) -> int:
+        return int(self._setting(fixes, "num_workers", self.loader["num_workers"]))
 
-    def timing(self, fixes: list[Fix], whole_epochs: bool, is_first: bool = False) -> Timing:
-        """Time the loader with `fixes`. With a cache, time a later epoch unless `is_first`."""
-        cache = None if is_first else next((e for e in fixes if e.warms_up), None)
-        timing: Timing = self._ask(
-            "time",
-            [fix.without_gpu("meta") for fix in fixes],
-            cache_variables(self.lab.folder / ("later" if cache else "first"), refills=not cache),
-            seconds=TIMED_S,
-            step_s=self.step.seconds,
-            busy_s=self.step.busy_s,
-            whole_epochs=whole_epochs,
-            is_first=is_first,
-            cached_share=cache and self.cached_shares.get(cache.name, 1.0),
-        )
-        if not is_first:
-            self._batch_s[repr(fixes)] = 1 / timing["batches_per_s"]
+    def is_persistent(self, fixes: list[Fix]) -> bool:
+        return bool(self._setting(fixes, "persistent_workers", self.loader["is_persistent"]))
+
+    def _setting(self, fixes: list[Fix], name: str, own: Any) -> Any:
+        return next((fix.settings()[name] for fix in fixes if name in fix.settings()), own)
+
+    def latest(self, fixes: list[Fix], epoch: Epoch = "first") -> BlockTime:
+        """Return the loop's latest time with `fixes`. Measure it if there is none."""
+        return self._latest.get((repr(fixes), epoch)) or self.timing(fixes, epoch).time
+
+    def batch_s(self, fixes: list[Fix], epoch: Epoch = "first") -> float:
+        """Return the likely time of a batch, from the block that is most like it."""
+        others = (s for (_, kind), s in reversed(self._expected_s.items()) if kind == epoch)
+        similar_s = next(others, self.watched_s or math.inf)
+        return self._expected_s.get((repr(fixes), epoch), similar_s)
+
+    def timing(self, fixes: list[Fix], epoch: Epoch = "first", is_guarded: bool = True) -> Timing:
+        """Time one block in the script's loop."""
+        timing = self._block(fixes, epoch, BLOCK_S, is_guarded, is_alone=False)
+        self._latest[repr(fixes), epoch] = timing.time
+        self._expected_s[repr(fixes), epoch] = timing.time.batch_s - timing.time.start_s
         return timing
 
-    def gain(self, before: list[Fix], after: list[Fix], is_first: bool = False) -> FixGain:
-        timings: dict[Side, list[Timing]] = {"A": [], "B": []}
-        began, whole_epochs = time.monotonic(), self.has_short_epochs(before)
+    def alone_s(self, fixes: list[Fix], before: list[Fix], epoch: Epoch) -> float:
+        """Return the time of a batch without any step, which no loop can beat."""
+        usual = self.latest(before, epoch)
+        self._expected_s.setdefault((repr(fixes), epoch), usual.batch_s - usual.start_s)
+        time = self._block(fixes, epoch, SCREENING_S, is_guarded=True, is_alone=True).time
+        self._expected_s[repr(fixes), epoch] = max(time.batch_s - time.start_s, usual.step_s)
+        return time.batch_s
+
+    def _block(
+        self, fixes: list[Fix], epoch: Epoch, seconds: float, is_guarded: bool, is_alone: bool
+    ) -> Timing:
+        name, length, workers = self.loader["name"], self.loader["batches"], self.workers(fixes)
+        warm_up = WARM_UP_ROUNDS * max(1, workers)
+        batches, first_epoch = self._block_length(fixes, epoch, seconds, warm_up)
+        cache = next((self.caches[fix.name] for fix in fixes if fix.warms_up), None)
+        size_bytes = cache.share * (cache.size_bytes or 0) if cache else self._source_bytes
+
+        def options() -> BlockOptions:
+            is_in_the_loop = not is_alone and self.script.is_in_the_loop_of(name)
+            self.has_paused |= not (is_alone or is_in_the_loop)
+            return {
+                "batches": batches,
+                "warm_up": warm_up,
+                "first_epoch": first_epoch,
+                "step_s": None if is_in_the_loop else 0.0 if is_alone else self.step_s,
+                "is_guarded": is_guarded,
+                "may_overrun": self.script.may_overrun,
+                "gives_way_to": None if name == self.script.training else self.script.training,
+                "cached_share": (cache.share if cache else 1.0) if epoch == "later" else None,
+                "is_cold": epoch == "later" and size_bytes > usable_memory(),
+            }
+
+        variables = self._cache_variables(epoch, refills=epoch == "first")
+        blocks: list[TimedBlock] = self._ask("time", fixes, variables, options)
+        times = (block_time(each["rows"], warm_up, workers, length) for each in blocks)
+        return Timing(max(times), sum(each["worker_bytes"] for each in blocks))
+
+    def _block_length(
+        self, fixes: list[Fix], epoch: Epoch, seconds: float, warm_up: int
+    ) -> tuple[int, int | None]:
+        """Return a block's batches, and those of its first epoch if that is to be cut short."""
+        length, workers = self.loader["batches"], max(1, self.workers(fixes))
+        ahead = self._setting(fixes, "prefetch_factor", self.loader["prefetch_factor"]) or 2
+        wanted = max(FEWEST_BATCHES, workers * ahead, seconds / self.batch_s(fixes, epoch))
+        timed = workers * math.ceil(wanted / workers)
+        if length and length < warm_up + timed:  # whole epochs are timed, after one
+            return length * (1 + max(1, round(timed / length))), None
+        first_epoch = workers if length and self.is_persistent(fixes) else None
+        return (first_epoch or 0) + warm_up + timed, first_epoch
+
+    def gain(
+        self,
+        before: list[Fix],
+        after: list[Fix],
+        may_go_on: Callable[[SpeedupEstimate], bool],
+        is_guarded: bool = True,
+    ) -> Gain:
+        """Time blocks with either set of fixes in turns, while `may_go_on` with the answer."""
+        has_a_cache = any(fix.warms_up for fix in before + after)
+        epochs: tuple[Epoch, ...] = ("first", "later") if has_a_cache else ("first",)
+        timings: dict[Side, list[dict[Epoch, Timing]]] = {"A": [], "B": []}
+        runs: dict[Side, list[TimedRun]] = {"A": [], "B": []}
 
         def measure(side: Side, _pair: int) -> TimedRun:
-            fixes = before if side == "A" else after
-            timings[side].append(self.timing(fixes, whole_epochs, is_first))
-            return TimedRun(timings[side][-1]["batches_per_s"])
+            fixes, guards = (before, True) if side == "A" else (after, is_guarded)
+            timings[side].append(own := {each: self.timing(fixes, each, guards) for each in epochs})
+            first_s, later_s = (own[each].time.batch_s for each in (epochs[0], epochs[-1]))
+            runs[side].append(TimedRun(1 / whole_run_s(first_s, later_s, self.profile["epochs"])))
+            return runs[side][-1]
 
-        def may_go_on(pairs: int) -> bool:
-            ratios = [
-                b["batches_per_s"] / a["batches_per_s"]
+        def is_open(_pairs: int) -> bool:
+            pairs: list[Pair] = list(zip(runs["A"], runs["B"], strict=True))
+            return may_go_on(estimate_speedup(pairs, is_last=True))
+
+        *_, estimate = in_pairs(measure, is_open, is_enough=lambda _: False)
+        by_epoch = {
+            epoch: geometric_mean(
+                a[epoch].time.batch_s / b[epoch].time.batch_s
                 for a, b in zip(*timings.values(), strict=True)
-            ]
-            is_clear = min(ratios) > CLEAR_GAIN or max(ratios) < 1 + MARGIN / 2
-            has_time = (time.monotonic() - began) * (pairs + 1) / pairs < COMPARISON_S
-            if pairs == 1:
-                return has_time or not is_clear
-            return has_time and pairs < MOST_PAIRS and not is_clear
-
-        *_, answer = in_pairs(measure, may_go_on)
-        held = [round(fmean(each["worker_bytes"] for each in own)) for own in timings.values()]
-        return FixGain(answer.speedup, held[0] - held[1], held[0])
+            )
+            for epoch in epochs
+        }
+        held = [round(fmean(e["first"].worker_bytes for e in own)) for own in timings.values()]
+        return Gain(estimate, by_epoch, held[0] - held[1], held[0])
 
     def sameness(self, before: list[Fix], after: list[Fix]) -> Judgement:
+        """Compare the batches, with the script's loop paused."""
         moves_samples = any(fix.moves_samples for fix in after if fix not in before)
         original, fixed, compared = self._compared(before, after, is_aligned=False)
         if is_aligned := moves_samples and bool(compared.mismatches):
@@ -120,6 +210,7 @@ class LoaderTrials:
         if not compared.mismatches:
             return Judgement("equivalent" if is_aligned else "identical", compared.samples)
         judgement = values.judge_values(original, fixed, compared)
+        shutil.rmtree(fixed.folder)
         if judgement.sameness == "close":
             return judgement
         is_unsteady = compare_in_order(original, self._record(before, is_aligned, False)).mismatches
@@ -128,7 +219,8 @@ class LoaderTrials:
     def _compared(
         self, before: list[Fix], after: list[Fix], is_aligned: bool
     ) -> tuple[LoaderRecording, LoaderRecording, BatchComparison]:
-        if (key := (*before, is_aligned)) not in self._originals:
+        self.script.ask(self.question("list", []))  # so that the script is running
+        if (key := (repr(before), is_aligned, self.script.starts)) not in self._originals:
             self._originals[key] = self._record(before, is_aligned, keeps_values=True)
         may_differ = any(fix.sameness == "close" for fix in after)
         if any(fix.warms_up for fix in after):  # fill the cache, so that hits are compared
@@ -137,27 +229,38 @@ class LoaderTrials:
         return original, fixed, compare_in_order(original, fixed)
 
     def _record(self, fixes: list[Fix], is_aligned: bool, keeps_values: bool) -> LoaderRecording:
-        name, folder = self.loader["name"], Path(tempfile.mkdtemp(dir=self.lab.folder))
-        count = self._ask(
-            "record",
-            [fix.without_gpu("cpu") for fix in fixes],
-            cache_variables(self.lab.folder / "recorded", refills=False),
-            folder=str(folder),
-            name=name,
-            batches=self._batches,
-            is_aligned=is_aligned,
-            keeps_values=keeps_values,
+        name, folder = self.loader["name"], Path(tempfile.mkdtemp(dir=self.script.folder))
+        options = {"folder": str(folder), "is_aligned": is_aligned, "keeps_values": keeps_values}
+        self._ask(
+            "record", fixes, self._cache_variables("compared", refills=False), lambda: options
         )
-        if not count:
-            raise LabError("it gave no batch")
-        self._batches = self._batches or count
+        if not (recordings := read_recordings(folder).get(name)):
+            raise TrialError("it gave no batch")
         facts: Any = {}  # a batch-by-batch comparison needs none
-        return LoaderRecording(name, facts, read_recordings(folder)[name], folder)
+        return LoaderRecording(name, facts, recordings, folder)
 
-    def _ask(self, task: Any, fixes: list[Fix], variables: dict[str, str], **options: Any) -> Any:
-        return self.lab.ask(task, self.loader["name"], fixes, self.patience_s, variables, **options)
+    def question(self, task: Any, fixes: list[Fix]) -> Question:
+        return {
+            "task": task,
+            "loader": self.loader["name"],
+            "fixes": list(map(dump_fix, fixes)),
+            "patience_s": self.patience_s,
+            "variables": {},
+            "options": {},
+        }
 
+    def _ask(
+        self, task: Any, fixes: list[Fix], variables: dict[str, str], options: Callable[[], Any]
+    ) -> list[Any]:
+        while True:
+            with suppress(AskAgain):
+                question = self.question(task, fixes)
+                found = self.script.ask(question | {"variables": variables, "options": options()})
+                if not (found or task == "record"):
+                    raise TrialError("the script no longer has this loader")
+                return found
 
-def cache_variables(folder: Path, refills: bool) -> dict[str, str]:
-    """Return environment variables that cache samples in `folder`, not in the user's cache."""
-    return {SAMPLES_VARIABLE: str(folder)} | ({REFILL_VARIABLE: "1"} if refills else {})
+    def _cache_variables(self, name: str, refills: bool) -> dict[str, str]:
+        """Return environment variables that keep cached samples out of the user's own cache."""
+        folder = self.script.folder / f"cache for {name}"
+        return {SAMPLES_VARIABLE: str(folder), REFILL_VARIABLE: "1" * refills}

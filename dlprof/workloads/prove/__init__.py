@@ -1,6 +1,5 @@
 """`dlprof prove`: whether one command trains faster than another, and on the same data."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +11,8 @@ from dlprof.records import schema
 from dlprof.supervisor.trial import Outcome
 from dlprof.wire.recordings import Plan
 from dlprof.workloads.prove.commands import Aborted, Commands
-from dlprof.workloads.prove.sameness import SIDES, WORST_FIRST, SamenessCheck
-from dlprof.workloads.prove.speed import LONGEST_S, NARROWING_S, SpeedComparison, measuring_time_s
+from dlprof.workloads.prove.sameness import SIDES, SamenessCheck
+from dlprof.workloads.prove.speed import SpeedComparison, measuring_time_s
 
 # Unless a number is asked for, so many samples are compared, or as many as come in this time.
 SAMPLES, RECORDING_S, RECORDING_SHARE = 2000, 10.0, 1 / 40  # the last, of the budget
@@ -28,16 +27,6 @@ class ProofResult(NamedTuple):
     example: Example | None = None
 
 
-class ProofSettings(NamedTuple):
-    """How thorough a proof is."""
-
-    plan: Plan
-    narrowing_s: float = NARROWING_S
-    longest_s: float = LONGEST_S  # the most that a run waits for a steady rate
-    worth_timing: Collection[str] = WORST_FIRST  # the levels of sameness that go on to be timed
-    most_pairs: int | None = None  # set when an estimate is enough
-
-
 @dataclass(frozen=True)
 class Prove:
     """Runs `dlprof prove` with the user's options."""
@@ -48,19 +37,15 @@ class Prove:
     loader: str | None = None
     tolerance: float | None = None  # the slowdown at which a gate fails
 
-    def run(self, commands: Commands, terms: ProofSettings | None = None) -> ProofResult:
+    def run(self, commands: Commands) -> ProofResult:
         """Compare the data, and then the speed. The untimed runs warm the caches for both."""
-        terms = terms or ProofSettings(self._plan(commands.budget_s))
+        budget = commands.budget
         try:
             commands.tell("Recording batches: A, A again, and B...")
-            check = SamenessCheck(commands, terms.plan)
+            check = SamenessCheck(commands, self._plan(budget.seconds))
             judgement = check.judgement()
         except Aborted as ended:
             return ProofResult(ended.outcome)
-        if judgement.sameness not in terms.worth_timing:
-            return ProofResult(
-                Outcome(), proof.proof_record(None, judgement, None), judgement.example
-            )
         commands.tell(f"Data: {judgement.sameness}. Timing A and B in turns...")
         training = {side: check.seeded[side].training for side in SIDES}
         start_up_s = max(each.facts["time_s"] for each in training.values())
@@ -69,15 +54,12 @@ class Prove:
             {side: each.name for side, each in training.items()},
             self.stop_after_s or measuring_time_s(start_up_s),
             self.skip,
-            terms.longest_s,
         )
         answer, outcome = None, Outcome()
         try:
-            for answer in comparison.answers(self.tolerance, terms.narrowing_s):
-                spent = f"{round(commands.spent_s)} of {round(commands.budget_s)} s"
+            for answer in comparison.answers(self.tolerance):
+                spent = f"{round(budget.spent_s)} of {round(budget.seconds)} s"
                 commands.tell(f"  pair {answer.pairs}, {spent}: {_describe_progress(answer)}")
-                if answer.pairs == terms.most_pairs:
-                    break
         except Aborted as ended:
             outcome = ended.outcome
         return ProofResult(
@@ -106,7 +88,7 @@ def _record(
     remarks = list(proof.remarks_on_data(check.loaders(), seen))
     if answer is None:
         return proof.proof_record(None, judgement, None) | {"remarks": remarks}
-    needed_s = commands.spent_s + (answer.pairs_needed() - answer.pairs) * comparison.pair_s
+    needed_s = commands.budget.spent_s + (answer.pairs_needed() - answer.pairs) * comparison.pair_s
     record = proof.proof_record(
         answer, judgement, needed_s if answer.outcome == "undecided" else None
     )

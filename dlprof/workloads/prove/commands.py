@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from dlprof.analysis.sameness.recorded import LoaderRecording
 from dlprof.config.trackers import TRACKERS_OFF
@@ -25,6 +26,8 @@ from dlprof.workloads.paired import Side
 PATIENCE_S = 120.0
 OWN_PYTHONPATH = "If the command sets PYTHONPATH, add to it: PYTHONPATH=$PYTHONPATH:DIR"
 
+Launched = TypeVar("Launched", bound=LaunchedNode)
+
 
 class Aborted(Exception):
     """Raised when a proof or a search for fixes cannot go on. It carries the outcome."""
@@ -42,8 +45,26 @@ class Recording:
         return next(iter(self.loaders.values()))
 
 
+class Budget:
+    """A time that runs from the moment that it is set."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._began = seconds, time.monotonic()
+
+    @property
+    def spent_s(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
+    def left_s(self) -> float:
+        return self.seconds - self.spent_s
+
+    def has_time(self) -> bool:
+        return self.left_s > 0
+
+
 class Commands:
-    """Watches, times or records command A or B, and tracks the time budget."""
+    """Starts, watches, times or records command A or B."""
 
     def __init__(
         self,
@@ -55,26 +76,37 @@ class Commands:
         tell: Callable[[str], None],
     ) -> None:
         self.supervisor, self.tell = supervisor, tell
-        self.budget_s, self._began = budget_s, time.monotonic()
+        self.budget = Budget(budget_s)
         self._lines, self._fetch, self._scratch = lines, fetch, scratch
         self.protection = Protection.of(supervisor.config).also_writable(scratch)
         self.patience_s = max(PATIENCE_S, budget_s)
         self._recordings = itertools.count()
-        self.variables: dict[Side, dict[str, str]] = {"A": {}, "B": {}}  # environment variables
 
-    @property
-    def spent_s(self) -> float:
-        return time.monotonic() - self._began
+    def start(
+        self,
+        side: Side,
+        variables: dict[str, str],
+        kind: type[Launched],
+        recording: Path | None = None,
+    ) -> Launched:
+        if interrupts.is_pending():
+            raise Aborted(Outcome("interrupted"))
+        line, variables = self._lines[side], TRACKERS_OFF | variables
+        return kind(
+            line, variables, self.protection, Clock(), self._fetch, self.patience_s, recording
+        )
 
-    def watch(self, side: Side, policy: Policy) -> Run:
-        """Run one side's command, and return its records with a summary added."""
-        run, _, outcome = self._run(side, "watch", 0, policy, {}, None)
+    def watch(self, node: LaunchedNode, policy: Policy) -> Run:
+        """Follow a command that has been started, and return its records with a summary added."""
+        run, outcome = self._follow(node, "watch", 0, policy)
+        if outcome.status != "ok":
+            raise Aborted(outcome)
         return Run(run.directory, [*run.records, summary_of(outcome.headline, outcome.status)])
 
     def time(self, side: Side, pair: int, policy: Policy) -> tuple[Run, CoreSpeed]:
         """Time one side, with a limit since the script may never return to the awaited loader."""
         limit_s = self.patience_s + policy.measure.min_seconds
-        return self._run(side, side, pair, replace(policy, stop_after_s=limit_s), {}, None)[:2]
+        return self._run(side, side, pair, replace(policy, stop_after_s=limit_s), {}, None)
 
     def record(self, side: Side, plan: Plan) -> Recording:
         folder = self._scratch / str(next(self._recordings))
@@ -82,7 +114,7 @@ class Commands:
         replace(plan, patience_s=self.patience_s).write(folder)
         policy = Policy(ranks=None, drives_loaders=False, samples_lines=False)
         variables = {"PYTHONHASHSEED": str(plan.seed)}
-        run, *_ = self._run(side, f"{side}, recorded", 0, policy, variables, folder)
+        run, _ = self._run(side, f"{side}, recorded", 0, policy, variables, folder)
         facts = {each["loader"]: each for each in reversed(run.select(schema.Loader))}
         loaders = {
             name: LoaderRecording(name, facts[name], recordings, folder)
@@ -117,23 +149,23 @@ class Commands:
         policy: Policy,
         variables: dict[str, str],
         recording: Path | None,
-    ) -> tuple[Run, CoreSpeed, Outcome]:
-        """Run one side's command. The returned `Run` has only the header and its own records."""
-        if interrupts.is_pending():
-            raise Aborted(Outcome("interrupted"))
-        supervisor, clock = self.supervisor, Clock()
-        earlier, variables = len(supervisor.records), TRACKERS_OFF | variables
-        variables |= self.variables[side]
-        line = self._lines[side]
-        node = LaunchedNode(
-            line, variables, self.protection, clock, self._fetch, self.patience_s, recording
-        )
-        outcome = supervisor.follow(label, [node], policy, clock, pair)
+    ) -> tuple[Run, CoreSpeed]:
+        node = self.start(side, variables, LaunchedNode, recording)
+        run, outcome = self._follow(node, label, pair, policy)
         if outcome.status != "ok":
+            line = self._lines[side]
             error = outcome.error and f"{side} ({line}) did not run through. {outcome.error}"
             raise Aborted(Outcome(outcome.status, error))
+        return run, node.core_speed
+
+    def _follow(
+        self, node: LaunchedNode, label: str, pair: int, policy: Policy
+    ) -> tuple[Run, Outcome]:
+        """The returned `Run` has only the header and this command's own records."""
+        supervisor, earlier = self.supervisor, len(self.supervisor.records)
+        outcome = supervisor.follow(label, [node], policy, node.clock, pair)
         own = supervisor.records[earlier:]
-        return Run(supervisor.directory, [supervisor.header, *own]), node.core_speed, outcome
+        return Run(supervisor.directory, [supervisor.header, *own]), outcome
 
 
 def no_batches_error(run: Run, prefix: str = "") -> Aborted:

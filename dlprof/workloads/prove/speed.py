@@ -28,11 +28,10 @@ class SpeedComparison:
         loaders: dict[Side, str],
         measured_s: float,
         skip: int,
-        longest_s: float,
     ) -> None:
         """`loaders` names the loader to time on each side."""
         self._commands, self._loaders, self._skip = commands, loaders, skip
-        self._measure = Measure(min_seconds=measured_s, max_seconds=max(measured_s, longest_s))
+        self._measure = Measure(min_seconds=measured_s, max_seconds=max(measured_s, LONGEST_S))
         self._durations_s: list[float] = []
         self.views: dict[Side, list[View]] = {"A": [], "B": []}
 
@@ -40,13 +39,13 @@ class SpeedComparison:
     def pair_s(self) -> float:
         return 2 * fmean(self._durations_s)
 
-    def answers(self, tolerance: float | None, narrowing_s: float) -> Iterator[SpeedupEstimate]:
+    def answers(self, tolerance: float | None) -> Iterator[SpeedupEstimate]:
         """Yield the answer after each pair. Go on while its interval includes `1 - tolerance`."""
 
         def is_enough(answer: SpeedupEstimate) -> bool:
             assert answer.interval and answer.smallest_change
             low, high = answer.interval
-            is_young = self._commands.spent_s + self.pair_s < narrowing_s
+            is_young = self._commands.budget.spent_s + self.pair_s < NARROWING_S
             is_vague = is_young and answer.smallest_change > WIDE_INTERVAL
             return not (is_vague or (tolerance is not None and low < 1 - tolerance < high))
 
@@ -54,7 +53,7 @@ class SpeedComparison:
         return in_pairs(self._time, self._has_time, margin, is_enough=is_enough)
 
     def _has_time(self, _pairs: int) -> bool:
-        return self._commands.spent_s + self.pair_s <= self._commands.budget_s
+        return self.pair_s <= self._commands.budget.left_s
 
     def _time(self, side: Side, pair: int) -> TimedRun:
         name, began = self._loaders[side], time.monotonic()

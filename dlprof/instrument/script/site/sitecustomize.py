@@ -95,6 +95,8 @@ if os.path.isdir(os.environ.get("DLPROF_WATCH", "")):  # on another machine it i
         sys.meta_path.insert(0, AfterImport(seeded))
     if os.environ.get("DLPROF_FETCH"):
         attach(".function", os.environ["DLPROF_FETCH"])
+    if os.environ.get("DLPROF_QUESTIONS"):
+        sys.meta_path.insert(0, AfterImport({"torch": ("dlprof.trial.switching",)}))
 if os.environ.get("DLPROF_FIXES"):  # last, so that watching sees the loaders with their fixes
     sys.meta_path[:0] = [AfterImport({"torch": (FIXES,)}), DlprofFinder()]
 run_the_users_own()

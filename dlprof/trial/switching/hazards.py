@@ -25,7 +25,7 @@ from dlprof.instrument.objects.generators import (
 
 
 def changing_state(context: FixContext, indices: list[Any], is_reseeded: bool) -> str | None:
-    """The first batch has been made, so what is only opened once is no change."""
+    """Return what reading changes after the first batch, which may open things, or None."""
     parts = context.dataset, context.collate
     snapshot = moves.snapshot_of(*parts, apart=generators_of(list(parts)))
     generators = RandomGenerators(list(parts))
@@ -41,7 +41,7 @@ def changing_state(context: FixContext, indices: list[Any], is_reseeded: bool) -
 
 
 def reaching_the_loop(context: FixContext, indices: list[Any]) -> str | None:
-    """How the dataset and the training loop affect each other in one process."""
+    """Return how the dataset and the loop can affect each other in one process, or None."""
     snapshot, draws = moves.snapshot_of(context.dataset, context.collate), []
     for seed in (1, 2):
         reseed(seed)

@@ -67,8 +67,24 @@ class SlowSample:
     duration_s: float
 
 
+class PrintsAsReport:
+    _run: Run
+
+    def __repr__(self) -> str:
+        return self._console().export_text().strip("\n")
+
+    def _repr_html_(self) -> str:
+        page = '<pre style="line-height:1.3">{code}</pre>'
+        return self._console().export_html(inline_styles=True, code_format=page)
+
+    def _console(self) -> Console:
+        screen = Console(file=io.StringIO(), record=True, width=DISPLAY_WIDTH, force_jupyter=False)
+        screen.print(terminal.report(contents.run_chapters(self._run)))
+        return screen
+
+
 @dataclass(frozen=True, repr=False)
-class Profile:
+class Profile(PrintsAsReport):
     """What `profile` measured: the `result` record's main keys, and the probes' measurements.
 
     It prints as a report.
@@ -92,18 +108,6 @@ class Profile:
     def tables(self) -> Tables:
         """Return all records as tables, as `dlprof.load` does."""
         return Tables([self._run])
-
-    def __repr__(self) -> str:
-        return self._console().export_text().strip("\n")
-
-    def _repr_html_(self) -> str:
-        page = '<pre style="line-height:1.3">{code}</pre>'
-        return self._console().export_html(inline_styles=True, code_format=page)
-
-    def _console(self) -> Console:
-        screen = Console(file=io.StringIO(), record=True, width=DISPLAY_WIDTH, force_jupyter=False)
-        screen.print(terminal.report(contents.run_chapters(self._run)))
-        return screen
 
 
 def profile(

@@ -1,0 +1,1 @@
+"""Measures and fixes a loader in the calling process, as from a notebook."""

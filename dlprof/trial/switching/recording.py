@@ -1,0 +1,75 @@
+"""Records a loader's first batches, in the form that a proof's runs leave."""
+
+import json
+import time
+import zlib
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlprof.fixes.base import Fix, LoaderHooks, Read
+from dlprof.fixes.fixed_loader import make_fixed_loader
+from dlprof.instrument.dataloader import internals
+from dlprof.instrument.objects.batches import count_samples
+from dlprof.instrument.objects.generators import generators_of, reseed
+from dlprof.instrument.objects.pieces import pieces_of
+from dlprof.trial.switching.loaders import ScriptLoader
+from dlprof.wire.recordings import value_file
+
+SAMPLES, SECONDS, FEWEST_BATCHES = 256, 1.0, 2
+KEPT_BYTES = 64 << 20
+
+
+def _read_aligned(read: Read, dataset: Any) -> Read:
+    """Make a batch's draws depend on its indices, and not on the worker that makes it."""
+
+    def read_reseeded(indices: Any) -> Any:
+        reseed(zlib.crc32(repr(indices).encode()), generators_of([dataset]))
+        return read(indices)
+
+    return read_reseeded
+
+
+def record(
+    own: ScriptLoader,
+    fixes: list[Fix],
+    rank: int,
+    patience_s: float,
+    folder: str,
+    is_aligned: bool,
+    keeps_values: bool,
+) -> None:
+    """Record the same batches as the first time, when their number went by time and samples."""
+    loader, is_first = own.loader, own.compared is None
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    fewest = max(FEWEST_BATCHES, loader.num_workers + 1)
+    if own.compared is None:
+        most = max(fewest, SAMPLES // (size or 1))
+        own.compared = list(islice(internals.index_sampler(loader), most))
+    reseed(0, generators_of([loader.dataset, loader.collate_fn]))
+    is_aligned = is_aligned and not own.is_stream
+    fixed = make_fixed_loader(
+        loader, fixes, LoaderHooks(read=_read_aligned if is_aligned else None)
+    )
+    vars(fixed).update(generator=None, in_order=True, timeout=patience_s * bool(fixed.num_workers))
+    if not own.is_stream:
+        internals.set_index_sampler(fixed, own.compared)
+    began, samples, room = time.monotonic(), 0, KEPT_BYTES if keeps_values else 0
+    with ExitStack() as undo, Path(folder, f"{rank}.jsonl").open("w") as file:
+        undo.callback(internals.stop_workers, batches := iter(fixed))
+        for number, batch in enumerate(islice(batches, len(own.compared))):
+            own.beat()
+            pieces = list(pieces_of(batch, count := count_samples(batch, size) or 1))
+            for piece, values in pieces:
+                if values is not None and (room := room - piece.bytes) > 0:
+                    np.save(Path(folder, value_file(own.name, rank, number, piece)), values)
+            line = {"loader": own.name, "epoch": 0, "number": number, "samples": count}
+            print(json.dumps(line | {"pieces": [piece for piece, _ in pieces]}), file=file)
+            samples += count
+            has_enough = samples >= SAMPLES or time.monotonic() > began + SECONDS
+            if is_first and has_enough and number + 1 >= fewest:
+                own.compared = own.compared[: number + 1]
+                break
