@@ -8,6 +8,8 @@ dataset:
   loader: null     # the name of another of its loaders; null: the first that it trains on
   directory: null  # where it runs; null: here
   as_a_rank: null  # whether it finds RANK set, as under torchrun; null: if its file names that
+  python: null     # its interpreter; null: dlprof's
+  environment: null  # the name under which watch has stored its variables; null: only dlprof's
 
 # The script's settings are the defaults. So is its start method, unless mp_context names one.
 loader:

@@ -10,7 +10,7 @@ from dlprof.cli import flags
 from dlprof.errors import ConfigError
 from dlprof.fixes import plan
 from dlprof.fixes.settings import cores_environment
-from dlprof.supervisor.processes.launch import site_variables
+from dlprof.supervisor.processes.launch import lending_variables, site_variables
 from dlprof.supervisor.processes.stand_in import StandIn
 
 USAGE = """dlprof apply [--strict] FIXES train.py ARGS...
@@ -40,7 +40,8 @@ def main(arguments: list[str]) -> int:
     entries = plan.read(arguments[0])
     options, command = flags.split_command(parser, arguments[1:], ())
     is_strict |= options.strict
-    variables = site_variables() | cores_environment() | plan.as_variables(entries)
+    variables = site_variables() | lending_variables() | cores_environment()
+    variables |= plan.as_variables(entries)
     variables[plan.STRICT_VARIABLE] = "1" * is_strict
     code, has_reached = _run(command, variables)
     if has_reached or code:

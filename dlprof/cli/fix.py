@@ -23,6 +23,7 @@ from dlprof.records import STATS_FILE, schema, select
 from dlprof.records.run import CONFIG, WATCH, Run, read_run
 from dlprof.records.writer import atomic_path
 from dlprof.reports import render
+from dlprof.storage import environments
 from dlprof.supervisor.processes.launch import python_module
 from dlprof.workloads.fix import FixWorkload
 from dlprof.workloads.fix.remedy import UsageCommands
@@ -121,7 +122,9 @@ def _from_run(folder: Path, file: Path) -> tuple[list[str], UsageCommands]:
     if is_scripts:
         script = config["dataset"]
         target = ["-m", script["module"]] if script["module"] else [script["path"]]
-        command = run.header.get("watched") or [sys.executable, *target, *map(str, script["args"])]
+        python = script.get("python") or sys.executable
+        command = run.header.get("watched") or [python, *target, *map(str, script["args"])]
+        _restore_shell(script.get("environment") or view.loader["script"].get("environment"))
         return command, _usage(command, file, here)
     rerun = shlex.join(["dlprof", "rerun", units.relative(folder, here)])
     command = python_module("dlprof.trial.plain_loop", folder, str(time_lost(view).step_s or 0))
@@ -131,6 +134,14 @@ def _from_run(folder: Path, file: Path) -> tuple[list[str], UsageCommands]:
         "Train with": f"loader = dlprof.apply(loader, {typed!r})",
     }
     return command, UsageCommands(with_fixes, {"After a change": rerun})
+
+
+def _restore_shell(name: str | None) -> None:
+    """Set the variables that a watched command got from its shell, unless this one has them."""
+    if stored := environments.load(name):
+        os.environ.update(stored._replace(own={}).variables())
+    if gaps := environments.describe_gaps(name):
+        say(gaps)
 
 
 def _is_a_bare_folder(path: Path) -> bool:

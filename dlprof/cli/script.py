@@ -17,6 +17,7 @@ from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.errors import ConfigError
 from dlprof.reports.console import console, text
 from dlprof.reports.progress import MessageDisplay
+from dlprof.storage import environments
 from dlprof.supervisor.nodes import POLL_S
 from dlprof.supervisor.nodes.local import LocalNode
 from dlprof.supervisor.processes.awake import Clock
@@ -84,6 +85,8 @@ def _script_settings(request: str, is_distributed: bool) -> Config:
     """Run the script's set-up once, in its own process, and return its loader's settings."""
     config = json.loads(request) | {"ranks": 1}
     name = config["dataset"]["module"] or config["dataset"]["path"]
+    if gaps := environments.describe_gaps(config["dataset"].get("environment")):
+        print(gaps, file=sys.stderr)
     print(f"Running {name} until it iterates its loader...", file=sys.stderr, flush=True)
     spec = {
         "config": config,

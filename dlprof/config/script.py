@@ -26,12 +26,16 @@ def why_not_borrowed(loader: schema.Loader) -> str | None:
 def borrowed_dataset_config(loader: schema.Loader, directory: str) -> Config:
     """Return the `dataset` config that borrows a watched loader from its script."""
     script = loader["script"]
+    folders = filter(None, (script.get("directory"), directory))
+    python = script.get("python")
     return {
         "_target_": TARGET,
         "path": None if script["module"] else script["path"],
         "module": script["module"],
         "args": script["args"],
         "loader": re.sub(r" \(thread \d+\)$", "", loader["loader"]),
-        "directory": directory if os.path.isdir(directory) else None,
+        "directory": next(filter(os.path.isdir, folders), None),
         "as_a_rank": script.get("as_a_rank"),
+        "python": python if python and os.path.isfile(python) else None,
+        "environment": script.get("environment"),
     }

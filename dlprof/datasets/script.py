@@ -1,6 +1,7 @@
 """`dataset=script`: the dataset and the other parts of a training script's loader."""
 
 import os
+import shutil
 from typing import Annotated, Any
 
 from dlprof.config.options import Config, PathText, Rule
@@ -25,6 +26,8 @@ def dataset(
     loader: str | None = None,
     directory: PathText | None = None,
     as_a_rank: bool | None = None,
+    python: PathText | None = None,
+    environment: str | None = None,
 ) -> Any:
     """Return the script's dataset. The arguments were already used to start the script."""
     return borrowed_parts["dataset"]
@@ -37,6 +40,8 @@ def part(name: str) -> Any:
 def _check(options: Config) -> None:
     if not options["module"] and not options["path"]:
         raise ConfigError("path needs a value. Add dataset.path=train.py to the command.")
+    if (python := options.get("python")) and not shutil.which(os.path.expanduser(python)):
+        raise ConfigError(f"python: {python} cannot be run; give the script's interpreter.")
     folder = os.path.expanduser(options["directory"] or "")
     if folder and not os.path.isdir(folder):
         raise ConfigError(

@@ -59,13 +59,19 @@ class Sandbox:
         writable = list(
             map(os.path.realpath, [scratch, *map(Path, protection.writable), *_caches()])
         )
-        self.variables = {"TMPDIR": str(self._make_temporary_folder())}
+        self._temporary = self._make_temporary_folder()
         self.overlay: Overlay | None = None
         with suppress(BuildError):  # the user has been told that writes are then refused
             self.overlay = Overlay(scratch, writable)
-            preloaded = [str(self.overlay.link), os.environ.get("LD_PRELOAD")]
-            self.variables["LD_PRELOAD"] = ":".join(filter(None, preloaded))
         self.rules = kernel.Rules([*writable, *SYSTEM], self.overlay is not None)
+
+    def variables(self, environment: dict[str, str]) -> dict[str, str]:
+        """Return what a process with that environment needs to run in the sandbox."""
+        variables = {"TMPDIR": str(self._temporary)}
+        if self.overlay:
+            preloaded = [str(self.overlay.link), environment.get("LD_PRELOAD")]
+            variables["LD_PRELOAD"] = ":".join(filter(None, preloaded))
+        return variables
 
     def _make_temporary_folder(self) -> Path:
         """Make a TMPDIR with links to the real one's contents, since jobs stage data there."""

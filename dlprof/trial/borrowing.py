@@ -35,7 +35,12 @@ from dlprof.system.machine import loopback_variables
 from dlprof.trial import subclasses
 
 # A script that finds these takes one device, and does not scale its batch to all that there are.
-AS_A_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+AS_A_RANK = {
+    **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0"),
+    **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1"),
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "29500",  # to read; nothing listens there
+}
 READS_ITS_RANK = re.compile(r"""["'](LOCAL_)?RANK["']""")
 LIGHTNING = ("lightning.fabric", "lightning_fabric")
 
@@ -53,11 +58,17 @@ def run_as_one_rank(file: Path, scratch: Path, is_distributed: bool | None) -> N
             join("gloo" if is_missing else backend, store=store, rank=0, world_size=1)
 
     def run_here(
-        fn: Callable[..., Any], args: tuple[Any, ...] = (), *_args: Any, **_kwargs: Any
+        fn: Callable[..., Any],
+        args: tuple[Any, ...] = (),
+        *_args: Any,
+        start_method: str = "spawn",
+        **_kwargs: Any,
     ) -> None:
+        multiprocessing.set_start_method(start_method, force=True)  # as a started rank inherits it
         fn(int(os.environ.get("LOCAL_RANK", 0)), *args)
 
-    distributed.init_process_group = join_once
+    for module in (distributed, distributed.distributed_c10d, distributed.device_mesh):
+        vars(module)["init_process_group"] = join_once
     torch.multiprocessing.spawn = torch.multiprocessing.start_processes = run_here
     sys.meta_path.insert(0, _LightningFinder())
     if is_distributed is None:
@@ -136,7 +147,13 @@ def borrow(
         others = f" Choose with dataset.loader= one of: {', '.join(seen)}." if seen else ""
         fail(ConfigError(f"dataset=script: {file.name} {when} without iterating {what}.{others}"))
 
-    guard = register_optimizer_step_pre_hook(lambda *_: give_up("began to train"))
+    def on_step(*_: Any) -> None:
+        callers = (frame.f_globals.get("__name__", "") for frame in origins.frames())
+        # That takes a step with no effect, to give the optimizer a state.
+        if not any(name.startswith("torch.distributed.checkpoint") for name in callers):
+            give_up("began to train")
+
+    guard = register_optimizer_step_pre_hook(on_step)
     origins.note_constructions(DataLoader)
     subclasses.note_calls()
     on_every_subclass(DataLoader, hook_class)

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from itertools import pairwise
 from statistics import geometric_mean, median
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from dlprof.datasets.sample_data import generate_once, synthetic_photo
+from dlprof.fixes import parse_fixes, plan
 from dlprof.records import schema
 from dlprof.records.run import read_run
 
@@ -24,7 +26,8 @@ DATA = {
     "small": (500, 375, 256, 20_000),
     "12mp": (4000, 3000, 8, 2000),
 }
-ROUNDS, CLOCK_S = 3, 3
+ROUNDS, CLOCK_S = 5, 3
+STATED_ERROR, MEDIAN_S = 0.1, 90
 WORKERS = (0, 1, 2, 4)
 
 
@@ -32,22 +35,25 @@ class Case(NamedTuple):
     script: str
     data: str
     allow: str
+    reference: str  # the best fixes known for it, which the plan has to match
     flags: tuple = ()
     over_best: float | None = None  # the target against the best loader settings
     has_rival: bool = False
 
 
+BYTES, ROWS, REDUCED = "workers uint8_images", " jpeg_rows", " reduced_jpeg"
+LARGE, FOUR = "workers reuse_memory jpeg_rows", ("--batch-size=4",)
 CASES = {
-    "torchvision": Case("torchvision_v1.py", "small", "close", (), 1.8, True),
-    "12mp": Case("own_dataset.py", "12mp", "close", ("--batch-size=4",), 3, True),
-    "detection": Case("detection.py", "thumbs", "identical", (), 2),
-    "v2": Case("torchvision_v2.py", "small", "equivalent"),
-    "own_dataset": Case("own_dataset.py", "small", "equivalent"),
-    "timm": Case("with_timm.py", "small", "close"),
-    "lightning": Case("with_lightning.py", "small", "equivalent"),
-    "huggingface": Case("with_huggingface.py", "small", "close"),
-    "in_memory": Case("thumbnails_in_memory.py", "thumbs", "identical"),
-    "v2_12mp": Case("torchvision_v2.py", "12mp", "equivalent", ("--batch-size=4",)),
+    "torchvision": Case("torchvision_v1.py", "small", "close", BYTES + REDUCED, (), 1.8, True),
+    "12mp": Case("own_dataset.py", "12mp", "close", LARGE + REDUCED, FOUR, 3, True),
+    "detection": Case("detection.py", "thumbs", "identical", "one_buffer", (), 2),
+    "v2": Case("torchvision_v2.py", "small", "equivalent", BYTES),
+    "own_dataset": Case("own_dataset.py", "small", "equivalent", BYTES + ROWS),
+    "timm": Case("with_timm.py", "small", "close", BYTES + ROWS + REDUCED),
+    "lightning": Case("with_lightning.py", "small", "equivalent", BYTES + ROWS),
+    "huggingface": Case("with_huggingface.py", "small", "close", BYTES + ROWS + REDUCED),
+    "in_memory": Case("thumbnails_in_memory.py", "thumbs", "identical", "whole_batch"),
+    "v2_12mp": Case("torchvision_v2.py", "12mp", "equivalent", LARGE, FOUR),
 }
 
 
@@ -94,37 +100,49 @@ def with_best_workers(command, counts):
     return max(([*command, f"--workers={count}"] for count in counts), key=clocked)
 
 
+def reference_plan(entry, case):
+    """Return the path of a plan with the case's reference fixes, or None if `entry` has those."""
+    workers = {"workers": {"num_workers": entry.proven_on["cores"]}}
+    fixes = parse_fixes([workers if name == "workers" else name for name in case.reference.split()])
+    if fixes == entry.fixes:
+        return None
+    (file := folder()).write_text(plan.as_text([replace(entry, fixes=fixes)], ""))
+    return file
+
+
 def measure(name, case):
+    """Return the gain by the script's clock, that over the reference, and the time of `fix`."""
     script, out = [case.script, data(case.data), *case.flags], folder()
     # One epoch rules out the cache, which a clock of a few seconds cannot judge.
     options = ["--out", out, "--allow", case.allow, "--epochs", "1"]
     took_s = execute([sys.executable, "-m", "dlprof", "fix", *options, *script], SCRIPTS)
     run = read_run(out)
     (remedy,) = run.select(schema.Remedy)
-    if not (out / "fixes.yaml").exists():
+    if not remedy["confirmed"]:
         verdict(False, f"{name}: {remedy['message']}")
-        return 1.0
+        return 1.0, 0.1, took_s
     others = {"written": script}
+    if reference := reference_plan(plan.read(out)[0], case):
+        others["reference"] = ["-m", "dlprof", "apply", reference, *script]
     if case.over_best:
         others["best"] = with_best_workers(script, WORKERS)
     if case.has_rival:
         others["SPDL"] = with_best_workers(["with_spdl.py", *script[1:]], WORKERS[2:])
     gains = ratios(["-m", "dlprof", "apply", out / "fixes.yaml", *script], others)
-    proof = run.select(schema.Proof)[-1]
+    (proof,) = run.select(schema.Proof)
     kept = [
         each["name"]
         for each in run.select(schema.Fix)
         if each["kept"] and each["loader"] == run.select(schema.Fix)[0]["loader"]
     ]
-    show(
-        f"{name}: {', '.join(kept)}; {proof['sameness']}{'' if remedy['confirmed'] else ', not confirmed'}"
-    )
+    show(f"{name}: {', '.join(kept)}; {proof['sameness']}")
     error = proof["speedup"] / gains["written"] - 1
     verdict(
-        gains["written"] > 1 and abs(error) <= 0.15,
+        gains["written"] > 1 and abs(error) <= STATED_ERROR,
         f"{name}: {gains['written']:.2f}x by its own clock, and {proof['speedup']:.2f}x stated ({error:+.0%})",
     )
-    verdict(took_s <= 300, f"{name}: fix took {took_s:.0f} s")
+    verdict(remedy["starts"] == 1, f"{name}: fix took {took_s:.0f} s, in {remedy['starts']} start")
+    show(f"{name}: {gains.get('reference', 1):.2f}x the speed with the reference fixes")
     if case.over_best:
         verdict(
             gains["best"] >= case.over_best,
@@ -135,7 +153,7 @@ def measure(name, case):
             gains["SPDL"] > 1,
             f"{name}: {gains['SPDL']:.2f}x SPDL's speed, with its {others['SPDL'][-1]}",
         )
-    return gains["written"]
+    return gains["written"], gains.get("reference", 1.0), took_s
 
 
 def cost_of_apply():
@@ -143,7 +161,6 @@ def cost_of_apply():
     import torch
 
     from dlprof import apply
-    from dlprof.fixes import parse_fixes, plan
     from dlprof.fixes.state.fingerprint import PipelineWalker
 
     def step_s(loader):
@@ -167,6 +184,9 @@ def cost_of_apply():
 if __name__ == "__main__":
     cost_of_apply()
     chosen = os.environ.get("ONLY", ",".join(CASES)).split(",")
-    mean = geometric_mean([measure(name, CASES[name]) for name in chosen])
+    gains, matched, times = zip(*(measure(name, CASES[name]) for name in chosen), strict=True)
+    mean, level = geometric_mean(gains), geometric_mean(matched)
+    verdict(level > 1 / 1.05, f"{level:.2f}x the speed with the reference fixes, in the mean")
+    verdict(median(times) <= MEDIAN_S, f"fix took {median(times):.0f} s in the median")
     verdict(mean >= 2, f"{mean:.2f}x in the geometric mean of {len(chosen)} scripts")
     finish()

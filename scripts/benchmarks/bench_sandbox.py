@@ -24,7 +24,7 @@ def start(root, is_protected):
         sandbox = Sandbox(scratch, Protection())
         assert sandbox.overlay
         confine = partial(kernel.confine, sandbox.rules)
-        options = {"env": os.environ | sandbox.variables, "preexec_fn": confine}
+        options = {"env": os.environ | sandbox.variables(dict(os.environ)), "preexec_fn": confine}
     command = [sys.executable, small_files.__file__, root, "protected" if is_protected else "plain"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, **pipes, **options)

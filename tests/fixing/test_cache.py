@@ -20,7 +20,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from dlprof.trial.lab.survey import survey
 from PIL import Image, ImageFile
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from torchvision import datasets, transforms, tv_tensors
@@ -34,6 +33,7 @@ from dlprof.fixes.fixed_loader import make_fixed_loader, refusals
 from dlprof.fixes.state import files
 from dlprof.instrument.objects.pieces import pieces_of
 from dlprof.storage import store
+from dlprof.trial.switching.survey import survey
 
 import traps
 from support import Tally, profile, unwrapped
@@ -347,9 +347,7 @@ def test_a_rare_draw_is_never_stored(unchecked):
 
 
 def suggestion(dataset, name="cache", workers=1):
-    found = survey(DataLoader(dataset, 4, num_workers=workers), [], lambda: None, profile())[
-        "candidates"
-    ]
+    found = survey(DataLoader(dataset, 4, num_workers=workers), profile())["candidates"]
     return next(each for each in found if name in str(each["fix"]))
 
 

@@ -1,19 +1,24 @@
 """`dlprof fix` as users call it. Everything really runs, but the tests set the timings."""
 
+import math
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
-from dlprof.analysis.pairs import TimedRun
+import dlprof
+from dlprof.analysis.blocks import BlockTime
 from dlprof.fixes import plan
-from dlprof.fixes.settings import Workers
 from dlprof.supervisor.processes import interrupts
 from dlprof.workloads import fix as fixing
-from dlprof.workloads.fix import search, trials
-from dlprof.workloads.prove import speed
+from dlprof.workloads.fix import script, search, trials
+from dlprof.workloads.fix.tuning import WorkerSetting
+from dlprof.workloads.prove.commands import Budget
 
 import support
 import traps
@@ -21,71 +26,123 @@ import walkthrough
 from support import unwrapped
 
 PROGRAMS = Path(__file__).with_name("programs")
-BRIEF = {(fixing, "WATCHING_S"): (0.5, 4, 64), (fixing, "SAMPLES"): 24, (trials, "TIMED_S"): 0.0}
+LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *LOOPBACK]
+BRIEF = {
+    (fixing, "WATCHING_S"): 1.0,
+    (fixing, "WATCHED_BATCHES"): 8,
+    (fixing, "STALL_S"): 120,
+    (fixing, "MARGIN"): -1,  # so that any script has something to gain
+    (fixing, "REACHING_S"): 0,
+    (trials, "BLOCK_S"): 0.0,
+    (trials, "SCREENING_S"): 0.0,
+    (search, "CONFIRMING_PAIRS"): range(2, 4),
+    (script, "STRAGGLER_S"): 60,
+}
 
 
 @pytest.fixture
-def fix(cli, tmp_path, monkeypatch):
+def timed(monkeypatch):
+    """Makes each of the `paying` fixes halve a batch's time, and returns the blocks that ran."""
     for (module, name), value in BRIEF.items():
         monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(fixing, "MARGIN", -1)  # so that any script has something to gain
-    monkeypatch.setattr(fixing, "FEWEST_BATCHES", 0)
-    monkeypatch.setattr(speed, "SHORTEST_S", 0.2)
-    monkeypatch.setattr("dlprof.workloads.prove.measuring_time_s", lambda _: 0.2)
-    real_time, real_tuner = speed.SpeedComparison._time, search.best_workers
+    real_block = trials.LoaderTrials._block
 
-    def call(*arguments, paying, workers=None, on_the_script=2.0, filling=None):
-        def gain(self, before, after, is_first=False):
-            self.timing(after, False, is_first)
-            added = {each.name for each in after} - {each.name for each in before}
-            added = added - {"workers"} or added  # those that come with a fix earn it nothing
-            return trials.FixGain(2.0 if added & set(paying) else 1.0, 0, 0)
+    def set_timings(paying, workers=None, filling=0.5):
+        def block(self, fixes, epoch, seconds, is_guarded, is_alone):
+            real_block(self, fixes, epoch, seconds, is_guarded, is_alone)
+            blocks.append((self.loader["name"], [fix.name for fix in fixes], epoch, is_alone))
+            factors = (
+                filling if fix.warms_up and epoch == "first" else 0.5
+                for fix in fixes
+                if fix.name in paying
+            )
+            return trials.Timing(BlockTime(math.prod(factors), 0.001, 0), 0)
 
-        def time(self, side, pair):
-            real_time(self, side, pair)
-            is_filling = "cache" in self._commands.variables["B"][plan.VARIABLE]
-            fixed = filling[pair % len(filling)] if filling and is_filling else on_the_script
-            return TimedRun(fixed if side == "B" else 1.0)
+        def tune(time, *_):
+            return workers and time(WorkerSetting(workers)) and WorkerSetting(workers)
 
-        def tune(*arguments):
-            if workers:
-                real_tuner(*arguments)
-            return workers and Workers(workers)
-
-        monkeypatch.setattr(trials.LoaderTrials, "gain", gain)
-        monkeypatch.setattr(speed.SpeedComparison, "_time", time)
+        blocks = []
+        monkeypatch.setattr(trials.LoaderTrials, "_block", block)
         monkeypatch.setattr(search, "best_workers", tune)
-        return cli("fix", "--out", str(tmp_path / "out"), *map(str, arguments))
+        return blocks
+
+    return set_timings
+
+
+@pytest.fixture
+def fix(cli, tmp_path, timed):
+    def call(*arguments, paying, **timings):
+        blocks = timed(paying, **timings)
+        done = cli("fix", "--out", str(tmp_path / "out"), "--budget=1h", *map(str, arguments))
+        done.blocks = blocks
+        return done
 
     return call
 
 
-def by_name(done):
-    return {each["name"]: each for each in done.records("fix")}
+@pytest.fixture
+def evidence(tmp_path):
+    (folder := tmp_path / "evidence").mkdir()
+    return folder
+
+
+def by_name(done, loader=None):
+    return {e["name"]: e for e in done.records("fix") if loader in (None, e["loader"])}
 
 
 def planned(done):
     return [each.name for each in plan.read(done.out)[0].fixes]
 
 
-@pytest.mark.slow
+def lines(file):
+    return file.read_text().splitlines()
+
+
 def test_from_a_script_to_a_confirmed_plan(fix, cli, pictures):
     paying = ["workers", "uint8_images", "reduced_jpeg"]
-    done = fix("--", "warm", traps.__file__, "plain", pictures, paying=paying, workers=2)
+    done = fix(
+        "--epochs=1", "--", "warm", traps.__file__, "plain", pictures, paying=paying, workers=2
+    )
     tried, text = by_name(done), unwrapped(done.stdout)
     assert done.code == 0 and planned(done) == ["workers", "uint8_images"]
     assert [tried[name]["sameness"] for name in paying] == ["equivalent", "identical", "close"]
     assert tried["reduced_jpeg"]["is_offered"] and 0 < tried["reduced_jpeg"]["mean_error"] < 5
     assert tried["jpeg_rows"]["reason"] == "no gain"
     file, line = tried["uint8_images"]["location"].split(":")
-    assert "Normalize" in Path(file).read_text().splitlines()[int(line) - 1]
-    assert done.one("proof")["sameness"] == "equivalent" and done.one("remedy")["confirmed"]
-    for words in ("workers 1 -> 2", "Add --allow close", "Together 2.00x", "dlprof apply"):
-        assert (
-            words in text and words.replace(">", "&gt;") in (done.out / "report.html").read_text()
-        )
-    assert "Together 2.00x" in cli("report", str(done.out)).stdout
+    assert "Normalize" in lines(Path(file))[int(line) - 1]
+    proof, remedy = done.one("proof"), done.one("remedy")
+    assert (proof["sameness"], proof["speedup"]) == ("equivalent", pytest.approx(4))
+    assert remedy["confirmed"] and remedy["starts"] == 1
+    headline = "Training is 4.00x faster (3.96 to 4.04) in your own loop"
+    for words in ("workers 1 -> 2", "Add --allow close", headline, "dlprof apply"):
+        page = (done.out / "report.html").read_text()
+        assert words in text and words.replace(">", "&gt;") in page
+    assert "4.00x faster" in cli("report", str(done.out)).stdout
     assert "came from dlprof fix" in cli("rerun", str(done.out)).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "launcher", "ranks"),
+    [
+        ("wrapped", ["bash", "-c", 'SET_BY_THE_WRAPPER=1 "$@"; exit', "-", sys.executable], 1),
+        ("torchrun", TORCHRUN, 2),
+        ("mp.spawn", [sys.executable], 2),
+        ("lightning", [sys.executable], 1),
+        ("trainer", [sys.executable], 1),
+        ("stream", ["warm"], 1),
+    ],
+)
+def test_one_start_however_it_is_launched(kind, launcher, ranks, fix, evidence, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [*launcher, PROGRAMS / "launched.py", kind, evidence]
+    paying = ["workers", "one_buffer"]
+    done = fix("--epochs=1", "--writable", evidence, "--", *command, paying=paying, workers=2)
+    assert done.code == 0, done.stdout
+    assert len(lines(evidence / "starts")) == ranks
+    assert set(planned(done)) == set(paying[kind == "stream" :])
+    assert "in your own loop" in done.one("remedy")["message"].partition("batches")[0]
 
 
 @pytest.mark.slow
@@ -95,11 +152,11 @@ def test_the_walk_through_ends_with_a_fixed_training(fix, tmp_path, monkeypatch)
     for command in walkthrough.commands():
         program, *words = command.split()
         if words[0] == "fix":  # the last --out counts
-            done = fix(*words[1:], paying=["workers", "uint8_images"], workers=2)
-            assert done.code == 0 and "Together 2.00x" in done.stdout
+            done = fix("--epochs=1", *words[1:], paying=["workers", "uint8_images"], workers=2)
+            assert done.code == 0 and "4.00x faster" in done.stdout
             continue
         python = [sys.executable] if program == "python" else [sys.executable, "-m", program]
-        fewer = ["--count=128"] if "make_photos" in command else []
+        fewer = ["--count=256"] if "make_photos" in command else []
         done = subprocess.run([*python, *words, *fewer], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert words[0] != "watch" or "dlprof report --full runs/watch" in done.stderr
@@ -113,64 +170,131 @@ def test_the_walk_through_ends_with_a_fixed_training(fix, tmp_path, monkeypatch)
 def test_fixes_that_crash_hang_or_change_the_data_are_rejected(fix, pictures, monkeypatch):
     monkeypatch.setattr(fixing, "STALL_S", 10)
     paying = ["uint8_images", "jpeg_rows", "reduced_jpeg"]
-    done = fix("--", "warm", PROGRAMS / "troubled.py", pictures, paying=paying)
+    done = fix("--epochs=1", "--", "warm", PROGRAMS / "troubled.py", pictures, paying=paying)
     tried = by_name(done)
     assert tried["uint8_images"]["sameness"] == "different"
     assert "it changes batch[1]" in tried["uint8_images"]["reason"]
-    assert "it failed" in tried["jpeg_rows"]["reason"]
+    assert tried["jpeg_rows"]["reason"].startswith(("it failed", "it crashed"))
     assert "it hung" in tried["reduced_jpeg"]["reason"]
     assert done.code == 0 and not (done.out / plan.FILE).exists()
-    assert "dlprof prove" in done.one("remedy")["next_steps"]["Then"]
+    assert "and kept none" in done.one("remedy")["message"]
 
 
 @pytest.mark.slow
-def test_workers_that_the_guards_drop_on_the_script_are_not_kept(fix, pictures, monkeypatch):
-    monkeypatch.setattr(fixing, "SAMPLES", 48)
-    monkeypatch.setattr(fixing, "RECORDING_S", 1e6)
-    arguments = "--", "warm", traps.__file__, "relabelled", pictures
-    done = fix(*arguments, paying=["workers", "uint8_images", "jpeg_rows"], workers=1)
-    assert planned(done) == ["jpeg_rows"] and done.one("proof")["sameness"] == "identical"
-    assert "keeps changing dataset.labels" in by_name(done)["workers"]["reason"]
-
-
-@pytest.mark.slow
-def test_a_proof_follows_a_loader_that_goes_back_to_the_main_process(fix, pictures):
-    arguments = "--", "warm", traps.__file__, "steered_unseen", pictures
+def test_workers_that_the_guards_drop_in_the_loop_are_only_advice(fix, pictures, monkeypatch):
+    monkeypatch.setattr(trials, "FEWEST_BATCHES", 40)
+    arguments = "--epochs=1", "--", "warm", PROGRAMS / "endings.py", "relabels"
     done = fix(*arguments, paying=["workers"], workers=1)
-    assert planned(done) == ["workers"] and done.one("proof")["sameness"] == "equivalent"
+    assert "keeps changing dataset.labels" in by_name(done)["workers"]["risk"]
+    assert "Other workers make it 2.0x faster" in done.one("remedy")["message"]
+    assert "First rule out this risk" in unwrapped(done.stdout)
+    assert not (done.out / plan.FILE).exists()
+
+
+def ending(fix, case, *arguments, **timings):
+    command = "--", "warm", PROGRAMS / "endings.py", case, *arguments
+    return fix("--epochs=1", *command, paying=["one_buffer"], **timings)
+
+
+@pytest.fixture
+def at_once(monkeypatch):
+    """Makes the script wait at its 40th step until it is no longer watched."""
+    monkeypatch.setenv("WAITS_FOR_THE_SEARCH", "1")
 
 
 @pytest.mark.slow
-def test_a_gain_that_the_script_does_not_show_is_not_kept(fix, pictures):
-    arguments = "--", "warm", traps.__file__, "stateful", pictures
-    done = fix(*arguments, paying=["workers", "jpeg_rows"], workers=1, on_the_script=1.0)
-    assert "seen changes" in by_name(done)["workers"]["risk"]
-    assert "advice" in done.stdout and "First rule out this risk" in unwrapped(done.stdout)
-    assert "no faster" in done.one("remedy")["message"] and not (done.out / plan.FILE).exists()
+def test_a_script_that_ends_is_started_again_and_the_search_goes_on(fix, at_once):
+    done = ending(fix, "ends")
+    assert planned(done) == ["one_buffer"] and done.one("remedy")["starts"] > 1
+    assert "in your own loop" in done.one("remedy")["message"]
+    assert [name for _, name, _, is_alone in done.blocks if is_alone] == [["one_buffer"]]
 
 
-def test_ctrl_c_keeps_what_is_proven_so_far(fix, pictures, monkeypatch):
+@pytest.mark.parametrize("case", ["fails_at_once", "fails_later", "has_a_bad_sample"])
+def test_a_script_that_fails_by_itself_gets_the_blame(case, fix, at_once):
+    done = ending(fix, case)
+    assert done.code == 1 and not (done.out / plan.FILE).exists()
+    assert "fails without any fix" in unwrapped(done.stdout) and "its own fault" in done.stdout
+    assert not any("fault" in (each["reason"] or "") for each in done.records("fix"))
+
+
+@pytest.mark.slow
+def test_a_fix_that_the_step_cannot_take_gets_the_blame(fix, at_once):
+    done = ending(fix, "minds_the_fix")
+    assert done.code == 0 and "the script failed with it" in by_name(done)["one_buffer"]["reason"]
+
+
+@pytest.mark.slow
+def test_a_script_that_minds_a_long_epoch_gets_its_own(fix, at_once):
+    done = ending(fix, "counts_its_batches")
+    assert planned(done) == ["one_buffer"] and done.one("remedy")["starts"] == 2
+    assert "in your own loop" in done.one("remedy")["message"]
+
+
+def test_with_a_step_time_the_scripts_step_never_runs(fix):
+    command = "--", "warm", PROGRAMS / "endings.py", "fails_at_once"
+    done = fix("--epochs=1", "--step-time=4ms", *command, paying=["one_buffer"])
+    assert planned(done) == ["one_buffer"] and "pause of 4.00 ms" in done.one("remedy")["message"]
+    assert min(done.one("steps")["steps_s"]) > 0.001
+
+
+def stop_after_the_first_kept(monkeypatch, stop):
     note = search.LoaderSearch._note
 
-    def note_and_interrupt(self, record):
+    def note_and_stop(self, record):
         note(self, record)
         if record["kept"]:
-            interrupts._pending.set()
+            stop()
 
-    monkeypatch.setattr(search.LoaderSearch, "_note", note_and_interrupt)
-    done = fix("--", "warm", traps.__file__, "plain", pictures, paying=["uint8_images"])
+    monkeypatch.setattr(search.LoaderSearch, "_note", note_and_stop)
+
+
+def test_ctrl_c_keeps_what_the_loop_has_shown(fix, pictures, monkeypatch):
+    stop_after_the_first_kept(monkeypatch, interrupts._pending.set)
+    script = "--epochs=1", "--", "warm", traps.__file__, "plain", pictures
+    done = fix(*script, paying=["uint8_images", "jpeg_rows"])
     assert done.code == 130 and planned(done) == ["uint8_images"]
-    assert not done.one("remedy")["confirmed"] and "dlprof prove" in done.stdout
+    assert not done.one("remedy")["confirmed"] and "about 2.0x faster" in unwrapped(done.stdout)
+
+
+def test_the_budget_ends_the_search(fix, pictures, monkeypatch):
+    stop_after_the_first_kept(monkeypatch, lambda: monkeypatch.setattr(Budget, "spent_s", 1e6))
+    script = "--epochs=1", "--", "warm", traps.__file__, "plain", pictures
+    done = fix(*script, paying=["uint8_images", "jpeg_rows"])
+    assert done.code == 0 and planned(done) == ["uint8_images"]
+    assert done.blocks[-1][1] in ([], ["uint8_images"]) and not done.records("proof")
+    assert "Run it again with --budget 120m" in done.one("remedy")["message"]
 
 
 def test_a_script_with_nothing_to_gain_is_only_watched(fix, pictures, monkeypatch):
     monkeypatch.setattr(fixing, "MARGIN", 1e9)
-    monkeypatch.setattr(fixing, "WATCHING_S", (0.5, 0.6, 4, 64))
-    monkeypatch.setattr(fixing, "FEWEST_BATCHES", 10**9)  # so the first watch is not enough
     done = fix("--", "warm", traps.__file__, "plain", pictures, paying=[])
-    assert done.code == 0 and "Nothing to gain" in done.stdout
-    assert {each["label"] for each in done.records("trial")} == {"watch"}
-    assert len(done.records("trial")) > 1
+    assert done.code == 0 and "Nothing to gain" in done.stdout and not done.blocks
+
+
+@pytest.mark.slow
+def test_a_refusal_names_the_transform_and_a_critical_finding_is_repeated(fix):
+    done = fix(
+        "--", "warm", PROGRAMS / "endings.py", "repeats_its_draws", paying=["workers"], workers=3
+    )
+    text = unwrapped(done.stdout)
+    critical = [each for each in done.records("finding") if each["severity"] == "critical"]
+    assert critical and all(each["message"] in text for each in critical)
+    assert "Tracking.seen changes as samples are read" in by_name(done)["workers"]["risk"]
+    assert "Keep that state in local variables" in text
+
+
+@pytest.mark.slow
+def test_commands_can_be_pasted_after_a_run_folder_from_elsewhere(fix, tmp_path, monkeypatch):
+    (project := tmp_path / "a project").mkdir()
+    shutil.copy(PROGRAMS / "endings.py", project)
+    watch = [sys.executable, "-m", "dlprof", "watch", "--out", tmp_path / "watched"]
+    subprocess.run([*watch, "endings.py", "ends"], cwd=project, check=True, capture_output=True)
+    monkeypatch.chdir(tmp_path)
+    done = fix("--epochs=1", "--step-time=1ms", "watched", paying=["one_buffer"])
+    dlprof = f'dlprof() {{ {shlex.quote(sys.executable)} -m dlprof "$@"; }}'
+    pasted = ["bash", "-c", f"{dlprof}; {done.one('remedy')['next_steps']['Train with']}"]
+    assert "ran with one_buffer" in subprocess.run(pasted, capture_output=True, text=True).stderr
 
 
 @pytest.mark.slow
@@ -179,7 +303,7 @@ def test_a_config_run_is_fixed_and_rerun_with_its_plan(fix, cli, tmp_path):
         "loader.batch_size=2", "measure.epochs=1", "measure.max_batches=40", out=tmp_path / "a"
     )
     assert f"dlprof fix {first.out}" in first.stdout
-    done = fix("--budget=1h", first.out, paying=["uint8_images"])
+    done = fix("--epochs=1", first.out, paying=["uint8_images"])
     assert planned(done) == ["uint8_images"] and done.one("proof")["sameness"] == "identical"
     again = tmp_path / "again"
     shutil.copy(done.out / plan.FILE, tmp_path)
@@ -204,38 +328,48 @@ def test_a_wrong_call_names_the_way_out(arguments, words, cli):
 
 
 @pytest.mark.slow
-def test_a_cache_is_reported_with_its_size_and_leaves_nothing_behind(
-    fix, pictures, monkeypatch, tmp_path
-):
+def test_a_cache_is_reported_with_its_size_and_leaves_nothing_behind(fix, monkeypatch, tmp_path):
     monkeypatch.setenv("DLPROF_SAMPLE_CACHE", str(tmp_path / "cache"))
-    script = "--", "warm", PROGRAMS / "costly.py", "--epochs=20"
-    done = fix(*script, paying=["cache"], on_the_script=0.9)
+    done = fix("--", "warm", PROGRAMS / "costly.py", "--epochs=20", paying=["cache"], filling=1.25)
     cache, text = by_name(done)["cache"], unwrapped(done.stdout)
     assert planned(done) == ["cache"] and cache["sameness"] == "identical"
     assert cache["cache"]["epochs"] == 20 and cache["cache"]["size_bytes"] == 64 * 4096
-    assert "1.9x faster over 20 epochs. The first epoch, which fills the cache: 0.90x" in text
+    assert "1.86x faster (1.84 to 1.88) in your own loop, over 20 epochs" in text
+    assert "0.80x as fast in the first epoch, and 2.0x in later ones" in text
     assert not (tmp_path / "cache").exists()
 
 
 @pytest.mark.slow
-def test_a_cache_that_costs_the_script_too_much_goes_and_the_rest_stays(fix, monkeypatch):
-    monkeypatch.setattr(fixing, "MARGIN", 0)
-    script = "--", "warm", PROGRAMS / "costly.py", "--epochs=2"
-    done = fix(*script, paying=["workers", "cache"], workers=2, filling=[0.3])
-    assert planned(done) == ["workers"] and done.one("remedy")["speedup"] == pytest.approx(2)
-    assert "filling it cost more" in by_name(done)["cache"]["reason"]
-
-
-@pytest.mark.slow
-def test_a_cache_is_not_confirmed_by_runs_that_disagree(fix, monkeypatch):
-    monkeypatch.setattr(fixing, "FIRST_EPOCH_PAIRS", 2)
-    done = fix("--", "warm", PROGRAMS / "costly.py", paying=["cache"], filling=[0.5, 2.0])
-    assert planned(done) == ["cache"] and not done.one("remedy")["confirmed"]
-
-
-@pytest.mark.slow
-def test_evaluation_is_fixed_even_if_training_is_fed(fix, monkeypatch):
+@pytest.mark.parametrize(("reach_s", "where"), [(0, "with a pause of"), (1e9, "in your own loop")])
+def test_evaluation_is_fixed_even_if_training_is_fed(reach_s, where, fix, monkeypatch):
     monkeypatch.setattr(fixing, "MARGIN", 1e9)
-    done = fix("--", "warm", PROGRAMS / "costly.py", "--evaluate", paying=["cache"])
+    monkeypatch.setattr(fixing, "REACHING_S", reach_s or -1e9)
+    evaluates = "--evaluate" if reach_s else "--build"
+    done = fix("--", "warm", PROGRAMS / "costly.py", evaluates, paying=["cache"])
     assert [[fix.name for fix in e.fixes] for e in plan.read(done.out)] == [[], ["cache"]]
-    assert "The training loader stays as it is" in done.one("remedy")["message"]
+    remedy = done.one("remedy")
+    assert "Nothing to gain in training" in remedy["message"] and remedy["starts"] == 1
+    assert f"val_loader is 2.00x faster (1.98 to 2.02) {where}" in remedy["message"]
+
+
+def test_in_a_notebook(timed, pictures, unhooked, tmp_path):
+    def contents(loader):
+        torch.manual_seed(0)
+        return [images for images, _ in loader]
+
+    timed(["uint8_images"])
+    loader = traps.loader_of("plain", pictures)
+    expected, own = contents(loader), dict(vars(loader))
+    fixes = dlprof.fix(loader, step_time=0.001, epochs=1)
+    assert fixes.speedup == pytest.approx(2) and "send images as uint8" in repr(fixes)
+    assert vars(loader) == own and not torch.multiprocessing.active_children()
+    fixes.save(tmp_path / "saved.yaml")
+    assert plan.read(tmp_path / "saved.yaml") == fixes.entries
+    assert all(map(torch.equal, contents(dlprof.apply(loader, fixes)), expected))
+    assert list(dlprof.fixes.notices.ledger.fixes["loader"]) == ["uint8_images"]
+
+
+def test_in_a_notebook_no_fix_is_no_error(timed, unhooked):
+    timed([])
+    loader = DataLoader(range(64), 4)
+    assert len(list(dlprof.apply(loader, dlprof.fix(loader, step_time=0.001)))) == 16

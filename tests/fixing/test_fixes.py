@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from dlprof.trial.lab.survey import survey
 from PIL import Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, get_worker_info
@@ -29,6 +28,7 @@ from dlprof.fixes.handover.packing import Packed
 from dlprof.fixes.images import deferred as pending
 from dlprof.fixes.images.lazy_jpeg import Deferral, with_lazy_jpegs
 from dlprof.instrument.objects.pieces import pieces_of
+from dlprof.trial.switching.survey import survey
 
 import traps
 from support import profile
@@ -47,7 +47,7 @@ def contents(batches):
 
 
 def suggested(loader):
-    found = survey(loader, [], lambda: None, profile())
+    found = survey(loader, profile())
     assert not found["failures"]
     return [each["fix"] for each in found["candidates"]], found["risk"]
 
@@ -434,6 +434,6 @@ def test_a_new_fix_is_found_and_installed_on_a_stream_too(dataset, workers, monk
 def test_a_fix_that_fails_to_look_is_named_and_the_others_go_on(monkeypatch):
     monkeypatch.setitem(FIXES, "doubling", Doubling)
     seen = profile("gc_pauses") | {"hot_lines": [{}]}
-    found = survey(DataLoader(range(5), 2), [], lambda: None, seen)
+    found = survey(DataLoader(range(5), 2), seen)
     assert "KeyError" in found["failures"]["doubling"]
     assert "gc_freeze" in [each["fix"] for each in found["candidates"]]

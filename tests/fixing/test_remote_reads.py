@@ -18,7 +18,6 @@ from random import uniform
 import numpy as np
 import pytest
 import torch
-from dlprof.trial.lab.survey import survey
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
@@ -29,6 +28,7 @@ from dlprof.fixes.cache import checks, choosing, remote
 from dlprof.fixes.fixed_loader import make_fixed_loader
 from dlprof.fixes.overlap import threads
 from dlprof.fixes.state.fingerprint import PipelineWalker
+from dlprof.trial.switching.survey import survey
 
 import s3
 import support
@@ -57,7 +57,7 @@ def epoch(dataset, *fixes):
 
 
 def suggestion(dataset, name):
-    found = survey(DataLoader(dataset, 4, num_workers=1), [], lambda: None, profile())["candidates"]
+    found = survey(DataLoader(dataset, 4, num_workers=1), profile())["candidates"]
     return next(each for each in found if name in str(each["fix"]))
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
+import dlprof
 from dlprof.fixes import parse_fixes, plan
 from dlprof.fixes.fixed_loader import make_fixed_loader
 
@@ -89,12 +90,26 @@ def test_a_watched_script_trains_the_same_weights(images, tmp_path, port, how):
     assert records(tmp_path, "verdict")[0]["basis"] == "device"
 
 
-@pytest.mark.parametrize("options", [[], ["--on-device=cuda"]])
-def test_a_script_is_fixed_and_trains_the_same_weights(images, tmp_path, options):
-    fix = ["-m", "dlprof", "fix", "--allow=identical", "--budget=100s", "--out", tmp_path]
-    python(*fix, "--epochs=1", *options, SCRIPT, images, 1000)
+@pytest.mark.parametrize("how", ["plainly", "on the device", "compiled", "over NCCL"])
+def test_a_script_is_fixed_in_its_own_loop_and_trains_the_same_weights(images, tmp_path, port, how):
+    """Its loader pins its batches. Under torchrun, it has a rank on each of up to two GPUs."""
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun += [f"--nproc-per-node={min(2, torch.cuda.device_count())}"]
+    script = [*torchrun * (how == "over NCCL"), SCRIPT, images]
+    flags = ["--compile"] * (how == "compiled")
+    options = ["--allow=identical", "--epochs=1", *["--on-device=cuda"] * (how == "on the device")]
+    fix = ["-m", "dlprof", "fix", *options, "--budget=200s", "--out", tmp_path]
+    python(*fix, "--", sys.executable, *script, 10**6, *flags)
     assert "uint8_images" in [each.name for each in plan.read(tmp_path)[0].fixes]
     assert records(tmp_path, "proof")[0]["sameness"] == "identical"
-    applied = python("-m", "dlprof", "apply", tmp_path / plan.FILE, SCRIPT, images, 2)
+    (remedy,) = records(tmp_path, "remedy")
+    assert remedy["starts"] == 1 and "in your own loop" in remedy["message"]
+    applied = python("-m", "dlprof", "apply", tmp_path, "--", sys.executable, *script, 2, *flags)
     assert "uint8_images" in applied.stderr
-    assert weights(applied) == weights(python(SCRIPT, images, 2))
+    assert weights(applied) == weights(python(*script, 2, *flags))
+
+
+def test_a_dataset_on_the_gpu_is_fixed_without_a_fork():
+    loader = DataLoader(TensorDataset(torch.rand(50_000, 16, device="cuda")), 512, shuffle=True)
+    (entry,) = dlprof.fix(loader, step_time=0.0005).entries
+    assert [each.name for each in entry.fixes] == ["whole_batch"]

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import sys
 import threading
 from pathlib import Path
 from time import perf_counter_ns
@@ -46,7 +47,7 @@ class WatchedProcess:
         self._observers: dict[str, Observer] = {}
         place = _rank_and_world_size()
         self._recorder = _recorder(place["rank"])
-        (scratch / "member.draft").write_text(json.dumps(place))
+        (scratch / "member.draft").write_text(json.dumps(place | _how_it_started()))
         os.replace(scratch / "member.draft", scratch / "member.json")
         atexit.register(guard.safely, self._leave)
 
@@ -128,6 +129,15 @@ def _recorder(rank: int | None) -> "Recorder | None":
     from dlprof.instrument.script.recording.recorder import Recorder
 
     return Recorder(recording.FOLDER, rank)
+
+
+def _how_it_started() -> dict[str, Any]:
+    """Return the interpreter, folder and variables that would start this script again."""
+    found = (getattr(finder, "started_with", None) for finder in sys.meta_path)
+    folder, variables = next(filter(None, found), (None, None))
+    if variables and "--multiprocessing-fork" in sys.orig_argv:  # the script may have moved since
+        folder = variables.get("PWD")
+    return {"python": sys.executable, "directory": folder, "variables": variables}
 
 
 def _rank_and_world_size() -> dict[str, int | None]:

@@ -110,6 +110,9 @@ class Script(TypedDict):
     module: str | None
     args: list[str]
     as_a_rank: NotRequired[bool]  # it had RANK or LOCAL_RANK in its environment
+    python: NotRequired[str]
+    directory: NotRequired[str | None]  # in which it started
+    environment: NotRequired[str | None]  # names a private file with its variables
 
 
 class Description(TypedDict):

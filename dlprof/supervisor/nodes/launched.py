@@ -134,8 +134,10 @@ class LastingNode(LaunchedNode):
         """Return how the command has ended, or None. Unlike `poll`, this costs it nothing."""
         return self._end() if self._command.poll() else None
 
-    def await_the_cut(self) -> None:
-        """Wait until the ranks, which must have been told to hold, can be killed safely."""
+    def await_the_cut(self, scratch: Path) -> None:
+        """Wait until the ranks, which must have been told to hold, can be killed safely. A file
+        that is open in `scratch` is none of the script's."""
+        self._saves.ignored.append(scratch.resolve())
         self._stop(self._awake.now_s())
         while not (interrupts.is_pending() or any(e["event"] == "end" for e in self.poll())):
             self._clock.sleep(POLL_S)

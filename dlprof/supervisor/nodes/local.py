@@ -10,11 +10,17 @@ from dlprof.config.options import Config
 from dlprof.config.script import SETTING_UP, is_from_script
 from dlprof.config.sections import Measure
 from dlprof.sandbox import Protection
+from dlprof.storage import environments
 from dlprof.supervisor.nodes.observed import ObservedNode
 from dlprof.supervisor.nodes.rank import Rank
 from dlprof.supervisor.nodes.watchdog import SetUpWatchdog
 from dlprof.supervisor.processes.awake import Clock
-from dlprof.supervisor.processes.launch import Launcher, python_module
+from dlprof.supervisor.processes.launch import (
+    Launcher,
+    lending_variables,
+    python_module,
+    site_variables,
+)
 from dlprof.supervisor.torchrun import Binding
 from dlprof.system.machine import loopback_variables
 from dlprof.wire import events
@@ -35,6 +41,8 @@ class LocalNode(ObservedNode):
         config, ranks = spec["config"], {}
         is_scripts = is_from_script(config.get("dataset") or {})
         self._launcher = Launcher(protection=Protection.of(config) if is_scripts else None)
+        inherited = _scripts_variables(config["dataset"]) if is_scripts else {}
+        python = config["dataset"].get("python") if is_scripts else None
         store_file = None if "group" in spec else self._launcher.scratch / "store"
         for nth, number in enumerate(numbers):
             binding = (bindings or {}).get(number)
@@ -44,13 +52,14 @@ class LocalNode(ObservedNode):
             own = spec | {"rank": number, "local_rank": local_rank, "store_file": store_file}
             (scratch / "spec.json").write_text(json.dumps(own, default=str), encoding="utf-8")
             rank = Rank(number, scratch, Measure(**config["measure"]), clock.origin)
-            variables = _variables(number, numbers, config["ranks"])
+            variables = inherited | _variables(number, numbers, config["ranks"], inherited)
             if binding:
                 variables["LOCAL_RANK"] = str(local_rank)
             if binding and binding.devices is not None:
                 variables["CUDA_VISIBLE_DEVICES"] = binding.devices
             with rank.output.open("ab") as output, _on_cores(binding):
                 command = python_module("dlprof.trial", scratch)
+                command[0] = os.path.expanduser(python or command[0])
                 rank.process = self._launcher.start(command, output, directory, variables)
             ranks[rank.process.pid] = rank
         super().__init__(ranks, clock, name)
@@ -99,7 +108,14 @@ def _on_cores(binding: Binding | None) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def _variables(rank: int, local: range, ranks: int) -> dict[str, str]:
+def _scripts_variables(dataset: Config) -> dict[str, str]:
+    """Return the variables that a watched script had, and those that lend it dlprof."""
+    stored = environments.load(dataset.get("environment"))
+    variables = stored.variables() if stored else {}
+    return variables | site_variables(os.environ | variables) | lending_variables()
+
+
+def _variables(rank: int, local: range, ranks: int, given: dict[str, str]) -> dict[str, str]:
     """Return the variables that torchrun would set, since datasets shard themselves by them."""
     variables = {"PYTHONUNBUFFERED": "1"}
     if ranks == 1 and "RANK" not in os.environ:
@@ -113,5 +129,5 @@ def _variables(rank: int, local: range, ranks: int) -> dict[str, str]:
         "LOCAL_RANK": local.index(rank),
         "LOCAL_WORLD_SIZE": len(local),
     }
-    variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
+    variables |= {name: (os.environ | given).get(name, value) for name, value in defaults.items()}
     return variables | {name: str(value) for name, value in place.items()}

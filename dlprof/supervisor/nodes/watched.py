@@ -7,12 +7,14 @@ import signal
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from dlprof import units
 from dlprof.config.sections import Measure
 from dlprof.records import labelled, schema
+from dlprof.storage import environments
 from dlprof.supervisor.nodes import faults
 from dlprof.supervisor.nodes.rank import Rank
 from dlprof.supervisor.processes.awake import AwakeClock, Clock
@@ -31,7 +33,7 @@ class SaveDetector:
 
     def __init__(self, scratch: Path) -> None:
         """Ignore files in `scratch`, which are thrown away."""
-        self._scratch = scratch.resolve()
+        self.ignored = [scratch.resolve()]
         self._logs: set[str] = set()
         self._sizes: dict[str, int] = {}
         self._next_look_s = 0.0
@@ -66,7 +68,7 @@ class SaveDetector:
                     if getattr(file, "mode", "w") != "r"  # only Linux tells
                     and file.fd not in (1, 2)
                     and not file.path.startswith("/dev/shm/")
-                    and not Path(file.path).is_relative_to(self._scratch)
+                    and not any(map(Path(file.path).is_relative_to, self.ignored))
                 ]
         return found
 
@@ -101,6 +103,7 @@ class WatchedNode:
         self._usage = UsageMonitor(self._tree, self._role)
         self._ranks: dict[int, Rank] = {}  # by process id
         self._world_size = 1
+        self._members: dict[int, Any] = {}  # what each rank has said of itself, by its number
         self._batches = 0
         self._probe_failures: set[str] = set()
         self._stall: schema.Stall | None = None  # the latest that was seen
@@ -163,16 +166,24 @@ class WatchedNode:
                     number = min(set(range(len(taken) + 1)) - taken)
                 self._ranks[pid] = Rank(number, file.parent, Measure(), self._clock.origin)
                 self._tree.assign(pid, number)
+                self._members[number] = member
                 self._world_size = max(self._world_size, member["ranks"] or 1)
 
     def _note(self, event: events.Event) -> None:
         if event["event"] == "loader":
             event["facts"]["node"] = platform.node()
             event["facts"]["world_size"] = self._world_size
+            self._add_start(event["facts"]["script"], self._members[event["rank"]])
         elif event["event"] == "rows":
             self._batches += len(event["rows"])
         elif event["event"] == "probe_failed":
             self._probe_failures.add(event["cause"])
+
+    def _add_start(self, script: schema.Script, member: Any) -> None:
+        """Record how the script was started, for the commands that borrow its loader."""
+        script["python"], script["directory"] = member["python"], member["directory"]
+        if member["variables"] and isinstance(self._command, StandInCommand):  # it is no trial
+            script["environment"] = environments.store(member["variables"])
 
     def _read_usage(self, moment: schema.Moment | None) -> list[events.Reading]:
         """Return the readings that are due. They belong to the command, not to any loader."""

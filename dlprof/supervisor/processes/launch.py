@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -12,7 +13,7 @@ from dlprof.config.trackers import TRIAL_VARIABLE
 from dlprof.errors import ConfigError
 from dlprof.sandbox import Protection, Sandbox, explain_refusal, kernel
 from dlprof.sandbox.overlay import Overlay
-from dlprof.system.code_owners import INSTALLED, PACKAGE, SITE
+from dlprof.system.code_owners import INSTALLED, PACKAGE, SITE, holds_libraries
 
 
 def python_module(module: str, *args: str | Path) -> list[str]:
@@ -33,9 +34,14 @@ def watching_variables(scratch: str, fetch: str | None) -> dict[str, str]:
     return site_variables() | {"DLPROF_WATCH": scratch, "DLPROF_FETCH": fetch or ""}
 
 
-def site_variables() -> dict[str, str]:
+def site_variables(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Return the variables that make a command's Python processes run dlprof's `sitecustomize`."""
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), environment.get("PYTHONPATH")]))}
+
+
+def lending_variables() -> dict[str, str]:
+    """Return the variable by which that `sitecustomize` lends dlprof's dependencies to a Python."""
+    return {"DLPROF_LENDS": os.pathsep.join(filter(holds_libraries, sys.path))}
 
 
 def start_in_session(
@@ -98,7 +104,7 @@ class Launcher:
         self, command: list[str], output: IO[bytes], directory: Path, variables: dict[str, str]
     ) -> subprocess.Popen[bytes]:
         environment = child_environment() | variables | {TRIAL_VARIABLE: str(self.scratch)}
-        environment |= self._sandbox.variables if self._sandbox else {}
+        environment |= self._sandbox.variables(environment) if self._sandbox else {}
         rules = self._sandbox.rules if self._sandbox else None
         process = start_in_session(command, output, directory, environment, rules)
         self._processes.append(process)

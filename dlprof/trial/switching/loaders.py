@@ -49,7 +49,7 @@ class ScriptLoader:
         self.first_batch: FirstBatch | None = None
         # These last from one question to the next.
         self.history = History()
-        self.drawn = 0  # the batches of an epoch's order that blocks have had
+        self.drawn = 0  # the batches of an epoch's order that have been read
         self.compared: list[Any] | None = None  # the indices of the batches that are compared
         self.repeated: list[Any] = []  # and of those that stand for a later epoch
         self.filled: set[str] = set()  # the caches that hold these
@@ -83,7 +83,7 @@ class ScriptLoader:
     def take_over(self) -> None:
         """Stop the script's own workers, which would take cores and memory from a block's."""
         if not self.is_taken_over and self._iterator is not None:
-            self.is_taken_over = True
+            self.is_taken_over, self.drawn = True, self.position
             internals.stop_workers(self._iterator)
             internals.set_persistent_iterator(self.loader, None)
 

@@ -71,7 +71,7 @@ def _without_a_fix(training: list[LoaderSearch], facts: Circumstances) -> str:
         gain = units.times(advised[0]["speedup"] or 1)
         why = f"Other workers make it {gain} faster, but could change the data."
     elif tried:
-        why = f"No fix helped, of {len(tried)} tried."
+        why = f"dlprof tried {units.count(len(tried), 'fix', 'fixes')}, and kept none."
     else:
         why = "No fix was tried." if facts.is_out_of_time else "dlprof has no fix to try on it."
     return f"Training loses {lost} of its time to data. {why}"
@@ -86,8 +86,8 @@ def _with_fixes(search: LoaderSearch, is_training: bool, facts: Circumstances) -
     if search.confirmation is None:
         product = math.prod(each["speedup"] or 1 for each in search.records if each["kept"])
         return (
-            f"{subject} is about {units.times(product)} faster {where}. Not confirmed: each fix was "
-            "timed, but not all of them together."
+            f"{subject} is about {units.times(product)} faster {where}. Not confirmed: each fix "
+            "was timed, but not all of them together."
         )
     gain, judgement = search.confirmation
     assert gain.estimate.interval

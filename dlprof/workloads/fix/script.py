@@ -12,6 +12,7 @@ from dlprof.fixes.settings import cores_environment
 from dlprof.records.run import Run
 from dlprof.supervisor.nodes.launched import LastingNode
 from dlprof.supervisor.processes import interrupts
+from dlprof.supervisor.processes.launch import lending_variables
 from dlprof.supervisor.trial import Outcome, Policy
 from dlprof.wire import events, questions, shared
 from dlprof.wire.questions import ANY_EPOCH, PAUSED, STATE, STEPS, Answer, Question
@@ -82,7 +83,7 @@ class _Start:
         folder.mkdir()
         self.folder, self._commands, self._budget = folder, commands, commands.budget
         self.orders = shared.open_board(folder, create=True)
-        variables = cores_environment() | {questions.VARIABLE: str(folder)}
+        variables = cores_environment() | lending_variables() | {questions.VARIABLE: str(folder)}
         variables[questions.STEP_VARIABLE] = "" if step_s is None else str(step_s)
         self.node = commands.start("A", variables, kind=LastingNode)
         self._pages: dict[tuple[int, int], memoryview] = {}
@@ -138,6 +139,8 @@ class _Start:
         while not is_done():
             if interrupts.is_pending():
                 raise Aborted(Outcome("interrupted"))
+            if not self._budget.has_time():
+                raise OutOfTime
             if (now_s := time.monotonic()) > looked_s + LOOK_S:
                 looked_s, pages = now_s, self.pages().values()
                 if end := self._ending(is_watched):
@@ -148,8 +151,6 @@ class _Start:
                 if hang_s and now_s > alive_s + hang_s:
                     error = f"It gave no batch for {units.duration(hang_s)}."
                     raise _Ended({"event": "end", "status": "hung", "error": error})
-                if self._budget.left_s <= 0:
-                    raise OutOfTime
             time.sleep(POLL_S)
 
     def _ending(self, is_watched: bool) -> events.End | None:
@@ -163,7 +164,7 @@ class _Start:
     def cut(self) -> None:
         try:
             self.orders[questions.IS_OVER] = True
-            self.node.await_the_cut()
+            self.node.await_the_cut(self.folder.parent)
         finally:
             self.node.kill()
 

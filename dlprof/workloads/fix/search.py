@@ -20,7 +20,7 @@ from dlprof.workloads.prove.sameness import LEVELS
 # A fix for memory is kept if the workers hold this much less, and it costs under MARGIN.
 SAVED_SHARE, SAVED_BYTES = 0.2, 16 << 20
 # A fix is not timed in the loop if, even without a step, a batch takes this many times as long.
-HOPELESS = 1.2
+HOPELESS, SCREENINGS = 1.2, 2
 MOST_PAIRS, CLEAR_GAIN = 10, 1.1
 # The kept fixes are timed together until their gain is this exact, or for this long.
 CONFIRMING_PAIRS, EXACT_ENOUGH, CONFIRMING_S = range(4, 17), 0.04, 20.0
@@ -244,8 +244,8 @@ class LoaderSearch:
         waiting = max(trials.latest(self.kept, each).waiting for each in {"first", epoch})
         if waiting < MARGIN / 2 and not fix.saves_memory:
             return record | {"reason": "not tried: the loop no longer waits for data"}
-        alone_s = trials.alone_s(fixes, self.kept, epoch)
-        if alone_s > HOPELESS * trials.latest(self.kept, epoch).batch_s:
+        limit_s = HOPELESS * trials.latest(self.kept, epoch).batch_s
+        if all(trials.alone_s(fixes, self.kept, epoch) > limit_s for _ in range(SCREENINGS)):
             return record | {"reason": "it makes the loader slower"}
         # Compare with no other fix but the workers, so that any difference is due to this one.
         before = [each for each in self.kept if each.sets_workers and not fix.sets_workers]

@@ -108,15 +108,15 @@ class LoaderTrials:
         """Time one block in the script's loop."""
         timing = self._block(fixes, epoch, BLOCK_S, is_guarded, is_alone=False)
         self._latest[repr(fixes), epoch] = timing.time
-        self._expected_s[repr(fixes), epoch] = timing.time.batch_s - timing.time.start_s
+        self._expected_s[repr(fixes), epoch] = timing.time.batch_s
         return timing
 
     def alone_s(self, fixes: list[Fix], before: list[Fix], epoch: Epoch) -> float:
         """Return the time of a batch without any step, which no loop can beat."""
         usual = self.latest(before, epoch)
-        self._expected_s.setdefault((repr(fixes), epoch), usual.batch_s - usual.start_s)
+        self._expected_s.setdefault((repr(fixes), epoch), usual.batch_s)
         time = self._block(fixes, epoch, SCREENING_S, is_guarded=True, is_alone=True).time
-        self._expected_s[repr(fixes), epoch] = max(time.batch_s - time.start_s, usual.step_s)
+        self._expected_s[repr(fixes), epoch] = max(time.batch_s, usual.step_s)
         return time.batch_s
 
     def _block(

@@ -23,8 +23,13 @@ class Stream(torch.utils.data.IterableDataset):
 
 unused_loader = DataLoader(Stream(), 4)  # which has no length
 train_loader = DataLoader(Costly(), 4, shuffle=True, num_workers=1)
-if "--evaluate" in sys.argv:
+if "--build" in sys.argv:
     val_loader = DataLoader(Costly(), 4, num_workers=1)
 while True:
     for _ in train_loader:
         time.sleep(0.002)
+    if "--evaluate" in sys.argv:
+        val_loader = DataLoader(Costly(), 4, num_workers=1)
+        with torch.no_grad():
+            for _ in val_loader:
+                time.sleep(0.001)

@@ -11,6 +11,7 @@ from torchvision import datasets, transforms
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 torch.use_deterministic_algorithms(True)
 torch.manual_seed(0)
+torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
 
 model = nn.Sequential(nn.Conv2d(3, 8, 16, 16), nn.Dropout(), nn.Flatten(), nn.Linear(1568, 2))
 optimizer = torch.optim.SGD(model.cuda().parameters(), lr=0.001)
@@ -30,6 +31,7 @@ for _ in range(int(sys.argv[2])):
         optimizer.zero_grad()
         (forward(images)[:, 0] - labels).abs().mean().backward()
         optimizer.step()
-print("weights", model[0].weight.double().sum().item())
+if os.environ.get("RANK", "0") == "0":
+    print("weights", model[0].weight.double().sum().item())
 if distributed.is_initialized():
     distributed.destroy_process_group()

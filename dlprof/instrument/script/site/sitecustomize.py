@@ -33,11 +33,28 @@ class DlprofFinder:
     """An import finder for dlprof, which spawned workers need and the environment may lack."""
 
     lends_dlprof = True
+    started_with = None  # this process's folder and environment, before the script changes them
 
     def find_spec(self, name, path=None, target=None):
         if name != "dlprof":
             return None
         return importlib.machinery.PathFinder.find_spec(name, [os.path.dirname(PACKAGE)])
+
+
+class DependencyFinder:
+    """Lends dlprof's own dependencies to an environment that lacks them, and to dlprof alone."""
+
+    def __init__(self, folders):
+        self.folders = folders
+
+    def find_spec(self, name, path=None, target=None):
+        frame = sys._getframe(1)
+        while frame.f_back and "importlib" in frame.f_code.co_filename:
+            frame = frame.f_back
+        is_ours = frame.f_code.co_filename.startswith((PACKAGE + os.sep, *self.folders))
+        if path is not None or not is_ours:
+            return None
+        return importlib.machinery.PathFinder.find_spec(name, self.folders)
 
 
 def attach(name, *args):
@@ -86,6 +103,8 @@ def run_the_users_own():
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
 if os.path.isdir(os.environ.get("DLPROF_WATCH", "")):  # on another machine it is not
+    with contextlib.suppress(OSError):
+        DlprofFinder.started_with = os.getcwd(), dict(os.environ)
     awaited = {name: (".libraries", name) for name in LIBRARIES}
     awaited.update({"torch": (".loaders",), "torch._dynamo": (".compiler",)})
     sys.meta_path[:0] = [AfterImport(awaited), DlprofFinder()]
@@ -99,4 +118,8 @@ if os.path.isdir(os.environ.get("DLPROF_WATCH", "")):  # on another machine it i
         sys.meta_path.insert(0, AfterImport({"torch": ("dlprof.trial.switching",)}))
 if os.environ.get("DLPROF_FIXES"):  # last, so that watching sees the loaders with their fixes
     sys.meta_path[:0] = [AfterImport({"torch": (FIXES,)}), DlprofFinder()]
+if os.environ.get("DLPROF_LENDS"):
+    sys.meta_path.insert(0, DlprofFinder())
+    lent = [each for each in os.environ["DLPROF_LENDS"].split(os.pathsep) if each not in sys.path]
+    sys.meta_path += [DependencyFinder(lent)] if lent else []
 run_the_users_own()
