@@ -19,7 +19,7 @@ from dlprof.records.writer import atomic_path
 from dlprof.supervisor.trial import Outcome
 from dlprof.trial.switching import tasks
 from dlprof.trial.switching.loaders import ScriptLoader
-from dlprof.wire.questions import HAS_OVERRUN, Question
+from dlprof.wire.questions import Question
 from dlprof.workloads.fix import WATCHING_S, Attempt, FixWorkload
 from dlprof.workloads.fix.remedy import UsageCommands
 from dlprof.workloads.fix.script import OutOfTime, values_of
@@ -65,8 +65,9 @@ def fix(
     if not (epochs >= 1 and budget > 0):
         raise ConfigError("epochs and budget must be above 0.")
     time = Budget(budget)
-    own = ScriptLoader("loader", inner, page=[0] * (HAS_OVERRUN + 1))
+    own = ScriptLoader("loader", inner)
     watched = profile(inner, step_time=step_time, max_seconds=WATCHING_S)._run
+    own.note_first_batch()
     options = FixWorkload(allow, None, epochs, step_time)
     with (
         patched(notices.ledger, "is_silent", True),
@@ -106,7 +107,7 @@ class _InThisProcess:
         if question["task"] == "list":
             return [[self.own.described()]]
         try:
-            return values_of([tasks.answer(self.own, question)], self.own.name)
+            return values_of([tasks.answer(self.own, question)], self.own.name, self.training)
         except KeyboardInterrupt:
             raise Aborted(Outcome("interrupted")) from None
 

@@ -365,6 +365,13 @@ def step_name(nth_list: int, nth: int, step: Any) -> str:
     return f"{name_of(step)} ({place})"
 
 
+def _attribute_name(name: str, value: Any) -> str:
+    """Name an attribute of a dataset. A library's Compose may have a state of its own."""
+    if step_list(value) and is_library_class(kind := type(value)):
+        return f"dataset.{name} ({kind.__module__.partition('.')[0]}'s {kind.__name__})"
+    return f"dataset.{name}"
+
+
 def parts_of(dataset: Any, is_brief: bool = False) -> dict[str, StatePart]:
     """Return a checksum for the dataset's code, for each attribute and for each transform.
 
@@ -379,7 +386,9 @@ def parts_of(dataset: Any, is_brief: bool = False) -> dict[str, StatePart]:
     if not has_only_attributes(type(dataset)):  # such as a list
         values["the dataset"] = dataset
         del apart[id(dataset)]
-    values |= {f"dataset.{name}": value for name, value in attributes_of(dataset).items()}
+    values |= {
+        _attribute_name(name, value): value for name, value in attributes_of(dataset).items()
+    }
     for nth_list, each in enumerate(lists):
         values |= {step_name(nth_list, nth, step): step for nth, step in enumerate(each.steps)}
     describer = Describer(apart, is_brief, type(dataset))

@@ -47,7 +47,7 @@ class Fix(TypedDict):
 
 class Remedy(TypedDict):
     """The answer of `dlprof fix`. `next_steps` are commands and advice, by their labels.
-    `starts` is how often the script was started."""
+    `starts` is how often the script was started, and `warnings` repeat the critical findings."""
 
     kind: Literal["remedy"]
     message: str
@@ -56,3 +56,4 @@ class Remedy(TypedDict):
     confirmed: bool
     next_steps: dict[str, str]
     starts: NotRequired[int]
+    warnings: NotRequired[list[str]]

@@ -13,9 +13,10 @@ ADVICE = ("Cause", "Change")
 # What the user can do about a refusal, by the words of its reason. The first that fits counts.
 WAYS_OUT = {
     "keeps changing|as it runs": "Make that change between epochs, and set the workers by hand",
-    "repeat the draws|draws random|does not repeat|samples differ|results if they run": (
+    "repeat the draws|goes on to use|draws random|does not repeat|samples differ|results if they run": (
         "Draw from the global generators, in a transform at the end of a Compose"
     ),
+    r"'s \w+\) changes": "Save what comes before its first random transform yourself",
     "changes as samples are read|cannot be followed": (
         "Keep that state in local variables, or set it up in __init__"
     ),
@@ -40,9 +41,8 @@ def remedy_answer(run: Run) -> Iterator[Block]:
         yield Lead(remedy["message"], is_good=remedy["confirmed"] or not steps)
         if advice := [(label, steps[label]) for label in ADVICE if label in steps]:
             yield Facts(advice)
-        critical = (each for each in run.select(schema.Finding) if each["severity"] == "critical")
-        if warnings := [("Warning", f"{each['message']} Fix: {each['fix']}") for each in critical]:
-            yield Facts(warnings)
+        if warnings := remedy.get("warnings"):
+            yield Facts([("Warning", each) for each in warnings])
         yield from (Code(line, f"{label}:") for label, line in steps.items() if label not in ADVICE)
 
 

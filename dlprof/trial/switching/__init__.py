@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +18,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from dlprof.fixes import notices, parse_fixes
 from dlprof.instrument.core import ownership
+from dlprof.instrument.core.guard import safely
 from dlprof.instrument.core.hooks import Call
 from dlprof.instrument.core.proxies import is_copy
 from dlprof.instrument.core.side_table import SideTable
@@ -79,8 +79,8 @@ class _Rank:
             _run_bare_loop(loader, float(step_s))
         known = next((each for each in self._loaders.values() if each.loader is loader), None)
         name = known.name if known else _name_of(loader)
-        if (own := self._loaders.get(name)) is None:
-            own = self._add(name, loader)
+        if (own := self._loaders.get(name) or safely(self._add, name, loader)) is None:
+            return proceed(loader)
         if rest := self._rests.pop(own, None):
             rest.stop()
             own.is_taken_over = False
@@ -92,9 +92,9 @@ class _Rank:
         return iterator
 
     def _add(self, name: str, loader: Any) -> ScriptLoader:
-        page = questions.create_page(self._folder, name, os.getpid())
-        self._loaders[name] = ScriptLoader(name, loader, page)
-        return self._loaders[name]
+        own = self._loaders[name] = ScriptLoader(name, loader)
+        own.page = questions.create_page(self._folder, name, os.getpid())
+        return own
 
     def fetch(self, proceed: Call, iterator: Any) -> Any:
         own = None if _this_thread.is_in_a_loader else self._by_iterator.get(id(iterator))
@@ -121,7 +121,9 @@ class _Rank:
             return proceed(iterator)
         if own.position >= (own.length or 0):
             raise StopIteration
-        return self._rests.setdefault(own, self._rests.get(own) or Source(own, [])).next_batch()
+        if own not in self._rests:
+            self._rests[own] = Source(own, [])
+        return self._rests[own].next_batch()
 
     def _is_due_to_pause(self, own: ScriptLoader) -> bool:
         """Return whether to pause before this batch. A block that is over is answered first."""
@@ -176,7 +178,7 @@ class _Rank:
         if question["task"] == "list":
             for name, loader in evaluation_loaders([e.loader for e in self._loaders.values()]):
                 if name not in self._loaders:
-                    self._add(name, loader)
+                    safely(self._add, name, loader)
             return {"value": [each.described() for each in self._loaders.values()]}
         if (own := self._loaders.get(question["loader"])) is None:
             return {"value": None}  # another rank has it
@@ -219,13 +221,13 @@ def _step_to_emulate(loader: Any) -> str | None:
     return None if naming.NOT_TRAINING.search(_name_of(loader)) else step_s
 
 
-def _run_bare_loop(loader: Any, step_s: float) -> None:
+def _run_bare_loop(loader: Any, step_s: float) -> NoReturn:
     """Iterate `loader` until the process is ended, with a pause for a step."""
     _this_thread.is_in_the_bare_loop = True
     watched_process().names.rename(loader, _name_of(loader))
     inside.epoch = ownership.this_thread.owner = None  # any wrapper is left behind
     epochs.clear()
     pacer = Pacer()
-    for _ in count():
+    while True:
         for _batch in DataLoader.__iter__(loader):
             pacer.sleep_until(time.perf_counter() + step_s, step_s)

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections import deque
-from collections.abc import Iterator
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from dlprof.system.code_owners import is_library
 from dlprof.wire import questions
 
 STEPS_KEPT = 64
+NODE_COUNTS = ("GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES")  # torchrun's, and srun's
 
 
 class FirstBatch(NamedTuple):
@@ -39,9 +41,10 @@ class FirstBatch(NamedTuple):
 class ScriptLoader:
     """One of the script's loaders. A loader that the script builds anew takes its place."""
 
-    def __init__(self, name: str, loader: Any, page: Any) -> None:
+    def __init__(self, name: str, loader: Any) -> None:
         """Call this before the first batch, since `apply` will see the loader in that state."""
-        self.name, self.loader, self.page = name, loader, page
+        self.name, self.loader = name, loader
+        self.page: Any = Counter()  # until a supervisor shares one
         self.key = questions.key_of(name)
         self.fingerprint = PipelineWalker(loader).fingerprint()
         self.position = 0  # in the script's present epoch
@@ -53,7 +56,7 @@ class ScriptLoader:
         self.compared: list[Any] | None = None  # the indices of the batches that are compared
         self.repeated: list[Any] = []  # and of those that stand for a later epoch
         self.filled: set[str] = set()  # the caches that hold these
-        self._iterator: Any = None
+        self._iterator: Callable[[], Any] = lambda: None  # the script may drop it, until taken over
         self._steps_s: deque[float] = deque(maxlen=STEPS_KEPT)
         self._step_began: float | None = None
         self._untouched: tuple[Snapshot, dict[str, StatePart]] | None = None
@@ -76,24 +79,28 @@ class ScriptLoader:
     def begin_epoch(self, loader: Any, iterate: Call) -> Any:
         """Return the script's iterator. Once it is taken over, no workers are started for it."""
         self.loader, self.position, self._step_began = loader, 0, None
-        if not (self.is_taken_over and self._iterator is not None):
-            self._iterator = iterate(loader)
-        return self._iterator
+        iterator = self._iterator() if self.is_taken_over else iterate(loader)
+        if not self.is_taken_over:
+            self._iterator = weakref.ref(iterator)
+        return iterator
 
     def take_over(self) -> None:
         """Stop the script's own workers, which would take cores and memory from a block's."""
-        if not self.is_taken_over and self._iterator is not None:
-            self.is_taken_over, self.drawn = True, self.position
-            internals.stop_workers(self._iterator)
+        if not self.is_taken_over and (iterator := self._iterator()) is not None:
+            self.is_taken_over, self.drawn, self._iterator = True, self.position, lambda: iterator
+            internals.stop_workers(iterator)
             internals.set_persistent_iterator(self.loader, None)
 
     def begin_step(self) -> None:
         self.beat()
         self.position += 1
+        self.note_first_batch()
+        self._step_began = time.perf_counter()
+
+    def note_first_batch(self) -> None:
         if self._untouched:
             (snapshot, parts), self._untouched = self._untouched, None
             self.first_batch = FirstBatch(change, parts) if (change := snapshot.change()) else None
-        self._step_began = time.perf_counter()
 
     def end_step(self) -> None:
         if self._step_began is not None:
@@ -101,7 +108,7 @@ class ScriptLoader:
             self._step_began = None
 
     def described(self) -> questions.ListedLoader:
-        loader, ranks = self.loader, os.environ.get("WORLD_SIZE")
+        loader = self.loader
         return {
             "name": self.name,
             "obstacle": why_not_fixable(loader),
@@ -113,8 +120,8 @@ class ScriptLoader:
             "batches": self.length,
             "position": self.position,
             "step_s": median(self._steps_s) if self._steps_s else None,
-            "places": _places(loader),
-            "is_on_many_nodes": os.environ.get("LOCAL_WORLD_SIZE", ranks) != ranks,
+            "places": quietly(_places, loader) or {},
+            "is_on_many_nodes": any(os.environ.get(name, "1") != "1" for name in NODE_COUNTS),
         }
 
 

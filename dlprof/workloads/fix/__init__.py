@@ -87,7 +87,7 @@ def _try_loaders(attempt: "Attempt", script: RunningScript) -> None:
         attempt.obstacle = f"{kind} does not make its batches through torch's DataLoader"
         return
     listed = _listed(script)
-    if listed[script.training]["is_on_many_nodes"]:
+    if listed[script.training]["is_on_many_nodes"] and attempt.options.step_time is None:
         raise Aborted(Outcome("failed", MANY_NODES, is_config=True))
     loader = listed[script.training]
     while search := attempt.try_loader(loader):
@@ -165,9 +165,8 @@ class Attempt:
         try:
             search.run()
         except TrialError as problem:
-            self.obstacle = (
-                f"when {loader['name']} was examined, {problem}" if is_training else None
-            )
+            self._tell(f"  When {loader['name']} was examined, {problem}.")
+            self.obstacle = self.obstacle or (str(problem) if is_training else None)
         if search.kept:
             self._tell("  Timing the kept fixes together, against the loader as written...")
             search.has_time = lambda: confirming.left_s > (1 - TRAINING_SHARE) * allowed_s
@@ -205,6 +204,9 @@ class Attempt:
             except Aborted as ended:
                 outcome = ended.outcome
             is_out_of_time = False
+        for search in self.searches if outcome.status == "failed" else ():
+            if search.kept and not search.confirmation:
+                search.drop("the script failed before it was confirmed")
         records: list[Record] = [each for search in self.searches for each in search.records]
         has_fixes = any(each.kept for each in self.searches)
         if outcome.status != "ok" and not has_fixes:

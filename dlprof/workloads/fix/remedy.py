@@ -36,6 +36,11 @@ def remedy_of(searches: list[LoaderSearch], facts: Circumstances) -> schema.Reme
         "speedup_ci95": None,
         "confirmed": False,
         "next_steps": {},
+        "warnings": [
+            f"{each['message']} Fix: {each['fix']}"
+            for each in facts.findings
+            if each["severity"] == "critical"
+        ],
     }
     fixed = [each for each in searches if each.kept]
     is_training_fixed = bool(fixed) and fixed[0] is searches[0]

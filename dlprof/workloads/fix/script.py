@@ -60,11 +60,12 @@ class Script(Protocol):
         """Return each rank's answer, or raise one of this module's errors."""
 
 
-def values_of(answers: list[Answer], loader: str) -> list[Any]:
+def values_of(answers: list[Answer], loader: str, training: str) -> list[Any]:
+    """Return the ranks' answers about `loader`, or raise the first problem."""
     for answer in (each for each in answers if "problem" in each):
         if answer["cause"] == "left":
             raise AskAgain
-        if answer["cause"] == "script":
+        if answer["cause"] == "script" and loader == training:  # it may never read another
             error = f"{FAILS_BY_ITSELF} When {loader} was read, {answer['problem']}."
             raise Aborted(Outcome("failed", error))
         raise (DroppedByGuards if answer["cause"] == "guards" else TrialError)(answer["problem"])
@@ -226,7 +227,7 @@ class RunningScript:
             self._recover(ended, bool(question["fixes"]), is_in_the_loop)
             raise AskAgain from None
         self._blocks += is_in_the_loop
-        return values_of(answers, question["loader"])
+        return values_of(answers, question["loader"], self.training)
 
     def reach_another_loader(self, resuming: Question) -> None:
         """Let the loop finish its epoch, and pause it in the loader that it then begins."""

@@ -39,9 +39,9 @@ def is_open(estimate: SpeedupEstimate) -> bool:
     """Return whether more pairs could change the answer on one fix."""
     if estimate.interval is None:
         return estimate.speedup > 1 / HOPELESS
+    least = 1 + MARGIN * min(1, (estimate.pairs - 1) / 5)  # a few pairs may be unlucky
     if estimate.pairs == 2:
-        return estimate.speedup > 1 and estimate.interval[0] < CLEAR_GAIN
-    least = 1 + MARGIN * min(1, estimate.pairs / 6)
+        return estimate.speedup > least and estimate.interval[0] < CLEAR_GAIN
     return estimate.pairs < MOST_PAIRS and estimate.speedup > least and not is_faster(estimate)
 
 
