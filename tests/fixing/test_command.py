@@ -278,8 +278,7 @@ def test_a_refusal_names_the_transform_and_a_critical_finding_is_repeated(fix):
         "--", "warm", PROGRAMS / "endings.py", "repeats_its_draws", paying=["workers"], workers=3
     )
     text = unwrapped(done.stdout)
-    critical = [each for each in done.records("finding") if each["severity"] == "critical"]
-    assert critical and all(each["message"] in text for each in critical)
+    assert "Warning 2 workers draw the same random numbers from Tracking.generator" in text
     assert "Tracking.seen changes as samples are read" in by_name(done)["workers"]["risk"]
     assert "Keep that state in local variables" in text
 

@@ -367,7 +367,8 @@ def step_name(nth_list: int, nth: int, step: Any) -> str:
 
 def _attribute_name(name: str, value: Any) -> str:
     """Name an attribute of a dataset. A library's Compose may have a state of its own."""
-    if step_list(value) and is_library_class(kind := type(value)):
+    kind: Any = type(value)
+    if step_list(value) and is_library_class(kind):
         return f"dataset.{name} ({kind.__module__.partition('.')[0]}'s {kind.__name__})"
     return f"dataset.{name}"
 

@@ -13,7 +13,7 @@ ADVICE = ("Cause", "Change")
 # What the user can do about a refusal, by the words of its reason. The first that fits counts.
 WAYS_OUT = {
     "keeps changing|as it runs": "Make that change between epochs, and set the workers by hand",
-    "repeat the draws|goes on to use|draws random|does not repeat|samples differ|results if they run": (
+    "repeat the draws|goes on to use|draws random|not repeat|samples differ|results if they run": (
         "Draw from the global generators, in a transform at the end of a Compose"
     ),
     r"'s \w+\) changes": "Save what comes before its first random transform yourself",
