@@ -23,26 +23,36 @@ class BlockTime(NamedTuple):
         return max(0.0, 1 - self.step_s / self.batch_s)
 
 
-def block_time(rows: Sequence[Row], warm_up: int, workers: int, length: int | None) -> BlockTime:
+def block_time(
+    rows: Sequence[Row], warm_up: int, workers: int, length: int | None, watched_step_s: float = 0.0
+) -> BlockTime | None:
     """Use the block's whole epochs after its first, if it has any. Otherwise take the time of a
-    batch after the warm-up, and spread what the warm-up cost over an epoch of `length` batches."""
+    batch after the warm-up, and spread what the warm-up cost over an epoch of `length` batches.
+
+    Return None if the script's own epochs have left too little of the block.
+    """
     usual_s = median([step_s for *_, step_s in rows if step_s is not None] or [0.0])
-    longest_s = max(PAUSE_FACTOR * usual_s, usual_s + PAUSE_S)
+    # One step on the host may wait for a GPU that is behind by all the others.
+    longest_s = max(PAUSE_FACTOR * usual_s, usual_s + PAUSE_S, len(rows) * watched_step_s)
     epochs: list[list[tuple[float, float]]] = []
     for position, wait_s, step_s in rows:
         if not (position and epochs):
             epochs.append([])
         step_s = usual_s if step_s is None or step_s > longest_s else step_s
         epochs[-1].append((wait_s + step_s, step_s))
-    whole = [each for each in epochs[1:] if each is not epochs[-1] or len(each) == length]
+    inner = epochs[1:-1]
+    is_the_scripts = len(inner) > 1 and len(set(map(len, inner))) == 1  # it cuts each one short
+    whole = inner if is_the_scripts or not length else [e for e in epochs[1:] if len(e) == length]
     if whole:
         batch_s, step_s = _means([batch for each in whole for batch in each])
         start_s = sum(max(0.0, each[0][0] - batch_s) for each in whole) / sum(map(len, whole))
         return BlockTime(batch_s, step_s, start_s)
     steady = [batch for each in epochs for batch in _whole_rounds(each[warm_up:], workers)]
-    batch_s, step_s = _means(steady or [batch for each in epochs for batch in each])
+    if not steady:
+        return None
+    batch_s, step_s = _means(steady)
     starts = [each[:warm_up] for each in epochs if len(each) >= warm_up]
-    lost_s = sum(took_s - batch_s for took_s, _ in starts[-1]) if starts else 0.0
+    lost_s = sum(took_s - batch_s for took_s, _ in starts[-1])
     start_s = max(0.0, lost_s) / length if length else 0.0
     return BlockTime(batch_s + start_s, step_s, start_s)
 

@@ -124,7 +124,8 @@ def _from_run(folder: Path, file: Path) -> tuple[list[str], UsageCommands]:
         target = ["-m", script["module"]] if script["module"] else [script["path"]]
         python = script.get("python") or sys.executable
         command = run.header.get("watched") or [python, *target, *map(str, script["args"])]
-        _restore_shell(script.get("environment") or view.loader["script"].get("environment"))
+        name = script.get("environment") or view.loader["script"].get("environment")
+        _restore_variables(name, has_its_wrapper="watched" in run.header)
         return command, _usage(command, file, here)
     rerun = shlex.join(["dlprof", "rerun", units.relative(folder, here)])
     command = python_module("dlprof.trial.plain_loop", folder, str(time_lost(view).step_s or 0))
@@ -136,10 +137,10 @@ def _from_run(folder: Path, file: Path) -> tuple[list[str], UsageCommands]:
     return command, UsageCommands(with_fixes, {"After a change": rerun})
 
 
-def _restore_shell(name: str | None) -> None:
-    """Set the variables that a watched command got from its shell, unless this one has them."""
+def _restore_variables(name: str | None, has_its_wrapper: bool) -> None:
+    """Set a watched script's variables, but for those that its wrapper will set again."""
     if stored := environments.load(name):
-        os.environ.update(stored._replace(own={}).variables())
+        os.environ.update((stored._replace(own={}) if has_its_wrapper else stored).variables())
     if gaps := environments.describe_gaps(name):
         say(gaps)
 

@@ -78,6 +78,7 @@ def fix(
         except Aborted as ended:
             raise ProfileError(ended.outcome.error) from None
         result = attempt.conclude(lambda: attempt.try_loader(own.described()), USAGE)
+    own.rewind_sampler()
     if result.outcome.status == "failed":
         raise ProfileError(result.outcome.error)
     _, *body, summary = watched.records

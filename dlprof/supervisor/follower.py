@@ -188,13 +188,12 @@ class Follower:
         taken_s = now_s - self._counting_since_s
         if taken_s < policy.stop_after_s or not policy.wanted_batches:
             return taken_s >= policy.stop_after_s
-        overtime = taken_s / policy.stop_after_s
-        return overtime >= MOST_OVERTIME or any(
-            tally.is_training
-            and tally.estimate().rate
+        tallies = (tally for each in self._named.values() for tally in each.tallies.values())
+        return taken_s >= MOST_OVERTIME * policy.stop_after_s or any(
+            (overtime := tally.active_s / policy.stop_after_s) >= 1
             and tally.batches * overtime >= policy.wanted_batches
-            for each in self._named.values()
-            for tally in each.tallies.values()
+            for tally in tallies
+            if tally.is_training and tally.estimate().rate
         )
 
 

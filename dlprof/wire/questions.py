@@ -29,7 +29,7 @@ STEPS = 0  # the batches that the script has asked for
 BEATS = 1  # grows with every sign of life
 STATE = 2
 FAILED_AT = 3  # the latest step at which the loader raised an error that it also has without fixes
-HAS_OVERRUN = 4  # an epoch was given more batches than it has
+HAS_OVERRUN = 4  # an epoch may have been given more batches than it has
 IN_THE_SCRIPT, IN_DLPROF, PAUSED = range(3)
 
 

@@ -42,7 +42,8 @@ def question(fixes, folder, **options):
 
 @pytest.fixture
 def own(tmp_path, unhooked):
-    return ScriptLoader("loader", DataLoader(Files(tmp_path), 2, num_workers=1))
+    loader = DataLoader(Files(tmp_path), 2, num_workers=1)
+    yield ScriptLoader("loader", loader)
 
 
 def served(own, asked):
@@ -78,7 +79,8 @@ def test_data_beyond_the_memory_is_read_from_the_disk_each_time(own, tmp_path, f
 
 
 def test_a_question_leaves_the_random_generators_alone(tmp_path, unhooked):
-    own = ScriptLoader("loader", DataLoader(Files(tmp_path), 2, shuffle=True))
+    loader = DataLoader(Files(tmp_path), 2, shuffle=True)
+    own = ScriptLoader("loader", loader)
     before = torch.get_rng_state()
     assert len(tasks.answer(own, question([], tmp_path))["value"]["rows"]) == 16
     assert torch.get_rng_state().equal(before)

@@ -231,6 +231,16 @@ def test_a_script_that_minds_a_long_epoch_gets_its_own(fix, at_once):
     assert "in your own loop" in done.one("remedy")["message"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", ["keeps_its_position", "needs_whole_batches", "gathers_statistics"]
+)
+def test_a_healthy_script_with_ways_of_its_own_is_fixed(case, fix):
+    done = ending(fix, case)
+    assert done.code == 0 and planned(done) == ["one_buffer"]
+    assert plan.read(done.out)[0].name == "train_loader"
+
+
 def test_with_a_step_time_the_scripts_step_never_runs(fix):
     command = "--", "warm", PROGRAMS / "endings.py", "fails_at_once"
     done = fix("--epochs=1", "--step-time=4ms", *command, paying=["one_buffer"])

@@ -11,7 +11,7 @@ from dlprof.analysis.sameness.recorded import Judgement
 from dlprof.fixes import dump_fix, parse_fixes
 from dlprof.fixes.settings import Workers
 from dlprof.workloads.fix import search, trials
-from dlprof.workloads.fix.script import TrialError
+from dlprof.workloads.fix.script import OutOfTime, TrialError
 from dlprof.workloads.fix.trials import LoaderTrials, Timing
 from dlprof.workloads.fix.tuning import WorkerSetting, best_workers
 
@@ -129,6 +129,22 @@ def test_a_gain_that_does_not_come_again_is_not_kept(searched):
     assert not found.kept and "timed again, it showed no gain" in found.records[0]["reason"]
 
 
+@pytest.mark.parametrize(("again_s", "is_kept"), [(1.03, False), (0.8, True)])
+def test_a_confirmation_that_is_cut_short_still_counts(again_s, is_kept):
+    def time(names, _):
+        if names and (batch_s := next(times, None)) is None:
+            raise OutOfTime
+        return batch_s if names else 1
+
+    times = iter([0.5] * 3 + [again_s] * 2)
+    found = search.LoaderSearch(Constructed("jpeg_rows", time, 0), "equivalent", id)
+    found.tune = lambda _: None
+    found.run()
+    with pytest.raises(OutOfTime):
+        found.confirm()
+    assert bool(found.kept) == is_kept and found.tentative.speedup == pytest.approx(1 / again_s)
+
+
 def test_nothing_is_tried_once_the_loop_no_longer_waits(searched):
     found = searched("jpeg_rows", lambda names, _: 0.001 if names else 1, tuned=4)
     assert "no longer waits" in found.records[-1]["reason"] and found.kept == [Workers(4)]
@@ -182,6 +198,8 @@ def rows(*epochs, step_s=0.01):
         (rows([5, 0, 0.08, 0, 0.08, 0, 0.08]), None, 0.05),  # no warm-up, and no half round
         (rows([1.08, 0, 0.08, 0]), 100, 0.05 + 1 / 100),
         (rows([9, 0], [0.58, 0, 0.08, 0]), 100, 0.05 + 0.5 / 100),  # its workers were kept
+        (rows([9, 0], [7], [1.08, 0, 0.08, 0]), 100, 0.05 + 1 / 100),  # the script ended one
+        (rows([9], [0.3, 0], [0.3, 0], [7]), 100, 0.16),  # it ends each after two batches
         (rows([9, 0, 0], [0.3, 0, 0], [0.6, 0, 0]), 3, 0.16),
         (rows([9], [0.3, 0, 0], [7]), 3, 0.11),
         ([*rows([1, 0, 0.04]), (3, 0.04, 30.0), (4, 0.04, None), (5, 0.04, 0.01)], None, 0.05),
@@ -189,6 +207,15 @@ def rows(*epochs, step_s=0.01):
 )
 def test_a_blocks_time_is_that_of_a_whole_epoch(block, length, expected_s):
     assert block_time(block, 2, 2, length).batch_s == pytest.approx(expected_s)
+
+
+def test_a_block_of_nothing_but_warm_ups_has_no_time():
+    assert block_time(rows([1, 0], [1, 0, 0]), 2, 2, 100) is None
+
+
+def test_a_wait_for_the_gpus_backlog_is_no_pause():
+    block = [*rows([0] * 11, step_s=0.001), (11, 0, 0.991)]
+    assert block_time(block, 2, 2, None, watched_step_s=0.1).batch_s == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize(

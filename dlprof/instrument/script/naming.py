@@ -33,6 +33,8 @@ TRAINING_ARGUMENTS = ("num_workers", "prefetch_factor", "persistent_workers", "p
 def add_script_facts(facts: schema.LoaderFacts, loader: Any, name: str) -> None:
     if NOT_TRAINING.search(name):
         facts["is_training"] = False
+    if precedes_training(name):
+        facts["precedes_training"] = True
     if isinstance(loader, BatchFunction):
         facts["built_at"] = loader.place
         return
@@ -46,6 +48,16 @@ def add_script_facts(facts: schema.LoaderFacts, loader: Any, name: str) -> None:
     is_users = iterating is not DataLoader and not is_installed(iterating)
     if is_users and adapter.data_loader(loader) is loader:
         facts["notes"] = [*facts["notes"], OWN_ITER.format(iterating.__name__)]
+
+
+def precedes_training(name: str) -> bool:
+    """Return whether another loader than `name` is built, and named for training as this is not.
+
+    A loader that runs before that one may only be gathering statistics.
+    """
+    others = () if TRAINING.search(name) else origins.live_dataloaders()
+    built = (origin.name or "" for each in others if (origin := origins.origin_of(each)))
+    return any(map(TRAINING.search, built))
 
 
 class LoaderNames:

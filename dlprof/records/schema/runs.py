@@ -132,6 +132,7 @@ class Description(TypedDict):
     shuffles: bool
     reads_batches: bool
     largest_collection: Collection | None
+    precedes_training: NotRequired[bool]  # another loader is named for that
     is_training: bool
     start_method: str | None
     dropped_options: list[str]

@@ -100,7 +100,7 @@ class Tally:
         self.windows = Windows(self._keep_window, facts["warmup"])
         self.cut: int | None = None
         self.length, self.has_workers = facts["length"], bool(announcement["workers"])
-        self.is_training = facts["is_training"]
+        self.is_training = facts["is_training"] and not facts.get("precedes_training")
         self.batches = self.samples = self.complete_epochs = 0
         self.first_batch_at: float | None = None
         self.last_batch_at = 0.0

@@ -176,20 +176,24 @@ class _Rank:
     def _answer(self, question: questions.Question) -> Answer | None:
         """Return the answer, or None if it has to wait for a block in the script's loop."""
         if question["task"] == "list":
-            for name, loader in evaluation_loaders([e.loader for e in self._loaders.values()]):
+            for name, loader in evaluation_loaders([each.loader for each in self._alive()]):
                 if name not in self._loaders:
                     safely(self._add, name, loader)
-            return {"value": [each.described() for each in self._loaders.values()]}
-        if (own := self._loaders.get(question["loader"])) is None:
+            return {"value": [each.described() for each in self._alive()]}
+        if (own := self._loaders.get(question["loader"])) not in self._alive() or own is None:
             return {"value": None}  # another rank has it
         own.take_over()
         if question["task"] == "resume":
+            os.environ.update(question["variables"])
             self._rests[own] = Source(own, parse_fixes(question["fixes"]))
             return {"value": None}
         if question["task"] == "time" and question["options"]["step_s"] is None:
             self._block = Block(own, question)
             return None
         return tasks.answer(own, question, rank=question["pids"].index(os.getpid()))
+
+    def _alive(self) -> list[ScriptLoader]:
+        return [each for each in self._loaders.values() if each.loader is not None]
 
     def _send(self, answer: Answer) -> None:
         questions.put(questions.answer_file(self._folder, self._number, os.getpid()), answer)
@@ -218,7 +222,8 @@ def _step_to_emulate(loader: Any) -> str | None:
     step_s = os.environ.get(questions.STEP_VARIABLE)
     if not step_s or _this_thread.is_in_the_bare_loop or not torch.is_grad_enabled():
         return None
-    return None if naming.NOT_TRAINING.search(_name_of(loader)) else step_s
+    name = _name_of(loader)
+    return None if naming.NOT_TRAINING.search(name) or naming.precedes_training(name) else step_s
 
 
 def _run_bare_loop(loader: Any, step_s: float) -> NoReturn:

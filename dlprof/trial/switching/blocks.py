@@ -67,7 +67,8 @@ class Source:
         """`order` takes the place of the loader's sampler."""
         self._own, self._fixes, self._is_guarded = own, fixes, is_guarded
         self._plain = with_settings(own.loader, [])
-        self._plain.timeout = patience_s if self._plain.num_workers else 0
+        if fixes and patience_s and self._plain.num_workers:
+            self._plain.timeout = patience_s
         settled = with_settings(own.loader, fixes)
         ahead = settled.num_workers * (settled.prefetch_factor or 0)
         sampler = internals.index_sampler(own.loader) if order is None else order
@@ -83,14 +84,19 @@ class Source:
         own.history.short_starts = 0
 
     def next_batch(self) -> Any:
+        """Return the next batch. Raise StopIteration if the loader has run out for good."""
+        may_rewind = True
         while True:
             if is_first := self._is_between_epochs:
                 self._begin_epoch()
             try:
                 batch = next(self._iterator)
             except StopIteration:
+                if is_first and not may_rewind:
+                    raise
                 if is_first:
-                    raise ValueError("it gave no batch") from None
+                    self._own.rewind_sampler()
+                    may_rewind = False
                 self.end_epoch()
             else:
                 self.position += 1
@@ -109,12 +115,13 @@ class Source:
         self._iterator, self._is_between_epochs = iter(self._fixed), False
 
     def end_epoch(self) -> None:
-        self._is_between_epochs, self.position, self.sampler.part = True, 0, (0, None)
+        self._is_between_epochs, self.position = True, 0
+        self.sampler.part = self.sampler.part[1] or 0, None  # one that was cut short goes on
 
     def repeat_without_fixes(self) -> None:
         """Make the latest batches again as the script would. Raise any error that it then gets."""
         order = None if self._own.is_stream else list(self.sampler.latest)
-        plain = Source(self._own, [], order, self._plain.timeout)
+        plain = Source(self._own, [], order)
         try:
             for _ in range(self.position + 1 if order is None else len(order)):
                 plain.next_batch()
@@ -158,13 +165,16 @@ class Block:
 
     def next_batch(self) -> Any:
         own = self.loader
-        if self.options["step_s"] is None and own.position >= (own.length or math.inf):
+        if self.options["step_s"] is None and own.position >= (own.length or 0):
             if not self.options["may_overrun"]:
                 raise StopIteration
             own.page[questions.HAS_OVERRUN] = True
         self._served += 1
         try:
             return self._timed_batch()
+        except StopIteration:
+            self._served, self._problem = self.options["batches"], "the loader has run out"
+            raise
         except Exception as error:
             if self._fixes and not is_from_signal_handler(error):
                 return self._batch_after(error)
@@ -182,11 +192,13 @@ class Block:
     def _batch_after(self, error: Exception) -> Any:
         """Go on without the fixes. They are to blame unless the loader fails without them too."""
         failed, self._fixes = self._source, []
-        self._source = Source(self.loader, [], None, self._patience_s)
+        self._source = Source(self.loader, [])
         if failed:
             failed.stop()
             try:
                 failed.repeat_without_fixes()
+            except StopIteration:
+                pass
             except Exception:
                 self.loader.page[questions.FAILED_AT] = self.loader.page[questions.STEPS]
                 self._problem = "the loader failed as it does without any fix"
@@ -264,6 +276,8 @@ class Block:
                 if step_s:
                     pacer.sleep_until(time.perf_counter() + step_s, step_s)
                 self.end_step()
+        except StopIteration:
+            pass
         except BaseException as error:
             self.finish()
             if not isinstance(error, Exception):

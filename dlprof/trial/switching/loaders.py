@@ -19,16 +19,20 @@ from dlprof.fixes.state.fingerprint import PipelineWalker
 from dlprof.fixes.state.snapshot import Snapshot
 from dlprof.instrument.core.guard import quietly
 from dlprof.instrument.core.hooks import Call
+from dlprof.instrument.core.side_table import SideTable
 from dlprof.instrument.dataloader import internals
 from dlprof.instrument.loaders.adapters import adapter_for
 from dlprof.instrument.loaders.describe import dataset_entry_point
-from dlprof.instrument.objects.walk import reachable
+from dlprof.instrument.objects.walk import fields, reachable
 from dlprof.instrument.script import naming, origins
 from dlprof.system.code_owners import is_library
 from dlprof.wire import questions
 
 STEPS_KEPT = 64
 NODE_COUNTS = ("GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES")  # torchrun's, and srun's
+
+
+_iterated: SideTable[Any] = SideTable()  # by iterator, which may be all that the script holds
 
 
 class FirstBatch(NamedTuple):
@@ -43,7 +47,8 @@ class ScriptLoader:
 
     def __init__(self, name: str, loader: Any) -> None:
         """Call this before the first batch, since `apply` will see the loader in that state."""
-        self.name, self.loader = name, loader
+        self.name = name
+        self._hold(loader)
         self.page: Any = Counter()  # until a supervisor shares one
         self.key = questions.key_of(name)
         self.fingerprint = PipelineWalker(loader).fingerprint()
@@ -59,10 +64,26 @@ class ScriptLoader:
         self._iterator: Callable[[], Any] = lambda: None  # the script may drop it, until taken over
         self._steps_s: deque[float] = deque(maxlen=STEPS_KEPT)
         self._step_began: float | None = None
+        self._samplers = [(fields(each), dict(fields(each))) for each in _own_samplers(loader)]
         self._untouched: tuple[Snapshot, dict[str, StatePart]] | None = None
         if has_indices(loader) and not loader.num_workers:
             snapshot = moves.snapshot_of(loader.dataset, loader.collate_fn)
             self._untouched = snapshot, parts_of(loader.dataset)
+
+    def _hold(self, loader: Any) -> None:
+        """Let the script drop a loader, such as one shard's, unless it is for evaluation."""
+        is_kept = naming.NOT_TRAINING.search(self.name)
+        self._loader: Callable[[], Any] = (lambda: loader) if is_kept else weakref.ref(loader)
+
+    @property
+    def loader(self) -> Any:
+        """The DataLoader, or None if the script has dropped it."""
+        return self._loader()
+
+    def rewind_sampler(self) -> None:
+        """Put a sampler that keeps a position back to where it began, so that it has batches."""
+        for attributes, then in self._samplers:
+            attributes.update(then)
 
     @property
     def is_stream(self) -> bool:
@@ -78,14 +99,19 @@ class ScriptLoader:
 
     def begin_epoch(self, loader: Any, iterate: Call) -> Any:
         """Return the script's iterator. Once it is taken over, no workers are started for it."""
-        self.loader, self.position, self._step_began = loader, 0, None
-        iterator = self._iterator() if self.is_taken_over else iterate(loader)
-        if not self.is_taken_over:
-            self._iterator = weakref.ref(iterator)
+        self.position, self._step_began = 0, None
+        if self.is_taken_over:
+            self._loader = lambda: loader
+            return self._iterator()
+        self._hold(loader)
+        self._iterator = weakref.ref(iterator := iterate(loader))
+        _iterated.put(iterator, loader)
         return iterator
 
     def take_over(self) -> None:
         """Stop the script's own workers, which would take cores and memory from a block's."""
+        loader = self.loader
+        self._loader = lambda: loader
         if not self.is_taken_over and (iterator := self._iterator()) is not None:
             self.is_taken_over, self.drawn, self._iterator = True, self.position, lambda: iterator
             internals.stop_workers(iterator)
@@ -123,6 +149,11 @@ class ScriptLoader:
             "places": quietly(_places, loader) or {},
             "is_on_many_nodes": any(os.environ.get(name, "1") != "1" for name in NODE_COUNTS),
         }
+
+
+def _own_samplers(loader: Any) -> list[Any]:
+    samplers = loader.batch_sampler, fields(loader.batch_sampler).get("sampler"), loader.sampler
+    return [each for each in samplers if each is not None and moves.unknown_sampler(each)]
 
 
 def evaluation_loaders(known: list[Any]) -> Iterator[tuple[str, Any]]:

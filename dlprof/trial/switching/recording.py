@@ -54,7 +54,8 @@ def record(
     fixed = make_fixed_loader(
         loader, fixes, LoaderHooks(read=_read_aligned if is_aligned else None)
     )
-    vars(fixed).update(generator=None, in_order=True, timeout=patience_s * bool(fixed.num_workers))
+    timeout = patience_s if fixes and fixed.num_workers else fixed.timeout
+    vars(fixed).update(generator=None, in_order=True, timeout=timeout)
     if not own.is_stream:
         internals.set_index_sampler(fixed, own.compared)
     began, samples, room = time.monotonic(), 0, KEPT_BYTES if keeps_values else 0

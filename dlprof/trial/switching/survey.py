@@ -118,7 +118,10 @@ class _Surveyor:
         found = questions.Survey(candidates=[], failures={}, risk=None, source_bytes=0)
         kinds = [kind for kind in FIXES.values() if get_worker_info() or not kind.needs_workers]
         if few and get_worker_info():
-            found["risk"] = self._risk(context, few)
+            try:
+                found["risk"] = self._risk(context, few)
+            except Exception:  # its collate function may need a whole batch
+                found["risk"] = self._risk(context, list(self.batches[-1]))
             found["source_bytes"] = _source_bytes(context, few)
         # An experiment with a warm-up leaves hooks and counters behind, so those come last.
         for kind in sorted(kinds, key=lambda kind: kind.warms_up):

@@ -21,6 +21,7 @@ def answer(own: ScriptLoader, question: Question, rank: int = 0) -> Answer:
         with generators.rewound_to(generators.mark()), environment(question["variables"]):
             if question["task"] == "time":
                 return Block(own, question).run_with_pauses()
+            own.rewind_sampler()
             if question["task"] == "record":
                 recording.record(own, fixes, rank, patience_s, **options)
                 return {"value": None}
@@ -29,4 +30,8 @@ def answer(own: ScriptLoader, question: Question, rank: int = 0) -> Answer:
     except Exception as error:
         if is_from_signal_handler(error) and "DataLoader worker" not in str(error):
             raise
-        return {"problem": describe_failure(error), "cause": "fix" if fixes else "script"}
+        is_plain_reading = not fixes and question["task"] != "survey"
+        return {
+            "problem": describe_failure(error),
+            "cause": "script" if is_plain_reading else "fix",
+        }

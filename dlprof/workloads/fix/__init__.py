@@ -82,7 +82,7 @@ class FixWorkload:
 def _try_loaders(attempt: "Attempt", script: RunningScript) -> None:
     """Try the training loader, and then others: in their own loops, where those come soon."""
     facts = attempt.training.loader
-    if not script.pause(facts["loader"], start_up_s=facts["time_s"]):
+    if not script.pause(facts["loader"], facts["time_s"], attempt.training.batch_s or 0.0):
         kind = (facts["type"] or facts["loader"]).rpartition(".")[2]
         attempt.obstacle = f"{kind} does not make its batches through torch's DataLoader"
         return
@@ -95,7 +95,7 @@ def _try_loaders(attempt: "Attempt", script: RunningScript) -> None:
             return
         listed |= _listed(script) if script.is_running else {}
         if attempt.options.step_time is None and _ends_soon(search, listed[loader["name"]]):
-            script.reach_another_loader(search.trials.question("resume", search.kept))
+            script.reach_another_loader(search.trials.resuming(search.kept))
             listed |= _listed(script) if script.is_running else {}
         tried = {each.entry.name for each in attempt.searches}
         left = [each for name, each in listed.items() if name not in tried and not each["obstacle"]]
@@ -135,7 +135,10 @@ class Attempt:
         self._views = [each for each in seen if each.result["samples_per_s"]]
         if not self._views:
             raise Aborted(Outcome("failed", TOO_SHORT, is_config=True))
-        self.training = next((e for e in self._views if e.loader["is_training"]), self._views[0])
+        self.training = max(
+            self._views,
+            key=lambda each: (each.loader["is_training"], "precedes_training" not in each.loader),
+        )
         derived = derive(watched, predicts=False)
         self._findings = select(derived, schema.Finding)
         self._verdict = select(derived, schema.Verdict)[0]
@@ -214,6 +217,7 @@ class Attempt:
         facts = remedy.Circumstances(
             self._verdict,
             self._findings,
+            self.training.loader["is_training"] and "precedes_training" not in self.training.loader,
             self._is_fed,
             self.obstacle,
             self.options.step_time,

@@ -19,6 +19,7 @@ class UsageCommands(NamedTuple):
 class Circumstances(NamedTuple):
     verdict: schema.Verdict
     findings: list[schema.Finding]
+    is_training: bool  # the first loader, or else none for training was seen
     is_fed: bool  # training does not wait for its loader
     obstacle: str | None
     step_time: float | None
@@ -83,17 +84,16 @@ def _without_a_fix(training: list[LoaderSearch], facts: Circumstances) -> str:
 
 
 def _with_fixes(search: LoaderSearch, is_training: bool, facts: Circumstances) -> str:
-    trials, subject = search.trials, "Training" if is_training else search.entry.name
+    trials = search.trials
+    subject = "Training" if is_training and facts.is_training else search.entry.name
     where = "in your own loop"
     if trials.has_paused or facts.step_time is not None:
         step_s = facts.step_time if is_training and facts.step_time else trials.step_s
         where = f"with a pause of {units.seconds(step_s)} for a step"
     if search.confirmation is None:
-        product = math.prod(each["speedup"] or 1 for each in search.records if each["kept"])
-        return (
-            f"{subject} is about {units.times(product)} faster {where}. Not confirmed: each fix "
-            "was timed, but not all of them together."
-        )
+        gains = (each["speedup"] or 1 for each in search.records if each["kept"])
+        about = units.times(search.tentative.speedup if search.tentative else math.prod(gains))
+        return f"{subject} is about {about} faster {where}. Not confirmed: it was cut short."
     gain, judgement = search.confirmation
     assert gain.estimate.interval
     compared = units.count(judgement.samples, "sample")

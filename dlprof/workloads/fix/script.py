@@ -1,5 +1,6 @@
 """Runs the user's script, and puts questions to its ranks: see `trial/switching/`."""
 
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,8 @@ STRAGGLER_S = 2.0  # the wait for the other ranks to reach a loader
 HANG_FACTOR = 5
 # A script that has ended is paused for good, unless the budget has room for so many more starts.
 STARTS_AHEAD = 4
+# A script that has left a loader for this long, and for longer than two starts, is started again.
+AWAY_S, AWAY_STEPS = 60.0, 20
 FAILS_BY_ITSELF = "The script fails without any fix."
 
 
@@ -88,6 +91,7 @@ class _Start:
         variables[questions.STEP_VARIABLE] = "" if step_s is None else str(step_s)
         self.node = commands.start("A", variables, kind=LastingNode)
         self._pages: dict[tuple[int, int], memoryview] = {}
+        self.away_s = math.inf  # how long the script may go on without the awaited loader
         self.paused: dict[int, int] = {}  # each rank's loader, by process id
 
     def pages(self, loader: str | None = None) -> dict[tuple[int, int], memoryview]:
@@ -110,12 +114,12 @@ class _Start:
             self.orders[questions.PAUSE_AT] = at = max([step, *(page[STEPS] for page in pages)])
             return len(pages) >= ranks and all(e[STATE] == PAUSED and e[STEPS] == at for e in pages)
 
-        self._wait(have_paused, is_watched=is_watched)
+        self._wait(have_paused, None if is_watched else loader, is_watched=is_watched)
         self._note_pauses()
 
-    def await_an_epoch(self, ranks: int) -> None:
-        """Wait until the ranks pause at the start of an epoch. Not all may come to one."""
-        self._wait(lambda: bool(self._note_pauses()))
+    def await_an_epoch(self, loader: str, ranks: int) -> None:
+        """Wait until the ranks pause in an epoch after that of `loader`. Not all may have one."""
+        self._wait(lambda: bool(self._note_pauses()), loader)
         end_s = time.monotonic() + STRAGGLER_S
         self._wait(lambda: len(self._note_pauses()) >= ranks or time.monotonic() > end_s)
 
@@ -128,28 +132,37 @@ class _Start:
         questions.put(questions.question_file(self.folder, number), question | {"pids": pids})
         self.orders[questions.ASKED] = number
         files = [questions.answer_file(self.folder, number, pid) for pid in pids]
-        self._wait(lambda: all(map(Path.exists, files)), HANG_FACTOR * question["patience_s"])
+        hang_s = HANG_FACTOR * question["patience_s"] if question["fixes"] else math.inf
+        self._wait(lambda: all(map(Path.exists, files)), question["loader"] or None, hang_s)
         self._note_pauses()
         return list(map(questions.get, files))
 
     def _wait(
-        self, is_done: Callable[[], bool], hang_s: float = 0.0, is_watched: bool = False
+        self,
+        is_done: Callable[[], bool],
+        loader: str | None = None,
+        hang_s: float = math.inf,
+        is_watched: bool = False,
     ) -> None:
+        """Wait for `is_done`, for as long as the script runs and `loader` shows signs of life."""
         looked_s = alive_s = time.monotonic()
-        beats = 0
+        signs: object = None
         while not is_done():
             if interrupts.is_pending():
                 raise Aborted(Outcome("interrupted"))
             if not self._budget.has_time():
                 raise OutOfTime
             if (now_s := time.monotonic()) > looked_s + LOOK_S:
-                looked_s, pages = now_s, self.pages().values()
+                looked_s, pages = now_s, self.pages(loader).values()
                 if end := self._ending(is_watched):
                     raise _Ended(end)
-                before, beats = beats, sum(page[questions.BEATS] for page in pages)
-                if beats != before or all(page[STATE] != questions.IN_DLPROF for page in pages):
-                    alive_s = now_s
-                if hang_s and now_s > alive_s + hang_s:
+                before, signs = signs, [(page[questions.BEATS], page[STATE]) for page in pages]
+                alive_s = now_s if signs != before or not loader else alive_s
+                if all(page[STATE] != questions.IN_DLPROF for page in pages):
+                    if now_s > alive_s + self.away_s:
+                        self.cut()
+                        raise _Ended({"event": "end", "status": "ok", "error": None})
+                elif now_s > alive_s + hang_s:
                     error = f"It gave no batch for {units.duration(hang_s)}."
                     raise _Ended({"event": "end", "status": "hung", "error": error})
             time.sleep(POLL_S)
@@ -180,6 +193,7 @@ class RunningScript:
         self.starts, self.training, self._ranks = 0, "", 1
         self._start: _Start | None = None
         self._start_up_s, self._has_a_loop, self._blocks = 0.0, True, 0
+        self._away_s = math.inf
 
     def watch(self, policy: Policy) -> Run:
         """Start the script, and return its records once `policy` has seen enough."""
@@ -192,10 +206,11 @@ class RunningScript:
                 raise
             raise Aborted(Outcome("failed", f"{FAILS_BY_ITSELF} {ended.outcome.error}")) from None
 
-    def pause(self, training: str, start_up_s: float) -> bool:
+    def pause(self, training: str, start_up_s: float, step_s: float) -> bool:
         """Pause the script in its loader `training`. Return False if that one is out of reach."""
         assert self._start
         self.training, self._start_up_s = training, start_up_s
+        self._away_s = self._start.away_s = max(AWAY_S, 2 * start_up_s, AWAY_STEPS * step_s)
         self._ranks, self._blocks = len(self._start.pages(training)), 1
         try:
             if self._ranks:
@@ -236,7 +251,7 @@ class RunningScript:
         self._start.orders[questions.PAUSE_IN] = ANY_EPOCH
         try:
             self._start.ask(resuming)
-            self._start.await_an_epoch(self._ranks)
+            self._start.await_an_epoch(resuming["loader"], self._ranks)
         except _Ended as ended:
             self._recover(ended, has_fixes=False, is_in_the_loop=True)
 
@@ -260,6 +275,9 @@ class RunningScript:
             raise TrialError("it hung" if ended.has_hung else f"it crashed ({_last_line(ended)})")
         if is_its_own or ended.has_hung or not is_in_the_loop:
             raise Aborted(Outcome("failed", f"{FAILS_BY_ITSELF} {ended.error}"))
+        if has_overrun and self.may_overrun:
+            self.may_overrun = False
+            return
         self._commands.tell(
             f"The script failed at step {step:,}. Running it as written to there..."
         )
@@ -268,12 +286,9 @@ class RunningScript:
         except OutOfTime:
             error = "The script failed, and the budget ran out before it was clear why."
             raise Aborted(Outcome("failed", f"{error} {ended.error}")) from None
-        if has_overrun and self.may_overrun:
-            self.may_overrun = False
-        elif has_fixes:
+        if has_fixes:
             raise TrialError(f"the script failed with it ({_last_line(ended)})")
-        else:
-            self._has_a_loop = False
+        self._has_a_loop = False
 
     def _runs_to(self, step: int) -> bool:
         """Start the script, and pause it at `step`. Return False if it finishes before that."""
@@ -288,6 +303,7 @@ class RunningScript:
     def _begin(self) -> _Start:
         self.starts, self._blocks = self.starts + 1, 0
         self._start = _Start(self._commands, self.folder / f"start {self.starts}", self._step_s)
+        self._start.away_s = self._away_s
         return self._start
 
     def _kill(self) -> None:

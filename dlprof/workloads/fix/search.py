@@ -15,6 +15,7 @@ from dlprof.records import schema
 from dlprof.workloads.fix.script import DroppedByGuards, OutOfTime, TrialError
 from dlprof.workloads.fix.trials import Epoch, Gain, LoaderTrials, Timing
 from dlprof.workloads.fix.tuning import DEEPER, WorkerSetting, best_workers
+from dlprof.workloads.prove.commands import Aborted
 from dlprof.workloads.prove.sameness import LEVELS
 
 # A fix for memory is kept if the workers hold this much less, and it costs under MARGIN.
@@ -64,6 +65,7 @@ class LoaderSearch:
     kept: list[Fix] = field(default_factory=list)
     records: list[schema.Fix] = field(default_factory=list)
     risk: str | None = None  # why changing the workers can only be advice
+    tentative: SpeedupEstimate | None = None  # of the kept fixes together, so far
     confirmation: Confirmation | None = None
 
     @property
@@ -142,6 +144,7 @@ class LoaderSearch:
         began = time.monotonic()
 
         def is_vague(estimate: SpeedupEstimate) -> bool:
+            self.tentative = estimate
             if estimate.pairs < CONFIRMING_PAIRS.start:
                 return estimate.pairs < 2 or self.has_time()
             if estimate.pairs >= CONFIRMING_PAIRS[-1] or not self.has_time():
@@ -158,17 +161,22 @@ class LoaderSearch:
             gain = self.trials.gain([], self.kept, is_vague)
         except TrialError as problem:
             return self.drop(f"with the other fixes, {problem}")
+        except (OutOfTime, Aborted):
+            if self.tentative and self.tentative.speedup <= 1 + MARGIN:
+                self._drop_as_no_faster(self.tentative)
+            raise
         if not any(_pays(fix, gain) for fix in self.kept):
             if gain.estimate.speedup > 1 + MARGIN and not self.has_time():
                 raise OutOfTime
-            return self.drop(
-                f"timed again, it showed no gain ({units.times(gain.estimate.speedup)})"
-            )
+            return self._drop_as_no_faster(gain.estimate)
         self.confirmation = Confirmation(gain, judgement)
         for record in (each for each in self.records if each["kept"] and "cache" in each):
             record["cache"]["first_speedup"] = gain.by_epoch["first"]
             record["cache"]["later_speedup"] = gain.by_epoch["later"]
             record["cache"]["run_speedup"] = gain.estimate.speedup
+
+    def _drop_as_no_faster(self, estimate: SpeedupEstimate) -> None:
+        self.drop(f"timed again, it showed no gain ({units.times(estimate.speedup)})")
 
     def drop(self, reason: str) -> None:
         self._mark_as_dropped(self.kept, reason)

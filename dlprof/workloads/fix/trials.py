@@ -20,6 +20,7 @@ from dlprof.analysis.sameness.recorded import Judgement, LoaderRecording
 from dlprof.fixes import dump_fix
 from dlprof.fixes.base import Candidate, Fix, WatchedProfile
 from dlprof.fixes.cache import REFILL_VARIABLE
+from dlprof.records import known
 from dlprof.storage.folders import SAMPLES_VARIABLE
 from dlprof.system.machine import memory_limit
 from dlprof.wire.questions import BlockOptions, ListedLoader, Question, Survey, TimedBlock
@@ -29,7 +30,7 @@ from dlprof.workloads.paired import Side, in_pairs
 
 # After its warm-up, a block lasts this long, and at least as long as it takes to empty its queue.
 BLOCK_S, SCREENING_S, FEWEST_BATCHES = 0.7, 0.2, 4
-WARM_UP_ROUNDS = 2
+WARM_UP_ROUNDS, MOST_TRIES = 2, 4
 NOT_REPEATING = (
     "the loader does not repeat itself under one seed, so its batches cannot be compared"
 )
@@ -130,6 +131,7 @@ class LoaderTrials:
 
         def options() -> BlockOptions:
             is_in_the_loop = not is_alone and self.script.is_in_the_loop_of(name)
+            is_in_the_loop &= self.script.may_overrun or length is not None
             self.has_paused |= not (is_alone or is_in_the_loop)
             return {
                 "batches": batches,
@@ -144,9 +146,15 @@ class LoaderTrials:
             }
 
         variables = self._cache_variables(epoch, refills=epoch == "first")
-        blocks: list[TimedBlock] = self._ask("time", fixes, variables, options)
-        times = (block_time(each["rows"], warm_up, workers, length) for each in blocks)
-        return Timing(max(times), sum(each["worker_bytes"] for each in blocks))
+        for _ in range(MOST_TRIES):
+            blocks: list[TimedBlock] = self._ask("time", fixes, variables, options)
+            times = known(
+                block_time(e["rows"], warm_up, workers, length, self.step_s) for e in blocks
+            )
+            if len(times) == len(blocks):
+                return Timing(max(times), sum(each["worker_bytes"] for each in blocks))
+            batches *= 2
+        raise TrialError("the script's epochs are too short to time")
 
     def _block_length(
         self, fixes: list[Fix], epoch: Epoch, seconds: float, warm_up: int
@@ -238,6 +246,10 @@ class LoaderTrials:
             raise TrialError("it gave no batch")
         facts: Any = {}  # a batch-by-batch comparison needs none
         return LoaderRecording(name, facts, recordings, folder)
+
+    def resuming(self, fixes: list[Fix]) -> Question:
+        """Return the question that lets the script finish its epoch with `fixes`."""
+        return self.question("resume", fixes) | {"variables": self._cache_variables("first", True)}
 
     def question(self, task: Any, fixes: list[Fix]) -> Question:
         return {

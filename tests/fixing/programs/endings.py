@@ -39,6 +39,24 @@ class Pairs(Dataset):
         return torch.full((2,), self.transform(index)), self.labels[index]
 
 
+class Resumable:
+    """Only the script sets it back."""
+
+    position = 0
+
+    def __len__(self):
+        return SIZE
+
+    def __iter__(self):
+        for self.position in range(self.position + 1, SIZE + 1):  # noqa: B020
+            yield self.position - 1
+
+
+def in_fours(samples):
+    x, y = torch.utils.data.default_collate(samples)
+    return x.view(4, 4), y
+
+
 def wait_for_the_search():
     """Keep the step at which the search begins from depending on the machine's speed."""
     from dlprof.instrument.script.hooks import watched_process
@@ -52,9 +70,18 @@ def wait_for_the_search():
 
 
 workers = {"relabels": 0, "repeats_its_draws": 2}.get(CASE, 1)
-train_loader = DataLoader(dataset := Pairs(), 4, num_workers=workers)
+sampler = Resumable() if CASE == "keeps_its_position" else None
+collate = in_fours if CASE == "needs_whole_batches" else None
+size = 8 if collate else 4
+dataset = Pairs()
+train_loader = DataLoader(dataset, size, sampler=sampler, num_workers=workers, collate_fn=collate)
+if CASE == "gathers_statistics":
+    loader = DataLoader(dataset, 1)
+    mean = sum(x.mean() for _ in range(4) for x, _ in loader)
 steps = itertools.count(1)
 while True:
+    if sampler:
+        sampler.position = 0
     for nth, (x, y) in enumerate(train_loader):
         step = next(steps)
         if step == WATCHED_STEPS and os.environ.get("WAITS_FOR_THE_SEARCH"):
