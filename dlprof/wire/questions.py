@@ -73,6 +73,7 @@ Row = tuple[int, float, float | None]
 class TimedBlock(TypedDict):
     rows: list[Row]
     worker_bytes: int  # that the workers do not share
+    busy_cores: float
 
 
 class ListedLoader(TypedDict):

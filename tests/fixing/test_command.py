@@ -34,8 +34,8 @@ BRIEF = {
     (fixing, "STALL_S"): 120,
     (fixing, "MARGIN"): -1,  # so that any script has something to gain
     (fixing, "REACHING_S"): 0,
-    (trials, "BLOCK_S"): 0.0,
-    (trials, "SCREENING_S"): 0.0,
+    **{(trials, name): trials.Duration(0, 0) for name in ("SCREENING", "TRYING", "CONFIRMING")},
+    (trials, "FEWEST_BATCHES"): 4,
     (search, "CONFIRMING_PAIRS"): range(2, 4),
     (script, "STRAGGLER_S"): 60,
 }

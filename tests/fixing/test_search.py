@@ -10,7 +10,7 @@ from dlprof.analysis.blocks import BlockTime, block_time
 from dlprof.analysis.sameness.recorded import Judgement
 from dlprof.fixes import dump_fix, parse_fixes
 from dlprof.fixes.settings import Workers
-from dlprof.workloads.fix import search, trials
+from dlprof.workloads.fix import search
 from dlprof.workloads.fix.script import OutOfTime, TrialError
 from dlprof.workloads.fix.trials import LoaderTrials, Timing
 from dlprof.workloads.fix.tuning import WorkerSetting, best_workers
@@ -174,9 +174,18 @@ def test_the_choice_of_workers(start, cores, making_s, is_waiting, expected):
     def time(setting):
         at_work = setting.workers if is_waiting else min(setting.workers, cores)
         batch_s = max(0.01, making_s / at_work) if at_work else making_s + 0.01
-        return Timing(BlockTime(batch_s, 0.01, 0), 0)
+        return Timing(BlockTime(batch_s, 0.01, 0), 0, 0 if is_waiting else making_s / batch_s)
 
     assert best_workers(time, start, cores, None) == (expected and WorkerSetting(expected))
+
+
+@pytest.mark.parametrize("luck", [0.5, 2])
+def test_one_blocks_luck_neither_leaves_cores_idle_nor_crowds_them(luck):
+    def time(setting):
+        batch_s = luck**setting.workers / max(1, min(setting.workers, 2))
+        return Timing(BlockTime(batch_s, 0.001, 0), 0, min(setting.workers, 2))
+
+    assert best_workers(time, 0, 2, None) == WorkerSetting(2)
 
 
 def test_workers_are_added_only_while_they_fit_in_memory(monkeypatch):
@@ -220,9 +229,9 @@ def test_a_wait_for_the_gpus_backlog_is_no_pause():
 
 @pytest.mark.parametrize(
     ("batch_s", "workers", "length", "expected"),
-    [(0.01, 2, 999, 4 + 70), (1, 2, 999, 4 + 4), (1, 8, 999, 16 + 16), (0.01, 2, 35, 3 * 35)],
+    [(0.01, 2, 999, 4 + 70), (1, 2, 999, 4 + 6), (1, 8, 999, 16 + 16), (0.01, 2, 35, 3 * 35)],
 )
 def test_a_blocks_length_follows_the_step_and_the_queue(batch_s, workers, length, expected):
     timed = Constructed("jpeg_rows", None, workers)
     timed.watched_s, timed.loader["batches"] = batch_s, length
-    assert timed._block_length([], "first", trials.BLOCK_S, 2 * workers) == (expected, None)
+    assert timed._block_length([], "first", 0.7, 2 * workers) == (expected, None)

@@ -1,6 +1,7 @@
 """Serves and times a block: a run of batches from a loader with one set of fixes."""
 
 import math
+import multiprocessing
 import os
 import sys
 import time
@@ -156,6 +157,7 @@ class Block:
         self._source: Source | None = None
         self._rows: list[Row] = []
         self._served = 0
+        self._began = 0.0, 0.0  # by the clock, and in CPU time
         self._arrived: float | None = None
         self._problem: str | None = None
 
@@ -218,6 +220,7 @@ class Block:
             is_room = own.drawn + 2 * options["batches"] <= (own.length or 0)
             start = own.drawn if is_room else 0
             own.drawn = start + options["batches"]
+        self._began = time.perf_counter(), _cpu_s()
         source.sampler.part = start, options["first_epoch"] and start + options["first_epoch"]
         return source
 
@@ -258,6 +261,7 @@ class Block:
 
     def finish(self) -> Answer:
         worker_bytes = self._source.worker_bytes() if self._source else 0
+        busy_cores = (_cpu_s() - self._began[1]) / (time.perf_counter() - self._began[0])
         if self._source:
             self._source.stop()
         self._undo.close()
@@ -265,7 +269,10 @@ class Block:
             return {"problem": self._problem, "cause": "fix"}
         if reason := next(iter(self.loader.history.reasons.values()), None):
             return {"problem": reason, "cause": "guards"}
-        return {"value": questions.TimedBlock(rows=self._rows, worker_bytes=worker_bytes)}
+        timed = questions.TimedBlock(
+            rows=self._rows, worker_bytes=worker_bytes, busy_cores=busy_cores
+        )
+        return {"value": timed}
 
     def run_with_pauses(self) -> Answer:
         """Take the block's batches in place of the script's loop."""
@@ -309,6 +316,16 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
         yield
     finally:
         change(before)
+
+
+def _cpu_s() -> float:
+    """Return the CPU time of this process and of its workers, living or not."""
+    workers = multiprocessing.active_children()  # which first reaps those that have ended
+    total = sum(os.times()[:4])
+    for worker in workers:
+        with suppress(psutil.Error):
+            total += sum(psutil.Process(worker.pid).cpu_times()[:2])
+    return total
 
 
 def _wait_for_gpus() -> None:

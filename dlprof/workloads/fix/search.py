@@ -1,5 +1,6 @@
 """Tries fixes on one loader, each on top of those kept before it. No fix is named here."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -22,9 +23,10 @@ from dlprof.workloads.prove.sameness import LEVELS
 SAVED_SHARE, SAVED_BYTES = 0.2, 16 << 20
 # A fix is not timed in the loop if, even without a step, a batch takes this many times as long.
 HOPELESS, SCREENINGS = 1.2, 2
-MOST_PAIRS, CLEAR_GAIN = 10, 1.1
-# The kept fixes are timed together until their gain is this exact, or for this long.
-CONFIRMING_PAIRS, EXACT_ENOUGH, CONFIRMING_S = range(4, 17), 0.04, 20.0
+MOST_PAIRS, CLEAR_GAIN, CLEAR_LOSS = 10, 1.1, 1.5
+# The kept fixes are timed together until their gain is this exact. After CONFIRMING_S, ever
+# less will do.
+CONFIRMING_PAIRS, EXACT_ENOUGH, CONFIRMING_S = range(4, 17), 0.04, 12.0
 NO_TIME = "not tried: the budget ran out"
 
 
@@ -38,12 +40,12 @@ def is_faster(estimate: SpeedupEstimate) -> bool:
 
 def is_open(estimate: SpeedupEstimate) -> bool:
     """Return whether more pairs could change the answer on one fix."""
-    if estimate.interval is None:
-        return estimate.speedup > 1 / HOPELESS
-    least = 1 + MARGIN * min(1, (estimate.pairs - 1) / 5)  # a few pairs may be unlucky
-    if estimate.pairs == 2:
-        return estimate.speedup > least and estimate.interval[0] < CLEAR_GAIN
-    return estimate.pairs < MOST_PAIRS and estimate.speedup > least and not is_faster(estimate)
+    if estimate.interval is None or estimate.standard_error is None:
+        return estimate.speedup > 1 / CLEAR_LOSS
+    if is_faster(estimate):
+        return estimate.pairs == 2 and estimate.interval[0] < CLEAR_GAIN
+    hoped = estimate.speedup * math.exp(estimate.standard_error)
+    return estimate.pairs < MOST_PAIRS and hoped > 1 + MARGIN
 
 
 class Confirmation(NamedTuple):
@@ -151,14 +153,14 @@ class LoaderSearch:
                 return False
             if not is_faster(estimate):
                 return estimate.speedup > 1 + MARGIN / 2
-            is_exact = (estimate.smallest_change or 0) <= EXACT_ENOUGH
-            return not is_exact and time.monotonic() < began + CONFIRMING_S
+            overtime = max(1, (time.monotonic() - began) / CONFIRMING_S)
+            return (estimate.smallest_change or 0) > EXACT_ENOUGH * overtime
 
         try:
             judgement = self.trials.sameness([], self.kept)
             if judgement.sameness not in allowed_sameness(self.allow):
                 return self.drop(f"with the other fixes, {_why_not_the_same(judgement)}")
-            gain = self.trials.gain([], self.kept, is_vague)
+            gain = self.trials.gain([], self.kept, is_vague, is_confirming=True)
         except TrialError as problem:
             return self.drop(f"with the other fixes, {problem}")
         except (OutOfTime, Aborted):

@@ -28,8 +28,18 @@ from dlprof.wire.recordings import read_recordings
 from dlprof.workloads.fix.script import AskAgain, Script, TrialError
 from dlprof.workloads.paired import Side, in_pairs
 
-# After its warm-up, a block lasts this long, and at least as long as it takes to empty its queue.
-BLOCK_S, SCREENING_S, FEWEST_BATCHES = 0.7, 0.2, 4
+
+class Duration(NamedTuple):
+    """How long a block warms up and is timed, unless its workers and their queue need longer."""
+
+    warm_up_s: float
+    timed_s: float
+
+
+# New workers are about 15% slower for half a second. That hardly matters to the choice of a fix,
+# but it would to the gain that is stated.
+SCREENING, TRYING, CONFIRMING = Duration(0, 0.2), Duration(0, 0.5), Duration(0.5, 0.9)
+FEWEST_BATCHES = 6
 WARM_UP_ROUNDS, MOST_TRIES = 2, 4
 NOT_REPEATING = (
     "the loader does not repeat itself under one seed, so its batches cannot be compared"
@@ -42,6 +52,7 @@ Epoch = Literal["first", "later"]
 class Timing(NamedTuple):
     time: BlockTime
     worker_bytes: int
+    busy_cores: float = 0.0  # of one rank
 
 
 class Gain(NamedTuple):
@@ -105,9 +116,16 @@ class LoaderTrials:
         similar_s = next(others, self.watched_s or math.inf)
         return self._expected_s.get((repr(fixes), epoch), similar_s)
 
-    def timing(self, fixes: list[Fix], epoch: Epoch = "first", is_guarded: bool = True) -> Timing:
+    def timing(
+        self,
+        fixes: list[Fix],
+        epoch: Epoch = "first",
+        is_guarded: bool = True,
+        is_confirming: bool = False,
+    ) -> Timing:
         """Time one block in the script's loop."""
-        timing = self._block(fixes, epoch, BLOCK_S, is_guarded, is_alone=False)
+        duration = CONFIRMING if is_confirming else TRYING
+        timing = self._block(fixes, epoch, duration, is_guarded, is_alone=False)
         self._latest[repr(fixes), epoch] = timing.time
         self._expected_s[repr(fixes), epoch] = timing.time.batch_s
         return timing
@@ -116,16 +134,17 @@ class LoaderTrials:
         """Return the time of a batch without any step, which no loop can beat."""
         usual = self.latest(before, epoch)
         self._expected_s.setdefault((repr(fixes), epoch), usual.batch_s)
-        time = self._block(fixes, epoch, SCREENING_S, is_guarded=True, is_alone=True).time
+        time = self._block(fixes, epoch, SCREENING, is_guarded=True, is_alone=True).time
         self._expected_s[repr(fixes), epoch] = max(time.batch_s, usual.step_s)
         return time.batch_s
 
     def _block(
-        self, fixes: list[Fix], epoch: Epoch, seconds: float, is_guarded: bool, is_alone: bool
+        self, fixes: list[Fix], epoch: Epoch, duration: Duration, is_guarded: bool, is_alone: bool
     ) -> Timing:
         name, length, workers = self.loader["name"], self.loader["batches"], self.workers(fixes)
-        warm_up = WARM_UP_ROUNDS * max(1, workers)
-        batches, first_epoch = self._block_length(fixes, epoch, seconds, warm_up)
+        rounds = duration.warm_up_s / self.batch_s(fixes, epoch) / workers if workers else 0
+        warm_up = max(WARM_UP_ROUNDS, round(rounds)) * max(1, workers)
+        batches, first_epoch = self._block_length(fixes, epoch, duration.timed_s, warm_up)
         cache = next((self.caches[fix.name] for fix in fixes if fix.warms_up), None)
         size_bytes = cache.share * (cache.size_bytes or 0) if cache else self._source_bytes
 
@@ -152,7 +171,8 @@ class LoaderTrials:
                 block_time(e["rows"], warm_up, workers, length, self.step_s) for e in blocks
             )
             if len(times) == len(blocks):
-                return Timing(max(times), sum(each["worker_bytes"] for each in blocks))
+                held = sum(each["worker_bytes"] for each in blocks)
+                return Timing(max(times), held, fmean(each["busy_cores"] for each in blocks))
             batches *= 2
         raise TrialError("the script's epochs are too short to time")
 
@@ -175,6 +195,7 @@ class LoaderTrials:
         after: list[Fix],
         may_go_on: Callable[[SpeedupEstimate], bool],
         is_guarded: bool = True,
+        is_confirming: bool = False,
     ) -> Gain:
         """Time blocks with either set of fixes in turns, while `may_go_on` with the answer."""
         has_a_cache = any(fix.warms_up for fix in before + after)
@@ -184,7 +205,8 @@ class LoaderTrials:
 
         def measure(side: Side, _pair: int) -> TimedRun:
             fixes, guards = (before, True) if side == "A" else (after, is_guarded)
-            timings[side].append(own := {each: self.timing(fixes, each, guards) for each in epochs})
+            own = {each: self.timing(fixes, each, guards, is_confirming) for each in epochs}
+            timings[side].append(own)
             first_s, later_s = (own[each].time.batch_s for each in (epochs[0], epochs[-1]))
             runs[side].append(TimedRun(1 / whole_run_s(first_s, later_s, self.profile["epochs"])))
             return runs[side][-1]

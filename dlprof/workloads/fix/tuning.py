@@ -10,6 +10,7 @@ from dlprof.workloads.fix.trials import Timing, usable_memory
 # One block is a rough measure, so a setting has to gain this much on a cheaper one.
 WORTH_MORE = 1.1
 SPARE_WORKERS = 1.2  # times those that would just keep up
+BUSY = 0.7  # of the cores, over a block with its start
 SHARE_OF_MEMORY = 0.5
 DEEPER = 4  # times the loader's own prefetch factor
 
@@ -41,13 +42,13 @@ def best_workers(
         return True
 
     while timing.time.waiting > MARGIN and (more := _more(best.workers, cores, timing)):
-        # Cores that the script leaves idle get the benefit of the doubt: pairs will judge them.
-        factor = WORTH_MORE if more > cores else 1 / WORTH_MORE if best.workers == start else 1
-        if not is_better(WorkerSetting(more), factor):
+        # Cores that the script leaves idle are always worth the pairs that will judge them.
+        is_on_idle_cores = best.workers == start and more <= cores
+        if not is_better(WorkerSetting(more), 0 if is_on_idle_cores else WORTH_MORE):
             break
     if timing.time.batch_s * WORTH_MORE > start_s:
         for fewer in (each for each in (cores, 0) if each < start):
-            is_better(WorkerSetting(fewer), WORTH_MORE)
+            is_better(WorkerSetting(fewer), WORTH_MORE * max(1, timing.time.batch_s / start_s))
     if deeper and best.workers and timing.time.waiting > MARGIN:
         is_better(WorkerSetting(best.workers, deeper), 1 + MARGIN)
     return None if best == WorkerSetting(start) else best
@@ -55,7 +56,9 @@ def best_workers(
 
 def _more(workers: int, cores: int, timing: Timing) -> int | None:
     """Return as many workers as would keep up with the step, up to the cores. Beyond those only
-    waiting samples can gain, so the number is doubled. Return None if memory is too short."""
+    waiting samples can gain, so the number is doubled. Return None if cores or memory are short."""
+    if workers >= cores and timing.busy_cores > BUSY * cores:
+        return None
     time = timing.time
     needed = math.ceil(SPARE_WORKERS * max(1, workers) * time.batch_s / max(time.step_s, 1e-6))
     more = min(cores, max(workers + 1, needed)) if workers < cores else 2 * workers
