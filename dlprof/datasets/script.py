@@ -40,8 +40,9 @@ def part(name: str) -> Any:
 def _check(options: Config) -> None:
     if not options["module"] and not options["path"]:
         raise ConfigError("path needs a value. Add dataset.path=train.py to the command.")
-    if (python := options.get("python")) and not shutil.which(os.path.expanduser(python)):
-        raise ConfigError(f"python: {python} cannot be run; give the script's interpreter.")
+    python = os.path.expanduser(options.get("python") or "")
+    if python and not (os.path.isfile(python) or shutil.which(python)):
+        raise ConfigError(f"python: {python} does not exist; give the script's interpreter.")
     folder = os.path.expanduser(options["directory"] or "")
     if folder and not os.path.isdir(folder):
         raise ConfigError(

@@ -17,6 +17,7 @@ HEADER = {
 }
 FACTS = {"loader_build_s": 0.0, "counted_by": "indices", "probe_problem": None, "notes": []}
 FACTS |= {"probes": False, "warmup": 0, "node": "simulated", "is_stream": False}
+FACTS |= {"is_training": True}
 FACTS |= {"dataset_build_s": None, "num_workers": None}
 
 

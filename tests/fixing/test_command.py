@@ -239,6 +239,7 @@ def test_a_healthy_script_with_ways_of_its_own_is_fixed(case, fix):
     done = ending(fix, case)
     assert done.code == 0 and planned(done) == ["one_buffer"]
     assert plan.read(done.out)[0].name == "train_loader"
+    assert done.one("remedy")["message"].startswith("Training is")
 
 
 def test_with_a_step_time_the_scripts_step_never_runs(fix):

@@ -126,6 +126,14 @@ def test_stop_after_counts_from_the_skipped_batches_and_not_through_a_pause(paus
     assert first == pytest.approx(stopped_s, abs=0.4)
 
 
+@pytest.mark.parametrize(("batch_s", "stopped_s"), [(0.1, 4.2), (2, 16.1)])
+def test_slow_steps_are_watched_for_longer(batch_s, stopped_s):
+    script = Scripted(*loader(batch_s=batch_s), (300, end(0)))
+    script.follow(**WATCHING, stop_after_s=4, wanted_batches=32)
+    first = min(at for at, orders in script.orders if orders["stopped"])
+    assert first == pytest.approx(stopped_s, abs=0.4)
+
+
 def test_watched_ranks_show_up_one_by_one_and_the_busiest_loader_is_the_headline():
     script = Scripted(
         *loader("val", 0, batches=5),

@@ -1,7 +1,7 @@
 """`dlprof fix`: starts a script once, watches it, and tries fixes in its own training loop."""
 
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from dlprof.config.sections import Measure
 from dlprof.fixes import plan
 from dlprof.fixes.base import WatchedProfile
 from dlprof.records import Record, schema, select
-from dlprof.records.run import Run
+from dlprof.records.run import Run, summary_of
 from dlprof.supervisor.trial import Outcome, Policy
 from dlprof.wire.questions import ListedLoader
 from dlprof.workloads.fix import remedy
@@ -139,7 +139,8 @@ class Attempt:
             self._views,
             key=lambda each: (each.loader["is_training"], "precedes_training" not in each.loader),
         )
-        derived = derive(watched, predicts=False)
+        about_training = [*watched.records[:-1], summary_of(self.training.result, "ok")]
+        derived = derive(Run(watched.directory, about_training), predicts=False)
         self._findings = select(derived, schema.Finding)
         self._verdict = select(derived, schema.Verdict)[0]
         tell(self._verdict["message"])
@@ -159,7 +160,7 @@ class Attempt:
         self.searches.append(search := self._search_of(loader, is_training))
         if is_training and self._is_fed:
             return search
-        if budget.left_s <= 0:
+        if not budget.has_time():
             raise OutOfTime
         self._tell(f"Trying fixes on {loader['name']}...")
         allowed_s = budget.left_s * (TRAINING_SHARE if is_training else OTHERS_SHARE)
@@ -200,13 +201,13 @@ class Attempt:
 
     def conclude(self, try_loaders: Callable[[], object], usage: UsageCommands) -> FixResult:
         """Call `try_loaders`, and sum up what it has shown, however it ends."""
-        outcome, is_out_of_time = Outcome(), True
-        with suppress(OutOfTime):
-            try:
-                try_loaders()
-            except Aborted as ended:
-                outcome = ended.outcome
-            is_out_of_time = False
+        outcome, is_out_of_time = Outcome(), False
+        try:
+            try_loaders()
+        except Aborted as ended:
+            outcome = ended.outcome
+        except OutOfTime:
+            is_out_of_time = True
         for search in self.searches if outcome.status == "failed" else ():
             if search.kept and not search.confirmation:
                 search.drop("the script failed before it was confirmed")
