@@ -26,7 +26,8 @@ DATA = {
     "small": (500, 375, 256, 20_000),
     "12mp": (4000, 3000, 8, 2000),
 }
-ROUNDS, CLOCK_S = 5, 3
+# The rounds, and the seconds that a script times itself. Large photos give few batches a second.
+CLOCKS = {"thumbs": (5, 3), "small": (5, 3), "12mp": (3, 9)}
 STATED_ERROR, MEDIAN_S = 0.1, 90
 WORKERS = (0, 1, 2, 4)
 
@@ -72,9 +73,9 @@ def data(name):
     return str(generate_once(f"bench-fix-{name}", generate))
 
 
-def clocked(command):
+def clocked(command, seconds=3):
     done = subprocess.run(
-        [sys.executable, *command, f"--clock={CLOCK_S}"],
+        [sys.executable, *command, f"--clock={seconds}"],
         cwd=SCRIPTS,
         capture_output=True,
         text=True,
@@ -84,12 +85,12 @@ def clocked(command):
     return float(found[1])
 
 
-def ratios(fixed, others):
+def ratios(fixed, others, count, seconds):
     """The fixed script's speed over each other's, from rounds in which all take turns."""
     commands, rounds = [fixed, *others.values()], []
-    for nth in range(ROUNDS):
+    for nth in range(count):
         order = -1 if nth % 2 else 1
-        rounds.append([clocked(command) for command in commands[::order]][::order])
+        rounds.append([clocked(command, seconds) for command in commands[::order]][::order])
     return {
         name: median(rates[0] / rates[nth] for rates in rounds)
         for nth, name in enumerate(others, 1)
@@ -128,7 +129,9 @@ def measure(name, case):
         others["best"] = with_best_workers(script, WORKERS)
     if case.has_rival:
         others["SPDL"] = with_best_workers(["with_spdl.py", *script[1:]], WORKERS[2:])
-    gains = ratios(["-m", "dlprof", "apply", out / "fixes.yaml", *script], others)
+    gains = ratios(
+        ["-m", "dlprof", "apply", out / "fixes.yaml", *script], others, *CLOCKS[case.data]
+    )
     (proof,) = run.select(schema.Proof)
     kept = [
         each["name"]

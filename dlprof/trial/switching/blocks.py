@@ -83,6 +83,7 @@ class Source:
         own.history.dropped.clear()
         own.history.reasons.clear()
         own.history.short_starts = 0
+        own.history.audit_at = math.inf  # one would weigh on a block as thousands do on a run
 
     def next_batch(self) -> Any:
         """Return the next batch. Raise StopIteration if the loader has run out for good."""

@@ -3,6 +3,7 @@
 import json
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -59,17 +60,25 @@ def record(
     if not own.is_stream:
         internals.set_index_sampler(fixed, own.compared)
     began, samples, room = time.monotonic(), 0, KEPT_BYTES if keeps_values else 0
-    with ExitStack() as undo, Path(folder, f"{rank}.jsonl").open("w") as file:
+
+    def write(number: int, batch: Any, count: int) -> None:
+        nonlocal room
+        pieces = list(pieces_of(batch, count))
+        for piece, values in pieces:
+            if values is not None and (room := room - piece.bytes) > 0:
+                np.save(Path(folder, value_file(own.name, rank, number, piece)), values)
+        line = {"loader": own.name, "epoch": 0, "number": number, "samples": count}
+        with Path(folder, f"{rank}.jsonl").open("a") as file:
+            print(json.dumps(line | {"pieces": [piece for piece, _ in pieces]}), file=file)
+
+    # A thread has a heap of its own. Holes in the main one would pass to every later worker, and
+    # change how often its memory faults.
+    with ExitStack() as undo, ThreadPoolExecutor(1) as thread:
         undo.callback(internals.stop_workers, batches := iter(fixed))
         for number, batch in enumerate(islice(batches, len(own.compared))):
             own.beat()
-            pieces = list(pieces_of(batch, count := count_samples(batch, size) or 1))
-            for piece, values in pieces:
-                if values is not None and (room := room - piece.bytes) > 0:
-                    np.save(Path(folder, value_file(own.name, rank, number, piece)), values)
-            line = {"loader": own.name, "epoch": 0, "number": number, "samples": count}
-            print(json.dumps(line | {"pieces": [piece for piece, _ in pieces]}), file=file)
-            samples += count
+            samples += (count := count_samples(batch, size) or 1)
+            thread.submit(write, number, batch, count).result()
             has_enough = samples >= SAMPLES or time.monotonic() > began + SECONDS
             if is_first and has_enough and number + 1 >= fewest:
                 own.compared = own.compared[: number + 1]
