@@ -24,6 +24,8 @@ class LaunchedNode(WatchedNode):
     """Starts a command, detects a hang, and kills all its processes once they are held at the cut,
     the point where the trial has measured enough."""
 
+    _is_to_be_killed = True  # at the cut, which must then not fall in the middle of a save
+
     def __init__(
         self,
         command: str,
@@ -89,6 +91,8 @@ class LaunchedNode(WatchedNode):
         are_all_held = running <= self._held and len(self._ranks) >= self._world_size
         if not (are_all_held or waited_s > (self._straggler_s if self._held else STOP_GRACE_S)):
             return False
+        if not self._is_to_be_killed:
+            return True
         is_saving = self._saves.in_progress(self._tree.processes.values(), now_s, self._held)
         return not is_saving or waited_s > self._patience_s
 
@@ -123,6 +127,8 @@ class LaunchedNode(WatchedNode):
 class LastingNode(LaunchedNode):
     """A trial run that goes on, unwatched, once it has been followed. `kill` ends it."""
 
+    _is_to_be_killed = False
+
     def close(self) -> list[events.Event]:
         self._held.clear()
         self._stopped_at_s = None
@@ -137,6 +143,7 @@ class LastingNode(LaunchedNode):
     def await_the_cut(self, scratch: Path) -> None:
         """Wait until the ranks, which must have been told to hold, can be killed safely. A file
         that is open in `scratch` is none of the script's."""
+        self._is_to_be_killed = True
         self._saves.ignored.append(scratch.resolve())
         self._stop(self._awake.now_s())
         while not (interrupts.is_pending() or any(e["event"] == "end" for e in self.poll())):

@@ -50,11 +50,13 @@ class SaveDetector:
         if now_s >= self._next_look_s:
             self._next_look_s, self._file = now_s + SAVE_CHECK_S, None
             before, self._sizes = self._sizes, {}
-            for pid, path in self._open_for_writing(processes):
+            opened = self._open_for_writing(processes)
+            of_the_held = {path for pid, path in opened if pid in held}  # their workers inherit it
+            for _, path in opened:
                 with suppress(OSError):
                     self._sizes[path] = os.stat(path).st_size
                 is_growing = self._sizes.get(path, 0) >= before.get(path, 0) + GROWTH_BYTES
-                if is_growing or not (path in self._logs or pid in held):
+                if is_growing or not (path in self._logs or path in of_the_held):
                     self._file = path
         return self._file
 
