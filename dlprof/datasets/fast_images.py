@@ -10,7 +10,7 @@ from PIL import Image
 
 from dlprof.errors import ConfigError
 from dlprof.fixes.handover import buffers
-from dlprof.fixes.images.deferred import bytes_of
+from dlprof.fixes.images.casts import bytes_of
 from dlprof.fixes.images.lazy_jpeg import Deferral
 
 

@@ -10,8 +10,16 @@ from typing import Any, get_type_hints
 from dlprof.errors import ConfigError, suggest
 from dlprof.fixes.base import Candidate, Fix
 from dlprof.fixes.cache import Cache, SmallCopies
+from dlprof.fixes.calls import CallCache, Hoist
 from dlprof.fixes.handover import OneBuffer
-from dlprof.fixes.images import JpegRows, ReducedJpeg, Uint8Images
+from dlprof.fixes.images import (
+    JitterTables,
+    JpegRows,
+    ReducedJpeg,
+    SeparableBlur,
+    Uint8Images,
+    Uint8Resize,
+)
 from dlprof.fixes.overlap import Overlap
 from dlprof.fixes.settings import (
     GcFreeze,
@@ -33,17 +41,22 @@ FIXES: dict[str, type[Fix]] = {
         OneBuffer,
         WorkerAffinity,
         WorkerThreads,
+        Hoist,
         Overlap,
         Workers,
         Cache,
+        CallCache,
         SmallCopies,
         KeepWorkers,
         GcFreeze,
         ReuseMemory,
         Uint8Images,
+        JitterTables,
         JpegRows,
         SharedRecords,
+        SeparableBlur,
         ReducedJpeg,
+        Uint8Resize,
     )
 }
 

@@ -37,7 +37,7 @@ _found: set[str] = set()  # the names of the entries that a loader has matched e
 def attach() -> None:
     """Apply the plan of `dlprof apply` to every loader. Call it once torch has been imported."""
     _for_all[:] = plan.from_environment()
-    hooks.ITER.subscribe(Layer.FIXES, _iterate_with_fixes, for_good)
+    _subscribe()
 
 
 def apply(loader: Any, fixes: str | os.PathLike[str] | plan.Plan) -> Any:
@@ -56,8 +56,13 @@ def apply(loader: Any, fixes: str | os.PathLike[str] | plan.Plan) -> Any:
     except TypeError:  # such as a list
         held = lambda: dataset  # noqa: E731
     _by_dataset[id(dataset)] = held, entries
-    hooks.ITER.subscribe(Layer.FIXES, _iterate_with_fixes, for_good)
+    _subscribe()
     return loader
+
+
+def _subscribe() -> None:
+    hooks.ITER.subscribe(Layer.FIXES, _iterate_with_fixes, for_good)
+    hooks.pass_subclasses_through_iter(for_good)
 
 
 def _iterate_with_fixes(proceed: Call, loader: Any) -> Any:
@@ -97,7 +102,7 @@ def with_plan(loader: Any, entries: list[PlanEntry], history: History) -> Any:
     if not fixes:
         history.kept.clear()
         return loader
-    if isinstance(loader.dataset, IterableDataset):  # its fixes cannot change a sample
+    if isinstance(loader.dataset, IterableDataset):  # its fixes need no way back
         notices.ledger.note_fixes(history.name, [fix.name for fix in fixes])
         return make_fixed_loader(loader, fixes)
     plain, fixed = with_settings(loader, []), with_settings(loader, fixes)
@@ -176,7 +181,10 @@ def _has_cores(entry: PlanEntry, loader: Any, now: Fingerprint) -> bool:
 
 def _unsafe_reasons(loader: Any, fixes: list[Fix], history: History) -> dict[str, str]:
     """Return, by fix name, why the guards cannot vouch for some of the fixes."""
-    if not fixes or isinstance(loader.dataset, IterableDataset) or why_not_fixable(loader):
+    is_needed = any(fix.defers_images or fix.moves_samples for fix in fixes)
+    if not (is_needed or (fixes and not isinstance(loader.dataset, IterableDataset))):
+        return {}
+    if why_not_fixable(loader):
         return {}
     snapshot, reasons = history.snapshot_of(loader), {}
     for fix in fixes:

@@ -2,8 +2,10 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from typing_extensions import TypedDict
@@ -39,16 +41,37 @@ class FixContext(NamedTuple):
     """A loader's parts, which fixes experiment on in a throwaway process that makes its batches."""
 
     dataset: Any
-    collate: Callable[[Any], Any]
-    # Returns the same few samples at each call. A stream has none, nor has an unbatched loader.
-    read: Callable[[], Any] | None
+    collate: Callable[[Any], Any]  # takes a list of samples, even if the loader does not batch
+    read_at: Read  # a stream goes on from where it is, unless it is given the same list again
+    few: list[Any]  # the indices of a few samples
+    unread: Callable[[], list[Any]]  # returns those of a few more
     batch: Any
-    indices: list[Any]  # of those samples
+    indices: list[
+        Any
+    ]  # the same as `few`, but empty unless the loader has indices and batches them
+    length: int | None  # in samples
     batch_size: int
     profile: WatchedProfile
     checksums: dict[str, Any]  # of the dataset's parts, before any sample was read
     first_change: str | None  # what the first batch has changed in the dataset
     beat: Callable[[], None]  # a heartbeat, which shows that a long experiment has not hung
+    results: dict[Any, Any]  # of `once`
+
+    def once(self, experiment: Callable[["FixContext"], Any]) -> Any:
+        """Return the result of an experiment that several fixes need."""
+        if experiment not in self.results:
+            self.results[experiment] = experiment(self)
+        return self.results[experiment]
+
+    def read(self) -> Any:
+        return self.read_at(list(self.few))
+
+    def collate_if_it_can(self, samples: Any) -> Any:
+        """Return a batch, or just the samples if the collate function needs more of them."""
+        try:
+            return self.collate(samples)
+        except Exception:
+            return samples
 
 
 class Candidate(NamedTuple):
@@ -60,7 +83,8 @@ class Candidate(NamedTuple):
     by_hand: str | None  # the same change in plain PyTorch
     refusal: str | None = None  # why it is not to be tried
     risk: str | None = None  # why it can only be advice
-    size_bytes: int | None = None  # on disk, for all samples
+    size_bytes: int | None = None  # on disk, for all samples, if their number is known
+    sample_bytes: int | None = None
     share: float = 1.0  # the fraction of the samples that there is room for
 
 
@@ -73,6 +97,9 @@ class SearchState(Protocol):
 
     @property
     def is_stream(self) -> bool: ...
+
+    @property
+    def kept(self) -> Sequence["Fix"]: ...
 
     @property
     def restarts_often(self) -> bool:
@@ -99,6 +126,24 @@ class LoaderHooks:
     send: Callable[[Any], Any] | None = None
 
 
+def within(context: Callable[[], AbstractContextManager[Any]]) -> LoaderHooks:
+    """Return the hooks that read and collate inside a new `context()` each."""
+    return LoaderHooks(read=partial(_read_within, context), collate=partial(_call_within, context))
+
+
+def _read_within(context: Any, read: Read, _dataset: Any) -> Read:
+    return partial(_call_within, context, read)
+
+
+def _call_within(context: Any, function: Callable[[Any], Any], argument: Any) -> Any:
+    with context():
+        return function(argument)
+
+
+class SpoiledBatch(RuntimeError):
+    """Raised in a worker whose batch may be wrong. The message is a fix's name, a colon and why."""
+
+
 class Refusal(NamedTuple):
     reason: str
 
@@ -120,8 +165,12 @@ class Fix:
     # It changes which copy of the dataset makes a sample, so the dataset must have no state.
     moves_samples: ClassVar[bool] = False
     # The user's code gets a lazy subclass in place of an image.
-    defers_images: ClassVar[bool] = False
+    defers_images: ClassVar[Any] = False
     saves_memory: ClassVar[bool] = False  # it is meant to save memory, not time
+
+    @classmethod
+    def before_the_survey(cls) -> None:
+        """Prepare the worker in which `candidates` will run, before it reads any sample."""
 
     @classmethod
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
@@ -148,6 +197,10 @@ class Fix:
     def install(self, loader: Any, fixes: Sequence["Fix"]) -> LoaderHooks | Refusal:
         """Prepare an epoch's hooks, in the main process. `fixes` lists all the loader's fixes."""
         return LoaderHooks()
+
+    @property
+    def caches_whole_samples(self) -> bool:
+        return False
 
     @property
     def sets_workers(self) -> bool:

@@ -214,12 +214,11 @@ class ReuseMemory(Fix):
 
     @classmethod
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
-        if context.read:
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-            context.read()
-            faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-            if faults * mmap.PAGESIZE >= FAULTED_BYTES:
-                yield Candidate(cls(), "reuse freed memory in workers", "loader", MALLOC_BY_HAND)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        context.read()
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        if faults * mmap.PAGESIZE >= FAULTED_BYTES:
+            yield Candidate(cls(), "reuse freed memory in workers", "loader", MALLOC_BY_HAND)
 
     def refusal(self, loader: Any) -> str | None:
         return super().refusal(loader) if platform.libc_ver()[0] == "glibc" else "it needs glibc"

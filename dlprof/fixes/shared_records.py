@@ -60,13 +60,12 @@ class SharedRecords(Fix):
     """Replaces the dataset's long lists with `Records` in forked workers."""
 
     name = "shared_records"
-    needs_indices = True
     saves_memory = True
 
     @classmethod
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         lists = {id(records): records for _, _, records in _long_lists(context.dataset)}
-        if not (lists and context.read):
+        if not lists:
             return
         before = pickle.dumps(list(lists.values()))
         context.read()

@@ -2,8 +2,13 @@
 
 An entry is renamed into place and ends in a checksum, so writers need no lock, and a kill, a full
 disk or damage costs only that entry. Opening a cache directory reads no entries.
+
+A large entry is mapped, so that only the pages in use are read. Its checksum would read them all,
+so once that has passed, the file is sealed: its mtime is set a day before its ctime. Any later
+change to the file breaks the seal, and so does a restart of the machine.
 """
 
+import functools
 import json
 import os
 import re
@@ -13,16 +18,18 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import psutil
 import xxhash
 
 from dlprof.config.options import parse_bytes
 from dlprof.errors import ConfigError
 from dlprof.records.writer import atomic_path
 from dlprof.storage.folders import nearest_existing, samples_folder
+from dlprof.system.mappings import PrivateMapping
 
-VERSION = 1  # each format version has its own folder, which stays until it is cleared
+VERSION = 2  # each format version has its own folder, which stays until it is cleared
 LIMIT_VARIABLE = "DLPROF_CACHE_LIMIT"
 SHARE_OF_ROOM = 0.5
 BLOCK, CHECKSUM_BYTES = 4096, 16
@@ -30,6 +37,11 @@ BLOCK, CHECKSUM_BYTES = 4096, 16
 BLOCKS, ENTRIES = "blocks", "entries"
 ABOUT, OFF = "about.json", "off"
 RECOUNT_S = 1.0
+MAPPED_BYTES = 256 << 10
+SEAL_NS, TICK_NS = (
+    86_400 * 10**9,
+    12_000_000,
+)  # the kernel's clock for files ticks every 10 ms or less
 DIR_NAME = re.compile(r"samples-\d+/[0-9a-f]{32}")
 
 
@@ -50,34 +62,41 @@ class CacheDir:
         self.folder, self._limit_bytes = folder, limit_bytes
         self._others_bytes, self._counted, self._has_swept = 0, -RECOUNT_S, False
 
-    def get(self, name: bytes) -> bytes | None:
-        """Return the entry followed by its checksum, or None if it is missing or damaged."""
+    def get(self, name: bytes) -> memoryview | None:
+        """Return the entry, in memory of the caller's own, or None if it is missing or damaged."""
         key = self._key(name)
-        try:
-            with open(self._path(key), "rb", buffering=0) as file:
-                data = file.read()
-        except OSError:
-            return None
-        is_sound = _checksum(key, memoryview(data)[:-CHECKSUM_BYTES]) == data[-CHECKSUM_BYTES:]
-        return data if is_sound else None
+        with suppress(OSError), open(self._path(key), "rb", buffering=0) as file:
+            found = os.fstat(file.fileno())
+            data = _contents(file, found.st_size)
+            entry, checksum = data[:-CHECKSUM_BYTES], data[-CHECKSUM_BYTES:]
+            if _is_sealed(found):
+                return entry
+            if _checksum(key, entry) == checksum:
+                if found.st_size >= MAPPED_BYTES:
+                    _seal(file.fileno())
+                return entry
+        return None
 
-    def put(self, name: bytes, data: bytes) -> bool:
+    def put(self, name: bytes, *parts: Any) -> bool:
         """Store an entry. Return False if there is no room, or the write fails."""
         key = self._key(name)
         path = self._path(key)
         draft = f"{path}.{os.getpid()}-{threading.get_ident()}"
         try:
             replaced = _size(path)
-            blocks = _blocks(len(data) + CHECKSUM_BYTES) - _blocks(replaced)
+            size = sum(memoryview(each).nbytes for each in parts) + CHECKSUM_BYTES
+            blocks = _blocks(size) - _blocks(replaced)
             if blocks > 0 and not self._has_room(blocks * BLOCK):
                 return False
             with suppress(FileExistsError):
                 os.mkdir(os.path.dirname(path), 0o700)
             with open(draft, "wb") as file:
-                file.writelines((data, _checksum(key, data)))
+                file.writelines((*parts, _checksum(key, *parts)))
             self._add(BLOCKS, blocks)
             self._add(ENTRIES, int(not replaced))
             os.replace(draft, path)
+            if size >= MAPPED_BYTES:
+                _seal(path)
         except OSError:
             with suppress(OSError):
                 os.unlink(draft)
@@ -203,10 +222,32 @@ def summarize_cache_dir(cache_dir: CacheDir) -> CacheSummary:
     )
 
 
-def _checksum(key: str, data: bytes | memoryview) -> bytes:
+def _checksum(key: str, *parts: Any) -> bytes:
     checksum = xxhash.xxh3_128(key.encode())
-    checksum.update(data)
+    for part in parts:
+        checksum.update(part)
     return checksum.digest()
+
+
+def _contents(file: Any, size: int) -> memoryview:
+    if size >= MAPPED_BYTES:
+        with suppress(OSError):
+            return memoryview(PrivateMapping(file.fileno(), size).as_array())
+    data = memoryview(bytearray(size))
+    return data[: file.readinto(data)]
+
+
+def _seal(file: str | int) -> None:
+    with suppress(OSError):
+        os.utime(file, ns=(now := time.time_ns(), now - SEAL_NS))
+
+
+def _is_sealed(found: os.stat_result) -> bool:
+    is_untouched = abs(found.st_ctime_ns - found.st_mtime_ns - SEAL_NS) < TICK_NS
+    return is_untouched and found.st_ctime > _boot_time()
+
+
+_boot_time = functools.cache(psutil.boot_time)
 
 
 def _blocks(size: int) -> int:

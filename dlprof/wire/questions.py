@@ -63,6 +63,7 @@ class BlockOptions(TypedDict):
     gives_way_to: str | None  # a loader, whose use shows that the loop has left this one
     # For a later epoch, a few batches are served again. This share of each is in the cache.
     cached_share: float | None
+    repeated: int  # how many batches those are
     is_cold: bool  # files leave the page cache as soon as they have been read
 
 
@@ -99,6 +100,7 @@ class SentCandidate(TypedDict):
     refusal: str | None
     risk: str | None
     size_bytes: int | None
+    sample_bytes: int | None
     share: float
 
 

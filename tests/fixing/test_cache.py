@@ -4,7 +4,6 @@ import argparse
 import collections
 import dataclasses
 import functools
-import io
 import json
 import multiprocessing
 import operator
@@ -117,7 +116,7 @@ def test_a_second_epoch_makes_only_the_sample_that_it_checks(folder, cache_dirs)
     assert remade(Subset(Photos(folder), [9, 3, 5, 1])) == 1
     (kept,) = map(store.summarize_cache_dir, store.cache_dirs(cache_dirs))
     assert kept.entries == 16 and kept.size_bytes == 16 * 2 * store.BLOCK  # as bytes, not floats
-    assert (cache_dirs / "samples-1").stat().st_mode & 0o777 == 0o700
+    assert (cache_dirs / "samples-2").stat().st_mode & 0o777 == 0o700
 
 
 def in_place_of(file):
@@ -441,7 +440,7 @@ def test_small_copies_keep_the_draws_and_the_boxes(tmp_path, any_gain, cache_dir
 
 
 def entries_in(cache_dirs):
-    return sorted(cache_dirs.glob("samples-1/*/??/*"))
+    return sorted(cache_dirs.glob("samples-2/*/??/*"))
 
 
 def test_damage_costs_only_that_entry(folder, cache_dirs, unchecked):
@@ -501,7 +500,7 @@ def test_writers_that_are_killed_at_random_leave_no_wrong_entry():
             os.kill(each.pid, signal.SIGKILL)
             each.join()
         found = {number: cache_dir.get(b"%d" % number) for number in range(8)}
-        assert found[0] and all(e[:-16] == value(number) for number, e in found.items() if e)
+        assert found[0] and all(e == value(number) for number, e in found.items() if e)
 
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -518,7 +517,7 @@ def test_values_come_back_with_their_types_and_layouts():
     image = Image.fromarray(synthetic_photo(9, 7, 0)).quantize(5)
     plain = [Pair(np.float32(2), b"x"), Record(Path("é")), torch.Size([1]), {3: (None, 1.5)}]
     empty = torch.zeros(0, 4), np.zeros((0, 2)), torch.tensor(True)
-    back = codec.load(io.BytesIO(codec.dumps([tensor, array, image, plain, empty])))
+    back = codec.loads(codec.dumps([tensor, array, image, plain, empty]))
     assert back[0].equal(tensor) and back[0].stride() == tensor.stride()
     assert (back[1] == array).all() and back[1].strides == array.strides and back[1].flags.writeable
     assert back[2] == image and repr(back[3]) == repr(plain) and repr(back[4]) == repr(empty)
@@ -530,22 +529,35 @@ def test_reading_an_entry_runs_no_code(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     with pytest.raises(pickle.UnpicklingError):
-        codec.load(io.BytesIO(pickle.dumps(Planted())))
+        codec.Frame(pickle.dumps(Planted()), []).decode()
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_stored_shelf_of_version_1_opens(cache_dirs, cli):
-    shutil.copytree(Path(__file__).parents[1] / "stored" / "cache1", cache_dirs)
-    (cache_dir,) = store.cache_dirs(cache_dirs)
-    image, label = codec.load(io.BytesIO(cache_dir.get(b"0")))
-    assert image.tolist() == [[0, 1], [2, 3]] and label == "seven"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_cache_is_listed_and_cleared(version, cache_dirs, cli):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / f"cache{version}", cache_dirs)
+    if version == store.VERSION:
+        image, label = codec.loads(next(store.cache_dirs(cache_dirs)).get(b"0"))
+        assert image.tolist() == [[0, 1], [2, 3]] and label == "seven"
     assert "Stored of train.py" in cli("cache").stdout
+    assert "Removed" in cli("cache", "clear").stdout and not list(store.cache_dirs(cache_dirs))
+
+
+def test_a_mapped_entry_is_private_and_any_change_to_its_file_shows(cache_dirs):
+    cache_dir, data = store.open_cache_dir("a" * 32, "test"), os.urandom(1 << 20)
+    cache_dir.put(b"0", data)
+    descriptors = len(os.listdir("/dev/fd"))
+    entries = [cache_dir.get(b"0") for _ in range(50)]
+    entries[0][:4] = b"mine"
+    assert entries[1] == data == cache_dir.get(b"0") and len(os.listdir("/dev/fd")) == descriptors
+    in_place_of(*entries_in(cache_dirs))
+    assert cache_dir.get(b"0") is None
 
 
 def test_the_command_lists_and_clears_only_what_is_cached(pictures, cache_dirs, cli, monkeypatch):
     assert "No samples are cached" in unwrapped(cli("cache").stdout)
     epoch(datasets.ImageFolder(pictures, centred()), "cache")
-    others = [cache_dirs / "images-1" / "0.jpg", cache_dirs / "samples-1" / "mine" / "notes"]
+    others = [cache_dirs / "images-1" / "0.jpg", cache_dirs / "samples-2" / "mine" / "notes"]
     for file in others:
         file.parent.mkdir()
         file.touch()

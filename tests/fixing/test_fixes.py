@@ -25,6 +25,7 @@ from dlprof.fixes.base import Candidate, Fix, LoaderHooks
 from dlprof.fixes.fixed_loader import make_fixed_loader, refusals
 from dlprof.fixes.handover import buffers, packing
 from dlprof.fixes.handover.packing import Packed
+from dlprof.fixes.images import casts
 from dlprof.fixes.images import deferred as pending
 from dlprof.fixes.images.lazy_jpeg import Deferral, with_lazy_jpegs
 from dlprof.instrument.objects.pieces import pieces_of
@@ -35,6 +36,7 @@ from support import profile
 from traps import MEAN, STD
 
 EXACT = ["whole_batch", "one_buffer", "gc_freeze", "reuse_memory", "uint8_images", "jpeg_rows"]
+EXACT += ["jitter_tables"]
 
 
 def fixed(loader, *names):
@@ -172,7 +174,7 @@ def test_a_kept_batch_survives_the_reuse_of_its_buffer(fix, pictures, monkeypatc
 )
 def test_whatever_looks_at_a_pending_image_sees_its_floats(use):
     image = Image.fromarray(synthetic_photo(16, 16, 0))
-    with pending.deferring():
+    with casts.deferring():
         waiting = transforms.ToTensor()(image)
         assert pending.is_deferred(waiting)
         found = use(waiting)
@@ -386,7 +388,7 @@ def test_images_go_to_the_gpu_that_has_the_model(held, device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "memory_allocated", held.__getitem__)
     (fix,) = parse_fixes([{"uint8_images": {"device": "cuda"}}])
-    assert fix.install(DataLoader([]), [fix]).read.args[0].device == device
+    assert fix.install(DataLoader([]), [fix]).read.args[0].args[0].device == device
 
 
 def test_the_manual_describes_every_fix():

@@ -50,8 +50,12 @@ class Cache(Fix):
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.cache import choosing
 
-        if context.read and context.profile["epochs"] > 1 and (found := choosing.best(context)):
+        if context.profile["epochs"] > 1 and (found := choosing.best(context)):
             yield found
+
+    @property
+    def caches_whole_samples(self) -> bool:
+        return self.keeps == SAMPLES and self.steps is None
 
     def refusal(self, loader: Any) -> str | None:
         return super().refusal(loader) or why_not_one_by_one(loader.dataset)
@@ -76,11 +80,7 @@ class SmallCopies(Cache):
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.cache import choosing
 
-        if (
-            context.read
-            and context.profile["epochs"] > 1
-            and (found := choosing.small_copies(context))
-        ):
+        if context.profile["epochs"] > 1 and (found := choosing.small_copies(context)):
             yield found
 
     def refusal(self, loader: Any) -> str | None:

@@ -3,24 +3,23 @@
 It runs in a throwaway fork.
 """
 
-import io
 import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import psutil
 from PIL import Image
 
 from dlprof import units
-from dlprof.fixes.base import Candidate, FixContext, why_not_one_by_one
+from dlprof.fixes.base import Candidate, Fix, FixContext, why_not_one_by_one
 from dlprof.fixes.cache import DOWNLOADS, Cache, SmallCopies, codec, remote, running
 from dlprof.fixes.cache.cut import Cut, replaced_steps
 from dlprof.fixes.cache.reader import EntryMaker, making_entries
 from dlprof.fixes.fixed_loader import plain_read
-from dlprof.fixes.images import deferred
+from dlprof.fixes.images import casts
 from dlprof.fixes.state import checksums, files
 from dlprof.fixes.state.native_opens import NATIVE
 from dlprof.instrument.objects.datasets import layers
@@ -31,15 +30,25 @@ from dlprof.storage.store import BLOCK, CacheDir, limit_bytes
 
 # A sample that is quicker than this to make is no quicker to read from a disk.
 CHEAP_S = 150e-6
-ENTRY_S, MEMORY_BYTES_PER_S, DISK_BYTES_PER_S = 40e-6, 3e9, 1e9
+ENTRY_S, MEMORY_BYTES_PER_S, DISK_BYTES_PER_S = 40e-6, 6e9, 1e9
 WORTH_THE_DISK, AS_GOOD, MOST_CUTS = 1.15, 1.15, 3
 # The smallest random crop takes about a third of an image's side.
 SIDES_PER_CROP = 3
 KNOWS_THE_EPOCH = re.compile(r"_*((set|cur|current)_)?epoch(_(idx|index|id|num))?$")
 OUT_OF_TURN = "its random transforms give other results if they run after the rest of the sample"
 VARYING = "its samples differ from one reading to the next"
-BY_HAND = """\
-# Save each sample once, as uint8 and before any random transform, and train from those files."""
+ONCE = """\
+def once(key, make):  # delete the folder when the data or the code changes
+    file = Path("cache", hashlib.sha1(repr(key).encode()).hexdigest())
+    if not file.exists():
+        file.parent.mkdir(exist_ok=True)
+        torch.save(make(), draft := f"{file}.{os.getpid()}")
+        os.replace(draft, file)
+    return torch.load(file, weights_only=False)"""
+BY_HAND = f"""\
+{ONCE}
+
+sample = once(index, lambda: {{}})"""
 BY_HAND_SMALL = """\
 # Convert the images once, and scale any boxes and masks to fit:
 image.reduce(min(image.size) // {}).save(path, quality=95)"""
@@ -48,12 +57,59 @@ image.reduce(min(image.size) // {}).save(path, quality=95)"""
 class _Option(NamedTuple):
     cache: Cache
     title: str
-    entry_bytes: float
+    sample_bytes: float
     hit_s: float
 
 
+class Measured(Protocol):
+    @property
+    def sample_bytes(self) -> float: ...
+
+    @property
+    def hit_s(self) -> float: ...
+
+
+Option = TypeVar("Option", bound=Measured)
+
+
+class Costs:
+    """Weighs ways to cache a dataset, by the time of a later epoch and the disk that they take."""
+
+    def __init__(self, sample_s: float, length: int | None) -> None:
+        self._sample_s, self._length, self._limit_bytes = sample_s, length, limit_bytes()
+
+    def smallest_of_the_fastest(self, options: list[Option]) -> Option:
+        fastest_s = min(map(self._mean_s, options))
+        good = [each for each in options if self._mean_s(each) <= AS_GOOD * fastest_s]
+        return min(good, key=lambda each: each.sample_bytes)
+
+    def candidate(self, fix: Fix, title: str, option: Measured, by_hand: str) -> Candidate:
+        size, each, refusal = self._size_bytes(option), round(option.sample_bytes), None
+        if self._sample_s < WORTH_THE_DISK * self._mean_s(option):
+            refusal = f"it would save little, for {units.size(size or each)}" + " a sample" * (
+                not size
+            )
+        return Candidate(
+            fix, title, "dataset", by_hand, refusal, None, size, each, self._share(option)
+        )
+
+    def _size_bytes(self, option: Measured) -> int | None:
+        return self._length and round(self._length * max(BLOCK, option.sample_bytes + BLOCK / 2))
+
+    def _share(self, option: Measured) -> float:
+        return min(1.0, self._limit_bytes / (self._size_bytes(option) or 1))
+
+    def _mean_s(self, option: Measured) -> float:
+        """Estimate a sample's mean time in a later epoch, counting those that do not fit."""
+        share, size = self._share(option), self._size_bytes(option) or 0
+        fits_in_memory = share * size < psutil.virtual_memory().available / 2
+        rate = MEMORY_BYTES_PER_S if fits_in_memory else DISK_BYTES_PER_S
+        hit_s = option.hit_s + ENTRY_S + option.sample_bytes / rate
+        return share * hit_s + (1 - share) * self._sample_s
+
+
 def best(context: FixContext) -> Candidate | None:
-    experiment = _Experiment(context)
+    experiment: _Experiment = context.once(_Experiment)
     if experiment.sample_s < CHEAP_S:
         return None
     options, reasons = experiment.downloads(), []
@@ -64,24 +120,23 @@ def best(context: FixContext) -> Candidate | None:
             reasons.append(str(reason))
     if not options:
         return Candidate(Cache(), "cache samples", "dataset", None, reasons[-1])
-    fastest_s = min(map(experiment.mean_s, options))
-    good = [each for each in options if experiment.mean_s(each) <= AS_GOOD * fastest_s]
-    chosen = min(good, key=lambda each: each.entry_bytes)
-    by_hand = None if chosen.cache.keeps == DOWNLOADS else BY_HAND
-    return experiment.candidate(chosen, by_hand)
+    chosen = experiment.costs.smallest_of_the_fastest(options)
+    made = "dataset[index]" if chosen.cache.steps is None else "fixed_transforms(load(index))"
+    by_hand = BY_HAND.replace("{}", "download(index)" if chosen.cache.keeps == DOWNLOADS else made)
+    return experiment.costs.candidate(chosen.cache, chosen.title, chosen, by_hand)
 
 
 def small_copies(context: FixContext) -> Candidate | None:
-    experiment = _Experiment(context)
+    experiment: _Experiment = context.once(_Experiment)
     if not (side := experiment.shortest_side):
         return None
     cache = SmallCopies(steps=experiment.steady, shortest_side=side)
     title = f"cache smaller copies, {side} px or more"
     try:
-        option = experiment.tried(cache)._replace(title=title)
+        option = experiment.tried(cache)
     except codec.Unstorable as reason:
         return Candidate(cache, title, "dataset", None, str(reason))
-    return experiment.candidate(option, BY_HAND_SMALL.format(side))
+    return experiment.costs.candidate(cache, title, option, BY_HAND_SMALL.format(side))
 
 
 class _Experiment:
@@ -90,7 +145,6 @@ class _Experiment:
         self._inner = checksums.innermost(context.dataset)
         self._lists = checksums.step_lists(self._inner)
         self._plain = plain_read(context.dataset)
-        self._limit_bytes, self._length = limit_bytes(), len(context.dataset)
         self._fetched: list[requests.Request] = []
         self.steady = [len(each.steps) for each in self._lists]  # the steps before the first draw
         self.shortest_side: int | None = None
@@ -104,6 +158,7 @@ class _Experiment:
         cpu_s = time.process_time()
         self.sample_s = self._each_s(lambda: self._plain(context.indices))
         self._cpu_s = (time.process_time() - cpu_s) / len(context.indices)
+        self.costs = Costs(self.sample_s, context.length)
         self._parts = checksums.parts_of(context.dataset)
         changed = checksums.changed(context.checksums, self._parts)
         for nth_list, each in enumerate(self._lists):
@@ -171,27 +226,6 @@ class _Experiment:
                 return f"cache up to {checksums.name_of(each.steps[count])}"
         return "cache whole samples"
 
-    def _size_bytes(self, option: _Option) -> int:
-        return round(self._length * max(BLOCK, option.entry_bytes + BLOCK / 2))
-
-    def _share(self, option: _Option) -> float:
-        return min(1.0, self._limit_bytes / self._size_bytes(option))
-
-    def mean_s(self, option: _Option) -> float:
-        """Estimate a sample's mean time in a later epoch, counting those that do not fit."""
-        share = self._share(option)
-        fits_in_memory = share * self._size_bytes(option) < psutil.virtual_memory().available / 2
-        rate = MEMORY_BYTES_PER_S if fits_in_memory else DISK_BYTES_PER_S
-        hit_s = option.hit_s + ENTRY_S + option.entry_bytes / rate
-        return share * hit_s + (1 - share) * self.sample_s
-
-    def candidate(self, option: _Option, by_hand: str | None) -> Candidate:
-        size, refusal = self._size_bytes(option), None
-        if self.sample_s < WORTH_THE_DISK * self.mean_s(option):
-            refusal = f"it would save little, for {units.size(size)}"
-        share = self._share(option)
-        return Candidate(option.cache, option.title, "dataset", by_hand, refusal, None, size, share)
-
     def _each_s(self, work: Callable[[], object]) -> float:
         began = time.perf_counter()
         work()
@@ -200,9 +234,9 @@ class _Experiment:
 
 
 def _finish(cut: Cut, entries: list[bytes]) -> None:
-    with deferred.deferring():
+    with casts.deferring():
         for entry in entries:
-            cut.finish(io.BytesIO(entry))
+            cut.finish(codec.frames_in(entry))
 
 
 def _matches_plain_samples(
@@ -213,7 +247,7 @@ def _matches_plain_samples(
     Samples that cannot be encoded pass, and are left to the later check.
     """
     mark = maker.generators.mark()
-    finished = [maker.cut.finish(io.BytesIO(each)) for each in entries]
+    finished = [maker.cut.finish(codec.frames_in(each)) for each in entries]
     maker.generators.rewind(mark)
     try:
         return codec.dumps(finished) == codec.dumps(plain(indices))

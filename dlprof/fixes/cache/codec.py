@@ -1,4 +1,8 @@
-"""Encodes samples as bytes. Decoding calls only the builders here, whatever the bytes say."""
+"""Encodes values as bytes. Decoding calls only the builders here, whatever the bytes say.
+
+A value is a frame: the sizes of its parts, a pickle, and the contents of its arrays. Each part is
+aligned, so a large array can stay where it is, in a mapped entry.
+"""
 
 import dataclasses
 import datetime
@@ -6,19 +10,27 @@ import enum
 import functools
 import io
 import pickle
+import struct
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import PosixPath, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from PIL import Image
 
 from dlprof.fixes.images import deferred
-from dlprof.fixes.images.lazy_jpeg import SMOOTH, Box, LazyImage
+from dlprof.fixes.images.lazy import Box, CroppedLazily
+from dlprof.fixes.images.lazy_jpeg import SMOOTH
+
+ALIGNMENT, INLINE_BYTES = 64, 4096
+LARGE_BYTES = 1 << 20  # a smaller array is copied out of its entry, and so owns its memory
+# By mode, how Pillow itself lays pixels out. Such an image stays in its entry, whatever its size.
+RAW_MODES = {"RGB": "RGBX"} | {each: each for each in ("L", "P", "RGBA", "CMYK", "I", "F", "I;16")}
 
 
 def shrink_factor(image: Image.Image, shortest_side: int) -> int:
@@ -37,7 +49,7 @@ def _small(source: Any, box: Box, info: Any) -> Image.Image:
     return image  # type: ignore[no-any-return]
 
 
-class _Small(LazyImage):
+class _Small(CroppedLazily):
     """An image that reports its full size to the transforms, but has a smaller copy's pixels.
 
     Random draws, boxes and masks are therefore computed as before.
@@ -78,22 +90,84 @@ class Placeholder:
     dlprof_place: Any
 
 
+class Frame(NamedTuple):
+    """An encoded value. Its buffers may be the value's own memory."""
+
+    pickled: Any
+    buffers: list[Any]
+
+    def parts(self) -> list[Any]:
+        """Return the bytes to be stored, in pieces."""
+        parts = [self.pickled, *self.buffers]
+        parts.insert(0, struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)))
+        return [piece for each in parts for piece in (each, bytes(-len(each) % ALIGNMENT))]
+
+    def decode(self, later: Callable[[Any], Any] | None = None) -> Any:
+        """Return the value, on this frame's memory. `later` gives that of each placeholder."""
+        unpickler = _Unpickler(io.BytesIO(self.pickled), buffers=self.buffers)
+        unpickler.later = later
+        return unpickler.load()
+
+
+def frames_in(data: Any) -> list[Frame]:
+    """Split stored bytes into their frames. Bytes that cannot be written to are copied."""
+    rest, frames = memoryview(bytearray(data) if memoryview(data).readonly else data), []
+    while rest:
+        (count,) = struct.unpack_from("<Q", rest)
+        parts = []
+        for size in (8 * (count + 1), *struct.unpack_from(f"<{count}Q", rest, 8)):
+            parts.append(rest[:size])
+            rest = rest[size + -size % ALIGNMENT :]
+        frames.append(Frame(parts[1], parts[2:]))
+    return frames
+
+
 def dumps(value: Any, shortest_side: int | None = None) -> bytes:
-    """Encode `value`. Equal values give equal bytes. Images shrink to `shortest_side` or more."""
-    file = io.BytesIO()
-    pickler = _Pickler(file, protocol=5)
-    pickler.fast, pickler.shortest_side, pickler.arrays = True, shortest_side, []
+    return b"".join(encode(value, shortest_side).parts())
+
+
+def checksum(value: Any) -> bytes:
+    total = xxhash.xxh3_128()
+    for part in encode(value, may_overlap=True).parts():
+        total.update(part)
+    return total.digest()
+
+
+def loads(data: Any) -> Any:
+    return frames_in(data)[0].decode()
+
+
+def encode(
+    value: Any,
+    shortest_side: int | None = None,
+    keeps_identity: bool = False,
+    may_overlap: bool = False,
+) -> Frame:
+    """Encode `value`. Images shrink to `shortest_side` or more.
+
+    Equal values give equal bytes, unless an object that comes twice is to be one object again.
+    """
+    file, buffers = io.BytesIO(), []
+
+    def is_inline(buffer: pickle.PickleBuffer) -> bool:
+        if len(buffer.raw()) >= INLINE_BYTES:
+            buffers.append(buffer.raw())
+        return len(buffer.raw()) < INLINE_BYTES
+
+    pickler = _Pickler(file, protocol=5, buffer_callback=is_inline)
+    pickler.fast, pickler.shortest_side, pickler.arrays = not keeps_identity, shortest_side, []
     try:
         pickler.dump(value)
     except (ValueError, RecursionError, RuntimeError, TypeError) as error:
         raise Unstorable(f"something that cannot be stored ({error})") from None
-    spans = sorted(map(_span, pickler.arrays))
-    if any(start < end for (_, end), (start, _) in pairwise(spans)):
+    spans = sorted(map(span, pickler.arrays))
+    if not may_overlap and any(start < end for (_, end), (start, _) in pairwise(spans)):
         raise Unstorable("arrays that share their memory, which copies would not")
-    return file.getvalue()
+    return Frame(file.getvalue(), buffers)
 
 
-def _span(array: Any) -> tuple[int, int]:
+def span(array: Any) -> tuple[int, int]:
+    """Return the addresses between which an array's or a tensor's numbers lie."""
     if isinstance(array, torch.Tensor):
         start, size = array.data_ptr(), array.element_size()
         strides = [size * each for each in array.stride()]
@@ -102,13 +176,6 @@ def _span(array: Any) -> tuple[int, int]:
     reaches = [(count - 1) * stride for count, stride in zip(array.shape, strides, strict=True)]
     low, high = sum(min(0, each) for each in reaches), sum(max(0, each) for each in reaches)
     return start + low, start + high + size
-
-
-def load(file: io.BytesIO, later: Callable[[Any], Any] | None = None) -> Any:
-    """Decode the next value in `file`. `later` returns the value for each placeholder."""
-    unpickler = _Unpickler(file)
-    unpickler.later = later
-    return unpickler.load()
 
 
 class _Unpickler(pickle.Unpickler):
@@ -127,17 +194,16 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Reduce `value` to a builder. Numbers, text, bytes and plain containers bypass this."""
         kind = type(value)
-        if kind is type(load) and BUILDERS.get(value.__name__) is value:
+        if kind is type(loads) and BUILDERS.get(value.__name__) is value:
             return NotImplemented
         if issubclass(kind, Placeholder):
             return _later, (value.dlprof_place,)
         if deferred.is_deferred(value):
-            table = value.table
-            floats = _text(table.values.dtype), table.values.numpy().tobytes(), len(table.values)
-            form = _named(table.kind), table.steps, table.is_in_place
-            return _pending, (value.pixels, floats, form)
+            pixels, table = value.dense()
+            numbers = _text(table.values.dtype), table.values.numpy().tobytes(), len(table.values)
+            return _pending, (pixels, numbers, (table.axis, _named(table.kind)))
         if kind is deferred.Pending:
-            value, kind = value.floats, type(value.floats)
+            value, kind = value.computed(), type(value.computed())
         is_dense = kind is np.ndarray or (kind is torch.Tensor and value.layout is torch.strided)
         if is_dense and 0 not in value.shape:
             self.arrays.append(value)
@@ -146,20 +212,35 @@ class _Pickler(pickle.Pickler):
         if kind is np.ndarray and not value.dtype.hasobject and not value.dtype.names:
             order = _memory_order(value.strides)
             packed = np.ascontiguousarray(value.transpose(order)).reshape(-1).view("u1")
-            return _array, (_writable(packed), value.dtype.str, value.shape, order)
+            return _array, (
+                _writable(packed),
+                value.dtype.str,
+                value.shape,
+                order,
+                value.flags["W"],
+            )
         if issubclass(kind, np.generic) and not value.dtype.names:
             return _scalar, (np.array(value),)
+        if issubclass(kind, np.dtype) and not value.names:
+            return _plain, ("NumpyDtype", value.str)
         if issubclass(kind, Image.Image):
             return _of_image(value, self.shortest_side)
+        if kind.__name__ == "DataFrame" and kind is _lookup(("pandas", "DataFrame")):
+            columns = [_of_column(each) for _, each in value.items()]
+            return _table_of, (columns, _of_index(value.columns), _of_index(value.index))
         if issubclass(kind, enum.Enum):
             return _member, (_named(kind), value.name)
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):
             return _named_tuple, (_named(kind), tuple(value))
-        if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
+        if _is_a_record(kind) and hasattr(value, "__dict__"):
             return _record, (_named(kind), vars(value))
         if kind.__name__ in PLAIN and PLAIN[kind.__name__][0] is kind:
             return _plain, (kind.__name__, PLAIN[kind.__name__][1](value))
         raise Unstorable(f"a {kind.__name__}, which cannot be stored")
+
+
+def _is_a_record(kind: type) -> bool:
+    return dataclasses.is_dataclass(kind) or issubclass(kind, UserDict)
 
 
 def _text(dtype: torch.dtype) -> str:
@@ -177,6 +258,9 @@ PLAIN: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "OrderedDict": (OrderedDict, dict, OrderedDict),
     "Size": (torch.Size, tuple, torch.Size),
     "dtype": (torch.dtype, _text, _dtype),
+    "NumpyDtype": (np.dtype, str, np.dtype),
+    "device": (torch.device, str, torch.device),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "PosixPath": (PosixPath, str, PosixPath),
     "PurePosixPath": (PurePosixPath, str, PurePosixPath),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
@@ -196,6 +280,23 @@ def _of_tensor(value: torch.Tensor) -> Any:
     return _tensor, (data, _text(value.dtype), tuple(value.shape), order)
 
 
+def _of_column(column: Any) -> tuple[Any, str]:
+    dtype = column.dtype
+    if isinstance(dtype, np.dtype) and not dtype.hasobject:
+        return np.array(column), dtype.str
+    if str(dtype) not in ("object", "str"):
+        raise Unstorable(f"a column of {dtype}")
+    return column.tolist(), str(dtype)
+
+
+def _of_index(index: Any) -> tuple[Any, ...]:
+    if type(index).__name__ == "RangeIndex":
+        return index.name, (index.start, index.stop, index.step), None
+    if type(index).__name__ != "Index":
+        raise Unstorable(f"a {type(index).__name__}")
+    return index.name, *_of_column(index)
+
+
 def _of_image(image: Image.Image, shortest_side: int | None) -> Any:
     if getattr(image, "n_frames", 1) > 1:
         raise Unstorable("an image of several frames")
@@ -205,7 +306,19 @@ def _of_image(image: Image.Image, shortest_side: int | None) -> Any:
     palette = image.palette and (image.palette.mode, image.getpalette(image.palette.mode))
     origin = {"format": image.format, "filename": getattr(image, "filename", "")}
     origin = {name: str(value) for name, value in origin.items() if value}
-    return _image, (image.mode, image.size, image.tobytes(), palette, image.info, origin)
+    data = pickle.PickleBuffer(bytearray(pixels_of(image)))
+    return _image, (image.mode, image.size, data, palette, image.info, origin)
+
+
+def pixels_of(image: Image.Image) -> bytes:
+    return image.tobytes("raw", RAW_MODES.get(image.mode, image.mode))
+
+
+def core_of(mode: str, size: tuple[int, int], pixels: Any) -> Any:
+    """Return Pillow's native image of `pixels_of`'s result, which must be writable."""
+    if mode in RAW_MODES and all(size):
+        return Image.core.map_buffer(pixels, size, "raw", 0, (mode, 0, 1))
+    return Image.frombytes(mode, size, bytes(pixels)).im
 
 
 def _memory_order(strides: tuple[int, ...]) -> list[int]:
@@ -214,7 +327,7 @@ def _memory_order(strides: tuple[int, ...]) -> list[int]:
 
 
 def _writable(data: np.ndarray) -> Any:
-    """Wrap `data` so that it is unpickled as a bytearray."""
+    """Wrap `data` so that it is unpickled as memory that can be written to."""
     return (
         pickle.PickleBuffer(data.data)
         if data.flags.writeable and data.size
@@ -254,11 +367,11 @@ def _later(place: Any) -> Any:
 
 
 @_builder
-def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...], order: list[int]) -> torch.Tensor:
+def _tensor(data: Any, dtype: str, shape: tuple[int, ...], order: list[int]) -> torch.Tensor:
     if not data:
         return torch.empty(shape, dtype=_dtype(dtype))
-    # A copy, since a tensor on borrowed memory can be neither resized nor shared.
-    packed = torch.frombuffer(data, dtype=_dtype(dtype)).view([shape[e] for e in order]).clone()
+    packed = torch.frombuffer(data, dtype=_dtype(dtype)).view([shape[e] for e in order])
+    packed = packed.clone() if len(data) < LARGE_BYTES else packed
     return packed if order == sorted(order) else packed.permute(np.argsort(order).tolist())
 
 
@@ -270,22 +383,24 @@ def _special_tensor(plain: torch.Tensor, name: tuple[str, str], state: dict[str,
 
 
 @_builder
-def _pending(pixels: torch.Tensor, floats: tuple[Any, ...], form: tuple[Any, ...]) -> Any:
-    return deferred.restore_image(pixels, _table(floats, form))
+def _pending(pixels: torch.Tensor, numbers: tuple[Any, ...], form: tuple[Any, ...]) -> Any:
+    return deferred.restore_image(pixels, _table(numbers, form))
 
 
-@functools.lru_cache(deferred.MOST_TABLES)
-def _table(floats: tuple[Any, ...], form: tuple[Any, ...]) -> deferred.LookupTable:
-    """Build a lookup table once, since images are stacked as bytes only if they share one."""
-    (dtype, data, channels), (kind, *rest) = floats, form
+@functools.lru_cache(64)
+def _table(numbers: tuple[Any, ...], form: tuple[Any, ...]) -> deferred.LookupTable:
+    (dtype, data, channels), (axis, kind) = numbers, form
     values = torch.frombuffer(bytearray(data), dtype=_dtype(dtype)).view(channels, -1)
-    return deferred.LookupTable(values, _class(kind, torch.Tensor), *rest)
+    return deferred.LookupTable(values, axis, _class(kind, torch.Tensor))
 
 
 @_builder
-def _array(data: bytearray, dtype: str, shape: tuple[int, ...], order: list[int]) -> np.ndarray:
-    packed = np.frombuffer(data, dtype).reshape([shape[axis] for axis in order])
-    return packed.transpose(np.argsort(order).tolist())
+def _array(data: Any, dtype: str, shape: Any, order: list[int], is_writable: bool) -> np.ndarray:
+    array = np.frombuffer(data, dtype).reshape([shape[axis] for axis in order])
+    array = array if order == sorted(order) else array.transpose(np.argsort(order).tolist())
+    array = array.copy("K") if len(data) < LARGE_BYTES else array
+    array.flags.writeable = is_writable
+    return array
 
 
 @_builder
@@ -294,13 +409,28 @@ def _scalar(array: np.ndarray) -> Any:
 
 
 @_builder
-def _image(mode: str, size: Any, data: bytes, palette: Any, info: Any, origin: Any) -> Image.Image:
-    image = Image.frombytes(mode, size, data)
+def _image(mode: str, size: Any, data: Any, palette: Any, info: Any, origin: Any) -> Image.Image:
+    image = Image.Image()._new(core_of(mode, size, data))
     if palette:
         image.putpalette(palette[1], palette[0])
     image.info = info
     vars(image).update({name: origin[name] for name in ("format", "filename") if name in origin})
     return image
+
+
+@_builder
+def _table_of(columns: list[Any], names: Any, rows: Any) -> Any:
+    pandas = sys.modules["pandas"]
+    names, rows = (
+        pandas.Index(values, dtype, name=name) if dtype else pandas.RangeIndex(*values, name=name)
+        for name, values, dtype in (names, rows)
+    )
+    series = {
+        nth: pandas.Series(values, dtype=dtype) for nth, (values, dtype) in enumerate(columns)
+    }
+    table = pandas.DataFrame(series, copy=False)
+    table.columns, table.index = names, rows
+    return table
 
 
 @_builder
@@ -320,9 +450,9 @@ def _named_tuple(name: tuple[str, str], values: tuple[Any, ...]) -> Any:
 
 @_builder
 def _record(name: tuple[str, str], state: dict[str, Any]) -> Any:
-    if not dataclasses.is_dataclass(kind := _class(name, object)):
-        raise pickle.UnpicklingError(f"{name} is no dataclass")
-    record = object.__new__(kind)  # type: ignore[arg-type]
+    if not _is_a_record(kind := _class(name, object)):
+        raise pickle.UnpicklingError(f"{name} is no record")
+    record = object.__new__(kind)
     vars(record).update(state)
     return record
 

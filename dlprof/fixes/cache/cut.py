@@ -5,7 +5,6 @@ An entry is these calls, and then the sample with its placeholders. To finish it
 really made, in their order.
 """
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -45,7 +44,7 @@ class Draft:
         if self.obstacle:
             raise codec.Unstorable(self.obstacle)
         try:
-            return b"".join([*self.calls, codec.dumps((None, sample))])
+            return b"".join([*self.calls, codec.dumps(sample)])
         except codec.Unstorable as error:
             raise codec.Unstorable(f"a sample holds {error}") from None
 
@@ -130,18 +129,16 @@ class Cut:
 
         return replaced_steps(self._lists, replace)
 
-    def finish(self, entry: io.BytesIO) -> Any:
+    def finish(self, entry: list[codec.Frame]) -> Any:
         results: list[Any] = []
 
         def later(place: tuple[int, int | None]) -> Any:
             call, part = place
             return results[call] if part is None else results[call][part]
 
-        while True:
-            step, value = codec.load(entry, later)
-            if step is None:
-                return value
-            args, kwargs = value
+        for frame in entry[:-1]:
+            step, (args, kwargs) = frame.decode(later)
             results.append(result := self._lists[step[0]].steps[step[1]](*args, **kwargs))
             if len(args) > 1 and not (type(result) is tuple and len(result) == len(args)):
                 raise codec.Unstorable("a transform returns another number of values than it takes")
+        return entry[-1].decode(later)

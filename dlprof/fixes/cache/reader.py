@@ -1,6 +1,5 @@
 """Serves a batch's samples from a cache directory, and makes and stores the missing ones."""
 
-import io
 import numbers
 import random
 import time
@@ -16,11 +15,10 @@ from dlprof.fixes.base import Read, copy_indices
 from dlprof.fixes.cache import Cache, codec, remote
 from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.cache.cut import Abandoned, Cut, Draft, drafting
-from dlprof.fixes.images import deferred
+from dlprof.fixes.images import casts
 from dlprof.fixes.state import files, library_settings, native_opens
 from dlprof.fixes.state.checksums import innermost
 from dlprof.instrument.objects.generators import RandomStates
-from dlprof.storage.store import CHECKSUM_BYTES
 
 FULL_S = 10.0  # how long a full cache is left before storing is tried again
 DRAWS = "it draws random numbers outside its list of transforms"
@@ -39,7 +37,7 @@ class MadeEntry(NamedTuple):
 
 
 class _Hit(NamedTuple):
-    entry: io.BytesIO  # at its start, after the sources
+    entry: list[codec.Frame]  # those after the sources
     files: Any
     objects: Any
     settings: tuple[str, int]  # the names of libraries' globals, and their checksum
@@ -82,7 +80,7 @@ class EntryMaker:
 
     def made(self, indices: list[Any]) -> list[MadeEntry]:
         mark = self.generators.mark()
-        with self.cut.made(), deferred.deferring():
+        with self.cut.made(), casts.deferring():
             wanted = [WantedSample(each, self._shortest_side) for each in indices]
             made: list[MadeEntry] = self._read(wanted)
         if self.generators.has_moved(mark):
@@ -146,7 +144,7 @@ class SampleReader:
         self.maker.generators.rewind(mark)
         return self.read(indices)
 
-    def _entries(self, indices: list[Any], sources: files.Sources) -> dict[int, io.BytesIO]:
+    def _entries(self, indices: list[Any], sources: files.Sources) -> dict[int, list[codec.Frame]]:
         """Return entries by position in the batch, and add what they were made from to `sources`.
 
         Missing entries are not worth making while the cache is full.
@@ -168,7 +166,7 @@ class SampleReader:
             for nth, each in zip(missing, made, strict=True):
                 self._store(names[nth], indices[nth], each)
                 sources.add(each.sources)
-                entries[nth] = io.BytesIO(each.entry)
+                entries[nth] = codec.frames_in(each.entry)
         return entries
 
     def _name(self, index: Any) -> bytes:
@@ -183,8 +181,8 @@ class SampleReader:
         for nth, name in enumerate(names):
             if data := self._cache_dir.get(name):
                 with suppress(Exception):  # such as an entry that was put there by hand
-                    entry = io.BytesIO(data)
-                    found[nth] = _Hit(entry, *codec.load(entry))
+                    head, *entry = codec.frames_in(data)
+                    found[nth] = _Hit(entry, *head.decode())
         for nth, hit in found.items():
             for origin, key, _ in hit.objects:
                 if not self.remote.can_list(origin):
@@ -212,13 +210,13 @@ class SampleReader:
             return
         names = library_settings.read_by(sources.calls.values())
         head = sources.files, sources.objects, (names, library_settings.checksum(names))
-        if not self._cache_dir.put(name, codec.dumps(head) + made.entry):
+        if not self._cache_dir.put(name, codec.dumps(head), made.entry):
             self._full_until = time.monotonic() + FULL_S
 
     def _is_confirmed(self, index: Any, hit: _Hit) -> bool:
         began = time.monotonic()
         (made,) = self.maker.made([index])
-        is_same = made.entry == hit.entry.getvalue()[hit.entry.tell() : -CHECKSUM_BYTES]
+        is_same = made.entry == b"".join(part for each in hit.entry for part in each.parts())
         has_just_changed = not files.are_current(hit.files) or any(
             now[:2] == then[:2] and now != then
             for now, then in product(made.sources.objects, hit.objects)

@@ -90,7 +90,7 @@ class RemoteCache:
         try:
             with files.unnoted():
                 shared = self.cache_dir.get(name)  # by another worker or rank
-                began, marks = codec.load(io.BytesIO(shared)) if shared else (0, None)
+                began, marks = codec.loads(shared) if shared else (0, None)
                 if not self._began <= began <= time.time_ns():
                     began, found = time.time_ns(), self._listers[origin](folder)
                     marks = np.sort(np.fromiter((_mark(*each) for each in found), np.uint64))
@@ -135,7 +135,7 @@ class RemoteCache:
 
     def _entry(self, wanted: WantedObject) -> Any:
         with files.unnoted(), suppress(Exception):
-            return codec.load(io.BytesIO(self.cache_dir.get(repr(wanted).encode()) or b""))
+            return codec.loads(self.cache_dir.get(repr(wanted).encode()))
         return None
 
 

@@ -30,6 +30,7 @@ from dlprof.fixes.state.checksums import (
     step_lists,
 )
 from dlprof.fixes.state.snapshot import Snapshot
+from dlprof.instrument.core.hooks import now_and_after_imports
 from dlprof.instrument.core.proxies import original_of
 from dlprof.instrument.core.side_table import SideTable
 from dlprof.instrument.objects.walk import reachable
@@ -66,22 +67,42 @@ def before_the_cut(parts: dict[str, StatePart], dataset: Any, cache: Cache) -> d
 
 def install(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Refusal:
     """Open the cache directory for the dataset's current state, and return the fix's hooks."""
-    try:
-        dataset, key, checksums, snapshot = loader.dataset, DOWNLOADS, {}, None
-        if cache.keeps != DOWNLOADS:
-            key, snapshot = _key(cache, loader, fixes), _snapshot_of(dataset, cache, None)
-            checksums = before_the_cut(parts_of(dataset, is_brief=True), dataset, cache)
-        cache_dir = open_cache_dir(xxhash.xxh3_128_hexdigest(key.encode()), _about(cache, dataset))
-        if cache_dir.off:
-            raise ConfigError(f"{cache_dir.off}. To try again, run dlprof cache clear")
-        _hold(cache_dir)
-    except (ConfigError, OSError) as error:
-        why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
-        return Refusal(why.rstrip("."))
+    dataset, checksums, snapshot = loader.dataset, {}, None
+    if cache.keeps == DOWNLOADS:
+        cache_dir = open_held(DOWNLOADS, "downloaded objects", None)
+    else:
+        try:
+            key, snapshot = _key(cache, loader), _snapshot_of(dataset, cache, None)
+        except ConfigError as error:
+            return Refusal(str(error))
+        checksums = before_the_cut(parts_of(dataset, is_brief=True), dataset, cache)
+        cache_dir = open_held(key, type(innermost(dataset)).__name__, fixes)
+    if isinstance(cache_dir, Refusal):
+        return cache_dir
     is_overlapped = any(fix.phase is Phase.CALL for fix in fixes)
     serves = REFILL_VARIABLE not in os.environ
     caching = CacheConfig(cache, cache_dir, checksums, snapshot, is_overlapped, serves)
     return LoaderHooks(read_one=making_entries, read=partial(CacheWorker, caching))
+
+
+def open_held(key: object, about: str, fixes: Sequence[Fix] | None) -> CacheDir | Refusal:
+    """Open a cache directory, and keep it from being swept while this process runs.
+
+    Given a loader's `fixes`, it holds this script's results, which depend on the libraries too.
+    """
+    if fixes is not None:
+        libraries = sys.version, sys.modules["dlprof"].__version__, installed_packages()
+        key = key, libraries, sorted(fix.name for fix in fixes if fix.sameness == "close")
+        about += f" of {(os.path.basename(sys.argv[0]) if sys.argv else '') or 'python'}"
+    try:
+        cache_dir = open_cache_dir(xxhash.xxh3_128_hexdigest(repr(key).encode()), about)
+        if cache_dir.off:
+            return Refusal(f"{cache_dir.off}. To try again, run dlprof cache clear")
+        _hold(cache_dir)
+    except (ConfigError, OSError) as error:
+        why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
+        return Refusal(why.rstrip("."))
+    return cache_dir
 
 
 def _snapshot_of(dataset: Any, cache: Cache, earlier: Snapshot | None) -> Snapshot:
@@ -92,7 +113,7 @@ def _snapshot_of(dataset: Any, cache: Cache, earlier: Snapshot | None) -> Snapsh
     return Snapshot({"dataset": dataset}, earlier, later)
 
 
-def _key(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> str:
+def _key(cache: Cache, loader: Any) -> object:
     parts = before_the_cut(parts_of(loader.dataset), loader.dataset, cache)
     if reason := why_not_cacheable(parts, parts):
         raise ConfigError(reason)
@@ -105,16 +126,7 @@ def _key(cache: Cache, loader: Any, fixes: Sequence[Fix]) -> str:
     _past.put(owner, past := _Past(parts, past.changes + 1 if names else 0))
     if past.changes >= MOST_CHANGES:
         raise ConfigError(f"{names[0]} changes at every epoch, so no sample comes twice")
-    libraries = sys.version, sys.modules["dlprof"].__version__, installed_packages()
-    inexact = sorted(fix.name for fix in fixes if fix.sameness == "close")
-    return repr((cache, method, libraries, inexact, sorted(parts.items())))
-
-
-def _about(cache: Cache, dataset: Any) -> str:
-    if cache.keeps == DOWNLOADS:
-        return "downloaded objects"
-    script = os.path.basename(sys.argv[0]) if sys.argv else ""
-    return f"{type(innermost(dataset)).__name__} of {script or 'python'}"
+    return cache, method, sorted(parts.items())
 
 
 def _hold(cache_dir: CacheDir) -> None:
@@ -168,9 +180,9 @@ class CacheWorker:
     def __call__(self, indices: Any) -> Any:
         if self.obstacle or self._caching.cache_dir.off:
             return self._read(indices)
-        if self._batches < 2:  # the first may import its libraries
+        if not self._batches:
             files.install_hooks()
-            remote.hook_clients()
+            now_and_after_imports(remote.__name__, remote.hook_clients)
         self._batches += 1
         remote.active = self.remote
         try:

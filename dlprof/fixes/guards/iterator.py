@@ -12,7 +12,7 @@ from typing import Any
 
 from dlprof.errors import first_line
 from dlprof.fixes import notices
-from dlprof.fixes.base import Fix
+from dlprof.fixes.base import Fix, SpoiledBatch
 from dlprof.fixes.fixed_loader import with_settings
 from dlprof.fixes.guards.checked import CheckedIterator
 from dlprof.fixes.guards.order import SamplerLookahead
@@ -155,6 +155,13 @@ class GuardedIterator(IteratorProxy):
             return checked.fetch(is_due)
         except StopIteration:
             raise
+        except SpoiledBatch as error:
+            name, _, reason = str(error).rpartition("SpoiledBatch: ")[2].strip().partition(": ")
+            history.drop(
+                [fix for fix in checked.fixes if fix.name == name] or checked.fixes, reason
+            )
+            self._switch(self._select())
+            return None, _REFUSED
         except Exception as error:
             if not checked.is_from_main or is_from_signal_handler(error):
                 checked.mark_as_used(None)

@@ -67,6 +67,7 @@ def borrowed(handle: BufferHandle) -> Iterator[np.ndarray]:
 
 
 LARGE_BYTES = 1 << 20
+CHUNK = 1 << 15  # NumPy widens the pixels to indices, and so many stay in the CPU's cache
 
 
 class Arrival(NamedTuple):
@@ -76,42 +77,61 @@ class Arrival(NamedTuple):
     is_pinned: bool = False
 
 
-def reduce_pixels(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> tuple[Any, ...]:
-    """Return a pickle reduction that sends `pixels` as bytes, and makes floats on arrival."""
+def reduce_pixels(
+    pixels: torch.Tensor, table: np.ndarray, arrival: Arrival, axis: int | None
+) -> tuple[Any, ...]:
+    """Return a pickle reduction that sends dense `pixels` as bytes, and expands them on arrival."""
     if pixels.nbytes < LARGE_BYTES:
-        return expand_pixels, (pixels, table, arrival)
+        return expand_pixels, (pixels, table, arrival, axis)
     handle, room = lend(pixels.nbytes)
-    room.reshape(pixels.shape)[...] = pixels.numpy()
-    return _from_buffer, (handle, pixels.shape, table, arrival)
+    room[...] = pixels.as_strided((pixels.numel(),), (1,)).numpy()
+    return _from_buffer, (handle, pixels.shape, pixels.stride(), table, arrival, axis)
 
 
-def _from_buffer(handle: BufferHandle, shape: torch.Size, table: Any, arrival: Arrival) -> Any:
+def _from_buffer(handle: BufferHandle, shape: Any, strides: Any, *expansion: Any) -> Any:
     with borrowed(handle) as contents:
-        return expand_pixels(
-            torch.from_numpy(contents[: shape.numel()]).view(shape), table, arrival
-        )
+        return expand_pixels(torch.from_numpy(contents).as_strided(shape, strides), *expansion)
 
 
-def expand_pixels(pixels: torch.Tensor, table: Any, arrival: Arrival) -> torch.Tensor:
-    pixels, table = pixels.contiguous(), np.asarray(table)
+def expand_pixels(
+    pixels: torch.Tensor, table: Any, arrival: Arrival, axis: int | None = -3
+) -> torch.Tensor:
+    """Look up each byte in `table`, whose rows go along `axis`. The layout stays."""
+    order, table = (
+        sorted(range(pixels.ndim), key=lambda nth: -pixels.stride()[nth]),
+        np.asarray(table),
+    )
+    packed = pixels.permute(order).contiguous()
+    before = 0 if axis is None else order.index(axis % pixels.ndim)
+    planes = packed.view(packed.shape[:before].numel(), len(table), -1)
+    expanded = _expand_planes(planes, table, arrival).view(packed.shape)
+    return expanded if order == sorted(order) else expanded.permute(np.argsort(order).tolist())
+
+
+def _expand_planes(pixels: torch.Tensor, table: np.ndarray, arrival: Arrival) -> torch.Tensor:
     if arrival.device and arrival.device.startswith("cuda"):
         with torch.cuda.device(arrival.device):
-            return _expanded_on_cuda(pixels, torch.from_numpy(table))
+            return _expanded_on_cuda(pixels[..., None], torch.from_numpy(table))
     if arrival.device:
-        return expand_on_device(arrival.device, pixels, torch.from_numpy(table))
+        return expand_on_device(arrival.device, pixels[..., None], torch.from_numpy(table))
     if arrival.is_pinned:
-        floats = torch.empty(pixels.shape, dtype=torch.from_numpy(table).dtype, pin_memory=True)
-        target = floats.numpy()
+        result = torch.empty(pixels.shape, dtype=torch.from_numpy(table).dtype, pin_memory=True)
+        target = result.numpy()
     else:  # NumPy asks for huge pages, which makes this three times as fast
-        floats = torch.from_numpy(target := np.empty(pixels.shape, table.dtype))
-    planes = len(table), pixels.shape[-2] * pixels.shape[-1]
-    source, target = pixels.numpy().reshape(-1, *planes), target.reshape(-1, *planes)
-    if table.dtype == np.float32 and planes[1] % 2 == 0:
+        result = torch.from_numpy(target := np.empty(pixels.shape, table.dtype))
+    source = pixels.numpy()
+    if (table == np.arange(256)).all():
+        target[...] = source
+        return result
+    if table.dtype == np.float32 and source.shape[2] % 2 == 0:
         table, source, target = _for_pairs(table.tobytes()), source.view("<u2"), target.view("u8")
-    for channel, values in enumerate(table):
-        for plane, out in zip(source[:, channel], target[:, channel], strict=True):
-            values.take(plane, out=out, mode="wrap")
-    return floats
+    images = max(1, CHUNK // source.shape[2])
+    for start in range(0, len(source), images):
+        for channel, values in enumerate(table):
+            for at in range(0, source.shape[2], CHUNK):
+                part = slice(start, start + images), channel, slice(at, at + CHUNK)
+                values.take(source[part], out=target[part], mode="wrap")
+    return result
 
 
 @functools.lru_cache(8)

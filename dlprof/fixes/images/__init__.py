@@ -1,14 +1,14 @@
-"""The fixes that decode less of an image, or keep it as bytes for longer."""
+"""The fixes that decode less of an image, keep it as bytes for longer, or augment it faster."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import median_high
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from dlprof.config.options import Rule
-from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, Phase
+from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, Phase, start_method, within
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,10 @@ class JpegRows(Fix):
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.images.lazy_jpeg import Deferral
 
-        if context.read:
-            with Deferral(may_reduce=False) as deferral:
-                context.read()
-            if deferral.crops:
-                yield Candidate(cls(), "decode only down to the crop", "decoding", None)
+        with Deferral(may_reduce=False) as deferral:
+            context.read()
+        if deferral.crops:
+            yield Candidate(cls(), "decode only down to the crop", "decoding", None)
 
     def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
         from dlprof.fixes.images.lazy_jpeg import with_lazy_jpegs
@@ -41,8 +40,8 @@ FOR_LARGE = """\
 image = Image.open(path)
 image.draft("RGB", (width, height))  # the least that you need; scale any boxes and masks to fit"""
 FOR_SMALL = """\
-# Resize uint8 tensors, not PIL images: start the transforms with
-v2.PILToTensor(), v2.RandomResizedCrop(...)  # or v2.Resize(...), from torchvision.transforms"""
+from torchvision.transforms import v2  # it resizes uint8 tensors faster than images or floats
+v2.Compose([v2.PILToTensor(), v2.RandomResizedCrop(size), v2.ToDtype(torch.float32, scale=True)])"""
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,6 @@ class ReducedJpeg(Fix):
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.images.lazy_jpeg import Deferral
 
-        if not context.read:
-            return
         with Deferral(may_reduce=True) as deferral:
             context.read()
         if deferral.scales and (scale := median_high(deferral.scales)) > 1:
@@ -79,8 +76,8 @@ class ReducedJpeg(Fix):
 
 
 FOR_BYTES = """\
-# End the transforms with PILToTensor(), in place of {}. In the loop:
-images = images.to(device).float().div(255)  # and then normalize(images), if you had that"""
+return pil_to_tensor(image)  # in the dataset: uint8, with no cast or normalising
+images = normalize(images.to(device).float().div(255))  # in the loop. Cast masks there too"""
 Device = Annotated[
     Any,
     Rule("a device such as cuda", lambda v: bool(re.fullmatch("cuda|xpu|mps|cpu", str(v)))),
@@ -89,12 +86,11 @@ Device = Annotated[
 
 @dataclass(frozen=True)
 class Uint8Images(Fix):
-    """Sends images from the workers as uint8, and converts them to floats when they arrive."""
+    """Sends images and masks from the workers as uint8, and widens them when they arrive."""
 
     name = "uint8_images"
     phase = Phase.SEND
     depends_on = (*Fix.depends_on, "libraries")
-    needs_indices = True
     defers_images = True
 
     device: Device = None  # where the images are to arrive
@@ -102,16 +98,15 @@ class Uint8Images(Fix):
     @classmethod
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:
         from dlprof.fixes.handover.packing import split_batch
-        from dlprof.fixes.images import deferred
+        from dlprof.fixes.images import casts, deferred
 
-        if not context.read:
-            return
-        with deferred.deferring():
+        with casts.deferring():
+            if not context.indices:  # a stream that batches may have begun its next batch
+                context.read()
             tensors = split_batch(context.collate(context.read())).tensors
-        if (waiting := next(filter(deferred.is_deferred, tensors), None)) is not None:
-            by_hand = FOR_BYTES.format(" and ".join(waiting.table.steps))
+        if any(map(deferred.is_deferred, tensors)):
             fix = cls(context.profile["device"])
-            yield Candidate(fix, "send images as uint8", "normalising", by_hand)
+            yield Candidate(fix, "send images as uint8", "normalising", FOR_BYTES)
 
     def settings(self) -> dict[str, Any]:
         return {"pin_memory": False} if self.device else {}  # torch would pin what has arrived
@@ -120,11 +115,11 @@ class Uint8Images(Fix):
         import torch
 
         from dlprof.fixes.handover.buffers import Arrival
-        from dlprof.fixes.images.deferred import read_deferring
+        from dlprof.fixes.images.casts import deferring
 
         device = _models_gpu() if self.device == "cuda" else self.device
         arrival = Arrival(device, loader.pin_memory and torch.cuda.is_available())
-        return LoaderHooks(read=partial(read_deferring, arrival))
+        return within(partial(deferring, arrival))
 
 
 def _models_gpu() -> str:
@@ -134,3 +129,77 @@ def _models_gpu() -> str:
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     held = {f"cuda:{each}": torch.cuda.memory_allocated(each) for each in gpus}
     return max(held, key=held.__getitem__) if any(held.values()) else "cuda"
+
+
+Flag = Annotated[bool, Rule("true or false", lambda v: type(v) is bool)]
+
+
+@dataclass(frozen=True)
+class _Kernel(Fix):
+    """Runs an augmentation with a quicker kernel: see `kernels.py`."""
+
+    depends_on = ("dataset", "transforms", "libraries")
+    kernel: ClassVar[str]
+    title: ClassVar[str]
+    by_hand: ClassVar[str]
+
+    @classmethod
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
+        from dlprof.fixes.images import kernels
+
+        if cls.kernel in context.once(kernels.in_use):
+            yield Candidate(cls(), cls.title, "resizing", cls.by_hand)
+
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
+        from dlprof.fixes.images import kernels
+
+        return within(partial(kernels.using, self.kernel))
+
+
+@dataclass(frozen=True)
+class JitterTables(_Kernel):
+    """Looks up ColorJitter's brightness, contrast and hue on Pillow's images in tables."""
+
+    name, kernel, title = "jitter_tables", "jitter", "look up ColorJitter in tables"
+    by_hand = """\
+def adjust_brightness(image, factor):  # for contrast, blend with the mean grey in place of 0
+    every_byte = Image.frombytes("L", (256, 1), bytes(range(256)))
+    table = Image.blend(Image.new("L", (256, 1), 0), every_byte, factor)
+    return image.point(list(table.tobytes()) * 3)"""
+
+    hue: Flag = False  # its tables take 128 MiB, which forked workers share
+
+    @classmethod
+    def candidates(cls, context: FixContext) -> Iterator[Candidate]:
+        from dlprof.fixes.images.kernels import colour_table
+
+        for found in super().candidates(context):
+            yield found._replace(fix=cls(bool(colour_table.cache_info().currsize)))
+
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
+        from dlprof.fixes.images.kernels import colour_table
+
+        if self.hue and start_method(loader) == "fork":
+            colour_table("RGB", "HSV")
+            colour_table("HSV", "RGB")
+        return super().install(loader, fixes)
+
+
+@dataclass(frozen=True)
+class SeparableBlur(_Kernel):
+    """Runs torchvision's Gaussian blur along rows and then columns."""
+
+    name, kernel, title = "separable_blur", "blur", "blur rows and columns apart"
+    sameness = "close"
+    by_hand = """\
+image = F.gaussian_blur(F.gaussian_blur(image, [size, 1], sigma), [1, size], sigma)"""
+
+
+@dataclass(frozen=True)
+class Uint8Resize(_Kernel):
+    """Resizes Pillow's images, and floats that were bytes, with torch's kernel for uint8."""
+
+    name, kernel, title = "uint8_resize", "resize", "resize as uint8, with torch's kernel"
+    sameness = "close"
+    by_hand = FOR_SMALL
+    defers_images = True

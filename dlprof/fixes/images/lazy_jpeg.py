@@ -17,11 +17,10 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torch.nn.functional import interpolate
 
 from dlprof.fixes.base import Read
+from dlprof.fixes.images.lazy import Box, CroppedLazily
 from dlprof.instrument.core.hooks import for_good, hook
 from dlprof.instrument.core.stages import stage
 from dlprof.instrument.objects.generators import RandomStates
-
-Box = tuple[int, int, int, int]
 
 
 def cropped(image: Image.Image, box: Box) -> torch.Tensor:
@@ -88,7 +87,7 @@ class Deferral:
     def __exit__(self, *_: object) -> None:
         _this_thread.deferral = None
         for image in (each() for each in self.images):
-            if isinstance(image, LazyImage) and id(image._source) in self.unread:
+            if isinstance(image, _LazyJpeg) and id(image._source) in self.unread:
                 with suppress(OSError):
                     image.decode()
         for source in list(self.unread.values()):  # it was loaded to see whether that fails
@@ -196,64 +195,14 @@ def _make_lazy(image: Any, kind: type, source: _Source, box: Box) -> Any:
     return image
 
 
-class LazyImage(Image.Image):
-    """An undecoded image. Any use of its pixels turns it into the one Pillow would have given."""
-
+class _LazyJpeg(CroppedLazily):
     _source: _Source
-    _box: Box
-
-    @property
-    def im(self) -> Any:
-        self.decode()
-        return self.im
-
-    @im.setter
-    def im(self, core: Any) -> None:
-        del self._source, self._box
-        self.__class__ = JpegImageFile if isinstance(self, JpegImageFile) else Image.Image  # type: ignore[assignment]
-        self.im = core
 
     def decode(self) -> None:
         source, box = self._source, self._box
         image = source.decoded(box[3])
         source.deferral.crops += box[3] < source.size[1]
         self.im = (image if box == (0, 0, *image.size) else image.crop(box)).im
-
-    def load(self) -> Any:
-        return _PixelAccess(self)
-
-    def __eq__(self, other: object) -> bool:
-        for image in (self, other):
-            if isinstance(image, LazyImage):
-                image.decode()
-        return self == other
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        self.decode()
-        return self.__reduce_ex__(protocol)
-
-    def copy(self) -> Image.Image:
-        if self._is_current():
-            return self._part(self._box)
-        self.decode()
-        return self.copy()
-
-    __copy__ = copy
-
-    def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
-        if mode == "RGB" and not (args or kwargs):
-            return self.copy()
-        self.decode()
-        return self.convert(mode, *args, **kwargs)
-
-    def crop(self, box: Any = None) -> Image.Image:
-        if self._is_current() and box is not None and all(type(edge) is int for edge in box):
-            left, top, right, bottom = box
-            if 0 <= left < right <= self.width and 0 <= top < bottom <= self.height:
-                x, y = self._box[:2]
-                return self._part((x + left, y + top, x + right, y + bottom))
-        self.decode()
-        return self.crop(box)
 
     def resize(self, size: Any, resample: Any = None, *args: Any, **kwargs: Any) -> Image.Image:
         smoothing = Image.Resampling.BICUBIC if resample is None else resample
@@ -283,21 +232,8 @@ class LazyImage(Image.Image):
     def _part(self, box: Box) -> Image.Image:
         image: Any = Image.new("RGB", (0, 0))
         image._size, image.info = (box[2] - box[0], box[3] - box[1]), self.info.copy()
-        return _make_lazy(image, LazyImage, self._source, box)  # type: ignore[no-any-return]
+        return _make_lazy(image, _LazyJpeg, self._source, box)  # type: ignore[no-any-return]
 
 
-class _LazyFile(LazyImage, JpegImageFile):
-    pass
-
-
-class _PixelAccess:
-    """Stands in for the result of `load()`, which is hardly ever used."""
-
-    def __init__(self, image: Image.Image) -> None:
-        self._image = image
-
-    def __getitem__(self, place: Any) -> Any:
-        return self._image.getpixel(place)
-
-    def __setitem__(self, place: Any, colour: Any) -> None:
-        self._image.putpixel(place, colour)
+class _LazyFile(_LazyJpeg, JpegImageFile):
+    real_class = JpegImageFile

@@ -42,7 +42,7 @@ class Overlap(Fix):
         from dlprof.fixes.state.snapshot import Snapshot
 
         threads = min(MOST_THREADS, context.batch_size)
-        if not (context.read and threads > 1 and _waits(context)):
+        if not (threads > 1 and _waits(context)):
             return
         files.install_hooks()
         snapshot = Snapshot({"dataset": context.dataset})

@@ -14,6 +14,8 @@ import os
 import pickle
 import re
 import sys
+import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from types import (
     BuiltinFunctionType,
@@ -54,6 +56,7 @@ from dlprof.fixes.state.code_reading import (
 )
 from dlprof.fixes.state.fingerprint import source_of
 from dlprof.instrument.core.guard import is_from_signal_handler
+from dlprof.instrument.core.hooks import keyword_defaults, unhooked
 from dlprof.instrument.objects.walk import MAX_ITEMS, children, fields, is_a, reachable, step_list
 from dlprof.system.code_owners import holds_libraries, is_installed, is_library
 
@@ -192,6 +195,8 @@ class Describer:
             return value.__wrapped__, self._remembered(value)
         if kind.__module__ == "tokenizers" and kind.__name__ == "Tokenizer":
             return (value.get_vocab_size() if self._is_brief else _without_call_settings(value),)
+        if kind is threading.local:
+            return (self._held(vars(value)),)
         if kind is CodeType:
             return without_lines(value)
         if kind is MethodType:
@@ -219,6 +224,7 @@ class Describer:
         return NotImplemented
 
     def _function(self, function: FunctionType) -> Any:
+        function = unhooked(function)
         inner = inspect.unwrap(function)
         code = getattr(inner, "__code__", None)
         if not code or (is_library(code.co_filename) and "<" not in function.__qualname__):
@@ -227,7 +233,7 @@ class Describer:
         for nth, cell in enumerate(function.__closure__ or ()):
             with suppress(ValueError):  # it is still empty
                 cells[str(nth)] = cell.cell_contents
-        given = self._held(cells), function.__defaults__, function.__kwdefaults__, vars(function)
+        given = self._held(cells), function.__defaults__, keyword_defaults(function), vars(function)
         if is_library((code := function.__code__).co_filename):
             return _stamp(function.__globals__.get("__name__")), code, given
         source = source_of(code)[0]
@@ -283,6 +289,12 @@ class Describer:
 
 def describe(value: Any) -> StatePart:
     return Describer({}, False, object).part(value, [])
+
+
+def describe_with_modules(value: Any, apart: Sequence[Any]) -> StatePart:
+    """Also checksum what its code names in the user's modules and flags. Leave out `apart`."""
+    describer, spaces = Describer({id(each): "apart" for each in apart}, False, object), list[Any]()
+    return describer.with_named_values(describer.part(value, spaces), spaces)
 
 
 def _in_words(error: Exception) -> str:

@@ -4,20 +4,22 @@ import functools
 import gc
 import os
 import pathlib
+import re
 import stat
 import sys
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
 from dlprof.instrument.core.guard import is_probe_file
-from dlprof.instrument.core.hooks import for_good, hook
+from dlprof.instrument.core.hooks import for_good, hook, now_and_after_imports
+from dlprof.instrument.core.side_table import SideTable
 from dlprof.instrument.sampling.sampler import stack_sampler
 from dlprof.instrument.worker import requests
 from dlprof.system.code_owners import (
@@ -67,6 +69,9 @@ NATIVE_READERS = (
     ("safetensors.torch", "load_file"),
     ("safetensors.numpy", "load_file"),
 )
+# A library may keep these from one sample to the next, so each of their reads counts.
+KEPT_OPEN = ("VideoReader", "VideoDecoder", "AudioDecoder")
+DECODING = re.compile(r"__getitem__|next$|get_(batch|frames?_|samples_)")
 
 Stamp = tuple[int, ...] | None  # None for a file that is not there
 
@@ -96,6 +101,8 @@ class Sources:
         self.files |= other.files
         self.objects += other.objects
         self.calls |= other.calls
+        self.steps |= other.steps
+        self.is_settled &= other.is_settled
         self.writes |= other.writes
         self.is_remote |= other.is_remote
         self.uses_threads |= other.uses_threads
@@ -111,6 +118,7 @@ _current: ContextVar[Sources | _Unnoted | None] = ContextVar("sources", default=
 _stat = os.stat
 _strays = [0]  # reads by threads that make no sample, but may be helping one
 _is_listening = False
+_opened: SideTable[Any] = SideTable()  # the path of each decoder's file, or None for bytes
 before_a_write: list[Callable[[], object]] = []
 
 
@@ -194,7 +202,7 @@ def first_changed(files: dict[tuple[str, bool], Stamp]) -> str | None:
 
 
 def install_hooks() -> None:
-    """Install the hooks that note reads, in a worker only. Call again to cover new imports."""
+    """Install the hooks that note reads, in a worker only."""
     global _is_listening
     if not _is_listening:
         _is_listening = True
@@ -203,6 +211,10 @@ def install_hooks() -> None:
         for owner, name in ((os, "stat"), (os, "lstat"), (os, "access"), (pathlib.Path, "stat")):
             hook(owner, name, _stat_hook, for_good)
         hook(type(os.environ), "__getitem__", _environ_hook, for_good)
+        now_and_after_imports(__name__, _hook_libraries)
+
+
+def _hook_libraries() -> None:
     with unnoted():
         scan_import_path()
     requests.watch_requests(for_good)
@@ -211,6 +223,9 @@ def install_hooks() -> None:
         holder = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
         if holder and hasattr(holder, name):
             hook(holder, name, _reader_hook, for_good)
+        for method in list(vars(holder)) if holder and kind in KEPT_OPEN else ():
+            if DECODING.match(method):
+                hook(holder, method, _decoding_hook, for_good)
 
 
 def _stamp(path: str, is_read: bool) -> Stamp:
@@ -243,6 +258,15 @@ def _note(path: Any, is_read: bool) -> None:
         sources.doubt = f"it reads {path}, which is no ordinary file"
     elif stamp and abs(time.time_ns() - stamp[0]) < SETTLED_NS:
         sources.is_settled = False
+
+
+def note(path: Any, sources: Sources) -> None:
+    """Add to `sources` a file that is about to be read."""
+    token = _current.set(sources)
+    try:
+        _note(path, is_read=True)
+    finally:
+        _current.reset(token)
 
 
 def doubt(reason: str) -> None:
@@ -298,8 +322,23 @@ def _reader_hook(own: Callable[..., Any]) -> Callable[..., Any]:
         given = (*args[:2], *kwargs.values())[:2]  # the first may be `self`
         path = next((each for each in given if isinstance(each, str | os.PathLike)), None)
         _note(path, is_read=True)
+        if args and own.__name__ == "__init__":
+            names = (getattr(each, e, None) for each in given[1:] for e in ("path", "name"))
+            with suppress(TypeError):  # it takes no weak reference
+                _opened.put(args[0], path or next(filter(None, names), None))
         # A path that is not a file may be a URL or a pattern, so its reads are still noted.
         with unnoted() if path and os.path.isfile(path) else nullcontext():
             return own(*args, **kwargs)
 
     return read
+
+
+def _decoding_hook(own: Callable[..., Any]) -> Callable[..., Any]:
+    def decode(decoder: Any, *args: Any, **kwargs: Any) -> Any:
+        if current_sources() and id(decoder) not in _opened:
+            doubt("it reads from a decoder that was opened before its worker started")
+        elif current_sources():
+            _note(_opened[id(decoder)], is_read=True)
+        return own(decoder, *args, **kwargs)
+
+    return decode

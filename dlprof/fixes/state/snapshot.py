@@ -46,6 +46,7 @@ from dlprof.fixes.state.fingerprint import source_of
 from dlprof.fixes.state.kinds import SCALARS, View
 from dlprof.fixes.state.large_values import Contents, LongCollection, held_by
 from dlprof.instrument.core.guard import quietly
+from dlprof.instrument.core.hooks import keyword_defaults, unhooked
 from dlprof.instrument.objects.walk import fields, is_a, step_list
 from dlprof.system.code_owners import is_library
 
@@ -71,6 +72,7 @@ class Snapshot:
         """Record `roots`, except the objects in `apart`. Reuse `earlier`'s large-object state."""
         self.obstacle: str | None = None
         self.asks_for_types: str | None = None  # a function that could detect a lazy image
+        self.reaches_user_code = False
         self.collections: list[LongCollection] = []
         self._earlier = earlier._large if earlier else {}
         # With whether the items of a collection are constants. An array of numbers has None.
@@ -217,12 +219,13 @@ class Snapshot:
             self._watch(label, lambda: [describe(value).checksum])
 
     def _function(self, label: str, function: FunctionType) -> None:
-        given = function.__closure__, function.__defaults__, function.__kwdefaults__
+        function = unhooked(function)
+        given = function.__closure__, function.__defaults__, keyword_defaults(function)
         code, scope = function.__code__, function.__globals__
         if is_library(code.co_filename):
             self._follow(label, [function.__closure__] if "<" in function.__qualname__ else [])
             return
-        source = source_of(code)[0]
+        source, self.reaches_user_code = source_of(code)[0], True
         self._takes_any_name |= bool(BY_ANY_NAME.search(source))
         if ASKS_FOR_A_TYPE.search(source):
             self.asks_for_types = f"{function.__name__}()"

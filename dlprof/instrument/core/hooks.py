@@ -1,7 +1,10 @@
 """Hooks a library's classes and functions, either by wrapping them or by editing them in place."""
 
+import builtins
 import functools
 import inspect
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType, SimpleNamespace
@@ -28,6 +31,34 @@ def hook(owner: Any, name: str, wrap: Wrap, undo: ExitStack) -> None:
 def around(subscriber: Call) -> Wrap:
     """Turn `subscriber(proceed, *arguments)` into what `hook` takes."""
     return lambda proceed: hides_frames(functools.partial(subscriber, proceed))
+
+
+_import_listeners: dict[object, Callable[[], object]] = {}
+
+
+def now_and_after_imports(name: object, action: Callable[[], object]) -> None:
+    """Run `action`, and again after each import statement that loads a module. There is no undo."""
+    _import_listeners[name] = action
+    hook(builtins, "__import__", _import_hook, for_good)
+    action()
+
+
+def _import_hook(own: Call) -> Call:
+    nested = threading.local()
+
+    def import_module(*args: Any, **kwargs: Any) -> Any:
+        if vars(nested):
+            return own(*args, **kwargs)
+        nested.is_importing, count = True, len(sys.modules)
+        try:
+            module = own(*args, **kwargs)
+            for action in list(_import_listeners.values()) if len(sys.modules) != count else ():
+                safely(action)
+            return module
+        finally:
+            del nested.is_importing
+
+    return import_module
 
 
 def defining_class(kind: type, name: str) -> type | None:
@@ -98,12 +129,28 @@ def is_intercepted(function: FunctionType) -> bool:
     return HOOK in (function.__kwdefaults__ or ())
 
 
+def unhooked(function: Any) -> Any:
+    """Return a function with the code that this one had before it was intercepted."""
+    while type(function) is FunctionType and function.__code__.co_filename == __file__:
+        if not is_intercepted(function):
+            break
+        function = (function.__kwdefaults__ or {})[HOOK].copy
+    return function
+
+
+def keyword_defaults(function: FunctionType) -> dict[str, Any] | None:
+    defaults = function.__kwdefaults__
+    is_ours = defaults and HOOK in defaults
+    return {k: v for k, v in (defaults or {}).items() if k != HOOK} or None if is_ours else defaults
+
+
 def intercept(function: FunctionType, wrap: Wrap, undo: ExitStack) -> None:
     """Edit `function` in place, so that calls through any reference go to `wrap(a copy of it)`."""
     code, defaults, attributes = function.__code__, function.__kwdefaults__, dict(vars(function))
     copy = FunctionType(
         code, function.__globals__, None, function.__defaults__, function.__closure__
     )
+    copy.__qualname__ = function.__qualname__
     relay, signature = _relay_for(code), inspect.signature(function)
     hook = _Hook(call=wrap(copy), copy=copy, function=function, hide=_hide)
 
@@ -113,10 +160,19 @@ def intercept(function: FunctionType, wrap: Wrap, undo: ExitStack) -> None:
     undo.callback(restore)
     # In this order, another thread can call it at any moment.
     vars(function).update(__wrapped__=attributes.get("__wrapped__", copy), __signature__=signature)
-    function.__kwdefaults__ = copy.__kwdefaults__ = (defaults or {}) | {HOOK: hook}
+    function.__kwdefaults__ = (defaults or {}) | {HOOK: hook}
+    copy.__kwdefaults__ = defaults if HOOK in (defaults or ()) else function.__kwdefaults__
     function.__code__ = relay
 
 
+def intercept_once(function: Any, wrap: Wrap) -> None:
+    """Intercept `function` for good, unless it has that hook already."""
+    if wrap not in (there := vars(function).get("dlprof_intercepts", ())):
+        intercept(function, wrap, for_good)
+        function.dlprof_intercepts = (*there, wrap)
+
+
+@functools.lru_cache(256)
 def _relay_for(code: CodeType) -> CodeType:
     names: dict[str, Any] = {}
     source = RELAY.format(cells=", ".join(code.co_freevars), hook=HOOK)

@@ -7,6 +7,7 @@ the layers inside its own, and then torch.
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import IntEnum, auto
@@ -19,6 +20,7 @@ from dlprof.instrument.core.hooks import Call, for_good
 class Layer(IntEnum):
     """The order in which subscribers are called, from the script's side to the dataset's."""
 
+    SUBCLASSES = auto()
     MONITOR = auto()
     BORROWING = auto()
     SWITCHING = auto()
@@ -108,6 +110,32 @@ PIN_LOOP = Hook("_utils.pin_memory._pin_memory_loop", "in_queue", "out_queue")
 # Workers are given this function itself, so it is wrapped as each process starts.
 WORKER_LOOP = Hook("_utils.worker._worker_loop", "data_queue", "init_fn", "worker_id")
 HOOKS = [each for each in globals().values() if type(each) is Hook]
+
+
+_iterating = threading.local()
+
+
+def pass_subclasses_through_iter(undo: ExitStack = for_good) -> None:
+    """Make `ITER` see a subclass that asks torch for an iterator directly, as ultralytics' does."""
+    ITER.subscribe(Layer.SUBCLASSES, _note_iter, undo)
+    CREATE_ITERATOR.subscribe(Layer.SUBCLASSES, _through_iter, undo)
+
+
+def _note_iter(proceed: Call, loader: Any) -> Any:
+    before, _iterating.is_inside = getattr(_iterating, "is_inside", False), True
+    try:
+        return proceed(loader)
+    finally:
+        _iterating.is_inside = before
+
+
+def _through_iter(proceed: Call, loader: Any) -> Any:
+    base, _ = ITER._place()
+    is_its_own = type(loader).__iter__ is not base.__iter__ and not loader.persistent_workers
+    is_direct = is_its_own and type(loader)._get_iterator is base._get_iterator
+    if is_direct and not getattr(_iterating, "is_inside", False):
+        return base.__iter__(loader)
+    return proceed(loader)
 
 
 def incompatibility() -> str | None:

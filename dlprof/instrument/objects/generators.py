@@ -57,12 +57,8 @@ class RandomStates:
     """Saves and restores the states of the global generators and of those near some roots."""
 
     def __init__(self, roots: list[Any]) -> None:
-        self._generators: list[Any] = [
-            random,
-            np.random,
-            torch.default_generator,
-            *generators_of(roots),
-        ]
+        self.owned = generators_of(roots)
+        self._generators: list[Any] = [random, np.random, torch.default_generator, *self.owned]
 
     def mark(self) -> list[Any]:
         return list(map(state_of, self._generators))

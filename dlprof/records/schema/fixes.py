@@ -9,7 +9,8 @@ from dlprof.records.schema.proofs import Sameness
 
 
 class Cached(TypedDict):
-    size_bytes: int
+    size_bytes: int | None
+    sample_bytes: NotRequired[int]
     share: float
     epochs: int
     first_speedup: float | None
@@ -21,9 +22,9 @@ class Fix(TypedDict):
     """A fix that [`dlprof fix`](fix.md) tried. `speedup` is its gain on top of those kept
     before it, and `reason` says why it was not kept. `is_offered` if `--allow` alone kept it out.
     `by_hand` is the same change in plain PyTorch, to make at `location`. One with a `risk` to the
-    data is only advice. A `cache` has the size of
-    all samples, the `share` that fits, and the gain of all the loader's fixes in the first epoch,
-    in later ones, and over `epochs`."""
+    data is only advice. A `cache` has the size of all samples (null if their number is unknown)
+    and of one, the `share` that fits, and the gain of all the loader's fixes in the first epoch, in
+    later ones, and over `epochs`."""
 
     kind: Literal["fix"]
     loader: str

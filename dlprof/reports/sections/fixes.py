@@ -65,8 +65,12 @@ def fixes(run: Run) -> Iterator[Block]:
 
 def _describe_cache(loader: str, cache: Cached) -> str:
     size, share = cache["size_bytes"], cache["share"]
-    said = f"The cache of {loader} will take about {units.size(size * share)}"
-    said += "." if share == 1 else f", for the {units.percent(share)} of its samples that fit."
+    said = f"The cache of {loader} will take about "
+    if size is None:
+        said += f"{units.size(cache.get('sample_bytes', 0))} a sample. The gain holds if all fit."
+    else:
+        said += units.size(size * share)
+        said += "." if share == 1 else f", for the {units.percent(share)} of its samples that fit."
     if not (cache["first_speedup"] and cache["later_speedup"] and cache["run_speedup"]):
         return said
     return (

@@ -51,6 +51,7 @@ def attach() -> None:
     rank = _Rank(Path(os.environ[questions.VARIABLE]))
     hooks.ITER.subscribe(Layer.SWITCHING, rank.iterate)
     hooks.NEXT.subscribe(Layer.SWITCHING, rank.fetch)
+    hooks.pass_subclasses_through_iter()
     os.register_at_fork(after_in_child=rank.forget)
 
 

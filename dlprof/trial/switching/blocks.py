@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from dlprof.fixes import apply, parse_fixes
-from dlprof.fixes.base import Fix, LoaderHooks, Phase, Read
+from dlprof.fixes.base import Fix, LoaderHooks, Phase, Read, has_indices
 from dlprof.fixes.fixed_loader import make_fixed_loader, with_settings
 from dlprof.fixes.guards import moves
 from dlprof.fixes.plan import PlanEntry
@@ -31,10 +31,9 @@ from dlprof.storage.store import LIMIT_VARIABLE
 from dlprof.system import pagecache
 from dlprof.system.machine import Pacer
 from dlprof.trial.switching.loaders import ScriptLoader
+from dlprof.trial.switching.recording import Repeating
 from dlprof.wire import questions
 from dlprof.wire.questions import Answer, BlockOptions, Question, Row
-
-REPEATED_BATCHES = 8
 
 
 class _Excerpt(SamplerProxy):
@@ -212,8 +211,10 @@ class Block:
 
     def _start(self) -> Source:
         own, options = self.loader, self.options
-        fixes = [*self._fixes, _Evicting()] if options["is_cold"] else self._fixes
-        order = None if options["cached_share"] is None else self._later_epoch()
+        is_later = options["cached_share"] is not None
+        fixes = [*self._fixes, Repeating()] if is_later and own.is_stream else self._fixes
+        order = self._later_epoch(fixes) if is_later else None
+        fixes = [*fixes, _Evicting()] if options["is_cold"] else fixes
         source = Source(own, fixes, order, self._patience_s, options["is_guarded"])
         start = 0
         # Other samples than the last block's, which would be in the page cache by now.
@@ -225,25 +226,32 @@ class Block:
         source.sampler.part = start, options["first_epoch"] and start + options["first_epoch"]
         return source
 
-    def _later_epoch(self) -> list[Any]:
-        """Return an epoch of a few batches over and over, with the cache full of their share."""
+    def _later_epoch(self, fixes: list[Fix]) -> list[Any] | None:
+        """Fill the cache with its share of a few batches. Return an epoch that repeats them."""
         own, share = self.loader, self.options["cached_share"] or 0.0
-        if not own.repeated:
-            own.repeated = list(map(list, islice(own.loader.batch_sampler, REPEATED_BATCHES)))
+        if not (own.repeated or own.is_stream):
+            own.repeated = list(
+                islice(internals.index_sampler(own.loader), self.options["repeated"])
+            )
         key = repr([fix for fix in self._fixes if fix.warms_up or fix.sameness == "close"])
         if any(fix.warms_up for fix in self._fixes) and key not in own.filled:
-            parts = [each[: math.ceil(share * len(each))] for each in own.repeated]
-            filling = Source(own, self._fixes, parts, self._patience_s, is_guarded=False)
+            count = math.ceil(share * self.options["repeated"])
+            parts = (
+                None if own.is_stream else _part_of(own.repeated, share, has_indices(own.loader))
+            )
+            filling = Source(own, fixes, parts, self._patience_s, is_guarded=False)
             try:
-                for _ in parts:
+                for _ in range(count if parts is None else len(parts)):
                     filling.next_batch()
             finally:
                 filling.stop()
             own.filled.add(key)
             for file in samples_folder().glob("*/*/*/*") if self.options["is_cold"] else ():
                 pagecache.evict(file)  # which writes it out, as only then can it be dropped
-        self._undo.enter_context(environment({LIMIT_VARIABLE: "1"}))
-        return list(islice(cycle(own.repeated), own.length or self.options["batches"]))
+        if share < 1:
+            self._undo.enter_context(environment({LIMIT_VARIABLE: "1"}))
+        length = own.length or self.options["batches"]
+        return None if own.is_stream else list(islice(cycle(own.repeated), length))
 
     def end_step(self) -> None:
         """Note that the loop asks for another batch."""
@@ -292,6 +300,17 @@ class Block:
                 raise
             return {"problem": describe_failure(error), "cause": "script"}
         return self.finish()
+
+
+def _part_of(batches: list[Any], share: float, is_batched: bool) -> list[Any]:
+    """Return that share of each batch, rounded so that the whole comes out right."""
+    parts, count = [], 0
+    for batch in batches:
+        indices = list(batch) if is_batched else [batch]
+        size = math.ceil(share * (count + len(indices))) - math.ceil(share * count)
+        parts += [indices[:size] if is_batched else batch] * bool(size)
+        count += len(indices)
+    return parts
 
 
 def describe_failure(error: Exception) -> str:

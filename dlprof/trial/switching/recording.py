@@ -1,15 +1,19 @@
 """Records a loader's first batches, in the form that a proof's runs leave."""
 
 import json
+import random
 import time
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import islice
+from dataclasses import dataclass
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from dlprof.fixes.base import Fix, LoaderHooks, Read
 from dlprof.fixes.fixed_loader import make_fixed_loader
@@ -34,6 +38,23 @@ def _read_aligned(read: Read, dataset: Any) -> Read:
     return read_reseeded
 
 
+@dataclass(frozen=True)
+class Repeating(Fix):
+    """Makes a stream give the same samples at each start, even if it seeds itself by the clock."""
+
+    name = "repeating"
+    depends_on = ()
+
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
+        return LoaderHooks(start_worker=_ignore_seeds)
+
+
+def _ignore_seeds(dataset: Any) -> None:
+    reseed(getattr(get_worker_info(), "id", 0), generators_of([dataset]))
+    seeds, seed = count(), random.Random.seed
+    random.Random.seed = lambda self, *_, **__: seed(self, next(seeds))  # type: ignore[method-assign]
+
+
 def record(
     own: ScriptLoader,
     fixes: list[Fix],
@@ -52,22 +73,22 @@ def record(
         own.compared = list(islice(internals.index_sampler(loader), most))
     reseed(0, generators_of([loader.dataset, loader.collate_fn]))
     is_aligned = is_aligned and not own.is_stream
-    fixed = make_fixed_loader(
-        loader, fixes, LoaderHooks(read=_read_aligned if is_aligned else None)
-    )
+    repeating = [Repeating()] if own.is_stream else []
+    aligning = LoaderHooks(read=_read_aligned if is_aligned else None)
+    fixed = make_fixed_loader(loader, [*fixes, *repeating], aligning)
     timeout = patience_s if fixes and fixed.num_workers else fixed.timeout
     vars(fixed).update(generator=None, in_order=True, timeout=timeout)
     if not own.is_stream:
         internals.set_index_sampler(fixed, own.compared)
     began, samples, room = time.monotonic(), 0, KEPT_BYTES if keeps_values else 0
 
-    def write(number: int, batch: Any, count: int) -> None:
+    def write(number: int, batch: Any, held: int) -> None:
         nonlocal room
-        pieces = list(pieces_of(batch, count))
+        pieces = list(pieces_of(batch, held))
         for piece, values in pieces:
             if values is not None and (room := room - piece.bytes) > 0:
                 np.save(Path(folder, value_file(own.name, rank, number, piece)), values)
-        line = {"loader": own.name, "epoch": 0, "number": number, "samples": count}
+        line = {"loader": own.name, "epoch": 0, "number": number, "samples": held}
         with Path(folder, f"{rank}.jsonl").open("a") as file:
             print(json.dumps(line | {"pieces": [piece for piece, _ in pieces]}), file=file)
 
@@ -77,8 +98,8 @@ def record(
         undo.callback(internals.stop_workers, batches := iter(fixed))
         for number, batch in enumerate(islice(batches, len(own.compared))):
             own.beat()
-            samples += (count := count_samples(batch, size) or 1)
-            thread.submit(write, number, batch, count).result()
+            samples += (held := count_samples(batch, size) or 1)
+            thread.submit(write, number, batch, held).result()
             has_enough = samples >= SAMPLES or time.monotonic() > began + SECONDS
             if is_first and has_enough and number + 1 >= fewest:
                 own.compared = own.compared[: number + 1]

@@ -287,9 +287,10 @@ class LoaderSearch:
         record = self._blank_record(candidate.fix.name, candidate.title)
         record["options"], record["by_hand"] = options_of(candidate.fix), candidate.by_hand
         record["location"] = self.trials.loader["places"].get(candidate.about)
-        if candidate.size_bytes:
+        if candidate.sample_bytes is not None:
             record["cache"] = {
                 "size_bytes": candidate.size_bytes,
+                "sample_bytes": candidate.sample_bytes,
                 "share": candidate.share,
                 "epochs": self.trials.profile["epochs"],
                 "first_speedup": None,

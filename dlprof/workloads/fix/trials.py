@@ -39,7 +39,7 @@ class Duration(NamedTuple):
 # New workers are about 15% slower for half a second. That hardly matters to the choice of a fix,
 # but it would to the gain that is stated.
 SCREENING, TRYING, CONFIRMING = Duration(0, 0.2), Duration(0, 0.5), Duration(0.5, 0.9)
-FEWEST_BATCHES = 6
+FEWEST_BATCHES, FILLING_S = 6, 2.5
 WARM_UP_ROUNDS, MOST_TRIES = 2, 4
 NOT_REPEATING = (
     "the loader does not repeat itself under one seed, so its batches cannot be compared"
@@ -90,7 +90,7 @@ class LoaderTrials:
         self._originals: dict[object, LoaderRecording] = {}
         self._latest: dict[tuple[str, Epoch], BlockTime] = {}  # by fixes
         self._expected_s: dict[tuple[str, Epoch], float] = {}  # of a batch, by fixes
-        self._source_bytes = 0
+        self._source_bytes = self._repeated = 0
 
     def survey(self) -> Survey:
         found: list[Survey] = self._ask("survey", [], {}, lambda: {"profile": self.profile})
@@ -145,6 +145,8 @@ class LoaderTrials:
         rounds = duration.warm_up_s / self.batch_s(fixes, epoch) / workers if workers else 0
         warm_up = max(WARM_UP_ROUNDS, round(rounds)) * max(1, workers)
         batches, first_epoch = self._block_length(fixes, epoch, duration.timed_s, warm_up)
+        if epoch == "later" and self.loader["is_stream"]:  # which cannot repeat its batches
+            batches = min(batches, self._repeated_batches())
         cache = next((self.caches[fix.name] for fix in fixes if fix.warms_up), None)
         size_bytes = cache.share * (cache.size_bytes or 0) if cache else self._source_bytes
 
@@ -161,6 +163,7 @@ class LoaderTrials:
                 "may_overrun": self.script.may_overrun,
                 "gives_way_to": None if name == self.script.training else self.script.training,
                 "cached_share": (cache.share if cache else 1.0) if epoch == "later" else None,
+                "repeated": self._repeated_batches() if epoch == "later" else 0,
                 "is_cold": epoch == "later" and size_bytes > usable_memory(),
             }
 
@@ -175,6 +178,14 @@ class LoaderTrials:
                 return Timing(max(times), held, fmean(each["busy_cores"] for each in blocks))
             batches *= 2
         raise TrialError("the script's epochs are too short to time")
+
+    def _repeated_batches(self) -> int:
+        """Return how many batches stand for a later epoch. So many that the loader as written
+        gets none twice in a block, since a dataset may keep its latest samples."""
+        if not self._repeated:
+            fewest = FEWEST_BATCHES + (WARM_UP_ROUNDS + 1) * max(2, self.loader["num_workers"])
+            self._repeated = max(fewest, round(FILLING_S / self.batch_s([]))) | 1
+        return self._repeated
 
     def _block_length(
         self, fixes: list[Fix], epoch: Epoch, seconds: float, warm_up: int
