@@ -35,6 +35,7 @@ class Files(Dataset):
 def question(fixes, folder, **options):
     usual = {"batches": 16, "warm_up": 2, "first_epoch": None, "step_s": 0, "is_guarded": False}
     usual |= {"may_overrun": True, "gives_way_to": None, "cached_share": None, "is_cold": False}
+    usual["repeated"] = 8
     variables = {"DLPROF_SAMPLE_CACHE": str(folder / "cache")}
     asked = {"task": "time", "fixes": fixes, "patience_s": 600, "variables": variables}
     return asked | {"options": usual | options}

@@ -32,6 +32,7 @@ class Constructed(LoaderTrials):
         super().__init__(SimpleNamespace(is_protected=True), loader, profile(), 0, 1, 1)
         found = {"fix": dump_fix(parse_fixes([fix])[0]), "title": "it", "about": "loader"}
         found |= {"by_hand": None, "size_bytes": int(fix == "cache")}
+        found["sample_bytes"] = 1 if fix == "cache" else None
         self.survey = lambda: {"risk": risk, "candidates": [found], "failures": failures or {}}
         self.sameness = lambda *_: Judgement("identical", 64)
         self.time, self.held, self.blocks = time, held or (0, 0), []

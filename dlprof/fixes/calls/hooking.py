@@ -9,14 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FrameType, FunctionType
+from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 from dlprof.instrument.core.hooks import Wrap, for_good, hook, intercept_once, unhooked
 from dlprof.instrument.objects.walk import fields
 from dlprof.system.code_owners import Owner, owner_of
-
-OWN_REFERENCES = 2  # more that `_replace_native` has to its function than to the others
 
 _routed: set[tuple[str, Wrap]] = set()
 
@@ -50,13 +48,13 @@ def route(path: str, wrap: Wrap) -> None:
     if (path, wrap) in _routed or not (place := find(path)):
         return
     _routed.add((path, wrap))
-    function = function_at(path)
-    if type(function) is FunctionType:
-        intercept_once(function, wrap)
+    if type(function_at(path)) is FunctionType:
+        intercept_once(function_at(path), wrap)
     elif isinstance(place[0], type):
         hook(*place, wrap, for_good)
     else:
-        _replace_native(*place, function, wrap)
+        is_held_elsewhere = _is_held_elsewhere(*place)
+        _replace_native(*place, function_at(path), wrap, is_held_elsewhere)
 
 
 class _NativeStandIn:
@@ -83,46 +81,48 @@ class _NativeStandIn:
         return str, (self.__name__,)
 
 
-def _replace_native(module: Any, name: str, native: Any, wrap: Wrap) -> None:
+def _is_held_elsewhere(module: Any, name: str) -> bool:
+    """Return whether a native function has more references than the module's least used one."""
+    space = vars(module)
+    natives = [each for each in space if type(space[each]) is BuiltinFunctionType]
+    counts = {each: sys.getrefcount(space[each]) for each in natives}
+    return name not in counts or counts[name] > min(counts.values())
+
+
+def _replace_native(module: Any, name: str, native: Any, wrap: Wrap, is_held_elsewhere: bool) -> None:
     """A native function cannot be edited, so each reference to it is replaced."""
     held = vars(module)[name]  # which may be a hook around it
-    usual = min(
-        map(sys.getrefcount, [e for e in vars(module).values() if type(e) is type(native)] or [0])
-    )
-    is_held_elsewhere = held is not native or sys.getrefcount(native) > usual + OWN_REFERENCES
     stand_in = _NativeStandIn(native, wrap(calling := functools.partial(held)))
     setattr(module, name, stand_in)
     if is_held_elsewhere:  # the search is slow
         is_frozen = gc.get_freeze_count()
         gc.unfreeze()  # or it would miss them
-        for old in [native] if held is native else [native, held]:
-            _replace_references(old, stand_in, [calling, *(getattr(held, "__closure__", ()) or ())])
+        ours = set(map(id, (calling, *(getattr(held, "__closure__", None) or ()))))
+        for holder in gc.get_referrers(native, held):
+            if id(holder) not in ours:
+                _replace_in(holder, {id(native), id(held)}, stand_in)
         if is_frozen:
             gc.freeze()
 
 
-def _replace_references(old: Any, new: Any, apart: list[Any]) -> None:
-    holders = [e for e in gc.get_referrers(old) if not any(e is other for other in apart)]
-    for holder in holders:
-        if type(holder) is functools.partial:
-            if holder.func is old:
-                holder.__setstate__((new, holder.args, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
-        elif type(holder) is CellType:
-            holder.cell_contents = new
-        elif type(holder) is tuple:
-            for function in gc.get_referrers(holder):
-                if type(function) is FunctionType and function.__defaults__ is holder:
-                    function.__defaults__ = tuple(new if e is old else e for e in holder)
-        else:
-            _replace_values(holder if type(holder) is dict else fields(holder), old, new)
-
-
-def _replace_values(space: dict[Any, Any], old: Any, new: Any) -> None:
-    names = [name for name, value in space.items() if value is old and name != "__wrapped__"]
-    kinds = gc.get_referrers(space) if names and "__module__" in space else ()
-    kind = next((each for each in kinds if isinstance(each, type)), None)
-    for name in names:
-        setattr(kind, name, new) if kind else space.update({name: new})
+def _replace_in(holder: Any, old: set[int], new: Any) -> None:
+    """Replace the objects with these ids in a dict, an instance, a cell, a partial or defaults."""
+    if type(holder) is functools.partial and id(holder.func) in old:
+        holder.__setstate__((new, holder.args, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
+    elif type(holder) is CellType:
+        holder.cell_contents = new
+    elif type(holder) is tuple:
+        for function in gc.get_referrers(holder):
+            if type(function) is FunctionType and function.__defaults__ is holder:
+                function.__defaults__ = tuple(new if id(each) in old else each for each in holder)
+    space = holder if type(holder) is dict else fields(holder)
+    names = [name for name, value in space.items() if id(value) in old and name != "__wrapped__"]
+    owners = gc.get_referrers(space) if names and "__module__" in space else ()
+    if kind := next((each for each in owners if isinstance(each, type)), None):
+        for name in names:
+            setattr(kind, name, new)
+    else:
+        space.update(dict.fromkeys(names, new))
 
 
 @dataclass
