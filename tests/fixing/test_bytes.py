@@ -198,5 +198,22 @@ def test_a_close_kernel_is_within_a_grey_level(case):
 
 
 def test_a_kernel_that_nothing_uses_is_not_suggested():
-    names = str(suggested(DataLoader(Pictures(np.copy), 4, num_workers=1)))
+    names = str(suggested(DataLoader(np.zeros((8, 40, 40), "u1"), 4, num_workers=1)))
     assert not any(each in names for each in ("jitter", "blur", "resize", "uint8"))
+
+
+@pytest.mark.parametrize("last", [v2.ToPureTensor(), v2.functional.hflip])
+def test_an_image_has_the_type_that_it_would_have(last):
+    steps = after(v2.ToImage(), v2.ToDtype(torch.float32, scale=True), last)
+    loader = DataLoader(Pictures(steps), 4, num_workers=1, collate_fn=list)
+    ours, theirs = (batches(loader, *fixes)[0][0] for fixes in (["uint8_images"], []))
+    assert type(ours) is type(theirs) and ours.equal(theirs)
+
+
+def test_a_mask_keeps_its_soft_edges_when_images_are_resized_as_bytes():
+    def soft(pixels):
+        mask = torch.from_numpy(pixels[..., 0] // 128)[None, None].float()
+        return torch.nn.functional.interpolate(mask, (17, 17), mode="bilinear")
+
+    loader = DataLoader(Pictures(soft), 4, num_workers=1)
+    torch.testing.assert_close(batches(loader, "uint8_resize"), batches(loader), rtol=0, atol=0)

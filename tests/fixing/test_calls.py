@@ -1,5 +1,6 @@
 """The call cache and hoisting, on real workers and libraries, against the plain loader."""
 
+import copy
 import functools
 import io
 import json
@@ -270,7 +271,7 @@ class HoldsAReader:
 )
 def test_a_native_reader_is_reached_however_it_is_held(hold, tmp_path):
     paths, read = written(tmp_path, ".png", cv2.imwrite), hold()
-    loader = loader_of(lambda index: read(paths[index]))
+    loader = loader_of(lambda index: copy.deepcopy(read)(paths[index]))
     assert [served(loader, cached("cv2.imread")) for _ in range(2)] == [0, COUNT]
 
 
@@ -296,6 +297,7 @@ IMAGE_USES = [
     lambda i: i.convert("RGB").resize((20, 20)),
     lambda i: (i.convert("RGB"), i.paste(0, (0, 0, 9, 9)), i)[::2],
     lambda i: ImageOps.exif_transpose(i),
+    lambda i: (grey := i.convert("L"), grey.putpalette(range(255, 0, -1)), grey.convert("RGB"))[2],
     lambda i: (i.thumbnail((16, 16)), i)[1] if i.mode != "I;16" else 0,
     lambda i: (i.load(), repr((i.info, i.format, i.fp, i.readonly, i.tile, i.getpalette())), i)[1:],
 ]
@@ -381,6 +383,44 @@ def test_albumentations_is_cached_up_to_its_first_random_transform(tmp_path, cac
     assert calls_in(loader := loader_of(read)) == SHRUNK
     assert [served(loader, cached(*SHRUNK)) for _ in range(2)] == [0, COUNT]
     assert size_of(cache) < 200_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reshapes", [False, True])
+def test_a_large_tensor_is_passed_on_too(reshapes, tmp_path, cache):
+    from torchvision.io import decode_image
+    from torchvision.transforms.functional import resize
+
+    paths = written(tmp_path, ".png", cv2.imwrite, LARGE)
+
+    def read(index):
+        image = decode_image(paths[index])
+        return resize(image.unsqueeze_(0) if reshapes else image, [20, 20])
+
+    fix = cached("torchvision.decode_image", "torchvision.decode_image > torchvision.resize")
+    assert [served(loader_of(read), fix) >= COUNT for _ in range(2)] == [False, True]
+    assert reshapes or size_of(cache) < 100_000
+
+
+@pytest.mark.slow
+def test_an_array_from_a_file_that_is_then_closed_is_never_put_off(tmp_path):
+    paths, size = written(tmp_path, ".npz", lambda p, x: np.savez_compressed(p, x=x), LARGE), [20]
+
+    def read(index):
+        with np.load(paths[index]) as file:
+            image = file["x"]
+        return cv2.resize(image, (size[0], 20))
+
+    name = "numpy.NpzFile.__getitem__"
+    for size[0] in (20, 20, 30):
+        served(loader_of(read), cached(name, f"{name} > cv2.resize"))
+
+
+def test_a_path_in_bytes_is_never_stale(tmp_path):
+    paths = np.array(written(tmp_path, ".flac", write_sound), "S")
+    for seed in (8, 9):
+        write_sound(os.fsdecode(paths[0]), synthetic_photo(64, 48, seed))
+        served(loader_of(lambda index: soundfile.read(paths[index])), cached("soundfile.read"))
 
 
 LOOKS = {
@@ -506,6 +546,10 @@ def doubled(rows):
     return {"x": [torch.tensor(each) * 2 for each in rows["tokens"]]}
 
 
+def in_pieces(rows):
+    return {"x": [piece for each in rows["tokens"] for piece in (each[:2], each[2:4]) if piece[1:]]}
+
+
 def padded(rows):
     return {"x": torch.nn.utils.rnn.pad_sequence(doubled(rows)["x"], batch_first=True)}
 
@@ -518,8 +562,8 @@ def test_a_hugging_face_dataset_is_cached_by_row_unless_its_batch_matters():
     assert served(rows_of(doubled, (3, 5, 2, 9)), fix) == COUNT - 1
     assert not found(rows_of(padded))
     assert not found(rows_of(lambda rows: {"x": [random.random() for _ in rows["tokens"]]}))
-    for _ in range(2):
-        served(rows_of(padded), fix)
+    for transform in (padded, padded, in_pieces, in_pieces):
+        served(rows_of(transform), fix)
 
 
 class Meshes(Dataset):
@@ -534,12 +578,17 @@ class Meshes(Dataset):
     def parsed(self, index):
         return np.frombuffer(Path(self.paths[index]).read_bytes(), "u1") * self.scale
 
+    def noting(self, index, notes):
+        notes["index"] = index
+        return 0
+
     def jittered(self, points):
         return points + random.random()
 
     def __getitem__(self, index):
         self.served += 1
-        return self.jittered(self.parsed(index))
+        self.noting(index, notes := {})
+        return self.jittered(self.parsed(index)), notes
 
 
 @pytest.mark.slow
@@ -553,7 +602,8 @@ def test_a_method_is_cached_by_what_it_uses_of_its_dataset(tmp_path, monkeypatch
     assert served(loader, cached(*calls)) == COUNT - 1
     dataset.scale = 2
     assert served(loader, cached(*calls)) == 0
-    assert [served(loader, cached(f"{__name__}:Meshes.jittered")) for _ in range(2)] == [0, 0]
+    for method in ("jittered", "noting"):
+        assert [served(loader, cached(f"{__name__}:Meshes.{method}")) for _ in range(2)] == [0, 0]
 
 
 class OwnCache(Dataset):
@@ -625,6 +675,11 @@ def test_a_batch_that_spoils_a_shared_result_is_made_again(use, words, applied, 
     assert [sample[0] for batch in ours for sample in batch] == list(map(read, range(COUNT)))
     assert ours[1][0][0] is not ours[1][1][0] or isinstance(ours[1][0][0], str)
     assert "runs without hoist: a sample changed the result of json.loads" in capfd.readouterr().err
+
+
+def test_an_error_that_a_spoiled_result_causes_never_reaches_the_loop(words, applied):
+    loader = loader_of(lambda index: len(json.loads(Path(words).read_text()).pop("words")))
+    assert [batch[0][0] for batch in applied(loader, hoisted("json:loads"))] == [8, 8]
 
 
 class Popping(IterableDataset):
@@ -715,3 +770,7 @@ def test_whole_samples_from_a_decoder_that_stays_open_are_never_stale(tmp_path):
     for seed in range(2):
         write_video(path, synthetic_photo(64, 48, seed))
         served(loader, "cache")
+    assert survey(loader_of(lambda index: index), profile())["keeps_files_open"] is False
+    assert survey(loader_of(lambda _: vars(time).setdefault("f", open(path)).name), profile())[
+        "keeps_files_open"
+    ]  # noqa: SIM115

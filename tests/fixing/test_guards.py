@@ -74,6 +74,10 @@ class Shift:
         return (value + self.amount) * GAIN
 
 
+def length_of(file):
+    return len(file.read_text())
+
+
 class Table(Dataset):
     """A sample shows each of its sources. It also reads those of another sample."""
 
@@ -96,7 +100,7 @@ class Table(Dataset):
         values = [
             *(index, self.transform(index), self.flags.scale, self.level, self.labels[other]),
             *(self.weights[other, -1], self.tensor[other, -1].item(), self.by_name[str(other)]),
-            *(self.records[other]["boxes"][0], len(self.file.read_text()) if self.file else 0),
+            *(self.records[other]["boxes"][0], length_of(self.file) if self.file else 0),
         ]
         draws = [random.random(), np.random.random()] if self.draws else []
         return torch.tensor(values), torch.tensor(draws, dtype=torch.float64)
@@ -123,6 +127,7 @@ CHANGES = {
 
 @pytest.fixture
 def table(tmp_path, monkeypatch):
+    monkeypatch.setenv("DLPROF_SAMPLE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(Table, "level", 0)
     monkeypatch.setitem(globals(), "GAIN", 1)
 
@@ -210,8 +215,14 @@ scripts = st.fixed_dictionaries(
         "resumes_at": st.sampled_from([None, 5]),
     }
 )
+CALLS = {"calls": [f"{__name__}:Shift.__call__", f"{__name__}:length_of"]}
+KERNELS = ["uint8_images", "jitter_tables", "separable_blur", "uint8_resize"]
 plans = st.sampled_from(
-    [[workers(2)], [workers(3), "keep_workers"], ["keep_workers"], ["one_buffer"], [workers(0)]]
+    [
+        *([workers(2)], [workers(3), "keep_workers"], ["keep_workers"], [workers(0)]),
+        *([workers(2), {"call_cache": CALLS}], [{"call_cache": CALLS}, "keep_workers"]),
+        *([workers(2), {"hoist": CALLS}], ["one_buffer", *KERNELS]),
+    ]
 )
 
 
@@ -240,7 +251,7 @@ def run(script, data, prepare):
 
 
 @pytest.mark.slow
-@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=80, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(script=scripts, fixes=plans)
 def test_no_script_can_tell_a_plan_from_its_own_loader(script, fixes, table, applied):
     values, draws = run(script, table(draws=True), lambda loader: None)

@@ -368,7 +368,7 @@ def _later(place: Any) -> Any:
 
 @_builder
 def _tensor(data: Any, dtype: str, shape: tuple[int, ...], order: list[int]) -> torch.Tensor:
-    if not data:
+    if not len(data):
         return torch.empty(shape, dtype=_dtype(dtype))
     packed = torch.frombuffer(data, dtype=_dtype(dtype)).view([shape[e] for e in order])
     packed = packed.clone() if len(data) < LARGE_BYTES else packed

@@ -21,7 +21,7 @@ from typing import Any
 from dlprof.fixes.base import SpoiledBatch
 from dlprof.fixes.cache import codec
 from dlprof.fixes.calls import CallCache
-from dlprof.fixes.calls.keys import digest
+from dlprof.fixes.calls.keys import digest, form_of
 from dlprof.fixes.calls.serving import CallStore
 from dlprof.fixes.state import files
 from dlprof.system import mappings
@@ -61,7 +61,8 @@ class Blank:
     def lend(self) -> Any:
         memory = self.mapping.as_array()
         self.memory = weakref.ref(memory)
-        return codec.Frame(self._pickled, [memory]).decode()
+        self.form = form_of(array := codec.Frame(self._pickled, [memory]).decode())
+        return array
 
     @cached_property
     def real(self) -> Any:

@@ -99,16 +99,22 @@ class Hoister:
         token = _active.set(self)
         try:
             return function(argument)
+        except Exception:
+            self._check(None)  # an earlier sample may be to blame
+            raise
         finally:
             _active.reset(token)
 
     def collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
         batch = self.call(collate, samples)
+        self._check(batch)
+        return batch
+
+    def _check(self, batch: Any) -> None:
         used, self.used = self.used, {}
         for each in () if self.gives_copies else used.values():
             if each.is_spoiled(batch):
                 raise SpoiledBatch(f"{Hoist.name}: {CHANGED.format(_name_of(each.path))}")
-        return batch
 
     def serve(self, path: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         made = args[0] if path.endswith(".__init__") else None
@@ -121,7 +127,7 @@ class Hoister:
         else:
             subject, given = self.subjects.of(unhooked(function), type(made)), args[1:]
         try:
-            key = _AnyKey(given, kwargs)
+            key = _AnyKey((given, kwargs), ())
             key.add(path.encode() + subject.checksum())
         except Unstorable:
             self.misses[path] += 1
@@ -144,6 +150,7 @@ class Hoister:
         finally:
             _active.reset(token)
         is_pure = not (subject.generators.has_moved(mark) or subject.has_changed or sources.doubt)
+        is_pure = is_pure and (key.stream is not None or key.still_fits((given, kwargs)))
         if is_pure and sources.is_settled and len(self.kept) < MOST_KEPT and not key.arrays:
             with suppress(Exception):  # it cannot be shared, or copied
                 kept = _keep(path, made, result, key, sources)
@@ -205,7 +212,9 @@ def _hook_of(path: str) -> Wrap:
 
 
 def install(fix: Hoist, loader: Any) -> LoaderHooks:
-    hoister = Hoister(fix.calls, gives_copies=not has_indices(loader))
+    # A worker that outlives its epoch would hold HDF5's lock while the script writes to the file.
+    paths = [each for each in fix.calls if each != H5PY or not loader.persistent_workers]
+    hoister = Hoister(paths, gives_copies=not has_indices(loader))
     return LoaderHooks(read=hoister.start, collate=hoister.collate)
 
 

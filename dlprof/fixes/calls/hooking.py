@@ -78,7 +78,12 @@ class _NativeStandIn:
         return hash(self.__wrapped__)
 
     def __reduce__(self) -> Any:
-        return str, (self.__name__,)
+        return self.__wrapped__.__reduce__()
+
+    def __deepcopy__(self, _memo: Any = None) -> Any:
+        return self
+
+    __copy__ = __deepcopy__
 
 
 def _is_held_elsewhere(module: Any, name: str) -> bool:
@@ -89,7 +94,9 @@ def _is_held_elsewhere(module: Any, name: str) -> bool:
     return name not in counts or counts[name] > min(counts.values())
 
 
-def _replace_native(module: Any, name: str, native: Any, wrap: Wrap, is_held_elsewhere: bool) -> None:
+def _replace_native(
+    module: Any, name: str, native: Any, wrap: Wrap, is_held_elsewhere: bool
+) -> None:
     """A native function cannot be edited, so each reference to it is replaced."""
     held = vars(module)[name]  # which may be a hook around it
     stand_in = _NativeStandIn(native, wrap(calling := functools.partial(held)))

@@ -7,6 +7,7 @@ import inspect
 import io
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any, NamedTuple, cast
@@ -50,13 +51,19 @@ def digest(array: Any) -> bytes:
     """Checksum an array's or a tensor's numbers, in the order in which they lie in memory."""
     if isinstance(array, torch.Tensor):
         order = sorted(range(array.ndim), key=lambda axis: -array.stride()[axis])
-        array = array.permute(order).contiguous().reshape(-1).view(torch.uint8).numpy()
+        array = array.permute(order).contiguous().as_strided((array.numel(),), (1,))
+        array = array.view(torch.uint8).numpy()
     return xxhash.xxh3_128_digest(array.ravel("K").view("u1").data)
 
 
 def form_of(array: Any) -> tuple[Any, ...]:
     strides = array.stride() if isinstance(array, torch.Tensor) else array.strides
     return type(array).__name__, str(array.dtype), tuple(array.shape), strides
+
+
+def is_a_path_in_bytes(value: Any) -> bool:
+    is_short = isinstance(value, bytes) and len(value) < LONGEST_PATH and b"\0" not in value
+    return is_short and os.path.exists(value)
 
 
 def content_of(file: Any, start: Any = 0) -> Any:
@@ -81,12 +88,19 @@ class Key:
         self.sources = files.Sources()
         self.stream: Any = None  # an open file that the call reads on from
         self.arrays: list[Any] = []
+        self.reads_an_open_file = False
         self._names_files = names_files
         self.first, self.rest = self._checksum(first), self._checksum(rest)
 
     @property
     def name(self) -> bytes:
         return self.first + self.rest
+
+    def still_fits(self, first: Any) -> bool:
+        """Return whether the first input is as it was, after a call that could have changed it."""
+        with suppress(Unstorable):
+            return type(self)(first, ()).first == self.first
+        return False
 
     def add(self, checksum: bytes) -> None:
         self.rest = xxhash.xxh3_128_digest(self.rest + checksum)
@@ -100,8 +114,11 @@ class Key:
             return xxhash.xxh3_128_digest(value.encode(errors="surrogatepass"))
         if self._names_files and issubclass(kind, str | PurePath) and os.path.isfile(value):
             files.note(value, self.sources)
+        if self._names_files and is_a_path_in_bytes(value):
+            files.note(value, self.sources)
         if kind in SCALARS or value is ... or issubclass(kind, SPELLED_OUT):
             return repr(value)
+        self.reads_an_open_file |= kind in (WholeFile, Opened) or hasattr(kind, "read")
         if kind is WholeFile:
             return self._file(*value) or xxhash.xxh3_128_digest(content_of(value.file))
         if kind is Opened:

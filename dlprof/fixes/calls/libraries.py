@@ -96,8 +96,10 @@ def _rows(proceed: Callable[..., Any], dataset: Any, indices: Any, /) -> Any:
         name, mark = f"ragged {subject.checksum().hex()}", subject.generators.mark()
     except codec.Unstorable:
         return proceed(dataset, indices)
-    rows = [dataset[index] for index in indices]
-    is_steady, ragged = not subject.generators.has_moved(mark), _ragged(rows)
+    alone = [proceed(dataset, [index]) for index in indices]
+    rows = [row for each in alone for row in each]
+    is_steady = all(len(each) == 1 for each in alone) and not subject.generators.has_moved(mark)
+    ragged = _ragged(rows)
     known = set((ragged and store.recall(name)) or ())
     if is_steady and ragged <= known and not store.is_observing:
         return rows
@@ -118,7 +120,7 @@ def _compare(store: CallStore, rows: Any, real: Any) -> None:
 
 
 def _ragged(rows: list[dict[str, Any]]) -> set[str]:
-    return {name for name in rows[0] if len({_shape(row.get(name)) for row in rows}) > 1}
+    return {name for name in (rows or [{}])[0] if len({_shape(row.get(name)) for row in rows}) > 1}
 
 
 def _shape(value: Any) -> Any:

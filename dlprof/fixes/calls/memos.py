@@ -65,6 +65,7 @@ class _Sample:
     mark: list[Any]
     missed: dict[Any, tuple[Call, float]] = field(default_factory=dict)
     made: list[tuple[Any, Call, bytes]] = field(default_factory=list)
+    recalled: list[Any] = field(default_factory=list)
     tracing: ExitStack = field(default_factory=ExitStack)
 
     def recall(self, key: Any) -> bool:
@@ -74,6 +75,7 @@ class _Sample:
             call.key.add(memo.subject.checksum())
             if (entry := memo.store.find(call)) and entry.frame:
                 dict.__setitem__(memo.items, key, entry.frame.decode())
+                self.recalled.append(key)
                 return True
             if not self.missed:
                 self.tracing.enter_context(files.noting(traces=True))
@@ -114,6 +116,8 @@ class MemoReader:
                 samples = self._read([index])
         finally:
             _sample.reset(token)
+            for key in sample.recalled:  # they came past any limit that the dataset has on its size
+                dict.pop(self.items, key, None)
         for key, call, checksum in sample.made:
             value, call.sources = dict.get(self.items, key), sources
             with suppress(codec.Unstorable):

@@ -68,6 +68,9 @@ def _hook_of(row: Row) -> Wrap:
         blanks, blank = lender.get(), origin and origin.blank
         if not (blanks and blank and blanks.is_lent(blank) and not blank.mapping.was_touched()):
             blank = None
+        elif keys.form_of(args[0]) != blank.form:  # it has been reshaped in place
+            blank.fill()
+            blank = None
         try:
             call = _call_of(row, chain, proceed, args, kwargs, blank or None)
         except codec.Unstorable:
@@ -98,6 +101,8 @@ def _call_of(
         raise codec.Unstorable("it is quick")
     if row.takes is Takes.FILE and isinstance(first, str | PurePath) and not os.path.isfile(first):
         raise codec.Unstorable("it reads no ordinary file")
+    if row.takes is Takes.FILE and (type(first) is int or keys.is_a_path_in_bytes(first)):
+        raise codec.Unstorable("its file is named in an unusual way")
     if row.takes is Takes.RESULT:
         first = *keys.form_of(first), blank.digest if blank else keys.digest(first)
     key = Key(first, rest, names_files=row.takes is Takes.FILE)
@@ -117,7 +122,7 @@ def _call_of(
 
 def _can_wait(call: Call, blank: Blank | None) -> bool:
     """Return whether the call would give the same result a little later in its sample."""
-    return bool(blank) or (call.is_a_reader and call.key.stream is None)
+    return bool(blank) or (call.is_a_reader and not call.key.reads_an_open_file)
 
 
 def _result_of(
@@ -210,4 +215,5 @@ def serve_watched(
             raise codec.Unstorable("it is given an open file")
     except codec.Unstorable:
         return run()
-    return store.serve(Call(chain, key, run, subjects=subjects, code=code))
+    call = Call(chain, key, run, subjects=subjects, code=code, inputs=inputs)
+    return store.serve(call)

@@ -16,7 +16,7 @@ from dlprof.fixes.cache import codec
 from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.cache.reader import FULL_S
 from dlprof.fixes.calls import THEN, CallCache
-from dlprof.fixes.calls.keys import Key, Subject, Subjects, digest
+from dlprof.fixes.calls.keys import Key, Subject, Subjects
 from dlprof.fixes.state import files, library_settings, native_opens
 from dlprof.storage.store import CacheDir
 from dlprof.system.code_owners import INSTALLED
@@ -35,6 +35,7 @@ class Call:
     settings: str = ""
     # These are for a call that no table vouches for, and so is watched as it runs.
     subjects: Sequence[Subject] = ()
+    inputs: Any = None
     sources: files.Sources = field(default_factory=files.Sources)
     took_s: float = 0.0
     obstacle: str | None = None  # why it is not to be stored
@@ -117,7 +118,6 @@ class CallStore:
         """Run the call, and note what it read."""
         is_traced = any(each.reaches_user_code for each in call.subjects)
         marks = [each.generators.mark() for each in call.subjects]
-        before = [digest(each) for each in call.key.arrays] if call.subjects else None
         if call.subjects:
             with files.unnoted():
                 files.install_hooks()
@@ -129,7 +129,7 @@ class CallStore:
         call.took_s = time.perf_counter() - began
         if any(each.generators.has_moved(m) for each, m in zip(call.subjects, marks, strict=True)):
             call.obstacle = DRAWS
-        elif before and before != [digest(each) for each in call.key.arrays]:
+        elif call.subjects and not call.key.still_fits(call.inputs):
             call.obstacle = CHANGES
         elif any(_shares_memory(result, each) for each in call.key.arrays):
             call.obstacle = "it returns a part of its argument"

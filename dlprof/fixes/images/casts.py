@@ -1,5 +1,6 @@
 """Hooks the places where bytes become wider numbers, so that they give deferred tensors instead."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -105,6 +106,22 @@ def _hook_torchvision() -> None:
     if v2 := sys.modules.get("torchvision.transforms.v2"):  # these go by an input's exact type
         hook(v2.Transform, "__call__", _with_real_inputs, for_good)
         hook(sys.modules["torchvision.tv_tensors"], "wrap", _with_real_inputs, for_good)
+        _register_kernels()
+
+
+@functools.cache
+def _register_kernels() -> None:
+    """Let v2's functions keep an image's type, which they look up by its exact class."""
+
+    def run(function: Call, plain: Call, image: Pending, /, *args: Any, **kwargs: Any) -> Any:
+        if image.kind is torch.Tensor:
+            return plain(image, *args, **kwargs)
+        return function(image.computed(), *args, **kwargs)
+
+    utilities = sys.modules["torchvision.transforms.v2.functional._utils"]
+    for function, kernels in utilities._KERNEL_REGISTRY.items():
+        if torch.Tensor in kernels:
+            kernels[Pending] = functools.partial(run, function, kernels[torch.Tensor])
 
 
 def _with_real_inputs(own: Callable[..., Any]) -> Callable[..., Any]:
@@ -138,6 +155,8 @@ def _step_hook(own: Callable[..., Any]) -> Callable[..., Any]:
             (image,) = inputs
             if not is_deferred(image):
                 return Pending(bytes_of(image), found[0], to)
+            if found[1] and found[0].kind is not image.kind:  # it only changes the type
+                return _as_kind(image, found[0].kind)
             if (mapped := image.mapped(*found)) is not None:
                 return mapped
         if type(self).__module__.startswith("torchvision.transforms.v2"):

@@ -29,6 +29,7 @@ CASTS = {"float", "half", "double", "long", "int", "to", "type"}
 ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "rsub", "radd", "rmul", "clamp", "clip"}
 VIEWS = {"permute", "transpose", "movedim", "squeeze", "unsqueeze", "narrow", "select", "getitem"}
 RESHAPES, COPIES = {"reshape", "view"}, {"clone", "contiguous", "flip"}
+FEWEST_LEVELS = 64  # with fewer, it may be a mask, whose soft edges rounding would remove
 SMOOTH = ("bilinear", "bicubic")
 
 # Set while samples are being read, also in the threads that overlap them.
@@ -243,6 +244,8 @@ def _resized(func: Any, tensor: Pending, args: Any, kwargs: dict[str, Any]) -> P
         return None
     steps = values.diff()
     if not (values.is_floating_point() and torch.allclose(steps, steps[:, :1], rtol=0.01)):
+        return None
+    if int(tensor.pixels.amax()) - int(tensor.pixels.amin()) < FEWEST_LEVELS:
         return None
     note()
     return Pending(func(tensor.pixels, *args, **kwargs), table, tensor.arrival)

@@ -31,6 +31,10 @@ class LazyImage(Image.Image):
     def load(self) -> Any:
         return _PixelAccess(self)
 
+    def putpalette(self, *args: Any, **kwargs: Any) -> None:
+        self.decode()  # Pillow's `load` is what hands the palette on
+        self.putpalette(*args, **kwargs)
+
     def close(self) -> None:
         self.im = None
         self.close()

@@ -1,5 +1,6 @@
 """Notes what a worker reads from outside its process while it makes a sample."""
 
+import builtins
 import functools
 import gc
 import os
@@ -211,6 +212,7 @@ def install_hooks() -> None:
         for owner, name in ((os, "stat"), (os, "lstat"), (os, "access"), (pathlib.Path, "stat")):
             hook(owner, name, _stat_hook, for_good)
         hook(type(os.environ), "__getitem__", _environ_hook, for_good)
+        hook(builtins, "__import__", _untraced_hook, for_good)
         now_and_after_imports(__name__, _hook_libraries)
 
 
@@ -306,6 +308,20 @@ def _stat_hook(own: Callable[..., Any]) -> Callable[..., Any]:
         return own(path, *args, **kwargs)
 
     return look
+
+
+def _untraced_hook(own: Callable[..., Any]) -> Callable[..., Any]:
+    def import_module(*args: Any, **kwargs: Any) -> Any:
+        """A first import runs a great deal of code, which is no part of how a sample is made."""
+        if sys.gettrace() is not _trace:
+            return own(*args, **kwargs)
+        sys.settrace(None)
+        try:
+            return own(*args, **kwargs)
+        finally:
+            sys.settrace(_trace)
+
+    return import_module
 
 
 def _environ_hook(own: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,6 @@ WAYS_OUT = {
     "repeat the draws|goes on to use|draws random|not repeat|samples differ|results if they run": (
         "Draw from the global generators, in a transform at the end of a Compose"
     ),
-    r"'s \w+\) changes": "Save what comes before its first random transform yourself",
     "changes as samples are read|cannot be followed": (
         "Keep that state in local variables, or set it up in __init__"
     ),

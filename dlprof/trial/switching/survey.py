@@ -7,6 +7,7 @@ from functools import partial
 from itertools import cycle, islice, repeat
 from typing import Any
 
+import psutil
 from torch.utils.data import IterableDataset, get_worker_info
 
 from dlprof.errors import first_line
@@ -128,7 +129,15 @@ def _run(loader: Any, surveyor: "_Surveyor", workers: int, timeout: float) -> qu
     return found
 
 
+_open_at_start: set[str] = set()
+
+
+def _open_files() -> set[str]:
+    return {each.path for each in psutil.Process().open_files() if "/shm/" not in each.path}
+
+
 def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
+    _open_at_start.update(_open_files())
     files.install_hooks()
     for kind in FIXES.values():
         kind.before_the_survey()
@@ -195,6 +204,7 @@ class _Surveyor:
             results={},
         )
         found = questions.Survey(candidates=[], failures={}, risk=None, source_bytes=0)
+        found["keeps_files_open"] = bool(get_worker_info() and _open_files() - _open_at_start)
         kinds = [kind for kind in FIXES.values() if get_worker_info() or not kind.needs_workers]
         kinds = [kind for kind in kinds if few or not kind.needs_indices]
         if few and get_worker_info():

@@ -69,6 +69,7 @@ class LoaderSearch:
     risk: str | None = None  # why changing the workers can only be advice
     tentative: SpeedupEstimate | None = None  # of the kept fixes together, so far
     confirmation: Confirmation | None = None
+    _keeps_files_open: bool = False
 
     @property
     def entry(self) -> PlanEntry:
@@ -108,6 +109,8 @@ class LoaderSearch:
             is_risky = not is_as_kept and bool(self.risk or not setting.workers)
             if not self.has_time() or (is_risky and not self.trials.script.is_protected):
                 return None
+            if (self.risk or self._keeps_files_open) and self.own_workers and not setting.workers:
+                return None  # all later workers would inherit what reading leaves in the script
             try:
                 return self.trials.timing(fixes, is_guarded=not is_risky)
             except DroppedByGuards as reason:
@@ -124,7 +127,7 @@ class LoaderSearch:
     def run(self) -> None:
         """Try every candidate. Fixes that were kept stay in `kept`, even if this raises."""
         survey = self.trials.survey()
-        self.risk = survey["risk"]
+        self.risk, self._keeps_files_open = survey["risk"], survey.get("keeps_files_open", False)
         for name, error in survey["failures"].items():
             reason = f"not tried: looking for it failed ({error}). Please report this"
             self._note(self._blank_record(name, name) | {"reason": reason})
