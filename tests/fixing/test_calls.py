@@ -770,7 +770,5 @@ def test_whole_samples_from_a_decoder_that_stays_open_are_never_stale(tmp_path):
     for seed in range(2):
         write_video(path, synthetic_photo(64, 48, seed))
         served(loader, "cache")
-    assert survey(loader_of(lambda index: index), profile())["keeps_files_open"] is False
-    assert survey(loader_of(lambda _: vars(time).setdefault("f", open(path)).name), profile())[
-        "keeps_files_open"
-    ]  # noqa: SIM115
+    assert survey(loader, profile())["keeps_files_open"]
+    assert not survey(loader_of(lambda index: index), profile())["keeps_files_open"]

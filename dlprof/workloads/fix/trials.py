@@ -216,7 +216,12 @@ class LoaderTrials:
 
         def measure(side: Side, _pair: int) -> TimedRun:
             fixes, guards = (before, True) if side == "A" else (after, is_guarded)
-            own = {each: self.timing(fixes, each, guards, is_confirming) for each in epochs}
+            if is_confirming or not has_a_cache:
+                own = {each: self.timing(fixes, each, guards, is_confirming) for each in epochs}
+            else:  # a first epoch is slow to time, and counts for little, so once is enough
+                first = timings[side][0]["first"] if timings[side] else None
+                own = {"first": first or self._first_epoch(fixes, before, guards)}
+                own["later"] = self.timing(fixes, "later", guards)
             timings[side].append(own)
             first_s, later_s = (own[each].time.batch_s for each in (epochs[0], epochs[-1]))
             runs[side].append(TimedRun(1 / whole_run_s(first_s, later_s, self.profile["epochs"])))
@@ -234,8 +239,15 @@ class LoaderTrials:
             )
             for epoch in epochs
         }
-        held = [round(fmean(e["first"].worker_bytes for e in own)) for own in timings.values()]
+        held = [round(fmean(e[epochs[-1]].worker_bytes for e in own)) for own in timings.values()]
         return Gain(estimate, by_epoch, held[0] - held[1], held[0])
+
+    def _first_epoch(self, fixes: list[Fix], before: list[Fix], is_guarded: bool) -> Timing:
+        """Time the first epoch with `fixes`, or reuse that of `before` for the same cache."""
+        caches = [[fix for fix in each if fix.warms_up] for each in (fixes, before)]
+        if caches[0] == caches[1]:
+            return Timing(self.latest(before), 0)
+        return self.timing(fixes, "first", is_guarded)
 
     def sameness(self, before: list[Fix], after: list[Fix]) -> Judgement:
         """Compare the batches, with the script's loop paused."""

@@ -1,7 +1,7 @@
 """The training loop, clock and data that the pipelines on other people's dataset code share.
 
-Each pipeline has a `generate(root)`, and a `build(root, workers)` and `reference(root, workers)` that
-return a loader. The reference is a model-written fix for that pipeline alone, with the same batches.
+Each pipeline has a `generate(root)`, and a `build(root, workers)` and `reference(root, workers)`
+that return a loader. The reference is a model-written fix for that pipeline alone.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""torchaudio's LIBRISPEECH on 12 s FLAC clips, with mel spectrograms and masks made in collation."""
+"""torchaudio's LIBRISPEECH on 12 s FLAC clips, with spectrograms and masks made in collation."""
 
 import shared_loop
 
