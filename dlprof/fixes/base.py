@@ -99,9 +99,6 @@ class SearchState(Protocol):
     def is_stream(self) -> bool: ...
 
     @property
-    def kept(self) -> Sequence["Fix"]: ...
-
-    @property
     def restarts_often(self) -> bool:
         """Whether the loader, with the fixes kept so far, loses time to starting its workers."""
 
@@ -197,10 +194,6 @@ class Fix:
     def install(self, loader: Any, fixes: Sequence["Fix"]) -> LoaderHooks | Refusal:
         """Prepare an epoch's hooks, in the main process. `fixes` lists all the loader's fixes."""
         return LoaderHooks()
-
-    @property
-    def caches_whole_samples(self) -> bool:
-        return False
 
     @property
     def sets_workers(self) -> bool:

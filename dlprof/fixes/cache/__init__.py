@@ -53,10 +53,6 @@ class Cache(Fix):
         if context.profile["epochs"] > 1 and (found := choosing.best(context)):
             yield found
 
-    @property
-    def caches_whole_samples(self) -> bool:
-        return self.keeps == SAMPLES and self.steps is None
-
     def refusal(self, loader: Any) -> str | None:
         return super().refusal(loader) or why_not_one_by_one(loader.dataset)
 

@@ -209,7 +209,7 @@ class _Experiment:
         made = maker.made(indices)
         if doubt := next((each.sources.doubt for each in made if each.sources.doubt), None):
             raise codec.Unstorable(doubt)
-        entries = [each.entry for each in made]
+        entries = [bytes(each.entry) for each in made]  # so that finishing one copies it
         if not maker.opens_only_known_files(indices[0], made[0].sources):
             is_steady = [each.entry for each in maker.made(indices)] == entries
             raise codec.Unstorable(NATIVE if is_steady else VARYING)

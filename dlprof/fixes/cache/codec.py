@@ -29,8 +29,8 @@ from dlprof.fixes.images.lazy_jpeg import SMOOTH
 
 ALIGNMENT, INLINE_BYTES = 64, 4096
 LARGE_BYTES = 1 << 20  # a smaller array is copied out of its entry, and so owns its memory
-# By mode, how Pillow itself lays pixels out. Such an image stays in its entry, whatever its size.
-RAW_MODES = {"RGB": "RGBX"} | {each: each for each in ("L", "P", "RGBA", "CMYK", "I", "F", "I;16")}
+# By mode, the size of a pixel in Pillow's own layout. Such an image stays in its entry.
+PIXEL_BYTES = {"L": 1, "P": 1, "I;16": 2} | dict.fromkeys(("RGB", "RGBA", "CMYK", "I", "F"), 4)
 
 
 def shrink_factor(image: Image.Image, shortest_side: int) -> int:
@@ -306,17 +306,22 @@ def _of_image(image: Image.Image, shortest_side: int | None) -> Any:
     palette = image.palette and (image.palette.mode, image.getpalette(image.palette.mode))
     origin = {"format": image.format, "filename": getattr(image, "filename", "")}
     origin = {name: str(value) for name, value in origin.items() if value}
-    data = pickle.PickleBuffer(bytearray(pixels_of(image)))
+    data = pickle.PickleBuffer(pixels_of(image))
     return _image, (image.mode, image.size, data, palette, image.info, origin)
 
 
-def pixels_of(image: Image.Image) -> bytes:
-    return image.tobytes("raw", RAW_MODES.get(image.mode, image.mode))
+def pixels_of(image: Image.Image) -> Any:
+    """Return a writable copy of a loaded image's pixels. `tobytes` would copy them three times."""
+    if not (image.mode in PIXEL_BYTES and all(image.size)):
+        return bytearray(image.tobytes())
+    pixels = np.empty(PIXEL_BYTES[image.mode] * image.width * image.height, np.uint8).data
+    core_of(image.mode, image.size, pixels).paste(image.im, (0, 0, *image.size))
+    return pixels
 
 
 def core_of(mode: str, size: tuple[int, int], pixels: Any) -> Any:
     """Return Pillow's native image of `pixels_of`'s result, which must be writable."""
-    if mode in RAW_MODES and all(size):
+    if mode in PIXEL_BYTES and all(size):
         return Image.core.map_buffer(pixels, size, "raw", 0, (mode, 0, 1))
     return Image.frombytes(mode, size, bytes(pixels)).im
 

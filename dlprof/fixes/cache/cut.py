@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from PIL import Image
+
 from dlprof.fixes.cache import codec
 from dlprof.fixes.state.checksums import StepList, step_lists, step_name
 from dlprof.instrument.objects.walk import fields
@@ -37,14 +39,15 @@ class Draft:
     """A cache entry that is being made."""
 
     shortest_side: int | None
-    calls: list[bytes] = field(default_factory=list)
+    parts: list[Any] = field(default_factory=list)  # of the frames so far
+    calls: int = 0
     obstacle: str | None = None  # kept here, since the dataset may catch an exception
 
-    def finished(self, sample: Any) -> bytes:
+    def finished(self, sample: Any) -> bytearray:
         if self.obstacle:
             raise codec.Unstorable(self.obstacle)
         try:
-            return b"".join([*self.calls, codec.dumps(sample)])
+            return bytearray().join([*self.parts, *codec.encode(sample).parts()])
         except codec.Unstorable as error:
             raise codec.Unstorable(f"a sample holds {error}") from None
 
@@ -81,11 +84,13 @@ class _DeferredStep:
         if (draft := drafting.get()).obstacle:  # a bare `except` is trying again
             return self.dlprof_stands_for(*args, **kwargs)
         try:
-            draft.calls.append(codec.dumps((self.step, (args, kwargs)), draft.shortest_side))
+            frame = codec.encode((self.step, (args, kwargs)), draft.shortest_side)
         except codec.Unstorable as error:
             draft.obstacle = f"a transform is given {error}"
             raise Abandoned from None
-        call = len(draft.calls) - 1
+        is_an_image = len(args) == 1 and issubclass(type(args[0]), Image.Image)  # which was copied
+        draft.parts += frame.parts() if is_an_image else [b"".join(frame.parts())]
+        call, draft.calls = draft.calls, draft.calls + 1
         if len(args) > 1:  # as an image and its target, which come back as two
             return tuple(_placeholder(call, part) for part in range(len(args)))
         return _placeholder(call, None)

@@ -32,7 +32,7 @@ class WantedSample(NamedTuple):
 
 
 class MadeEntry(NamedTuple):
-    entry: bytes
+    entry: bytearray
     sources: files.Sources
 
 

@@ -14,12 +14,12 @@
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from dlprof.config.options import Rule
-from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, Refusal, SearchState
+from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, Refusal
 
 THEN = " > "  # in a chain, between a call and one that takes its result
 CHAIN = re.compile(rf"[\w.:]+({THEN}[\w.:]+)*")
@@ -60,10 +60,6 @@ class CallCache(Fix):
         from dlprof.instrument.core.hooks import now_and_after_imports
 
         now_and_after_imports(cls, hook_openers)
-
-    @classmethod
-    def choose(cls, found: list[Candidate], search: SearchState) -> Iterable[Candidate]:
-        return [] if any(fix.caches_whole_samples for fix in search.kept) else found
 
     def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Refusal:
         from dlprof.fixes.calls import running

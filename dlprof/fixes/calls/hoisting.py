@@ -244,8 +244,9 @@ def best(context: FixContext) -> Candidate | None:
 
 def _repeat(earlier: hooking.CallTimes | None, later: hooking.CallTimes) -> bool:
     """Return whether most of the later samples' calls were made for the earlier samples too."""
-    known = set(earlier.arguments if earlier else ()) - {None}
-    return 4 * sum(each in known for each in later.arguments) > 3 * len(later.arguments)
+    known = set(earlier.arguments if earlier else ())
+    plain = [each for each in later.arguments if each is not None]
+    return 4 * sum(each in known for each in plain) > 3 * len(plain)
 
 
 def _can_be_shared(context: FixContext, path: str) -> bool:

@@ -126,7 +126,7 @@ def _load(proceed: Any, image: Any, /, *args: Any, **kwargs: Any) -> Any:
     key = Key(content, repr((type(image).__name__, form, image.tile)), names_files=False)
     call = Call(LOAD, key, functools.partial(_run_load, proceed, image), SETTINGS)
     call.code, call.is_a_reader = "Image.open({}).copy()", True
-    is_lazy = store.is_followed(LOAD) and image.mode in codec.RAW_MODES and _is_as_opened(image)
+    is_lazy = store.is_followed(LOAD) and image.mode in codec.PIXEL_BYTES and _is_as_opened(image)
     if (entry := store.find(call)) and (entry.frame or is_lazy):
         if not image.palette:
             image.im = Image.core.new(image.mode, (1, 1))
@@ -238,7 +238,7 @@ def _result_of(store: CallStore, call: Call, info: dict[Any, Any]) -> Any:
     is_lazy = store.is_followed(call.chain)
     if not ((entry := store.find(call)) and (entry.frame or is_lazy)):
         result = store.make(call)
-        if result.info == info and not result.palette and result.mode in codec.RAW_MODES:
+        if result.info == info and not result.palette and result.mode in codec.PIXEL_BYTES:
             _keep(store, result, call, (result.mode, result.size), is_lazy)
         return result
     (mode, size), frame = entry
