@@ -52,7 +52,8 @@ class PipelineWalker:
     def __init__(self, loader: Any, is_first_form: bool = False) -> None:
         """Walk `loader`. `is_first_form` selects the older fingerprint that stored plans may have.
 
-        That form also counts libraries outside site-packages, and globals named like an attribute.
+        That form also counts libraries outside site-packages, globals named like an attribute,
+        and the order of dicts.
         """
         self._loader, self._is_first_form = loader, is_first_form
         self._lines: dict[str, list[str]] = {"dataset": [], "transforms": [], "collate": []}
@@ -147,9 +148,11 @@ class PipelineWalker:
         if isinstance(items, set | deque) or (len(items) > MAX_ITEMS and not is_of_datasets):
             return
         if isinstance(items, dict):
-            settings = {str(k): v for k, v in items.items() if isinstance(v, SETTINGS)}
-            self._follow(found, {str(k): v for k, v in items.items()}, counts=False)
-            self._if_mentioned(found, settings)
+            named = {str(key): value for key, value in items.items()}
+            if not self._is_first_form:  # one that was filled from a set differs at each start
+                named = dict(sorted(named.items()))
+            self._follow(found, named, counts=False)
+            self._if_mentioned(found, {k: v for k, v in named.items() if isinstance(v, SETTINGS)})
         else:
             numbered = {str(nth): each for nth, each in enumerate(items)}
             is_data = found.part == "dataset" and not (type(items) is tuple and len(items) <= 4)
