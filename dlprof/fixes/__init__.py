@@ -30,6 +30,7 @@ from dlprof.fixes.settings import (
     WorkerThreads,
 )
 from dlprof.fixes.shared_records import SharedRecords
+from dlprof.fixes.video import CompressedFrames, FrameCache, VideoReaders
 from dlprof.fixes.whole_batch import WholeBatch
 
 # In the order in which they are tried. Those before `Workers` change how many workers are needed,
@@ -45,6 +46,8 @@ FIXES: dict[str, type[Fix]] = {
         Overlap,
         Workers,
         Cache,
+        VideoReaders,
+        FrameCache,
         CallCache,
         SmallCopies,
         KeepWorkers,
@@ -54,6 +57,7 @@ FIXES: dict[str, type[Fix]] = {
         JitterTables,
         JpegRows,
         SharedRecords,
+        CompressedFrames,
         SeparableBlur,
         ReducedJpeg,
         Uint8Resize,

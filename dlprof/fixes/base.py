@@ -86,6 +86,8 @@ class Candidate(NamedTuple):
     size_bytes: int | None = None  # on disk, for all samples, if their number is known
     sample_bytes: int | None = None
     share: float = 1.0  # the fraction of the samples that there is room for
+    # What filling a cache adds to a batch of the first epoch, in CPU time, if no block can show it.
+    fill_s: float | None = None
 
 
 class SearchState(Protocol):
@@ -153,6 +155,7 @@ class Fix:
     phase: ClassVar[Phase] = Phase.SAMPLE
     group: ClassVar[str | None] = None  # fixes of one group exclude each other
     warms_up: ClassVar[bool] = False  # its first epoch is timed apart from later ones
+    repeats_draws: ClassVar[bool] = False  # a few samples warm it up only if they draw the same
     sameness: ClassVar[schema.Sameness] = "identical"  # at best; each use is checked
     # The parts of a loader's fingerprint that its proof rests on.
     depends_on: ClassVar[tuple[str, ...]] = ("dataset", "transforms", "collate")
@@ -186,6 +189,10 @@ class Fix:
         if self.needs_indices and not has_indices(loader):
             return "it needs a map-style dataset and automatic batching"
         return None
+
+    def on_trial(self) -> "Fix":
+        """Return the form of this fix that is timed and compared."""
+        return self
 
     def settings(self) -> dict[str, Any]:
         """Return the DataLoader attributes that this fix changes, with their new values."""

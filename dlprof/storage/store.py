@@ -59,7 +59,7 @@ class CacheDir:
 
     def __init__(self, folder: Path, limit_bytes: int = 0) -> None:
         """`limit_bytes` applies to all cache directories together."""
-        self.folder, self._limit_bytes = folder, limit_bytes
+        self.folder, self.limit_bytes = folder, limit_bytes
         self._others_bytes, self._counted, self._has_swept = 0, -RECOUNT_S, False
 
     def get(self, name: bytes) -> memoryview | None:
@@ -77,6 +77,9 @@ class CacheDir:
                 return entry
         return None
 
+    def has(self, name: bytes) -> bool:
+        return os.path.exists(self._path(self._key(name)))
+
     def put(self, name: bytes, *parts: Any) -> bool:
         """Store an entry. Return False if there is no room, or the write fails."""
         key = self._key(name)
@@ -86,7 +89,7 @@ class CacheDir:
             replaced = _size(path)
             size = sum(memoryview(each).nbytes for each in parts) + CHECKSUM_BYTES
             blocks = _blocks(size) - _blocks(replaced)
-            if blocks > 0 and not self._has_room(blocks * BLOCK):
+            if blocks > 0 and not self.has_room(blocks * BLOCK):
                 return False
             with suppress(FileExistsError):
                 os.mkdir(os.path.dirname(path), 0o700)
@@ -147,11 +150,11 @@ class CacheDir:
             with open(f"{self.folder}/{total}", "ab", buffering=0) as file:
                 file.write(b"." * count)
 
-    def _has_room(self, size: int) -> bool:
+    def has_room(self, size: int) -> bool:
         if time.monotonic() > self._counted + RECOUNT_S:
             self._counted = time.monotonic()
             self._others_bytes = sum(each.size_bytes for each in self._others())
-        has_room = self._others_bytes + self.size_bytes + size <= self._limit_bytes
+        has_room = self._others_bytes + self.size_bytes + size <= self.limit_bytes
         if not has_room and self._others_bytes and not self._has_swept:
             self._has_swept = True
             threading.Thread(target=self.sweep, daemon=True).start()

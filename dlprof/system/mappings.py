@@ -17,6 +17,7 @@ def _libc() -> ctypes.CDLL:
     libc, address, size = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t
     libc.mmap.argtypes = [address, size, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.mmap.restype, libc.munmap.argtypes = ctypes.c_ssize_t, [address, size]
+    libc.madvise.argtypes = [address, size, ctypes.c_int]
     return libc
 
 
@@ -26,13 +27,19 @@ class PrivateMapping:
     alive: ClassVar[set[int]] = set()
     _address = -1
 
-    def __init__(self, descriptor: int, size: int) -> None:
+    def __init__(self, descriptor: int | None, size: int) -> None:
+        """Without a descriptor, it maps zeros."""
         if len(self.alive) >= MOST_MAPPINGS:
             raise OSError("too many mappings")
         access, self._unmap = mmap.PROT_READ | mmap.PROT_WRITE, _libc().munmap
-        self._address = _libc().mmap(None, size, access, mmap.MAP_PRIVATE, descriptor, 0)
+        flags = mmap.MAP_PRIVATE | (mmap.MAP_ANONYMOUS if descriptor is None else 0)
+        self._address = _libc().mmap(
+            None, size, access, flags, -1 if descriptor is None else descriptor, 0
+        )
         if self._address == -1:
             raise OSError(ctypes.get_errno(), "mmap failed")
+        if descriptor is None:  # or a write next door could touch a huge page of this one
+            _libc().madvise(self._address, size, mmap.MADV_NOHUGEPAGE)
         self.alive.add(self._address)
         self.size = size
         layout = {"shape": (size,), "typestr": "|u1", "version": 3}

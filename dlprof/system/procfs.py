@@ -113,3 +113,11 @@ class ThreadCounter:
 
     def close(self) -> None:
         self._thread = self._file = None
+
+
+def waits_for_locks(pid: int) -> bool:
+    """Return whether every thread of a process is waiting for a lock or a condition."""
+    with suppress(OSError):
+        places = [each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/wchan")]
+        return bool(places) and all("futex" in each for each in places)
+    return False

@@ -48,13 +48,14 @@ class PyAvReader:
         return len(self._index.frames)
 
     def read(self, frames: list[int]) -> NDArray[np.uint8]:
+        return np.stack(list(self.frames(frames)))
+
+    def frames(self, frames: list[int]) -> Iterator[NDArray[np.uint8]]:
         times = self._index.frames[frames].tolist()
         runs = itertools.groupby(
             times, lambda t: np.searchsorted(self._index.keyframes, t, "right")
         )
-        return np.stack(
-            [self._rgb(f) for after, run in runs for f in self._decode(after - 1, list(run))]
-        )
+        return (self._rgb(f) for after, run in runs for f in self._decode(after - 1, list(run)))
 
     def close(self) -> None:
         # Freeing a decoder waits for its threads, and holds the GIL that they need to log.

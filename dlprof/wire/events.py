@@ -207,6 +207,10 @@ class Amounts(TypedDict, total=False):
     timed_requests: int
     latency: int  # of those
     decoded: int
+    decoded_frames: int
+    converted_frames: int
+    avoidable_frames: int
+    blind_seeks: int
     cycle_cpu: int
     cycle_batches: int
     cycle_making: int

@@ -78,6 +78,9 @@ def _holds(outer: schema.TracedLine, inner: schema.TracedLine) -> bool:
     return other[: len(own)] == own
 
 
+DECODING_STAGES = ("decode", "read and decode")
+
+
 def wasted_reads(case: Case) -> Finding | None:
     return _unused_pictures(case) or _unused_bytes(case)
 
@@ -85,7 +88,9 @@ def wasted_reads(case: Case) -> Finding | None:
 def _unused_pictures(case: Case) -> Finding | None:
     decoded, kept = decodes(case), measured(case.effort["kept_frames"])
     spot = case.paths.costliest(ends_in_match(DECODING))
-    share = case.stage_share("decode") + case.stage_share("read and decode")
+    # Frames that are not used still have to be decoded on the way, but not converted.
+    stages = ("seek and decode", "convert") if "video" in case.effort else DECODING_STAGES
+    share = sum(map(case.stage_share, stages))
     if not spot or decoded < WASTEFUL * max(1.0, kept) or max(share, spot.share) < LARGE:
         return None
     share = max(share, spot.share)

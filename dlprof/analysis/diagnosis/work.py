@@ -15,6 +15,7 @@ from dlprof.analysis.diagnosis.spots import (
     ends_in_match,
     spot_at,
 )
+from dlprof.analysis.frames import frames_of
 from dlprof.records import measured, schema
 
 LARGE = 0.35
@@ -26,7 +27,8 @@ ONE_BY_ONE_S = 10e-6
 # Less than this in a whole batch is not worth a finding.
 NOTICEABLE_S = 0.0005
 OVERSIZED = 9.0  # three times a side
-SPARSE_SPACING, FRAMES_WASTED = 24, 3.0
+FRAMES_WASTED = 3.0
+SEEKING, CONVERTING = ("seek", "decode", "seek and decode"), 1.0  # the latter in decoded frames
 COLLECTING = 0.15
 SHRINKING = re.compile(
     r"decode|resize|imread|thumbnail|convert|interpolate|scale|\.load", re.IGNORECASE
@@ -223,28 +225,28 @@ def oversized_source(case: Case) -> Finding | None:
 
 
 def sparse_keyframes(case: Case) -> Finding | None:
-    """Report distant keyframes only if the time shows it, since a reader may never seek."""
-    videos, kept = case.select(schema.Video), measured(case.effort["kept_frames"])
-    if not (videos and kept):
+    """Report distant keyframes only if closer ones would spare much of a sample's time."""
+    frames, kept = (
+        frames_of(case.effort, case.select(schema.Video)),
+        measured(case.effort["kept_frames"]),
+    )
+    if not (frames and kept and frames.avoidable >= FRAMES_WASTED * kept):
         return None
-    spacing = median(video["keyframe_spacing"] for video in videos)
-    decode_s = median(video["decode_s"] for video in videos)
-    convert_s = median(video["convert_s"] for video in videos)
-    share = matching_share(case, VIDEO_DECODING)
-    cpu_s = share * case.sample_s * case.cpu_share
-    decoded = min((cpu_s - kept * convert_s) / max(decode_s, 1e-6), kept * spacing)
-    is_sparse = spacing >= SPARSE_SPACING and kept + spacing / 2 >= FRAMES_WASTED * kept
-    if not is_sparse or decoded < FRAMES_WASTED * kept or share < LARGE:
+    decoding = sum(map(case.stage_share, SEEKING)) or matching_share(case, VIDEO_DECODING)
+    share = decoding * frames.avoidable / (frames.decoded + CONVERTING * frames.converted)
+    if share < LARGE:
         return None
+    spacings = [video["keyframe_spacing"] for video in case.select(schema.Video)]
+    apart = f"{units.brief(median(spacings))} frames" if spacings else "far"
     return case.slowdown(
-        case.without(share * (1 - 2 * kept / decoded)),
-        f"Keyframes are {units.brief(spacing)} frames apart, and a seek decodes from the one "
-        f"before. A sample keeps {units.count(kept, 'frame')}, in the time of about "
-        f"{units.brief(decoded)}.",
-        f"re-encode with close keyframes (ffmpeg -i IN -g 8 OUT). {CHANGES_PIXELS}",
+        case.without(share),
+        f"Keyframes are {apart} apart, and a seek decodes from the one before. A sample decodes "
+        f"{units.brief(frames.decoded)} frames, and keeps {units.brief(kept)}.",
+        "dlprof fix can cache its frames. Or re-encode with close keyframes "
+        f"(ffmpeg -i IN -g 8 OUT). {CHANGES_PIXELS}",
         {
-            "keyframe_spacing": spacing,
-            "decoded_frames": decoded,
+            "keyframe_spacing": median(spacings) if spacings else None,
+            "decoded_frames": frames.decoded,
             "kept_frames": kept,
             "share": share,
         },
@@ -255,6 +257,8 @@ def sparse_keyframes(case: Case) -> Finding | None:
 
 def decodes(case: Case) -> float:
     """Return the number of pictures decoded for each sample."""
+    if frames := frames_of(case.effort, case.select(schema.Video)):
+        return frames.converted
     stages = (s for s in case.select(schema.Stage) if s["name"] in ("decode", "read and decode"))
     return sum(
         s["calls_per_sample"] or 0.0 for s in stages if "decode" not in "".join(s["parents"])

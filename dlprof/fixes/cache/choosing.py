@@ -202,7 +202,7 @@ class _Experiment:
             running.before_the_cut(each, dataset, cache)
             for each in (self._context.checksums, self._parts)
         )
-        reason = why_not_one_by_one(dataset) or _epoch_refusal(dataset)
+        reason = why_not_one_by_one(dataset) or epoch_refusal(dataset)
         if reason := reason or running.why_not_cacheable(before, after):
             raise codec.Unstorable(reason)
         maker = EntryMaker(making_entries(self._plain, dataset), dataset, cache)
@@ -264,7 +264,7 @@ def _side_for_crop(given: tuple[Any, ...], result: Any) -> int | None:
     return side if codec.shrink_factor(image, side) > 1 else None
 
 
-def _epoch_refusal(dataset: Any) -> str | None:
+def epoch_refusal(dataset: Any) -> str | None:
     """Return a refusal if the dataset knows the epoch, since one epoch cannot show what varies."""
     for layer in layers(dataset):
         named = [

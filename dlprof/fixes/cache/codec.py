@@ -14,6 +14,7 @@ import struct
 import sys
 from collections import OrderedDict, UserDict
 from collections.abc import Callable
+from fractions import Fraction
 from itertools import pairwise
 from pathlib import PosixPath, PurePosixPath
 from typing import Any, NamedTuple
@@ -261,6 +262,7 @@ PLAIN: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "NumpyDtype": (np.dtype, str, np.dtype),
     "device": (torch.device, str, torch.device),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "Fraction": (Fraction, str, Fraction),
     "PosixPath": (PosixPath, str, PosixPath),
     "PurePosixPath": (PurePosixPath, str, PurePosixPath),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),

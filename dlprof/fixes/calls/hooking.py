@@ -43,8 +43,11 @@ def file_of(path: str) -> str:
     return str(unhooked(function_at(path)).__code__.co_filename)
 
 
-def route(path: str, wrap: Wrap) -> None:
-    """Wrap the function at `module:attribute`, if that has been imported."""
+def route(path: str, wrap: Wrap, is_everywhere: bool = True) -> None:
+    """Wrap the function at `module:attribute`, if that has been imported.
+
+    Unless it `is_everywhere`, a native one is wrapped only in its module, which is quicker.
+    """
     if (path, wrap) in _routed or not (place := find(path)):
         return
     _routed.add((path, wrap))
@@ -53,8 +56,12 @@ def route(path: str, wrap: Wrap) -> None:
     elif isinstance(place[0], type):
         hook(*place, wrap, for_good)
     else:
-        is_held_elsewhere = _is_held_elsewhere(*place)
+        is_held_elsewhere = is_everywhere and _is_held_elsewhere(*place)
         _replace_native(*place, function_at(path), wrap, is_held_elsewhere)
+
+
+class _Calling(functools.partial[Any]):
+    """Calls the function itself, even after every other reference to that has been replaced."""
 
 
 class _NativeStandIn:
@@ -99,12 +106,12 @@ def _replace_native(
 ) -> None:
     """A native function cannot be edited, so each reference to it is replaced."""
     held = vars(module)[name]  # which may be a hook around it
-    stand_in = _NativeStandIn(native, wrap(calling := functools.partial(held)))
+    stand_in = _NativeStandIn(native, wrap(_Calling(held)))
     setattr(module, name, stand_in)
     if is_held_elsewhere:  # the search is slow
         is_frozen = gc.get_freeze_count()
         gc.unfreeze()  # or it would miss them
-        ours = set(map(id, (calling, *(getattr(held, "__closure__", None) or ()))))
+        ours = set(map(id, getattr(held, "__closure__", None) or ()))
         for holder in gc.get_referrers(native, held):
             if id(holder) not in ours:
                 _replace_in(holder, {id(native), id(held)}, stand_in)

@@ -78,8 +78,6 @@ def _as_given(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
     return *args[:1], args[1:], kwargs
 
 
-FRAMES = ("__getitem__", "get_frame_at", "get_frames_at", "get_frames_in_range")
-FRAMES_BY_TIME = ("get_frame_played_at", "get_frames_played_at", "get_frames_played_in_range")
 IMAGE_DECODERS = ("decode_image", "decode_jpeg", "decode_png", "decode_webp", "decode_gif")
 WHISPER = "transformers.models.whisper.feature_extraction_whisper"
 
@@ -90,10 +88,6 @@ ROWS = (
     *(Row(f"torchvision.io.image:{name}") for name in (*IMAGE_DECODERS, "read_image")),
     *(Row(f"torchcodec.decoders:{name}") for name in IMAGE_DECODERS),
     Row("torchvision.transforms.functional:resize", Takes.RESULT),
-    *(
-        Row(f"torchcodec.decoders:VideoDecoder.{name}", inputs=_of_a_decoder, opener="__init__")
-        for name in (*FRAMES, *FRAMES_BY_TIME)
-    ),
     Row(
         "torchcodec.decoders:AudioDecoder.get_samples_played_in_range",
         inputs=_of_a_decoder,

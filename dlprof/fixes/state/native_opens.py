@@ -3,6 +3,7 @@
 The sample is made again in a fork, where such an open fails.
 """
 
+import gc
 import os
 import resource
 import select
@@ -13,9 +14,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from dlprof.fixes.state import files
+from dlprof.system import procfs
 
 COPYING_A_DESCRIPTOR = ("dup", "fromfile")
-PATIENCE_S = 60.0
+PATIENCE_S, LOOK_S, STUCK_LOOKS = 60.0, 0.02, 8
 NATIVE = "it opens a file in native code, where a change to that file cannot be seen"
 
 
@@ -53,18 +55,32 @@ def try_in_fork(make: Callable[[], object]) -> ForkResult:
     if not pid:
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # native code would complain
+            gc.freeze()  # freeing an inherited decoder would wait for threads that are not here
             _revive_fsspec()
             os.write(answering, bytes(_try_here(make)))
         finally:
             os._exit(0)
     os.close(answering)
     try:
-        found = select.select([answer], [], [], PATIENCE_S)[0] and os.read(answer, 2)
+        found = _has_answered(pid, answer) and os.read(answer, 2)
         return ForkResult(*map(bool, found or (False, True)))
     finally:
         os.close(answer)
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
+
+
+def _has_answered(pid: int, answer: int) -> bool:
+    """Wait for the fork, unless it waits for a library's threads, which it does not have."""
+    stuck_looks = 0
+    for _ in range(round(PATIENCE_S / LOOK_S)):
+        if select.select([answer], [], [], LOOK_S)[0]:
+            return True
+        with files.unnoted():
+            stuck_looks = (stuck_looks + 1) * procfs.waits_for_locks(pid)
+        if stuck_looks >= STUCK_LOOKS:
+            break
+    return False
 
 
 def _try_here(make: Callable[[], object]) -> ForkResult:

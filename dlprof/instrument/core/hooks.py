@@ -1,7 +1,9 @@
 """Hooks a library's classes and functions, either by wrapping them or by editing them in place."""
 
 import builtins
+import ctypes
 import functools
+import gc
 import inspect
 import sys
 import threading
@@ -15,6 +17,8 @@ from dlprof.instrument.core.guard import hide_hooks, hides_frames, safely
 Call = Callable[..., Any]
 Wrap = Callable[[Any], Any]
 
+IMMUTABLE = 1 << 8  # among a class's flags
+
 for_good = ExitStack()  # for hooks that are never undone
 
 
@@ -24,8 +28,16 @@ def hook(owner: Any, name: str, wrap: Wrap, undo: ExitStack) -> None:
     if wrap not in (there := getattr(function, "dlprof_hooks", ())):
         hooked: Any = functools.wraps(function)(wrap(function))
         hooked.dlprof_hooks = (*there, wrap)
-        undo.callback(setattr, owner, name, function)
-        setattr(owner, name, hooked)
+        undo.callback(_set, owner, name, function)
+        _set(owner, name, hooked)
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, type) and owner.__flags__ & IMMUTABLE:  # a native class, such as PyAV's
+        gc.get_referents(vars(owner))[0][name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    else:
+        setattr(owner, name, value)
 
 
 def around(subscriber: Call) -> Wrap:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable
 from time import perf_counter_ns, thread_time_ns
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
@@ -65,11 +66,22 @@ class MarkListener(Protocol):
 class Stopwatch:
     """Charges every nanosecond of one thread to exactly one stage."""
 
-    __slots__ = ("_cpu", "_wall", "active", "listener", "pixels", "root")
+    __slots__ = (
+        "_cpu",
+        "_wall",
+        "active",
+        "frames",
+        "is_in_a_decoder",
+        "listener",
+        "pixels",
+        "root",
+    )
 
     def __init__(self) -> None:
         self.root = self.active = OpenStage(None, OTHER, BUILT_IN)
         self.pixels = 0  # decoded by the watched readers
+        self.frames: Counter[str] = Counter()  # of videos, by the names that `effort` has
+        self.is_in_a_decoder = False
         self.listener: MarkListener | None = None
         self._wall, self._cpu = perf_counter_ns(), thread_time_ns()
 

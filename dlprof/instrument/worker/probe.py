@@ -22,6 +22,7 @@ from dlprof.instrument.sampling.lines import LATE_NS, LineSampler, StallWatch, S
 from dlprof.instrument.sampling.threads import probed_codes
 from dlprof.instrument.worker.epochs import RepeatProbe, SampleTimer, WorkerEpoch
 from dlprof.instrument.worker.inspection import Inspector
+from dlprof.instrument.worker.media import watch_media
 from dlprof.instrument.worker.readers import watch_readers
 from dlprof.instrument.worker.requests import watch_requests
 from dlprof.instrument.worker.timing import BatchTimer
@@ -250,6 +251,7 @@ class WorkerProbe:
             if _watching_libraries.acquire(blocking=False):  # else another thread is at it
                 try:
                     watch_readers(self._undo)
+                    watch_media(self._undo)
                     watch_requests(self._undo)
                     watch_collector(self._undo)
                 finally:

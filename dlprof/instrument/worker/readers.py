@@ -81,13 +81,13 @@ def _function(reader: Reader, name: str) -> Reader:
     def timed(*args: Any, **kwargs: Any) -> Any:
         try:
             if current.file is None and args:
-                current.file = _path_of(args[0])
+                current.file = path_of(args[0])
         except Exception as error:
             report_failure(error)
         if (stopwatch := current.stopwatch) is None:
             return reader(*args, **kwargs)
         pixels = stopwatch.pixels  # one reader may call another
-        result = _staged(stopwatch, name, reader, *args, **kwargs)
+        result = staged(stopwatch, name, reader, *args, **kwargs)
         if "decode" in name and (decoded := safely(count_images, result)):
             stopwatch.pixels = pixels + decoded.pixels
         return result
@@ -100,7 +100,7 @@ def _load(load: Reader, name: str) -> Reader:
         # Pillow calls load() on loaded images too.
         if (stopwatch := current.stopwatch) is None or not getattr(self, "tile", None):
             return load(self)
-        result = _staged(stopwatch, name, load, self)
+        result = staged(stopwatch, name, load, self)
         stopwatch.pixels += self.size[0] * self.size[1]
         return result
 
@@ -111,7 +111,7 @@ def _load_read(read: Reader, name: str) -> Reader:
     def timed(self: Any, read_bytes: int) -> Any:
         if (stopwatch := current.stopwatch) is None:
             return read(self, read_bytes)
-        return _staged(stopwatch, name, read, self, read_bytes)
+        return staged(stopwatch, name, read, self, read_bytes)
 
     return timed
 
@@ -120,7 +120,7 @@ def _load_read(read: Reader, name: str) -> Reader:
 METHODS = {"load": _load, "load_read": _load_read}
 
 
-def _staged(stopwatch: Stopwatch, name: str, reader: Reader, /, *args: Any, **kwargs: Any) -> Any:
+def staged(stopwatch: Stopwatch, name: str, reader: Reader, /, *args: Any, **kwargs: Any) -> Any:
     if stopwatch.active.kind == MARKED:  # a stage that the user named keeps its time
         return reader(*args, **kwargs)
     stage = safely(stopwatch.enter, name)
@@ -131,7 +131,7 @@ def _staged(stopwatch: Stopwatch, name: str, reader: Reader, /, *args: Any, **kw
             safely(stopwatch.leave, stage)
 
 
-def _path_of(source: Any) -> str | None:
+def path_of(source: Any) -> str | None:
     """Return a source's path. This runs for every sample, so avoid the slow os.PathLike test."""
     if not (isinstance(source, str) or hasattr(type(source), "__fspath__")):
         source = getattr(source, "name", None)  # of an open file, and there it may be a number

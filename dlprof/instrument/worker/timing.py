@@ -249,15 +249,17 @@ class BatchTimer:
         self.is_due = self.is_due or self._credit > 0
 
     def report(self, batch: Any, samples: int) -> None:
-        began, pixels = perf_counter_ns(), self._stopwatch.pixels
+        began, stopwatch = perf_counter_ns(), self._stopwatch
+        counts: Any = {"decoded": stopwatch.pixels, **stopwatch.frames}
         if self._part:
-            measured, pixels = self._part.scaled_to(samples), pixels * samples // self._part.samples
+            measured = self._part.scaled_to(samples)
+            counts = {key: count * samples // self._part.samples for key, count in counts.items()}
         else:
             measured = self._stopwatch.stop()
         amounts = self.effort.stop()
         _, walls, cpus, calls = zip(*measured, strict=True)
         if (stages := self._settled(measured, samples)) is not None:
-            amounts["samples"], amounts["decoded"] = samples, pixels
+            amounts.update(counts | {"samples": samples})
             amounts["wall"], amounts["cpu"] = sum(walls), sum(cpus)
             amounts.update(quietly(_weights, batch) or {})  # some tensors have no storage
             self._journal.send(

@@ -16,6 +16,7 @@ class Cached(TypedDict):
     first_speedup: float | None
     later_speedup: float | None
     run_speedup: float | None
+    is_first_foreseen: NotRequired[bool]
 
 
 class Fix(TypedDict):
@@ -24,7 +25,7 @@ class Fix(TypedDict):
     `by_hand` is the same change in plain PyTorch, to make at `location`. One with a `risk` to the
     data is only advice. A `cache` has the size of all samples (null if their number is unknown)
     and of one, the `share` that fits, and the gain of all the loader's fixes in the first epoch, in
-    later ones, and over `epochs`."""
+    later ones, and over `epochs`. If `is_first_foreseen`, the first is worked out, not timed."""
 
     kind: Literal["fix"]
     loader: str

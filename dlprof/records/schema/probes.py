@@ -97,9 +97,18 @@ class Handover(OfLoader):
     batch_samples: NotRequired[float]  # as the workers make them
 
 
+class VideoEffort(TypedDict):
+    decoded_frames: float
+    converted_frames: float
+    avoidable_frames: float
+    blind_seeks: float
+
+
 class Effort(OfLoader):
     """Shares are of the time to make a batch. Bytes, pixels, frames and requests over a network
-    are per sample. `latency_s` is a request's wait for its first byte."""
+    are per sample. `latency_s` is a request's wait for its first byte. `video` counts the frames
+    that were decoded, those that became pictures, and those that keyframes 8 apart would spare. It
+    leaves out the frames passed in `blind_seeks`, whose keyframes the decoder does not tell."""
 
     kind: Literal["effort"]
     cpu_share: float | None
@@ -113,6 +122,7 @@ class Effort(OfLoader):
     kept_pixels: float | None
     kept_frames: float | None
     slowest_fifth_share: NotRequired[float]  # of the time of all samples
+    video: NotRequired[VideoEffort]
     requests: NotRequired[float]
     fetched_bytes: NotRequired[float]
     latency_s: NotRequired[float | None]

@@ -72,10 +72,12 @@ def _describe_cache(loader: str, cache: Cached) -> str:
         said += "." if share == 1 else f", for the {units.percent(share)} of its samples that fit."
     if not (cache["first_speedup"] and cache["later_speedup"] and cache["run_speedup"]):
         return said
+    foreseen = " The first epoch's figure is worked out from the cost of a frame."
     return (
         f"{said} With all its fixes, the loader is {units.times(cache['first_speedup'])} as "
         f"fast in the first epoch, and {units.times(cache['later_speedup'])} in later ones. That "
         f"is {units.times(cache['run_speedup'])} over {units.count(cache['epochs'], 'epoch')}."
+        f"{foreseen * cache.get('is_first_foreseen', False)}"
     )
 
 

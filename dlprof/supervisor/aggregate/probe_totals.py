@@ -295,6 +295,13 @@ class ProbeTotals:
             "kept_pixels": ratio(counts["pixels"], samples),
             "kept_frames": ratio(counts["frames"], samples),
         }
+        if counts["decoded_frames"]:
+            effort["video"] = {
+                "decoded_frames": counts["decoded_frames"] / samples,
+                "converted_frames": counts["converted_frames"] / samples,
+                "avoidable_frames": counts["avoidable_frames"] / samples,
+                "blind_seeks": counts["blind_seeks"] / samples,
+            }
         if requests := counts.get("requests"):
             effort["requests"] = requests / samples
             effort["fetched_bytes"] = counts["fetched"] / samples

@@ -31,7 +31,7 @@ from dlprof.storage.store import LIMIT_VARIABLE
 from dlprof.system import pagecache
 from dlprof.system.machine import Pacer
 from dlprof.trial.switching.loaders import ScriptLoader
-from dlprof.trial.switching.recording import Repeating
+from dlprof.trial.switching.recording import Repeating, SameDraws
 from dlprof.wire import questions
 from dlprof.wire.questions import Answer, BlockOptions, Question, Row
 
@@ -213,6 +213,7 @@ class Block:
         own, options = self.loader, self.options
         is_later = options["cached_share"] is not None
         fixes = [*self._fixes, Repeating()] if is_later and own.is_stream else self._fixes
+        fixes = [*fixes, SameDraws()] if is_later and any(f.repeats_draws for f in fixes) else fixes
         order = self._later_epoch(fixes) if is_later else None
         fixes = [*fixes, _Evicting()] if options["is_cold"] else fixes
         source = Source(own, fixes, order, self._patience_s, options["is_guarded"])

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from dlprof.fixes.base import Fix, LoaderHooks, Read
+from dlprof.fixes.base import Fix, LoaderHooks, Read, copy_indices, has_indices
 from dlprof.fixes.fixed_loader import make_fixed_loader
 from dlprof.instrument.dataloader import internals
 from dlprof.instrument.objects.batches import count_samples
@@ -30,12 +30,29 @@ KEPT_BYTES = 64 << 20
 
 def _read_aligned(read: Read, dataset: Any) -> Read:
     """Make a batch's draws depend on its indices, and not on the worker that makes it."""
+    generators = generators_of([dataset])
 
     def read_reseeded(indices: Any) -> Any:
-        reseed(zlib.crc32(repr(indices).encode()), generators_of([dataset]))
+        reseed(zlib.crc32(repr(indices).encode()), generators)
         return read(indices)
 
     return read_reseeded
+
+
+@dataclass(frozen=True)
+class SameDraws(Fix):
+    """Makes each sample draw the same whenever it comes, in whatever batch."""
+
+    name = "same_draws"
+    depends_on = ()
+
+    def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
+        return LoaderHooks(read_one=_read_each_aligned if has_indices(loader) else None)
+
+
+def _read_each_aligned(read: Read, dataset: Any) -> Read:
+    aligned = _read_aligned(read, dataset)
+    return lambda indices: [each for index in copy_indices(indices) for each in aligned([index])]
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ class LoaderSearch:
             Candidate(**{**each, "fix": parse_fixes([each["fix"]])[0]})  # type: ignore[arg-type]
             for each in survey["candidates"]
         ]
-        self.trials.caches = {each.fix.name: each for each in found if each.fix.warms_up}
+        self.trials.caches = [each for each in found if each.fix.warms_up]
         if not self.trials.watched_s:  # a short block shows how long the others have to be
             self.trials.timing([])
         for candidate in self._in_turn(found):
@@ -179,6 +179,8 @@ class LoaderSearch:
             record["cache"]["first_speedup"] = gain.by_epoch["first"]
             record["cache"]["later_speedup"] = gain.by_epoch["later"]
             record["cache"]["run_speedup"] = gain.estimate.speedup
+            if any(map(self.trials.fill_s, self.kept)):
+                record["cache"]["is_first_foreseen"] = True
 
     def _drop_as_no_faster(self, estimate: SpeedupEstimate) -> None:
         self.drop(f"timed again, it showed no gain ({units.times(estimate.speedup)})")

@@ -83,7 +83,7 @@ class LoaderTrials:
     step_s: float  # which is a pause where the script's loop cannot be had
     patience_s: float
     watched_s: float | None = None  # the time of a batch, if the loader was watched
-    caches: dict[str, Candidate] = field(default_factory=dict)  # by the name of their fix
+    caches: list[Candidate] = field(default_factory=list)
     has_paused: bool = False  # in place of the script's step, for some block
 
     def __post_init__(self) -> None:
@@ -125,10 +125,25 @@ class LoaderTrials:
     ) -> Timing:
         """Time one block in the script's loop."""
         duration = CONFIRMING if is_confirming else TRYING
-        timing = self._block(fixes, epoch, duration, is_guarded, is_alone=False)
+        if epoch == "first" and any(map(self.fill_s, fixes)):
+            timing = Timing(self._foreseen(fixes), 0)
+        else:
+            timing = self._block(fixes, epoch, duration, is_guarded, is_alone=False)
         self._latest[repr(fixes), epoch] = timing.time
         self._expected_s[repr(fixes), epoch] = timing.time.batch_s
         return timing
+
+    def fill_s(self, fix: Fix) -> float | None:
+        return next((each.fill_s for each in self.caches if each.fix == fix), None)
+
+    def _foreseen(self, fixes: list[Fix]) -> BlockTime:
+        """Return the time of a first epoch whose samples fill a cache for each other."""
+        later, others = self.latest(fixes, "later"), [f for f in fixes if not self.fill_s(f)]
+        cores = min(max(1, self.workers(fixes)), self.loader["fingerprint"]["cores"])
+        added_s = sum(known(map(self.fill_s, fixes))) / cores
+        if any(fix.warms_up for fix in others):
+            added_s += max(0.0, self.latest(others).batch_s - self.latest(others, "later").batch_s)
+        return later._replace(batch_s=later.batch_s + added_s)
 
     def alone_s(self, fixes: list[Fix], before: list[Fix], epoch: Epoch) -> float:
         """Return the time of a batch without any step, which no loop can beat."""
@@ -147,7 +162,8 @@ class LoaderTrials:
         batches, first_epoch = self._block_length(fixes, epoch, duration.timed_s, warm_up)
         if epoch == "later" and self.loader["is_stream"]:  # which cannot repeat its batches
             batches = min(batches, self._repeated_batches())
-        cache = next((self.caches[fix.name] for fix in fixes if fix.warms_up), None)
+        caches = [each for each in self.caches if each.fix in fixes]
+        cache = max(caches, key=lambda each: each.size_bytes or 0, default=None)
         size_bytes = cache.share * (cache.size_bytes or 0) if cache else self._source_bytes
 
         def options() -> BlockOptions:
@@ -300,7 +316,7 @@ class LoaderTrials:
         return {
             "task": task,
             "loader": self.loader["name"],
-            "fixes": list(map(dump_fix, fixes)),
+            "fixes": [dump_fix(fix.on_trial()) for fix in fixes],
             "patience_s": self.patience_s,
             "variables": {},
             "options": {},
