@@ -4,81 +4,30 @@ ONLY=name,name picks some. It needs the packages in scripts/pipelines/others/req
 """
 
 import os
-import re
 import subprocess
 import sys
-import tempfile
 from contextlib import contextmanager
 from statistics import geometric_mean, median
-from typing import NamedTuple
 
 import psutil
 
-from dlprof.records import schema
-from dlprof.records.run import read_run
-from dlprof.storage.folders import cache_folder
+from harness import finish, verdict
+from own_clock import WORKERS, clocked, fixed, script_of
 
-from harness import PIPELINES, execute, finish, folder, show, verdict
-
-SCRIPTS = PIPELINES / "others"
 TUNED_FOR = ("albumentations", "monai", "lerobot", "open_clip", "ultralytics", "whisper")
 HELD_OUT = ("cityscapes", "pcam", "timm_jitter", "librispeech")
 CLOSE = ("open_clip",)  # as its reference is
-ROUNDS, EPOCHS, WORKERS = int(os.environ.get("ROUNDS", 2)), 4, (2, 4)
+ROUNDS = int(os.environ.get("ROUNDS", 2))
 OF_REFERENCE, MEAN_GAIN, FIRST_EPOCH, STATED_ERROR, CROPS_GAIN = 0.9, 3, 0.15, 0.15, 2.5
 # For the cache that does not fit: the share that the limit allows, and the memory that is left.
 SHARE_THAT_FITS, MEMORY_LEFT = 0.5, 1400 << 20
 HOG = "import sys; held = b'x' * int(sys.argv[1]); print(flush=True); sys.stdin.read()"
 
 
-class Clocked(NamedTuple):
-    first_s: float
-    later_s: float
-    checksum: str
-
-
-def clocked(command, epochs=EPOCHS):
-    """Time a script's epochs by its own clock, with an empty cache."""
-    with tempfile.TemporaryDirectory() as cache:
-        done = subprocess.run(
-            [sys.executable, *map(str, command), f"--epochs={epochs}"],
-            cwd=SCRIPTS,
-            env=os.environ | {"DLPROF_SAMPLE_CACHE": cache},
-            capture_output=True,
-            text=True,
-        )
-    if done.returncode or "runs without" in done.stderr:
-        sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
-    first, *later = map(float, re.findall(r"epoch_s (\S+)", done.stdout) or [0])
-    return Clocked(first, median(later or [0]), re.search(r"checksum (\w+)", done.stdout)[1])
-
-
-def script_of(name):
-    script = [f"with_{name}.py", cache_folder() / "bench-others" / name]
-    if not (script[1] / "done").exists():
-        clocked(script, epochs=0)
-    return script
-
-
-def fixed(name, script):
-    """Return the command that applies what `fix` has kept, and the gain that it stated for later epochs."""
-    out, allow = folder(), "close" if name in CLOSE else "identical"
-    fix = [sys.executable, "-m", "dlprof", "fix", "--out", out, "--allow", allow]
-    took_s = execute([*fix, *script], SCRIPTS)
-    run = read_run(out)
-    kept = [each for each in run.select(schema.Fix) if each["kept"]]
-    caches = [each["cache"] for each in kept if "cache" in each]
-    stated = caches[0]["later_speedup"] if caches else run.select(schema.Remedy)[0]["speedup"]
-    size = "".join(f"; {each['sample_bytes'] / 2**20:.2f} MiB a sample" for each in caches)
-    names = ", ".join(each["name"] for each in kept) or "nothing"
-    show(f"{name}: {names}{size}; stated {stated or 1:.2f}x; fix took {took_s:.0f} s")
-    return ["-m", "dlprof", "apply", out / "fixes.yaml", *script] if kept else script, stated or 1
-
-
 def measure(name, has_reference=True):
     """Return the gains of `fix` and of the reference in later epochs, against the best workers."""
     script = script_of(name)
-    applied, _ = fixed(name, script)
+    applied, _ = fixed(name, script, "close" if name in CLOSE else "identical")
     tries = {count: clocked([*script, f"--workers={count}"], 2).later_s for count in WORKERS}
     best = min(tries, key=tries.get)
     commands = [

@@ -1,5 +1,6 @@
 """Describes frames without their pixels, and finds what an operation makes of such frames."""
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ class Form(NamedTuple):
 
     @property
     def frame_bytes(self) -> int:
-        return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def shape_for(self, count: int) -> tuple[int, ...]:
         return tuple(count if nth == self.axis else size for nth, size in enumerate(self.shape))
@@ -39,7 +40,7 @@ class Form(NamedTuple):
         """Return an array for so many frames, on `memory` if that is given."""
         shape = self.shape_for(count)
         stored = np.ndarray([shape[axis] for axis in self.order], self.dtype, memory)
-        return stored.transpose(np.argsort(self.order))
+        return stored.transpose([*map(self.order.index, range(len(shape)))])
 
     def frame_in(self, array: np.ndarray, nth: int) -> np.ndarray:
         return array if self.axis is None else array[along(self.axis, slice(nth, nth + 1))]

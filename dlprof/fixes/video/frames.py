@@ -1,5 +1,6 @@
 """Finds frames in a cache directory, or decodes and stores them with their neighbours."""
 
+import copy
 import fcntl
 import functools
 import os
@@ -151,7 +152,7 @@ class FrameStore:
                     file, layout, decoder, options, getattr(self._readers, "threads", None)
                 )
                 found = fact(f"attributes {video.key}", lambda: decoder.attributes(video))
-                return (video, codec.loads(codec.dumps(found))) if found else None
+                return (video, {k: copy.copy(v) for k, v in found.items()}) if found else None
         return None
 
     @unseen
@@ -162,9 +163,7 @@ class FrameStore:
             return None
         reached = {*numbers, *(min(each + LOOKAHEAD, layout.length - 1) for each in numbers)}
         with suppress(OSError, MemoryError):
-            for stretch in np.unique(
-                layout.starts.searchsorted(list(reached), "right") - 1
-            ).tolist():
+            for stretch in sorted(set(map(layout.stretch_of, reached))):
                 name = f"sound {video.file.key} {stretch}"
                 if (passes := self._fact(name, None)) is None and self._wants(video, numbers):
                     passes = self._fact(name, functools.partial(is_sound, video, stretch))

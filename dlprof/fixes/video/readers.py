@@ -21,7 +21,6 @@ from dlprof.fixes.video.videos import Decoder, Video
 from dlprof.instrument.core.hooks import Call, around
 from dlprof.instrument.core.side_table import SideTable
 
-CHUNK_BYTES = 32 << 20  # of the frames that one call decodes
 SCALARS = (str, int, float, bool, type(None), torch.dtype)
 
 
@@ -155,15 +154,6 @@ def _clip(video: Video, numbers: Any) -> Clip | None:
     return lender.clip(video, (wanted.astype(np.int64) % length).tolist()) if is_valid else None
 
 
-def _in_chunks(layout: Layout, numbers: Sequence[int]) -> Iterator[list[int]]:
-    count = max(1, CHUNK_BYTES // (3 * layout.size[0] * layout.size[1]))
-    return (list(numbers[start : start + count]) for start in range(0, len(numbers), count))
-
-
-def _singly(clip: Any) -> Iterator[Any]:
-    return (clip[nth : nth + 1] for nth in range(len(clip)))
-
-
 class Decord(_ReaderClass):
     name, path, closing = "decord", "decord.video_reader:VideoReader", "__del__"
     threads_option, usual_threads = "num_threads", 0
@@ -195,10 +185,10 @@ class Decord(_ReaderClass):
             return {k: v for k, v in vars(reader).items() if k != "_handle"} if is_alike else None
 
     def frames(self, reader: Any, layout: Layout, numbers: Sequence[int]) -> Iterator[Any]:
-        for chunk in _in_chunks(layout, numbers):
-            with sys.modules["decord.bridge"]._BridgeScope("native"):
-                clip = reader.get_batch(chunk).asnumpy()
-            yield from _singly(clip)
+        for number in numbers:
+            with sys.modules["decord.bridge"].use_torch():  # which spares a copy
+                frame = reader.get_batch([number])
+            yield frame.numpy()
         reader.seek(0)  # or it would go on decoding, and keeping, the rest of the video
 
     def is_a_rewind(self, method: str, args: tuple[Any, ...]) -> bool:
@@ -301,12 +291,13 @@ class Torchcodec(_ReaderClass):
             return {k: v for k, v in vars(reader).items() if k != "_decoder"} if is_alike else None
 
     def frames(self, reader: Any, layout: Layout, numbers: Sequence[int]) -> Iterator[Any]:
-        for chunk in _in_chunks(layout, numbers):
-            clip, *times = vars(reader.get_frames_at(chunk)).values()
-            known = _times(layout, chunk)[: 1 + layout.has_an_even_rate]
-            if not all(map(torch.equal, times, known)):
+        for number in numbers:
+            frame = reader.get_frames_at([number])
+            told = float(frame.pts_seconds), float(frame.duration_seconds)
+            known = tuple(map(float, _times(layout, [number])))[: 1 + layout.has_an_even_rate]
+            if told[: len(known)] != known:
                 raise ValueError("its frames are not at the times that its index gives")
-            yield from _singly(clip)
+            yield frame.data
 
     def serve(self, method: str, video: Video, *args: Any, **kwargs: Any) -> Any:
         if not (method == "__getitem__" or video.layout.has_an_even_rate):

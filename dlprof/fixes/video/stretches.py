@@ -29,6 +29,7 @@ class Layout(NamedTuple):
     time_base: Fraction
     size: tuple[int, int]
     codec: str
+    has_an_even_rate: bool
 
     @property
     def length(self) -> int:
@@ -46,10 +47,6 @@ class Layout(NamedTuple):
 
     def seconds(self, ticks: Any) -> Any:
         return ticks.astype(np.float64) * self.time_base.numerator / self.time_base.denominator
-
-    @property
-    def has_an_even_rate(self) -> bool:
-        return self.length < 3 or bool(np.ptp(np.diff(self.times)) <= 1)
 
 
 def open_container(file: Any, options: dict[str, str] | None = None, threads: int = 1) -> Any:
@@ -101,6 +98,7 @@ def layout_of(container: Any) -> Layout | None:
         Fraction(stream.time_base),
         (context.width, context.height),
         context.codec.canonical_name,
+        len(rows) < 3 or bool(np.ptp(np.diff(times[order])) <= 1),
     )
 
 

@@ -49,6 +49,13 @@ def kept_array(name, make):
     return np.asarray(np.load(file, mmap_mode="c"))
 
 
+def evict(folder):
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def tensors_in(batch):
     if isinstance(batch, torch.Tensor):
         yield batch.as_subclass(torch.Tensor)
@@ -66,6 +73,7 @@ def main(generate, build, reference, step_s):
     parser.add_argument("--reference", action="store_true")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--evict", action="store_true", help="the cache, before each epoch")
     args = parser.parse_args()
     if not (done := args.data / "done").exists():
         args.data.mkdir(parents=True, exist_ok=True)
@@ -83,6 +91,8 @@ def main(generate, build, reference, step_s):
     train_loader = (reference if args.reference else build)(args.data.absolute(), args.workers)
     finish, checksum = getattr(train_loader, "on_arrival", None), hashlib.sha256()
     for _ in range(args.epochs):
+        if args.evict:
+            evict(Path(os.environ["DLPROF_SAMPLE_CACHE"]))
         began = time.perf_counter()
         for batch in train_loader:
             for tensor in tensors_in(finish(batch) if finish else batch):

@@ -1,4 +1,9 @@
-"""LeRobot's dataset, with two H.264 cameras of 640x480 and a chunk of 100 actions."""
+"""LeRobot's dataset, with two H.264 cameras of 640x480 and a chunk of 100 actions.
+
+With EXTRACTED=1, its reference reads frames that were extracted ahead of training.
+"""
+
+import os
 
 import shared_loop
 
@@ -69,15 +74,34 @@ class ColumnsInMemory(torch.utils.data.Dataset):
         item["action"] = self.columns["action"][rows.clamp(max=episode["dataset_to_index"] - 1)]
         for name, file in self.files[nth].items():
             at_s = episode[f"videos/{name}/from_timestamp"] + float(item["timestamp"])
-            item[name] = video_utils._default_decoder_cache.get_decoder(file)[round(at_s * FPS)]
+            item[name] = self.frame(file, round(at_s * FPS))
         return item | {"task": self.tasks[int(item["task_index"])]}
+
+    def frame(self, file, number):
+        return video_utils._default_decoder_cache.get_decoder(file)[number]
+
+
+class Extracted(ColumnsInMemory):
+    def __init__(self, source):
+        from torchcodec.decoders import VideoDecoder
+
+        super().__init__(source)
+        files = sorted({file for own in self.files for file in own.values()})
+        self.frames = {
+            file: shared_loop.kept_array(
+                nth, lambda f=file: VideoDecoder(f)[:].contiguous().numpy()
+            )
+            for nth, file in enumerate(files)
+        }
+
+    def frame(self, file, number):
+        return torch.from_numpy(self.frames[file][number])
 
 
 def reference(root, workers):
     """Reads the table once, and sends frames as bytes."""
-    loader = torch.utils.data.DataLoader(
-        ColumnsInMemory(dataset_at(root)), 8, True, num_workers=workers
-    )
+    kind = Extracted if os.environ.get("EXTRACTED") else ColumnsInMemory
+    loader = torch.utils.data.DataLoader(kind(dataset_at(root)), 8, True, num_workers=workers)
     loader.on_arrival = lambda batch: (
         batch | {name: batch[name].float().div_(255) for name in CAMERAS}
     )
