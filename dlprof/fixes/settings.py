@@ -224,10 +224,10 @@ class ReuseMemory(Fix):
         return super().refusal(loader) if platform.libc_ver()[0] == "glibc" else "it needs glibc"
 
     def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks:
-        return LoaderHooks(start_worker=_keep_freed_memory)
+        return LoaderHooks(start_worker=keep_freed_memory)
 
 
-def _keep_freed_memory(_dataset: Any) -> None:
+def keep_freed_memory(_dataset: Any) -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
     libc.mallopt(M_MMAP_THRESHOLD, LARGEST_BLOCK)

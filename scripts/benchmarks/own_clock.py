@@ -47,7 +47,7 @@ def script_of(name, data=""):
 
 
 def fixed(name, script, allow="identical"):
-    """Return the command that applies what `fix` has kept, and the gain that it stated for later epochs."""
+    """Return the command that applies what `fix` keeps, and its stated gain in later epochs."""
     out = folder()
     fix = [sys.executable, "-m", "dlprof", "fix", "--out", out, "--allow", allow]
     took_s = execute([*fix, *script], SCRIPTS)

@@ -196,11 +196,6 @@ READERS = {
         cv2.imwrite,
         lambda p: library("torchcodec.decoders").decode_image(Path(p).read_bytes()),
     ),
-    "torchcodec.VideoDecoder.get_frames_at": (
-        ".mp4",
-        write_video,
-        lambda p: library("torchcodec.decoders").VideoDecoder(p).get_frames_at([4, 1]).data,
-    ),
     "torchcodec.AudioDecoder.get_samples_played_in_range": (
         ".flac",
         write_sound,

@@ -1,5 +1,7 @@
 """`fixes.yaml`, and what `apply` does once the pipeline has moved on."""
 
+import functools
+import math
 import os
 import runpy
 import subprocess
@@ -216,6 +218,15 @@ def test_apply_tells_when_fixes_did_not_run(old, new, flags, code, words, tmp_pa
     command = [sys.executable, "-m", "dlprof", "apply", *flags, file, script]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == code and words in done.stderr
+
+
+def test_the_order_of_a_dict_is_no_part_of_a_fingerprint(tmp_path):
+    def fingerprint(names):
+        loader = loader_of(tmp_path)
+        loader.collate_fn = functools.partial(max, key={e: getattr(math, e) for e in names})
+        return PipelineWalker(loader).fingerprint()
+
+    assert fingerprint(["sin", "cos"]) == fingerprint(["cos", "sin"]) != fingerprint(["sin"])
 
 
 def test_a_stored_plan_that_counted_a_namesake_still_applies(tmp_path):

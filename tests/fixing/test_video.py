@@ -1,10 +1,12 @@
 """The video fixes, on real workers, decoders and files, against the plain loader."""
 
+import functools
 import io
 import os
 import random
 import shutil
 import subprocess
+import threading
 from fractions import Fraction
 from pathlib import Path
 
@@ -14,6 +16,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset
@@ -25,7 +29,7 @@ from dlprof.fixes import notices, parse_fixes
 from dlprof.fixes.base import SpoiledBatch
 from dlprof.fixes.calls import serving
 from dlprof.fixes.fixed_loader import make_fixed_loader
-from dlprof.fixes.state import files
+from dlprof.fixes.state import files, native_opens
 from dlprof.fixes.video import frames, videos
 from dlprof.instrument.objects.generators import reseed
 from dlprof.instrument.objects.pieces import pieces_of
@@ -213,6 +217,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("read", "last"), WAYS.values(), ids=WAYS)
 def test_random_clips_share_their_frames_after_the_fixed_steps(read, last, video):
     (candidate,) = found(loader := loader_of(read, video, 8))
@@ -221,6 +226,12 @@ def test_random_clips_share_their_frames_after_the_fixed_steps(read, last, video
     assert 0 < decoded(loader, candidate["fix"]) <= LENGTH * len(calls)
     assert decoded(loader, candidate["fix"], seed=1) == 0 or len(calls) > 1
     compile(candidate["by_hand"], "by hand", "exec")
+
+
+def test_a_decoder_that_the_dataset_keeps_is_served(video):
+    kept = functools.cache(codecs.VideoDecoder)
+    (candidate,) = found(loader := loader_of(lambda path, start: kept(path)[start], video))
+    assert [decoded(loader, candidate["fix"]) for _ in range(2)] == [LENGTH, 0]
 
 
 def test_the_size_is_that_of_all_frames_after_the_resize(video):
@@ -246,6 +257,7 @@ def test_the_same_frames_each_epoch_are_kept_without_their_neighbours(video):
 
 @pytest.mark.parametrize("decoder", ["decord", "torchcodec", "pyav"])
 @pytest.mark.parametrize("resize", ["decoder", "after", "after_float"])
+@pytest.mark.slow
 def test_the_built_in_dataset_is_served(decoder, resize, video):
     options = {"decoder": decoder, "resize": resize, "sampling": "random", "clips_per_video": 6}
     dataset = VideoFolder(str(Path(video).parent), "40x64", 4, **options)
@@ -327,6 +339,7 @@ def with_every_decoder(path, start):
     return [or_its_error(each)(path, start) for each in reads]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "make"), ODD_FILES.items(), ids=ODD_FILES)
 def test_an_odd_file_behaves_as_without_the_fix(name, make, video, tmp_path):
     make(video, path := tmp_path / name)
@@ -368,11 +381,11 @@ def test_a_reader_goes_on_with_the_file_that_it_opened_and_from_where_it_is(vide
 def test_a_container_catches_up_when_it_is_asked_for_more(video):
     def read(path, start):
         with av.open(path) as container:
-            given = container.decode(video=0)
-            first = [next(given) for _ in range(start)]
+            played = container.decode(video=0)
+            first = [next(played) for _ in range(start)]
             facts = container.format.name, [int(each.pict_type) for each in first[-2:]]
             assert isinstance(container, av.container.InputContainer)
-            return facts, next(given).to_ndarray(), next(container.decode(video=0)).pts
+            return facts, next(played).to_ndarray(), next(container.decode(video=0)).pts
 
     assert decoded(loader_of(read, video), cached("av > to_ndarray"))
 
@@ -450,8 +463,8 @@ def test_frames_that_do_not_fit_are_offered_by_their_cost_or_as_jpegs(video, mon
     expected = np.array(list(loader), float)
     for _ in range(2):
         reseed(0)
-        given = np.array(list(make_fixed_loader(loader, parse_fixes([small["fix"]]))))
-        assert 0 < np.abs(given - expected).mean() < 8
+        ours = np.array(list(make_fixed_loader(loader, parse_fixes([small["fix"]]))))
+        assert 0 < np.abs(ours - expected).mean() < 8
 
 
 @pytest.mark.parametrize("name", ["depth.mp4", "flat.mp4", "grey.mp4", "exact.mkv"])
@@ -478,3 +491,33 @@ def test_open_readers_are_bounded(video, tmp_path, monkeypatch):
     fix = parse_fixes([{"video_readers": {"calls": ["decord"]}}])
     counts = [n for batch in make_fixed_loader(loader_of(read, None, 12), fix) for n in batch]
     assert counts[0] > 0 and max(counts) <= 4
+
+
+CHAINS = [
+    "decord > from_numpy > permute > float > interpolate > round_ > byte",
+    "decord > take > resize > stack",
+    "torchcodec > take > stack",
+    "av > to_ndarray > stack",
+]
+
+
+@pytest.mark.slow
+@settings(max_examples=16, suppress_health_check=list(HealthCheck))
+@given(
+    ways=st.lists(st.sampled_from([e for e in WAYS if "native" not in e]), min_size=1, max_size=3),
+    name=st.sampled_from(["frame_cache", "video_readers"]),
+    keeps_workers=st.booleans(),
+)
+def test_no_script_can_tell_a_plan_from_its_own_loader(ways, name, keeps_workers, video, applied):
+    def epochs(prepare):
+        loader = prepare(loader_of(lambda *a: WAYS[random.choice(ways)][0](*a), video))
+        return [contents(loader, seed) for seed in range(2)]
+
+    fixes = [{name: {"calls": CHAINS}}, *["keep_workers"] * keeps_workers]
+    ours, plain = epochs(lambda loader: applied(loader, *fixes)), epochs(lambda loader: loader)
+    assert ours == plain
+
+
+def test_a_fork_that_waits_for_a_thread_it_lacks_is_given_up(monkeypatch):
+    monkeypatch.setattr(native_opens, "PATIENCE_S", 3600)
+    assert not native_opens.try_in_fork(threading.Event().wait).repeats

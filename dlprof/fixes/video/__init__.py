@@ -14,7 +14,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from dlprof.config.options import Count, Rule
 from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, Refusal
@@ -31,7 +31,7 @@ class VideoFix(Fix):
     warms_up = True
     repeats_draws = True
     defers_images = True
-    depends_on = ("dataset", "transforms")
+    depends_on: ClassVar[tuple[str, ...]] = ("dataset", "transforms")
 
     calls: Names  # each is a decoder, and the operations on its frames that may wait
 
@@ -39,7 +39,7 @@ class VideoFix(Fix):
     def before_the_survey(cls) -> None:
         from dlprof.fixes.video import running
 
-        running.hook_decoders()
+        running.hook_decoders(adopts=True)
 
     @classmethod
     def candidates(cls, context: FixContext) -> Iterator[Candidate]:

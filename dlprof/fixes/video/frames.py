@@ -32,7 +32,8 @@ MOST_FACTS, LOCKS = 512, 4096
 FRAME_S = 0.004  # about, to decode
 FACTS_SHARE = 0.02  # of the cache's limit, which frames leave free
 
-Given, Result = ParamSpec("Given"), TypeVar("Result")
+Given = ParamSpec("Given")
+Result = TypeVar("Result")
 
 
 class Recipe(NamedTuple):
@@ -146,7 +147,7 @@ class FrameStore:
                 return stretches.layout_of(container)
 
         with suppress(OSError, MemoryError):
-            file = File(given)
+            file = given if type(given) is File else File(given)
             if not self._checks.has_failed and (layout := fact(f"layout {file.key}", layout_of)):
                 video = Video(
                     file, layout, decoder, options, getattr(self._readers, "threads", None)

@@ -75,10 +75,9 @@ def _open(proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
     if is_served and lender and _watch(lender):
         found = lender.store.open(DECODER, args[0], options)
     if found:
-        given = found[0].file.in_place_of
-        return _Container(
-            _Playback(*found, unseen(lambda: proceed(given(args[0]), *args[1:], **kwargs)))
-        )
+        video, facts = found
+        opening = unseen(lambda: proceed(video.file.in_place_of(args[0]), *args[1:], **kwargs))
+        return _Container(_Playback(video, facts, opening))
     return proceed(*args, **kwargs)
 
 
@@ -89,7 +88,7 @@ def _watch(lender: Lender) -> bool:
         frame: FrameType | None = sys._getframe()
         while frame:
             frame.f_trace, frame.f_trace_lines, frame = _trace, False, frame.f_back
-        lender.undo.append(lambda: sys.gettrace() is _trace and sys.settrace(None))
+        lender.undo.append(lambda: sys.settrace(None) if sys.gettrace() is _trace else None)
     return sys.gettrace() is _trace
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from dlprof.fixes.calls import hooking
 from dlprof.fixes.video.clips import Clip, active
 from dlprof.fixes.video.frames import unseen
 from dlprof.fixes.video.stretches import Layout
-from dlprof.fixes.video.videos import Decoder, Video
+from dlprof.fixes.video.videos import Decoder, File, Video
 from dlprof.instrument.core.hooks import Call, around
 from dlprof.instrument.core.side_table import SideTable
 
@@ -34,6 +34,7 @@ class _Served:
 
 
 _served: SideTable[_Served] = SideTable()
+_orphans: SideTable[tuple[File, dict[str, Any]]] = SideTable()
 
 
 class _ReaderClass(Decoder):
@@ -43,6 +44,7 @@ class _ReaderClass(Decoder):
     reading: tuple[str, ...]  # the methods that `serve` is asked for
     moving: tuple[str, ...] = ()  # the others that use or change its position
     closing: str | None = None
+    adopts = False  # readers that were opened before any frames were served, as in the survey
 
     def options(self, given: dict[str, Any]) -> dict[str, Any] | None:
         """Return the reader's arguments, or None if its frames may depend on more than those."""
@@ -69,22 +71,33 @@ class _ReaderClass(Decoder):
                 hooking.route(f"{self.path}.{method}", around(partial(self._reading, method)))
 
     def _opening(self, proceed: Call, reader: Any, /, *args: Any, **kwargs: Any) -> None:
-        lender, found = active.get(), None
-        if lender and lender.wants(self.name) and not (id(reader) in _served or _replaces(reader)):
-            with suppress(TypeError):  # it will say what is wrong with its arguments
-                named = _signature(proceed).bind(reader, *args, **kwargs).arguments
-                (_, _), (_, given), *others = named.items()
-                given = self.file_in(given)
-                args, kwargs = (given,), dict(others)
-                if (options := self.options(dict(others))) is not None:
-                    found = lender.store.open(self, given, options)
+        lender, options, found = active.get(), None, None
+        is_wanted = lender.wants(self.name) if lender else self.adopts
+        if not (_served.pop(id(reader), None) or _replaces(reader)) and is_wanted:
+            with suppress(TypeError, ValueError):  # it will say what is wrong with its arguments
+                _, (_, given), *others = (
+                    _signature(proceed).bind(reader, *args, **kwargs).arguments.items()
+                )
+                args, kwargs = (given := self.file_in(given),), dict(others)
+                options = self.options(dict(others))
+        if options is not None and lender:
+            found = lender.store.open(self, given, options)
+        elif options is not None:
+            with suppress(OSError):
+                _orphans.put(reader, (File(given), options))
         if not found:
-            _served.pop(id(reader), None)
             return proceed(reader, *args, **kwargs)  # type: ignore[no-any-return]
         video, attributes = found
         vars(reader).update(attributes)
         opening = unseen(lambda own: proceed(own, video.file.in_place_of(given), **kwargs))
         _served.put(reader, _Served(video, opening))
+
+    def _adopt(self, reader: Any) -> None:
+        lender = active.get()
+        if lender and id(reader) in _orphans and lender.wants(self.name):
+            found = lender.store.open(self, *_orphans.pop(id(reader)))
+            if found:
+                _served.put(reader, _Served(found[0], None))
 
     def file_in(self, given: Any) -> Any:
         return given
@@ -92,6 +105,7 @@ class _ReaderClass(Decoder):
     def _reading(
         self, method: str, proceed: Call, reader: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
+        self._adopt(reader)
         if not (served := _served.get(id(reader))):
             return proceed(reader, *args, **kwargs)
         result = None
@@ -250,7 +264,7 @@ def _native_array() -> Any:
             return self._real.asnumpy() if self._real else self._as_numpy()
 
         def to_dlpack(self) -> Any:
-            return self.handle and self._real.to_dlpack()  # type: ignore[attr-defined]
+            return self.handle and cast(Any, self._real).to_dlpack()
 
     return NDArray
 

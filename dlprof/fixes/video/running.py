@@ -1,7 +1,10 @@
 """Runs the video fixes: the main process opens their directory, and workers use it."""
 
 import os
+import platform
+import resource
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,9 +13,11 @@ from dlprof.fixes.base import Fix, LoaderHooks, Read, Refusal
 from dlprof.fixes.cache import REFILL_VARIABLE
 from dlprof.fixes.cache.running import open_held
 from dlprof.fixes.calls import THEN
+from dlprof.fixes.settings import keep_freed_memory
 from dlprof.fixes.video import FrameCache, VideoFix, VideoReaders, pyav, readers, steps
 from dlprof.fixes.video.clips import Lender
 from dlprof.fixes.video.frames import FrameStore
+from dlprof.fixes.video.videos import MOST_READERS
 from dlprof.instrument.core.hooks import now_and_after_imports
 from dlprof.storage.store import CacheDir
 from dlprof.system import mappings
@@ -31,10 +36,21 @@ def install(fix: VideoFix, fixes: Sequence[Fix]) -> LoaderHooks | Refusal:
     if isinstance(cache_dir, Refusal):
         return cache_dir
     worker = VideoWorker(fix, cache, kept_open, cache_dir, REFILL_VARIABLE not in os.environ)
-    return LoaderHooks(read=worker.start, collate=worker.call)
+    return LoaderHooks(start_worker=_make_room, read=worker.start, collate=worker.call)
 
 
-def hook_decoders() -> None:
+def _make_room(dataset: Any) -> None:
+    """Frames are large, and each of the script's readers may now take a second descriptor."""
+    if platform.libc_ver()[0] == "glibc":
+        keep_freed_memory(dataset)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft + MOST_READERS, hard), hard))
+
+
+def hook_decoders(adopts: bool = False) -> None:
+    for each in readers.READER_CLASSES:
+        each.adopts |= adopts
     now_and_after_imports(DECODERS, lambda: [each.hook() for each in DECODERS])
 
 

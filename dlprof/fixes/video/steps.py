@@ -137,7 +137,7 @@ def _made_real(values: Any) -> None:
     for each in tree_leaves(values):
         if type(each) is _Tensor:
             vars(each).pop("_source").fill()
-            each.__class__ = torch.Tensor
+            each.__class__ = torch.Tensor  # type: ignore[assignment]
         elif type(each) is _Array and (clip := _clip_of(each)):
             clip.fill()
 
@@ -169,8 +169,8 @@ class _Array(np.ndarray):
     def __iter__(self) -> Iterator[Any]:
         return (self[nth] for nth in range(len(self)))
 
-    def __array_ufunc__(self, ufunc: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(ufunc, method)(*_plain(args), **_plain(kwargs))
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+        return getattr(ufunc, method)(*_plain(inputs), **_plain(kwargs))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if args and (function.__name__ in PURE or function is np.stack):
@@ -229,9 +229,9 @@ class _Image(LazyImage):
         self.decode()
         return function(self, *args, **kwargs)
 
-    resize = functools.partialmethod(_step, "resize")  # type: ignore[assignment]
-    convert = functools.partialmethod(_step, "convert")  # type: ignore[assignment]
-    crop = functools.partialmethod(_step, "crop")  # type: ignore[assignment]
+    resize = functools.partialmethod(_step, "resize")
+    convert = functools.partialmethod(_step, "convert")
+    crop = functools.partialmethod(_step, "crop")
 
 
 def _array(clip: Clip) -> Any:

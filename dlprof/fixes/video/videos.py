@@ -32,7 +32,7 @@ class File:
         if self.path and os.path.isfile(self.path):
             self._hold(os.open(self.path, os.O_RDONLY))
         elif type(given) is bytes or (type(given) is io.BytesIO and _is_unread(given)):
-            self._bytes = given if type(given) is bytes else given.getvalue()
+            self._bytes = given if isinstance(given, bytes) else given.getvalue()
             self.key = xxhash.xxh3_128_hexdigest(self._bytes)
         elif type(getattr(given, "raw", given)).__name__ in PLAIN_FILES and _is_unread(given):
             self._hold(os.dup(given.fileno()))

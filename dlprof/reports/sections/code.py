@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from dlprof import units
+from dlprof.analysis.frames import frames_of
 from dlprof.analysis.views import View, stage_name
 from dlprof.records import group, known, schema
 from dlprof.reports import words
@@ -53,6 +54,11 @@ def stages(view: View) -> Iterator[Block]:
         for stage in found
     ]
     yield Table(["Per sample", "wall", "CPU", "share", ""], rows, left=(0, 4))
+    for effort in view.select(schema.Effort):
+        frames, kept = frames_of(effort, view.select(schema.Video)), effort["kept_frames"]
+        if frames and kept:
+            each = units.brief(frames.decoded / kept)
+            yield Sentence(f"Frames decoded for each frame that is used: {each}.")
 
 
 STAGES = LoaderSection("Time per sample", 50, stages, terminal=("full", "minor", "tuning"))

@@ -12,11 +12,12 @@ os.environ["SPACING"] = "30"
 
 import psutil
 import torch
-import with_clips
 
 from dlprof.datasets.sample_videos import synthetic_frames, write_video
 from dlprof.fixes import parse_fixes
 from dlprof.fixes.fixed_loader import make_fixed_loader
+
+import with_clips
 
 FILES, CLIPS, LENGTH, BATCH = 1000, 10_000, 30, 10
 CALLS = ["decord", "torchcodec", "av > to_ndarray > stack"]
