@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 import threading
+from collections import deque
 from fractions import Fraction
 from pathlib import Path
 
@@ -196,12 +197,23 @@ WAYS = {
     ),
     "decord, every frame": (all_then_some, "pick"),
     "torchcodec": (codec_clip, "torchcodec"),
+    "floats, cropped": (
+        lambda *a: interpolate(codec_clip(*a).float(), (30, 37))[..., 5:25, 9:29].mean((0, 2, 3)),
+        "interpolate",
+    ),
+    "three frames as channels": (
+        lambda *a: interpolate(
+            codec_clip(*a)[:3].transpose(0, 1).float(), (23, 45), mode="bilinear"
+        ),
+        None,
+    ),
     "torchcodec, v1": (lambda *a: Resize((40, 48))(codec_clip(*a)), "to"),
     "torchcodec, v2": (lambda *a: v2.RandomCrop(24)(v2.Resize(32)(codec_clip(*a))), "reshape"),
     "torchcodec, by time": (
         lambda p, n: (
             list(codecs.VideoDecoder(p).get_frames_played_in_range(n / 30, n / 30 + 0.1))
             + list(codecs.VideoDecoder(p).get_frame_played_at(n / 31))
+            + [codecs.VideoDecoder(p).get_frame_played_at(1 - 1e-6).data]
             + [codecs.VideoDecoder(p).get_frames_played_at([n / 30, n / 47]).data]
         ),
         None,
@@ -209,7 +221,7 @@ WAYS = {
     "torchcodec, as LeRobot": (as_lerobot, "stack"),
     "av": (av_clip, "stack"),
     "av, resized": (lambda *a: resized(torch.as_tensor(av_clip(*a)).permute(0, 3, 1, 2)), "byte"),
-    "av, from the start": (av_from_the_start, "stack"),
+    "av, from the start": (av_from_the_start, "stack_by_array"),
     "av, images": (
         lambda *a: [(e.to_image().resize((48, 40)), e.time) for e in av_frames(*a)],
         "resize",
@@ -234,6 +246,7 @@ def test_a_decoder_that_the_dataset_keeps_is_served(video):
     assert [decoded(loader, candidate["fix"]) for _ in range(2)] == [LENGTH, 0]
 
 
+@pytest.mark.slow
 def test_the_size_is_that_of_all_frames_after_the_resize(video):
     (candidate,) = found(loader_of(lambda *a: resized(codec_clip(*a)), video))
     assert candidate["size_bytes"] == pytest.approx(LENGTH * (3 * 40 * 48 + 2048), rel=0.01)
@@ -249,6 +262,7 @@ def test_only_the_frames_that_are_kept_are_converted(video):
     assert sum(each.size_bytes for each in store.cache_dirs(store.samples_folder())) < 64 << 10
 
 
+@pytest.mark.slow
 def test_the_same_frames_each_epoch_are_kept_without_their_neighbours(video):
     loader = loader_of(lambda path, _: decord_clip(path, 40), video, 2)
     (candidate,) = found(loader)
@@ -336,7 +350,17 @@ def with_times(path, start):
 
 def with_every_decoder(path, start):
     reads = decord_clip, codec_clip, av_clip, av_from_the_start, with_times, as_lerobot
-    return [or_its_error(each)(path, start) for each in reads]
+    # decord reports damage from a thread, and so not at the same call each time.
+    is_damaged = Path(path).name.startswith(("damaged", "truncated"))
+    return [or_its_error(each)(path, start) for each in reads[is_damaged:]]
+
+
+def test_damaged_frames_are_left_to_the_scripts_own_reader(video, tmp_path):
+    overwritten(video, path := tmp_path / "a.mp4", 0.4)
+    loader = loader_of(or_its_error(lambda path, _: decord_clip(path, 20)), str(path), 2)
+    made.take()
+    assert list(make_fixed_loader(loader, parse_fixes([cached("decord")])))
+    assert not made.take()
 
 
 @pytest.mark.slow
@@ -413,12 +437,19 @@ def swallowing_a_refusal(path, start):
             "native code read",
         ),
         (written_through_a_view, "decord > crop", "two views"),
+        (lambda *a: av_frames(*a)[0].dts, "av > to_ndarray", "dts"),
+        (lambda path, _: len(list(av.open(path).demux())), "av > to_ndarray", "packets"),
         (swallowing_a_refusal, "av > to_ndarray", "to native code"),
     ],
 )
+@pytest.mark.slow
 def test_a_use_that_no_stand_in_can_follow_spoils_its_batch(read, calls, reason, video):
     with pytest.raises(SpoiledBatch, match=reason):
         list(make_fixed_loader(loader_of(read, video), parse_fixes([cached(calls)])))
+
+
+def plus_one(clip: torch.Tensor):
+    return clip + torch.tensor(1)
 
 
 @pytest.mark.parametrize(
@@ -428,11 +459,18 @@ def test_a_use_that_no_stand_in_can_follow_spoils_its_batch(read, calls, reason,
         lambda clip: (np.asarray(clip), clip.mean(), clip + 1, np.concatenate([clip, clip])),
         lambda clip: torch.from_numpy(clip).permute(0, 3, 1, 2).float().flip(0),
         lambda clip: torch.from_numpy(clip).permute(3, 0, 1, 2).reshape(3, -1),
+        lambda clip: np.stack(deque(clip)),
+        lambda clip: (setattr(clip, "shape", (4, 128, 96, 3)), clip[:, :8]),
+        lambda clip: torch.jit.script(plus_one)(torch.tensor(clip)),
         lambda clip: clip,
     ],
 )
 def test_other_steps_than_the_plans_get_the_real_frames(use, video):
-    fix = cached("decord > from_numpy > permute > float > interpolate > round_ > byte")
+    fix = cached(
+        "decord > from_numpy > permute > float > interpolate > round_ > byte",
+        "decord > take",
+        "decord > tensor",
+    )
     assert decoded(loader_of(lambda *a: use(decord_clip(*a)), video), fix)
 
 
@@ -448,6 +486,7 @@ def test_a_changed_entry_is_found_by_a_spot_check(video, monkeypatch, capfd):
     assert "the cache is now off" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_frames_that_do_not_fit_are_offered_by_their_cost_or_as_jpegs(video, monkeypatch):
     monkeypatch.setenv("DLPROF_CACHE_LIMIT", "700kB")
     loader = loader_of(decord_clip, video, 12)
@@ -468,6 +507,7 @@ def test_frames_that_do_not_fit_are_offered_by_their_cost_or_as_jpegs(video, mon
 
 
 @pytest.mark.parametrize("name", ["depth.mp4", "flat.mp4", "grey.mp4", "exact.mkv"])
+@pytest.mark.slow
 def test_masks_and_depth_are_never_compressed(name, video, tmp_path):
     options = {
         "depth.mp4": ("-c", "copy"),
@@ -478,6 +518,17 @@ def test_masks_and_depth_are_never_compressed(name, video, tmp_path):
     ffmpeg("-i", video, *options[name], path := tmp_path / ".." / f"{id(tmp_path)} {name}")
     fix = {"compressed_frames": {"calls": ["torchcodec"]}}
     assert decoded(loader_of(codec_clip, str(path.resolve())), fix)
+
+
+def test_frames_that_the_dataset_keeps_hold_no_file_open(video, tmp_path):
+    paths, kept = [str(shutil.copy(video, tmp_path / f"{nth}.mp4")) for nth in range(8)], []
+
+    def read(_, start):
+        kept.append(decord_clip(paths.pop(), start))
+        return len(videos._held)
+
+    loader = make_fixed_loader(loader_of(read, None, 8), parse_fixes([cached("decord > crop")]))
+    assert max(map(max, loader)) == 2
 
 
 def test_open_readers_are_bounded(video, tmp_path, monkeypatch):

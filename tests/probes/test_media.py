@@ -1,6 +1,7 @@
 """What the probes see of video and sound, with the real decoders."""
 
 import av
+import cv2
 import numpy as np
 import pytest
 import soundfile
@@ -41,6 +42,12 @@ def with_decord(path, numbers=(50,)):
     return decord.VideoReader(path, num_threads=1).get_batch(numbers).asnumpy()
 
 
+def with_opencv(path):
+    capture = cv2.VideoCapture(path)
+    capture.set(cv2.CAP_PROP_POS_FRAMES, 50)
+    return capture.grab(), capture.read()[1]
+
+
 def profiled(read, path, out):
     result = dlprof.profile(DataLoader(Reading(read, path), 2, num_workers=1), epochs=1, out=out)
     return {stage.name for stage in result.stages}, read_run(out).select(schema.Effort)[0]
@@ -57,6 +64,7 @@ def profiled(read, path, out):
             {"seek and decode"},
             [1, 1, 0, 1],
         ),
+        (with_opencv, {"seek", "decode"}, [2, 1, 0, 1]),
         (with_av, {"open", "seek", "decode", "convert"}, [21, 1, 14, 0]),
         (lambda path: with_av(path, seeks=False), {"decode"}, [51, 1, 0, 0]),
     ],

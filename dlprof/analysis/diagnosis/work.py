@@ -15,7 +15,7 @@ from dlprof.analysis.diagnosis.spots import (
     ends_in_match,
     spot_at,
 )
-from dlprof.analysis.frames import frames_of
+from dlprof.analysis.frames import NEARBY, Frames, frames_of
 from dlprof.records import measured, schema
 
 LARGE = 0.35
@@ -27,7 +27,7 @@ ONE_BY_ONE_S = 10e-6
 # Less than this in a whole batch is not worth a finding.
 NOTICEABLE_S = 0.0005
 OVERSIZED = 9.0  # three times a side
-FRAMES_WASTED = 3.0
+SPARSE_SPACING, FRAMES_WASTED = 24, 3.0
 SEEKING, CONVERTING = ("seek", "decode", "seek and decode"), 1.0  # the latter in decoded frames
 COLLECTING = 0.15
 SHRINKING = re.compile(
@@ -226,17 +226,18 @@ def oversized_source(case: Case) -> Finding | None:
 
 def sparse_keyframes(case: Case) -> Finding | None:
     """Report distant keyframes only if closer ones would spare much of a sample's time."""
-    frames, kept = (
-        frames_of(case.effort, case.select(schema.Video)),
-        measured(case.effort["kept_frames"]),
-    )
+    videos, kept = case.select(schema.Video), measured(case.effort["kept_frames"])
+    is_counted = "video" in case.effort
+    frames = frames_of(case.effort, videos) if is_counted else _frames_by_time(case, videos, kept)
     if not (frames and kept and frames.avoidable >= FRAMES_WASTED * kept):
         return None
-    decoding = sum(map(case.stage_share, SEEKING)) or matching_share(case, VIDEO_DECODING)
+    decoding = (
+        sum(map(case.stage_share, SEEKING)) if is_counted else matching_share(case, VIDEO_DECODING)
+    )
     share = decoding * frames.avoidable / (frames.decoded + CONVERTING * frames.converted)
     if share < LARGE:
         return None
-    spacings = [video["keyframe_spacing"] for video in case.select(schema.Video)]
+    spacings = [video["keyframe_spacing"] for video in videos]
     apart = f"{units.brief(median(spacings))} frames" if spacings else "far"
     return case.slowdown(
         case.without(share),
@@ -253,6 +254,17 @@ def sparse_keyframes(case: Case) -> Finding | None:
         explains=(*GENERIC_BUT_WORKERS, "head_of_line", "wasted_reads"),
         spot=case.paths.costliest(ends_in_match(VIDEO_DECODING)),
     )
+
+
+def _frames_by_time(case: Case, videos: list[schema.Video], kept: float) -> Frames | None:
+    """Estimate the frames of a decoder that the probes do not know, from the time that it takes."""
+    if not videos or (spacing := median(e["keyframe_spacing"] for e in videos)) < SPARSE_SPACING:
+        return None
+    cpu_s = matching_share(case, VIDEO_DECODING) * case.sample_s * case.cpu_share
+    cpu_s -= kept * median(video["convert_s"] for video in videos)
+    decoded = cpu_s / max(median(video["decode_s"] for video in videos), 1e-6)
+    avoidable = min(decoded - kept, spacing / 2) - NEARBY
+    return Frames(min(decoded, kept * spacing), kept, avoidable)
 
 
 def decodes(case: Case) -> float:

@@ -67,7 +67,7 @@ class _Calling(functools.partial[Any]):
 class _NativeStandIn:
     """Like a native function, and unlike one of Python's, it is not bound when a class holds it."""
 
-    __slots__ = ("__wrapped__", "_call")
+    __slots__ = ("__weakref__", "__wrapped__", "_call")
 
     def __init__(self, native: Any, call: Any) -> None:
         self.__wrapped__, self._call = native, call

@@ -93,7 +93,7 @@ class _Observer(Lender):
         first = self.store.recipe(recipe.video, recipe.numbers)
         forms = [first.form] if first else []
         for step in recipe.steps if first else ():
-            forms.append((self.store.form_after(forms[-1], step) or (recipe.form,))[0])
+            forms.append((self.store.form_after(forms[-1], step, 2) or (recipe.form,))[0])
         if forms:
             self.uses.append(_Use(recipe, clip.chain.split(THEN), forms))
 

@@ -21,7 +21,7 @@ from dlprof.fixes.state import files
 from dlprof.fixes.video.forms import FRAME, Step
 from dlprof.fixes.video.frames import FrameStore, Recipe
 from dlprof.fixes.video.videos import Video
-from dlprof.system.mappings import PrivateMapping
+from dlprof.system.mappings import MOST_MAPPINGS, PrivateMapping
 
 MOST_LENT = 2048
 READ_BLANK = "native code read some frames before they were decoded"
@@ -129,6 +129,8 @@ class Clip:
         else:
             self._notice_a_read()
         self._mapping = None
+        if self.is_filled:  # the dataset may keep its frames, which must not keep their file open
+            del self.recipe
 
     def after(
         self, step: Step, picks: Sequence[int] | None = None, others: Sequence["Clip"] = ()
@@ -137,10 +139,11 @@ class Clip:
 
         It may pick some of this clip's frames by their places, or stack `others` onto this one.
         """
-        lender, recipe, chain = self.lender, self.recipe, f"{self.chain}{THEN}{step.name}"
+        lender, chain = self.lender, f"{self.chain}{THEN}{step.name}"
         if self.is_filled or active.get() is not lender or not lender.wants(chain):
             return None
-        if not (found := lender.store.form_after(recipe.form, step)):
+        recipe = self.recipe
+        if not (found := lender.store.form_after(recipe.form, step, len(recipe.numbers))):
             return None
         picks = range(len(recipe.numbers)) if picks is None else picks
         self._require_untaken(places := [self._places[each] for each in picks])
@@ -184,10 +187,17 @@ class Lender:
 
     def may_lend(self, chain: str) -> bool:
         if len(self.lent) >= MOST_LENT:
-            lent, self.lent = self.lent, []
-            for clip in lent:
-                self.lent.append(clip) if clip.is_held else clip.end()
-        return self.is_followed(chain) and active.get() is self and len(self.lent) < MOST_LENT
+            self._end_the_dropped()
+        has_room = len(self.lent) < MOST_LENT and len(PrivateMapping.alive) < MOST_MAPPINGS // 2
+        return self.is_followed(chain) and active.get() is self and has_room
+
+    def _end_the_dropped(self) -> None:
+        lent, self.lent = self.lent, []
+        for clip in lent:
+            if clip.is_held:
+                self.lent.append(clip)
+            else:
+                clip.end()
 
     def note_use(self, clip: Clip) -> None:
         """The survey listens here."""
@@ -196,6 +206,7 @@ class Lender:
         """Return these frames, or None if the script's own reader has to decode them."""
         if video.file.path and (sources := files.current_sources()):  # for caches and guards
             files.note(video.file.path, sources)
+        self._end_the_dropped()
         recipe = self.store.recipe(video, numbers)
         return recipe and Clip(self, video.decoder.name, recipe)
 

@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 
 ARRAY, TENSOR, IMAGE, FRAME = "array", "tensor", "image", "frame"  # the last is PyAV's
-# These steps turn single frames into a clip, and a clip into a single frame.
-STACK, TAKE = "stack", "take"
+# These steps turn single frames into a clip, and a clip into a single frame or fewer.
+STACK, AS_ONE_ARRAY, TAKE, PICK = "stack", "stack_by_array", "take", "pick"
+MOST_TRIED = 4  # frames. Kernels have special cases for fewer, which may be taken for channels
 
 
 class Step(NamedTuple):
@@ -74,40 +75,49 @@ def form_of(value: Any, axis: int | None = None) -> Form | None:
     return Form(kind, array.dtype.name, tuple(shape), tuple(order), axis)
 
 
-def form_after(form: Form, step: Step) -> tuple[Form, bool] | None:
+def form_after(form: Form, step: Step, count: int) -> tuple[Form, bool] | None:
     """Return the form of a step's result, and whether that shares its input's memory.
 
-    Return None unless it gives the same for two frames of noise together as for each alone.
+    Return None unless it gives the same for `count` frames of noise together as for each alone.
     """
     try:
-        return _tried(form, step)
+        return _of_a_frame(form, step) if form.kind == FRAME else _of_noise(form, step, count)
     except Exception:  # it will fail on the frames too, and say why
         return None
 
 
-def _tried(form: Form, step: Step) -> tuple[Form, bool] | None:
-    if form.kind == FRAME:
-        frame = sys.modules["av"].VideoFrame(*form.shape[::-1], form.dtype)
-        result = form_of(step.run(frame))
-        return result and (result, result.kind != IMAGE)  # an array may be the frame's own memory
-    noise = [form.array(1), form.array(1)]
+def _of_a_frame(form: Form, step: Step) -> tuple[Form, bool] | None:
+    frame = sys.modules["av"].VideoFrame(*form.shape[::-1], form.dtype)
+    result = form_of(made := step.run(frame))
+    if result and result.kind == ARRAY:
+        return result, np.may_share_memory(made, np.frombuffer(frame.planes[0], np.uint8))
+    return result and (result, made is frame)
+
+
+def _of_noise(form: Form, step: Step, count: int) -> tuple[Form, bool] | None:
+    is_a_clip = form.axis is not None and step.name != TAKE
+    is_a_stack = step.name in (STACK, AS_ONE_ARRAY)
+    noise = [form.array(1) for _ in range(count if is_a_clip or is_a_stack else 1)]
     for seed, each in enumerate(noise):
         each[...] = np.random.default_rng(seed).integers(256, size=each.shape, dtype=np.uint8)
     given = [each.copy("K") for each in noise]
     alone = [step.run(form.value(each)) for each in given]
-    is_a_view = np.may_share_memory(as_array(alone[0]), given[0])
-    if step.name == STACK:
-        both = step.run(*map(form.value, noise))
-    elif form.axis is None or step.name == TAKE:
-        result = form_of(alone[0])
-        return result and (result, is_a_view)
+    is_a_view = np.may_share_memory(first := as_array(alone[0]), given[0])
+    # A part of some floats has gaps that its copy would lack, and sums over the two differ.
+    is_a_part = first.size < given[0].size or step.name in (TAKE, PICK)
+    if is_a_view and is_a_part and first.dtype.kind == "f":
+        return None
+    if not (is_a_clip or is_a_stack):
+        return (result := form_of(alone[0])) and (result, is_a_view)
+    if is_a_stack:
+        together = step.run(*map(form.value, noise))
     else:
-        clip = form.array(2)
+        clip = form.array(count)
         for nth, each in enumerate(noise):
             form.frame_in(clip, nth)[...] = each
-        both = step.run(form.value(clip))
-    sizes = zip(alone[0].shape, both.shape, strict=True)
-    (axis,) = (nth for nth, (one, two) in enumerate(sizes) if one != two)
-    is_apart = np.array_equal(np.concatenate(list(map(as_array, alone)), axis), as_array(both))
-    result = form_of(both, axis) if is_apart and both.shape[axis] == 2 else None
+        together = step.run(form.value(clip))
+    sizes = zip(first.shape, together.shape, strict=True)
+    (axis,) = (nth for nth, (one, many) in enumerate(sizes) if one != many)
+    is_apart = np.array_equal(np.concatenate([*map(as_array, alone)], axis), as_array(together))
+    result = form_of(together, axis) if is_apart and together.shape[axis] == count else None
     return result and (result, is_a_view)

@@ -22,7 +22,7 @@ from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.calls import serving
 from dlprof.fixes.state import files
 from dlprof.fixes.video import ALL, FrameCache, VideoReaders, compression, stretches
-from dlprof.fixes.video.forms import Form, Step, as_array, form_after, form_of
+from dlprof.fixes.video.forms import MOST_TRIED, Form, Step, as_array, form_after, form_of
 from dlprof.fixes.video.videos import Decoder, File, Video
 from dlprof.storage.store import BLOCK, CacheDir
 
@@ -147,7 +147,7 @@ class FrameStore:
                 return stretches.layout_of(container)
 
         with suppress(OSError, MemoryError):
-            file = given if type(given) is File else File(given)
+            file = given if type(given) is File else File.of(given)
             if not self._checks.has_failed and (layout := fact(f"layout {file.key}", layout_of)):
                 video = Video(
                     file, layout, decoder, options, getattr(self._readers, "threads", None)
@@ -181,9 +181,10 @@ class FrameStore:
         return bool(is_far) and self._is_worth_a_look()
 
     @unseen
-    def form_after(self, form: Form, step: Step) -> tuple[Form, bool] | None:
-        name = f"{form} {step.name}({step.arguments}) {torch.get_num_threads()}"
-        found: tuple[Form, bool] | None = self._fact(name, lambda: form_after(form, step))
+    def form_after(self, form: Form, step: Step, frames: int) -> tuple[Form, bool] | None:
+        count = min(max(2, frames), MOST_TRIED)
+        name = f"{form} {step.name}({step.arguments}) {count} {torch.get_num_threads()}"
+        found: tuple[Form, bool] | None = self._fact(name, lambda: form_after(form, step, count))
         return found
 
     @unseen

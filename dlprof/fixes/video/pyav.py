@@ -33,6 +33,8 @@ THREADING = ("thread_type", "thread_count")  # which leave the pixels as they ar
 CONVERSIONS = ("to_ndarray", "to_image", "to_rgb", "reformat")
 IMITATIONS = re.compile(r"\b_(Imitation|Container|Frame)\b")
 PASSED_ON = "the dataset gave one of PyAV's objects to native code"
+MIXED = "the dataset sorts the packets of several streams"
+READS_DTS = "the dataset reads a frame's dts, which depends on how it was decoded"
 RESUMED = "the dataset went on with frames from before a seek"
 
 
@@ -71,7 +73,13 @@ def _open(proceed: Call, /, *args: Any, **kwargs: Any) -> Any:
     options = {name: each for name, each in kwargs.items() if name.startswith("metadata_")}
     others = [*args[1:], *(each for name, each in kwargs.items() if name not in options)]
     lender, found = active.get(), None
-    is_served = args and others in ([], ["r"]) and lender and lender.wants(DECODER.name)
+    is_served = (
+        args
+        and not isinstance(args[0], bytes)
+        and others in ([], ["r"])
+        and lender
+        and lender.wants(DECODER.name)
+    )
     if is_served and lender and _watch(lender):
         found = lender.store.open(DECODER, args[0], options)
     if found:
@@ -94,7 +102,9 @@ def _watch(lender: Lender) -> bool:
 
 def _trace(frame: FrameType, event: str, detail: Any) -> Any:
     frame.f_trace_lines = False
-    refusal = str(detail[1]) if event == "exception" and detail[0] is TypeError else ""
+    refusal = (
+        str(detail[1]) if event == "exception" and detail[0] in (TypeError, ValueError) else ""
+    )
     if refusal and IMITATIONS.search(refusal) and (lender := active.get()):
         lender.spoil(PASSED_ON)
     return _trace
@@ -273,6 +283,12 @@ class _Container(_Imitation):
             return self._playback.frames()
         return _with_real_arguments(self._real().decode, *args, **kwargs)
 
+    def demux(self, *args: Any, **kwargs: Any) -> Any:
+        is_one = len(args) + len(kwargs) == 1 and not isinstance((*args, None)[0], list | tuple)
+        if not is_one and (lender := active.get()):  # `packet.stream is stream` would be false
+            lender.spoil(MIXED)
+        return _with_real_arguments(self._real().demux, *args, **kwargs)
+
     def close(self) -> None:
         self._playback.close()
 
@@ -297,6 +313,8 @@ class _Frame(_Imitation):
         vars(self).update(_clip=clip)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "dts":
+            self._clip.lender.spoil(READS_DTS)
         if name in CONVERSIONS:
             return functools.partial(self._converted, name)
         return super().__getattr__(name)

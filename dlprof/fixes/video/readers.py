@@ -44,6 +44,7 @@ class _ReaderClass(Decoder):
     reading: tuple[str, ...]  # the methods that `serve` is asked for
     moving: tuple[str, ...] = ()  # the others that use or change its position
     closing: str | None = None
+    takes: Any = object  # as its file
     adopts = False  # readers that were opened before any frames were served, as in the survey
 
     def options(self, given: dict[str, Any]) -> dict[str, Any] | None:
@@ -79,12 +80,12 @@ class _ReaderClass(Decoder):
                     _signature(proceed).bind(reader, *args, **kwargs).arguments.items()
                 )
                 args, kwargs = (given := self.file_in(given),), dict(others)
-                options = self.options(dict(others))
+                options = self.options(dict(others)) if isinstance(given, self.takes) else None
         if options is not None and lender:
             found = lender.store.open(self, given, options)
         elif options is not None:
             with suppress(OSError):
-                _orphans.put(reader, (File(given), options))
+                _orphans.put(reader, (File.of(given), options))
         if not found:
             return proceed(reader, *args, **kwargs)  # type: ignore[no-any-return]
         video, attributes = found
@@ -152,7 +153,7 @@ def _attribute_once_open(reader: Any, name: str) -> Any:
 
 @around
 def _closing(proceed: Call, reader: Any, /) -> None:
-    if not ((served := _served.get(id(reader))) and served.open):
+    if not (_served and (served := _served.get(id(reader))) and served.open):
         proceed(reader)
 
 
@@ -171,6 +172,7 @@ def _clip(video: Video, numbers: Any) -> Clip | None:
 class Decord(_ReaderClass):
     name, path, closing = "decord", "decord.video_reader:VideoReader", "__del__"
     threads_option, usual_threads = "num_threads", 0
+    takes = str | io.BytesIO
     reading = ("get_batch", "__getitem__")
     moving = ("next", "seek", "seek_accurate", "skip_frames")
     by_hand = "(frame.asnumpy() for frame in decord.VideoReader(path, num_threads=1))"
@@ -345,11 +347,12 @@ class Torchcodec(_ReaderClass):
         return range(video.layout.length)[start:stop:step] if step > 0 else []
 
     def get_frames_played_at(self, video: Video, seconds: Any) -> Any:
-        # It turns a list into a tensor of its own kind of floats.
         return _shown_at(video, torch.as_tensor(seconds, dtype=torch.float64).tolist())
 
     def get_frame_played_at(self, video: Video, seconds: float) -> Any:
-        return _shown_at(video, [seconds])[0]
+        # Its seek rounds to a tick, and may so pass the frame.
+        number, rounded = _shown_at(video, [seconds, seconds + video.layout.time_base])
+        return number if number == rounded else None
 
     def get_frames_played_in_range(
         self, video: Video, start_seconds: float, stop_seconds: float, fps: Any = None

@@ -17,7 +17,7 @@ from dlprof.fixes.settings import keep_freed_memory
 from dlprof.fixes.video import FrameCache, VideoFix, VideoReaders, pyav, readers, steps
 from dlprof.fixes.video.clips import Lender
 from dlprof.fixes.video.frames import FrameStore
-from dlprof.fixes.video.videos import MOST_READERS
+from dlprof.fixes.video.videos import MOST_FILES, MOST_READERS
 from dlprof.instrument.core.hooks import now_and_after_imports
 from dlprof.storage.store import CacheDir
 from dlprof.system import mappings
@@ -45,7 +45,9 @@ def _make_room(dataset: Any) -> None:
         keep_freed_memory(dataset)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft + MOST_READERS, hard), hard))
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (min(soft + MOST_FILES + MOST_READERS, hard), hard)
+        )
 
 
 def hook_decoders(adopts: bool = False) -> None:

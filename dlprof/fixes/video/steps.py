@@ -3,6 +3,7 @@
 import enum
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,13 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils._pytree import tree_leaves
 
 from dlprof.fixes.calls import hooking
 from dlprof.fixes.images.deferred import ARITHMETIC, CASTS, METADATA_QUERIES
 from dlprof.fixes.images.lazy import LazyImage
 from dlprof.fixes.video.clips import STAND_INS, Clip, active
-from dlprof.fixes.video.forms import ARRAY, IMAGE, STACK, TAKE, TENSOR, Step, along
+from dlprof.fixes.video.forms import (
+    ARRAY,
+    AS_ONE_ARRAY,
+    IMAGE,
+    PICK,
+    STACK,
+    TAKE,
+    TENSOR,
+    Step,
+    along,
+)
 from dlprof.instrument.core.hooks import Wrap, around
 
 LAYOUTS = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "squeeze", "unsqueeze"}
@@ -31,7 +41,7 @@ FUNCTIONS = (
 FACTS = {*METADATA_QUERIES, "requires_grad", "layout", "is_nested", "is_quantized", "is_complex"}
 ARRAY_FACTS = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "__class__"}
 PLAIN = (int, float, str, slice, enum.Enum, np.number, np.dtype, torch.dtype, torch.memory_format)
-EVERYTHING, PICK = slice(None), "pick"
+EVERYTHING = slice(None)
 
 
 def _clip_of(value: Any) -> Clip | None:
@@ -82,8 +92,9 @@ def _stacked(name: str, function: Any, values: Sequence[Any], args: Any, kwargs:
     others = [each for each in map(_clip_of, values[1:]) if each and first.is_like(each)]
     if len(others) + 1 < len(values) or not (step := step_of(STACK, function, args, kwargs)):
         return None
-    given = f"{name} {step.arguments}"
-    result = first.after(Step(STACK, given, lambda *frames: step.run(list(frames))), None, others)
+    joining = STACK if name == STACK else AS_ONE_ARRAY
+    stack = Step(joining, step.arguments, lambda *frames: step.run(list(frames)))
+    result = first.after(stack, None, others)
     return result and result.value()
 
 
@@ -133,26 +144,37 @@ def _picked(clip: Clip, axis: int, wanted: Any) -> Any:
     return result and result.value()
 
 
-def _made_real(values: Any) -> None:
-    for each in tree_leaves(values):
-        if type(each) is _Tensor:
-            vars(each).pop("_source").fill()
-            each.__class__ = torch.Tensor  # type: ignore[assignment]
-        elif type(each) is _Array and (clip := _clip_of(each)):
-            clip.fill()
-
-
 def _plain(values: Any) -> Any:
-    """Return filled arrays in place of the stand-ins among some arguments."""
-    if type(values) in (_Array, _Tensor):
-        _made_real(values)
-        return np.ndarray.view(values, np.ndarray) if type(values) is _Array else values
-    if type(values) in (list, tuple):
-        return type(values)(map(_plain, values))
-    return {k: _plain(v) for k, v in values.items()} if type(values) is dict else values
+    """Fill the stand-ins among some arguments, and return those with plain ones in their place."""
+    if type(values) is _Tensor:
+        vars(values).pop("_source").fill()
+        values.__class__ = torch.Tensor  # type: ignore[assignment]
+    elif type(values) is _Array:
+        if clip := _clip_of(values):
+            clip.fill()
+        return np.ndarray.view(values, np.ndarray)
+    elif type(values) is dict:
+        return {name: _plain(each) for name, each in values.items()}
+    elif isinstance(values, Sequence | np.ndarray) and _may_hold_frames(values):
+        plain = list(map(_plain, values))
+        if any(map(operator.is_not, plain, values)):
+            return tuple(plain) if isinstance(values, tuple) else plain
+    return values
+
+
+def _may_hold_frames(values: Any) -> bool:
+    if isinstance(values, np.ndarray):
+        return values.dtype.hasobject and values.ndim == 1
+    return not isinstance(values, str | bytes | bytearray | range | memoryview)
 
 
 class _Array(np.ndarray):
+    __module__ = "numpy"  # by which torch knows an array
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _plain(self)
+        super().__setattr__(name, value)
+
     def __getattribute__(self, name: str) -> Any:
         if name in ARRAY_FACTS or name in ("__array_function__", "__array_ufunc__", "__dict__"):
             return super().__getattribute__(name)
@@ -208,8 +230,7 @@ class _Tensor(torch.Tensor):
         elif args and (name in PURE or name == STACK) and whole_name != f"{name}_":
             result = _recorded(name, func, args[0], args[1:], kwargs)
         if result is None:
-            _made_real((args, kwargs))
-            return func(*args, **kwargs)
+            return func(*_plain(args), **_plain(kwargs))
         return result
 
     def __iter__(self) -> Iterator[Any]:
@@ -258,8 +279,12 @@ def hook_functions(names: set[str] | None) -> None:
     """Hook the native functions that take these steps, or all of them."""
     for path in FUNCTIONS:
         name = path.partition(":")[2]
-        if names is None or name in names or (STACK in names and name in ("array", "asarray")):
+        is_wanted = names is None or name in names or (AS_ONE_ARRAY in names and "array" in name)
+        # Numba knows NumPy's functions by their identity, and so does TorchScript torch's.
+        if is_wanted and not (path.startswith("numpy") and "numba" in sys.modules):
             hooking.route(path, _hook_of(name), is_everywhere=False)
+        if is_wanted and path.startswith("torch") and name != "from_numpy":
+            torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from dlprof.fixes.video.stretches import Layout
 
 # For each worker. A reader holds one descriptor, and about this many frames besides its threads'.
 MOST_READERS, MOST_BYTES, HELD_FRAMES = 32, 256 << 20, 24
+MOST_FILES = 1024  # that the dataset's readers and frames hold, each by a descriptor
 
 
 class File:
@@ -39,6 +40,14 @@ class File:
             self.path = os.path.realpath(self.for_a_reader())
         else:
             raise OSError("it is no file")
+
+    @classmethod
+    def of(cls, given: Any) -> "File":
+        """Return the file, or the same one that is held already."""
+        file = cls(given)
+        if len(_held) >= MOST_FILES and (file.path, file.key) not in _held:
+            raise OSError("the dataset holds too many videos")
+        return _held.setdefault((file.path, file.key), file)
 
     def _hold(self, descriptor: int) -> None:
         weakref.finalize(self, os.close, descriptor)
@@ -68,6 +77,9 @@ class File:
             if os.path.samestat(os.stat(given), os.fstat(self._descriptor)):
                 return given
         return self.for_a_reader()
+
+
+_held: "weakref.WeakValueDictionary[Hashable, File]" = weakref.WeakValueDictionary()
 
 
 def _is_unread(stream: Any) -> bool:

@@ -120,6 +120,15 @@ def _pyav_converted(stopwatch: Stopwatch, _: Any, frame: Any, *__: Any, **___: A
         _pyav.times = None
 
 
+def _counting(*names: str) -> Call:
+    return lambda stopwatch, *_, **__: stopwatch.frames.update(names)
+
+
+def _opencv_set(stopwatch: Stopwatch, _: Any, _capture: Any, setting: int, value: float) -> None:
+    stopwatch.frames["blind_seeks"] += setting in OPENCV_POSITIONS and bool(value)
+
+
+OPENCV_POSITIONS = (0, 1, 2)  # in milliseconds, in frames, and as a share
 FRAMES = ("frame_at", "frames_at", "frames_in_range", "frame_played_at", "frames_played_at")
 # Module, attribute, stage, and what is told of the call's result and arguments.
 CALLS: tuple[tuple[str, str, str, Call | None], ...] = (
@@ -149,6 +158,10 @@ CALLS: tuple[tuple[str, str, str, Call | None], ...] = (
     ("av", "VideoFrame.to_rgb", CONVERT, None),
     ("av", "AudioFrame.to_ndarray", CONVERT, None),
     ("av", "AudioResampler.resample", "resample", None),
+    ("cv2", "VideoCapture.set", SEEK, _opencv_set),
+    ("cv2", "VideoCapture.read", DECODE, _counting("decoded_frames", "converted_frames")),
+    ("cv2", "VideoCapture.grab", DECODE, _counting("decoded_frames")),
+    ("cv2", "VideoCapture.retrieve", CONVERT, _counting("converted_frames")),
     ("soundfile", "SoundFile.__init__", OPEN, None),
     ("soundfile", "SoundFile.seek", SEEK, None),
     ("soundfile", "SoundFile.read", "read and decode", None),

@@ -14,6 +14,7 @@ from dlprof.reports.blocks import (
     Cell,
     Chart,
     LoaderSection,
+    Sentence,
     Span,
     Table,
 )
