@@ -210,7 +210,7 @@ class _Experiment:
         if doubt := next((each.sources.doubt for each in made if each.sources.doubt), None):
             raise codec.Unstorable(doubt)
         entries = [bytes(each.entry) for each in made]  # so that finishing one copies it
-        if not maker.opens_only_known_files(indices[0], made[0].sources):
+        if not maker.opens_only_known_files(indices[0], made[0]):
             is_steady = [each.entry for each in maker.made(indices)] == entries
             raise codec.Unstorable(NATIVE if is_steady else VARYING)
         if cache.sameness == "identical" and not _matches_plain_samples(

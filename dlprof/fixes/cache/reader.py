@@ -87,16 +87,16 @@ class EntryMaker:
             raise codec.Unstorable(DRAWS)
         return made
 
-    def opens_only_known_files(self, index: Any, sources: files.Sources) -> bool:
+    def opens_only_known_files(self, index: Any, made: MadeEntry) -> bool:
         """Return whether, in a fork, the sample repeats and opens no file unseen.
 
         `read` must use no threads. A fork cannot share a connection, so objects are fetched first.
         """
         assert remote.active
         with remote.active.remembering():
-            if sources.objects:
+            if made.sources.objects:
                 self.made([index])
-            found = native_opens.try_in_fork(lambda: self.made([index])[0].entry)
+            found = native_opens.try_in_fork(lambda: self.made([index])[0].entry, made.entry)
         return found.repeats and not found.opens_unseen
 
 
@@ -204,11 +204,11 @@ class SampleReader:
         self.obstacle = sources.doubt
         if sources.doubt or not sources.is_settled or not self.may_store():
             return
-        check = partial(self.plain_maker.opens_only_known_files, index, sources)
+        check = partial(self.plain_maker.opens_only_known_files, index, made)
         if not self._paths.is_accounted_for(sources.path, check):
             self.obstacle = native_opens.NATIVE
             return
-        names = library_settings.read_by(sources.calls.values())
+        names = library_settings.read_by(sources.calls)
         head = sources.files, sources.objects, (names, library_settings.checksum(names))
         if not self._cache_dir.put(name, codec.dumps(head), made.entry):
             self._full_until = time.monotonic() + FULL_S

@@ -151,7 +151,7 @@ class CallStore:
 
     def keep(self, call: Call, result: Any) -> None:
         """Store a result that has just been made."""
-        if self.may_store(call) and result is not None:  # which is how OpenCV fails
+        if result is not None and self.may_store(call, result):  # which is how OpenCV fails
             try:
                 frame = codec.encode(result, keeps_identity=True)
             except codec.Unstorable as error:
@@ -160,7 +160,7 @@ class CallStore:
             with suppress(OSError, ValueError):  # it has closed the file
                 self.store(call, None if stream is None else stream.tell(), frame)
 
-    def may_store(self, call: Call) -> bool:
+    def may_store(self, call: Call, result: Any = None) -> bool:
         sources = call.sources
         if reason := call.obstacle or sources.doubt or (sources.objects and files.NETWORK):
             self.refuse(call, reason)
@@ -168,16 +168,19 @@ class CallStore:
         if not sources.is_settled or (time.monotonic() < self._full_until and not call.suspect):
             return False
         if sources.calls and not self._paths.is_accounted_for(
-            sources.path, lambda: self._repeats(call)
+            sources.path, lambda: self._repeats(call, result)
         ):
             self.refuse(call, native_opens.NATIVE)
             return False
         return True
 
-    def _repeats(self, call: Call) -> bool:
+    def _repeats(self, call: Call, result: Any) -> bool:
         """Return whether, in a fork, the call gives one result and opens no file unseen."""
+        known = None
+        with suppress(codec.Unstorable):
+            known = None if result is None else codec.checksum(result)
         with self.inside():
-            found = native_opens.try_in_fork(lambda: codec.checksum(call.run()))
+            found = native_opens.try_in_fork(lambda: codec.checksum(call.run()), known)
         return found.repeats and not found.opens_unseen
 
     def refuse(self, call: Call, reason: str) -> None:
@@ -189,7 +192,7 @@ class CallStore:
         if call.suspect and frame:
             is_same = not files.are_current(call.sources.files) or _are_same(call.suspect, frame)
             return self._checks.judge(is_same, f"a result of {call.chain}", call.took_s)
-        names = call.settings or library_settings.read_by(call.sources.calls.values())
+        names = call.settings or library_settings.read_by(call.sources.calls)
         stamps = {k: v for k, v in call.sources.files.items() if not _is_code(k[0], call)}
         head = stamps, (names, library_settings.checksum(names)), call.took_s, facts
         with files.unnoted():

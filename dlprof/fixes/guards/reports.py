@@ -223,7 +223,7 @@ class _Reporter:
         if self._checks_each:
             report.impurity = self._impurity
         if self._sources.calls:
-            report.settings = library_settings.read_by(self._sources.calls.values())
+            report.settings = library_settings.read_by(self._sources.calls)
         if self._options.is_from_main:
             self._note_what_was_read(report)
         self._may_audit = not (self._impurity or self._snapshot.obstacle)

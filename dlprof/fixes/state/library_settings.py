@@ -4,7 +4,7 @@ import copy
 import enum
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -18,11 +18,20 @@ FEW_ITEMS = 16
 # torch's loaders keep the worker's own details in globals.
 NO_SETTINGS = ("dlprof", "torch.utils.data")
 
+Calls = dict[int, tuple[CodeType, dict[str, Any]]]  # by the code's id, with its globals
 
-def read_by(calls: Iterable[tuple[CodeType, dict[str, Any]]]) -> str:
-    """Return the names of the settings that `calls`, pairs of code and its globals, mention."""
-    names = {name for code, scope in calls for name in _mentioned(code, scope.get("__name__"))}
-    return " ".join(sorted(names))
+
+_latest: list[tuple[Calls, str]] = [({}, "")]  # most samples run the same code as the one before
+
+
+def read_by(calls: Calls) -> str:
+    """Return the names of the settings that some functions mention."""
+    earlier, joined = _latest[0]
+    if calls.keys() != earlier.keys():
+        found = (_mentioned(code, scope.get("__name__")) for code, scope in calls.values())
+        joined = " ".join(sorted({name for names in found for name in names}))
+        _latest[0] = dict(calls), joined
+    return joined
 
 
 def checksum(names: str) -> int:

@@ -10,7 +10,7 @@ import select
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from dlprof.fixes.state import files
@@ -47,8 +47,11 @@ class ForkResult(NamedTuple):
     opens_unseen: bool
 
 
-def try_in_fork(make: Callable[[], object]) -> ForkResult:
-    """Test `make` in a fork, so no generator moves here. A failure counts as an unseen open."""
+def try_in_fork(make: Callable[[], object], known: object = None) -> ForkResult:
+    """Test `make` in a fork, so no generator moves here. A failure counts as an unseen open.
+
+    A result that is `known` already spares making it twice.
+    """
     answer, answering = os.pipe()
     with files.unnoted():
         pid = os.fork()
@@ -57,7 +60,7 @@ def try_in_fork(make: Callable[[], object]) -> ForkResult:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # native code would complain
             gc.freeze()  # freeing an inherited decoder would wait for threads that are not here
             _revive_fsspec()
-            os.write(answering, bytes(_try_here(make)))
+            os.write(answering, bytes(_try_here(make, known)))
         finally:
             os._exit(0)
     os.close(answering)
@@ -83,7 +86,11 @@ def _has_answered(pid: int, answer: int) -> bool:
     return False
 
 
-def _try_here(make: Callable[[], object]) -> ForkResult:
+def _try_here(make: Callable[[], object], known: object) -> ForkResult:
+    if known is not None:
+        with suppress(Exception), _only_known_opens():
+            if make() == known:
+                return ForkResult(repeats=True, opens_unseen=False)
     usual = make()
     try:
         with _only_known_opens():
