@@ -108,7 +108,7 @@ class Survey(TypedDict):
     candidates: list[SentCandidate]
     failures: dict[str, str]  # the errors of fixes whose search for candidates failed, by name
     risk: str | None  # why other workers could change the data
-    keeps_files_open: NotRequired[bool]  # from one sample to the next
+    spoils_forks: NotRequired[bool]  # reading leaves open files or native threads behind
     source_bytes: int  # an estimate, for the files of all samples
 
 

@@ -57,10 +57,11 @@ def lerobot():
 def large():
     limit = f"{ALL_FRAMES_BYTES // 10}B"
     with patch.dict(os.environ, DECODER="decord", SPACING="30", DLPROF_CACHE_LIMIT=limit):
-        _, best_s = plain(script := script_of("clips", 30))
+        script = script_of("clips", 30)
         for allow, target in (("identical", 1), ("close", CLOSE_GAIN)):
             name = f"ten times the cache's limit, {allow}"
             ours = clocked(fixed(name, script, allow)[0], 3)
+            _, best_s = plain(script)
             later, first = best_s / ours.later_s, best_s / ours.first_s
             verdict(later >= target, f"{name}: {later:.2f}x in later epochs, {first:.2f}x at first")
 

@@ -765,5 +765,5 @@ def test_whole_samples_from_a_decoder_that_stays_open_are_never_stale(tmp_path):
     for seed in range(2):
         write_video(path, synthetic_photo(64, 48, seed))
         served(loader, "cache")
-    assert survey(loader, profile())["keeps_files_open"]
-    assert not survey(loader_of(lambda index: index), profile())["keeps_files_open"]
+    assert survey(loader, profile())["spoils_forks"]
+    assert not survey(loader_of(lambda index: index), profile())["spoils_forks"]

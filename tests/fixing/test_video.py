@@ -1,5 +1,6 @@
 """The video fixes, on real workers, decoders and files, against the plain loader."""
 
+import ctypes
 import functools
 import io
 import os
@@ -489,7 +490,7 @@ def test_a_changed_entry_is_found_by_a_spot_check(video, monkeypatch, capfd):
 @pytest.mark.slow
 def test_frames_that_do_not_fit_are_offered_by_their_cost_or_as_jpegs(video, monkeypatch):
     monkeypatch.setenv("DLPROF_CACHE_LIMIT", "700kB")
-    loader = loader_of(decord_clip, video, 12)
+    loader = loader_of(lambda path, start: reader(path).get_batch([start]).asnumpy(), video, 12)
     whole, far = found(loader)
     assert whole["share"] < 0.5 and far["share"] == 1
     assert 15 < far["fix"]["frame_cache"]["skips"] < SPACING
@@ -567,6 +568,14 @@ def test_no_script_can_tell_a_plan_from_its_own_loader(ways, name, keeps_workers
     fixes = [{name: {"calls": CHAINS}}, *["keep_workers"] * keeps_workers]
     ours, plain = epochs(lambda loader: applied(loader, *fixes)), epochs(lambda loader: loader)
     assert ours == plain
+
+
+def test_a_dataset_that_leaves_native_threads_is_never_tried_in_the_scripts_process():
+    def read(*_):
+        libc = ctypes.CDLL(None)
+        return libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.pause, None)
+
+    assert survey(loader_of(read, None), profile())["spoils_forks"]
 
 
 def test_a_fork_that_waits_for_a_thread_it_lacks_is_given_up(monkeypatch):

@@ -247,7 +247,10 @@ class _Experiment:
         if exact.share == 1:
             return
         skips = int(np.quantile(distances, 1 - exact.share, method="higher")) + 1
-        if keeps == ALL and 2 < skips <= distances.max():
+        span = max(max(each.numbers) - min(each.numbers) + 1 for each in uses)
+        if (
+            keeps == ALL and 2 < skips <= distances.max() + 1 - 2 * span
+        ):  # clips must fit in the ends
             title = f"cache {what}, from {units.count(skips, 'frame')} after a keyframe"
             yield candidate(FrameCache(chains, keeps, skips), title, by_hand, frame_bytes)
         for quality, size in self._jpeg_sizes(uses):

@@ -1,5 +1,6 @@
 """Asks each fix whether it has anything to work on, where the loader makes its batches."""
 
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -129,15 +130,18 @@ def _run(loader: Any, surveyor: "_Surveyor", workers: int, timeout: float) -> qu
     return found
 
 
-_open_at_start: set[str] = set()
+_held_at_start: set[object] = set()
 
 
-def _open_files() -> set[str]:
-    return {each.path for each in psutil.Process().open_files() if "/shm/" not in each.path}
+def _held() -> set[object]:
+    """Return this process's open files and native threads, with which a fork may hang."""
+    process, own = psutil.Process(), {each.native_id for each in threading.enumerate()}
+    paths = {each.path for each in process.open_files() if "/shm/" not in each.path}
+    return {*paths, *(each.id for each in process.threads() if each.id not in own)}
 
 
 def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
-    _open_at_start.update(_open_files())
+    _held_at_start.update(_held())
     files.install_hooks()
     for kind in FIXES.values():
         kind.before_the_survey()
@@ -204,7 +208,7 @@ class _Surveyor:
             results={},
         )
         found = questions.Survey(candidates=[], failures={}, risk=None, source_bytes=0)
-        found["keeps_files_open"] = bool(get_worker_info() and _open_files() - _open_at_start)
+        found["spoils_forks"] = bool(get_worker_info() and _held() - _held_at_start)
         kinds = [kind for kind in FIXES.values() if get_worker_info() or not kind.needs_workers]
         kinds = [kind for kind in kinds if few or not kind.needs_indices]
         if few and get_worker_info():

@@ -69,7 +69,7 @@ class LoaderSearch:
     risk: str | None = None  # why changing the workers can only be advice
     tentative: SpeedupEstimate | None = None  # of the kept fixes together, so far
     confirmation: Confirmation | None = None
-    _keeps_files_open: bool = False
+    _spoils_forks: bool = False
 
     @property
     def entry(self) -> PlanEntry:
@@ -109,7 +109,7 @@ class LoaderSearch:
             is_risky = not is_as_kept and bool(self.risk or not setting.workers)
             if not self.has_time() or (is_risky and not self.trials.script.is_protected):
                 return None
-            if (self.risk or self._keeps_files_open) and self.own_workers and not setting.workers:
+            if (self.risk or self._spoils_forks) and self.own_workers and not setting.workers:
                 return None  # all later workers would inherit what reading leaves in the script
             try:
                 return self.trials.timing(fixes, is_guarded=not is_risky)
@@ -127,7 +127,7 @@ class LoaderSearch:
     def run(self) -> None:
         """Try every candidate. Fixes that were kept stay in `kept`, even if this raises."""
         survey = self.trials.survey()
-        self.risk, self._keeps_files_open = survey["risk"], survey.get("keeps_files_open", False)
+        self.risk, self._spoils_forks = survey["risk"], survey.get("spoils_forks", False)
         for name, error in survey["failures"].items():
             reason = f"not tried: looking for it failed ({error}). Please report this"
             self._note(self._blank_record(name, name) | {"reason": reason})
