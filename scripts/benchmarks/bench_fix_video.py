@@ -34,10 +34,12 @@ def clips(decoder, spacing):
         applied, _ = fixed(name, script)
         written, best_s = plain(script)
         once, ours, cold = clocked(applied, 1), clocked(applied, 6), clocked([*applied, "--evict"])
+        ready = clocked([*script, "--reference"])
     verdict(once.checksum == written.checksum, f"{name}: the batches are identical")
     verdict(best_s / ours.later_s >= later, f"{name}: {best_s / ours.later_s:.1f}x in later epochs")
     verdict(best_s / ours.first_s >= first, f"{name}: {best_s / ours.first_s:.2f}x in the first")
     show(f"{name}: {best_s / cold.later_s:.1f}x with the page cache evicted")
+    show(f"{name}: {best_s / ready.later_s:.1f}x for a dataset that reads nothing")
 
 
 def lerobot():

@@ -80,5 +80,11 @@ def build(root, workers):
     return torch.utils.data.DataLoader(Clips(root, read), 2, True, num_workers=workers)
 
 
+def reference(_root, workers):
+    """Reads nothing, and so shows the most that any fix could gain."""
+    clip = torch.zeros(FRAMES, *SIZE, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
+    return torch.utils.data.DataLoader([clip] * CLIPS, 2, True, num_workers=workers)
+
+
 if __name__ == "__main__":
-    shared_loop.main(generate, build, None, step_s=0.001)
+    shared_loop.main(generate, build, reference, step_s=0.001)
