@@ -1,5 +1,6 @@
 """Runs the video fixes: the main process opens their directory, and workers use it."""
 
+import gc
 import os
 import platform
 import resource
@@ -41,6 +42,7 @@ def install(fix: VideoFix, fixes: Sequence[Fix]) -> LoaderHooks | Refusal:
 
 def _make_room(dataset: Any) -> None:
     """Frames are large, and each of the script's readers may now take a second descriptor."""
+    gc.freeze()  # or the first full collection, which stand-ins bring on, copies the parent's heap
     if platform.libc_ver()[0] == "glibc":
         keep_freed_memory(dataset)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
