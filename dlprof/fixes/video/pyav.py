@@ -230,9 +230,11 @@ class _Playback:
             if not (first and first.lender is lender and number in sound):
                 if not (first := lender.clip(self.video, [number])):
                     break
-                sound = range(number, layout.numbers_in(layout.stretch_of(number)).stop - LOOKAHEAD)
+                reached = layout.stretch_of(min(number + LOOKAHEAD, layout.length - 1))
+                stop = layout.numbers_in(reached).stop
+                sound = range(number, stop if stop == layout.length else stop - LOOKAHEAD)
             self._given += 1
-            yield Clip(lender, first.chain, first.recipe._replace(numbers=(number,))).value()
+            yield _Frame(first, number)
             if self._seeks != seeks:
                 raise lender.spoil(RESUMED)
         self.real()
@@ -300,19 +302,38 @@ class _Container(_Imitation):
 
 
 class _Frame(_Imitation):
-    def __init__(self, clip: Clip) -> None:
-        layout, (number,) = clip.recipe.video.layout, clip.recipe.numbers
-        time, (height, width), base = (
-            int(layout.times[number]),
-            clip.recipe.form.shape,
-            layout.time_base,
-        )
+    """Most are only passed over, so each of its parts is made when it is needed."""
+
+    _kind, _on_set = "VideoFrame", None
+
+    def __init__(self, like: Clip, number: int | None = None) -> None:
+        """It is that clip's frame, or the one with this number after the same steps."""
+        vars(self).update(_like=like, _number=like.recipe.numbers[0] if number is None else number)
+        if number is None:
+            vars(self)["_clip"] = like
+
+    @functools.cached_property
+    def _clip(self) -> Clip:
+        like = self._like
+        return Clip(like.lender, like.chain, like.recipe._replace(numbers=(self._number,)))
+
+    @functools.cached_property
+    def _real(self) -> Callable[[], Any]:
+        return functools.cache(self._clip.real)
+
+    @functools.cached_property
+    def _facts(self) -> dict[str, Any]:
+        layout, (height, width) = self._like.recipe.video.layout, self._like.recipe.form.shape
+        time, base = layout.times.item(self._number), layout.time_base
         facts = {"pts": time, "time_base": base, "width": width, "height": height}
-        facts |= {"time": float(time) * base.numerator / base.denominator, "is_corrupt": False}
-        super().__init__("VideoFrame", facts, functools.cache(clip.real))
-        vars(self).update(_clip=clip)
+        return facts | {
+            "time": float(time) * base.numerator / base.denominator,
+            "is_corrupt": False,
+        }
 
     def __getattr__(self, name: str) -> Any:
+        if name in self._facts:
+            return self._facts[name]
         if name == "dts":
             self._clip.lender.spoil(READS_DTS)
         if name in CONVERSIONS:
