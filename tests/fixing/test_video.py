@@ -25,6 +25,7 @@ from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Resize, v2
 
+from dlprof.datasets.multicam import Multicam
 from dlprof.datasets.sample_videos import synthetic_frames, write_video
 from dlprof.datasets.video_folder import VideoFolder
 from dlprof.fixes import notices, parse_fixes
@@ -39,6 +40,7 @@ from dlprof.storage import store
 from dlprof.trial.switching.survey import survey
 
 from support import Tally, profile
+from videos import write_taco
 
 decord = pytest.importorskip("decord")
 codecs = pytest.importorskip("torchcodec.decoders")
@@ -280,6 +282,14 @@ def test_the_built_in_dataset_is_served(decoder, resize, video):
     assert candidate["size_bytes"] < LENGTH * 12_000
     assert decoded(loader, candidate["fix"]) == LENGTH
     dataset.set_epoch(1)
+    assert decoded(loader, candidate["fix"]) == 0
+
+
+@pytest.mark.slow
+def test_the_cameras_of_a_multicam_sample_are_served(tmp_path):
+    dataset = Multicam(str(write_taco(tmp_path)), "48x64", context_views=2, target_views=1)
+    (candidate,) = found(loader := DataLoader(dataset, 2, num_workers=1))
+    assert decoded(loader, candidate["fix"])
     assert decoded(loader, candidate["fix"]) == 0
 
 
