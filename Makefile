@@ -18,7 +18,8 @@ test-all: test
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no CUDA device"'
-	DLPROF_TEST_GPU=1 $(BIN)/python -m pytest --numprocesses=4 tests/gpu
+	DLPROF_TEST_GPU=1 $(BIN)/python -m pytest --numprocesses=4 tests/gpu -k 'not own_loop'
+	DLPROF_TEST_GPU=1 $(BIN)/python -m pytest tests/gpu -k own_loop  # gains need the GPU to themselves
 	$(BIN)/python scripts/bench.py verdicts
 
 lint: $(INSTALLED)

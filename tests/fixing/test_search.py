@@ -189,6 +189,24 @@ def test_one_blocks_luck_neither_leaves_cores_idle_nor_crowds_them(luck):
     assert best_workers(time, 0, 2, None) == WorkerSetting(2)
 
 
+@pytest.mark.parametrize(("batches", "expected"), [(1, None), (4, None), (6, WorkerSetting(6))])
+def test_no_more_workers_are_tried_than_an_epoch_has_batches(batches, expected):
+    def time(setting):
+        return Timing(BlockTime(1 / max(0.5, setting.workers), 0.001, 0), 0)
+
+    assert best_workers(time, 4, 16, None, batches) == expected
+
+
+@pytest.mark.parametrize(("handover_s", "first"), [(0.4, "uint8_images"), (0.01, "cache")])
+def test_a_costly_handover_is_mended_before_a_cache_is_tried(monkeypatch, handover_s, first):
+    monkeypatch.setattr(search, "best_workers", lambda *_: None)
+    trials, other = (Constructed(fix, doubling, 2) for fix in ("cache", "uint8_images"))
+    both = trials.survey() | {"candidates": [e.survey()["candidates"][0] for e in (trials, other)]}
+    trials.survey = lambda: both
+    (found := search.LoaderSearch(trials, "equivalent", id, handover_s=handover_s)).run()
+    assert (found.records[0]["name"], len(found.kept)) == (first, 2)
+
+
 def test_workers_are_added_only_while_they_fit_in_memory(monkeypatch):
     monkeypatch.setattr("dlprof.workloads.fix.tuning.usable_memory", lambda: 12 << 30)
 

@@ -14,7 +14,7 @@ from dlprof.analysis.views import View, views
 from dlprof.config.sections import Measure
 from dlprof.fixes import plan
 from dlprof.fixes.base import WatchedProfile
-from dlprof.records import Record, schema, select
+from dlprof.records import Record, known, schema, select
 from dlprof.records.run import Run, summary_of
 from dlprof.supervisor.trial import Outcome, Policy
 from dlprof.wire.questions import ListedLoader
@@ -33,7 +33,7 @@ from dlprof.workloads.prove.commands import Aborted, Budget, Commands, no_batche
 
 WATCHING_S, WATCHED_BATCHES = 4.0, 32
 # Of the budget that is left: for a loader, and for each of its search and its confirmation.
-TRAINING_SHARE, OTHERS_SHARE, SEARCH_SHARE = 0.85, 0.6, 0.7
+TRAINING_SHARE, OTHERS_SHARE, SEARCH_SHARE = 0.85, 0.6, 0.8
 MOST_LOADERS = 3
 REACHING_S = 10.0  # the most that the rest of an epoch may take, to reach the next loader
 STALL_S, STALL_BATCHES = 15.0, 10
@@ -91,7 +91,7 @@ def _try_loaders(attempt: "Attempt", script: RunningScript) -> None:
         raise Aborted(Outcome("failed", MANY_NODES, is_config=True))
     loader = listed[script.training]
     while search := attempt.try_loader(loader):
-        if len(attempt.searches) == MOST_LOADERS:
+        if search.is_cut_short or len(attempt.searches) == MOST_LOADERS:
             return
         listed |= _listed(script) if script.is_running else {}
         if attempt.options.step_time is None and _ends_soon(search, listed[loader["name"]]):
@@ -197,7 +197,9 @@ class Attempt:
         )
         advised = " ".join(each for finding in self._findings for each in finding["overrides"])
         wants_prefetch = is_training and "prefetch_factor" in advised
-        return LoaderSearch(trials, self.options.allow, self._tell, wants_prefetch)
+        handover = own.one(schema.Handover) if own else None
+        handover_s = sum(known([handover["receive_s"], handover["pin_s"]])) if handover else 0.0
+        return LoaderSearch(trials, self.options.allow, self._tell, wants_prefetch, handover_s)
 
     def conclude(self, try_loaders: Callable[[], object], usage: UsageCommands) -> FixResult:
         """Call `try_loaders`, and sum up what it has shown, however it ends."""

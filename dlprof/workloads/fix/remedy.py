@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dlprof import units
 from dlprof.analysis.proof import gain_with_bounds
 from dlprof.records import schema
-from dlprof.workloads.fix.search import NO_TIME, LoaderSearch, is_faster
+from dlprof.workloads.fix.search import LoaderSearch, is_faster
 
 
 class UsageCommands(NamedTuple):
@@ -47,8 +47,7 @@ def remedy_of(searches: list[LoaderSearch], facts: Circumstances) -> schema.Reme
     is_training_fixed = bool(fixed) and fixed[0] is searches[0]
     sentences = [] if is_training_fixed else [_without_a_fix(searches[:1], facts)]
     sentences += (_with_fixes(each, each is searches[0], facts) for each in fixed)
-    has_skipped = any(e["reason"] == NO_TIME for search in searches for e in search.records)
-    if facts.is_out_of_time or has_skipped:
+    if facts.is_out_of_time or any(each.is_cut_short for each in searches):
         minutes = max(2, math.ceil(2 * facts.budget_s / 60))
         sentences.append(f"The budget ran out. Run it again with --budget {minutes}m.")
     if fixed:
@@ -113,5 +112,4 @@ def _by_hand(findings: list[schema.Finding]) -> dict[str, str]:
     finding = next((each for each in costly if each["location"]), next(iter(costly), None))
     if finding is None:
         return {}
-    place = f"{units.short_path(finding['location'])}: " if finding["location"] else ""
-    return {"Cause": finding["message"], "Change": f"{place}{finding['fix']}"}
+    return {"Cause": finding["message"], "Change": finding["fix"]}  # the message names the line

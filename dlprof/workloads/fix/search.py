@@ -10,7 +10,7 @@ from dlprof import units
 from dlprof.analysis.pairs import MARGIN, SpeedupEstimate
 from dlprof.analysis.sameness.recorded import Judgement
 from dlprof.fixes import FIXES, options_of, parse_fixes, prerequisite
-from dlprof.fixes.base import Candidate, Fix
+from dlprof.fixes.base import Candidate, Fix, Phase
 from dlprof.fixes.plan import PlanEntry
 from dlprof.records import schema
 from dlprof.workloads.fix.script import DroppedByGuards, OutOfTime, TrialError
@@ -27,6 +27,8 @@ MOST_PAIRS, CLEAR_GAIN, CLEAR_LOSS = 10, 1.1, 1.5
 # The kept fixes are timed together until their gain is this exact. After CONFIRMING_S, ever
 # less will do.
 CONFIRMING_PAIRS, EXACT_ENOUGH, CONFIRMING_S = range(4, 17), 0.04, 12.0
+# With many workers, the one thread that receives and pins their batches can be the limit.
+HANDING_OVER = 0.2  # of a batch's time
 NO_TIME = "not tried: the budget ran out"
 
 
@@ -63,6 +65,7 @@ class LoaderSearch:
     allow: str
     tell: Callable[[str], None]
     wants_prefetch: bool = False  # watching has found its queue too short
+    handover_s: float = 0.0  # that the main process takes to receive and pin a batch
     has_time: Callable[[], bool] = lambda: True
     kept: list[Fix] = field(default_factory=list)
     records: list[schema.Fix] = field(default_factory=list)
@@ -89,6 +92,10 @@ class LoaderSearch:
             return False
         latest = self.trials.latest(self.kept, self._last_epoch(self.kept))
         return latest.start_s > MARGIN * latest.batch_s
+
+    @property
+    def is_cut_short(self) -> bool:
+        return any(each["reason"] == NO_TIME for each in self.records)
 
     @property
     def _workers(self) -> int:
@@ -121,7 +128,9 @@ class LoaderSearch:
 
         prefetch = self.trials.loader["prefetch_factor"] or 2
         deeper = DEEPER * prefetch if self.wants_prefetch else None
-        best = best_workers(timing, self._workers, self._cores, deeper)
+        best = best_workers(
+            timing, self._workers, self._cores, deeper, self.trials.loader["batches"]
+        )
         return make(*best) if best else None
 
     def run(self) -> None:
@@ -196,9 +205,9 @@ class LoaderSearch:
                 record.update({"kept": False, "reason": reason})
 
     def _in_turn(self, found: list[Candidate]) -> Iterator[Candidate]:
-        """Yield each kind's chosen candidates in registry order. Some wait for workers."""
+        """Yield each kind's chosen candidates. Some wait for workers."""
         waiting: list[Candidate] = []
-        for kind in FIXES.values():
+        for kind in self._kinds():
             chosen = kind.choose([each for each in found if type(each.fix) is kind], self)
             if kind.waits_for_workers:
                 waiting += chosen
@@ -207,6 +216,16 @@ class LoaderSearch:
             while waiting and self._workers:
                 yield waiting.pop(0)
         yield from waiting
+
+    def _kinds(self) -> Iterator[type[Fix]]:
+        """Yield the kinds in registry order. But a costly hand-over is mended before any cache,
+        whose gain it would hide."""
+        left = list(FIXES.values())
+        while left:
+            if left[0].warms_up and self.handover_s and self.has_time():
+                is_costly = self.handover_s > HANDING_OVER * self.trials.batch_s(self.kept)
+                left.sort(key=lambda kind: not (is_costly and kind.phase is Phase.SEND))
+            yield left.pop(0)
 
     def _try(self, candidate: Candidate) -> None:
         fix, record = candidate.fix, self._record(candidate)

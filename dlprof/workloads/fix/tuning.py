@@ -21,12 +21,16 @@ class WorkerSetting(NamedTuple):
 
 
 def best_workers(
-    time: Callable[[WorkerSetting], Timing | None], start: int, cores: int, deeper: int | None
+    time: Callable[[WorkerSetting], Timing | None],
+    start: int,
+    cores: int,
+    deeper: int | None,
+    batches: int | None = None,
 ) -> WorkerSetting | None:
     """Return the setting to try, or None if the loader's `start` workers are best.
 
     `time` returns None for a setting that fails, or once there is no time left. `deeper` is a
-    prefetch factor to try as well.
+    prefetch factor to try as well. No more workers are tried than an epoch has `batches`.
     """
     best = WorkerSetting(start)
     if (timing := time(best)) is None:
@@ -42,6 +46,8 @@ def best_workers(
         return True
 
     while timing.time.waiting > MARGIN and (more := _more(best.workers, cores, timing)):
+        if (more := min(more, batches or more)) <= best.workers:
+            break
         # Cores that the script leaves idle are always worth the pairs that will judge them.
         is_on_idle_cores = best.workers == start and more <= cores
         if not is_better(WorkerSetting(more), 0 if is_on_idle_cores else WORTH_MORE):
