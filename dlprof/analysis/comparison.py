@@ -7,8 +7,10 @@ from statistics import fmean, median
 from typing import Final, Literal, NamedTuple, TypedDict
 
 from dlprof.analysis.interval import half_width, ratio_of_means
+from dlprof.analysis.notes import BUSY_MACHINE
 from dlprof.analysis.pairs import outcome_of
 from dlprof.analysis.views import View, stage_name, view_of
+from dlprof.analysis.wall_time import rate_over_epochs
 from dlprof.config.options import Config, flattened
 from dlprof.records import Json, group, known, schema
 from dlprof.records.run import Run
@@ -53,6 +55,7 @@ NOISE = "within noise"
 SMALLEST = 0.01
 # Work that keeps this much of a core busy goes at the speed of the cores, which drifts by more.
 CPU_BOUND, DRIFT = 0.5, 0.1
+FULL = 0.7  # of the cores, from which programs get in each other's way
 # What is allowed for run-to-run noise where there are no repeats to measure it.
 ALLOWANCES = {"rate": 0.05, "start": 0.3, "bytes": 0.05, "time": 0.15}
 # The words for a ratio above 1, and below.
@@ -221,8 +224,10 @@ def loader_figures(repeats: list[View]) -> dict[str, Repeats]:
     widths = [half_width(r["samples_per_s"], r["samples_per_s_ci95"]) or 0.0 for r in results]
     busy_cores = fmean(known(each["busy_cores"] for each in results) or [0])
     drift = DRIFT if busy_cores >= CPU_BOUND else 0.0
+    drift += max(map(_crowding, repeats), default=0.0)
+    rates = known(rate_over_epochs(view) or view.result["samples_per_s"] for view in repeats)
     found = {
-        "throughput": Repeats("rate", known(r["samples_per_s"] for r in results), widths, drift),
+        "throughput": Repeats("rate", rates, widths, drift),
         "first batch": Repeats("start", known(r["first_batch_s"] for r in results), []),
         "epoch restart": Repeats("start", known(map(_restart_s, repeats)), []),
         "peak memory": Repeats("bytes", known(r["peak_memory_bytes"] for r in results), []),
@@ -234,6 +239,14 @@ def loader_figures(repeats: list[View]) -> dict[str, Repeats]:
         own.values.append(stage["mean_s"])
         own.widths.append(_queueing_error(stage, queued_share))
     return {name: each for name, each in found.items() if min(each.values, default=0) > 0}
+
+
+def _crowding(view: View) -> float:
+    """Return the relative error from other programs, which may have taken their cores from this."""
+    others, own = view.cores_of_others or 0.0, view.result["busy_cores"] or 0.0
+    if others < BUSY_MACHINE * view.cores or others + own < FULL * view.cores:
+        return 0.0
+    return math.log(view.cores / max(view.cores - others, own, 0.1))
 
 
 def _restart_s(view: View) -> float | None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from dlprof.analysis.conclusion import complete_run
-from dlprof.analysis.diagnosis import diagnose
+from dlprof.analysis.diagnosis import ONE_OFF, diagnose
 from dlprof.analysis.diagnosis.case import HANDOVER_ALONE
 from dlprof.analysis.diagnosis.verdict import verdict_from_outside
 from dlprof.analysis.model.records import predictions
@@ -15,7 +15,7 @@ from dlprof.config.sections import WhatIf
 from dlprof.records import Record, schema, select
 from dlprof.records.run import Run
 
-KINDS = ("verdict", "wall_time", "finding", "unchecked", "prediction", "what_if")
+KINDS = ("verdict", "wall_time", "finding", "cost", "unchecked", "prediction", "what_if")
 
 
 def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> list[Record]:
@@ -45,7 +45,8 @@ def _outlasts_tuning(finding: schema.Finding, headroom: float) -> bool:
     """Return whether a finding still applies after tuning, which left only `headroom`. Tuning has
     measured the settings whose effect a finding only estimates."""
     is_tuned = any(each.partition("=")[0] in KEYS.values() for each in finding["overrides"])
-    return not finding["speedup"] or (not is_tuned and headroom >= HANDOVER_ALONE)
+    is_steady = finding["speedup"] and finding["code"] != ONE_OFF
+    return not is_steady or (not is_tuned and headroom >= HANDOVER_ALONE)
 
 
 def rederive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> Run:

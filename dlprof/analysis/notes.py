@@ -7,6 +7,7 @@ from dlprof.analysis.interval import half_width, rate_interval
 from dlprof.analysis.result import rank_estimates
 from dlprof.analysis.steady import MIN_BLOCKS
 from dlprof.analysis.views import View
+from dlprof.analysis.wall_time import rate_over_epochs
 from dlprof.records import by_label, schema
 
 # Other programs matter once they take this share of the usable cores.
@@ -29,6 +30,8 @@ def notes(view: View) -> Iterator[schema.Note]:
 
 def not_steady(view: View) -> str | None:
     result = view.result
+    if result["basis"] == "body" and rate_over_epochs(view):
+        return None
     if result["basis"] == "start":
         return "It ended before the loader had settled, so the rate includes its first batches."
     if result["basis"] == "epochs" and any("restarted" in e for e in view.select(schema.Epoch)):

@@ -6,6 +6,8 @@ from dlprof.analysis.loss import TimeLost, slowest_totals, time_lost, waiting_fo
 from dlprof.analysis.views import View
 from dlprof.records import highest, ratio, schema
 
+MOST_OF_IT = 0.8
+
 
 def runs_within_steps(other: View, training: View) -> bool:
     """Return whether `other` runs within the training's steps, as in a zip(), not between them."""
@@ -29,6 +31,18 @@ def busy_s(view: View) -> float:
     if totals := slowest_totals(view):
         return totals["waiting_s"] + totals["step_s"] + totals["restarts_s"]
     return sum(each["duration_s"] for each in view.select(schema.Window)) / view.result["ranks"]
+
+
+def rate_over_epochs(view: View) -> float | None:
+    """Return the rate of a script's whole epochs, if its steady state is too little of them to
+    stand for its training. Otherwise the result's rate does."""
+    totals = slowest_totals(view)
+    if not (totals and view.origin.is_real_training and view.batch_s and totals["epochs"] > 1):
+        return None
+    is_covered = (view.result["measured_s"] or 0.0) >= MOST_OF_IT * busy_s(view)
+    if is_covered or time_lost(view).is_behind_a_thread:
+        return None
+    return ratio(sum(each["samples"] for each in view.select(schema.Totals)), busy_s(view))
 
 
 def lost_in_steps_s(training: View, others: Sequence[View]) -> float:

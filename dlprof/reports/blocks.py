@@ -70,6 +70,7 @@ class Table:
     # The terminal shows only the `first` rows, and drops middle rows to show at `most` this many.
     first: int | None = None
     most: int | None = None
+    is_cut: bool = False  # the terminal cuts its first column short, to keep a row on one line
 
     def shortened(self, first: int) -> "Table":
         return replace(self, first=min(self.first or first, first), most=None)
@@ -95,7 +96,7 @@ class Bar:
         """Return the position, name, seconds and share of each part that is large enough to see."""
         whole = sum(self.parts.values())
         listed = enumerate(self.parts.items())
-        return [(n, name, s, s / whole) for n, (name, s) in listed if s >= whole / 500]
+        return [(n, name, s, s / whole) for n, (name, s) in listed if s >= whole / 100]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console, RenderableType
 
 from dlprof import units
-from dlprof.analysis.views import measured_views, stage_name, view_of
+from dlprof.analysis.views import measured_views, view_of
 from dlprof.records import schema
 from dlprof.records.run import FIX, PROOF, Run
 from dlprof.reports import contents, terminal, words
@@ -23,7 +23,6 @@ from dlprof.reports.blocks import (
 
 LINES = 40
 MOST_FINDINGS, ROWS = 4, 5
-LEAST_SHARE = 0.02  # of a sample, for a stage to be named
 WHAT_IF = "What if (extrapolated)"
 # The sections, in the order in which they are read.
 ORDER = (
@@ -32,7 +31,7 @@ ORDER = (
     "Result",
     "With a perfect loader",
     "Where the time went",
-    "Hot lines",
+    "The account",
     "Nodes",
     "Slowing down",
     "Stalls",
@@ -59,8 +58,6 @@ def fits_one_screen(run: Run) -> bool:
 
 def screen(run: Run, console: Console, room: int) -> RenderableType:
     blocks = contents.headline_blocks(run)
-    if not run.select(schema.Finding):  # the costliest lines of a sound loader only distract
-        blocks.pop("Hot lines", None)
     shown = dict(_essentials(run, blocks))
     for title, offered in _extras(blocks):
         with_it = shown | {title: offered}
@@ -78,6 +75,7 @@ def _essentials(run: Run, blocks: dict[str, list[Block]]) -> Iterator[SectionVar
     yield "Failure", blocks.get("Failure", [])
     yield "Verdict", [each for each in blocks.get("Diagnosis", []) if isinstance(each, Lead)]
     yield "Result", list(_result(run, blocks))
+    yield "The account", blocks.get("The account", [])
     yield _findings(blocks, 1)
     yield _notes(blocks, 0)
     if any(each["extrapolated"] for each in run.select(schema.Prediction)):  # it was asked for
@@ -94,16 +92,15 @@ def _extras(blocks: dict[str, list[Block]]) -> Iterator[SectionVariant]:
         own = (each for each in blocks.get(title, []) if isinstance(each, kinds))
         return title, [each.shortened(ROWS) if isinstance(each, Table) else each for each in own]
 
+    yield _findings(blocks, 2)
     yield only("Where the time went", Facts, Bar)
     yield only("With a perfect loader", Facts)
     yield _notes(blocks, 1)
-    yield _findings(blocks, 2)
     yield from (only(title, Sentence) for title in ("Nodes", "Slowing down", "Stalls"))
     yield only(WHAT_IF, Facts, Sentence)
     for count in range(2, MOST_FINDINGS + 1):
         yield _findings(blocks, count)
         yield _notes(blocks, count)
-    yield only("Hot lines", Table)
     yield only("Stalls", Sentence, Table)
     yield only("Nodes", Sentence, Table)
 
@@ -119,10 +116,6 @@ def _result(run: Run, blocks: dict[str, list[Block]]) -> Iterator[Block]:
         detail = f" ({rate.detail})" if rate.detail else ""
         rows.append(("Throughput", f"{rate.value} samples/s{detail}"))
         rows.append(("", f"first batch after {first_batch.value}, peak memory {memory.value}"))
-    if stages := sorted(view.select(schema.Stage), key=lambda each: -each["share"]):
-        largest = (each for each in stages[:ROWS] if each["share"] >= LEAST_SHARE)
-        shares = ", ".join(f"{stage_name(e)} {units.percent(e['share'])}" for e in largest)
-        rows.append(("A sample", f"{units.seconds(sum(e['mean_s'] for e in stages))}: {shares}"))
     yield Facts(rows)
 
 

@@ -163,8 +163,7 @@ def _findings(run: Run) -> str:
     lines += [f"**{plain(each['message'])}**" for each in run.select(schema.Recommendation)]
     lines += [
         f"{nth}. **{each['code']}** ({plain(words.finding_weight(each, run))}): "
-        f"{plain(each['message'])} "
-        f"Fix: {plain(each['fix'])}"
+        f"{plain(each['message'])}{each['fix'] and ' Fix: '}{plain(each['fix'])}"
         for nth, each in enumerate(run.select(schema.Finding), start=1)
     ]
     if run.summary["error"]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import rich.table
 from rich import box
+from rich.columns import Columns
 from rich.console import Group, RenderableType
 from rich.segment import Segment, Segments
 from rich.style import Style
@@ -45,15 +46,7 @@ STYLES: dict[Tone, str] = {
 }
 BAR_WIDTH = 72
 # Each part has its own glyph, so that the bar can be read without colour.
-BAR_PARTS = (
-    ("░", "dim"),
-    ("█", "red"),
-    ("▓", "yellow"),
-    ("=", "green"),
-    ("▒", "magenta"),
-    ("+", "cyan"),
-    ("·", "dim"),
-)
+BAR_PARTS = (("█", "red"), ("▓", "yellow"), ("▒", "magenta"), ("=", "green"))
 SEVERITY_STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 
 
@@ -122,6 +115,9 @@ def _table(block: Table) -> RenderableType:
     for nth, header in enumerate(block.headers):
         is_text = nth in block.left
         table.add_column(text(header), justify="left" if is_text else "right", overflow="fold")
+    if block.is_cut:
+        table.columns[0].no_wrap, table.columns[0].overflow = True, "ellipsis"
+        table.columns[0].ratio, table.expand = 1, True
     rows = list(enumerate(block.rows))[: block.first]
     if block.most and len(rows) > block.most:
         rows = [*rows[: block.most - 3], (-1, ["..."]), *rows[-2:]]
@@ -131,20 +127,13 @@ def _table(block: Table) -> RenderableType:
 
 
 def _bar(block: Bar) -> RenderableType:
-    bar, passed = Text(), 0.0
-    legend = rich.table.Table.grid(padding=(0, 2))
-    for justify in ("left", "right", "right"):
-        legend.add_column(justify=justify)
+    bar, legend, passed = Text(), [], 0.0
     for nth, name, seconds, share in block.shown:
         glyph, style = BAR_PARTS[nth]
         passed += share
         bar.append(glyph * (round(passed * BAR_WIDTH) - len(bar)), style)
-        legend.add_row(
-            Text.assemble((glyph, style), " ", text(name)),
-            units.percent(share),
-            units.seconds(seconds),
-        )
-    return Group(bar, legend)
+        legend.append(Text.assemble((glyph, style), " ", text(f"{name} {units.seconds(seconds)}")))
+    return Group(bar, Columns(legend, padding=(0, 2)))
 
 
 def _findings(block: Findings) -> RenderableType:
@@ -157,7 +146,8 @@ def _findings(block: Findings) -> RenderableType:
         grid.add_row("", text(finding.message))
         for line in finding.path[-PATH_SHOWN:]:
             grid.add_row("", text(f"  {line}", "dim"))
-        grid.add_row("", Text.assemble(text("Fix: ", "bold"), text(finding.fix, "green")))
+        if finding.fix:
+            grid.add_row("", Text.assemble(text("Fix: ", "bold"), text(finding.fix, "green")))
     if others := block.findings[block.first :]:
         grid.add_row("", text("Also: " + ", ".join(each.code for each in others)))
     return grid

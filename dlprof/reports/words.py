@@ -30,10 +30,10 @@ def short_type(name: str | None) -> str:
 
 
 def finding_weight(finding: schema.Finding, run: Run) -> str:
-    """Say how much a finding matters, such as `warning, up to 2.6x faster if fixed`."""
+    """Say how much a finding matters, such as `warning, about 2.6x faster if fixed`."""
     parts: list[str] = [finding["severity"]]
     if finding["speedup"] and finding["speedup"] >= 1.05:
-        parts.append(f"up to {units.times(finding['speedup'])} faster if fixed")
+        parts.append(f"about {units.times(finding['speedup'])} faster if fixed")
     if finding["loader"] != run.summary.get("loader"):
         parts.append(f"in {finding['loader']}")
     return ", ".join(parts)

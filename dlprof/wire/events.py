@@ -286,6 +286,8 @@ class TracedCounts(TypedDict):
     read: float
     made: float
     storage: int
+    dtype: str
+    largest_input: tuple[int, str]  # its bytes and name
     results: list[int | None]
     setups: list[int | None]
     least_bytes: int
@@ -380,6 +382,7 @@ class Fingerprints(LoaderEvent, schema.Checksums):
     event: Literal["fingerprints"]
     worker: int
     nth: int  # of this worker's epochs
+    are_later: bool  # than its first samples
 
 
 # Events from a node.

@@ -15,6 +15,8 @@ REPORTED = PIPELINES / "reported"
 ROUNDS = sorted(path.stem for path in REPORTED.glob("round*.py"))
 SHORT_S, LONG_S = 6, 60
 MARK = "# the fault"
+FIRST, WITHIN = 2, 1.5
+_prepared = set()
 
 
 def pipelines(module):
@@ -36,6 +38,9 @@ def faulty_lines(module):
 def watch(module, name, twin, seconds=SHORT_S):
     """The findings of at least a warning, and the script's own rate."""
     script = [REPORTED / "train.py", module, name, twin, str(seconds)]
+    if (module, name) not in _prepared:  # or making its data would count as its set-up
+        _prepared.add((module, name))
+        subprocess.run([sys.executable, *script[:-1], "0"], capture_output=True, check=True)
     command = [sys.executable, "-m", "dlprof", "watch", "--out", out := folder(), *script]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
@@ -50,20 +55,25 @@ def told(findings):
 
 
 def score(module, names):
-    hits = 0
+    named = hits = 0
     for name in names:
         found, slow = watch(module, name, "broken")
         left, quick = watch(module, name, "fixed")
-        is_hit = bool(found) and Path(found[0]["location"] or "").name in faulty_lines(module)
-        hits += is_hit
-        promised = (
-            f", up to {gain:.1f}x foreseen" if found and (gain := found[0]["speedup"]) else ""
-        )
+        right = (e for e in found[:FIRST] if Path(e["location"] or "").name in faulty_lines(module))
+        finding, true = next(right, None), quick / slow
+        # Only a cost in every batch shows in the steps of the script's timer.
+        gain = finding and finding["code"] != "slow_start" and finding["speedup"]
+        is_hit = bool(finding) and (not gain or 1 / WITHIN <= gain / true <= WITHIN)
+        named, hits = named + bool(finding), hits + is_hit
+        promised = f", {gain:.1f}x foreseen" if gain else ""
         show(
-            f"{'hit ' if is_hit else 'miss'} {name}: {told(found)}; {quick / slow:.1f}x faster"
+            f"{'hit ' if is_hit else 'miss'} {name}: {told(found)}; {true:.1f}x faster"
             f"{promised}; on its twin: {told(left)}"
         )
-    verdict(hits >= 0.8 * len(names), f"{module}: {hits} of {len(names)} named first (target 80%)")
+    verdict(
+        hits >= 0.8 * len(names),
+        f"{module}: of {len(names)}, {named} among the first {FIRST} findings, and {hits} with a gain within {WITHIN}x (target 80%)",
+    )
 
 
 def check_healthy(names):

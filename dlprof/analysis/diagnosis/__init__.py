@@ -1,5 +1,6 @@
 """Runs the diagnosis rules on a run's records, and ranks their findings by importance."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import get_args
@@ -7,6 +8,7 @@ from typing import get_args
 from dlprof import units
 from dlprof.analysis.diagnosis import (
     capacity,
+    costs,
     data,
     handover,
     main_process,
@@ -25,6 +27,8 @@ from dlprof.records import Record, Unmeasured, highest, schema
 from dlprof.records.run import Run
 
 SEVERITIES = get_args(schema.Severity)
+ONE_OFF = startup.slow_start.__name__  # whose gain is of the whole run, not only of its training
+Coded = tuple[str, Finding]
 
 FORECASTS: tuple[Rule, ...] = (
     main_process.worker_hang,
@@ -66,7 +70,7 @@ RULES: tuple[Rule, ...] = (
     handover.slow_pinning,
     capacity.thread_oversubscription,
     capacity.head_of_line,
-    work.slow_collate,
+    costs.slow_collate,
     work.tiny_samples,
     work.sparse_keyframes,
     work.oversized_source,
@@ -75,12 +79,12 @@ RULES: tuple[Rule, ...] = (
     capacity.io_bound,
     capacity.too_few_workers,
     capacity.cpu_saturated,
-    work.hot_spot,
+    costs.hot_spot,
 )
 
 
 def diagnose(run: Run, views: list[View]) -> list[Record]:
-    """Return the `verdict`, `finding` and `unchecked` records. The first view is the headline."""
+    """Return the verdict, findings, costs and unchecked rules. The first view is the headline."""
     first, *others = map(Case.of, views)
     gain = gain_of(first, others, next(iter(run.select(schema.Ceiling)), None))
     found = _cap_speedups(gain.whole_run, findings(first, RULES))
@@ -92,7 +96,10 @@ def diagnose(run: Run, views: list[View]) -> list[Record]:
     found.sort(key=lambda each: SEVERITIES.index(each["severity"]))
     abstained = [rule.__name__ for rule in RULES if _abstains(rule, first)]
     gaps = [] if first.error else list(unchecked(first, abstained))
-    return [verdict(first, found, gain), *found, *gaps]
+    parts: list[schema.Cost] = []
+    with suppress(Unmeasured):
+        parts += costs.cost_records(first, found)
+    return [verdict(first, found, gain), *found, *parts, *gaps]
 
 
 def forecasts(view: View) -> list[schema.Finding]:
@@ -101,24 +108,21 @@ def forecasts(view: View) -> list[schema.Finding]:
 
 
 def findings(case: Case, rules: Iterable[Rule]) -> list[schema.Finding]:
-    found = {}
+    found: list[Coded] = []
     for rule in rules:
         with suppress(Unmeasured):
-            if finding := rule(case):
-                found[rule.__name__] = finding
-    for code in list(found):  # in order, so that of two that explain each other the first stays
-        cause = found.get(code)
-        for symptom in cause.explains if cause else ():
-            if cause and symptom != code and symptom in found and _outweighs(cause, found[symptom]):
-                del found[symptom]
-    ranked = sorted(found.items(), key=lambda item: _rank(item[1], found))
-    return [_record(case, code, finding) for code, finding in ranked]
+            own = rule(case) or []
+            found += ((rule.__name__, each) for each in (own if isinstance(own, list) else [own]))
+    for cause in list(found):  # in order, so that of two that explain each other the first stays
+        if cause in found:
+            found = [each for each in found if not _hides(cause, each)]
+    return [_record(case, *each) for each in sorted(found, key=lambda each: _rank(each, found))]
 
 
 def _cap_speedups(ceiling: float | None, found: list[schema.Finding]) -> list[schema.Finding]:
     """Cap the findings' speed-ups at `ceiling`, as no fix can give more than perfect data would."""
     for each in found:
-        if ceiling and each["speedup"] and each["speedup"] > ceiling:
+        if ceiling and (each["speedup"] or 0) > ceiling and each["code"] != ONE_OFF:
             each["speedup"] = ceiling
             if each["severity"] == "warning" and ceiling < WORTH_A_WARNING:
                 each["severity"] = "info"
@@ -133,21 +137,35 @@ def _abstains(rule: Rule, case: Case) -> bool:
     return False
 
 
-def _outweighs(cause: Finding, symptom: Finding) -> bool:
-    """Return whether `cause` may hide `symptom`. A cheap cause does not hide a costly symptom."""
-    return cause.severity != "info" or symptom.severity == "info" or not symptom.speedup
+def _hides(coded_cause: Coded, coded_symptom: Coded) -> bool:
+    """Return whether one finding is a symptom of another. A cheap cause hides no costly symptom,
+    and a cause on one line hides no part of the account on another."""
+    (own, cause), (code, symptom) = coded_cause, coded_symptom
+    if code == own or code not in cause.explains:
+        return False
+    if cause.severity == "info" and symptom.severity != "info" and symptom.speedup:
+        return False
+    if symptom.part is None:
+        return True
+    if cause.spot and cause.spot.path:
+        return symptom.part.runs_through(cause.spot.line)
+    return (symptom.speedup or 1) <= WORTH_A_WARNING * (cause.speedup or math.inf)
 
 
-def _rank(finding: Finding, found: dict[str, Finding]) -> tuple[int, float, bool]:
-    later = [found[code] for code in finding.precedes if code in found]
-    alike = [each for each in later if each.severity == finding.severity]
-    return *min(map(_importance, (finding, *alike))), not alike
+def _rank(coded: Coded, found: list[Coded]) -> tuple[int, float, bool]:
+    finding = coded[1]
+    alike = [e for e in found if e[0] in finding.precedes and e[1].severity == finding.severity]
+    return *min(map(_importance, (coded, *alike))), not alike
 
 
-def _importance(finding: Finding) -> tuple[int, float]:
-    """Return a sort key: severity, then findings not about speed, then cost to a twentieth."""
-    cost = 1 - 1 / finding.speedup if finding.speedup else 2.0
-    return SEVERITIES.index(finding.severity), -round(cost * 20)
+def _importance(coded: Coded) -> tuple[int, float]:
+    """Return a sort key: severity, then findings not about speed, then the time that a fix saves,
+    in twentieths of the training's."""
+    code, finding = coded
+    saved = math.inf
+    if finding.speedup:
+        saved = round(20 * (finding.speedup - 1 if code == ONE_OFF else 1 - 1 / finding.speedup))
+    return SEVERITIES.index(finding.severity), -saved
 
 
 def _minor_findings(case: Case, first: Case) -> list[schema.Finding]:

@@ -218,30 +218,24 @@ def cpu_saturated(case: Case) -> Finding | None:
     cpu_s = case.cpu_share * case.sample_s
     cores = units.count(case.cores, "core")
     state = f"The workers keep the {cores} busy"
-    fix = (
-        FAST_PIPELINE
-        if case.fast_pipeline
-        else "make samples cheaper, or move transforms to the device"
-    )
+    fix = FAST_PIPELINE if case.fast_pipeline else "give the job more cores"
     if (stepping := _cores_of_the_step(case)) > case.cores / 3:
         state = f"The training step itself takes {units.brief(stepping)} of the {cores}"
-        fix = f"give the job more cores, or the step fewer (torch.set_num_threads); or {fix}"
+        fix = f"give the step fewer threads (torch.set_num_threads); or {fix}"
     elif throttled >= THROTTLED:
         state = f"The CPU quota of {cores} ran out in {units.percent(throttled)} of its periods"
     elif (others := case.cores_of_others or 0.0) > case.cores / 4:
         state = f"No core is free, and other programs take {units.brief(others)} of the {cores}"
-    spot = case.paths.costliest()
-    spot = spot if spot and spot.share >= WORTH_NAMING else None
-    most = f" {spot.place} takes the most, {units.percent(spot.share)}." if spot else ""
+    spot = next((each.spot for each in case.account if each.share >= WORTH_NAMING), None)
     return case.slowdown(
         case.without(0.5),
         f"{state}, at {units.seconds(cpu_s)} of CPU a sample, so more workers cannot help."
-        f"{case.unevenness}{most}",
+        f"{case.unevenness}",
         fix,
         {"busy_cores": busy, "queued_share": queued, "throttled_share": throttled, "cpu_s": cpu_s},
         overrides=case.fast_pipeline,
         explains=("too_few_workers",),
-        ceiling=case.at_best(1),
+        precedes=("hot_spot",),
         spot=spot,
     )
 

@@ -1,12 +1,13 @@
 """Defines a diagnosis rule's input, `Case`, and its output, `Finding`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from dlprof import units
-from dlprof.analysis.diagnosis.spots import ENTRY_METHODS, Paths, Spot
+from dlprof.analysis.diagnosis.account import Part, account
+from dlprof.analysis.diagnosis.spots import ENTRY_METHODS, Paths, Spot, frame_of
 from dlprof.analysis.loss import SHORTEST_STEP_S, TimeLost, time_lost
 from dlprof.analysis.model.costs import costs_of
 from dlprof.analysis.model.predict import LoaderModel
@@ -23,6 +24,7 @@ BUSY_WORKERS = 0.65
 NEVER_IDLE = 0.9
 # Samples are uneven once the slowest fifth of them take this share of the time.
 UNEVEN = 0.6
+LOOP_DATA_WORK = ("data_work", "freeing", "copy")
 FAST_PIPELINE = "dataset.pipeline=fast"
 
 
@@ -32,7 +34,7 @@ class Finding:
 
     severity: schema.Severity
     message: str
-    fix: str
+    fix: str  # empty if none is known to help
     evidence: Json
     speedup: float | None = None  # about what the fix can give
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -40,9 +42,10 @@ class Finding:
     ceiling: float | None = None  # the speed-up without all of the cost, if a fix removes only part
     precedes: tuple[str, ...] = ()  # the codes that stay listed, but after this finding
     spot: Spot | None = None  # the line to change
+    part: Part | None = None  # of the account, if that is all that it reports
 
 
-Rule = Callable[["Case"], Finding | None]
+Rule = Callable[["Case"], Finding | list[Finding] | None]
 
 
 class Case(View):
@@ -144,6 +147,26 @@ class Case(View):
     @cached_property
     def paths(self) -> Paths:
         return Paths(self)
+
+    @cached_property
+    def account(self) -> list[Part]:
+        return account(self, self.paths)
+
+    @property
+    def loop_data_lines(self) -> list[schema.Frame]:
+        """Return the lines of the loop's costliest kind of data work, the costliest first."""
+        own = [e for e in self.select(schema.LoopLine) if e["activity"] in LOOP_DATA_WORK]
+        return [frame_of(each) for each in own if each["activity"] == own[0]["activity"]]
+
+    @property
+    def without_loop_work(self) -> float:
+        """Return the speed-up from a step without its data work, which may then wait for data."""
+        most = 1 / (1 - min(0.99, self.loss.in_loop))
+        if not (model := self.model):
+            return most
+        step_s = max(0.0, model.measured.step_s - self.loss.in_loop * measured(self.batch_s))
+        costs = replace(model.costs, consumer_cpu_s=model.costs.handling_s)
+        return max(1.0, min(most, model.gain(costs, replace(model.measured, step_s=step_s))))
 
     @property
     def returning_line(self) -> Spot | None:

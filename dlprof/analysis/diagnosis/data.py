@@ -1,6 +1,5 @@
 """Rules on wrong data. These are reported whatever they cost."""
 
-from bisect import bisect_right
 from collections import Counter
 from itertools import combinations
 
@@ -16,6 +15,10 @@ MIN_SAMPLES = 8
 DISTINCT = 0.9
 SHARED = 0.75
 OVERRUN = 1.9
+# A stream's length may be an estimate, but not by more than this.
+ROUGHLY = 0.1
+BEYOND_CHANCE = 6
+ONE_ORDER = "give all workers and ranks one order, from one seed, before each takes its share"
 SHARD = "shard the stream in __iter__ by torch.utils.data.get_worker_info(), and by rank"
 
 
@@ -94,25 +97,70 @@ def duplicate_samples(case: Case) -> Finding | None:
         spot = spot_at(case.loader.get("dataset_at")) if is_stream else where_built(case)
         explains = ("repeated_randomness",)
         return Finding("critical", message, fix, evidence, explains=explains, spot=spot)
-    length = case.loader["dataset_length"]
-    seen = max((epoch["samples"] for epoch in case.select(schema.Epoch)), default=0)
-    if (
-        is_stream
-        and length
-        and case.workers > 1
-        and case.loader["batch_size"]
-        and seen >= OVERRUN * length
-    ):
+    return _wrong_length(case) or _partly_duplicated(case)
+
+
+def _wrong_length(case: Case) -> Finding | None:
+    """Report a stream whose epoch has many more or fewer samples than it says that it has."""
+    length, size = case.loader["dataset_length"], case.loader["batch_size"]
+    if not (case.loader["is_stream"] and length and size and case.workers > 1):
+        return None
+    epochs, slack = case.select(schema.Epoch), ROUGHLY * length + case.workers * size
+    seen = max((epoch["samples"] for epoch in epochs), default=0)
+    is_short = any(e["complete"] for e in epochs) and seen * case.result["ranks"] < length - slack
+    if not (is_short or seen > length + slack or seen >= OVERRUN * length):
+        return None
+    why = "some never come" if is_short else "some come twice"
+    why = "each worker reads all of it" if seen >= OVERRUN * length else f"{why}, or __len__ is off"
+    return Finding(
+        "critical" if seen >= OVERRUN * length else "warning",
+        f"An epoch gave {seen:,} samples of a dataset that has {length:,}: {why}.",
+        SHARD if seen >= OVERRUN * length else ONE_ORDER,
+        {"samples": seen, "dataset_length": length},
+        explains=("repeated_randomness",),
+        spot=spot_at(case.loader.get("dataset_at")),
+    )
+
+
+def _partly_duplicated(case: Case) -> Finding | None:
+    """Report samples that two workers or ranks both make in an epoch, though none repeats its own.
+    Sampling with replacement and duplicate files would repeat as often within each."""
+    if not case.loader["is_training"]:
+        return None
+    is_stream = case.loader["is_stream"]
+    by_epoch = group(case.select(schema.Fingerprint), lambda each: _epoch_of(case, each))
+    for number, prints in by_epoch.items():
+        makers = group(prints, lambda each: _worker_key(each) if is_stream else each["rank"])
+        seen = [[key for each in own for key in _keys(each)] for own in makers.values()]
+        count, own_pairs = sum(map(len, seen)), sum(len(each) ** 2 for each in seen)
+        distinct = sum(len(set(each)) for each in seen)
+        shared = distinct - len({key for each in seen for key in each})
+        by_chance = (count - distinct + 1) * (count**2 - own_pairs) / max(1, own_pairs)
+        if number is None or shared < max(MIN_SAMPLES, BEYOND_CHANCE * by_chance):
+            continue
+        whole = [e for e in case.select(schema.Epoch) if e["epoch"] == number and e["complete"]]
+        share = min(0.5, shared * sum(each["samples"] for each in whole) / count**2)
+        size = f"About {units.percent(share)} of an epoch comes" if whole else "Samples come"
         return Finding(
-            "critical",
-            f"An epoch gave {seen:,} samples of a dataset that has {length:,}: each worker reads "
-            "all of it.",
-            SHARD,
-            {"samples": seen, "dataset_length": length},
-            explains=("repeated_randomness",),
-            spot=spot_at(case.loader.get("dataset_at")),
+            "critical" if whole else "warning",  # an endless stream may be meant to resample
+            f"{size} twice, from different {'workers' if is_stream else 'ranks'}, and others then "
+            f"never: {shared:,} of the {count:,} samples that were compared.",
+            ONE_ORDER if is_stream else "use a DistributedSampler, with one seed for all ranks",
+            {"compared": count, "shared": shared, "epoch": number},
+            spot=(spot_at(case.loader.get("dataset_at")) if is_stream else None)
+            or where_built(case),
         )
     return None
+
+
+def _keys(fingerprint: schema.Fingerprint) -> list[int]:
+    return [*fingerprint["samples"], *fingerprint.get("later", ())]
+
+
+def _epoch_of(case: Case, fingerprint: schema.Fingerprint) -> int | None:
+    own = (each for each in case.select(schema.Epoch) if each["rank"] == fingerprint["rank"])
+    begun = [each["epoch"] for each in own if each["time_s"] <= fingerprint["time_s"]]
+    return begun[-1] if begun else None
 
 
 def _worker_key(fingerprint: schema.Fingerprint) -> tuple[int, int]:
@@ -158,14 +206,10 @@ def same_order(case: Case) -> Finding | None:
     if not (case.loader["shuffles"] and case.loader["is_training"]):
         return None
     rank, is_stream = case.loader["rank"], case.loader["is_stream"]
-    epochs = [epoch for epoch in case.select(schema.Epoch) if epoch["rank"] == rank]
+    epochs = {epoch["epoch"]: epoch for epoch in case.select(schema.Epoch) if epoch["rank"] == rank}
     orders: dict[int, list[int]] = {}
     for each in case.select(schema.Fingerprint):
-        epoch = (
-            epochs[bisect_right([e["time_s"] for e in epochs], each["time_s"]) - 1]
-            if epochs
-            else None
-        )
+        epoch = None if (number := _epoch_of(case, each)) is None else epochs.get(number)
         if (
             epoch
             and (each["rank"], each["worker"]) == (rank, 0)

@@ -7,10 +7,10 @@ from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERIC_CODES
 from dlprof.analysis.diagnosis.case import FAST_PIPELINE, WORTH_A_WARNING, Case, Finding
 from dlprof.analysis.diagnosis.spots import ends_in_match
-from dlprof.analysis.diagnosis.work import LARGE, MANY_STORAGES, matching_share
+from dlprof.analysis.diagnosis.work import LARGE, matching_share
 from dlprof.records import measured, schema
 
-UNUSED_BYTES = 1 << 20
+UNUSED_BYTES, MANY_STORAGES = 1 << 20, 24
 # The share of the waiting that receiving must be, for the count of tensors to matter.
 RECEIVING = 0.3
 WIDE_BYTES, MOSTLY_IMAGES = 2 << 20, 0.7

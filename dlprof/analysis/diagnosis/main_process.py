@@ -1,7 +1,6 @@
 """Rules on the main process: data work in the loop, a slow sampler, and a wait that never ends."""
 
 import re
-from dataclasses import replace
 from statistics import median
 
 from dlprof import units
@@ -33,7 +32,7 @@ def work_in_loop(case: Case) -> Finding | None:
     seconds = share * measured(case.batch_s)
     what = DOINGS[line["activity"]]
     calls = f" ({line['calls']})" if line["calls"] else ""
-    speedup = _speedup(case, seconds)
+    speedup = case.without_loop_work
     return Finding(
         "warning" if speedup >= WORTH_A_WARNING else "info",
         f"The training loop {what} for {units.percent(share)} of its time, "
@@ -43,16 +42,6 @@ def work_in_loop(case: Case) -> Finding | None:
         speedup,
         spot=spot_at(line),
     )
-
-
-def _speedup(case: Case, saved_s: float) -> float:
-    """Return the speed-up from a step that is `saved_s` shorter, and may then wait for data."""
-    most = 1 / (1 - min(0.99, case.loss.in_loop))
-    if not (model := case.model):
-        return most
-    quicker = replace(model.measured, step_s=max(0.0, model.measured.step_s - saved_s))
-    gain = model.gain(replace(model.costs, consumer_cpu_s=model.costs.handling_s), quicker)
-    return max(1.0, min(most, gain))
 
 
 NOTICEABLE_IN_SAMPLER, NOTICEABLE_S = 0.1, 0.0005

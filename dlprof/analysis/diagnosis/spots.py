@@ -8,6 +8,7 @@ from pathlib import PurePath
 from dlprof import units
 from dlprof.analysis.views import View
 from dlprof.records import group, schema
+from dlprof.system.code_owners import is_library
 
 # The search goes on into a helper while one line there has this much of the whole, or of the call.
 MOST, NEARLY_ALL = 0.5, 0.8
@@ -37,6 +38,10 @@ class Spot:
     def place(self) -> str:
         function = self.line["function"]
         return f"{self.location} in {function}" if function else self.location
+
+    @property
+    def is_users(self) -> bool:
+        return not is_library(self.line["file"])
 
     @property
     def words(self) -> str:
@@ -118,6 +123,12 @@ class Paths:
             return Spot(frames[-1], frames, runs=traced["runs"])
         return replace(self._spot(own, len(frames) - 1), runs=traced["runs"])
 
+    def at_end(self, paths: list[schema.CallPath]) -> Spot:
+        """Return the spot of paths that end on the same line."""
+        spot = self._spot(paths, len(paths[0]["frames"]) - 1)
+        calls = max(1.0, self._runs(spot.path[:-1]) or 0.0)
+        return replace(spot, is_loop=(spot.runs or 0) >= LOOPING * calls)
+
     def _top(self, paths: list[schema.CallPath], depth: int) -> Spot:
         """Return the costliest line at `depth`. The lines of a loop count together."""
         by_line = group(paths, lambda each: lines_of(each["frames"])[depth]).values()
@@ -178,18 +189,21 @@ def _share(paths: list[schema.CallPath]) -> float:
     return sum(each["share"] for each in paths)
 
 
-def _path_of(line: schema.HotLine) -> schema.CallPath:
-    frame = schema.Frame(
+def frame_of(line: schema.Line) -> schema.Frame:
+    return schema.Frame(
         file=line["file"],
         line=line["line"],
         function=line["function"],
         source=line["source"],
         calls=line["calls"],
     )
+
+
+def _path_of(line: schema.HotLine) -> schema.CallPath:
     return {
         "kind": "call_path",
         "work": "making",
-        "frames": [frame],
+        "frames": [frame_of(line)],
         "inside": None,
         "share": line["share"],
         "sampled_s": line["sampled_s"],

@@ -1,5 +1,6 @@
 """Rules on what holds up the first batch: the script's set-up, and starting the workers."""
 
+import re
 from collections.abc import Iterable, Sequence
 from statistics import median
 
@@ -7,11 +8,15 @@ from dlprof import units
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
 from dlprof.analysis.diagnosis.spots import Paths, Spot, spot_at, where_built
 from dlprof.analysis.loss import restart_cost
+from dlprof.analysis.wall_time import busy_s
 from dlprof.records import measured, schema
 
 # A first batch is late once it takes this long, and this many times as long as the others.
 LATE_S, LATE_BATCHES = 1.5, 5
 SLOW_BUILD_S, VERY_SLOW_BUILD_S = 2.0, 30.0
+# Set-up is the data's if its calls have a word for data in their names, and none for the model.
+FOR_DATA = re.compile(r"data|loader|sampler|glob|walk|listdir|json|csv|pandas|arrow|token", re.I)
+FOR_THE_MODEL = re.compile(r"model|pretrained|checkpoint|cuda|distributed|importlib", re.I)
 
 
 def slow_start(case: Case) -> Finding | None:
@@ -33,7 +38,9 @@ def _slow_set_up(case: Case) -> Finding | None:
         return []
 
     def is_building(path: schema.CallPath) -> bool:
-        return any(f".{dataset}." in (frame["calls"] or "") for frame in path["frames"])
+        calls = " ".join(frame["calls"] or "" for frame in path["frames"])
+        is_named = bool(FOR_DATA.search(calls)) and not FOR_THE_MODEL.search(calls)
+        return is_named or f".{dataset}." in calls
 
     def seconds(own: Iterable[schema.CallPath]) -> float:
         return sum(path["share"] * path["sampled_s"] for path in own)
@@ -48,24 +55,31 @@ def _slow_set_up(case: Case) -> Finding | None:
             f"{units.seconds(took_s)}.",
             "take what it needs, such as lengths or labels, from the dataset's index, or store it",
             {"set_up_s": took_s},
+            _gain(case, took_s),
             spot=spot,
         )
     took_s, line = seconds(filter(is_building, paths.all)), paths.costliest(is_building)
     if took_s < SLOW_BUILD_S or not line:
         return None
+    is_long = took_s >= VERY_SLOW_BUILD_S or _gain(case, took_s) is not None
     return Finding(
-        "warning" if took_s >= VERY_SLOW_BUILD_S and _is_felt(case, took_s) else "info",
-        f"Building the dataset takes {units.seconds(took_s)}, mostly at {line.place}.",
+        "warning" if is_long and _is_felt(case, took_s) else "info",
+        f"Setting up the data takes {units.seconds(took_s)}, mostly at {line.place}.",
         "store what it works out, or leave that to __getitem__, where the workers share it",
         {"set_up_s": took_s},
+        _gain(case, took_s),
         spot=line,
     )
 
 
 def _is_felt(case: Case, start_s: float) -> bool:
-    windows = case.select(schema.Window)
-    run_s = sum(window["duration_s"] for window in windows) / case.result["ranks"]
-    return 1 + start_s / (run_s or 1) >= WORTH_A_WARNING
+    return 1 + start_s / (busy_s(case) or 1) >= WORTH_A_WARNING
+
+
+def _gain(case: Case, start_s: float) -> float | None:
+    """Return the run's speed-up without a cost that it has once, unless dlprof ended the run."""
+    is_whole = case.origin.is_real_training and case.result["stop_reason"] != "stop_after"
+    return 1 + start_s / (busy_s(case) or 1) if is_whole else None
 
 
 def _late_first_batch(case: Case) -> Finding | None:
@@ -83,6 +97,7 @@ def _late_first_batch(case: Case) -> Finding | None:
         "do that once, before the workers start, or skip it by seeking; if it fills a buffer, make "
         "that smaller",
         {"first_batch_s": first_batch_s, "make_s": usual_s},
+        _gain(case, first_batch_s),
         spot=spot,
     )
 
@@ -146,7 +161,7 @@ def worker_restart(case: Case) -> Finding | None:
         speedup,
         case.overrides(persistent_workers=True),
         explains=() if case.result["steady"] else SYMPTOMS_OF_RESTARTS,
-        spot=slow_line(case, lost_s) or where_built(case),
+        spot=line if (line := slow_line(case, lost_s)) and line.is_users else where_built(case),
     )
 
 

@@ -7,7 +7,14 @@ from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERIC_CODES
 from dlprof.analysis.diagnosis.case import Case, Finding
 from dlprof.analysis.diagnosis.spots import Spot, ends_in_match, lines_of
-from dlprof.analysis.diagnosis.work import GENERIC_BUT_WORKERS, LARGE, NOTICEABLE_S, decodes
+from dlprof.analysis.diagnosis.work import (
+    CONVERTING,
+    GENERIC_BUT_WORKERS,
+    LARGE,
+    NOTICEABLE_S,
+    decodes,
+)
+from dlprof.analysis.frames import frames_of
 from dlprof.records import measured, schema
 
 REPEATING = 0.25
@@ -20,7 +27,7 @@ LOADING = re.compile(
 SYMPTOMS = (*GENERIC_BUT_WORKERS, "slow_collate", "gc_pauses", "thread_oversubscription")
 ONCE = (
     "do this once and keep it: in __init__, or for a file or a connection, on its first use in "
-    "each worker"
+    "each worker. dlprof fix can try that for a call"
 )
 REPETITIONS: dict[schema.Repetition, tuple[str, str]] = {
     "result": ("gives the same result every time", ONCE),
@@ -41,6 +48,7 @@ HINTS = {
     "its samples",
     r"np\.load|numpy.*\.load|npyio": "keep arrays as .npy, and use np.load(..., mmap_mode='r')",
     "soundfile|torchaudio|librosa": "read only the frames that are used, by their start and count",
+    "decord|torchcodec": "choose the frames first, and ask the decoder for only those",
     "requests|urllib|boto|http": "ask for only the bytes that are used, with a Range header",
 }
 
@@ -64,7 +72,7 @@ def repeated_work(case: Case) -> Finding | None:
         f"sample, {units.seconds(share * case.sample_s)}.",
         fix,
         {"share": share, "repeats": line["repeats"], "compared": line["compared"], "call": call},
-        explains=(*SYMPTOMS, "wasted_reads") if share >= LARGE else (),
+        explains=(*SYMPTOMS, "wasted_reads") if share >= LARGE else ("hot_spot",),
         precedes=GENERIC_CODES,  # a freshly built object is often slow to use, too
         spot=spot,
     )
@@ -95,7 +103,7 @@ def _unused_pictures(case: Case) -> Finding | None:
         return None
     share = max(share, spot.share)
     return case.slowdown(
-        case.at_best(share * (1 - kept / decoded)),
+        case.at_best(share * _spared(case, kept / decoded)),
         f"Each sample decodes {units.count(decoded, 'picture')} and returns {units.brief(kept)}. "
         f"That takes {units.percent(share)} of its time, at {spot.place}.",
         "select the columns, cameras or frames that are used before they are decoded",
@@ -130,7 +138,7 @@ def _unused_bytes(case: Case) -> Finding | None:
     if taken[outer][0] == "loads":
         spot = replace(spot, line=spot.path[len(outer) - 1])
     return case.slowdown(
-        case.at_best(share * (1 - used / amount)),
+        case.at_best(share * _spared(case, used / amount)),
         f"{spot.place} {verb} {units.size(amount)} for each sample, and a sample is "
         f"{units.size(used)}. That takes {units.percent(share)} of its time.",
         f"{hint}. If all of it is needed, store the smaller result",
@@ -139,6 +147,16 @@ def _unused_bytes(case: Case) -> Finding | None:
         precedes=("too_few_workers", "memory_growth"),  # large pieces that come and go leave gaps
         spot=spot,
     )
+
+
+def _spared(case: Case, kept: float) -> float:
+    """Return the share of a read that would go. Frames of video that are not converted may still
+    have to be decoded on the way to others, so half of those count."""
+    frames, used = frames_of(case.effort, case.select(schema.Video)), case.effort["kept_frames"]
+    if not (frames and used):
+        return 1 - kept
+    spared = CONVERTING * max(0.0, frames.converted - used) + max(0.0, frames.decoded - used) / 2
+    return spared / (frames.decoded + CONVERTING * frames.converted)
 
 
 def _bytes_loaded(case: Case, line: schema.TracedLine) -> tuple[str, float]:

@@ -1,17 +1,12 @@
 """Rules on the work that goes into a sample or a batch."""
 
 import re
-from dataclasses import dataclass
 from statistics import fmean, median
 
 from dlprof import units
-from dlprof.analysis.diagnosis.capacity import CROWDED, GENERIC_CODES
-from dlprof.analysis.diagnosis.case import FAST_PIPELINE, WORTH_A_WARNING, Case, Finding, line_text
+from dlprof.analysis.diagnosis.capacity import GENERIC_CODES
+from dlprof.analysis.diagnosis.case import FAST_PIPELINE, Case, Finding, line_text
 from dlprof.analysis.diagnosis.spots import (
-    ENTRY_METHODS,
-    MOST,
-    NEARLY_ALL,
-    Spot,
     ends_in_match,
     spot_at,
 )
@@ -19,8 +14,6 @@ from dlprof.analysis.frames import NEARBY, Frames, frames_of
 from dlprof.records import measured, schema
 
 LARGE = 0.35
-# Collating is slow once it takes this many times as long as copying the batch would.
-SLOW_COPY, COPY_BYTES_PER_S, SHORTEST_COLLATE_S = 3.0, 1e9, 0.002
 TINY_SAMPLE_S, TINY_BATCH_S = 30e-6, 0.002
 # About what reading a batch at once saves on each sample.
 ONE_BY_ONE_S = 10e-6
@@ -38,126 +31,9 @@ VIDEO_DECODING = re.compile(
     r"|video|reader|\bvr\b|container",
     re.IGNORECASE,
 )
-# Lines that take this share of the time do not merely call the stages.
-UNEXPLAINED = 0.5
-# A stage and a line are the same cost if their shares are this close.
-ALIKE = 0.15
-MANY_RUNS, MANY_STORAGES = 32, 24
-TRANSFORMING = re.compile(r"transform|compose|augment", re.IGNORECASE)
-IN_ONE_CALL = "do that loop's work in one call on whole arrays, or once ahead of training"
-STACK_ONCE = "return arrays from the dataset, and stack each field once (np.stack, torch.stack)"
-CHEAPER = "make it cheaper, or do it once ahead of training"
 CHANGES_PIXELS = "That changes the pixels slightly"
 # More workers are a remedy of their own, and one that leaves the data as it is.
 GENERIC_BUT_WORKERS = tuple(code for code in GENERIC_CODES if code != "too_few_workers")
-# By the library that a hot line calls.
-HINTS = {
-    "h5py|zarr": "a read unpacks whole chunks, so store one sample a chunk, lightly compressed",
-    r"pandas.*(indexing|__getitem__|query)": (
-        "take the columns out as NumPy arrays once, and index those"
-    ),
-}
-
-
-@dataclass(frozen=True)
-class _Cost:
-    name: str
-    share: float
-    detail: str
-    spot: Spot | None
-
-
-def hot_spot(case: Case) -> Finding | None:
-    measured(case.effort["gc_share"])  # a collection is charged to the line that it interrupts
-    cost = _hottest(case)
-    if cost is None or cost.share < MOST or case.without(cost.share) < WORTH_A_WARNING:
-        return None
-    if cost.share * case.make_s < NOTICEABLE_S:
-        return None
-    time = units.seconds(cost.share * case.sample_s)
-    # With workers in the run queue, the user has already tried more, so that finding must stay.
-    is_crowded = case.queued_share >= CROWDED and case.workers * case.local_ranks > case.cores
-    is_the_story = cost.share >= NEARLY_ALL or not (
-        is_crowded or case.is_settable("dataset.pipeline")
-    )
-    words = cost.spot.words if cost.spot else ""
-    hints = (hint for library, hint in HINTS.items() if re.search(library, words))
-    runs = (cost.spot.runs or 0.0) if cost.spot else 0.0
-    often = f" That line runs {units.brief(runs)} times a sample." if runs >= 2 else ""
-    return case.slowdown(
-        case.without(cost.share / 2),
-        f"{cost.name} takes {units.percent(cost.share)} of each sample, {time}{cost.detail}."
-        f"{case.unevenness}{often}",
-        next(hints, IN_ONE_CALL if runs >= MANY_RUNS else CHEAPER),
-        {"name": cost.name, "share": cost.share},
-        explains=("cpu_saturated",) if is_the_story else (),
-        ceiling=case.at_best(cost.share),
-        spot=cost.spot,
-    )
-
-
-def _hottest(case: Case) -> _Cost | None:
-    stages = [
-        stage for stage in case.select(schema.Stage) if stage["name"] not in ("other", "collate")
-    ]
-    stage, spot = max(stages, key=lambda each: each["share"], default=None), case.paths.costliest()
-    is_by_stages = stage is not None and (not spot or case.stage_share("other") < UNEXPLAINED)
-    if stage and is_by_stages and (stage["share"] >= MOST or not _is_one_job(case, spot)):
-        own = spot if spot and spot.share > stage["share"] - ALIKE else None
-        own = spot_of_stage(case, stage) or own
-        detail = f" (at {own.place})" if own else ""
-        return _Cost(f"The stage {stage['name']}", stage["share"], detail, own)
-    if not spot or case.stage_share("collate") > MOST:
-        return None
-    if spot.is_loop:
-        return _Cost(spot.place, spot.share, " (with the rest of its loop)", spot)
-    if (
-        not case.one(schema.CallPath)
-        and spot.share < MOST
-        and spot.line["function"] not in ENTRY_METHODS
-    ):
-        lines = case.select(schema.HotLine)
-        share = sum(each["share"] for each in lines if each["function"] == spot.line["function"])
-        return _Cost(spot.place, share, " (with the rest of that function)", spot)
-    calls = spot.line["calls"]
-    return _Cost(spot.place, spot.share, f" ({calls})" if calls else "", spot)
-
-
-def _is_one_job(case: Case, spot: Spot | None) -> bool:
-    """Return whether the stages at `spot` are one job, like read and decode, not transforms."""
-    is_traced = case.one(schema.TracedLine) is not None
-    return bool(spot and is_traced and not TRANSFORMING.search(spot.words))
-
-
-def spot_of_stage(case: Case, stage: schema.Stage) -> Spot | None:
-    """Return the line that builds a library's transform, or None."""
-    built = (each for each in case.clues("transform") if each["name"] == stage["name"])
-    return spot_at(next((each["frame"] for each in built), None))
-
-
-def slow_collate(case: Case) -> Finding | None:
-    share = case.stage_share("collate")
-    seconds = share * case.make_s
-    copying = measured(case.handover["batch_bytes"]) / COPY_BYTES_PER_S
-    own_time = seconds * (1 - case.queued_share)
-    if share < LARGE or own_time < max(SHORTEST_COLLATE_S, SLOW_COPY * copying):
-        return None
-    spot = case.paths.costliest(lambda path: path["frames"][0]["function"] not in ENTRY_METHODS)
-    spot = spot if spot and spot.share >= share / 3 else None
-    if spot and "default_collate" in spot.line["function"] + spot.words:
-        # It is slow only on lists, of which it makes a tensor for each position.
-        if measured(case.handover["batch_storages"]) < MANY_STORAGES:
-            return None
-        spot = case.returning_line
-    return case.slowdown(
-        case.without(share),
-        f"Collating takes {units.percent(share)} of each batch: {units.seconds(seconds)} for "
-        f"{units.size(case.handover['batch_bytes'])}{f', mostly at {spot.place}' if spot else ''}.",
-        IN_ONE_CALL if spot and (spot.runs or 0) >= MANY_RUNS else STACK_ONCE,
-        {"share": share, "collate_s": seconds},
-        explains=(*GENERIC_CODES, "tiny_samples"),
-        spot=spot,
-    )
 
 
 def tiny_samples(case: Case) -> Finding | None:

@@ -271,13 +271,16 @@ def _drops_a_resize(code: CodeType) -> bool:
 
 def find_unique_line(pattern: str) -> schema.Frame | None:
     """Return the line of the user's modules that matches `pattern`, if exactly one does."""
-    found = [
-        schema.Frame(file=file, line=number, function="", source=text.strip()[:200], calls=None)
-        for file in _users_files()
-        for number, text in enumerate(linecache.getlines(file), start=1)
-        if re.search(pattern, text.partition("#")[0])
-    ]
+    found = matching(pattern, users_lines())
     return found[0] if len(found) == 1 else None
+
+
+def users_lines() -> Iterator[schema.Frame]:
+    for file in sorted(_users_files()):
+        for number, text in enumerate(linecache.getlines(file), start=1):
+            yield schema.Frame(
+                file=file, line=number, function="", source=text.strip()[:200], calls=None
+            )
 
 
 def _users_files() -> set[str]:

@@ -47,6 +47,12 @@ def combine_digests(digests: Iterable[Digest]) -> Digest:
     return Digest(None if None in checksums else _checksum(*checksums), sum(sizes))
 
 
+def dtype_of_largest(values: Iterable[Any]) -> str:
+    arrays = [each for each in values if type(each) in (np.ndarray, torch.Tensor)]
+    largest = max(arrays, key=lambda each: each.nbytes, default=None)
+    return "" if largest is None else str(largest.dtype).removeprefix("torch.")
+
+
 def oversized_storage_bytes(value: Any) -> int:
     """Return the bytes of a tensor's storage if the tensor views under half of it, or else 0."""
     if type(value) is not torch.Tensor or value.layout is not torch.strided:
@@ -123,20 +129,20 @@ def _checksum(*values: Any) -> int:
     return zlib.crc32(repr(values).encode())
 
 
-SAMPLES = 64
+SAMPLES, LATER_SAMPLES = 64, 4096
 LEAVES = 64
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff")
 
 
 class Fingerprinter:
-    """Checksums the first samples of one worker's epoch.
+    """Checksums some samples of one worker's epoch: its first ones, or later ones.
 
     Where that is safe it identifies a sample by its file, since augmentation changes the content.
     """
 
-    def __init__(self, locate: Callable[[Any], str | None] | None) -> None:
+    def __init__(self, locate: Callable[[Any], str | None] | None, room: int = SAMPLES) -> None:
         self._locate = locate
-        self.room = SAMPLES
+        self.room = room
         self.data: Any = None  # what went into collate
         self.files: list[str | None] = []  # what a reader opened for each sample
 

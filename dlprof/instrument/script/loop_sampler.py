@@ -29,6 +29,7 @@ from dlprof.instrument.core.source import (
     stack_of,
 )
 from dlprof.instrument.sampling.sampler import StackSample, Subscriber, stack_sampler
+from dlprof.instrument.script.preparation import Line, Preparation
 from dlprof.records import schema
 from dlprof.wire import events
 from dlprof.wire.journal import Journal
@@ -59,6 +60,7 @@ class LoopSample(NamedTuple):
     place: Place  # the innermost line of the user's
     doing: LoopWork | None
     leaf: tuple[CodeType, int]  # the innermost code, and its instruction
+    lines: list[Line]  # all of the user's
 
 
 class ActivityClassifier:
@@ -79,7 +81,9 @@ class ActivityClassifier:
             if doing in ("data_work", "copy") and self._clue(frame) == doing:
                 callee = name_of(frame)  # in the end the outermost, which is what was asked for
         leaf = frames[0]
-        return LoopSample((code, line, instruction, callee), doing, (leaf.f_code, leaf.f_lasti))
+        own = [(e.f_code, e.f_lineno) for e in frames if self._places.origin(e) == USER]
+        place = code, line, instruction, callee
+        return LoopSample(place, doing, (leaf.f_code, leaf.f_lasti), own)
 
     def _clue(self, frame: FrameType) -> FrameClue | None:
         if frame.f_code not in self._known:
@@ -287,6 +291,7 @@ class LoopSampler(Subscriber):
         self._loop, self._loader = loop, loader
         self._journal = Journal(scratch)
         self._activities: ActivityClassifier | None = None
+        self._preparation = Preparation(())
         self._left_s = BUDGET_S
         self._report, self._sampled_step = _Report(0), 0
         self._previous: LoopSample | None = None
@@ -302,7 +307,10 @@ class LoopSampler(Subscriber):
         loop.thread, loop.is_in_main_thread = threading.get_ident(), is_in_main_thread
         loop.is_on_gpu = is_on_gpu
         if not self.is_subscribed:
-            self._activities = self._activities or ActivityClassifier(_running_code())
+            if not self._activities:
+                running = [(each.f_code, each.f_lineno) for each in stack_of(sys._getframe(1))]
+                self._activities = ActivityClassifier([code for code, _ in running])
+                self._preparation = Preparation(running)
             self._report, self._sampled_step = _Report(loop.batches), loop.batches
             self._previous = None
             stack_sampler.subscribe(self)
@@ -320,13 +328,13 @@ class LoopSampler(Subscriber):
         # A sample that had to wait for the GIL or a core is let in as the thread leaves its
         # work, unless it waited so long that Python forced a switch.
         if previous and LATE_S < sample.late_s < sys.getswitchinterval():
-            self._step.append((previous.place, _activity_of(previous), sample.late_s))
+            self._step.append((previous.place, self._work_of(previous), sample.late_s))
             own_s -= sample.late_s
         if batches != self._sampled_step:
             self._end_step(batches)
             self._sampled_step = batches
         if main:
-            self._step.append((main.place, _activity_of(main), own_s))
+            self._step.append((main.place, self._work_of(main), own_s))
             self._loop.pauses.saves_checkpoints |= main.doing == "saving"
         if fetcher and _activity_of(fetcher) == "waiting":
             self._report.blocked_s += own_s
@@ -378,6 +386,11 @@ class LoopSampler(Subscriber):
                 }
             )
 
+    def _work_of(self, sighting: LoopSample) -> LoopWork | None:
+        if (doing := _activity_of(sighting)) == "model":
+            self._preparation.saw_the_model(sighting.lines)
+        return doing or ("data_work" if self._preparation.holds(sighting.lines) else None)
+
     def _activity(self, place: Place, doing: LoopWork | None) -> schema.LoopActivity:
         if doing is None or doing == "model" or doing == "saving" or place in self._after_model:
             return "step"
@@ -386,7 +399,3 @@ class LoopSampler(Subscriber):
 
 def _activity_of(sighting: LoopSample) -> LoopWork | None:
     return sighting.doing or native_activity(*sighting.leaf)
-
-
-def _running_code() -> list[CodeType]:
-    return [frame.f_code for frame in stack_of(sys._getframe(1))]

@@ -3,13 +3,14 @@
 import heapq
 from typing import Any
 
+from torch import distributed
 from torch.utils.data import IterableDataset
 
 from dlprof.instrument.core.guard import quietly
 from dlprof.instrument.core.proxies import DatasetProxy
 from dlprof.instrument.core.stages import current
 from dlprof.instrument.objects.datasets import layers, locator
-from dlprof.instrument.objects.digests import Fingerprinter
+from dlprof.instrument.objects.digests import LATER_SAMPLES, Fingerprinter
 from dlprof.instrument.objects.generators import RandomGenerators
 from dlprof.instrument.objects.transforms import TransformIndex
 from dlprof.records import schema
@@ -29,6 +30,8 @@ class WorkerEpoch:
         self.steps: TransformIndex | None = None
         self.fingerprinter: Fingerprinter | None = None
         self.nth = 0
+        self.later_room = LATER_SAMPLES
+        self.has_first_prints = False
 
     @property
     def roots(self) -> list[Any]:
@@ -60,6 +63,27 @@ class RepeatProbe:
         if self._epochs <= FINGERPRINTED_EPOCHS:
             epoch.fingerprinter = Fingerprinter(epoch.locate)
 
+    def follow(self, epoch: WorkerEpoch) -> None:
+        """Have a batch compared that comes after the first samples. Only many show a partial
+        overlap, so call this whenever their cost cannot show in the rate."""
+        has_peers = epoch.is_stream or (distributed.is_available() and distributed.is_initialized())
+        if has_peers and epoch.has_first_prints and epoch.later_room > 0:
+            epoch.fingerprinter = Fingerprinter(epoch.locate, epoch.later_room)
+
+    def _send(self, epoch: WorkerEpoch, checksums: schema.Checksums) -> None:
+        if epoch.has_first_prints:
+            epoch.later_room -= len(checksums["samples"])
+        self._journal.send(
+            {
+                "event": "fingerprints",
+                "loader": self._loader,
+                "worker": self._worker,
+                "nth": epoch.nth,
+                "are_later": epoch.has_first_prints,
+                **checksums,
+            }
+        )
+
     def find_generators(self, epoch: WorkerEpoch) -> None:
         self.generators = quietly(RandomGenerators, epoch.roots)
 
@@ -73,16 +97,9 @@ class RepeatProbe:
                 {"event": "generators", "loader": loader, "worker": worker, "used": used}
             )
         if fingerprinter and (checksums := quietly(fingerprinter.checksums, index)):
-            self._journal.send(
-                {
-                    "event": "fingerprints",
-                    "loader": loader,
-                    "worker": worker,
-                    "nth": epoch.nth,
-                    **checksums,
-                }
-            )
-            epoch.fingerprinter = fingerprinter if fingerprinter.room else None
+            self._send(epoch, checksums)
+            epoch.has_first_prints |= not fingerprinter.room
+            epoch.fingerprinter = None if epoch.has_first_prints else fingerprinter
 
 
 SLOWEST_KEPT = 5

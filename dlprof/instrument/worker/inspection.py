@@ -28,8 +28,8 @@ from dlprof.instrument.objects.holdings import (
     holdings,
     names_used_per_sample,
 )
-from dlprof.instrument.objects.transforms import find_steps
 from dlprof.instrument.objects.walk import fields
+from dlprof.instrument.worker.library_lines import library_clues
 from dlprof.records import schema
 from dlprof.system.code_owners import is_installed
 from dlprof.wire.journal import Journal
@@ -270,7 +270,6 @@ def _find_read_line(store: Holding) -> schema.Frame | None:
 
 # A buffer may serve a worker's first samples without moving the file's position.
 OFFSET_CHECKS = 64
-MAX_TRANSFORMS = 32
 
 
 class Inspector:
@@ -300,18 +299,10 @@ class Inspector:
         if self._growth and self._growth.is_due:
             self._tell(self._growth.take([dataset, collate]))
 
-    def locate_transforms(self, roots: list[Any]) -> None:
-        self._tell(_transforms(roots))
+    def locate_libraries(self, roots: list[Any]) -> None:
+        self._tell(library_clues(roots))
 
     def _tell(self, clues: Iterable[schema.Clue]) -> None:
         found: list[schema.Clue] | None = quietly(list, clues)
         if found:
             self._journal.send({"event": "clues", "loader": self._loader, "all": found})
-
-
-def _transforms(roots: list[Any]) -> Iterator[schema.Clue]:
-    """Yield the user's line that builds each library transform, which runs no user code itself."""
-    kinds = {type(step.transform) for step in find_steps(roots)}
-    for name in sorted(kind.__name__ for kind in kinds if is_installed(kind))[:MAX_TRANSFORMS]:
-        if line := find_unique_line(rf"\b{name}\("):
-            yield {"kind": "clue", "remark": "transform", "name": name, "detail": "", "frame": line}

@@ -34,6 +34,8 @@ from dlprof.wire.shared import BATCH, COLLATE, DOING, IDLE, INDEX, LABEL_BYTES, 
 
 # Samples quicker than this are not timed one by one: the clock would be much of their cost.
 TINY_SAMPLE_NS = 30_000
+# Beside a sample this slow, its checksum costs nothing.
+SLOW_SAMPLE_NS = 20_000_000
 TRACED_BATCHES = 3
 
 _watching_libraries = threading.Lock()
@@ -79,7 +81,7 @@ class WorkerProbe:
         self._times = SampleTimer(self._journal, settings.loader, worker, self._slot)
         self._identity = RepeatProbe(self._journal, settings.loader, worker)
         self._batches = self._samples = self._burst_batches = 0
-        self._is_tiny = self._is_timed = self._is_sampled = False
+        self._is_tiny = self._are_slow = self._is_timed = self._is_sampled = False
         self._making = 0
         self._collated = NONE
         self._epoch: Any = None  # only while a batch is being made
@@ -225,6 +227,8 @@ class WorkerProbe:
             self._look_around(self._epoch)
         if has_probes:
             self._inspector.before_batch(self._epoch.dataset, index)
+        if has_probes and (self._are_slow or self._is_sampling()):
+            self._identity.follow(self._epoch)
         self._making = perf_counter_ns()
         if self._stalls:
             self._stalls.begin(self._making)
@@ -267,6 +271,7 @@ class WorkerProbe:
         self._batches += 1
         epoch.batches += 1
         self._is_tiny = took < TINY_SAMPLE_NS * self._collated and not epoch.locate
+        self._are_slow = took > SLOW_SAMPLE_NS * max(1, self._collated)
         if self._settings.probes:
             self._timer.count(self._making, made)
         if self._stalls:
@@ -293,7 +298,7 @@ class WorkerProbe:
         nth = self._burst_batches = self._burst_batches + 1
         cells, dataset = self._cells, self._epoch.own_dataset
         if nth == 1 and self._worker == 0:
-            self._inspector.locate_transforms(self._epoch.roots)
+            self._inspector.locate_libraries(self._epoch.roots)
             self._making = perf_counter_ns()
         if nth % 2 == 0 and nth <= 2 * TRACED_BATCHES:
             self._tracer = Tracer(dataset, functools.partial(cells.__getitem__, TICKS), self._io)

@@ -29,6 +29,7 @@ from dlprof.instrument.objects.digests import (
     Digest,
     combine_digests,
     digest,
+    dtype_of_largest,
     oversized_storage_bytes,
 )
 from dlprof.instrument.objects.walk import fields
@@ -71,6 +72,8 @@ class _Tally:
     previous: int | None = None  # the line that ran before it
     made: list[int] = field(default_factory=list)
     storage: int = 0
+    dtype: str = ""
+    largest_input: tuple[int, str] = (0, "")
     results: list[int | None] = field(default_factory=list)
     setups: list[int | None] = field(default_factory=list)
     returns: bool = False
@@ -176,6 +179,8 @@ class Tracer:
                 "read": each.read * each.runs / max(1, each.close_runs),
                 "made": sum(each.made) * each.runs / max(1, len(each.made)),
                 "storage": each.storage,
+                "dtype": each.dtype,
+                "largest_input": each.largest_input,
                 "results": each.results,
                 "setups": each.setups,
                 "least_bytes": min(each.made, default=0),
@@ -298,6 +303,9 @@ class _Function(_Listener):
             is_native = not self._has_called and _sets_up_natively(text)
             is_compared = is_a_lookup or is_native or BUILDS.match(text)
             inputs = quietly(_inputs, text, variables, bound) if is_compared else None
+            if not tally.results:
+                tally.dtype = quietly(dtype_of_largest, made) or ""
+                tally.largest_input = quietly(_largest_input, text, variables) or (0, "")
             tally.add_result(result, inputs)
         self.tracer.spend(perf_counter_ns() - began)
 
@@ -342,6 +350,17 @@ def _is_a_lookup(text: str, made: list[Any]) -> bool:
     is_whole = ASSIGNMENT.match(text) and text.count("(") == text.count(")")
     has_a_value = not all(type(each) in (bool, NoneType) for each in made)
     return bool(is_whole and has_a_value and not (VARIES.search(text) or ACTS.search(text)))
+
+
+def _largest_input(text: str, variables: Any) -> tuple[int, str]:
+    """Return the bytes and the name of the largest variable or attribute that a line reads."""
+    sizes = [(0, "")]
+    for name, attribute in VARIABLE.findall(ASSIGNMENT.sub("", TEXT.sub("", text))):
+        if name in variables and attribute in (own := fields(variables[name])):
+            sizes.append((digest(own[attribute]).bytes, f"{name}.{attribute}"))
+        elif name in variables:
+            sizes.append((digest(variables[name]).bytes, name))
+    return max(sizes)
 
 
 def _inputs(text: str, variables: dict[str, Any], bound: Collection[str]) -> int | None:

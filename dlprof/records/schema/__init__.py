@@ -30,7 +30,7 @@ Record = (
     | Crew | Fingerprint | Generator | Interim
     | CallPath | TracedLine | Sampler | Kept | Clue
     | Rung | Loss | Ceiling | Latency | SourceTime | Overview | Load
-    | Verdict | WallTime | Finding | Forecast | Unchecked
+    | Verdict | WallTime | Finding | Cost | Forecast | Unchecked
     | Prediction | WhatIf | Candidate | Recommendation
     | Turn | Proof | Example | Fix | Remedy
     | LongWait | LongWaits | Trend | Part | Outside

@@ -58,6 +58,20 @@ class Finding(Cause):
     kind: Literal["finding"]
 
 
+class Cost(OfLoader):
+    """A part of [the account](findings.md#the-account), with its seconds a sample and the
+    `speedup` if it were gone. `share` is of making a batch, or for the loop of the training."""
+
+    kind: Literal["cost"]
+    work: Literal["sample", "collate", "loop"]
+    name: str | None
+    lines: list[Frame]
+    share: float
+    mean_s: float
+    is_needed: bool
+    speedup: float | None
+
+
 class Forecast(Cause):
     """A finding that was told during the run."""
 

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from typing_extensions import NotRequired
+
 from dlprof.records.schema.common import Frame, OfLoader
 
 # What was being sampled: making batches, the sampler's work per batch, starting a sampler,
@@ -27,7 +29,8 @@ Repetition = Literal["result", "setup", "few_results"]
 class TracedLine(OfLoader):
     """The last of `frames`, or with `call` only that call in it. Runs and bytes are per sample.
     `repeats` is what was the same in each of the samples that were `compared`. `storage_bytes` is
-    of a small view that it made."""
+    of a small view that it made, `dtype` of the largest array, and the input is the largest
+    variable that it names."""
 
     kind: Literal["traced_line"]
     frames: list[Frame]
@@ -39,6 +42,9 @@ class TracedLine(OfLoader):
     compared: int
     repeats: Repetition | None
     returns: bool
+    dtype: NotRequired[str]
+    input_name: NotRequired[str]
+    input_bytes: NotRequired[int]
 
 
 class Sampler(OfLoader):
@@ -63,12 +69,14 @@ class Kept(OfLoader):
     frame: Frame | None
 
 
-Remark = Literal["growing", "collector_off", "shared_offset", "stale", "mutated", "transform"]
+Remark = Literal[
+    "growing", "collector_off", "shared_offset", "stale", "mutated", "transform", "dataset_call"
+]
 
 
 class Clue(OfLoader):
     """Something about the object `name` of a dataset, and the line that makes or changes it.
-    `detail` is a count of items, a file, or an old and a new value."""
+    `detail` is a count of items, a file, an old and a new value, or a transform's package."""
 
     kind: Literal["clue"]
     remark: Remark

@@ -160,9 +160,11 @@ class Checksums(TypedDict):
 
 
 class Fingerprint(OfRank, Checksums):
-    """Checksums of a worker's first samples, and their indices."""
+    """Checksums of a worker's first samples, and their indices.
+    `later` has more checksums from that epoch."""
 
     kind: Literal["fingerprint"]
+    later: NotRequired[list[int]]
     worker: int
     time_s: float
 

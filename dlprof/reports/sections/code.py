@@ -8,12 +8,14 @@ from dlprof import units
 from dlprof.analysis.frames import frames_of
 from dlprof.analysis.views import View, stage_name
 from dlprof.records import group, known, schema
+from dlprof.records.run import Run
 from dlprof.reports import words
 from dlprof.reports.blocks import (
     Block,
     Cell,
     Chart,
     LoaderSection,
+    RunSection,
     Sentence,
     Span,
     Table,
@@ -27,7 +29,44 @@ from dlprof.reports.charts import (
     label,
 )
 
-BAR_WIDTH = 24
+BAR_WIDTH, ACCOUNTED = 24, 5
+
+
+def account(run: Run) -> Iterator[Block]:
+    """List where a sample's time goes: first what might be avoided, then what has to be done."""
+    costs = run.select(schema.Cost)
+    making = [each for each in costs if each["work"] != "loop"]
+    if not costs:
+        return
+    loop = [each for each in costs if each not in making]
+    shown = sorted([*making[: ACCOUNTED - len(loop)], *loop], key=lambda each: each["is_needed"])
+    rows = [
+        [
+            _cost_spans(each),
+            "in the loop" if each["work"] == "loop" else "needed" * each["is_needed"],
+            units.seconds(each["mean_s"]) if each in loop else units.percent(each["share"]),
+            units.times(each["speedup"]) if each["speedup"] else "",
+        ]
+        for each in shown
+    ]
+    sample_s = next((each["mean_s"] / each["share"] for each in making), None)
+    title = f"A sample takes {units.seconds(sample_s)}" if sample_s else "For each sample"
+    gains = "if gone" * any(each["speedup"] for each in shown)
+    yield Table([title, "", "share", gains], rows, left=(0, 1), is_cut=True)
+
+
+def _cost_spans(cost: schema.Cost) -> Cell:
+    if not cost["lines"] or cost["name"] == "collate":
+        return cost["name"] or ""
+    first = cost["lines"][0]
+    numbers = sorted(each["line"] for each in cost["lines"] if each["file"] == first["file"])
+    is_a_run = len(numbers) > 2 and numbers[-1] - numbers[0] < 2 * len(numbers)
+    lines = f"{numbers[0]}-{numbers[-1]}" if is_a_run else ",".join(map(str, numbers[:3]))
+    what = cost["name"] or first["source"].partition("  #")[0] or first["function"]
+    return [Span(f"{PurePath(first['file']).name}:{lines}  "), Span(what, "soft")]
+
+
+ACCOUNT = RunSection("The account", 147, account, is_conclusion=True)
 
 
 def stages(view: View) -> Iterator[Block]:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from dlprof import units
 from dlprof.analysis.diagnosis.case import place
-from dlprof.analysis.loss import time_lost
+from dlprof.analysis.loss import slowest_totals, time_lost
 from dlprof.analysis.notes import ABOUT_THE_MACHINE
 from dlprof.analysis.views import FLAGS, View, built_at, flag_for, measured_views, view_of
+from dlprof.analysis.wall_time import rate_over_epochs
 from dlprof.records import group, highest, schema
 from dlprof.records.run import Run
 from dlprof.reports import words
@@ -43,14 +44,26 @@ STOP_REASONS = {
 
 def headline(view: View) -> Iterator[Block]:
     result = view.result
-    rate = [Span(f"{units.number(result['samples_per_s'])} samples/s", "good")]
-    if interval := result["samples_per_s_ci95"]:
-        rate.append(Span(f"  {units.interval(interval)}"))
-    rows: list[tuple[str, Cell]] = [("Throughput", rate)]
-    if result["images_per_s"]:
-        rows.append(("", f"{units.number(result['images_per_s'])} images/s"))
-    rows += [("", _basis(result)), ("Waiting", _waiting(view)), ("Start-up", _start_up(result))]
+    value, detail = _rate(view)
+    rows: list[tuple[str, Cell]] = [
+        ("Throughput", [Span(f"{value} samples/s", "good"), Span(detail and f"  {detail}")])
+    ]
+    if not rate_over_epochs(view):
+        if result["images_per_s"]:
+            rows.append(("", f"{units.number(result['images_per_s'])} images/s"))
+        rows += [("", _basis(result)), ("Waiting", _waiting(view))]
+    rows.append(("Start-up", _start_up(result)))
     yield Facts([*_source(view.loader), *rows, *_memory(view), *_pauses(view)])
+
+
+def _rate(view: View) -> tuple[str, str]:
+    """Return the one rate that a report gives for a loader, and what qualifies it."""
+    if (rate := rate_over_epochs(view)) and (totals := slowest_totals(view)):
+        return units.number(
+            rate
+        ), f"over {units.count(totals['epochs'], 'epoch')}, with their starts"
+    interval = view.result["samples_per_s_ci95"]
+    return units.number(view.result["samples_per_s"]), units.interval(interval) if interval else ""
 
 
 def _source(loader: schema.Loader) -> list[tuple[str, str]]:
@@ -127,17 +140,14 @@ def figures(run: Run) -> Iterator[Block]:
     result = run.result
     if not (result and result["batches"]):
         return
-    interval, step_s = result["samples_per_s_ci95"], time_lost(view_of(run, result)).step_s
-    bounds = units.interval(interval) if interval else ""
+    view = view_of(run, result)
+    (value, detail), step_s = _rate(view), time_lost(view).step_s
+    is_sound = result["steady"] or rate_over_epochs(view)
     added = result["memory_increase_bytes"]
     rate = "samples/s before tuning" if run.select(schema.Candidate) else "samples/s"
     yield Figures(
         [
-            Figure(
-                units.number(result["samples_per_s"]),
-                rate,
-                bounds if result["steady"] else "not a steady rate",
-            ),
+            Figure(value, rate, detail if is_sound else "not a steady rate"),
             Figure(
                 words.lost_share(run) if step_s else units.UNKNOWN,
                 "lost to data",
@@ -287,48 +297,29 @@ def _processes(readings: list[schema.Memory]) -> Table:
 OUTSIDE = RunSection("From outside", 30, outside, is_wide=True)
 
 
-# The report explains rates that differ by more than this share.
-NOTABLE_RATE_GAP = 0.03
+LEAST_OUTSIDE = 0.01  # of the whole run, for a part to be named
 
 
 def wall_time(run: Run) -> Iterator[Block]:
+    """Draw only the training, so that the bar shows the share that the verdict gives."""
     for whole in run.select(schema.WallTime):
-        outside = {
-            "start-up": whole["start_up_s"],
+        training = {
+            "waiting for data": whole["waiting_s"],
+            "data work in the loop": whole["data_work_s"],
             "epoch restarts": whole["restarts_s"],
+            "the step": whole["step_s"],
+        }
+        parts = {
+            "training": sum(training.values()),
+            "start-up": whole["start_up_s"],
             "evaluation": whole["evaluation_s"],
             "other pauses": whole["pauses_s"],
         }
-        rate, seconds = units.number(whole["samples_per_s"]), units.seconds(whole["total_s"])
-        said = f"{rate} samples/s over {seconds}{_against_steady(whole, outside, run)}"
-        yield Facts([("Whole run", said)])
-        yield Bar(
-            {
-                "start-up": whole["start_up_s"],
-                "waiting for data": whole["waiting_s"],
-                "data work in the loop": whole["data_work_s"],
-                "the step": whole["step_s"],
-            }
-            | outside
-        )
-
-
-def _against_steady(whole: schema.WallTime, outside: dict[str, float], run: Run) -> str:
-    if not (steady := run.summary["samples_per_s"]):
-        return "."
-    kind = "a steady" if run.summary["steady"] else "a measured"
-    said = f", against {kind} {units.number(steady)}."
-    share = sum(outside.values()) / whole["total_s"]
-    if share > NOTABLE_RATE_GAP:
-        causes = [
-            name for name in outside if outside[name] >= NOTABLE_RATE_GAP / 4 * whole["total_s"]
-        ]
-        causes.sort(key=lambda name: -outside[name])
-        said += f" {units.percent(share)} of the time went to {units.listed(causes)}."
-    training = whole["training_samples_per_s"]
-    if training and abs(training / steady - 1) > NOTABLE_RATE_GAP:
-        said += f" Counting all of its batches, training ran at {units.number(training)}."
-    return said
+        least_s = LEAST_OUTSIDE * whole["total_s"]
+        said = ", ".join(f"{name} {units.seconds(s)}" for name, s in parts.items() if s >= least_s)
+        yield Facts([("Whole run", f"{units.seconds(whole['total_s'])}: {said}")])
+        if parts["training"]:
+            yield Bar(training)
 
 
 WALL_TIME = RunSection(

@@ -14,7 +14,7 @@ ENOUGH_SAMPLES, SIGNIFICANT_BYTES = 3, 256
 # A line has few distinct results if each recurs this often on average.
 RECURRING = 6
 # A traced line is kept if it reads or makes this much for a sample, runs this often, or is so slow.
-NOTABLE_BYTES, NOTABLE_RUNS, NOTABLE_SHARE = 16 << 10, 2, 0.25
+NOTABLE_BYTES, NOTABLE_RUNS, NOTABLE_SHARE = 16 << 10, 2, 0.1
 # A line is too quick for its samples if they come to this many times its traced time.
 TOO_QUICK, LINES_BACK = 10, 8
 # What a stream gives next is new data, even where it is alike.
@@ -142,7 +142,7 @@ class PathTotals:
         repeats = None if STREAMS.search(first["frames"][-1]["source"]) else _repetition(batches)
         if repeats == "setup" and self._varies_within(_lines(first["frames"])):
             repeats = None
-        return {
+        line: schema.TracedLine = {
             "kind": "traced_line",
             "frames": first["frames"],
             "call": first["call"],
@@ -154,6 +154,12 @@ class PathTotals:
             "repeats": repeats,
             "returns": len(first["frames"]) == 1 and any(each["returns"] for each in batches),
         }
+        if dtype := max(each["dtype"] for each in batches):
+            line["dtype"] = dtype
+        size, name = max(each["largest_input"] for each in batches)
+        if size >= NOTABLE_BYTES:
+            line["input_name"], line["input_bytes"] = name, size
+        return line
 
 
 def _repetition(batches: list[events.TracedCounts]) -> schema.Repetition | None:

@@ -18,8 +18,9 @@ from dlprof.wire import events
 HOT_LINES_KEPT = 20
 SLOW_SAMPLES_KEPT = 10
 MAX_STAGES = 500
+MOST_LATER_PRINTS = 16_384
 EPOCHS_KEPT = 3
-MAX_CLUES = 64
+MAX_CLUES = 128
 FEWEST_TIMES, MOST_TIMES = 50, 20_000
 OTHER = ("other",)
 
@@ -77,6 +78,7 @@ class ProbeTotals:
         self._lines: dict[tuple[str, int, str, str], dict[str | None, float]] = defaultdict(dict)
         # By rank and worker, and then by process and epoch.
         self._epochs: dict[tuple[int, int], dict[tuple[int, int], schema.Fingerprint]] = {}
+        self._later_prints = 0
         self._generators: dict[tuple[int, int], list[schema.GeneratorState]] = {}
         self._pickled: schema.Pickled | None = None
         self._loop, self._paths, self._sampler = LoopTotals(), PathTotals(), SamplerTotals()
@@ -184,7 +186,11 @@ class ProbeTotals:
     def _add_fingerprints(self, event: events.Fingerprints) -> None:
         passes = self._epochs.setdefault((event["rank"], event["worker"]), {})
         which = event["pid"], event["nth"]
-        if which in passes:
+        if event["are_later"]:
+            if which in passes and self._later_prints < MOST_LATER_PRINTS:
+                passes[which].setdefault("later", []).extend(event["samples"])
+                self._later_prints += len(event["samples"])
+        elif which in passes:
             passes[which]["samples"] += event["samples"]
             passes[which]["indices"] += event["indices"]
         elif len(passes) < EPOCHS_KEPT:

@@ -112,4 +112,4 @@ def _by_hand(findings: list[schema.Finding]) -> dict[str, str]:
     finding = next((each for each in costly if each["location"]), next(iter(costly), None))
     if finding is None:
         return {}
-    return {"Cause": finding["message"], "Change": finding["fix"]}  # the message names the line
+    return {"Cause": finding["message"]} | ({"Change": finding["fix"]} if finding["fix"] else {})
