@@ -58,7 +58,7 @@ class Forked:
 def start_warm(command, output, directory, environment, rules):
     """Of the commands that go to a shell, only one that starts with `warm SCRIPT` is forked."""
     is_for_a_shell = command[1] == "-c"
-    if is_for_a_shell and not command[2].startswith("warm "):
+    if command[1] == "record" or (is_for_a_shell and not command[2].startswith("warm ")):
         return start_cold(command, output, directory, environment, rules)
     request = {
         "argv": shlex.split(command[2])[1:] if is_for_a_shell else command[2:],

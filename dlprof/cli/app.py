@@ -1,5 +1,6 @@
 """The Hydra app: checks every job, runs them one by one, and reports on them together."""
 
+import argparse
 import os
 import secrets
 import sys
@@ -122,9 +123,12 @@ def _hydra_arguments(arguments: list[str]) -> Iterator[None]:
     argv, sys.argv = sys.argv, ["dlprof", *arguments]
     was_set = "HYDRA_FULL_ERROR" in os.environ
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    parser: Any = argparse.ArgumentParser
+    parser._check_help = lambda *_: None  # from Python 3.14, it refuses Hydra 1.3's lazy help text
     try:
         yield
     finally:
+        del parser._check_help  # which uncovers that of its base class
         sys.argv = argv
         if not was_set:
             del os.environ["HYDRA_FULL_ERROR"]

@@ -26,6 +26,7 @@ from dlprof.config.recipe import GROUPS
 from dlprof.errors import ConfigError, DataError
 from dlprof.storage.locations import is_url
 from dlprof.system.text import read_text
+from dlprof.system.yaml_limits import MOST_BYTES, check_yaml
 
 FLAGS_WITH_VALUES = (
     "--cfg",
@@ -145,7 +146,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
         if not file.is_file():
             return super().load_config(config_path)
         try:
-            text = read_text(file)
+            check_yaml(text := read_text(file, MOST_BYTES))
             config = OmegaConf.load(io.StringIO(text))
         except DataError as error:
             raise ConfigError(f"{error}.") from None

@@ -1,7 +1,6 @@
 """`dlprof attach PID`: samples a job that is already running, from outside."""
 
 import argparse
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,12 +29,8 @@ def main(arguments: list[str]) -> int:
         job = psutil.Process(options.pid)
         command, pace = job.cmdline(), choose_pace(job, options.seconds)
         remarks.relay([f"Reading process {job.pid} for {units.duration(pace.seconds)}..."])
-        with (
-            suppress(KeyboardInterrupt),  # what was seen until then is reported
-            tempfile.TemporaryDirectory(prefix="dlprof-") as scratch,
-            interrupts.deferred(),
-        ):
-            records = observe(job, pace, Path(scratch))
+        with suppress(KeyboardInterrupt), interrupts.deferred():  # what was seen is still reported
+            records = observe(job, pace)
     except psutil.NoSuchProcess:
         raise ConfigError(
             f"There is no process {options.pid}. Find the job's with: pgrep -af python"

@@ -5,7 +5,9 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from dlprof import units
@@ -13,7 +15,7 @@ from dlprof.analysis.conclusion import complete_run
 from dlprof.analysis.loss import time_lost
 from dlprof.analysis.views import views
 from dlprof.cli import flags, protection
-from dlprof.cli.results import publish
+from dlprof.cli.results import publish, rescue_folder
 from dlprof.cli.trying import command_session, exit_status, say
 from dlprof.config import recipe
 from dlprof.config.script import is_from_script
@@ -43,6 +45,7 @@ VALUED_OPTIONS = (
     "--step-time",
     "--writable",
 )
+Usage = Callable[[Path], UsageCommands]  # for the plan at that path
 EPOCHS = re.compile(r"(?:^|[-_. ])(?<!warmup.)epochs[= ](\d+)\b")
 WARNING = (
     "The script trains while fixes are tried, with experiment trackers switched off, and is then "
@@ -57,11 +60,11 @@ def main(arguments: list[str]) -> int:
     if command[0] == sys.executable and Path(command[1], STATS_FILE).is_file():
         if command[2:]:
             raise ConfigError(f"Options come before the run's folder: {shlex.join(command[2:])}")
-        command, usage = _from_run(Path(command[1]), directory / plan.FILE)
+        command, usage = _from_run(Path(command[1]))
     elif command[0] == sys.executable and _is_a_bare_folder(Path(command[1])):
         raise ConfigError(f"{command[1]} has no {STATS_FILE}. Give one run's folder, or a script.")
     else:
-        usage = _usage(command, directory / plan.FILE, here)
+        usage = partial(_usage, command, here)
     run = _fix(options, command, usage, directory)
     with suppress(OSError):  # the paths that are printed are for the user's shell
         os.chdir(here)
@@ -69,9 +72,7 @@ def main(arguments: list[str]) -> int:
     return exit_status(run)
 
 
-def _fix(
-    options: argparse.Namespace, command: list[str], usage: UsageCommands, directory: Path
-) -> Run:
+def _fix(options: argparse.Namespace, command: list[str], usage: Usage, directory: Path) -> Run:
     mentioned = map(int, EPOCHS.findall(" ".join(command)))
     epochs = options.epochs or max(mentioned, default=0) or FixWorkload.epochs
     fixing = FixWorkload(options.allow, options.on_device, epochs, options.step_time)
@@ -80,20 +81,31 @@ def _fix(
     say(WARNING.format(units.duration(options.budget)))
     with command_session(options, directory, lines, config, {"fixed": command}) as session:
         supervisor = session.commands.supervisor
-        outcome, records, entries = fixing.run(session.commands, session.scratch, usage)
+        file = directory / plan.FILE
+        outcome, records, entries = fixing.run(session.commands, session.scratch, usage(file))
+        for remedy in select(records, schema.Remedy) if entries else ():
+            comment = f"Written by dlprof fix. Use: dlprof apply {plan.FILE} SCRIPT\n"
+            file = _save(plan.as_text(entries, comment + remedy["message"]), file)
+            remedy["next_steps"] = usage(file).with_fixes
         for record in records:
             supervisor.write(record)
         supervisor.finish(outcome)
         directory = publish(supervisor.records, session.written_in, directory)
-        if entries:
-            said = select(records, schema.Remedy)[0]["message"]
-            comment = f"Written by dlprof fix. Use: dlprof apply {plan.FILE} SCRIPT\n{said}"
-            with atomic_path(directory / plan.FILE) as draft:
-                draft.write_text(plan.as_text(entries, comment), encoding="utf-8")
     return Run(directory, supervisor.records)
 
 
-def _usage(command: list[str], file: Path, here: str) -> UsageCommands:
+def _save(text: str, file: Path) -> Path:
+    """Write the plan, to a temporary folder if `file` has no room. Return where it is."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_path(file) as draft:
+            draft.write_text(text, encoding="utf-8")
+    except OSError:
+        (file := rescue_folder() / plan.FILE).write_text(text, encoding="utf-8")
+    return file
+
+
+def _usage(command: list[str], here: str, file: Path) -> UsageCommands:
     """Return the commands to paste into a shell that is in the folder `here`."""
     words = command[1:] if command[0] == sys.executable else ["--", *command]
     is_here = os.getcwd() == here
@@ -105,7 +117,7 @@ def _usage(command: list[str], file: Path, here: str) -> UsageCommands:
     )
 
 
-def _from_run(folder: Path, file: Path) -> tuple[list[str], UsageCommands]:
+def _from_run(folder: Path) -> tuple[list[str], Usage]:
     """Return a stored run's command and usage lines, and change to its working directory."""
     folder = folder.absolute()
     run, here = complete_run(read_run(folder)), os.getcwd()
@@ -126,15 +138,19 @@ def _from_run(folder: Path, file: Path) -> tuple[list[str], UsageCommands]:
         command = run.header.get("watched") or [python, *target, *map(str, script["args"])]
         name = script.get("environment") or view.loader["script"].get("environment")
         _restore_variables(name, has_its_wrapper="watched" in run.header)
-        return command, _usage(command, file, here)
+        return command, partial(_usage, command, here)
     rerun = shlex.join(["dlprof", "rerun", units.relative(folder, here)])
     command = python_module("dlprof.trial.plain_loop", folder, str(time_lost(view).step_s or 0))
+    return command, partial(_usage_in_code, rerun, here)
+
+
+def _usage_in_code(rerun: str, here: str, file: Path) -> UsageCommands:
     typed = units.relative(file, here)
     with_fixes = {
         "Measure": f"{rerun} {shlex.quote(f'fixes={typed}')}",
         "Train with": f"loader = dlprof.apply(loader, {typed!r})",
     }
-    return command, UsageCommands(with_fixes, {"After a change": rerun})
+    return UsageCommands(with_fixes, {"After a change": rerun})
 
 
 def _restore_variables(name: str | None, has_its_wrapper: bool) -> None:

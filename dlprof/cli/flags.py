@@ -9,6 +9,7 @@ from datetime import datetime
 from difflib import get_close_matches
 from pathlib import Path
 
+from dlprof.config.script import require_python
 from dlprof.errors import ConfigError
 from dlprof.records.writer import require_free
 
@@ -59,6 +60,7 @@ def split_command(
         raise ConfigError(
             f"{first} does not exist. For a command, write: {parser.prog} -- {shlex.quote(first)}"
         )
+    require_python(first, parser.prog)
     return options, [sys.executable, first, *rest]
 
 

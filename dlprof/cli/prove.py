@@ -12,6 +12,7 @@ from dlprof.cli import flags, protection
 from dlprof.cli.main import FAILED
 from dlprof.cli.results import publish
 from dlprof.cli.trying import command_session, exit_status, say
+from dlprof.config.script import require_python
 from dlprof.errors import ConfigError
 from dlprof.records import schema
 from dlprof.records.run import Run
@@ -92,6 +93,8 @@ def _runnable(line: str) -> str:
         raise ConfigError(f"{line!r} is not a shell command: {str(error).lower()}.") from None
     if not words:
         raise ConfigError('A command is empty. Give two, such as "python train.py".')
+    if words[0].endswith(".ipynb"):
+        require_python(words[0], "dlprof prove")
     return f"{shlex.quote(sys.executable)} {line}" if words[0].endswith(".py") else line
 
 

@@ -39,14 +39,13 @@ def folder_while_running(directory: Path, is_in_the_way: bool) -> Path:
 
 def publish(records: list[Record], written_in: Path, directory: Path) -> Path:
     """Write the records from memory, as their file may be gone. Return the folder they are in."""
-    content = b"".join(map(as_line, records))
     try:
-        _write(content, directory)
+        _write(records, directory)
     except OSError as error:
         with suppress(OSError):
-            if written_in == directory:
-                written_in = Path(tempfile.mkdtemp(prefix="dlprof-rescued-"))
-            _write(content, written_in)
+            if written_in == directory or not written_in.is_relative_to(cache_folder()):
+                written_in = rescue_folder()
+            _write(records, written_in)
         with suppress(OSError):
             print(
                 f"dlprof: the results could not go to {directory}: {error.strerror or error}. They "
@@ -59,14 +58,19 @@ def publish(records: list[Record], written_in: Path, directory: Path) -> Path:
     return directory
 
 
-def _write(content: bytes, directory: Path) -> None:
+def rescue_folder() -> Path:
+    return Path(tempfile.mkdtemp(prefix="dlprof-rescued-"))
+
+
+def _write(records: list[Record], directory: Path) -> None:
+    content = b"".join(map(as_line, records))
     directory.mkdir(parents=True, exist_ok=True)
     file = directory / STATS_FILE
     present = file.read_bytes() if file.exists() else b""
     if not content.startswith(present):
         raise FileExistsError(f"it has another {STATS_FILE} by now")
     if present != content:
-        with atomic_path(file) as draft:
+        with atomic_path(file, any(each["kind"] == "example" for each in records)) as draft:
             draft.write_bytes(content)
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from dlprof.cli import flags, protection
 from dlprof.cli.main import FAILED, INTERRUPTED, WRONG_CALL
-from dlprof.cli.results import folder_while_running
 from dlprof.config.options import Config
 from dlprof.records import schema
 from dlprof.records.run import Run
@@ -38,9 +37,9 @@ def command_session(
 ) -> Iterator[CommandSession]:
     config = config | protection.agree_on(options.protection).as_config()
     is_in_the_way = not options.out or flags.is_in_the_way(directory, list(lines.values()))
-    guardian = Launcher()  # starts no process here; it only removes the recordings
+    guardian = Launcher()  # starts no process here; it only removes the scratch folder
     with suppress(KeyboardInterrupt), closing(guardian), interrupts.deferred():
-        written_in = folder_while_running(directory, is_in_the_way)
+        written_in = guardian.scratch / "results" if is_in_the_way else directory
         machine = environment(Path.cwd(), None, None)
         supervisor = Supervisor(written_in, config, machine, progress.MessageDisplay(), provenance)
         commands = Commands(supervisor, lines, fetch, options.budget, guardian.scratch, say)

@@ -40,7 +40,16 @@ def _is_resolution(value: Any) -> bool:
 PATH_KEY = re.compile(r"(root|path|dir|index|file|\.images|annotations|checkpoint)$")
 DOTTED_PATH = Rule("a dotted path such as my_module.my_function", _is_dotted)
 
+MOST_WORKERS = 1024  # or threads, or batches ahead. More is a slip that would stop the machine
+
+
+def whole_number(least: int, most: int) -> Rule:
+    expected = f"a whole number from {least} to {most}"
+    return Rule(expected, lambda v: type(v) is int and least <= v <= most)
+
+
 Count = Annotated[int, Rule("a whole number, 0 or more", lambda v: type(v) is int and v >= 0)]
+WorkerCount = Annotated[int, whole_number(0, MOST_WORKERS)]
 Positive = Annotated[int, Rule("a whole number, 1 or more", lambda v: type(v) is int and v >= 1)]
 Seconds = Annotated[float, Rule("seconds, 0 or more", lambda v: _is_number(v) and v >= 0)]
 Duration = Annotated[float, Rule("seconds, more than 0", lambda v: _is_number(v) and v > 0)]

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
 
 from dlprof.config.options import Config
+from dlprof.errors import ConfigError
 from dlprof.records import schema
 
 TARGET = "dlprof.datasets.script.dataset"
@@ -39,3 +41,17 @@ def borrowed_dataset_config(loader: schema.Loader, directory: str) -> Config:
         "python": python if python and os.path.isfile(python) else None,
         "environment": script.get("environment"),
     }
+
+
+def require_python(file: str, verb: str) -> None:
+    """Refuse a file that is plainly not Python's to run."""
+    quoted, suffix = shlex.quote(file), os.path.splitext(file)[1].lower()
+    if suffix == ".ipynb":
+        raise ConfigError(
+            f"{file} is a notebook. Call dlprof.profile(loader) or dlprof.fix(loader) in it, or "
+            f"make a script of it: jupyter nbconvert --to script {quoted}"
+        )
+    if suffix in (".sh", ".bash", ".sbatch", ".slurm"):
+        raise ConfigError(f"{file} is a shell script. Write: {verb} -- bash {quoted}")
+    if suffix in (".json", ".yaml", ".yml", ".toml"):
+        raise ConfigError(f"{file} is no script. Name the Python file that trains.")

@@ -4,6 +4,7 @@ import json
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -108,21 +109,22 @@ def read_records(
     root: Location, file: Location, images: str | None
 ) -> tuple[list[str], list[Record]]:
     """Return the class names, and a record for each image. Classes are numbered from 1."""
-    content = read_json(file)
+    content, at = read_json(file), ""
     try:
         categories = sorted(content.get("categories", []), key=lambda category: category["id"])
         numbers = {category["id"]: n for n, category in enumerate(categories, start=1)}
         by_image = defaultdict(list)
-        for each in content.get("annotations", []):
-            x, y, width, height = np.asarray_chkfinite(each["bbox"], float).tolist()
+        for nth, each in enumerate(content.get("annotations", [])):
+            at = f"annotation {each.get('id', f'number {nth + 1}')}: "
             by_image[str(each["image_id"])].append(
                 {
-                    "bbox": [x, y, width, height],
+                    "bbox": _box(each["bbox"]),
                     "category_id": numbers.setdefault(each["category_id"], len(numbers) + 1),
                     "iscrowd": int(each.get("iscrowd") or 0),
-                    "segmentation": each.get("segmentation") or [],
+                    "segmentation": _outline(each.get("segmentation") or []),
                 }
             )
+        at = ""
         names = [image["file_name"].replace("\\", "/") for image in content["images"]]
         folder = _image_folder(root, file, images, names[0])
         records = [
@@ -139,10 +141,29 @@ def read_records(
             raise
         what = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise DataError(
-            f"{file} is not in COCO's format ({what}). It needs images with id, file_name, height "
-            "and width, and annotations with image_id, category_id and a bbox of four numbers"
+            f"{file} is not in COCO's format ({at}{what}). It needs images with id, file_name, "
+            "height and width, and annotations with image_id, category_id and a bbox of four "
+            "numbers"
         ) from None
     return [category.get("name", "") for category in categories], records
+
+
+def _box(given: Any) -> list[float]:
+    with suppress(TypeError, ValueError):
+        if (box := np.asarray_chkfinite(given, float)).shape == (4,):
+            return list(box.tolist())
+    raise ValueError(f"its bbox is {given!r:.60}")
+
+
+def _outline(given: Any) -> Any:
+    """Return polygons as numbers, or a run-length mask as it is."""
+    if isinstance(given, dict):
+        return given
+    with suppress(TypeError, ValueError):
+        polygons = [np.asarray_chkfinite(each, float) for each in given]
+        if isinstance(given, list) and all(e.ndim and not e.size % 2 for e in polygons):
+            return [each.ravel().tolist() for each in polygons]
+    raise ValueError(f"its segmentation is no list of polygons, but {given!r:.60}")
 
 
 def _image_file(folder: Location, name: str) -> str:

@@ -5,6 +5,7 @@ import shutil
 from typing import Annotated, Any
 
 from dlprof.config.options import Config, PathText, Rule
+from dlprof.config.script import require_python
 from dlprof.errors import ConfigError
 
 # In a trial: the loader's parts by their config keys, once the script has iterated it.
@@ -52,6 +53,7 @@ def _check(options: Config) -> None:
         os.path.join(folder, os.path.expanduser(options["path"]))
     ):
         raise ConfigError(f"path: {options['path']} is not a file; give the training script.")
+    require_python(options["path"] or "", "dlprof watch")
 
 
 dataset.check = _check  # type: ignore[attr-defined]

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlprof.errors import ConfigError, first_line
+from dlprof.errors import ConfigError, DataError, first_line
 from dlprof.fixes import dump_fix, parse_fixes
 from dlprof.fixes.base import Fix
+from dlprof.system.text import read_bytes
 
 FILE, VERSION = "fixes.yaml", 1
 VARIABLE = "DLPROF_FIXES"  # has the plan itself, so that a run outlives a change to its file
@@ -69,13 +70,15 @@ def read(path: str | os.PathLike[str]) -> list[PlanEntry]:
     """Read the plan at `path`, which is a file or a folder that holds `fixes.yaml`."""
     import yaml
 
+    from dlprof.system.yaml_limits import MOST_BYTES, check_yaml
+
     file = Path(path).expanduser()
     file = file / FILE if file.is_dir() else file
     try:
-        return _entries(yaml.safe_load(file.read_bytes()))
-    except OSError as error:
-        way_out = f"Give the {FILE} that dlprof fix wrote."
-        raise ConfigError(f"Cannot read {file}: {error.strerror}. {way_out}") from None
+        check_yaml(content := read_bytes(file, MOST_BYTES))
+        return _entries(yaml.safe_load(content))
+    except DataError as error:
+        raise ConfigError(f"{error}. Give the {FILE} that dlprof fix wrote.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or first_line(error)

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from dlprof.config.options import Count, Rule
+from dlprof.config.options import MOST_WORKERS, WorkerCount, whole_number
 from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, SearchState
 from dlprof.system.machine import allowed_cpus, cpu_quota
 
 OF_A_STREAM = "a stream's samples depend on its workers"
 TO_THE_MAIN_PROCESS = "without workers, the dataset and the loop would see each other's changes"
-Factor = Annotated[Any, Rule("a whole number, 1 or more", lambda v: type(v) is int and v > 0)]
+Factor = Annotated[Any, whole_number(1, MOST_WORKERS)]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Workers(Fix):
     needs_workers = False
     moves_samples = True
 
-    num_workers: Count
+    num_workers: WorkerCount
     prefetch_factor: Factor = None
 
     @classmethod

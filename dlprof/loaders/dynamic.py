@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from dlprof.config.options import Callback, Count, Positive, Rule, Seconds, ViewRange
+from dlprof.config.options import Callback, Count, Positive, Rule, Seconds, ViewRange, WorkerCount
 from dlprof.errors import ConfigError
 from dlprof.loaders.torch_loader import build_dataloader
 from dlprof.records import schema
@@ -96,7 +96,7 @@ def dynamic_loader(
     shuffle: bool = True,
     drop_last: bool = False,
     seed: Count = 0,
-    num_workers: Count = 0,
+    num_workers: WorkerCount = 0,
     prefetch_factor: Positive | None = None,
     persistent_workers: bool = False,
     pin_memory: bool = False,

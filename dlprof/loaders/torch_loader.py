@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from dlprof.config import targets
-from dlprof.config.options import Callback, Config, Count, Positive, Seconds, Target
+from dlprof.config.options import Callback, Config, Count, Positive, Seconds, Target, WorkerCount
 from dlprof.errors import ConfigError
 
 
@@ -16,7 +16,7 @@ def _check(options: Config) -> None:
 def torch_loader(
     dataset: Any,
     batch_size: Positive | None = 1,
-    num_workers: Count = 0,
+    num_workers: WorkerCount = 0,
     prefetch_factor: Positive | None = None,
     persistent_workers: bool = False,
     pin_memory: bool = False,

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast, get_args, get_type_hints
 
 from typing_extensions import Unpack
 
-from dlprof.errors import ConfigError
+from dlprof.errors import ConfigError, DataError
 from dlprof.records import (
     KIND_NAMES,
     SCHEMA,
@@ -23,6 +23,7 @@ from dlprof.records import (
     schema,
     select,
 )
+from dlprof.system.text import read_bytes
 
 
 def _required(kind: Any) -> dict[str, bool]:
@@ -171,7 +172,7 @@ def read_run(directory: Path) -> Run:
     for number, line in enumerate(lines, start=1):
         try:
             record = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             record = None
         if isinstance(record, dict) and isinstance(record.get("kind"), str):
             records.append(fill_missing(record, f"{path}, line {number}"))
@@ -189,9 +190,9 @@ def read_run(directory: Path) -> Run:
 
 def _text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+        data = read_bytes(path)
+    except DataError as error:
+        raise ConfigError(f"{error}.") from None
     return data.decode(json.detect_encoding(data), errors="replace")
 
 

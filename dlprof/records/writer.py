@@ -11,14 +11,20 @@ from typing import Any
 
 from dlprof.errors import ConfigError
 from dlprof.records import STATS_FILE, Record
+from dlprof.records.literals import without_literals, without_tokens
 from dlprof.records.secrets import Secrets
+
+PRIVATE = 0o600  # for results that hold a sample of the user's data
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a temporary path to write to, which replaces `path` if the block succeeds."""
-    draft = path.with_name(f".dlprof-{os.getpid()}.draft")
+def atomic_path(path: Path, is_private: bool = False) -> Iterator[Path]:
+    """Yield a temporary path to write to, which replaces `path` if the block succeeds. A run's
+    files are private if its records are."""
+    draft, records = path.with_name(f".dlprof-{os.getpid()}.draft"), path.with_name(STATS_FILE)
     try:
+        if is_private or (records.exists() and not records.stat().st_mode & 0o077):
+            draft.touch(PRIVATE)
         yield draft
         os.replace(draft, path)
     except OSError as error:
@@ -85,12 +91,15 @@ class Writer:
     def as_stored(self, record: Record) -> Any:
         """Return `record` as strict JSON values, with its secrets withheld."""
         kind = record["kind"]
-        stored = self._strict(self._secrets.out_of(record) if kind in WITH_ARGUMENTS else record)
+        is_given = kind in WITH_ARGUMENTS
+        stored = self._strict(self._secrets.out_of(record) if is_given else record, is_given)
         stored["kind"] = kind
         return stored
 
     def write(self, record: Record) -> None:
         """Append `record`. On a full disk it is buffered until a later write finds room."""
+        if record["kind"] == "example":
+            os.fchmod(self._file.fileno(), PRIVATE)
         self.records.append(stored := self.as_stored(record))
         self._unwritten += as_line(stored)
         try:
@@ -103,18 +112,22 @@ class Writer:
     def close(self) -> None:
         self._file.close()
 
-    def _strict(self, value: Any) -> Any:
+    def _strict(self, value: Any, is_given: bool, name: str = "") -> Any:
+        """What the user has given must stay fit to run again, so its URLs keep more."""
         if isinstance(value, float):
             return float(value) if math.isfinite(value) else None
         if isinstance(value, dict):
-            return {str(key): self._strict(item) for key, item in value.items()}
+            is_code = "function" in value and "line" in value
+            return {
+                str(key): self._strict(item, is_given, key if is_code else "")
+                for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
-            return [self._strict(item) for item in value]
-        return (
-            value
-            if value is None or isinstance(value, int)
-            else self._secrets.out_of_text(str(value))
-        )
+            return [self._strict(item, is_given) for item in value]
+        if value is None or isinstance(value, int):
+            return value
+        text = without_literals(value) if name in ("source", "calls") else str(value)
+        return self._secrets.out_of_text(text if is_given else without_tokens(text))
 
 
 def as_line(record: Record) -> bytes:

@@ -16,7 +16,7 @@ from dlprof.records import schema
 from dlprof.records.run import Run
 from dlprof.records.writer import atomic_path
 from dlprof.reports import words
-from dlprof.reports.console import console, text
+from dlprof.reports.console import console, printable, text
 
 
 def job_title(number: int, jobs: int | None, swept: dict[str, Any]) -> str:
@@ -113,7 +113,8 @@ def write_csv(directory: Path, runs: list[Run]) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """Quote text that starts like a formula, which a spreadsheet would run."""
+    """Escape control characters, and quote text that a spreadsheet would run as a formula."""
+    value = printable(value) if isinstance(value, str) else value
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
     return f"'{value}" if is_formula else value
 

@@ -29,6 +29,7 @@ from dlprof.records.histogram import Histogram
 from dlprof.records.run import Run
 from dlprof.records.writer import atomic_path
 from dlprof.reports import sweep, words
+from dlprof.reports.console import printable
 
 FOLDER = "tensorboard"
 RESULT_KEYS: Final = ("samples_per_s", "wait_share", "first_batch_s", "peak_memory_bytes")
@@ -85,10 +86,10 @@ def write_logs(run: Run) -> None:
 def write_hparams(runs: list[Run]) -> None:
     """Log the same keys and types for every run, or the HParams tab would hide some."""
     keys = dict.fromkeys([*(key for run in runs for key in run.swept), *ALWAYS_COMPARED])
-    columns = {key: [_setting(run, key) for run in runs] for key in keys}
+    columns = {printable(key): [_setting(run, key) for run in runs] for key in keys}
     for key, values in columns.items():
         if not all(type(value) in (int, float) for value in values):
-            columns[key] = [units.setting(value) for value in values]
+            columns[key] = [printable(units.setting(value)) for value in values]
     metrics = [Metric(f"result/{key}", display_name=key) for key in RESULT_KEYS]
     table = hparams_config_pb(
         [HParam(key) for key in (*columns, "status")], metrics, time_created_secs=0
@@ -98,7 +99,9 @@ def write_hparams(runs: list[Run]) -> None:
         hparams["status"] = run.summary["status"]
         name = "/".join(run.directory.absolute().parts[-2:])
         _write(
-            run, "hparams", iter([(table, 0, 0.0), (hparams_pb(hparams, trial_id=name), 0, 0.0)])
+            run,
+            "hparams",
+            iter([(table, 0, 0.0), (hparams_pb(hparams, trial_id=printable(name)), 0, 0.0)]),
         )
 
 
@@ -239,7 +242,7 @@ def _loader_points(prefix: str, records: list[Record]) -> Iterator[Point]:
 
 def _scalar(tag: str, value: float | None, step: int, time_s: float) -> Iterator[Point]:
     if value is not None:
-        yield Summary(value=[Summary.Value(tag=tag, simple_value=value)]), step, time_s
+        yield Summary(value=[Summary.Value(tag=printable(tag), simple_value=value)]), step, time_s
 
 
 def _histogram(tag: str, histogram: Histogram) -> Any:
@@ -255,4 +258,4 @@ def _histogram(tag: str, histogram: Histogram) -> Any:
         bucket_limit=limits,
         bucket=[each for _, count in buckets for each in (0, count)],
     )
-    return Summary(value=[Summary.Value(tag=tag, histo=proto)])
+    return Summary(value=[Summary.Value(tag=printable(tag), histo=proto)])

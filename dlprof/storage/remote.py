@@ -4,12 +4,13 @@ import io
 import posixpath
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from importlib import import_module
-from itertools import islice
+from importlib.util import find_spec
+from itertools import chain, islice, pairwise
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import unquote
@@ -19,9 +20,11 @@ from dlprof.storage.remote_stores import (
     CredentialsError,
     CutOff,
     MissingObject,
+    OddKey,
     changed_error,
     explain_error,
     is_unsigned,
+    list_with_botocore,
     store_for,
 )
 
@@ -117,7 +120,10 @@ class RemotePath:
     @runs_in_helper
     def iterdir(self) -> list["RemotePath"]:
         """Return the objects directly in this folder, leaving out sub-folders."""
-        found = self._ask(lambda obstore, *place: obstore.list_with_delimiter(*place))
+        try:
+            found = self._ask(lambda obstore, *place: obstore.list_with_delimiter(*place))
+        except OddKey as error:
+            found = {"objects": self._list_around(error, is_flat=True)}
         return list(map(RemotePath, self._urls(found["objects"])))
 
     def glob(self, pattern: str) -> list["RemotePath"]:
@@ -139,9 +145,17 @@ class RemotePath:
 
     @runs_in_helper
     def _list(self, most: int | None) -> list[str]:
-        return list(islice(self._list_by_pages(), most))
+        try:
+            return list(islice(self._urls(self._list_by_pages()), most))
+        except OddKey as error:
+            return list(islice(self._urls(self._list_around(error, is_flat=False)), most))
 
-    def _list_by_pages(self) -> Iterator[str]:
+    def _list_around(self, error: OddKey, is_flat: bool) -> Iterator[dict[str, Any]]:
+        if not (self.scheme.startswith("s3") and find_spec("botocore")):
+            raise error
+        return list_with_botocore(*self._parts, is_flat)
+
+    def _list_by_pages(self) -> Iterator[dict[str, Any]]:
         pages, last_key = None, None
 
         def next_page(obstore: Any, store: Any, key: str) -> Any:
@@ -157,13 +171,19 @@ class RemotePath:
         try:
             while page := self._ask(next_page):
                 last_key = page[-1]["path"]
-                yield from self._urls(page)
+                yield from page
         except MissingObject:  # how some servers say that a folder is empty
             return
 
     @runs_in_helper
-    def read_bytes(self) -> bytes:
-        return bytes(self._ask(lambda obstore, store, key: obstore.get(store, key).bytes()))
+    def read_bytes(self, check_size: Callable[[int], None] | None = None) -> bytes:
+        def fetch(obstore: Any, store: Any, key: str) -> bytes:
+            answer = obstore.get(store, key)
+            if check_size:
+                check_size(answer.meta["size"])
+            return bytes(answer.bytes())
+
+        return self._ask(fetch)
 
     def read_into(self, buffer: memoryview, start: int) -> None:
         """Fill the buffer with the object's bytes from `start` on, in one request."""
@@ -204,10 +224,15 @@ class RemotePath:
         covering = (urls for root, urls in _listings.items() if f"{self.url}/".startswith(root))
         return next(covering, None)
 
-    def _urls(self, objects: list[dict[str, Any]]) -> list[str]:
-        bucket = self.bucket
-        urls = (f"{bucket}/{each['path']}" for each in objects)
-        return [url for url in urls if url != self.url]  # the empty object that marks a folder
+    def _urls(self, objects: Iterable[dict[str, Any]]) -> Iterator[str]:
+        """Leave out the empty objects that mark folders. obstore drops the slash that ends their
+        keys, so they are known by what follows them, or by their lack of a suffix."""
+        bucket, own = self._parts
+        for each, following in pairwise(chain(objects, [{"path": ""}])):
+            key = each["path"]
+            is_a_folder = key == own or following["path"].startswith(f"{key}/")
+            if each["size"] or not (is_a_folder or "." not in key.rpartition("/")[2]):
+                yield f"{bucket}/{key}"
 
     def _ask(self, request: Callable[[Any, Any, str], T]) -> T:
         """Return `request(obstore, store, key)`. Retry if it is cut off, and explain errors."""

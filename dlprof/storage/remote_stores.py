@@ -2,21 +2,25 @@
 
 import os
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta, timezone
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from dlprof.errors import ConfigError, DataError
 
 RETRIES = 8
 FIRST_BACKOFF, LONGEST_BACKOFF = timedelta(seconds=0.1), timedelta(seconds=5)
+# A download may take any time, for as long as bytes keep coming.
+LONGEST_REQUEST, SILENCE = timedelta(days=1), timedelta(seconds=30)
 # botocore renews credentials at least ten minutes before they expire.
 CREDENTIALS_LIFETIME = timedelta(minutes=9)
 # A change in one of these makes a new store, as when someone corrects a key in a notebook.
 STORE_VARIABLES = (
     *("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-    *("AWS_PROFILE", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    *("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_CA_BUNDLE", "AWS_REGION", "AWS_DEFAULT_REGION"),
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_SKIP_SIGNATURE"),
 )
 ROLE_VARIABLES = ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_")
@@ -59,8 +63,11 @@ def _new_store(bucket_url: str) -> Any:
 
     is_s3 = bucket_url.startswith(("s3://", "s3a://"))
     options = _s3_options() if is_s3 else {}
-    if options.get("endpoint", bucket_url).startswith("http://"):
-        options["client_options"] = {"allow_http": True}
+    client: dict[str, Any]
+    options["client_options"] = client = {"timeout": LONGEST_REQUEST, "read_timeout": SILENCE}
+    client["allow_http"] = options.get("endpoint", bucket_url).startswith("http://")
+    if bundle := options.pop("ca_bundle", None):
+        client["root_certificate"] = _certificates(bundle)
     backoff = {"init_backoff": FIRST_BACKOFF, "max_backoff": LONGEST_BACKOFF, "base": 2}
     options["retry_config"] = {
         "max_retries": RETRIES,
@@ -68,6 +75,16 @@ def _new_store(bucket_url: str) -> Any:
         "retry_timeout": timedelta(minutes=3),
     }
     return from_url(bucket_url, **options)
+
+
+def _certificates(bundle: str) -> bytes:
+    try:
+        return Path(bundle).expanduser().read_bytes()
+    except OSError as error:
+        raise RemoteError(
+            f"The certificates in {bundle} cannot be read: {error.strerror}. Correct "
+            "AWS_CA_BUNDLE, or the profile's ca_bundle"
+        ) from None
 
 
 def _s3_options() -> dict[str, Any]:
@@ -78,11 +95,11 @@ def _s3_options() -> dict[str, Any]:
         or variable("AWS_ENDPOINT_URL")
         or variable("AWS_ENDPOINT"),
         "region": variable("AWS_REGION") or variable("AWS_DEFAULT_REGION"),
+        "ca_bundle": variable("AWS_CA_BUNDLE"),
     }
     has_keys = bool(variable("AWS_ACCESS_KEY_ID"))
     is_anonymous = variable("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1")
-    is_complete = (has_keys or is_anonymous) and options["region"] and not variable("AWS_PROFILE")
-    if not is_complete and find_spec("botocore"):
+    if find_spec("botocore"):
         from_profile = _profile_options(with_credentials=not (has_keys or is_anonymous))
         options |= {name: value for name, value in from_profile.items() if not options.get(name)}
     elif not has_keys and variable("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
@@ -96,7 +113,12 @@ def _profile_options(with_credentials: bool) -> dict[str, Any]:
 
     session = Session()
     profile = _call_botocore(session.get_scoped_config)
-    options = {"endpoint": profile.get("endpoint_url"), "region": profile.get("region")}
+    services = session.full_config.get("services", {}).get(profile.get("services"), {})
+    options = {
+        "endpoint": services.get("s3", {}).get("endpoint_url") or profile.get("endpoint_url"),
+        "region": profile.get("region"),
+        "ca_bundle": profile.get("ca_bundle"),
+    }
     if not with_credentials:
         return options
     credentials = _call_botocore(session.get_credentials)
@@ -116,6 +138,36 @@ def _profile_options(with_credentials: bool) -> dict[str, Any]:
     return options | {"credential_provider": provide}
 
 
+def list_with_botocore(bucket_url: str, folder: str, is_flat: bool) -> Iterator[dict[str, Any]]:
+    """List an S3 folder in which obstore has met a key that it refuses, and leave such keys out."""
+    from botocore import UNSIGNED, exceptions
+    from botocore.config import Config
+    from botocore.session import Session
+
+    options, settings = _s3_options(), Config(signature_version=UNSIGNED)
+    client = Session().create_client(
+        "s3",
+        options.get("region"),
+        endpoint_url=options.get("endpoint"),
+        config=settings if is_unsigned(bucket_url) else None,
+    )
+    asked = {"Bucket": bucket_url.partition("://")[2], "Prefix": folder and f"{folder}/"}
+    pages = client.get_paginator("list_objects_v2").paginate(**asked, Delimiter="/" * is_flat)
+    try:
+        found = [each for page in pages for each in page.get("Contents", ())]
+    except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+        raise RemoteError(f"Cannot list {bucket_url}/{folder} ({type(error).__name__})") from None
+    if odd := [each["Key"] for each in found if ODD_KEY.search(each["Key"])]:
+        warnings.warn(
+            f"dlprof leaves out {len(odd):,} of the objects in {bucket_url}/{folder}, whose keys "
+            f"it cannot ask for, such as {odd[0]!r}",
+            stacklevel=1,
+        )
+    for each in found:
+        if not ODD_KEY.search(each["Key"]):
+            yield {"path": each["Key"].removesuffix("/"), "size": each["Size"]}
+
+
 def _call_botocore(question: Callable[[], Any]) -> Any:
     try:
         return question()
@@ -123,6 +175,7 @@ def _call_botocore(question: Callable[[], Any]) -> Any:
         raise CredentialsError(type(error).__name__) from None
 
 
+ODD_KEY = re.compile(r"^/|//|(^|/)\.\.?(/|$)|[\x00-\x1f\x7f]")
 S3_CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 CUT_OFF = re.compile(r"response body|body error|IncompleteBody|UnexpectedEof", re.IGNORECASE)
 NO_CONNECTION = re.compile(r"error sending request|timed out", re.IGNORECASE)
@@ -140,6 +193,10 @@ class CutOff(RemoteError):
     """The connection dropped in the middle of an answer."""
 
 
+class OddKey(RemoteError):
+    """A listing has a key that is no path, such as one with two slashes in a row."""
+
+
 def changed_error(url: str) -> RemoteError:
     return RemoteError(
         f"{url} changed while it was being read. Try again once nothing is writing to it"
@@ -155,6 +212,8 @@ def explain_error(url: str, error: Exception, is_unsigned: bool = False) -> Remo
     answer = " ".join(filter(None, [status, code])) or kind
     is_s3 = url.startswith("s3")
     start = f"Cannot read {url}:"
+    if re.search("empty path segment|EmptySegment|illegal character sequence|BadSegment", text):
+        return OddKey(f"{start} a key there has an empty or a special part, as in a//b. Rename it")
     if credentials := _first_group(rf"{CredentialsError.__name__}: (\w+)", f"{kind}: {text}"):
         return RemoteError(
             f"{start} your AWS credentials did not load ({credentials}). Check AWS_PROFILE and "

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import threading
@@ -54,6 +55,16 @@ def memory_limit() -> int | None:
     sizes = (int(limit) for (limit,) in limits if limit.isdigit())
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min((size for size in sizes if size < installed), default=None)
+
+
+def usable_memory() -> int:
+    """Return the bytes that this process can still take, by the machine's limits and its own."""
+    import psutil
+
+    room, address_space = psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)
+    if address_space[0] != resource.RLIM_INFINITY:
+        room = min(room, address_space[0] - psutil.Process().memory_info().vms)
+    return min(room, memory_limit() or room)
 
 
 def allowed_cpus() -> set[int]:

@@ -1,23 +1,52 @@
-"""Reads CSV and JSON files as people's programs really save them."""
+"""Reads CSV and JSON files as people's programs really save them, if they fit in memory."""
 
 import csv
 import io
 import json
 import re
+import stat
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dlprof import units
 from dlprof.errors import DataError
+from dlprof.system.machine import usable_memory
 
+# Parsed text takes about this many times its bytes. Memory is not asked about for a small file.
+PARSED, ALWAYS_READ = 8, 8 << 20
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # rows of titles and blanks that may stand above the header
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path, most: int | None = None) -> bytes:
+    """Read a file of up to `most` bytes, or by default one that has room to be parsed."""
     try:
-        data = path.read_bytes()
+        if isinstance(path, Path):
+            if not stat.S_ISREG(mode := path.stat().st_mode) and not stat.S_ISDIR(mode):
+                raise DataError(f"{path} is a device or a pipe. Give a file")
+            require_room(path, path.stat().st_size, most)
+            return path.read_bytes()
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}") from None
+    return path.read_bytes(partial(require_room, path, most=most))
+
+
+def require_room(path: object, size: int, most: int | None) -> None:
+    if most is not None and size > most:
+        raise DataError(
+            f"{path} has {units.size(size)}, and such a file may have {units.size(most)}. Check "
+            "that it is the right one"
+        )
+    if size > ALWAYS_READ and size * PARSED > (room := usable_memory()):
+        raise DataError(
+            f"{path} has {units.size(size)}, so it takes about {units.size(size * PARSED)} of "
+            f"memory to read, and {units.size(room)} is free. Read it where there is more"
+        )
+
+
+def read_text(path: Path, most: int | None = None) -> str:
+    data = read_bytes(path, most)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise DataError(f"{path} is a workbook or an archive, not text. Export or unpack it")
     try:
@@ -31,6 +60,8 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise DataError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}") from None
+    except RecursionError:
+        raise DataError(f"{path} is nested too deeply to be read") from None
 
 
 def read_table(path: Path, required: tuple[str, ...]) -> list[tuple[int, dict[str, str]]]:

@@ -149,3 +149,15 @@ def test_changed_code_is_named_by_its_files(made, cli, tmp_path):
     assert [line.split(None, 1)[1] for line in lines if line.startswith("Code")] == [
         "data/io.py differs"
     ]
+
+
+@pytest.mark.parametrize(("others", "verdict"), [(0.0, "faster"), (0.8, "within noise")])
+def test_what_other_programs_took_of_the_cores_is_no_gain(others, verdict, made, cli):
+    before, after = made("a", 100), made("b", 140)
+    load = {"other_busy_cores": others, "busy_cores": 1.2}
+    busy = [
+        e | load if e["kind"] in ("result", "summary") else e
+        for e in read_run(Path(before)).records
+    ]
+    write_records(Path(before), busy)
+    assert figures(cli("compare", "--json", before, after))["throughput"]["verdict"] == verdict

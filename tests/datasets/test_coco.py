@@ -89,3 +89,25 @@ def test_grouped_batches_are_lists_of_one_orientation_and_an_epoch_is_the_datase
     assert {(type(batch), len(batch)) for batch in batches} == {(list, 5)}
     assert all(len({record["width"] for record in batch}) == 1 for batch in batches)
     assert loader.dlprof_epoch_batches == 410
+
+
+def with_annotation(root, **changed):
+    content = CONTENT | {"annotations": [BOX, BOX | {"id": 41} | changed]}
+    (root / "annotations/instances_val2017.json").write_text(json.dumps(content))
+    return Coco(str(root))[0]["annotations"]
+
+
+def test_a_polygons_numbers_may_be_text(root):
+    clean, spelled = with_annotation(root, segmentation=[list(map(str, BOX["segmentation"][0]))])
+    assert spelled == clean
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [{"bbox": each} for each in ([1, 2, 3], "1,2,3,4", [1, 2, "x", 4], None)]
+    + [{"segmentation": each} for each in ("[[1, 2]]", [[1, 2, 3]], [1, 2], [["a", "b"]])],
+    ids=str,
+)
+def test_a_bad_shape_names_its_annotation(root, changed):
+    with pytest.raises(DataError, match=f"annotation 41: its {next(iter(changed))}"):
+        with_annotation(root, **changed)

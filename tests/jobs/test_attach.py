@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from dlprof.supervisor.processes.guardian import is_running
 from dlprof.supervisor.resources import memory, usage
 from dlprof.supervisor.resources.tree import ProcessTree
 from dlprof.supervisor.resources.vitals import Role
@@ -15,7 +16,7 @@ from dlprof.workloads.attach import spy
 from dlprof.workloads.attach.spy import Frame, Thread, pace_for
 from dlprof.workloads.attach.stacks import StackTally
 
-from support import TESTS, unwrapped
+from support import TESTS, unwrapped, wait_for
 
 JOB = TESTS.parent / "scripts" / "pipelines" / "long_job.py"
 TORCH = "/env/site-packages/torch/utils/data"
@@ -143,3 +144,20 @@ def test_a_py_spy_that_ignores_ctrl_c_is_ended(monkeypatch, tmp_path):
         process.stdout.readline()
         spy.SpyRecording(0, process, tmp_path, tmp_path).is_going()
     assert process.returncode == -9
+
+
+@pytest.mark.slow
+def test_py_spy_ends_when_attach_is_killed(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as job:
+        command = ["-m", "dlprof", "attach", f"--out={tmp_path}", "--seconds=600", str(job.pid)]
+        attach = psutil.Popen([sys.executable, *command])
+
+        def spies():
+            return [each for each in attach.children() if each.name() == "py-spy"]
+
+        wait_for(lambda: attach.poll() is not None or spies())
+        if attach.poll() is not None:
+            pytest.skip("this process may not trace another")
+        (found,) = spies()
+        attach.kill()
+        wait_for(lambda: not is_running(found))

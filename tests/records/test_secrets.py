@@ -1,6 +1,8 @@
 import pytest
 
+from dlprof.cli.results import publish
 from dlprof.records.secrets import WITHHELD, Secrets
+from dlprof.records.writer import Writer, atomic_path
 
 
 @pytest.mark.parametrize(
@@ -93,3 +95,57 @@ def test_what_only_looks_like_one_is_kept():
 
 def test_a_given_secret_is_found_again_in_an_error():
     assert Secrets({"password": "hunter22"}).out_of_text("no hunter22") == f"no {WITHHELD}"
+
+
+def stored_line(tmp_path, source, calls=None):
+    line = {"file": "a.py", "line": 1, "function": "f", "source": source, "calls": calls}
+    return Writer(tmp_path).as_stored({"kind": "call_path", "frames": [line]})["frames"][0]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        'requests.get(url, auth=("bob", "hunter22"))',
+        "post('https://hooks.example/services/T1/hunter22', json=row)",
+        'connect(os.environ.get("DB", "hunter22"))',
+        'f(rb"a\\"hunter22", """hunter22""")',
+        'x = read(url)  # was auth=("bob", "hunter22")',
+        'a_line_that_is_cut_short("hunter22',
+        'users = ["hunter22"]',
+    ],
+)
+def test_no_literal_reaches_stored_source_or_a_stored_traceback(source, tmp_path):
+    error = f'Traceback:\n  File "a.py", line 1, in f\n    {source}\nOSError: "kept"'
+    stored = Writer(tmp_path / "run").as_stored({"kind": "trial", "error": error})["error"]
+    assert "hunter22" not in stored + str(stored_line(tmp_path, source, calls=source))
+    assert 'File "a.py"' in stored and stored.endswith('OSError: "kept"')
+
+
+def test_keys_and_modes_stay_in_source(tmp_path):
+    source = (
+        """{"image": open(row['path'] + ".png", "rb").convert("RGB"), "y": row.get("y")}  # a"""
+    )
+    assert stored_line(tmp_path, source)["source"] == source
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://host/a/1.jpg?t=hunter22",
+        "https://host/hunter22hunter22hunter22/1.jpg",
+        "...a/1.jpg?w=3&u=hunter22",
+    ],
+)
+def test_a_samples_url_keeps_only_its_name(url, tmp_path):
+    stored = Writer(tmp_path).as_stored({"kind": "slow_sample", "file": url})["file"]
+    assert "hunter22" not in stored and "1.jpg" in stored
+
+
+def test_results_with_a_sample_of_the_data_are_private(tmp_path):
+    example = {"kind": "example", "a": "text", "b": "other", "pictures": {}}
+    Writer(tmp_path / "at once").write(example)
+    publish([example], tmp_path / "gone", tmp_path / "published")
+    for folder in (tmp_path / "at once", tmp_path / "published"):
+        with atomic_path(folder / "report.html") as draft:
+            draft.write_text("a page")
+        assert [each.stat().st_mode & 0o777 for each in folder.iterdir()] == [0o600] * 2

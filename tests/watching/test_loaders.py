@@ -85,7 +85,7 @@ def test_a_librarys_loader_gives_the_same_batches_and_is_seen_into(libraries, na
 def test_no_library_is_imported_for_its_adapter():
     program = (
         "import runpy, sys, dlprof.instrument.script.libraries, dlprof.instrument.script.loaders;"
-        f"print(*runpy.run_path({str(SITE / 'sitecustomize.py')!r})['LIBRARIES']);"
+        f"print(*runpy.run_path({str(SITE / '_dlprof_attach.py')!r})['LIBRARIES']);"
         "print(*sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True)

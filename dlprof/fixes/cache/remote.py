@@ -209,8 +209,7 @@ def _s3_lister(page_of: Callable[..., Any], given: dict[str, Any]) -> Lister:
 
 
 def _s3_head(answer: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: value for name, value in answer.items() if name != "Body"}
-    return kept | {"ResponseMetadata": {"HTTPStatusCode": 200, "HTTPHeaders": {}}}
+    return {name: value for name, value in answer.items() if name != "Body"}
 
 
 def _boto3(own: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,14 +16,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
-from dlprof.config.options import Count, Rule
+from dlprof.config.options import MOST_WORKERS, Count, Rule, whole_number
 from dlprof.fixes.base import Candidate, Fix, FixContext, LoaderHooks, Refusal
 from dlprof.fixes.calls import Names
 
 ALL, USED = "all", "used"
 Keeps = Annotated[str, Rule(f"{ALL} or {USED}", lambda v: v in (ALL, USED))]
-Threads = Annotated[Any, Rule("a whole number from 1", lambda v: type(v) is int and v > 0)]
-Quality = Annotated[int, Rule("a number from 1 to 100", lambda v: type(v) is int and 0 < v <= 100)]
+Threads = Annotated[Any, whole_number(1, MOST_WORKERS)]
+Quality = Annotated[int, whole_number(1, 100)]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from dlprof.instrument.loaders.base import BatchFunction
 from dlprof.instrument.objects.datasets import find_dataset_hook, layers, reads_batches, shard_count
 from dlprof.instrument.objects.holdings import largest_collection
 from dlprof.instrument.objects.walk import fields
+from dlprof.instrument.sampling.sampler import NOT_SAMPLED, has_a_gil
 from dlprof.records import schema
 from dlprof.system.code_owners import is_library
 from dlprof.system.machine import default_start_method
@@ -52,7 +53,7 @@ def describe(loader: Any, dataset: Any = None, is_watched: bool = False) -> sche
         "dataset_length": harmless_length(dataset) if is_watched else length(dataset),
         "is_stream": is_stream,
         "sample_data": bool(find_dataset_hook(dataset, "sample_data")),
-        "notes": find_dataset_hook(dataset, "notes") or [],
+        "notes": [*(find_dataset_hook(dataset, "notes") or []), *[NOT_SAMPLED] * (not has_a_gil())],
         "torch_threads": torch.get_num_threads(),
     }
     if is_stream and (shards := quietly(shard_count, dataset)):

@@ -16,6 +16,16 @@ from dlprof.instrument.core.guard import safely
 _jitter = random.Random()  # its own stream, since the script's must not move
 
 
+NOT_SAMPLED = (
+    "Lines are not sampled, since reading another thread's stack is unsafe without the GIL. To "
+    "see them, run with PYTHON_GIL=1."
+)
+
+
+def has_a_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
 @dataclass
 class StackSample:
     """The stacks at one moment. Do not store one: its frames keep the script's objects alive."""
@@ -26,6 +36,8 @@ class StackSample:
     @cached_property
     def frames(self) -> dict[int | None, FrameType]:
         """The innermost frame of each other thread, by its `ident`."""
+        if not has_a_gil():
+            return {}
         frames: dict[int | None, FrameType] = without_collecting(sys._current_frames)
         frames.pop(threading.get_ident(), None)  # it would make a cycle that keeps them all
         return frames

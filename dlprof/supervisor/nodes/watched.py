@@ -287,7 +287,8 @@ class WatchedNode:
         if short := next((rank for rank in self._ranks.values() if rank.has_lost_lines), None):
             yield "no_room", faults.explain_full_disk(short.scratch)
         elif not (has_measured or self._has_told_of_stall):
-            yield "no_loader", NO_LOADER.format(self._hint())
+            if self._end()["status"] == "ok":  # or else it may not have come so far
+                yield "no_loader", NO_LOADER.format(self._hint())
         elif len(seen) < self._world_size:
             message = (
                 f"Saw only {len(seen)} of {units.count(self._world_size, 'rank')} "

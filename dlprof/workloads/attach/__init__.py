@@ -18,14 +18,14 @@ from dlprof.workloads.attach.stacks import StackTally
 POLL_S = 0.25
 
 
-def observe(job: psutil.Process, pace: SamplingPace, scratch: Path) -> list[Record]:
+def observe(job: psutil.Process, pace: SamplingPace) -> list[Record]:
     """Sample `job`'s stacks, memory and CPU use, and return the records."""
     tree, folder = ProcessTree({job.pid: 0}), Path(job.cwd())
     tree.refresh()
     usage, readings = UsageMonitor(tree, lambda _: Role("helper")), []
     began = reading_due = time.monotonic()
     parents: dict[int, int] = {}
-    with spy.recording(job.pid, pace.seconds, pace.rate, scratch) as recording:
+    with spy.recording(job.pid, pace.seconds, pace.rate) as recording:
         while recording.is_going():
             if time.monotonic() >= reading_due:
                 readings += usage.poll(time.monotonic() - began)

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ import psutil
 
 from dlprof.errors import ConfigError, first_line, missing_extra
 from dlprof.supervisor.processes import interrupts
+from dlprof.supervisor.processes.launch import Launcher
 from dlprof.system.machine import allowed_cpus
 
 # Stack samples a second, over all processes. Each costs about a millisecond of a core.
@@ -126,17 +127,13 @@ class SpyRecording:
 
 
 @contextmanager
-def recording(pid: int, seconds: float, rate: int, scratch: Path) -> Iterator[SpyRecording]:
-    file, log = scratch / "stacks.json", scratch / "py-spy.log"
-    command = [program(), "record", f"--pid={pid}", f"--duration={math.ceil(seconds)}"]
-    command += [f"--rate={rate}", "--format=speedscope", f"--output={file}", "--full-filenames"]
-    command += ["--subprocesses", "--idle", "--nonblocking"]
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
-    try:
+def recording(pid: int, seconds: float, rate: int) -> Iterator[SpyRecording]:
+    """Run py-spy under a guardian, so that it ends even if dlprof is killed."""
+    with closing(Launcher()) as launcher:
+        file, log = launcher.scratch / "stacks.json", launcher.scratch / "py-spy.log"
+        command = [program(), "record", f"--pid={pid}", f"--duration={math.ceil(seconds)}"]
+        command += [f"--rate={rate}", "--format=speedscope", f"--output={file}"]
+        command += ["--full-filenames", "--subprocesses", "--idle", "--nonblocking"]
+        with log.open("wb") as output:
+            process = launcher.start(command, output, launcher.scratch, {})
         yield SpyRecording(pid, process, file, log)
-    finally:
-        process.kill()
-        process.wait()

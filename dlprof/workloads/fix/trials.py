@@ -10,8 +10,6 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any, Literal, NamedTuple
 
-import psutil
-
 from dlprof.analysis.blocks import BlockTime, block_time
 from dlprof.analysis.pairs import Pair, SpeedupEstimate, TimedRun, estimate_speedup
 from dlprof.analysis.sameness import values
@@ -22,7 +20,7 @@ from dlprof.fixes.base import Candidate, Fix, WatchedProfile
 from dlprof.fixes.cache import REFILL_VARIABLE
 from dlprof.records import known
 from dlprof.storage.folders import SAMPLES_VARIABLE
-from dlprof.system.machine import memory_limit
+from dlprof.system.machine import usable_memory
 from dlprof.wire.questions import BlockOptions, ListedLoader, Question, Survey, TimedBlock
 from dlprof.wire.recordings import read_recordings
 from dlprof.workloads.fix.script import AskAgain, Script, TrialError
@@ -67,10 +65,6 @@ class Gain(NamedTuple):
 def whole_run_s(first_s: float, later_s: float, epochs: int) -> float:
     """Return the mean time of a batch over a run, given that in its first and later epochs."""
     return (first_s + (epochs - 1) * later_s) / epochs
-
-
-def usable_memory() -> int:
-    return min(psutil.virtual_memory().available, memory_limit() or 1 << 62)
 
 
 @dataclass

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dlprof.analysis.pairs import MARGIN
-from dlprof.workloads.fix.trials import Timing, usable_memory
+from dlprof.system.machine import usable_memory
+from dlprof.workloads.fix.trials import Timing
 
 # One block is a rough measure, so a setting has to gain this much on a cheaper one.
 WORTH_MORE = 1.1
