@@ -84,6 +84,13 @@ def test_a_loop_is_not_hidden_behind_decoding(judged):
     assert "in one call" in first["fix"]
 
 
+@pytest.mark.parametrize(("shares", "line"), [((0.45, 0.45), 20), ((0.85, 0.05), 5)])
+def test_a_helper_is_blamed_unless_it_is_slow_for_only_one_caller(judged, shares, line):
+    calls = (path(share, at(5 + n), at(20, function="warp")) for n, share in enumerate(shares))
+    (finding,) = judged(*calls).select("finding")
+    assert finding["location"] == f"/job/data.py:{line}" and "90%" in finding["message"]
+
+
 def test_a_helper_whose_cost_is_spread_thinly_is_one_part(judged):
     inner = [path(0.1, at(5), at(20 + 10 * nth, function="targets")) for nth in range(5)]
     assert account(judged(path(0.45, at(4)), *inner))[0][1:] == (0.5, False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import PurePath
 
-from dlprof.analysis.diagnosis.spots import ENTRY_METHODS, Paths, Spot, lines_of, where_built
+from dlprof.analysis.diagnosis.spots import ENTRY_METHODS, Lines, Paths, Spot, lines_of, where_built
 from dlprof.analysis.views import View
 from dlprof.records import group, schema
 from dlprof.system.code_owners import is_library
@@ -53,8 +53,7 @@ class Part:
         return any(each["function"] in ENTRY_METHODS for each in frames)
 
     def runs_through(self, line: schema.Frame) -> bool:
-        frames = (frame for path in self.paths for frame in path["frames"])
-        return lines_of([line])[0] in lines_of([*self.lines, *frames])
+        return lines_of([line])[0] in lines_of(self.lines) + _callers(self)
 
 
 def account(view: View, paths: Paths) -> list[Part]:
@@ -64,7 +63,8 @@ def account(view: View, paths: Paths) -> list[Part]:
     stages = _transform_stages(view, transforms)
     inside = [each for each in paths.all if stages and _is_in_a_transform(each, packages)]
     parts = _divide([each for each in paths.all if each not in inside], 0, paths)
-    parts = [_at_users_line(view, each) for each in parts]
+    alike = group(parts, lambda each: (lines_of(each.lines[:1]), each.is_needed)).values()
+    parts = [_at_users_line(view, _of_all_callers(each)) for each in alike]
     if inside:
         parts += _of_transforms(view, stages, transforms, _at_users_line(view, _whole(inside, 0)))
     if not paths.all:
@@ -97,6 +97,21 @@ def _of_helper(own: list[schema.CallPath], depth: int, paths: Paths) -> list[Par
     if len(rest) < 2 or is_a_wrapper or rest[0].share >= min(NOTABLE, NEARLY_ALL * share):
         return [*_merged(needed), *rest]
     return [*_merged(needed), *_merged(rest)]
+
+
+def _of_all_callers(parts: list[Part]) -> Part:
+    """Merge the calls of one helper. If it is slow for only one of them, point to that call."""
+    (whole,), most = _merged(parts), max(each.share for each in parts)
+    spot = whole.spot
+    if len(parts) == 1 or most < NEARLY_ALL * whole.share or not (spot and len(spot.path) > 1):
+        return whole
+    others = {each for part in parts if part.share < most for each in _callers(part)}
+    caller = next((e for e in reversed(spot.path) if lines_of([e])[0] not in others), spot.line)
+    return replace(whole, spot=replace(spot, line=caller), lines=[caller, *whole.lines])
+
+
+def _callers(part: Part) -> Lines:
+    return lines_of([frame for path in part.paths for frame in path["frames"]])
 
 
 def _leaf(own: list[schema.CallPath], paths: Paths) -> Part:
@@ -137,7 +152,8 @@ def _belong_together(earlier: Part, later: Part) -> bool:
         return True
     if b["line"] - a["line"] > LINES_APART:
         return False
-    if all(each.spot and each.spot.is_loop for each in (earlier, later)):
+    is_the_head = a["source"].startswith(("for ", "while ")) and b["line"] == a["line"] + 1
+    if is_the_head or all(each.spot and each.spot.is_loop for each in (earlier, later)):
         return True
     made = re.findall(r"\w+", match[1]) if (match := ASSIGNED.match(a["source"])) else []
     used = set(re.findall(r"\w+", b["source"].partition("#")[0])) - {"self"}

@@ -62,8 +62,10 @@ def preparing_lines(code: CodeType, fetch: int | None, model: frozenset[int] | N
         derived |= each.writes
         candidates.append(each)
     lines: set[int] = set()
+    is_handed_on = False
     for each in reversed(candidates):
-        if each.writes & wanted or (each.yields and fetch):
+        is_handed_on |= each.yields and fetch is not None  # by a generator around the loader
+        if each.writes & wanted or is_handed_on:
             wanted |= each.reads
             lines.update(each.lines)
     return lines
