@@ -1,4 +1,5 @@
-"""Runs the benchmarks, each in a process of its own: all of them, or those that are named."""
+"""Runs the benchmarks, each in a process of its own: all of them, or those that are named.
+Each writes its own table in docs/benchmarks.md."""
 
 import os
 import subprocess

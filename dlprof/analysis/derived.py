@@ -9,11 +9,11 @@ from dlprof.analysis.diagnosis.case import HANDOVER_ALONE
 from dlprof.analysis.diagnosis.verdict import verdict_from_outside
 from dlprof.analysis.model.records import predictions
 from dlprof.analysis.tuning import KEYS, SHORTFALL
-from dlprof.analysis.views import views
+from dlprof.analysis.views import view_of, views
 from dlprof.analysis.wall_time import wall_time
 from dlprof.config.sections import WhatIf
 from dlprof.records import Record, schema, select
-from dlprof.records.run import Run
+from dlprof.records.run import Run, summary_of
 
 KINDS = ("verdict", "wall_time", "finding", "cost", "unchecked", "prediction", "what_if")
 
@@ -39,6 +39,20 @@ def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> li
         for each in run.select(schema.Candidate)
     )
     return [*found, *(predictions(seen[0], what_if, has_limit) if predicts else ())]
+
+
+def about_training(run: Run) -> Run:
+    """Return a run whose headline is its training loader, judged, if any loader has a rate."""
+    seen = [*views(run)] or [view_of(run, each) for each in run.select(schema.Result)]
+    rated = [each for each in seen if each.result["samples_per_s"]]
+    if not rated:
+        return run
+    training = max(
+        rated, key=lambda e: (e.loader["is_training"], "precedes_training" not in e.loader)
+    )
+    body = [each for each in run.records if each["kind"] not in (*KINDS, "summary")]
+    headed = replace(run, records=[*body, summary_of(training.result, "ok")])
+    return replace(run, records=[*body, *derive(headed, predicts=False), headed.summary])
 
 
 def _outlasts_tuning(finding: schema.Finding, headroom: float) -> bool:

@@ -68,7 +68,7 @@ def main(arguments: list[str]) -> int:
     run = _fix(options, command, usage, directory)
     with suppress(OSError):  # the paths that are printed are for the user's shell
         os.chdir(here)
-    render.render(run.directory, [run])
+    render.render(run.directory, [run], is_json=options.json)
     return exit_status(run)
 
 
@@ -201,5 +201,6 @@ def _parser() -> argparse.ArgumentParser:
         metavar="40ms",
         help="replace the script's training step with a pause, as on a machine without its GPU",
     )
+    flags.add_json(parser)
     protection.add_flags(parser)
     return parser

@@ -21,6 +21,10 @@ def add_full(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(FULL, action="store_true", help="print every table, and not one screen")
 
 
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the answer as JSON, under 8 KB")
+
+
 def results_folder(out: Path | None) -> Path:
     name = f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{os.urandom(2).hex()}"
     directory = (out or Path(OUTPUTS, name)).expanduser().absolute()

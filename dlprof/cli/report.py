@@ -32,6 +32,7 @@ def main(arguments: list[str]) -> int:
         help="predict for another machine: what_if.cores=64 what_if.ranks=8 what_if.step_time=0.08",
     )
     flags.add_full(parser)
+    flags.add_json(parser)
     options = parser.parse_intermixed_args(arguments)
     what_if, directory = _what_if(options.what_if), options.directory.expanduser()
     if parts := results.parts_of(directory):
@@ -39,7 +40,7 @@ def main(arguments: list[str]) -> int:
         with warn_if_unwritable():
             results.store_merged(run)
         write_run_files(run)
-        render(directory, [run], what_if, options.full)
+        render(directory, [run], what_if, options.full, options.json)
         return 0
     folders = find_runs(directory := results.current_folder(directory))
     directory = directory if directory.is_dir() else directory.parent
@@ -47,7 +48,7 @@ def main(arguments: list[str]) -> int:
         runs = [_rebuilt(directory, what_if, predicts=True)]
     else:
         runs = _outlines(folders)
-    render(directory, runs, what_if, options.full)
+    render(directory, runs, what_if, options.full, options.json)
     return 0
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dlprof.config.sections import WhatIf
 from dlprof.records.run import Run
-from dlprof.reports import contents, glance, page, sweep, tensorboard, terminal, trace
+from dlprof.reports import answer, contents, glance, page, sweep, tensorboard, terminal, trace
 from dlprof.reports.console import console, show, text
 from dlprof.reports.next_steps import all_steps, best_step
 
@@ -41,9 +41,15 @@ def write_summary_files(directory: Path, runs: list[Run], what_if: WhatIf | None
 
 
 def render(
-    directory: Path, runs: list[Run], what_if: WhatIf | None = None, is_full: bool = False
+    directory: Path,
+    runs: list[Run],
+    what_if: WhatIf | None = None,
+    is_full: bool = False,
+    is_json: bool = False,
 ) -> None:
     write_summary_files(directory, runs, what_if)
+    if is_json:
+        return print(answer.as_json(directory, runs))
     screen, is_sweep = console(), sweep.is_sweep(directory, runs)
     is_short = not (is_full or is_sweep) and glance.fits_one_screen(runs[0])
     steps = best_step(directory, runs[0]) if is_short else all_steps(directory, runs)

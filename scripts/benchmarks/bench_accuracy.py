@@ -1,4 +1,6 @@
-"""dlprof's rate and wait share on sleep-bound pipelines, beside two usual ways to time a loader."""
+"""The rate and the wait share of 13 sleep-bound pipelines, over 0 to 8 workers, fork and spawn,
+with and without a step. The known rate leaves out DataLoader's own few milliseconds, so short
+batches are compared with a long plain loop."""
 
 import itertools
 import time
@@ -62,7 +64,7 @@ def judge(label, summary, period_s, batch_size, step_s, beside=""):
     error = summary["samples_per_s"] * period_s / batch_size - 1
     wait_error = summary["wait_share"] - (1 - step_s / period_s)
     line = f"{label}: rate {error:+.2%}, wait share {wait_error:+.3f}{beside}"
-    verdict(abs(error) <= 0.02 and abs(wait_error) <= 0.03, line)
+    verdict(abs(error) <= 0.02 and abs(wait_error) <= 0.03, line, "2%, and 0.03 in the wait share")
 
 
 def main():

@@ -1,5 +1,9 @@
-"""The sample cache and overlapped reads, as `dlprof fix` chooses them, by each script's own clock.
-ONLY=name,name picks some of: store, small, 12mp, boto3, obstore."""
+"""After `dlprof fix --allow identical`, each script times its own epochs with 2 workers, from an
+empty cache, in 3 rounds. The rivals are ported by hand. The S3 server is on the same cores, with
+30 ms of latency.
+
+ONLY=name,name picks some of: store, small, 12mp, boto3, obstore.
+"""
 
 import os
 import random
@@ -54,7 +58,11 @@ def fixed(name, script):
     run = read_run(out)
     kept = [each for each in run.select(schema.Fix) if each["kept"]]
     sameness = run.select(schema.Proof)[-1]["sameness"]
-    verdict(sameness == "identical", f"{name}: {', '.join(e['title'] for e in kept)}; {sameness}")
+    verdict(
+        sameness == "identical",
+        f"{name}: {', '.join(e['title'] for e in kept)}; {sameness}",
+        "identical",
+    )
     for each in (each["cache"] for each in kept if "cache" in each):
         show(
             f"{name}: fix took {took_s:.0f} s, and stated {each['first_speedup']:.2f}x first, {each['later_speedup']:.1f}x later"
@@ -69,8 +77,8 @@ def local(name):
     rounds = [(epochs_s(script, 1)[0], epochs_s(applied, EPOCHS)) for _ in range(ROUNDS)]
     first = median(ours[0] / plain for plain, ours in rounds) - 1
     later = median(plain / median(ours[1:]) for plain, ours in rounds)
-    verdict(later >= target, f"{name}: later epochs {later:.1f}x (target {target}x)")
-    verdict(first <= 0.15, f"{name}: the first epoch takes {first:+.0%} (at most +15%)")
+    verdict(later >= target, f"{name}: later epochs {later:.1f}x", f"{target}x")
+    verdict(first <= 0.15, f"{name}: the first epoch takes {first:+.0%}", "+15%")
     first_s, later_s = (
         median(f(ours) for _, ours in rounds) for f in (max, lambda e: median(e[1:]))
     )
@@ -80,6 +88,7 @@ def local(name):
         verdict(
             ratio >= 1,
             f"{name}: {ratio:.2f}x {rival}'s speed in later epochs, {theirs[0] / first_s:.2f}x in the first",
+            "1x",
         )
 
 
@@ -103,11 +112,8 @@ def remote(library):
             ]
     first = median(plain / ours[0] for plain, _, ours in rounds)
     later = median(median(ours[1:]) / near for _, near, ours in rounds) - 1
-    verdict(first >= 8, f"{library}: the first epoch {first:.1f}x (target 8x)")
-    verdict(
-        later <= 0.2,
-        f"{library}: later epochs take {later:+.0%} against local files (at most +20%)",
-    )
+    verdict(first >= 8, f"{library}: the first epoch {first:.1f}x", "8x")
+    verdict(later <= 0.2, f"{library}: later epochs take {later:+.0%} against local files", "+20%")
     show(
         f"{library}: local files themselves are {median(plain / near for plain, near, _ in rounds):.1f}x"
     )
@@ -158,6 +164,7 @@ def a_million():
     verdict(
         took_s < 1 and grown < 5,
         f"a million entries open in {took_s * 1000:.1f} ms; reading 200,000 adds {grown:.1f} MiB",
+        "1 s, 5 MiB",
     )
 
 

@@ -1,4 +1,4 @@
-"""How often `dlprof compare` is right: on a pipeline against itself, and on a planted slowdown."""
+"""`dlprof compare` on a sleep-bound pipeline, with 3 repeats a side."""
 
 from itertools import pairwise
 
@@ -28,7 +28,8 @@ def tally(label, expected, pairs):
     ratios = [figure["ratio"] for figure in figures]
     verdict(
         right >= NEEDED,
-        f"{label}: {expected} in {right} of {len(figures)} (target {NEEDED}); ratios {min(ratios):.3f} to {max(ratios):.3f}",
+        f"{label}: {expected} in {right} of {len(figures)}; ratios {min(ratios):.3f} to {max(ratios):.3f}",
+        f"{NEEDED}",
     )
 
 

@@ -1,4 +1,5 @@
-"""How often the 95% interval holds the truth, on simulated runs with the default stopping rule."""
+"""How often the 95% interval holds the truth, in 200 simulated runs of each pipeline with the
+default stopping rule."""
 
 from statistics import median
 
@@ -38,7 +39,7 @@ def coverage(workers, *stalls, **measure):
 if __name__ == "__main__":
     for case in CASES:
         covered, line = coverage(*case)
-        verdict(covered >= 0.9, line)
+        verdict(covered >= 0.9, line, "90%")
     show("stalls rarer than the window: " + coverage(*BEYOND_REACH)[1])
     show("the same with min_seconds=40: " + coverage(*BEYOND_REACH, min_seconds=40, poll_s=1.0)[1])
     finish()

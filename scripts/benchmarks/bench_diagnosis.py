@@ -1,4 +1,8 @@
-"""Runs a faulty pipeline for each finding, and its repaired twin. Arguments name some codes."""
+"""A faulty pipeline for each finding, its repaired twin, and look-alikes that are no fault. The
+rules were developed on these, so expect less on others.
+
+Arguments name some codes.
+"""
 
 import os
 import subprocess
@@ -171,15 +175,14 @@ def main(codes):
         false_alarms += len(alarms(run))
         show(f"{kind}: {', '.join(alarms(run)) or 'no warning'}")
     count = len(codes or CASES)
-    verdict(found >= 0.95 * count, f"{found} of {count} faults found (target 95%)")
-    verdict(first >= 0.9 * count, f"{first} of {count} ranked first (target 90%)")
+    verdict(found >= 0.95 * count, f"{found} of {count} faults found", "95%")
+    verdict(first >= 0.9 * count, f"{first} of {count} ranked first", "90%")
     verdict(
         not false_alarms,
-        f"{false_alarms} warnings on {count * REPEATS} runs of twins, and on the look-alikes (target 0)",
+        f"{false_alarms} warnings on {count * REPEATS} runs of twins, and on the look-alikes",
+        "none",
     )
-    verdict(
-        not unimproved, f"{count - unimproved} of {count} fixes improved their figure (target: all)"
-    )
+    verdict(not unimproved, f"{count - unimproved} of {count} fixes improved their figure", "all")
     finish()
 
 

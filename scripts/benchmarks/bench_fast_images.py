@@ -1,4 +1,5 @@
-"""`dataset.pipeline=fast` against the standard pipeline: time per sample, and pixel difference."""
+"""One sample of `dataset.pipeline=fast` against `standard`, on one thread. A reduced decode
+still has to entropy-decode every byte, at about 7 ms a MiB."""
 
 import time
 from statistics import median
@@ -59,5 +60,6 @@ if __name__ == "__main__":
             speedup >= target,
             f"{width}x{height}, {units.size((root / '0.jpg').stat().st_size)}: {speedup:.2f}x ({slow} to {quick}); pixels differ by "
             f"{apart.mean():.1f} of 255 on average, {apart.quantile(0.99):.0f} at p99",
+            f"{target}x",
         )
     finish()

@@ -1,4 +1,10 @@
-"""`dlprof fix` on ordinary scripts, each timed by its own clock. ONLY=name,name picks some."""
+"""`dlprof fix --epochs 1`, which leaves out the cache, on the scripts in
+`scripts/pipelines/ordinary`, with a sleep of 5 ms as the step. Each then times itself with and
+without `apply`, and the gain is the median of 5 rounds. The SPDL port is by hand, and its
+batches are not compared.
+
+ONLY=name,name picks some.
+"""
 
 import os
 import re
@@ -120,7 +126,7 @@ def measure(name, case):
     run = read_run(out)
     (remedy,) = run.select(schema.Remedy)
     if not remedy["confirmed"]:
-        verdict(False, f"{name}: {remedy['message']}")
+        verdict(False, f"{name}: {remedy['message']}", "a fix is kept")
         return 1.0, 0.1, took_s
     others = {"written": script}
     if reference := reference_plan(plan.read(out)[0], case):
@@ -143,18 +149,25 @@ def measure(name, case):
     verdict(
         gains["written"] > 1 and abs(error) <= STATED_ERROR,
         f"{name}: {gains['written']:.2f}x by its own clock, and {proof['speedup']:.2f}x stated ({error:+.0%})",
+        "stated within 10%",
     )
-    verdict(remedy["starts"] == 1, f"{name}: fix took {took_s:.0f} s, in {remedy['starts']} start")
+    verdict(
+        remedy["starts"] == 1,
+        f"{name}: fix took {took_s:.0f} s, in {remedy['starts']} start",
+        "one start",
+    )
     show(f"{name}: {gains.get('reference', 1):.2f}x the speed with the reference fixes")
     if case.over_best:
         verdict(
             gains["best"] >= case.over_best,
-            f"{name}: {gains['best']:.2f}x over {others['best'][-1]} (target {case.over_best}x)",
+            f"{name}: {gains['best']:.2f}x over {others['best'][-1]}",
+            f"{case.over_best}x",
         )
     if case.has_rival:
         verdict(
             gains["SPDL"] > 1,
             f"{name}: {gains['SPDL']:.2f}x SPDL's speed, with its {others['SPDL'][-1]}",
+            "1x",
         )
     return gains["written"], gains.get("reference", 1.0), took_s
 
@@ -181,7 +194,7 @@ def cost_of_apply():
     (file := folder()).write_text(plan.as_text([entry], ""))
     apply(fixed, file)
     cost = median(step_s(fixed) / step_s(plain) for _ in range(15)) - 1
-    verdict(cost < 0.01, f"apply adds {cost:.2%} to a step of 5 ms")
+    verdict(cost < 0.01, f"apply adds {cost:.2%} to a step of 5 ms", "1%")
 
 
 if __name__ == "__main__":
@@ -189,7 +202,11 @@ if __name__ == "__main__":
     chosen = os.environ.get("ONLY", ",".join(CASES)).split(",")
     gains, matched, times = zip(*(measure(name, CASES[name]) for name in chosen), strict=True)
     mean, level = geometric_mean(gains), geometric_mean(matched)
-    verdict(level > 1 / 1.05, f"{level:.2f}x the speed with the reference fixes, in the mean")
-    verdict(median(times) <= MEDIAN_S, f"fix took {median(times):.0f} s in the median")
-    verdict(mean >= 2, f"{mean:.2f}x in the geometric mean of {len(chosen)} scripts")
+    verdict(
+        level > 1 / 1.05, f"{level:.2f}x the speed with the reference fixes, in the mean", "0.95x"
+    )
+    verdict(
+        median(times) <= MEDIAN_S, f"fix took {median(times):.0f} s in the median", f"{MEDIAN_S} s"
+    )
+    verdict(mean >= 2, f"{mean:.2f}x in the geometric mean of {len(chosen)} scripts", "2x")
     finish()

@@ -1,4 +1,5 @@
-"""`dlprof fix` where luck could pass for a gain, and on a script that is slow to start."""
+"""`dlprof fix` on a loader that nothing can speed up, and on a script with a set-up of 2
+minutes."""
 
 import os
 import sys
@@ -22,7 +23,11 @@ def without_anything_to_gain():
     timed = sum(1 for run, *_ in runs for each in run.select(schema.Fix) if each["speedup"])
     kept = sum(has_a_plan for _, has_a_plan, _ in runs)
     show(f"{timed} fixes were timed in the loop, in {sum(s for *_, s in runs) / RUNS:.0f} s a run")
-    verdict(kept <= MOST_KEPT and timed >= RUNS, f"{kept} of {RUNS} runs kept a fix")
+    verdict(
+        kept <= MOST_KEPT and timed >= RUNS,
+        f"{kept} of {RUNS} runs kept a fix",
+        f"at most {MOST_KEPT}",
+    )
 
 
 def with_a_slow_start():
@@ -31,7 +36,11 @@ def with_a_slow_start():
     run, has_a_plan, took_s = fix("slow_start.py", str(START_UP_S), data("small"))
     (remedy,) = run.select(schema.Remedy)
     is_done = has_a_plan and remedy["confirmed"] and "ran out" not in remedy["message"]
-    verdict(is_done and took_s <= BUDGET_S, f"after {took_s:.0f} s: {remedy['message']}")
+    verdict(
+        is_done and took_s <= BUDGET_S,
+        f"after {took_s:.0f} s: {remedy['message']}",
+        f"{BUDGET_S} s",
+    )
 
 
 if __name__ == "__main__":

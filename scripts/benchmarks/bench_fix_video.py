@@ -1,4 +1,7 @@
-"""`dlprof fix` on video, by each script's own clock and against its best number of workers.
+"""Random clips of 4 frames from 720p H.264, resized to 376x512, with keyframes 30 or 250 apart
+and a sleep of 1 ms as the step. The method is that of `others`, and an epoch uses each frame
+once on average. On two cores, a dataset that reads nothing gains 18x at 30, and 34x to 38x at
+250.
 
 ONLY=name,name picks some: decord30, av250 and the like, lerobot, large and memory. LeRobot needs
 the packages in scripts/pipelines/others/requirements.txt.
@@ -35,9 +38,17 @@ def clips(decoder, spacing):
         written, best_s = plain(script)
         once, ours, cold = clocked(applied, 1), clocked(applied, 6), clocked([*applied, "--evict"])
         ready = clocked([*script, "--reference"])
-    verdict(once.checksum == written.checksum, f"{name}: the batches are identical")
-    verdict(best_s / ours.later_s >= later, f"{name}: {best_s / ours.later_s:.1f}x in later epochs")
-    verdict(best_s / ours.first_s >= first, f"{name}: {best_s / ours.first_s:.2f}x in the first")
+    verdict(once.checksum == written.checksum, f"{name}: the batches are identical", "identical")
+    verdict(
+        best_s / ours.later_s >= later,
+        f"{name}: {best_s / ours.later_s:.1f}x in later epochs",
+        f"{later}x",
+    )
+    verdict(
+        best_s / ours.first_s >= first,
+        f"{name}: {best_s / ours.first_s:.2f}x in the first",
+        f"{first}x",
+    )
     show(f"{name}: {best_s / cold.later_s:.1f}x with the page cache evicted")
     show(f"{name}: {best_s / ready.later_s:.1f}x for a dataset that reads nothing")
 
@@ -49,11 +60,19 @@ def lerobot():
         theirs = clocked([*script, "--reference"])
     best = min(runs, key=lambda each: each.later_s)
     gain, first = best.later_s / ours.later_s, best.first_s / ours.first_s
-    verdict(ours.checksum == theirs.checksum == runs[0].checksum, "lerobot: identical batches")
-    verdict(gain >= LEROBOT, f"lerobot: {gain:.2f}x in later epochs")
-    verdict(first >= 1, f"lerobot: {first:.2f}x in the first")
+    verdict(
+        ours.checksum == theirs.checksum == runs[0].checksum,
+        "lerobot: identical batches",
+        "identical",
+    )
+    verdict(gain >= LEROBOT, f"lerobot: {gain:.2f}x in later epochs", f"{LEROBOT}x")
+    verdict(first >= 1, f"lerobot: {first:.2f}x in the first", "1x")
     share = theirs.later_s / ours.later_s
-    verdict(share >= LEVEL, f"lerobot: {share:.0%} of the speed of frames extracted ahead")
+    verdict(
+        share >= LEVEL,
+        f"lerobot: {share:.0%} of the speed of frames extracted ahead",
+        f"{LEVEL:.0%}",
+    )
 
 
 def large():
@@ -65,7 +84,11 @@ def large():
             ours = clocked(fixed(name, script, allow)[0], 3)
             _, best_s = plain(script)
             later, first = best_s / ours.later_s, best_s / ours.first_s
-            verdict(later >= target, f"{name}: {later:.2f}x in later epochs, {first:.2f}x at first")
+            verdict(
+                later >= target,
+                f"{name}: {later:.2f}x in later epochs, {first:.2f}x at first",
+                f"{target}x",
+            )
 
 
 def memory():
@@ -79,6 +102,7 @@ def memory():
         verdict(
             late <= 1.1 * early,
             f"{decoder}: a worker holds {units.size(early)} in the first 3,000 clips, and {units.size(late)} in the last",
+            "flat",
         )
 
 

@@ -1,4 +1,5 @@
-"""What the guards and the audit of `apply` cost, against the same workers written by hand."""
+"""An `ImageFolder` of a million files gets 2 workers from a plan, against 2 written by hand, in
+30 pairs of 250 steps of 20 ms."""
 
 import os
 import time
@@ -68,6 +69,7 @@ def main():
         cost < TARGET and ledger.audited > 0,
         f"{cost:.1%} (± {margin:.1%}) of a step, with {ledger.audited} samples audited. That "
         f"includes {fmean(starts):.2f} s at the start of an epoch",
+        f"{TARGET:.0%}",
     )
 
 

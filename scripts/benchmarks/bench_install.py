@@ -1,7 +1,9 @@
-"""Installs dlprof as a user would, into an environment with torch 2.6 and an older pandas: from a
-wheel, and from a git URL. There it runs the first sweep, and follows the walk-through to the letter.
+"""dlprof is installed from a wheel and from a git URL, into an environment that has torch and
+pandas already. There it runs the README's sweep, and the walk-through to the letter.
 
-OLD_VENV=DIR keeps that environment for the next time, since it takes 6 GB of packages."""
+The environments take 6 GB each. PYTHONS=python3.10,python3.14 names their interpreters, of which
+the first gets torch 2.6, and VENVS=DIR keeps them for the next time.
+"""
 
 import csv
 import os
@@ -10,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import time
-import venv
 from pathlib import Path
 from statistics import median
 
@@ -18,10 +19,11 @@ from dlprof.records import schema
 from dlprof.records.run import read_run
 
 import walkthrough
-from harness import PIPELINES, execute, finish, folder, show, verdict
+from harness import PIPELINES, execute, finish, folder, verdict
 
 REPOSITORY = PIPELINES.resolve().parents[1]
 OLD = ["torch==2.6.0", "torchvision==0.21.0", "pandas==2.0.3", "numpy<2"]
+NEW = ["torch", "torchvision", "pandas"]
 SWEEP = ["-m", "loader.num_workers=0,1,2,4", "mp_context=fork,spawn"]
 
 
@@ -34,7 +36,7 @@ def install(home, label, requirement):
     before = installed(home)
     execute([home / "bin/pip", "install", requirement])
     replaced = sorted(before - installed(home))
-    verdict(not replaced, f"from a {label}: it replaced {', '.join(replaced) or 'no package'}")
+    verdict(not replaced, f"{label}: it replaced {', '.join(replaced) or 'no package'}", "none")
 
 
 def sweep(home, label):
@@ -44,10 +46,10 @@ def sweep(home, label):
         good = sum(
             row["status"] == "ok" and row["steady"] == "True" for row in csv.DictReader(file)
         )
-    verdict(good == 8, f"from a {label}: {good} of 8 rows ok and steady, in {seconds:.0f} s")
+    verdict(good == 8, f"{label}: {good} of 8 rows ok and steady, in {seconds:.0f} s", "all")
 
 
-def walk_through(home):
+def walk_through(home, label):
     shutil.copytree(REPOSITORY / "examples", (clone := folder()) / "examples")
     variables = os.environ | {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     variables["DLPROF_SAMPLE_CACHE"] = str(clone / "cache")
@@ -65,20 +67,29 @@ def walk_through(home):
     seconds = time.perf_counter() - began
     (remedy,) = read_run(clone / "runs/fix").select(schema.Remedy)
     verdict(
-        remedy["confirmed"] and seconds < 600,
-        f"the walk-through took {seconds:.0f} s. {remedy['message']}",
+        remedy["confirmed"] and seconds < 300,
+        f"{label}: the walk-through took {seconds:.0f} s, stated {remedy['speedup'] or 1:.1f}x, and gained {rates[-1] / rates[0]:.1f}x by the script's clock",
+        "a proven gain in 5 minutes",
     )
-    show(f"by the script's own clock, it gained {rates[-1] / rates[0]:.2f}x")
+
+
+def try_on(python, packages, wheel):
+    """`packages` are what the user has already."""
+    home = Path(os.environ.get("VENVS") or folder(), Path(python).name)
+    execute([python, "-m", "venv", home])
+    execute([home / "bin/pip", "install", *packages])
+    (torch,) = (each.replace("==", " ") for each in installed(home) if each.startswith("torch=="))
+    label = f"{subprocess.check_output([python, '-V'], text=True).strip()}, {torch}"
+    install(home, f"{label}, a wheel", wheel)
+    walk_through(home, label)
+    sweep(home, f"{label}, a wheel")
+    install(home, f"{label}, a git URL", f"git+{REPOSITORY.as_uri()}")
+    sweep(home, f"{label}, a git URL")
 
 
 if __name__ == "__main__":
-    home, wheels = Path(os.environ.get("OLD_VENV") or folder()), folder()
-    venv.create(home, symlinks=True, with_pip=True)
-    execute([home / "bin/pip", "install", *OLD])
+    wheels, (old, *others) = folder(), os.environ.get("PYTHONS", sys.executable).split(",")
     execute([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", wheels, REPOSITORY])
-    install(home, "wheel", next(wheels.glob("*.whl")))
-    walk_through(home)
-    sweep(home, "wheel")
-    install(home, "git URL", f"git+{REPOSITORY.as_uri()}")
-    sweep(home, "git URL")
+    for each in (*others, old):
+        try_on(each, OLD if each == old else NEW, next(wheels.glob("*.whl")))
     finish()

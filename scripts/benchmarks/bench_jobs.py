@@ -1,5 +1,8 @@
-"""Jobs that run for long, and on many machines. ONLY=name,name picks some of: monitor, stall,
-attach, merge, large."""
+"""`monitor`, stalls, `attach` and the merging of nodes, mostly on
+`scripts/pipelines/long_job.py`.
+
+ONLY=name,name picks some of: monitor, stall, attach, merge, large.
+"""
 
 import json
 import os
@@ -63,6 +66,7 @@ def monitor():
     verdict(
         logging_s < 30e-6,
         f"monitor adds {units.seconds(added_s)} a step, and {units.seconds(logging_s)} with metrics() at each",
+        "30 µs",
     )
     watching, process = dlprof.monitor(loader := loader_of(1_000_000)), psutil.Process()
     sizes = [
@@ -72,6 +76,7 @@ def monitor():
     verdict(
         sizes[-1] - sizes[0] < 1 << 20,
         f"its memory grows by {units.size(sizes[-1] - sizes[0])} over a million steps",
+        "1 MiB",
     )
 
 
@@ -90,10 +95,13 @@ def stall():
     verdict(
         is_named,
         f"of {len(stalls)} stalls in {MINUTES} minutes, the worst is the planted one, with its sample and line",
+        "named",
     )
     found = drift(next(views(run)))
     verdict(
-        bool(found and "augment" in found.message), found.message if found else "no drift was found"
+        bool(found and "augment" in found.message),
+        found.message if found else "no drift was found",
+        "named",
     )
     show(f"the run's folder has {units.size((out / 'stats.jsonl').stat().st_size)} of records")
 
@@ -134,10 +142,15 @@ def attach():
                 child.kill()
         job.wait()
         shown = ", ".join(f"{seen:.1%} for {true:.1%}" for seen, true in errors)
-        verdict(all(abs(seen - true) <= 0.05 for seen, true in errors), f"attach, {name}: {shown}")
+        verdict(
+            all(abs(seen - true) <= 0.05 for seen, true in errors),
+            f"attach, {name}: {shown}",
+            "5 points",
+        )
         verdict(
             median(costs) < 0.02,
             f"attach, {name}: the job was {', '.join(f'{each:+.1%}' for each in costs)} slower",
+            "2%",
         )
         show(f"attach, {name}: it used {median(cores):.1%} of a core, with its start and report")
 
@@ -169,6 +182,7 @@ def merge(nodes=64, ranks=8, windows=770):
     verdict(
         took_s < 30 and peak < 1e9,
         f"{nodes} nodes of {ranks} ranks ({units.size(size)}) are merged and reported in {took_s:.1f} s and {units.size(peak)}",
+        "30 s, 1 GB",
     )
 
 
@@ -218,6 +232,7 @@ def large():
     verdict(
         None not in totals and cpu_s / 40 < 0.035,
         f"{len(totals)} totals in 40 s, none missing, for {cpu_s / 40:.1%} of a core. One whole scan takes {scan_s:.1f} s",
+        "3.5%",
     )
     show(
         f"they are within {max(errors):.1%} of that scan's {units.size(truth)}, and {median(errors):.1%} in the median"

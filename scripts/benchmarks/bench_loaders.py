@@ -1,5 +1,8 @@
-"""Each library's loader against the script's own timer: watched, and under `dlprof.profile`.
-Arguments name some loaders."""
+"""Each library's loader, with a planted sleep of 2 ms a sample and a step of 4 ms, watched and
+under `dlprof.profile`, against the script's own timer.
+
+Arguments name some loaders.
+"""
 
 import json
 import subprocess
@@ -34,6 +37,7 @@ def check(name, run, timer, is_same=True):
         is_same and abs(wait - timer["wait_share"]) <= POINTS and top == "plant",
         f"{name}: waits {wait:.1%}, by its own timer {timer['wait_share']:.1%}; hottest is {top}"
         + ("" if is_same else "; other batches, or another count"),
+        "3 points, and the planted line",
     )
 
 

@@ -1,4 +1,4 @@
-"""dlprof's peak memory against the kernel's own counters for the whole machine."""
+"""The peak memory of four pipelines against the kernel's counters for the whole machine."""
 
 import re
 import subprocess
@@ -63,5 +63,6 @@ if __name__ == "__main__":
             abs(error) <= 0.05,
             f"{label}: {units.size(summary['peak_memory_bytes'])} against {units.size(truth)}, "
             f"{error:+.1%} | PSS alone {summary['peak_pss_bytes'] / truth - 1:+.0%}",
+            "5%",
         )
     finish()

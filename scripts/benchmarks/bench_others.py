@@ -1,4 +1,7 @@
-"""`dlprof fix` on other people's dataset code, beside a reference fix for each pipeline alone.
+"""Ten pipelines on third parties' dataset code, with generated data and a short sleep as the
+step. After `dlprof fix`, each times four of its own epochs from an empty cache, against the
+better of 2 and 4 workers, and beside a model-written reference fix for it alone. The first epoch
+writes the cache, and checks what it stores.
 
 ONLY=name,name picks some. It needs the packages in scripts/pipelines/others/requirements.txt.
 """
@@ -42,17 +45,22 @@ def measure(name, has_reference=True):
     if name not in CLOSE:
         written = rounds[0][0] if best == WORKERS[0] else clocked(script)
         checksums = {each.checksum for own in rounds for each in own[1:]}
-        verdict(checksums == {written.checksum}, f"{name}: the batches of all epochs are identical")
+        verdict(
+            checksums == {written.checksum},
+            f"{name}: the batches of all epochs are identical",
+            "identical",
+        )
     if has_reference:
         verdict(
             gain >= OF_REFERENCE * theirs,
             f"{name}: {gain:.2f}x over {best} workers, {gain / theirs:.0%} of the reference's {theirs:.2f}x",
+            f"{OF_REFERENCE:.0%}",
         )
     else:
-        verdict(
-            gain >= CROPS_GAIN, f"{name}: {gain:.2f}x over {best} workers (target {CROPS_GAIN}x)"
-        )
-    verdict(first <= FIRST_EPOCH, f"{name}: the first epoch takes {first:+.0%}")
+        verdict(gain >= CROPS_GAIN, f"{name}: {gain:.2f}x over {best} workers", f"{CROPS_GAIN}x")
+    verdict(
+        first <= FIRST_EPOCH, f"{name}: the first epoch takes {first:+.0%}", f"{FIRST_EPOCH:+.0%}"
+    )
     return gain, theirs
 
 
@@ -81,6 +89,7 @@ def without_room(limit):
     verdict(
         abs(error) <= STATED_ERROR,
         f"{name} with {limit.__name__.replace('_', ' ')}: {gain:.2f}x, and {stated:.2f}x stated ({error:+.0%})",
+        f"stated within {STATED_ERROR:.0%}",
     )
 
 
@@ -92,6 +101,7 @@ if __name__ == "__main__":
         verdict(
             ours >= max(theirs, MEAN_GAIN),
             f"{ours:.2f}x in the geometric mean of {len(gains)}, and the references {theirs:.2f}x",
+            f"{MEAN_GAIN}x, and theirs",
         )
     if "imagefolder" in chosen:
         measure("imagefolder", has_reference=False)

@@ -1,4 +1,4 @@
-"""What dlprof itself costs: per batch, per job, and over a long run."""
+"""What dlprof itself costs: for a batch, for a job, and over a long run."""
 
 import itertools
 import subprocess
@@ -84,7 +84,9 @@ def main():
         "an iterable with no indices": lambda: itertools.repeat(pair, BATCHES),
     }.items():
         cost = loop_cost(make_loader)
-        verdict(cost <= 20e-6, f"the timing loop adds {units.seconds(cost)} a batch to {label}")
+        verdict(
+            cost <= 20e-6, f"the timing loop adds {units.seconds(cost)} a batch to {label}", "20 µs"
+        )
 
     short, long = long_run(300_000), long_run(3_000_000)
     for nth, label in enumerate(("supervisor's memory", "scratch files", "results")):
@@ -93,10 +95,10 @@ def main():
         sizes = (
             f"{units.size(short[nth])} at 0.3 million batches, {units.size(long[nth])} at 3 million"
         )
-        verdict(long[nth] <= limit, f"{label}: {sizes}")
+        verdict(long[nth] <= limit, f"{label}: {sizes}", "flat")
 
     help_s = median(execute([sys.executable, "-m", "dlprof", "--help"]) for _ in range(5))
-    verdict(help_s < 1, f"--help takes {units.seconds(help_s)}")
+    verdict(help_s < 1, f"--help takes {units.seconds(help_s)}", "1 s")
     floors = [
         [sys.executable, "-c", FLOOR.format(names)] for names in ("torch, torchvision", "torch")
     ]
@@ -106,6 +108,7 @@ def main():
     verdict(
         with_vision <= 8,
         f"a default job takes {job:.1f} s, {with_vision:.1f} s beyond importing torch and torchvision and starting workers",
+        "8 s",
     )
     show(f"that is {torch_only:.1f} s beyond the same without torchvision")
 

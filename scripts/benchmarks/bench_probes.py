@@ -1,4 +1,5 @@
-"""Whether the probes tell the truth, and what they cost."""
+"""The probes on stages and lines of known cost, and their own cost outside the burst in which
+lines are sampled."""
 
 import functools
 import itertools
@@ -46,7 +47,9 @@ def stage_shares():
         shares = {stage["name"]: stage["share"] for stage in run.select("stage")}
         worst = max(abs(shares[name] - truth) for name, truth in known.KnownStages.SHARES)
         verdict(
-            worst <= 0.03, f"stage shares, {workers} workers, {method}: worst error {worst:.3f}"
+            worst <= 0.03,
+            f"stage shares, {workers} workers, {method}: worst error {worst:.3f}",
+            "0.03",
         )
 
 
@@ -85,7 +88,7 @@ def hard_shares():
             for shares in ({s.name: s.share for s in result.stages}, sampled_shares(dataset))
         )
         line = f"stage shares, {case}: worst error {timed:.3f}; by sampling stacks, {sampled:.3f}"
-        verdict(timed <= 0.08, line)
+        verdict(timed <= 0.08, line, "0.08")
 
 
 class Truth(list):
@@ -106,7 +109,7 @@ def hot_lines():
         ]
         share, is_first = truth[0] / truth[1], top.source.endswith("planted")
         line = f"{kind}, {workers} workers: {'first' if is_first else 'NOT first'}, share {top.share:.2f} against {share:.2f}"
-        verdict(is_first and abs(top.share - share) <= 0.08, line)
+        verdict(is_first and abs(top.share - share) <= 0.08, line, "first, and within 0.08")
 
 
 def loader_probe():
@@ -155,6 +158,7 @@ def stage_cost(count=50_000):
     verdict(
         inside <= 5e-6,
         f"a stage costs {units.seconds(inside)}, and {units.seconds(outside)} outside a profile",
+        "5 µs",
     )
 
 
@@ -215,7 +219,7 @@ def describe(logs):
 def costs():
     stage_cost()
     per_batch = added_cpu(DataLoader(torch.zeros(2000, 4), 1), 2000)
-    verdict(per_batch <= 100e-6, f"a timed batch costs {units.seconds(per_batch)}")
+    verdict(per_batch <= 100e-6, f"a timed batch costs {units.seconds(per_batch)}", "100 µs")
 
     # The same stages around no work: the difference is then large enough to resolve.
     images, hollow = image_pipeline(), image_pipeline()
@@ -232,6 +236,7 @@ def costs():
     verdict(
         share <= 0.01,
         f"image pipeline: {units.seconds(added / 32)} a sample, {share:.2%} of its CPU time",
+        "1%",
     )
 
 
@@ -247,7 +252,7 @@ def paired_costs():
             switch = functools.partial(put_in_place, {False: unwatched, True: library_readers()})
             cpu, wall = paired_ratios(bare, observed, switch, PAIRS * 8 // size)
         line = f"with dlprof over without, batches of {size}: wall {describe(wall)}, CPU {describe(cpu)}"
-        verdict(math.exp(fmean(cpu)) <= 1.01, line)
+        verdict(math.exp(fmean(cpu)) <= 1.01, line, "1.01")
     activities = [torch.profiler.ProfilerActivity.CPU]
     with without_stderr(), torch.profiler.profile(activities=activities) as profiler:
         cpu, wall = paired_ratios(

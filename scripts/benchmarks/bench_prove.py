@@ -1,6 +1,8 @@
-"""How often `dlprof prove` is right, on a CPU-bound script. It takes about an hour.
+"""One worker decodes JPEGs, and training waits for it. Each try has 3 minutes. The replays draw
+neighbours from 250 recorded runs of that command, which differ by 13%, or by 5% without the
+speed of the cores.
 
-`python bench_prove.py PART...` runs some of: gain, tries, replays.
+It takes about an hour. Arguments name some parts: gain, tries, replays.
 """
 
 import json
@@ -48,7 +50,8 @@ def gain():
         start_up_s = sum(loader["time_s"] for loader in run.select(schema.Loader))
         verdict(
             proof_of(run)["outcome"] == "faster" and took - start_up_s <= 90,
-            f"half the work: {took - start_up_s:.0f} s beyond {start_up_s:.0f} s of start-up (target 90). {proof_of(run)['message']}",
+            f"half the work: {took - start_up_s:.0f} s beyond {start_up_s:.0f} s of start-up. {proof_of(run)['message']}",
+            "90 s",
         )
 
 
@@ -66,13 +69,16 @@ def tries():
     false = sum(proof["outcome"] in ("faster", "slower") for proof in found[""])
     level = sum(proof["outcome"] == "level" for proof in found[""])
     verdict(
-        false <= 0.05 * TRIES, f"against itself: {false} of {TRIES} called changed, {level} level"
+        false <= 0.05 * TRIES,
+        f"against itself: {false} of {TRIES} called changed, {level} level",
+        "5%",
     )
     caught = sum(proof["outcome"] == "slower" for proof in found["more_work"])
     speedup = median(proof["speedup"] for proof in found["more_work"])
     verdict(
         caught >= 0.85 * TRIES,
         f"10% more work: caught in {caught} of {TRIES}, at a median of {speedup:.3f}",
+        "85%",
     )
 
 
@@ -84,9 +90,12 @@ def replayed():
         verdict(
             false <= 0.05,
             f"replays of {pairs} pairs, against itself: {false:.1%} called changed, {same['level'] / REPLAYS:.0%} level",
+            "5%",
         )
         caught = replays.outcomes(noise, 1 / MORE_WORK, pairs, REPLAYS)["slower"] / REPLAYS
-        verdict(caught >= 0.85, f"replays of {pairs} pairs, 10% more work: {caught:.1%} caught")
+        verdict(
+            caught >= 0.85, f"replays of {pairs} pairs, 10% more work: {caught:.1%} caught", "85%"
+        )
     plain = [turn._replace(core_speed=None) for turn in noise]
     caught = replays.outcomes(plain, 1 / MORE_WORK, PAIRS, REPLAYS)["slower"] / REPLAYS
     show(f"without the speed of the cores, {PAIRS} pairs would catch {caught:.1%}")

@@ -1,4 +1,5 @@
-"""Rates over ranks, the ladder's hand-over rung, copy-on-access, and the report of many ranks."""
+"""Known rates over ranks, a planted hand-over cost, a million records in forked workers, and 256
+simulated ranks."""
 
 import io
 import time
@@ -30,7 +31,9 @@ def total_over_ranks():
             "loader.batch_size=8",
         )
         error = run.summary["samples_per_s"] / (ranks * workers / 0.02) - 1
-        verdict(abs(error) <= 0.03, f"{ranks} ranks of {workers} workers: total rate {error:+.2%}")
+        verdict(
+            abs(error) <= 0.03, f"{ranks} ranks of {workers} workers: total rate {error:+.2%}", "3%"
+        )
 
 
 def planted_handover():
@@ -47,6 +50,7 @@ def planted_handover():
     verdict(
         is_shown,
         f"no_ipc {rates['no_ipc']:.0f} (truth 400), workers_4 {rates['workers_4']:.0f} (truth 200); first: {top['message']}",
+        "the hand-over is first",
     )
 
 
@@ -118,6 +122,7 @@ def many_ranks(ranks=256, slow=137):
     verdict(
         0 < lines <= SCREEN[1] and result["slowest_rank"] == slow,
         f"{ranks} simulated ranks: {lines} lines at {SCREEN[0]} columns, slowest rank {result['slowest_rank']}, made in {time.perf_counter() - began:.1f} s",
+        "one screen",
     )
 
 
@@ -129,5 +134,6 @@ if __name__ == "__main__":
     verdict(
         plain >= 10 * serialized,
         f"a worker's USS grows {units.size(plain)} over a million records, and {units.size(serialized)} with serialize",
+        "ten times less",
     )
     finish()

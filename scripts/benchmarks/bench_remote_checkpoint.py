@@ -1,4 +1,5 @@
-"""`load_tensors` on an S3 URL against plain parallel ranged reads from the same server."""
+"""`load_tensors` on 512 MiB in S3, against the best plain parallel reads, which need no header
+and keep no bytes."""
 
 import os
 import time
@@ -71,7 +72,11 @@ def compare(size, delay_s):
     show(f"{label} {', '.join(f'{name} {units.size(rate)}/s' for name, rate in rates.items())}")
     own = times.pop("load_tensors")
     share = min(median(map(truediv, theirs, own)) for theirs in times.values())  # round by round
-    verdict(share >= TARGET, f"{label} load_tensors at {share:.0%} of the best plain reads")
+    verdict(
+        share >= TARGET,
+        f"{label} load_tensors at {share:.0%} of the best plain reads",
+        f"{TARGET:.0%}",
+    )
 
 
 if __name__ == "__main__":

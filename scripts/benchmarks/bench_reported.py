@@ -1,5 +1,10 @@
-"""Watches faults that were rebuilt from public reports, their repaired twins, and healthy
-pipelines. Arguments name some rounds or classes, or `healthy`."""
+"""Faults that a model rebuilt from public bug reports without a look at dlprof, each watched for
+6 s, and healthy pipelines on real libraries. The faulty lines are model-labelled. A fault is
+named if a warning's `location` is in a marked statement, and its gain is compared with the
+repaired twin's own timer.
+
+Arguments name some rounds or classes, or `healthy`.
+"""
 
 import ast
 import json
@@ -72,7 +77,8 @@ def score(module, names):
         )
     verdict(
         hits >= 0.8 * len(names),
-        f"{module}: of {len(names)}, {named} among the first {FIRST} findings, and {hits} with a gain within {WITHIN}x (target 80%)",
+        f"{module}: of {len(names)}, {named} among the first {FIRST} findings, and {hits} with a gain within {WITHIN}x",
+        "80%",
     )
 
 
@@ -83,7 +89,9 @@ def check_healthy(names):
             found, _ = watch("healthy", name, "fixed", seconds)
             raised += len(found)
             show(f"{name}: {told(found)}")
-        verdict(not raised, f"{raised} warnings on {len(names)} healthy runs of {seconds} s")
+        verdict(
+            not raised, f"{raised} warnings on {len(names)} healthy runs of {seconds} s", "none"
+        )
 
 
 def main(wanted):

@@ -1,4 +1,5 @@
-"""The time, memory and size of a report, for a large sweep and for a long run."""
+"""The time, memory and size of `dlprof report`, for a sweep of 200 jobs and for a million
+batches."""
 
 import sys
 
@@ -38,7 +39,8 @@ def main():
         size = (directory / "report.html").stat().st_size
         verdict(
             seconds < 10 and memory < 500e6 and size < 15e6,
-            f"{label}: {seconds:.1f} s, {units.size(memory)}, a page of {units.size(size)} (targets 10 s, 500 MB, 15 MB)",
+            f"{label}: {seconds:.1f} s, {units.size(memory)}, a page of {units.size(size)}",
+            "10 s, 500 MB, 15 MB",
         )
 
 

@@ -1,4 +1,5 @@
-"""What the protection of the user's files does to a loader's rate, by the script's own clock."""
+"""A loader's rate in a trial run against the same loader unprotected, by the script's own clock,
+over 40 starts of 8 pairs of epochs."""
 
 import os
 import subprocess
@@ -54,7 +55,11 @@ def main():
                 found.append(change_in_rate(started[False], started[True], name))
     for name, found in changes.items():
         mean, margin = fmean(found), T_95 * stdev(found) / STARTS**0.5
-        verdict(abs(mean) < TARGET, f"{name}: the rate changes by {mean:+.1%} (± {margin:.1%})")
+        verdict(
+            abs(mean) < TARGET,
+            f"{name}: the rate changes by {mean:+.1%} (± {margin:.1%})",
+            f"{TARGET:.0%}",
+        )
 
 
 if __name__ == "__main__":

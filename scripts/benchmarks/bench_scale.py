@@ -1,4 +1,4 @@
-"""Time and memory at ten times the size: of a sweep, and of an image folder."""
+"""One run each of a sweep and of an image folder, and one of ten times the size."""
 
 import os
 
@@ -42,6 +42,7 @@ def main():
         verdict(
             all(more <= 10 * SLACK * less for less, more in zip(small, large, strict=True)),
             f"{size:,} to {10 * size:,} {unit}: {small[0]:.0f} to {large[0]:.0f} s; the supervisor {units.size(small[1])} to {units.size(large[1])}",
+            "linear, within 25%",
         )
 
 

@@ -1,4 +1,4 @@
-"""`parallel` against every other checkpoint reader, at 512 MiB, all in one run."""
+"""`parallel` against every other checkpoint reader, at 512 MiB, as the median of 12 loads."""
 
 from importlib.util import find_spec
 
@@ -44,13 +44,18 @@ if __name__ == "__main__":
             ]
             show(f"{label} {', '.join(times)}")
             over_torch = by_reader["torch"].ready_s / ours.ready_s
-            verdict(over_torch >= OVER_TORCH[cache], f"{label} {over_torch:.1f}x torch.load")
+            verdict(
+                over_torch >= OVER_TORCH[cache],
+                f"{label} {over_torch:.1f}x torch.load",
+                f"{OVER_TORCH[cache]}x",
+            )
             over_rival = rival.ready_s / ours.ready_s
             verdict(
                 over_rival >= LEVEL,
                 f"{label} {over_rival:.2f}x the next reader that copies, {rival.reader}",
+                f"{LEVEL}x",
             )
-            verdict(ours.ceiling_share >= 0.9, f"{label} {ours.ceiling_share:.0%} of raw")
+            verdict(ours.ceiling_share >= 0.9, f"{label} {ours.ceiling_share:.0%} of raw", "90%")
             memory = ours.peak_memory_bytes / ours.first["file_bytes"]
-            verdict(memory <= 1.1, f"{label} peak memory {memory:.3f}x the file")
+            verdict(memory <= 1.1, f"{label} peak memory {memory:.3f}x the file", "1.1x")
     finish()

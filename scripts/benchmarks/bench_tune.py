@@ -1,4 +1,8 @@
-"""The model's predictions and the tuner's choice, against a grid. Arguments name some pipelines."""
+"""The model's predictions and the tuner's choice on eight pipelines, against a grid of 21 jobs.
+Where samples compute, repeats differ by 6% to 12%.
+
+Arguments name some pipelines.
+"""
 
 import os
 import subprocess
@@ -152,11 +156,13 @@ def main(names):
         )
     verdict(
         median(errors) <= 0.05,
-        f"median error of {len(errors)} predictions {median(errors):.1%} (target 5%); two repeats differ by {median(noise):.1%}",
+        f"median error of {len(errors)} predictions {median(errors):.1%}; two repeats differ by {median(noise):.1%}",
+        "5%",
     )
     verdict(
         max(errors) <= 0.15,
-        f"worst error {max(errors):.0%} (target 15%); two repeats differ by up to {max(noise):.0%}",
+        f"worst error {max(errors):.0%}; two repeats differ by up to {max(noise):.0%}",
+        "15%",
     )
     for who in [who for who in shares if who not in ("grid", "dlprof")]:
         show(
@@ -164,13 +170,15 @@ def main(names):
         )
     verdict(
         min(shares["dlprof"]) >= 0.95,
-        f"tuned: {fmean(shares['dlprof']):.0%} of the grid's winner on average, {min(shares['dlprof']):.0%} at worst (target 95%)",
+        f"tuned: {fmean(shares['dlprof']):.0%} of the grid's winner on average, {min(shares['dlprof']):.0%} at worst",
+        "95%",
     )
     verdict(
         max(times) <= 0.2,
-        f"in {min(times):.2f} to {max(times):.2f} of the time of a grid of {2 * len(WORKERS) * len(PREFETCH) + 1} (target 0.2)",
+        f"in {min(times):.2f} to {max(times):.2f} of the time of a grid of {2 * len(WORKERS) * len(PREFETCH) + 1}",
+        "0.2",
     )
-    verdict(not worse, f"significantly worse than the start on {worse} pipelines (target 0)")
+    verdict(not worse, f"significantly worse than the start on {worse} pipelines", "none")
     finish()
 
 

@@ -1,6 +1,8 @@
-"""The verdict on each loop of pipelines/loops.py, against the same loop on ready batches.
+"""22 watched loops of about 5 s. The truth is the same loop on ready batches, and a plain timer
+gives its rate. A GPU's step is 80 kernels that sleep, and without a GPU an imitation of its
+events stands in.
 
-Arguments are parts of the loops' names. The rate is the watched loop's own, by a plain timer.
+Arguments are parts of the loops' names.
 """
 
 import subprocess
@@ -45,6 +47,7 @@ def judge(name, rate, lost, run):
     verdict(
         is_true and is_as_exact_as_it_can_be and promised <= said["headroom"],
         f"{name}: loses {share} ({said['basis']}), truly {lost:.1%}; the host waits {run.summary['wait_share']:.0%}; rate {error:+.1%}",
+        "5 points, and 3% in the rate",
     )
 
 
@@ -61,4 +64,4 @@ if __name__ == "__main__":
     with ThreadPoolExecutor(max(1, len(allowed_cpus()) // 4)) as pool:
         for name, measured in zip(on_cpu, pool.map(measure, on_cpu), strict=True):
             judge(name, *measured)
-    finish()
+    finish(f"an {torch.cuda.get_device_name()} with " if has_gpu else "")

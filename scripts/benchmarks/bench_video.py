@@ -1,4 +1,5 @@
-"""Every decoder inside a real DataLoader against the plain recipe, and workers' memory over time."""
+"""Clips of 4 frames from 720p H.264 to 376x512, with 2 workers: the best decoder and resize
+against decord with `resize=after_float`."""
 
 import os
 
@@ -67,6 +68,7 @@ def speed(spacing, softness, target):
     verdict(
         fastest / max(plains) >= target,
         f"keyframes {spacing} apart: {' with resize='.join(best.values())} is {fastest / max(plains):.2f}x the plain recipe ({fastest:.1f} against {max(plains):.1f} samples/s)",
+        f"{target}x",
     )
 
 
@@ -91,6 +93,7 @@ def memory():
         verdict(
             late <= 1.1 * early + 2**23,
             f"{decoder}: worker USS {units.size(early)} in the first 600 samples, {units.size(late)} in the last 600 of {run.summary['samples']:,}",
+            "flat",
         )
 
 

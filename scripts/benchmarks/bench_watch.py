@@ -1,4 +1,5 @@
-"""What `dlprof watch` costs a training loop, beside TraceML, and over a million batches."""
+"""What `dlprof watch` adds to a step of 1 ms, and to a run of a million batches. TraceML
+publishes 170 to 580 µs."""
 
 import re
 import shutil
@@ -53,7 +54,7 @@ if __name__ == "__main__":
     ]
     for nth, label in enumerate(("", ", timing a GPU or an imitation of one"), start=1):
         cost = median(times[nth] - times[0] for times in rounds)
-        verdict(cost <= 100e-6, f"watching adds {units.seconds(cost)} a step{label}")
+        verdict(cost <= 100e-6, f"watching adds {units.seconds(cost)} a step{label}", "100 µs")
     if traceml := shutil.which("traceml", path=Path(sys.executable).parent):
         theirs = step_seconds(
             [traceml, "run", "--mode=summary", SCRIPT, "--args", *LOOP, "--traceml"]
@@ -69,9 +70,11 @@ if __name__ == "__main__":
         verdict(
             late <= early + 2**22,
             f"the {label}'s RSS is {units.size(early)} a tenth into a million batches, and {units.size(late)} at nine tenths",
+            "flat",
         )
     verdict(
         many <= 2 * few,
         f"results take {units.size(few)} for 0.1 million batches, and {units.size(many)} for a million",
+        "twice",
     )
     finish()

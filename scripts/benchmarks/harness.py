@@ -13,12 +13,15 @@ import psutil
 
 from dlprof.records.run import read_runs
 
+import page
+
 PIPELINES = Path(__file__).parents[1] / "pipelines"
 SCRATCH = tempfile.TemporaryDirectory(prefix="dlprof-bench-")
 KEPT = os.environ.get("BENCH_DIR")  # a new folder to keep the runs in
+SHORTENING = {"ONLY", "ROUNDS", "REPEATS"}
 
 _folders = itertools.count()
-_misses = []
+_rows = []
 
 
 def folder():
@@ -74,11 +77,14 @@ def show(line):
     print(f"        {line}", flush=True)
 
 
-def verdict(is_met, line):
-    print(f"  {'ok  ' if is_met else 'MISS'}  {line}", flush=True)
-    if not is_met:
-        _misses.append(line)
+def verdict(is_met, result, target):
+    print(f"  {'ok  ' if is_met else 'MISS'}  {result} (target: {target})", flush=True)
+    _rows.append((is_met, result, target))
 
 
-def finish():
-    sys.exit(bool(_misses))
+def finish(machine=""):
+    """Write the benchmark's table, unless only a part of it has run, or in a shortened form."""
+    if not (sys.argv[1:] or SHORTENING & os.environ.keys()):
+        name = Path(sys.argv[0]).stem.removeprefix("bench_")
+        page.write(name, machine + page.this_machine(), _rows)
+    sys.exit(not all(is_met for is_met, *_ in _rows))

@@ -145,6 +145,31 @@ def test_the_transforms_before_the_first_random_one_count_together(judged):
     assert finding["location"] == "/job/data.py:22" and "CacheDataset" in finding["fix"]
 
 
+def test_a_transform_that_was_not_timed_is_not_charged_to_one_that_was(judged):
+    v2 = "torchvision.transforms.v2"
+    run = judged(
+        path(0.8, at(9, calls=f"{v2}._transform.Transform.forward")),
+        path(0.1, at(5, calls=f"{v2}._container.Compose.forward")),
+        stage("Resize", 0.1),
+        stage("other", 0.9),
+        clue("transform", "Resize", "torchvision", at(2)),
+    )
+    assert account(run) == [([9], 0.8, False), ([2], 0.1, False)]
+
+
+def test_a_copy_is_not_to_be_kept(judged):
+    line = at(3, calls="copy.deepcopy")
+    (finding,) = judged(path(0.9, line), traced(line, repeats="result")).select("finding")
+    assert finding["fix"].startswith("copy only")
+
+
+def test_python_objects_that_are_slow_to_hand_over(judged):
+    run = judged()
+    slow = run.select("handover")[0] | {"send_s": 0.03, "receive_s": 0.04}
+    idle = [each | {"busy_share": 0.05} for each in run.select("worker")]
+    assert "slow to pickle" in judged(slow, *idle).select("finding")[0]["message"]
+
+
 def fingerprints(run, *later):
     labels = {"rank": 0, "time_s": run.select("epoch")[0]["time_s"] + 0.01, "indices": []}
     return [

@@ -266,9 +266,11 @@ def test_without_linuxs_counters_the_rules_still_run(code, faulty):
     assert not {"memory_growth", "copy_on_access", "narrow_affinity"} & set(codes(run))
 
 
-def test_the_manual_has_a_section_for_each_code():
+def test_the_manual_has_a_row_for_each_code():
     manual = (TESTS.parent / "docs/findings.md").read_text()
-    assert sorted(re.findall(r"^### `(\w+)`", manual, re.MULTILINE)) == sorted(CODES)
+    assert sorted(
+        re.findall(r"^\| `(?!critical|warning|info)(\w+)` \|", manual, re.MULTILINE)
+    ) == sorted(CODES)
 
 
 def test_a_hot_spots_gain_is_that_of_removing_it(faulty, stored):

@@ -18,11 +18,12 @@ from safetensors.torch import save_file
 from dlprof.cli import app, job
 from dlprof.cli.main import VERBS, run
 
+import page
 import walkthrough
 from support import QUICK, TESTS
 
 ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_MORE = re.compile(r"launcher=slurm|sweeper=optuna")
 SMALLER = {
     "device=cuda": "device=cpu",
@@ -33,6 +34,7 @@ SMALLER = {
     "fix ": "fix --budget 1s ",
     "prove ": "prove --budget 1s --stop-after 0.3s ",
     '"python ': f'"{sys.executable} ',
+    "--stop-after 60s": "--stop-after 1s",
     "/mnt/data": ".",
     "4GB": "4MB",
     "--nproc-per-node=8": "--nproc-per-node=1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0",
@@ -41,8 +43,8 @@ SMALLER = {
 
 
 def commands():
-    pages = (page for page in PAGES if page != walkthrough.PAGE)  # which has a test of its own
-    blocks = (b for page in pages for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S))
+    pages = (each for each in PAGES if each != walkthrough.PAGE)  # which has a test of its own
+    blocks = (b for each in pages for b in re.findall(r"```sh\n(.*?)```", each.read_text(), re.S))
     lines = (line for block in blocks for line in block.replace("\\\n", "").splitlines())
     own = (line.partition("  #")[0].strip() for line in lines if line.startswith("dlprof "))
     return list(dict.fromkeys(line for line in own if not NEEDS_MORE.search(line)))
@@ -104,11 +106,25 @@ def test_the_files_that_the_architecture_names_exist():
     assert not [p for p in paths if not ((ROOT / p).exists() or (ROOT / "dlprof" / p).exists())]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / file if file else page
+@pytest.mark.parametrize("manual", PAGES, ids=lambda each: each.name)
+def test_links_lead_somewhere(manual):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", manual.read_text()):
+        target = manual.parent / file if file else manual
         assert target.exists(), file
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
         anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
         assert not anchor or anchor in anchors, f"{file}#{anchor}"
+
+
+def test_a_benchmark_rewrites_its_own_table_and_no_other(tmp_path):
+    copy = Path(shutil.copy(page.PAGE, tmp_path))
+    before = copy.read_text().split("\n## ")
+    page.write("guards", "a machine", [(False, "3% | slow", "2%")], copy)
+    (changed,) = [b for a, b in zip(before, copy.read_text().split("\n## "), strict=True) if a != b]
+    assert changed.startswith("`guards`") and "| 3% / slow | 2%, **missed** |" in changed
+
+
+def test_each_benchmark_has_a_table_under_its_method():
+    names = [each.stem.removeprefix("bench_") for each in page.FOLDER.glob("bench_*.py")]
+    text = page.PAGE.read_text()
+    assert names and not [e for e in names if f"## `{e}`\n\n{page.method(e)} On " not in text]

@@ -393,7 +393,7 @@ def test_images_go_to_the_gpu_that_has_the_model(held, device, monkeypatch):
 
 def test_the_manual_describes_every_fix():
     manual = (traps.Path(traps.__file__).parents[2] / "docs" / "fix.md").read_text()
-    assert set(FIXES) <= set(re.findall(r"^\| `(\w+)`", manual, re.MULTILINE))
+    assert set(FIXES) <= set(re.findall(r"`(\w+)`(?=.* \| )", manual))
 
 
 @pytest.mark.parametrize(("own", "ahead"), [({"num_workers": 1, "prefetch_factor": 8}, 8), ({}, 2)])

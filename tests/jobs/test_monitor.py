@@ -115,9 +115,11 @@ def test_any_other_iterable_is_iterated_through_its_monitor(clock):
 
 @pytest.mark.slow
 def test_the_manuals_callbacks_log_under_lightning_and_the_trainer(tmp_path):
-    manual = (TESTS.parent / "docs" / "jobs.md").read_text()
+    manual = (TESTS.parent / "docs" / "watch.md").read_text()
     callbacks = [
-        each for each in re.findall(r"```python\n(.*?)```", manual, re.S) if "class" in each
+        each
+        for each in re.findall(r"```python\n(.*?)```", manual, re.S)
+        if "monitor(" in each and "class" in each
     ]
     rest = (TESTS / "jobs" / "programs" / "frameworks.py.txt").read_text()
     (script := tmp_path / "train.py").write_text("import dlprof\n" + "\n".join([*callbacks, rest]))

@@ -45,6 +45,30 @@ def test_without_the_gil_no_other_threads_stack_is_read(monkeypatch):
     assert sampler.StackSample(0.1, 0.0).frames == {}
 
 
+def test_the_sampler_has_ended_before_python_does():
+    program = """
+import atexit, threading, time
+atexit.register(lambda: print(is_busy, sampler.stack_sampler.thread))  # runs after the sampler's
+from dlprof.instrument.sampling import sampler
+
+class Slow(sampler.Subscriber):
+    def interval_s(self):
+        return 0.001
+
+    def on_sample(self, sample):
+        global is_busy
+        is_busy = True
+        begun.set()
+        time.sleep(0.05)
+        is_busy = False
+
+sampler.CLOSING_S, begun = 100, threading.Event()
+sampler.stack_sampler.subscribe(Slow())
+begun.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False None\n"
+
+
 @pytest.mark.slow
 def test_a_killed_fix_leaves_nothing_behind(tmp_path):
     for name in ("cache", "tmp", "job"):

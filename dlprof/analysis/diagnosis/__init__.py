@@ -197,6 +197,8 @@ def _record(case: Case, code: str, finding: Finding) -> schema.Finding:
         "evidence": finding.evidence,
         "location": spot.location if spot else None,
     }
+    if spot:
+        record["file"], record["line"] = spot.line["file"], spot.line["line"]
     if spot and len(spot.path) > 1:
         record["path"] = list(spot.path)
     return record

@@ -17,6 +17,8 @@ NOTABLE = 0.2
 JOINING, LINES_APART = 0.025, 2
 # A helper counts as one part, unless a part of it is this much of it, or it is this much of all.
 NEARLY_ALL = 0.7
+# Sampled and timed shares differ by up to this factor.
+MOST_SCALED = 1.25
 # The calls that fetch and decode data. Parsing text is not among them, as it can be done ahead.
 READER = re.compile(
     r"(^|\.)(imread|imdecode|read(_image|_video|_bytes|into)?|decode(_\w+)?|load|open|fromfile"
@@ -63,8 +65,8 @@ def account(view: View, paths: Paths) -> list[Part]:
     stages = _transform_stages(view, transforms)
     inside = [each for each in paths.all if stages and _is_in_a_transform(each, packages)]
     parts = _divide([each for each in paths.all if each not in inside], 0, paths)
-    alike = group(parts, lambda each: (lines_of(each.lines[:1]), each.is_needed)).values()
-    parts = [_at_users_line(view, _of_all_callers(each)) for each in alike]
+    parts = [_at_users_line(view, _of_all_callers(each)) for each in _by_line(parts)]
+    parts = [part for each in _by_line(parts) for part in _merged(each)]
     if inside:
         parts += _of_transforms(view, stages, transforms, _at_users_line(view, _whole(inside, 0)))
     if not paths.all:
@@ -74,6 +76,10 @@ def account(view: View, paths: Paths) -> list[Part]:
             if each["name"] != "other"
         ]
     return sorted(parts, key=lambda each: -each.share)
+
+
+def _by_line(parts: list[Part]) -> Iterable[list[Part]]:
+    return group(parts, lambda each: (lines_of(each.lines[:1]), each.name, each.is_needed)).values()
 
 
 def _divide(own: list[schema.CallPath], depth: int, paths: Paths) -> list[Part]:
@@ -193,11 +199,12 @@ def _configuring(view: View, words: Sequence[str]) -> schema.Frame | None:
 
 
 def _is_in_a_transform(path: schema.CallPath, packages: tuple[str, ...]) -> bool:
-    """Return whether the path ends in a library's transform, with none of the user's code below."""
+    """Return whether the path ends in a library's pipeline, with none of the user's code below."""
     frames = path["frames"]
     below = len(list(takewhile(lambda each: is_library(each["file"]), reversed(frames))))
     callees = (each["calls"] or "" for each in frames[-below - 1 :])
-    return any(e.startswith(packages) and e.endswith((".__call__", ".forward")) for e in callees)
+    calls = [e for e in callees if e.startswith(packages) and e.endswith((".__call__", ".forward"))]
+    return any(below or "Compose" in each for each in calls)  # else the user's line says it all
 
 
 def _kind(stage: str) -> str:
@@ -215,7 +222,10 @@ def _of_transforms(
     view: View, stages: list[schema.Stage], transforms: dict[str, schema.Clue], whole: Part
 ) -> Iterator[Part]:
     """Divide `whole` as its stages were timed, and point to the lines that build them."""
-    scale = whole.share / sum(each["inclusive_share"] for each in stages)
+    timed = sum(each["inclusive_share"] for each in stages)
+    scale = min(MOST_SCALED, whole.share / timed)
+    if whole.share > MOST_SCALED * timed:  # it has transforms that were not timed
+        yield replace(whole, share=whole.share - scale * timed)
     parts = []
     for stage in stages:
         name = stage["name"]

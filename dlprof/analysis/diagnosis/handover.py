@@ -13,6 +13,8 @@ from dlprof.records import measured, schema
 UNUSED_BYTES, MANY_STORAGES = 1 << 20, 24
 # The share of the waiting that receiving must be, for the count of tensors to matter.
 RECEIVING = 0.3
+# A tensor takes far less than this to send, so any more is the time of other objects.
+PICKLING_S = 0.002
 WIDE_BYTES, MOSTLY_IMAGES = 2 << 20, 0.7
 # The share of a batch's time that pinning takes, when its one thread is what limits the rate.
 PINNING = 0.6
@@ -27,13 +29,21 @@ def many_tensors(case: Case) -> Finding | None:
     if not (case.workers and case.batch_s):
         return None
     storages, receive_s = measured(case.handover["batch_storages"]), case.receive_s
-    if storages < MANY_STORAGES or receive_s < RECEIVING * measured(case.result["wait_mean_s"]):
+    is_pickling = min(receive_s, case.handover["send_s"] or 0.0) > PICKLING_S * max(1.0, storages)
+    is_many = storages >= MANY_STORAGES or (is_pickling and not case.are_workers_the_limit)
+    if not is_many or receive_s < RECEIVING * measured(case.result["wait_mean_s"]):
         return None
+    what, fix = (
+        "A batch holds Python objects that are slow to pickle",
+        "send only what the loop uses, as arrays",
+    )
+    if storages >= MANY_STORAGES:
+        what = f"A batch has {units.brief(storages)} tensors, each in shared memory of its own"
+        fix = "concatenate each field into one tensor in collate_fn, with the lengths beside it"
     return case.slowdown(
         case.with_cheaper_handover(receive_s / case.batch_s),
-        f"A batch has {units.brief(storages)} separate tensors. Each is a shared-memory segment of "
-        f"its own, and receiving them takes the training loop {units.seconds(receive_s)} a batch.",
-        "concatenate each field into one tensor in collate_fn, with the lengths beside it",
+        f"{what}, and receiving them takes the training loop {units.seconds(receive_s)} a batch.",
+        fix,
         {"batch_storages": storages, "receive_s": receive_s, "send_s": case.handover["send_s"]},
         explains=(
             *GENERIC_CODES,

@@ -37,6 +37,8 @@ REPETITIONS: dict[schema.Repetition, tuple[str, str]] = {
         "do this once for each of them, and keep the results (functools.lru_cache)",
     ),
 }
+# A copy is made in order to be changed, so it cannot be kept.
+COPYING, COPY_LESS = re.compile(r"(copy|clone)$"), "copy only the part that a sample changes"
 READ_LESS = "read only the part that a sample uses, or store the data in pieces of that size"
 # By the library that the line calls.
 HINTS = {
@@ -63,6 +65,7 @@ def repeated_work(case: Case) -> Finding | None:
     spot, line = max(spots, key=lambda each: each[0].share)
     call = line["call"] or spot.line["calls"]
     what, fix = REPETITIONS[measured(line["repeats"])]
+    fix = COPY_LESS if COPYING.search(call or "") else fix
     others = "" if spot.share > share - 0.05 else "With other such lines, "
     takes = f"{others}that" if others else "That"
     return case.slowdown(
@@ -101,7 +104,9 @@ def _unused_pictures(case: Case) -> Finding | None:
     share = sum(map(case.stage_share, stages))
     if not spot or decoded < WASTEFUL * max(1.0, kept) or max(share, spot.share) < LARGE:
         return None
-    share = max(share, spot.share)
+    # Whatever else that line does to the pictures is wasted with them.
+    through = (e for e in case.paths.all if lines_of([spot.line])[0] in lines_of(e["frames"]))
+    share = max(share, sum(each["share"] for each in through))
     return case.slowdown(
         case.at_best(share * _spared(case, kept / decoded)),
         f"Each sample decodes {units.count(decoded, 'picture')} and returns {units.brief(kept)}. "

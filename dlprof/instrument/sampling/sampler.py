@@ -1,6 +1,7 @@
 """The one thread that samples this process's stacks, on behalf of any number of subscribers."""
 
 import _thread
+import atexit
 import os
 import random
 import sys
@@ -13,6 +14,7 @@ from types import FrameType
 from dlprof.instrument.core.collector import without_collecting
 from dlprof.instrument.core.guard import safely
 
+CLOSING_S = 2.0
 _jitter = random.Random()  # its own stream, since the script's must not move
 
 
@@ -75,11 +77,23 @@ class StackSampler:
     def forget(self) -> None:
         self._subscriptions: list[_Subscription] = []
         self._lock, self._alarm = threading.RLock(), threading.Lock()
+        self._running = threading.Lock()
+        self._is_closed = False
         self.thread: int | None = None
+
+    def close(self) -> None:
+        """End the thread before Python ends. It may be freeing a tensor, and if Python then ended
+        it inside torch, the process would abort."""
+        with self._lock:
+            self._is_closed = True
+            if self._alarm.locked():
+                self._alarm.release()
+        if self._running.acquire(timeout=CLOSING_S):
+            self._running.release()
 
     def subscribe(self, subscriber: Subscriber) -> None:
         with self._lock:
-            if subscriber.is_subscribed:
+            if subscriber.is_subscribed or self._is_closed:
                 return
             # Not as a threading.Thread: a script may count those, or join them all.
             self.thread = self.thread or _thread.start_new_thread(safely, (self._run,))
@@ -90,8 +104,9 @@ class StackSampler:
 
     def _run(self) -> None:
         try:
-            while self._serve_subscriber():
-                pass
+            with self._running:
+                while self._serve_subscriber():
+                    pass
         except BaseException:
             with self._lock:  # so that none is left with a short switch interval, say
                 subscriptions, self._subscriptions, self.thread = self._subscriptions, [], None
@@ -102,7 +117,7 @@ class StackSampler:
     def _serve_subscriber(self) -> bool:
         """Wait for the subscriber that is due first, and serve it. Return False if none is left."""
         with self._lock:
-            if not self._subscriptions:
+            if self._is_closed or not self._subscriptions:
                 self.thread = None
                 return False
             self._alarm.acquire(blocking=False)
@@ -128,4 +143,5 @@ class StackSampler:
 
 
 stack_sampler = StackSampler()
+atexit.register(stack_sampler.close)
 os.register_at_fork(after_in_child=stack_sampler.forget)

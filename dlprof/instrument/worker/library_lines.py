@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from dlprof.instrument.core.source import methods, users_lines
+from dlprof.instrument.core.source import lines_of, methods, users_lines
 from dlprof.instrument.objects.datasets import layers
 from dlprof.instrument.objects.transforms import find_steps
 from dlprof.records import schema
@@ -26,10 +26,13 @@ def library_clues(roots: list[Any]) -> Iterator[schema.Clue]:
 
 
 def _transforms(roots: list[Any], calls: dict[str, list[schema.Frame]]) -> Iterator[schema.Clue]:
-    """Of several lines that build one kind, choose the nearest to a transform that has only one."""
+    """Of several lines that build one kind, choose the nearest to the dataset's own code, or to a
+    transform that has only one."""
     kinds = {type(step.transform) for step in find_steps(roots)}
     packages = {e.__name__: e.__module__.partition(".")[0] for e in kinds if is_installed(e)}
     sure = [calls[name][0] for name in packages if len(calls[name]) == 1]
+    own = (methods(type(each)).get("__init__") for each in layers(roots[0]))
+    sure += lines_of(filter(None, own))
 
     def distance(line: schema.Frame) -> int:
         near = (abs(e["line"] - line["line"]) for e in sure if e["file"] == line["file"])

@@ -48,12 +48,14 @@ class Cause(OfLoader):
     speedup: float | None
     evidence: Json
     location: str | None
+    file: NotRequired[str]
+    line: NotRequired[int]
     path: NotRequired[list[Frame]]
 
 
 class Finding(Cause):
-    """A [cause](findings.md); the most important comes first. `location` is the `file:line` to
-    change, and `path` has the calls through it, down to the cost."""
+    """A [cause](findings.md); the most important comes first. `location` is short for the `file`
+    and `line` to change, and `path` has the calls through it, down to the cost."""
 
     kind: Literal["finding"]
 

@@ -64,7 +64,7 @@ class Part(OfTrial):
 
 
 class Outside(OfTrial):
-    """What [`dlprof attach`](jobs.md#attach-to-a-running-job) saw. `looks` are the samples of the
+    """What [`dlprof attach`](watch.md#attach-to-a-running-job) saw. `looks` are the samples of the
     training processes' stacks, and `wait_share` is the share of those in a loader."""
 
     kind: Literal["outside"]

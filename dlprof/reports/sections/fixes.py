@@ -7,8 +7,23 @@ from dlprof import units
 from dlprof.records import group, schema
 from dlprof.records.run import Run
 from dlprof.records.schema.fixes import Cached
-from dlprof.reports.blocks import Block, Cell, Code, Facts, Lead, RunSection, Sentence, Span, Table
+from dlprof.reports.blocks import (
+    Block,
+    Cell,
+    Chart,
+    Code,
+    Facts,
+    Figure,
+    Figures,
+    Lead,
+    RunSection,
+    Sentence,
+    Span,
+    Table,
+)
+from dlprof.reports.charts import GREY, bars
 
+KEPT = "#1f9d7a"
 ADVICE = ("Cause", "Change")
 # What the user can do about a refusal, by the words of its reason. The first that fits counts.
 WAYS_OUT = {
@@ -48,6 +63,19 @@ def remedy_answer(run: Run) -> Iterator[Block]:
 REMEDY = RunSection("Answer", 184, remedy_answer, ("fix",), is_conclusion=True)
 
 
+def figures(run: Run) -> Iterator[Block]:
+    tried = run.select(schema.Fix)
+    kept = Figure(f"{sum(each['kept'] for each in tried)} of {len(tried)}", "fixes kept", "")
+    for proof in run.select(schema.Proof) if tried else ():
+        bounds = units.interval(proof["speedup_ci95"] or (1, 1), units.times)
+        compared = f"{units.count(proof['samples_compared'], 'sample')} compared"
+        gain = Figure(units.times(proof["speedup"] or 1), "as fast", bounds)
+        yield Figures([gain, kept, Figure(proof["sameness"], "batches", compared)])
+
+
+FIX_FIGURES = RunSection("The gain", 185, figures, terminal=(), is_conclusion=True)
+
+
 def fixes(run: Run) -> Iterator[Block]:
     for loader, own in group(run.select(schema.Fix), lambda each: each["loader"]).items():
         own = sorted(
@@ -57,9 +85,19 @@ def fixes(run: Run) -> Iterator[Block]:
             [_outcome(each), each["title"], _gain(each), _data(each)] for each in own
         ]
         yield Table(["", loader, "gain", "data"], rows, left=(0, 1, 3))
+        yield from _chart(loader, own)
         for each in own:
             if each["kept"] and "cache" in each:
                 yield Sentence(_describe_cache(loader, each["cache"]))
+
+
+def _chart(loader: str, tried: list[schema.Fix]) -> Iterator[Chart]:
+    if timed := [each for each in tried if each["speedup"]]:
+        names = [f"{each['title']}  {_gain(each)}" for each in timed]
+        gains = [100 * ((each["speedup"] or 1) - 1) for each in timed]
+        colours = {"color": [KEPT if each["kept"] else GREY for each in timed]}
+        caption = f"The gain of each fix in {loader}, on top of those before it. Grey: not kept."
+        yield Chart(bars(names, {"gain": gains}, "percent faster", marker=colours), caption)
 
 
 def _describe_cache(loader: str, cache: Cached) -> str:

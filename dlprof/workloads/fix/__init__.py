@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlprof.analysis import proof
-from dlprof.analysis.derived import derive
+from dlprof.analysis.derived import about_training
 from dlprof.analysis.loss import time_lost
 from dlprof.analysis.pairs import MARGIN
 from dlprof.analysis.views import View, views
@@ -135,14 +135,10 @@ class Attempt:
         self._views = [each for each in seen if each.result["samples_per_s"]]
         if not self._views:
             raise Aborted(Outcome("failed", TOO_SHORT, is_config=True))
-        self.training = max(
-            self._views,
-            key=lambda each: (each.loader["is_training"], "precedes_training" not in each.loader),
-        )
-        about_training = [*watched.records[:-1], summary_of(self.training.result, "ok")]
-        derived = derive(Run(watched.directory, about_training), predicts=False)
-        self._findings = select(derived, schema.Finding)
-        self._verdict = select(derived, schema.Verdict)[0]
+        judged = about_training(watched)
+        self.training = next(views(judged))
+        self._findings = judged.select(schema.Finding)
+        self._verdict = judged.select(schema.Verdict)[0]
         tell(self._verdict["message"])
         self.searches: list[LoaderSearch] = []
         self.obstacle: str | None = None  # what rules out every fix
