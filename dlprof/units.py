@@ -17,6 +17,11 @@ def number(value: float | None) -> str:
     return f"{value:,.{max(0, 2 - magnitude)}f}"
 
 
+def rounded(value: float) -> float:
+    """Keep four significant digits, for a number that a program reads."""
+    return float(f"{value:.4g}")
+
+
 def brief(value: float) -> str:
     """Format a mean or a rough count for use in a sentence: 0.9, 2, 37."""
     return f"{value:,.{1 if abs(value) < 9.95 else 0}f}".removesuffix(".0")

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from dlprof import units
 from dlprof.analysis.derived import about_training
 from dlprof.analysis.views import view_of
 from dlprof.analysis.wall_time import rate_over_epochs
@@ -109,4 +110,4 @@ def _plain(value: Any, name: str = "") -> Any:
         return list(map(_plain, value))
     if isinstance(value, str) and name not in ("next", "results", "plan", "file"):
         return value[:LONGEST_TEXT]
-    return float(f"{value:.4g}") if isinstance(value, float) else value
+    return units.rounded(value) if isinstance(value, float) else value

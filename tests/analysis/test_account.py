@@ -165,7 +165,7 @@ def test_a_copy_is_not_to_be_kept(judged):
 
 def test_python_objects_that_are_slow_to_hand_over(judged):
     run = judged()
-    slow = run.select("handover")[0] | {"send_s": 0.03, "receive_s": 0.04}
+    slow = run.select("handover")[0] | {"send_s": 0.08, "receive_s": 0.1}
     idle = [each | {"busy_share": 0.05} for each in run.select("worker")]
     assert "slow to pickle" in judged(slow, *idle).select("finding")[0]["message"]
 

@@ -22,7 +22,7 @@ REFUSED = {
     "loader.num_worker=2": "Did you mean loader.num_workers?",
     "num_workers=2": "Did you mean loader.num_workers?",
     "+loader.num_worker=2": "Did you mean num_workers?",
-    "loader.num_workers=-1": "loader.num_workers: got -1, expected a whole number, 0 or more",
+    "loader.num_workers=-1": "loader.num_workers: got -1, expected a whole number from 0 to 1024",
     "loader.batch_size=1.5": "expected a whole number, 1 or more or null",
     "loader.shuffle=yes": "expected true or false",
     "loader.batch_size=null loader.drop_last=true": "loader.drop_last: needs batches",

@@ -327,7 +327,7 @@ def test_a_config_run_is_fixed_and_rerun_with_its_plan(fix, cli, tmp_path):
     [
         (["fix", "missing.py"], "dlprof fix -- missing.py"),
         (["fix", "stored"], "has no stats.jsonl"),
-        (["apply", "missing.yaml", "support.py"], "Cannot read missing.yaml"),
+        (["apply", "missing.yaml", "support.py"], "missing.yaml cannot be read"),
         (["fixes=[uint8_image]"], "Did you mean uint8_images?"),
         (["fixes=[whole_batch]"], "a __getitem__ that only indexes arrays"),
     ],

@@ -228,7 +228,7 @@ def test_work_in_the_loop_costs_only_what_outlasts_the_device(script, work_s, lo
     assert verdict(run)["wait_share"] == pytest.approx(lost, abs=0.02)
 
 
-def test_the_whole_run_adds_up_and_says_why_it_is_slower(script):
+def test_the_whole_run_adds_up(script):
     for _ in range(3):
         for nth in script.batches(0.01, count=100, iter_s=1.0):
             script.sleep(3.03 if nth == 50 else 0.03)
@@ -247,8 +247,9 @@ def test_the_whole_run_adds_up_and_says_why_it_is_slower(script):
         p for c in contents.run_chapters(run) for p in c.parts if p.title == "Where the time went"
     ]
     said = part.blocks[0].rows[0][1]
-    assert "77.4 samples/s over 31.0 s, against a steady 200" in said
-    assert "went to other pauses, evaluation, start-up and epoch restarts" in said
+    assert (
+        said == "31.0 s: training 13.9 s, start-up 2.04 s, evaluation 6.00 s, other pauses 9.09 s"
+    )
 
 
 def test_a_new_iterator_at_every_step_is_timed_with_its_start_and_its_step(script):

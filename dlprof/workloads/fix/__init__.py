@@ -14,8 +14,8 @@ from dlprof.analysis.views import View, views
 from dlprof.config.sections import Measure
 from dlprof.fixes import plan
 from dlprof.fixes.base import WatchedProfile
-from dlprof.records import Record, known, schema, select
-from dlprof.records.run import Run, summary_of
+from dlprof.records import Record, known, schema
+from dlprof.records.run import Run
 from dlprof.supervisor.trial import Outcome, Policy
 from dlprof.wire.questions import ListedLoader
 from dlprof.workloads.fix import remedy

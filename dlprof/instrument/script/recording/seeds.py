@@ -1,7 +1,6 @@
 """Gives the global generators the plan's seed. A script's own seeds come later, and so win."""
 
 import functools
-import multiprocessing
 import os
 import zlib
 from collections.abc import Callable
@@ -52,7 +51,8 @@ def _with_own_seeds(start_rank: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(start_rank)
     def start(function: Any, rank: int, *rest: Any) -> Any:
-        is_fresh = type(multiprocessing.current_process()).__name__ != "ForkProcess"
+        process = import_module("multiprocessing").current_process()
+        is_fresh = type(process).__name__ != "ForkProcess"
         for module in [each for each in _seeded if is_fresh and _seeded[each] == _state(each)]:
             _seed(module, rank)
         return start_rank(function, rank, *rest)
