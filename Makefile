@@ -5,16 +5,19 @@ INSTALLED = $(VENV)/.installed
 # One process more than two cores, since tests of hangs and pauses mostly sleep.
 PYTEST = $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: run test test-all test-gpu lint bench install
+.PHONY: run test test-slow test-all test-gpu lint bench install
 
 run: $(INSTALLED)
 	$(BIN)/python -m dlprof -m loader.num_workers=0,2 $(ARGS)
 
 test: $(INSTALLED)
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow and not exhaustive' $(ARGS)
 
-test-all: test
-	$(PYTEST) -m slow $(ARGS)
+test-slow: $(INSTALLED)
+	$(PYTEST) -m 'slow and not exhaustive' $(ARGS)
+
+test-all: $(INSTALLED)
+	$(PYTEST) $(ARGS)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no CUDA device"'
