@@ -44,7 +44,7 @@ def figure(traces: Iterable[Json], x: Json, y: Json, height: int = 300, **layout
     data = list(traces)
     style = {
         "height": height,
-        "margin": {"l": 10, "r": 16, "t": 12, "b": 10},
+        "margin": {"l": 10, "r": 16, "t": 26, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
         "colorway": COLOURS,
         "showlegend": 1 < len(data) <= 16,

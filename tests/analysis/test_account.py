@@ -157,6 +157,18 @@ def test_a_transform_that_was_not_timed_is_not_charged_to_one_that_was(judged):
     assert account(run) == [([9], 0.8, False), ([2], 0.1, False)]
 
 
+def test_the_wait_for_a_core_is_no_transform(judged):
+    crowded = judged().select("effort")[0] | {"queued_share": 0.55}
+    run = judged(
+        path(0.8, at(5, calls="torchvision.transforms.v2._container.Compose.forward")),
+        stage("Resize", 0.4),
+        stage("other", 0.5),
+        clue("transform", "Resize", "torchvision", at(2)),
+        crowded,
+    )
+    assert account(run) == [([2], 0.8, False)]
+
+
 def test_a_copy_is_not_to_be_kept(judged):
     line = at(3, calls="copy.deepcopy")
     (finding,) = judged(path(0.9, line), traced(line, repeats="result")).select("finding")

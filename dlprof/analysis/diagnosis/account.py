@@ -223,8 +223,9 @@ def _of_transforms(
 ) -> Iterator[Part]:
     """Divide `whole` as its stages were timed, and point to the lines that build them."""
     timed = sum(each["inclusive_share"] for each in stages)
-    scale = min(MOST_SCALED, whole.share / timed)
-    if whole.share > MOST_SCALED * timed:  # it has transforms that were not timed
+    most = MOST_SCALED / (1 - _queued_between_stages(view))
+    scale = min(most, whole.share / timed)
+    if whole.share > most * timed:  # it has transforms that were not timed
         yield replace(whole, share=whole.share - scale * timed)
     parts = []
     for stage in stages:
@@ -238,6 +239,13 @@ def _of_transforms(
         yield replace(first, name=name, is_needed=False, is_deterministic=True)
         parts = parts[len(fixed) :]
     yield from parts
+
+
+def _queued_between_stages(view: View) -> float:
+    """A crowded core changes hands when a clock is read, so that wait is timed as `other`."""
+    queued = max((each["queued_share"] or 0.0 for each in view.select(schema.Effort)), default=0.0)
+    other = sum(each["share"] for each in view.select(schema.Stage) if each["name"] == "other")
+    return min(queued, other, 0.9)
 
 
 def _reads(stage: str) -> bool:

@@ -9,8 +9,13 @@ from dlprof.reports import proof
 from dlprof.reports.blocks import Block, Facts, Lead, RunSection, Table
 
 
+def _proofs(run: Run) -> list[schema.Proof]:
+    """`fix` stores a proof too, which its own sections tell."""
+    return [] if run.origin is FIX else run.select(schema.Proof)
+
+
 def answer(run: Run) -> Iterator[Block]:
-    for found in () if run.origin is FIX else run.select(schema.Proof):
+    for found in _proofs(run):
         is_same = found["sameness"] in ("identical", "equivalent")
         yield Lead(found["message"], is_good=is_same and found["outcome"] == "faster")
 
@@ -19,7 +24,7 @@ PROOF = RunSection("Proof", 185, answer, is_conclusion=True)
 
 
 def speed(run: Run) -> Iterator[Block]:
-    for found in run.select(schema.Proof):
+    for found in _proofs(run):
         if "proved" in run.header:
             yield Facts(proof.commands(run))
         if found["figures"]:
@@ -53,7 +58,7 @@ PROOF_PAIRS = RunSection("The pairs", 92, pairs, terminal=(), is_wide=True)
 
 
 def data(run: Run) -> Iterator[Block]:
-    for found in run.select(schema.Proof):
+    for found in _proofs(run):
         yield Facts(list(proof.data_facts(found)))
         yield from proof.example_blocks(run)
         yield Facts([("Note", remark) for remark in found["remarks"]])

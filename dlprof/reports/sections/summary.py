@@ -318,7 +318,7 @@ def wall_time(run: Run) -> Iterator[Block]:
         least_s = LEAST_OUTSIDE * whole["total_s"]
         said = ", ".join(f"{name} {units.seconds(s)}" for name, s in parts.items() if s >= least_s)
         yield Facts([("Whole run", f"{units.seconds(whole['total_s'])}: {said}")])
-        if parts["training"]:
+        if whole["step_s"]:
             yield Bar(training)
 
 
