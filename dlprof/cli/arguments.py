@@ -134,11 +134,14 @@ def quoted(key: str, value: str) -> str:
     return f'{key}="{escaped}"'
 
 
+BEFORE_HEADER = re.compile(r"\A(?:\s|---|#(?!\s*@package).*\n)*")
+
+
 class FileConfigSource(file_config_source.FileConfigSource):
     """Lets Hydra read YAML files as Windows saves them.
 
-    Hydra's reader fails on UTF-16, and silently misses `# @package` after a byte order mark or
-    `---`. This class must keep the name of Hydra's, or a launcher's jobs refuse it.
+    Hydra's reader fails on UTF-16, and silently misses `# @package` after a byte order mark,
+    `---` or a comment. This class must keep the name of Hydra's, or a launcher's jobs refuse it.
     """
 
     def load_config(self, config_path: str) -> ConfigResult:
@@ -157,7 +160,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
             config=config,
             path=f"{self.scheme()}://{self.path}",
             provider=self.provider,
-            header=self._get_header_dict(text.lstrip().removeprefix("---")),
+            header=self._get_header_dict(BEFORE_HEADER.sub("", text)),
         )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -111,15 +112,15 @@ def read_records(
     """Return the class names, and a record for each image. Classes are numbered from 1."""
     content, at = read_json(file), ""
     try:
-        categories = sorted(content.get("categories", []), key=lambda category: category["id"])
-        numbers = {category["id"]: n for n, category in enumerate(categories, start=1)}
+        categories = sorted(content.get("categories", []), key=lambda category: _id(category["id"]))
+        numbers = {_id(category["id"]): n for n, category in enumerate(categories, start=1)}
         by_image = defaultdict(list)
         for nth, each in enumerate(content.get("annotations", [])):
             at = f"annotation {each.get('id', f'number {nth + 1}')}: "
-            by_image[str(each["image_id"])].append(
+            by_image[_id(each["image_id"])].append(
                 {
                     "bbox": _box(each["bbox"]),
-                    "category_id": numbers.setdefault(each["category_id"], len(numbers) + 1),
+                    "category_id": numbers.setdefault(_id(each["category_id"]), len(numbers) + 1),
                     "iscrowd": int(each.get("iscrowd") or 0),
                     "segmentation": _outline(each.get("segmentation") or []),
                 }
@@ -132,7 +133,7 @@ def read_records(
                 "file_name": _image_file(folder, name),
                 "height": int(image["height"]),
                 "width": int(image["width"]),
-                "annotations": by_image.get(str(image["id"]), []),
+                "annotations": by_image.get(_id(image["id"]), []),
             }
             for image, name in zip(content["images"], names, strict=True)
         ]
@@ -146,6 +147,13 @@ def read_records(
             "numbers"
         ) from None
     return [category.get("name", "") for category in categories], records
+
+
+def _id(given: Any) -> tuple[int, str]:
+    """Return a key that is one for 7, 7.0 and "7", and sorts numbers by their size."""
+    if whole := re.fullmatch(r"(0|-?[1-9]\d*)(\.0+)?", str(given)):
+        return int(whole[1]), ""
+    return 0, str(given)
 
 
 def _box(given: Any) -> list[float]:

@@ -171,7 +171,7 @@ def test_the_quoted_form_gives_back_the_text(text):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_yaml_is_read_as_windows_saves_it(encoding, cli, tmp_path):
     (tmp_path / "experiment").mkdir()
-    text = "---\r\n# @package _global_\r\ndataset:\r\n  root: fötos\r\n"
+    text = "---\r\n# mine\r\n# @package _global_\r\ndataset:\r\n  root: fötos\r\n"
     (tmp_path / "experiment/mine.yaml").write_bytes(text.encode(encoding))
     done = cli("--config-dir", str(tmp_path), "experiment=mine")
     assert "fötos does not exist" in done.stderr

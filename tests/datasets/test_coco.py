@@ -97,6 +97,16 @@ def with_annotation(root, **changed):
     return Coco(str(root))[0]["annotations"]
 
 
+@pytest.mark.parametrize("spell", [str, float])
+def test_ids_may_be_spelled_in_other_ways(root, spell):
+    clean, spelled = with_annotation(root, image_id=spell(7), category_id=spell(90))
+    assert spelled == clean
+    categories = [{"id": spell(number)} for number in (100, 90)]
+    file = root / "annotations/instances_val2017.json"
+    file.write_text(json.dumps(CONTENT | {"categories": categories}))
+    assert Coco(str(root))[0]["annotations"][0]["category_id"] == 1
+
+
 def test_a_polygons_numbers_may_be_text(root):
     clean, spelled = with_annotation(root, segmentation=[list(map(str, BOX["segmentation"][0]))])
     assert spelled == clean
