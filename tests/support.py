@@ -178,4 +178,4 @@ class Tally:
 
 def profile(*findings):
     """What `fix` would know of a loader in which it has found these."""
-    return {"findings": findings, "hot_lines": [], "traced_lines": [], "epochs": 10, "device": None}
+    return {"findings": findings, "epochs": 10, "device": None}

@@ -33,7 +33,10 @@ def derive(run: Run, what_if: WhatIf | None = None, predicts: bool = True) -> li
             (each["speedup"] or 1.0 for each in run.select(schema.Recommendation)), default=1.0
         )
         left = (select(found, schema.Verdict)[0]["headroom"] or math.inf) / gain
-        found = [each for each in select(found, schema.Finding) if _outlasts_tuning(each, left)]
+        found = [
+            *(each for each in select(found, schema.Finding) if _outlasts_tuning(each, left)),
+            *(each | {"speedup": None} for each in select(found, schema.Cost)),
+        ]
     has_limit = any(
         each["epoch_s"] and each["epoch_s"] * SHORTFALL > (each["expected_epoch_s"] or math.inf)
         for each in run.select(schema.Candidate)

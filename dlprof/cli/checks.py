@@ -18,6 +18,7 @@ from dlprof.config.checking import DeferredImport, check_arguments, check_value
 from dlprof.config.options import DOTTED_PATH, Config, Count, Positive, Rule, Target
 from dlprof.config.script import FROM_SCRIPT, is_from_script
 from dlprof.config.sections import Measure, WhatIf
+from dlprof.config.trackers import TRACKERS_OFF
 from dlprof.errors import ConfigError
 from dlprof.fixes import parse_fixes, plan
 from dlprof.supervisor import torchrun
@@ -153,7 +154,7 @@ def check_imports(imports: list[DeferredImport], configs: list[Config]) -> None:
     try:
         with (launcher.scratch / "output").open("wb") as output:
             command = python_module("dlprof.trial.preflight", json.dumps(request), verdict)
-            process = launcher.start(command, output, Path.cwd(), {})
+            process = launcher.start(command, output, Path.cwd(), TRACKERS_OFF if scripts else {})
         with suppress(subprocess.TimeoutExpired):
             process.wait(Measure(**configs[0]["measure"]).startup_limit)
         if verdict.exists():

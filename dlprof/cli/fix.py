@@ -15,7 +15,7 @@ from dlprof.analysis.conclusion import complete_run
 from dlprof.analysis.loss import time_lost
 from dlprof.analysis.views import views
 from dlprof.cli import flags, protection
-from dlprof.cli.results import publish, rescue_folder
+from dlprof.cli.results import publish
 from dlprof.cli.trying import command_session, exit_status, say
 from dlprof.config import recipe
 from dlprof.config.script import is_from_script
@@ -23,7 +23,7 @@ from dlprof.errors import ConfigError
 from dlprof.fixes import plan
 from dlprof.records import STATS_FILE, schema, select
 from dlprof.records.run import CONFIG, WATCH, Run, read_run
-from dlprof.records.writer import atomic_path
+from dlprof.records.writer import atomic_path, rescue_folder
 from dlprof.reports import render
 from dlprof.storage import environments
 from dlprof.supervisor.processes.launch import python_module
@@ -46,7 +46,7 @@ VALUED_OPTIONS = (
     "--writable",
 )
 Usage = Callable[[Path], UsageCommands]  # for the plan at that path
-EPOCHS = re.compile(r"(?:^|[-_. ])(?<!warmup.)epochs[= ](\d+)\b")
+EPOCHS = re.compile(r"(?:^|--|[. +])(?:(?:num|max|n|total|train|training)[-_]?)*epochs[= ](\d+)\b")
 WARNING = (
     "The script trains while fixes are tried, with experiment trackers switched off, and is then "
     "cut short (budget: {})."

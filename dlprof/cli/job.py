@@ -4,6 +4,7 @@ import math
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,22 @@ from dlprof.supervisor.trial import Outcome
 PLUMBING = re.compile(r"recorded=|~\w+$")
 
 
+def _make_private(*paths: Path) -> None:
+    """Hydra's copies of the config have its credentials."""
+    for path in filter(Path.exists, paths):
+        with suppress(OSError):
+            path.chmod(path.stat().st_mode & 0o700)
+
+
 def run_job(hydra_config: DictConfig, launch: Launch) -> float:
     """Run one job and return its samples/s, which is what Hydra's sweepers optimise."""
     hydra = HydraConfig.get()
     directory = Path(hydra.runtime.output_dir)
     os.chdir(hydra.runtime.cwd)  # relative paths and modules are the user's, whatever Hydra did
     config = with_scripts_settings(resolved(hydra_config))
+    if Secrets(config).out_of(config) != config:
+        of_the_sweep = (launch.directory or directory) / "multirun.yaml"
+        _make_private(directory / str(hydra.output_subdir), of_the_sweep)
     swept = {
         key: hydra.runtime.choices.get(key) or _plain(OmegaConf.select(hydra_config, key))
         for key in launch.swept_keys

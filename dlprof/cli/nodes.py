@@ -7,9 +7,8 @@ import re
 from pathlib import Path
 
 from dlprof.cli import flags
-from dlprof.records import STATS_FILE
 from dlprof.records.parts import NODES
-from dlprof.records.writer import occupied_error
+from dlprof.records.writer import require_free
 
 NODE_COUNT = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](?!1\b(?!:[2-9]|:1\d))\d")
 OWN_NUMBER = re.compile(r"--(?:node|machine)[-_]rank[= ]\S+")
@@ -45,8 +44,8 @@ def folders(out: Path | None, command: list[str]) -> tuple[Path, Path]:
     same = hashlib.sha256(OWN_NUMBER.sub("", " ".join(command)).encode(errors="replace"))
     name = f"job-{os.environ.get('SLURM_JOB_ID') or same.hexdigest()[:8]}"
     directory = (out or Path(flags.OUTPUTS, name)).expanduser().absolute()
-    if (directory / STATS_FILE).exists() and not (directory / NODES).is_dir():
-        raise occupied_error(directory, "--out")
+    if not (directory / NODES).is_dir():
+        require_free(directory, "--out")
     return directory, directory / NODES / f"{platform.node()}-{os.urandom(3).hex()}"
 
 

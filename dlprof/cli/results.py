@@ -22,7 +22,7 @@ from dlprof.errors import ConfigError
 from dlprof.records import STATS_FILE, Record
 from dlprof.records.parts import part_folders, read_live_status, staged_runs
 from dlprof.records.run import Run, read_run
-from dlprof.records.writer import as_line, atomic_path
+from dlprof.records.writer import as_line, atomic_path, rescue_folder
 from dlprof.storage.folders import cache_folder
 from dlprof.system.machine import allowed_cpus
 
@@ -56,10 +56,6 @@ def publish(records: list[Record], written_in: Path, directory: Path) -> Path:
     if written_in != directory:
         shutil.rmtree(written_in, ignore_errors=True)
     return directory
-
-
-def rescue_folder() -> Path:
-    return Path(tempfile.mkdtemp(prefix="dlprof-rescued-"))
 
 
 def _write(records: list[Record], directory: Path) -> None:

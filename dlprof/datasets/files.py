@@ -103,7 +103,6 @@ def skipped_format_notes(others: Counter[str], medium: str) -> list[str]:
 def require_files(root: str, suffixes: tuple[str, ...], noun: str, layout: str) -> None:
     others: Counter[str] = Counter()
     folder = root_folder(root)
-    # Unsorted, so that the first page of a long listing is enough.
     files = (
         _list_objects(folder) if isinstance(folder, RemotePath) else _walk(str(folder), frozenset())
     )

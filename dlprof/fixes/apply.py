@@ -103,8 +103,12 @@ def with_plan(loader: Any, entries: list[PlanEntry], history: History) -> Any:
         history.kept.clear()
         return loader
     if isinstance(loader.dataset, IterableDataset):  # its fixes need no way back
-        notices.ledger.note_fixes(history.name, [fix.name for fix in fixes])
-        return make_fixed_loader(loader, fixes)
+        fixed, (refused, _) = make_fixed_loader(loader, fixes), notices.take_worker_status()
+        for name, reason in refused.items():
+            notices.fail_if_strict(f"{history.name} runs without {name}: {reason}.")
+        notices.ledger.note_fixes(history.name, [e.name for e in fixes if e.name not in refused])
+        return fixed
+    notices.ledger.is_counting = True
     plain, fixed = with_settings(loader, []), with_settings(loader, fixes)
     select = partial(select_fixes, plain, entries, history)
     internals.set_iterator_factory(fixed, partial(GuardedIterator, plain, fixes, history, select))

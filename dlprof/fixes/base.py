@@ -31,8 +31,6 @@ class WatchedProfile(TypedDict):
     """What profiling the script showed about a loader, and what the user said about the run."""
 
     findings: list[str]  # the codes of the findings
-    hot_lines: list[schema.HotLine]
-    traced_lines: list[schema.TracedLine]  # with their calls
     epochs: int
     device: str | None  # on which batches may arrive
 

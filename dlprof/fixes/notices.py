@@ -18,6 +18,7 @@ class Ledger:
     def __init__(self) -> None:
         self.fixes: dict[str, dict[str, None]] = {}  # the fixes that ran, by loader name
         self.cache_hits = self.audited = 0
+        self.is_counting = False  # a guard counts these, and a stream has none
         self.unreported_hits = 0  # in the process that makes the batches
         self.is_silent = False  # while fixes are only being tried
 
@@ -35,7 +36,8 @@ class Ledger:
     def summary(self) -> str:
         ran = (f"{name} ran with {', '.join(own) or 'no fix'}" for name, own in self.fixes.items())
         counts = units.count(self.cache_hits, "cache hit"), units.count(self.audited, "sample")
-        return f"{'; '.join(ran)}. {counts[0]}, {counts[1]} audited."
+        guarded = f" {counts[0]}, {counts[1]} audited." if self.is_counting else ""
+        return f"{'; '.join(ran)}.{guarded}"
 
 
 ledger = Ledger()

@@ -31,7 +31,8 @@ def without_literals(source: str) -> str:
         if (text := match["text"]) is None:
             return "" if {"'", '"'} & set(match[0]) else match[0]
         before, after = source[: match.start()], source[match.end() :]
-        is_a_key = _BEFORE_A_KEY.search(before) or after.startswith(": ")
+        is_an_item = before.rstrip()[-1:] in "{,"
+        is_a_key = _BEFORE_A_KEY.search(before) or (after.startswith(": ") and is_an_item)
         is_kept = _HARMLESS.fullmatch(text) or (is_a_key and _KEY.fullmatch(text))
         return match[0] if is_kept else f"{match['quote']}{HIDDEN}{match['quote']}"
 

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,20 +36,29 @@ def atomic_path(path: Path, is_private: bool = False) -> Iterator[Path]:
 
 HYDRAS_KEYS = "hydra.run.dir (hydra.sweep.dir for a sweep)"
 RUN_FILES = (STATS_FILE, "results.csv", "report.html", "tensorboard", "trace.json.gz", ".hydra")
-RESULTS = (*RUN_FILES, f"*/{STATS_FILE}")
+# Some commands write these too. A user may have kept one without its run.
+KEEPSAKES = ("fixes.yaml", "tuned.yaml", "experiment/tuned.yaml", "sample_[ab].png")
+RESULTS = (*RUN_FILES, *KEEPSAKES, f"*/{STATS_FILE}")
 
 
 def require_free(directory: Path, option: str = HYDRAS_KEYS) -> None:
     """Raise if `directory` holds results or is not writable. Users choose another with `option`."""
     if any(next(directory.glob(pattern), None) for pattern in RESULTS):
         raise occupied_error(directory, option)
-    path = directory.absolute()
-    nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+    nearest = nearest_existing(directory.absolute())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise ConfigError(
             f"Results cannot be written to {directory}, since {nearest} is not a writable folder. "
             f"Choose another with {option}."
         )
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+
+
+def rescue_folder() -> Path:
+    return Path(tempfile.mkdtemp(prefix="dlprof-rescued-"))
 
 
 def discard_results(directory: Path) -> None:

@@ -1,1 +1,1 @@
-"""Renders records for people: terminal, TensorBoard, CSV and trace."""
+"""Renders records as a screen, a page, JSON, CSV, TensorBoard events and a trace."""

@@ -79,8 +79,6 @@ def _block(block: Block) -> RenderableType | None:
             return text(block.text, STYLES["good" if block.is_good else "strong"])
         case Facts():
             return _facts(block.rows)
-        case Figures():
-            return _facts([(each.name, f"{each.value}  {each.detail}") for each in block.figures])
         case Table():
             return Group(text(block.title, "bold"), _table(block)) if block.title else _table(block)
         case Bar():
@@ -91,7 +89,7 @@ def _block(block: Block) -> RenderableType | None:
             headline = block.headline or f"the run {words.state(block.status)}."
             title = text(f"{block.status.upper()}: {headline}", STYLES["alarm"])
             return Group(title, text(block.evidence)) if block.evidence else title
-        case Chart() | Pictures():
+        case Chart() | Figures() | Pictures():
             return None
 
 

@@ -3,7 +3,7 @@
 import re
 
 from dlprof import units
-from dlprof.analysis.diagnosis.case import place
+from dlprof.analysis.diagnosis.spots import place
 from dlprof.analysis.interval import half_width
 from dlprof.analysis.views import View
 from dlprof.records import Json, schema

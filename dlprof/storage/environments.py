@@ -27,6 +27,8 @@ TRANSIENT = re.compile(
     r"|TORCHELASTIC_(?!RUN_ID).*|(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|\w+_VISIBLE_DEVICES"
     r"|TMPDIR|(OLD)?PWD|SHLVL|_|COLUMNS|LINES|DISPLAY|TMUX"
 )
+# Variables often have a suffix after the telling word, as in DB_PASSWORD_PROD.
+SECRET_WORD = re.compile(r"(^|_)((SECRET|PASSW(OR)?D|TOKEN|CREDENTIALS?|API_?KEY)_|WEBHOOK)", re.I)
 
 
 class StoredEnvironment(NamedTuple):
@@ -52,7 +54,8 @@ def store(variables: Mapping[str, str]) -> str | None:
     for name, value in sorted({**variables, "PYTHONPATH": os.pathsep.join(paths)}.items()):
         if TRANSIENT.fullmatch(name) or (name == "PYTHONPATH" and not value):
             continue
-        if is_secret_name(name) or Secrets().out_of_text(f"{name}={value}") != f"{name}={value}":
+        is_named_so = is_secret_name(name) or SECRET_WORD.search(name)
+        if is_named_so or Secrets().out_of_text(f"{name}={value}") != f"{name}={value}":
             stored.withheld.append(name)
         else:
             (stored.inherited if os.environ.get(name) == value else stored.own)[name] = value

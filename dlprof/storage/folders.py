@@ -2,9 +2,12 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
-import psutil
+from dlprof.errors import ConfigError
+from dlprof.records.writer import nearest_existing
+from dlprof.system.machine import mount_of
 
 SAMPLES_VARIABLE = "DLPROF_SAMPLE_CACHE"
 NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "fuse.")
@@ -24,20 +27,16 @@ def samples_folder() -> Path:
     if chosen := os.environ.get(SAMPLES_VARIABLE):
         return Path(chosen).expanduser().absolute()
     usual = cache_folder()
-    is_far = "DLPROF_CACHE" not in os.environ and _filesystem(usual).startswith(NETWORK_FILESYSTEMS)
+    mount = None if "DLPROF_CACHE" in os.environ else mount_of(usual)
+    is_far = mount and mount.fstype.startswith(NETWORK_FILESYSTEMS)
     return _own_folder_in("/var/tmp") if is_far else usual
 
 
-def nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
-
-
 def _own_folder_in(folder: str) -> Path:
-    user = os.getuid()
-    return Path(folder, f"dlprof-cache-{user}")
-
-
-def _filesystem(path: Path) -> str:
-    real = path.resolve()
-    mounts = [e for e in psutil.disk_partitions(all=True) if real.is_relative_to(e.mountpoint)]
-    return max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype if mounts else ""
+    """Anyone can make a folder of this name first, and dlprof runs code that it keeps there."""
+    own = Path(folder, f"dlprof-cache-{os.getuid()}")
+    with suppress(OSError):
+        own.mkdir(mode=0o700)
+    if own.is_symlink() or (own.exists() and own.stat().st_uid != os.getuid()):
+        raise ConfigError(f"{own} is not a folder of your own. Choose another with DLPROF_CACHE.")
+    return own

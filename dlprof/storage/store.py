@@ -25,11 +25,11 @@ import xxhash
 
 from dlprof.config.options import parse_bytes
 from dlprof.errors import ConfigError
-from dlprof.records.writer import atomic_path
-from dlprof.storage.folders import nearest_existing, samples_folder
+from dlprof.records.writer import atomic_path, nearest_existing
+from dlprof.storage.folders import samples_folder
 from dlprof.system.mappings import PrivateMapping
 
-VERSION = 2  # each format version has its own folder, which stays until it is cleared
+VERSION = 2  # each format version has its own folder
 LIMIT_VARIABLE = "DLPROF_CACHE_LIMIT"
 SHARE_OF_ROOM = 0.5
 BLOCK, CHECKSUM_BYTES = 4096, 16

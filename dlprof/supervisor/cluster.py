@@ -29,9 +29,6 @@ class Cluster:
     def start(self, spec: Config, directory: Path, clock: Clock) -> list[Node]:
         return [LocalNode(spec, range(spec["config"]["ranks"]), directory, platform.node(), clock)]
 
-    def close(self, status: int) -> None:
-        """Release the other nodes once the whole run or sweep has ended with this exit status."""
-
 
 class Torchrun(Cluster):
     """Starts ranks on this node of a torchrun job, and through agents on the other nodes."""
@@ -53,6 +50,7 @@ class Torchrun(Cluster):
         return [local, *remote]
 
     def close(self, status: int) -> None:
+        """Release the other nodes once the whole run or sweep has ended with this exit status."""
         for link, _ in self._agents:
             link.send({"message": "bye", "status": status})
             link.close()

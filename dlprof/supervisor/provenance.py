@@ -20,7 +20,7 @@ from dlprof import __version__
 from dlprof.config.options import DOTTED_PATH, Config
 from dlprof.config.recipe import leaves
 from dlprof.records import Json, schema
-from dlprof.system.machine import allowed_cpus, cpu_quota, memory_limit
+from dlprof.system.machine import allowed_cpus, cpu_quota, memory_limit, mount_of
 
 OTHER_PACKAGES = (
     "av",
@@ -86,9 +86,7 @@ def environment(directory: Path, data: Path | None, seed: int | None) -> schema.
 
 def filesystem(path: Path) -> schema.Filesystem | None:
     path = path.resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
-    # Of two mounts on one point, the later hides the earlier.
-    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    mount = mount_of(path)
     return {"type": mount.fstype, "mount": mount.mountpoint, "path": str(path)} if mount else None
 
 

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -23,7 +22,7 @@ from dlprof.records import SCHEMA, STATS_FILE, Json, Record, labelled, schema
 from dlprof.records.progress import Display
 from dlprof.records.run import Run, summary_of
 from dlprof.records.secrets import Secrets, is_secret_name
-from dlprof.records.writer import Writer, as_line
+from dlprof.records.writer import Writer, as_line, rescue_folder
 from dlprof.supervisor.cluster import Cluster
 from dlprof.supervisor.follower import Follower
 from dlprof.supervisor.nodes import Node
@@ -160,7 +159,7 @@ class Supervisor:
         """Save the records from memory to a temporary folder, after writing them has failed."""
         problem = f"dlprof: {self.directory / STATS_FILE} is incomplete: {failure.strerror}."
         try:
-            folder = Path(tempfile.mkdtemp(prefix="dlprof-rescued-"))
+            folder = rescue_folder()
             (folder / STATS_FILE).write_bytes(b"".join(map(as_line, self.records)))
         except OSError:
             self.display.relay([f"{problem} Make room, and run it again."])

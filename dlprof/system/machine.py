@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 
 def cgroup_values(controller: str, name: str, root: Path = Path("/")) -> Iterator[list[str]]:
@@ -64,7 +65,26 @@ def usable_memory() -> int:
     room, address_space = psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)
     if address_space[0] != resource.RLIM_INFINITY:
         room = min(room, address_space[0] - psutil.Process().memory_info().vms)
-    return min(room, memory_limit() or room)
+    limit = memory_limit()
+    return min(room, max(0, limit - held_by_cgroup())) if limit else room
+
+
+def held_by_cgroup(root: Path = Path("/")) -> int:
+    """Return the bytes of this process's cgroup that the kernel cannot take back."""
+    words = next(cgroup_values("memory", "memory.stat", root), [])
+    sizes = dict(zip(words[::2], words[1::2], strict=False))
+    names = ("total_rss", "total_shmem") if "total_rss" in sizes else ("anon", "shmem")
+    return sum(int(sizes.get(name, 0)) for name in names)
+
+
+def mount_of(path: Path) -> Any:
+    """Return psutil's entry for the filesystem that holds `path`, or None."""
+    import psutil
+
+    real = path.resolve()
+    mounts = [e for e in psutil.disk_partitions(all=True) if real.is_relative_to(e.mountpoint)]
+    # Of two mounts on one point, the later hides the earlier.
+    return max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
 
 
 def allowed_cpus() -> set[int]:

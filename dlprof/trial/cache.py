@@ -45,6 +45,7 @@ def prepare_cache(session: Session, meter: Meter, dataset: Any, epoch: int) -> N
 
 def _cached_share(file: Path, is_cold: bool) -> float | None:
     try:
-        return pagecache.prepare(file, is_cold)
+        # To warm it again would hide that later files have pushed it out.
+        return pagecache.prepare(file, True) if is_cold else pagecache.cached_share(file)
     except OSError:
         return None

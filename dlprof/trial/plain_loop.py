@@ -1,4 +1,4 @@
-"""`python -m dlprof.trial.plain_loop STATS`: a stored run's loader in a bare training loop.
+"""`python -m dlprof.trial.plain_loop DIR STEP_S`: a stored run's loader in a bare training loop.
 
 It gives `dlprof fix` a script for a run that came from a config.
 """

@@ -33,7 +33,6 @@ class VideoFacts:
     width: int
     height: int
     codec: str
-    fps: float | None
     index: FrameIndex
 
     @property
@@ -68,10 +67,10 @@ def video_facts(path: str) -> VideoFacts | None:
     try:
         with open_video(path) as container:
             stream = container.streams.video[0]
-            context, fps = stream.codec_context, stream.average_rate
+            context = stream.codec_context
             codec = context.codec.canonical_name if context else "unknown"
             size = (context.width, context.height) if context else (0, 0)
-            return VideoFacts(*size, codec, float(fps) if fps else None, read_index(container))
+            return VideoFacts(*size, codec, read_index(container))
     except (av.FFmpegError, IndexError):
         return None
 

@@ -51,6 +51,8 @@ def sample_page(ticks: int, index: Any, file: str | None) -> bytes:
 
 
 def _fitted(field: slice, text: str) -> bytes:
+    if "://" in text:  # a token whose name was cut off could not be withheld later
+        text = text.partition("?")[0]
     return text.encode("utf-8", "backslashreplace")[field.start - field.stop :]
 
 

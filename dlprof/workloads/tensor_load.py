@@ -8,8 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import psutil
-
 from dlprof import units
 from dlprof.config.options import ByteSize, Config, PathText, Positive, Rule, parse_bytes
 from dlprof.errors import ConfigError, DataError, missing_extra
@@ -20,7 +18,7 @@ from dlprof.supervisor.processes.launch import Launcher
 from dlprof.supervisor.provenance import filesystem
 from dlprof.supervisor.run import Supervisor
 from dlprof.supervisor.trial import Outcome
-from dlprof.system.machine import memory_limit
+from dlprof.system.machine import usable_memory
 from dlprof.tensorfiles import NO_CACHE
 from dlprof.tensorfiles.checkpoints import (
     Format,
@@ -237,7 +235,7 @@ class TensorLoad:
 
     def _check_room(self, checkpoints: list[Config]) -> None:
         largest, key = checkpoints[-1]["size"], "path" if self.path else "end"
-        memory = min(filter(None, (psutil.virtual_memory().available, memory_limit())))
+        memory = usable_memory()
         if (needed := largest * (MEMORY_FACTOR if self._generates else 1)) > memory:
             raise ConfigError(
                 f"{key}: a checkpoint of {units.size(largest)} needs {units.size(needed)} of RAM, "

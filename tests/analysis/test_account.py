@@ -145,6 +145,16 @@ def test_the_transforms_before_the_first_random_one_count_together(judged):
     assert finding["location"] == "/job/data.py:22" and "CacheDataset" in finding["fix"]
 
 
+def test_only_monais_names_tell_what_is_random(judged):
+    shares = {"LoadImageFromFile": 0.4, "PhotoMetricDistortion": 0.5, "RandomFlip": 0.1}
+    run = judged(
+        path(1.0, at(9, calls="mmcv.transforms.wrappers.Compose.__call__")),
+        *(stage(*each) for each in shares.items()),
+        *(clue("transform", name, "mmcv", at(20 + nth)) for nth, name in enumerate(shares)),
+    )
+    assert account(run) == [([21], 0.5, False), ([20], 0.4, True), ([22], 0.1, False)]
+
+
 def test_a_transform_that_was_not_timed_is_not_charged_to_one_that_was(judged):
     v2 = "torchvision.transforms.v2"
     run = judged(

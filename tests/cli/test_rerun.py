@@ -35,6 +35,7 @@ def test_credentials_and_other_variables_stay_out_of_what_is_shared(first):
         data = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
         assert b"hunter22" not in data and b"not for sharing" not in data
     assert "hunter22" not in first.stdout
+    assert not (first.out / ".hydra").stat().st_mode & 0o077
 
 
 def test_it_asks_for_a_withheld_value(first, cli):

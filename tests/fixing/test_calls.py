@@ -48,7 +48,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     monkeypatch.setattr(files, "SETTLED_NS", 0)
     monkeypatch.setattr(notices, "_said", set())
-    monkeypatch.setattr(serving, "CHECKS_APART_S", 1e9)
+    monkeypatch.setattr("dlprof.fixes.cache.checks.CHECKS_APART_S", 1e9)
     monkeypatch.setattr(choosing, "SAVED_SHARE", -1e9)
     monkeypatch.setattr(choosing, "FUNCTION_SHARE", 2)
     for name, value in {"CHEAP_S": 0, "WORTH_THE_DISK": 0}.items():
@@ -466,8 +466,8 @@ def test_a_wrong_entry_is_caught_by_a_spot_check(tmp_path, monkeypatch, capfd):
     with monkeypatch.context() as patch:
         patch.setattr(codec, "encode", lambda v, *a, **k: encode(v // 2 if k else v, *a, **k))
         served(loader, cached("cv2.imread"))
-    monkeypatch.setattr(serving, "CHECKS_APART_S", -1)
-    monkeypatch.setattr(serving, "CHECKING_SHARE", -1)
+    monkeypatch.setattr("dlprof.fixes.cache.checks.CHECKS_APART_S", -1)
+    monkeypatch.setattr("dlprof.fixes.cache.checks.CHECKING_SHARE", -1)
     assert served(loader, cached("cv2.imread")) == 0
     assert "the cache is now off" in capfd.readouterr().err
 

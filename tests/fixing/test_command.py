@@ -1,10 +1,13 @@
 """`dlprof fix` as users call it. Everything really runs, but the tests set the timings."""
 
+import errno
+import json
 import math
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import dlprof
 from dlprof.analysis.blocks import BlockTime
+from dlprof.cli import fix as verb
 from dlprof.fixes import plan
 from dlprof.supervisor.processes import interrupts
 from dlprof.workloads import fix as fixing
@@ -335,6 +339,33 @@ def test_a_config_run_is_fixed_and_rerun_with_its_plan(fix, cli, tmp_path):
 def test_a_wrong_call_names_the_way_out(arguments, words, cli):
     done = cli(*arguments)
     assert done.code == 2 and words in unwrapped(done.stderr + done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "epochs"),
+    [
+        ("--epochs 12 --lr_drop_epochs 200 --warmup-epochs 50", ["12"]),
+        ("--save_every_n_epochs 1", []),
+        ("--num_train_epochs=3 trainer.max_epochs=4 +epochs=5", ["3", "4", "5"]),
+    ],
+)
+def test_only_the_trainings_epochs_are_read_from_its_flags(arguments, epochs):
+    assert verb.EPOCHS.findall(f"train.py {arguments}") == epochs
+
+
+@pytest.mark.slow
+def test_the_answer_in_json_leads_to_a_plan_that_found_no_room(fix, pictures, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(verb, "atomic_path", full)
+    monkeypatch.setattr(tempfile, "tempdir", str(pictures.parent))
+    script = "warm", traps.__file__, "plain", pictures
+    done = fix("--json", "--epochs=1", "--", *script, paying=["uint8_images"])
+    answer = json.loads(done.stdout)
+    assert [each["name"] for each in answer["fixes"] if each["kept"]] == ["uint8_images"]
+    rescued = Path(shlex.split(answer["next"])[2])
+    assert rescued.parent != done.out and plan.read(rescued)[0].fixes[0].name == "uint8_images"
 
 
 @pytest.mark.slow

@@ -411,7 +411,7 @@ class Doubling(Fix):
 
     @classmethod
     def candidates(cls, context):
-        if context.profile["hot_lines"]:
+        if "hot_spot" in context.profile["findings"]:
             raise KeyError("a fault of the fix's")
         yield Candidate(cls(), f"double {context.batch.tolist()}", "dataset", None)
 
@@ -435,7 +435,7 @@ def test_a_new_fix_is_found_and_installed_on_a_stream_too(dataset, workers, monk
 
 def test_a_fix_that_fails_to_look_is_named_and_the_others_go_on(monkeypatch):
     monkeypatch.setitem(FIXES, "doubling", Doubling)
-    seen = profile("gc_pauses") | {"hot_lines": [{}]}
+    seen = profile("gc_pauses", "hot_spot")
     found = survey(DataLoader(range(5), 2), seen)
     assert "KeyError" in found["failures"]["doubling"]
     assert "gc_freeze" in [each["fix"] for each in found["candidates"]]

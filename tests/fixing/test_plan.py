@@ -10,11 +10,12 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import dlprof
-from dlprof.fixes import parse_fixes, plan
+from dlprof.fixes import FIXES, notices, parse_fixes, plan
 from dlprof.fixes.apply import select_fixes
+from dlprof.fixes.base import Refusal
 from dlprof.fixes.guards.iterator import History
 from dlprof.fixes.settings import Workers
 from dlprof.fixes.state.fingerprint import PipelineWalker
@@ -253,3 +254,24 @@ def test_workers_go_by_the_cores_of_a_rank(
     proven_on = PipelineWalker(loader).fingerprint() | {"cores": proven}
     entry = plan.PlanEntry("loader", [Workers(workers)], proven_on)
     assert bool(select_fixes(loader, [entry], History())) == fits
+
+
+class Counting(IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+def test_a_stream_runs_without_fixes_that_need_a_way_back(applied, capfd):
+    loader = applied(DataLoader(Counting(), 2, num_workers=1), {"video_readers": {"calls": ["x"]}})
+    assert len(list(loader)) == 2
+    assert "without video_readers: a stream cannot make a batch again" in capfd.readouterr().err
+
+
+def test_a_fix_that_cannot_start_on_a_stream_is_not_said_to_run(applied, monkeypatch):
+    monkeypatch.setattr(FIXES["gc_freeze"], "install", lambda *_: Refusal("it cannot"))
+    loader = applied(DataLoader(Counting(), 2, num_workers=1), "gc_freeze")
+    list(loader)
+    assert notices.ledger.summary() == "loader ran with no fix."
+    monkeypatch.setenv(plan.STRICT_VARIABLE, "1")
+    with pytest.raises(SystemExit):
+        list(loader)

@@ -28,6 +28,7 @@ from dlprof.fixes.cache import checks, choosing, remote
 from dlprof.fixes.fixed_loader import make_fixed_loader
 from dlprof.fixes.overlap import threads
 from dlprof.fixes.state.fingerprint import PipelineWalker
+from dlprof.storage import store
 from dlprof.trial.switching.survey import survey
 
 import s3
@@ -287,6 +288,25 @@ def test_objects_are_cached_until_their_etags_change(
 def test_the_download_is_kept_where_nothing_later_can_be(bucket):
     found = suggestion(Bucket(bucket, "boto3", is_dimming=True), "cache")
     assert found["fix"] == CACHES["downloads"] and not found["refusal"]
+
+
+class Checking(Bucket):
+    def with_boto3(self, key):
+        import boto3
+
+        self.client = self.client or boto3.client("s3")
+        answer = self.client.get_object(Bucket=self.bucket, Key=key)
+        about, data = answer["ResponseMetadata"], answer["Body"].read()
+        assert about["HTTPStatusCode"] == 200
+        assert about["HTTPHeaders"]["content-length"] == str(len(data))
+        return data
+
+
+@pytest.mark.slow
+def test_a_cached_answer_has_the_status_and_headers_of_a_real_one(bucket):
+    dataset = Checking(bucket, "boto3")
+    assert epoch(dataset, CACHES["downloads"]).equal(epoch(dataset, CACHES["downloads"]))
+    assert any(store.samples_folder().glob("*/*/??/*"))
 
 
 class Unhooked(Bucket):

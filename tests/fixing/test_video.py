@@ -30,7 +30,6 @@ from dlprof.datasets.sample_videos import synthetic_frames, write_video
 from dlprof.datasets.video_folder import VideoFolder
 from dlprof.fixes import notices, parse_fixes
 from dlprof.fixes.base import SpoiledBatch
-from dlprof.fixes.calls import serving
 from dlprof.fixes.fixed_loader import make_fixed_loader
 from dlprof.fixes.state import files, native_opens
 from dlprof.fixes.video import frames, videos
@@ -54,7 +53,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DLPROF_SAMPLE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(files, "SETTLED_NS", 0)
     monkeypatch.setattr(notices, "_said", set())
-    monkeypatch.setattr(serving, "CHECKS_APART_S", 1e9)
+    monkeypatch.setattr("dlprof.fixes.cache.checks.CHECKS_APART_S", 1e9)
     own = frames._made
 
     def counted(recipe, numbers):
@@ -491,8 +490,8 @@ def test_a_changed_entry_is_found_by_a_spot_check(video, monkeypatch, capfd):
         frames._Entries, "put", lambda s, n, d, put=frames._Entries.put: put(s, n, bytes(len(d)))
     )
     list(make_fixed_loader(loader_of(decord_clip, video, 1), parse_fixes([cached("decord")])))
-    monkeypatch.setattr(serving, "CHECKS_APART_S", 0)
-    monkeypatch.setattr(serving, "CHECKING_SHARE", 1e9)
+    monkeypatch.setattr("dlprof.fixes.cache.checks.CHECKS_APART_S", 0)
+    monkeypatch.setattr("dlprof.fixes.cache.checks.CHECKING_SHARE", 1e9)
     decoded(loader, cached("decord"))
     assert "the cache is now off" in capfd.readouterr().err
 

@@ -10,11 +10,13 @@ from pathlib import Path
 import pytest
 
 from dlprof import units
+from dlprof.cli import nodes
 from dlprof.errors import ConfigError
 from dlprof.records.run import Run, read_runs, summary_of
-from dlprof.records.writer import Writer
+from dlprof.records.writer import Writer, require_free
 from dlprof.reports.console import text
 from dlprof.reports.sweep import best, write_csv
+from dlprof.storage import folders
 from dlprof.wire import journal
 
 HEADER = '{"kind": "run", "schema": 1}\n'
@@ -72,6 +74,32 @@ def test_a_cell_never_becomes_a_formula(tmp_path):
     write_csv(tmp_path, [job(tmp_path, "=1+1", 5), job(tmp_path, -3, 6)])
     with (tmp_path / "results.csv").open() as file:
         assert [row["key"] for row in csv.DictReader(file)] == ["'=1+1", "-3"]
+
+
+def test_a_cell_has_no_control_characters(tmp_path):
+    write_csv(tmp_path, [job(tmp_path, "a\x1b[2J\x00", 5)])
+    assert "a\\x1b[2J\\x00" in (tmp_path / "results.csv").read_text()
+
+
+@pytest.mark.parametrize("name", ["fixes.yaml", "tuned.yaml", "sample_a.png"])
+def test_a_folder_with_a_kept_plan_or_picture_is_not_free(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ConfigError, match="already holds results"):
+        require_free(tmp_path)
+    with pytest.raises(ConfigError, match="already holds results"):
+        nodes.folders(tmp_path, ["train.py"])
+
+
+def test_a_temporary_cache_that_is_a_link_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delenv("DLPROF_CACHE", raising=False)
+    monkeypatch.setattr(folders.os, "access", lambda *_: False)
+    monkeypatch.setattr(folders.tempfile, "tempdir", str(tmp_path))
+    own = folders.cache_folder()
+    assert not own.stat().st_mode & 0o077
+    own.rmdir()
+    own.symlink_to(tmp_path)
+    with pytest.raises(ConfigError, match="DLPROF_CACHE"):
+        folders.cache_folder()
 
 
 def test_an_unsteady_rate_does_not_win(tmp_path):

@@ -3,6 +3,7 @@ import pytest
 from dlprof.cli.results import publish
 from dlprof.records.secrets import WITHHELD, Secrets
 from dlprof.records.writer import Writer, atomic_path
+from dlprof.wire import shared
 
 
 @pytest.mark.parametrize(
@@ -112,6 +113,7 @@ def stored_line(tmp_path, source, calls=None):
         'x = read(url)  # was auth=("bob", "hunter22")',
         'a_line_that_is_cut_short("hunter22',
         'users = ["hunter22"]',
+        'if password == "hunter22": x = load(path)',
     ],
 )
 def test_no_literal_reaches_stored_source_or_a_stored_traceback(source, tmp_path):
@@ -139,6 +141,11 @@ def test_keys_and_modes_stay_in_source(tmp_path):
 def test_a_samples_url_keeps_only_its_name(url, tmp_path):
     stored = Writer(tmp_path).as_stored({"kind": "slow_sample", "file": url})["file"]
     assert "hunter22" not in stored and "1.jpg" in stored
+
+
+def test_a_url_that_is_cut_to_fit_keeps_no_tail_of_its_token():
+    page = shared.sample_page(0, 1, "https://host/1.mp4?token=" + "hunter22" * 200)
+    assert b"hunter22" not in page and b"1.mp4" in page
 
 
 def test_results_with_a_sample_of_the_data_are_private(tmp_path):

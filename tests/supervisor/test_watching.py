@@ -126,6 +126,21 @@ def test_the_cpu_quota_is_the_tightest_above_the_process(tmp_path, membership, f
     assert machine.cpu_quota(tmp_path) == cores
 
 
+@pytest.mark.parametrize(
+    ("membership", "folder", "sizes"),
+    [
+        ("0::/job", "job", "anon 700\nfile 9000\nshmem 50"),
+        ("4:memory:/job", "memory/job", "shmem 1\ntotal_rss 700\ntotal_shmem 50"),
+    ],
+)
+def test_a_containers_page_cache_is_not_held(tmp_path, membership, folder, sizes):
+    files = {"proc/self/cgroup": membership, f"sys/fs/cgroup/{folder}/memory.stat": sizes}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert machine.held_by_cgroup(tmp_path) == 750
+
+
 def test_git_state_is_that_of_the_working_directory(tmp_path):
     def state():
         return provenance.environment(tmp_path, None, 0)["git"]

@@ -56,7 +56,7 @@ def test_a_rerun_has_the_interpreter_folder_and_variables_of_a_wrapped_stream(tm
 def test_the_present_shell_overrules_the_watched_one_but_not_the_wrapper(monkeypatch):
     monkeypatch.setenv("INHERITED", "then")
     watched = {"INHERITED": "then", "WRAPPED": "then", "RANK": "3", "DB": "db://me:hidden@host/"}
-    name = environments.store(watched)
+    name = environments.store(watched | {"DB_PASSWORD_PROD": "x", "SLACK_WEBHOOK_URL": "y"})
     monkeypatch.setenv("INHERITED", "now")
     monkeypatch.setenv("WRAPPED", "now")
     assert environments.load(name).variables() == {"WRAPPED": "then"}

@@ -99,6 +99,15 @@ def test_a_hang_under_fork_leads_to_spawn(stored):
     assert found["message"].startswith("Your settings are ruled out: hang")
 
 
+def test_settings_that_hang_are_not_to_be_kept_when_the_alternative_fails(stored):
+    def truth(candidate, label):
+        is_bad = (candidate.workers and candidate.method == "fork") or label == "confirm tuned"
+        return "hang" if is_bad else scaling(4)(candidate, label)
+
+    found = Scripted(stored, truth).tune()
+    assert found["message"].startswith("Your settings are ruled out") and not found["confirmed"]
+
+
 @pytest.mark.parametrize("trials", [1, 7, 8])
 def test_the_budget_holds_and_leaves_time_to_confirm(trials, stored):
     bench = Scripted(stored, scaling(most=4), trials)

@@ -27,7 +27,7 @@ READER = re.compile(
 )
 PARSER = re.compile(r"\b(json|yaml|pickle|xml|csv|toml\w*)\b|loadtxt|genfromtxt|read_csv|read_json")
 READING_STAGE = re.compile(r"load|read|decod|open|seek|collate", re.IGNORECASE)
-RANDOM_STAGE = re.compile(r"Rand|OneOf|SomeOf")
+RANDOM_STAGE = re.compile(r"Rand|OneOf|SomeOf")  # as MONAI names them, and no other library
 ASSIGNED = re.compile(r"([\w., ]+?)(?:\[.*\])?\s*[-+*/|&]?=(?!=)")
 
 
@@ -234,7 +234,9 @@ def _of_transforms(
         share = scale * stage["inclusive_share"]
         parts.append(Part(share, Spot(line), whole.paths, [line], name, _reads(name)))
     fixed = list(takewhile(lambda each: not RANDOM_STAGE.search(each.name or ""), parts))
-    if 1 < len(fixed) < len(parts) and fixed[0].is_needed and not view.loader["is_stream"]:
+    names_tell = all(transforms[_kind(each["name"])]["detail"] == "monai" for each in stages)
+    is_a_head = 1 < len(fixed) < len(parts) and fixed[0].is_needed
+    if names_tell and is_a_head and not view.loader["is_stream"]:
         (first,), name = _merged(fixed), f"{fixed[0].name} to {fixed[-1].name}"
         yield replace(first, name=name, is_needed=False, is_deterministic=True)
         parts = parts[len(fixed) :]

@@ -209,10 +209,14 @@ def io_bound(case: Case) -> Finding | None:
     )
 
 
+def is_crowded(case: Case) -> bool:
+    return case.queued_share >= CROWDED and case.workers * case.local_ranks > case.cores
+
+
 def cpu_saturated(case: Case) -> Finding | None:
     busy, throttled, queued = _busy_cores(case), _throttled(case), case.queued_share
     is_full = busy >= BUSY_CORES * case.cores or throttled >= THROTTLED
-    is_full |= queued >= CROWDED and case.workers * case.local_ranks > case.cores
+    is_full |= is_crowded(case)
     if not (is_full and case.workers and _is_starved(case)):
         return None
     cpu_s = case.cpu_share * case.sample_s

@@ -26,6 +26,7 @@ NEVER_IDLE = 0.9
 UNEVEN = 0.6
 LOOP_DATA_WORK = ("data_work", "freeing", "copy")
 FAST_PIPELINE = "dataset.pipeline=fast"
+DECODING_STAGES = ("decode", "read and decode")
 
 
 @dataclass(frozen=True)
@@ -285,10 +286,6 @@ class Case(View):
         if self.origin.is_real_training:
             return keys if self.loader.get("is_a_dataloader", True) else {}
         return {key: value for key, value in keys.items() if self.is_settable(key)}
-
-
-def place(line: schema.Frame) -> str:
-    return f"{units.short_path(line['file'])}:{line['line']} in {line['function']}"
 
 
 def line_text(line: schema.HotLine) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dlprof import units
 from dlprof.analysis.diagnosis.account import NOTABLE, PARSER, Part
-from dlprof.analysis.diagnosis.capacity import CROWDED, GENERIC_CODES
+from dlprof.analysis.diagnosis.capacity import GENERIC_CODES, is_crowded
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
 from dlprof.analysis.diagnosis.handover import MANY_STORAGES
 from dlprof.analysis.diagnosis.spots import MOST, NEARLY_ALL, Spot, lines_of
@@ -66,8 +66,7 @@ def hot_spot(case: Case) -> list[Finding]:
         if gain < WORTH_A_WARNING or part.share * case.make_s < NOTICEABLE_S:
             continue
         # With workers in the run queue, the user has already tried more, so that finding must stay.
-        is_crowded = case.queued_share >= CROWDED and case.workers * case.local_ranks > case.cores
-        is_the_story = not is_crowded and (part.share >= NEARLY_ALL or not case.fast_pipeline)
+        is_the_story = not is_crowded(case) and (part.share >= NEARLY_ALL or not case.fast_pipeline)
         seen, fix = _advice(case, part)
         time = units.seconds(part.share * case.sample_s)
         finding = case.slowdown(

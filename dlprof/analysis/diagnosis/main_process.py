@@ -5,8 +5,8 @@ from statistics import median
 
 from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERIC_CODES
-from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding, place
-from dlprof.analysis.diagnosis.spots import Paths, Spot, spot_at, where_built
+from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case, Finding
+from dlprof.analysis.diagnosis.spots import Paths, Spot, place, spot_at, where_built
 from dlprof.errors import first_line
 from dlprof.records import measured, schema
 
@@ -94,7 +94,7 @@ def _at_the_start(case: Case, sampler: schema.Sampler) -> Finding | None:
     if (case.loader["sampler"] or "").startswith("torch."):
         fix = "use a sampler that draws its indices as it goes, without a list of them all"
     return Finding(
-        "warning",
+        "warning" if is_costly or speedup is None or size >= LARGE_START_BYTES else "info",
         f"The sampler takes {units.seconds(start_s)}{memory} in the main process before an "
         f"epoch's first batch{where}.",
         fix,

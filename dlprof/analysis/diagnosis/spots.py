@@ -50,6 +50,10 @@ class Spot:
         return " ".join([*said, self.inside or ""])
 
 
+def place(line: schema.Frame) -> str:
+    return Spot(line).place
+
+
 def spot_at(frame: schema.Frame | None) -> Spot | None:
     return Spot(frame) if frame else None
 
@@ -141,7 +145,7 @@ class Paths:
                 len(loop) > 1
                 and NEARLY_ALL * (share := sum(each.share for each in loop)) > top.share
             ):
-                top = replace(max(loop, key=lambda each: each.share), share=share, is_loop=True)
+                top = replace(max(loop, key=lambda each: each.share), share=share)
         return top
 
     def _commonest_leaf(self, paths: list[schema.CallPath]) -> Spot:

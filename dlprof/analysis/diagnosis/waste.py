@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERIC_CODES
-from dlprof.analysis.diagnosis.case import Case, Finding
+from dlprof.analysis.diagnosis.case import DECODING_STAGES, Case, Finding
 from dlprof.analysis.diagnosis.spots import Spot, ends_in_match, lines_of
 from dlprof.analysis.diagnosis.work import (
     CONVERTING,
@@ -87,9 +87,6 @@ def _holds(outer: schema.TracedLine, inner: schema.TracedLine) -> bool:
     if own == other:
         return outer["call"] is None and inner["call"] is not None
     return other[: len(own)] == own
-
-
-DECODING_STAGES = ("decode", "read and decode")
 
 
 def wasted_reads(case: Case) -> Finding | None:

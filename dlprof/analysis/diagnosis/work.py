@@ -5,7 +5,7 @@ from statistics import fmean, median
 
 from dlprof import units
 from dlprof.analysis.diagnosis.capacity import GENERIC_CODES
-from dlprof.analysis.diagnosis.case import FAST_PIPELINE, Case, Finding, line_text
+from dlprof.analysis.diagnosis.case import DECODING_STAGES, FAST_PIPELINE, Case, Finding, line_text
 from dlprof.analysis.diagnosis.spots import (
     ends_in_match,
     spot_at,
@@ -88,7 +88,7 @@ def oversized_source(case: Case) -> Finding | None:
     elif not videos:
         fix += ", or decode JPEGs at a reduced size (Image.draft)"
     return case.slowdown(
-        case.without(share * (1 - kept / decoded)),
+        case.at_best(share * (1 - kept / decoded)),
         f"Each sample decodes {units.brief(decoded / 1e6)} megapixels, which is "
         f"{units.brief(decoded / kept)} times as many as reach the model. Decoding and shrinking "
         f"them takes {units.percent(share)} of its time.{case.unevenness}",
@@ -116,7 +116,7 @@ def sparse_keyframes(case: Case) -> Finding | None:
     spacings = [video["keyframe_spacing"] for video in videos]
     apart = f"{units.brief(median(spacings))} frames" if spacings else "far"
     return case.slowdown(
-        case.without(share),
+        case.at_best(share),
         f"Keyframes are {apart} apart, and a seek decodes from the one before. A sample decodes "
         f"{units.brief(frames.decoded)} frames, and keeps {units.brief(kept)}.",
         "dlprof fix can cache its frames. Or re-encode with close keyframes "
@@ -147,7 +147,7 @@ def decodes(case: Case) -> float:
     """Return the number of pictures decoded for each sample."""
     if frames := frames_of(case.effort, case.select(schema.Video)):
         return frames.converted
-    stages = (s for s in case.select(schema.Stage) if s["name"] in ("decode", "read and decode"))
+    stages = (s for s in case.select(schema.Stage) if s["name"] in DECODING_STAGES)
     return sum(
         s["calls_per_sample"] or 0.0 for s in stages if "decode" not in "".join(s["parents"])
     )
@@ -158,7 +158,7 @@ def gc_pauses(case: Case) -> Finding | None:
     if share < COLLECTING or share * case.make_s < NOTICEABLE_S:
         return None
     return case.slowdown(
-        case.without(share),
+        case.at_best(share),
         f"Python's garbage collector takes {units.percent(share)} of the time to make a batch.",
         "call gc.freeze() once the dataset is built (under spawn, in worker_init_fn), and drop "
         "any gc.collect() in it",

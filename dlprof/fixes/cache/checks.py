@@ -7,6 +7,8 @@ from dlprof.storage.store import CacheDir
 
 # A worker checks its first hit, and then one in this many, within this share of its time.
 ONE_IN, SHARE_OF_TIME = 100, 0.05
+# Calls and frames, of which a sample has many, are checked by the clock alone.
+CHECKING_SHARE, CHECKS_APART_S = 0.01, 2.0
 
 
 class SpotChecks:
@@ -15,13 +17,20 @@ class SpotChecks:
     def __init__(self, cache_dir: CacheDir, fix_name: str) -> None:
         self._fix_name = fix_name
         self._cache_dir, self._hits, self._due = cache_dir, ONE_IN, 0.0
-        self.has_failed = False
+        self.has_failed, self._checked_at = False, time.monotonic()
 
     def is_due(self, hits: int) -> bool:
         self._hits += hits
         if is_due := self._hits >= ONE_IN and time.monotonic() >= self._due:
             self._hits = 0
         return is_due
+
+    def is_time(self, cost_s: float) -> bool:
+        """Return whether a check that takes `cost_s` is affordable now. If so, it must be made."""
+        now = time.monotonic()
+        if is_time := now > self._checked_at + max(cost_s / CHECKING_SHARE, CHECKS_APART_S):
+            self._checked_at = now
+        return is_time
 
     def judge(self, is_same: bool, what: str, took_s: float) -> None:
         """Record a check. A mismatch turns the cache directory off for all processes and runs."""

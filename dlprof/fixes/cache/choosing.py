@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import psutil
 from PIL import Image
 
 from dlprof import units
@@ -27,6 +26,7 @@ from dlprof.instrument.objects.generators import RandomStates
 from dlprof.instrument.objects.walk import fields
 from dlprof.instrument.worker import requests
 from dlprof.storage.store import BLOCK, CacheDir, limit_bytes
+from dlprof.system.machine import usable_memory
 
 # A sample that is quicker than this to make is no quicker to read from a disk.
 CHEAP_S = 150e-6
@@ -102,7 +102,7 @@ class Costs:
     def _mean_s(self, option: Measured) -> float:
         """Estimate a sample's mean time in a later epoch, counting those that do not fit."""
         share, size = self._share(option), self._size_bytes(option) or 0
-        fits_in_memory = share * size < psutil.virtual_memory().available / 2
+        fits_in_memory = share * size < usable_memory() / 2
         rate = MEMORY_BYTES_PER_S if fits_in_memory else DISK_BYTES_PER_S
         hit_s = option.hit_s + ENTRY_S + option.sample_bytes / rate
         return share * hit_s + (1 - share) * self._sample_s

@@ -27,6 +27,7 @@ from PIL import Image
 from dlprof.fixes.images import deferred
 from dlprof.fixes.images.lazy import Box, CroppedLazily
 from dlprof.fixes.images.lazy_jpeg import SMOOTH
+from dlprof.fixes.layout import memory_order, packed_bytes, span
 
 ALIGNMENT, INLINE_BYTES = 64, 4096
 LARGE_BYTES = 1 << 20  # a smaller array is copied out of its entry, and so owns its memory
@@ -37,10 +38,6 @@ PIXEL_BYTES = {"L": 1, "P": 1, "I;16": 2} | dict.fromkeys(("RGB", "RGBA", "CMYK"
 def shrink_factor(image: Image.Image, shortest_side: int) -> int:
     """Return by what factor to shrink `image`. Only RGB is shrunk, as a mask must stay exact."""
     return min(image.size) // shortest_side if image.mode == "RGB" else 1
-
-
-def _full_size_view(copy: Image.Image, size: tuple[int, int], factor: int) -> Image.Image:
-    return _small((copy, factor), (0, 0, *size), copy.info)
 
 
 def _small(source: Any, box: Box, info: Any) -> Image.Image:
@@ -167,18 +164,6 @@ def encode(
     return Frame(file.getvalue(), buffers)
 
 
-def span(array: Any) -> tuple[int, int]:
-    """Return the addresses between which an array's or a tensor's numbers lie."""
-    if isinstance(array, torch.Tensor):
-        start, size = array.data_ptr(), array.element_size()
-        strides = [size * each for each in array.stride()]
-    else:
-        start, size, strides = array.ctypes.data, array.itemsize, array.strides
-    reaches = [(count - 1) * stride for count, stride in zip(array.shape, strides, strict=True)]
-    low, high = sum(min(0, each) for each in reaches), sum(max(0, each) for each in reaches)
-    return start + low, start + high + size
-
-
 class _Unpickler(pickle.Unpickler):
     later: Any
 
@@ -211,7 +196,7 @@ class _Pickler(pickle.Pickler):
         if issubclass(kind, torch.Tensor):
             return _of_tensor(value)
         if kind is np.ndarray and not value.dtype.hasobject and not value.dtype.names:
-            order = _memory_order(value.strides)
+            order = memory_order(value.strides)
             packed = np.ascontiguousarray(value.transpose(order)).reshape(-1).view("u1")
             return _array, (
                 _writable(packed),
@@ -276,9 +261,7 @@ def _of_tensor(value: torch.Tensor) -> Any:
         return _special_tensor, (value.as_subclass(torch.Tensor), _named(type(value)), vars(value))
     if vars(value) or value.is_quantized:
         raise Unstorable("a tensor that is quantised, or has attributes")
-    order = _memory_order(value.stride())
-    packed = value.permute(order).contiguous().as_strided((value.numel(),), (1,))
-    data = _writable(packed.view(torch.uint8).numpy())
+    data, order = _writable(packed_bytes(value)), memory_order(value.stride())
     return _tensor, (data, _text(value.dtype), tuple(value.shape), order)
 
 
@@ -326,11 +309,6 @@ def core_of(mode: str, size: tuple[int, int], pixels: Any) -> Any:
     if mode in PIXEL_BYTES and all(size):
         return Image.core.map_buffer(pixels, size, "raw", 0, (mode, 0, 1))
     return Image.frombytes(mode, size, bytes(pixels)).im
-
-
-def _memory_order(strides: tuple[int, ...]) -> list[int]:
-    """Return the axes in memory order. It is kept, as sums and `randn_like` depend on it."""
-    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 def _writable(data: np.ndarray) -> Any:
@@ -442,7 +420,7 @@ def _table_of(columns: list[Any], names: Any, rows: Any) -> Any:
 
 @_builder
 def _small_copy(image: Image.Image, size: tuple[int, int], factor: int) -> Image.Image:
-    return _full_size_view(image, size, factor)
+    return _small((image, factor), (0, 0, *size), image.info)
 
 
 @_builder

@@ -17,6 +17,7 @@ import torch
 import xxhash
 
 from dlprof.fixes.cache.codec import Unstorable
+from dlprof.fixes.layout import packed_bytes
 from dlprof.fixes.state import checksums, files
 from dlprof.fixes.state.fingerprint import source_of
 from dlprof.fixes.state.snapshot import Snapshot
@@ -50,9 +51,7 @@ opened: "SideTable[Key]" = SideTable()  # the arguments with which each such obj
 def digest(array: Any) -> bytes:
     """Checksum an array's or a tensor's numbers, in the order in which they lie in memory."""
     if isinstance(array, torch.Tensor):
-        order = sorted(range(array.ndim), key=lambda axis: -array.stride()[axis])
-        array = array.permute(order).contiguous().as_strided((array.numel(),), (1,))
-        array = array.view(torch.uint8).numpy()
+        array = packed_bytes(array)
     return xxhash.xxh3_128_digest(array.ravel("K").view("u1").data)
 
 

@@ -117,7 +117,7 @@ def _call_of(
     else:
         run = functools.partial(proceed, *args, **kwargs)
     code = _as_code(row, later, kwargs) if getattr(active.get(), "is_observing", False) else ""
-    return Call(chain, key, run, row.settings, code=code, input_bytes=size, is_a_reader=is_a_reader)
+    return Call(chain, key, run, code=code, input_bytes=size, is_a_reader=is_a_reader)
 
 
 def _can_wait(call: Call, blank: Blank | None) -> bool:

@@ -17,12 +17,11 @@ from dlprof.fixes.cache.checks import SpotChecks
 from dlprof.fixes.cache.reader import FULL_S
 from dlprof.fixes.calls import THEN, CallCache
 from dlprof.fixes.calls.keys import Key, Subject, Subjects
+from dlprof.fixes.layout import span
 from dlprof.fixes.state import files, library_settings, native_opens
 from dlprof.storage.store import CacheDir
 from dlprof.system.code_owners import INSTALLED
 
-# A hit is made again and compared, for up to this share of a worker's time.
-CHECKING_SHARE, CHECKS_APART_S = 0.01, 2.0
 DRAWS = "it draws random numbers"
 CHANGES = "it changes its arguments, or the objects that it uses"
 
@@ -66,7 +65,7 @@ class CallStore:
         self.subjects, self.obstacles = Subjects(), dict[str, str]()
         self._checks = SpotChecks(cache_dir, CallCache.name)
         self._paths = native_opens.ClearedPaths()
-        self._checked_at, self._full_until = time.monotonic(), 0.0
+        self._full_until = 0.0
 
     def wants(self, chain: str) -> bool:
         return chain in self.chains and not self._checks.has_failed
@@ -105,10 +104,8 @@ class CallStore:
         stamps, (names, settings), took_s, facts = head.decode()
         if not files.are_current(stamps) or library_settings.checksum(names) != settings:
             return None
-        if frames and time.monotonic() > self._checked_at + max(
-            took_s / CHECKING_SHARE, CHECKS_APART_S
-        ):
-            call.suspect, self._checked_at = frames[0], time.monotonic()
+        if frames and self._checks.is_time(took_s):
+            call.suspect = frames[0]
             return None
         call.sources.files, call.settings, call.took_s = stamps, names, took_s
         notices.ledger.unreported_hits += bool(frames)
@@ -225,7 +222,7 @@ def _shares_memory(result: Any, given: Any) -> bool:
         return _shares_memory(list(result.values()), given)
     if type(result) not in (np.ndarray, torch.Tensor):
         return False
-    (start, end), (other_start, other_end) = codec.span(result), codec.span(given)
+    (start, end), (other_start, other_end) = span(result), span(given)
     return start < other_end and other_start < end
 
 

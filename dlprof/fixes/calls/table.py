@@ -22,7 +22,6 @@ class Row(NamedTuple):
     takes: Takes = Takes.FILE
     # Returns what the result depends on, if not just the arguments. It may raise `Unstorable`.
     inputs: Callable[..., tuple[Any, ...]] | None = None
-    settings: str = ""  # the library's globals that it reads, each as module:name
     opener: str | None = None  # the method that gives `self` its file
 
     @property

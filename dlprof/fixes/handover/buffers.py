@@ -15,6 +15,8 @@ import numpy as np
 import psutil
 import torch
 
+from dlprof.fixes.layout import memory_order
+
 MOST_KEPT = 4
 HEADER = 64  # its first byte is 1 until the main process has read the rest
 ROOM_TO_GROW = 1.25
@@ -97,10 +99,7 @@ def expand_pixels(
     pixels: torch.Tensor, table: Any, arrival: Arrival, axis: int | None = -3
 ) -> torch.Tensor:
     """Look up each byte in `table`, whose rows go along `axis`. The layout stays."""
-    order, table = (
-        sorted(range(pixels.ndim), key=lambda nth: -pixels.stride()[nth]),
-        np.asarray(table),
-    )
+    order, table = memory_order(pixels.stride()), np.asarray(table)
     packed = pixels.permute(order).contiguous()
     before = 0 if axis is None else order.index(axis % pixels.ndim)
     planes = packed.view(packed.shape[:before].numel(), len(table), -1)

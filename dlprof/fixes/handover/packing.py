@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dlprof.fixes.handover import buffers
+from dlprof.fixes.layout import span
 from dlprof.records import group
 
 # Above this, copying a tensor once more costs as much as a shared-memory file of its own.
@@ -127,14 +128,9 @@ def _overlapping(tensors: list[torch.Tensor]) -> set[int]:
     found: set[int] = set()
     reach, furthest = 0, 0
     for tensor in sorted(tensors, key=torch.Tensor.data_ptr):
-        start, size = tensor.data_ptr(), tensor.nbytes
-        if not tensor.is_contiguous():
-            steps = sum(
-                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            size = (steps + 1) * tensor.element_size()
+        start, end = span(tensor)
         if start < reach:
             found |= {id(tensor), furthest}
-        if start + size > reach:
-            reach, furthest = start + size, id(tensor)
+        if end > reach:
+            reach, furthest = end, id(tensor)
     return found

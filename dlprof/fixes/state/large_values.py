@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import xxhash
 
+from dlprof.fixes.layout import byte_strides, span
 from dlprof.fixes.state.checksums import describe
 
 CHUNK_PAGES = 16
@@ -94,21 +95,14 @@ def _place_of(owner: Any) -> tuple[int, int, object]:
     """Return the address and size of its contents, and how they are laid out."""
     if isinstance(owner, tuple):  # which cannot change
         return 0, 0, None
-    if isinstance(owner, torch.Tensor):
-        start, size, shape = owner.data_ptr(), owner.element_size(), tuple(owner.shape)
-        strides, form = tuple(size * each for each in owner.stride()), owner.dtype
-    elif isinstance(owner, np.ndarray):
-        start, size, shape = owner.__array_interface__["data"][0], owner.itemsize, owner.shape
-        strides, form = owner.strides, owner.dtype
-    else:
-        # In CPython, the last field but one of a list or a dict points at its table.
-        base: Any = list if isinstance(owner, list) else dict
-        field = id(owner) + base.__basicsize__ - 2 * ctypes.sizeof(ctypes.c_void_p)
-        size = base.__sizeof__(owner) - type(owner).__basicsize__
-        return ctypes.c_size_t.from_address(field).value, size, base.__len__(owner)
-    reaches = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
-    start += sum(each for each in reaches if each < 0)
-    return start, (size + sum(map(abs, reaches))) * all(shape), (shape, strides, form)
+    if isinstance(owner, torch.Tensor | np.ndarray):
+        start, end = span(owner)
+        return start, end - start, (tuple(owner.shape), byte_strides(owner), owner.dtype)
+    # In CPython, the last field but one of a list or a dict points at its table.
+    base: Any = list if isinstance(owner, list) else dict
+    field = id(owner) + base.__basicsize__ - 2 * ctypes.sizeof(ctypes.c_void_p)
+    size = base.__sizeof__(owner) - type(owner).__basicsize__
+    return ctypes.c_size_t.from_address(field).value, size, base.__len__(owner)
 
 
 Keys = list[Any] | None  # None for all of them

@@ -325,7 +325,7 @@ def _named(space: Any, name: str) -> list[Any]:
 def _stamp(path: Any) -> list[Any]:
     with suppress(OSError):
         found = os.stat(path)
-        return [found.st_mtime_ns, found.st_size, found.st_ino]
+        return [found.st_mtime_ns, found.st_ctime_ns, found.st_size, found.st_ino]
     return []
 
 

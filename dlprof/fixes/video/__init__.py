@@ -47,6 +47,13 @@ class VideoFix(Fix):
 
         yield from (each for each in context.once(choosing.candidates) if type(each.fix) is cls)
 
+    def refusal(self, loader: Any) -> str | None:
+        from torch.utils.data import IterableDataset
+
+        if isinstance(loader.dataset, IterableDataset):
+            return "a stream cannot make a batch again, if its frames were not to be put off"
+        return super().refusal(loader)
+
     def install(self, loader: Any, fixes: Sequence[Fix]) -> LoaderHooks | Refusal:
         from dlprof.fixes.video import running
 

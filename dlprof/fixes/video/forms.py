@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from dlprof.fixes.layout import memory_order
+
 ARRAY, TENSOR, IMAGE, FRAME = "array", "tensor", "image", "frame"  # the last is PyAV's
 # These steps turn single frames into a clip, and a clip into a single frame or fewer.
 STACK, AS_ONE_ARRAY, TAKE, PICK = "stack", "stack_by_array", "take", "pick"
@@ -70,7 +72,7 @@ def form_of(value: Any, axis: int | None = None) -> Form | None:
     array = as_array(value)
     if array.dtype.kind not in "uif" or array.ndim < 2 or not array.size:
         return None
-    order = sorted(range(array.ndim), key=lambda nth: -abs(array.strides[nth]))
+    order = memory_order(array.strides)
     shape = [1 if nth == axis else size for nth, size in enumerate(array.shape)]
     return Form(kind, array.dtype.name, tuple(shape), tuple(order), axis)
 

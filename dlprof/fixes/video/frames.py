@@ -19,7 +19,6 @@ import torch
 from dlprof.fixes import notices
 from dlprof.fixes.cache import codec
 from dlprof.fixes.cache.checks import SpotChecks
-from dlprof.fixes.calls import serving
 from dlprof.fixes.state import files
 from dlprof.fixes.video import ALL, FrameCache, VideoReaders, compression, stretches
 from dlprof.fixes.video.forms import MOST_TRIED, Form, Step, as_array, form_after, form_of
@@ -72,7 +71,7 @@ class FrameStore:
         self._cache_dir, self._cache, self._readers = cache_dir, cache, readers
         self._serves, self._facts = serves, dict[str, Any]()
         self._checks = SpotChecks(cache_dir, cache.name if cache else VideoReaders.name)
-        self._checked_at, self._frame_bytes = time.monotonic(), BLOCK
+        self._frame_bytes = BLOCK
 
     def _has_room(self) -> bool:
         """Return whether another frame fits."""
@@ -226,9 +225,8 @@ class FrameStore:
         if not (self._serves and (data := entries.get(number))):
             return False
         cost_s = FRAME_S * (LOOKAHEAD + entries.recipe.video.layout.distance(number))
-        apart_s = max(cost_s / serving.CHECKING_SHARE, serving.CHECKS_APART_S)
-        if (began := time.monotonic()) > self._checked_at + apart_s:
-            self._checked_at = began
+        if self._checks.is_time(cost_s):
+            began = time.monotonic()
             frame = as_array(self.made(entries.recipe._replace(numbers=(number,))))
             self._checks.judge(entries.encoded(frame) == data, "a frame", time.monotonic() - began)
         if self._checks.has_failed:

@@ -1,1 +1,1 @@
-"""Reads the user's datasets, transforms and batches, without running their code."""
+"""Reads the user's datasets, transforms and batches. Only trial runs may run their code."""

@@ -1,7 +1,6 @@
 """Until a loader appears, looks for the function that the script gets its batches from."""
 
 import inspect
-import json
 import os
 import re
 import threading
@@ -17,9 +16,8 @@ from dlprof.instrument.core.source import RESUMABLE, stack_of
 from dlprof.instrument.sampling.sampler import StackSample, Subscriber, stack_sampler
 from dlprof.instrument.script.hooks import seen
 from dlprof.instrument.script.loop_sampler import STEP_WORDS, ActivityClassifier, set_up
-from dlprof.records.writer import atomic_path
 from dlprof.system.code_owners import is_library
-from dlprof.wire import side_files
+from dlprof.wire import questions, side_files
 
 PERIOD_S, REPORT_EVERY_S = 0.03, 1.0
 # It ends once the supervisor has had all that it needs, or if no step ever comes.
@@ -67,8 +65,7 @@ class FetchFinder(Subscriber):
 
     def _write_report(self) -> None:
         file = Path(os.environ["DLPROF_WATCH"], f"{os.getpid()}{side_files.SUFFIX}")
-        with atomic_path(file) as draft:
-            draft.write_text(json.dumps(self.report()))
+        questions.put(file, self.report())
 
     def report(self) -> side_files.LikelyFetch:
         def rank(code: CodeType) -> tuple[bool, int, int]:

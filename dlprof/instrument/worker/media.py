@@ -4,14 +4,15 @@ import functools
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from dlprof.instrument.core.guard import safely
+from dlprof.instrument.core.guard import quietly, safely
 from dlprof.instrument.core.hooks import Call, Wrap, around, hook
 from dlprof.instrument.core.side_table import SideTable
 from dlprof.instrument.core.stages import Stopwatch, current
@@ -50,13 +51,15 @@ class _Place:
 _places: SideTable[_Place] = SideTable()
 
 
+def _keyframes(reader: Any) -> list[int] | None:
+    """torchcodec knows them only in its exact mode, and raises otherwise."""
+    find = getattr(reader, "get_key_indices", None) or reader._get_key_frame_indices
+    return np.asarray(find()).tolist() or None
+
+
 def _place_of(reader: Any) -> _Place:
     if id(reader) not in _places:
-        keyframes = None
-        with suppress(Exception):  # torchcodec knows them only in its exact mode
-            find = getattr(reader, "get_key_indices", None) or reader._get_key_frame_indices
-            keyframes = np.asarray(find()).tolist() or None
-        _places.put(reader, _Place(keyframes))
+        _places.put(reader, _Place(quietly(_keyframes, reader)))
     return _places[id(reader)]
 
 
@@ -191,9 +194,8 @@ def _timing(name: str, count: Call | None, yields: bool) -> Wrap:
             result = staged(stopwatch, name, proceed, *args, **kwargs)
         finally:
             stopwatch.is_in_a_decoder = False
-        if count:
-            with suppress(Exception):  # it was called in a way that is not known
-                count(stopwatch, result, *args, **kwargs)
+        if count:  # it may have been called in a way that is not known
+            quietly(partial(count, stopwatch, result, *args, **kwargs))
         return result
 
     def each_frame(proceed: Callable[..., Iterator[Any]], /, *args: Any, **kwargs: Any) -> Any:

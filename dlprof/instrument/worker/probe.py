@@ -169,6 +169,7 @@ class WorkerProbe:
         cells = self._cells
         cells[DOING], cells[LABEL_BYTES] = SAMPLE, 0
         for index in indices:
+            current.file = None
             try:  # noqa: SIM105 (suppress() would cost more than the rest)
                 cells[INDEX] = index
             except (TypeError, ValueError):

@@ -81,7 +81,7 @@ class Result(OfLoader, Rate, BatchTimes, MemoryFigures):
 
 class Summary(OfLoader, Rate):
     """The last record, absent if the run was killed. Where there is a headline `result`, it has all
-    of that one's keys, averaged over repeats."""
+    of that one's keys. The rates are means over repeats, and the rest is the median repeat's."""
 
     kind: Literal["summary"]
     status: Status

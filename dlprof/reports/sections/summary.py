@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dlprof import units
-from dlprof.analysis.diagnosis.case import place
+from dlprof.analysis.diagnosis.spots import place
 from dlprof.analysis.loss import slowest_totals, time_lost
 from dlprof.analysis.notes import ABOUT_THE_MACHINE
 from dlprof.analysis.views import FLAGS, View, built_at, flag_for, measured_views, view_of

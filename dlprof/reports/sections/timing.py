@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
 from dlprof import units
-from dlprof.analysis.diagnosis.case import place
+from dlprof.analysis.diagnosis.spots import place
 from dlprof.analysis.drift import drift
 from dlprof.analysis.times import TIMES, distribution
 from dlprof.analysis.views import View

@@ -182,8 +182,6 @@ class Attempt:
         slowest_s = max(view.result["first_batch_s"] or 0, view.result["make_p99_s"] or 0)
         profile: WatchedProfile = {
             "findings": [each["code"] for each in self._findings],
-            "hot_lines": own.select(schema.HotLine) if own else [],
-            "traced_lines": own.select(schema.TracedLine) if own else [],
             "epochs": self.options.epochs,
             "device": self.options.device,
         }

@@ -70,8 +70,9 @@ def _without_a_fix(training: list[LoaderSearch], facts: Circumstances) -> str:
     if facts.obstacle:
         why = f"No fix could be tried: {facts.obstacle}."
     elif offered := [each for each in records if each["is_offered"]]:
-        gain = units.times(max(each["speedup"] or 1 for each in offered))
-        why = f"A fix makes it {gain} faster, but needs --allow {offered[0]['sameness']}."
+        best = max(offered, key=lambda each: each["speedup"] or 1)
+        gain = units.times(best["speedup"] or 1)
+        why = f"A fix makes it {gain} faster, but needs --allow {best['sameness']}."
     elif advised := [each for each in records if "risk" in each]:
         gain = units.times(advised[0]["speedup"] or 1)
         why = f"Other workers make it {gain} faster, but could change the data."

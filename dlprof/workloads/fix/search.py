@@ -237,7 +237,7 @@ class LoaderSearch:
             return
         fixes = _combined(self.kept, [needed.fix, fix] if needed else [fix])
         risk = candidate.risk or (self.risk if fix.moves_samples else None)
-        if risk and not fix.sets_workers:
+        if risk and not (fix.sets_workers and self.trials.script.is_protected):
             return self._note(record | {"reason": f"not tried: {risk}"})
         if not self.has_time():
             return self._note(record | {"reason": NO_TIME})

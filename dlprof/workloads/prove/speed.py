@@ -15,7 +15,7 @@ from dlprof.workloads.prove.commands import Aborted, Commands
 
 # A run is measured for half as long as it takes to start, within these limits.
 SHORTEST_S, LONGEST_S = 2.0, 30.0
-# A clear answer with an interval wider than VAGUE gets more pairs, until NARROWING_S have passed.
+# A clear answer with a wide interval gets more pairs, until NARROWING_S have passed.
 WIDE_INTERVAL, NARROWING_S = 0.1, 110.0
 
 

@@ -24,15 +24,11 @@ def recommend(bench: Bench, winner: Observation) -> schema.Recommendation:
         return _keep(bench, "no others promise a gain beyond noise")
     if start.problem:
         again = bench.measure("confirm tuned", winner.candidate)[0]
+        ruled_out = f"Your settings are ruled out: {start.problem.rstrip('.')}."
         if again.problem:
-            return _keep(
-                bench, f"the one alternative failed when it was run again ({again.problem})"
-            )
-        message = (
-            f"Your settings are ruled out: {start.problem.rstrip('.')}. These ran twice without "
-            "that."
-        )
-        return _record(bench, message, [again], confirmed=True)
+            message = f"{ruled_out} The one alternative failed when run again ({again.problem})."
+            return _record(bench, message, [start], confirmed=False)
+        return _record(bench, f"{ruled_out} These ran twice without that.", [again], confirmed=True)
     return _confirm(bench, start, winner)
 
 
