@@ -27,8 +27,16 @@ signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """The files with the longest tests start first, so that no core is idle at the end."""
+    """Of a table's slow cases, all but the first are exhaustive. The files with the longest tests
+    start first, so that no core is idle at the end."""
+    begun = set()
+    for item in items:
+        if item.get_closest_marker("table") and item.get_closest_marker("slow"):
+            if item.function in begun:
+                item.add_marker("exhaustive")
+            begun.add(item.function)
     long = {item.path for item in items if item.get_closest_marker("timeout")}
     items.sort(key=lambda item: item.path not in long)
 

@@ -93,7 +93,7 @@ def test_drift_is_noted_only_where_the_rate_moves():
     assert not select(simulate(stalling(0, 0.02, 0, 0), workers=1), "note")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_interval_covers_the_truth_despite_rare_stalls():
     shape = (0.02, 0.02, 0.2)
     truth = long_run_rate(stalling(99, *shape), workers=2, batches=100_000)

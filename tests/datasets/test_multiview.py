@@ -97,7 +97,7 @@ def test_each_epoch_draws_anew_even_in_persistent_workers():
     assert sorted(SamplesPerEpoch(range(3), 6)) == [0, 0, 1, 1, 2, 2]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_multiview_epochs_reports_each_loader_by_epoch_and_shape(cli):
     done = cli("experiment=multiview_epochs", "parts.scenes.resolution=[42,28x42]")
     assert done.code == 0, done.stdout

@@ -569,7 +569,7 @@ def test_the_command_lists_and_clears_only_what_is_cached(pictures, cache_dirs, 
     assert not entries_in(cache_dirs) and all(file.exists() for file in others)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_spawned_workers_share_it(pictures, cache_dirs):
     dataset = datasets.ImageFolder(pictures, centred())
     assert epoch(dataset, "cache", multiprocessing_context="spawn") == epoch(dataset)

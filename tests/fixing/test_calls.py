@@ -223,6 +223,7 @@ READERS = {
 
 
 @pytest.mark.slow
+@pytest.mark.table
 @pytest.mark.parametrize("name", READERS)
 def test_a_reader_is_found_served_and_never_stale(name, tmp_path):
     suffix, write, read = READERS[name]
@@ -492,7 +493,7 @@ def test_bytes_from_a_tar_stream_are_cached(tmp_path):
     assert [served(loader, candidate["fix"]) for _ in range(2)] == [0, COUNT]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_spawned_workers_share_it(pictures):
     from torchvision import datasets, transforms
 

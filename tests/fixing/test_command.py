@@ -127,6 +127,7 @@ def test_from_a_script_to_a_confirmed_plan(fix, cli, pictures):
 
 
 @pytest.mark.slow
+@pytest.mark.table
 @pytest.mark.parametrize(
     ("kind", "launcher", "ranks"),
     [
@@ -298,7 +299,7 @@ def test_a_refusal_names_the_transform_and_a_critical_finding_is_repeated(fix):
     assert "Keep that state in local variables" in text
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_commands_can_be_pasted_after_a_run_folder_from_elsewhere(fix, tmp_path, monkeypatch):
     (project := tmp_path / "a project").mkdir()
     shutil.copy(PROGRAMS / "endings.py", project)
@@ -380,7 +381,7 @@ def test_a_cache_is_reported_with_its_size_and_leaves_nothing_behind(fix, monkey
     assert not (tmp_path / "cache").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("reach_s", "where"), [(0, "with a pause of"), (1e9, "in your own loop")])
 def test_evaluation_is_fixed_even_if_training_is_fed(reach_s, where, fix, monkeypatch):
     monkeypatch.setattr(fixing, "MARGIN", 1e9)

@@ -262,7 +262,7 @@ def test_no_script_can_tell_a_plan_from_its_own_loader(script, fixes, table, app
     assert len(set(our_draws)) >= len(set(draws))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("own", [0, 1])
 def test_200_epochs_with_evaluation(own, table, applied):
     def epochs(prepare):

@@ -204,6 +204,7 @@ def test_apply_runs_the_command_with_its_own_output_and_status(ranks, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.table
 @pytest.mark.parametrize(
     ("old", "new", "flags", "code", "words"),
     [

@@ -354,7 +354,7 @@ def test_plain_http_is_overlapped_and_not_cached(s3_server):
     assert not suggestion(dataset, "overlap")["refusal"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("library", ["boto3", "obstore"])
 def test_a_watched_script_has_its_requests_counted(library, s3_client_env, pictures):
     data = next(pictures.rglob("*.jpg")).read_bytes()

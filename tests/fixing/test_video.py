@@ -232,6 +232,7 @@ WAYS = {
 
 
 @pytest.mark.slow
+@pytest.mark.table
 @pytest.mark.parametrize(("read", "last"), WAYS.values(), ids=WAYS)
 def test_random_clips_share_their_frames_after_the_fixed_steps(read, last, video):
     (candidate,) = found(loader := loader_of(read, video, 8))
@@ -274,6 +275,7 @@ def test_the_same_frames_each_epoch_are_kept_without_their_neighbours(video):
 @pytest.mark.parametrize("decoder", ["decord", "torchcodec", "pyav"])
 @pytest.mark.parametrize("resize", ["decoder", "after", "after_float"])
 @pytest.mark.slow
+@pytest.mark.table
 def test_the_built_in_dataset_is_served(decoder, resize, video):
     options = {"decoder": decoder, "resize": resize, "sampling": "random", "clips_per_video": 6}
     dataset = VideoFolder(str(Path(video).parent), "40x64", 4, **options)
@@ -374,6 +376,7 @@ def test_damaged_frames_are_left_to_the_scripts_own_reader(video, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.table
 @pytest.mark.parametrize(("name", "make"), ODD_FILES.items(), ids=ODD_FILES)
 def test_an_odd_file_behaves_as_without_the_fix(name, make, video, tmp_path):
     make(video, path := tmp_path / name)

@@ -113,7 +113,7 @@ def test_any_other_iterable_is_iterated_through_its_monitor(clock):
         dlprof.monitor(3)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_manuals_callbacks_log_under_lightning_and_the_trainer(tmp_path):
     manual = (TESTS.parent / "docs" / "watch.md").read_text()
     callbacks = [

@@ -174,6 +174,7 @@ def test_a_run_is_followed_while_it_keeps_out_of_its_commands_way(tmp_path, cli)
 
 
 @pytest.mark.slow
+@pytest.mark.table
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_two_torchrun_nodes_give_one_report(is_killed, tmp_path, port, cli):
     out, stop = tmp_path / "out", tmp_path / "stop"
@@ -206,7 +207,7 @@ def test_two_torchrun_nodes_give_one_report(is_killed, tmp_path, port, cli):
     assert [each["ranks"] for each in support.records(out, "node")] == [[0], [1]]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tasks_that_a_daemon_starts_are_measured_as_under_srun(tmp_path):
     out, srun = tmp_path / "out", tmp_path / "srun"
     finished, stop = tmp_path / "finished", tmp_path / "stop"
@@ -222,7 +223,7 @@ def test_tasks_that_a_daemon_starts_are_measured_as_under_srun(tmp_path):
     assert "srun ... dlprof watch --out DIR" in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("taskset") or os.cpu_count() < 2, reason="it needs two cores")
 def test_each_rank_keeps_the_cores_and_the_gpu_that_torchrun_gave_it(tmp_path, port):
     """As --numa-binding does, which needs GPUs, a wrapper binds each process to a core."""

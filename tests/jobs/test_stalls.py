@@ -86,6 +86,7 @@ def test_a_run_that_slows_down_says_when_and_what_grew():
 
 
 @pytest.mark.slow
+@pytest.mark.table
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stall_is_named_with_its_sample_and_line(workers, tmp_path):
     flags = "--batches=120", "--stall=803", "--stall-seconds=5", f"--workers={workers}"

@@ -36,6 +36,7 @@ class Keeping(DataLoader):
             yield batch
 
 
+@pytest.mark.table
 @pytest.mark.parametrize(
     "method", [None, "fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)]
 )
@@ -64,7 +65,9 @@ def collector_restored():
 
 @pytest.mark.skipif(not gc.get_threshold()[2], reason="this Python collects in increments")
 @pytest.mark.usefixtures("collector_restored")
-@pytest.mark.parametrize("method", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "method", [None, "fork", pytest.param("spawn", marks=pytest.mark.exhaustive)]
+)
 def test_a_full_collection_that_start_up_left_due_stays_out_of_the_rate(method):
     assert list(DataLoader(pipelines.CollectionDue()))[-1] == 1
     workers = {"num_workers": int(bool(method)), "multiprocessing_context": method}

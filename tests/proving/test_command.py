@@ -72,7 +72,7 @@ def test_two_ranks_under_torchrun(prove, monkeypatch):
     assert {result["ranks"] for result in done.records("result")} == {2}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_spawned_workers_are_aligned_too(prove):
     done = prove("", "spawn workers", python=sys.executable)
     assert (done.code, done.one("proof")["sameness"]) == (0, "equivalent")

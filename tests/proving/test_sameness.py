@@ -88,6 +88,7 @@ def marked(names, quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
+@pytest.mark.table
 @pytest.mark.parametrize("name", marked(changed.SAMENESS, QUICK))
 def test_a_planted_change_gets_its_sameness(name, check, photos):
     both, only_b, truth = changed.SAMENESS[name]
@@ -100,6 +101,7 @@ def test_a_planted_change_gets_its_sameness(name, check, photos):
 
 
 @pytest.mark.slow
+@pytest.mark.table
 @pytest.mark.parametrize(
     ("kind", "change", "truth", "words"),
     [
@@ -143,14 +145,14 @@ def test_a_second_epoch_is_reached_or_the_headline_says_so(change, reach_s, word
     assert words in proof_record(None, judgement, None)["message"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_function_is_compared_call_by_call(check):
     a = f"{sys.executable} {KINDS} function"
     judgement = check(a, f"{a} wrong", fetch="draw").judgement()
     assert (judgement.sameness, judgement.difference["loader"]) == ("different", "draw")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_loaders_of_every_library_are_recorded_whole(check, tmp_path):
     a = f"HF_HUB_OFFLINE=1 {sys.executable} {libraries.__file__} {tmp_path} 64"
     pairs = check(a, f"DAMAGED=17 {a}").loaders()

@@ -96,7 +96,7 @@ def sound(effort: schema.Effort) -> float | None:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_mypy_refuses_a_misspelt_key_at_either_end(tmp_path):
     (tmp_path / "misspelt.py").write_text(MISSPELT)
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "misspelt.py"]

@@ -95,6 +95,7 @@ def arguments_of(name, project):
 
 
 @pytest.mark.slow
+@pytest.mark.table
 @pytest.mark.parametrize("name", COMMANDS)
 def test_as_an_ordinary_user_in_a_container(name, project):
     launcher = [sys.executable, PROGRAMS / "container.py"]
@@ -116,7 +117,7 @@ def test_when_dlprof_is_interrupted_or_killed(name, ending, project):
     project.assert_untouched()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_all_ranks_end_together(project):
     command = " ".join([*TORCHRUN, "harmful.py"])
     done = project.run("prove", *BRIEF, "--out={out}", "{allowed}", command, command)
@@ -124,7 +125,7 @@ def test_all_ranks_end_together(project):
     project.assert_untouched()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["lightning", "trainer", "ranks"])
 def test_frameworks_resume_log_and_save_under_fix(name, project):
     command = [
@@ -139,7 +140,7 @@ def test_frameworks_resume_log_and_save_under_fix(name, project):
     assert state_of(project.folder) == project.before
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_watch_lets_a_slow_save_end_and_then_stops_the_script(project):
     done = project.run("watch", "--stop-after=1s", "--out={out}", "harmful.py", "slow_save")
     assert (done.code, (project.folder / "c").read_text()) == (0, "begun\nended\n")
@@ -152,7 +153,7 @@ def here(cli, project, monkeypatch):
     return cli
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["prove", "dataset=script"])
 def test_a_long_set_up_is_awaited_and_explained(name, here, project, monkeypatch):
     for constant in ("FIRST_REMARK_S", "REMARK_EVERY_S", "LONG_S"):

@@ -121,7 +121,7 @@ def test_a_private_authority_is_trusted_once_it_is_named(serving, monkeypatch, t
             RemotePath("s3://b/a.bin").read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_download_may_outlast_the_silence_that_ends_one(serving):
     seconds = remote_stores.SILENCE / timedelta(seconds=1)
     with serving({"a.bin": b"x" * 32}, pause_s=seconds / 30):

@@ -89,7 +89,7 @@ def test_a_rank_that_dies_or_hangs_ends_the_job_and_is_named(tmp_path, how, stat
     assert not strays(tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_torchrun_nodes_run_a_sweep_with_no_shared_folder(tmp_path, port):
     sweep = [
         "-m",

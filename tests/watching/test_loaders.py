@@ -63,7 +63,7 @@ def libraries(tmp_path_factory):
     return done
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_librarys_loader_gives_the_same_batches_and_is_seen_into(libraries, name):
@@ -170,7 +170,7 @@ def test_a_function_of_a_usual_name_needs_no_flag(tmp_path, cli):
     assert (again.code, "is no torch DataLoader" in again.stderr) == (2, True)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_with_no_loader_the_likely_function_is_named_while_the_script_runs(tmp_path):
     process = start(tmp_path / "first", "unusual_name.py", 10**6)
     said = next(line for line in process.stderr if "no loader has appeared" in line)

@@ -26,7 +26,11 @@ def saved(folder):
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(e, marks=pytest.mark.slow) for e in ("fork", "spawn")]
+    scope="module",
+    params=[
+        pytest.param("fork", marks=pytest.mark.slow),
+        pytest.param("spawn", marks=pytest.mark.exhaustive),
+    ],
 )
 def pair(request, tmp_path_factory):
     folder, script = tmp_path_factory.mktemp("corpus"), [PROGRAMS / "corpus.py", request.param]
@@ -65,7 +69,7 @@ def test_threads_are_counted_and_what_was_not_understood_is_said(pair):
     assert any(name == "doubling" and "__iter__ of its own" in text for name, text in notes)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.timeout(1800)  # it trains several hundred times
 def test_no_fault_in_any_probe_reaches_the_script(tmp_path):
     variables = {

@@ -74,6 +74,7 @@ def test_validation_and_checkpoints_are_pauses_and_an_unseen_step_is_null(plain)
 
 
 @pytest.mark.slow
+@pytest.mark.table
 def test_rerun_sweeps_the_scripts_loader_with_its_steps_and_never_trains(plain, tmp_path):
     keys = [
         "-m",
