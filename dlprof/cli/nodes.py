@@ -8,7 +8,8 @@ from pathlib import Path
 
 from dlprof.cli import flags
 from dlprof.records.parts import NODES
-from dlprof.records.writer import require_free
+from dlprof.records.run import run_directories
+from dlprof.records.writer import occupied_error
 
 NODE_COUNT = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](?!1\b(?!:[2-9]|:1\d))\d")
 OWN_NUMBER = re.compile(r"--(?:node|machine)[-_]rank[= ]\S+")
@@ -44,8 +45,8 @@ def folders(out: Path | None, command: list[str]) -> tuple[Path, Path]:
     same = hashlib.sha256(OWN_NUMBER.sub("", " ".join(command)).encode(errors="replace"))
     name = f"job-{os.environ.get('SLURM_JOB_ID') or same.hexdigest()[:8]}"
     directory = (out or Path(flags.OUTPUTS, name)).expanduser().absolute()
-    if not (directory / NODES).is_dir():
-        require_free(directory, "--out")
+    if run_directories(directory) and not (directory / NODES).is_dir():
+        raise occupied_error(directory, "--out")
     return directory, directory / NODES / f"{platform.node()}-{os.urandom(3).hex()}"
 
 

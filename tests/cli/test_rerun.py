@@ -60,7 +60,7 @@ def test_it_repeats_the_config_and_the_order_and_says_what_changed(first, cli, t
     assert "pipelines.py differs" in unwrapped(done.stderr)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sweep_is_rerun_as_a_sweep_and_can_be_compared(stored, cli, tmp_path):
     before, again = str(stored / "schema1/sweep"), tmp_path / "again"
     keys = ["loader.num_workers=0", "measure.epochs=1", "measure.max_batches=2"]

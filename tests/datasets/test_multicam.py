@@ -154,7 +154,7 @@ def test_a_sequence_shorter_than_a_snippet_or_than_its_index_is_named(copy):
         multicam(copy)[0]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_video_profile_is_one_report(cli, taco):
     steps = "+video_profile=overview,sample_native,workers_2"
     done = cli(

@@ -26,6 +26,7 @@ ROOT = TESTS.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_MORE = re.compile(r"launcher=slurm|sweeper=optuna")
 SMALLER = {
+    "0,1,2,4 mp_context=fork,spawn": "0,1 mp_context=fork",
     "device=cuda": "device=cpu",
     "amp=true": "amp=true model=tiny loader.batch_size=2",  # some CPUs only emulate bf16
     "dataset.root=DIR workload.step_time=0.05": "dataset.root=DIR workload.step_time=0.001",

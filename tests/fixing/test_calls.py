@@ -427,6 +427,7 @@ LOOKS = {
 }
 
 
+@pytest.mark.table
 @pytest.mark.slow
 @pytest.mark.parametrize("look", LOOKS)
 def test_a_rare_branch_gets_the_true_numbers_of_such_an_array(look, tmp_path):

@@ -207,7 +207,7 @@ def at_once(monkeypatch):
     monkeypatch.setenv("WAITS_FOR_THE_SEARCH", "1")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_script_that_ends_is_started_again_and_the_search_goes_on(fix, at_once):
     done = ending(fix, "ends")
     assert planned(done) == ["one_buffer"] and done.one("remedy")["starts"] > 1
@@ -215,7 +215,9 @@ def test_a_script_that_ends_is_started_again_and_the_search_goes_on(fix, at_once
     assert [name for _, name, _, is_alone in done.blocks if is_alone] == [["one_buffer"]]
 
 
-@pytest.mark.parametrize("case", ["fails_at_once", "fails_later", "has_a_bad_sample"])
+@pytest.mark.slow
+@pytest.mark.table
+@pytest.mark.parametrize("case", ["fails_later", "fails_at_once", "has_a_bad_sample"])
 def test_a_script_that_fails_by_itself_gets_the_blame(case, fix, at_once):
     done = ending(fix, case)
     assert done.code == 1 and not (done.out / plan.FILE).exists()
@@ -229,13 +231,14 @@ def test_a_fix_that_the_step_cannot_take_gets_the_blame(fix, at_once):
     assert done.code == 0 and "the script failed with it" in by_name(done)["one_buffer"]["reason"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_script_that_minds_a_long_epoch_gets_its_own(fix, at_once):
     done = ending(fix, "counts_its_batches")
     assert planned(done) == ["one_buffer"] and done.one("remedy")["starts"] == 2
     assert "in your own loop" in done.one("remedy")["message"]
 
 
+@pytest.mark.table
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case", ["keeps_its_position", "needs_whole_batches", "gathers_statistics"]
@@ -312,7 +315,7 @@ def test_commands_can_be_pasted_after_a_run_folder_from_elsewhere(fix, tmp_path,
     assert "ran with one_buffer" in subprocess.run(pasted, capture_output=True, text=True).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_config_run_is_fixed_and_rerun_with_its_plan(fix, cli, tmp_path):
     first = cli(
         "loader.batch_size=2", "measure.epochs=1", "measure.max_batches=40", out=tmp_path / "a"
@@ -394,6 +397,7 @@ def test_evaluation_is_fixed_even_if_training_is_fed(reach_s, where, fix, monkey
     assert f"val_loader is 2.00x faster (1.98 to 2.02) {where}" in remedy["message"]
 
 
+@pytest.mark.slow
 def test_in_a_notebook(timed, pictures, unhooked, tmp_path):
     def contents(loader):
         torch.manual_seed(0)

@@ -376,7 +376,7 @@ def test_workers_get_their_threads_and_cores_after_the_users_own_start(monkeypat
     assert list(twin) == [[(1, len(cores), True)]]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_fixes_reach_spawned_workers(pictures):
     loader = DataLoader(traps.Photos(pictures), 4, num_workers=1, multiprocessing_context="spawn")
     assert contents(fixed(loader, *EXACT[1:])) == contents(loader)

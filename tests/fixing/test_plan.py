@@ -185,6 +185,7 @@ def test_the_first_version_of_the_format_opens():
     assert validation.fixes[0].num_workers == 2
 
 
+@pytest.mark.table
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [0, 2])
 def test_apply_runs_the_command_with_its_own_output_and_status(ranks, tmp_path):

@@ -286,7 +286,7 @@ def test_the_built_in_dataset_is_served(decoder, resize, video):
     assert decoded(loader, candidate["fix"]) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_cameras_of_a_multicam_sample_are_served(tmp_path):
     dataset = Multicam(str(write_taco(tmp_path)), "48x64", context_views=2, target_views=1)
     (candidate,) = found(loader := DataLoader(dataset, 2, num_workers=1))
@@ -499,7 +499,7 @@ def test_a_changed_entry_is_found_by_a_spot_check(video, monkeypatch, capfd):
     assert "the cache is now off" in capfd.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_frames_that_do_not_fit_are_offered_by_their_cost_or_as_jpegs(video, monkeypatch):
     monkeypatch.setenv("DLPROF_CACHE_LIMIT", "700kB")
     loader = loader_of(lambda path, start: reader(path).get_batch([start]).asnumpy(), video, 12)

@@ -18,6 +18,7 @@ from dlprof.analysis.conclusion import complete_run
 from dlprof.analysis.derived import rederive
 from dlprof.analysis.steady import estimate, thin_windows
 from dlprof.cli import nodes
+from dlprof.errors import ConfigError
 from dlprof.records.parts import read_live_status
 from dlprof.records.run import Run, read_run
 from dlprof.reports import live
@@ -120,6 +121,11 @@ def test_an_earlier_attempt_that_was_killed_and_slower_takes_nothing_away(watche
 def test_a_folder_that_the_script_has_written_to_does_not_stop_a_node(tmp_path):
     (tmp_path / "tensorboard").mkdir()
     assert nodes.folders(tmp_path, ["train"])[1].parent == tmp_path / "nodes"
+
+
+def test_a_sweeps_folder_stops_a_node(stored):
+    with pytest.raises(ConfigError, match="already holds results"):
+        nodes.folders(stored / "schema1/sweep", ["train"])
 
 
 def test_thinning_keeps_the_rate_and_the_totals(stored):

@@ -50,6 +50,7 @@ def test_other_data_fails_and_is_shown(prove, cli):
     assert "came from dlprof prove" in cli("rerun", str(done.out)).stderr
 
 
+@pytest.mark.table
 @pytest.mark.slow
 @pytest.mark.parametrize("is_shown", [True, False])
 def test_the_users_text_stays_text_or_stays_out(is_shown, prove):
@@ -61,7 +62,7 @@ def test_the_users_text_stays_text_or_stays_out(is_shown, prove):
     assert ("photo of" in (done.out / "stats.jsonl").read_text()) == is_shown
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_ranks_under_torchrun(prove, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torchrun = f"{Path(sys.executable).with_name('torchrun')} --nproc-per-node=2"

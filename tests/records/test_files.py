@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from dlprof import units
-from dlprof.cli import nodes
 from dlprof.errors import ConfigError
 from dlprof.records.run import Run, read_runs, summary_of
 from dlprof.records.writer import Writer, require_free
@@ -86,8 +85,6 @@ def test_a_folder_with_a_kept_plan_or_picture_is_not_free(name, tmp_path):
     (tmp_path / name).write_text("mine")
     with pytest.raises(ConfigError, match="already holds results"):
         require_free(tmp_path)
-    with pytest.raises(ConfigError, match="already holds results"):
-        nodes.folders(tmp_path, ["train.py"])
 
 
 def test_a_temporary_cache_that_is_a_link_is_refused(tmp_path, monkeypatch):

@@ -106,6 +106,7 @@ def test_as_an_ordinary_user_in_a_container(name, project):
     project.assert_untouched()
 
 
+@pytest.mark.table
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("name", COMMANDS)
@@ -182,6 +183,7 @@ def test_a_script_that_will_never_give_a_batch_is_ended(case, words, here, proje
     assert done.code and words in unwrapped(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_large_file_that_each_start_copies_is_named(here, project, monkeypatch):
     monkeypatch.setattr(watchdog, "LARGE_BYTES", 4)
     done = here("prove", *BRIEF, f"--out={project.out}", "warm harmful.py large_copy", "exit 3")

@@ -130,7 +130,7 @@ def test_each_sample_is_one_request_and_changes_nothing(server, photos):
     assert s3.SECRET.encode() not in pickled
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_spawned_workers_read_after_their_parent_has(photos):
     dataset = support.build_dataset(root=photos)
     expected = list(DataLoader(dataset, 4))

@@ -75,6 +75,7 @@ def test_the_sweep_goes_on_and_leaves_nothing_behind(faults):
     assert not shared_memory(faults.out)
 
 
+@pytest.mark.table
 @pytest.mark.parametrize(
     ("how", "setting", "cause"),
     [

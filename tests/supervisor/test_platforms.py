@@ -34,7 +34,7 @@ def test_fork_is_refused(elsewhere):
     assert (done.code, "spawn" in done.stderr) == (2, True)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_checkpoints_load_and_nothing_is_passed_off_as_cold(elsewhere, tmp_path):
     done = elsewhere("workload=tensor_load", "workload.end=1MB", f"workload.dir={tmp_path}")
     assert done.code == 0, done.stderr

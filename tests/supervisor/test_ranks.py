@@ -121,7 +121,7 @@ def test_two_torchrun_nodes_run_a_sweep_with_no_shared_folder(tmp_path, port):
     assert not strays(first.out) + strays(second.out)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sweep_through_submitit_gets_its_table_and_a_warning_of_overlap(tmp_path):
     keys = ["hydra/launcher=submitit_local", "dataset=synthetic", "loader.batch_size=1,2", *QUICK]
     # submitit's local executor opens a job's log before it makes that job's own folder.

@@ -30,7 +30,7 @@ def environment_without_hydra(prefix):
             (packages / each.name).symlink_to(each)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_rerun_has_the_interpreter_folder_and_variables_of_a_wrapped_stream(tmp_path):
     def dlprof(*arguments, **variables):
         command = [sys.executable, "-m", "dlprof", *arguments]

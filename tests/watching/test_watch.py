@@ -73,8 +73,7 @@ def test_validation_and_checkpoints_are_pauses_and_an_unseen_step_is_null(plain)
     assert plain.one("summary")["transfer_mean_s"] is None
 
 
-@pytest.mark.slow
-@pytest.mark.table
+@pytest.mark.exhaustive
 def test_rerun_sweeps_the_scripts_loader_with_its_steps_and_never_trains(plain, tmp_path):
     keys = [
         "-m",
@@ -145,7 +144,7 @@ def test_what_cannot_work_is_refused_with_the_reason(cli, script, keys, reason):
     assert reason in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_real_frameworks_are_counted_and_named(tmp_path):
     done = watch(tmp_path, "-m", "frameworks", HF_HUB_OFFLINE="1")
     assert done.code == 0, done.stderr
@@ -326,7 +325,7 @@ def test_stop_after_ends_a_long_training(tmp_path):
     assert not strays(tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_suspension_is_told_of_and_does_not_use_up_stop_after(tmp_path):
     process = start(tmp_path, "--stop-after", "5s", "plain.py", "--epochs", "1000")
     wait_for(lambda: has_record(tmp_path, "epoch"))

@@ -39,7 +39,7 @@ def test_the_words_follow_the_numbers():
     assert sum(loss["share"] for loss in crowded) == pytest.approx(1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_rung_of_the_coco_ladder_runs_in_its_own_process(cli):
     done = cli("workload=ladder", "dataset=coco", "dataset.resolution=64", "ranks=2", *QUICK)
     assert done.code == 0, done.stdout
