@@ -179,6 +179,28 @@ def test_the_wait_for_a_core_is_no_transform(judged):
     assert account(run) == [([2], 0.8, False)]
 
 
+def test_floats_are_laid_to_the_line_that_builds_their_transform(judged):
+    inside = at(69, function="forward", file=f"{LIBRARY}/torchvision/_transform.py")
+    wide = {"batch_float_image_bytes": 9e6, "batch_bytes": 9e6}
+    run = judged(
+        path(0.9, at(5, calls="torchvision.transforms.v2._container.Compose.forward"), inside),
+        stage("Normalize", 0.9),
+        clue("transform", "Normalize", "torchvision", at(2)),
+        judged().select("handover")[0] | wide,
+    )
+    (finding,) = (each for each in run.select("finding") if each["code"] == "wide_dtype")
+    assert finding["location"] == "/job/data.py:2"
+
+
+def test_a_step_that_loses_cores_to_the_workers_may_gain_more(judged):
+    run = judged()
+    fed = run.select("result")[0] | {"wait_share": 0.08, "wait_mean_s": 0.01, "step_mean_s": 0.15}
+    for queued in (0.4, 0.0):
+        effort = run.select("effort")[0] | {"queued_share": queued}
+        (verdict,) = judged(fed, effort).select("verdict")
+        assert ("may gain more" in verdict["message"]) == bool(queued)
+
+
 def test_a_copy_is_not_to_be_kept(judged):
     line = at(3, calls="copy.deepcopy")
     (finding,) = judged(path(0.9, line), traced(line, repeats="result")).select("finding")

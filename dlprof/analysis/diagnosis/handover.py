@@ -125,6 +125,7 @@ def wide_dtype(case: Case) -> Finding | None:
     share = max(share, moving / case.batch_s)
     if share < LARGE:
         return None
+    built = (e.spot for e in case.account if not e.is_needed and WIDENING.search(e.name or ""))
     return case.slowdown(
         case.with_cheaper_handover(0.75 * share),
         f"Images travel as floats, {units.size(wide)} a batch. Converting, collating and moving "
@@ -135,6 +136,6 @@ def wide_dtype(case: Case) -> Finding | None:
         {"float_image_bytes": wide, "share": share},
         overrides=case.fast_pipeline,
         explains=GENERIC_CODES if share >= 0.5 else (),
-        spot=case.paths.costliest(ends_in_match(WIDENING)),
+        spot=next(built, None) or case.paths.costliest(ends_in_match(WIDENING)),
         shrinks_batches=True,
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dlprof import units
+from dlprof.analysis.diagnosis.capacity import CROWDED
 from dlprof.analysis.diagnosis.case import WORTH_A_WARNING, Case
 from dlprof.analysis.diagnosis.resources import MUCH_BYTES
 from dlprof.analysis.drift import drift
@@ -71,7 +72,7 @@ def _why_not_healthy(case: Case) -> str | None:
     if _most_growth(case) >= MUCH_BYTES:
         return "A worker has grown by over a gigabyte."
     if slowing := drift(case):
-        subject = "It has" if slowing.batch else "Its workers have"
+        subject = "Training has" if slowing.batch else "The workers have"
         return f"{subject} slowed down in the course of the run."
     if not case.result["steady"]:
         return "The rate was not steady, so a longer run may show more."
@@ -109,12 +110,22 @@ def _speed(case: Case, gain: Gain) -> str:
         said = f"{_losing(case, gain)}. {perfect} would make it up to {factor} faster."
     else:
         said = f"{_losing(case, gain)}.{_room_to_spare(case)}"
+    if gain.lost < 0.5 and _shares_cores_with_the_step(case):
+        said += " The step shares its cores with the workers, so cheaper loading may gain more."
     if gain.whole_run > gain.training:
         said += (
             " Evaluation waits for its data too, so the two together could be up to "
             f"{units.times(gain.whole_run)} faster."
         )
     return said
+
+
+def _shares_cores_with_the_step(case: Case) -> bool:
+    """Return whether workers queue for a core, though neither they nor other programs fill them."""
+    if not (case.workers and case.is_probed) or case.cores_of_others is None:
+        return False
+    has_room = case.workers * case.local_ranks + case.cores_of_others <= case.cores + 0.1
+    return case.loss.basis == "host" and has_room and case.queued_share >= CROWDED
 
 
 def _losing(case: Case, gain: Gain) -> str:
