@@ -95,7 +95,8 @@ def main(arguments: list[str], recorded: dict[str, schema.Provenance] | None = N
 def _launch(arguments: list[str], launch: Launch) -> int:
     launch.is_full = FULL in arguments
     arguments = protection.flags_as_keys([each for each in arguments if each != FULL])
-    refuse_unknown_flags(arguments, CONF)
+    with _hydra_arguments(arguments):
+        refuse_unknown_flags(arguments, CONF)
     CheckJobs.launch = launch
     install_yaml_reader()
 

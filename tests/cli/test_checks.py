@@ -1,3 +1,4 @@
+import argparse
 import shlex
 import subprocess
 import sys
@@ -182,3 +183,15 @@ def test_broken_yaml_is_named_with_its_line(cli, tmp_path):
     (tmp_path / "experiment/mine.yaml").write_text("loader:\n\tnum_workers: 2\n")
     done = cli("--config-dir", str(tmp_path), "experiment=mine")
     assert (done.code, "mine.yaml" in done.stderr, "line 2" in done.stderr) == (2, True, True)
+
+
+def test_hydras_lazy_help_passes_the_check_of_python_3_14(cli, monkeypatch):
+    def add_argument(self, *names, **options):
+        getattr(self, "_check_help", lambda action: "%" in (action.help or ""))(
+            action := own(self, *names, **options)
+        )
+        return action
+
+    own = argparse.ArgumentParser.add_argument
+    monkeypatch.setattr(argparse.ArgumentParser, "add_argument", add_argument)
+    assert cli("--cfg", "job").code == 0
