@@ -1,4 +1,5 @@
 import lzma
+import multiprocessing
 import os
 import signal
 import socket
@@ -21,6 +22,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 if not os.environ.get("DLPROF_TEST_GPU"):  # or two ranks would each want one of a machine's GPUs
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if sys.version_info >= (3, 14):  # many tests' datasets are closures, which only a fork can take
+    multiprocessing.set_start_method("fork")
 # A shell's background job and nohup ignore these, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)

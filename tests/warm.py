@@ -25,6 +25,7 @@ from dlprof.supervisor.processes import launch
 from dlprof.supervisor.processes.launch import start_in_session as start_cold
 
 SOCKET, MARK = "DLPROF_TEST_SERVER", "DLPROF_TEST_MARK"
+PIDFD_OPEN = 434  # Python's portable builds lack os.pidfd_open
 PRELOADED = (
     "torch",
     "torchvision",
@@ -126,7 +127,7 @@ def serve(listener):
                     link.send(b"%d" % os.getpid())
                 return request, output
             os.close(output)
-            running[os.pidfd_open(pid)] = pid, link
+            running[ctypes.CDLL(None).syscall(PIDFD_OPEN, pid, 0)] = pid, link
     os._exit(0)
 
 

@@ -135,7 +135,7 @@ def test_a_line_has_the_bytes_that_it_reads_and_makes(tmp_path):
 
     line = first_line(read)
     assert line["made_bytes"] == 800_000
-    assert line["read_bytes"] == pytest.approx(800_000, rel=0.02)
+    assert line["read_bytes"] == pytest.approx(800_000, abs=2 * io.DEFAULT_BUFFER_SIZE)
 
 
 def test_a_view_is_traced_to_its_line_with_its_storage():
