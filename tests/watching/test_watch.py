@@ -216,7 +216,7 @@ def test_the_main_threads_lines_are_sampled_behind_a_prefetching_thread(tmp_path
     assert done.one("blind_spot")["about"] == "thread"
     assert done.one("loop")["blocked_s"] > 0
     assert "prefetching.py:18 in augment" in done.records("finding")[0]["message"]
-    assert "data work in the loop" in done.stderr
+    assert "is data work in its own loop" in " ".join(done.stderr.split())
 
 
 @pytest.mark.slow
