@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean
 
 from dlprof.records import schema
 from dlprof.records.run import read_run
@@ -63,12 +63,12 @@ def walk_through(home, label):
         if done.returncode:
             sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
         if own := re.findall(r"(\d+) images/s", done.stdout):
-            rates.append(median(map(int, own)))
+            rates.append(harmonic_mean(map(int, own)))  # of all epochs, as the stated gain is
     seconds = time.perf_counter() - began
     (remedy,) = read_run(clone / "runs/fix").select(schema.Remedy)
     verdict(
         remedy["confirmed"] and seconds < 300,
-        f"{label}: the walk-through took {seconds:.0f} s, stated {remedy['speedup'] or 1:.1f}x, and gained {rates[-1] / rates[0]:.1f}x by the script's clock",
+        f"{label}: the walk-through took {seconds:.0f} s, stated {remedy['speedup'] or 1:.1f}x, and gained {rates[-1] / rates[0]:.1f}x over all epochs by the script's clock",
         "a proven gain in 5 minutes",
     )
 
