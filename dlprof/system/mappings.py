@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 # Linux allows a process 65,530 mappings, and a dataset may keep every array that it reads.
 MOST_MAPPINGS = 8192
 PRESENT_OR_SWAPPED = 1 << 63 | 1 << 62  # flags of a page in /proc/self/pagemap
+MFD_CLOEXEC = 1
 
 
 @functools.cache
@@ -70,7 +71,10 @@ class PrivateMapping:
 
 def blank_file(size: int) -> int:
     """Return the descriptor of a file of zeros that takes no memory until it is written."""
-    os.ftruncate(descriptor := os.memfd_create("dlprof"), size)
+    # Portable builds of Python lack os.memfd_create.
+    if (descriptor := int(_libc().memfd_create(b"dlprof", MFD_CLOEXEC))) == -1:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    os.ftruncate(descriptor, size)
     return descriptor
 
 

@@ -1,6 +1,7 @@
 """Puts files into the page cache or takes them out, without root, and checks that it worked."""
 
 import ctypes
+import errno
 import mmap
 import os
 import sys
@@ -13,6 +14,7 @@ CHUNK_BYTES = 1 << 22
 # The cache is asked about this many places in a file, and about this many pages at each.
 PROBES = 32
 PROBE_PAGES = 16
+RWF_NOWAIT = 8
 
 
 def prepare(path: Path, is_cold: bool) -> float | None:
@@ -55,7 +57,7 @@ def cached_share(path: Path) -> float | None:
         with path.open("rb", buffering=0) as file:
             ask = _ask_mincore if _may_inspect(path) else _ask_by_reading
             return float(np.mean(ask(file.fileno(), starts, pages)))
-    except OSError:
+    except (OSError, AttributeError):  # musl and old glibcs have no preadv2
         return None
 
 
@@ -84,10 +86,12 @@ def _ask_mincore(fd: int, starts: range, pages: int) -> list[int]:
 def _ask_by_reading(fd: int, starts: range, _pages: int) -> list[int]:
     """Return whether each page in `starts` is cached: if not, a non-blocking read fails."""
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-    found = []
+    # In portable builds of Python, os.preadv takes no flags.
+    preadv2, byte, found = ctypes.CDLL(None, use_errno=True).preadv2, ctypes.c_ubyte(), []
+    iovec = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
     for start in starts:
-        try:
-            found.append(os.preadv(fd, [bytearray(1)], start * mmap.PAGESIZE, os.RWF_NOWAIT))
-        except BlockingIOError:
-            found.append(0)
+        count = preadv2(fd, iovec, 1, ctypes.c_long(start * mmap.PAGESIZE), RWF_NOWAIT)
+        if count == -1 and ctypes.get_errno() != errno.EAGAIN:
+            raise OSError(ctypes.get_errno(), "preadv2 failed")
+        found.append(count == 1)
     return found
