@@ -591,5 +591,7 @@ def test_a_dataset_that_leaves_native_threads_is_never_tried_in_the_scripts_proc
 
 
 def test_a_fork_that_waits_for_a_thread_it_lacks_is_given_up(monkeypatch):
+    import fsspec.asyn  # noqa: F401  (its idle thread would look like work)
+
     monkeypatch.setattr(native_opens, "PATIENCE_S", 3600)
     assert not native_opens.try_in_fork(threading.Event().wait).repeats

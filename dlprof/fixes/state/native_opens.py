@@ -105,7 +105,8 @@ def _try_here(make: Callable[[], object], known: object) -> ForkResult:
 def _revive_fsspec() -> None:
     """Give fsspec's filesystems a new event loop, since a fork lacks the old loop's thread."""
     if module := sys.modules.get("fsspec.asyn"):
-        module.AsyncFileSystem.loop = module.get_loop()
+        # Only on use: beside an idle loop, a fork that is stuck would not look it.
+        module.AsyncFileSystem.loop = property(lambda _: module.get_loop())
 
 
 @contextmanager
