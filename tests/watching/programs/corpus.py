@@ -174,7 +174,8 @@ class ThreadContext(SpawnContext):
 
 def thread_workers():
     threaded = DataLoader(range(320), 8, num_workers=2, multiprocessing_context=ThreadContext())
-    print(sum(len(batch) for batch in threaded))
+    with torch.random.fork_rng([]):  # each worker seeds this process, in no fixed order
+        print(sum(len(batch) for batch in threaded))
 
 
 class Doubling(DataLoader):
