@@ -47,6 +47,7 @@ def test_a_stored_plan_applies_to_torchvisions_pipeline(name, fixes, pictures):
     assert list(ledger.fixes[name]) == fixes
 
 
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the plan is of 3.11's bytecode")
 def test_a_stored_plan_applies_to_the_users_own_code(monkeypatch):
     spec = importlib.util.spec_from_file_location("own_code", PLANS / "own_code.py")
     monkeypatch.setitem(sys.modules, "own_code", script := importlib.util.module_from_spec(spec))

@@ -1,6 +1,7 @@
 """`endings.py CASE`: scripts that end, fail or interfere while fixes are tried on them."""
 
 import itertools
+import multiprocessing
 import os
 import sys
 import time
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Compose
 
+multiprocessing.set_start_method("fork", force=True)  # it has no main guard
 CASE, WATCHED_STEPS = sys.argv[1], 40
 SIZE = 4 * (WATCHED_STEPS + 10) if CASE == "counts_its_batches" else 512
 

@@ -1,10 +1,12 @@
 """No main guard, a batch sampler of its own, and data that lives inside a `with` block."""
 
+import multiprocessing
 import os
 import tempfile
 
 from torch.utils.data import DataLoader
 
+multiprocessing.set_start_method("fork", force=True)
 assert os.environ["WANDB_MODE"] == "disabled"
 with tempfile.TemporaryFile() as file:
     file.write(bytes(range(6)))
