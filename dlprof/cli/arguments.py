@@ -17,7 +17,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from yaml import YAMLError
 
 from dlprof.cli.main import VERBS
@@ -78,9 +78,14 @@ def refuse_unknown_flags(arguments: list[str], conf: Path) -> None:
             raise ConfigError(f"{flag}: settings are not flags here, but KEY=VALUE. {hint}")
 
 
-def _key_for(name: str, conf: Path) -> str | None:
+def composed(conf: Path, *overrides: str) -> DictConfig:
+    """Return the config that Hydra would compose, without starting a job."""
     with initialize_config_dir(str(conf), version_base="1.3"):
-        keys = list(keys_of(compose("config")))
+        return compose("config", list(overrides))
+
+
+def _key_for(name: str, conf: Path) -> str | None:
+    keys = list(keys_of(composed(conf)))
     named = {key.rpartition(".")[2]: key for key in reversed(keys)} | {key: key for key in keys}
     named |= USUAL_FLAGS
     return next((named[close] for close in get_close_matches(name, named, 1, 0.7)), None)

@@ -15,12 +15,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hydra import compose, initialize_config_dir
 from omegaconf import DictConfig
 
 from dlprof.analysis.conclusion import complete_run
 from dlprof.cli import nodes, results
 from dlprof.cli.app import CONF
+from dlprof.cli.arguments import composed
 from dlprof.cli.plan import resolved
 from dlprof.cli.results import folder_while_running, publish
 from dlprof.config import recipe
@@ -165,8 +165,7 @@ def _await_end(command: StandInCommand) -> None:
 
 @functools.cache
 def _script_defaults() -> DictConfig:
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        return compose("config", ["dataset=script"])
+    return composed(CONF, "dataset=script")
 
 
 def _script_config(command: list[str]) -> Config:
