@@ -80,11 +80,13 @@ def try_on(python, packages, wheel):
     execute([home / "bin/pip", "install", *packages])
     (torch,) = (each.replace("==", " ") for each in installed(home) if each.startswith("torch=="))
     label = f"{subprocess.check_output([python, '-V'], text=True).strip()}, {torch}"
-    install(home, f"{label}, a wheel", wheel)
-    walk_through(home, label)
-    sweep(home, f"{label}, a wheel")
-    install(home, f"{label}, a git URL", f"git+{REPOSITORY.as_uri()}")
-    sweep(home, f"{label}, a git URL")
+    for source, requirement in {
+        "a wheel": wheel,
+        "a git URL": f"git+{REPOSITORY.as_uri()}",
+    }.items():
+        install(home, f"{label}, {source}", requirement)
+        walk_through(home, f"{label}, {source}")
+        sweep(home, f"{label}, {source}")
 
 
 if __name__ == "__main__":
